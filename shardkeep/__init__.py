@@ -1,0 +1,69 @@
+"""Distributed PyTorch checkpoints that are whole or absent, exact or loud."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardkeep.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    NewerFormatError,
+    OutcomeUnknownError,
+    RankLostError,
+    StateMismatchError,
+    StorageError,
+    SupersededError,
+    UnsupportedStateError,
+    UsageError,
+)
+from shardkeep.schema import Checkpoint
+
+if TYPE_CHECKING:
+    from shardkeep.checkpointer import Checkpointer, restore, save
+    from shardkeep.reading import checkpoints, export, load, verify
+    from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
+
+__all__ = [
+    "RNG",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointNotFoundError",
+    "CheckpointWarning",
+    "Checkpointer",
+    "CorruptCheckpointError",
+    "NewerFormatError",
+    "OutcomeUnknownError",
+    "PerRank",
+    "RankLostError",
+    "Sharded",
+    "Stages",
+    "StateMismatchError",
+    "StorageError",
+    "SupersededError",
+    "UnsupportedStateError",
+    "UsageError",
+    "checkpoints",
+    "export",
+    "load",
+    "restore",
+    "save",
+    "verify",
+]
+
+# These import torch, which the command line often has no need of, so they load on first use.
+_HOMES = {
+    **dict.fromkeys(["Checkpointer", "restore", "save"], "checkpointer"),
+    **dict.fromkeys(["checkpoints", "export", "load", "verify"], "reading"),
+    **dict.fromkeys(["RNG", "PerRank", "Sharded", "Stages"], "state.markers"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardkeep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,246 @@
+"""Disks and mounted file systems: direct I/O where it works, and fsync before any name."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import stat
+import sys
+import threading
+
+from shardkeep.errors import CheckpointError
+from shardkeep.shard_io.storage import Bytes, Draft, Entry, Place
+
+PAGE = 4096
+_REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
+_PASSING = {errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
+_BINARY = getattr(os, "O_BINARY", 0)
+
+
+class LocalPlace(Place):
+    is_local = True
+
+    def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
+        # After a failed write or fsync the kernel may have dropped the pages and will report
+        # success the next time, so only reads are tried again.
+        return reading and tries < 4 and getattr(error, "errno", None) in _PASSING
+
+    def _list(self) -> dict[str, Entry]:
+        entries = {}
+        with contextlib.suppress(NotADirectoryError), os.scandir(self.path) as found:
+            for entry in found:
+                try:
+                    entries[entry.name] = _entry(entry.stat())
+                except OSError:  # Someone else's broken link, or a name that has just gone.
+                    entries[entry.name] = Entry(0, False, None)
+        return entries
+
+    def _stat(self) -> Entry:
+        try:
+            return _entry(os.stat(self.path))
+        except NotADirectoryError:
+            raise FileNotFoundError(self.path) from None
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
+        done = 0
+        if size := _direct_part(buffer, offset):
+            try:
+                done = self._read_with(os.O_DIRECT, buffer[:size], offset)
+            except OSError as error:
+                if error.errno not in _REFUSALS:
+                    raise
+        if done < len(buffer):
+            done += self._read_with(0, buffer[done:], offset + done)
+        return done
+
+    def _read_with(self, flags: int, buffer: memoryview, offset: int) -> int:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | _BINARY | flags)
+        except NotADirectoryError:
+            raise FileNotFoundError(self.path) from None
+        done = 0
+        try:
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                while done < len(buffer) and (count := file.readinto(buffer[done:])):
+                    done += count
+                    if flags and done % PAGE:
+                        break
+        finally:
+            os.close(descriptor)
+        return done
+
+    def _write(self, data: Bytes) -> None:
+        with _LocalDraft(self, 0) as draft:
+            draft.write_at(data, 0)
+
+    def _draft(self, size: int) -> Draft:
+        # Write through a link, as `open` would, rather than replace it.
+        return _LocalDraft(self._moved(os.path.realpath(self.path), self.url), size)
+
+    def _duplicate(self, to: Place) -> None:
+        _make_folders(to.parent.path)
+        try:
+            os.link(self.path, to.path)
+        except OSError:  # No hard links here, or no more of them for this file.
+            with open(self.path, "rb") as source, _LocalDraft(to, 0) as draft:
+                offset = 0
+                while data := source.read(shutil.COPY_BUFSIZE * 64):
+                    draft.write_at(data, offset)
+                    offset += len(data)
+        _sync_folder(to.parent.path)
+
+    def _remove(self, durable: bool) -> None:
+        os.unlink(self.path)
+        if durable:
+            _sync_folder(self.parent.path)
+
+    def _remove_folder(self) -> None:
+        (os.unlink if os.path.islink(self.path) else os.rmdir)(self.path)
+
+
+class _LocalDraft(Draft):
+    def __init__(self, place: Place, size: int) -> None:
+        self._place = place
+        self._path = place._draft_path()
+        self._lock = threading.Lock()
+        self._writing = 0
+        self._end = 0
+        self._reserved = 0
+        self._direct: int | None = None
+        _make_folders(place.parent.path)
+        self._plain = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+        self._open = [self._plain]
+        if size >= PAGE and hasattr(os, "O_DIRECT"):
+            with contextlib.suppress(OSError):
+                self._direct = os.open(self._path, os.O_WRONLY | os.O_DIRECT)
+                self._open.append(self._direct)
+                self._reserved = size
+                _preallocate(self._plain, size)
+
+    def write_at(self, data: Bytes, offset: int) -> None:
+        self._place.call("write", lambda: self._write_at(memoryview(data), offset))
+
+    def _write_at(self, data: memoryview, offset: int) -> None:
+        with self._lock:
+            if not self._open:
+                raise OSError(errno.EBADF, "the file was discarded")
+            self._writing += 1
+            self._end = max(self._end, offset + len(data))
+        try:
+            while data:
+                count = self._write_some(data, offset)
+                if not count:
+                    raise OSError(errno.EIO, "the file system accepted no bytes")
+                data, offset = data[count:], offset + count
+        finally:
+            with self._lock:
+                self._writing -= 1
+
+    def _write_some(self, data: memoryview, offset: int) -> int:
+        direct = self._direct
+        if direct is not None and (size := _direct_part(data, offset)):
+            try:
+                return os.pwrite(direct, data[:size], offset)
+            except OSError as error:
+                if error.errno not in _REFUSALS:
+                    raise
+                self._direct = None
+        if hasattr(os, "pwrite"):
+            return os.pwrite(self._plain, data, offset)
+        with self._lock:
+            os.lseek(self._plain, offset, os.SEEK_SET)
+            return os.write(self._plain, data)
+
+    def publish(self) -> None:
+        self._place.call("write", self._publish)
+
+    def _publish(self) -> None:
+        with self._lock:
+            self._writing += 1
+        try:
+            if self._reserved > self._end:
+                os.ftruncate(self._plain, self._end)
+            _sync_file(self._plain)
+        finally:
+            with self._lock:
+                self._writing -= 1
+        self._close()
+        os.replace(self._path, self._place.path)
+        _sync_folder(self._place.parent.path)
+
+    def discard(self) -> None:
+        def drop() -> None:
+            with contextlib.suppress(OSError):
+                self._close()
+            os.unlink(self._path)
+
+        with contextlib.suppress(CheckpointError):
+            self._place.call("remove", drop)
+
+    def _close(self) -> None:
+        with self._lock:
+            descriptors, self._open = self._open, []
+            if self._writing:
+                return  # A stuck call still has these numbers: they must not come to mean others.
+        with contextlib.ExitStack() as stack:
+            for descriptor in descriptors:
+                stack.callback(os.close, descriptor)
+
+
+def _entry(status: os.stat_result) -> Entry:
+    return Entry(status.st_size, stat.S_ISDIR(status.st_mode), status.st_mtime)
+
+
+def _direct_part(buffer: memoryview, offset: int) -> int:
+    """How many leading bytes of a transfer are aligned as direct I/O demands."""
+    if not hasattr(os, "O_DIRECT") or buffer.readonly or len(buffer) < PAGE or offset % PAGE:
+        return 0
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    return 0 if address % PAGE else len(buffer) - len(buffer) % PAGE
+
+
+def _preallocate(descriptor: int, size: int) -> None:
+    """Reserve the file's blocks if that is cheap, so that direct writes run side by side.
+
+    `os.posix_fallocate` would instead touch every block where the file system lacks the call.
+    """
+    if sys.platform == "linux" and sys.maxsize > 1 << 32:
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def _sync_file(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+
+
+def _sync_folder(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # Windows cannot open a folder, and some mounts cannot sync one.
+        if error.errno not in _REFUSALS | {errno.EACCES, errno.EPERM, errno.EBADF}:
+            raise
+
+
+def _make_folders(path: str) -> None:
+    parent = os.path.dirname(path)
+    if parent == path or os.path.isdir(path):
+        return
+    _make_folders(parent)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path)
+    _sync_folder(parent)

@@ -1,0 +1,97 @@
+"""From a path as someone typed it to a place on storage."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from shardkeep.errors import UsageError
+from shardkeep.shard_io.local import LocalPlace
+from shardkeep.shard_io.remote import RemotePlace
+from shardkeep.shard_io.storage import Place
+from shardkeep.threads import Watch
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
+_COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|memory|hdfs|file):/[^/]")
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+
+
+def locate(
+    path: PathLike,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+    watch: Watch | None = None,
+) -> Place:
+    """Resolve `path` now, so that a later `chdir` changes nothing. Touches no storage."""
+    watch = watch or Watch()
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise UsageError(f"Expected a path or a URL, as a str or a PathLike, but got {path!r}.")
+    if filesystem is not None and storage_options:
+        raise UsageError("Pass `filesystem` or `storage_options`, not both.")
+    if _COLLAPSED_URL.match(text):
+        raise UsageError(
+            f"{text!r} looks like a URL that pathlib has shortened. Pass it as a str, with '://'."
+        )
+    if filesystem is not None:
+        fs, prefix = _innermost(filesystem)
+        inner = posixpath.join(prefix, text.lstrip("/")) if prefix else text
+    elif url := _URL.match(text):
+        fs, inner = _from_url(text, url[1], storage_options or {})
+    else:
+        fs, inner = None, text
+    if fs is None or type(fs) is LocalFileSystem:
+        local = _absolute(re.sub(r"^(file|local)://(localhost(?=/))?", "", inner))
+        return LocalPlace(local, local if filesystem is None else text.rstrip("/"), watch)
+    return RemotePlace(fs, fs._strip_protocol(inner).rstrip("/"), text.rstrip("/"), watch)
+
+
+def _absolute(path: str) -> str:
+    path = os.path.expanduser(path)
+    # Through a link, `..` does not undo the name before it.
+    return os.path.realpath(path) if os.pardir in path else os.path.abspath(path)
+
+
+def _from_url(url: str, protocol: str, options: dict[str, Any]) -> tuple[Any, str]:
+    if url.startswith(("file://", "local://")):
+        return None, url
+    try:
+        return fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol)
+        remedy = f"Install shardkeep with its `{extra}` extra." if extra else str(error)
+        raise UsageError(f"No library for {protocol}:// is installed. {remedy}") from error
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"Cannot open {url}: {error}") from error
+
+
+def _innermost(fs: Any) -> tuple[Any, str]:
+    """Look through wrappers, which would hide fsync and atomic uploads, and keep their prefix."""
+    kind, prefix = type(fs).__name__, ""
+    if kind == "DirFileSystem":
+        fs, prefix = fs.fs, fs.path
+    elif kind == "ArrowFSWrapper":
+        fs = fs.fs
+    elif isinstance(fs, fsspec.AbstractFileSystem):
+        return fs, ""
+    elif not type(fs).__module__.startswith("pyarrow"):
+        raise UsageError(f"`filesystem` must be an fsspec or pyarrow file system, not {kind}.")
+    elif kind == "SubTreeFileSystem":
+        fs, prefix = fs.base_fs, fs.base_path
+    elif kind == "PyFileSystem" and hasattr(fs.handler, "fs"):
+        fs = fs.handler.fs
+    elif kind == "LocalFileSystem":
+        return LocalFileSystem(), ""
+    else:
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        return ArrowFSWrapper(fs, skip_instance_cache=True), ""
+    inner, outer = _innermost(fs)
+    return inner, posixpath.join(outer, prefix.lstrip("/")) if outer else prefix

@@ -1,0 +1,212 @@
+"""What Shardkeep needs from storage, with a deadline, retries and clear errors on every call."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import errno
+import itertools
+import os
+import posixpath
+import random
+import re
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from shardkeep.errors import CheckpointError, StorageError, log
+from shardkeep.threads import Watch, bounded
+
+T = TypeVar("T")
+Bytes = bytes | bytearray | memoryview
+
+DRAFT_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+_LONGEST_RETRY = 60.0
+_ADVICE = {
+    errno.ENOSPC: " Free some space, or keep fewer checkpoints.",
+    errno.EACCES: " Check the permissions or credentials.",
+    errno.EPERM: " Check the permissions or credentials.",
+    errno.EROFS: " Choose a path that can be written.",
+}
+
+
+class Entry(NamedTuple):
+    """What a listing says about one name."""
+
+    size: int
+    is_folder: bool
+    modified: float | None
+
+
+class Draft(ABC):
+    """A file that is being written, and has its name only once `publish` returns.
+
+    As a context manager it publishes on success and discards on any exception.
+    """
+
+    @abstractmethod
+    def write_at(self, data: Bytes, offset: int) -> None:
+        """Write all of `data`. Unless the place is local, offsets must follow one another."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Make the file durable, then visible, in place of any older one."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drop what was written. Never raises."""
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self.publish()
+        except BaseException:
+            self.discard()
+            raise
+        if kind is not None:
+            self.discard()
+
+
+class Place(ABC):
+    """A path on some storage. Names are never patterns, and listings are never cached.
+
+    Reading what is not there raises FileNotFoundError; every other failure is a StorageError.
+    """
+
+    is_local: bool
+    """Whether a draft takes writes at any offset, from several threads."""
+
+    def __init__(self, path: str, url: str, watch: Watch) -> None:
+        self.path = path
+        self.url = url
+        self.watch = watch
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> Place:
+        return self._moved(posixpath.join(self.path, name), posixpath.join(self.url, name))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> Place:
+        return self._moved(os.path.dirname(self.path), os.path.dirname(self.url))
+
+    def _moved(self, path: str, url: str) -> Place:
+        other = copy.copy(self)
+        other.path, other.url = path, url
+        return other
+
+    def _draft_path(self) -> str:
+        return (self.parent / f".{self.name[:48]}.{secrets.token_hex(4)}.tmp").path
+
+    def list(self) -> dict[str, Entry]:
+        """The names in this folder; none if it does not exist or is a file."""
+        try:
+            return self.call("list", self._list, reading=True)
+        except FileNotFoundError:
+            return {}
+
+    def stat(self) -> Entry:
+        return self.call("look up", self._stat, reading=True)
+
+    def read(self, size: int, offset: int = 0) -> bytes:
+        """`size` bytes from `offset`, or fewer if the file ends first."""
+        available = max(0, min(size, self.stat().size - offset)) if size > 1 << 20 else size
+        buffer = memoryview(bytearray(available))
+        return bytes(buffer[: self.read_into(buffer, offset)])
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill `buffer` from `offset`, and return the count: less only if the file ends first."""
+        return self.call("read", lambda: self._read_into(buffer, offset), reading=True)
+
+    def write(self, data: Bytes) -> None:
+        """Make a file appear whole and durable, with any folders that it needs."""
+        self.call("write", lambda: self._write(data))
+
+    def draft(self, size: int) -> Draft:
+        """Begin a file of at most `size` bytes, with any folders that it needs."""
+        return self.call("create", lambda: self._draft(size))
+
+    def duplicate(self, to: Place) -> None:
+        """Give this file a second name, without moving its bytes where the storage can."""
+        self.call("link or copy", lambda: self._duplicate(to))
+
+    def remove(self, *, durable: bool = False) -> None:
+        """Remove this file, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            self.call("remove", lambda: self._remove(durable), reading=True)
+
+    def remove_folder(self) -> None:
+        """Remove this empty folder, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            self.call("remove", self._remove_folder, reading=True)
+
+    def call(
+        self, verb: str, function: Callable[[], T], *, reading: bool = False, retry: bool = True
+    ) -> T:
+        """Make one storage call. With `reading`, an absent file is an answer, not a failure."""
+
+        def attempts() -> T:
+            give_up = time.monotonic() + min(_LONGEST_RETRY, self.watch.timeout / 2)
+            for tries in itertools.count(1):
+                try:
+                    return function()
+                except CheckpointError:
+                    raise
+                except Exception as error:
+                    if reading and isinstance(error, FileNotFoundError):
+                        raise
+                    pause = min(5.0, 0.05 * 2 ** min(tries, 8)) * random.SystemRandom().random()
+                    late = time.monotonic() + pause > give_up
+                    if late or not (retry and self._may_pass(error, tries, reading)):
+                        raise self._failure(verb, error) from error
+                    if tries == 3:
+                        log.warning("Still trying to %s %s: %r", verb, self, error)
+                    time.sleep(pause)
+            raise AssertionError("unreachable")
+
+        return bounded(attempts, self.watch, f"trying to {verb} {self}")
+
+    def _failure(self, verb: str, error: Exception) -> StorageError:
+        number = getattr(error, "errno", None)
+        if isinstance(number, int) and number in errno.errorcode:
+            reason = f"{getattr(error, 'strerror', error)} ({errno.errorcode[number]})"
+            return StorageError(number, f"Cannot {verb} {self}: {reason}.{_ADVICE.get(number, '')}")
+        return StorageError(f"Cannot {verb} {self}: {type(error).__name__}: {error}")
+
+    @abstractmethod
+    def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
+        """Whether another try is both safe and worth making."""
+
+    @abstractmethod
+    def _list(self) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def _stat(self) -> Entry: ...
+
+    @abstractmethod
+    def _read_into(self, buffer: memoryview, offset: int) -> int: ...
+
+    @abstractmethod
+    def _write(self, data: Bytes) -> None: ...
+
+    @abstractmethod
+    def _draft(self, size: int) -> Draft: ...
+
+    @abstractmethod
+    def _duplicate(self, to: Place) -> None: ...
+
+    @abstractmethod
+    def _remove(self, durable: bool) -> None: ...
+
+    @abstractmethod
+    def _remove_folder(self) -> None: ...

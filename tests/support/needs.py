@@ -1,0 +1,27 @@
+"""Optional things: a user's run skips without them, and CI fails."""
+
+import importlib
+import os
+
+import pytest
+
+
+def missing(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must have {what}")
+    pytest.skip(f"needs {what}", allow_module_level=True)
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        missing(f"the package {name}")
+
+
+def hub_file(model, name):
+    """The local path of one file of a pretrained model."""
+    try:
+        return module("huggingface_hub").hf_hub_download(model, name)
+    except Exception as error:
+        missing(f"{model} ({error})")
