@@ -1,0 +1,141 @@
+"""Other tools' formats: streaming writers for export, and readers that run no code."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from shardkeep.errors import CorruptCheckpointError, UsageError, some
+from shardkeep.schema import Fill
+from shardkeep.shard_io.formats import (
+    dcp_reader,
+    safetensors_file,
+    safetensors_reader,
+    torch_file,
+    torch_reader,
+)
+from shardkeep.shard_io.formats.foreign import COPY_AGAIN, File, Foreign, Window, parsing
+from shardkeep.shard_io.formats.pickles import Refused, require_plain
+from shardkeep.shard_io.formats.safetensors_file import INDEX_SUFFIX, MAX_HEADER_BYTES, SUFFIX
+from shardkeep.shard_io.formats.slabs import Progress
+from shardkeep.shard_io.formats.zip_layout import LOCAL_MAGIC
+from shardkeep.shard_io.storage import Place
+
+__all__ = ["INDEX", "Foreign", "Refused", "open_foreign", "require_plain", "torch_file", "write"]
+
+INDEX = "model" + INDEX_SUFFIX
+_MODEL_FILES = ("model" + SUFFIX, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order in which `from_pretrained` looks for them."""
+
+
+def write(
+    tree: Any,
+    fill: Fill,
+    destination: Place,
+    *,
+    metadata: dict[str, Any],
+    progress: Progress | None = None,
+) -> None:
+    """Write a plain tree, whole or not at all, in the format that the destination asks for.
+
+    `*.safetensors` is one such file. A folder that exists, or a `*.safetensors.index.json` in any
+    folder, is Hugging Face's sharded layout. Any other name is a torch file.
+    """
+    if _is_folder(destination):
+        destination /= INDEX
+    name = destination.name.lower()
+    if name.endswith(INDEX_SUFFIX):
+        safetensors_file.write_folder(tree, fill, destination, metadata=metadata, progress=progress)
+    elif name.endswith(SUFFIX):
+        safetensors_file.write(tree, fill, destination, metadata=metadata, progress=progress)
+    else:
+        torch_file.write(tree, fill, destination, metadata=metadata, progress=progress, plain=True)
+
+
+def _is_folder(place: Place) -> bool | None:
+    """None if nothing is there."""
+    try:
+        return place.stat().is_folder
+    except FileNotFoundError:
+        return None
+
+
+def open_foreign(place: Place) -> Foreign | None:
+    """Open another tool's checkpoint; None if nothing is there, or a folder that holds none.
+
+    What its pickle would have to run code for is a `Refused` in the tree: see `require_plain`.
+    """
+    is_folder = _is_folder(place)
+    entry = _entry_of(place) if is_folder else place
+    if is_folder is None or entry is None:
+        return None
+    foreign = Foreign(place)
+    try:
+        if is_folder and entry.name == dcp_reader.METADATA:
+            foreign.format, foreign.tree = "DCP", dcp_reader.open_folder(foreign)
+        else:
+            foreign.format, foreign.tree = _open_file(foreign, foreign.open(entry), listed=False)
+    except BaseException:
+        foreign.close()
+        raise
+    return foreign
+
+
+def _entry_of(folder: Place) -> Place | None:
+    """The file from which a folder's checkpoint is read."""
+    names = [name for name, entry in folder.list().items() if not entry.is_folder]
+    for name in (dcp_reader.METADATA, *_MODEL_FILES):
+        if name in names:
+            return folder / name
+    if any(name.endswith(".distcp") for name in names):
+        raise CorruptCheckpointError(
+            f"{folder} holds DCP's data files but no {dcp_reader.METADATA}: the save did not "
+            "finish, or a copy left out hidden files."
+        )
+    for suffix in (INDEX_SUFFIX, SUFFIX):
+        found = sorted(name for name in names if name.endswith(suffix))
+        if len(found) == 1 and "-of-" not in found[0]:
+            return folder / found[0]
+        if found:
+            raise UsageError(f"{folder} holds {some(found)}, and no one index. Name one file.")
+    return None
+
+
+def _open_file(foreign: Foreign, file: File, *, listed: bool) -> tuple[str, Any]:
+    head = Window(file, 0, file.size).at(0, 64)
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors", safetensors_reader.open_file(foreign, file)
+    if head.startswith(LOCAL_MAGIC):
+        return "torch", torch_reader.open_zip(foreign, file)
+    if head.startswith(b"\x80") and torch_reader.LEGACY_MAGIC in head:
+        return "legacy torch", torch_reader.open_legacy(foreign, file)
+    if not listed and head.lstrip().startswith(b"{") and file.size <= MAX_HEADER_BYTES:
+        text = Window(file, 0, file.size).at(0, file.size)
+        if b'"weight_map"' in text:
+            return _open_index(foreign, file.place, text)
+    if head.startswith(b"version https://git-lfs"):
+        problem = "is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+    elif file.size < 16:
+        problem = f"is truncated: it has {file.size} bytes. {COPY_AGAIN}"
+    else:
+        problem = (
+            "is not a torch file or a safetensors file, or its first bytes are damaged. "
+            "For a Shardkeep or DCP checkpoint, name the directory."
+        )
+    raise CorruptCheckpointError(f"{file.place} {problem}")
+
+
+def _open_index(foreign: Foreign, index: Place, text: bytes) -> tuple[str, Any]:
+    with parsing(index):
+        homes = json.loads(text)["weight_map"]
+        names = list(dict.fromkeys(homes.values()))
+        if not all(map(dcp_reader.is_plain_name, names)):
+            raise ValueError("it names a file outside its folder")
+        kind = "safetensors"
+        tree: dict[str, Any] = {}
+        for name in names:
+            kind, part = _open_file(foreign, foreign.open(index.parent / name), listed=True)
+            if absent := [key for key, home in homes.items() if home == name and key not in part]:
+                raise ValueError(f"{name} lacks {some(absent)}")
+            tree |= {key: value for key, value in part.items() if homes.get(key, name) == name}
+    return f"sharded {kind}", tree

@@ -1,0 +1,56 @@
+"""Opens a safetensors file."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+from shardkeep import boxes
+from shardkeep.errors import UnsupportedStateError
+from shardkeep.schema import Stored
+from shardkeep.shard_io.formats.foreign import File, Foreign, Located, Piece, Window, parsing
+from shardkeep.shard_io.formats.pickles import counts
+from shardkeep.shard_io.formats.safetensors_file import CODES, MAX_HEADER_BYTES, NOTES, PACKED
+
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+
+def _stored(file: File, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
+    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        raise UnsupportedStateError(
+            f"{name} in {file.place} has the dtype {entry['dtype']}, which torch lacks."
+        )
+    shape, (start, stop) = counts(entry["shape"]), counts(entry["data_offsets"])
+    if dtype == PACKED:
+        shape = (*shape[:-1], shape[-1] // 2)
+    extent = file.extent(data_start + start, stop - start)
+    find = functools.partial(Located, extent, 0, boxes.row_major_strides(shape))
+    stored = Stored(dtype, shape, [Piece(boxes.whole(shape), dtype, find)])
+    if stored.nbytes != stop - start:
+        raise ValueError(f"the shape of {name} does not fit its bytes")
+    return stored
+
+
+def open_file(foreign: Foreign, file: File) -> dict[str, Stored]:
+    window = Window(file, 0, file.size)
+    length = int.from_bytes(window.at(0, 8), "little")
+    with parsing(file.place):
+        if length > MAX_HEADER_BYTES:
+            raise ValueError("its header is too long")
+        header = json.loads(window.at(8, file.extent(8, length).stop - 8))
+        notes = header.pop("__metadata__", None) or {}
+        tensors = {name: _stored(file, 8 + length, name, entry) for name, entry in header.items()}
+        end = 0
+        for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
+            if start != end:
+                raise ValueError("its tensors overlap, or have gaps between them")
+            end = stop
+        if 8 + length + end != file.size:
+            raise ValueError("it goes on after its last tensor")
+        if NOTES not in notes:
+            foreign.metadata |= {key: text for key, text in notes.items() if key != "format"}
+            return tensors
+        ours = json.loads(notes[NOTES])
+        foreign.metadata |= ours["metadata"]
+        return tensors | {name: tensors[kept] for name, kept in ours["ties"].items()}
