@@ -126,25 +126,25 @@ class Window(io.RawIOBase):
     def __init__(self, file: File, start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
         self._position = 0
-        self._held = (0, b"")
+        self._held: list[tuple[int, memoryview]] = []
 
     def at(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes from `offset`. Several threads may call this at once."""
         stop = min(self._size, offset + count)
         if not 0 <= offset < stop:
             return b""
-        start, data = self._held
-        if offset < start or stop > start + len(data):
-            least = 4 * self._file.block_size
-            start = max(0, min(offset, self._size - least))
-            buffer = bytearray(max(stop, min(self._size, start + least)) - start)
-            self._file.read_into(memoryview(buffer), self._start + start)
-            data = bytes(buffer)
-            self._held = (start, data)
-        return data[offset - start : stop - start]
+        for start, data in self._held:
+            if start <= offset and stop <= start + len(data):
+                return bytes(data[offset - start : stop - start])
+        least = 4 * self._file.block_size
+        start = max(0, min(offset - offset % self._file.block_size, self._size - least))
+        data = memoryview(bytearray(max(stop, min(self._size, start + least)) - start))
+        self._file.read_into(data, self._start + start)
+        self._held = [(start, data), *self._held[:1]]
+        return bytes(data[offset - start : stop - start])
 
     def drop(self) -> None:
-        self._held = (0, b"")
+        self._held = []
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = self.at(self._position, self._size if size is None or size < 0 else size)
@@ -216,7 +216,7 @@ class Foreign:
 
     def each(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Run many small reads, in parallel where waiting for them is what takes the time."""
-        size = 256 if self.place.is_local else max(1, min(16, len(items) // 16))
+        size = 2048 if self.place.is_local else max(1, min(16, len(items) // 16))
         batches = [items[at : at + size] for at in range(0, len(items), size)]
         done = self._ranges.crew.map(
             lambda batch: [function(item) for item in batch], batches, f"reading {self.place}"

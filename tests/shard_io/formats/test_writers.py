@@ -191,3 +191,19 @@ def test_a_file_of_several_slabs_reaches_s3(bucket):
     data = fsspec.filesystem("s3", **options).cat_file(f"{url}/run[1]/a.pt")
     assert_same(torch.load(io.BytesIO(data)), tree)
     assert zipfile.ZipFile(io.BytesIO(data)).testzip() is None
+
+
+@pytest.mark.parametrize("rows", [3072, 4100], ids=["3 GiB", "over 4 GiB"])
+def test_zip64_is_used_from_4_gib_and_not_before(tmp_path, rows):
+    row, path = torch.arange(1 << 17), tmp_path / "large.pt"
+    try:
+        write({"large": row.expand(rows, -1), "after": torch.arange(5)}, path)
+        loaded = torch.load(path, mmap=True)
+        assert loaded["large"].shape == (rows, len(row))
+        assert torch.equal(loaded["large"][[0, 2048, -1]], row.expand(3, -1))
+        assert torch.equal(loaded["after"], torch.arange(5))
+        with zipfile.ZipFile(path) as archive:
+            assert archive.testzip() is None
+            assert any(info.extra for info in archive.infolist()) == (rows > 4096)
+    finally:
+        path.unlink(missing_ok=True)
