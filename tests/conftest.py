@@ -6,6 +6,7 @@ import fsspec
 import pytest
 
 from tests.support import loopback, s3
+from tests.support.ranks import Groups
 
 loopback.apply()
 
@@ -22,3 +23,11 @@ def bucket(s3_server):
     name = f"test-{uuid.uuid4().hex[:12]}"
     fsspec.filesystem("s3", **s3_server).mkdir(name)
     return f"s3://{name}", s3_server
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks.run(size, function, *args)` calls `function(rank, *args)` in real processes."""
+    groups = Groups()
+    yield groups
+    groups.close()

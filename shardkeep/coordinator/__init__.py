@@ -1,0 +1,1 @@
+"""What the ranks agree on: the channel, the plan, the commit and retention."""

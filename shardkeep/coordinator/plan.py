@@ -1,0 +1,303 @@
+"""From what each rank holds to a manifest: the union of the trees, and who writes which box.
+
+All of it is pure. Work that could grow with tensors x ranks is done once for each distinct
+structure or geometry, or else by NumPy.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep import boxes
+from shardkeep.errors import StateMismatchError, some
+from shardkeep.schema import (
+    CONTAINER,
+    DIFFERS,
+    ITEM_SIZES,
+    PER_RANK,
+    SHARDED,
+    TENSOR,
+    VALUE,
+    Box,
+    Layout,
+    Manifest,
+    Node,
+    path_of,
+    ranks_in,
+)
+
+WHOLE = -1
+_ABSENT = -2
+_TINY_BYTES = 1024
+_LEAST_PART_BYTES = 1 << 14
+
+
+class Holding(NamedTuple):
+    """What one rank has. Ranks of one job mostly share a structure, and differ in pieces."""
+
+    structure: int
+    pieces: Sequence[tuple[tuple[Box, ...], bool]]
+    """Distinct pieces, each with whether its replicas are declared, and so trusted to be equal."""
+    piece_of: bytes
+    """For each node of the structure, as int32: an index into `pieces`, or WHOLE."""
+    ties: tuple[tuple[int, int], ...]
+    """Pairs of a node and the earlier node that has the same memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """How the ranks hold a leaf. Leaves that are held alike share one."""
+
+    replicas: dict[Box, tuple[int, ...]]
+    leaders: NDArray[np.int32] | None
+    """For each rank, the lowest one that should have the same bytes; None if none need checking."""
+    occupied: int
+    """How many ranks hold any element."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All that stays the same from save to save, as long as the ranks' structures do."""
+
+    nodes: list[Node]
+    geometries: dict[int, Geometry]
+    """For each leaf that has bytes of its own and is not declared per-rank."""
+    structure_of: list[int]
+    shared: list[NDArray[np.intp]]
+    """For each structure, its nodes that other ranks may have too, and that need fingerprints."""
+    columns: list[NDArray[np.intp]]
+    """For each structure, those nodes' indexes in `nodes`."""
+
+
+def survey(structures: Sequence[Sequence[Node]], holdings: Sequence[Holding]) -> Survey:
+    """Unite the ranks' trees, and prove that every tensor is covered exactly once."""
+    masks = [0] * len(structures)
+    for rank, holding in enumerate(holdings):
+        masks[holding.structure] |= 1 << rank
+    nodes, ids = _unite(structures, masks)
+    geometries = _geometries(nodes, ids, holdings)
+    _tie(nodes, ids, holdings, geometries)
+    compared = np.zeros(len(nodes), dtype=bool)
+    compared[[i for i, geometry in geometries.items() if geometry.leaders is not None]] = True
+    shared = [np.flatnonzero(compared[mine]) for mine in ids]
+    columns = [mine[chosen] for mine, chosen in zip(ids, shared, strict=True)]
+    return Survey(nodes, geometries, [h.structure for h in holdings], shared, columns)
+
+
+def _unite(
+    structures: Sequence[Sequence[Node]], masks: Sequence[int]
+) -> tuple[list[Node], list[NDArray[np.intp]]]:
+    nodes: list[Node] = []
+    holders: list[int] = []
+    known: dict[tuple[Any, ...], int] = {}
+    ids = []
+    for structure, mask in zip(structures, masks, strict=True):
+        mine: list[int] = []
+        for parent, key, kind, name, detail, flags, *_ in structure:
+            parent = mine[parent] if parent >= 0 else -1
+            # An OrderedDict's detail lists module versions, of which each stage has its own.
+            versions = kind == CONTAINER and name == "OrderedDict"
+            identity = (parent, key, kind, name, () if versions else detail, flags)
+            index = known.setdefault(identity, len(nodes))
+            if index == len(nodes):
+                nodes.append(Node(parent, key, kind, name, detail, flags))
+                holders.append(0)
+            elif versions and detail != nodes[index].detail:
+                merged = tuple(dict(nodes[index].detail + detail).items())
+                nodes[index] = nodes[index]._replace(detail=merged)
+            holders[index] |= mask
+            mine.append(index)
+        ids.append(np.array(mine, dtype=np.intp))
+    nodes = [Node(*node[:6], mask) for node, mask in zip(nodes, holders, strict=True)]
+    if len(structures) > 1:
+        _check_kinds(nodes)
+    return nodes, ids
+
+
+def _kind_of(node: Node) -> str:
+    if node.kind == TENSOR:
+        sharded = f"a sharded {node.type} tensor of shape {node.detail}"
+        return sharded if node.flags & SHARDED else "a tensor"
+    return "a plain value" if (node.kind, node.type) == (VALUE, "scalar") else "a container"
+
+
+def _check_kinds(nodes: Sequence[Node]) -> None:
+    first: dict[tuple[int, Any], Node] = {}
+    for index, node in enumerate(nodes):
+        if (node.kind, node.type) == (VALUE, "none") and not node.flags & PER_RANK:
+            continue
+        other = first.setdefault((node.parent, node.key), node)
+        one, two = ("a PerRank" if n.flags & PER_RANK else _kind_of(n) for n in (other, node))
+        if one != two:
+            raise StateMismatchError(
+                f"{path_of(nodes, index)} is {one} on rank {next(ranks_in(other.holders))} but "
+                f"{two} on rank {next(ranks_in(node.holders))}. Nothing was written. Make the "
+                "ranks agree, or wrap it in shardkeep.PerRank on all of them."
+            )
+
+
+def _geometries(
+    nodes: Sequence[Node], ids: Sequence[NDArray[np.intp]], holdings: Sequence[Holding]
+) -> dict[int, Geometry]:
+    table = np.full((len(holdings), len(nodes)), _ABSENT, dtype=np.int32)
+    for rank, holding in enumerate(holdings):
+        table[rank, ids[holding.structure]] = np.frombuffer(holding.piece_of, dtype="<i4")
+    by_node = np.ascontiguousarray(table.T)
+    known: dict[tuple[Any, ...], Geometry] = {}
+    found = {}
+    for index, node in enumerate(nodes):
+        if node.kind != CONTAINER and not node.flags & PER_RANK:
+            key = (node.detail, by_node[index].tobytes())
+            if key not in known:
+                known[key] = _geometry(nodes, index, by_node[index].tolist(), holdings)
+            found[index] = known[key]
+    return found
+
+
+def _geometry(
+    nodes: Sequence[Node], index: int, piece_of: list[int], holdings: Sequence[Holding]
+) -> Geometry:
+    shape = nodes[index].detail
+    whole = ((boxes.whole(shape),) if 0 not in shape else (), False)
+    alike: dict[tuple[tuple[Box, ...], bool], list[int]] = defaultdict(list)
+    for rank, piece in enumerate(piece_of):
+        if piece != _ABSENT:
+            alike[whole if piece == WHOLE else holdings[rank].pieces[piece]].append(rank)
+    replicas: dict[Box, tuple[int, ...]] = {}
+    leaders = np.arange(len(holdings), dtype=np.int32)
+    compare = False
+    for (held, trusted), ranks in alike.items():
+        for box in held:
+            replicas[Box(*box)] = replicas.get(box, ()) + tuple(ranks)
+        if held and not trusted and len(ranks) > 1:
+            leaders[ranks], compare = ranks[0], True
+    if not boxes.tiles(list(replicas), shape):
+        held_by = some(
+            f"rank {ranks[0]} has {box.size} at {box.offset}" for box, ranks in replicas.items()
+        )
+        raise StateMismatchError(
+            f"The pieces of {path_of(nodes, index)} do not cover its shape {shape} exactly once: "
+            f"{held_by or 'no rank has any'}. Nothing was written. Check the offsets, and that "
+            "every rank with a piece takes part in the save."
+        )
+    occupied = sum(len(ranks) for (held, _), ranks in alike.items() if held)
+    return Geometry(replicas, leaders if compare else None, occupied)
+
+
+def _tie(
+    nodes: list[Node],
+    ids: Sequence[NDArray[np.intp]],
+    holdings: Sequence[Holding],
+    geometries: dict[int, Geometry],
+) -> None:
+    """Store a tensor once if every rank with any of it sees the tie."""
+    votes: Counter[tuple[int, int]] = Counter()
+    for (structure, ties), count in Counter((h.structure, h.ties) for h in holdings).items():
+        for alias, first in ties:
+            votes[int(ids[structure][alias]), int(ids[structure][first])] += count
+    for (alias, first), count in votes.items():
+        geometry = geometries.get(first)
+        needed = geometry.occupied if geometry else nodes[first].holders.bit_count()
+        same = nodes[alias].holders == nodes[first].holders and geometries.get(alias) is geometry
+        if same and count == needed:
+            nodes[alias] = nodes[alias]._replace(tie=first)
+            geometries.pop(alias, None)
+
+
+def differing(survey: Survey, fingerprints: Sequence[bytes]) -> frozenset[int]:
+    """The leaves on which ranks that should hold the same bytes do not."""
+    if len(survey.shared) == 1 and len(set(fingerprints)) == 1:
+        return frozenset()
+    wanted = np.unique(np.concatenate(survey.columns))
+    positions = [np.searchsorted(wanted, columns) for columns in survey.columns]
+    table = np.zeros((len(fingerprints), len(wanted)), dtype=np.uint64)
+    for rank, data in enumerate(fingerprints):
+        table[rank, positions[survey.structure_of[rank]]] = np.frombuffer(data, dtype="<u8")
+    groups: dict[Geometry, list[int]] = defaultdict(list)
+    for position in np.flatnonzero((table != table[0]).any(axis=0)).tolist():
+        groups[survey.geometries[int(wanted[position])]].append(position)
+    found: list[int] = []
+    for geometry, chosen in groups.items():
+        part = table[:, chosen]
+        found += wanted[chosen][(part != part[geometry.leaders]).any(axis=0)].tolist()
+    return frozenset(found)
+
+
+def place(survey: Survey, differ: frozenset[int]) -> Manifest:
+    """Choose a writer for every box, spreading replicated bytes evenly over their holders."""
+    chosen: dict[int, tuple[Geometry, tuple[int, ...] | None]] = {}
+    teams: dict[Geometry, int] = {}
+    team_ids: dict[frozenset[tuple[int, ...]], int] = {}
+    jobs: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for index, geometry in survey.geometries.items():
+        node = survey.nodes[index]
+        size = math.prod(node.detail) * ITEM_SIZES[node.type] if node.kind == TENSOR else 0
+        if index in differ:
+            if node.flags & SHARDED:
+                chosen[index] = (geometry, None)
+        elif size < _TINY_BYTES:  # Kept together, so that a reader opens few shards for them.
+            chosen[index] = (geometry, (0,))
+        else:
+            if geometry not in teams:
+                team = frozenset(geometry.replicas.values())
+                teams[geometry] = team_ids.setdefault(team, len(team_ids))
+            jobs[teams[geometry]].append((size, index))
+    for team, number in team_ids.items():
+        for index, replicas in _balance(jobs[number], min(map(len, team))):
+            chosen[index] = (survey.geometries[index], replicas)
+
+    numbers: dict[tuple[Geometry, tuple[int, ...] | None], int] = {}
+    nodes = []
+    for index, node in enumerate(survey.nodes):
+        if index in chosen:
+            node = node._replace(layout=numbers.setdefault(chosen[index], len(numbers)))
+        if index in differ:
+            node = node._replace(flags=node.flags | DIFFERS)
+        nodes.append(node)
+    return Manifest(len(survey.structure_of), nodes, [_layout(*choice) for choice in numbers])
+
+
+def _balance(jobs: list[tuple[int, int]], replicas: int) -> Iterable[tuple[int, tuple[int, ...]]]:
+    """Largest first, each to the least loaded replicas; cut if it is much of one's fair share."""
+    most = max(_LEAST_PART_BYTES, sum(size for size, _ in jobs) // replicas // 16)
+    loads = [(0, replica) for replica in range(replicas)]
+    for size, index in sorted(jobs, key=lambda job: -job[0]):
+        taken = [heapq.heappop(loads) for _ in range(min(replicas, -(-size // most)))]
+        for load, replica in taken:
+            heapq.heappush(loads, (load + size // len(taken), replica))
+        yield index, tuple(sorted(replica for _, replica in taken))
+
+
+def _layout(geometry: Geometry, replicas: tuple[int, ...] | None) -> Layout:
+    held = geometry.replicas.items()
+    if replicas is None:
+        return tuple((rank, box) for box, ranks in held for rank in ranks)
+    return tuple(
+        (ranks[replica], part)
+        for box, ranks in held
+        for replica, part in zip(replicas, boxes.split(box, len(replicas)), strict=False)
+    )
+
+
+def duties(manifest: Manifest, rank: int, mine: Sequence[Node]) -> list[tuple[int, int, list[Box]]]:
+    """What a rank writes: each leaf's index in `mine` and in the manifest, and its boxes."""
+    held = {(n.parent, n.key): i for i, n in enumerate(manifest.nodes) if n.holders >> rank & 1}
+    my_boxes = [[box for r, box in layout if r == rank] for layout in manifest.layouts]
+    ids: list[int] = []
+    found = []
+    for local, own in enumerate(mine):
+        ids.append(held[ids[own.parent] if local else -1, own.key])
+        node = manifest.nodes[ids[-1]]
+        if node.kind != CONTAINER and node.tie < 0 and 0 not in node.detail:
+            to_write = my_boxes[node.layout] if node.layout >= 0 else [boxes.whole(node.detail)]
+            if to_write:
+                found.append((local, ids[-1], to_write))
+    return found

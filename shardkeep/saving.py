@@ -1,0 +1,224 @@
+"""The life of a save: open and copy inside the pause, then prepare and commit behind training."""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from shardkeep import records
+from shardkeep.coordinator.channel import Channel
+from shardkeep.coordinator.commit import Job, unknown_outcome
+from shardkeep.coordinator.planner import Planning
+from shardkeep.errors import (
+    CheckpointError,
+    OutcomeUnknownError,
+    RankLostError,
+    SupersededError,
+    UsageError,
+    log,
+    some,
+)
+from shardkeep.schema import DIFFERS, PARAMETER, PER_RANK, Checkpoint, Manifest, Shard, path_of
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.fingerprint import fingerprints
+from shardkeep.shard_io.reuse import Reuse
+from shardkeep.shard_io.shard_writer import ShardWriter
+from shardkeep.shard_io.staging import Item, Pool
+from shardkeep.shard_io.storage import Place
+from shardkeep.state.snapshot import Snapshot
+
+_MOST_NOTE_BYTES = 16 << 20
+
+
+class _State(Snapshot):
+    def fingerprints(self, nodes: Sequence[int]) -> list[int]:
+        return fingerprints([self.parts(node) for node in nodes])
+
+
+class Save:
+    """One attempt on one rank. `start` runs in the caller's thread, and the rest in its own."""
+
+    def __init__(self, root: Place, channel: Channel, job: Job | None, planning: Planning) -> None:
+        self._root = root
+        self._channel = channel
+        self._job = job
+        self._planning = planning
+        self._began = time.monotonic()
+        self._pause = 0.0
+        self._staged = threading.Event()
+        self._staging_error: BaseException | None = None
+        self._voted = False
+        self._decided = False
+        self.done = threading.Event()
+        """Set once the outcome is known and, on rank 0, retention has run."""
+        self.thread = threading.Thread(target=self._run, name="shardkeep-save", daemon=True)
+        self.future: Future[Checkpoint] = Future()
+        self.future.set_running_or_notify_cancel()
+
+    def open(self, step: Any, state: Any, metrics: Any, metadata: Any) -> None:
+        """Agree on the attempt. If this raises, it does on every rank, and nothing was written."""
+
+        def prepare() -> tuple[int, _State]:
+            number = checked_step(step)
+            self._notes = _checked_metrics(metrics), checked_metadata(metadata)
+            self._state = _State(state, self._channel.size)
+            return number, self._state
+
+        name = self._planning.agree(prepare)
+        attempt = catalog.parse_attempt(name)
+        assert attempt is not None
+        self._attempt, self._folder = attempt, self._root / name
+
+    def stage(self, pool: Pool, reuse: Reuse | None) -> None:
+        """Copy this rank's share. A failure here is reported through the vote, like any other."""
+        self._writer = ShardWriter(self._folder, self._channel.rank, pool, reuse)
+        try:
+            self.thread.start()
+            items = []
+            for local, node, boxes in self._planning.duties:
+                parts = self._state.parts(local, boxes)
+                size = sum(len(p) if isinstance(p, bytes) else p.nbytes for p in parts)
+                items.append(Item(node, parts, size))
+            self._writer.stage(items)
+        except Exception as error:
+            self._staging_error = error
+        except BaseException as error:
+            self._staging_error = CheckpointError(f"The save was interrupted by {error!r}.")
+            raise
+        finally:
+            del self._state
+            self._pause = time.monotonic() - self._began
+            self._staged.set()
+
+    def _run(self) -> None:
+        try:
+            try:
+                checkpoint = self._commit()
+            except BaseException as error:
+                if self._job:
+                    log.error("The save of step %d failed: %s", self._attempt.step, error)
+                self.future.set_exception(error)
+                return
+            if self._job:
+                log.info(
+                    "Committed step %d to %s: %.1f MB, paused %.3f s, durable after %.2f s",
+                    *(checkpoint.step, checkpoint.path, checkpoint.nbytes / 1e6, self._pause),
+                    time.monotonic() - self._began,
+                )
+            self.future.set_result(checkpoint)
+            if self._job:
+                self._job.tidy(self._attempt)
+        finally:
+            self.done.set()
+
+    def _commit(self) -> Checkpoint:
+        job, attempt = self._job, self._attempt
+        rescue: Callable[[CheckpointError], CheckpointError] = (
+            functools.partial(job.abort, attempt) if job else lambda error: error
+        )
+        try:
+            record = self._channel.agree("commit", self._prepare, self._decide, rescue)
+        except CheckpointError as error:
+            if self._voted and not self._channel.was_answered and (not job or self._decided):
+                raise unknown_outcome(self._folder, error) from error
+            may_stand = isinstance(error, OutcomeUnknownError | SupersededError | RankLostError)
+            if not (self._voted and may_stand):
+                self._writer.withdraw()
+            raise
+        self._writer.committed()
+        return catalog.describe(self._folder, records.decode_commit(record, self._folder.url))
+
+    def _prepare(self) -> Shard:
+        try:
+            self._staged.wait()
+            if self._job:
+                self._job.prepare(self._attempt, self._planning.planner.manifest)
+            if self._staging_error:
+                raise self._staging_error
+            shard = self._writer.finish()
+        finally:
+            self._writer.close()
+        self._voted = True
+        return shard
+
+    def _decide(self, votes: Sequence[Any]) -> bytes:
+        assert self._job is not None
+        shards, manifest = [Shard(*vote) for vote in votes], self._planning.planner.manifest
+        commit = self._job.commit(self._attempt, manifest, shards, self._notes, self._channel.name)
+        self._decided = True
+        return records.encode_commit(commit)
+
+
+def differing_parameters(manifest: Manifest) -> str | None:
+    """The warning for parameters that ranks should share, and do not."""
+    seen: set[tuple[int, Any]] = set()
+    names = []
+    for index, node in enumerate(manifest.nodes):
+        if node.flags & (PARAMETER | PER_RANK) == PARAMETER:
+            if node.flags & DIFFERS or (node.parent, node.key) in seen:
+                names.append(path_of(manifest.nodes, index))
+            seen.add((node.parent, node.key))
+    if not names:
+        return None
+    return (
+        f"These parameters differ between ranks: {some(dict.fromkeys(names))}. Each rank's copy is "
+        "saved, but cannot be exported or restored at another world size. If they are parts of "
+        "larger tensors, return them from `state_dict` as shardkeep.Sharded."
+    )
+
+
+def checked_step(step: Any) -> int:
+    try:
+        if not isinstance(step, bool) and 0 <= (number := operator.index(step)) < 1 << 63:
+            return number
+    except TypeError:
+        pass
+    shown = repr(step) if isinstance(step, int | float | str) else f"a {type(step).__name__}"
+    raise UsageError(f"`step` must be an int of at least 0, not {shown}.")
+
+
+def _checked_metrics(metrics: Any) -> dict[str, Any]:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise UsageError(f"`metrics` must be a dict, not {type(metrics).__name__}.")
+    checked = {}
+    for name, value in (metrics or {}).items():
+        if hasattr(value, "item") and all(n == 1 for n in getattr(value, "shape", ())):
+            value = value.item()
+        fits = type(value) in (float, bool, str, type(None))
+        if type(name) is not str or not (fits or (type(value) is int and abs(value) < 1 << 63)):
+            raise UsageError(
+                f"The metric {name!r} is a {type(value).__name__}. Metrics are single numbers "
+                "under str names; put anything else in `metadata` or in the state."
+            )
+        checked[name] = value
+    return checked
+
+
+def checked_metadata(metadata: Any) -> dict[str, Any]:
+    """A copy of the metadata as JSON will give it back."""
+
+    def check_keys(value: Any) -> None:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                raise TypeError(f"the key {key!r} is not a str")
+            if isinstance(item, dict | list | tuple):
+                check_keys(item)
+
+    try:
+        if metadata is not None and not isinstance(metadata, dict):
+            raise TypeError(f"it is a {type(metadata).__name__}")
+        text = json.dumps(metadata or {})
+        check_keys(metadata or {})
+        if len(text) > _MOST_NOTE_BYTES:
+            raise ValueError(f"it takes more than {_MOST_NOTE_BYTES >> 20} MiB")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"`metadata` must be a dict that JSON can hold, but {error}. Put the rest in the state."
+        ) from error
+    return json.loads(text)

@@ -1,0 +1,116 @@
+"""64-bit fingerprints of every byte of a value or tensor, computed where the tensor lives."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+import xxhash
+
+from shardkeep import boxes
+from shardkeep.shard_io import buffers
+
+Part = torch.Tensor | bytes
+
+_SLAB_BYTES = 16 << 20
+_SMALL_BYTES = 1 << 15
+_MASK = (1 << 64) - 1
+# SplitMix64's constants, as the signed integers that torch has.
+_GAMMA, _FIRST, _SECOND = (
+    n - (1 << 64) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+
+
+def fingerprints(leaves: Sequence[Sequence[Part]]) -> list[int]:
+    """One number for each list of parts. It depends on logical values, not on strides."""
+    parts = [part for leaf in leaves for part in leaf]
+    numbers = [0] * len(parts)
+    on_devices: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
+    for i, part in enumerate(parts):
+        if isinstance(part, bytes):
+            numbers[i] = xxhash.xxh3_64_intdigest(part)
+        elif part.is_cpu:
+            numbers[i] = _on_host(part)
+        else:
+            on_devices[part.device][i] = part
+    for tensors in on_devices.values():
+        for i, number in zip(tensors, on_device(list(tensors.values())), strict=True):
+            numbers[i] = number
+    found = iter(numbers)
+    return [_combine([next(found) for _ in leaf]) for leaf in leaves]
+
+
+def _combine(numbers: list[int]) -> int:
+    if len(numbers) == 1:
+        return numbers[0]
+    return xxhash.xxh3_64_intdigest(struct.pack(f"<{len(numbers)}Q", *numbers))
+
+
+def _slabs(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The logical value in order, as byte tensors of a bounded size."""
+    step = _SLAB_BYTES // tensor.element_size()
+    count = tensor.numel()
+    if count <= step:
+        yield buffers.as_bytes(tensor)
+        return
+    source = tensor.view(-1) if tensor.is_contiguous() else tensor
+    for start in range(0, count, step):
+        found = boxes.flat_range(tuple(source.shape), start, min(count, start + step))
+        parts = [buffers.as_bytes(source[boxes.slices(box)]) for box in found]
+        yield parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _on_host(tensor: torch.Tensor) -> int:
+    if 0 < tensor.nbytes <= _SMALL_BYTES and buffers.is_flat(tensor):
+        return xxhash.xxh3_64_intdigest(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+    state = xxhash.xxh3_64()
+    for slab in _slabs(tensor):
+        state.update(slab.numpy().data)
+    return state.intdigest()
+
+
+def on_device(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Mix each 64-bit word with its position, and add the results up.
+
+    The mix is a bijection, so a change in one word always shows. Small tensors share kernels,
+    scratch memory is a few slabs, and the host waits once.
+    """
+    padding = torch.zeros(8, dtype=torch.uint8, device=tensors[0].device)
+    owners: list[int] = []
+    sums: list[torch.Tensor] = []
+    batch: list[torch.Tensor] = []
+    segments: list[tuple[int, int, int]] = []
+    words = 0
+    for i, tensor in enumerate(tensors):
+        position = 0
+        for slab in _slabs(tensor) if tensor.numel() else ():
+            length = -(-len(slab) // 8)
+            batch += [slab, padding[: -len(slab) % 8]]
+            segments.append((length, position - words, words + length - 1))
+            owners.append(i)
+            position, words = position + length, words + length
+            if words * 8 >= _SLAB_BYTES:
+                sums.append(_mix_and_sum(batch, segments))
+                batch, segments, words = [], [], 0
+    if batch:
+        sums.append(_mix_and_sum(batch, segments))
+    totals = [0] * len(tensors)
+    for i, number in zip(owners, torch.cat(sums).tolist() if sums else (), strict=True):
+        totals[i] = (totals[i] + number) & _MASK
+    return totals
+
+
+def _mix_and_sum(batch: list[torch.Tensor], segments: list[tuple[int, int, int]]) -> torch.Tensor:
+    x = torch.cat(batch).view(torch.int64)
+    lengths, shifts, lasts = torch.tensor(segments).to(x.device, non_blocking=True).unbind(1)
+    positions = torch.arange(1, len(x) + 1, device=x.device)
+    positions += shifts.repeat_interleave(lengths, output_size=len(x))
+    x += positions.mul_(_GAMMA)
+    for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
+        x ^= (x >> shift).bitwise_and_(_MASK >> shift)
+        x *= factor
+    ends = x.cumsum(0)[lasts]
+    return torch.diff(ends, prepend=ends.new_zeros(1))

@@ -1,0 +1,48 @@
+"""How much more memory this process can really have."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_UNKNOWN = 2 << 30
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def free_bytes(system: Path = Path("/")) -> int:
+    """The least of what the machine has available and what each enclosing cgroup has left."""
+    return max(0, min([_machine(system), *_cgroups(system)]))
+
+
+def _machine(system: Path) -> int:
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        return _table(system / "proc/meminfo")["MemAvailable:"] * 1024
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
+    return _UNKNOWN
+
+
+def _cgroups(system: Path) -> Iterator[int]:
+    try:
+        lines = (system / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controller, group in (line.split(":", 2) for line in lines):
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, usage, reclaimable = _CGROUP_FILES[controller]
+        inner = Path(group.lstrip("/"))
+        for level in (inner, *inner.parents):
+            folder = system / "sys/fs/cgroup" / controller / level
+            with contextlib.suppress(OSError, ValueError):  # No such level here, or "max".
+                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                yield left + _table(folder / "memory.stat").get(reclaimable, 0)
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,1 @@
+"""Live objects to and from a typed tree of values and tensor pieces. No files, no network."""

@@ -1,0 +1,147 @@
+"""Takes containers apart and puts them together again."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from shardkeep import torch_private
+from shardkeep.records import pack, unpack
+
+SEQUENCES = {"list", "tuple", "deque"}
+"""Their keys are positions."""
+OPTIMIZER = "optimizer"
+
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_NAMESPACES: dict[str, Any] = {
+    "Namespace": argparse.Namespace,
+    "SimpleNamespace": types.SimpleNamespace,
+}
+_FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
+
+Classes = dict[str, Any]
+"""Classes and default factories met in the live state, by name. Nothing else is ever called."""
+
+
+class Parts(NamedTuple):
+    tag: str
+    detail: tuple[Any, ...]
+    items: Iterable[tuple[Any, Any]]
+
+
+def split(value: Any, classes: Classes) -> Parts | None:
+    """None unless the value is a container of a kind that is stored."""
+    kind = type(value)
+    if kind is dict or kind is Counter:
+        return Parts(kind.__name__, (), value.items())
+    if kind is list or kind is tuple:
+        return Parts(kind.__name__, (), enumerate(value))
+    if kind is OrderedDict:
+        return Parts("OrderedDict", version_detail(value), value.items())
+    if kind is deque:
+        return Parts("deque", (value.maxlen,), enumerate(value))
+    if kind is defaultdict:
+        factory = value.default_factory
+        return Parts("defaultdict", (factory and remember(factory, classes),), value.items())
+    if kind in _NAMESPACES.values():
+        return Parts(kind.__name__, (), vars(value).items())
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        items = zip(kind._fields, value, strict=True)
+        return Parts("namedtuple", (remember(kind, classes),), items)
+    if dataclasses.is_dataclass(kind) and not isinstance(value, Mapping):
+        names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        fields = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+        return Parts("dataclass", (remember(kind, classes),), fields.items())
+    return None
+
+
+def remember(kind: Any, classes: Classes) -> str:
+    # Without the module, which is `__main__` in one run and has a name in the next.
+    name = getattr(kind, "__qualname__", type(kind).__qualname__)
+    classes.setdefault(name, kind)
+    return name
+
+
+def version_detail(state_dict: Any) -> tuple[Any, ...]:
+    versions = torch_private.module_versions(state_dict) or {}
+    return tuple((prefix, pack(entry)) for prefix, entry in versions.items())
+
+
+def plain(tag: str, detail: tuple[Any, ...], items: Iterable[tuple[Any, Any]]) -> Any:
+    """The nearest container that `torch.load(weights_only=True)` accepts."""
+    if tag in SEQUENCES or tag == "namedtuple":
+        return (list if tag in ("list", "deque") else tuple)(value for _, value in items)
+    mapping = _MAPPINGS.get(tag, dict)(dict(items))
+    if tag == "OrderedDict" and detail:
+        versions = OrderedDict((prefix, unpack(entry)) for prefix, entry in detail)
+        torch_private.set_module_versions(mapping, versions)
+    return mapping
+
+
+def exact(
+    tag: str, detail: tuple[Any, ...], items: list[tuple[Any, Any]], classes: Mapping[str, Any]
+) -> Any:
+    """The container as it was saved, or None if that needs a class which the state lacks."""
+    if tag == "deque":
+        return deque((value for _, value in items), *detail)
+    if tag in _NAMESPACES:
+        namespace = _NAMESPACES[tag]()
+        vars(namespace).update(items)
+        return namespace
+    if tag == "defaultdict":
+        factory = _FACTORIES.get(detail[0]) or classes.get(detail[0])
+        return defaultdict(factory, items) if factory or detail[0] is None else None
+    if tag not in ("namedtuple", "dataclass"):
+        return plain(tag, detail, items)
+    kind, fields = classes.get(detail[0]), dict(items)
+    if tag == "namedtuple":
+        fits = kind and getattr(kind, "_fields", None) == tuple(fields)
+        return tuple.__new__(kind, fields.values()) if kind and fits else None
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return None
+    instance = object.__new__(kind)  # `__init__` and `__post_init__` could change the values.
+    for field in dataclasses.fields(kind):  # Fields that were added since the save.
+        if field.name not in fields and field.default_factory is not dataclasses.MISSING:
+            fields[field.name] = field.default_factory()
+    try:
+        for name, value in fields.items():
+            put(instance, name, value)
+    except AttributeError:
+        return None
+    return instance
+
+
+def put(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, dict | list | deque):
+        container[key] = value
+    elif str(key).startswith("__") and str(key).endswith("__"):
+        vars(container)[key] = value
+    else:
+        object.__setattr__(container, key, value)
+
+
+def is_mutable(value: Any) -> bool:
+    if dataclasses.is_dataclass(type(value)):
+        return not type(value).__dataclass_params__.frozen
+    return isinstance(value, dict | list | deque | set | argparse.Namespace | types.SimpleNamespace)
+
+
+def become(container: Any, other: Any) -> None:
+    """Give a mutable container the content of another of its type."""
+    if isinstance(container, list | deque):
+        container.clear()
+        container.extend(other)
+    elif isinstance(container, dict | set):
+        container.clear()
+        container.update(other)
+        if versions := torch_private.module_versions(other):
+            torch_private.set_module_versions(container, versions)
+    else:
+        parts = split(other, {})
+        getattr(container, "__dict__", {}).clear()
+        for key, value in parts.items if parts else ():
+            put(container, key, value)

@@ -1,0 +1,93 @@
+"""The caller's state as a tree. A save flattens it, and a restore takes it as the template."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Union
+
+import torch
+
+from shardkeep.schema import Key, Shape
+from shardkeep.state.pieces import Piece
+
+
+@dataclass(slots=True, eq=False)
+class Plain:
+    """A value that holds no tensor and no object with state."""
+
+    value: Any
+    encoded: bytes
+
+
+@dataclass(slots=True, eq=False)
+class Dense:
+    """A tensor of any kind, or a numeric NumPy array."""
+
+    value: Any
+    piece: Piece
+    flags: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    value: Any
+    tag: str
+    detail: tuple[Any, ...]
+    children: dict[Key, Live]
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """An object with state: what its `state_dict` gave, and how to hand that back."""
+
+    value: Any
+    inner: Live
+    load: Callable[[Any], object]
+    is_module: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Own:
+    """State that is this rank's alone."""
+
+    value: Any
+    inner: Live
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """One parameter of the plain model. An FSDP1 flat parameter has several."""
+
+    names: list[str]
+    """Its paths in the state. The first is the one that it is stored under."""
+    order: int
+    shape: Shape
+    local_shape: Shape = ()
+    cut: Callable[[torch.Tensor], Piece] | None = None
+    """If it is sharded outside DTensor: the piece that state of `local_shape` stands for."""
+    is_held: bool = True
+    """False if the optimizer on this rank has no element of it."""
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    """An optimizer with its stock, numbered state dict."""
+
+    optimizer: Any
+    stepper: Any
+    """The optimizer that has the state: under ZeRO an inner one, with some of the parameters."""
+    numbered: dict[str, Any]
+    groups: list[list[tuple[torch.Tensor, Slot]]] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Optim:
+    """An optimizer's state dict; several, for pipeline stages. `by_name` is what is stored."""
+
+    value: Any
+    members: list[Member]
+    by_name: Branch | None = None
+
+
+Live = Union[Plain, Dense, Branch, Holder, Own, Optim]  # noqa: UP007

@@ -1,0 +1,98 @@
+"""What a user wraps around state to say how it is spread over the ranks."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from shardkeep import boxes
+from shardkeep.errors import UsageError, warn
+from shardkeep.schema import Box
+
+T = TypeVar("T")
+
+
+class PerRank(Generic[T]):
+    """State that is each rank's own, such as a data loader's position.
+
+    Each rank gets its own back. At another world size it is left as it is, with a warning.
+    After a restore, read a plain value from `.value`.
+    """
+
+    def __init__(self, x: T) -> None:
+        self.value = x
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.value!r})"
+
+
+class RNG:
+    """This rank's global random generators: Python's, NumPy's, torch's and the current device's."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+        }
+        # Asking a device that this process has not used would create a context on it.
+        if (device := _accelerator()) and getattr(device, "is_initialized", lambda: True)():
+            state["device"] = device.get_rng_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "device" in state:
+            if device := _accelerator():
+                device.set_rng_state(state["device"])
+            else:
+                warn("The device's random generator was not restored: there is no device here.")
+
+
+def _accelerator() -> Any:
+    if not torch.accelerator.is_available():
+        return None
+    return torch.get_device_module(torch.accelerator.current_accelerator())
+
+
+class Sharded:
+    """This rank's piece of a tensor that is sharded by hand. It is restored in place.
+
+    `local` lies at `offset` in a tensor of `shape`. Over all ranks the pieces must cover that
+    tensor; ranks may hold the same piece, and a piece may be empty.
+    """
+
+    def __init__(self, local: torch.Tensor, shape: Sequence[int], offset: Sequence[int]) -> None:
+        if not isinstance(local, torch.Tensor):
+            raise UsageError(f"Sharded takes a tensor, not {type(local).__name__}.")
+        self.local = local
+        self.shape = tuple(int(n) for n in shape)
+        self.offset = tuple(int(n) for n in offset)
+        box = Box(self.offset, tuple(local.shape))
+        if not boxes.inside(box, self.shape) and (local.numel() or len(offset) != len(shape)):
+            raise UsageError(
+                f"A piece of shape {box.size} at offset {self.offset} does not lie inside a tensor "
+                f"of shape {self.shape}. Give one offset for each dimension."
+            )
+
+    def __repr__(self) -> str:
+        return f"Sharded({tuple(self.local.shape)} at {self.offset} of {self.shape})"
+
+
+class Stages:
+    """Several pipeline stages of one model on this rank, or their optimizers, saved as one.
+
+    Each stage must name its parameters as the whole model does.
+    """
+
+    def __init__(self, *parts: torch.nn.Module | torch.optim.Optimizer) -> None:
+        kinds = (torch.nn.Module, torch.optim.Optimizer)
+        if not parts or not any(all(isinstance(p, kind) for p in parts) for kind in kinds):
+            raise UsageError("Stages takes one or more modules, or one or more optimizers.")
+        self.parts = parts

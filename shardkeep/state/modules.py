@@ -1,0 +1,121 @@
+"""A module's state under the names that it would have with no wrapper."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep import torch_private
+from shardkeep.state import pieces
+from shardkeep.state.markers import Sharded
+from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def without_wrappers(key: str) -> str:
+    """A guess at a name from elsewhere, where there is no module to say what was a wrapper."""
+    *path, last = key.split(".")
+    path = [name for name in path if name not in WRAPPER_ATTRIBUTES]
+    while path[:1] == ["module"]:
+        del path[0]
+    return ".".join([*path, last])
+
+
+class ModuleState:
+    """`entries` is the state dict, and `parameters` what optimizers may hold, in model order."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._wrapped = False
+        self._parallel: set[str] = set()
+        self._inside = list(self._walk(module, ""))
+        self._fsdp1 = [inner for _, inner in self._inside if torch_private.is_fsdp1(inner)]
+        self._keys: dict[Any, Any] = {}
+        self.entries: OrderedDict[Any, Any] = OrderedDict()
+        self.parameters: dict[str, torch.Tensor | FlatPart] = {}
+        self._read_fsdp1() if self._fsdp1 else self._read()
+
+    def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        yield prefix, module
+        parallel = isinstance(module, _PARALLEL)
+        if parallel:
+            self._parallel.add(prefix)
+        for name, child in torch_private.children(module).items():
+            if child is not None:
+                wrapper = name in WRAPPER_ATTRIBUTES or (parallel and name == "module")
+                self._wrapped |= wrapper
+                yield from self._walk(child, prefix if wrapper else f"{prefix}{name}.")
+
+    def _plain_name(self, key: Any) -> Any:
+        if not self._wrapped or not isinstance(key, str):
+            return key
+        prefix, passed = "", None
+        for name in key.split("."):
+            if name == "module" and prefix in self._parallel and passed != prefix:
+                passed = prefix
+            elif name not in WRAPPER_ATTRIBUTES:
+                prefix += f"{name}."
+        return prefix[:-1]
+
+    def _read(self) -> None:
+        module = self._module
+        # Detaching thousands of DTensors would be much of the pause.
+        stock = type(module).state_dict is nn.Module.state_dict and "state_dict" not in vars(module)
+        self._raw = module.state_dict(keep_vars=True) if stock else module.state_dict()
+        for key, value in self._raw.items():
+            name = self._plain_name(key)
+            self._keys[name], self.entries[name] = key, value
+        if versions := torch_private.module_versions(self._raw):
+            # The wrapped module comes after its wrapper, and so wins.
+            named = {self._plain_name(prefix): entry for prefix, entry in versions.items()}
+            torch_private.set_module_versions(self.entries, named)
+        # Only now: `state_dict` makes FSDP2 put back the parameters that the optimizer has.
+        for prefix, inner in self._inside:
+            for name, parameter in torch_private.own_parameters(inner).items():
+                if parameter is not None:
+                    self.parameters[prefix + name] = parameter
+
+    def _read_fsdp1(self) -> None:
+        """Straight from the flat shards: FSDP1's own state dicts gather each unit and copy it."""
+        parts: dict[int, dict[str, FlatPart]] = {}
+        for wrapper in self._fsdp1:
+            for part in torch_private.flat_parts(wrapper):
+                for owner, name in part.places:
+                    parts.setdefault(id(owner), {})[name] = part
+        versions = {}
+        for prefix, inner in self._inside:
+            versions[prefix[:-1]] = {"version": torch_private.module_version(inner)}
+            flat = parts.get(id(inner), {})
+            for name, part in flat.items():
+                local = part.shard[part.offset : part.offset + part.length]
+                self.entries[prefix + name] = pieces.flat(local, part.shape, part.first)
+                self.parameters[prefix + name] = part
+            for name, tensor in torch_private.own_parameters(inner).items():
+                if not (tensor is None or name in flat or torch_private.is_flat_parameter(tensor)):
+                    self.entries[prefix + name] = self.parameters[prefix + name] = tensor
+            self.entries.update(
+                {prefix + n: b for n, b in torch_private.own_buffers(inner).items()}
+            )
+            if type(inner).get_extra_state is not nn.Module.get_extra_state:
+                self.entries[prefix + EXTRA_STATE] = inner.get_extra_state()
+        torch_private.set_module_versions(self.entries, versions)
+
+    def load(self, entries: dict[Any, Any]) -> None:
+        """The tensors are already filled. This runs hooks, and hands over any other state."""
+        if self._fsdp1:
+            for wrapper in self._fsdp1:
+                torch_private.reshard_fsdp1(wrapper)
+            for prefix, inner in self._inside:
+                if type(inner).get_extra_state is not nn.Module.get_extra_state:
+                    inner.set_extra_state(entries[prefix + EXTRA_STATE])
+            return
+        stock = type(self._module).load_state_dict is nn.Module.load_state_dict
+        for name, key in self._keys.items():
+            value = entries[name]
+            self._raw[key] = value.local if stock and isinstance(value, Sharded) else value
+        self._module.load_state_dict(self._raw)

@@ -1,0 +1,237 @@
+"""A live optimizer's state by parameter name, so that it means the same under any layout."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+import xxhash
+from torch.optim import Optimizer
+
+from shardkeep import torch_private
+from shardkeep.records import pack
+from shardkeep.schema import Key
+from shardkeep.state import containers, pieces
+from shardkeep.state.live import Branch, Dense, Live, Member, Optim, Plain, Slot
+from shardkeep.state.markers import Sharded
+from shardkeep.state.modules import ModuleState, without_wrappers
+from shardkeep.state.pieces import DTYPE_NAMES, Piece
+from shardkeep.state.values import Refusal
+from shardkeep.torch_private import FlatPart
+
+SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
+"""These are not shaped like the parameter, even if that has no dimensions either."""
+
+
+def is_zero(value: Any) -> bool:
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    return torch_private.is_a(value, module, "ZeroRedundancyOptimizer")
+
+
+def member(optimizer: Any) -> Member:
+    """ZeRO's own `state_dict` needs a gather, so its inner optimizer is asked instead."""
+    stepper = getattr(optimizer, "optim", None) if is_zero(optimizer) else optimizer
+    if not isinstance(stepper, Optimizer):
+        raise Refusal("a ZeRO optimizer with `overlap_with_ddp`", "Turn that option off.")
+    numbered = stepper.state_dict()
+    if not _is_numbered_state_of(numbered, stepper):
+        raise Refusal("a Stages with an optimizer of unknown form", "Pass a list instead.")
+    return Member(optimizer, stepper, numbered)
+
+
+def load_members(members: list[Member], loaded: Any) -> None:
+    for one, numbered in zip(members, loaded, strict=True):
+        one.stepper.load_state_dict(numbered)
+        if one.stepper is not one.optimizer:
+            for outer, inner in zip(
+                one.optimizer.param_groups, numbered["param_groups"], strict=True
+            ):
+                outer.update({k: v for k, v in inner.items() if k not in ("params", "param_names")})
+
+
+def within(value: Any) -> list[Any]:
+    """The optimizers that an object is or wraps, innermost first."""
+    found: dict[int, Any] = {}
+
+    def search(it: Any, depth: int) -> None:
+        if isinstance(it, list | tuple | dict):
+            inside = it.values() if isinstance(it, dict) else it
+        else:
+            inside = getattr(it, "__dict__", {}).values()
+        for child in itertools.islice(inside, 64) if depth else ():
+            nested = depth == 3 and isinstance(child, list | tuple | dict)
+            if nested or isinstance(child, Optimizer) or hasattr(type(child), "param_groups"):
+                search(child, depth - 1)
+        if isinstance(it, Optimizer):
+            found.setdefault(id(it), it)
+
+    search(value, 3)
+    return list(found.values())
+
+
+def _is_numbered_state_of(numbered: Any, optimizer: Any) -> bool:
+    try:
+        pairs = list(zip(numbered["param_groups"], optimizer.param_groups, strict=True))
+        return (
+            isinstance(numbered["state"], dict)
+            and all(len(saved["params"]) == len(live["params"]) for saved, live in pairs)
+            and all(type(number) is int for saved, _ in pairs for number in saved["params"])
+        )
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return False
+
+
+def owner(numbered: dict[Any, Any], nearby: list[Any]) -> Member | None:
+    """If this dict is the stock state of one of those optimizers, take that one from the list."""
+    if not nearby or "param_groups" not in numbered:
+        return None
+    fitting = [it for it in nearby if _is_numbered_state_of(numbered, it)]
+    if not fitting:
+        return None
+    entries = {id(entry) for entry in numbered["state"].values()}
+    sure = [
+        it for it in fitting if any(id(e) in entries for e in getattr(it, "state", {}).values())
+    ]
+    chosen = (sure or fitting)[0]
+    nearby[:] = [it for it in nearby if it is not chosen]
+    return Member(chosen, chosen, numbered)
+
+
+def _memory(tensor: Any) -> Hashable:
+    local = pieces.local_part(tensor)
+    if type(local) not in (torch.Tensor, torch.nn.Parameter):
+        return id(local)
+    return torch_private.storage_id(local), local.storage_offset(), local.shape
+
+
+class Names:
+    """Gathers where each tensor was seen. Nothing is indexed unless there is an optimizer."""
+
+    def __init__(self) -> None:
+        self.tensors: list[tuple[tuple[Any, ...], Any]] = []
+        self.modules: list[tuple[tuple[Any, ...], ModuleState]] = []
+
+    @functools.cached_property
+    def _slots(self) -> dict[Hashable, list[Slot]]:
+        found: dict[Hashable, list[Slot]] = {}
+        flat: dict[int, Slot] = {}
+        order = itertools.count()
+        seen = [
+            ((*at, name), p) for at, state in self.modules for name, p in state.parameters.items()
+        ]
+        for path, tensor in [*seen, *self.tensors]:
+            if isinstance(tensor, FlatPart):
+                if id(tensor) not in flat:
+                    flat[id(tensor)] = _flat_slot(tensor, next(order))
+                    found.setdefault(id(tensor.parameter), []).append(flat[id(tensor)])
+                slot = flat[id(tensor)]
+            else:
+                new = Slot([], next(order), tuple(tensor.shape))
+                slot = found.setdefault(_memory(tensor), [new])[0]
+            if isinstance(tensor, Sharded):
+                slot.shape, slot.local_shape = tensor.shape, tuple(tensor.local.shape)
+                slot.cut = functools.partial(_cut_like, tensor)
+            if (name := "/".join(map(str, path))) not in slot.names:
+                slot.names.append(name)
+        return found
+
+    def slots(self, parameter: torch.Tensor) -> list[Slot]:
+        found = self._slots.get(id(parameter)) or self._slots.get(_memory(parameter))
+        if found is None and hasattr(parameter, "_fsdp_flattened"):
+            raise Refusal("an optimizer of an FSDP1 model", "Put the model in the state as well.")
+        return found or [Slot([], 0, tuple(parameter.shape))]
+
+
+def _cut_like(piece: Sharded, tensor: torch.Tensor) -> Piece:
+    return pieces.by_hand(Sharded(tensor, piece.shape, piece.offset))
+
+
+def _flat_slot(part: FlatPart, order: int) -> Slot:
+    start, size = (part.offset, len(part.shard)) if part.is_flat else (0, part.length)
+
+    def cut(tensor: torch.Tensor) -> Piece:
+        local = pieces.dense(tensor)[start : start + part.length]
+        return pieces.flat(local, part.shape, part.first)
+
+    return Slot([], order, part.shape, (size,), cut, part.length > 0)
+
+
+def numbers(one: Member) -> dict[int, int]:
+    """From the `id` of each parameter that this rank steps to its number in the state dict."""
+    groups = zip(one.stepper.param_groups, one.numbered["param_groups"], strict=True)
+    return {
+        id(parameter): number
+        for live, numbered in groups
+        for parameter, number in zip(live["params"], numbered["params"], strict=True)
+    }
+
+
+def options(one: Member, group: int) -> dict[str, Any]:
+    """A group's settings. Under ZeRO a scheduler changes only the outer ones."""
+    outer = one.optimizer.param_groups[group] if one.optimizer is not one.stepper else {}
+    both = {**one.numbered["param_groups"][group], **outer}
+    return {key: value for key, value in both.items() if key != "params"}
+
+
+def positions(optim: Optim) -> Iterator[tuple[Member, int, torch.Tensor, Slot]]:
+    """Each parameter of the plain model, with its member, its group and its live tensor."""
+    for one in optim.members:
+        for group, pairs in enumerate(one.groups):
+            for parameter, slot in pairs:
+                yield one, group, parameter, slot
+
+
+def by_name(
+    optim: Optim, names: Names, expand: Callable[[list[Any], Any], Live], own: bool
+) -> Branch:
+    state: dict[Key, Live] = {}
+    groups: dict[Key, Live] = {}
+    rest: dict[Key, Live] = {}
+    position = itertools.count()
+    for stage, one in enumerate(optim.members):
+        number_of, entries = numbers(one), one.numbered["state"]
+        for g, live in enumerate(one.optimizer.param_groups):
+            pairs = [(p, slot) for p in live["params"] for slot in names.slots(p)]
+            if any(map(torch_private.is_flat_parameter, live["params"])):
+                pairs.sort(key=lambda pair: pair[1].order)
+            one.groups.append(pairs)
+            listed = []
+            for (parameter, slot), at in zip(pairs, position, strict=False):
+                name = slot.names[0] if slot.names else at
+                listed.append((name, slot.shape, DTYPE_NAMES.get(parameter.dtype)))
+                entry = entries.get(number_of.get(id(parameter), ()))
+                if entry is not None and slot.is_held:
+                    state[name] = _entry(["state", name], entry, None if own else slot, expand)
+            settings = options(one, g)
+            if len(given := settings.pop("param_names", ())) == len(listed) and given:
+                settings["param_names"] = [without_wrappers(name) for name in given]
+            # Ranks share a group's node exactly when they have the same parameters in it.
+            key = f"{g}-{xxhash.xxh3_64_hexdigest(pack((stage, listed)))}"
+            children = {k: expand(["param_groups", g, k], v) for k, v in settings.items()}
+            members = Plain(None, pack(pack(listed)))
+            groups[key] = Branch(None, "dict", (), {**children, "params": members})
+        known = set(number_of.values())
+        if loose := {key: entry for key, entry in entries.items() if key not in known}:
+            rest["other_state"] = expand(["state"], loose)
+        others = (item for item in one.numbered.items() if item[0] not in ("state", "param_groups"))
+        rest.update({key: expand([key], value) for key, value in others})
+    parts = {
+        "state": Branch(None, "dict", (), state),
+        "param_groups": Branch(None, "dict", (), groups),
+    }
+    return Branch(None, containers.OPTIMIZER, (), {**parts, **rest})
+
+
+def _entry(
+    keys: list[Any], entry: Any, slot: Slot | None, expand: Callable[[list[Any], Any], Live]
+) -> Live:
+    live = expand(keys, entry)
+    if slot and slot.cut and isinstance(live, Branch):
+        for key, child in live.children.items():
+            shaped = isinstance(child, Dense) and child.piece.shape == slot.local_shape
+            if isinstance(child, Dense) and shaped and key not in SCALAR_STATE:
+                child.piece = slot.cut(child.value)
+    return live

@@ -1,0 +1,195 @@
+"""Which boxes of a tensor this rank holds, and the memory of each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep import boxes, torch_private
+from shardkeep.schema import ITEM_SIZES, Box, Shape
+from shardkeep.state.markers import Sharded
+from shardkeep.state.values import Refusal
+
+DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_SIZES if hasattr(torch, name)}
+
+Spans = list[tuple[int, int]]
+"""Along one dimension, the (start, length) of each stretch that the local tensor joins."""
+
+
+class Piece(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    boxes: tuple[Box, ...]
+    """None of them is empty."""
+    views: Sequence[torch.Tensor]
+    sharded: bool = False
+    trusted: bool = False
+    """Whether the layout itself declares all the replicas, so that they need no comparing."""
+
+    def memory(self) -> Hashable:
+        """Equal for tied tensors; None if this rank has no element."""
+        if not self.views:
+            return None
+        first = self.views[0]
+        lazy = first.is_conj(), first.is_neg()
+        return first.data_ptr(), first.get_device(), first.stride(), lazy, self[:3]
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor outside autograd, if its memory is all there is to it."""
+    kind = type(tensor)
+    if kind is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Refusal("a lazy parameter with no shape yet", "Run a forward pass first.")
+        if torch.nn.Parameter not in kind.__mro__ or torch_private.overrides_dispatch(kind):
+            raise Refusal(
+                f"a tensor of the subclass {kind.__qualname__}",
+                "Store the plain tensors that it is made of.",
+            )
+        tensor = tensor.data.as_subclass(torch.Tensor) if kind is not torch.nn.Parameter else tensor
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        what = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        raise Refusal(f"a {what} tensor", "Store its indices and values, or a dense copy.")
+    if tensor.dtype not in DTYPE_NAMES:
+        what = "a quantized tensor" if tensor.is_quantized else "a tensor"
+        raise Refusal(f"{what} of {tensor.dtype}", "Store its integers and its scale separately.")
+    if tensor.is_meta:
+        raise Refusal(
+            "a tensor on the meta device, which has no memory",
+            "Give it some first, with `model.to_empty(device=...)`.",
+        )
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise Refusal("a tensor whose memory has been freed", "Pass the module that owns it.")
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def whole(tensor: torch.Tensor) -> Piece:
+    shape = tuple(tensor.shape)
+    if 0 in shape:
+        return Piece(tensor.dtype, shape, (), ())
+    return Piece(tensor.dtype, shape, (Box((0,) * len(shape), shape),), (tensor,))
+
+
+def by_hand(piece: Sharded) -> Piece:
+    local = dense(piece.local)
+    if not local.numel():
+        return Piece(local.dtype, piece.shape, (), (), True)
+    return Piece(local.dtype, piece.shape, (Box(piece.offset, tuple(local.shape)),), (local,), True)
+
+
+def flat(local: torch.Tensor, shape: Shape, first: int) -> Piece:
+    """A 1-D tensor that holds the flattened tensor's elements from `first` on."""
+    found = tuple(boxes.flat_range(shape, first, first + len(local)))
+    parts = local.split([box.volume for box in found]) if found else ()
+    views = [part.view(box.size) for part, box in zip(parts, found, strict=True)]
+    return Piece(local.dtype, shape, found, views, True)
+
+
+def local_part(value: Any) -> Any:
+    if isinstance(value, Sharded):
+        return value.local
+    return torch_private.local_tensor(value) if isinstance(value, DTensor) else value
+
+
+def _take(spans: Spans, start: int, stop: int) -> Spans:
+    """The stretches at local positions `start` to `stop`."""
+    taken, at = [], 0
+    for origin, length in spans:
+        low, high = max(start, at), min(stop, at + length)
+        if low < high:
+            taken.append((origin + low - at, high - low))
+        at += length
+    return taken
+
+
+def _chunk(spans: Spans, count: int, index: int) -> Spans:
+    size = -(-sum(length for _, length in spans) // count)
+    return _take(spans, index * size, (index + 1) * size)
+
+
+def shard_spans(spans: Spans, count: int, index: int, split_factor: int) -> Spans:
+    """Cut into `split_factor` parts, and take chunk `index` of `count` from each."""
+    joined: Spans = []
+    for part in range(split_factor):
+        for start, length in _chunk(_chunk(spans, split_factor, part), count, index):
+            if joined and sum(joined[-1]) == start:
+                joined[-1] = (joined[-1][0], joined[-1][1] + length)
+            else:
+                joined.append((start, length))
+    return joined
+
+
+class _Geometry(NamedTuple):
+    local_shape: Shape
+    boxes: tuple[Box, ...]
+    indexes: list[tuple[slice, ...]]
+    trusted: bool
+
+
+class Cutter:
+    """Finds the pieces of one state's tensors. A model has few distinct geometries."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._known: dict[Hashable, _Geometry] = {}
+
+    def piece(self, value: Any) -> Piece:
+        if isinstance(value, DTensor):
+            return self._of_dtensor(value)
+        if isinstance(value, Sharded):
+            return by_hand(value)
+        if type(value) is not torch.Tensor and torch_private.is_sharded_tensor(value):
+            held = [shard for shard in value.local_shards() if shard.tensor.numel()]
+            found = [Box(tuple(s.metadata.shard_offsets), tuple(s.tensor.shape)) for s in held]
+            views = [dense(shard.tensor) for shard in held]
+            return Piece(value.dtype, tuple(value.size()), tuple(found), views, True)
+        return whole(dense(value))
+
+    def _of_dtensor(self, dtensor: DTensor) -> Piece:
+        spec = torch_private.spec(dtensor)
+        local = dense(torch_private.local_tensor(dtensor))
+        shape = tuple(spec.shape)
+        key = (id(spec.mesh), spec.placements, shape)
+        geometry = self._known.get(key)
+        if geometry is None:
+            geometry = self._known[key] = self._geometry(spec, shape)
+        if local.shape != geometry.local_shape and (geometry.boxes or local.numel()):
+            raise Refusal(
+                f"a DTensor whose local shape is {tuple(local.shape)}, where its placements "
+                f"imply {geometry.local_shape}",
+                "Give `from_local` the true `shape` and `stride`, or use shardkeep.Sharded.",
+            )
+        views = (local,) if len(geometry.boxes) == 1 else [local[i] for i in geometry.indexes]
+        return Piece(local.dtype, shape, geometry.boxes, views, True, geometry.trusted)
+
+    def _geometry(self, spec: Any, shape: Shape) -> _Geometry:
+        coordinate = spec.mesh.get_coordinate()
+        if coordinate is None:
+            return _Geometry((0,), (), [], False)
+        spans = [[(0, n)] if n else [] for n in shape]
+        for d, placement in enumerate(spec.placements):
+            if placement.is_replicate():
+                continue
+            factor = torch_private.split_factor(placement)
+            if factor is None or not torch_private.shards_in_mesh_order(spec):
+                raise Refusal(
+                    f"a DTensor with the placement {placement!r}",
+                    "Redistribute it to Shard or Replicate first.",
+                )
+            cut = spans[placement.dim]
+            spans[placement.dim] = shard_spans(cut, spec.mesh.size(d), coordinate[d], factor)
+        located = [
+            list(zip(row, itertools.accumulate((n for _, n in row), initial=0), strict=False))
+            for row in spans
+        ]
+        found, indexes = [], []
+        for choice in itertools.product(*located):
+            found.append(Box(tuple(s for (s, _), _ in choice), tuple(n for (_, n), _ in choice)))
+            indexes.append(tuple(slice(at, at + n) for (_, n), at in choice))
+        local_shape = tuple(sum(n for _, n in row) for row in spans)
+        # Ranks outside a submesh may hold the same boxes, and nothing says that those are equal.
+        return _Geometry(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)

@@ -1,0 +1,381 @@
+"""Matches a live state against a checkpoint. Nothing changes until `read` and `apply`."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from shardkeep.errors import some
+from shardkeep.schema import CONTAINER, NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key, join_path
+from shardkeep.state import containers, pieces, saved_optimizers, values
+from shardkeep.state.capture import Capture
+from shardkeep.state.live import Branch, Dense, Holder, Live, Optim, Own, Plain
+from shardkeep.state.markers import RNG, PerRank
+from shardkeep.state.modules import without_wrappers
+from shardkeep.state.pieces import Piece
+from shardkeep.state.restore_optimizers import OptimizerRestore
+from shardkeep.state.saved import SavedTree, Source
+from shardkeep.state.targets import Findings, Targets, is_fillable
+from shardkeep.state.values import Decoder
+from shardkeep.torch_private import EXTRA_STATE
+
+_LEAST_REUSED_BYTES = 4096
+"""An object gets fresh tensors, as from `torch.load`; larger ones share its memory, to bound ours."""
+
+
+class Restore:
+    """Three kinds of place are restored in three ways.
+
+    The caller's own containers and a module's tensors are *pinned*: they keep their identity, and
+    keys and shapes must fit. An object's state dict is *loose*: it is rebuilt as it was saved,
+    with the live one as a guide to layouts. A plain value is built loose, then put in its place.
+    """
+
+    def __init__(self, capture: Capture, source: Source, rank: int, world_size: int) -> None:
+        same_size = world_size == source.manifest.world_size
+        self.tree = SavedTree(source, rank if same_size else None)
+        self.findings = Findings()
+        self.targets = Targets(self.tree, self.findings)
+        self.decoder = Decoder(ChainMap({}, capture.classes))
+        self._cutter = pieces.Cutter(world_size)
+        self._world_size = world_size
+        self._pinned_memory = set(_memory(capture.root, pinned=True))
+        self._root = capture.root
+        self._in_module = False
+        self._refilled: set[int] = set()
+        self._absent: list[tuple[str, Live]] = []
+        self._left: list[str] = []
+        self._gathered: list[str] = []
+        self._lacking: dict[str, str] = {}
+        self._changes: list[Callable[[], object]] = []
+        self.after_loading: list[Callable[[], object]] = []
+
+        root, tops = capture.root, self.tree.children(0)
+        if isinstance(root, Branch) and (model := self._lone_model(root, tops)):
+            root = model
+        if isinstance(root, Branch):
+            self.tree.fetch(tops[key] for key in root.children if key in tops)
+            self._pinned_branch(root, 0, {k: i for k, i in tops.items() if k in root.children})
+        else:
+            self.tree.fetch([0])
+            self._pinned(root, 0)
+        # A name that is absent is no loss if it is tied to one that is filled.
+        self.findings.missing += [
+            path
+            for path, live in self._absent
+            if _matters(live) and (not isinstance(live, Dense) or self.targets.is_free(live.piece))
+        ]
+
+    def _lone_model(self, root: Branch, tops: dict[Key, int]) -> Live | None:
+        """`{"model": model}` also takes a file that holds a bare state dict."""
+        (key, only), *others = root.children.items() or [("", None)]
+        if others or key in tops or not (isinstance(only, Holder) and only.is_module):
+            return None
+        assert isinstance(only.inner, Branch)
+        return only if self._module_keys(only.inner, 0).keys() & only.inner.children else None
+
+    def overwritten(self) -> set[Hashable]:
+        """The memory, of all that the caller's state had, which `read` will fill."""
+        return self.targets.memory & set(_memory(self._root, pinned=False))
+
+    def read(self) -> None:
+        self.tree.source.fill(self.targets.reads)
+
+    def apply(self) -> None:
+        for change in (*self._changes, *self.after_loading):
+            change()
+
+    def is_own(self, index: int) -> bool:
+        return bool(self.tree.nodes[index].flags & PER_RANK)
+
+    def piece(self, tensor: Any, index: int) -> Piece:
+        return self._cutter.piece(pieces.local_part(tensor) if self.is_own(index) else tensor)
+
+    def _take(self, index: int) -> bool:
+        """Note that this rank asks for the node. False if it is other ranks' own."""
+        self.findings.taken.update(self.tree.variants(index))
+        if self.is_own(index) and not self.tree.holds(index):
+            self._left.append(self.tree.path(index))
+            return False
+        return True
+
+    def _mismatch(self, live: Live, index: int, here: str) -> Any:
+        node = self.tree.nodes[index]
+        there = ("is a container", "is a plain value", "is a tensor")[node.kind]
+        self.findings.mismatched[self.tree.path(index)] = (there, here)
+        return live.value
+
+    def _pinned(self, live: Live, index: int) -> Any:
+        """What belongs in the live one's place: nearly always the same object."""
+        if not self._take(index):
+            return live.value
+        node = self.tree.nodes[index]
+        if isinstance(live, Own):
+            return self._own(live, index, self._pinned)
+        if isinstance(live, Holder):
+            return self._holder(live, index)
+        if isinstance(live, Dense) and not live.flags & NUMPY:
+            return self._in_place(live, index)
+        if isinstance(live, Branch) and not _is_plain(live) and node.type != containers.OPTIMIZER:
+            if node.kind != CONTAINER:
+                return self._mismatch(live, index, "holds tensors")
+            return self._pinned_branch(live, index, self.tree.children(index))
+        return self._refill(live.value, self.loose(live, index))
+
+    def _own(self, live: Own, index: int, visit: Callable[[Live, int], Any]) -> Any:
+        new = visit(live.inner, index)
+        if isinstance(live.value, PerRank):
+            self._changes.append(functools.partial(setattr, live.value, "value", new))
+        return live.value
+
+    def _pinned_branch(self, live: Branch, index: int, saved: dict[Key, int]) -> Any:
+        items = self._match_keys(live, index, saved, lambda _: self._pinned)
+        changed = [(key, new) for key, new in items if new is not live.children[key].value]
+        if changed and isinstance(live.value, tuple):
+            return tuple.__new__(type(live.value), (new for _, new in items))
+        for key, new in changed:
+            name = self.decoder.key(key)
+            self._changes.append(functools.partial(containers.put, live.value, name, new))
+        return live.value
+
+    def _match_keys(
+        self, live: Branch, index: int, saved: dict[Key, int], visitor: Callable[[Key], Any]
+    ) -> list[tuple[Key, Any]]:
+        items = []
+        for key, child in live.children.items():
+            if key in saved:
+                items.append((key, visitor(key)(child, saved[key])))
+            else:
+                path = join_path([self.tree.path(index), key] if index else [key])
+                self._absent.append((path, child))
+                items.append((key, child.value))
+        self.findings.passed_over.update(i for key, i in saved.items() if key not in live.children)
+        return items
+
+    def _in_place(self, live: Dense, index: int) -> Any:
+        node = self.tree.nodes[index]
+        if node.kind != TENSOR:
+            return self._mismatch(live, index, "is a tensor")
+        piece = self.piece(live.value, index) if self.is_own(index) else live.piece
+        if node.detail != piece.shape:
+            shapes = (f"has shape {node.detail}", str(piece.shape))
+            self.findings.mismatched[self.tree.path(index)] = shapes
+        elif is_fillable(piece):
+            self.targets.fill(piece, index, is_parameter=bool(live.flags & PARAMETER))
+        elif piece.sharded or self._in_module:
+            return self._mismatch(live, index, "is expanded, and so cannot be filled,")
+        else:
+            return self.targets.fresh(index, piece.views[0].device)
+        return live.value
+
+    def _module_keys(self, live: Branch, index: int) -> dict[Key, int]:
+        """A state dict that someone took from a wrapped model has the wrappers in its names."""
+        saved = self.tree.children(index)
+        if live.children.keys() <= saved.keys():
+            return saved
+        renamed = {
+            key if key in live.children or not isinstance(key, str) else without_wrappers(key): i
+            for key, i in saved.items()
+        }
+        return renamed if len(renamed) == len(saved) else saved
+
+    def _holder(self, live: Holder, index: int) -> Any:
+        before = len(self.findings.mismatched)
+        if not live.is_module:
+            state = self.loose(live.inner, index)
+            if len(self.findings.mismatched) > before and state is live.inner.value:
+                return live.value
+        elif self.tree.nodes[index].kind != CONTAINER:
+            return self._mismatch(live, index, "is a module")
+        else:
+            assert isinstance(live.inner, Branch)
+            outer, self._in_module = self._in_module, True
+            state = dict(
+                self._match_keys(
+                    live.inner,
+                    index,
+                    self._module_keys(live.inner, index),
+                    lambda key: self.loose if str(key).endswith(EXTRA_STATE) else self._pinned,
+                )
+            )
+            self._in_module = outer
+        # Generators go last: another object's `load_state_dict` may draw from them.
+        queue = self.after_loading if isinstance(live.value, RNG) else self._changes
+        queue.append(functools.partial(live.load, state))
+        return live.value
+
+    def loose(self, live: Live | None, index: int) -> Any:
+        """The saved value. Its tensors are there, but hold nothing until `read`."""
+        if not self._take(index):
+            return live.value if live else None
+        node = self.tree.nodes[index]
+        if isinstance(live, Own):
+            return self._own(live, index, self.loose)
+        if isinstance(live, Holder):
+            return self._holder(live, index)
+        if isinstance(live, Optim):
+            return self._optimizer(live, index)
+        if node.kind == TENSOR:
+            return self._loose_tensor(live if isinstance(live, Dense) else None, index)
+        if (
+            isinstance(live, Branch)
+            and node.kind == CONTAINER
+            and node.type != containers.OPTIMIZER
+        ):
+            return self._loose_branch(live, index)
+        if isinstance(live, Dense) and live.piece.sharded:
+            return self._mismatch(live, index, "is a sharded tensor")
+        classes: containers.Classes = {}
+        if isinstance(live, Plain):  # Its own classes come first: names need not be unique.
+            values.dumps(live.value, classes)
+        decoder = Decoder(ChainMap(classes, self.decoder.classes))  # type: ignore[arg-type]
+        built = self.tree.build(index, decoder, functools.partial(self.loose, None))
+        self._note_lacking(decoder, index)
+        return built
+
+    def _note_lacking(self, decoder: Decoder, index: int) -> None:
+        if decoder.lacking:
+            self._lacking[self.tree.path(index)] = ", ".join(sorted(decoder.lacking))
+            decoder.lacking.clear()
+
+    def _loose_branch(self, live: Branch, index: int) -> Any:
+        tree, everything = self.tree, self.tree.children(index)
+        keys = tree.content(index)
+        if tree.nodes[index].type not in containers.SEQUENCES and not _is_plain(live):
+            # Of what only some ranks had, such as a stage's layers, the live dict says which
+            # are this rank's now.
+            partial = {k for k, i in everything.items() if _is_partial(tree, i)}
+            moved = any(k in live.children and k not in keys for k in partial)
+            guided = moved or (not tree.holds(index) and self._world_size > 1)
+            if guided:
+                keys = {
+                    k: i for k, i in everything.items() if k in live.children or k not in partial
+                }
+                self.findings.passed_over.update(everything[k] for k in partial - keys.keys())
+        items = [(key, self.loose(live.children.get(key), i)) for key, i in keys.items()]
+        for key, child in live.children.items():
+            if key not in keys and not _is_loose(child):
+                self._absent.append((join_path([tree.path(index), key]), child))
+                items.append((key, child.value))
+        built = tree.assemble(index, items, self.decoder)
+        self._note_lacking(self.decoder, index)
+        return built
+
+    def _loose_tensor(self, live: Dense | None, index: int) -> Any:
+        node = self.tree.nodes[index]
+        if live and not _is_loose(live):
+            return self._in_place(live, index)
+        views = live.piece.views if live else ()
+        if live and views and views[0].nbytes >= _LEAST_REUSED_BYTES:
+            piece = live.piece
+            fits = (pieces.DTYPE_NAMES[piece.dtype], piece.shape) == (node.type, node.detail)
+            fits &= live.flags & NUMPY == node.flags & NUMPY and not views[0].requires_grad
+            # An array that torch could not view was copied, and filling the copy is of no use.
+            fits &= not live.flags & NUMPY or live.value.ctypes.data == views[0].data_ptr()
+            alone = self.targets.is_free(piece) and piece.memory() not in self._pinned_memory
+            if fits and alone and node.tie < 0 and is_fillable(piece):
+                self.targets.reuse(piece, index)
+                return live.value
+        if node.flags & SHARDED and self._world_size > 1:
+            self._gathered.append(self.tree.path(index))
+        if node.flags & NUMPY:
+            return self.targets.fresh(index, torch.device("cpu")).numpy()
+        tensor = self.targets.fresh(index, views[0].device if views else None)
+        if node.flags & PARAMETER and not live and node.tie < 0:
+            return torch.nn.Parameter(tensor, tensor.is_floating_point())
+        return tensor
+
+    def _optimizer(self, live: Optim, index: int) -> Any:
+        saved = None
+        if self.tree.nodes[index].kind == CONTAINER:
+            saved = saved_optimizers.read(self.tree, index, self.decoder)
+        if saved is None:
+            return self._mismatch(live, index, "is an optimizer")
+        restore = OptimizerRestore(self, live, index, saved)
+        numbered = [restore.numbered(member) for member in live.members]
+        return numbered if live.value is None else numbered[0]
+
+    def _refill(self, old: Any, new: Any) -> Any:
+        """Keep a mutable value's identity, so that the caller's own reference sees the restore."""
+        if type(old) is not type(new) or old is new or id(old) in self._refilled:
+            return new
+        if type(old) in values.RESEEDERS:
+            change = functools.partial(values.RESEEDERS[type(old)], old, new)
+        elif containers.is_mutable(old) and getattr(old, "maxlen", 0) == getattr(new, "maxlen", 0):
+            before, after = (containers.split(it, {}) for it in (old, new))
+            if before and after:
+                if before.detail != after.detail and before.tag == "defaultdict":
+                    return new
+                olds = dict(before.items)
+                for key, item in list(after.items):
+                    if key in olds:
+                        containers.put(new, key, self._refill(olds[key], item))
+            change = functools.partial(containers.become, old, new)
+        else:
+            return new
+        self._refilled.add(id(old))
+        self._changes.append(change)
+        return old
+
+    def warnings(self) -> list[str]:
+        found = self.tree.borrowed_warning() + self.targets.warnings()
+        if self._left:
+            found.append(
+                f"Not restored, and left as it was: {some(self._left)}. It is each rank's own, "
+                f"saved by {self.tree.world_size} ranks, and this job has {self._world_size}."
+            )
+        if self._gathered:
+            found.append(
+                f"{some(self._gathered)} was sharded, and is restored whole because the state has "
+                "no sharded tensor there. Create one before restoring."
+            )
+        if self._lacking:
+            names = some(f"{path} ({kinds})" for path, kinds in self._lacking.items())
+            found.append(
+                f"Restored as plain data, because no class is imported by name: {names}. "
+                "Put an instance of the class in the state before restoring."
+            )
+        return found
+
+
+def _is_plain(live: Live) -> bool:
+    if isinstance(live, Branch):
+        return all(map(_is_plain, live.children.values()))
+    return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
+
+
+def _is_loose(live: Live) -> bool:
+    """Whether it is mere data, that an object's saved state may replace or lack."""
+    if isinstance(live, Dense):
+        plain = type(live.value) is torch.Tensor and not live.value.requires_grad
+        return plain or bool(live.flags & NUMPY)
+    if isinstance(live, Branch):
+        return all(map(_is_loose, live.children.values()))
+    return isinstance(live, Plain)
+
+
+def _is_partial(tree: SavedTree, index: int) -> bool:
+    holders = sum(tree.nodes[variant].holders for variant in tree.variants(index))
+    return holders != tree.nodes[tree.nodes[index].parent].holders
+
+
+def _matters(live: Live) -> bool:
+    """A rank with no element of a tensor leaves it to the others to miss it."""
+    return not (isinstance(live, Dense) and live.piece.sharded and not live.piece.views)
+
+
+def _memory(live: Live | None, *, pinned: bool) -> Iterator[Hashable]:
+    if isinstance(live, Dense):
+        if not (pinned and live.flags & NUMPY):
+            yield live.piece.memory()
+    elif isinstance(live, Branch):
+        for child in live.children.values():
+            yield from _memory(child, pinned=pinned)
+    elif isinstance(live, Optim):
+        yield from _memory(None if pinned else live.by_name, pinned=pinned)
+    elif isinstance(live, Own) or (isinstance(live, Holder) and (live.is_module or not pinned)):
+        yield from _memory(live.inner, pinned=pinned)

@@ -1,0 +1,169 @@
+"""A stored optimizer: its groups and state by name, and the stock numbered form of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from shardkeep.errors import CorruptCheckpointError
+from shardkeep.records import unpack
+from shardkeep.schema import CONTAINER, Key, Shape
+from shardkeep.state import containers, values
+from shardkeep.state.values import Decoder
+
+if TYPE_CHECKING:
+    from shardkeep.state.saved import SavedTree
+
+
+class Parameter(NamedTuple):
+    key: Key
+    """Its key in the stored state: a name, or a position."""
+    shape: Shape | None = None
+    dtype: str | None = None
+    label: str | None = None
+    """Its entry in the group's `param_names`, if there are any."""
+
+
+@dataclass
+class Group:
+    parameters: list[Parameter]
+    options: dict[str, Any]
+    position: int
+    holders: int
+
+
+class SavedOptimizer(NamedTuple):
+    groups: list[Group]
+    state: dict[Key, int]
+    rest: dict[Key, int]
+    """Whatever else its state dict had."""
+    is_ours: bool
+
+
+def same_options(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    def plain(options: dict[str, Any]) -> dict[str, str]:
+        return {
+            key: repr(value.tolist() if isinstance(value, torch.Tensor) else value)
+            for key, value in options.items()
+        }
+
+    return a is b or plain(a) == plain(b)
+
+
+def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
+    """None unless the node is an optimizer: ours, a stock state dict, or DCP's form of one."""
+    node, rest = tree.nodes[index], tree.children(index)
+    is_ours = node.type == containers.OPTIMIZER
+    try:
+        state, listed = rest.pop("state", None), rest.pop("param_groups")
+        if is_ours:
+            groups = [
+                _group(tree.read_now(child, decoder), int(str(key).split("-")[0]), tree, child)
+                for key, child in tree.children(listed).items()
+            ]
+        else:
+            groups = [
+                _group(g, i, tree, index) for i, g in enumerate(tree.read_now(listed, decoder))
+            ]
+        if state is not None and tree.nodes[state].kind != CONTAINER and tree.value(state, decoder):
+            return None
+    except (CorruptCheckpointError, OSError):
+        raise
+    except values.MALFORMED as error:
+        if is_ours:
+            raise CorruptCheckpointError(f"{tree.path(index)} is damaged: {error!r}") from error
+        return None
+    return SavedOptimizer(groups, {} if state is None else tree.children(state), rest, is_ours)
+
+
+def _group(options: dict[str, Any], position: int, tree: SavedTree, index: int) -> Group:
+    listed = options.pop("params")
+    if isinstance(listed, bytes):
+        parameters = [Parameter(key, tuple(shape), dtype) for key, shape, dtype in unpack(listed)]
+    else:
+        parameters = [Parameter(key) for key in listed]
+    if not all(type(parameter.key) in (str, int) for parameter in parameters):
+        raise TypeError("a parameter's name is neither a str nor an int")
+    if labels := options.pop("param_names", None):
+        parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
+    return Group(parameters, options, position, tree.nodes[index].holders)
+
+
+def merged(groups: Iterable[Group]) -> list[Group]:
+    """Join the groups that different pipeline stages have in place of one plain optimizer's."""
+    joined: list[tuple[Group, list[Group]]] = []
+    for group in groups:
+        fitting = [
+            (first, parts)
+            for first, parts in joined
+            if same_options(first.options, group.options)
+            and all(p.position == group.position or not p.holders & group.holders for p in parts)
+        ]
+        if fitting:
+            min(fitting, key=lambda it: it[0].position != group.position)[1].append(group)
+        else:
+            joined.append((group, [group]))
+    result, seen = [], set()
+    for first, parts in joined:
+        ordered = [p for p in _in_model_order([g.parameters for g in parts]) if p.key not in seen]
+        seen.update(parameter.key for parameter in ordered)
+        if len(parts) > 1:  # The order is an inference, so the names go with it.
+            ordered = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in ordered]
+        result.append(Group(ordered, first.options, first.position, first.holders))
+    return result
+
+
+def _in_model_order(lists: list[list[Parameter]]) -> list[Parameter]:
+    """Merge the stages' lists: in the order of the stages, except that layer 2 precedes layer 10."""
+    queues = [list(reversed(parameters)) for parameters in lists if parameters]
+    ordered: dict[Key, Parameter] = {}
+    while queues:
+        chosen = queues[0]
+        for queue in queues[1:]:
+            if _numbered_before(str(queue[-1].key), str(chosen[-1].key), ordered):
+                chosen = queue
+        ordered.setdefault(chosen[-1].key, chosen[-1])
+        for queue in queues:
+            while queue and queue[-1].key in ordered:
+                queue.pop()
+        queues = [queue for queue in queues if queue]
+    return list(ordered.values())
+
+
+def _numbered_before(name: str, other: str, placed: dict[Key, Parameter]) -> bool:
+    ours, theirs = re.split(r"([0-9]+)", name), re.split(r"([0-9]+)", other)
+    for i, (a, b) in enumerate(zip(ours, theirs, strict=False)):
+        if a != b and i % 2:
+            return int(a) < int(b)
+        if a != b:  # A list of layers that has begun is finished before what follows it.
+            last = str(next(reversed(placed), ""))
+            return i + 1 < len(ours) and last.startswith("".join(ours[: i + 1]))
+    return False
+
+
+def numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+    """The state dict that a plain optimizer over the plain model would have."""
+    saved = read(tree, index, decoder)
+    if saved is None:
+        raise CorruptCheckpointError(f"{tree.path(index)} is damaged: it is not an optimizer.")
+    state: dict[Any, Any] = {}
+    groups = []
+    count = 0
+    mine = [group for group in saved.groups if tree.holds(index) and group.holders >> tree.rank & 1]  # type: ignore[operator]
+    for group in merged(mine or saved.groups):
+        numbers = range(count, count + len(group.parameters))
+        count = numbers.stop
+        for number, parameter in zip(numbers, group.parameters, strict=True):
+            if parameter.key in saved.state:
+                state[number] = child(saved.state[parameter.key])
+        labels = [parameter.label for parameter in group.parameters if parameter.label]
+        names = {"param_names": labels} if labels else {}
+        groups.append({**group.options, **names, "params": list(numbers)})
+    rest = {decoder.key(key): child(inner) for key, inner in saved.rest.items()}
+    if isinstance(other := rest.pop("other_state", None), dict):
+        state.update(other)
+    return {"state": state, "param_groups": groups, **rest}

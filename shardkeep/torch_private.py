@@ -1,0 +1,148 @@
+"""Every use of a private name in torch. A new torch release can break only this module."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from shardkeep.schema import Shape
+
+WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+"""Under these names compile, activation checkpointing and FSDP1 hold the module they wrap."""
+EXTRA_STATE = "_extra_state"
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without the import: until a module is loaded, its classes have no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local` without autograd, which would cost more than the copy of a small tensor."""
+    local = dtensor._local_tensor
+    if type(local) is not torch.Tensor and type(local).__name__ == "AsyncCollectiveTensor":
+        return local.wait()
+    return local
+
+
+def spec(dtensor: Any) -> Any:
+    """Has `mesh`, `placements` and `shape`, and is far quicker to ask than the DTensor."""
+    return dtensor._spec
+
+
+def split_factor(placement: Any) -> int | None:
+    """1 for `Shard`, the factor for a strided shard, and None for any other placement."""
+    name = type(placement).__name__
+    return {"Shard": 1}.get(name) if name != "_StridedShard" else int(placement.split_factor)
+
+
+def shards_in_mesh_order(dtensor_spec: Any) -> bool:
+    order = getattr(dtensor_spec, "shard_order", None) or ()
+    return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def overrides_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this has a module under each of its names."""
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    skip = module._non_persistent_buffers_set
+    return {name: b for name, b in module._buffers.items() if b is not None and name not in skip}
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
+def module_versions(state_dict: Any) -> dict[str, Any] | None:
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions
+
+
+class FlatPart(NamedTuple):
+    """What this rank has of one original parameter, inside an FSDP1 flat parameter."""
+
+    places: list[tuple[torch.nn.Module, str]]
+    """The module and attribute that the parameter had; several if it is tied."""
+    shape: Shape
+    first: int
+    """The first element here, counted in the flattened original."""
+    length: int
+    shard: torch.Tensor
+    offset: int
+    """Where that element is in `shard`."""
+    parameter: torch.Tensor
+    """What an optimizer is given: the original parameter, or else the flat one."""
+    is_flat: bool
+
+
+def is_fsdp1(module: Any) -> bool:
+    return is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def is_flat_parameter(tensor: Any) -> bool:
+    return bool(getattr(tensor, "_is_flat_param", False))
+
+
+def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
+    if not wrapper._handle:
+        return
+    flat = wrapper._handle.flat_param
+    shard = getattr(flat, "_local_shard", flat).detach()
+    for i, (info, shape, here) in enumerate(
+        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    ):
+        places = [(info.module, info.param_name)] + [
+            (shared.module, shared.param_name)
+            for shared in flat._shared_param_infos
+            if shared.prim_module is info.module and shared.prim_param_name == info.param_name
+        ]
+        first, length, offset = (
+            (here.intra_param_start_idx, here.numel_in_shard, here.offset_in_shard)
+            if here.in_shard
+            else (0, 0, 0)
+        )
+        original = flat._params[i] if flat._params is not None else None
+        parameter = flat if original is None else original
+        yield FlatPart(
+            places, tuple(shape), first, length, shard, offset, parameter, original is None
+        )
+
+
+def reshard_fsdp1(wrapper: Any) -> None:
+    """Drop full parameters that a forward without a backward left, which would now be stale."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    handle = wrapper._handle
+    if handle and wrapper._is_root is not None and not handle.is_sharded(handle.flat_param):
+        _reshard(wrapper, handle, True)
+
+
+def module_version(module: torch.nn.Module) -> int:
+    return module._version
