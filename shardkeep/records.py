@@ -16,7 +16,7 @@ import msgpack
 import xxhash
 
 from shardkeep import boxes
-from shardkeep.errors import CorruptCheckpointError, NewerFormatError
+from shardkeep.errors import CorruptCheckpointError, NewerFormatError, UsageError
 from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
@@ -41,6 +41,7 @@ MAX_RECORD_BYTES = 1 << 28
 MAX_BLOCK_BYTES = 1 << 23
 MAX_DIMENSIONS = 64
 _SEAL = struct.Struct(">BQ")  # A msgpack uint64, so that the whole record is msgpack.
+_MOST_NOTE_BYTES = 16 << 20
 _LAST_DATE = 2.5e11
 
 checksum = xxhash.xxh3_64_intdigest
@@ -113,6 +114,30 @@ def decode_claim(data: bytes, where: str) -> Claim:
         return Claim(host, _count(f["pid"]), _time(f["created"]), fixed)
 
     return _unseal("claim", data, where, build)
+
+
+def checked_metadata(metadata: Any) -> dict[str, Any]:
+    """A copy of the metadata as JSON will give it back."""
+
+    def check_keys(value: Any) -> None:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                raise TypeError(f"the key {key!r} is not a str")
+            if isinstance(item, dict | list | tuple):
+                check_keys(item)
+
+    try:
+        if metadata is not None and not isinstance(metadata, dict):
+            raise TypeError(f"it is a {type(metadata).__name__}")
+        text = json.dumps(metadata or {})
+        check_keys(metadata or {})
+        if len(text) > _MOST_NOTE_BYTES:
+            raise ValueError(f"it takes more than {_MOST_NOTE_BYTES >> 20} MiB")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"`metadata` must be a dict that JSON can hold, but {error}. Put the rest in the state."
+        ) from error
+    return json.loads(text)
 
 
 def encode_commit(commit: Commit) -> bytes:

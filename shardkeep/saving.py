@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import operator
 import threading
 import time
@@ -33,7 +32,6 @@ from shardkeep.shard_io.staging import Item, Pool
 from shardkeep.shard_io.storage import Place
 from shardkeep.state.snapshot import Snapshot
 
-_MOST_NOTE_BYTES = 16 << 20
 
 
 class _State(Snapshot):
@@ -66,7 +64,7 @@ class Save:
 
         def prepare() -> tuple[int, _State]:
             number = checked_step(step)
-            self._notes = _checked_metrics(metrics), checked_metadata(metadata)
+            self._notes = _checked_metrics(metrics), records.checked_metadata(metadata)
             self._state = _State(state, self._channel.size)
             return number, self._state
 
@@ -198,27 +196,3 @@ def _checked_metrics(metrics: Any) -> dict[str, Any]:
             )
         checked[name] = value
     return checked
-
-
-def checked_metadata(metadata: Any) -> dict[str, Any]:
-    """A copy of the metadata as JSON will give it back."""
-
-    def check_keys(value: Any) -> None:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(value, dict) and not isinstance(key, str):
-                raise TypeError(f"the key {key!r} is not a str")
-            if isinstance(item, dict | list | tuple):
-                check_keys(item)
-
-    try:
-        if metadata is not None and not isinstance(metadata, dict):
-            raise TypeError(f"it is a {type(metadata).__name__}")
-        text = json.dumps(metadata or {})
-        check_keys(metadata or {})
-        if len(text) > _MOST_NOTE_BYTES:
-            raise ValueError(f"it takes more than {_MOST_NOTE_BYTES >> 20} MiB")
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"`metadata` must be a dict that JSON can hold, but {error}. Put the rest in the state."
-        ) from error
-    return json.loads(text)
