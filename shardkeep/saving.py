@@ -33,7 +33,6 @@ from shardkeep.shard_io.storage import Place
 from shardkeep.state.snapshot import Snapshot
 
 
-
 class _State(Snapshot):
     def fingerprints(self, nodes: Sequence[int]) -> list[int]:
         return fingerprints([self.parts(node) for node in nodes])
