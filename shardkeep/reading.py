@@ -3,62 +3,63 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from shardkeep import boxes, sources
-from shardkeep.errors import CorruptCheckpointError, some, warn
+from shardkeep import boxes, records, sources
+from shardkeep.errors import CorruptCheckpointError, UsageError, some, warn
 from shardkeep.schema import Checkpoint, Read, Stored
 from shardkeep.shard_io import buffers, catalog, formats
-from shardkeep.shard_io.formats import trees
+from shardkeep.shard_io.formats import Progress, selection, trees
+from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.paths import PathLike, locate
 from shardkeep.shard_io.shard_reader import check_files
 from shardkeep.shard_io.storage import Place
-from shardkeep.sources import Opened
-from shardkeep.state.saved import plain_tree
+from shardkeep.sources import Contents, Readable
 
 T = TypeVar("T")
 
 
-def with_source(place: Place, step: int | None, use: Callable[[Opened], T]) -> T:
+def with_source(place: Place, step: int | None, use: Callable[[Readable], T]) -> T:
     """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
     while found := catalog.candidates(place, step):
         newest = found[0]
         try:
             commit = newest.intact_commit()
             check_files(newest.place, commit)
-            with contextlib.closing(sources.open_checkpoint(newest.place, commit)) as opened:
-                return use(opened)
+            with contextlib.closing(sources.Ours(newest.place, commit)) as ours:
+                return use(ours)
         except CorruptCheckpointError as error:
             if not catalog.look(newest.place).committed:
                 continue
             older = some(listed.place for listed in found[1:])
             hint = f" Older checkpoints, newest first: {older}." if older else ""
             raise CorruptCheckpointError(f"{error}{hint}") from error
-    with contextlib.closing(sources.open_foreign(place, step)) as opened:
-        return use(opened)
-
-
-def _tree(opened: Opened, only: str | None) -> Any:
-    tree, warnings = plain_tree(opened.source, None if only is None else [only])
-    for message in warnings:
-        warn(message)
-    return tree if only is None else tree[only]
+    with contextlib.closing(sources.Theirs(place)) as theirs:
+        return use(theirs)
 
 
 def load(
     source: PathLike,
     *,
     step: int | None = None,
-    only: str | None = None,
+    only: Only = None,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
 ) -> Any:
-    """Read a checkpoint into a plain dict of whole CPU tensors, as `export` would write it."""
+    """Read a checkpoint into a plain dict of whole CPU tensors, as `export` would write it.
 
-    def read(opened: Opened) -> Any:
+    `source` is a root, one checkpoint in it, a torch file, safetensors or a DCP directory.
+    `only="model"` or `only="optimizer/state"` gives that entry alone, unwrapped; a list of such
+    paths gives a dict that holds just those. Nothing else is read.
+    """
+    wanted = Selection(only)
+
+    def read(readable: Readable) -> Any:
+        contents = readable.contents(wanted)
         made: dict[Stored, torch.Tensor] = {}
 
         def allocate(leaf: Any) -> Any:
@@ -67,42 +68,77 @@ def load(
                 made[leaf] = torch.empty(leaf.shape, dtype=dtype, device="cpu")
             return made[leaf] if isinstance(leaf, Stored) else leaf
 
-        tree = trees.mapped(_tree(opened, only), allocate)
-        opened.source.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
+        tree = trees.mapped(contents.tree, allocate)
+        contents.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
         return tree
 
     return with_source(locate(source, storage_options, filesystem), step, read)
 
 
 def export(
-    source: PathLike,
+    source: PathLike | dict[Any, Any],
     destination: PathLike,
     *,
     step: int | None = None,
-    only: str | None = None,
+    only: Only = None,
+    dtype: torch.dtype | str | None = None,
+    metadata: dict[str, Any] | None = None,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
+    progress: Progress | None = None,
 ) -> None:
-    """Write a checkpoint as one file that stock `torch.load` opens."""
-    target = locate(destination, storage_options, filesystem)
+    """Write what `load` would give, in constant memory. It appears only when it is complete.
 
-    def write(opened: Opened) -> None:
-        tree, metadata = _tree(opened, only), opened.checkpoint.metadata
-        formats.write(tree, opened.source.fill, target, metadata=metadata)
+    `source` may also be an unsharded state in memory. A `destination` named `*.safetensors` is
+    such a file; a folder, or a name that ends in `/`, gets Hugging Face's sharded layout; any
+    other is a file that stock `torch.load` opens. `dtype` casts floating tensors, `metadata` is
+    added to the checkpoint's own, and `progress` is called with the bytes done and the total.
+    """
+    wanted, added = Selection(only), records.checked_metadata(metadata)
+    cast = None if dtype is None else selection.floating_dtype(dtype)
+    target = _end(destination, storage_options, filesystem)
+    if os.fspath(destination).endswith(("/", os.sep)):
+        target /= formats.INDEX
+    if catalog.is_ours(target.name):
+        raise UsageError(f"{target.name} is the name of a checkpoint's own file. Choose another.")
 
-    with_source(locate(source, storage_options, filesystem), step, write)
+    def write(contents: Contents, own: dict[str, Any]) -> None:
+        tree = selection.cast(contents.tree, cast) if cast else contents.tree
+        formats.write(tree, contents.fill, target, metadata=own | added, progress=progress)
+
+    if isinstance(source, str | os.PathLike):
+        place = _end(source, storage_options, filesystem)
+        with_source(place, step, lambda it: write(it.contents(wanted), it.checkpoint.metadata))
+    elif step is None:
+        write(sources.in_memory(source, wanted), {})
+    else:
+        raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
+
+
+def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> Place:
+    """`filesystem` serves both ends of an export, except one that says it is local."""
+    is_local = isinstance(path, str) and path.startswith("file://")
+    return locate(path, storage_options, None if is_local else filesystem)
 
 
 def verify(
-    source: PathLike, *, storage_options: dict[str, Any] | None = None, filesystem: Any = None
+    source: PathLike,
+    *,
+    step: int | None = None,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+    progress: Progress | None = None,
 ) -> Checkpoint:
-    """Read every byte of a checkpoint, and raise `CorruptCheckpointError` on any damage."""
+    """Read every byte of a checkpoint, of a root its newest, and check every checksum.
 
-    def check(opened: Opened) -> Checkpoint:
-        opened.verify(None)
-        return opened.checkpoint
+    A `CorruptCheckpointError` names each damaged file and the tensors in it.
+    """
 
-    return with_source(locate(source, storage_options, filesystem), None, check)
+    def check(readable: Readable) -> Checkpoint:
+        readable.verify(progress)
+        return readable.checkpoint
+
+    return with_source(locate(source, storage_options, filesystem), step, check)
 
 
 def checkpoints(

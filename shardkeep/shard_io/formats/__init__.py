@@ -21,7 +21,16 @@ from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.formats.zip_layout import LOCAL_MAGIC
 from shardkeep.shard_io.storage import Place
 
-__all__ = ["INDEX", "Foreign", "Progress", "Refused", "open_foreign", "require_plain", "torch_file", "write"]
+__all__ = [
+    "INDEX",
+    "Foreign",
+    "Progress",
+    "Refused",
+    "open_foreign",
+    "require_plain",
+    "torch_file",
+    "write",
+]
 
 INDEX = "model" + INDEX_SUFFIX
 _MODEL_FILES = ("model" + SUFFIX, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -192,6 +192,7 @@ class Foreign:
         self.format = ""
         self.tree: Any = None
         self.metadata: dict[str, Any] = {}
+        self.modified = 0.0
         self.files: list[File] = []
         self.other_extents: list[Callable[[], Extent]] = []
         """What `verify` reads besides the tensors."""
@@ -208,10 +209,12 @@ class Foreign:
 
     def open(self, place: Place) -> File:
         try:
-            file = File(place, place.stat().size)
+            entry = place.stat()
         except FileNotFoundError:
             raise CorruptCheckpointError(f"{place} is missing. {COPY_AGAIN}") from None
+        file = File(place, entry.size)
         self.files.append(file)
+        self.modified = max(self.modified, entry.modified or 0.0)
         return file
 
     def each(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

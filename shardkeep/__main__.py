@@ -1,0 +1,5 @@
+"""`python -m shardkeep`."""
+
+from shardkeep.cli import main
+
+main()

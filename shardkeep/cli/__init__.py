@@ -1,0 +1,209 @@
+"""The `shardkeep` command. A subcommand imports torch only if it reads a tree."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from shardkeep import errors
+from shardkeep.cli import attempts, inputs, terminal
+from shardkeep.shard_io.paths import locate
+
+DIFFERENT = 1
+EXIT_CODES = {
+    errors.UsageError: 2,
+    errors.CheckpointNotFoundError: 3,
+    errors.CorruptCheckpointError: 4,
+    errors.StorageError: 5,
+    errors.CheckpointError: 6,
+}
+
+app = typer.Typer(
+    help="Inspect, verify, compare and export checkpoints: Shardkeep's, torch files, safetensors "
+    "and DCP directories, on disk or at a URL.",
+    epilog="Exit status: 0 done, 1 different, 2 wrong usage, 3 not found, 4 damaged, "
+    "5 storage failed, 6 unsupported.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Root = Annotated[str, typer.Argument(help="The folder or URL that a job saves to.")]
+Source = Annotated[str, typer.Argument(help="A root, one checkpoint, or another tool's.")]
+Step = Annotated[int | None, typer.Option(min=0, help="This step of a root, not the newest.")]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Just this entry, such as model. May be repeated."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Storage = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option",
+        "-o",
+        metavar="KEY=VALUE",
+        help="An fsspec option, such as endpoint_url=http://host:9000. May be repeated.",
+    ),
+]
+
+
+def _selection(only: list[str] | None) -> str | list[str] | None:
+    return only[0] if only and len(only) == 1 else only or None
+
+
+@app.command()
+def ls(root: Root, as_json: Json = False, storage: Storage = None) -> None:
+    """List a root's checkpoints and unfinished attempts, oldest first."""
+    place = locate(root, inputs.storage_options(storage))
+    rows = attempts.listing(place)
+    terminal.say_json(rows) if as_json else attempts.print_listing(place, rows)
+
+
+@app.command()
+def show(
+    source: Source,
+    step: Step = None,
+    only: Only = None,
+    depth: Annotated[int | None, typer.Option(min=0, help="Levels of the tree to print.")] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Print the metadata and the tree, with shapes, dtypes and layouts. Reads no tensor."""
+    from shardkeep import reading
+    from shardkeep.cli import contents
+
+    place = locate(source, inputs.storage_options(storage))
+    summary = reading.with_source(
+        place, step, lambda readable: contents.summary(readable, _selection(only), depth)
+    )
+    terminal.say_json(summary) if as_json else contents.print_summary(summary)
+
+
+@app.command()
+def verify(
+    source: Source,
+    step: Step = None,
+    every: Annotated[bool, typer.Option("--all", help="Every checkpoint of a root.")] = False,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Read every byte of a checkpoint, and name any damaged file and the tensors in it."""
+    from shardkeep.cli import verdicts
+
+    rows = []
+    for row in verdicts.of(locate(source, inputs.storage_options(storage)), step, every=every):
+        rows.append(row)
+        if not as_json:
+            verdicts.print_verdict(row)
+    if as_json:
+        terminal.say_json(rows)
+    if any(row["problem"] for row in rows):
+        raise typer.Exit(EXIT_CODES[errors.CorruptCheckpointError])
+
+
+@app.command()
+def export(
+    source: Source,
+    destination: Annotated[
+        str,
+        typer.Argument(
+            help="NAME.safetensors; FOLDER/ for Hugging Face's layout; any other for a torch file."
+        ),
+    ],
+    step: Step = None,
+    only: Only = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast floating tensors, such as to bfloat16.")
+    ] = None,
+    metadata: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Add this JSON object: a file, - for stdin, or {...}."),
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Write one file that needs no Shardkeep, in constant memory. It appears only when whole."""
+    added = None if metadata is None else inputs.metadata(metadata)
+    options = inputs.storage_options(storage)
+    from shardkeep import reading
+
+    with terminal.progress("Exporting") as progress:
+        reading.export(
+            source,
+            destination,
+            step=step,
+            only=_selection(only),
+            dtype=dtype,
+            metadata=added,
+            storage_options=options,
+            progress=progress,
+        )
+    terminal.say_json({"path": destination}) if as_json else terminal.say(f"Wrote {destination}")
+
+
+@app.command()
+def diff(
+    first: Source,
+    second: Annotated[str | None, typer.Argument(help="By default, the first again.")] = None,
+    step: Step = None,
+    only: Only = None,
+    second_step: Annotated[int | None, typer.Option(min=0, help="--step for the second.")] = None,
+    second_only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="For the second, instead of --only; / for all of it."),
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Say which keys differ, and by how much. The exit status is 1 if any do."""
+    if second is None and step == second_step and not second_only:
+        raise errors.UsageError("Name a second source, or two steps with --step and --second-step.")
+    from shardkeep.cli import differences
+
+    options = inputs.storage_options(storage)
+    other = None if second_only == ["/"] else _selection(second_only or only)
+    rows, same = differences.between(
+        differences.Side(locate(first, options), step, _selection(only)),
+        differences.Side(locate(second or first, options), second_step, other),
+    )
+    if as_json:
+        terminal.say_json({"differences": rows, "same": same})
+    else:
+        differences.print_differences(rows, same)
+    raise typer.Exit(DIFFERENT if rows else 0)
+
+
+@app.command()
+def clean(
+    root: Root,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove them, not just list.")] = False,
+    idle: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a job's last attempt must lie unchanged.")
+    ] = "24h",
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Find what saves and exports that never finished left behind. Never removes a checkpoint."""
+    place = locate(root, inputs.storage_options(storage))
+    rows = attempts.clean(place, inputs.seconds(idle), delete=delete)
+    terminal.say_json(rows) if as_json else attempts.print_cleaning(rows)
+
+
+def _terminate(number: int, _: Any) -> None:
+    sys.exit(128 + number)  # As an exception, so that an export removes its draft.
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    warnings.simplefilter("always", errors.CheckpointWarning)
+    warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
+    try:
+        app(prog_name="shardkeep")
+    except errors.CheckpointError as error:
+        terminal.complain("error", error)
+        sys.exit(next(code for kind, code in EXIT_CODES.items() if isinstance(error, kind)))

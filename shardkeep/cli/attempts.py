@@ -1,0 +1,145 @@
+"""`ls` and `clean`: what a root holds, and what in it is left over. Neither imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from datetime import datetime, timezone
+from typing import Any
+
+from shardkeep.cli import terminal
+from shardkeep.errors import CheckpointNotFoundError, UsageError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt, Listed
+from shardkeep.shard_io.storage import DRAFT_NAME, Place
+
+Row = dict[str, Any]
+
+
+def _survey(root: Place) -> list[Listed]:
+    try:
+        is_folder = root.stat().is_folder
+    except FileNotFoundError:
+        raise CheckpointNotFoundError(f"There is nothing at {root}. Check the path.") from None
+    if not is_folder:
+        raise UsageError(f"{root} is a file, not a root. `shardkeep show` describes a file.")
+    return catalog.survey(root)
+
+
+def _usage(folder: Place) -> tuple[int, float | None]:
+    """The bytes in a directory, and when anything in it last changed."""
+    entries = list(folder.list().values())
+    nbytes = sum(entry.size for entry in entries if not entry.is_folder)
+    with contextlib.suppress(FileNotFoundError):
+        entries.append(folder.stat())
+    return nbytes, max(filter(None, (entry.modified for entry in entries)), default=None)
+
+
+def listing(root: Place) -> list[Row]:
+    rows = []
+    for listed in _survey(root):
+        row: Row = {"step": listed.step, "path": listed.place.url, "name": listed.place.name}
+        created: float | None
+        if listed.commit:
+            found, created = catalog.describe(listed.place, listed.commit), listed.commit.created
+            row |= {"status": "committed", "nbytes": found.nbytes, "world_size": found.world_size}
+            row |= {"metrics": found.metrics, "metadata": found.metadata}
+        else:
+            nbytes, created = _usage(listed.place)
+            row |= {"status": "damaged" if listed.damage else "unfinished", "nbytes": nbytes}
+            row |= {"world_size": None, "metrics": {}, "metadata": {}}
+        when = None if created is None else datetime.fromtimestamp(created, timezone.utc)
+        rows.append(row | {"created": when and when.isoformat()})
+    return rows
+
+
+def print_listing(root: Place, rows: list[Row]) -> None:
+    if not rows:
+        terminal.say(f"{root} holds no Shardkeep checkpoint. `shardkeep show` opens other tools'.")
+        return
+    lines: list[tuple[object, ...]] = [
+        ("STEP", "AGE", "SIZE", "RANKS", "STATUS", "NAME", "METRICS")
+    ]
+    for row in rows:
+        born = row["created"] and datetime.fromisoformat(row["created"]).timestamp()
+        age = terminal.duration(time.time() - born) if born else "-"
+        step, ranks = ("-" if row[key] is None else row[key] for key in ("step", "world_size"))
+        size = terminal.size(row["nbytes"])
+        lines.append((step, age, size, ranks, row["status"], row["name"], metrics(row["metrics"])))
+    terminal.table(lines, right=range(4))
+
+
+def metrics(values: dict[str, Any]) -> str:
+    return " ".join(f"{k}={v:.6g}" if type(v) is float else f"{k}={v}" for k, v in values.items())
+
+
+def _is_running(pid: int) -> bool:
+    if os.name != "posix":  # Elsewhere `kill` has no harmless signal.
+        return False
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        pass
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def _by_idleness(changed: float | None, idle: float) -> tuple[bool, str]:
+    if changed is None:
+        return idle == 0, "the storage does not say when it last changed"
+    quiet = max(0.0, time.time() - changed)
+    doubt = "" if quiet >= idle else ", so it may still be being written (see --idle)"
+    return quiet >= idle, f"unchanged for {terminal.duration(quiet)}{doubt}"
+
+
+def _verdict(
+    root: Place, attempt: Attempt, others: list[Attempt], changed: float | None, idle: float
+) -> tuple[bool, str]:
+    """Whether an uncommitted attempt can go, and why."""
+    claim = catalog.read_claim(root, attempt.job)
+    if claim and any(other.job == attempt.job and other > attempt for other in others):
+        return True, "its job went on to a later save"  # A job has one save in flight at a time.
+    # A pid that is absent proves nothing: another container may have this host's name.
+    if claim and claim.host == socket.gethostname() and _is_running(claim.pid):
+        return False, f"its job may still be writing it: process {claim.pid} is running"
+    return _by_idleness(changed, idle)
+
+
+def clean(root: Place, idle: float, *, delete: bool) -> list[Row]:
+    """Uncommitted attempts, and the drafts of exports that were killed."""
+    rows = []
+
+    def judged(place: Place, nbytes: int, leftover: bool, reason: str) -> bool:
+        action = ("removed" if delete else "would remove") if leftover else "kept"
+        facts = {"path": place.url, "name": place.name, "nbytes": nbytes}
+        rows.append(facts | {"action": action, "reason": reason})
+        return leftover and delete
+
+    found = {catalog.parse_attempt(listed.place.name): listed for listed in _survey(root)}
+    attempts = [attempt for attempt in found if attempt]
+    for attempt in attempts:
+        if not found[attempt].committed:
+            folder = found[attempt].place
+            nbytes, changed = _usage(folder)
+            if judged(folder, nbytes, *_verdict(root, attempt, attempts, changed, idle)):
+                catalog.delete(folder, committed=False)
+                if folder.list():
+                    rows[-1] |= {"action": "kept", "reason": "it holds other files, or committed"}
+    for name, entry in sorted(root.list().items()):
+        is_draft = DRAFT_NAME.fullmatch(name) and not entry.is_folder and not catalog.is_ours(name)
+        if is_draft and judged(root / name, entry.size, *_by_idleness(entry.modified, idle)):
+            (root / name).remove()
+    return rows
+
+
+def print_cleaning(rows: list[Row]) -> None:
+    terminal.table(
+        [(r["action"], r["name"], terminal.size(r["nbytes"]), r["reason"]) for r in rows]
+    )
+    if not rows:
+        terminal.say("Nothing is left over.")
+    elif any(row["action"] == "would remove" for row in rows):
+        terminal.say("This was a dry run. Pass --delete to remove them.")

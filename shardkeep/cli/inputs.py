@@ -1,0 +1,74 @@
+"""From what someone typed, or saved in an editor, to values."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from shardkeep.errors import UsageError, some
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def metadata(argument: str) -> dict[str, Any]:
+    """A JSON object: in a file, on standard input for `-`, or written out."""
+    if argument.lstrip().startswith("{"):
+        return _json_object(argument, "--metadata")
+    try:
+        data = (
+            sys.stdin.buffer.read() if argument == "-" else Path(argument).expanduser().read_bytes()
+        )
+    except OSError as error:
+        raise UsageError(f"Cannot read the metadata in {argument}: {error.strerror}.") from error
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{argument} is neither UTF-8 nor UTF-16: line {line} has the byte "
+            f"0x{data[error.start]:02x}. Save it as UTF-8."
+        ) from error
+    return _json_object(text.lstrip("\ufeff"), argument)
+
+
+def _json_object(text: str, where: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(k for k, _ in pairs).items() if count > 1]:
+            raise ValueError(f"it gives {some(repeated)} more than once")
+        return dict(pairs)
+
+    try:
+        value = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        reason = error if text.strip() else "it is empty"
+        raise UsageError(f"{where} is not valid JSON: {reason}.") from error
+    if not isinstance(value, dict):
+        raise UsageError(f'{where} must hold one JSON object, such as {{"license": "MIT"}}.')
+    return value
+
+
+def storage_options(pairs: list[str] | None) -> dict[str, Any]:
+    """`KEY=VALUE` pairs. A value is text unless it is true, false, null or a JSON object."""
+    options: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not key or not equals:  # The text may be a secret, so the message leaves it out.
+            raise UsageError(
+                "A storage option is KEY=VALUE, such as endpoint_url=http://host:9000."
+            )
+        words = {"true": True, "false": False, "null": None}
+        is_object = text.startswith("{")
+        options[key] = _json_object(text, key) if is_object else words.get(text.lower(), text)
+    return options
+
+
+def seconds(text: str) -> float:
+    if text == "0":
+        return 0
+    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhd])", text)):
+        raise UsageError(f"Expected a time such as 90s, 30m, 12h or 7d, but got {text!r}.")
+    return float(match[1]) * _SECONDS[match[2]]

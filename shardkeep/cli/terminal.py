@@ -1,0 +1,105 @@
+"""All that the command prints. Stored text is escaped here, so no file controls the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+
+def escaped(text: object) -> str:
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(line: object = "") -> None:
+    print(_encodable(escaped(line), sys.stdout))
+
+
+def complain(kind: str, message: object) -> None:
+    sys.stdout.flush()
+    first, *rest = str(message).split("\n")
+    for line in (f"{kind}: {first}", *(f"  {line}" for line in rest)):
+        print(_encodable(escaped(line), sys.stderr), file=sys.stderr)
+
+
+def _encodable(text: str, stream: Any) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> None:
+    """Columns that line up and are never cut or wrapped, so that `grep` sees whole names.
+
+    Rows may end early. The last cell of a row widens no column unless it is set to the right.
+    """
+    cells = [[escaped(cell) for cell in row] for row in rows]
+    widths: defaultdict[int, int] = defaultdict(int)
+    for row in cells:
+        for i, cell in enumerate(row):
+            if i < len(row) - 1 or i in right:
+                widths[i] = max(widths[i], cell_len(cell))
+    for row in cells:
+        padded = [(cell, " " * (widths[i] - cell_len(cell))) for i, cell in enumerate(row)]
+        say("  ".join(g + c if i in right else c + g for i, (c, g) in enumerate(padded)).rstrip())
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(_strict(value), indent=2, allow_nan=False).replace("\x7f", "\\u007f"))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are spelled as text."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{max(0, seconds):.0f}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A bar on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        doing,
+        bars.BarColumn(),
+        bars.DownloadColumn(binary_units=True),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
