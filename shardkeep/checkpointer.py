@@ -175,7 +175,7 @@ class Checkpointer:
     def _wait(self) -> None:
         self._join()
         save, self._save = self._save, None
-        if save:
+        if save and not save.was_reported:  # A save made in answer to Ctrl-C must go ahead.
             save.future.result(timeout=0)
 
     @contextlib.contextmanager

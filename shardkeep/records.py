@@ -119,12 +119,13 @@ def decode_claim(data: bytes, where: str) -> Claim:
 def checked_metadata(metadata: Any) -> dict[str, Any]:
     """A copy of the metadata as JSON will give it back."""
 
-    def check_keys(value: Any) -> None:
+    def check_keys(value: Any, depth: int = 1) -> None:
+        _require(depth <= MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(value, dict) and not isinstance(key, str):
                 raise TypeError(f"the key {key!r} is not a str")
             if isinstance(item, dict | list | tuple):
-                check_keys(item)
+                check_keys(item, depth + 1)
 
     try:
         if metadata is not None and not isinstance(metadata, dict):

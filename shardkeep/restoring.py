@@ -40,6 +40,7 @@ class _Chooser:
         self._step = step
         self._damage: dict[str, str] = {}
         self._last: catalog.Listed | None = None
+        self._overtaken = 0
 
     def choose(self, reports: Sequence[Any]) -> Any:
         """The next checkpoint to try and the damage passed over, or None if there is no commit."""
@@ -69,13 +70,17 @@ class _Chooser:
         """It is damage only if the commit still stands: a live job may have deleted it."""
         assert self._last is not None
         place, commit = self._last.place, self._last.commit
-        if unseen and commit and catalog.MANIFEST in place.list():
-            if not catalog.absent_files(place, commit.shards) and catalog.look(place).committed:
-                raise StorageError(
-                    f"{self._place} is not shared: rank 0 sees files there that other ranks do "
-                    f"not. {failure} Use a file system that all nodes mount, or an object store."
-                )
-        if catalog.look(place).committed:
+        seen_here = unseen and catalog.MANIFEST in place.list()
+        whole_here = seen_here and commit and not catalog.absent_files(place, commit.shards)
+        if not catalog.look(place).committed:
+            self._overtaken += 1
+            catalog.check_overtaken(self._place, self._overtaken)
+        elif whole_here:
+            raise StorageError(
+                f"{self._place} is not shared: rank 0 sees files there that other ranks do "
+                f"not. {failure} Use a file system that all nodes mount, or an object store."
+            )
+        else:
             self._damage[place.url] = failure
 
 

@@ -39,7 +39,7 @@ class _State(Snapshot):
 
 
 class Save:
-    """One attempt on one rank. `start` runs in the caller's thread, and the rest in its own."""
+    """One attempt on one rank. `open` and `stage` run in the caller's thread, the rest in its own."""
 
     def __init__(self, root: Place, channel: Channel, job: Job | None, planning: Planning) -> None:
         self._root = root
@@ -51,7 +51,8 @@ class Save:
         self._staged = threading.Event()
         self._staging_error: BaseException | None = None
         self._voted = False
-        self._decided = False
+        self.was_reported = False
+        """Whether its failure has already reached every rank's caller, as an interrupt."""
         self.done = threading.Event()
         """Set once the outcome is known and, on rank 0, retention has run."""
         self.thread = threading.Thread(target=self._run, name="shardkeep-save", daemon=True)
@@ -87,11 +88,14 @@ class Save:
             self._staging_error = error
         except BaseException as error:
             self._staging_error = CheckpointError(f"The save was interrupted by {error!r}.")
+            self.was_reported = self._channel.size == 1
             raise
         finally:
             del self._state
             self._pause = time.monotonic() - self._began
             self._staged.set()
+            if self.thread.ident is None and isinstance(self._staging_error, RuntimeError):
+                self._run()  # No thread could be started, and the other ranks await a vote.
 
     def _run(self) -> None:
         try:
@@ -122,7 +126,8 @@ class Save:
         try:
             record = self._channel.agree("commit", self._prepare, self._decide, rescue)
         except CheckpointError as error:
-            if self._voted and not self._channel.was_answered and (not job or self._decided):
+            undecided = job and not job.may_have_committed(attempt)
+            if self._voted and not self._channel.was_answered and not undecided:
                 raise unknown_outcome(self._folder, error) from error
             may_stand = isinstance(error, OutcomeUnknownError | SupersededError | RankLostError)
             if not (self._voted and may_stand):
@@ -148,7 +153,6 @@ class Save:
         assert self._job is not None
         shards, manifest = [Shard(*vote) for vote in votes], self._planning.planner.manifest
         commit = self._job.commit(self._attempt, manifest, shards, self._notes, self._channel.name)
-        self._decided = True
         return records.encode_commit(commit)
 
 

@@ -18,6 +18,7 @@ from shardkeep.coordinator.retention import Kept, Rules
 from shardkeep.errors import (
     CheckpointError,
     CheckpointWarning,
+    CorruptCheckpointError,
     OutcomeUnknownError,
     StorageError,
     SupersededError,
@@ -50,7 +51,8 @@ class Job:
         earlier = _earlier_saves.pop((os.getpid(), root.url), None) if fixed else None
         if earlier and earlier.job in claims and earlier.job == max(jobs):
             self.id, self._number = earlier.job, earlier.number + 1
-        self._claimed = False
+        self._claimed = self._secured = self.id in claims
+        self._root_checked = False
         self._begun: Attempt | None = None
         self._superseded: SupersededError | None = None
         self._run = str(self.id)
@@ -75,16 +77,20 @@ class Job:
         """Name the next attempt. The claim comes before any file, or clean-up would not dare."""
         if self._superseded:
             raise self._superseded
-        if not self._claimed:
+        if not self._root_checked:
             self._check_root()
-            claim = Claim(socket.gethostname(), os.getpid(), time.time(), self._fixed)
-            (self.root / catalog.CLAIMS / str(self.id)).write(records.encode_claim(claim))
-            self._claimed = True
+            self._root_checked = True
+        if not self._claimed:
+            self._claim()
         self._number += 1
         return Attempt(self.id, self._number - 1, step)
 
     def prepare(self, attempt: Attempt, manifest: bytes) -> None:
-        self._check_claims()
+        if self.id not in self._check_claims():
+            self._claim()  # Someone emptied the root. Without it, a later job would rank lower.
+        if not self._secured:  # A job that was killed may have made these and never synced them.
+            (self.root / catalog.CLAIMS).secure()
+            self._secured = True
         (self.root / str(attempt) / catalog.MANIFEST).write(manifest)
 
     def commit(
@@ -102,6 +108,7 @@ class Job:
             *notes, len(manifest), records.checksum(manifest), tuple(shards),
         )  # fmt: skip
         record = records.encode_commit(commit)
+        _check_readable(record)
         self._check_visible(folder, shards, name_ranks)
         self._check_claims()
         self._begun = attempt
@@ -113,19 +120,25 @@ class Job:
         except Exception as error:
             raise unknown_outcome(folder, error) from error
         self._parent = commit.name
-        self._counted[attempt] = Kept(commit.step, commit.metrics)
+        self._count(attempt, commit)
         if self._fixed:
             _earlier_saves[os.getpid(), self.root.url] = attempt
         return commit
+
+    def may_have_committed(self, attempt: Attempt) -> bool:
+        return self._begun == attempt
 
     def abort(self, attempt: Attempt, error: CheckpointError) -> CheckpointError:
         """Remove a failed attempt, unless its commit record was begun. Return what to report."""
         self._untidy = True
         with contextlib.suppress(CheckpointError):
             self._check_claims()  # A successor's clean-up may be what made it fail.
-        if self._begun != attempt:
+        folder = self.root / str(attempt)
+        if not self.may_have_committed(attempt):
             with contextlib.suppress(CheckpointError):
-                catalog.delete(self.root / str(attempt), committed=False)
+                catalog.delete(folder, committed=False)
+        elif not isinstance(error, OutcomeUnknownError):
+            error = unknown_outcome(folder, error)  # Any other error has the ranks withdraw.
         return self._superseded or error
 
     def tidy(self, newest: Attempt) -> None:
@@ -151,7 +164,7 @@ class Job:
         failure = None
         for attempt, listed in zip(below, catalog.look_at_all(self.root, below), strict=True):
             if listed.commit and self._counts(attempt, listed.commit):
-                self._counted[attempt] = Kept(listed.commit.step, listed.commit.metrics)
+                self._count(attempt, listed.commit)
             elif not listed.committed and attempt.job in claimed:
                 try:
                     catalog.delete(listed.place, committed=False)
@@ -161,6 +174,10 @@ class Job:
             self._expire()
             raise failure
 
+    def _count(self, attempt: Attempt, commit: Commit) -> None:
+        if not self._rules.keep_all:
+            self._counted[attempt] = Kept(commit.step, commit.metrics)
+
     def _counts(self, attempt: Attempt, commit: Commit) -> bool:
         if commit.name != str(attempt):
             return False
@@ -169,8 +186,6 @@ class Job:
         return self._resumed is not None and commit.run == self._run and attempt <= self._resumed
 
     def _expire(self) -> None:
-        if self._rules.keep_all:
-            return
         order = sorted(self._counted)
         if not self._rules.expired([self._counted[attempt] for attempt in order]):
             return
@@ -189,8 +204,14 @@ class Job:
                 f"{self._rules.best[0]!r}. Pass it in `metrics=` on rank 0."
             )
 
-    def _check_claims(self) -> None:
-        highest = max(catalog.claims(self.root), default=self.id)
+    def _claim(self) -> None:
+        claim = Claim(socket.gethostname(), os.getpid(), time.time(), self._fixed)
+        (self.root / catalog.CLAIMS / str(self.id)).write(records.encode_claim(claim))
+        self._claimed = True
+
+    def _check_claims(self) -> list[JobId]:
+        claims = catalog.claims(self.root)
+        highest = max(claims, default=self.id)
         if highest > self.id:
             claim = None
             with contextlib.suppress(CheckpointError):
@@ -201,6 +222,7 @@ class Job:
                 "to save there. Stop this job, or give each job its own root."
             )
             raise self._superseded
+        return claims
 
     def _check_root(self) -> None:
         """Refuse a path that is used for something else."""
@@ -247,6 +269,17 @@ def unknown_outcome(folder: Place, error: BaseException) -> OutcomeUnknownError:
         f"{folder} may or may not have committed: {error} Nothing was deleted. "
         "Save again, or see whether `shardkeep.checkpoints` lists it."
     )
+
+
+def _check_readable(record: bytes) -> None:
+    try:
+        records.decode_commit(record[: records.MAX_RECORD_BYTES], "The commit record")
+    except CorruptCheckpointError as error:
+        raise UsageError(
+            f"The save is beyond the format's limits, and was not committed: its commit record and "
+            f"each rank's index may take {records.MAX_RECORD_BYTES >> 20} MiB. Pass fewer "
+            "`metrics`, or a larger `staging_bytes`."
+        ) from error
 
 
 def _warn(message: str) -> None:

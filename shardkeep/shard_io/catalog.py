@@ -23,6 +23,7 @@ _JOB = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{22})")
 _ATTEMPT = re.compile(rf"step-([0-9]{{8,19}})-{_JOB.pattern}-(0|[1-9][0-9]{{0,17}})")
 _SHARD = re.compile(r"rank-[0-9]{5,}-[0-9]+\.shard")
 _THREADS = 16
+_MOST_RESTARTS = 100
 
 
 class JobId(NamedTuple):
@@ -169,6 +170,15 @@ def candidates(source: Place, step: int | None) -> list[Listed]:
     return exact[:1]
 
 
+def check_overtaken(source: Place, times: int) -> None:
+    """A reader starts over when a live job deletes what it is reading, but not for ever."""
+    if times >= _MOST_RESTARTS:
+        raise StorageError(
+            f"A job that saves to {source} deleted {times} checkpoints in a row while they were "
+            "being read. Stop that job, or have it keep more of them."
+        )
+
+
 def nothing_at(source: Place) -> CheckpointNotFoundError:
     names = source.list()
     if MANIFEST in names or any(map(parse_attempt, names)):
@@ -205,8 +215,11 @@ def is_ours(name: str) -> bool:
 def delete(folder: Place, *, committed: bool) -> None:
     """Remove an attempt. Its commit record goes first, so what is left never looks whole.
 
-    Files that others put there stay, and then the directory does too.
+    Files that others put there stay, and then the directory does too. A link to a checkpoint that
+    lies elsewhere is removed alone.
     """
+    if folder.remove_if_link():
+        return
     if committed:
         (folder / COMMIT).remove(durable=True)
     names = folder.list()

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import pathlib
 import shutil
 import stat
 import sys
@@ -34,8 +35,10 @@ class LocalPlace(Place):
             for entry in found:
                 try:
                     entries[entry.name] = _entry(entry.stat())
-                except OSError:  # Someone else's broken link, or a name that has just gone.
-                    entries[entry.name] = Entry(0, False, None)
+                except OSError:
+                    # A broken link, a name that has just gone, or a fault. It may be a checkpoint,
+                    # so it must not drop out of sight: whoever cares will ask for it by name.
+                    entries[entry.name] = Entry(0, True, None)
         return entries
 
     def _stat(self) -> Entry:
@@ -99,7 +102,19 @@ class LocalPlace(Place):
             _sync_folder(self.parent.path)
 
     def _remove_folder(self) -> None:
-        (os.unlink if os.path.islink(self.path) else os.rmdir)(self.path)
+        os.rmdir(self.path)
+
+    def remove_if_link(self) -> bool:
+        if is_link := self.call("look up", lambda: os.path.islink(self.path)):
+            self.remove()
+        return is_link
+
+    def secure(self) -> None:
+        def sync_parents() -> None:
+            for folder in pathlib.Path(os.path.realpath(self.path)).parents:
+                _sync_folder(str(folder))
+
+        self.call("write", sync_parents)
 
 
 class _LocalDraft(Draft):
@@ -232,7 +247,7 @@ def _sync_folder(path: str) -> None:
         finally:
             os.close(descriptor)
     except OSError as error:  # Windows cannot open a folder, and some mounts cannot sync one.
-        if error.errno not in _REFUSALS | {errno.EACCES, errno.EPERM, errno.EBADF}:
+        if error.errno not in _REFUSALS | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EROFS}:
             raise
 
 

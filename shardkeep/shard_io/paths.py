@@ -31,6 +31,9 @@ def locate(
 ) -> Place:
     """Resolve `path` now, so that a later `chdir` changes nothing. Touches no storage."""
     watch = watch or Watch()
+    given: Any = path
+    if hasattr(given, "filesystem") and isinstance(getattr(given, "path", None), str):
+        return locate(given.path, None, given.filesystem, watch)  # Ray Train's Checkpoint.
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"Expected a path or a URL, as a str or a PathLike, but got {path!r}.")

@@ -14,9 +14,9 @@ from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage import Bytes, Draft, Entry, Place
 from shardkeep.threads import Watch
 
-_STAGES_UPLOADS = {"s3", "s3a", "gs", "gcs"}
-"""These hold an upload back until `commit`. adlfs takes `autocommit=False` but ignores it."""
-_OBJECT_STORES = _STAGES_UPLOADS | {"abfs", "abfss", "az", "memory"}
+_STAGES_UPLOADS = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}
+"""These hold an upload back until `commit`; adlfs, which ignores `autocommit`, until `close`."""
+_OBJECT_STORES = _STAGES_UPLOADS | {"memory"}
 """These have no folders, and `pipe_file` makes an object appear whole."""
 
 _LASTING_ERRORS = (
@@ -25,6 +25,8 @@ _LASTING_ERRORS = (
     MemoryError,
 )  # fmt: skip
 _LASTING_NUMBERS = {errno.ENOSPC, errno.EROFS, errno.EINVAL, errno.ENOTEMPTY, errno.EDQUOT}
+_LASTING_STATUSES = {400, 401, 403, 404, 405, 413}
+_LASTING_WORDS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "Forbidden: ")  # pyarrow's and gcsfs's.
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000
 
@@ -34,13 +36,12 @@ class RemotePlace(Place):
 
     def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
         super().__init__(path, url, watch)
-        self.fs = fs
+        self.fs = _without_listings_cache(fs)
         protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
         # pyarrow publishes whatever a stream holds when it closes, even after an error.
-        native = not type(fs).__module__.endswith(".arrow")
+        self.is_arrow = type(fs).__module__.endswith(".arrow")
         self.has_folders = not protocols & _OBJECT_STORES
-        self.writes_whole = native and not self.has_folders
-        self.stages_uploads = native and bool(protocols & _STAGES_UPLOADS)
+        self.stages_uploads = not self.is_arrow and bool(protocols & _STAGES_UPLOADS)
 
     def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
         # Client libraries share no class for a passing error, so all is passing but the rest.
@@ -48,7 +49,8 @@ class RemotePlace(Place):
             isinstance(error, _LASTING_ERRORS)
             or getattr(error, "errno", None) in _LASTING_NUMBERS
             or any(word in type(error).__name__ for word in ("Credential", "Auth", "Validation"))
-            or any(word in str(error) for word in ("ACCESS_DENIED", "NO_SUCH_BUCKET"))
+            or any(word in str(error) for word in _LASTING_WORDS)
+            or any(getattr(error, n, None) in _LASTING_STATUSES for n in ("code", "status_code"))
         )
 
     def _list(self) -> dict[str, Entry]:
@@ -89,7 +91,8 @@ class RemotePlace(Place):
         return done
 
     def _write(self, data: Bytes) -> None:
-        if self.writes_whole:
+        if not self.has_folders:
+            # pyarrow too: given all the data in one call, it completes no upload that lacks a part.
             self.fs.pipe_file(self.path, bytes(data))
             return
         self._make_parent(self.path)
@@ -111,13 +114,15 @@ class RemotePlace(Place):
 
     def _duplicate(self, to: Place) -> None:
         self._make_parent(to.path)
-        self.fs.cp_file(self.path, to.path)
+        # The wrapper's `cp_file` would download the file and upload it again.
+        (self.fs.fs.copy_file if self.is_arrow else self.fs.cp_file)(self.path, to.path)
 
     def _remove(self, durable: bool) -> None:
         self.fs.rm_file(self.path)
 
     def _remove_folder(self) -> None:
-        if self.has_folders and not self._list():  # pyarrow's `rmdir` is recursive.
+        # pyarrow leaves a marker for the folder even on an object store, and its `rmdir` recurses.
+        if (self.has_folders or self.is_arrow) and not self._list():
             self.fs.rmdir(self.path)
 
 
@@ -157,7 +162,9 @@ class _RemoteDraft(Draft):
         self._file.close()
         if self._place.stages_uploads:
             self._file.commit()
-        elif self._place.has_folders and type(fs).mv is not AbstractFileSystem.mv:
+        elif self._place.is_arrow or (
+            self._place.has_folders and type(fs).mv is not AbstractFileSystem.mv
+        ):
             fs.mv(self._path, path)
         else:  # The generic `mv` does the same, but takes the names for patterns.
             fs.cp_file(self._path, path)
@@ -177,6 +184,14 @@ class _RemoteDraft(Draft):
             self._file.close()
         with contextlib.suppress(Exception):
             self._place.fs.rm_file(self._path)
+
+
+def _without_listings_cache(fs: Any) -> Any:
+    """Emptying a shared cache before each call is not enough: another thread may refill it."""
+    library = type(fs).__module__.partition(".")[0]
+    if library not in ("s3fs", "gcsfs", "adlfs") or not fs.dircache.use_listings_cache:
+        return fs
+    return type(fs)(*fs.storage_args, **{**fs.storage_options, "use_listings_cache": False})
 
 
 def _entry(info: dict[str, Any]) -> Entry:

@@ -26,6 +26,7 @@ DRAFT_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 _LONGEST_RETRY = 60.0
 _ADVICE = {
     errno.ENOSPC: " Free some space, or keep fewer checkpoints.",
+    errno.EDQUOT: " Raise the quota, or keep fewer checkpoints.",
     errno.EACCES: " Check the permissions or credentials.",
     errno.EPERM: " Check the permissions or credentials.",
     errno.EROFS: " Choose a path that can be written.",
@@ -149,6 +150,14 @@ class Place(ABC):
         """Remove this empty folder, if it is there."""
         with contextlib.suppress(FileNotFoundError):
             self.call("remove", self._remove_folder, reading=True)
+
+    def remove_if_link(self) -> bool:
+        """If this is a symbolic link, remove it and not what it leads to."""
+        return False
+
+    def secure(self) -> None:
+        """Make this folder's name durable, and those above it, whoever made them."""
+        return
 
     def call(
         self, verb: str, function: Callable[[], T], *, reading: bool = False, retry: bool = True
