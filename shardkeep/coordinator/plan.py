@@ -101,11 +101,17 @@ def _unite(
     ids = []
     for structure, mask in zip(structures, masks, strict=True):
         mine: list[int] = []
+        # A rank's own containers are shared only by ranks with the same keys in the same order.
+        own_keys: dict[int, list[Any]] = defaultdict(list)
+        for parent, key, _, _, _, flags, *_ in structure:
+            if flags & PER_RANK:
+                own_keys[parent].append(key)
         for parent, key, kind, name, detail, flags, *_ in structure:
             parent = mine[parent] if parent >= 0 else -1
             # An OrderedDict's detail lists module versions, of which each stage has its own.
             versions = kind == CONTAINER and name == "OrderedDict"
-            identity = (parent, key, kind, name, () if versions else detail, flags)
+            order = tuple(own_keys.get(len(mine), ())) if flags & PER_RANK else ()
+            identity = (parent, key, kind, name, () if versions else detail, flags, order)
             index = known.setdefault(identity, len(nodes))
             if index == len(nodes):
                 nodes.append(Node(parent, key, kind, name, detail, flags))

@@ -19,9 +19,12 @@ from shardkeep.schema import Box, Manifest, Node
 class Described(Protocol):
     """One rank's state, as far as planning goes."""
 
-    nodes: Sequence[Node]
-    holding: tuple[Any, bytes, Any]
-    """The last three fields of `plan.Holding`."""
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+
+    @property
+    def holding(self) -> tuple[Any, bytes, Any]:
+        """The last three fields of `plan.Holding`."""
 
     def fingerprints(self, nodes: Sequence[int]) -> list[int]: ...
 

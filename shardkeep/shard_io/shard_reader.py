@@ -126,7 +126,7 @@ class _Overlap(NamedTuple):
     """All that the rank wrote of the tensor."""
     first: int
     strides: Shape
-    index: tuple[slice, ...] | None
+    into: tuple[slice, ...] | None
     """The part of the target to fill; None for all of it."""
 
 
@@ -193,7 +193,7 @@ class ShardReader:
         return [target.numpy().tobytes() for target in targets]
 
     def fill(self, reads: Sequence[Read]) -> None:
-        found = [self._find(*read.handle, read.box) for read in reads]
+        found = [self._find(node, rank, box) for (node, rank), box, _ in reads]
         self._open(overlap.rank for overlaps in found for overlap in overlaps)
         self._ranges.read(self._spans(reads, found), self._doing)
 
@@ -202,10 +202,10 @@ class ShardReader:
     ) -> Iterator[tuple[_Shard, Iterable[Span]]]:
         for ((node, _), _, target), overlaps in zip(reads, found, strict=True):
             dtype = buffers.dtype_of(self.manifest.nodes[node].type)
-            for rank, total, first, strides, index in overlaps:
+            for rank, total, first, strides, into in overlaps:
                 shard = self._shards[rank]
                 start = shard.extent(node, total * dtype.itemsize)[0] + first * dtype.itemsize
-                part = target if index is None else target[index]
+                part = target if into is None else target[into]
                 yield shard, ranges.tensor_spans(start, dtype, strides, part)
 
     def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
@@ -256,6 +256,6 @@ def _overlaps(written: Iterable[tuple[int, Box]], prefer: int, wanted: Box) -> l
             strides = boxes.row_major_strides(box.size)
             skipped = zip(common.offset, box.offset, strides, strict=True)
             first = before + sum((at - origin) * stride for at, origin, stride in skipped)
-            index = None if common == wanted else boxes.slices(common, wanted)
-            found.append(_Overlap(rank, totals[rank], first, strides, index))
+            into = None if common == wanted else boxes.slices(common, wanted)
+            found.append(_Overlap(rank, totals[rank], first, strides, into))
     return found

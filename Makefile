@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench minio
+
+demo: .venv/core
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python -m pip install --quiet torchsnapshot torch_checkpointing
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The tests use a MinIO from here or from the PATH, and moto's server if there is none.
+minio: .tools/bin/minio
+
+.tools/bin/minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge minio-server
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install $$(grep '^torch==' requirements-dev.txt) psutil -e .
+	touch $@
+
+.venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r requirements-dev.txt
+	touch $@ .venv/core

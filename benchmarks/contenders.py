@@ -1,0 +1,217 @@
+"""The checkpointers that are compared, and the hardware's limit, behind the same three calls.
+
+`start` returns when training could go on, with a function that returns when the save is complete.
+"""
+
+import importlib.util
+import mmap
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import shardkeep
+
+CHUNK = 8 << 20
+THREADS = 4
+
+
+class Hardware:
+    """A copy into warm memory; and, of that memory, a direct write with fsync and a direct read."""
+
+    name, syncs = "Hardware limit", True
+
+    def __init__(self, workload, folder):
+        self.workload = workload
+        self.path = f"{folder}/raw-{dist.get_rank()}"
+        memory = mmap.mmap(-1, workload.nbytes + -workload.nbytes % 4096, flags=mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        self.view = memoryview(memory)
+        flat = torch.frombuffer(memory, dtype=torch.float32)[: workload.nbytes // 4]
+        parts = flat.split([tensor.numel() for tensor in workload.locals])
+        self.warm = [part.view_as(t) for part, t in zip(parts, workload.locals, strict=True)]
+        os.makedirs(folder, exist_ok=True)
+
+    def start(self, step):
+        for target, tensor in zip(self.warm, self.workload.locals, strict=True):
+            target.copy_(tensor)
+        return self._write
+
+    def _each_chunk(self, transfer):
+        with ThreadPoolExecutor(THREADS) as pool:
+            starts = range(0, len(self.view), CHUNK)
+            moved = pool.map(lambda at: transfer(self.view[at : at + CHUNK], at), starts)
+            assert sum(moved) == len(self.view)
+
+    def _write(self):
+        file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.posix_fallocate(file, 0, len(self.view))
+        self._each_chunk(lambda chunk, at: os.pwrite(file, chunk, at))
+        os.fsync(file)
+        os.close(file)
+
+    def restore(self, step):
+        file = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+        self._each_chunk(lambda chunk, at: os.preadv(file, [chunk], at))
+        os.close(file)
+
+
+class Shardkeep:
+    name, syncs = "Shardkeep", True
+
+    def __init__(self, workload, folder, **options):
+        self.state = workload.state
+        self.checkpointer = shardkeep.Checkpointer(folder, **options)
+
+    def start(self, step):
+        self.checkpointer.save(step, self.state)
+        return self.checkpointer.wait
+
+    def restore(self, step):
+        self.checkpointer.resume(self.state)
+
+    def close(self):
+        self.checkpointer.close()
+
+
+class DCP:
+    name, syncs = "DCP, defaults", True
+
+    def __init__(self, workload, folder):
+        self.state, self.folder = workload.state, folder
+        self.group = dist.new_group(backend="gloo")  # Its background thread uses collectives.
+
+    def start(self, step):
+        where = f"{self.folder}/{step}"
+        return dcp.async_save(self.state, checkpoint_id=where, process_group=self.group).result
+
+    def restore(self, step):
+        dcp.load(self.state, checkpoint_id=f"{self.folder}/{step}")
+
+
+class TunedDCP(DCP):
+    """With a reused stager, cached plans and more threads."""
+
+    name = "DCP, tuned"
+
+    def __init__(self, workload, folder):
+        super().__init__(workload, folder)
+        cuda = workload.locals[0].is_cuda
+        self.stager = DefaultStager(
+            StagingOptions(
+                use_pinned_memory=cuda,
+                use_shared_memory=False,
+                use_async_staging=False,
+                use_non_blocking_copy=False,
+            )
+        )
+        self.planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+
+    def writer(self, where):
+        return dcp.FileSystemWriter(where, thread_count=THREADS)
+
+    def start(self, step):
+        return dcp.async_save(
+            self.state,
+            storage_writer=self.writer(f"{self.folder}/{step}"),
+            planner=self.planner,
+            async_stager=self.stager,
+            process_group=self.group,
+        ).result
+
+    def close(self):
+        self.stager.close()
+
+
+class RemoteDCP(TunedDCP):
+    name = "DCP, fsspec"
+
+    def __init__(self, workload, folder, storage_options):
+        super().__init__(workload, folder)
+        self.fsspec = importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
+        self.options = storage_options
+
+    def writer(self, where):
+        return self.fsspec.FsspecWriter(
+            where, thread_count=THREADS, sync_files=False, **self.options
+        )
+
+    def restore(self, step):
+        reader = self.fsspec.FsspecReader(f"{self.folder}/{step}", **self.options)
+        dcp.load(self.state, storage_reader=reader)
+
+
+class TorchSave:
+    """Each rank's own pieces to a file of its own, which no other world size can read."""
+
+    name, syncs = "torch.save", False
+
+    def __init__(self, workload, folder):
+        self.locals = workload.locals
+        self.path = f"{folder}/rank-{dist.get_rank()}.pt"
+        os.makedirs(folder, exist_ok=True)
+
+    def start(self, step):
+        torch.save(self.locals, self.path)
+        return lambda: None
+
+    def restore(self, step):
+        for tensor, saved in zip(self.locals, torch.load(self.path, mmap=True), strict=True):
+            tensor.copy_(saved)
+
+
+class TorchCheckpointing:
+    name, syncs, package = "torch_checkpointing", False, "torch_checkpointing"
+
+    def __init__(self, workload, folder):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        self.state, self.folder = workload.state, folder
+        config = CheckpointManager.Config.with_async_save()
+        staging = config.save.staging_config
+        staging.use_pinned_memory = staging.use_non_blocking_copy = False
+        staging.use_async_staging = False
+        # Its direct writes fail with EINVAL on ext4.
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = config.build()
+
+    def start(self, step):
+        return self.manager.save(f"{self.folder}/{step}", self.state).result
+
+    def restore(self, step):
+        self.manager.load(f"{self.folder}/{step}", into=self.state)
+
+    def close(self):
+        self.manager.close()
+
+
+class TorchSnapshot:
+    name, syncs, package = "TorchSnapshot", False, "torchsnapshot"
+
+    def __init__(self, workload, folder):
+        import torchsnapshot
+
+        self.snapshots, self.folder = torchsnapshot.Snapshot, folder
+        self.state = {key: torchsnapshot.StateDict(**it) for key, it in workload.state.items()}
+
+    def start(self, step):
+        return self.snapshots.async_take(f"{self.folder}/{step}", self.state).wait
+
+    def restore(self, step):
+        self.snapshots(f"{self.folder}/{step}").restore(self.state)
+
+
+def installed(*kinds):
+    return [kind for kind in kinds if importlib.util.find_spec(kind.package)]
+
+
+def in_background(function):
+    """Run it in a thread, and return a check of whether it has finished."""
+    thread = threading.Thread(target=function)
+    thread.start()
+    return lambda: not thread.is_alive()

@@ -1,0 +1,144 @@
+"""The coordinator at a thousand simulated ranks, and the channel with many real Store clients."""
+
+import multiprocessing
+import statistics
+import struct
+import time
+
+import numpy as np
+import torch.distributed as dist
+
+from benchmarks.timing import table, target
+from shardkeep.coordinator.channel import Channel
+from shardkeep.coordinator.commit import Job
+from shardkeep.coordinator.planner import Planner
+from shardkeep.coordinator.retention import Rules
+from shardkeep.records import pack, unpack
+from shardkeep.schema import CONTAINER, SHARDED, TENSOR, Node, Shard
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.paths import locate
+from shardkeep.threads import Watch
+from tests.support import loopback
+
+TENSORS = 3000
+SHAPES = [(4096 + 1000 * i, 4096) for i in range(16)] + [(4096 + 1000 * i,) for i in range(4)]
+
+
+def _holding(rank, size, shards):
+    """Rows cut over `shards` ranks, replicated over the rest. Every fourth tensor is a `step`."""
+    pieces = []
+    for rows, *rest in SHAPES:
+        chunk = -(-rows // shards)
+        start = min(rows, chunk * (rank % shards))
+        box = ((start, *(0 for _ in rest)), (min(chunk, rows - start), *rest))
+        pieces.append(((box,) if box[1][0] else (), True))
+    piece_of = [-1] + [i // 4 % len(SHAPES) if i % 4 and shards > 1 else -1 for i in range(TENSORS)]
+    return pieces, struct.pack(f"<{len(piece_of)}i", *piece_of), ()
+
+
+def _structure(shards):
+    nodes = [Node(-1, "", CONTAINER, "dict")]
+    for i in range(TENSORS):
+        shape = SHAPES[i // 4 % len(SHAPES)] if i % 4 else ()
+        flags = SHARDED if shape and shards > 1 else 0
+        nodes.append(Node(0, f"model.layers.{i // 36}.part.{i}", TENSOR, "float32", shape, flags))
+    return pack(nodes)
+
+
+def coordinate(folder, size, shards, saves):
+    """Seconds that rank 0 spends on each save, from the ranks' messages to its answers."""
+    structure = _structure(shards)
+    holdings = [_holding(rank, size, shards) for rank in range(size)]
+    digests = [(b"structure", str(rank).encode()) for rank in range(size)]
+    job = Job(locate(folder), Rules(), fixed=False)
+    planner = Planner(lambda step: str(job.begin(step)))
+    seconds, shared = [], None
+
+    def round_(decide, reports):
+        messages = list(map(pack, reports))
+        began = time.perf_counter()
+        answer = decide(list(map(unpack, messages)))
+        pack(answer)
+        seconds[-1] += time.perf_counter() - began
+        return answer
+
+    def commit(votes):
+        job.prepare(attempt, planner.manifest)
+        job.commit(attempt, planner.manifest, [Shard(*v) for v in votes], ({}, {}), str)
+        job.tidy(attempt)
+
+    def fingerprints(rank):  # One in a hundred differs from rank to rank.
+        return (np.arange(shared, dtype="<u8") % 100 == 0).astype("<u8").__mul__(rank).tobytes()
+
+    for step in range(saves):
+        seconds.append(0.0)
+        prints = [None if shared is None else fingerprints(rank) for rank in range(size)]
+        answer = round_(planner.open, [(step, *both) for both in zip(digests, prints, strict=True)])
+        if "speakers" in answer:
+            described = [(None if r else structure, holdings[r]) for r in range(size)]
+            (mask,) = round_(planner.describe, described).values()
+            shared = int(np.unpackbits(np.frombuffer(mask, np.uint8)).sum())
+            answer = round_(planner.compare, list(map(fingerprints, range(size))))
+        attempt = catalog.parse_attempt(answer["attempt"])
+        (folder / answer["attempt"]).mkdir()
+        for rank in range(size):
+            (folder / answer["attempt"] / catalog.shard_name(rank, 0)).write_bytes(b"stand-in")
+        round_(commit, [((8,), 8, 0)] * size)
+    return seconds[0], statistics.median(seconds[1:]), len(planner.manifest)
+
+
+def ranks(folder, count):
+    figures = {}
+    layouts = {"FSDP2": lambda n: n, "HSDP, 8 replicas": lambda n: n // 8, "DDP": lambda n: 1}
+    for name, shards in layouts.items():
+        runs = {size: [] for size in (1024, 2048)}
+        for i in range(count):
+            for size, seen in runs.items():
+                seen.append(coordinate(folder / f"{name}-{size}-{i}", size, shards(size), 4))
+        for size, seen in runs.items():
+            figures[name, size] = list(map(statistics.median, zip(*seen, strict=True)))
+    table(
+        f"The coordinator, with {TENSORS:,} tensors",
+        ["Layout", "Ranks", "First save (s)", "Later saves (s)", "Manifest (MB)"],
+        [[*key, f"{a:.2f}", f"{b:.3f}", f"{c / 1e6:.2f}"] for key, (a, b, c) in figures.items()],
+    )
+    first, later, manifest = (max(figures[name, 1024][i] for name in layouts) for i in range(3))
+    growth = max(figures[n, 2048][i] / figures[n, 1024][i] for n in layouts for i in range(2))
+    return [
+        target("1,024 ranks: the coordinator's first save", first, 5, " s"),
+        target("1,024 ranks: its later saves", later, 0.5, " s"),
+        target("1,024 ranks: the manifest", manifest / 1e6, 5, " MB"),
+        target("2,048 ranks / 1,024, the worst of those times", growth, 2.2),
+    ]
+
+
+def _client(port, rank, size, results):
+    store = dist.TCPStore("127.0.0.1", port, is_master=False)
+    channel = Channel(store, rank, size, Watch(120))
+    seconds = []
+    for _ in range(50):
+        began = time.perf_counter()
+        total = channel.agree("count", lambda: (rank, bytes(8000)), lambda r: sum(n for n, _ in r))
+        seconds.append(time.perf_counter() - began)
+        assert total == size * (size - 1) // 2
+    channel.close()
+    if rank == 0:
+        results.put(statistics.median(seconds))
+
+
+def channel(folder, count):
+    context, rows = multiprocessing.get_context("forkserver"), []
+    for size in (2, 4, 8, 16, 32, 64):
+        port, results = loopback.free_port(), context.Queue()
+        host = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+        clients = [
+            context.Process(target=_client, args=(port, r, size, results)) for r in range(size)
+        ]
+        for client in clients:
+            client.start()
+        rows.append([size, f"{results.get(timeout=600) * 1000:.1f}"])
+        for client in clients:
+            client.join()
+        del host
+    table("One round of the channel, 8 kB from each process", ["Clients", "Milliseconds"], rows)
+    return []

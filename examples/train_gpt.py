@@ -1,0 +1,54 @@
+"""Train a small GPT with FSDP2, and resume wherever the last run stopped, on any number of ranks.
+
+torchrun --standalone --nproc-per-node 2 examples/train_gpt.py runs/gpt
+"""
+
+import argparse
+import logging
+import os
+
+import torch
+import torch.distributed as dist
+from gpt import GPT, loss_on_a_batch, text
+from torch.distributed.fsdp import fully_shard
+
+import shardkeep
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("root", help="a directory or URL for the checkpoints")
+parser.add_argument("--steps", type=int, default=600)
+parser.add_argument("--save-every", type=int, default=100)
+args = parser.parse_args()
+logging.basicConfig(format="%(message)s")
+logging.getLogger("shardkeep").setLevel(logging.INFO)
+
+device = torch.device("cpu")
+if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+
+torch.manual_seed(0)
+model = GPT().to(device)
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.998)
+torch.manual_seed(1 + dist.get_rank())  # Each rank draws its own batches.
+data = text().to(device)
+
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": shardkeep.RNG()}
+
+with shardkeep.Checkpointer(args.root, keep_last=3) as checkpointer:
+    resumed = checkpointer.resume(state)
+    for step in range(resumed.step + 1 if resumed else 1, args.steps + 1):
+        loss = loss_on_a_batch(model, data)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        if step % args.save_every == 0:
+            checkpointer.save(step, state, metrics={"loss": loss})
+
+dist.destroy_process_group()

@@ -1,0 +1,60 @@
+import uuid
+
+import pytest
+import torch
+
+import shardkeep
+from shardkeep.shard_io import staging
+from shardkeep.shard_io.staging import Item, Pool
+
+MIB = 1 << 20
+
+
+def test_the_pool_holds_the_shard_and_is_used_again():
+    pool = Pool(None, 1)
+    buffer, _ = pool.reserve(40 * MIB, 1, local=True)
+    assert buffer.size >= 40 * MIB
+    assert buffer.address % 4096 == 0
+    assert pool.reserve(39 * MIB, 1, local=True)[0] is buffer
+
+
+@pytest.mark.parametrize("local", [True, False])
+@pytest.mark.parametrize("cap", [4096, 100_000, 3 * MIB, 128 * MIB])
+def test_the_pool_stays_within_its_cap(cap, local):
+    buffer, chunk = Pool(cap, 1).reserve(1 << 40, 1, local=local)
+    assert chunk <= buffer.size <= cap
+
+
+def test_the_ranks_of_a_host_share_half_of_its_free_memory(monkeypatch):
+    monkeypatch.setattr(staging, "free_bytes", lambda: 800 * MIB)
+    assert 90 * MIB < Pool(None, 4).reserve(1 << 40, 1, local=True)[0].size <= 100 * MIB
+
+
+def test_batching_small_tensors_leaves_the_bytes_as_they_are():
+    parts = [torch.randn(3), torch.randn(5, 7).T, b"abc", torch.ones(100_000), torch.ones(1).bool()]
+    raw = [part if isinstance(part, bytes) else part.numpy().tobytes() for part in parts]
+    items = [Item(i, [part], len(raw[i])) for i, part in enumerate(parts)]
+    batches = list(staging.batched(items, "cpu"))
+    joined = b"".join(b if isinstance(b, bytes) else b.numpy().tobytes() for b in batches)
+    assert joined == b"".join(data + bytes(-len(data) % 16) for data in raw)
+    assert len(batches[0]) == 16 + 144
+
+
+@pytest.mark.parametrize("staging_bytes", [4096, 70_000, 2 * MIB, None])
+@pytest.mark.parametrize("remote", [False, True])
+def test_what_is_stored_is_the_state_when_save_returned(tmp_path, staging_bytes, remote):
+    root = f"memory://{uuid.uuid4()}" if remote else tmp_path
+    state = {
+        "long": torch.randn(700_001 if staging_bytes != 4096 else 7001),
+        "turned": torch.randn(31, 17, 53, dtype=torch.float64).permute(2, 0, 1),
+        "odd": torch.arange(13, dtype=torch.uint8),
+        "text": "x" * 10_000,
+    }
+    expected = {key: it.clone() for key, it in state.items() if key != "text"}
+    with shardkeep.Checkpointer(root, staging_bytes=staging_bytes) as checkpointer:
+        checkpointer.save(1, state)
+        for key in expected:
+            state[key].zero_()
+    loaded = shardkeep.load(root)
+    assert loaded.pop("text") == "x" * 10_000
+    torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
