@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 def with_source(place: Place, step: int | None, use: Callable[[Readable], T]) -> T:
     """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
+    restarts = 0
     while found := catalog.candidates(place, step):
         newest = found[0]
         try:
@@ -34,6 +35,8 @@ def with_source(place: Place, step: int | None, use: Callable[[Readable], T]) ->
                 return use(ours)
         except CorruptCheckpointError as error:
             if not catalog.look(newest.place).committed:
+                restarts += 1
+                catalog.check_overtaken(place, restarts)
                 continue
             older = some(listed.place for listed in found[1:])
             hint = f" Older checkpoints, newest first: {older}." if older else ""

@@ -172,6 +172,8 @@ def test_export_takes_metadata_as_any_editor_saves_it(run, root, tmp_path, encod
         ('{"name": "Zoë"}'.encode("cp1252"), "Save it as UTF-8"),
         (b'{\n"a": 1,\n"b" 2}', "line 3"),
         (b'{"a": 1, "a": 2}', "a more than once"),
+        (b'{"a": 1,\n}', "comma"),
+        (b'// mine\n{"a": 1}', "comments"),
         (b"[1]", "one JSON object"),
         (b"", "empty"),
     ],

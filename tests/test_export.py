@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -158,6 +159,14 @@ def test_damage_is_never_exported_under_a_fresh_checksum(tmp_path, save):
     with pytest.raises(CorruptCheckpointError, match=file.name):
         exported(tmp_path / "source", tmp_path)
     assert not list(tmp_path.glob("*out.pt*"))
+
+
+def test_an_export_never_replaces_a_pipe_or_a_checkpoints_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("pipe", "commit.msgpack"):
+        with pytest.raises(UsageError, match=name):
+            shardkeep.export({}, tmp_path / name)
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_a_killed_export_leaves_the_older_file(tmp_path):

@@ -35,7 +35,9 @@ app = typer.Typer(
 
 Root = Annotated[str, typer.Argument(help="The folder or URL that a job saves to.")]
 Source = Annotated[str, typer.Argument(help="A root, one checkpoint, or another tool's.")]
-Step = Annotated[int | None, typer.Option(min=0, help="This step of a root, not the newest.")]
+Step = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="This step of a root, not the newest.")
+]
 Only = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Just this entry, such as model. May be repeated."),
@@ -69,7 +71,9 @@ def show(
     source: Source,
     step: Step = None,
     only: Only = None,
-    depth: Annotated[int | None, typer.Option(min=0, help="Levels of the tree to print.")] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Levels of the tree to print.")
+    ] = None,
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
@@ -152,7 +156,9 @@ def diff(
     second: Annotated[str | None, typer.Argument(help="By default, the first again.")] = None,
     step: Step = None,
     only: Only = None,
-    second_step: Annotated[int | None, typer.Option(min=0, help="--step for the second.")] = None,
+    second_step: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="--step for the second.")
+    ] = None,
     second_only: Annotated[
         list[str] | None,
         typer.Option(metavar="PATH", help="For the second, instead of --only; / for all of it."),

@@ -35,6 +35,21 @@ def metadata(argument: str) -> dict[str, Any]:
     return _json_object(text.lstrip("\ufeff"), argument)
 
 
+def _mistake(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not before and not after:
+        return "it is empty"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        cause = "a comma after the last item is not allowed"
+    elif after.startswith(("//", "/*", "#", "```")):
+        cause = "comments and code fences are not allowed"
+    elif after.startswith(("'", "\u2018", "\u201c")):
+        cause = 'text must be in straight double quotes (")'
+    else:
+        cause = error.msg.lower()
+    return f"at line {error.lineno}, column {error.colno}, {cause}"
+
+
 def _json_object(text: str, where: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, count in Counter(k for k, _ in pairs).items() if count > 1]:
@@ -43,9 +58,10 @@ def _json_object(text: str, where: str) -> dict[str, Any]:
 
     try:
         value = json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{where} is not valid JSON: {_mistake(error)}.") from error
     except (ValueError, RecursionError) as error:
-        reason = error if text.strip() else "it is empty"
-        raise UsageError(f"{where} is not valid JSON: {reason}.") from error
+        raise UsageError(f"{where} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise UsageError(f'{where} must hold one JSON object, such as {{"license": "MIT"}}.')
     return value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ def say(line: object = "") -> None:
 
 def complain(kind: str, message: object) -> None:
     sys.stdout.flush()
-    first, *rest = str(message).split("\n")
+    first, *rest = re.split(r"(?<=\.)\n", str(message))  # One line for each damaged file.
     for line in (f"{kind}: {first}", *(f"  {line}" for line in rest)):
         print(_encodable(escaped(line), sys.stderr), file=sys.stderr)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
@@ -52,7 +53,9 @@ def write(
     """
     if _is_folder(destination):
         destination /= INDEX
-    name = destination.name.lower()
+    name, path = destination.name.lower(), destination.path
+    if destination.is_local and os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"{destination} is not a regular file, and an export would replace it.")
     if name.endswith(INDEX_SUFFIX):
         safetensors_file.write_folder(tree, fill, destination, metadata=metadata, progress=progress)
     elif name.endswith(SUFFIX):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import json
@@ -114,6 +115,10 @@ def open_zip(foreign: Foreign, file: File) -> Any:
         with parsing(file.place):
             metadata = json.loads(archive.read(METADATA_RECORD))
         foreign.metadata = metadata if isinstance(metadata, dict) else {"metadata": metadata}
+    for name in archive.records:  # People add such records with `zipfile`, under any name.
+        if name.endswith(".json") and name != METADATA_RECORD:
+            with parsing(file.place), contextlib.suppress(json.JSONDecodeError, UnicodeError):
+                foreign.metadata.setdefault(name, json.loads(archive.read(name)))
     foreign.other_extents += [
         functools.partial(archive.extent, name)
         for name, info in archive.records.items()

@@ -193,10 +193,10 @@ def test_verify_warns_of_the_zip64_form_that_old_torch_refuses(tmp_path):
         for name in small.namelist():
             big.writestr(name, small.read(name))
         big.start_dir = file.seek(3 << 30)  # A hole, where a large tensor would be.
-        big.writestr("small/metadata.json", '{"by": "hand"}')
+        big.writestr("small/notes.json", '{"by": "hand"}')
     with opened(tmp_path / "big.pt") as foreign, pytest.warns(CheckpointWarning, match="ZIP64"):
         foreign.verify()
-    assert foreign.metadata == {"by": "hand"}
+    assert foreign.metadata == {"notes.json": {"by": "hand"}}
 
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy, save_dcp])
