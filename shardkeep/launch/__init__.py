@@ -1,0 +1,1 @@
+"""Adapters for launchers: `preemption`, `ray_train` and `lightning`. Import the one you use."""

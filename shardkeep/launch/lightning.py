@@ -1,0 +1,159 @@
+"""For Lightning: a plugin that streams one ordinary file, and a strategy that writes in shares."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shardkeep import checkpointer, reading
+from shardkeep.errors import UnsupportedStateError, some, warn
+from shardkeep.records import checked_metadata
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.formats import torch_file, trees
+from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage import Entry, Place
+
+try:
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
+    from lightning.pytorch.strategies import DDPStrategy
+except ImportError as error:
+    raise ImportError(
+        "shardkeep.launch.lightning needs Lightning: pip install 'shardkeep[lightning]'"
+    ) from error
+
+_Metadata = dict[str, Any] | Callable[[dict[str, Any]], dict[str, Any]] | None
+
+# What `torch.load` builds under `weights_only`.
+_MAPPINGS = (dict, OrderedDict, Counter)
+_LEAVES = (
+    type(None), bool, int, float, complex, str, bytes, bytearray,
+    torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype, torch.device,
+)  # fmt: skip
+
+
+class ShardkeepIO(TorchCheckpointIO):
+    """Writes the `.ckpt` that Lightning would, with no copy in memory, whole or not at all.
+
+    It also reads and removes the directories that `ShardkeepStrategy` writes.
+
+    Args:
+        metadata: JSON to store inside each file, or a function from the checkpoint to that.
+    """
+
+    def __init__(self, metadata: _Metadata = None) -> None:
+        super().__init__()
+        self._metadata = metadata if callable(metadata) else checked_metadata(metadata)
+        self._warned: set[str] = set()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        place, metadata = locate(path, storage_options), _resolved(self._metadata, checkpoint)
+        torch_file.write(checkpoint, lambda reads: None, place, metadata=metadata)
+        if new := [key for key in _pickled(checkpoint, (), set()) if key not in self._warned]:
+            self._warned.update(new)
+            warn(
+                f"{place} holds pickled objects, so loading it needs `weights_only=False`: "
+                f"{some(new)}. Store plain values, or use `save_hyperparameters(ignore=...)`."
+            )
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        on_web = str(path).startswith(("http://", "https://"))
+        if not on_web and (entry := _entry(locate(path))) and entry.is_folder:
+            return reading.load(path)
+        return super().load_checkpoint(path, *args, **kwargs)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        """Unlike fsspec's `rm`, never take the name for a pattern."""
+        place = locate(path)
+        entry = _entry(place)
+        if not (entry and entry.is_folder) or (place.is_local and os.path.islink(place.path)):
+            place.remove()
+            return
+        for attempt in catalog.attempts(place):
+            catalog.delete(place / str(attempt), committed=True)
+        for job in catalog.claims(place):
+            (place / catalog.CLAIMS / str(job)).remove()
+        for folder in (place / catalog.CLAIMS, place):
+            if not folder.list():
+                folder.remove_folder()
+
+
+class ShardkeepStrategy(DDPStrategy):
+    """DDP in which each `.ckpt` is a directory, and every rank writes a share of it.
+
+    Args:
+        metadata: JSON to store in each checkpoint, or a function from the checkpoint to that.
+        **options: For `DDPStrategy`.
+    """
+
+    def __init__(self, *, metadata: _Metadata = None, **options: Any) -> None:
+        super().__init__(checkpoint_io=ShardkeepIO(metadata), **options)
+        self._metadata = metadata
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        entry = _entry(locate(filepath, storage_options)) if self.is_global_zero else None
+        # A name may hold a metric that ranks disagree on.
+        filepath, entry = self.broadcast((filepath, entry))
+        if entry and not entry.is_folder:  # A directory cannot take a file's place atomically.
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        try:
+            checkpointer.save(
+                checkpoint if self.is_global_zero else self._replicated(checkpoint),
+                filepath,
+                step=checkpoint.get("global_step", 0),
+                metadata=_resolved(self._metadata, checkpoint),
+                storage_options=storage_options,
+                collective=torch.distributed.is_initialized(),
+            )
+        except UnsupportedStateError as error:
+            raise UnsupportedStateError(
+                f"{error} Leave a hyperparameter out with `save_hyperparameters(ignore=...)`, or "
+                "use the ShardkeepIO plugin with another strategy: it pickles as Lightning does."
+            ) from error
+
+    def _replicated(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """What DDP keeps equal on all ranks. For the rest, as in Lightning, rank 0's copy counts."""
+        assert self.lightning_module is not None
+        shared = {k: v for k, v in checkpoint.items() if k in ("state_dict", "optimizer_states")}
+        if "state_dict" in shared:
+            shared["state_dict"] = weights = copy.copy(shared["state_dict"])
+            for name, _ in self.lightning_module.named_buffers(remove_duplicate=False):
+                weights.pop(name, None)
+        return shared
+
+
+def _resolved(metadata: _Metadata, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checked_metadata(metadata(checkpoint) if callable(metadata) else metadata)
+
+
+def _entry(place: Place) -> Entry | None:
+    try:
+        return place.stat()
+    except FileNotFoundError:
+        return None
+
+
+def _pickled(value: Any, path: trees.Path, seen: set[int]) -> Iterator[str]:
+    """Name what is in the tree beyond tensors and plain values."""
+    kind = type(value)
+    if kind in _LEAVES or id(value) in seen:
+        return
+    seen.add(id(value))
+    if kind in _MAPPINGS:
+        for key, item in value.items():
+            yield from _pickled(key, path, seen)
+            yield from _pickled(item, (*path, key), seen)
+    elif kind in (list, tuple, set):
+        for index, item in enumerate(value):
+            yield from _pickled(item, (*path, index), seen)
+    else:
+        yield f"{trees.spelled(path)} (a {kind.__name__})"

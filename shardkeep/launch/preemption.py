@@ -1,0 +1,228 @@
+"""Turns a signal to one rank, or the passing of time, into a save of one step by every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import queue
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep.checkpointer import Checkpointer, _watch
+from shardkeep.coordinator.channel import join
+from shardkeep.coordinator.store_link import StoreLink
+from shardkeep.errors import CheckpointError, UsageError, log
+from shardkeep.schema import Checkpoint
+from shardkeep.threads import DEFAULT_TIMEOUT
+
+_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_POLL = 0.1
+_MOST_POLLS_A_SECOND = 2000
+"""By all ranks together: a large job looks less often, to spare the Store."""
+_LINGER = 5.0
+
+
+class Preemption:
+    """Saves and exits on a signal to any rank. Every rank makes one, and calls `check` each step.
+
+    Args:
+        checkpointer: What `check` saves with.
+        every_minutes: Also save, and go on, this long after `check` last saved, by rank 0's clock.
+        signals: The notices. Handlers that were there still run, and `close` puts them back.
+        timeout, process_group, collective: As for the Checkpointer.
+    """
+
+    # Ranks may be at different steps, or inside a collective, so their threads agree for them.
+    # A thread with news sets a key in the Store, the bell. Each thread that sees it reports how
+    # many checks its rank has passed, and holds the next check until the answer: the first check
+    # that no rank has passed. A rank that is held never holds up another's thread.
+
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        *,
+        every_minutes: float | None = None,
+        signals: Iterable[int] = _SIGNALS,
+        timeout: float = DEFAULT_TIMEOUT,
+        process_group: Any = None,
+        collective: bool = True,
+    ) -> None:
+        minutes = math.inf if every_minutes is None else every_minutes
+        if not (isinstance(minutes, int | float) and minutes > 0):
+            raise UsageError(f"`every_minutes` must be a number above 0, or None, not {minutes!r}.")
+        self._checkpointer = checkpointer
+        self._period = minutes * 60
+        self._pid = os.getpid()
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in a signal handler.
+        self._notice = 0
+        self._turn = threading.Condition()
+        self._passed = 0
+        self._held = False
+        self._listening = True
+        self._closed = False
+        self._abandoned = False
+        self._failure: Exception | None = None
+        self._due: dict[int, int] = {}
+        """The checks that save, each with the signal to exit on, or 0."""
+        self._earlier: dict[int, Any] = {}
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._put_handlers_back)
+            self._take_handlers(signals)
+            self._channel = channel = join(process_group, collective, _watch(timeout))
+            undo.callback(channel.close)
+            self._bell = channel.agree(
+                "preemption", decide=lambda _: f"shardkeep/bell/{secrets.token_hex(8)}"
+            )
+            alone = channel.size == 1
+            store = (
+                dist.HashStore() if alone else (process_group or dist.group.WORLD).get_group_store()
+            )
+            self._link = StoreLink(store, channel.watch)
+            undo.pop_all()
+        self._next_save = time.monotonic() + self._period
+        self._thread = threading.Thread(target=self._run, name="shardkeep-preemption", daemon=True)
+        self._thread.start()
+
+    def check(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        save: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> Future[Checkpoint] | None:
+        """Save if the ranks have agreed to, or if `save` is true, and return that save's future.
+
+        After a signal, wait for the commit and raise `SystemExit(128 + the signal's number)`.
+        """
+        with self._turn:
+            if self._closed:
+                raise UsageError("This Preemption is closed. Open another.")
+            while self._listening and (self._held or self._notice):
+                self._turn.wait()  # The thread's own waits have deadlines.
+            if self._failure:
+                raise self._failure
+            self._passed += 1
+            notice = self._due.pop(self._passed, None)
+            if notice is None and not save:
+                return None
+            self._next_save = math.inf
+        try:
+            future = self._checkpointer.save(step, state, metrics=metrics, metadata=metadata)
+        except CheckpointError as error:
+            if not notice:
+                raise
+            # It may have been the save before this one that failed, and this is the last chance.
+            log.error("Trying once more to save step %s before leaving: %s", step, error)
+            future = self._checkpointer.save(step, state, metrics=metrics, metadata=metadata)
+        finally:
+            self._next_save = time.monotonic() + self._period
+        if not notice:
+            return future
+        self._checkpointer.wait()
+        if self._channel.rank == 0:
+            log.warning("Leaving on signal %d. Saved %s", notice, future.result().path)
+        raise SystemExit(128 + notice)
+
+    def close(self) -> None:
+        """Stop listening, and put the earlier handlers back. Safe to call again."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        self._wake.put(None)
+        try:
+            self._thread.join(_LINGER if self._abandoned else None)
+        finally:
+            self._put_handlers_back()
+
+    def __enter__(self) -> Preemption:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._abandoned = kind is not None  # Another rank may be dead: do not wait to part.
+        self.close()
+
+    def _take_handlers(self, signals: Iterable[int]) -> None:
+        try:
+            for number in set(signals):
+                self._earlier[number] = signal.signal(number, self._handle)
+        except (OSError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"Cannot handle the signals {signals!r}: {error}. Make the Preemption on the main "
+                "thread, with signals that can be caught, or pass `signals=()`."
+            ) from error
+
+    def _put_handlers_back(self) -> None:
+        for number, handler in self._earlier.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: Any) -> None:
+        earlier = self._earlier.get(number)
+        if os.getpid() == self._pid:
+            self._notice = self._notice or int(number)
+            self._wake.put(None)
+        elif number == signal.SIGTERM and earlier == signal.SIG_DFL:
+            # A forked child has inherited this handler, and `terminate` must still end it.
+            signal.signal(number, earlier)
+            signal.raise_signal(number)
+        if callable(earlier) and earlier is not signal.default_int_handler:
+            earlier(number, frame)
+
+    def _run(self) -> None:
+        try:
+            for round_ in itertools.count():
+                bell = f"{self._bell}/{round_}"
+                if not (self._listen(bell) and self._agree(bell)):
+                    break
+        except Exception as error:
+            self._failure = error
+        finally:
+            with self._turn:
+                self._listening = False
+                self._turn.notify_all()
+            self._channel.close()
+            self._link.close()
+
+    def _listen(self, bell: str) -> bool:
+        """Wait until some rank has news. False if this one is leaving without a word."""
+        pause = max(_POLL, self._channel.size / _MOST_POLLS_A_SECOND)
+        while not self._abandoned:
+            is_time = self._channel.rank == 0 and time.monotonic() >= self._next_save
+            if self._notice or self._closed or is_time:
+                self._link.call(lambda store: store.set(bell, ""))
+            if self._link.call(lambda store: store.check([bell])):
+                return True
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=pause)
+        return False
+
+    def _agree(self, bell: str) -> bool:
+        """Choose the check that saves. False if there will be no more to choose."""
+
+        def decide(reports: list[Any]) -> tuple[int | None, int]:
+            self._link.call(lambda store: store.delete_key(bell))
+            passed, notices, closed = zip(*reports, strict=True)
+            return None if any(closed) else max(passed) + 1, max(notices)
+
+        with self._turn:
+            self._held = True
+            report = self._passed, self._notice, self._closed
+        due, notice = self._channel.agree("notice", lambda: report, decide)
+        with self._turn:
+            if due is not None:
+                self._due[due] = notice
+            self._next_save = math.inf
+            self._held = False
+            self._turn.notify_all()
+        return due is not None and not notice

@@ -1,0 +1,27 @@
+"""The launchers are optional."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import torchrun
+
+
+def test_the_package_imports_neither_ray_nor_lightning():
+    code = (
+        "import sys, shardkeep.launch.preemption; from shardkeep import *\n"
+        "print({'ray', 'lightning', 'pytorch_lightning'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], env=torchrun.environment())
+    assert printed.strip() == b"set()"
+
+
+@pytest.mark.parametrize(("adapter", "extra"), [("ray_train", "ray"), ("lightning", "lightning")])
+def test_a_missing_extra_says_how_to_install_it(monkeypatch, adapter, extra):
+    for name in [extra, *(name for name in sys.modules if name.startswith(f"{extra}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, f"shardkeep.launch.{adapter}", raising=False)
+    with pytest.raises(ImportError, match=rf"pip install 'shardkeep\[{extra}\]'"):
+        importlib.import_module(f"shardkeep.launch.{adapter}")

@@ -1,0 +1,182 @@
+"""A real TorchTrainer on one local Ray instance."""
+
+import json
+import os
+import runpy
+import signal
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardkeep
+from tests.support import needs, torchrun
+
+ray = needs.module("ray")
+needs.module("ray.train.torch")
+
+import pyarrow.fs  # noqa: E402
+
+from shardkeep.launch.ray_train import RayCheckpointer  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        # Without this file, Ray asks the clouds' metadata addresses where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        patch.setenv("HOME", home)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.2")
+        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "300")
+        try:
+            ray.init(
+                address="local",
+                num_cpus=3,
+                num_gpus=0,
+                include_dashboard=False,
+                object_store_memory=100 << 20,
+                _temp_dir=home,
+            )
+            yield
+        finally:
+            ray.shutdown()
+
+
+def fit(function, workers, path, filesystem=None, *, failures=0, **keep):
+    return ray.train.torch.TorchTrainer(
+        function,
+        scaling_config=ray.train.ScalingConfig(num_workers=workers),
+        run_config=ray.train.RunConfig(
+            name="run",
+            storage_path=str(path),
+            storage_filesystem=filesystem,
+            checkpoint_config=ray.train.CheckpointConfig(**keep),
+            failure_config=ray.train.FailureConfig(max_failures=failures),
+        ),
+    ).fit()
+
+
+def network():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def train_one(model, optimizer, step):
+    """Every rank has the same batch, so the mean of two gradients is exactly one process's."""
+    loss = model(torch.randn(4, 8, generator=torch.Generator().manual_seed(step))).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+def reference(steps):
+    model, optimizer = network()
+    return {n: train_one(model, optimizer, n).item() for n in range(1, steps + 1)}, model
+
+
+def reports(result):
+    return [metrics for _, metrics in result.best_checkpoints]
+
+
+def test_a_worker_dies_between_commit_and_report_and_the_run_goes_on(cluster, tmp_path):
+    died = tmp_path / "died"
+
+    def train(steps):
+        def function():
+            model, optimizer = network()
+            model = ray.train.torch.prepare_model(model)
+            state = {"model": model, "optimizer": optimizer}
+            with RayCheckpointer(timeout=60) as checkpointer:
+                resumed = checkpointer.resume(state)
+                for step in range(resumed.step + 1 if resumed else 1, steps + 1):
+                    metrics = {"loss": train_one(model, optimizer, step)}
+                    if step == 3 and not died.exists() and torch.distributed.get_rank() == 1:
+                        shardkeep.Checkpointer.save(checkpointer, step, state).result()
+                        died.touch()
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    checkpointer.save(step, state, metrics=metrics)
+
+        return function
+
+    losses, model = reference(7)
+    result = fit(train(5), 2, tmp_path, failures=1)
+    assert died.exists()
+    assert reports(result) == [{"step": n, "loss": losses[n]} for n in range(1, 6)]
+
+    result = fit(train(7), 1, tmp_path)
+    assert reports(result) == [{"step": n, "loss": losses[n]} for n in range(1, 8)]
+    folders = sorted(str(path) for path in (tmp_path / "run").iterdir() if path.is_dir())
+    tracked = [checkpoint.path for checkpoint, _ in result.best_checkpoints]
+    assert folders == [*tracked, str(tmp_path / "run/writers")]
+    assert [c.world_size for c in shardkeep.checkpoints(tmp_path / "run")] == [2] * 5 + [1] * 2
+    weights = shardkeep.load(result.checkpoint, only="model")
+    torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
+
+
+def test_on_s3_ray_prunes_by_score_and_the_driver_exports(cluster, bucket, tmp_path):
+    url, options = bucket
+    filesystem = pyarrow.fs.S3FileSystem(
+        access_key=options["key"],
+        secret_key=options["secret"],
+        endpoint_override=options["endpoint_url"],
+        region="us-east-1",
+    )
+
+    def function():
+        with RayCheckpointer() as checkpointer:
+            for step, score in enumerate([5, 1, 4, 2, 3], 1):
+                state = {"weights": torch.arange(1000.0) * step}
+                checkpointer.save(step, state, metrics={"score": score})
+        with RayCheckpointer() as checkpointer:  # A second one reports nothing again.
+            assert checkpointer.resume(state).step == 5
+
+    keep = {"num_to_keep": 2, "checkpoint_score_attribute": "score"}
+    path = url.removeprefix("s3://")
+    result = fit(function, 2, path, filesystem, checkpoint_score_order="min", **keep)
+    found = shardkeep.checkpoints(f"{url}/run", storage_options=options)
+    assert [c.step for c in found] == [2, 4, 5]  # The two best, and the latest.
+    assert sorted(metrics["step"] for metrics in reports(result)) == [2, 4, 5]
+    shardkeep.export(result.checkpoint, tmp_path / "last.pt")
+    assert torch.equal(torch.load(tmp_path / "last.pt")["weights"], torch.arange(1000.0) * 5)
+    best = result.get_best_checkpoint("score", "min")
+    assert torch.equal(shardkeep.load(best)["weights"], torch.arange(1000.0) * 2)
+
+
+def test_saves_stay_in_the_background_and_damage_is_not_reported(cluster, tmp_path):
+    with shardkeep.Checkpointer(tmp_path / "run") as earlier:
+        _, intact, damaged = [earlier.save(n, {"n": n}).result() for n in (1, 2, 3)]
+    next(Path(damaged.path).glob("*.shard")).unlink()
+
+    def function():
+        def reported():
+            return [report.metrics["step"] for report in ray.train.get_all_reported_checkpoints()]
+
+        with RayCheckpointer() as checkpointer:
+            seen = [checkpointer.resume({"n": 0}).step, reported()]
+            release, fsync = threading.Event(), os.fsync
+            checkpointer.save(4, {"n": 4}).result()
+            os.fsync = lambda descriptor: (release.wait(100), fsync(descriptor))
+            seen.append(checkpointer.save(5, {"n": 5}).done())
+            release.set()
+        (tmp_path / "seen").write_text(json.dumps([*seen, reported()]))
+
+    fit(function, 1, tmp_path, num_to_keep=1)
+    assert json.loads((tmp_path / "seen").read_text()) == [intact.step, [2], False, [5]]
+
+
+def test_the_example_trains_and_exports(cluster, tmp_path, capsys):
+    example = runpy.run_path(str(torchrun.REPOSITORY / "examples/train_ray.py"))
+    example["main"]([str(tmp_path), "--steps", "50", "--export", str(tmp_path / "model.pt")])
+    assert "step 50: loss" in capsys.readouterr().out
+    assert [c.step for c in shardkeep.checkpoints(tmp_path / "demo")] == [40, 50]
+    assert torch.load(tmp_path / "model.pt")["0.weight"].shape == (256, 32)
+
+
+def test_outside_a_training_function_it_says_what_to_use():
+    with pytest.raises(shardkeep.UsageError, match="inside the training function"):
+        RayCheckpointer()
