@@ -77,6 +77,12 @@ def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def is_idle_loader(value: Any) -> bool:
+    """Asking a StatefulDataLoader for its state before it is iterated would begin its epoch."""
+    loader = is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+    return loader and value._iterator is None
+
+
 def module_versions(state_dict: Any) -> dict[str, Any] | None:
     return getattr(state_dict, "_metadata", None)
 
@@ -100,6 +106,7 @@ class FlatPart(NamedTuple):
     parameter: torch.Tensor
     """What an optimizer is given: the original parameter, or else the flat one."""
     is_flat: bool
+    is_sharded: bool
 
 
 def is_fsdp1(module: Any) -> bool:
@@ -130,9 +137,12 @@ def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
         )
         original = flat._params[i] if flat._params is not None else None
         parameter = flat if original is None else original
-        yield FlatPart(
-            places, tuple(shape), first, length, shard, offset, parameter, original is None
-        )
+        kind = original is None, wrapper._handle.uses_sharded_strategy
+        yield FlatPart(places, tuple(shape), first, length, shard, offset, parameter, *kind)
+
+
+def flattens_dtensors(wrapper: Any) -> bool:
+    return bool(wrapper._handle) and any(wrapper._handle.flat_param._param_extensions)
 
 
 def reshard_fsdp1(wrapper: Any) -> None:

@@ -12,8 +12,8 @@ import torch
 from shardkeep import torch_private
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError
 from shardkeep.schema import NUMPY, PARAMETER, Key, Stored
-from shardkeep.state import containers, optimizers, pieces, values
-from shardkeep.state.live import Branch, Dense, Holder, Live, Member, Optim, Own, Plain
+from shardkeep.state import containers, optimizers, pieces, schedulers, values
+from shardkeep.state.live import Branch, Dense, Holder, Live, Member, Optim, Own, Plain, is_data
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.pieces import Piece
@@ -25,14 +25,16 @@ _MOST_PLAIN_NODES = 1024
 
 class Capture:
     def __init__(self, state: Any, world_size: int, *, bare: bool = False) -> None:
-        """With `bare`, the state may be a module or the like, outside any dict."""
+        """`bare` is for a restore: the state may be a module or the like, outside any dict."""
+        self._restoring = bare
         self.classes: containers.Classes = {}
         self._cutter = pieces.Cutter(world_size)
         self._names = optimizers.Names()
         self._path: list[Any] = []
         self._above: list[int] = []
         self._own = False
-        self._nearby: list[Any] = []
+        self._nearby = optimizers.Nearby()
+        self._schedulers: list[tuple[Holder, list[Any]]] = []
         self._optimizers: list[tuple[Optim, list[Any], bool]] = []
         parts = containers.split(state, self.classes) if isinstance(state, dict) else None
         if parts is None and not (bare and (values.is_stateful(state) or type(state) is Stages)):
@@ -44,6 +46,8 @@ class Capture:
             # Last, because a parameter's name may come from any other entry.
             for optim, self._path, self._own in self._optimizers:
                 optim.by_name = optimizers.by_name(optim, self._names, self._expand_at, self._own)
+            for holder, self._path in self._schedulers:
+                self._link(holder)
         except Refusal as refusal:
             where = "/".join(map(str, [*self._path, *reversed(refusal.keys)])) or "The state"
             raise UnsupportedStateError(
@@ -55,6 +59,8 @@ class Capture:
         if isinstance(value, torch.Tensor | Sharded):
             return self._dense(value)
         if isinstance(value, Piece):
+            if self._own:
+                raise Refusal("an FSDP1 parameter inside PerRank", "Leave out the PerRank.")
             return Dense(value, value)
         if isinstance(value, Stored):
             return Dense(value, Piece(getattr(torch, value.dtype), value.shape, (), ()))
@@ -68,13 +74,17 @@ class Capture:
         parts = value.parts if isinstance(value, Stages) else (value,)
         if isinstance(parts[0], torch.nn.Module):
             return self._modules(value, parts)
+        if isinstance(value, Stages) and not isinstance(parts[0], torch.optim.Optimizer):
+            inner = self.expand(self._ask(parts, schedulers.joined))
+            holder = Holder(value, inner, functools.partial(schedulers.load_each, parts))
+            return self._scheduler(holder, parts)
         if isinstance(value, Stages) or optimizers.is_zero(value):
             members = [optimizers.member(part) for part in parts]
             load = functools.partial(optimizers.load_members, members)
             return Holder(value, self._optimizer(None, members), load)
         if values.is_stateful(value):
             return self._object(value)
-        if isinstance(value, dict) and (member := optimizers.owner(value, self._nearby)):
+        if isinstance(value, dict) and (member := self._nearby.owner(value)):
             return self._optimizer(value, [member])
         return self._plain_or_branch(value)
 
@@ -90,12 +100,15 @@ class Capture:
         local = pieces.local_part(value) if self._own or type(value) is Sharded else value
         parameter = isinstance(local, torch.nn.Parameter)
         piece = self._cutter.piece(local if self._own else value)
+        if self._own and piece.sharded:
+            raise Refusal("a ShardedTensor inside PerRank", "Leave out the PerRank.")
         self._names.tensors.append(((*self._path,), value))
         return Dense(value, piece, PARAMETER if parameter else 0)
 
     def _plain_or_branch(self, value: Any) -> Live:
         # A dict stays a branch, so that ranks may have different keys and share the equal values.
-        if type(value) is not dict or self._own or len(value) > _MOST_PLAIN_NODES:
+        whole = type(value) is not dict or self._own or len(value) > _MOST_PLAIN_NODES
+        if whole and not self._nearby.may_be_in(value):
             try:
                 return Plain(value, values.dumps(value, self.classes, self._above))
             except NotPlain:
@@ -135,13 +148,40 @@ class Capture:
             ) from error
 
     def _object(self, value: Any) -> Holder:
-        state = self._ask(value, lambda it: it.state_dict())
-        outer, self._nearby = self._nearby, optimizers.within(value)
+        nearby, before = optimizers.Nearby(value), len(self._optimizers)
+        if torch_private.is_idle_loader(value) and (self._restoring or value.next_iter_state):
+            state = value.next_iter_state or {}
+        else:
+            with nearby.listening():
+                state = self._ask(value, lambda it: it.state_dict())
+        outer, self._nearby = self._nearby, nearby
         values.descend(value, self._above)
-        inner = self.expand(state)
+        holder = Holder(value, self.expand(state), value.load_state_dict)
         self._above.pop()
         self._nearby = outer
-        return Holder(value, inner, value.load_state_dict)
+        steps = isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
+        if steps and len(self._optimizers) == before and is_data(holder.inner):
+            return self._scheduler(holder, (value,))
+        return holder
+
+    def _scheduler(self, holder: Holder, parts: tuple[Any, ...]) -> Holder:
+        if isinstance(holder.inner, Branch) and holder.inner.tag == "dict" and not self._own:
+            holder.schedules = tuple(part.optimizer for part in parts)
+            self._schedulers.append((holder, list(self._path)))
+        return holder
+
+    def _link(self, holder: Holder) -> None:
+        """Store, with a scheduler, the path of the optimizer whose groups its lists follow."""
+        assert isinstance(holder.inner, Branch)
+        for optim, path, _ in self._optimizers:
+            if [id(one.optimizer) for one in optim.members] == list(map(id, holder.schedules)):
+                holder.inner.detail = tuple(values.to_key(key, self.classes) for key in path)
+                return
+        if isinstance(holder.value, Stages):
+            raise Refusal(
+                "a Stages of schedulers without their optimizers",
+                "Put a Stages of those in the state too, in the same order.",
+            )
 
     def _optimizer(self, value: Any, members: list[Member]) -> Optim:
         optim = Optim(value, members)

@@ -107,6 +107,8 @@ def exact(
     for field in dataclasses.fields(kind):  # Fields that were added since the save.
         if field.name not in fields and field.default_factory is not dataclasses.MISSING:
             fields[field.name] = field.default_factory()
+        elif field.default is not dataclasses.MISSING and not hasattr(instance, field.name):
+            fields.setdefault(field.name, field.default)
     try:
         for name, value in fields.items():
             put(instance, name, value)
@@ -127,12 +129,12 @@ def put(container: Any, key: Any, value: Any) -> None:
 def is_mutable(value: Any) -> bool:
     if dataclasses.is_dataclass(type(value)):
         return not type(value).__dataclass_params__.frozen
-    return isinstance(value, dict | list | deque | set | argparse.Namespace | types.SimpleNamespace)
+    return isinstance(value, (dict, list, deque, set, bytearray, *_NAMESPACES.values()))
 
 
 def become(container: Any, other: Any) -> None:
     """Give a mutable container the content of another of its type."""
-    if isinstance(container, list | deque):
+    if isinstance(container, list | deque | bytearray):
         container.clear()
         container.extend(other)
     elif isinstance(container, dict | set):
@@ -142,6 +144,10 @@ def become(container: Any, other: Any) -> None:
             torch_private.set_module_versions(container, versions)
     else:
         parts = split(other, {})
-        getattr(container, "__dict__", {}).clear()
+        declared = getattr(
+            container, "__dataclass_fields__", ()
+        )  # Some may be newer than the save.
+        for name in [name for name in getattr(container, "__dict__", ()) if name not in declared]:
+            del vars(container)[name]
         for key, value in parts.items if parts else ():
             put(container, key, value)

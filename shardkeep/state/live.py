@@ -8,7 +8,7 @@ from typing import Any, Union
 
 import torch
 
-from shardkeep.schema import Key, Shape
+from shardkeep.schema import NUMPY, Key, Shape
 from shardkeep.state.pieces import Piece
 
 
@@ -45,6 +45,8 @@ class Holder:
     inner: Live
     load: Callable[[Any], object]
     is_module: bool = False
+    schedules: tuple[Any, ...] = ()
+    """For a scheduler, its optimizer; or that of each stage."""
 
 
 @dataclass(slots=True, eq=False)
@@ -91,3 +93,13 @@ class Optim:
 
 
 Live = Union[Plain, Dense, Branch, Holder, Own, Optim]  # noqa: UP007
+
+
+def is_data(live: Live) -> bool:
+    """Whether it is mere data, that an object's saved state may replace or lack."""
+    if isinstance(live, Dense):
+        plain = type(live.value) is torch.Tensor and not live.value.requires_grad
+        return plain or bool(live.flags & NUMPY)
+    if isinstance(live, Branch):
+        return all(map(is_data, live.children.values()))
+    return isinstance(live, Plain)

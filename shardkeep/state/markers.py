@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from shardkeep import boxes
 from shardkeep.errors import UsageError, warn
@@ -86,13 +87,17 @@ class Sharded:
 
 
 class Stages:
-    """Several pipeline stages of one model on this rank, or their optimizers, saved as one.
+    """Several pipeline stages of one model on this rank, saved as one.
 
-    Each stage must name its parameters as the whole model does.
+    The parts are the stages' modules, their optimizers, or their schedulers. Each stage must name
+    its parameters as the whole model does.
     """
 
-    def __init__(self, *parts: torch.nn.Module | torch.optim.Optimizer) -> None:
-        kinds = (torch.nn.Module, torch.optim.Optimizer)
-        if not parts or not any(all(isinstance(p, kind) for p in parts) for kind in kinds):
-            raise UsageError("Stages takes one or more modules, or one or more optimizers.")
+    def __init__(self, *parts: Any) -> None:
+        schedulers = all(isinstance(getattr(p, "optimizer", None), Optimizer) for p in parts)
+        kinds = (torch.nn.Module, Optimizer)
+        if not parts or not (
+            schedulers or any(all(isinstance(p, k) for p in parts) for k in kinds)
+        ):
+            raise UsageError("Stages takes one or more modules, or optimizers, or schedulers.")
         self.parts = parts

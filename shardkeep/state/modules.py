@@ -12,6 +12,7 @@ from torch import nn
 from shardkeep import torch_private
 from shardkeep.state import pieces
 from shardkeep.state.markers import Sharded
+from shardkeep.state.values import Refusal
 from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -84,6 +85,8 @@ class ModuleState:
         """Straight from the flat shards: FSDP1's own state dicts gather each unit and copy it."""
         parts: dict[int, dict[str, FlatPart]] = {}
         for wrapper in self._fsdp1:
+            if torch_private.flattens_dtensors(wrapper):
+                raise Refusal("an FSDP1 model with tensor parallelism", "Use `fully_shard`.")
             for part in torch_private.flat_parts(wrapper):
                 for owner, name in part.places:
                     parts.setdefault(id(owner), {})[name] = part

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
@@ -52,7 +53,7 @@ def load_members(members: list[Member], loaded: Any) -> None:
                 outer.update({k: v for k, v in inner.items() if k not in ("params", "param_names")})
 
 
-def within(value: Any) -> list[Any]:
+def _within(value: Any) -> list[Any]:
     """The optimizers that an object is or wraps, innermost first."""
     found: dict[int, Any] = {}
 
@@ -84,20 +85,52 @@ def _is_numbered_state_of(numbered: Any, optimizer: Any) -> bool:
         return False
 
 
-def owner(numbered: dict[Any, Any], nearby: list[Any]) -> Member | None:
-    """If this dict is the stock state of one of those optimizers, take that one from the list."""
-    if not nearby or "param_groups" not in numbered:
-        return None
-    fitting = [it for it in nearby if _is_numbered_state_of(numbered, it)]
-    if not fitting:
-        return None
-    entries = {id(entry) for entry in numbered["state"].values()}
-    sure = [
-        it for it in fitting if any(id(e) in entries for e in getattr(it, "state", {}).values())
-    ]
-    chosen = (sure or fitting)[0]
-    nearby[:] = [it for it in nearby if it is not chosen]
-    return Member(chosen, chosen, numbered)
+class Nearby:
+    """Recognizes, in an object's state, the state dicts of the optimizers that it is or wraps."""
+
+    def __init__(self, value: Any = None) -> None:
+        self._left = _within(value)
+        self._heard: list[tuple[Any, Any]] = []
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Two optimizers with no state yet may look alike, so note which of them gave what."""
+
+        def hear(optimizer: Any, numbered: dict[str, Any]) -> None:
+            self._heard.append((numbered.get("param_groups"), optimizer))
+
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._left if len(self._left) > 1 else ():
+                with contextlib.suppress(AttributeError):  # A wrapper may never call `__init__`.
+                    stack.enter_context(optimizer.register_state_dict_post_hook(hear))
+            yield
+
+    def may_be_in(self, value: Any, depth: int = 4) -> bool:
+        if not (self._left and depth and isinstance(value, dict | list | tuple)):
+            return False
+        if isinstance(value, dict) and "param_groups" in value:
+            return True
+        inside = value.values() if isinstance(value, dict) else value
+        return any(self.may_be_in(item, depth - 1) for item in itertools.islice(inside, 64))
+
+    def owner(self, numbered: dict[Any, Any]) -> Member | None:
+        """The optimizer whose stock state dict this is. Each is given out once."""
+        if "param_groups" not in numbered:
+            return None
+        fitting = [it for it in self._left if _is_numbered_state_of(numbered, it)]
+        if not fitting:
+            return None
+        heard = [it for groups, it in self._heard if groups is numbered["param_groups"]]
+        entries = {id(entry) for entry in numbered["state"].values()}
+        chosen = max(
+            fitting,
+            key=lambda it: (
+                any(it is other for other in heard),
+                any(id(entry) in entries for entry in getattr(it, "state", {}).values()),
+            ),
+        )
+        self._left = [it for it in self._left if it is not chosen]
+        return Member(chosen, chosen, numbered)
 
 
 def _memory(tensor: Any) -> Hashable:
@@ -150,6 +183,8 @@ def _cut_like(piece: Sharded, tensor: torch.Tensor) -> Piece:
 
 
 def _flat_slot(part: FlatPart, order: int) -> Slot:
+    if not (part.is_flat or part.is_sharded):  # Then FSDP1 leaves it in its own shape.
+        return Slot([], order, part.shape)
     start, size = (part.offset, len(part.shard)) if part.is_flat else (0, part.length)
 
     def cut(tensor: torch.Tensor) -> Piece:
@@ -191,7 +226,7 @@ def by_name(
     groups: dict[Key, Live] = {}
     rest: dict[Key, Live] = {}
     position = itertools.count()
-    for stage, one in enumerate(optim.members):
+    for one in optim.members:
         number_of, entries = numbers(one), one.numbered["state"]
         for g, live in enumerate(one.optimizer.param_groups):
             pairs = [(p, slot) for p in live["params"] for slot in names.slots(p)]
@@ -209,15 +244,17 @@ def by_name(
             if len(given := settings.pop("param_names", ())) == len(listed) and given:
                 settings["param_names"] = [without_wrappers(name) for name in given]
             # Ranks share a group's node exactly when they have the same parameters in it.
-            key = f"{g}-{xxhash.xxh3_64_hexdigest(pack((stage, listed)))}"
+            key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(pack(listed))}"
             children = {k: expand(["param_groups", g, k], v) for k, v in settings.items()}
             members = Plain(None, pack(pack(listed)))
             groups[key] = Branch(None, "dict", (), {**children, "params": members})
         known = set(number_of.values())
+        others = {k: v for k, v in one.numbered.items() if k not in ("state", "param_groups")}
         if loose := {key: entry for key, entry in entries.items() if key not in known}:
-            rest["other_state"] = expand(["state"], loose)
-        others = (item for item in one.numbered.items() if item[0] not in ("state", "param_groups"))
-        rest.update({key: expand([key], value) for key, value in others})
+            others["other_state"] = loose
+        if others and len(optim.members) > 1:
+            raise Refusal("a Stages of optimizers with state of their own", "Pass a list instead.")
+        rest.update({key: expand([key], value) for key, value in others.items()})
     parts = {
         "state": Branch(None, "dict", (), state),
         "param_groups": Branch(None, "dict", (), groups),

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from shardkeep.errors import some
 from shardkeep.schema import CONTAINER, NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key, join_path
-from shardkeep.state import containers, pieces, saved_optimizers, values
+from shardkeep.state import containers, pieces, saved_optimizers, schedulers, values
+from shardkeep.state.aliases import Aliases
 from shardkeep.state.capture import Capture
-from shardkeep.state.live import Branch, Dense, Holder, Live, Optim, Own, Plain
+from shardkeep.state.live import Branch, Dense, Holder, Live, Optim, Own, Plain, is_data
 from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.pieces import Piece
-from shardkeep.state.restore_optimizers import OptimizerRestore
+from shardkeep.state.refill import Refiller
+from shardkeep.state.restore_optimizers import OptimizerRestore, settings_of_another_kind
 from shardkeep.state.saved import SavedTree, Source
 from shardkeep.state.targets import Findings, Targets, is_fillable
 from shardkeep.state.values import Decoder
@@ -39,19 +41,21 @@ class Restore:
         same_size = world_size == source.manifest.world_size
         self.tree = SavedTree(source, rank if same_size else None)
         self.findings = Findings()
-        self.targets = Targets(self.tree, self.findings)
+        self._aliases = Aliases(capture.root)
+        self.targets = Targets(self.tree, self.findings, self._aliases)
         self.decoder = Decoder(ChainMap({}, capture.classes))
         self._cutter = pieces.Cutter(world_size)
         self._world_size = world_size
-        self._pinned_memory = set(_memory(capture.root, pinned=True))
-        self._root = capture.root
         self._in_module = False
-        self._refilled: set[int] = set()
+        self._refilling = False
+        self._optimizers: dict[tuple[int, ...], OptimizerRestore] = {}
+        self._schedulers: list[tuple[Holder, int]] = []
         self._absent: list[tuple[str, Live]] = []
         self._left: list[str] = []
         self._gathered: list[str] = []
         self._lacking: dict[str, str] = {}
         self._changes: list[Callable[[], object]] = []
+        self._refiller = Refiller(self._changes)
         self.after_loading: list[Callable[[], object]] = []
 
         root, tops = capture.root, self.tree.children(0)
@@ -63,6 +67,7 @@ class Restore:
         else:
             self.tree.fetch([0])
             self._pinned(root, 0)
+        self._plan_schedulers()
         # A name that is absent is no loss if it is tied to one that is filled.
         self.findings.missing += [
             path
@@ -80,10 +85,10 @@ class Restore:
 
     def overwritten(self) -> set[Hashable]:
         """The memory, of all that the caller's state had, which `read` will fill."""
-        return self.targets.memory & set(_memory(self._root, pinned=False))
+        return self.targets.memory & self._aliases.pieces.keys()
 
     def read(self) -> None:
-        self.tree.source.fill(self.targets.reads)
+        self.targets.read()
 
     def apply(self) -> None:
         for change in (*self._changes, *self.after_loading):
@@ -124,7 +129,10 @@ class Restore:
             if node.kind != CONTAINER:
                 return self._mismatch(live, index, "holds tensors")
             return self._pinned_branch(live, index, self.tree.children(index))
-        return self._refill(live.value, self.loose(live, index))
+        self._refilling = True
+        new = self.loose(live, index)
+        self._refilling = False
+        return self._refiller.refill(live.value, new)
 
     def _own(self, live: Own, index: int, visit: Callable[[Live, int], Any]) -> Any:
         new = visit(live.inner, index)
@@ -185,6 +193,9 @@ class Restore:
 
     def _holder(self, live: Holder, index: int) -> Any:
         before = len(self.findings.mismatched)
+        if live.schedules and self.tree.nodes[index].kind == CONTAINER:
+            self._schedulers.append((live, index))
+            return live.value
         if not live.is_module:
             state = self.loose(live.inner, index)
             if len(self.findings.mismatched) > before and state is live.inner.value:
@@ -207,6 +218,26 @@ class Restore:
         queue = self.after_loading if isinstance(live.value, RNG) else self._changes
         queue.append(functools.partial(live.load, state))
         return live.value
+
+    def _plan_schedulers(self) -> None:
+        """Last, when it is known which saved group each live one continues."""
+        unscheduled = dict(self._optimizers)
+        for live, index in self._schedulers:
+            key, state = tuple(map(id, live.schedules)), None
+            unscheduled.pop(key, None)
+            if optimizer := self._optimizers.get(key):
+                groups = optimizer.saved.groups, optimizer.continued
+                state = schedulers.regrouped(
+                    self.tree, index, self.decoder, *groups, live.inner.value
+                )
+            if state is None:
+                state = self.loose(live.inner, index)
+            self._changes.append(functools.partial(live.load, state))
+        for optimizer in unscheduled.values():
+            groups = optimizer.saved.groups, optimizer.continued
+            had_one = any("initial_lr" in group.options for group in groups[0])
+            if had_one and optimizer.is_scheduled and not schedulers.in_saved_order(*groups):
+                self.tree.misplaced[f"the scheduler of {optimizer.path}"] = None
 
     def loose(self, live: Live | None, index: int) -> Any:
         """The saved value. Its tensors are there, but hold nothing until `read`."""
@@ -258,7 +289,7 @@ class Restore:
                 self.findings.passed_over.update(everything[k] for k in partial - keys.keys())
         items = [(key, self.loose(live.children.get(key), i)) for key, i in keys.items()]
         for key, child in live.children.items():
-            if key not in keys and not _is_loose(child):
+            if key not in keys and not is_data(child):
                 self._absent.append((join_path([tree.path(index), key]), child))
                 items.append((key, child.value))
         built = tree.assemble(index, items, self.decoder)
@@ -267,17 +298,18 @@ class Restore:
 
     def _loose_tensor(self, live: Dense | None, index: int) -> Any:
         node = self.tree.nodes[index]
-        if live and not _is_loose(live):
+        if live and not is_data(live):
             return self._in_place(live, index)
         views = live.piece.views if live else ()
-        if live and views and views[0].nbytes >= _LEAST_REUSED_BYTES:
+        if live and views and (self._refilling or views[0].nbytes >= _LEAST_REUSED_BYTES):
             piece = live.piece
             fits = (pieces.DTYPE_NAMES[piece.dtype], piece.shape) == (node.type, node.detail)
             fits &= live.flags & NUMPY == node.flags & NUMPY and not views[0].requires_grad
             # An array that torch could not view was copied, and filling the copy is of no use.
             fits &= not live.flags & NUMPY or live.value.ctypes.data == views[0].data_ptr()
-            alone = self.targets.is_free(piece) and piece.memory() not in self._pinned_memory
-            if fits and alone and node.tie < 0 and is_fillable(piece):
+            if fits and self.targets.will_hold(piece, index):
+                return live.value
+            if fits and (node.tie < 0 or self._refilling) and self.targets.is_spare(piece):
                 self.targets.reuse(piece, index)
                 return live.value
         if node.flags & SHARDED and self._world_size > 1:
@@ -295,34 +327,16 @@ class Restore:
             saved = saved_optimizers.read(self.tree, index, self.decoder)
         if saved is None:
             return self._mismatch(live, index, "is an optimizer")
+        if foreign := settings_of_another_kind(live, saved):
+            self.findings.mismatched[self.tree.path(index)] = foreign
+            return live.value
         restore = OptimizerRestore(self, live, index, saved)
+        self._optimizers[tuple(id(member.optimizer) for member in live.members)] = restore
         numbered = [restore.numbered(member) for member in live.members]
         return numbered if live.value is None else numbered[0]
 
-    def _refill(self, old: Any, new: Any) -> Any:
-        """Keep a mutable value's identity, so that the caller's own reference sees the restore."""
-        if type(old) is not type(new) or old is new or id(old) in self._refilled:
-            return new
-        if type(old) in values.RESEEDERS:
-            change = functools.partial(values.RESEEDERS[type(old)], old, new)
-        elif containers.is_mutable(old) and getattr(old, "maxlen", 0) == getattr(new, "maxlen", 0):
-            before, after = (containers.split(it, {}) for it in (old, new))
-            if before and after:
-                if before.detail != after.detail and before.tag == "defaultdict":
-                    return new
-                olds = dict(before.items)
-                for key, item in list(after.items):
-                    if key in olds:
-                        containers.put(new, key, self._refill(olds[key], item))
-            change = functools.partial(containers.become, old, new)
-        else:
-            return new
-        self._refilled.add(id(old))
-        self._changes.append(change)
-        return old
-
     def warnings(self) -> list[str]:
-        found = self.tree.borrowed_warning() + self.targets.warnings()
+        found = self.tree.warnings() + self.targets.warnings()
         if self._left:
             found.append(
                 f"Not restored, and left as it was: {some(self._left)}. It is each rank's own, "
@@ -348,16 +362,6 @@ def _is_plain(live: Live) -> bool:
     return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
 
 
-def _is_loose(live: Live) -> bool:
-    """Whether it is mere data, that an object's saved state may replace or lack."""
-    if isinstance(live, Dense):
-        plain = type(live.value) is torch.Tensor and not live.value.requires_grad
-        return plain or bool(live.flags & NUMPY)
-    if isinstance(live, Branch):
-        return all(map(_is_loose, live.children.values()))
-    return isinstance(live, Plain)
-
-
 def _is_partial(tree: SavedTree, index: int) -> bool:
     holders = sum(tree.nodes[variant].holders for variant in tree.variants(index))
     return holders != tree.nodes[tree.nodes[index].parent].holders
@@ -366,16 +370,3 @@ def _is_partial(tree: SavedTree, index: int) -> bool:
 def _matters(live: Live) -> bool:
     """A rank with no element of a tensor leaves it to the others to miss it."""
     return not (isinstance(live, Dense) and live.piece.sharded and not live.piece.views)
-
-
-def _memory(live: Live | None, *, pinned: bool) -> Iterator[Hashable]:
-    if isinstance(live, Dense):
-        if not (pinned and live.flags & NUMPY):
-            yield live.piece.memory()
-    elif isinstance(live, Branch):
-        for child in live.children.values():
-            yield from _memory(child, pinned=pinned)
-    elif isinstance(live, Optim):
-        yield from _memory(None if pinned else live.by_name, pinned=pinned)
-    elif isinstance(live, Own) or (isinstance(live, Holder) and (live.is_module or not pinned)):
-        yield from _memory(live.inner, pinned=pinned)

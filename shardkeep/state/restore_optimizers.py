@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from shardkeep import torch_private
+from shardkeep.errors import some
 from shardkeep.schema import CONTAINER, SHARDED, TENSOR, Key
 from shardkeep.state import optimizers, pieces, saved_optimizers
 from shardkeep.state.live import Member, Optim, Slot
@@ -22,65 +24,99 @@ if TYPE_CHECKING:
 
 Match = tuple[Group, Parameter]
 
+_SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
+_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+
+
+def settings_of_another_kind(optim: Optim, saved: SavedOptimizer) -> tuple[str, str] | None:
+    """A release may add a setting or drop one. If each side has some of its own, it is no match."""
+    one = optim.members[0]
+    here = set(getattr(one.stepper, "defaults", ())) - _SWITCHES
+    there = {key for group in saved.groups for key in group.options}
+    only_here = here - there
+    only_there = there - set(optimizers.options(one, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
+    if not (only_here and only_there):
+        return None
+    return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
+
 
 class OptimizerRestore:
     def __init__(self, restore: Restore, optim: Optim, index: int, saved: SavedOptimizer) -> None:
         self._restore = restore
         self._tree = restore.tree
         self._findings = restore.findings
-        self._saved = saved
-        self._path = self._tree.path(index)
+        self.saved = saved
+        self.path = self._tree.path(index)
         self._is_own = restore.is_own(index)
         self._matches = self._match(optim)
+        self.continued: list[Group | None] = []
+        """For each live group, the saved one whose settings it gets."""
+        self.is_scheduled = any("initial_lr" in g for g in optim.members[0].optimizer.param_groups)
         self._findings.passed_over.update(saved.state.values())
 
     def _match(self, optim: Optim) -> dict[Slot, Match]:
         """By name; and by position where one side has no names, if both have as many."""
-        groups = sorted(self._saved.groups, key=lambda group: not self._is_mine(group))
-        mine = [group for group in groups if self._is_mine(group)] or groups
-        flat = [(g, p) for g in saved_optimizers.merged(mine) for p in g.parameters]
-        named: dict[str, Match] = {}
-        for group, parameter in ((g, p) for g in groups for p in g.parameters):
-            name = parameter.key if isinstance(parameter.key, str) else parameter.label
-            if name is not None:
-                key = name if self._saved.is_ours else without_wrappers(name)
-                named.setdefault(key, (group, parameter))
+        mine = [group for group in self.saved.groups if self._tree.is_among(group.holders)]
+        ordered = saved_optimizers.merged(mine or self.saved.groups)
+        flat = [(g, p) for g in ordered for p in g.parameters]
+        sizes = [len(pairs) for one in optim.members for pairs in one.groups]
+        alike = sizes == [len(group.parameters) for group in ordered]
         live = [slot for *_, slot in optimizers.positions(optim)]
-        matches = {}
-        for slot in live:
-            short = (without_wrappers(name.rpartition("/")[2]) for name in slot.names)
-            known = [name for name in (*slot.names, *short) if name in named]
-            if known:
-                matches[slot] = named[known[0]]
+        matches = self._by_name(live, [*mine, *self.saved.groups])
         used = {parameter.key for _, parameter in matches.values()}
         for position, slot in enumerate(live):
-            if slot not in matches and len(flat) == len(live):
+            if slot not in matches and alike:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not slot.names):
                     matches[slot] = flat[position]
-            name = f"{self._path}/state/{slot.names[0] if slot.names else position}"
+            name = f"{self.path}/state/{slot.names[0] if slot.names else position}"
             if slot not in matches:
                 self._findings.missing.append(name)
             elif (shape := self._saved_shape(matches[slot][1], slot)) != slot.shape:
                 self._findings.mismatched[name] = (f"has shape {shape}", f"{slot.shape}")
                 self._take(matches.pop(slot)[1])
+        if isinstance(optim.members[0].stepper, torch.optim.LBFGS):
+            if [parameter.key for _, parameter in flat] != [
+                matches[slot][1].key if slot in matches else None for slot in live
+            ]:
+                what = ("has one history over its parameters in their order", "another order")
+                self._findings.mismatched[self.path] = what
+                return {}
         return matches
 
-    def _is_mine(self, group: Group) -> bool:
-        return self._tree.rank is not None and bool(group.holders >> self._tree.rank & 1)
+    def _by_name(self, live: list[Slot], groups: list[Group]) -> dict[Slot, Match]:
+        """Another tool's names lack the path to the model, and so may fit several parameters."""
+        named: dict[str, dict[Key, Match]] = defaultdict(dict)
+        for group, parameter in ((g, p) for g in groups for p in g.parameters):
+            name = parameter.key if isinstance(parameter.key, str) else parameter.label
+            if name is not None:
+                name = name if self.saved.is_ours else without_wrappers(name)
+                named[name].setdefault(parameter.key, (group, parameter))
+        matches = {}
+        for slot in live:
+            short = (without_wrappers(name.rpartition("/")[2]) for name in slot.names)
+            found = next((named[n] for n in itertools.chain(slot.names, short) if n in named), {})
+            if len(found) == 1:
+                (matches[slot],) = found.values()
+        takers = Counter(parameter.key for _, parameter in matches.values())
+        return {
+            slot: match
+            for slot, match in matches.items()
+            if takers[match[1].key] == 1 or match[1].key in slot.names
+        }
 
     def _saved_shape(self, parameter: Parameter, slot: Slot) -> tuple[int, ...]:
         if parameter.shape is not None:
             return parameter.shape
-        entry = self._tree.children(self._saved.state.get(parameter.key, -2))
+        entry = self._tree.children(self.saved.state.get(parameter.key, -2))
         shaped = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
         nodes = (self._tree.nodes[entry[key]] for key in shaped if key in entry)
         return next((node.detail for node in nodes if node.kind == TENSOR), slot.shape)
 
     def _take(self, parameter: Parameter) -> int | None:
-        index = self._saved.state.get(parameter.key)
+        index = self.saved.state.get(parameter.key)
         if index is not None:
-            self._findings.taken.add(index)
+            self._findings.taken.update(self._tree.variants(index))
         return index
 
     def numbered(self, one: Member) -> dict[str, Any]:
@@ -93,33 +129,37 @@ class OptimizerRestore:
             if id(parameter) in number_of:
                 slots[parameter].append(slot)
         for parameter, own in slots.items():
+            entry = state.pop(number_of[id(parameter)], None)
             if all(slot in self._matches for slot in own):
-                entry = self._entry(parameter, own, state.pop(number_of[id(parameter)], None))
-                if isinstance(entry, dict):
-                    exact[parameter] = entry
-                    entry = _without_casts(entry, parameter, one.stepper)
-                if entry is not None:
-                    state[number_of[id(parameter)]] = entry
-        rest = {key: self._restore.loose(None, i) for key, i in self._saved.rest.items()}
+                entry = self._entry(parameter, own, entry)
+            if isinstance(entry, dict):
+                exact[parameter] = entry
+                entry = _without_casts(entry, parameter, one.stepper)
+            if entry is not None:
+                state[number_of[id(parameter)]] = entry
+        rest: dict[Any, Any] = {
+            key: self._restore.loose(None, i) for key, i in self.saved.rest.items()
+        }
         state.update(rest.pop("other_state", {}))
         self._restore.after_loading.append(lambda: _put_back(one.stepper, exact))
         groups = [self._group(one, g) for g in range(len(one.groups))]
-        return {**one.numbered, **rest, "state": state, "param_groups": groups}  # type: ignore[dict-item]
+        return {**one.numbered, **rest, "state": state, "param_groups": groups}
 
     def _group(self, one: Member, g: int) -> dict[str, Any]:
         live = optimizers.options(one, g)
         sources = [self._matches[slot][0] for _, slot in one.groups[g] if slot in self._matches]
         if not one.groups[g]:
-            sources = [s for s in self._saved.groups if s.position == g and not s.parameters][:1]
+            sources = [s for s in self.saved.groups if s.position == g and not s.parameters][:1]
         distinct = list({id(source): source for source in sources}.values())
         options = dict(distinct[0].options) if distinct else {}
         for other in distinct[1:]:
             if not saved_optimizers.same_options(distinct[0].options, other.options):
-                self._findings.mismatched[f"{self._path}/param_groups/{g}"] = (
+                self._findings.mismatched[f"{self.path}/param_groups/{g}"] = (
                     "spans groups with different settings",
                     "is one group",
                 )
                 options = {}
+        self.continued.append(distinct[0] if options else None)
         for key, value in options.items():
             if isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
                 options[key] = value.to(live[key].device)
@@ -172,7 +212,7 @@ class OptimizerRestore:
         local = tuple(pieces.local_part(parameter).shape) if not slot.cut else shape
         if node.detail == (local if self._is_own else slot.shape):
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
-            if reusable and targets.is_free(self._restore.piece(old, index)):
+            if reusable and targets.is_spare(self._restore.piece(old, index)):
                 tensor = old
             elif slot.cut:
                 tensor = torch.zeros(shape, dtype=dtype, device=parameter.device)
@@ -182,6 +222,9 @@ class OptimizerRestore:
                 cut = None if self._is_own else part.cut
                 targets.fill(cut(tensor) if cut else self._restore.piece(tensor, index), source)
             return tensor
+        if len(sources) > 1:
+            what = (f"has shape {node.detail}", "belongs to a flat parameter")
+            self._findings.mismatched[self._tree.path(index)] = what
         tensor = torch.empty(node.detail, dtype=dtype, device=parameter.device)
         targets.fill(pieces.whole(tensor), index)
         if isinstance(parameter, DTensor):

@@ -26,7 +26,7 @@ from shardkeep.schema import (
     path_of,
     ranks_in,
 )
-from shardkeep.state import containers, saved_optimizers, values
+from shardkeep.state import containers, saved_optimizers, schedulers, values
 from shardkeep.state.values import Decoder
 
 
@@ -49,6 +49,8 @@ class SavedTree:
         self.rank = rank
         self.borrowed: dict[int, None] = {}
         """Places where the ranks differed, and the lowest one's copy had to do."""
+        self.misplaced: dict[str, None] = {}
+        """Schedulers' lists that could not follow their optimizer's groups into another order."""
         self._below: dict[int, dict[Key, list[int]]] = defaultdict(dict)
         self._encoded: dict[tuple[int, int], bytes] = {}
         for index, node in enumerate(self.nodes):
@@ -59,7 +61,10 @@ class SavedTree:
 
     def holds(self, index: int) -> bool:
         """Whether the reader is one of the ranks that saved this node."""
-        return self.rank is not None and bool(self.nodes[index].holders >> self.rank & 1)
+        return self.is_among(self.nodes[index].holders)
+
+    def is_among(self, holders: int) -> bool:
+        return self.rank is not None and bool(holders >> self.rank & 1)
 
     def variants(self, index: int) -> list[int]:
         return self._below[self.nodes[index].parent][self.nodes[index].key]
@@ -80,6 +85,8 @@ class SavedTree:
         node, children = self.nodes[index], self.children(index)
         if self.holds(index):
             return {key: child for key, child in children.items() if self.holds(child)}
+        if len(self.variants(index)) > 1:
+            self.borrowed[index] = None
         if node.type not in containers.SEQUENCES:
             return children
         lowest = node.holders & -node.holders
@@ -159,13 +166,28 @@ class SavedTree:
         self.source.fill([Read(self.handle(index), boxes.whole(node.detail), tensor)])
         return tensor.numpy() if node.flags & NUMPY and decoder.classes is not None else tensor
 
-    def borrowed_warning(self) -> list[str]:
-        if not self.borrowed:
-            return []
-        return [
-            f"The {self.world_size} ranks that saved differed in "
-            f"{some(map(self.path, self.borrowed))}; the lowest rank's copy is used."
-        ]
+    def read_as(self, rank: int, index: int, decoder: Decoder) -> Any:
+        """That rank's copy of a small subtree."""
+        reader, self.rank = self.rank, rank
+        try:
+            return self.read_now(index, decoder)
+        finally:
+            self.rank = reader
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self.borrowed:
+            found.append(
+                f"The {self.world_size} ranks that saved differed in "
+                f"{some(map(self.path, self.borrowed))}; the lowest rank's copy is used."
+            )
+        if self.misplaced:
+            found.append(
+                "The optimizer's groups are not in the number and order that were saved, and "
+                f"{some(self.misplaced)} may list values by position. Check the learning rates, "
+                "or build the groups as they were."
+            )
+        return found
 
 
 def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[str]]:
@@ -184,7 +206,19 @@ def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[st
             return by_rank(index)
         if tree.nodes[index].kind == TENSOR:
             return stored(tree.handle(index))
-        return tree.build(index, decoder, visit)
+        return scheduler(index) or tree.build(index, decoder, visit)
+
+    def scheduler(index: int) -> Any:
+        """Its lists must fit the groups that are exported, which may join those of stages."""
+        node, at = tree.nodes[index], 0
+        if node.type != "dict" or not node.detail or tree.rank is not None:
+            return None
+        for key in node.detail:
+            at = tree.children(at).get(key, -2) if isinstance(key, Key) else -2
+        if at < 0 or tree.nodes[at].flags & PER_RANK:
+            return None
+        groups = saved.groups if (saved := saved_optimizers.read(tree, at, decoder)) else []
+        return schedulers.regrouped(tree, index, decoder, groups, saved_optimizers.merged(groups))
 
     def by_rank(index: int) -> list[Any]:
         copies = []
@@ -197,7 +231,7 @@ def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[st
     tops = {key: top for key, top in tree.children(0).items() if only is None or key in only}
     tree.fetch(tops.values(), all_ranks=True)
     result = tree.assemble(0, [(key, visit(top)) for key, top in tops.items()], decoder)
-    warnings = tree.borrowed_warning()
+    warnings = tree.warnings()
     if decoder.lacking:
         warnings.append("An int too large for `weights_only` is given as a hexadecimal str.")
     return result, warnings

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
 
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.records import unpack
@@ -28,11 +26,14 @@ class Parameter(NamedTuple):
     """Its entry in the group's `param_names`, if there are any."""
 
 
-@dataclass
+@dataclasses.dataclass
 class Group:
     parameters: list[Parameter]
     options: dict[str, Any]
     position: int
+    """Among the groups of its optimizer."""
+    number: int
+    """Among the groups of all the stages on its ranks."""
     holders: int
 
 
@@ -45,11 +46,12 @@ class SavedOptimizer(NamedTuple):
 
 
 def same_options(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    def plain(options: dict[str, Any]) -> dict[str, str]:
-        return {
-            key: repr(value.tolist() if isinstance(value, torch.Tensor) else value)
-            for key, value in options.items()
-        }
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return repr(value.tolist() if hasattr(value, "tolist") else value)
 
     return a is b or plain(a) == plain(b)
 
@@ -62,12 +64,12 @@ def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None
         state, listed = rest.pop("state", None), rest.pop("param_groups")
         if is_ours:
             groups = [
-                _group(tree.read_now(child, decoder), int(str(key).split("-")[0]), tree, child)
+                _group(tree.read_now(child, decoder), str(key).split("-")[:2], tree, child)
                 for key, child in tree.children(listed).items()
             ]
         else:
             groups = [
-                _group(g, i, tree, index) for i, g in enumerate(tree.read_now(listed, decoder))
+                _group(g, (i, i), tree, index) for i, g in enumerate(tree.read_now(listed, decoder))
             ]
         if state is not None and tree.nodes[state].kind != CONTAINER and tree.value(state, decoder):
             return None
@@ -80,7 +82,7 @@ def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None
     return SavedOptimizer(groups, {} if state is None else tree.children(state), rest, is_ours)
 
 
-def _group(options: dict[str, Any], position: int, tree: SavedTree, index: int) -> Group:
+def _group(options: dict[str, Any], place: Any, tree: SavedTree, index: int) -> Group:
     listed = options.pop("params")
     if isinstance(listed, bytes):
         parameters = [Parameter(key, tuple(shape), dtype) for key, shape, dtype in unpack(listed)]
@@ -90,7 +92,8 @@ def _group(options: dict[str, Any], position: int, tree: SavedTree, index: int) 
         raise TypeError("a parameter's name is neither a str nor an int")
     if labels := options.pop("param_names", None):
         parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
-    return Group(parameters, options, position, tree.nodes[index].holders)
+    position, number = map(int, place)
+    return Group(parameters, options, position, number, tree.nodes[index].holders)
 
 
 def merged(groups: Iterable[Group]) -> list[Group]:
@@ -101,7 +104,7 @@ def merged(groups: Iterable[Group]) -> list[Group]:
             (first, parts)
             for first, parts in joined
             if same_options(first.options, group.options)
-            and all(p.position == group.position or not p.holders & group.holders for p in parts)
+            and not any(_of_one_optimizer(part, group) for part in parts)
         ]
         if fitting:
             min(fitting, key=lambda it: it[0].position != group.position)[1].append(group)
@@ -113,8 +116,12 @@ def merged(groups: Iterable[Group]) -> list[Group]:
         seen.update(parameter.key for parameter in ordered)
         if len(parts) > 1:  # The order is an inference, so the names go with it.
             ordered = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in ordered]
-        result.append(Group(ordered, first.options, first.position, first.holders))
+        result.append(dataclasses.replace(first, parameters=ordered))
     return result
+
+
+def _of_one_optimizer(a: Group, b: Group) -> bool:
+    return bool(a.holders & b.holders) and a.number - a.position == b.number - b.position
 
 
 def _in_model_order(lists: list[list[Parameter]]) -> list[Parameter]:
@@ -153,7 +160,7 @@ def numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int
     state: dict[Any, Any] = {}
     groups = []
     count = 0
-    mine = [group for group in saved.groups if tree.holds(index) and group.holders >> tree.rank & 1]  # type: ignore[operator]
+    mine = [group for group in saved.groups if tree.is_among(group.holders)]
     for group in merged(mine or saved.groups):
         numbers = range(count, count + len(group.parameters))
         count = numbers.stop

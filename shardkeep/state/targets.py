@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
 from shardkeep import boxes
-from shardkeep.errors import some
+from shardkeep.errors import StateMismatchError, some
 from shardkeep.schema import DIFFERS, ON_DEVICE, PARAMETER, Box, Read
+from shardkeep.state.aliases import Aliases
 from shardkeep.state.pieces import Piece
 from shardkeep.state.saved import SavedTree
 
@@ -50,8 +51,14 @@ def is_fillable(piece: Piece) -> bool:
     )
 
 
+def _same_bits(one: torch.Tensor, two: torch.Tensor) -> bool:
+    flat = (t.resolve_conj().resolve_neg().contiguous().cpu() for t in (one, two))
+    return torch.equal(*(t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in flat))
+
+
 class Targets:
-    def __init__(self, tree: SavedTree, findings: Findings) -> None:
+    def __init__(self, tree: SavedTree, findings: Findings, aliases: Aliases) -> None:
+        self._aliases = aliases
         self._tree = tree
         self._findings = findings
         self._claimed: dict[Hashable, tuple[int, tuple[int, int]]] = {}
@@ -67,6 +74,14 @@ class Targets:
 
     def is_free(self, piece: Piece) -> bool:
         return piece.memory() not in self._claimed
+
+    def is_spare(self, piece: Piece) -> bool:
+        """Whether a live tensor that need not keep its identity may be filled all the same."""
+        return self.is_free(piece) and self._aliases.is_spare(piece) and is_fillable(piece)
+
+    def will_hold(self, piece: Piece, index: int) -> bool:
+        claim = self._claimed.get(piece.memory())
+        return claim is not None and claim[1] == self._tree.handle(index)
 
     def fill(self, piece: Piece, index: int, *, is_parameter: bool = False) -> None:
         """Plan to fill the piece, which has the node's shape."""
@@ -121,16 +136,33 @@ class Targets:
 
     def _equal(self, piece: Piece, one: tuple[int, int], two: tuple[int, int]) -> bool:
         """Other tools, and pipeline stages, store a tied weight twice. Equal copies will do."""
-        for box in piece.boxes:
+        pairs = zip(self._slabs(piece, one), self._slabs(piece, two), strict=True)
+        return all(_same_bits(first, second) for (_, first), (_, second) in pairs)
+
+    def _slabs(
+        self, piece: Piece, handle: tuple[int, int]
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Small parts of a live piece, each with what was saved for it."""
+        for box, view in zip(piece.boxes, piece.views, strict=True):
             for start in range(0, box.volume, _COMPARE_ELEMENTS):
                 stop = min(box.volume, start + _COMPARE_ELEMENTS)
                 for part in boxes.flat_range(box.size, start, stop):
                     at = Box(tuple(map(sum, zip(box.offset, part.offset, strict=True))), part.size)
-                    both = torch.empty((2, *part.size), dtype=piece.dtype, device="cpu")
-                    self._tree.source.fill([Read(one, at, both[0]), Read(two, at, both[1])])
-                    if not torch.equal(*both.view(2, -1).view(torch.uint8)):
-                        return False
-        return True
+                    saved = torch.empty(part.size, dtype=piece.dtype, device="cpu")
+                    self._tree.source.fill([Read(handle, at, saved)])
+                    yield view[boxes.slices(part)], saved
+
+    def read(self) -> None:
+        self._tree.source.fill(self.reads)
+        # Views that overlap here need not have when saved, and then one overwrites the other.
+        for memory in self._aliases.overlapping & self._claimed.keys():
+            index, handle = self._claimed[memory]
+            if not all(_same_bits(*it) for it in self._slabs(self._aliases.pieces[memory], handle)):
+                raise StateMismatchError(
+                    f"{self._tree.path(index)} shares memory with another tensor here, and the two "
+                    "were saved with different values. The state is undefined. Give each its own "
+                    "memory."
+                )
 
     def warnings(self) -> list[str]:
         found = []

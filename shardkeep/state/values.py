@@ -108,12 +108,16 @@ def _plain_array(array: Any) -> Any:
     return loads(dumps(lists.tolist(), {}), Decoder())
 
 
+def _byte_tensor(data: bytes) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
 def _torch_generator(fields: Any) -> torch.Generator:
     device, state = fields
     device = torch.device(device).type  # This rank may have another device than it had then.
     if device != "cpu" and not torch.get_device_module(device).is_available():
         raise StateMismatchError(f"The checkpoint has a generator on {device}, and there is none.")
-    return torch.Generator(device).set_state(torch.tensor(list(state), dtype=torch.uint8))
+    return torch.Generator(device).set_state(_byte_tensor(state))
 
 
 def _python_generator(state: Any) -> random.Random:
@@ -209,7 +213,7 @@ _CODECS = {
         (torch.Generator,),
         lambda g: (str(g.device), g.get_state().numpy().tobytes()),
         _torch_generator,
-        lambda f: torch.tensor(list(f[1]), dtype=torch.uint8),
+        lambda f: _byte_tensor(f[1]),
     ),
     "Random": _Codec((random.Random,), random.Random.getstate, _python_generator),
     "numpy.Generator": _Codec(
