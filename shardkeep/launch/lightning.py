@@ -121,7 +121,7 @@ class ShardkeepStrategy(DDPStrategy):
             ) from error
 
     def _replicated(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """What DDP keeps equal on all ranks. For the rest, as in Lightning, rank 0's copy counts."""
+        """What DDP keeps equal on all ranks. Of the rest, as in Lightning, rank 0's is saved."""
         assert self.lightning_module is not None
         shared = {k: v for k, v in checkpoint.items() if k in ("state_dict", "optimizer_states")}
         if "state_dict" in shared:

@@ -82,10 +82,8 @@ class Preemption:
             self._bell = channel.agree(
                 "preemption", decide=lambda _: f"shardkeep/bell/{secrets.token_hex(8)}"
             )
-            alone = channel.size == 1
-            store = (
-                dist.HashStore() if alone else (process_group or dist.group.WORLD).get_group_store()
-            )
+            group: Any = process_group or dist.group.WORLD
+            store = group.get_group_store() if channel.size > 1 else dist.HashStore()
             self._link = StoreLink(store, channel.watch)
             undo.pop_all()
         self._next_save = time.monotonic() + self._period

@@ -1,4 +1,4 @@
-"""A torchrun worker whose job loses a worker in the save of step 2, and a node in that of step 4."""
+"""A worker whose job loses a worker in the save of step 2, and a node in that of step 4."""
 
 import os
 import signal

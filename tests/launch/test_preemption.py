@@ -112,16 +112,13 @@ def test_a_check_with_no_news_calls_neither_the_store_nor_a_collective(ranks, tm
 
 def test_a_notice_that_a_dead_rank_cannot_answer_is_an_error_that_names_it(tmp_path):
     def job(rank):
-        def work(step):
+        with Checkpointer(tmp_path, timeout=5) as keeper, Preemption(keeper, timeout=5) as it:
             if rank == 1:
                 os._exit(1)
             with pytest.raises(RuntimeError):
                 dist.barrier()
             signal.raise_signal(signal.SIGTERM)
-
-        with pytest.raises(shardkeep.RankLostError) as raised:
-            with Checkpointer(tmp_path, timeout=5) as keeper, Preemption(keeper, timeout=5) as it:
-                work(1)
+            with pytest.raises(shardkeep.RankLostError) as raised:
                 it.check(1, {})
         return str(raised.value)
 
@@ -209,7 +206,7 @@ def test_loader_workers_that_ignore_the_signal_let_the_step_finish(ranks, tmp_pa
                     *multiprocessing.active_children(),
                     multiprocessing.current_process(),
                 ):
-                    os.kill(process.pid, signal.SIGTERM)
+                    os.system(f"kill -TERM {process.pid}")  # Torch excuses one from the parent.
                 for _ in range(10):
                     next(batches)
             next(batches)

@@ -1,5 +1,6 @@
 """A real TorchTrainer on one local Ray instance."""
 
+import errno
 import json
 import os
 import runpy
@@ -147,7 +148,7 @@ def test_on_s3_ray_prunes_by_score_and_the_driver_exports(cluster, bucket, tmp_p
     assert torch.equal(shardkeep.load(best)["weights"], torch.arange(1000.0) * 2)
 
 
-def test_saves_stay_in_the_background_and_damage_is_not_reported(cluster, tmp_path):
+def test_saves_stay_in_the_background_and_only_intact_commits_are_reported(cluster, tmp_path):
     with shardkeep.Checkpointer(tmp_path / "run") as earlier:
         _, intact, damaged = [earlier.save(n, {"n": n}).result() for n in (1, 2, 3)]
     next(Path(damaged.path).glob("*.shard")).unlink()
@@ -165,7 +166,15 @@ def test_saves_stay_in_the_background_and_damage_is_not_reported(cluster, tmp_pa
             release.set()
         (tmp_path / "seen").write_text(json.dumps([*seen, reported()]))
 
-    fit(function, 1, tmp_path, num_to_keep=1)
+        def full_disk(descriptor):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        os.fsync = full_disk
+        RayCheckpointer().save(6, {"n": 6})  # Nothing waits for this save but its report.
+
+    with pytest.raises(ray.train.TrainingFailedError, match="No space"):
+        fit(function, 1, tmp_path, num_to_keep=1)
+    assert [c.step for c in shardkeep.checkpoints(tmp_path / "run")][-1] == 5
     assert json.loads((tmp_path / "seen").read_text()) == [intact.step, [2], False, [5]]
 
 
