@@ -21,7 +21,6 @@ from shardkeep.shard_io.storage import Draft, Place
 from shardkeep.threads import Crew
 
 _LOCAL_THREADS = 4
-_REMOTE_THREADS = 8
 
 
 class ShardWriter:
@@ -37,7 +36,7 @@ class ShardWriter:
         self._rank = rank
         self._pool = pool
         self._reuse = reuse
-        threads = _LOCAL_THREADS if folder.is_local else _REMOTE_THREADS
+        threads = _LOCAL_THREADS if folder.is_local else staging.UPLOADS
         self._crew = Crew("write", threads, folder.watch)
         self._doing = f"writing to {folder}"
         self._tasks: list[Future[Any]] = []
@@ -47,6 +46,7 @@ class ShardWriter:
         self._drafts: dict[str, Draft] = {}
         self._drafts_lock = threading.Lock()
         self._regions: list[Region] = []
+        self._unsummed: list[tuple[Region, int, memoryview]] = []
         self._extents: dict[int, tuple[int, int]] = {}
 
     def stage(self, items: Sequence[Item]) -> None:
@@ -60,6 +60,8 @@ class ShardWriter:
         self._buffer, self._chunk = self._pool.reserve(
             sum(fresh), len(fresh), local=self._folder.is_local
         )
+        chunks = sum(-(-size // self._chunk) for size in fresh)
+        self._all_fits = chunks <= self._buffer.size // self._chunk
         devices = buffers.cuda_devices(
             part for item in items if isinstance(part := item.parts[0], torch.Tensor)
         )
@@ -126,6 +128,8 @@ class ShardWriter:
         task = self._crew.submit(self._write, region, region.files[-1], at, data, copied)
         self._tasks.append(task)
         self._in_slots.append(task)
+        if self._all_fits:  # Then checksums can wait, rather than compete with the copying.
+            self._unsummed.append((region, at, data))
 
     def _write(
         self, region: Region, file: tuple[Place, int], at: int, data: memoryview, copied: list[Any]
@@ -136,6 +140,10 @@ class ShardWriter:
             self._draft(*file).write_at(data, at)
         else:
             file[0].write(data)
+        if not self._all_fits:
+            self._sum(region, at, data)
+
+    def _sum(self, region: Region, at: int, data: memoryview) -> None:
         block = self._pool.block_size
         for start in range(0, len(data), block):
             region.checksums[(at + start) // block] = records.checksum(data[start : start + block])
@@ -148,6 +156,9 @@ class ShardWriter:
 
     def finish(self) -> Shard:
         """Wait for the data, add the index, and make it all durable."""
+        while self._unsummed:
+            self._sum(*self._unsummed.pop())
+            self._folder.watch.tick()
         for task in self._tasks:
             self._crew.result(task, self._doing)
         checksums = [number for region in self._regions for number in region.checksums]
@@ -182,6 +193,7 @@ class ShardWriter:
         self._drafts.clear()
         self._tasks.clear()
         self._in_slots.clear()
+        self._unsummed.clear()
 
     def withdraw(self) -> None:
         """Remove this rank's files from an attempt that is known not to commit.

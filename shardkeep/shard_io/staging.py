@@ -18,6 +18,8 @@ ALIGNMENT = 16
 LEAST_BYTES = 4096
 BLOCK_BYTES = 256 << 10
 """Small enough that a read at another world size wastes little at the ends of its ranges."""
+UPLOADS = 8
+"""How many chunks a rank sends to an object store at a time."""
 
 _LOCAL_CHUNK_BYTES = 8 << 20
 _REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
@@ -57,6 +59,9 @@ class Pool:
         # Each region's last chunk may be nearly empty.
         wanted = (needed // chunk + regions) * chunk
         limit = held if held >= wanted and not self._cap else self._limit(held)
+        if self._cap and not local:  # A client holds about two more copies of each upload.
+            chunk = max(self.block_size, min(chunk, _power_of_two(limit // (2 * UPLOADS))))
+            limit = max(LEAST_BYTES, limit // 2, limit - 2 * UPLOADS * chunk)
         if wanted > limit:
             chunk = max(self.block_size, min(chunk, _power_of_two(limit // 4)))
         size = min(wanted, limit - limit % chunk)
