@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be older than ours.)
 import contextlib
+import gc
 import math
 import os
 import threading
@@ -110,9 +111,10 @@ class Checkpointer:
             self._wait()
             earlier = self._planning.manifest
             save = Save(self._root, self._channel, self._job, self._planning)
-            save.open(step, state, metrics, metadata)
-            self._save = save
-            save.stage(self._pool, self._reuse)
+            with _collector_paused():
+                save.open(step, state, metrics, metadata)
+                self._save = save
+                save.stage(self._pool, self._reuse)
             manifest = self._planning.manifest
             changed = manifest is not None and manifest is not earlier
             self._warn_once(differing_parameters(manifest) if manifest and changed else None)
@@ -131,7 +133,9 @@ class Checkpointer:
             self._wait()
             restoring = Restoring(self._channel, self._root, state, strict)
             try:
-                return restoring.run(None if step is None else checked_step(step), foreign=False)
+                with _collector_paused():
+                    wanted = None if step is None else checked_step(step)
+                    return restoring.run(wanted, foreign=False)
             finally:
                 if self._job and restoring.resumed:
                     self._job.resumed(*restoring.resumed)
@@ -254,10 +258,22 @@ def restore(
     watch = _watch(timeout)
     place = locate(source, storage_options, filesystem, watch)
     wanted = None if step is None else checked_step(step)
-    with contextlib.closing(join(process_group, collective, watch)) as channel:
+    with contextlib.closing(join(process_group, collective, watch)) as channel, _collector_paused():
         checkpoint = Restoring(channel, place, state, strict).run(wanted, foreign=True)
     assert checkpoint is not None
     return checkpoint
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large state makes many short-lived objects, which would set off full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_number(value: Any, least: float) -> bool:

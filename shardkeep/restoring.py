@@ -118,6 +118,7 @@ class Restoring:
             finally:
                 if self._opened:
                     self._opened.close()
+        del self._capture, self._restore, self._opened  # While the collector is still paused.
         for message in warnings:
             warn(message)
         if self._channel.rank == 0:

@@ -39,7 +39,7 @@ class _State(Snapshot):
 
 
 class Save:
-    """One attempt on one rank. `open` and `stage` run in the caller's thread, the rest in its own."""
+    """One attempt on one rank. After `open` and `stage`, it goes on in a thread of its own."""
 
     def __init__(self, root: Place, channel: Channel, job: Job | None, planning: Planning) -> None:
         self._root = root

@@ -1,4 +1,4 @@
-"""The ways to checkpoint that are tried, and a state whose every byte says which save it is from."""
+"""The ways to checkpoint that are tried, and a state whose bytes say which save it is from."""
 
 import contextlib
 import shutil

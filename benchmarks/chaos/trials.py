@@ -173,8 +173,8 @@ def _on_s3(trial, fault, lasts):
     trial.subject.root, trial.subject.options = f"s3://{uuid.uuid4().hex}/root", proxy.options
     job = trial.start()  # Forked before this process has any thread.
     trial.subject.options = trial.s3_options
-    fsspec.filesystem("s3", **trial.s3_options).mkdir(trial.subject.root.removesuffix("/root"))
     with proxy:
+        fsspec.filesystem("s3", **trial.s3_options).mkdir(trial.subject.root.removesuffix("/root"))
         job.run_to_a_random_instant(trial.random)
         proxy.fault = lambda method, path: fault()
         give_up = time.monotonic() + lasts

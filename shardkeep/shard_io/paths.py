@@ -20,7 +20,11 @@ PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"(?:\w+::)*([a-zA-Z][\w+.-]+)://")
 _COLLAPSED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|memory|hdfs|file):/[^/]")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+_EXTRAS = {
+    **dict.fromkeys(["s3", "s3a"], "s3"),
+    **dict.fromkeys(["gs", "gcs"], "gcs"),
+    **dict.fromkeys(["az", "abfs", "abfss"], "azure"),
+}
 
 
 def locate(

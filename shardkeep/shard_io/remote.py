@@ -70,10 +70,12 @@ class RemotePlace(Place):
         return _entry(self.fs.info(self.path))
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
-        done = 0
+        # For a read from 0, pyarrow's wrapper would open a stream that cannot seek, and then seek.
+        options = {"seekable": True} if self.is_arrow else {}
+        done, end = 0, offset + len(buffer)
         while done < len(buffer):  # Never an empty range: to s3fs that means the whole object.
             try:
-                data = self.fs.cat_file(self.path, start=offset + done, end=offset + len(buffer))
+                data = self.fs.cat_file(self.path, start=offset + done, end=end, **options)
             except FileNotFoundError:
                 raise
             except Exception:

@@ -1,0 +1,203 @@
+"""A kill, an error or a power cut before and after every storage operation of real jobs.
+
+A killed job does nothing more, so the storage as it stands between two operations is all that a
+kill there leaves. One run yields every such image, and each is then handed to a reader and a job.
+"""
+
+import errno
+import itertools
+import os
+import random
+import shutil
+import stat
+import threading
+from pathlib import Path
+
+import pytest
+
+import shardkeep
+from tests.support import faults
+from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
+
+
+class History:
+    """Two jobs in turn, with retention. `acknowledged` is the newest step a caller has heard of."""
+
+    def __init__(self, root, ranks=1, fixed=False, **options):
+        self.acknowledged = 0
+        self.failures = []
+        self._root, self._ranks, self._fixed, self._options = root, ranks, fixed, options
+
+    def run(self):
+        for steps in ([1, 2], [3, 4]):
+            faults.in_threads(self._ranks, lambda _, group, steps=steps: self._job(steps, group))
+
+    def _job(self, steps, group):
+        options = {"process_group": group, **self._options}
+        if self._fixed:
+            for step in steps:
+                self._note(
+                    faults.outcome(shardkeep.save, state_of(step), self._root, step=step, **options)
+                )
+            return
+        with shardkeep.Checkpointer(self._root, keep_last=1, **options) as checkpointer:
+            checkpointer.resume(blank())
+            for step in steps:
+                future = faults.outcome(checkpointer.save, step, state_of(step))
+                self._note(
+                    future if isinstance(future, Exception) else faults.outcome(future.result)
+                )
+                faults.outcome(checkpointer.wait)
+
+    def _note(self, result):
+        if isinstance(result, Exception):
+            self.failures.append(result)
+        else:
+            self.acknowledged = max(self.acknowledged, result.step)
+
+
+def check(root, acknowledged, fixed=False, **options):
+    """The newest acknowledged step or a newer one restores, and the next job clears the rest."""
+    if acknowledged or steps_in(root, **options):
+        assert restored(root, **options)[1] >= acknowledged
+    if fixed:
+        shardkeep.save(state_of(9, 2), root, step=9, **options)
+    else:
+        run_job(root, [9], 2, keep_last=1, **options)
+    assert restored(root, **options) == (2, 9)
+    assert steps_in(root, **options) == [9]
+
+
+@pytest.mark.parametrize(("ranks", "fixed"), [(1, False), (2, False), (2, True)])
+def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks, fixed):
+    objects, images, lock = {}, {}, threading.Lock()
+
+    def through(verb, path, act):
+        with lock:
+            images[frozenset(objects.items())] = history.acknowledged
+            return act()
+
+    history = History("root", ranks, fixed, filesystem=Objects(objects, through))
+    history.run()
+    assert history.acknowledged == 4 and len(images) > 25
+    for image, acknowledged in images.items():
+        left = dict(image)
+        check("root", acknowledged, fixed, filesystem=Objects(left))
+        assert len({key.split("/")[1] for key in left} - {"writers"}) == 1
+
+
+class Disk:
+    """Follows a real directory, and knows which of its names and bytes have been fsynced."""
+
+    def __init__(self, top):
+        self._top = top
+        self._held = {}  # Open, so that no inode number comes to mean another file.
+        self._synced = {}
+        self._now = {}
+        self._root = self._scan(top)
+
+    def _scan(self, path):
+        status = os.stat(path)
+        if status.st_ino not in self._held:
+            self._held[status.st_ino] = os.open(path, os.O_RDONLY)
+        self._now[status.st_ino] = (
+            {name: self._scan(path / name) for name in os.listdir(path)}
+            if stat.S_ISDIR(status.st_mode)
+            else path.read_bytes()
+        )
+        return status.st_ino
+
+    def follow(self, name, act):
+        result = act() if name != "fsync" else None
+        self._scan(self._top)
+        if name == "fsync":
+            inode = os.fstat(act.args[0]).st_ino
+            self._synced[inode] = self._now.get(inode)
+        return result
+
+    def image(self, survives, inode=None, path=""):
+        """The files after a cut, where `survives()` says so of each change that was not synced."""
+        inode = inode or self._root
+        now = self._now[inode]
+        synced = self._synced.get(inode, type(now)())
+        if isinstance(now, bytes):
+            return frozenset([(path, now if survives() else synced)])
+        files = set()
+        for name in sorted({*now, *synced}):
+            if child := (now if survives() else synced).get(name):
+                files |= self.image(survives, child, f"{path}/{name}")
+        return frozenset(files)
+
+    def close(self):
+        for descriptor in self._held.values():
+            os.close(descriptor)
+
+
+def without_syncing(name, path, act):
+    return None if name == "fsync" else act()
+
+
+def check_images(images, scratch):
+    for image, acknowledged in images.items():
+        for path, data in image:
+            file = Path(f"{scratch}{path}")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+        with faults.system_calls(without_syncing):
+            check(scratch / "runs/a", acknowledged)
+        assert len(faults.attempts_in(scratch / "runs/a")) == 1
+        shutil.rmtree(scratch)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="follows inodes")
+@pytest.mark.parametrize("cut", ["kill", "power cut", "partial power cut", "after a killed job"])
+def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut):
+    top = tmp_path / "disk"
+    top.mkdir()
+    disk, images, lock, chance = Disk(top), {}, threading.Lock(), random.Random(0)
+    if cut == "after a killed job":  # Which made the folders, and never synced them.
+        (top / "runs/a/writers").mkdir(parents=True)
+    survives = {"kill": lambda: True, "partial power cut": lambda: chance.random() < 0.7}
+
+    def take_image():
+        images[disk.image(survives.get(cut, lambda: False))] = history.acknowledged
+
+    def through(name, path, act):
+        with lock:
+            take_image()
+            return disk.follow(name, act)
+
+    history = History(top / "runs/a", ranks=2)
+    with faults.system_calls(through):
+        history.run()
+    take_image()
+    disk.close()
+    assert history.acknowledged == 4 and len(images) > 15
+    check_images(images, tmp_path / "image")
+
+
+@pytest.mark.filterwarnings("ignore:Could not (delete|tidy)")
+@pytest.mark.parametrize("takes_effect", [False, True])
+def test_any_one_request_may_fail_before_or_after_it_takes_effect(takes_effect):
+    kinds = set()
+    for target in itertools.count():
+        objects, counter = {}, itertools.count()
+
+        def through(verb, path, act, counter=counter, target=target):
+            if takes_effect and verb not in ("put", "delete"):
+                return act()
+            if next(counter) != target:
+                return act()
+            if takes_effect:
+                act()
+            return faults.refuse(errno.EACCES)
+
+        history = History("root", filesystem=Objects(objects, through))
+        if error := faults.outcome(history.run):  # In opening or resuming.
+            history.failures.append(error)
+        if next(counter) <= target:
+            break
+        assert len(history.failures) <= 1
+        kinds.update(type(failure) for failure in history.failures)
+        check("root", history.acknowledged, filesystem=Objects(objects))
+    assert kinds == {shardkeep.StorageError, shardkeep.OutcomeUnknownError}

@@ -1,0 +1,150 @@
+"""Rival jobs and a reader take turns at one store, request by request, as a seed decides."""
+
+import collections
+import contextlib
+import errno
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import shardkeep
+from shardkeep.coordinator import commit
+from tests.support import faults
+from tests.support.faults import Objects, blank, order_of, state_of, which
+
+SEEDS = 60
+pytestmark = pytest.mark.filterwarnings("ignore:.*another run", "ignore:Could not (delete|tidy)")
+
+
+class World:
+    """One actor holds the turn, and may pass it on before any request."""
+
+    def __init__(self, seed, jobs, stale):
+        self.chance = random.Random(seed)
+        self.objects = {}
+        self.acknowledged = []
+        self.violations = []
+        self.seen = collections.Counter()
+        self._stale = stale
+        self._switch = self.chance.choice([0.03, 0.1, 0.3])
+        self._actors = list(range(jobs + 1))
+        self._dies_after = {
+            a: self.chance.choice([1e9, 1e9, self.chance.randrange(60)]) for a in self._actors[1:]
+        }
+        self._turn = 1
+        self._changed = threading.Condition()
+        self._written = set()
+        self._listings = {}
+
+    def client(self, actor):
+        def through(verb, path, act):
+            with self._changed:
+                # The commit record is where the protocol is most delicate.
+                switch = 0.5 if verb == "put" and "commit" in path else self._switch
+                if self._turn == actor and self.chance.random() < switch:
+                    self._pass_turn()
+                self._changed.wait_for(lambda: self._turn == actor)
+                if actor:
+                    self._dies_after[actor] -= 1
+                    if self._dies_after[actor] < 0:
+                        faults.refuse(errno.EACCES)
+                if verb == "list":
+                    fresh = self.chance.random() >= self._stale
+                    if fresh or (actor, path) not in self._listings:
+                        self._listings[actor, path] = act()
+                    return self._listings[actor, path]
+                result = act()
+                self._written.update(self.objects)
+                self._check()
+                return result
+
+        return Objects(self.objects, through)
+
+    def _pass_turn(self):
+        self._turn = self.chance.choice(self._actors or [None])
+        self._changed.notify_all()
+
+    def _check(self):
+        """The highest commit is whole, and no acknowledged one is higher."""
+        folders = [key.rpartition("/")[0] for key in self.objects if key.endswith("commit.msgpack")]
+        top = max(folders, key=order_of, default=None)
+        if self.acknowledged and (not top or order_of(top) < max(self.acknowledged)):
+            self.violations.append(f"an acknowledged commit is gone: {top}")
+        if top and any(k.startswith(f"{top}/") for k in self._written - set(self.objects)):
+            self.violations.append(f"{top} lacks a file")
+
+    def run(self, actor):
+        try:
+            self._job(actor) if actor else self._reader()
+        finally:
+            with self._changed:
+                self._changed.wait_for(lambda: self._turn == actor)
+                self._actors.remove(actor)
+                self._pass_turn()
+
+    def _job(self, actor):
+        state = blank()
+        try:
+            with shardkeep.Checkpointer("root", keep_last=1, filesystem=self.client(actor)) as job:
+                floor = max(self.acknowledged, default=None)
+                if actor < 3:  # The third forgets to resume.
+                    self._judge(job.resume(state), state, floor)
+                for step in range(1, 5):
+                    checkpoint = job.save(step, state_of(step, actor)).result()
+                    self.acknowledged.append(order_of(checkpoint.path))
+        except shardkeep.SupersededError:
+            self.seen["superseded"] += 1
+        except shardkeep.CheckpointError:
+            if self._dies_after[actor] >= 0 and not self._stale:
+                raise
+
+    def _reader(self):
+        client = self.client(0)
+        while len(self._actors) > 1:
+            floor, state = max(self.acknowledged, default=None), blank()
+            with contextlib.suppress(*[shardkeep.CheckpointError] * bool(self._stale)):
+                with shardkeep.Checkpointer("root", filesystem=client) as reader:
+                    self._judge(reader.resume(state), state, floor)
+                if floor:
+                    which(shardkeep.load("root", filesystem=client))
+
+    def _judge(self, checkpoint, state, floor):
+        if checkpoint:
+            self.seen["read"] += 1
+            assert which(state)[1] == checkpoint.step
+        if floor and not self._stale:
+            assert checkpoint and order_of(checkpoint.path) >= floor
+
+
+def play(jobs, stale):
+    seen = collections.Counter()
+    for seed in range(SEEDS):
+        world = World(seed, jobs, stale)
+        with ThreadPoolExecutor(jobs + 1) as pool:
+            errors = [f.exception() for f in [pool.submit(world.run, a) for a in range(jobs + 1)]]
+        if error := next(filter(None, errors), None):
+            raise AssertionError(f"seed {seed}") from error
+        assert not world.violations, f"seed {seed}"
+        if world.acknowledged:
+            state = blank()
+            newest = shardkeep.restore("root", state, filesystem=Objects(world.objects))
+            assert which(state)[1] == newest.step
+            assert order_of(newest.path) >= max(world.acknowledged)
+        seen += world.seen
+    return seen
+
+
+@pytest.mark.parametrize("jobs", [2, 3])
+def test_every_reader_gets_the_newest_acknowledged_commit_or_a_newer_one(jobs):
+    seen = play(jobs, stale=0)
+    assert seen["superseded"] > SEEDS / 4 and seen["read"] > SEEDS / 2
+
+
+@pytest.mark.filterwarnings("ignore:Fell back")
+@pytest.mark.parametrize("jobs", [2, 3])
+def test_stale_listings_lose_no_commit_and_mix_no_state(jobs, monkeypatch):
+    monkeypatch.setattr(commit, "_VISIBLE_WITHIN", 0)
+    seen = play(jobs, stale=0.6)
+    assert seen["superseded"] > SEEDS / 4 and seen["read"] > SEEDS / 2
