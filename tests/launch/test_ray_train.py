@@ -141,7 +141,7 @@ def test_on_s3_ray_prunes_by_score_and_the_driver_exports(cluster, bucket, tmp_p
     result = fit(function, 2, path, filesystem, checkpoint_score_order="min", **keep)
     found = shardkeep.checkpoints(f"{url}/run", storage_options=options)
     assert [c.step for c in found] == [2, 4, 5]  # The two best, and the latest.
-    assert sorted(metrics["step"] for metrics in reports(result)) == [2, 4, 5]
+    assert [metrics["step"] for metrics in (*reports(result), result.metrics)] == [4, 2, 5]
     shardkeep.export(result.checkpoint, tmp_path / "last.pt")
     assert torch.equal(torch.load(tmp_path / "last.pt")["weights"], torch.arange(1000.0) * 5)
     best = result.get_best_checkpoint("score", "min")
