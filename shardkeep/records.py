@@ -53,6 +53,15 @@ def pack(value: Any) -> bytes:
 
 def unpack(data: bytes) -> Any:
     """Decode msgpack, with tuples for arrays. No declared length may exceed that of the data."""
+    if len(data) > 512:
+        # Arrays are allocated as declared, and nested ones can each declare all of the data.
+        # Skipping allocates nothing, and proves that the items are really there.
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        try:
+            walker.skip()
+        except msgpack.OutOfData:
+            raise ValueError("it declares more than it holds") from None
     return msgpack.unpackb(
         data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass"
     )

@@ -194,7 +194,7 @@ def _checked_metrics(metrics: Any) -> dict[str, Any]:
         fits = type(value) in (float, bool, str, type(None))
         if type(name) is not str or not (fits or (type(value) is int and abs(value) < 1 << 63)):
             raise UsageError(
-                f"The metric {name!r} is a {type(value).__name__}. Metrics are single numbers "
+                f"The metric {name!r} is a {type(value).__name__}. `metrics` holds single numbers "
                 "under str names; put anything else in `metadata` or in the state."
             )
         checked[name] = value

@@ -57,12 +57,16 @@ class Crew:
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
-        self.tasks.put((future, lambda: function(*args)))
         with self._lock:
             if len(self._workers) < self.size:
                 worker = _Worker(self)
-                worker.start()
+                try:
+                    worker.start()
+                except RuntimeError as error:
+                    advice = "Cannot start a thread. Raise the limit on processes, or free memory."
+                    raise StorageError(errno.EAGAIN, advice) from error
                 self._workers.append(worker)
+        self.tasks.put((future, lambda: function(*args)))
         return future
 
     def result(self, future: Future[T], doing: str) -> T:

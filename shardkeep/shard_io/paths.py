@@ -71,11 +71,11 @@ def _from_url(url: str, protocol: str, options: dict[str, Any]) -> tuple[Any, st
         return None, url
     try:
         return fsspec.core.url_to_fs(url, **options)
-    except ImportError as error:
-        extra = _EXTRAS.get(protocol)
-        remedy = f"Install shardkeep with its `{extra}` extra." if extra else str(error)
-        raise UsageError(f"No library for {protocol}:// is installed. {remedy}") from error
-    except (ValueError, TypeError) as error:
+    except (ImportError, ValueError, TypeError) as error:
+        if isinstance(error, ImportError) or protocol not in fsspec.available_protocols():
+            extra = _EXTRAS.get(protocol)
+            remedy = f"Install shardkeep with its `{extra}` extra." if extra else str(error)
+            raise UsageError(f"No library for {protocol}:// is installed. {remedy}") from error
         raise UsageError(f"Cannot open {url}: {error}") from error
 
 

@@ -137,8 +137,9 @@ class Objects(AbstractFileSystem):
 
 
 class _System:
-    CALLS = frozenset(
-        "open close write pwrite fsync ftruncate replace link unlink mkdir rmdir stat scandir".split()  # noqa: SIM905
+    CALLS = (
+        *("open", "close", "write", "pwrite", "fsync", "ftruncate", "replace"),
+        *("link", "unlink", "mkdir", "rmdir", "stat", "scandir"),
     )
 
     def __init__(self, through, without):
