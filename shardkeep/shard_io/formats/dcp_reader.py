@@ -47,9 +47,10 @@ def _items(foreign: Foreign, storage_data: dict[Any, Any]) -> dict[tuple[str, An
         key = (index.state["fqn"], None if offset is None else tuple(offset))
         items[key] = files[info.state["relative_path"]].extent(start, size)
     transformed = any(info.state.get("transform_descriptors") for info in storage_data.values())
-    if transformed or any(
-        Window(file, 0, file.size).at(0, 9)[4:] == b"\0\0\0\0{" for file in opened[:1]
-    ):
+    # In the safetensors layout every box points at one header, which follows the file's values.
+    box = next((item for (_, offset), item in items.items() if offset is not None), None)
+    head = Window(box.file, 0, box.file.size).at(box.start, 9) if box else b""
+    if transformed or head[4:] == b"\0\0\0\0{":
         raise UnsupportedStateError(
             f"{foreign.place} was saved with a DCP extension, such as compression, or in DCP's "
             "safetensors layout. Load it with DCP, and save it with the default writer."

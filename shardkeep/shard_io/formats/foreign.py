@@ -7,7 +7,7 @@ import contextlib
 import io
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from shardkeep.shard_io import buffers, ranges
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.ranges import RangeReader, Span
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage import Entry, Place
 
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
 
@@ -80,9 +80,10 @@ class Extent:
 class File:
     """A file as a `ranges.Stream`."""
 
-    def __init__(self, place: Place, size: int) -> None:
+    def __init__(self, place: Place, entry: Entry) -> None:
         self.place = place
-        self.size = size
+        self.size = entry.size
+        self._entry = entry
         self.block_size = 1 << (12 if place.is_local else 16)
         self.lock = threading.RLock()
         self._checked: list[Extent] = []
@@ -109,6 +110,15 @@ class File:
         except FileNotFoundError:
             pass
         raise CorruptCheckpointError(f"{self.place} was cut short or removed while being read.")
+
+    def check_unchanged(self) -> None:
+        """Each read opens the name afresh, and other tools save over their files."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.place.stat() == self._entry:
+                return
+        raise CorruptCheckpointError(
+            f"{self.place} changed while being read. Read it again when nothing is writing to it."
+        )
 
     def read_blocks(self, buffer: memoryview, offset: int) -> None:
         self.read_into(buffer, offset)
@@ -212,7 +222,7 @@ class Foreign:
             entry = place.stat()
         except FileNotFoundError:
             raise CorruptCheckpointError(f"{place} is missing. {COPY_AGAIN}") from None
-        file = File(place, entry.size)
+        file = File(place, entry)
         self.files.append(file)
         self.modified = max(self.modified, entry.modified or 0.0)
         return file
@@ -256,7 +266,8 @@ class Foreign:
         stored = ((path, s) for path, s in trees.leaves(self.tree) if isinstance(s, Stored))
         return [(path, piece) for path, tensor in stored for piece in tensor.handle]
 
-    def _raise_for(self, extents: Iterable[Extent]) -> None:
+    def _raise_for(self, extents: Collection[Extent]) -> None:
+        self.each(File.check_unchanged, list({extent.file for extent in extents}))
         held: dict[Extent, list[str]] = {extent: [] for extent in extents if extent.damaged}
         if not held:
             return

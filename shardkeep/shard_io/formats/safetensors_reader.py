@@ -53,4 +53,6 @@ def open_file(foreign: Foreign, file: File) -> dict[str, Stored]:
             return tensors
         ours = json.loads(notes[NOTES])
         foreign.metadata |= ours["metadata"]
-        return tensors | {name: tensors[kept] for name, kept in ours["ties"].items()}
+        # Another tool may have kept this header while it untied or renamed the tensors.
+        ties = [(name, kept) for name, kept in ours["ties"].items() if kept in tensors]
+        return tensors | {name: tensors.get(name, tensors[kept]) for name, kept in ties}

@@ -12,6 +12,8 @@ import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._extension import StreamTransformExtension
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from shardkeep import (
     CheckpointError,
@@ -90,6 +92,16 @@ def test_exported_safetensors_keeps_ties_and_typed_metadata(tmp_path):
         assert foreign.metadata == {"step": 3}
 
 
+def test_ties_in_a_copied_header_never_replace_a_tensor_of_the_file(tmp_path):
+    weight, path = torch.randn(3), tmp_path / "a.safetensors"
+    write({"a": weight, "b": weight}, path)
+    with needs.module("safetensors").safe_open(path, "pt") as file:
+        notes = file.metadata()
+    for edited in ({"a": weight, "b": weight + 1}, {"renamed": weight}):
+        needs.module("safetensors.torch").save_file(edited, path, notes)
+        assert_same(read(path), edited)
+
+
 def test_a_sharded_folder_of_torch_files_reads_as_one(tmp_path):
     tree = {"a": torch.randn(3), "b": torch.randn(4)}
     for key in tree:
@@ -120,6 +132,68 @@ def test_a_dcp_directory_reads_back_nested(tmp_path):
     (tmp_path / ".metadata").unlink()
     with pytest.raises(CorruptCheckpointError, match="did not finish"):
         read(tmp_path)
+
+
+def test_a_compressed_torch_file_is_refused_with_a_remedy_that_works(tmp_path):
+    tree, path = {"w": torch.randn(500)}, tmp_path / "packed.pt"
+    torch.save(tree, tmp_path / "a.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "a.pt") as plain,
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+    refusal = r"packed\.pt has been compressed.*torch\.load"
+    with pytest.raises(UnsupportedStateError, match=refusal):
+        read(path)
+    with opened(path) as foreign, pytest.raises(UnsupportedStateError, match=refusal):
+        foreign.verify()
+    torch.save(torch.load(path), path)
+    assert_same(read(path), tree)
+
+
+class Unchanged(StreamTransformExtension):
+    """Leaves the bytes readable, so that only the extension's mention can cause a refusal."""
+
+    registry_name = staticmethod(lambda: "stream.unchanged")
+    from_descriptor = staticmethod(lambda version: Unchanged())
+
+    def get_descriptor(self):
+        return "stream.unchanged/1"
+
+    def transform_to(self, output):
+        return output
+
+    transform_from = transform_to
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"_extensions": [Unchanged()]}, {"serialization_format": SerializationFormat.SAFETENSORS}],
+    ids=["extension", "safetensors"],
+)
+@pytest.mark.parametrize("others", [{}, {"step": 3}], ids=["tensors", "values"])
+def test_a_dcp_layout_that_cannot_be_read_is_refused_not_called_damaged(tmp_path, layout, others):
+    needs.module("safetensors")
+    tree = {"w": torch.randn(50), "b": torch.randn(3)} | others
+    dcp.save(tree, storage_writer=dcp.FileSystemWriter(tmp_path, **layout))
+    with pytest.raises(UnsupportedStateError, match="save it with the default writer"):
+        read(tmp_path)
+
+
+@every_format
+def test_a_file_that_is_replaced_between_reads_is_an_error_not_a_mixture(tmp_path, save):
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        save({"w": torch.full((10_000,), value)}, tmp_path / name)
+    os.utime(data_file(tmp_path / "a"), (1e9, 1e9))
+    half = torch.empty(5000)
+    with opened(tmp_path / "a") as foreign:
+        foreign.fill([Read(foreign.tree["w"].handle, Box((0,), (5000,)), half)])
+        os.replace(data_file(tmp_path / "b"), data_file(tmp_path / "a"))
+        with pytest.raises(CorruptCheckpointError, match="while being read"):
+            foreign.fill([Read(foreign.tree["w"].handle, Box((5000,), (5000,)), half)])
+        with pytest.raises(CorruptCheckpointError, match="while being read"):
+            foreign.verify()
 
 
 @every_format
