@@ -1,6 +1,7 @@
 """The command, as a person at a terminal and as a script see it."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -272,7 +273,11 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_none(run, root):
     ours, theirs = os.openpty()
     command = [shutil.which("shardkeep", path=Path(sys.executable).parent), "verify", root]
     environment = os.environ | {"TERM": "xterm"}
-    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment, check=True)
-    assert b"Verifying" in os.read(ours, 1 << 16)
-    os.close(ours)
-    os.close(theirs)
+    shown = b""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment) as it:
+        os.close(theirs)
+        # A terminal delivers its output in parts. On Linux it ends with an error, not with b"".
+        with open(ours, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+            while part := screen.read(1 << 16):
+                shown += part
+    assert it.returncode == 0 and b"Verifying" in shown
