@@ -169,7 +169,8 @@ class Checkpointer:
             # Another error goes on, unless it is an exit that would report success.
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 raise
-            log.error("The last save failed as well: %s", failure)
+            if failure is not error:
+                log.error("The last save failed as well: %s", failure)
 
     def _join(self) -> None:
         if self._save and self._save.thread.ident is not None:

@@ -23,6 +23,7 @@ from shardkeep.errors import (
     StorageError,
     SupersededError,
     UsageError,
+    log,
     warn,
 )
 from shardkeep.schema import Claim, Commit, Shard
@@ -283,5 +284,8 @@ def _check_readable(record: bytes) -> None:
 
 
 def _warn(message: str) -> None:
-    with contextlib.suppress(CheckpointWarning):  # A filter's error would reach no caller here.
+    try:
         warn(message)
+    except CheckpointWarning:  # A filter's error would reach no caller here.
+        if not log.hasHandlers():
+            log.warning("%s", message)

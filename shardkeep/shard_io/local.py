@@ -7,7 +7,6 @@ import ctypes
 import errno
 import os
 import pathlib
-import shutil
 import stat
 import sys
 import threading
@@ -91,7 +90,7 @@ class LocalPlace(Place):
         except OSError:  # No hard links here, or no more of them for this file.
             with open(self.path, "rb") as source, _LocalDraft(to, 0) as draft:
                 offset = 0
-                while data := source.read(shutil.COPY_BUFSIZE * 64):
+                while data := source.read(4 << 20):
                     draft.write_at(data, offset)
                     offset += len(data)
         _sync_folder(to.parent.path)

@@ -57,7 +57,8 @@ def locate(
     if fs is None or type(fs) is LocalFileSystem:
         local = _absolute(re.sub(r"^(file|local)://(localhost(?=/))?", "", inner))
         return LocalPlace(local, local if filesystem is None else text.rstrip("/"), watch)
-    return RemotePlace(fs, fs._strip_protocol(inner).rstrip("/"), text.rstrip("/"), watch)
+    shown = text if text.endswith("://") else text.rstrip("/")
+    return RemotePlace(fs, fs._strip_protocol(inner).rstrip("/"), shown, watch)
 
 
 def _absolute(path: str) -> str:

@@ -172,8 +172,8 @@ def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut):
         history.run()
     take_image()
     disk.close()
-    assert history.acknowledged == 4 and len(images) > 15
     check_images(images, tmp_path / "image")
+    assert history.acknowledged == 4 and len(images) > 15
 
 
 @pytest.mark.filterwarnings("ignore:Could not (delete|tidy)")

@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 import shardkeep
-from tests.support.faults import restored, run_job, state_of
+from tests.support.faults import Objects, restored, run_job, state_of
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,12 @@ def test_a_later_chdir_changes_nothing(tmp_path, monkeypatch):
         checkpoint = checkpointer.save(1, state_of(1)).result()
     assert restored(tmp_path / "run") == restored(checkpoint.path) == (1, 1)
     assert os.listdir() == []
+
+
+def test_the_top_of_a_file_system_can_be_a_root():
+    store = Objects({})
+    checkpoint = run_job("memory://", [1], filesystem=store)[0]
+    assert restored(checkpoint.path, filesystem=store) == (1, 1)
 
 
 def test_a_wrapped_file_system_keeps_its_prefix(tmp_path):
