@@ -48,6 +48,11 @@ def shards_in_mesh_order(dtensor_spec: Any) -> bool:
     return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
 
 
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """`isinstance(tensor, Parameter)`, in a quarter of the time."""
+    return torch.nn.Parameter in type(tensor).__mro__ or tensor.__dict__.get("_is_param", False)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -117,6 +122,15 @@ def is_flat_parameter(tensor: Any) -> bool:
     return bool(getattr(tensor, "_is_flat_param", False))
 
 
+def is_flattened(parameter: Any) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def lost_parameters_to_fsdp1(module: torch.nn.Module) -> bool:
+    """Without `use_orig_params`, FSDP1 deletes them from the modules inside it."""
+    return vars(module).get("_fsdp_use_orig_params") is False and not is_fsdp1(module)
+
+
 def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
     if not wrapper._handle:
         return
@@ -150,7 +164,8 @@ def reshard_fsdp1(wrapper: Any) -> None:
     from torch.distributed.fsdp._runtime_utils import _reshard
 
     handle = wrapper._handle
-    if handle and wrapper._is_root is not None and not handle.is_sharded(handle.flat_param):
+    started = handle and wrapper._is_root is not None
+    if started and handle.uses_sharded_strategy and not handle.needs_unshard():
         _reshard(wrapper, handle, True)
 
 

@@ -19,6 +19,7 @@ from shardkeep.state.modules import ModuleState
 from shardkeep.state.pieces import Piece
 from shardkeep.state.values import NotPlain, Refusal
 
+_TENSORS = (torch.Tensor, Sharded)
 _MOST_PLAIN_NODES = 1024
 """A dict with no tensors is one value beyond this size, so that it stays out of the manifest."""
 
@@ -44,9 +45,11 @@ class Capture:
         try:
             self.root = self._branch(state, parts) if parts else self.expand(state)
             # Last, because a parameter's name may come from any other entry.
-            for optim, self._path, self._own in self._optimizers:
-                optim.by_name = optimizers.by_name(optim, self._names, self._expand_at, self._own)
-            for holder, self._path in self._schedulers:
+            for optim, path, own in self._optimizers:
+                self._path, self._own = path, own
+                optim.by_name = optimizers.by_name(optim, self._names, self._expand_at, own)
+            for holder, path in self._schedulers:
+                self._path = path
                 self._link(holder)
         except Refusal as refusal:
             where = "/".join(map(str, [*self._path, *reversed(refusal.keys)])) or "The state"
@@ -56,8 +59,10 @@ class Capture:
             ) from None
 
     def expand(self, value: Any) -> Live:
-        if isinstance(value, torch.Tensor | Sharded):
+        if isinstance(value, _TENSORS):
             return self._dense(value)
+        if type(value) is dict and not (self._own or self._nearby) and _begins_with_tensor(value):
+            return self._branch(value, containers.Parts("dict", (), value.items()))
         if isinstance(value, Piece):
             if self._own:
                 raise Refusal("an FSDP1 parameter inside PerRank", "Leave out the PerRank.")
@@ -98,11 +103,11 @@ class Capture:
 
     def _dense(self, value: Any) -> Dense:
         local = pieces.local_part(value) if self._own or type(value) is Sharded else value
-        parameter = isinstance(local, torch.nn.Parameter)
+        parameter = torch_private.is_parameter(local)
         piece = self._cutter.piece(local if self._own else value)
         if self._own and piece.sharded:
             raise Refusal("a ShardedTensor inside PerRank", "Leave out the PerRank.")
-        self._names.tensors.append(((*self._path,), value))
+        self._names.tensors.append((tuple(self._path), value))
         return Dense(value, piece, PARAMETER if parameter else 0)
 
     def _plain_or_branch(self, value: Any) -> Live:
@@ -160,7 +165,7 @@ class Capture:
         self._above.pop()
         self._nearby = outer
         steps = isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
-        if steps and len(self._optimizers) == before and is_data(holder.inner):
+        if steps and len(self._optimizers) == before and is_data(holder.inner, scalars=True):
             return self._scheduler(holder, (value,))
         return holder
 
@@ -219,6 +224,11 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     if awkward or not array.flags.writeable:
         array = array.copy()
     return torch.from_numpy(array.view(array.dtype.name))
+
+
+def _begins_with_tensor(value: dict[Any, Any]) -> bool:
+    """A shortcut for the commonest dict, a parameter's state in an optimizer."""
+    return isinstance(next(iter(value.values()), None), torch.Tensor)
 
 
 def _plain_nodes(live: Live) -> int | None:

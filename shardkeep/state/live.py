@@ -95,11 +95,11 @@ class Optim:
 Live = Union[Plain, Dense, Branch, Holder, Own, Optim]  # noqa: UP007
 
 
-def is_data(live: Live) -> bool:
+def is_data(live: Live, *, scalars: bool = False) -> bool:
     """Whether it is mere data, that an object's saved state may replace or lack."""
     if isinstance(live, Dense):
         plain = type(live.value) is torch.Tensor and not live.value.requires_grad
-        return plain or bool(live.flags & NUMPY)
+        return (plain or bool(live.flags & NUMPY)) and not (scalars and live.piece.shape)
     if isinstance(live, Branch):
-        return all(map(is_data, live.children.values()))
+        return all(is_data(child, scalars=scalars) for child in live.children.values())
     return isinstance(live, Plain)

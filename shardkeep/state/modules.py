@@ -40,6 +40,9 @@ class ModuleState:
         self.entries: OrderedDict[Any, Any] = OrderedDict()
         self.parameters: dict[str, torch.Tensor | FlatPart] = {}
         self._read_fsdp1() if self._fsdp1 else self._read()
+        flattened = any(map(torch_private.is_flattened, self.parameters.values()))
+        if flattened or torch_private.lost_parameters_to_fsdp1(module):
+            raise Refusal("a part of an FSDP1 model", "Pass the FSDP wrapper that holds it.")
 
     def _walk(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         yield prefix, module

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import xxhash
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardkeep import torch_private
 from shardkeep.records import pack
-from shardkeep.schema import Key
+from shardkeep.schema import Key, Shape
 from shardkeep.state import containers, pieces
 from shardkeep.state.live import Branch, Dense, Live, Member, Optim, Plain, Slot
 from shardkeep.state.markers import Sharded
@@ -92,6 +93,9 @@ class Nearby:
         self._left = _within(value)
         self._heard: list[tuple[Any, Any]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Two optimizers with no state yet may look alike, so note which of them gave what."""
@@ -140,6 +144,10 @@ def _memory(tensor: Any) -> Hashable:
     return torch_private.storage_id(local), local.storage_offset(), local.shape
 
 
+def _shape(tensor: Any) -> Shape:
+    return tuple((torch_private.spec(tensor) if isinstance(tensor, DTensor) else tensor).shape)
+
+
 class Names:
     """Gathers where each tensor was seen. Nothing is indexed unless there is an optimizer."""
 
@@ -161,9 +169,12 @@ class Names:
                     flat[id(tensor)] = _flat_slot(tensor, next(order))
                     found.setdefault(id(tensor.parameter), []).append(flat[id(tensor)])
                 slot = flat[id(tensor)]
+            elif id(tensor) in found:
+                slot = found[id(tensor)][0]
             else:
-                new = Slot([], next(order), tuple(tensor.shape))
-                slot = found.setdefault(_memory(tensor), [new])[0]
+                new = Slot([], next(order), _shape(tensor))
+                found[id(tensor)] = found.setdefault(_memory(tensor), [new])
+                slot = found[id(tensor)][0]
             if isinstance(tensor, Sharded):
                 slot.shape, slot.local_shape = tensor.shape, tuple(tensor.local.shape)
                 slot.cut = functools.partial(_cut_like, tensor)
@@ -173,7 +184,7 @@ class Names:
 
     def slots(self, parameter: torch.Tensor) -> list[Slot]:
         found = self._slots.get(id(parameter)) or self._slots.get(_memory(parameter))
-        if found is None and hasattr(parameter, "_fsdp_flattened"):
+        if found is None and torch_private.is_flattened(parameter):
             raise Refusal("an optimizer of an FSDP1 model", "Put the model in the state as well.")
         return found or [Slot([], 0, tuple(parameter.shape))]
 
@@ -245,7 +256,9 @@ def by_name(
                 settings["param_names"] = [without_wrappers(name) for name in given]
             # Ranks share a group's node exactly when they have the same parameters in it.
             key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(pack(listed))}"
-            children = {k: expand(["param_groups", g, k], v) for k, v in settings.items()}
+            children: dict[Key, Live] = {
+                k: expand(["param_groups", g, k], v) for k, v in settings.items()
+            }
             members = Plain(None, pack(pack(listed)))
             groups[key] = Branch(None, "dict", (), {**children, "params": members})
         known = set(number_of.values())
@@ -255,7 +268,7 @@ def by_name(
         if others and len(optim.members) > 1:
             raise Refusal("a Stages of optimizers with state of their own", "Pass a list instead.")
         rest.update({key: expand([key], value) for key, value in others.items()})
-    parts = {
+    parts: dict[Key, Live] = {
         "state": Branch(None, "dict", (), state),
         "param_groups": Branch(None, "dict", (), groups),
     }

@@ -15,7 +15,7 @@ from shardkeep.state import containers, pieces, saved_optimizers, schedulers, va
 from shardkeep.state.aliases import Aliases
 from shardkeep.state.capture import Capture
 from shardkeep.state.live import Branch, Dense, Holder, Live, Optim, Own, Plain, is_data
-from shardkeep.state.markers import RNG, PerRank
+from shardkeep.state.markers import RNG, PerRank, Stages
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.pieces import Piece
 from shardkeep.state.refill import Refiller
@@ -26,7 +26,7 @@ from shardkeep.state.values import Decoder
 from shardkeep.torch_private import EXTRA_STATE
 
 _LEAST_REUSED_BYTES = 4096
-"""An object gets fresh tensors, as from `torch.load`; larger ones share its memory, to bound ours."""
+"""An object gets fresh tensors, as from `torch.load`; from this size on, its own are filled."""
 
 
 class Restore:
@@ -48,6 +48,7 @@ class Restore:
         self._world_size = world_size
         self._in_module = False
         self._refilling = False
+        self._has_objects = False
         self._optimizers: dict[tuple[int, ...], OptimizerRestore] = {}
         self._schedulers: list[tuple[Holder, int]] = []
         self._absent: list[tuple[str, Live]] = []
@@ -91,8 +92,9 @@ class Restore:
         self.targets.read()
 
     def apply(self) -> None:
-        for change in (*self._changes, *self.after_loading):
-            change()
+        with self.targets.loading():
+            for change in (*self._changes, *self.after_loading):
+                change()
 
     def is_own(self, index: int) -> bool:
         return bool(self.tree.nodes[index].flags & PER_RANK)
@@ -197,6 +199,7 @@ class Restore:
             self._schedulers.append((live, index))
             return live.value
         if not live.is_module:
+            self._has_objects |= not isinstance(live.value, RNG | torch.optim.Optimizer | Stages)
             state = self.loose(live.inner, index)
             if len(self.findings.mismatched) > before and state is live.inner.value:
                 return live.value
@@ -233,7 +236,7 @@ class Restore:
             if state is None:
                 state = self.loose(live.inner, index)
             self._changes.append(functools.partial(live.load, state))
-        for optimizer in unscheduled.values():
+        for optimizer in unscheduled.values() if self._has_objects else ():  # One may hide it.
             groups = optimizer.saved.groups, optimizer.continued
             had_one = any("initial_lr" in group.options for group in groups[0])
             if had_one and optimizer.is_scheduled and not schedulers.in_saved_order(*groups):
@@ -299,6 +302,7 @@ class Restore:
     def _loose_tensor(self, live: Dense | None, index: int) -> Any:
         node = self.tree.nodes[index]
         if live and not is_data(live):
+            self.targets.lend(live.piece, index)
             return self._in_place(live, index)
         views = live.piece.views if live else ()
         if live and views and (self._refilling or views[0].nbytes >= _LEAST_REUSED_BYTES):
@@ -311,6 +315,7 @@ class Restore:
                 return live.value
             if fits and (node.tie < 0 or self._refilling) and self.targets.is_spare(piece):
                 self.targets.reuse(piece, index)
+                self.targets.lend(piece, index)
                 return live.value
         if node.flags & SHARDED and self._world_size > 1:
             self._gathered.append(self.tree.path(index))

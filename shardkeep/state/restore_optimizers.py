@@ -75,13 +75,11 @@ class OptimizerRestore:
             elif (shape := self._saved_shape(matches[slot][1], slot)) != slot.shape:
                 self._findings.mismatched[name] = (f"has shape {shape}", f"{slot.shape}")
                 self._take(matches.pop(slot)[1])
-        if isinstance(optim.members[0].stepper, torch.optim.LBFGS):
-            if [parameter.key for _, parameter in flat] != [
-                matches[slot][1].key if slot in matches else None for slot in live
-            ]:
-                what = ("has one history over its parameters in their order", "another order")
-                self._findings.mismatched[self.path] = what
-                return {}
+        in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
+        if isinstance(optim.members[0].stepper, torch.optim.LBFGS) and not in_order:
+            what = ("has one history over its parameters in their order", "another order")
+            self._findings.mismatched[self.path] = what
+            return {}
         return matches
 
     def _by_name(self, live: list[Slot], groups: list[Group]) -> dict[Slot, Match]:
@@ -166,7 +164,7 @@ class OptimizerRestore:
         own = one.numbered["param_groups"][g]
         kept = {key: own[key] for key in ("params", "param_names") if key in own}
         live.pop("param_names", None)
-        return {**live, **copy.deepcopy(options), **kept}
+        return {**own, **live, **copy.deepcopy(options), **kept}
 
     def _entry(self, parameter: torch.Tensor, slots: list[Slot], current: Any) -> Any:
         indexes = {slot: self._take(self._matches[slot][1]) for slot in slots}

@@ -70,7 +70,7 @@ class SavedTree:
         return self._below[self.nodes[index].parent][self.nodes[index].key]
 
     def children(self, index: int) -> dict[Key, int]:
-        """For each key the reader's own node, or else that of the lowest rank with more than None."""
+        """For each key the reader's own node, or else the lowest rank's that is not None."""
         return {
             key: found[0] if len(found) == 1 else min(found, key=self._preference)
             for key, found in self._below.get(index, {}).items()
@@ -222,7 +222,8 @@ def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[st
 
     def by_rank(index: int) -> list[Any]:
         copies = []
-        for tree.rank in range(tree.world_size):
+        for rank in range(tree.world_size):
+            tree.rank = rank
             own = next(filter(tree.holds, tree.variants(index)), None)
             copies.append(None if own is None else visit(own))
         tree.rank = None

@@ -110,8 +110,11 @@ def merged(groups: Iterable[Group]) -> list[Group]:
             min(fitting, key=lambda it: it[0].position != group.position)[1].append(group)
         else:
             joined.append((group, [group]))
-    result, seen = [], set()
+    result = []
+    seen: set[Key] = set()
     for first, parts in joined:
+        # In a V-shaped pipeline the first rank has the head too, perhaps with no layer beside it.
+        parts[1:] = sorted(parts[1:], key=lambda g: g.holders == first.holders and _unnumbered(g))
         ordered = [p for p in _in_model_order([g.parameters for g in parts]) if p.key not in seen]
         seen.update(parameter.key for parameter in ordered)
         if len(parts) > 1:  # The order is an inference, so the names go with it.
@@ -124,8 +127,12 @@ def _of_one_optimizer(a: Group, b: Group) -> bool:
     return bool(a.holders & b.holders) and a.number - a.position == b.number - b.position
 
 
+def _unnumbered(group: Group) -> bool:
+    return not any(re.search("[0-9]", str(parameter.key)) for parameter in group.parameters)
+
+
 def _in_model_order(lists: list[list[Parameter]]) -> list[Parameter]:
-    """Merge the stages' lists: in the order of the stages, except that layer 2 precedes layer 10."""
+    """Merge the stages' lists in the order of the stages, but with layer 2 before layer 10."""
     queues = [list(reversed(parameters)) for parameters in lists if parameters]
     ordered: dict[Key, Parameter] = {}
     while queues:

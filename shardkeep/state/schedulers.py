@@ -108,8 +108,8 @@ def regrouped(
     except (LookupError, TypeError, AttributeError):
         tree.misplaced[tree.path(index)] = None
         return None
-    for key, child in tree.children(index).items():
-        if key not in (*_BY_GROUP, _NESTED) and tree.nodes[child].kind != CONTAINER:
+    for name, child in tree.children(index).items():
+        if name not in (*_BY_GROUP, _NESTED) and tree.nodes[child].kind != CONTAINER:
             tree.handle(child)  # This notes it if the ranks differed.
     return state
 

@@ -35,6 +35,7 @@ class Snapshot:
         self.leaves: dict[int, Plain | Dense] = {}
         self._piece_of: list[int] = []
         self._pieces: dict[tuple[tuple[Box, ...], bool], int] = {}
+        self._first_at: dict[int, int] = {}
         self._first_with: dict[Hashable, int] = {}
         self._ties: list[tuple[int, int]] = []
         self._add(Capture(state, world_size).root, -1, "", 0)
@@ -73,10 +74,16 @@ class Snapshot:
         node = Node(parent, key, TENSOR, DTYPE_NAMES[piece.dtype], piece.shape, flags)
         index = self._append(node, number)
         self.leaves[index] = live
-        if memory := piece.memory():
-            first = self._first_with.setdefault((memory, own), index)
-            if first != index:
+        # Only tensors that begin at one address can be tied, and few do.
+        if piece.views and self._first_at.setdefault(piece.views[0].data_ptr(), index) != index:
+            self._first_tied_to(self._first_at[piece.views[0].data_ptr()])
+            if (first := self._first_tied_to(index)) != index:
                 self._ties.append((index, first))
+
+    def _first_tied_to(self, index: int) -> int:
+        leaf, own = self.leaves[index], self.nodes[index].flags & PER_RANK
+        assert isinstance(leaf, Dense)
+        return self._first_with.setdefault((leaf.piece.memory(), own), index)
 
     def parts(
         self, node: int, wanted: Sequence[Box] | None = None

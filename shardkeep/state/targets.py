@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from shardkeep.state.pieces import Piece
 from shardkeep.state.saved import SavedTree
 
 _COMPARE_ELEMENTS = 1 << 20
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -51,9 +53,15 @@ def is_fillable(piece: Piece) -> bool:
     )
 
 
-def _same_bits(one: torch.Tensor, two: torch.Tensor) -> bool:
-    flat = (t.resolve_conj().resolve_neg().contiguous().cpu() for t in (one, two))
-    return torch.equal(*(t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in flat))
+def _bits(tensor: torch.Tensor) -> bytes:
+    tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype)).cpu().numpy().tobytes()
+
+
+def _sample(view: torch.Tensor) -> bytes | None:
+    if not view.untyped_storage().nbytes():
+        return None
+    return _bits(view[tuple(slice(None, None, -(-n // 8)) for n in view.shape)])
 
 
 class Targets:
@@ -66,6 +74,8 @@ class Targets:
         self._made: dict[tuple[int, int], torch.Tensor] = {}
         self._lossy: list[str] = []
         self._untied: list[str] = []
+        self._lent: dict[int, torch.Tensor] = {}
+        self._altered: list[str] = []
         self.reads: list[Read] = []
 
     @property
@@ -111,6 +121,20 @@ class Targets:
         self._made.setdefault(self._tree.handle(index), piece.views[0])
         self.fill(piece, index)
 
+    def lend(self, piece: Piece, index: int) -> None:
+        """Note that an object will be handed its own memory as the saved value."""
+        if piece.views:
+            self._lent[index] = piece.views[0].detach()
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """An object that clears a tensor before it copies into it has then cleared both."""
+        before = {index: _sample(view) for index, view in self._lent.items()}
+        yield
+        for index, view in self._lent.items():
+            if _sample(view) not in (before[index], None):
+                self._altered.append(self._tree.path(index))
+
     def fresh(self, index: int, device: torch.device | None) -> torch.Tensor:
         """A new whole tensor that will be filled; the same one again for a tie."""
         node, handle = self._tree.nodes[index], self._tree.handle(index)
@@ -137,7 +161,7 @@ class Targets:
     def _equal(self, piece: Piece, one: tuple[int, int], two: tuple[int, int]) -> bool:
         """Other tools, and pipeline stages, store a tied weight twice. Equal copies will do."""
         pairs = zip(self._slabs(piece, one), self._slabs(piece, two), strict=True)
-        return all(_same_bits(first, second) for (_, first), (_, second) in pairs)
+        return all(_bits(first) == _bits(second) for (_, first), (_, second) in pairs)
 
     def _slabs(
         self, piece: Piece, handle: tuple[int, int]
@@ -157,7 +181,8 @@ class Targets:
         # Views that overlap here need not have when saved, and then one overwrites the other.
         for memory in self._aliases.overlapping & self._claimed.keys():
             index, handle = self._claimed[memory]
-            if not all(_same_bits(*it) for it in self._slabs(self._aliases.pieces[memory], handle)):
+            slabs = self._slabs(self._aliases.pieces[memory], handle)
+            if any(_bits(live) != _bits(saved) for live, saved in slabs):
                 raise StateMismatchError(
                     f"{self._tree.path(index)} shares memory with another tensor here, and the two "
                     "were saved with different values. The state is undefined. Give each its own "
@@ -170,6 +195,11 @@ class Targets:
             found.append(
                 f"Precision may be lost in casting {some(self._lossy)}. "
                 "Use the saved dtype for an exact restore."
+            )
+        if self._altered:
+            found.append(
+                f"{some(self._altered)} was restored in place, and then changed by its object's "
+                "`load_state_dict`. If that resets the tensor before copying into it, make it stop."
             )
         if self._untied:
             found.append(
