@@ -14,6 +14,7 @@ def mixed():
         "large": torch.randn(3000, 2001, device="cuda"),
         "turned": torch.randn(700, 900, device="cuda").bfloat16().T,
         "small": {str(i): torch.randn(i, device="cuda").half() for i in range(50)},
+        "conjugate": torch.randn(300, 300, dtype=torch.complex64, device="cuda").conj(),
         "host": torch.randn(10),
         "flags": torch.rand(7, device="cuda") > 0.5,
     }

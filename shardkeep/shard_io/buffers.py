@@ -32,7 +32,7 @@ class Buffer:
         with torch.inference_mode(False):
             self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self.address = self.tensor.data_ptr()
-        self._pin_tried = False
+        self._pin_tried = self._pinned = False
 
     def pin(self) -> None:
         """Let CUDA copy to and from this memory without staging. Copies work either way."""
@@ -46,6 +46,7 @@ class Buffer:
             with contextlib.suppress(RuntimeError):  # The next kernel launch reports the failure.
                 torch.zeros(1, device="cuda")
             return
+        self._pinned = True
         weakref.finalize(self, _unpin, self.tensor).atexit = False
 
     def typed(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -55,7 +56,7 @@ class Buffer:
     def take(self, offset: int, tensor: torch.Tensor, start: int, stop: int) -> None:
         """Copy in bytes `start` to `stop` of the tensor's logical value, in row-major order.
 
-        From pinned memory's device the copy is only queued, on the current stream.
+        If the buffer is pinned, a copy from CUDA is only queued, on the current stream.
         """
         if is_flat(tensor):
             if stop - start < _PARALLEL_COPY_BYTES or torch.get_num_threads() == 1:
@@ -66,7 +67,7 @@ class Buffer:
         item = tensor.element_size()
         for box in boxes.flat_range(tuple(tensor.shape), start // item, stop // item):
             target = self.typed(offset, box.volume, tensor.dtype).view(box.size)
-            copy(target, tensor[boxes.slices(box)], non_blocking=tensor.is_cuda)
+            copy(target, tensor[boxes.slices(box)], non_blocking=self._pinned and tensor.is_cuda)
             offset += box.volume * item
 
 
@@ -95,7 +96,8 @@ def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = Fal
         if source.dtype == target.dtype and not lazy and source.element_size() in _SAME_WIDTH:
             bits = _SAME_WIDTH[source.element_size()]
             target, source = target.view(bits), source.view(bits)
-        target.copy_(source, non_blocking=non_blocking)
+        # torch conjugates or negates on the host, without waiting for a queued copy.
+        target.copy_(source, non_blocking=non_blocking and not lazy)
 
 
 def cuda_devices(tensors: Iterable[torch.Tensor]) -> set[torch.device]:

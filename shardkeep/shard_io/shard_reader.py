@@ -6,6 +6,7 @@ import bisect
 import itertools
 import math
 import threading
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,6 @@ from shardkeep.schema import (
     TENSOR,
     Box,
     Commit,
-    Index,
     Manifest,
     Read,
     Shape,
@@ -77,8 +77,13 @@ class _Shard:
         self.size = self._starts[-1] - index_size
         self.last = self._place(len(sizes) - 1)
         data = _read_record(self.last, index_size, index_checksum, sizes[-1] - index_size)
-        self.index: Index = records.decode_index(data, f"The index in {self.last}", self.size)
-        self.block_size = self.index.block_size
+        index = records.decode_index(data, f"The index in {self.last}", self.size)
+        self.block_size = index.block_size
+        # Arrays, because an export has the indexes of a thousand ranks open at once.
+        self._checksums = array("Q", index.checksums)
+        self._nodes = array("q", sorted(index.extents))
+        self._offsets = array("q", [index.extents[node][0] for node in self._nodes])
+        self._lengths = array("q", [index.extents[node][1] for node in self._nodes])
 
     def _file_at(self, offset: int) -> int:
         return bisect.bisect_right(self._starts, offset) - 1
@@ -92,7 +97,7 @@ class _Shard:
             done += len(part)
         size = self.block_size
         for at in range(0, len(buffer), size):
-            expected = self.index.checksums[(offset + at) // size]
+            expected = self._checksums[(offset + at) // size]
             if records.checksum(buffer[at : at + size]) != expected:
                 raise self._damage(offset + at)
 
@@ -100,7 +105,7 @@ class _Shard:
         nodes, number = self._manifest.nodes, self._file_at(start)
         names = [
             path_of(nodes, node)
-            for node, (offset, length) in self.index.extents.items()
+            for node, offset, length in zip(self._nodes, self._offsets, self._lengths, strict=True)
             if offset < start + self.block_size and start < offset + length and node < len(nodes)
         ]
         return CorruptCheckpointError(
@@ -109,13 +114,13 @@ class _Shard:
         )
 
     def extent(self, node: int, length: int | None) -> tuple[int, int]:
-        extent = self.index.extents.get(node)
-        if extent is None or length not in (None, extent[1]):
+        at = bisect.bisect_right(self._nodes, node) - 1
+        if at < 0 or self._nodes[at] != node or length not in (None, self._lengths[at]):
             raise CorruptCheckpointError(
                 f"The index in {self.last} is damaged: it does not agree with the manifest on "
                 f"{path_of(self._manifest.nodes, node)}."
             )
-        return extent
+        return self._offsets[at], self._lengths[at]
 
 
 class _Overlap(NamedTuple):

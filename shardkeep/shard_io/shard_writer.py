@@ -51,7 +51,8 @@ class ShardWriter:
 
     def stage(self, items: Sequence[Item]) -> None:
         """Return once the last byte is copied. After that the items' tensors may change."""
-        block = self._pool.block_size
+        # Linked files bring their checksums along, so with reuse the block size must not change.
+        block = self._block = self._pool.block_size if self._reuse else self._pool.block_for(items)
         # Small leaves lie together, so that a reader of many of them needs few blocks.
         items = sorted(items, key=lambda item: (item.nbytes >= 1024) + (item.nbytes >= block))
         self._regions = self._reuse.arrange(items) if self._reuse else [Region(items)]
@@ -92,7 +93,7 @@ class ShardWriter:
         """Fill one slot after another, and hand each to a thread when it is full."""
         if self._folder.is_local:
             region.files.append((self._next_file(), size))
-        region.checksums = [0] * -(-size // self._pool.block_size)
+        region.checksums = [0] * -(-size // self._block)
         parts = staging.batched(region.items) if streams else staging.padded_parts(region.items)
         buffer, chunk = self._buffer, self._chunk
         at = slot = 0
@@ -144,7 +145,7 @@ class ShardWriter:
             self._sum(region, at, data)
 
     def _sum(self, region: Region, at: int, data: memoryview) -> None:
-        block = self._pool.block_size
+        block = self._block
         for start in range(0, len(data), block):
             region.checksums[(at + start) // block] = records.checksum(data[start : start + block])
 
@@ -162,7 +163,7 @@ class ShardWriter:
         for task in self._tasks:
             self._crew.result(task, self._doing)
         checksums = [number for region in self._regions for number in region.checksums]
-        index = records.encode_index(Index(self._pool.block_size, checksums, self._extents))
+        index = records.encode_index(Index(self._block, checksums, self._extents))
         sizes = [size for region in self._regions for _, size in region.files]
         if self._folder.is_local:
             self._crew.map(
@@ -194,6 +195,7 @@ class ShardWriter:
         self._tasks.clear()
         self._in_slots.clear()
         self._unsummed.clear()
+        vars(self).pop("_buffer", None)  # An error's traceback may keep this writer for long.
 
     def withdraw(self) -> None:
         """Remove this rank's files from an attempt that is known not to commit.

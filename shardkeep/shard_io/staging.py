@@ -21,6 +21,7 @@ BLOCK_BYTES = 256 << 10
 UPLOADS = 8
 """How many chunks a rank sends to an object store at a time."""
 
+_LEAST_BLOCK_BYTES = 16 << 10
 _LOCAL_CHUNK_BYTES = 8 << 20
 _REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
 _LEAST_DEFAULT_BYTES = 32 << 20
@@ -49,6 +50,11 @@ class Pool:
         self._buffer: Buffer | None = None
         self._copiers: dict[torch.device, torch.cuda.Stream] = {}
         self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
+
+    def block_for(self, items: Sequence[Item]) -> int:
+        """No larger than an average item, or an export would read many times what it needs."""
+        average = sum(item.nbytes for item in items) // max(1, len(items))
+        return min(self.block_size, max(_LEAST_BLOCK_BYTES, _power_of_two(average)))
 
     def reserve(self, needed: int, regions: int, *, local: bool) -> tuple[Buffer, int]:
         """The buffer, as large as the save needs and the limit allows, and the size of a chunk."""

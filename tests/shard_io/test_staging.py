@@ -1,4 +1,6 @@
+import gc
 import uuid
+import weakref
 
 import pytest
 import torch
@@ -58,3 +60,15 @@ def test_what_is_stored_is_the_state_when_save_returned(tmp_path, staging_bytes,
     loaded = shardkeep.load(root)
     assert loaded.pop("text") == "x" * 10_000
     torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
+
+
+def test_close_frees_the_pool_without_waiting_for_the_collector(tmp_path, monkeypatch):
+    made, make = [], staging.Buffer
+    monkeypatch.setattr(staging, "Buffer", lambda n: made.append(weakref.ref(b := make(n))) or b)
+    gc.disable()
+    try:
+        with shardkeep.Checkpointer(tmp_path / "new") as checkpointer:
+            checkpointer.save(1, {"weights": torch.ones(1000)})
+        assert [buffer() for buffer in made] == [None]
+    finally:
+        gc.enable()
