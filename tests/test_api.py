@@ -1,0 +1,106 @@
+"""Programs are written against these names. A release may add to them, and change none."""
+
+import dataclasses
+import inspect
+import operator
+
+import pytest
+import typer
+
+import shardkeep
+from shardkeep import cli
+from tests.support import needs
+
+PATHS = "storage_options=None, filesystem=None"
+RANKS = "process_group=None, collective=True"
+SIGNATURES = {
+    "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, "
+    f"staging_bytes=None, timeout=300.0, reuse_unchanged=False, {PATHS}, {RANKS})",
+    "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None)",
+    "Checkpointer.resume": "(self, state, *, step=None, strict=True)",
+    "Checkpointer.wait": "(self)",
+    "Checkpointer.close": "(self)",
+    "save": f"(state, path, *, step=0, metadata=None, timeout=300.0, {PATHS}, {RANKS})",
+    "restore": f"(source, state, *, step=None, strict=True, timeout=300.0, {PATHS}, {RANKS})",
+    "load": f"(source, *, step=None, only=None, {PATHS})",
+    "export": "(source, destination, *, step=None, only=None, dtype=None, metadata=None, "
+    f"{PATHS}, progress=None)",
+    "verify": f"(source, *, step=None, {PATHS}, progress=None)",
+    "checkpoints": f"(root, *, {PATHS})",
+    "PerRank": "(x)",
+    "RNG": "()",
+    "Sharded": "(local, shape, offset)",
+    "Stages": "(*parts)",
+}
+LAUNCHERS = {
+    ("preemption", "Preemption"): "checkpointer every_minutes signals timeout process_group "
+    "collective",
+    ("preemption", "Preemption.check"): "self step state save metrics metadata",
+    ("preemption", "Preemption.close"): "self",
+    ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged",
+    ("lightning", "ShardkeepIO"): "metadata",
+    ("lightning", "ShardkeepStrategy"): "metadata options",
+}
+ERRORS = {
+    "CheckpointError": Exception,
+    "CheckpointNotFoundError": FileNotFoundError,
+    "CorruptCheckpointError": Exception,
+    "NewerFormatError": Exception,
+    "OutcomeUnknownError": Exception,
+    "RankLostError": TimeoutError,
+    "StateMismatchError": ValueError,
+    "StorageError": OSError,
+    "SupersededError": Exception,
+    "UnsupportedStateError": TypeError,
+    "UsageError": ValueError,
+}
+COMMON = "--json --storage-option -o"
+COMMANDS = {
+    "ls": f"root {COMMON}",
+    "show": f"source --step --only --depth {COMMON}",
+    "verify": f"source --step --all {COMMON}",
+    "export": f"source destination --step --only --dtype --metadata {COMMON}",
+    "diff": f"first second --step --only --second-step --second-only {COMMON}",
+    "clean": f"root --delete --idle {COMMON}",
+}
+
+
+def signature(module, name):
+    parameters = inspect.signature(operator.attrgetter(name)(module)).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_the_public_names_are_these():
+    callables = {name for name in SIGNATURES if "." not in name}
+    assert set(shardkeep.__all__) == {*callables, *ERRORS, "Checkpoint", "CheckpointWarning"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures_stay(name):
+    assert signature(shardkeep, name) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize(("module", "name"), LAUNCHERS)
+def test_the_launchers_arguments_stay(module, name):
+    found = operator.attrgetter(name)(needs.module(f"shardkeep.launch.{module}"))
+    assert " ".join(inspect.signature(found).parameters) == LAUNCHERS[module, name]
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_errors_keep_their_bases(name):
+    assert {shardkeep.CheckpointError, ERRORS[name]} <= set(getattr(shardkeep, name).__mro__)
+
+
+def test_a_checkpoint_keeps_its_fields():
+    names = " ".join(field.name for field in dataclasses.fields(shardkeep.Checkpoint))
+    assert names == (
+        "step path metrics metadata world_size nbytes created missing unexpected mismatched"
+    )
+
+
+def test_the_commands_keep_their_arguments_and_flags():
+    commands = typer.main.get_command(cli.app).commands
+    assert {
+        name: " ".join(flag for parameter in command.params for flag in parameter.opts)
+        for name, command in commands.items()
+    } == COMMANDS
