@@ -82,15 +82,19 @@ class Crew:
                 )
             self.watch.tick()
             concurrent.futures.wait([future], self.watch.interval)
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            del future  # Or its exception, this frame and all the callers' would form a cycle.
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any], doing: str) -> list[T]:
         """Run a task for each item. Short of a stall, none is still running on return or error."""
         futures = [self.submit(function, item) for item in items]
         try:
-            return [self.result(future, doing) for future in futures]
+            return [self.result(futures[i], doing) for i in range(len(futures))]
         finally:
             self.settle(futures)
+            futures.clear()  # As in `result`: no frame of a traceback may hold a future.
 
     def settle(self, futures: Iterable[Future[Any]]) -> None:
         """Drop those of the tasks that have not begun, and wait for the others."""
@@ -135,6 +139,7 @@ class _Worker(threading.Thread):
                 future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
+                del future, task
         return True
 
 

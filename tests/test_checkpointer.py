@@ -33,6 +33,20 @@ def test_save_returns_with_a_copy_before_anything_commits(tmp_path):
     assert restored(future.result().path) == (1, 1)
 
 
+def test_the_state_is_let_go_of_without_the_cyclic_collector(tmp_path):
+    state = state_of(1)
+    weights = weakref.ref(state["weights"])
+    gc.disable()
+    try:
+        with Checkpointer(tmp_path / "new") as checkpointer:
+            checkpointer.resume(state)
+            checkpointer.save(1, state)
+        del state
+        assert weights() is None and not gc.isenabled()
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("next_call", ["save", "wait", "resume", "close"])
 def test_a_failure_is_raised_once_by_the_next_call(tmp_path, next_call):
     arguments = {"save": (2, state_of(2)), "resume": (blank(),)}.get(next_call, ())

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import time
+import traceback
 from typing import NamedTuple
 
 import torch
@@ -71,6 +72,7 @@ class Job:
             self._train()
         except BaseException as error:  # DCP's own error is not an Exception.
             self._journal.note(type(error).__name__, self.number)
+            traceback.print_exc()
         os._exit(0)
 
     def _train(self):

@@ -65,7 +65,10 @@ class Shardkeep(Subject):
                 tensor.zero_()  # As training would, while the save is in flight.
 
         if self.options:  # On a busy machine, making the client alone outlasts our short timeout.
-            fsspec.filesystem("s3", **self.options).connect()
+            client = fsspec.filesystem("s3", **self.options)
+            client.exists(self.root)
+            if dist.get_rank() == 0:
+                client.mkdir(self.root)  # Which makes the bucket.
             dist.barrier()
         with shardkeep.Checkpointer(
             self.root, keep_last=2, timeout=TIMEOUT, storage_options=self.options

@@ -8,7 +8,6 @@ import time
 import uuid
 import warnings
 
-import fsspec
 import torch
 
 from benchmarks.chaos.jobs import Hang, Job, Journal
@@ -174,7 +173,6 @@ def _on_s3(trial, fault, lasts):
     job = trial.start()  # Forked before this process has any thread.
     trial.subject.options = trial.s3_options
     with proxy:
-        fsspec.filesystem("s3", **trial.s3_options).mkdir(trial.subject.root.removesuffix("/root"))
         job.run_to_a_random_instant(trial.random)
         proxy.fault = lambda method, path: fault()
         give_up = time.monotonic() + lasts

@@ -81,7 +81,10 @@ class LocalPlace(Place):
 
     def _draft(self, size: int) -> Draft:
         # Write through a link, as `open` would, rather than replace it.
-        return _LocalDraft(self._moved(os.path.realpath(self.path), self.url), size)
+        draft = _LocalDraft(self._moved(os.path.realpath(self.path), self.url), size)
+        with contextlib.suppress(OSError):  # A private file that is replaced stays private.
+            os.chmod(draft.path, os.stat(self.path).st_mode & 0o777)
+        return draft
 
     def _duplicate(self, to: Place) -> None:
         _make_folders(to.parent.path)
@@ -119,18 +122,18 @@ class LocalPlace(Place):
 class _LocalDraft(Draft):
     def __init__(self, place: Place, size: int) -> None:
         self._place = place
-        self._path = place._draft_path()
+        self.path = place._draft_path()
         self._lock = threading.Lock()
         self._writing = 0
         self._end = 0
         self._reserved = 0
         self._direct: int | None = None
         _make_folders(place.parent.path)
-        self._plain = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+        self._plain = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
         self._open = [self._plain]
         if size >= PAGE and hasattr(os, "O_DIRECT"):
             with contextlib.suppress(OSError):
-                self._direct = os.open(self._path, os.O_WRONLY | os.O_DIRECT)
+                self._direct = os.open(self.path, os.O_WRONLY | os.O_DIRECT)
                 self._open.append(self._direct)
                 self._reserved = size
                 _preallocate(self._plain, size)
@@ -183,14 +186,14 @@ class _LocalDraft(Draft):
             with self._lock:
                 self._writing -= 1
         self._close()
-        os.replace(self._path, self._place.path)
+        os.replace(self.path, self._place.path)
         _sync_folder(self._place.parent.path)
 
     def discard(self) -> None:
         def drop() -> None:
             with contextlib.suppress(OSError):
                 self._close()
-            os.unlink(self._path)
+            os.unlink(self.path)
 
         with contextlib.suppress(CheckpointError):
             self._place.call("remove", drop)
