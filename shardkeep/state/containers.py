@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardkeep import torch_private
@@ -23,7 +23,7 @@ _NAMESPACES: dict[str, Any] = {
 }
 _FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
 
-Classes = dict[str, Any]
+Classes = dict[str, dict[int, Any]]
 """Classes and default factories met in the live state, by name. Nothing else is ever called."""
 
 
@@ -62,8 +62,15 @@ def split(value: Any, classes: Classes) -> Parts | None:
 def remember(kind: Any, classes: Classes) -> str:
     # Without the module, which is `__main__` in one run and has a name in the next.
     name = getattr(kind, "__qualname__", type(kind).__qualname__)
-    classes.setdefault(name, kind)
+    classes.setdefault(name, {}).setdefault(id(getattr(kind, "__code__", kind)), kind)
     return name
+
+
+def named(classes: Mapping[str, Any], name: str, fits: Callable[[Any], object] = callable) -> Any:
+    """The class of that name; of several, the only one that fits; or None."""
+    found = list(classes.get(name, {}).values())
+    found = found if len(found) == 1 else list(filter(fits, found))
+    return found[0] if len(found) == 1 else None
 
 
 def version_detail(state_dict: Any) -> tuple[Any, ...]:
@@ -93,11 +100,12 @@ def exact(
         vars(namespace).update(items)
         return namespace
     if tag == "defaultdict":
-        factory = _FACTORIES.get(detail[0]) or classes.get(detail[0])
+        factory = _FACTORIES.get(detail[0]) or named(classes, detail[0])
         return defaultdict(factory, items) if factory or detail[0] is None else None
     if tag not in ("namedtuple", "dataclass"):
         return plain(tag, detail, items)
-    kind, fields = classes.get(detail[0]), dict(items)
+    fields = dict(items)
+    kind = named(classes, detail[0], lambda it: _field_names(it) == tuple(fields))
     if tag == "namedtuple":
         fits = kind and getattr(kind, "_fields", None) == tuple(fields)
         return tuple.__new__(kind, fields.values()) if kind and fits else None
@@ -115,6 +123,10 @@ def exact(
     except AttributeError:
         return None
     return instance
+
+
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ()))
 
 
 def put(container: Any, key: Any, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,8 @@ class Refiller:
     def refill(self, old: Any, new: Any) -> Any:
         """What belongs in the old one's place: itself, if it can be changed."""
         if type(old) is not type(new) or old is new or id(old) in self._done:
+            return new
+        if isinstance(old, enum.Enum):  # A member may be a dataclass too.
             return new
         if type(old) in values.RESEEDERS:
             change = values.RESEEDERS[type(old)]

@@ -43,7 +43,8 @@ class Restore:
         self.findings = Findings()
         self._aliases = Aliases(capture.root)
         self.targets = Targets(self.tree, self.findings, self._aliases)
-        self.decoder = Decoder(ChainMap({}, capture.classes))
+        self._classes = capture.classes
+        self.decoder = Decoder(capture.classes)
         self._cutter = pieces.Cutter(world_size)
         self._world_size = world_size
         self._in_module = False
@@ -264,12 +265,16 @@ class Restore:
         if isinstance(live, Dense) and live.piece.sharded:
             return self._mismatch(live, index, "is a sharded tensor")
         classes: containers.Classes = {}
-        if isinstance(live, Plain):  # Its own classes come first: names need not be unique.
+        if isinstance(live, Plain):
             values.dumps(live.value, classes)
-        decoder = Decoder(ChainMap(classes, self.decoder.classes))  # type: ignore[arg-type]
+        decoder = self._decoder_with(classes)
         built = self.tree.build(index, decoder, functools.partial(self.loose, None))
         self._note_lacking(decoder, index)
         return built
+
+    def _decoder_with(self, own: containers.Classes) -> Decoder:
+        """The live value's own classes come first, because names need not be unique."""
+        return Decoder(ChainMap(own, self._classes))
 
     def _note_lacking(self, decoder: Decoder, index: int) -> None:
         if decoder.lacking:
@@ -295,8 +300,11 @@ class Restore:
             if key not in keys and not is_data(child):
                 self._absent.append((join_path([tree.path(index), key]), child))
                 items.append((key, child.value))
-        built = tree.assemble(index, items, self.decoder)
-        self._note_lacking(self.decoder, index)
+        classes: containers.Classes = {}
+        containers.split(live.value, classes)
+        decoder = self._decoder_with(classes)
+        built = tree.assemble(index, items, decoder)
+        self._note_lacking(decoder, index)
         return built
 
     def _loose_tensor(self, live: Dense | None, index: int) -> Any:
@@ -342,6 +350,7 @@ class Restore:
 
     def warnings(self) -> list[str]:
         found = self.tree.warnings() + self.targets.warnings()
+        self._note_lacking(self.decoder, 0)  # In optimizers and schedulers.
         if self._left:
             found.append(
                 f"Not restored, and left as it was: {some(self._left)}. It is each rank's own, "

@@ -360,7 +360,11 @@ class Decoder:
     def _member(self, name: str, value: Any) -> Any:
         if self.classes is None:
             return value
-        kind = self.classes.get(name)
+
+        def has_it(kind: Any) -> bool:
+            return value in [member.value for member in getattr(kind, "__members__", {}).values()]
+
+        kind = containers.named(self.classes, name, has_it)
         if isinstance(kind, enum.EnumMeta):
             try:
                 return kind(value)

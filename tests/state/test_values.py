@@ -204,6 +204,44 @@ def test_a_class_that_the_state_lacks_is_never_imported_and_its_value_is_plain_d
     assert_same(state, {"config": {"rate": 0.5, "tags": []}, "phase": "warm", "point": (1, 2)})
 
 
+def test_classes_of_one_name_are_told_apart_by_their_fields_or_not_at_all(tmp_path):
+    model, data, twin = (dataclasses.make_dataclass("Config", [f]) for f in ("a", "b", "b"))
+    one, two = enum.Enum("Kind", {"A": 1, "B": 2}), enum.Enum("Kind", {"A": "a", "B": "b"})
+    saved = {"all": (model(1), data(2), one.B, two.B)}
+    shardkeep.save(saved, tmp_path)
+    state = {"all": (model(0), data(0), one.A, two.A)}
+    shardkeep.restore(tmp_path, state)
+    assert_same(state, saved)
+    with pytest.warns(CheckpointWarning, match=r"plain data.*all \(Config\)"):
+        shardkeep.restore(tmp_path, {"all": (*state["all"], twin(0))})
+
+
+def test_a_member_of_an_enum_of_dataclasses_is_replaced_and_never_changed(tmp_path):
+    @dataclasses.dataclass
+    class Width:
+        width: int
+
+    class Size(Width, enum.Enum):
+        SMALL = 1
+        LARGE = 2
+
+    shardkeep.save({"size": Size.LARGE}, tmp_path)
+    state = {"size": Size.SMALL}
+    shardkeep.restore(tmp_path, state)
+    assert state["size"] is Size.LARGE and Size.SMALL.width == 1
+
+
+def test_a_defaultdict_keeps_the_live_ones_factory(tmp_path):
+    def make():
+        return {"zeros": defaultdict(lambda: 0), "ones": defaultdict(lambda: 1)}
+
+    saved, state = make(), make()
+    saved["ones"]["k"] += 1
+    shardkeep.save(saved, tmp_path)
+    shardkeep.restore(tmp_path, state)
+    assert (state["ones"]["k"], state["ones"]["new"], state["zeros"]["new"]) == (2, 1, 0)
+
+
 def test_a_dataclass_keeps_a_field_that_is_newer_than_the_checkpoint(tmp_path):
     old = dataclasses.make_dataclass("Config", ["rate"])
     new = dataclasses.make_dataclass("Config", ["rate", "depth"])
