@@ -124,6 +124,8 @@ class ShardkeepStrategy(DDPStrategy):
         """What DDP keeps equal on all ranks. Of the rest, as in Lightning, rank 0's is saved."""
         assert self.lightning_module is not None
         shared = {k: v for k, v in checkpoint.items() if k in ("state_dict", "optimizer_states")}
+        if not any(shared.get("optimizer_states", ())):  # Lightning gathers ZeRO's on rank 0.
+            shared.pop("optimizer_states", None)
         if "state_dict" in shared:
             shared["state_dict"] = weights = copy.copy(shared["state_dict"])
             for name, _ in self.lightning_module.named_buffers(remove_duplicate=False):
