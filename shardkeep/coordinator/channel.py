@@ -120,7 +120,7 @@ class Channel:
                     answer = pack((_flatten(rescue(_revive(_flatten(error)))), None))
                 self._tell(answer)
         except BaseException as error:  # The ranks are no longer in the same round.
-            self._break(error)
+            self._break(error, cause)
             raise
         self.was_answered = True
         failure, result = unpack(answer)
@@ -128,7 +128,7 @@ class Channel:
             return result
         shared = _revive(failure)
         if isinstance(shared, RankLostError):
-            self._break(shared)
+            self._break(shared, cause)
         raise shared from (cause.__cause__ if isinstance(cause, CheckpointError) else cause)
 
     def _reports(self, topic: str, messages: list[Any]) -> list[Any]:
@@ -150,9 +150,12 @@ class Channel:
             text = f"On {self.name(alike)}: {text}{also}"
         raise _revive((kind, text, number))
 
-    def _break(self, error: BaseException) -> None:
+    def _break(self, error: BaseException, cause: BaseException | None) -> None:
         if self.size > 1 and not self.broken:
             lost = isinstance(error, RankLostError)
+            if lost and cause and not isinstance(cause, RankLostError):
+                # The others may be stuck for that very reason, in a collective that this one left.
+                error.args = (f"{error} Before that, this rank had failed: {cause}",)
             self.broken = RankLostError(str(error) if lost else f"{error!r} on rank {self.rank}.")
             self._stop.set()
 

@@ -131,6 +131,24 @@ def test_damage_on_one_rank_does_not_hide_another_ranks_error():
         assert type(error) is shardkeep.StorageError and error.errno == 5
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_ranks_own_error_is_shown_even_if_the_others_never_hear_of_it(failing):
+    def job(rank, group):
+        def report():
+            if rank == failing:
+                raise shardkeep.UnsupportedStateError("a lock")
+            failed.wait(60)  # As in a collective that the other rank has skipped.
+
+        with joined(group, timeout=1) as link:
+            error = faults.outcome(link.agree, "save", report)
+            failed.set()
+            return error
+
+    failed = threading.Event()
+    error = faults.in_threads(2, job)[failing]
+    assert type(error) is shardkeep.RankLostError and "had failed: a lock" in str(error)
+
+
 def test_many_processes_without_a_group_are_refused_unless_each_acts_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(shardkeep.UsageError, match="init_process_group"):
