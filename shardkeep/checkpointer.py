@@ -78,6 +78,7 @@ class Checkpointer:
         self._busy = threading.Lock()
         self._warned: set[str] = set()
         self._reuse = Reuse() if reuse_unchanged else None
+        self._group = process_group
         self._channel = channel = join(process_group, collective, watch)
 
         def take_standing(_: object) -> None:
@@ -179,6 +180,7 @@ class Checkpointer:
 
     def _wait(self) -> None:
         self._join()
+        self._root.watch.stalled = False
         save, self._save = self._save, None
         if save and not save.was_reported:  # A save made in answer to Ctrl-C must go ahead.
             save.future.result(timeout=0)

@@ -28,6 +28,13 @@ class Watch:
         self.timeout = timeout
         self.interval = min(0.5, timeout / 10)
         self.ticks = 0
+        self.stalled = False
+        """Set by a stall, until the job's next call."""
+
+    @property
+    def patience(self) -> float:
+        """Clearing up after a stall takes many calls, and must not wait as long again for each."""
+        return self.timeout / 10 if self.stalled else self.timeout
 
     def tick(self) -> None:
         """Note progress, or a wait that has its own deadline."""
@@ -73,8 +80,8 @@ class Crew:
         """Wait for a task for as long as the crew makes progress."""
         began = time.monotonic()
         while not future.done():
-            if time.monotonic() - max(began, self.last_progress) > self.watch.timeout:
-                self.stalled = True
+            if time.monotonic() - max(began, self.last_progress) > self.watch.patience:
+                self.stalled = self.watch.stalled = True
                 raise StalledError(
                     errno.ETIMEDOUT,
                     f"No progress for {self.watch.timeout:g} s while {doing}. "
@@ -100,7 +107,7 @@ class Crew:
         """Drop those of the tasks that have not begun, and wait for the others."""
         running = [future for future in futures if not future.cancel() and not future.done()]
         if running and not self.stalled:
-            self.stalled = bool(concurrent.futures.wait(running, self.watch.timeout).not_done)
+            self.stalled = bool(concurrent.futures.wait(running, self.watch.patience).not_done)
 
     def close(self) -> None:
         with self._lock:
@@ -109,7 +116,7 @@ class Crew:
             self.tasks.put(None)
         for worker in workers:
             if not self.stalled:
-                worker.join(self.watch.timeout)
+                worker.join(self.watch.patience)
                 self.stalled = worker.is_alive()
 
     def __enter__(self) -> Crew:

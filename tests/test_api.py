@@ -33,8 +33,7 @@ SIGNATURES = {
     "Stages": "(*parts)",
 }
 LAUNCHERS = {
-    ("preemption", "Preemption"): "checkpointer every_minutes signals timeout process_group "
-    "collective",
+    ("preemption", "Preemption"): "checkpointer every_minutes signals",
     ("preemption", "Preemption.check"): "self step state save metrics metadata",
     ("preemption", "Preemption.close"): "self",
     ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged",

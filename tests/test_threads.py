@@ -43,3 +43,12 @@ def test_after_an_error_no_task_is_still_running_and_no_thread_is_left():
             crew.map(task, range(1000), "trying")
         assert sorted(begun) == sorted(ended) and len(begun) < 999
     assert "shardkeep-trial" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_after_a_stall_a_call_is_given_up_on_sooner():
+    never, watch = threading.Event(), Watch(1)
+    with pytest.raises(StalledError):
+        bounded(never.wait, watch, "writing")
+    with pytest.raises(StalledError):
+        bounded(lambda: never.wait(0.9), watch, "clearing up")
+    never.set()

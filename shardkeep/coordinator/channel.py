@@ -331,7 +331,7 @@ class Channel:
         if self.rank:
             count = self._link.call(lambda store: store.add(left, 1))
         else:
-            patience = _LINGER if self.broken else self.watch.timeout
+            patience = _LINGER if self.broken else min(WARN_AFTER, self.watch.timeout)
             self._linger(lambda: not self._ranks_where(True), patience)
             self._linger(
                 lambda: self._link.call(lambda s: s.add(left, 0)) == self.size - 1, _LINGER

@@ -44,6 +44,7 @@ class Job:
         self.root = root
         self._rules = rules
         self._fixed = fixed
+        _check_is_folder(root)
         claims = catalog.claims(root)
         jobs = [*claims, *(attempt.job for attempt in catalog.attempts(root))]
         writer = f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
@@ -70,7 +71,7 @@ class Job:
         """Continue that checkpoint's run."""
         attempt = catalog.parse_attempt(name)
         if attempt is None or attempt.job != self.id:
-            self._resumed, self._untidy = attempt, True
+            self._resumed, self._untidy, self._root_checked = attempt, True, False
             self._counted = {a: k for a, k in self._counted.items() if a.job == self.id}
         self._run, self._parent = commit.run, commit.name
 
@@ -165,7 +166,9 @@ class Job:
         failure = None
         for attempt, listed in zip(below, catalog.look_at_all(self.root, below), strict=True):
             if listed.commit and self._counts(attempt, listed.commit):
-                self._count(attempt, listed.commit)
+                # A damaged one stays, but must not take an intact one's place.
+                if not catalog.absent_files(listed.place, listed.commit.shards):
+                    self._count(attempt, listed.commit)
             elif not listed.committed and attempt.job in claimed:
                 try:
                     catalog.delete(listed.place, committed=False)
@@ -180,7 +183,7 @@ class Job:
             self._counted[attempt] = Kept(commit.step, commit.metrics)
 
     def _counts(self, attempt: Attempt, commit: Commit) -> bool:
-        if commit.name != str(attempt):
+        if self._rules.keep_all or commit.name != str(attempt):
             return False
         if self._fixed or attempt.job == self.id:
             return commit.fixed == self._fixed
@@ -229,12 +232,16 @@ class Job:
         """Refuse a path that is used for something else."""
         if {catalog.COMMIT, catalog.MANIFEST} & set(self.root.list()):
             raise UsageError(f"{self.root} is a checkpoint's own directory. Save to another path.")
-        with contextlib.suppress(FileNotFoundError):
-            if not self.root.stat().is_folder:
-                raise UsageError(f"{self.root} is a file. Save to a directory, or remove it.")
+        # In this order, because a live job's claim is older than its attempts.
+        newest = catalog.attempts(self.root)[::-1]
         claims = catalog.claims(self.root)
+        if newest and newest[0].job > self.id >= max(claims, default=self.id):
+            raise UsageError(
+                f"{newest[0]} was put into {self.root} after this job opened it, and would count "
+                "as newer than all that the job saves. Nothing was written. Open the Checkpointer "
+                "again, or use `shardkeep.restore` on the checkpoint where it was."
+            )
         mark: Claim | Commit | None = catalog.read_claim(self.root, claims[-1]) if claims else None
-        newest = reversed(catalog.attempts(self.root))
         other = next(filter(None, (catalog.look(self.root / str(a)).commit for a in newest)), None)
         mark = other or mark
         if mark and mark.fixed != self._fixed:
@@ -263,6 +270,19 @@ class Job:
                     "system that all nodes mount, or an object store."
                 )
             time.sleep(0.2)
+
+
+def _check_is_folder(root: Place) -> None:
+    """Or a resume would take the root for a new one, and training would start afresh."""
+    try:
+        if not root.stat().is_folder:
+            raise UsageError(
+                f"{root} is a file. Save to a directory. To start from that file, pass it to "
+                "`shardkeep.restore`."
+            )
+    except FileNotFoundError:
+        if root.is_link():
+            raise UsageError(f"{root} is a link to nothing. Check the mount.") from None
 
 
 def unknown_outcome(folder: Place, error: BaseException) -> OutcomeUnknownError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +26,8 @@ except ImportError as error:
     ) from error
 
 _Metadata = dict[str, Any] | Callable[[dict[str, Any]], dict[str, Any]] | None
+
+_REPLICATED = ("state_dict", "optimizer_states")
 
 # What `torch.load` builds under `weights_only`.
 _MAPPINGS = (dict, OrderedDict, Counter)
@@ -54,6 +55,10 @@ class ShardkeepIO(TorchCheckpointIO):
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         place, metadata = locate(path, storage_options), _resolved(self._metadata, checkpoint)
+        if _is_folder(place):  # The strategy wrote it, and a file cannot take its place atomically.
+            _save_shares(checkpoint, path, metadata, storage_options, collective=False)
+            return
+        place.follows_link = False  # `last.ckpt` may lead to the best checkpoint.
         torch_file.write(checkpoint, lambda reads: None, place, metadata=metadata)
         if new := [key for key in _pickled(checkpoint, (), set()) if key not in self._warned]:
             self._warned.update(new)
@@ -64,15 +69,19 @@ class ShardkeepIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         on_web = str(path).startswith(("http://", "https://"))
-        if not on_web and (entry := _entry(locate(path))) and entry.is_folder:
-            return reading.load(path)
-        return super().load_checkpoint(path, *args, **kwargs)
+        if on_web or not (entry := _entry(locate(path))) or not entry.is_folder:
+            return super().load_checkpoint(path, *args, **kwargs)
+        source = found[-1].path if (found := reading.checkpoints(path)) else path
+        checkpoint = reading.load(source)
+        # `load` gives plain equivalents, such as a list for a deque. `restore` keeps the types.
+        rest = dict.fromkeys(key for key in checkpoint if key not in _REPLICATED)
+        checkpointer.restore(source, rest, collective=False)
+        return checkpoint | rest
 
     def remove_checkpoint(self, path: Any) -> None:
         """Unlike fsspec's `rm`, never take the name for a pattern."""
         place = locate(path)
-        entry = _entry(place)
-        if not (entry and entry.is_folder) or (place.is_local and os.path.islink(place.path)):
+        if not _is_folder(place):
             place.remove()
             return
         for attempt in catalog.attempts(place):
@@ -99,31 +108,22 @@ class ShardkeepStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        entry = _entry(locate(filepath, storage_options)) if self.is_global_zero else None
+        place = locate(filepath, storage_options)
+        taken = self.is_global_zero and _entry(place) is not None and not _is_folder(place)
         # A name may hold a metric that ranks disagree on.
-        filepath, entry = self.broadcast((filepath, entry))
-        if entry and not entry.is_folder:  # A directory cannot take a file's place atomically.
+        filepath, taken = self.broadcast((filepath, taken))
+        if taken:  # A directory cannot take the place of a file or a link atomically.
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
-        try:
-            checkpointer.save(
-                checkpoint if self.is_global_zero else self._replicated(checkpoint),
-                filepath,
-                step=checkpoint.get("global_step", 0),
-                metadata=_resolved(self._metadata, checkpoint),
-                storage_options=storage_options,
-                collective=torch.distributed.is_initialized(),
-            )
-        except UnsupportedStateError as error:
-            raise UnsupportedStateError(
-                f"{error} Leave a hyperparameter out with `save_hyperparameters(ignore=...)`, or "
-                "use the ShardkeepIO plugin with another strategy: it pickles as Lightning does."
-            ) from error
+        metadata = _resolved(self._metadata, checkpoint)
+        mine = checkpoint if self.is_global_zero else self._replicated(checkpoint)
+        collective = torch.distributed.is_initialized()
+        _save_shares(mine, filepath, metadata, storage_options, collective=collective)
 
     def _replicated(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """What DDP keeps equal on all ranks. Of the rest, as in Lightning, rank 0's is saved."""
         assert self.lightning_module is not None
-        shared = {k: v for k, v in checkpoint.items() if k in ("state_dict", "optimizer_states")}
+        shared = {k: v for k, v in checkpoint.items() if k in (*_REPLICATED, "global_step")}
         if not any(shared.get("optimizer_states", ())):  # Lightning gathers ZeRO's on rank 0.
             shared.pop("optimizer_states", None)
         if "state_dict" in shared:
@@ -135,6 +135,36 @@ class ShardkeepStrategy(DDPStrategy):
 
 def _resolved(metadata: _Metadata, checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checked_metadata(metadata(checkpoint) if callable(metadata) else metadata)
+
+
+def _save_shares(
+    checkpoint: dict[str, Any],
+    path: Any,
+    metadata: dict[str, Any],
+    storage_options: Any,
+    *,
+    collective: bool,
+) -> None:
+    try:
+        checkpointer.save(
+            checkpoint,
+            path,
+            step=checkpoint.get("global_step", 0),
+            metadata=metadata,
+            storage_options=storage_options,
+            collective=collective,
+        )
+    except UnsupportedStateError as error:
+        raise UnsupportedStateError(
+            f"{error} Leave a hyperparameter out with `save_hyperparameters(ignore=...)`, or "
+            "use the ShardkeepIO plugin with another strategy: it pickles as Lightning does."
+        ) from error
+
+
+def _is_folder(place: Place) -> bool:
+    """Itself, and not through a link."""
+    entry = _entry(place)
+    return entry is not None and entry.is_folder and not place.is_link()
 
 
 def _entry(place: Place) -> Entry | None:

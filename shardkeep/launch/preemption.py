@@ -17,12 +17,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardkeep.checkpointer import Checkpointer, _watch
+from shardkeep.checkpointer import Checkpointer
 from shardkeep.coordinator.channel import join
 from shardkeep.coordinator.store_link import StoreLink
 from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.schema import Checkpoint
-from shardkeep.threads import DEFAULT_TIMEOUT
+from shardkeep.threads import Watch
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _POLL = 0.1
@@ -35,10 +35,9 @@ class Preemption:
     """Saves and exits on a signal to any rank. Every rank makes one, and calls `check` each step.
 
     Args:
-        checkpointer: What `check` saves with.
+        checkpointer: What `check` saves with. Its ranks and its timeout are this one's too.
         every_minutes: Also save, and go on, this long after `check` last saved, by rank 0's clock.
         signals: The notices. Handlers that were there still run, and `close` puts them back.
-        timeout, process_group, collective: As for the Checkpointer.
     """
 
     # Ranks may be at different steps, or inside a collective, so their threads agree for them.
@@ -52,9 +51,6 @@ class Preemption:
         *,
         every_minutes: float | None = None,
         signals: Iterable[int] = _SIGNALS,
-        timeout: float = DEFAULT_TIMEOUT,
-        process_group: Any = None,
-        collective: bool = True,
     ) -> None:
         minutes = math.inf if every_minutes is None else every_minutes
         if not (isinstance(minutes, int | float) and minutes > 0):
@@ -77,12 +73,13 @@ class Preemption:
         with contextlib.ExitStack() as undo:
             undo.callback(self._put_handlers_back)
             self._take_handlers(signals)
-            self._channel = channel = join(process_group, collective, _watch(timeout))
+            job = checkpointer._channel
+            group: Any = (checkpointer._group or dist.group.WORLD) if job.size > 1 else None
+            self._channel = channel = join(group, job.size > 1, Watch(job.watch.timeout))
             undo.callback(channel.close)
             self._bell = channel.agree(
                 "preemption", decide=lambda _: f"shardkeep/bell/{secrets.token_hex(8)}"
             )
-            group: Any = process_group or dist.group.WORLD
             store = group.get_group_store() if channel.size > 1 else dist.HashStore()
             self._link = StoreLink(store, channel.watch)
             undo.pop_all()

@@ -86,8 +86,8 @@ class RayCheckpointer(Checkpointer):
     ) -> Checkpoint | None:
         """Resume from storage, which may be ahead of Ray, then report what Ray has not seen."""
         resumed = super().resume(state, step=step, strict=strict)
-        # Any commit after the newest intact one is damaged, and must not make Ray prune that one.
-        self._catch_up(resumed if step is None else None)
+        # A later commit is damaged or unwanted, and must not make Ray prune this one.
+        self._catch_up(resumed)
         return resumed
 
     def _in_run(self, name: str) -> Any:

@@ -218,7 +218,8 @@ def delete(folder: Place, *, committed: bool) -> None:
     Files that others put there stay, and then the directory does too. A link to a checkpoint that
     lies elsewhere is removed alone.
     """
-    if folder.remove_if_link():
+    if folder.is_link():
+        folder.remove()
         return
     if committed:
         (folder / COMMIT).remove(durable=True)

@@ -80,10 +80,11 @@ class LocalPlace(Place):
             draft.write_at(data, 0)
 
     def _draft(self, size: int) -> Draft:
-        # Write through a link, as `open` would, rather than replace it.
-        draft = _LocalDraft(self._moved(os.path.realpath(self.path), self.url), size)
+        path = os.path.realpath(self.path) if self.follows_link else self.path
+        draft = _LocalDraft(self._moved(path, self.url), size)
         with contextlib.suppress(OSError):  # A private file that is replaced stays private.
-            os.chmod(draft.path, os.stat(self.path).st_mode & 0o777)
+            if stat.S_ISREG(mode := os.stat(self.path).st_mode):
+                os.chmod(draft.path, mode & 0o777)
         return draft
 
     def _duplicate(self, to: Place) -> None:
@@ -106,10 +107,8 @@ class LocalPlace(Place):
     def _remove_folder(self) -> None:
         os.rmdir(self.path)
 
-    def remove_if_link(self) -> bool:
-        if is_link := self.call("look up", lambda: os.path.islink(self.path)):
-            self.remove()
-        return is_link
+    def is_link(self) -> bool:
+        return self.call("look up", lambda: os.path.islink(self.path))
 
     def secure(self) -> None:
         def sync_parents() -> None:

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -33,7 +34,7 @@ def locate(
     filesystem: Any = None,
     watch: Watch | None = None,
 ) -> Place:
-    """Resolve `path` now, so that a later `chdir` changes nothing. Touches no storage."""
+    """Resolve `path` now, so that a later `chdir` changes nothing."""
     watch = watch or Watch()
     given: Any = path
     if hasattr(given, "filesystem") and isinstance(getattr(given, "path", None), str):
@@ -55,10 +56,17 @@ def locate(
     else:
         fs, inner = None, text
     if fs is None or type(fs) is LocalFileSystem:
-        local = _absolute(re.sub(r"^(file|local)://(localhost(?=/))?", "", inner))
+        bare = re.sub(r"^(file|local)://(localhost(?=/))?", "", inner)
+        local = _absolute(bare if bare == inner else _unquoted(bare))
         return LocalPlace(local, local if filesystem is None else text.rstrip("/"), watch)
     shown = text if text.endswith("://") else text.rstrip("/")
     return RemotePlace(fs, fs._strip_protocol(inner).rstrip("/"), shown, watch)
+
+
+def _unquoted(path: str) -> str:
+    """`Path.as_uri` escapes names and f"file://{path}" does not, so a name that exists wins."""
+    escaped = re.match(r".*%[0-9a-fA-F]{2}[^/]*", path)
+    return path if not escaped or os.path.lexists(escaped[0]) else unquote(path)
 
 
 def _absolute(path: str) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import errno
 import itertools
+import math
 import os
 import posixpath
 import random
@@ -81,6 +82,8 @@ class Place(ABC):
 
     is_local: bool
     """Whether a draft takes writes at any offset, from several threads."""
+    follows_link = True
+    """Whether a draft replaces what a symbolic link leads to, as `open` would, or the link."""
 
     def __init__(self, path: str, url: str, watch: Watch) -> None:
         self.path = path
@@ -151,8 +154,8 @@ class Place(ABC):
         with contextlib.suppress(FileNotFoundError):
             self.call("remove", self._remove_folder, reading=True)
 
-    def remove_if_link(self) -> bool:
-        """If this is a symbolic link, remove it and not what it leads to."""
+    def is_link(self) -> bool:
+        """Whether this is a symbolic link. `remove` then removes it, and not what it leads to."""
         return False
 
     def secure(self) -> None:
@@ -165,7 +168,7 @@ class Place(ABC):
         """Make one storage call. With `reading`, an absent file is an answer, not a failure."""
 
         def attempts() -> T:
-            give_up = time.monotonic() + min(_LONGEST_RETRY, self.watch.timeout / 2)
+            window, give_up = min(_LONGEST_RETRY, self.watch.timeout / 2), math.inf
             for tries in itertools.count(1):
                 try:
                     return function()
@@ -175,6 +178,7 @@ class Place(ABC):
                     if reading and isinstance(error, FileNotFoundError):
                         raise
                     pause = min(5.0, 0.05 * 2 ** min(tries, 8)) * random.SystemRandom().random()
+                    give_up = min(give_up, time.monotonic() + window)  # From the first failure.
                     late = time.monotonic() + pause > give_up
                     if late or not (retry and self._may_pass(error, tries, reading)):
                         raise self._failure(verb, error) from error

@@ -188,3 +188,63 @@ def test_save_and_a_checkpointer_refuse_each_others_paths(tmp_path):
     with pytest.raises(shardkeep.UsageError, match=r"shardkeep\.save"):
         run_job(tmp_path / "run/best", [4])
     assert [restored(tmp_path / name) for name in ("run", "run/best")] == [(1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("saved_before", [False, True])
+def test_a_checkpoint_copied_in_after_opening_cannot_outrank_the_jobs_saves(tmp_path, saved_before):
+    original = Path([run_job(tmp_path / "old", [n])[0] for n in (1, 2, 3)][-1].path)
+    with Checkpointer(tmp_path / "new") as checkpointer:
+        if saved_before:
+            checkpointer.save(0, state_of(0)).result()
+        shutil.copytree(original, tmp_path / "new" / original.name)
+        checkpointer.resume(blank())
+        with pytest.raises(shardkeep.UsageError, match="Open the Checkpointer again"):
+            checkpointer.save(4, state_of(4))
+    run_job(tmp_path / "new", [4])  # With no claim of the old job there, only the name tells.
+    assert restored(tmp_path / "new") == (1, 4)
+
+
+def test_a_checkpoint_that_lacks_a_file_takes_no_intact_ones_place(tmp_path):
+    saved = run_job(tmp_path, [1, 2, 3])
+    next(Path(saved[1].path).glob("*.shard")).unlink()
+    run_job(tmp_path, [4], keep_last=3)
+    assert steps_in(tmp_path) == [1, 2, 3, 4]
+
+
+def test_a_job_that_is_superseded_while_writing_begins_no_commit_record(tmp_path):
+    def through(verb, path, act):
+        if verb == "put" and "step-00000009" in path:
+            written.append(os.path.basename(path))
+            if path.endswith("1.shard"):  # The index, which is last.
+                objects[f"root/writers/7-{'0' * 22}"] = b""
+        return act()
+
+    objects, written = {}, []
+    with pytest.raises(SupersededError):
+        run_job("root", [9], filesystem=faults.Objects(objects, through))
+    assert "manifest.msgpack" in written and "commit.msgpack" not in written
+
+
+def test_save_goes_on_after_another_process_has_saved_to_its_path(tmp_path):
+    shardkeep.save(state_of(1), tmp_path, step=1)
+    (tmp_path / f"writers/7-{'0' * 22}").touch()
+    shardkeep.save(state_of(2), tmp_path, step=2)
+    assert restored(tmp_path) == (1, 2)
+
+
+def test_going_back_within_a_job_spares_what_an_earlier_job_saved_after_that_step(tmp_path):
+    run_job(tmp_path, [1, 2, 3])
+    with Checkpointer(tmp_path, keep_last=4) as checkpointer:
+        checkpointer.resume(blank())
+        checkpointer.save(4, state_of(4))
+        checkpointer.resume(blank(), step=1)
+        for step in (5, 6, 7, 8):
+            checkpointer.save(step, state_of(step))
+    assert steps_in(tmp_path) == [2, 3, 5, 6, 7, 8]
+
+
+def test_a_checkpoint_renamed_to_another_attempts_name_is_left_alone(tmp_path):
+    first = run_job(tmp_path, [1, 2])[0].path
+    os.rename(first, first.replace("step-00000001", "step-00000000"))
+    run_job(tmp_path, [3], keep_last=1)
+    assert steps_in(tmp_path) == [1, 3]

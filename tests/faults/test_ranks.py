@@ -313,3 +313,11 @@ def test_an_interrupt_on_one_rank_while_copying_commits_nothing(ranks, tmp_path)
     for error, step in ranks.run(2, job):
         assert RANK_1 in str(error) and "KeyboardInterrupt" in str(error) and step == 2
     assert steps_in(tmp_path) == [2]
+
+
+def test_ranks_that_ask_for_different_steps_are_refused(ranks, tmp_path):
+    def job(rank):
+        faults.run_job(tmp_path, [1, 2])
+        return faults.outcome(shardkeep.restore, tmp_path, faults.blank(), step=rank + 1)
+
+    assert [type(error) for error in ranks.run(2, job)] == [shardkeep.UsageError] * 2

@@ -1,5 +1,6 @@
 """Real Trainers, compared with what stock Lightning writes and opens."""
 
+import collections
 import errno
 import json
 import os
@@ -17,6 +18,8 @@ from tests.support import needs, torchrun
 from tests.support.ranks import Group
 
 needs.module("lightning")
+
+from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 
 from shardkeep.launch.lightning import ShardkeepIO, ShardkeepStrategy  # noqa: E402
 from tests.support.lightning_runs import Model, Vocabulary, fit  # noqa: E402
@@ -172,6 +175,28 @@ def test_the_strategy_continues_a_stock_run_whose_last_checkpoint_is_a_file(two,
     two.run(lambda rank: fit(tmp_path, 6, resume="last", strategy=ShardkeepStrategy()) and None)
     assert torch.load(tmp_path / "last.ckpt")["epoch"] == 5
     assert shardkeep.load(tmp_path / "epoch=5-score=0.5.ckpt")["epoch"] == 5
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_saving_over_a_link_leaves_the_checkpoint_that_it_led_to(two, tmp_path, shares):
+    def job(rank, epochs, **options):
+        strategy = ShardkeepStrategy() if shares else DDPStrategy(checkpoint_io=ShardkeepIO())
+        fit(tmp_path, epochs, strategy=strategy, **options)
+
+    two.run(lambda rank: job(rank, 2, save_last="link"))
+    two.run(lambda rank: job(rank, 3, resume="last"))
+    assert shardkeep.load(tmp_path / KEPT[0])["epoch"] == 1
+    assert torch.load(tmp_path / "last.ckpt")["epoch"] == 2
+
+
+def test_the_plugin_continues_a_directory_and_gives_back_the_saved_types(tmp_path):
+    shardkeep.save({"global_step": 1}, tmp_path / "last.ckpt")
+    recent = collections.deque([1, 2], maxlen=2)
+    checkpoint = {"global_step": 2, "state_dict": {"w": torch.ones(2)}, "own": {"recent": recent}}
+    ShardkeepIO().save_checkpoint(checkpoint, tmp_path / "last.ckpt")
+    loaded = ShardkeepIO().load_checkpoint(tmp_path / "last.ckpt")
+    assert_same(loaded, checkpoint)
+    assert loaded["own"]["recent"].maxlen == 2
 
 
 def test_the_strategy_saves_prunes_and_resumes_on_s3(two, s3):

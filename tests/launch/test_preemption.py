@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -112,7 +113,7 @@ def test_a_check_with_no_news_calls_neither_the_store_nor_a_collective(ranks, tm
 
 def test_a_notice_that_a_dead_rank_cannot_answer_is_an_error_that_names_it(tmp_path):
     def job(rank):
-        with Checkpointer(tmp_path, timeout=5) as keeper, Preemption(keeper, timeout=5) as it:
+        with Checkpointer(tmp_path, timeout=5) as keeper, Preemption(keeper) as it:
             if rank == 1:
                 os._exit(1)
             with pytest.raises(RuntimeError):
@@ -189,31 +190,41 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
     assert child.exitcode == -signal.SIGTERM
 
 
-def test_loader_workers_that_ignore_the_signal_let_the_step_finish(ranks, tmp_path):
+LOADING = """
+import os, signal, sys, torch, shardkeep
+from shardkeep.launch.preemption import Preemption
+
+loader = torch.utils.data.DataLoader(
+    range(100), num_workers=1, worker_init_fn=lambda _: os.setpgrp(), multiprocessing_context="fork"
+)
+batches = iter(loader)
+with shardkeep.Checkpointer(sys.argv[1]) as checkpointer, Preemption(checkpointer) as preemption:
+    for step, batch in enumerate(batches):
+        if step == 2:
+            os.killpg(0, signal.SIGTERM)  # As torchrun does.
+            for _ in range(10):
+                next(batches)
+        preemption.check(step, {"step": step})
+"""
+
+
+def test_loader_workers_in_a_group_of_their_own_let_the_step_finish_and_the_job_exit(tmp_path):
+    command = [sys.executable, "-c", LOADING, tmp_path]
+    assert subprocess.run(command, start_new_session=True, timeout=120).returncode == 143
+    assert shardkeep.load(tmp_path) == {"step": 2}
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_it_takes_its_ranks_from_the_checkpointer(ranks, tmp_path, alone):
     def job(rank):
-        def ignore_notices(worker):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        group = dist.new_group([0] if alone else [0, 2])
+        options = {"collective": False} if alone else {"process_group": group}
+        if rank in ([0] if alone else [0, 2]):
+            with Checkpointer(tmp_path, timeout=20, **options) as keeper, Preemption(keeper) as it:
+                it.check(1, {}, save=True)
 
-        loader = torch.utils.data.DataLoader(
-            range(100), num_workers=1, worker_init_fn=ignore_notices, multiprocessing_context="fork"
-        )
-        batches = iter(loader)
-
-        def work(step):
-            if step == 2:  # As torchrun does, to the whole process group.
-                for process in (
-                    *multiprocessing.active_children(),
-                    multiprocessing.current_process(),
-                ):
-                    os.system(f"kill -TERM {process.pid}")  # Torch excuses one from the parent.
-                for _ in range(10):
-                    next(batches)
-            next(batches)
-
-        return until_exit(tmp_path, work)
-
-    assert ranks.run(1, job) == [(2, 143)]
+    ranks.run(3, job)
+    assert shardkeep.checkpoints(tmp_path)[0].world_size == (1 if alone else 2)
 
 
 def test_off_the_main_thread_only_the_clock_is_available(tmp_path):
@@ -233,7 +244,6 @@ def test_off_the_main_thread_only_the_clock_is_available(tmp_path):
         {"every_minutes": float("nan")},
         {"signals": [signal.SIGUSR1, signal.SIGKILL]},
         {"signals": signal.SIGTERM},
-        {"timeout": 0},
     ],
 )
 def test_bad_options_are_refused_and_leave_no_handler(tmp_path, options):

@@ -148,7 +148,8 @@ def test_on_s3_ray_prunes_by_score_and_the_driver_exports(cluster, bucket, tmp_p
     assert torch.equal(shardkeep.load(best)["weights"], torch.arange(1000.0) * 2)
 
 
-def test_saves_stay_in_the_background_and_only_intact_commits_are_reported(cluster, tmp_path):
+@pytest.mark.parametrize("step", [None, 2])
+def test_saves_stay_in_the_background_and_only_intact_commits_are_reported(cluster, tmp_path, step):
     with shardkeep.Checkpointer(tmp_path / "run") as earlier:
         _, intact, damaged = [earlier.save(n, {"n": n}).result() for n in (1, 2, 3)]
     next(Path(damaged.path).glob("*.shard")).unlink()
@@ -158,7 +159,7 @@ def test_saves_stay_in_the_background_and_only_intact_commits_are_reported(clust
             return [report.metrics["step"] for report in ray.train.get_all_reported_checkpoints()]
 
         with RayCheckpointer() as checkpointer:
-            seen = [checkpointer.resume({"n": 0}).step, reported()]
+            seen = [checkpointer.resume({"n": 0}, step=step).step, reported()]
             release, fsync = threading.Event(), os.fsync
             checkpointer.save(4, {"n": 4}).result()
             os.fsync = lambda descriptor: (release.wait(100), fsync(descriptor))

@@ -6,10 +6,12 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.paths import locate
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, which
 
@@ -101,3 +103,42 @@ def test_a_step_that_is_not_there_is_answered_with_those_that_are(tmp_path):
     run_job(tmp_path, [10, 20])
     with pytest.raises(shardkeep.CheckpointNotFoundError, match="20, 10"):
         restored(tmp_path, step=15)
+
+
+def test_clean_up_spares_an_attempt_that_has_committed_since_it_was_looked_at(tmp_path):
+    (checkpoint,) = run_job(tmp_path, [1])
+    catalog.delete(locate(checkpoint.path), committed=False)
+    assert restored(tmp_path) == (1, 1)
+
+
+def test_a_commit_record_is_durably_gone_before_any_other_file_goes(tmp_path):
+    def note(name, path, act):
+        if name in ("unlink", "fsync"):
+            calls.append((name, Path(path).name))
+        return act()
+
+    (checkpoint,), calls = run_job(tmp_path, [1]), []
+    with faults.system_calls(note):
+        catalog.delete(locate(checkpoint.path), committed=True)
+    assert calls[:2] == [("unlink", "commit.msgpack"), ("fsync", Path(checkpoint.path).name)]
+
+
+def test_a_root_that_is_emptied_during_a_resume_is_not_taken_for_a_new_one():
+    def through(verb, path, act):
+        if verb == "get" and path.endswith("-0.shard"):
+            objects.clear()
+        return act()
+
+    objects = {}
+    run_job("run", [1], filesystem=Objects(objects))
+    with pytest.raises(shardkeep.CheckpointNotFoundError, match="emptied"):
+        run_job("run", [], filesystem=Objects(objects, through))
+
+
+def test_a_fallback_that_would_leave_part_of_the_damaged_checkpoint_is_an_error(tmp_path):
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state_of(1))
+        newest = checkpointer.save(2, state_of(2) | {"new": torch.ones(9000)}).result()
+    faults.flip(next(Path(newest.path).glob("*.shard")), at=40_000)
+    with pytest.raises(shardkeep.StateMismatchError, match="filled from a damaged"):
+        shardkeep.restore(tmp_path, blank() | {"new": torch.zeros(9000)}, strict=False)

@@ -19,6 +19,8 @@ from tests.support.faults import Objects, restored, run_job, state_of
         ("{top}//a/./run//", "a/run"),
         ("file://{top}/run", "run"),
         ("file://localhost{top}/run", "run"),
+        ("file://{top}/my%20run/%C3%A9", "my run/é"),
+        ("file://{top}/a%20b/run", "a%20b/run"),
         ("run", "work/run"),
         (".", "work"),
         ("../run", "run"),
@@ -31,7 +33,7 @@ from tests.support.faults import Objects, restored, run_job, state_of
     ],
 )
 def test_a_path_means_what_a_shell_takes_it_for(tmp_path, monkeypatch, typed, meant):
-    for name in ("home", "work", "far/away"):
+    for name in ("home", "work", "far/away", "a%20b"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "work/link").symlink_to(tmp_path / "far/away")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -90,3 +92,11 @@ def test_a_missing_library_names_the_extra(monkeypatch, protocol, library, extra
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(shardkeep.UsageError, match=f"`{extra}` extra"):
         shardkeep.Checkpointer(f"{protocol}://bucket/run")
+
+
+def test_a_root_that_is_a_file_or_a_broken_link_is_never_taken_for_a_new_one(tmp_path):
+    (tmp_path / "model.pt").write_bytes(b"weights")
+    (tmp_path / "run").symlink_to(tmp_path / "unmounted/run")
+    for name, remedy in (("model.pt", "shardkeep.restore"), ("run", "mount")):
+        with pytest.raises(shardkeep.UsageError, match=remedy):
+            shardkeep.Checkpointer(tmp_path / name)

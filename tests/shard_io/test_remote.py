@@ -5,12 +5,14 @@ import errno
 import gc
 import os
 import threading
+import time
 
 import fsspec
 import pytest
 from fsspec.spec import AbstractBufferedFile
 
 import shardkeep
+from shardkeep.shard_io import storage
 from shardkeep.shard_io.paths import locate
 from tests.support import faults, needs, s3
 from tests.support.faults import Objects, restored, run_job, state_of, steps_in
@@ -195,3 +197,17 @@ def test_an_outage_fails_the_save_and_the_next_one_works():
         down.clear()
         checkpointer.save(3, state_of(3))
     assert steps_in("run", filesystem=store) == [1, 3]
+
+
+def test_a_request_that_fails_late_is_still_tried_again(monkeypatch):
+    def through(verb, path, act):
+        if verb == "put" and not failed:
+            failed.append(path)
+            time.sleep(1.2)
+            raise ConnectionResetError
+        return act()
+
+    objects, failed = {}, []
+    monkeypatch.setattr(storage, "_LONGEST_RETRY", 1)
+    faults.run_job("run", [1], filesystem=faults.Objects(objects, through))
+    assert failed[0] in objects
