@@ -75,11 +75,42 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return {name: b for name, b in module._buffers.items() if b is not None and name not in skip}
 
 
-def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_load_state_dict_pre_hooks
-        or optimizer._optimizer_load_state_dict_post_hooks
-    )
+def non_persistent_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    skip = module._non_persistent_buffers_set
+    return {name: b for name, b in module._buffers.items() if b is not None and name in skip}
+
+
+def _is_from(function: Any, package: str) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(package)
+
+
+def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str]:
+    """The names of those whose state dict passes through an override or hook that isn't torch's."""
+    kinds = {
+        kind
+        for kind in {type(module) for _, module in modules}
+        if not (
+            _is_from(kind.state_dict, "torch.") and _is_from(kind._save_to_state_dict, "torch.")
+        )
+    }
+    return [
+        name
+        for name, module in modules
+        if type(module) in kinds
+        or (
+            module._state_dict_hooks
+            and not all(_is_from(hook, "torch.") for hook in module._state_dict_hooks.values())
+        )
+    ]
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    return not _is_from(type(module)._load_from_state_dict, "torch.nn.")
+
+
+def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    overrides = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    return overrides or bool(optimizer._optimizer_state_dict_post_hooks)
 
 
 def is_idle_loader(value: Any) -> bool:

@@ -41,12 +41,22 @@ class Aliases:
         elif isinstance(live, Optim):
             self._visit(live.by_name, False)
         elif isinstance(live, Own | Holder):
-            self._visit(live.inner, pinned and (isinstance(live, Own) or live.is_module))
+            self._visit(live.inner, pinned and (isinstance(live, Own) or bool(live.modules)))
 
     def is_spare(self, piece: Piece) -> bool:
         """Whether filling it with something else would change no other part of the state."""
         memory = piece.memory()
         return memory not in self.pinned and memory not in self.overlapping
+
+
+def owns_its_memory(live: Dense) -> bool:
+    """False for a view of something larger, such as a dataset, which may not be in the state."""
+    if live.flags & NUMPY:
+        base = live.value.base
+        return base is None or getattr(base, "nbytes", None) == live.value.nbytes
+    storage = live.value.untyped_storage()
+    # Memory that torch cannot resize is borrowed, as from NumPy, and its extent is unknown.
+    return storage.nbytes() == live.value.nbytes and storage.resizable()
 
 
 def _extent(piece: Piece) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardkeep import torch_private
-from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError
+from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
 from shardkeep.schema import NUMPY, PARAMETER, Key, Stored
 from shardkeep.state import containers, optimizers, pieces, schedulers, values
 from shardkeep.state.live import Branch, Dense, Holder, Live, Member, Optim, Own, Plain, is_data
@@ -29,6 +29,8 @@ class Capture:
         """`bare` is for a restore: the state may be a module or the like, outside any dict."""
         self._restoring = bare
         self.classes: containers.Classes = {}
+        self.warnings: list[str] = []
+        """What the state holds that a checkpoint of it will lack."""
         self._cutter = pieces.Cutter(world_size)
         self._names = optimizers.Names()
         self._path: list[Any] = []
@@ -48,6 +50,7 @@ class Capture:
             for optim, path, own in self._optimizers:
                 self._path, self._own = path, own
                 optim.by_name = optimizers.by_name(optim, self._names, self._expand_at, own)
+                self._note_unnamed(optim)
             for holder, path in self._schedulers:
                 self._path = path
                 self._link(holder)
@@ -92,6 +95,17 @@ class Capture:
         if isinstance(value, dict) and (member := self._nearby.owner(value)):
             return self._optimizer(value, [member])
         return self._plain_or_branch(value)
+
+    def _note_unnamed(self, optim: Optim) -> None:
+        """An optimizer with no model beside it is deliberate. A parameter left out is not."""
+        if not optim.unnamed:
+            return
+        if self._names.modules or any(slot.names for *_, slot in optimizers.positions(optim)):
+            listed = some(f"number {at} of shape {shape}" for at, shape in optim.unnamed)
+            self.warnings.append(
+                f"{'/'.join(map(str, self._path))} steps parameters that are nowhere else in the "
+                f"state, so their values are neither saved nor restored: {listed}. Add them to it."
+            )
 
     def _expand_at(self, keys: list[Any], value: Any) -> Live:
         self._path += keys
@@ -179,7 +193,9 @@ class Capture:
         """Store, with a scheduler, the path of the optimizer whose groups its lists follow."""
         assert isinstance(holder.inner, Branch)
         for optim, path, _ in self._optimizers:
-            if [id(one.optimizer) for one in optim.members] == list(map(id, holder.schedules)):
+            stored = tuple(one.optimizer for one in optim.members)
+            if optimizers.share_groups(stored, holder.schedules):
+                holder.schedules = stored
                 holder.inner.detail = tuple(values.to_key(key, self.classes) for key in path)
                 return
         if isinstance(holder.value, Stages):
@@ -190,6 +206,7 @@ class Capture:
 
     def _optimizer(self, value: Any, members: list[Member]) -> Optim:
         optim = Optim(value, members)
+        self._names.members += members
         self._optimizers.append((optim, list(self._path), self._own))
         return optim
 
@@ -208,14 +225,29 @@ class Capture:
             torch_private.set_module_versions(entries, dict(ChainMap(*versions)))
         for state in states:
             self._names.modules.append(((*self._path,), state))
+            if state.bypassed:
+                paths = ("/".join(map(str, [*self._path, p[:-1]])) for p in state.bypassed)
+                self.warnings.append(
+                    f"Under FSDP1, the state dict override or hook of {some(paths)} is not run, "
+                    "so what it adds is neither saved nor restored. Keep that in a buffer or in "
+                    "`get_extra_state`, or use `fully_shard`."
+                )
         parts = containers.Parts("OrderedDict", containers.version_detail(entries), entries.items())
-        branch = self._branch(value, parts)
+        try:
+            branch = self._branch(value, parts)
+        except Refusal as refusal:
+            if unsaved := [name for state in states for name in state.unsaved_on_meta()]:
+                refusal.remedy += (
+                    f" Then compute {some(unsaved)} again: no checkpoint holds a non-persistent "
+                    "buffer, and `to_empty` leaves garbage in it."
+                )
+            raise
         branch.value = entries
         for state in states:
             for name in state.parameters:
                 if isinstance(child := branch.children.get(name), Dense):
                     child.flags |= PARAMETER
-        return Holder(value, branch, lambda loaded: [s.load(loaded) for s in states], True)
+        return Holder(value, branch, lambda loaded: [s.load(loaded) for s in states], (*states,))
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:

@@ -17,7 +17,7 @@ SEQUENCES = {"list", "tuple", "deque"}
 OPTIMIZER = "optimizer"
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-_NAMESPACES: dict[str, Any] = {
+NAMESPACES: dict[str, Any] = {
     "Namespace": argparse.Namespace,
     "SimpleNamespace": types.SimpleNamespace,
 }
@@ -47,7 +47,7 @@ def split(value: Any, classes: Classes) -> Parts | None:
     if kind is defaultdict:
         factory = value.default_factory
         return Parts("defaultdict", (factory and remember(factory, classes),), value.items())
-    if kind in _NAMESPACES.values():
+    if kind in NAMESPACES.values():
         return Parts(kind.__name__, (), vars(value).items())
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         items = zip(kind._fields, value, strict=True)
@@ -95,8 +95,8 @@ def exact(
     """The container as it was saved, or None if that needs a class which the state lacks."""
     if tag == "deque":
         return deque((value for _, value in items), *detail)
-    if tag in _NAMESPACES:
-        namespace = _NAMESPACES[tag]()
+    if tag in NAMESPACES:
+        namespace = NAMESPACES[tag]()
         vars(namespace).update(items)
         return namespace
     if tag == "defaultdict":
@@ -105,7 +105,7 @@ def exact(
     if tag not in ("namedtuple", "dataclass"):
         return plain(tag, detail, items)
     fields = dict(items)
-    kind = named(classes, detail[0], lambda it: _field_names(it) == tuple(fields))
+    kind = named(classes, detail[0], lambda it: field_names(it) == tuple(fields))
     if tag == "namedtuple":
         fits = kind and getattr(kind, "_fields", None) == tuple(fields)
         return tuple.__new__(kind, fields.values()) if kind and fits else None
@@ -125,7 +125,7 @@ def exact(
     return instance
 
 
-def _field_names(kind: Any) -> tuple[str, ...]:
+def field_names(kind: Any) -> tuple[str, ...]:
     return tuple(getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ()))
 
 
@@ -141,7 +141,7 @@ def put(container: Any, key: Any, value: Any) -> None:
 def is_mutable(value: Any) -> bool:
     if dataclasses.is_dataclass(type(value)):
         return not type(value).__dataclass_params__.frozen
-    return isinstance(value, (dict, list, deque, set, bytearray, *_NAMESPACES.values()))
+    return isinstance(value, (dict, list, deque, set, bytearray, *NAMESPACES.values()))
 
 
 def become(container: Any, other: Any) -> None:
@@ -156,10 +156,7 @@ def become(container: Any, other: Any) -> None:
             torch_private.set_module_versions(container, versions)
     else:
         parts = split(other, {})
-        declared = getattr(
-            container, "__dataclass_fields__", ()
-        )  # Some may be newer than the save.
-        for name in [name for name in getattr(container, "__dict__", ()) if name not in declared]:
+        for name in list(getattr(container, "__dict__", ())):
             del vars(container)[name]
         for key, value in parts.items if parts else ():
             put(container, key, value)

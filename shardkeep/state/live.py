@@ -9,6 +9,7 @@ from typing import Any, Union
 import torch
 
 from shardkeep.schema import NUMPY, Key, Shape
+from shardkeep.state.modules import ModuleState
 from shardkeep.state.pieces import Piece
 
 
@@ -44,7 +45,8 @@ class Holder:
     value: Any
     inner: Live
     load: Callable[[Any], object]
-    is_module: bool = False
+    modules: tuple[ModuleState, ...] = ()
+    """For a module, itself; or each stage."""
     schedules: tuple[Any, ...] = ()
     """For a scheduler, its optimizer; or that of each stage."""
 
@@ -90,9 +92,22 @@ class Optim:
     value: Any
     members: list[Member]
     by_name: Branch | None = None
+    unnamed: list[tuple[int, Shape]] = field(default_factory=list)
+    """The position and shape of each trained parameter that is nowhere in the state."""
 
 
 Live = Union[Plain, Dense, Branch, Holder, Own, Optim]  # noqa: UP007
+
+
+def is_state_dict(live: Branch) -> bool:
+    """Whether a module's `state_dict` made it."""
+    return live.tag == "OrderedDict" and bool(live.detail)
+
+
+def is_plain(live: Live) -> bool:
+    if isinstance(live, Branch):
+        return all(map(is_plain, live.children.values()))
+    return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
 
 
 def is_data(live: Live, *, scalars: bool = False) -> bool:

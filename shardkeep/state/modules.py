@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +11,15 @@ import torch
 from torch import nn
 
 from shardkeep import torch_private
+from shardkeep.errors import some
 from shardkeep.state import pieces
 from shardkeep.state.markers import Sharded
 from shardkeep.state.values import Refusal
 from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+Detail = tuple[Any, ...]
 
 
 def without_wrappers(key: str) -> str:
@@ -36,6 +40,9 @@ class ModuleState:
         self._parallel: set[str] = set()
         self._inside = list(self._walk(module, ""))
         self._fsdp1 = [inner for _, inner in self._inside if torch_private.is_fsdp1(inner)]
+        self._custom = torch_private.with_own_state_dicts(self._inside)
+        self.bypassed = self._custom if self._fsdp1 else []
+        """The prefixes of the modules whose own ways to make a state dict were not asked."""
         self._keys: dict[Any, Any] = {}
         self.entries: OrderedDict[Any, Any] = OrderedDict()
         self.parameters: dict[str, torch.Tensor | FlatPart] = {}
@@ -68,8 +75,8 @@ class ModuleState:
 
     def _read(self) -> None:
         module = self._module
-        # Detaching thousands of DTensors would be much of the pause.
-        stock = type(module).state_dict is nn.Module.state_dict and "state_dict" not in vars(module)
+        # Detaching thousands of DTensors would be much of the pause. But a hook may change them.
+        stock = _is_stock(module, "state_dict") and not self._custom
         self._raw = module.state_dict(keep_vars=True) if stock else module.state_dict()
         for key, value in self._raw.items():
             name = self._plain_name(key)
@@ -111,8 +118,29 @@ class ModuleState:
                 self.entries[prefix + EXTRA_STATE] = inner.get_extra_state()
         torch_private.set_module_versions(self.entries, versions)
 
+    def unsaved_on_meta(self) -> list[str]:
+        return [
+            prefix + name
+            for prefix, inner in self._inside
+            for name, buffer in torch_private.non_persistent_buffers(inner).items()
+            if buffer.is_meta
+        ]
+
+    @functools.cached_property
+    def resizable(self) -> set[str]:
+        """Buffers that their module may resize as it loads, as quantization's observers do."""
+        return {
+            prefix + name
+            for prefix, inner in self._inside
+            if torch_private.has_own_loading(inner) and not self._fsdp1
+            for name in torch_private.own_buffers(inner)
+        }
+
     def load(self, entries: dict[Any, Any]) -> None:
-        """The tensors are already filled. This runs hooks, and hands over any other state."""
+        """The tensors are already filled. This runs hooks, and hands over any other state.
+
+        The `_metadata` of `entries` has the saved versions that are not the modules' own.
+        """
         if self._fsdp1:
             for wrapper in self._fsdp1:
                 torch_private.reshard_fsdp1(wrapper)
@@ -120,8 +148,35 @@ class ModuleState:
                 if type(inner).get_extra_state is not nn.Module.get_extra_state:
                     inner.set_extra_state(entries[prefix + EXTRA_STATE])
             return
-        stock = type(self._module).load_state_dict is nn.Module.load_state_dict
+        stock = _is_stock(self._module, "load_state_dict")
         for name, key in self._keys.items():
             value = entries[name]
             self._raw[key] = value.local if stock and isinstance(value, Sharded) else value
-        self._module.load_state_dict(self._raw)
+        if saved := torch_private.module_versions(entries):
+            own = torch_private.module_versions(self._raw) or {}
+            own.update({prefix: saved.get(self._plain_name(prefix), own[prefix]) for prefix in own})
+        if not stock:
+            self._module.load_state_dict(self._raw)
+            return
+        with torch.no_grad():  # A hook may change in place what is here the parameter itself.
+            # What is missing, the module's own `state_dict` left out.
+            _, unexpected = self._module.load_state_dict(self._raw, strict=False)
+        if unexpected:
+            raise RuntimeError(f"It does not take {some(unexpected)}, which `state_dict` gives.")
+
+
+def _is_stock(module: nn.Module, method: str) -> bool:
+    stock = getattr(type(module), method) is getattr(nn.Module, method)
+    return stock and method not in vars(module)
+
+
+def other_versions(saved: Detail, live: Detail) -> Detail:
+    """Of two state dicts' details, the saved entries that differ, under their live prefixes."""
+    if saved == live:
+        return ()
+    own = dict(live)
+    named = {
+        prefix if prefix in own else without_wrappers(f"{prefix}.")[:-1]: entry
+        for prefix, entry in saved
+    }
+    return tuple((prefix, entry) for prefix, entry in named.items() if own.get(prefix) != entry)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -54,16 +54,26 @@ def load_members(members: list[Member], loaded: Any) -> None:
                 outer.update({k: v for k, v in inner.items() if k not in ("params", "param_names")})
 
 
-def _within(value: Any) -> list[Any]:
+def share_groups(ones: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+    """Whether they are the same optimizers, but for wrappers."""
+
+    def lists(found: tuple[Any, ...]) -> list[list[int]]:
+        return [[id(group["params"]) for group in it.param_groups] for it in found]
+
+    return lists(ones) == lists(others)
+
+
+def within(value: Any) -> list[Any]:
     """The optimizers that an object is or wraps, innermost first."""
     found: dict[int, Any] = {}
 
     def search(it: Any, depth: int) -> None:
-        if isinstance(it, list | tuple | dict):
-            inside = it.values() if isinstance(it, dict) else it
+        inside: Iterable[Any]
+        if isinstance(it, list | tuple | dict):  # It may be a dataset.
+            inside = itertools.islice(it.values() if isinstance(it, dict) else it, 64)
         else:
             inside = getattr(it, "__dict__", {}).values()
-        for child in itertools.islice(inside, 64) if depth else ():
+        for child in inside if depth else ():
             nested = depth == 3 and isinstance(child, list | tuple | dict)
             if nested or isinstance(child, Optimizer) or hasattr(type(child), "param_groups"):
                 search(child, depth - 1)
@@ -90,7 +100,7 @@ class Nearby:
     """Recognizes, in an object's state, the state dicts of the optimizers that it is or wraps."""
 
     def __init__(self, value: Any = None) -> None:
-        self._left = _within(value)
+        self._left = within(value)
         self._heard: list[tuple[Any, Any]] = []
 
     def __bool__(self) -> bool:
@@ -154,36 +164,71 @@ class Names:
     def __init__(self) -> None:
         self.tensors: list[tuple[tuple[Any, ...], Any]] = []
         self.modules: list[tuple[tuple[Any, ...], ModuleState]] = []
+        self.members: list[Member] = []
 
     @functools.cached_property
-    def _slots(self) -> dict[Hashable, list[Slot]]:
-        found: dict[Hashable, list[Slot]] = {}
+    def _stepped(self) -> dict[int, Any]:
+        groups = (group for one in self.members for group in one.optimizer.param_groups)
+        return {id(parameter): parameter for group in groups for parameter in group["params"]}
+
+    @functools.cached_property
+    def _on_memory(self) -> dict[Hashable, list[int]]:
+        found: dict[Hashable, list[int]] = {}
+        for key, parameter in self._stepped.items():
+            found.setdefault(_memory(parameter), []).append(key)
+        return found
+
+    @functools.cached_property
+    def _in_modules(self) -> set[int]:
+        return {id(p) for _, state in self.modules for p in state.parameters.values()}
+
+    def _alias_of(self, tensor: Any, name: str, found: dict[int, list[Slot]]) -> int | None:
+        """The `id` of the stepped parameter that a tensor, such as a detached one, stands for.
+
+        Several may be on one memory. Then it is the one of that name, or the first with no name.
+        """
+        keys = self._on_memory.get(_memory(tensor), [])
+        if id(tensor) in self._in_modules:
+            keys = [key for key in keys if key not in self._in_modules]
+        return min(
+            keys,
+            key=lambda key: 1 if key not in found else 0 if name in found[key][0].names else 2,
+            default=None,
+        )
+
+    @functools.cached_property
+    def _slots(self) -> dict[int, list[Slot]]:
+        """By the `id` of a parameter."""
+        found: dict[int, list[Slot]] = {}
         flat: dict[int, Slot] = {}
-        order = itertools.count()
+        stepped, order = self._stepped, itertools.count()
         seen = [
             ((*at, name), p) for at, state in self.modules for name, p in state.parameters.items()
         ]
         for path, tensor in [*seen, *self.tensors]:
+            name = "/".join(map(str, path))
             if isinstance(tensor, FlatPart):
                 if id(tensor) not in flat:
                     flat[id(tensor)] = _flat_slot(tensor, next(order))
                     found.setdefault(id(tensor.parameter), []).append(flat[id(tensor)])
                 slot = flat[id(tensor)]
-            elif id(tensor) in found:
-                slot = found[id(tensor)][0]
             else:
-                new = Slot([], next(order), _shape(tensor))
-                found[id(tensor)] = found.setdefault(_memory(tensor), [new])
-                slot = found[id(tensor)][0]
-            if isinstance(tensor, Sharded):
-                slot.shape, slot.local_shape = tensor.shape, tuple(tensor.local.shape)
-                slot.cut = functools.partial(_cut_like, tensor)
-            if (name := "/".join(map(str, path))) not in slot.names:
+                local = tensor.local if isinstance(tensor, Sharded) else tensor
+                key = id(local) if id(local) in stepped else self._alias_of(local, name, found)
+                if key is None:
+                    continue
+                if key not in found:
+                    found[key] = [Slot([], next(order), _shape(tensor))]
+                slot = found[key][0]
+                if isinstance(tensor, Sharded):
+                    slot.shape, slot.local_shape = tensor.shape, tuple(local.shape)
+                    slot.cut = functools.partial(_cut_like, tensor)
+            if name not in slot.names:
                 slot.names.append(name)
         return found
 
     def slots(self, parameter: torch.Tensor) -> list[Slot]:
-        found = self._slots.get(id(parameter)) or self._slots.get(_memory(parameter))
+        found = self._slots.get(id(parameter))
         if found is None and torch_private.is_flattened(parameter):
             raise Refusal("an optimizer of an FSDP1 model", "Put the model in the state as well.")
         return found or [Slot([], 0, tuple(parameter.shape))]
@@ -247,6 +292,8 @@ def by_name(
             listed = []
             for (parameter, slot), at in zip(pairs, position, strict=False):
                 name = slot.names[0] if slot.names else at
+                if name is at and parameter.requires_grad:
+                    optim.unnamed.append((at, slot.shape))
                 listed.append((name, slot.shape, DTYPE_NAMES.get(parameter.dtype)))
                 entry = entries.get(number_of.get(id(parameter), ()))
                 if entry is not None and slot.is_held:

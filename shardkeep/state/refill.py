@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import enum
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from shardkeep.state import containers, values
+from shardkeep.state.changes import Changes
 
 
 class Refiller:
     """Adds to `changes` what will make the old value equal the new, and changes nothing itself."""
 
-    def __init__(self, changes: list[Callable[[], object]]) -> None:
+    def __init__(self, changes: Changes) -> None:
         self._changes = changes
-        self._done: set[int] = set()
+        self._done: dict[int, Any] = {}
+        """By `id`, what each old value will become."""
+        self.newer: values.Newer = {}
 
     def refill(self, old: Any, new: Any) -> Any:
         """What belongs in the old one's place: itself, if it can be changed."""
-        if type(old) is not type(new) or old is new or id(old) in self._done:
+        if type(old) is not type(new) or old is new:
             return new
         if isinstance(old, enum.Enum):  # A member may be a dataclass too.
             return new
@@ -36,15 +37,42 @@ class Refiller:
         else:
             before, after = containers.split(old, {}), containers.split(new, {})
             if before and after:
-                new = self._inside(dict(before.items), new, list(after.items))
+                olds = dict(before.items)
+                new = self._inside(olds, new, list(after.items))
+                self._keep_newer(olds, new, before.tag)
                 if before.detail != after.detail and before.tag in ("deque", "defaultdict"):
                     return new
             if not containers.is_mutable(old):
                 return new
             change = containers.become
-        self._done.add(id(old))
-        self._changes.append(functools.partial(change, old, new))
+        if id(old) in self._done:  # It is in the state twice, and stays one if both were equal.
+            return old if self._equal(self._done[id(old)], new) else new
+        self._done[id(old)] = new
+        self._changes.add(change, old, new)
         return old
+
+    def _keep_newer(self, olds: dict[Any, Any], new: Any, tag: str) -> None:
+        """A setting that the program has gained since the save keeps its present value."""
+        names: set[str] = set()
+        if tag in containers.NAMESPACES:
+            names = olds.keys() - vars(new).keys()
+        elif id(new) in self.newer:
+            _, names = self.newer[id(new)]
+        for name in filter(names.__contains__, olds) if names else ():
+            containers.put(new, name, olds[name])
+
+    def _equal(self, first: Any, second: Any) -> bool:
+        """Of two new values, whose items are the old ones wherever those could be refilled."""
+        if first is second or id(first) in self._done or type(first) is not type(second):
+            return first is second
+        one, two = containers.split(first, {}), containers.split(second, {})
+        if one and two:
+            ones, twos = dict(one.items), dict(two.items)
+            return list(ones) == list(twos) and all(map(self._equal, ones.values(), twos.values()))
+        try:
+            return values.dumps(first, {}) == values.dumps(second, {})
+        except values.NotPlain:
+            return False
 
     def _inside(self, olds: dict[Any, Any], new: Any, items: list[tuple[Any, Any]]) -> Any:
         items = [(key, self.refill(olds[key], it) if key in olds else it) for key, it in items]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,11 +13,23 @@ import torch
 from shardkeep.errors import some
 from shardkeep.schema import CONTAINER, NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key, join_path
 from shardkeep.state import containers, pieces, saved_optimizers, schedulers, values
-from shardkeep.state.aliases import Aliases
+from shardkeep.state.aliases import Aliases, owns_its_memory
 from shardkeep.state.capture import Capture
-from shardkeep.state.live import Branch, Dense, Holder, Live, Optim, Own, Plain, is_data
+from shardkeep.state.changes import Changes
+from shardkeep.state.live import (
+    Branch,
+    Dense,
+    Holder,
+    Live,
+    Optim,
+    Own,
+    Plain,
+    is_data,
+    is_plain,
+    is_state_dict,
+)
 from shardkeep.state.markers import RNG, PerRank, Stages
-from shardkeep.state.modules import without_wrappers
+from shardkeep.state.modules import ModuleState, other_versions, without_wrappers
 from shardkeep.state.pieces import Piece
 from shardkeep.state.refill import Refiller
 from shardkeep.state.restore_optimizers import OptimizerRestore, settings_of_another_kind
@@ -44,21 +57,23 @@ class Restore:
         self._aliases = Aliases(capture.root)
         self.targets = Targets(self.tree, self.findings, self._aliases)
         self._classes = capture.classes
+        self._unsaved = capture.warnings
         self.decoder = Decoder(capture.classes)
         self._cutter = pieces.Cutter(world_size)
-        self._world_size = world_size
-        self._in_module = False
+        self._rank, self._world_size = rank, world_size
+        self._modules: tuple[ModuleState, ...] = ()
+        self._in_own = False
         self._refilling = False
         self._has_objects = False
         self._optimizers: dict[tuple[int, ...], OptimizerRestore] = {}
         self._schedulers: list[tuple[Holder, int]] = []
         self._absent: list[tuple[str, Live]] = []
         self._left: list[str] = []
+        self._left_by = self.tree.world_size
         self._gathered: list[str] = []
         self._lacking: dict[str, str] = {}
-        self._changes: list[Callable[[], object]] = []
+        self._changes = Changes()
         self._refiller = Refiller(self._changes)
-        self.after_loading: list[Callable[[], object]] = []
 
         root, tops = capture.root, self.tree.children(0)
         if isinstance(root, Branch) and (model := self._lone_model(root, tops)):
@@ -80,7 +95,7 @@ class Restore:
     def _lone_model(self, root: Branch, tops: dict[Key, int]) -> Live | None:
         """`{"model": model}` also takes a file that holds a bare state dict."""
         (key, only), *others = root.children.items() or [("", None)]
-        if others or key in tops or not (isinstance(only, Holder) and only.is_module):
+        if others or key in tops or not (isinstance(only, Holder) and only.modules):
             return None
         assert isinstance(only.inner, Branch)
         return only if self._module_keys(only.inner, 0).keys() & only.inner.children else None
@@ -93,9 +108,8 @@ class Restore:
         self.targets.read()
 
     def apply(self) -> None:
-        with self.targets.loading():
-            for change in (*self._changes, *self.after_loading):
-                change()
+        uncasts = (uncast for it in self._optimizers.values() for uncast in it.uncasts)
+        self._changes.apply([self.targets.loading(), *(uncast.hooked() for uncast in uncasts)])
 
     def is_own(self, index: int) -> bool:
         return bool(self.tree.nodes[index].flags & PER_RANK)
@@ -128,7 +142,7 @@ class Restore:
             return self._holder(live, index)
         if isinstance(live, Dense) and not live.flags & NUMPY:
             return self._in_place(live, index)
-        if isinstance(live, Branch) and not _is_plain(live) and node.type != containers.OPTIMIZER:
+        if isinstance(live, Branch) and not is_plain(live) and node.type != containers.OPTIMIZER:
             if node.kind != CONTAINER:
                 return self._mismatch(live, index, "holds tensors")
             return self._pinned_branch(live, index, self.tree.children(index))
@@ -138,9 +152,19 @@ class Restore:
         return self._refiller.refill(live.value, new)
 
     def _own(self, live: Own, index: int, visit: Callable[[Live, int], Any]) -> Any:
+        outer, held = self._in_own, live.inner
+        like = held.inner.value if isinstance(held, Holder) else held.value
+        if count := 0 if outer else self.tree.by_rank(index, like):
+            if count != self._world_size:
+                self._left.append(self.tree.path(index))
+                self._left_by = count
+                return live.value
+            index = self.tree.pick(index, self._rank)
+        self._in_own = True
         new = visit(live.inner, index)
+        self._in_own = outer
         if isinstance(live.value, PerRank):
-            self._changes.append(functools.partial(setattr, live.value, "value", new))
+            self._changes.add(setattr, live.value, "value", new)
         return live.value
 
     def _pinned_branch(self, live: Branch, index: int, saved: dict[Key, int]) -> Any:
@@ -150,7 +174,7 @@ class Restore:
             return tuple.__new__(type(live.value), (new for _, new in items))
         for key, new in changed:
             name = self.decoder.key(key)
-            self._changes.append(functools.partial(containers.put, live.value, name, new))
+            self._changes.add(containers.put, live.value, name, new)
         return live.value
 
     def _match_keys(
@@ -173,11 +197,16 @@ class Restore:
             return self._mismatch(live, index, "is a tensor")
         piece = self.piece(live.value, index) if self.is_own(index) else live.piece
         if node.detail != piece.shape:
+            # One side is a placeholder. Anything more is a mismatch, to be found beforehand.
+            if not piece.sharded and min(math.prod(node.detail), math.prod(piece.shape)) <= 1:
+                names = node.key, without_wrappers(str(node.key))
+                if any(name in module.resizable for module in self._modules for name in names):
+                    return self.targets.fresh(index, live.value.device)
             shapes = (f"has shape {node.detail}", str(piece.shape))
             self.findings.mismatched[self.tree.path(index)] = shapes
         elif is_fillable(piece):
             self.targets.fill(piece, index, is_parameter=bool(live.flags & PARAMETER))
-        elif piece.sharded or self._in_module:
+        elif piece.sharded or self._modules:
             return self._mismatch(live, index, "is expanded, and so cannot be filled,")
         else:
             return self.targets.fresh(index, piece.views[0].device)
@@ -195,33 +224,40 @@ class Restore:
         return renamed if len(renamed) == len(saved) else saved
 
     def _holder(self, live: Holder, index: int) -> Any:
-        before = len(self.findings.mismatched)
-        if live.schedules and self.tree.nodes[index].kind == CONTAINER:
+        node, before = self.tree.nodes[index], len(self.findings.mismatched)
+        if live.schedules and node.kind == CONTAINER:
             self._schedulers.append((live, index))
             return live.value
-        if not live.is_module:
+        if live.modules:
+            if node.kind != CONTAINER:
+                return self._mismatch(live, index, "is a module")
+            state = self._module_state(live, index)
+        elif node.type in ("none", "scalar") and isinstance(live.inner.value, dict):
+            what = (
+                "an optimizer" if isinstance(live.inner, Optim) else "an object with a state dict"
+            )
+            return self._mismatch(live, index, f"is {what}")
+        else:
             self._has_objects |= not isinstance(live.value, RNG | torch.optim.Optimizer | Stages)
             state = self.loose(live.inner, index)
             if len(self.findings.mismatched) > before and state is live.inner.value:
                 return live.value
-        elif self.tree.nodes[index].kind != CONTAINER:
-            return self._mismatch(live, index, "is a module")
-        else:
-            assert isinstance(live.inner, Branch)
-            outer, self._in_module = self._in_module, True
-            state = dict(
-                self._match_keys(
-                    live.inner,
-                    index,
-                    self._module_keys(live.inner, index),
-                    lambda key: self.loose if str(key).endswith(EXTRA_STATE) else self._pinned,
-                )
-            )
-            self._in_module = outer
-        # Generators go last: another object's `load_state_dict` may draw from them.
-        queue = self.after_loading if isinstance(live.value, RNG) else self._changes
-        queue.append(functools.partial(live.load, state))
+        self._changes.load(live, state, self.tree.path(index))
         return live.value
+
+    def _module_state(self, live: Holder, index: int) -> Any:
+        assert isinstance(live.inner, Branch)
+        outer, self._modules = self._modules, live.modules
+        items = self._match_keys(
+            live.inner,
+            index,
+            self._module_keys(live.inner, index),
+            lambda key: self.loose if str(key).endswith(EXTRA_STATE) else self._pinned,
+        )
+        self._modules = outer
+        node = self.tree.nodes[index]
+        saved = node.detail if node.type == "OrderedDict" else ()
+        return containers.plain("OrderedDict", other_versions(saved, live.inner.detail), items)
 
     def _plan_schedulers(self) -> None:
         """Last, when it is known which saved group each live one continues."""
@@ -234,16 +270,17 @@ class Restore:
                 state = schedulers.regrouped(
                     self.tree, index, self.decoder, *groups, live.inner.value
                 )
+            self._has_objects |= optimizer is None  # Its optimizer may wrap several.
             if state is None:
                 state = self.loose(live.inner, index)
-            self._changes.append(functools.partial(live.load, state))
+            self._changes.load(live, state, self.tree.path(index))
         for optimizer in unscheduled.values() if self._has_objects else ():  # One may hide it.
             groups = optimizer.saved.groups, optimizer.continued
             had_one = any("initial_lr" in group.options for group in groups[0])
             if had_one and optimizer.is_scheduled and not schedulers.in_saved_order(*groups):
                 self.tree.misplaced[f"the scheduler of {optimizer.path}"] = None
 
-    def loose(self, live: Live | None, index: int) -> Any:
+    def loose(self, live: Live | None, index: int, of_module: bool = False) -> Any:
         """The saved value. Its tensors are there, but hold nothing until `read`."""
         if not self._take(index):
             return live.value if live else None
@@ -255,7 +292,7 @@ class Restore:
         if isinstance(live, Optim):
             return self._optimizer(live, index)
         if node.kind == TENSOR:
-            return self._loose_tensor(live if isinstance(live, Dense) else None, index)
+            return self._loose_tensor(live if isinstance(live, Dense) else None, index, of_module)
         if (
             isinstance(live, Branch)
             and node.kind == CONTAINER
@@ -274,7 +311,7 @@ class Restore:
 
     def _decoder_with(self, own: containers.Classes) -> Decoder:
         """The live value's own classes come first, because names need not be unique."""
-        return Decoder(ChainMap(own, self._classes))
+        return Decoder(ChainMap(own, self._classes), self._refiller.newer)
 
     def _note_lacking(self, decoder: Decoder, index: int) -> None:
         if decoder.lacking:
@@ -283,19 +320,20 @@ class Restore:
 
     def _loose_branch(self, live: Branch, index: int) -> Any:
         tree, everything = self.tree, self.tree.children(index)
-        keys = tree.content(index)
-        if tree.nodes[index].type not in containers.SEQUENCES and not _is_plain(live):
+        keys, of_module = tree.content(index), is_state_dict(live)
+        if tree.nodes[index].type not in containers.SEQUENCES and not is_plain(live):
             # Of what only some ranks had, such as a stage's layers, the live dict says which
-            # are this rank's now.
+            # are this rank's now. Mere data does not move: each rank gets its own back.
             partial = {k for k, i in everything.items() if _is_partial(tree, i)}
-            moved = any(k in live.children and k not in keys for k in partial)
+            arrived = (partial & live.children.keys()) - keys.keys()
+            moved = any(of_module or not is_data(live.children[k]) for k in arrived)
             guided = moved or (not tree.holds(index) and self._world_size > 1)
             if guided:
                 keys = {
                     k: i for k, i in everything.items() if k in live.children or k not in partial
                 }
                 self.findings.passed_over.update(everything[k] for k in partial - keys.keys())
-        items = [(key, self.loose(live.children.get(key), i)) for key, i in keys.items()]
+        items = [(key, self.loose(live.children.get(key), i, of_module)) for key, i in keys.items()]
         for key, child in live.children.items():
             if key not in keys and not is_data(child):
                 self._absent.append((join_path([tree.path(index), key]), child))
@@ -307,12 +345,14 @@ class Restore:
         self._note_lacking(decoder, index)
         return built
 
-    def _loose_tensor(self, live: Dense | None, index: int) -> Any:
+    def _loose_tensor(self, live: Dense | None, index: int, of_module: bool) -> Any:
         node = self.tree.nodes[index]
         if live and not is_data(live):
             self.targets.lend(live.piece, index)
             return self._in_place(live, index)
         views = live.piece.views if live else ()
+        if live and of_module and pieces.DTYPE_NAMES[live.piece.dtype] != node.type:
+            self.targets.cast(index, live.piece.dtype)
         if live and views and (self._refilling or views[0].nbytes >= _LEAST_REUSED_BYTES):
             piece = live.piece
             fits = (pieces.DTYPE_NAMES[piece.dtype], piece.shape) == (node.type, node.detail)
@@ -321,6 +361,7 @@ class Restore:
             fits &= not live.flags & NUMPY or live.value.ctypes.data == views[0].data_ptr()
             if fits and self.targets.will_hold(piece, index):
                 return live.value
+            fits &= self._refilling or of_module or owns_its_memory(live)
             if fits and (node.tie < 0 or self._refilling) and self.targets.is_spare(piece):
                 self.targets.reuse(piece, index)
                 self.targets.lend(piece, index)
@@ -349,12 +390,17 @@ class Restore:
         return numbered if live.value is None else numbered[0]
 
     def warnings(self) -> list[str]:
-        found = self.tree.warnings() + self.targets.warnings()
+        found = self._unsaved + self.tree.warnings() + self.targets.warnings()
         self._note_lacking(self.decoder, 0)  # In optimizers and schedulers.
         if self._left:
             found.append(
                 f"Not restored, and left as it was: {some(self._left)}. It is each rank's own, "
-                f"saved by {self.tree.world_size} ranks, and this job has {self._world_size}."
+                f"saved by {self._left_by} ranks, and this job has {self._world_size}."
+            )
+        if halves := [it.path for it in self._optimizers.values() if it.is_half_restored()]:
+            found.append(
+                f"The tensors of {some(halves)} were filled in place, and then its object did not "
+                "load it. For a fresh optimizer, clear its `state`."
             )
         if self._gathered:
             found.append(
@@ -368,12 +414,6 @@ class Restore:
                 "Put an instance of the class in the state before restoring."
             )
         return found
-
-
-def _is_plain(live: Live) -> bool:
-    if isinstance(live, Branch):
-        return all(map(_is_plain, live.children.values()))
-    return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
 
 
 def _is_partial(tree: SavedTree, index: int) -> bool:

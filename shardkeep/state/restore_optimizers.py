@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
-from torch.optim import Optimizer
 
-from shardkeep import torch_private
 from shardkeep.errors import some
-from shardkeep.schema import CONTAINER, SHARDED, TENSOR, Key
+from shardkeep.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key
 from shardkeep.state import optimizers, pieces, saved_optimizers
 from shardkeep.state.live import Member, Optim, Slot
 from shardkeep.state.modules import without_wrappers
+from shardkeep.state.optimizer_casts import Uncast
 from shardkeep.state.saved_optimizers import Group, Parameter, SavedOptimizer
 
 if TYPE_CHECKING:
@@ -53,6 +53,14 @@ class OptimizerRestore:
         """For each live group, the saved one whose settings it gets."""
         self.is_scheduled = any("initial_lr" in g for g in optim.members[0].optimizer.param_groups)
         self._findings.passed_over.update(saved.state.values())
+        self.uncasts = [
+            Uncast(it) for one in optim.members for it in optimizers.within(one.stepper)
+        ]
+        self._reuses = False
+
+    def is_half_restored(self) -> bool:
+        """After loading: whether its tensors were filled, and its owner then declined the rest."""
+        return self._reuses and all(uncast.was_skipped for uncast in self.uncasts)
 
     def _match(self, optim: Optim) -> dict[Slot, Match]:
         """By name; and by position where one side has no names, if both have as many."""
@@ -120,7 +128,6 @@ class OptimizerRestore:
     def numbered(self, one: Member) -> dict[str, Any]:
         """What to give `load_state_dict`. Parameters that the checkpoint lacks keep their state."""
         state = dict(one.numbered["state"])
-        exact: dict[torch.Tensor, dict[Any, Any]] = {}
         number_of = optimizers.numbers(one)
         slots: dict[torch.Tensor, list[Slot]] = defaultdict(list)
         for parameter, slot in (pair for pairs in one.groups for pair in pairs):
@@ -130,16 +137,12 @@ class OptimizerRestore:
             entry = state.pop(number_of[id(parameter)], None)
             if all(slot in self._matches for slot in own):
                 entry = self._entry(parameter, own, entry)
-            if isinstance(entry, dict):
-                exact[parameter] = entry
-                entry = _without_casts(entry, parameter, one.stepper)
             if entry is not None:
                 state[number_of[id(parameter)]] = entry
         rest: dict[Any, Any] = {
             key: self._restore.loose(None, i) for key, i in self.saved.rest.items()
         }
         state.update(rest.pop("other_state", {}))
-        self._restore.after_loading.append(lambda: _put_back(one.stepper, exact))
         groups = [self._group(one, g) for g in range(len(one.groups))]
         return {**one.numbered, **rest, "state": state, "param_groups": groups}
 
@@ -188,8 +191,20 @@ class OptimizerRestore:
                 old = current.get(key) if isinstance(current, dict) else None
                 items.append((key, self._tensor(parameter, key, sources, old)))
             else:
-                items.append((key, self._restore.loose(None, index)))
+                items.append((key, self._nested(parameter, first_slot, index)))
         return self._tree.assemble(first, items, self._restore.decoder)
+
+    def _nested(self, parameter: Any, slot: Slot, index: int) -> Any:
+        """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
+        node = self._tree.nodes[index]
+        if isinstance(parameter, DTensor) and node.kind == CONTAINER:
+            child = functools.partial(self._nested, parameter, slot)
+            return self._tree.build(index, self._restore.decoder, child)
+        if isinstance(parameter, DTensor) and node.kind == TENSOR and not node.flags & NUMPY:
+            shape = tuple(pieces.local_part(parameter).shape) if self._is_own else slot.shape
+            if node.detail == shape:
+                return self._tensor(parameter, "", {slot: index}, None)
+        return self._restore.loose(None, index)
 
     def _tensor(self, parameter: Any, key: Key, sources: dict[Slot, int], old: Any) -> torch.Tensor:
         """State with the saved dtype, laid out as the optimizer itself would have made it."""
@@ -211,7 +226,7 @@ class OptimizerRestore:
         if node.detail == (local if self._is_own else slot.shape):
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
             if reusable and targets.is_spare(self._restore.piece(old, index)):
-                tensor = old
+                tensor, self._reuses = old, True
             elif slot.cut:
                 tensor = torch.zeros(shape, dtype=dtype, device=parameter.device)
             else:
@@ -229,30 +244,3 @@ class OptimizerRestore:
             mesh = parameter.device_mesh
             return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
         return tensor
-
-
-def _without_casts(
-    entry: dict[Any, Any], parameter: torch.Tensor, optimizer: Any
-) -> dict[Any, Any]:
-    """Hold back what stock `load_state_dict` would copy into the parameter's dtype."""
-    if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
-        return entry
-    if torch_private.has_load_hooks(optimizer):
-        return entry
-    return {
-        key: value
-        for key, value in entry.items()
-        if not isinstance(value, torch.Tensor) or value.dtype == parameter.dtype or not value.ndim
-    }
-
-
-def _put_back(optimizer: Any, exact: dict[torch.Tensor, dict[Any, Any]]) -> None:
-    """`load_state_dict` casts tensors to the parameter's dtype, and garbles strings."""
-    for parameter, entry in exact.items():
-        loaded = optimizer.state[parameter]
-        for key, value in entry.items():
-            now = loaded.get(key)
-            if not isinstance(now, torch.Tensor):
-                loaded[key] = value
-            elif isinstance(value, torch.Tensor) and now.dtype != value.dtype:
-                loaded[key] = value.to(now.device)

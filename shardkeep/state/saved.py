@@ -51,6 +51,7 @@ class SavedTree:
         """Places where the ranks differed, and the lowest one's copy had to do."""
         self.misplaced: dict[str, None] = {}
         """Schedulers' lists that could not follow their optimizer's groups into another order."""
+        self._picked: dict[int, int] = {}
         self._below: dict[int, dict[Key, list[int]]] = defaultdict(dict)
         self._encoded: dict[tuple[int, int], bytes] = {}
         for index, node in enumerate(self.nodes):
@@ -137,7 +138,28 @@ class SavedTree:
         handle = self.handle(index)
         if handle not in self._encoded:
             self._encoded[handle] = self.source.values([handle])[0]
-        return values.loads(self._encoded[handle], decoder)
+        value = values.loads(self._encoded[handle], decoder)
+        return value[self._picked[index]] if index in self._picked else value
+
+    def by_rank(self, index: int, live: Any) -> int:
+        """If the node is what an export makes of a `PerRank(live)`, how many ranks; or else 0."""
+        node = self.nodes[index]
+        if node.flags & PER_RANK or self.world_size > 1 or node.type not in ("list", "container"):
+            return 0
+        if node.kind == VALUE:
+            items = self.value(index, Decoder())
+            lists = [type(item) is list for item in items] if type(items) is list else []
+        else:
+            below = (self.nodes[child] for child in self.children(index).values())
+            lists = [item.type in ("list", "container") for item in below]
+        return len(lists) if type(live) is not list or all(lists) else 0
+
+    def pick(self, index: int, position: int) -> int:
+        """The node of a list's item. A list that is one value stands for that item from now on."""
+        if self.nodes[index].kind == CONTAINER:
+            return self.children(index)[position]
+        self._picked[index] = position
+        return index
 
     def assemble(self, index: int, items: Iterable[tuple[Key, Any]], decoder: Decoder) -> Any:
         node = self.nodes[index]
@@ -196,6 +218,7 @@ def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[st
     `only` names the top-level entries that are wanted.
     """
     tree, decoder = SavedTree(source, None), Decoder()
+    collided: list[str] = []
 
     @functools.cache
     def stored(handle: tuple[int, int]) -> Stored:
@@ -206,7 +229,12 @@ def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[st
             return by_rank(index)
         if tree.nodes[index].kind == TENSOR:
             return stored(tree.handle(index))
-        return scheduler(index) or tree.build(index, decoder, visit)
+        return noted(index, scheduler(index) or tree.build(index, decoder, visit))
+
+    def noted(index: int, built: Any) -> Any:
+        while decoder.collided:
+            collided.append(f"{decoder.collided.pop()!r} in {tree.path(index)}")
+        return built
 
     def scheduler(index: int) -> Any:
         """Its lists must fit the groups that are exported, which may join those of stages."""
@@ -232,7 +260,13 @@ def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[st
     tops = {key: top for key, top in tree.children(0).items() if only is None or key in only}
     tree.fetch(tops.values(), all_ranks=True)
     result = tree.assemble(0, [(key, visit(top)) for key, top in tops.items()], decoder)
+    noted(0, result)
     warnings = tree.warnings()
+    if collided:
+        warnings.append(
+            "Keys that differ only in type become one as plain data, and only the last item is "
+            f"kept: {some(collided)}. `restore` keeps them all."
+        )
     if decoder.lacking:
         warnings.append("An int too large for `weights_only` is given as a hexadecimal str.")
     return result, warnings

@@ -115,7 +115,9 @@ def merged(groups: Iterable[Group]) -> list[Group]:
     for first, parts in joined:
         # In a V-shaped pipeline the first rank has the head too, perhaps with no layer beside it.
         parts[1:] = sorted(parts[1:], key=lambda g: g.holders == first.holders and _unnumbered(g))
-        ordered = [p for p in _in_model_order([g.parameters for g in parts]) if p.key not in seen]
+        lists = [group.parameters for group in parts]
+        listed = _in_model_order(lists) if len(parts) > 1 else first.parameters
+        ordered = [parameter for parameter in listed if parameter.key not in seen]
         seen.update(parameter.key for parameter in ordered)
         if len(parts) > 1:  # The order is an inference, so the names go with it.
             ordered = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in ordered]
@@ -169,14 +171,16 @@ def numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int
     count = 0
     mine = [group for group in saved.groups if tree.is_among(group.holders)]
     for group in merged(mine or saved.groups):
-        numbers = range(count, count + len(group.parameters))
-        count = numbers.stop
-        for number, parameter in zip(numbers, group.parameters, strict=True):
-            if parameter.key in saved.state:
-                state[number] = child(saved.state[parameter.key])
+        # A parameter that is listed twice has its last number in both places, as in torch.
+        number_of = {p.key: number for number, p in enumerate(group.parameters, count)}
+        numbers = [number_of[parameter.key] for parameter in group.parameters]
+        count += len(numbers)
+        for key, number in number_of.items():
+            if key in saved.state:
+                state[number] = child(saved.state[key])
         labels = [parameter.label for parameter in group.parameters if parameter.label]
         names = {"param_names": labels} if labels else {}
-        groups.append({**group.options, **names, "params": list(numbers)})
+        groups.append({**group.options, **names, "params": numbers})
     rest = {decoder.key(key): child(inner) for key, inner in saved.rest.items()}
     if isinstance(other := rest.pop("other_state", None), dict):
         state.update(other)

@@ -38,7 +38,9 @@ class Snapshot:
         self._first_at: dict[int, int] = {}
         self._first_with: dict[Hashable, int] = {}
         self._ties: list[tuple[int, int]] = []
-        self._add(Capture(state, world_size).root, -1, "", 0)
+        capture = Capture(state, world_size)
+        self.warnings = capture.warnings
+        self._add(capture.root, -1, "", 0)
         piece_of = struct.pack(f"<{len(self._piece_of)}i", *self._piece_of)
         self.holding = (tuple(self._pieces), piece_of, tuple(self._ties))
 

@@ -61,7 +61,8 @@ def _bits(tensor: torch.Tensor) -> bytes:
 def _sample(view: torch.Tensor) -> bytes | None:
     if not view.untyped_storage().nbytes():
         return None
-    return _bits(view[tuple(slice(None, None, -(-n // 8)) for n in view.shape)])
+    # A copy, because memory that NumPy has seen can never be resized.
+    return _bits(view[tuple(slice(None, None, -(-n // 8)) for n in view.shape)].clone())
 
 
 class Targets:
@@ -106,15 +107,20 @@ class Targets:
                 what = f"differs from {tree.path(first)}"
                 self._findings.mismatched[tree.path(index)] = (what, "is tied to it")
             return
-        saved = getattr(torch, node.type)
-        if saved is not piece.dtype and not _keeps_every_value(saved, piece.dtype):
-            self._lossy.append(f"{tree.path(index)} ({saved} to {piece.dtype})")
+        if getattr(torch, node.type) is not piece.dtype:
+            self.cast(index, piece.dtype)
         if is_parameter and node.flags & PARAMETER:
             other = self._parameters.setdefault(handle, index)
             if other != index:
                 self._untied.append(f"{tree.path(other)} and {tree.path(index)}")
         for box, view in zip(piece.boxes, piece.views, strict=True):
             self.reads.append(Read(handle, box, view))
+
+    def cast(self, index: int, dtype: torch.dtype) -> None:
+        """Note that a node will end up in a tensor of another dtype."""
+        saved = getattr(torch, self._tree.nodes[index].type)
+        if not _keeps_every_value(saved, dtype):
+            self._lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
 
     def reuse(self, piece: Piece, index: int) -> None:
         """Let a live, whole tensor serve as the fresh one for a node and its ties."""

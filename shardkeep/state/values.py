@@ -11,7 +11,8 @@ import enum
 import pathlib
 import random
 import zoneinfo
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from uuid import UUID
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError
 from shardkeep.records import pack, unpack
@@ -30,6 +32,9 @@ from shardkeep.state.markers import PerRank, Sharded, Stages
 _THEMSELVES = {type(None), bool, float, str, bytes}
 _MOST_INT_BITS = 2039  # `weights_only` reads ints of up to 255 bytes.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+Newer = dict[int, tuple[Any, set[str]]]
+"""By `id`, each decoded dataclass whose class has gained fields since the save, with those."""
 
 
 class NotPlain(Exception):
@@ -266,6 +271,8 @@ def _encode(value: Any, classes: Classes, above: list[int]) -> Any:
         raise NotPlain
     if tag := _TAGS.get(kind):
         return tag, _encode(_CODECS[tag].fields(value), classes, [])
+    if kind is TorchVersion:
+        return str(value)
     if is_stateful(value):
         raise NotPlain
     descend(value, above)
@@ -316,17 +323,32 @@ def to_key(key: Any, classes: Classes) -> Key:
 class Decoder:
     """Builds values as they were saved; or, given no classes at all, as an export holds them."""
 
-    def __init__(self, classes: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, classes: Mapping[str, Any] | None = None, newer: Newer | None = None
+    ) -> None:
         self.classes = classes
         self.lacking: set[str] = set()
         """Types for which a plain equivalent had to do."""
+        self.collided: list[Any] = []
+        """Plain equivalents that stand for several keys or members of one container."""
+        self._newer = {} if newer is None else newer
 
     def container(self, tag: str, detail: tuple[Any, ...], items: list[tuple[Any, Any]]) -> Any:
         if self.classes is not None:
             if (built := containers.exact(tag, detail, items, self.classes)) is not None:
+                if tag == "dataclass" and (
+                    new := containers.field_names(built) - dict(items).keys()
+                ):
+                    self._newer[id(built)] = built, new
                 return built
             self.lacking.add(str(detail[0]))
-        return containers.plain(tag, detail, items)
+        built = containers.plain(tag, detail, items)
+        if len(built) < len(items):
+            self._note_collisions(key for key, _ in items)
+        return built
+
+    def _note_collisions(self, keys: Iterable[Any]) -> None:
+        self.collided += [key for key, count in Counter(keys).items() if count > 1]
 
     def key(self, key: Key) -> Any:
         return _frozen(loads(key, self)) if isinstance(key, bytes) else key
@@ -351,7 +373,10 @@ class Decoder:
         flat = [self.decode(item, depth + 1) for item in rest[-1]]
         if tag in ("set", "frozenset"):
             frozen = tag == "frozenset" and self.classes is not None
-            return (frozenset if frozen else set)(map(_frozen, flat))
+            members = (frozenset if frozen else set)(map(_frozen, flat))
+            if len(members) < len(flat):
+                self._note_collisions(map(_frozen, flat))
+            return members
         if tag in containers.SEQUENCES:
             return self.container(tag, rest[0], list(enumerate(flat)))
         items = list(zip(map(_frozen, flat[::2]), flat[1::2], strict=True))

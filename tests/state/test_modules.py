@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 import shardkeep
 from shardkeep import CheckpointWarning, StateMismatchError, UnsupportedStateError, UsageError
 from tests.support import layouts
-from tests.support.same import assert_same, by_key
+from tests.support.same import assert_same, by_key, warned
 
 
 def compiled(module):
@@ -221,3 +221,106 @@ def test_stages_must_be_of_one_kind_and_name_their_layers_apart(tmp_path):
         shardkeep.Stages(nn.Linear(1, 1), 3)
     with pytest.raises(UnsupportedStateError, match="two stages have weight"):
         shardkeep.save({"model": shardkeep.Stages(nn.Linear(1, 1), nn.Linear(1, 1))}, tmp_path)
+
+
+def test_refusing_a_model_on_meta_names_the_buffers_that_no_checkpoint_holds(tmp_path):
+    shardkeep.save({"model": nn.Sequential(nn.Linear(2, 2))}, tmp_path)
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 2))
+        model[0].register_buffer("inv_freq", torch.ones(2), persistent=False)
+    with pytest.raises(UnsupportedStateError, match=r"to_empty.*compute 0\.inv_freq again"):
+        shardkeep.restore(tmp_path, {"model": model})
+
+
+def test_state_that_fsdp1_bypasses_is_a_warning_by_name(ranks, tmp_path):
+    class Counts(nn.Identity):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            destination[prefix + "seen"] = torch.tensor(1)
+
+    def run(rank):
+        model = nn.Sequential(nn.Linear(2, 2), Counts(), nn.BatchNorm1d(2), nn.Tanh())
+        model[3].register_state_dict_post_hook(lambda *_: None)
+        state = {"model": layouts.FSDP1().spread(model)}
+        with warned() as messages:
+            shardkeep.save(state, tmp_path)
+            shardkeep.restore(tmp_path, state)
+        return messages
+
+    assert "hook of model/1, model/3 is not run" in ranks.run(2, run)[0][-1]
+
+
+@pytest.mark.parametrize("form", ["ours", "torch", "torch, wrapped"])
+def test_a_module_migrates_what_an_older_version_of_it_saved(form, tmp_path):
+    class Doubled(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            if metadata["version"] < 2:
+                state[prefix + "weight"] = state[prefix + "weight"] * 2
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    old, path = nn.Sequential(nn.Linear(2, 2)), tmp_path / "old"
+    if form == "ours":
+        shardkeep.save({"model": old}, path)
+    else:
+        torch.save({"model": (old if form == "torch" else nn.DataParallel(old)).state_dict()}, path)
+    model, again, stock = (nn.Sequential(Doubled(2, 2)) for _ in range(3))
+    stock.load_state_dict(old.state_dict())
+    shardkeep.restore(path, {"model": compiled(model)})
+    shardkeep.save({"model": model}, tmp_path / "new")
+    shardkeep.restore(tmp_path / "new", {"model": again})
+    assert_same([model.state_dict(), again.state_dict()], [stock.state_dict()] * 2)
+
+
+def test_a_hook_that_casts_the_state_dict_leaves_the_model_alone(tmp_path):
+    def halve(module, state, prefix, metadata):
+        for tensor in state.values():
+            tensor.data = tensor.data.half()
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    model[0].register_state_dict_post_hook(halve)
+    shardkeep.save({"model": model}, tmp_path)
+    assert model[0].weight.dtype == torch.float32
+    assert_same(shardkeep.load(tmp_path, only="model"), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*reduce_range")
+def test_quantization_aware_training_resumes(tmp_path):
+    from torch.ao.quantization import get_default_qat_qconfig, prepare_qat
+
+    def make():
+        model = nn.Sequential(nn.Linear(4, 4))
+        model.qconfig = get_default_qat_qconfig("x86")
+        return prepare_qat(model)
+
+    saved, model, x = make(), make(), torch.randn(3, 4)
+    saved(x)
+    shardkeep.save({"model": saved}, tmp_path)
+    shardkeep.restore(tmp_path, {"model": model})
+    assert_same([model(x), model.state_dict()], [saved(x), saved.state_dict()])
+
+
+def test_a_buffer_of_another_shape_is_a_mismatch_unless_its_module_resizes_it(tmp_path):
+    shardkeep.save({"norm": nn.BatchNorm1d(3, affine=False)}, tmp_path)
+    with pytest.raises(StateMismatchError, match="norm/running_mean has shape"):
+        shardkeep.restore(tmp_path, {"norm": nn.BatchNorm1d(1, affine=False)})
+
+
+def test_a_module_that_gives_only_some_of_its_keys_gets_those_back(tmp_path):
+    class Adapted(nn.Linear):
+        def state_dict(self):
+            return {"bias": super().state_dict()["bias"]}
+
+    saved, model = Adapted(2, 2), Adapted(2, 2)
+    weight = model.weight.detach().clone()
+    shardkeep.save({"model": saved}, tmp_path)
+    shardkeep.restore(tmp_path, {"model": model})
+    assert_same([model.weight.data, model.bias.data], [weight, saved.bias.data])
+
+
+def test_a_module_that_gives_a_key_which_it_does_not_take_is_an_error(tmp_path):
+    model = nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(seen=torch.ones(1)))
+    shardkeep.save({"model": model}, tmp_path)
+    with pytest.raises(shardkeep.CheckpointError, match=r"of model raised .* not take seen"):
+        shardkeep.restore(tmp_path, {"model": model})

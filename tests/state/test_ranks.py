@@ -229,3 +229,58 @@ def test_a_mismatch_on_one_rank_changes_nothing_on_any(ranks, tmp_path):
 
     shardkeep.save({"x": torch.ones(2), "y": torch.ones(2)}, tmp_path)
     assert ranks.run(2, run) == [[0, 0]] * 2
+
+
+def test_each_rank_gets_its_own_entries_of_an_objects_dict_but_layers_move(ranks, tmp_path):
+    class Holder:
+        def __init__(self, files, layer):
+            self.files, self.layers = files, nn.ModuleDict({str(layer): nn.Linear(1, 1)})
+            self.layers[str(layer)].bias.data.fill_(layer)
+
+        def state_dict(self):
+            return {"files": self.files, "layers": self.layers.state_dict()}
+
+        def load_state_dict(self, state):
+            self.files = state["files"]
+            self.layers.load_state_dict(state["layers"])
+
+    def run(rank):
+        shardkeep.save({"holder": Holder({1 - rank: torch.tensor(rank)}, rank)}, tmp_path)
+        holder = Holder({rank: torch.tensor(9)}, 1 - rank)
+        (layer,) = holder.layers.values()
+        layer.bias.data.fill_(9)
+        shardkeep.restore(tmp_path, {"holder": holder})
+        return holder.files, layer.bias.item()
+
+    assert ranks.run(2, run) == [({1: 0}, 1), ({0: 1}, 0)]
+
+
+def test_an_export_gives_each_rank_its_own_back_at_the_same_world_size(ranks, tmp_path):
+    def make(n):
+        return {"n": PerRank(n), "list": PerRank([n]), "rng": PerRank(shardkeep.RNG())}
+
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    def save(rank):
+        torch.manual_seed(rank)
+        shardkeep.save(make(rank), tmp_path / "saved")
+        return rank, [rank], draw()
+
+    def restore(rank):
+        state = make(9)
+        shardkeep.restore(tmp_path / "file.pt", state)
+        return state["n"].value, state["list"].value, draw()
+
+    saved = ranks.run(2, save)
+    shardkeep.export(tmp_path / "saved", tmp_path / "file.pt")
+    assert ranks.run(2, restore) == saved
+    with pytest.warns(CheckpointWarning, match=r"left as it was: n, list, rng.* saved by 2 ranks"):
+        assert restore(0)[:2] == (9, [9])
+
+
+def test_a_list_that_was_saved_without_per_rank_is_not_taken_for_a_list_by_rank(tmp_path):
+    shardkeep.save({"losses": [0.5]}, tmp_path)
+    state = {"losses": PerRank([])}
+    shardkeep.restore(tmp_path, state)
+    assert state["losses"].value == [0.5]

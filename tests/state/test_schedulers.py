@@ -47,10 +47,10 @@ SCHEDULERS = {
 }
 
 
-def job(name, order="ab"):
+def job(name, order="ab", wrap=lambda optimizer: optimizer):
     model = nn.ParameterDict({key: torch.zeros(2) for key in sorted(order)})
     groups = [{"params": [model[key]], "lr": RATES[key], "name": key} for key in order]
-    optimizer = torch.optim.SGD(groups, momentum=0.5)
+    optimizer = wrap(torch.optim.SGD(groups, momentum=0.5))
     return {"model": model, "optimizer": optimizer, "scheduler": SCHEDULERS[name](optimizer)}
 
 
@@ -174,3 +174,22 @@ def test_a_list_that_cannot_follow_its_groups_is_a_warning(tmp_path):
         shardkeep.restore(tmp_path, second)
     with pytest.warns(CheckpointWarning, match="the scheduler of optimizer may list"):
         shardkeep.restore(tmp_path, {**second, "scheduler": Hidden(second["scheduler"])})
+
+
+class Accelerated(torch.optim.Optimizer):
+    param_groups = property(lambda self: self.optimizer.param_groups)
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+    def step(self):
+        self.optimizer.step()
+
+
+def test_a_scheduler_on_a_wrapper_follows_the_groups_of_the_optimizer_inside(tmp_path):
+    first, second = (job("LambdaLR", order, Accelerated) for order in ("ab", "ba"))
+    run(first)
+    shardkeep.save(first, tmp_path)
+    shardkeep.restore(tmp_path, second)
+    assert run(second) == uninterrupted("LambdaLR")

@@ -212,3 +212,15 @@ def test_an_objects_large_tensors_are_filled_in_place_and_others_take_the_saved_
     shardkeep.restore(tmp_path, {"tracker": tracker})
     assert_same(vars(tracker), saved)
     assert tracker.large is large
+
+
+@pytest.mark.parametrize(
+    "window",
+    [lambda d: d[:2048], lambda d: d.numpy()[:2048], lambda d: torch.from_numpy(d.numpy()[:2048])],
+)
+def test_an_objects_view_of_memory_outside_the_state_is_not_filled(window, tmp_path):
+    dataset = torch.zeros(8192)
+    saved, tracker = Tracker(chunk=window(dataset + 1)), Tracker(chunk=window(dataset))
+    shardkeep.save({"tracker": saved}, tmp_path)
+    shardkeep.restore(tmp_path, {"tracker": tracker})
+    assert_same([tracker.chunk, dataset], [saved.chunk, torch.zeros(8192)])

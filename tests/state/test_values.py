@@ -251,6 +251,39 @@ def test_a_dataclass_keeps_a_field_that_is_newer_than_the_checkpoint(tmp_path):
     assert config == new(0.5, 12)
 
 
+def test_a_newer_setting_keeps_its_present_value_and_not_its_default(tmp_path):
+    old = dataclasses.make_dataclass("Config", ["rate"])
+    new = dataclasses.make_dataclass("Config", ["rate", ("depth", int, 1)])
+    shardkeep.save({"config": [old(0.5)], "args": argparse.Namespace(rate=0.5)}, tmp_path)
+    config, args = new(0.1, 12), argparse.Namespace(rate=0.1, depth=12)
+    shardkeep.restore(tmp_path, {"config": [config], "args": args})
+    assert vars(config) == vars(args) == {"rate": 0.5, "depth": 12}
+
+
+def test_what_is_in_the_state_twice_stays_one_object(tmp_path):
+    def make(seed):
+        generator, log = torch.Generator().manual_seed(seed), [[seed], np.full(2, seed)]
+        return {"generator": generator, "log": log, "config": Config(generator, log)}
+
+    state = make(0)
+    shardkeep.save(make(1), tmp_path)
+    shardkeep.restore(tmp_path, state)
+    assert state["config"].rate is state["generator"] and state["config"].tags is state["log"]
+    assert_same([state["generator"].initial_seed(), state["log"]], [1, make(1)["log"]])
+
+
+def test_the_version_of_torch_is_stored_as_a_str(tmp_path):
+    shardkeep.save({"torch": torch.__version__}, tmp_path)
+    assert_same(shardkeep.load(tmp_path), {"torch": str(torch.__version__)})
+
+
+@pytest.mark.parametrize("kind", [dict.fromkeys, set])
+def test_keys_that_become_one_in_an_export_are_a_warning(kind, tmp_path):
+    shardkeep.save({"seen": kind([pathlib.Path("a"), "a"])}, tmp_path)
+    with pytest.warns(CheckpointWarning, match="only the last item is kept: 'a' in seen"):
+        shardkeep.load(tmp_path)
+
+
 def test_the_callers_own_references_to_mutable_values_see_the_restore(tmp_path):
     def make(n):
         arrays = [np.full(3, n), np.full(2000, n), np.array([str(n)])]
