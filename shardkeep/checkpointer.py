@@ -120,6 +120,8 @@ class Checkpointer:
             changed = manifest is not None and manifest is not earlier
             self._warn_once(differing_parameters(manifest) if manifest and changed else None)
             self._warn_once(self._job.notice if self._job else None)
+            for message in save.warnings:
+                self._warn_once(message)
             return save.future
 
     def resume(

@@ -66,6 +66,7 @@ class Save:
             number = checked_step(step)
             self._notes = _checked_metrics(metrics), records.checked_metadata(metadata)
             self._state = _State(state, self._channel.size)
+            self.warnings = self._state.warnings
             return number, self._state
 
         name = self._planning.agree(prepare)

@@ -68,7 +68,8 @@ def _on_host(tensor: torch.Tensor) -> int:
         return xxhash.xxh3_64_intdigest(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
     state = xxhash.xxh3_64()
     for slab in _slabs(tensor):
-        state.update(slab.numpy().data)
+        # Not through NumPy, after which the caller's tensor could never be resized.
+        state.update(memoryview((ctypes.c_char * slab.nbytes).from_address(slab.data_ptr())))
     return state.intdigest()
 
 

@@ -172,7 +172,7 @@ class Capture:
             state = value.next_iter_state or {}
         else:
             with nearby.listening():
-                state = self._ask(value, lambda it: it.state_dict())
+                state = self._ask(value, schedulers.state_of)
         outer, self._nearby = self._nearby, nearby
         values.descend(value, self._above)
         holder = Holder(value, self.expand(state), value.load_state_dict)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from torch.optim.swa_utils import SWALR
+
 from shardkeep.schema import CONTAINER, ranks_in
 from shardkeep.state.saved_optimizers import Group, same_options
 from shardkeep.state.values import Decoder, Refusal
@@ -45,9 +47,17 @@ def _unknown_lists(state: dict[str, Any], length: int) -> list[str]:
     return own + [key for inner in state.get(_NESTED, ()) for key in _unknown_lists(inner, length)]
 
 
+def state_of(owner: Any) -> Any:
+    """Its `state_dict`, less the function that torch 2.9 leaves in that of an SWALR."""
+    state = owner.state_dict()
+    if isinstance(owner, SWALR):
+        return {key: value for key, value in state.items() if key != "anneal_func"}
+    return state
+
+
 def joined(stages: Sequence[Any]) -> dict[str, Any]:
     """The state of one scheduler over the groups of all the stages."""
-    states = [stage.state_dict() for stage in stages]
+    states = [state_of(stage) for stage in stages]
     counts = [len(stage.optimizer.param_groups) for stage in stages]
     if not _alike(states):
         raise Refusal("a Stages of schedulers with different schedules", "Pass a list instead.")

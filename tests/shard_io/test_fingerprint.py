@@ -50,3 +50,9 @@ def test_on_a_device_it_is_the_sum_of_splitmix64():
         x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
         total += x ^ x >> 31
     assert fingerprint.on_device([torch.from_numpy(words.view(np.int64))]) == [total % 2**64]
+
+
+def test_a_tensor_can_still_be_resized_afterwards():
+    value = torch.ones(100_000)
+    fingerprint.fingerprints([[value]])
+    assert value.resize_(200_000).shape == (200_000,)

@@ -185,9 +185,12 @@ def test_a_parameter_that_only_an_optimizer_holds_is_a_warning(alone, tmp_path):
         return torch.optim.Adam([nn.Parameter(torch.ones(3)), *([] if alone else parameters)])
 
     state = Trainer(kind=more).parts
-    with pytest.warns(CheckpointWarning, match=r"optimizer steps .* number 0 of shape \(3,\)"):
-        shardkeep.save(state, tmp_path)
-        shardkeep.restore(tmp_path, state)
+    for call in (
+        lambda: shardkeep.save(state, tmp_path),
+        lambda: shardkeep.restore(tmp_path, state),
+    ):
+        with pytest.warns(CheckpointWarning, match=r"optimizer steps .* number 0 of shape \(3,\)"):
+            call()
 
 
 def test_none_where_the_state_has_an_object_is_a_mismatch_and_changes_nothing(tmp_path):

@@ -96,11 +96,20 @@ def gathered(value, group=None):
     return found
 
 
+def unsharded(tensor):
+    """torch 2.9's `full_tensor` misplaces uneven strided rows, so there join FSDP's, then TP's."""
+    if torch.__version__ >= "2.13" or not hasattr(tensor.placements[0], "split_factor"):
+        return tensor.full_tensor()
+    rows = [None] * 4
+    dist.all_gather_object(rows, tensor.to_local().detach())
+    return torch.cat([rows[rank] for rank in (0, 2, 1, 3)])
+
+
 def full(tree):
     if isinstance(tree, dict):
         return {key: full(value) for key, value in tree.items()}
     if isinstance(tree, torch.Tensor):
-        return (tree.full_tensor() if isinstance(tree, DTensor) else tree).detach().clone()
+        return (unsharded(tree) if isinstance(tree, DTensor) else tree).detach().clone()
     return tree
 
 
@@ -285,6 +294,8 @@ class Pipeline(Single):
             pipelining.PipelineStage(part, index, count, torch.device("cpu"))
             for index, part in zip(indexes, self.parts, strict=True)
         ]
+        for stage in stages if torch.__version__ < "2.10" else ():
+            stage._get_init_p2p_neighbors_ops = list  # This warm-up for NCCL makes gloo abort.
         if self.per_rank == 1:
             self.schedule = pipelining.ScheduleGPipe(stages[0], size, loss_fn=mse_loss)
         else:

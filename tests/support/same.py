@@ -13,7 +13,10 @@ from shardkeep import CheckpointWarning
 
 
 def bits(tensor):
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    if dense.itemsize == 1:  # torch 2.9 cannot copy a float4.
+        dense = dense.view(torch.uint8)
+    dense = dense.contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().tobytes()
 
 
