@@ -191,13 +191,15 @@ class TorchCheckpointing:
 
 
 class TorchSnapshot:
+    """It cannot save a DTensor, so it gets each rank's own pieces, as `torch.save` does."""
+
     name, syncs, package = "TorchSnapshot", False, "torchsnapshot"
 
     def __init__(self, workload, folder):
         import torchsnapshot
 
         self.snapshots, self.folder = torchsnapshot.Snapshot, folder
-        self.state = {key: torchsnapshot.StateDict(**it) for key, it in workload.state.items()}
+        self.state = {"own": torchsnapshot.StateDict(enumerate(workload.locals))}
 
     def start(self, step):
         return self.snapshots.async_take(f"{self.folder}/{step}", self.state).wait

@@ -43,11 +43,12 @@ def resident(field):
 
 
 @contextlib.contextmanager
-def measured():
+def measured(report=print):
+    """Report how far resident memory rose within the block, in MiB."""
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before = resident("VmRSS")
     yield
-    print(resident("VmHWM") - before)
+    report(resident("VmHWM") - before)
 
 
 def work(operation, rows, folder, options):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import shardkeep
-from benchmarks import contenders, timing, workloads
+from benchmarks import contenders, memory, timing, workloads
 from benchmarks.contenders import DCP, Hardware, RemoteDCP, Shardkeep, TorchSave, TunedDCP
 from benchmarks.latency import delayed
 from benchmarks.timing import table, target
@@ -96,26 +96,31 @@ def _export(rank, folder, count):
         OURS: lambda: shardkeep.export(f"{folder}/ours", out),
         "DCP's converter (no fsync)": lambda: dcp_to_torch_save(f"{folder}/dcp", out),
     }
-    seconds = {name: [] for name in ways}
+    seconds, peaks = ({name: [] for name in ways} for _ in range(2))
     for _ in range(count):
         for name, way in ways.items():
             timing.drop_from_cache(folder)
-            seconds[name].append(timing.timed(way))
+            with memory.measured(peaks[name].append):
+                seconds[name].append(timing.timed(way))
             if name == OURS:
                 ours = torch.load(out, mmap=True)["exp_avg"]["tokens.weight"]
                 seed = len(workloads.gpt2_shapes())
                 assert torch.equal(ours, workloads.tensor(ours.shape, seed, None))
                 del ours
             os.remove(out)
-    return {name: statistics.median(all_) for name, all_ in seconds.items()}
+    return [(name, statistics.median(seconds[name]), max(peaks[name])) for name in ways]
 
 
 def export(folder, count):
     on_ranks(2, _save_both, folder)
-    seconds = on_ranks(1, _export, folder, count)[0]
-    table("Export of Large", ["", "Seconds"], [[n, f"{s:.2f}"] for n, s in seconds.items()])
-    copy, ours, _ = seconds.values()
-    return [target("Large: export / a copy of the file", ours / copy, 1.3)]
+    rows = on_ranks(1, _export, folder, count)[0]
+    header = ["", "Seconds", "Extra memory, MiB"]
+    table("Export of Large", header, [[n, f"{s:.2f}", f"{peak:,}"] for n, s, peak in rows])
+    (_, copy, _), (_, ours, peak), _ = rows
+    return [
+        target("Large: export / a copy of the file", ours / copy, 1.3),
+        target("Large: export's extra memory", peak, 256, " MiB"),
+    ]
 
 
 def _save_large(rank, folder, dim):

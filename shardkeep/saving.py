@@ -140,10 +140,11 @@ class Save:
     def _prepare(self) -> Shard:
         try:
             self._staged.wait()
-            if self._job:
-                self._job.prepare(self._attempt, self._planning.planner.manifest)
             if self._staging_error:
                 raise self._staging_error
+            self._writer.flush()
+            if self._job:
+                self._job.prepare(self._attempt, self._planning.planner.manifest)
             shard = self._writer.finish()
         finally:
             self._writer.close()

@@ -16,7 +16,9 @@ from shardkeep.shard_io.buffers import Buffer
 from shardkeep.threads import Crew, Watch
 
 WINDOW_BYTES = 4 << 20
-_LOCAL_THREADS = 6
+_LOCAL_WINDOWS = 4
+"""How many windows one request to a disk may join. Large requests keep it busier than many do."""
+_LOCAL_THREADS = 4
 _REMOTE_THREADS = 12
 
 
@@ -83,14 +85,14 @@ class _Window(NamedTuple):
     spans: list[Span]
 
 
-def _windows(stream: Stream, spans: list[Span]) -> Iterator[_Window]:
-    """Merge spans that begin in the same window and have no whole block between them."""
+def _windows(stream: Stream, spans: list[Span], size: int) -> Iterator[_Window]:
+    """Merge spans that begin in the same `size` bytes and have no whole block between them."""
     block = stream.block_size
     start = stop = 0
     merged: list[Span] = []
     for span in sorted(spans, key=lambda span: span.start):
         first = span.start - span.start % block
-        if merged and (first > stop or first // WINDOW_BYTES != start // WINDOW_BYTES):
+        if merged and (first > stop or first // size != start // size):
             yield _Window(stream, start, stop, merged)
             merged = []
         if not merged:
@@ -106,6 +108,7 @@ class RangeReader:
 
     def __init__(self, watch: Watch, *, local: bool) -> None:
         self.crew = Crew("read", _LOCAL_THREADS if local else _REMOTE_THREADS, watch)
+        self._most = _LOCAL_WINDOWS if local else 1
         self._spare: queue.LifoQueue[Buffer] = queue.LifoQueue()
 
     def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:
@@ -113,7 +116,10 @@ class RangeReader:
         by_stream: dict[Stream, list[Span]] = defaultdict(list)
         for stream, some in spans:
             by_stream[stream].extend(some)
-        windows = [w for stream, some in by_stream.items() for w in _windows(stream, some)]
+        # Larger buffers pay for their fresh pages only if they are used many times.
+        total = sum(span.stop - span.start for some in by_stream.values() for span in some)
+        size = WINDOW_BYTES * max(1, min(self._most, total // (32 * WINDOW_BYTES)))
+        windows = [w for stream, some in by_stream.items() for w in _windows(stream, some, size)]
         devices = buffers.cuda_devices(
             span.target for w in windows for span in w.spans if span.target is not None
         )
@@ -128,7 +134,8 @@ class RangeReader:
         except queue.Empty:
             buffer = None
         if buffer is None or buffer.size < size:
-            buffer = Buffer(max(size, 2 * (WINDOW_BYTES + window.stream.block_size)))
+            usual = (self._most + 1) * WINDOW_BYTES + 2 * window.stream.block_size
+            buffer = Buffer(max(size, usual))
         window.stream.read_blocks(buffer.view[:size], window.start)
         for span in window.spans:
             if span.target is None:

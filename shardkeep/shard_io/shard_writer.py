@@ -24,7 +24,7 @@ _LOCAL_THREADS = 4
 
 
 class ShardWriter:
-    """Call `stage` in the training thread, then `finish` in any, and `close` whatever happened.
+    """Call `stage` in the training thread, `flush` and `finish` in any, and always `close`.
 
     The stream is cut into chunks, which take turns in the pool's slots. On a disk a region is one
     file and chunks are written at their offsets. Elsewhere each chunk is a file: uploads then run
@@ -46,6 +46,7 @@ class ShardWriter:
         self._drafts: dict[str, Draft] = {}
         self._drafts_lock = threading.Lock()
         self._regions: list[Region] = []
+        self._held: list[tuple[Any, ...]] = []
         self._unsummed: list[tuple[Region, int, memoryview]] = []
         self._extents: dict[int, tuple[int, int]] = {}
 
@@ -126,11 +127,19 @@ class ShardWriter:
         if not self._folder.is_local:
             region.files.append((self._next_file(), len(data)))
         copied = [stream.record_event() for stream in streams]
-        task = self._crew.submit(self._write, region, region.files[-1], at, data, copied)
-        self._tasks.append(task)
-        self._in_slots.append(task)
-        if self._all_fits:  # Then checksums can wait, rather than compete with the copying.
+        self._held.append((region, region.files[-1], at, data, copied))
+        # With room for everything, what would compete with the copying can wait for its end.
+        if self._all_fits:
             self._unsummed.append((region, at, data))
+        if streams or not self._all_fits:
+            self.flush()
+
+    def flush(self) -> None:
+        """Begin to write what has been copied."""
+        for chunk in self._held:
+            self._tasks.append(self._crew.submit(self._write, *chunk))
+            self._in_slots.append(self._tasks[-1])
+        self._held.clear()
 
     def _write(
         self, region: Region, file: tuple[Place, int], at: int, data: memoryview, copied: list[Any]
@@ -194,6 +203,7 @@ class ShardWriter:
         self._drafts.clear()
         self._tasks.clear()
         self._in_slots.clear()
+        self._held.clear()
         self._unsummed.clear()
         vars(self).pop("_buffer", None)  # An error's traceback may keep this writer for long.
 
