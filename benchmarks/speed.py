@@ -208,7 +208,8 @@ def _slowdown(rank, folder, count):
         return steps, time.perf_counter() - began
 
     results = {}
-    savers = [kind(workload, f"{folder}/{kind.__name__}") for kind in (Shardkeep, DCP, TunedDCP)]
+    kinds = (Hardware, Shardkeep, DCP, TunedDCP)
+    savers = [kind(workload, f"{folder}/{kind.__name__}") for kind in kinds]
     for step in range(count + 1):
         for saver in savers:
             workload.change()
