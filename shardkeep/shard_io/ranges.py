@@ -118,7 +118,7 @@ class RangeReader:
             by_stream[stream].extend(some)
         # Larger buffers pay for their fresh pages only if they are used many times.
         total = sum(span.stop - span.start for some in by_stream.values() for span in some)
-        size = WINDOW_BYTES * max(1, min(self._most, total // (32 * WINDOW_BYTES)))
+        size = WINDOW_BYTES * (self._most if total >= 32 * WINDOW_BYTES else 1)
         windows = [w for stream, some in by_stream.items() for w in _windows(stream, some, size)]
         devices = buffers.cuda_devices(
             span.target for w in windows for span in w.spans if span.target is not None
