@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import queue
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 import torch
@@ -112,7 +113,11 @@ class RangeReader:
         self._spare: queue.LifoQueue[Buffer] = queue.LifoQueue()
 
     def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:
-        """No byte reaches a target before its stream has checked it."""
+        """No byte reaches a target before its stream has checked it.
+
+        Only the calling thread writes to the targets. The others never see them, so a read that
+        returns after this call has ended can change nothing.
+        """
         by_stream: dict[Stream, list[Span]] = defaultdict(list)
         for stream, some in spans:
             by_stream[stream].extend(some)
@@ -124,27 +129,41 @@ class RangeReader:
             span.target for w in windows for span in w.spans if span.target is not None
         )
         _synchronize(devices)  # Queued kernels may still use the targets.
-        self.crew.map(lambda window: self._read(window, pin=bool(devices)), windows, doing)
+        reading: deque[tuple[Future[Buffer], _Window]] = deque()
+
+        def deliver_oldest() -> None:
+            buffer = self.crew.result(reading[0][0], doing)
+            _, window = reading.popleft()
+            for span in window.spans:
+                if span.target is not None:
+                    if span.target.is_cuda:
+                        with torch.cuda.device(span.target.device):
+                            buffer.pin()
+                    _deliver(buffer, span.start - window.start, span, span.target)
+            self._spare.put(buffer)
+
+        try:
+            for window in windows:
+                if len(reading) == self.crew.size:
+                    deliver_oldest()
+                reading.append((self.crew.submit(self._fetch, *window[:3]), window))
+            while reading:
+                deliver_oldest()
+        finally:
+            self.crew.settle(future for future, _ in reading)
+            reading.clear()
         _synchronize(devices)
 
-    def _read(self, window: _Window, pin: bool) -> None:
-        size = window.stop - window.start
+    def _fetch(self, stream: Stream, start: int, stop: int) -> Buffer:
         try:
             buffer = self._spare.get_nowait()
         except queue.Empty:
             buffer = None
-        if buffer is None or buffer.size < size:
-            usual = (self._most + 1) * WINDOW_BYTES + 2 * window.stream.block_size
-            buffer = Buffer(max(size, usual))
-        window.stream.read_blocks(buffer.view[:size], window.start)
-        for span in window.spans:
-            if span.target is None:
-                continue
-            if pin and span.target.is_cuda:
-                with torch.cuda.device(span.target.device):
-                    buffer.pin()
-            _deliver(buffer, span.start - window.start, span, span.target)
-        self._spare.put(buffer)
+        if buffer is None or buffer.size < stop - start:
+            usual = (self._most + 1) * WINDOW_BYTES + 2 * stream.block_size
+            buffer = Buffer(max(stop - start, usual))
+        stream.read_blocks(buffer.view[: stop - start], start)
+        return buffer
 
     def close(self) -> None:
         self.crew.close()
