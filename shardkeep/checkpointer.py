@@ -24,7 +24,7 @@ from shardkeep.schema import Checkpoint
 from shardkeep.shard_io.paths import PathLike, locate
 from shardkeep.shard_io.reuse import Reuse
 from shardkeep.shard_io.staging import LEAST_BYTES, Pool
-from shardkeep.threads import DEFAULT_TIMEOUT, Watch
+from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
 
 _BLOCKING_STAGING_BYTES = 128 << 20
 _open: set[Checkpointer] = set()
@@ -115,7 +115,7 @@ class Checkpointer:
             with _collector_paused():
                 save.open(step, state, metrics, metadata)
                 self._save = save
-                save.stage(self._pool, self._reuse)
+                ensuring(save.release, lambda: save.stage(self._pool, self._reuse))
             manifest = self._planning.manifest
             changed = manifest is not None and manifest is not earlier
             self._warn_once(differing_parameters(manifest) if manifest and changed else None)
@@ -176,15 +176,16 @@ class Checkpointer:
                 log.error("The last save failed as well: %s", failure)
 
     def _join(self) -> None:
-        if self._save and self._save.thread.ident is not None:
-            self._save.done.wait()  # Every wait inside it has a deadline.
-            self._save.thread.join()
+        if self._save and self._save.thread:
+            self._save.task.wait()  # Every wait inside it has a deadline.
+            if self._save.thread.is_alive():
+                self._save.thread.join()
 
     def _wait(self) -> None:
         self._join()
         self._root.watch.stalled = False
         save, self._save = self._save, None
-        if save and not save.was_reported:  # A save made in answer to Ctrl-C must go ahead.
+        if save and save.thread and not save.was_reported:  # Ctrl-C's own save must go ahead.
             save.future.result(timeout=0)
 
     @contextlib.contextmanager

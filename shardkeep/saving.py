@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from shardkeep import records
+from shardkeep import records, threads
 from shardkeep.coordinator.channel import Channel
 from shardkeep.coordinator.commit import Job, unknown_outcome
 from shardkeep.coordinator.planner import Planning
@@ -48,14 +48,14 @@ class Save:
         self._planning = planning
         self._began = time.monotonic()
         self._pause = 0.0
-        self._staged = threading.Event()
-        self._staging_error: BaseException | None = None
+        self._interrupt = CheckpointError("The save was interrupted by KeyboardInterrupt().")
+        self._staging_error: BaseException | None = self._interrupt
         self._voted = False
         self.was_reported = False
         """Whether its failure has already reached every rank's caller, as an interrupt."""
-        self.done = threading.Event()
-        """Set once the outcome is known and, on rank 0, retention has run."""
-        self.thread = threading.Thread(target=self._run, name="shardkeep-save", daemon=True)
+        self.task = threads.Task(self._run)
+        """Done once the outcome is known and, on rank 0, retention has run."""
+        self.thread: threading.Thread | None = None
         self.future: Future[Checkpoint] = Future()
         self.future.set_running_or_notify_cancel()
 
@@ -78,46 +78,45 @@ class Save:
         """Copy this rank's share. A failure here is reported through the vote, like any other."""
         self._writer = ShardWriter(self._folder, self._channel.rank, pool, reuse)
         try:
-            self.thread.start()
             items = []
             for local, node, boxes in self._planning.duties:
                 parts = self._state.parts(local, boxes)
                 size = sum(len(p) if isinstance(p, bytes) else p.nbytes for p in parts)
                 items.append(Item(node, parts, size))
             self._writer.stage(items)
+            self._staging_error = None
         except Exception as error:
             self._staging_error = error
-        except BaseException as error:
-            self._staging_error = CheckpointError(f"The save was interrupted by {error!r}.")
-            self.was_reported = self._channel.size == 1
-            raise
-        finally:
-            del self._state
+
+    def release(self) -> None:
+        """End the pause, however far `stage` has come. Safe to call again."""
+        if hasattr(self, "_writer") and not self.task.has_begun:
+            vars(self).pop("_state", None)
             self._pause = time.monotonic() - self._began
-            self._staged.set()
-            if self.thread.ident is None and isinstance(self._staging_error, RuntimeError):
-                self._run()  # No thread could be started, and the other ranks await a vote.
+            self.was_reported = self._staging_error is self._interrupt and self._channel.size == 1
+            self.thread = threading.Thread(target=self.task.run, name="shardkeep-save", daemon=True)
+            try:
+                threads.start(self.thread)
+            except CheckpointError:
+                self.task.run()  # The other ranks await a vote.
 
     def _run(self) -> None:
         try:
-            try:
-                checkpoint = self._commit()
-            except BaseException as error:
-                if self._job:
-                    log.error("The save of step %d failed: %s", self._attempt.step, error)
-                self.future.set_exception(error)
-                return
+            checkpoint = self._commit()
+        except BaseException as error:
             if self._job:
-                log.info(
-                    "Committed step %d to %s: %.1f MB, paused %.3f s, durable after %.2f s",
-                    *(checkpoint.step, checkpoint.path, checkpoint.nbytes / 1e6, self._pause),
-                    time.monotonic() - self._began,
-                )
-            self.future.set_result(checkpoint)
-            if self._job:
-                self._job.tidy(self._attempt)
-        finally:
-            self.done.set()
+                log.error("The save of step %d failed: %s", self._attempt.step, error)
+            self.future.set_exception(error)
+            return
+        if self._job:
+            log.info(
+                "Committed step %d to %s: %.1f MB, paused %.3f s, durable after %.2f s",
+                *(checkpoint.step, checkpoint.path, checkpoint.nbytes / 1e6, self._pause),
+                time.monotonic() - self._began,
+            )
+        self.future.set_result(checkpoint)
+        if self._job:
+            self._job.tidy(self._attempt)
 
     def _commit(self) -> Checkpoint:
         job, attempt = self._job, self._attempt
@@ -139,7 +138,6 @@ class Save:
 
     def _prepare(self) -> Shard:
         try:
-            self._staged.wait()
             if self._staging_error:
                 raise self._staging_error
             self._writer.flush()

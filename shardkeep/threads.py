@@ -2,23 +2,30 @@
 
 These are plain daemon threads. An executor would refuse work once the main thread has ended,
 and would make the interpreter wait for a stuck call for ever.
+
+Ctrl-C can land between any two lines of the main thread. Events, conditions and futures are
+written in Python, and an interrupt inside one can leave its lock held or turn into a
+RuntimeError. So the owner's side of everything here uses only operations that are one step in C.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
+import _thread
 import errno
+import functools
+import itertools
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from shardkeep.errors import StorageError
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 300.0
+_PATIENCE_WHEN_INTERRUPTED = 1.0
 
 
 class Watch:
@@ -48,6 +55,85 @@ class StalledError(StorageError):
     """A call did not return in time. It may still be running."""
 
 
+class Task(Generic[T]):
+    """A call that runs at most once, in some thread, while one other thread waits for it."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self.is_done = False
+        self._call = [call]
+        self._fate: dict[None, str] = {}
+        self._outcome: Any = None
+        self._failed = False
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    @property
+    def has_begun(self) -> bool:
+        return self._fate.get(None) == "run"
+
+    def cancel(self) -> bool:
+        """Make sure that the call never begins. False if it already has."""
+        return self._fate.setdefault(None, "cancel") == "cancel"
+
+    def run(self) -> None:
+        """Make the call, unless it was cancelled or another thread has taken it."""
+        if self._fate.setdefault(None, "run") != "run":
+            return
+        try:
+            call = self._call.pop()
+        except IndexError:
+            return
+        try:
+            self._outcome = call()
+        except BaseException as error:
+            self._outcome, self._failed = error, True
+        del call
+        self.is_done = True
+        self._latch.release()
+        del self  # An error's traceback holds this frame, and must not lead back to the error.
+
+    def wait(self, seconds: float = -1) -> bool:
+        """Whether the call has ended, after waiting that long for it; by default, for ever."""
+        return self.is_done or self._latch.acquire(timeout=seconds) or self.is_done
+
+    def take(self) -> T:
+        """The result or the error of a call that has ended. The task then lets go of it."""
+        outcome, self._outcome = self._outcome, None
+        if not self._failed:
+            return outcome
+        try:
+            raise outcome
+        finally:
+            del outcome  # Or the error, this frame and all its callers' would form a cycle.
+
+
+def start(thread: threading.Thread) -> None:
+    """Start a thread. `Thread.start` waits on an event, so a helper thread makes that call."""
+    starting = Task(thread.start)
+    try:
+        _thread.start_new_thread(starting.run, ())
+        starting.wait()
+        starting.take()
+    except RuntimeError as error:
+        advice = "Cannot start a thread. Raise the limit on processes, or free memory."
+        raise StorageError(errno.EAGAIN, advice) from error
+
+
+def ensuring(clean_up: Callable[[], object], call: Callable[[], T]) -> T:
+    """`try: call() finally: clean_up()`, even if Ctrl-C lands in the clean-up or just before it.
+
+    The clean-up may thus run twice, and must be safe to repeat.
+    """
+    try:
+        try:
+            return call()
+        finally:
+            clean_up()
+    except (KeyboardInterrupt, SystemExit):
+        clean_up()
+        raise
+
+
 class Crew:
     """Up to `size` threads, started as they are needed. Whoever makes a crew closes it."""
 
@@ -57,29 +143,23 @@ class Crew:
         self.watch = watch
         self.last_progress = 0.0
         self.stalled = False
-        self.tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self.tasks = queue.SimpleQueue()
+        self.tasks: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
+        self._submitted = itertools.count()
         self._workers: list[_Worker] = []
-        self._lock = threading.Lock()
 
-    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        future: Future[T] = Future()
-        with self._lock:
-            if len(self._workers) < self.size:
-                worker = _Worker(self)
-                try:
-                    worker.start()
-                except RuntimeError as error:
-                    advice = "Cannot start a thread. Raise the limit on processes, or free memory."
-                    raise StorageError(errno.EAGAIN, advice) from error
-                self._workers.append(worker)
-        self.tasks.put((future, lambda: function(*args)))
-        return future
+    def submit(self, function: Callable[..., T], *args: Any) -> Task[T]:
+        if next(self._submitted) < self.size or not self._workers:
+            worker = _Worker(self)
+            start(worker)
+            self._workers.append(worker)
+        task = Task(functools.partial(function, *args))
+        self.tasks.put(task)
+        return task
 
-    def result(self, future: Future[T], doing: str) -> T:
+    def result(self, task: Task[T], doing: str) -> T:
         """Wait for a task for as long as the crew makes progress."""
         began = time.monotonic()
-        while not future.done():
+        while not task.is_done:
             if time.monotonic() - max(began, self.last_progress) > self.watch.patience:
                 self.stalled = self.watch.stalled = True
                 raise StalledError(
@@ -88,36 +168,36 @@ class Crew:
                     "Check the storage, or raise `timeout` if it is only slow.",
                 )
             self.watch.tick()
-            concurrent.futures.wait([future], self.watch.interval)
-        try:
-            return future.result()
-        finally:
-            del future  # Or its exception, this frame and all the callers' would form a cycle.
+            task.wait(self.watch.interval)
+        return task.take()
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any], doing: str) -> list[T]:
         """Run a task for each item. Short of a stall, none is still running on return or error."""
-        futures = [self.submit(function, item) for item in items]
-        try:
-            return [self.result(futures[i], doing) for i in range(len(futures))]
-        finally:
-            self.settle(futures)
-            futures.clear()  # As in `result`: no frame of a traceback may hold a future.
+        tasks: list[Task[T]] = []
 
-    def settle(self, futures: Iterable[Future[Any]]) -> None:
+        def run_all() -> list[T]:
+            tasks.extend(self.submit(function, item) for item in items)
+            return [self.result(task, doing) for task in tasks]
+
+        return ensuring(lambda: self.settle(tasks), run_all)
+
+    def settle(self, tasks: Iterable[Task[Any]]) -> None:
         """Drop those of the tasks that have not begun, and wait for the others."""
-        running = [future for future in futures if not future.cancel() and not future.done()]
-        if running and not self.stalled:
-            self.stalled = bool(concurrent.futures.wait(running, self.watch.patience).not_done)
+        for task in [task for task in tasks if not task.cancel()]:
+            self.stalled = self.stalled or not task.wait(self._patience())
 
     def close(self) -> None:
-        with self._lock:
-            workers, self._workers = self._workers, []
-        for _ in workers:
-            self.tasks.put(None)
-        for worker in workers:
+        """End the threads, without waiting for one that has stalled. Safe to call again."""
+        self.tasks.put(None)
+        for worker in self._workers:
             if not self.stalled:
-                worker.join(self.watch.patience)
+                worker.join(self._patience())
                 self.stalled = worker.is_alive()
+
+    def _patience(self) -> float:
+        """Someone who has pressed Ctrl-C is not kept waiting for storage that is stuck."""
+        interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
+        return min(self.watch.patience, _PATIENCE_WHEN_INTERRUPTED if interrupted else float("inf"))
 
     def __enter__(self) -> Crew:
         return self
@@ -132,22 +212,11 @@ class _Worker(threading.Thread):
         self.crew = crew
 
     def run(self) -> None:
-        while self._work():
+        while (task := self.crew.tasks.get()) is not None:
+            task.run()
+            del task  # An idle thread keeps no result alive.
             self.crew.last_progress = time.monotonic()
-
-    def _work(self) -> bool:
-        # A frame of its own, so that an idle thread keeps no task's tensors alive.
-        task = self.crew.tasks.get()
-        if task is None:
-            return False
-        future, function = task
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-                del future, task
-        return True
+        self.crew.tasks.put(None)  # The same signal ends the next thread.
 
 
 def bounded(function: Callable[[], T], watch: Watch, doing: str) -> T:
@@ -156,9 +225,5 @@ def bounded(function: Callable[[], T], watch: Watch, doing: str) -> T:
         result = function()  # This thread's owner already enforces the deadline.
         watch.tick()
         return result
-    with Crew("call", 1, watch) as crew:
-        try:
-            return crew.result(crew.submit(function), doing)
-        except KeyboardInterrupt:
-            crew.stalled = True
-            raise
+    crew = Crew("call", 1, watch)
+    return ensuring(crew.close, lambda: crew.result(crew.submit(function), doing))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +12,7 @@ T = TypeVar("T")
 
 _PART_BYTES = 4 << 20  # A value over 8 MiB ends the connection.
 _KEYS_PER_REQUEST = 128
+_CLOSED = object()
 
 
 class StoreLink:
@@ -27,9 +26,7 @@ class StoreLink:
         self._original = store
         # Waiting for the Store is no sign of life, so it is not counted on the job's watch.
         self._crew = Crew("store", 1, Watch(watch.timeout))
-        self._closed = False
-        self._lock = threading.Lock()
-        self._client = None
+        self._client: Any = None
         try:
             self._client = self.call(lambda _: store.clone())
         except BaseException:
@@ -39,11 +36,9 @@ class StoreLink:
     def call(self, function: Callable[[Any], T]) -> T:
         """Call `function` with the Store."""
         try:
-            with self._lock:
-                if self._closed or self._crew.stalled:
-                    raise StalledError
-                future = self._crew.submit(function, self._client)
-            return self._crew.result(future, "calling the Store")
+            if self._client is _CLOSED or self._crew.stalled:
+                raise StalledError
+            return self._crew.result(self._crew.submit(function, self._client), "calling the Store")
         except (StalledError, RuntimeError) as error:
             why = "does not answer" if isinstance(error, StalledError) else "has gone"
             where = getattr(self._original, "underlying_store", self._original)
@@ -85,11 +80,8 @@ class StoreLink:
         self.call(lambda store: [store.delete_key(key) for key in keys])
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
+        self._client = _CLOSED
         self._crew.close()
-        with contextlib.suppress(AttributeError):
-            del self._client
         self._original = None
 
 

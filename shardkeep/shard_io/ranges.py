@@ -6,7 +6,6 @@ import ctypes
 import queue
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from shardkeep.schema import Shape
 from shardkeep.shard_io import buffers
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.threads import Crew, Watch
+from shardkeep.threads import Crew, Task, Watch
 
 WINDOW_BYTES = 4 << 20
 _LOCAL_WINDOWS = 4
@@ -129,7 +128,7 @@ class RangeReader:
             span.target for w in windows for span in w.spans if span.target is not None
         )
         _synchronize(devices)  # Queued kernels may still use the targets.
-        reading: deque[tuple[Future[Buffer], _Window]] = deque()
+        reading: deque[tuple[Task[Buffer], _Window]] = deque()
 
         def deliver_oldest() -> None:
             buffer = self.crew.result(reading[0][0], doing)
@@ -150,7 +149,7 @@ class RangeReader:
             while reading:
                 deliver_oldest()
         finally:
-            self.crew.settle(future for future, _ in reading)
+            self.crew.settle(task for task, _ in reading)
             reading.clear()
         _synchronize(devices)
 

@@ -6,7 +6,6 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from shardkeep.shard_io import buffers, catalog, staging
 from shardkeep.shard_io.reuse import Region, Reuse
 from shardkeep.shard_io.staging import ALIGNMENT, Item, Pool
 from shardkeep.shard_io.storage import Draft, Place
-from shardkeep.threads import Crew
+from shardkeep.threads import Crew, Task
 
 _LOCAL_THREADS = 4
 
@@ -39,8 +38,8 @@ class ShardWriter:
         threads = _LOCAL_THREADS if folder.is_local else staging.UPLOADS
         self._crew = Crew("write", threads, folder.watch)
         self._doing = f"writing to {folder}"
-        self._tasks: list[Future[Any]] = []
-        self._in_slots: deque[Future[Any]] = deque()
+        self._tasks: list[Task[Any]] = []
+        self._in_slots: deque[Task[Any]] = deque()
         self._chunks = 0
         self._files: list[Place] = []
         self._drafts: dict[str, Draft] = {}
@@ -137,8 +136,7 @@ class ShardWriter:
     def flush(self) -> None:
         """Begin to write what has been copied."""
         for chunk in self._held:
-            self._tasks.append(self._crew.submit(self._write, *chunk))
-            self._in_slots.append(self._tasks[-1])
+            self._in_slots.append(self._crew.submit(self._write, *chunk))
         self._held.clear()
 
     def _write(
@@ -169,7 +167,7 @@ class ShardWriter:
         while self._unsummed:
             self._sum(*self._unsummed.pop())
             self._folder.watch.tick()
-        for task in self._tasks:
+        for task in (*self._tasks, *self._in_slots):
             self._crew.result(task, self._doing)
         checksums = [number for region in self._regions for number in region.checksums]
         index = records.encode_index(Index(self._block, checksums, self._extents))
@@ -194,7 +192,7 @@ class ShardWriter:
 
     def close(self) -> None:
         """Stop writing. Nothing of this writer's touches the pool or the storage afterwards."""
-        self._crew.settle(self._tasks)
+        self._crew.settle((*self._tasks, *self._in_slots))
         self._crew.close()
         if self._crew.stalled:
             self._pool.release()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from shardkeep.schema import Fill, Read, Stored
 from shardkeep.shard_io import buffers
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage import Place
-from shardkeep.threads import Crew
+from shardkeep.threads import Crew, Task
 
 Progress = Callable[[int, int], None]
 """Is told the bytes done so far, and the total."""
@@ -102,8 +101,8 @@ def write(parts: Sequence[Part], fill: Fill, place: Place, progress: Progress | 
     total = sum(map(size_of, parts))
     for device in buffers.cuda_devices(p for p in parts if isinstance(p, torch.Tensor)):
         torch.cuda.synchronize(device)  # The threads below do not share the caller's stream.
-    reading: deque[tuple[Future[None], list[_Slice], Buffer]] = deque()
-    writing: deque[tuple[Future[None], Buffer]] = deque()
+    reading: deque[tuple[Task[None], list[_Slice], Buffer]] = deque()
+    writing: deque[tuple[Task[None], Buffer]] = deque()
     crcs: list[int] = []
     doing, sent = f"writing {place}", 0
 
