@@ -16,7 +16,7 @@ from shardkeep.coordinator.retention import Rules
 from shardkeep.records import pack, unpack
 from shardkeep.schema import CONTAINER, SHARDED, TENSOR, Node, Shard
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage.paths import locate
 from shardkeep.threads import Watch
 from tests.support import loopback
 

@@ -21,9 +21,9 @@ from shardkeep.errors import CheckpointError, UsageError, log, warn
 from shardkeep.restoring import Restoring
 from shardkeep.saving import Save, checked_step, differing_parameters
 from shardkeep.schema import Checkpoint
-from shardkeep.shard_io.paths import PathLike, locate
 from shardkeep.shard_io.reuse import Reuse
 from shardkeep.shard_io.staging import LEAST_BYTES, Pool
+from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
 
 _BLOCKING_STAGING_BYTES = 128 << 20

@@ -15,9 +15,9 @@ from shardkeep.schema import Checkpoint, Read, Stored
 from shardkeep.shard_io import buffers, catalog, formats
 from shardkeep.shard_io.formats import Progress, selection, trees
 from shardkeep.shard_io.formats.selection import Only, Selection
-from shardkeep.shard_io.paths import PathLike, locate
 from shardkeep.shard_io.shard_reader import check_files
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.sources import Contents, Readable
 
 T = TypeVar("T")
@@ -148,7 +148,7 @@ def checkpoints(
     root: PathLike, *, storage_options: dict[str, Any] | None = None, filesystem: Any = None
 ) -> list[Checkpoint]:
     """The checkpoints in a root, oldest commit first. One whose record is damaged is a warning."""
-    found = catalog.survey(locate(root, storage_options, filesystem))
+    found = catalog.scan(locate(root, storage_options, filesystem))
     for listed in found:
         if listed.damage:
             warn(str(listed.damage))

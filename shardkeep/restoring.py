@@ -26,7 +26,7 @@ from shardkeep.errors import (
 from shardkeep.schema import Checkpoint, Commit
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.shard_reader import MissingFileError, check_files
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.sources import Opened
 from shardkeep.state.capture import Capture
 from shardkeep.state.restore import Restore

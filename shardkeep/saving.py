@@ -29,7 +29,7 @@ from shardkeep.shard_io.fingerprint import fingerprints
 from shardkeep.shard_io.reuse import Reuse
 from shardkeep.shard_io.shard_writer import ShardWriter
 from shardkeep.shard_io.staging import Item, Pool
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.state.snapshot import Snapshot
 
 

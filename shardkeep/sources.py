@@ -25,7 +25,7 @@ from shardkeep.shard_io import buffers, catalog, formats
 from shardkeep.shard_io.formats import Progress
 from shardkeep.shard_io.formats.selection import Selection
 from shardkeep.shard_io.shard_reader import ShardReader
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.state.live import Dense, Plain
 from shardkeep.state.pieces import Piece
 from shardkeep.state.saved import Source, plain_tree

@@ -15,7 +15,7 @@ from torch.distributed.tensor import init_device_mesh
 import shardkeep
 from shardkeep import CheckpointNotFoundError, UnsupportedStateError
 from shardkeep.shard_io.formats import safetensors_file
-from shardkeep.shard_io.local import LocalPlace
+from shardkeep.shard_io.storage.local import LocalPlace
 from tests.shard_io.formats.samples import assert_same
 from tests.support import needs
 

@@ -11,7 +11,7 @@ import typer
 
 from shardkeep import errors
 from shardkeep.cli import attempts, inputs, terminal
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage.paths import locate
 
 DIFFERENT = 1
 EXIT_CODES = {

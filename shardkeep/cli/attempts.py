@@ -13,19 +13,19 @@ from shardkeep.cli import terminal
 from shardkeep.errors import CheckpointNotFoundError, UsageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, Listed
-from shardkeep.shard_io.storage import DRAFT_NAME, Place
+from shardkeep.shard_io.storage.place import DRAFT_NAME, Place
 
 Row = dict[str, Any]
 
 
-def _survey(root: Place) -> list[Listed]:
+def _scan(root: Place) -> list[Listed]:
     try:
         is_folder = root.stat().is_folder
     except FileNotFoundError:
         raise CheckpointNotFoundError(f"There is nothing at {root}. Check the path.") from None
     if not is_folder:
         raise UsageError(f"{root} is a file, not a root. `shardkeep show` describes a file.")
-    return catalog.survey(root)
+    return catalog.scan(root)
 
 
 def _usage(folder: Place) -> tuple[int, float | None]:
@@ -39,7 +39,7 @@ def _usage(folder: Place) -> tuple[int, float | None]:
 
 def listing(root: Place) -> list[Row]:
     rows = []
-    for listed in _survey(root):
+    for listed in _scan(root):
         row: Row = {"step": listed.step, "path": listed.place.url, "name": listed.place.name}
         created: float | None
         if listed.commit:
@@ -118,7 +118,7 @@ def clean(root: Place, idle: float, *, delete: bool) -> list[Row]:
         rows.append(facts | {"action": action, "reason": reason})
         return leftover and delete
 
-    found = {catalog.parse_attempt(listed.place.name): listed for listed in _survey(root)}
+    found = {catalog.parse_attempt(listed.place.name): listed for listed in _scan(root)}
     attempts = [attempt for attempt in found if attempt]
     for attempt in attempts:
         if not found[attempt].committed:

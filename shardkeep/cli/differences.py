@@ -16,7 +16,7 @@ from shardkeep.shard_io import buffers
 from shardkeep.shard_io.formats import Progress, trees
 from shardkeep.shard_io.formats.safetensors_file import PACKED
 from shardkeep.shard_io.formats.selection import Only, Selection
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.sources import Contents
 
 Row = dict[str, Any]

@@ -11,7 +11,7 @@ from shardkeep.cli import terminal
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.formats import Progress
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.sources import Readable
 
 Row = dict[str, Any]

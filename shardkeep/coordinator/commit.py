@@ -29,7 +29,7 @@ from shardkeep.errors import (
 from shardkeep.schema import Claim, Commit, Shard
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 
 _VISIBLE_WITHIN = 5.0
 

@@ -14,8 +14,8 @@ from shardkeep.errors import UnsupportedStateError, some, warn
 from shardkeep.records import checked_metadata
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.formats import torch_file, trees
-from shardkeep.shard_io.paths import locate
-from shardkeep.shard_io.storage import Entry, Place
+from shardkeep.shard_io.storage.paths import locate
+from shardkeep.shard_io.storage.place import Entry, Place
 
 try:
     from lightning.pytorch.plugins.io import TorchCheckpointIO

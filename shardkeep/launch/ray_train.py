@@ -114,7 +114,7 @@ class RayCheckpointer(Checkpointer):
         )
         known = {posixpath.basename(report.checkpoint.path) for report in reported}
         missed: list[tuple[str, dict[str, Any]]] = []
-        for listed in reversed(catalog.survey(self._root)):
+        for listed in reversed(catalog.scan(self._root)):
             if listed.place.name in known:
                 break
             if last and listed.place.url == last.path:

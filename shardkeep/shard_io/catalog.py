@@ -12,7 +12,7 @@ from typing import NamedTuple
 from shardkeep import records
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
 from shardkeep.schema import Checkpoint, Claim, Commit, Shard
-from shardkeep.shard_io.storage import DRAFT_NAME, Place
+from shardkeep.shard_io.storage.place import DRAFT_NAME, Place
 from shardkeep.threads import Crew
 
 CLAIMS = "writers"
@@ -132,7 +132,7 @@ def look_at_all(root: Place, which: Iterable[Attempt]) -> list[Listed]:
         return crew.map(look, [root / str(attempt) for attempt in which], f"reading {root}")
 
 
-def survey(source: Place) -> list[Listed]:
+def scan(source: Place) -> list[Listed]:
     """The attempts in a root, oldest first; or the source itself, if it is a checkpoint.
 
     The result holds a commit at least as new as the newest one when the call began, even beside
@@ -160,7 +160,7 @@ def survey(source: Place) -> list[Listed]:
 
 def candidates(source: Place, step: int | None) -> list[Listed]:
     """The commits to choose from, newest first. With a step, only its newest commit."""
-    found = [listed for listed in reversed(survey(source)) if listed.committed]
+    found = [listed for listed in reversed(scan(source)) if listed.committed]
     if step is None:
         return found
     exact = [listed for listed in found if listed.step == step]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shardkeep.shard_io.fingerprint import fingerprints
 from shardkeep.shard_io.staging import ALIGNMENT, Item
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 
 _BUNDLE_BYTES = 256 << 20
 _LEAST_BUNDLE_BYTES = 16 << 10

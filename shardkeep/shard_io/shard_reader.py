@@ -29,7 +29,7 @@ from shardkeep.schema import (
 )
 from shardkeep.shard_io import buffers, catalog, ranges
 from shardkeep.shard_io.ranges import RangeReader, Span
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 
 
 class MissingFileError(CorruptCheckpointError):

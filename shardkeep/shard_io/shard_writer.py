@@ -16,7 +16,7 @@ from shardkeep.schema import Index, Shard
 from shardkeep.shard_io import buffers, catalog, staging
 from shardkeep.shard_io.reuse import Region, Reuse
 from shardkeep.shard_io.staging import ALIGNMENT, Item, Pool
-from shardkeep.shard_io.storage import Draft, Place
+from shardkeep.shard_io.storage.place import Draft, Place
 from shardkeep.threads import Crew, Task
 
 _LOCAL_THREADS = 4

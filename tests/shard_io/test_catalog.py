@@ -11,7 +11,7 @@ import torch
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, which
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep.shard_io import remote, reuse
+from shardkeep.shard_io import reuse
+from shardkeep.shard_io.storage import remote
 
 
 def lora():

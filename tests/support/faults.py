@@ -13,7 +13,7 @@ import torch.distributed as dist
 from fsspec import AbstractFileSystem
 
 import shardkeep
-from shardkeep.shard_io import local
+from shardkeep.shard_io.storage import local
 
 
 def state_of(step, job=1, size=3000):

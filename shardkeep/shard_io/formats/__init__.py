@@ -15,16 +15,16 @@ from shardkeep.shard_io.formats import (
     torch_file,
     torch_reader,
 )
-from shardkeep.shard_io.formats.foreign import COPY_AGAIN, File, Foreign, Window, parsing
+from shardkeep.shard_io.formats.foreign import COPY_AGAIN, File, FilePart, ForeignReader, parsing
 from shardkeep.shard_io.formats.pickles import Refused, require_plain
 from shardkeep.shard_io.formats.safetensors_file import INDEX_SUFFIX, MAX_HEADER_BYTES, SUFFIX
 from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.formats.zip_layout import LOCAL_MAGIC
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 
 __all__ = [
     "INDEX",
-    "Foreign",
+    "ForeignReader",
     "Progress",
     "Refused",
     "open_foreign",
@@ -72,7 +72,7 @@ def _is_folder(place: Place) -> bool | None:
         return None
 
 
-def open_foreign(place: Place) -> Foreign | None:
+def open_foreign(place: Place) -> ForeignReader | None:
     """Open another tool's checkpoint; None if nothing is there, or a folder that holds none.
 
     What its pickle would have to run code for is a `Refused` in the tree: see `require_plain`.
@@ -81,7 +81,7 @@ def open_foreign(place: Place) -> Foreign | None:
     entry = _entry_of(place) if is_folder else place
     if is_folder is None or entry is None:
         return None
-    foreign = Foreign(place)
+    foreign = ForeignReader(place)
     try:
         if is_folder and entry.name == dcp_reader.METADATA:
             foreign.format, foreign.tree = "DCP", dcp_reader.open_folder(foreign)
@@ -113,8 +113,8 @@ def _entry_of(folder: Place) -> Place | None:
     return None
 
 
-def _open_file(foreign: Foreign, file: File, *, listed: bool) -> tuple[str, Any]:
-    head = Window(file, 0, file.size).at(0, 64)
+def _open_file(foreign: ForeignReader, file: File, *, listed: bool) -> tuple[str, Any]:
+    head = FilePart(file, 0, file.size).at(0, 64)
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors", safetensors_reader.open_file(foreign, file)
     if head.startswith(LOCAL_MAGIC):
@@ -122,7 +122,7 @@ def _open_file(foreign: Foreign, file: File, *, listed: bool) -> tuple[str, Any]
     if head.startswith(b"\x80") and torch_reader.LEGACY_MAGIC in head:
         return "legacy torch", torch_reader.open_legacy(foreign, file)
     if not listed and head.lstrip().startswith(b"{") and file.size <= MAX_HEADER_BYTES:
-        text = Window(file, 0, file.size).at(0, file.size)
+        text = FilePart(file, 0, file.size).at(0, file.size)
         if b'"weight_map"' in text:
             return _open_index(foreign, file.place, text)
     if head.startswith(b"version https://git-lfs"):
@@ -137,7 +137,7 @@ def _open_file(foreign: Foreign, file: File, *, listed: bool) -> tuple[str, Any]
     raise CorruptCheckpointError(f"{file.place} {problem}")
 
 
-def _open_index(foreign: Foreign, index: Place, text: bytes) -> tuple[str, Any]:
+def _open_index(foreign: ForeignReader, index: Place, text: bytes) -> tuple[str, Any]:
     with parsing(index):
         homes = json.loads(text)["weight_map"]
         names = list(dict.fromkeys(homes.values()))

@@ -14,7 +14,14 @@ from shardkeep import boxes
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.schema import ITEM_SIZES, MAX_DEPTH, Box, Stored
 from shardkeep.shard_io.formats import pickles, trees
-from shardkeep.shard_io.formats.foreign import Extent, Foreign, Located, Piece, Window, parsing
+from shardkeep.shard_io.formats.foreign import (
+    Extent,
+    FilePart,
+    ForeignReader,
+    Located,
+    StoredBox,
+    parsing,
+)
 from shardkeep.shard_io.formats.pickles import counts
 from shardkeep.shard_io.formats.torch_reader import Archive
 
@@ -34,7 +41,7 @@ def _find(item: Extent, name: str, dtype: str, box: Box) -> Located:
     return located
 
 
-def _items(foreign: Foreign, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Extent]:
+def _items(foreign: ForeignReader, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Extent]:
     """Where each value and each box lies, by name and offset."""
     names = sorted({info.state["relative_path"] for info in storage_data.values()})
     if not all(map(is_plain_name, names)):
@@ -49,7 +56,7 @@ def _items(foreign: Foreign, storage_data: dict[Any, Any]) -> dict[tuple[str, An
     transformed = any(info.state.get("transform_descriptors") for info in storage_data.values())
     # In the safetensors layout every box points at one header, which follows the file's values.
     box = next((item for (_, offset), item in items.items() if offset is not None), None)
-    head = Window(box.file, 0, box.file.size).at(box.start, 9) if box else b""
+    head = FilePart(box.file, 0, box.file.size).at(box.start, 9) if box else b""
     if transformed or head[4:] == b"\0\0\0\0{":
         raise UnsupportedStateError(
             f"{foreign.place} was saved with a DCP extension, such as compression, or in DCP's "
@@ -72,7 +79,7 @@ def _tensor(name: str, fields: dict[str, Any], items: dict[tuple[str, Any], Exte
     if not boxes.tiles(stored, shape):
         raise ValueError(f"the pieces of {name} do not cover it exactly once")
     pieces = [
-        Piece(box, dtype, functools.partial(_find, items[name, box.offset], name, dtype, box))
+        StoredBox(box, dtype, functools.partial(_find, items[name, box.offset], name, dtype, box))
         for box in stored
     ]
     return Stored(dtype, shape, pieces)
@@ -99,10 +106,10 @@ def _nested(leaves: list[tuple[trees.Path, Any]], depth: int = 0) -> Any:
     return inside
 
 
-def open_folder(foreign: Foreign) -> Any:
+def open_folder(foreign: ForeignReader) -> Any:
     file = foreign.open(foreign.place / METADATA)
     with parsing(file.place):
-        data = Window(file, 0, file.size).at(0, file.size)
+        data = FilePart(file, 0, file.size).at(0, file.size)
         fields = pickles.Unpickler(io.BytesIO(data)).load().state
         entries, paths = fields["state_dict_metadata"], fields.get("planner_data") or {}
         items = _items(foreign, fields["storage_data"])

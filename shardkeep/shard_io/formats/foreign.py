@@ -20,7 +20,7 @@ from shardkeep.shard_io import buffers, ranges
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.ranges import RangeReader, Span
-from shardkeep.shard_io.storage import Entry, Place
+from shardkeep.shard_io.storage.place import Entry, Place
 
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
 
@@ -130,8 +130,8 @@ class File:
             extent.see(buffer, offset)
 
 
-class Window(io.RawIOBase):
-    """Part of a file, for parsers that take a file object. Small reads share one request."""
+class FilePart(io.RawIOBase):
+    """Content of a file, for parsers that take a file object. Small reads share one request."""
 
     def __init__(self, file: File, start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
@@ -185,7 +185,7 @@ class Located(NamedTuple):
 
 
 @dataclass(eq=False)
-class Piece:
+class StoredBox:
     """A stored box of a tensor. Finding it may take requests, so that waits until it is read."""
 
     box: Box
@@ -194,8 +194,8 @@ class Piece:
     found: Located | None = None
 
 
-class Foreign:
-    """A `Stored` in the tree has a list of pieces for its handle."""
+class ForeignReader:
+    """Reads the files of one checkpoint. A `Stored` in the tree has its boxes for a handle."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -236,25 +236,25 @@ class Foreign:
         )
         return [result for batch in done for result in batch]
 
-    def _find(self, pieces: Sequence[Piece]) -> list[Located]:
+    def _find(self, stored_boxes: Sequence[StoredBox]) -> list[Located]:
         with self._finding:
-            new = list({piece: None for piece in pieces if piece.found is None})
-            for piece, found in zip(new, self.each(lambda p: p.find(), new), strict=True):
-                piece.found = found
-        return [piece.found for piece in pieces if piece.found]
+            new = list({stored: None for stored in stored_boxes if stored.found is None})
+            for stored, found in zip(new, self.each(lambda p: p.find(), new), strict=True):
+                stored.found = found
+        return [stored.found for stored in stored_boxes if stored.found]
 
     def fill(self, reads: Sequence[Read]) -> None:
         wanted = [
-            (piece, common, target if common == box else target[boxes.slices(common, box)])
-            for pieces, box, target in reads
-            for piece in pieces
-            if (common := boxes.intersect(piece.box, box)) is not None
+            (stored, common, target if common == box else target[boxes.slices(common, box)])
+            for stored_boxes, box, target in reads
+            for stored in stored_boxes
+            if (common := boxes.intersect(stored.box, box)) is not None
         ]
-        found = self._find([piece for piece, _, _ in wanted])
+        found = self._find([stored for stored, _, _ in wanted])
         spans: list[tuple[File, Iterable[Span]]] = []
-        for (piece, common, target), (extent, skip, strides) in zip(wanted, found, strict=True):
-            dtype = buffers.dtype_of(piece.dtype)
-            steps = zip(common.offset, piece.box.offset, strides, strict=True)
+        for (stored, common, target), (extent, skip, strides) in zip(wanted, found, strict=True):
+            dtype = buffers.dtype_of(stored.dtype)
+            steps = zip(common.offset, stored.box.offset, strides, strict=True)
             skip += sum((at - origin) * stride for at, origin, stride in steps) * dtype.itemsize
             spans.append(
                 (extent.file, ranges.tensor_spans(extent.start + skip, dtype, strides, target))
@@ -262,18 +262,18 @@ class Foreign:
         self._ranges.read(spans, f"reading {self.place}")
         self._raise_for({extent for extent, _, _ in found})
 
-    def _pieces(self) -> list[tuple[trees.Path, Piece]]:
-        stored = ((path, s) for path, s in trees.leaves(self.tree) if isinstance(s, Stored))
-        return [(path, piece) for path, tensor in stored for piece in tensor.handle]
+    def _stored_boxes(self) -> list[tuple[trees.Path, StoredBox]]:
+        tensors = ((path, s) for path, s in trees.leaves(self.tree) if isinstance(s, Stored))
+        return [(path, stored) for path, tensor in tensors for stored in tensor.handle]
 
     def _raise_for(self, extents: Collection[Extent]) -> None:
         self.each(File.check_unchanged, list({extent.file for extent in extents}))
         held: dict[Extent, list[str]] = {extent: [] for extent in extents if extent.damaged}
         if not held:
             return
-        for path, piece in self._pieces():
-            if piece.found and piece.found.extent in held:
-                held[piece.found.extent].append(trees.spelled(path))
+        for path, stored in self._stored_boxes():
+            if stored.found and stored.found.extent in held:
+                held[stored.found.extent].append(trees.spelled(path))
         by_file: dict[File, list[str]] = {}
         for extent in sorted(held, key=lambda extent: (extent.file.place.url, extent.start)):
             by_file.setdefault(extent.file, []).extend(held[extent] or [extent.name])
@@ -288,7 +288,9 @@ class Foreign:
 
     def verify(self, progress: Progress | None = None) -> None:
         """Read every tensor, and check every checksum that the format has."""
-        found = [located.extent for located in self._find([piece for _, piece in self._pieces()])]
+        found = [
+            located.extent for located in self._find([stored for _, stored in self._stored_boxes()])
+        ]
         extents = list(dict.fromkeys(found + self.each(lambda find: find(), self.other_extents)))
         for extent in extents:
             extent.forget()

@@ -15,9 +15,9 @@ import torch
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.schema import ITEM_SIZES, Fill, Stored
 from shardkeep.shard_io.formats import slabs, trees
-from shardkeep.shard_io.formats.slabs import Part, Progress
+from shardkeep.shard_io.formats.slabs import Content, Progress
 from shardkeep.shard_io.formats.trees import AnyTensor
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -77,7 +77,7 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
 
 def _parts(
     tensors: dict[str, AnyTensor], ties: dict[str, str], metadata: dict[str, Any]
-) -> list[Part]:
+) -> list[Content]:
     notes = {
         key: value
         for key, value in metadata.items()

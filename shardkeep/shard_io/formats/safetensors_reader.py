@@ -9,7 +9,14 @@ from typing import Any
 from shardkeep import boxes
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.schema import Stored
-from shardkeep.shard_io.formats.foreign import File, Foreign, Located, Piece, Window, parsing
+from shardkeep.shard_io.formats.foreign import (
+    File,
+    FilePart,
+    ForeignReader,
+    Located,
+    StoredBox,
+    parsing,
+)
 from shardkeep.shard_io.formats.pickles import counts
 from shardkeep.shard_io.formats.safetensors_file import CODES, MAX_HEADER_BYTES, NOTES, PACKED
 
@@ -26,19 +33,19 @@ def _stored(file: File, data_start: int, name: str, entry: dict[str, Any]) -> St
         shape = (*shape[:-1], shape[-1] // 2)
     extent = file.extent(data_start + start, stop - start)
     find = functools.partial(Located, extent, 0, boxes.row_major_strides(shape))
-    stored = Stored(dtype, shape, [Piece(boxes.whole(shape), dtype, find)])
+    stored = Stored(dtype, shape, [StoredBox(boxes.whole(shape), dtype, find)])
     if stored.nbytes != stop - start:
         raise ValueError(f"the shape of {name} does not fit its bytes")
     return stored
 
 
-def open_file(foreign: Foreign, file: File) -> dict[str, Stored]:
-    window = Window(file, 0, file.size)
-    length = int.from_bytes(window.at(0, 8), "little")
+def open_file(foreign: ForeignReader, file: File) -> dict[str, Stored]:
+    part = FilePart(file, 0, file.size)
+    length = int.from_bytes(part.at(0, 8), "little")
     with parsing(file.place):
         if length > MAX_HEADER_BYTES:
             raise ValueError("its header is too long")
-        header = json.loads(window.at(8, file.extent(8, length).stop - 8))
+        header = json.loads(part.at(8, file.extent(8, length).stop - 8))
         notes = header.pop("__metadata__", None) or {}
         tensors = {name: _stored(file, 8 + length, name, entry) for name, entry in header.items()}
         end = 0

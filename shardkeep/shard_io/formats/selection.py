@@ -109,7 +109,7 @@ def _keep(tree: Any, paths: list[str], above: trees.Path) -> Any:
         for key, child in items
         if key in wanted
     ]
-    # Part of a list becomes a dict, so that each item keeps its index.
+    # Content of a list becomes a dict, so that each item keeps its index.
     whole = isinstance(tree, dict) or len(kept) == len(items)
     return trees.rebuilt(tree, kept) if whole else dict(kept)
 

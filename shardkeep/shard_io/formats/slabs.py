@@ -14,7 +14,7 @@ from shardkeep import boxes
 from shardkeep.schema import Fill, Read, Stored
 from shardkeep.shard_io import buffers
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 from shardkeep.threads import Crew, Task
 
 Progress = Callable[[int, int], None]
@@ -33,23 +33,24 @@ class Late(NamedTuple):
     """Is given the CRC-32 of each tensor so far."""
 
 
-Part = bytes | Late | Stored | torch.Tensor
+Content = bytes | Late | Stored | torch.Tensor
+"""One stretch of the file that is being written."""
 
 
 class _Slice(NamedTuple):
     """Bytes `start` to `stop` of a part, which lie at `at` in their slab."""
 
-    part: Part
+    part: Content
     start: int
     stop: int
     at: int
 
 
-def size_of(part: Part) -> int:
+def size_of(part: Content) -> int:
     return len(part) if isinstance(part, bytes) else part.nbytes
 
 
-def _cut(parts: Sequence[Part]) -> Iterator[list[_Slice]]:
+def _cut(parts: Sequence[Content]) -> Iterator[list[_Slice]]:
     slab: list[_Slice] = []
     used = 0
     for part in parts:
@@ -93,7 +94,7 @@ def _seal(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
             crcs.append(zlib_ng.crc32(buffer.view[at : at + stop - start], before))
 
 
-def write(parts: Sequence[Part], fill: Fill, place: Place, progress: Progress | None) -> None:
+def write(parts: Sequence[Content], fill: Fill, place: Place, progress: Progress | None) -> None:
     """Publish the parts as one file. A tensor must begin at a multiple of its element's size.
 
     Empty tensors get no CRC.

@@ -19,7 +19,7 @@ from shardkeep.schema import ITEM_SIZES, Fill, Stored
 from shardkeep.shard_io.formats import slabs, trees, zip_layout
 from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.formats.trees import AnyTensor
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.place import Place
 
 METADATA_RECORD = "metadata.json"
 STORAGE_CLASSES = {

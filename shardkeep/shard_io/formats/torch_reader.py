@@ -19,10 +19,10 @@ from shardkeep.shard_io.formats.foreign import (
     COPY_AGAIN,
     Extent,
     File,
-    Foreign,
+    FilePart,
+    ForeignReader,
     Located,
-    Piece,
-    Window,
+    StoredBox,
     parsing,
 )
 from shardkeep.shard_io.formats.pickles import Storage, View
@@ -39,7 +39,9 @@ def _tree(loaded: Any, extent_of: Callable[[Storage], Extent]) -> Any:
             skip = view.first * ITEM_SIZES[view.dtype]
             return Located(extent_of(view.storage), skip, view.strides)
 
-        return Stored(view.dtype, view.shape, [Piece(boxes.whole(view.shape), view.dtype, find)])
+        return Stored(
+            view.dtype, view.shape, [StoredBox(boxes.whole(view.shape), view.dtype, find)]
+        )
 
     return pickles.finished(loaded, functools.cache(stored))
 
@@ -49,7 +51,7 @@ class Archive:
 
     def __init__(self, file: File, start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
-        self._window = Window(file, start, size)
+        self._part = FilePart(file, start, size)
         self._extents: dict[str, Extent] = {}
         with parsing(file.place):
             if not self._has_directory():
@@ -57,7 +59,7 @@ class Archive:
                     f"{file.place} is truncated: it begins as a torch file but lacks the zip "
                     f"directory at the end, so its write or upload did not finish. {COPY_AGAIN}"
                 )
-            self._zip = zipfile.ZipFile(self._window)
+            self._zip = zipfile.ZipFile(self._part)
             infos = [info for info in self._zip.infolist() if not info.is_dir()]
             top = infos[0].filename.partition("/")[0] + "/"
             self.records = {info.filename.removeprefix(top): info for info in infos}
@@ -70,21 +72,21 @@ class Archive:
             for storage in unpickler.storages.values():
                 if self.records[f"data/{storage.key}"].file_size < storage.nbytes:
                     raise ValueError(f"data/{storage.key} is shorter than its tensor")
-        self._window.drop()
+        self._part.drop()
 
     def _has_directory(self) -> bool:
-        ends = (self._window.at(max(0, self._size - n), n) for n in (22, 22 + 0xFFFF))
+        ends = (self._part.at(max(0, self._size - n), n) for n in (22, 22 + 0xFFFF))
         return any(b"PK\x05\x06" in end[:-18] for end in ends)  # A comment may follow it.
 
     def read(self, name: str) -> bytes:
         info = self.records[name]
         if info.CRC or info.compress_type:
             return self._zip.read(info)
-        return self._window.at(self._data_offset(info), info.file_size)
+        return self._part.at(self._data_offset(info), info.file_size)
 
     def _data_offset(self, info: zipfile.ZipInfo) -> int:
         magic, *_, name, extra = LOCAL_HEADER.unpack(
-            self._window.at(info.header_offset, LOCAL_HEADER.size)
+            self._part.at(info.header_offset, LOCAL_HEADER.size)
         )
         offset: int = info.header_offset + LOCAL_HEADER.size + name + extra
         if magic != LOCAL_MAGIC or offset + info.compress_size > self._size:
@@ -109,7 +111,7 @@ class Archive:
         return self._extents[name]
 
 
-def open_zip(foreign: Foreign, file: File) -> Any:
+def open_zip(foreign: ForeignReader, file: File) -> Any:
     archive = Archive(file, 0, file.size)
     if METADATA_RECORD in archive.records:
         with parsing(file.place):
@@ -136,11 +138,11 @@ def open_zip(foreign: Foreign, file: File) -> Any:
     return archive.tree
 
 
-def open_legacy(foreign: Foreign, file: File) -> Any:
+def open_legacy(foreign: ForeignReader, file: File) -> Any:
     """Five pickles, then each storage after its length."""
-    window = Window(file, 0, file.size)
+    part = FilePart(file, 0, file.size)
     with parsing(file.place):
-        reader = io.BufferedReader(window)
+        reader = io.BufferedReader(part)
         try:
             *_, system = (pickles.Unpickler(reader).load() for _ in range(3))
             unpickler = pickles.Unpickler(reader)

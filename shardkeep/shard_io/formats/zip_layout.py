@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from shardkeep.shard_io.formats.slabs import Late, Part, size_of
+from shardkeep.shard_io.formats.slabs import Content, Late, size_of
 from shardkeep.shard_io.formats.trees import AnyTensor
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -79,15 +79,15 @@ def _directory(records: Sequence[_Record], start: int, crcs: Iterable[int]) -> b
     return bytes(out) + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
 
 
-def parts(contents: Iterable[tuple[str, bytes | AnyTensor]]) -> list[Part]:
+def parts(contents: Iterable[tuple[str, bytes | AnyTensor]]) -> list[Content]:
     """The archive that holds each content under its name, aligned for `mmap`."""
-    result: list[Part] = []
+    result: list[Content] = []
     records, offset = [], 0
     for name, content in contents:
         size = size_of(content)
         crc = zlib_ng.crc32(content) if isinstance(content, bytes) else None if size else 0
         records.append(_Record(name.encode(), offset, size, crc))
-        new: list[Part] = [_local_header(records[-1]), content]
+        new: list[Content] = [_local_header(records[-1]), content]
         if crc is None:
             new.append(_descriptor(size))
         result += new

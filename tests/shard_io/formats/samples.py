@@ -10,7 +10,7 @@ from shardkeep import boxes
 from shardkeep.schema import ITEM_SIZES, Read, Stored
 from shardkeep.shard_io import formats
 from shardkeep.shard_io.formats import trees
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage.paths import locate
 
 
 def noise(dtype, *shape):

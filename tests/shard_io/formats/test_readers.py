@@ -24,8 +24,8 @@ from shardkeep import (
 from shardkeep.schema import Box, Read
 from shardkeep.shard_io import formats
 from shardkeep.shard_io.formats import safetensors_file, torch_file
-from shardkeep.shard_io.local import LocalPlace
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.paths import locate
 from tests.shard_io.formats.samples import (
     assert_same,
     bits,

@@ -17,7 +17,7 @@ from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, Us
 from shardkeep.schema import Stored
 from shardkeep.shard_io import formats
 from shardkeep.shard_io.formats import safetensors_file, slabs
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage.paths import locate
 from tests.shard_io.formats.samples import (
     assert_same,
     fill,

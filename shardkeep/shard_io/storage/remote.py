@@ -11,7 +11,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage import Bytes, Draft, Entry, Place
+from shardkeep.shard_io.storage.place import Bytes, Draft, Entry, Place
 from shardkeep.threads import Watch
 
 _STAGES_UPLOADS = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}

@@ -12,9 +12,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from shardkeep.errors import UsageError
-from shardkeep.shard_io.local import LocalPlace
-from shardkeep.shard_io.remote import RemotePlace
-from shardkeep.shard_io.storage import Place
+from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.place import Place
+from shardkeep.shard_io.storage.remote import RemotePlace
 from shardkeep.threads import Watch
 
 PathLike = str | os.PathLike[str]

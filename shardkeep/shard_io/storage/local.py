@@ -12,7 +12,7 @@ import sys
 import threading
 
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage import Bytes, Draft, Entry, Place
+from shardkeep.shard_io.storage.place import Bytes, Draft, Entry, Place
 
 PAGE = 4096
 _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}

@@ -12,8 +12,8 @@ import types
 import pytest
 
 import shardkeep
-from shardkeep.shard_io import local
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage import local
+from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults
 from tests.support.faults import restored, state_of
 

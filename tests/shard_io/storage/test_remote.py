@@ -12,8 +12,8 @@ import pytest
 from fsspec.spec import AbstractBufferedFile
 
 import shardkeep
-from shardkeep.shard_io import storage
-from shardkeep.shard_io.paths import locate
+from shardkeep.shard_io.storage import place as storage
+from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults, needs, s3
 from tests.support.faults import Objects, restored, run_job, state_of, steps_in
 
