@@ -9,10 +9,10 @@ import numpy as np
 import torch.distributed as dist
 
 from benchmarks.timing import table, target
+from shardkeep.coordinator import commit
 from shardkeep.coordinator.channel import Channel
-from shardkeep.coordinator.commit import Job
-from shardkeep.coordinator.planner import Planner
 from shardkeep.coordinator.retention import Rules
+from shardkeep.job import Coordinator
 from shardkeep.records import pack, unpack
 from shardkeep.schema import CONTAINER, SHARDED, TENSOR, Node, Shard
 from shardkeep.shard_io import catalog
@@ -24,7 +24,7 @@ TENSORS = 3000
 SHAPES = [(4096 + 1000 * i, 4096) for i in range(16)] + [(4096 + 1000 * i,) for i in range(4)]
 
 
-def _holding(rank, size, shards):
+def _pieces(rank, size, shards):
     """Rows cut over `shards` ranks, replicated over the rest. Every fourth tensor is a `step`."""
     pieces = []
     for rows, *rest in SHAPES:
@@ -48,10 +48,10 @@ def _structure(shards):
 def coordinate(folder, size, shards, saves):
     """Seconds that rank 0 spends on each save, from the ranks' messages to its answers."""
     structure = _structure(shards)
-    holdings = [_holding(rank, size, shards) for rank in range(size)]
+    pieces = [_pieces(rank, size, shards) for rank in range(size)]
     digests = [(b"structure", str(rank).encode()) for rank in range(size)]
-    job = Job(locate(folder), Rules(), fixed=False)
-    planner = Planner(lambda step: str(job.begin(step)))
+    lead = Coordinator.of(locate(folder), Rules(), fixed=False)
+    standing, planner, manifest = lead.standing, lead.planner, None
     seconds, shared = [], None
 
     def round_(decide, reports):
@@ -62,10 +62,12 @@ def coordinate(folder, size, shards, saves):
         seconds[-1] += time.perf_counter() - began
         return answer
 
-    def commit(votes):
-        job.prepare(attempt, planner.manifest)
-        job.commit(attempt, planner.manifest, [Shard(*v) for v in votes], ({}, {}), str)
-        job.tidy(attempt)
+    def decide(votes):
+        proposal = commit.Proposal(attempt, standing.run, standing.parent, manifest, {}, {})
+        commit.prepare(standing, proposal)
+        record = commit.commit(standing, proposal, [Shard(*v) for v in votes], str, lambda: None)
+        lead.ledger.count(attempt, record)
+        lead.ledger.tidy(attempt)
 
     def fingerprints(rank):  # One in a hundred differs from rank to rank.
         return (np.arange(shared, dtype="<u8") % 100 == 0).astype("<u8").__mul__(rank).tobytes()
@@ -74,17 +76,17 @@ def coordinate(folder, size, shards, saves):
         seconds.append(0.0)
         prints = [None if shared is None else fingerprints(rank) for rank in range(size)]
         answer = round_(planner.open, [(step, *both) for both in zip(digests, prints, strict=True)])
-        if "speakers" in answer:
-            described = [(None if r else structure, holdings[r]) for r in range(size)]
+        if answer.speakers:
+            described = [(None if r else structure, pieces[r]) for r in range(size)]
             (mask,) = round_(planner.describe, described).values()
             shared = int(np.unpackbits(np.frombuffer(mask, np.uint8)).sum())
             answer = round_(planner.compare, list(map(fingerprints, range(size))))
-        attempt = catalog.parse_attempt(answer["attempt"])
-        (folder / answer["attempt"]).mkdir()
+        attempt, manifest = catalog.parse_attempt(answer.attempt), answer.manifest or manifest
+        (folder / answer.attempt).mkdir()
         for rank in range(size):
-            (folder / answer["attempt"] / catalog.shard_name(rank, 0)).write_bytes(b"stand-in")
-        round_(commit, [((8,), 8, 0)] * size)
-    return seconds[0], statistics.median(seconds[1:]), len(planner.manifest)
+            (folder / answer.attempt / catalog.shard_name(rank, 0)).write_bytes(b"stand-in")
+        round_(decide, [((8,), 8, 0)] * size)
+    return seconds[0], statistics.median(seconds[1:]), len(manifest)
 
 
 def ranks(folder, count):

@@ -41,6 +41,15 @@ def row_major_strides(size: Shape) -> Shape:
     return tuple(math.prod(size[d + 1 :]) for d in range(len(size)))
 
 
+def run_start(box: Box, within: Box) -> int | None:
+    """Where `box` begins among the row-major elements of `within`; None unless it is one run."""
+    spanned = next((d for d, n in enumerate(box.size) if n != 1), len(box.size))
+    if box.size[spanned + 1 :] != within.size[spanned + 1 :]:
+        return None
+    steps = zip(box.offset, within.offset, row_major_strides(within.size), strict=True)
+    return sum((at - origin) * stride for at, origin, stride in steps)
+
+
 def tiles(boxes: Sequence[Box], shape: Shape) -> bool:
     """Whether the boxes cover every element of `shape` exactly once.
 

@@ -6,25 +6,26 @@ import atexit
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be older than ours.)
 import contextlib
 import gc
-import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+from shardkeep import arguments, restoring, saving
 from shardkeep.coordinator.channel import join
-from shardkeep.coordinator.commit import Job
-from shardkeep.coordinator.planner import Planning
 from shardkeep.coordinator.retention import Rules
 from shardkeep.errors import CheckpointError, UsageError, log, warn
-from shardkeep.restoring import Restoring
-from shardkeep.saving import Save, checked_step, differing_parameters
+from shardkeep.flight import Flight
+from shardkeep.job import Coordinator, Job
 from shardkeep.schema import Checkpoint
+from shardkeep.shard_io.pool import LEAST_BYTES, Pool
 from shardkeep.shard_io.reuse import Reuse
-from shardkeep.shard_io.staging import LEAST_BYTES, Pool
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
+
+T = TypeVar("T")
 
 _BLOCKING_STAGING_BYTES = 128 << 20
 _open: set[Checkpointer] = set()
@@ -48,6 +49,11 @@ class Checkpointer:
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
         collective: If False, this process alone is the job.
+
+    Raises:
+        UsageError: An argument is wrong, or `root` is a file.
+        RankLostError: Some rank did not open one within `timeout`.
+        StorageError: The root cannot be listed.
     """
 
     _fixed = False
@@ -68,21 +74,17 @@ class Checkpointer:
         collective: bool = True,
     ) -> None:
         rules = Rules(keep_last, keep_every, keep_best)
-        if staging_bytes is not None and not _is_number(staging_bytes, LEAST_BYTES):
+        if staging_bytes is not None and not arguments.is_number(staging_bytes, LEAST_BYTES):
             raise UsageError(f"`staging_bytes` must be at least {LEAST_BYTES}, or None.")
-        watch = _watch(timeout)
-        self._root = locate(root, storage_options, filesystem, watch)
-        self._job: Job | None = None
-        self._pid = os.getpid()
-        self._save: Save | None = None
-        self._busy = threading.Lock()
-        self._warned: set[str] = set()
-        self._reuse = Reuse() if reuse_unchanged else None
-        self._group = process_group
-        self._channel = channel = join(process_group, collective, watch)
+        watch = Watch(arguments.checked_timeout(timeout))
+        place = locate(root, storage_options, filesystem, watch)
+        channel = join(process_group, collective, watch)
+
+        coordinator = None
 
         def take_standing(_: object) -> None:
-            self._job = Job(self._root, rules, fixed=self._fixed)
+            nonlocal coordinator
+            coordinator = Coordinator.of(place, rules, fixed=self._fixed)
 
         try:
             channel.agree("open", decide=take_standing)
@@ -90,9 +92,14 @@ class Checkpointer:
             channel.close()
             raise
         neighbours = channel.hosts.count(channel.hosts[channel.rank])
-        self._pool = Pool(staging_bytes and int(staging_bytes), neighbours)
-        job = self._job
-        self._planning = Planning(channel, lambda step: str(job.begin(step)) if job else "")
+        pool = Pool(staging_bytes and int(staging_bytes), neighbours)
+        reuse = Reuse() if reuse_unchanged else None
+        self._job = Job(place, channel, process_group, pool, reuse, coordinator)
+        self._pid = os.getpid()
+        self._caller: dict[None, object] = {}
+        self._routine: saving.Routine | None = None
+        self._flight: Flight | None = None
+        self._warned: set[str] = set()
         _open.add(self)
 
     def save(
@@ -107,60 +114,114 @@ class Checkpointer:
 
         The save before this one is waited for first. If that failed, its error is raised here,
         once, and this one is not begun.
+
+        Args:
+            step: An int of at least 0, the same on every rank.
+            state: A dict of modules, optimizers, tensors, plain values and other objects that
+                have `state_dict` and `load_state_dict`.
+            metrics: Single numbers or strings by name, for `keep_best` and for listings.
+            metadata: Any dict that JSON can hold. Of this and `metrics`, rank 0's is stored.
+
+        Returns:
+            A future that gets the checkpoint once it has committed, or else the error.
+
+        Raises:
+            UnsupportedStateError: The state holds something that cannot be stored exactly.
+            StateMismatchError: The ranks' states do not fit each other.
+            UsageError: An argument is wrong, or the ranks passed different steps.
+            SupersededError: A later job writes to this root.
+            RankLostError: Some rank has died, or did not make the call.
+            CheckpointError: The save before this one failed, or a `state_dict` raised.
         """
-        with self._exclusive():
+
+        def pause() -> Future[Checkpoint]:
+            began = time.monotonic()
+            # If opening fails half-way, other ranks may have a newer plan than this one's.
+            last, self._routine = self._routine, None
+            opened = saving.open_save(self._job, last, step, state, metrics, metadata)
+            self._routine = opened.routine
+            self._flight = flight = Flight(self._job, opened.attempt, opened.proposal, began)
+            flight.begin(opened.items)
+            for message in opened.warnings:
+                if message not in self._warned:
+                    self._warned.add(message)
+                    warn(message)
+            return flight.future
+
+        def wait_then_pause() -> Future[Checkpoint]:
             self._wait()
-            earlier = self._planning.manifest
-            save = Save(self._root, self._channel, self._job, self._planning)
-            with _collector_paused():
-                save.open(step, state, metrics, metadata)
-                self._save = save
-                ensuring(save.release, lambda: save.stage(self._pool, self._reuse))
-            manifest = self._planning.manifest
-            changed = manifest is not None and manifest is not earlier
-            self._warn_once(differing_parameters(manifest) if manifest and changed else None)
-            self._warn_once(self._job.notice if self._job else None)
-            for message in save.warnings:
-                self._warn_once(message)
-            return save.future
+            try:
+                return _without_collector(pause)
+            except (KeyboardInterrupt, SystemExit) as interrupt:
+                if self._flight:
+                    self._flight.abandon(interrupt)
+                raise
+
+        return self._call(wait_then_pause)
 
     def resume(
         self, state: Mapping[Any, Any], *, step: int | None = None, strict: bool = True
     ) -> Checkpoint | None:
-        """Restore the newest intact checkpoint into `state`. None means that the root has none.
+        """Restore the newest intact checkpoint into `state`, and continue its run.
 
-        With `step`, restore the newest commit of that step, and never another. With
-        `strict=False`, restore what fits; the result and a warning list the rest.
+        Args:
+            state: A dict such as `save` takes. Its tensors are filled in place, its objects are
+                given their state, and its plain values are replaced.
+            step: Restore the newest commit of this step, and never another.
+            strict: If False, restore what fits. The result and a warning list the rest.
+
+        Returns:
+            The checkpoint that was restored, or None if the root holds no commit.
+
+        Raises:
+            StateMismatchError: The state does not fit the checkpoint.
+            CheckpointNotFoundError: The root has no checkpoint of `step`.
+            CorruptCheckpointError: No checkpoint is intact, or that of `step` is not.
+            StorageError: The storage failed. That never leads to an older checkpoint.
+            RankLostError: Some rank has died, or did not make the call.
+            CheckpointError: The last save failed, or a `load_state_dict` raised.
         """
-        with self._exclusive():
+        job = self._job
+
+        def wait_then_restore() -> Checkpoint | None:
             self._wait()
-            restoring = Restoring(self._channel, self._root, state, strict)
-            try:
-                with _collector_paused():
-                    wanted = None if step is None else checked_step(step)
-                    return restoring.run(wanted, foreign=False)
-            finally:
-                if self._job and restoring.resumed:
-                    self._job.resumed(*restoring.resumed)
+            wanted = None if step is None else arguments.checked_step(step)
+            on_resumed = job.coordinator.resumed if job.coordinator else None
+            return _restore(
+                restoring.Request(job.channel, job.root, state, wanted, strict, False, on_resumed)
+            )
+
+        return self._call(wait_then_restore)
 
     def wait(self) -> None:
-        """Finish the save in flight, and raise its error if it failed."""
+        """Finish the save in flight, if there is one.
+
+        Raises:
+            CheckpointError: That save failed. Each failure is raised by one call only.
+        """
         if self in _open:
-            with self._exclusive():
-                self._wait()
+            self._call(self._wait)
 
     def close(self) -> None:
-        """Finish the save in flight, and let go of threads and memory. Safe to call again."""
+        """Finish the save in flight, and let go of threads and memory. Safe to call again.
+
+        Raises:
+            CheckpointError: That save failed. The Checkpointer is closed all the same.
+        """
         if self not in _open or os.getpid() != self._pid:
             return
-        with self._exclusive():
-            self._join()  # If this is interrupted, the save goes on and the exit waits for it.
-            try:
-                self._wait()
-            finally:
-                _open.discard(self)
-                self._pool.release()
-                self._channel.close()
+
+        def release() -> None:
+            self._routine = None
+            self._job.pool.release()
+            self._job.channel.close()
+            _open.discard(self)
+
+        def wait_then_release() -> None:
+            self._finish()  # If this is interrupted, the save goes on and the exit waits for it.
+            ensuring(release, self._wait)
+
+        self._call(wait_then_release)
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -175,40 +236,39 @@ class Checkpointer:
             if failure is not error:
                 log.error("The last save failed as well: %s", failure)
 
-    def _join(self) -> None:
-        if self._save and self._save.thread:
-            self._save.task.wait()  # Every wait inside it has a deadline.
-            if self._save.thread.is_alive():
-                self._save.thread.join()
+    def _finish(self) -> None:
+        if self._flight:
+            self._flight.finish()
 
     def _wait(self) -> None:
-        self._join()
-        self._root.watch.stalled = False
-        save, self._save = self._save, None
-        if save and save.thread and not save.was_reported:  # Ctrl-C's own save must go ahead.
-            save.future.result(timeout=0)
+        self._finish()
+        self._job.root.watch.stalled = False
+        flight, self._flight = self._flight, None
+        if flight and flight.failure and not flight.was_reported:
+            raise flight.failure
 
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
+    def _call(self, call: Callable[[], T]) -> T:
+        """Make one of this Checkpointer's calls, unless another is under way."""
         if os.getpid() != self._pid:
             raise UsageError("This Checkpointer belongs to the process that forked this one.")
         if self not in _open:
             raise UsageError("This Checkpointer is closed. Open another.")
-        in_callback = self._save and threading.current_thread() is self._save.thread
-        if in_callback or not self._busy.acquire(blocking=False):
-            raise UsageError(
-                "This Checkpointer is in the middle of another call. Call it from the training "
-                "loop, not from a signal handler, a future's callback or a second thread."
-            )
-        try:
-            yield
-        finally:
-            self._busy.release()
+        ticket = object()
 
-    def _warn_once(self, message: str | None) -> None:
-        if message and message not in self._warned:
-            self._warned.add(message)
-            warn(message)
+        def enter() -> T:
+            in_callback = self._flight and self._flight.is_current_thread()
+            if in_callback or self._caller.setdefault(None, ticket) is not ticket:
+                raise UsageError(
+                    "This Checkpointer is in the middle of another call. Call it from the training "
+                    "loop, not from a signal handler, a future's callback or a second thread."
+                )
+            return call()
+
+        def leave() -> None:
+            if self._caller.get(None) is ticket:
+                self._caller.clear()
+
+        return ensuring(leave, enter)
 
 
 class _FixedPath(Checkpointer):
@@ -230,6 +290,18 @@ def save(
     """Save to a fixed path such as `best`, and wait. Every rank calls it.
 
     What an earlier `save` put there is removed once the new checkpoint has committed.
+
+    Args:
+        state, step, metadata: As for `Checkpointer.save`.
+        path: A directory or an fsspec URL that every rank can reach.
+        timeout, storage_options, filesystem, process_group, collective: As for `Checkpointer`.
+
+    Returns:
+        The checkpoint, which has committed.
+
+    Raises:
+        CheckpointError: Any that `Checkpointer.save` or its future raises.
+        UsageError: `path` is the root of a Checkpointer.
     """
     with _FixedPath(
         path,
@@ -259,44 +331,52 @@ def restore(
 ) -> Checkpoint:
     """`Checkpointer.resume` from anywhere, and an error if nothing is there. Every rank calls it.
 
-    `source` may also be a torch file, safetensors or a DCP directory, and `state` a bare module.
+    Args:
+        source: A root, one checkpoint in it, a torch file, safetensors or a DCP directory.
+        state: As for `Checkpointer.resume`, or a bare module.
+        step, strict: As for `Checkpointer.resume`.
+        timeout, storage_options, filesystem, process_group, collective: As for `Checkpointer`.
+
+    Returns:
+        The checkpoint that was restored.
+
+    Raises:
+        CheckpointNotFoundError: Nothing is there, or nothing of that step.
+        UnsupportedStateError: Another tool's file could be read only by running code from it.
+        CheckpointError: Any other that `Checkpointer.resume` raises.
     """
-    watch = _watch(timeout)
+    watch = Watch(arguments.checked_timeout(timeout))
     place = locate(source, storage_options, filesystem, watch)
-    wanted = None if step is None else checked_step(step)
-    with contextlib.closing(join(process_group, collective, watch)) as channel, _collector_paused():
-        checkpoint = Restoring(channel, place, state, strict).run(wanted, foreign=True)
+    wanted = None if step is None else arguments.checked_step(step)
+    channel = join(process_group, collective, watch)
+    request = restoring.Request(channel, place, state, wanted, strict, takes_foreign=True)
+    checkpoint = ensuring(channel.close, lambda: _restore(request))
     assert checkpoint is not None
     return checkpoint
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _restore(request: restoring.Request) -> Checkpoint | None:
+    restored = _without_collector(lambda: restoring.restore(request))
+    for message in restored.warnings if restored else ():
+        warn(message)
+    return restored.checkpoint if restored else None
+
+
+def _without_collector(call: Callable[[], T]) -> T:
     """A large state makes many short-lived objects, which would set off full collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
+    def paused() -> T:
+        gc.disable()
+        return call()
 
-def _is_number(value: Any, least: float) -> bool:
-    return isinstance(value, int | float) and least <= value < math.inf
-
-
-def _watch(timeout: float) -> Watch:
-    if not _is_number(timeout, 1e-3):
-        raise UsageError(f"`timeout` must be a number of seconds above 0, not {timeout!r}.")
-    return Watch(timeout)
+    return ensuring(gc.enable, paused) if gc.isenabled() else call()
 
 
 def _finish_saves() -> None:
     """A script that ends without `close` still commits its last save, or hears why not."""
     for checkpointer in list(_open):
         if checkpointer._pid == os.getpid():
-            checkpointer._join()
+            checkpointer._finish()
 
 
 def _close_all() -> None:
@@ -304,11 +384,11 @@ def _close_all() -> None:
         try:
             checkpointer.close()
         except CheckpointError as error:
-            log.error("The last save to %s failed: %s", checkpointer._root, error)
+            log.error("The last save to %s failed: %s", checkpointer._job.root, error)
 
 
-# The first hook runs while fsspec's executors still take work, and in multiprocessing's children
-# too; `atexit` is later than the one and absent from the other.
+# The last save finishes in threading's exit hook. An `atexit` hook would be too late, since
+# fsspec's executors refuse work by then, and multiprocessing's children do not run one at all.
 with contextlib.suppress(RuntimeError):
     getattr(threading, "_register_atexit", atexit.register)(_finish_saves)
 atexit.register(_close_all)

@@ -9,39 +9,29 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep import boxes, records, sources
-from shardkeep.errors import CorruptCheckpointError, UsageError, some, warn
-from shardkeep.schema import Checkpoint, Read, Stored
-from shardkeep.shard_io import buffers, catalog, formats
-from shardkeep.shard_io.formats import Progress, selection, trees
+from shardkeep import boxes, devices, records, sources, tensor_bytes
+from shardkeep.errors import CorruptCheckpointError, UsageError, warn
+from shardkeep.schema import Checkpoint, Progress, Read, Source, Stored
+from shardkeep.shard_io import catalog, formats
+from shardkeep.shard_io.chooser import Chooser
+from shardkeep.shard_io.formats import selection, trees
 from shardkeep.shard_io.formats.selection import Only, Selection
-from shardkeep.shard_io.shard_reader import check_files
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.storage.place import Place
-from shardkeep.sources import Contents, Readable
 
 T = TypeVar("T")
 
 
-def with_source(place: Place, step: int | None, use: Callable[[Readable], T]) -> T:
+def with_source(place: Place, step: int | None, use: Callable[[Source], T]) -> T:
     """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
-    restarts = 0
-    while found := catalog.candidates(place, step):
-        newest = found[0]
+    chooser = Chooser(place, step, falls_back=False)
+    while choice := chooser.choose():
         try:
-            commit = newest.intact_commit()
-            check_files(newest.place, commit)
-            with contextlib.closing(sources.Ours(newest.place, commit)) as ours:
+            with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
                 return use(ours)
         except CorruptCheckpointError as error:
-            if not catalog.look(newest.place).committed:
-                restarts += 1
-                catalog.check_overtaken(place, restarts)
-                continue
-            older = some(listed.place for listed in found[1:])
-            hint = f" Older checkpoints, newest first: {older}." if older else ""
-            raise CorruptCheckpointError(f"{error}{hint}") from error
-    with contextlib.closing(sources.Theirs(place)) as theirs:
+            chooser.reject(str(error))
+    with contextlib.closing(sources.foreign(place)) as theirs:
         return use(theirs)
 
 
@@ -55,24 +45,39 @@ def load(
 ) -> Any:
     """Read a checkpoint into a plain dict of whole CPU tensors, as `export` would write it.
 
-    `source` is a root, one checkpoint in it, a torch file, safetensors or a DCP directory.
-    `only="model"` or `only="optimizer/state"` gives that entry alone, unwrapped; a list of such
-    paths gives a dict that holds just those. Nothing else is read.
+    Args:
+        source: A root, one checkpoint in it, a torch file, safetensors or a DCP directory.
+        step: Read the newest commit of this step, rather than the newest of all.
+        only: A path such as `"model"` or `"optimizer/state"`, for that entry alone; or a list of
+            paths, for a dict that holds just those. Nothing else is read.
+        storage_options: For the fsspec file system that the URL names.
+        filesystem: An fsspec or pyarrow file system that `source` lies on.
+
+    Returns:
+        The saved state as plain containers, values and tensors; or the entry that `only` names.
+
+    Raises:
+        CheckpointNotFoundError: Nothing is there, or nothing of that step.
+        CorruptCheckpointError: It is damaged. The message names older checkpoints.
+        StateMismatchError: A parameter differed between the ranks, and so has no single value.
+        UnsupportedStateError: Another tool's file could be read only by running code from it.
+        StorageError: The storage failed.
+        UsageError: `only` names something that is not there.
     """
     wanted = Selection(only)
 
-    def read(readable: Readable) -> Any:
-        contents = readable.contents(wanted)
+    def read(opened: Source) -> Any:
+        part = sources.selected(opened, wanted)
         made: dict[Stored, torch.Tensor] = {}
 
         def allocate(leaf: Any) -> Any:
             if isinstance(leaf, Stored) and leaf not in made:
-                dtype = buffers.dtype_of(leaf.dtype)
-                made[leaf] = torch.empty(leaf.shape, dtype=dtype, device="cpu")
+                dtype = tensor_bytes.dtype_of(leaf.dtype)
+                made[leaf] = torch.empty(leaf.shape, dtype=dtype, device=devices.HOST)
             return made[leaf] if isinstance(leaf, Stored) else leaf
 
-        tree = trees.mapped(contents.tree, allocate)
-        contents.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
+        tree = trees.mapped(part.content, allocate)
+        part.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
         return tree
 
     return with_source(locate(source, storage_options, filesystem), step, read)
@@ -92,10 +97,22 @@ def export(
 ) -> None:
     """Write what `load` would give, in constant memory. It appears only when it is complete.
 
-    `source` may also be an unsharded state in memory. A `destination` named `*.safetensors` is
-    such a file; a folder, or a name that ends in `/`, gets Hugging Face's sharded layout; any
-    other is a file that stock `torch.load` opens. `dtype` casts floating tensors, `metadata` is
-    added to the checkpoint's own, and `progress` is called with the bytes done and the total.
+    Args:
+        source: Anything that `load` takes, or an unsharded state in memory.
+        destination: A name that ends in `.safetensors` gets such a file. A folder, or a name that
+            ends in `/`, gets Hugging Face's sharded layout. Any other gets a torch file.
+        step: Export the newest commit of this step, rather than the newest of all.
+        only: As for `load`.
+        dtype: Cast floating tensors to this.
+        metadata: JSON to add to the checkpoint's own.
+        storage_options: For the fsspec file systems that the URLs name.
+        filesystem: An fsspec or pyarrow file system that both paths lie on, unless one of them
+            begins with `file://`.
+        progress: Is called with the bytes done so far, and the total.
+
+    Raises:
+        CheckpointError: Any that `load` raises. The destination is then as it was.
+        UnsupportedStateError: The format of the destination cannot hold some value.
     """
     wanted, added = Selection(only), records.checked_metadata(metadata)
     cast = None if dtype is None else selection.floating_dtype(dtype)
@@ -105,15 +122,16 @@ def export(
     if catalog.is_ours(target.name):
         raise UsageError(f"{target.name} is the name of a checkpoint's own file. Choose another.")
 
-    def write(contents: Contents, own: dict[str, Any]) -> None:
-        tree = selection.cast(contents.tree, cast) if cast else contents.tree
-        formats.write(tree, contents.fill, target, metadata=own | added, progress=progress)
+    def write(part: sources.TreeSource) -> None:
+        tree = selection.cast(part.content, cast) if cast else part.content
+        notes = part.checkpoint.metadata | added
+        formats.write(tree, part.fill, target, metadata=notes, progress=progress)
 
     if isinstance(source, str | os.PathLike):
         place = _end(source, storage_options, filesystem)
-        with_source(place, step, lambda it: write(it.contents(wanted), it.checkpoint.metadata))
+        with_source(place, step, lambda opened: write(sources.selected(opened, wanted)))
     elif step is None:
-        write(sources.in_memory(source, wanted), {})
+        write(sources.in_memory(source, wanted))
     else:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
 
@@ -134,12 +152,25 @@ def verify(
 ) -> Checkpoint:
     """Read every byte of a checkpoint, of a root its newest, and check every checksum.
 
-    A `CorruptCheckpointError` names each damaged file and the tensors in it.
+    Args:
+        source: Anything that `load` takes.
+        step: Check the newest commit of this step, rather than the newest of all.
+        storage_options: For the fsspec file system that the URL names.
+        filesystem: An fsspec or pyarrow file system that `source` lies on.
+        progress: Is called with the bytes done so far, and the total.
+
+    Returns:
+        The checkpoint that was checked.
+
+    Raises:
+        CorruptCheckpointError: It names each damaged file, and the tensors in it.
+        CheckpointNotFoundError: Nothing is there, or nothing of that step.
+        StorageError: The storage failed.
     """
 
-    def check(readable: Readable) -> Checkpoint:
-        readable.verify(progress)
-        return readable.checkpoint
+    def check(opened: Source) -> Checkpoint:
+        opened.verify(progress)
+        return opened.checkpoint
 
     return with_source(locate(source, storage_options, filesystem), step, check)
 
@@ -147,7 +178,20 @@ def verify(
 def checkpoints(
     root: PathLike, *, storage_options: dict[str, Any] | None = None, filesystem: Any = None
 ) -> list[Checkpoint]:
-    """The checkpoints in a root, oldest commit first. One whose record is damaged is a warning."""
+    """List a root, from its commit records alone.
+
+    Args:
+        root: A directory or an fsspec URL. It need not exist.
+        storage_options: For the fsspec file system that the URL names.
+        filesystem: An fsspec or pyarrow file system that `root` lies on.
+
+    Returns:
+        The checkpoints, oldest commit first. One whose record is damaged is a warning instead.
+
+    Raises:
+        NewerFormatError: A later release wrote one of them.
+        StorageError: The storage failed.
+    """
     found = catalog.scan(locate(root, storage_options, filesystem))
     for listed in found:
         if listed.damage:

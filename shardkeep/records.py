@@ -5,10 +5,13 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import math
+import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -105,7 +108,15 @@ def _count(value: Any, below: int = 1 << 63, least: int = 0) -> int:
 
 
 def _counts(values: Any) -> tuple[int, ...]:
-    return tuple(_count(value) for value in _typed(values, tuple))
+    """`_count` for each, in a few calls however many there are."""
+    if _typed(values, tuple):
+        _require(_types(values) == {int}, "a number is out of range")
+        _require(min(values) >= 0 and max(values) < 1 << 63, "a number is out of range")
+    return values
+
+
+def _types(values: Iterable[Any]) -> set[type]:
+    return set(map(type, values))
 
 
 def _time(value: Any) -> float:
@@ -182,7 +193,8 @@ def decode_commit(data: bytes, where: str) -> Commit:
 
 
 def encode_index(index: Index) -> bytes:
-    extents = [n for node, extent in index.extents.items() for n in (node, *extent)]
+    extents = [0] * (3 * len(index.nodes))
+    extents[::3], extents[1::3], extents[2::3] = index.nodes, index.offsets, index.lengths
     return _seal(
         "index",
         {"block_size": index.block_size, "checksums": _words(index.checksums), "extents": extents},
@@ -196,12 +208,14 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         block_size = _count(f["block_size"], MAX_BLOCK_BYTES + 1, least=1)
         sums = _typed(f["checksums"], bytes)
         _require(len(sums) == 8 * -(-data_size // block_size), "its checksums do not fit the data")
-        flat, extents, end = _counts(f["extents"]), {}, 0
-        for node, offset, length in zip(flat[::3], flat[1::3], flat[2::3], strict=True):
-            _require(end <= offset <= data_size - length, "a leaf lies outside its place")
-            _require(offset % 16 == 0, "a leaf is not aligned")
-            extents[node], end = (offset, length), offset + length
-        return Index(block_size, struct.unpack(f"<{len(sums) // 8}Q", sums), extents)
+        flat = _counts(f["extents"])
+        nodes, offsets, lengths = flat[::3], flat[1::3], flat[2::3]
+        _require(len(flat) % 3 == 0, "an extent is cut short")
+        ends = map(operator.add, offsets, lengths)
+        _require(all(map(operator.le, ends, (*offsets[1:], data_size))), "a leaf is out of place")
+        _require(not functools.reduce(operator.or_, offsets, 0) % 16, "a leaf is not aligned")
+        checksums = struct.unpack(f"<{len(sums) // 8}Q", sums)
+        return Index(block_size, checksums, nodes, offsets, lengths)
 
     return _unseal("index", data, where, build)
 
@@ -236,42 +250,47 @@ def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
             tuple((_count(r, world_size), Box(_counts(o), _counts(n))) for r, o, n in layout)
             for layout in f["layouts"]
         ]
-        nodes = [
-            Node(parent, key, kind, name, detail, flags, masks[_count(holders)], layout, tie)
-            for parent, key, kind, name, detail, flags, holders, layout, tie in f["nodes"]
-        ]
-        _check_tree(nodes)
+        _require(set(map(len, f["nodes"])) == {len(Node._fields)}, "a node is malformed")
+        columns = list(zip(*f["nodes"], strict=True))
+        columns[6] = tuple(map(masks.__getitem__, _counts(columns[6])))
+        _check_tree(*columns)
+        nodes = list(map(tuple.__new__, itertools.repeat(Node), zip(*columns, strict=True)))
         _check_leaves(nodes, layouts)
         return Manifest(world_size, nodes, layouts)
 
     return _unseal("manifest", data, where, build)
 
 
-def _check_tree(nodes: Sequence[Node]) -> None:
-    _require(nodes[0].parent == -1 and nodes[0].kind == CONTAINER, "it has no root")
-    depths: list[int] = []
-    for i, node in enumerate(nodes):
-        _require(
-            type(node.key) in (str, int, bytes)
-            and type(node.type) is str
-            and type(node.detail) is tuple
-            and type(node.kind) is type(node.flags) is type(node.layout) is type(node.tie) is int
-            and node.kind in (CONTAINER, VALUE, TENSOR),
-            "a node is malformed",
-        )
-        if i:
-            parent = nodes[_count(node.parent, i)]
-            _require(
-                parent.kind == CONTAINER and node.holders & parent.holders == node.holders,
-                "a node does not fit its parent",
-            )
-        depths.append(depths[node.parent] + 1 if i else 0)
-    _require(max(depths) <= MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
+def _check_tree(*columns: tuple[Any, ...]) -> None:
+    """It takes each field of all the nodes at once, since a manifest may have very many."""
+    parents, keys, kinds, names, details, flags, holders, layouts, ties = columns
+    _require(
+        _types(keys) <= {str, int, bytes}
+        and _types(names) == {str}
+        and _types(details) == {tuple}
+        and _types(itertools.chain(parents, kinds, flags, layouts, ties)) == {int}
+        and set(kinds) <= {CONTAINER, VALUE, TENSOR},
+        "a node is malformed",
+    )
+    _require(parents[0] == -1 and kinds[0] == CONTAINER, "it has no root")
+    above = _counts(parents[1:])
+    _require(all(map(operator.le, above, itertools.count())), "a node comes before its parent")
+    for parent, mask in set(zip(above, holders[1:], strict=True)):
+        fits = kinds[parent] == CONTAINER and mask & holders[parent] == mask
+        _require(fits, "a node does not fit its parent")
+    depths = {-1: -1}
+    for parent in sorted(set(above)):
+        depths[parent] = depths[parents[parent]] + 1
+    _require(max(depths.values()) < MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
 
 
 def _check_leaves(nodes: Sequence[Node], layouts: Sequence[Layout]) -> None:
-    checked = set()
-    for node in nodes:
+    shapes = (node.detail for node in nodes if node.kind != CONTAINER)
+    _counts(tuple(itertools.chain.from_iterable(shapes)))
+    # Most leaves differ only in their parent and key, and one can be checked for all.
+    tiled = set()
+    leaves = {node[2:]: node for node in nodes if node.kind != CONTAINER}
+    for node in [*leaves.values(), *(node for node in nodes if node.kind == CONTAINER)]:
         if node.tie != -1:
             other = nodes[_count(node.tie, len(nodes))]
             _require(
@@ -283,18 +302,16 @@ def _check_leaves(nodes: Sequence[Node], layouts: Sequence[Layout]) -> None:
         if node.kind == CONTAINER:
             _require(node.layout == -1, "a container has a layout")
             continue
-        facts = (node.kind, node.type, node.detail, node.layout, node.flags & DIFFERS)
-        if facts in checked:
-            continue
-        checked.add(facts)
-        shape = _counts(node.detail)
+        shape = node.detail
         if node.kind == TENSOR:
             _require(node.type in ITEM_SIZES, f"{node.type!r} is not a dtype")
             _require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
             _require(math.prod(n or 1 for n in shape) < 1 << 58, "a tensor is too large")
         else:
             _require(not shape, "a value has a shape")
-        if node.layout != -1:
+        cover = node.layout, shape, node.flags & DIFFERS
+        if node.layout != -1 and cover not in tiled:
+            tiled.add(cover)
             written = [box for _, box in layouts[_count(node.layout, len(layouts))]]
             distinct = list(set(written)) if node.flags & DIFFERS else written
             _require(boxes.tiles(distinct, shape), "a tensor is not covered exactly once")

@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Union
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from numpy import int64
+    from numpy.typing import NDArray
+    from torch import Tensor, device
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 100
@@ -89,6 +91,51 @@ class Manifest:
     layouts: Sequence[Layout] = ()
 
 
+WHOLE = -1
+"""Stands for the piece of a leaf that a rank has all of."""
+
+
+class Pieces(NamedTuple):
+    """What one rank has of its tensors. Ranks mostly have the same nodes, and differ in this."""
+
+    distinct: Sequence[tuple[tuple[Box, ...], bool]]
+    """Each piece's boxes, and whether its replicas are declared and so trusted to be equal."""
+    piece_of: bytes
+    """For each node, as an int32: an index into `distinct`, or `WHOLE`."""
+    ties: tuple[tuple[int, int], ...]
+    """Pairs of a node and the earlier node that has the same memory."""
+
+
+class Duty(NamedTuple):
+    """Boxes of one leaf that a rank is to write or to fingerprint."""
+
+    local: int
+    """The leaf's index among the rank's own nodes."""
+    node: int
+    """Its index in the manifest."""
+    boxes: tuple[Box, ...] | None
+    """None stands for all that the rank has."""
+
+
+Part = Union["Tensor", bytes]
+
+
+@dataclass(frozen=True)
+class Items:
+    """The memory behind some duties, as columns. An item is the bytes of one duty's boxes."""
+
+    nodes: NDArray[int64]
+    sizes: NDArray[int64]
+    addresses: NDArray[int64]
+    """Where the bytes lie, if they are one stretch of host memory; otherwise 0."""
+    values: Sequence[int]
+    """The positions of the items that are plain values."""
+    devices: set[device]
+    """Every device that an item may be on."""
+    parts: Callable[[int], Sequence[Part]]
+    """The item at a position, box by box. This works for any item, and is slower."""
+
+
 class Shard(NamedTuple):
     """One rank's vote: its files, which read as one stream that ends with the index."""
 
@@ -103,8 +150,10 @@ class Index:
 
     block_size: int
     checksums: Sequence[int]
-    extents: dict[int, tuple[int, int]]
-    """Node -> (offset, length)."""
+    nodes: Sequence[int]
+    offsets: Sequence[int]
+    lengths: Sequence[int]
+    """The last three are the columns of the leaves' extents, by rising offset."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +231,60 @@ class Read(NamedTuple):
 
 Fill = Callable[[Sequence[Read]], None]
 """Carries out reads, and returns when all are done. Several threads may call it at once."""
+
+
+class Bulk(NamedTuple):
+    """Reads of the same box from many tensors of one dtype and shape, with no conversion."""
+
+    nodes: Sequence[int]
+    rank: int
+    """Whose copy to read where several ranks stored one."""
+    box: Box
+    targets: Sequence[Tensor]
+    addresses: Sequence[int] | None
+    """The targets' addresses, if each is one stretch of host memory."""
+
+
+Progress = Callable[[int, int], None]
+"""Is told the bytes done so far, and the total."""
+
+
+class Source(Protocol):
+    """Anything that can be read from: a checkpoint, another tool's files, or a part of either.
+
+    It can be seen as a manifest, which a restore matches against the live state, or as the plain
+    tree that an export holds.
+    """
+
+    @property
+    def format(self) -> str: ...
+
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    def tree(self, entries: Callable[[list[Any]], list[Any]], *, lenient: bool = False) -> Any:
+        """The plain tree, with a `Stored` for each tensor.
+
+        `entries` picks the top-level keys that are needed; the others may be left out. A lenient
+        tree is only for looking at: it has what could not be loaded too, and gives no warning.
+        """
+
+    def values(self, leaves: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The encoded value for each `(node, rank)`: that rank's copy, if it stored one."""
+
+    def handle(self, node: int, rank: int) -> Any:
+        """What a `Read` calls that rank's copy of a tensor in the manifest."""
+
+    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+        """Carry out the reads. Several threads may call this at once."""
+
+    def verify(self, progress: Progress | None) -> bool:
+        """Read everything, and raise on damage. True if all that was read had a checksum."""
+
+    def close(self) -> None: ...
 
 
 def ranks_in(holders: int) -> Iterator[int]:

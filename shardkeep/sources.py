@@ -1,193 +1,207 @@
-"""Opens whatever can be read from: our checkpoints, other tools' files, and states in memory."""
+"""The two kinds of `Source`: our checkpoints, and trees, which serve for everything else.
+
+Another tool's checkpoint, a state in memory and a selection from any source are all trees.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from shardkeep import boxes
-from shardkeep.errors import UsageError, warn
+from shardkeep import boxes, devices, tensor_bytes
+from shardkeep.errors import UsageError
 from shardkeep.schema import (
-    PARAMETER,
+    TENSOR,
+    Bulk,
     Checkpoint,
     Commit,
     Fill,
     Manifest,
+    Progress,
     Read,
+    Source,
     Stored,
     path_of,
 )
-from shardkeep.shard_io import buffers, catalog, formats
-from shardkeep.shard_io.formats import Progress
+from shardkeep.shard_io import catalog, formats
 from shardkeep.shard_io.formats.selection import Selection
 from shardkeep.shard_io.shard_reader import ShardReader
 from shardkeep.shard_io.storage.place import Place
-from shardkeep.state.live import Dense, Plain
-from shardkeep.state.pieces import Piece
-from shardkeep.state.saved import Source, plain_tree
-from shardkeep.state.snapshot import Snapshot
+from shardkeep.state.capture import capture
+from shardkeep.state.plain_tree import plain_tree
+from shardkeep.state.snapshot import describe, snapshot_of
+
+Entries = Callable[[list[Any]], list[Any]]
 
 
-class Contents(NamedTuple):
-    """A plain tree with a `Stored` for each tensor, and the way to read those."""
-
-    tree: Any
-    fill: Fill
-
-
-class Opened(NamedTuple):
-    """What a restore reads from."""
-
-    source: Source
-    checkpoint: Checkpoint
-    close: Callable[[], None]
-
-
-def _is_whole(piece: Piece) -> bool:
-    return not piece.sharded or 0 in piece.shape or piece.boxes == (boxes.whole(piece.shape),)
-
-
-class TreeSource:
-    """A tree of Python objects, whose tensors are real or `Stored`, as a one-rank checkpoint."""
-
-    def __init__(self, tree: Any, fill: Fill | None = None) -> None:
-        snapshot = Snapshot(tree, 1)
-        nodes = snapshot.nodes
-        ties = dict(snapshot.holding[2])
-        first_with: dict[int, int] = {}
-        for index, leaf in snapshot.leaves.items():
-            if isinstance(leaf.value, Stored):
-                first = first_with.setdefault(id(leaf.value), index)
-                ties.update({index: first} if first != index else {})
-            elif isinstance(leaf, Dense) and not _is_whole(leaf.piece):
-                raise UsageError(
-                    f"{path_of(nodes, index)} is sharded, and this process has only part of it. "
-                    "Save a checkpoint on every rank, and export that."
-                )
-        self.manifest = Manifest(1, [n._replace(tie=ties.get(i, -1)) for i, n in enumerate(nodes)])
-        self.devices = buffers.cuda_devices(
-            view
-            for leaf in snapshot.leaves.values()
-            if isinstance(leaf, Dense)
-            for view in leaf.piece.views
-        )
-        self._leaves = snapshot.leaves
-        self._fill = fill
-
-    def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes]:
-        leaves = (self._leaves[node] for node, _ in wanted)
-        return [leaf.encoded for leaf in leaves if isinstance(leaf, Plain)]
-
-    def fill(self, reads: Sequence[Read]) -> None:
-        stored = []
-        for (node, _), box, target in reads:
-            leaf = self._leaves[node]
-            if isinstance(leaf.value, Stored):
-                stored.append(Read(leaf.value.handle, box, target))
-            elif isinstance(leaf, Dense) and box.volume:
-                buffers.copy(target, leaf.piece.views[0][boxes.slices(box)])
-        if self._fill and stored:
-            self._fill(stored)
-
-
-def _contents(source: Source, wanted: Selection, *, quiet: bool = False) -> Contents:
-    keys = dict.fromkeys(node.key for node in source.manifest.nodes if node.parent == 0)
-    tree, warnings = plain_tree(source, set(wanted.entries(keys)))
-    contents = Contents(wanted.of(tree), source.fill)
-    for message in () if quiet else warnings:
-        warn(message)
-    return contents
-
-
-def in_memory(state: Any, wanted: Selection) -> Contents:
-    if not isinstance(state, dict):
-        raise UsageError(
-            f"Expected a path, or a state such as `model.state_dict()`, not {type(state).__name__}."
-        )
-    source = TreeSource(state)
-    for device in source.devices:
-        torch.cuda.synchronize(device)  # Other threads will read, and they have their own streams.
-    return _contents(source, wanted)
-
-
-class Ours:
-    """A Shardkeep checkpoint."""
+class CheckpointSource:
+    """A Shardkeep checkpoint. It has a manifest, and its tree is worked out from that."""
 
     format = "Shardkeep"
 
     def __init__(self, folder: Place, commit: Commit) -> None:
+        self.folder, self.commit = folder, commit
         self.checkpoint = catalog.describe(folder, commit)
-        self.reader = ShardReader(folder, commit)
-        self.close = self.reader.close
+        self._reader = ShardReader(folder, commit)
+        self.manifest = self._reader.manifest
 
-    def contents(self, wanted: Selection) -> Contents:
-        return _contents(self.reader, wanted)
+    def tree(self, entries: Entries, *, lenient: bool = False) -> Any:
+        return plain_tree(self, entries, lenient=lenient)
 
-    def outline(self, wanted: Selection) -> Any:
-        """The tree, even where it could not be loaded: here, if a parameter differs by rank."""
-        manifest = self.reader.manifest
-        nodes = [node._replace(flags=node.flags & ~PARAMETER) for node in manifest.nodes]
-        self.reader.manifest = dataclasses.replace(manifest, nodes=nodes)
-        try:
-            return _contents(self.reader, wanted, quiet=True).tree
-        finally:
-            self.reader.manifest = manifest
+    def values(self, leaves: Sequence[tuple[int, int]]) -> list[bytes]:
+        return self._reader.values(leaves)
+
+    def handle(self, node: int, rank: int) -> Any:
+        return node, rank
+
+    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+        self._reader.fill(reads, bulk)
 
     def verify(self, progress: Progress | None) -> bool:
-        """Raise on damage. True if all that was read had a checksum."""
-        self.reader.verify(progress)
+        self._reader.verify(progress)
         return True
 
+    def close(self) -> None:
+        self._reader.close()
 
-class Theirs:
-    """Another tool's checkpoint."""
 
-    def __init__(self, place: Place) -> None:
-        foreign = formats.open_foreign(place)
-        if foreign is None:
-            raise catalog.nothing_at(place)
-        self.foreign, self.format, self.close = foreign, foreign.format, foreign.close
-        created = datetime.fromtimestamp(foreign.modified, timezone.utc)
-        self.checkpoint = Checkpoint(0, place.url, {}, foreign.metadata, 1, foreign.nbytes, created)
+@dataclasses.dataclass(frozen=True)
+class _Nodes:
+    """A tree as the checkpoint of one rank."""
 
-    def contents(self, wanted: Selection) -> Contents:
-        tree = self.outline(wanted)
-        formats.require_plain(tree, self.checkpoint.path)
-        return Contents(tree, self.foreign.fill)
+    manifest: Manifest
+    encoded: dict[int, bytes]
+    handles: dict[int, Any]
 
-    def outline(self, wanted: Selection) -> Any:
-        return wanted.of(self.foreign.tree)
+
+@dataclasses.dataclass(frozen=True)
+class TreeSource:
+    """A tree of Python objects. Its manifest is worked out from that, if a restore asks for one."""
+
+    format: str
+    checkpoint: Checkpoint
+    content: Any
+    read: Fill
+    """It is given a `Stored`'s own handle, or for a real tensor that tensor."""
+    check: Callable[[Progress | None], bool]
+    release: Callable[[], None]
+
+    @functools.cached_property
+    def _nodes(self) -> _Nodes:
+        return _nodes_of(self.content)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._nodes.manifest
+
+    def tree(self, entries: Entries, *, lenient: bool = False) -> Any:
+        return self.content
+
+    def values(self, leaves: Sequence[tuple[int, int]]) -> list[bytes]:
+        return [self._nodes.encoded[node] for node, _ in leaves]
+
+    def handle(self, node: int, rank: int) -> Any:
+        return self._nodes.handles[node]
+
+    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+        one_by_one = [
+            Read(self.handle(node, many.rank), many.box, target)
+            for many in bulk
+            for node, target in zip(many.nodes, many.targets, strict=True)
+        ]
+        if reads or one_by_one:
+            self.read([*reads, *one_by_one])
 
     def verify(self, progress: Progress | None) -> bool:
-        self.foreign.verify(progress)
-        return self.foreign.checksums
+        return self.check(progress)
+
+    def close(self) -> None:
+        self.release()
 
 
-Readable = Ours | Theirs
+def _nodes_of(tree: Any) -> _Nodes:
+    snapshot = snapshot_of(capture(tree, 1))
+    nodes, ties = describe(snapshot.outline).nodes, dict(snapshot.outline.ties)
+    handles: dict[int, Any] = {}
+    first_with: dict[Stored, int] = {}
+    for index, (_, _, kind, number, _, _) in enumerate(snapshot.outline.rows):
+        if kind != TENSOR:
+            continue
+        piece = snapshot.columns.piece(number)
+        if piece.stored:
+            handles[index] = piece.stored.handle
+            if (first := first_with.setdefault(piece.stored, index)) != index:
+                ties[index] = first
+        elif 0 in piece.shape or piece.boxes == (boxes.whole(piece.shape),):
+            handles[index] = piece.views[0] if piece.views else None
+        else:
+            raise UsageError(
+                f"{path_of(nodes, index)} is sharded, and this process has only part of it. "
+                "Save a checkpoint on every rank, and export that."
+            )
+    for index, first in ties.items():
+        nodes[index] = nodes[index]._replace(tie=first)
+    # Other threads will read the tensors, and they have streams of their own.
+    devices.synchronize({form.device for form in snapshot.outline.forms})
+    return _Nodes(Manifest(1, nodes), snapshot.encoded, handles)
 
 
-def open_checkpoint(folder: Place, commit: Commit) -> Opened:
-    ours = Ours(folder, commit)
-    return Opened(ours.reader, ours.checkpoint, ours.close)
+def selected(source: Source, wanted: Selection, *, lenient: bool = False) -> TreeSource:
+    """The part of a source that `only=` names. Closing either closes both."""
+    tree = wanted.of(source.tree(wanted.entries, lenient=lenient))
+    if not lenient:
+        formats.require_plain(tree, source.checkpoint.path)
+    return TreeSource(
+        source.format, source.checkpoint, tree, source.fill, source.verify, source.close
+    )
 
 
-def open_foreign(place: Place, step: int | None, entries: Any = None) -> Opened:
-    """Another tool's checkpoint. If it has any of the top-level `entries`, only those are used."""
-    theirs = Theirs(place)
+def foreign(place: Place) -> TreeSource:
+    """Another tool's checkpoint."""
+    reader = formats.open_foreign(place)
+    if reader is None:
+        raise catalog.nothing_at(place)
+
+    def verify(progress: Progress | None) -> bool:
+        reader.verify(progress)
+        return reader.checksums
+
+    created = datetime.fromtimestamp(reader.modified, timezone.utc)
+    checkpoint = Checkpoint(0, place.url, {}, reader.metadata, 1, reader.nbytes, created)
+    return TreeSource(reader.format, checkpoint, reader.tree, reader.fill, verify, reader.close)
+
+
+def foreign_state(place: Place, state: Any) -> TreeSource:
+    """Another tool's checkpoint, for a restore. If it has entries of the state, just those."""
+    source = foreign(place)
     try:
-        if step is not None:
-            raise UsageError(f"{place} is one {theirs.format} checkpoint. Leave out `step`.")
-        tree = theirs.foreign.tree
-        if isinstance(tree, dict) and entries is not None and any(key in tree for key in entries):
-            tree = {key: value for key, value in tree.items() if key in entries}
+        tree = source.content
+        if isinstance(tree, dict) and isinstance(state, dict) and tree.keys() & state.keys():
+            tree = {key: value for key, value in tree.items() if key in state}
         formats.require_plain(tree, place.url)
         if not isinstance(tree, dict):
             raise UsageError(f"{place} holds no dict, so it is not a state. `load` reads it.")
-        return Opened(TreeSource(tree, theirs.foreign.fill), theirs.checkpoint, theirs.close)
+        return dataclasses.replace(source, content=tree)
     except BaseException:
-        theirs.close()
+        source.close()
         raise
+
+
+def in_memory(state: Any, wanted: Selection) -> TreeSource:
+    """The wanted part of an unsharded live state, as an export holds it."""
+    if not isinstance(state, dict):
+        raise UsageError(
+            f"Expected a path, or a state such as `model.state_dict()`, not {type(state).__name__}."
+        )
+
+    def copy(reads: Sequence[Read]) -> None:
+        for tensor, box, target in reads:
+            if box.volume:
+                tensor_bytes.copy(target, tensor[boxes.slices(box)])
+
+    unsaved = Checkpoint(0, "The state", {}, {}, 1, 0, datetime.now(timezone.utc))
+    live = TreeSource("memory", unsaved, state, copy, lambda _: False, lambda: None)
+    return dataclasses.replace(live, content=wanted.of(plain_tree(live, wanted.entries)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,17 @@ def spec(dtensor: Any) -> Any:
     return dtensor._spec
 
 
+def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
+    """The local tensor as it is, and a key that is equal for DTensors that are cut alike."""
+    return dtensor._local_tensor, placement_key(dtensor._spec)
+
+
+def placement_key(dtensor_spec: Any) -> Hashable:
+    """It has the mesh's `id`, so it means something only while the DTensor lives."""
+    order = getattr(dtensor_spec, "shard_order", None)
+    return id(dtensor_spec.mesh), dtensor_spec.placements, dtensor_spec.tensor_meta.shape, order
+
+
 def split_factor(placement: Any) -> int | None:
     """1 for `Shard`, the factor for a strided shard, and None for any other placement."""
     name = type(placement).__name__
@@ -50,7 +61,7 @@ def shards_in_mesh_order(dtensor_spec: Any) -> bool:
 
 def is_parameter(tensor: torch.Tensor) -> bool:
     """`isinstance(tensor, Parameter)`, in a quarter of the time."""
-    return torch.nn.Parameter in type(tensor).__mro__ or tensor.__dict__.get("_is_param", False)
+    return torch.nn.Parameter in type(tensor).__mro__ or getattr(tensor, "_is_param", False)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

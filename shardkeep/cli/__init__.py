@@ -83,7 +83,7 @@ def show(
 
     place = locate(source, inputs.storage_options(storage))
     summary = reading.with_source(
-        place, step, lambda readable: contents.summary(readable, _selection(only), depth)
+        place, step, lambda opened: contents.summary(opened, _selection(only), depth)
     )
     terminal.say_json(summary) if as_json else contents.print_summary(summary)
 

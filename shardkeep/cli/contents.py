@@ -9,10 +9,10 @@ from typing import Any
 
 from shardkeep.cli import attempts, terminal
 from shardkeep.cli.differences import described
-from shardkeep.schema import DIFFERS, PER_RANK, SHARDED, Box, Stored
+from shardkeep.schema import DIFFERS, PER_RANK, SHARDED, Box, Source, Stored
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.selection import Only, Selection
-from shardkeep.sources import Ours, Readable
+from shardkeep.sources import CheckpointSource, selected
 
 Row = dict[str, Any]
 
@@ -27,11 +27,11 @@ def _cuts(pieces: Sequence[Box]) -> str:
     return f"sharded: {', '.join(cuts)}" if cuts else "whole"
 
 
-def _layout(found: Readable, tensor: Stored) -> str:
+def _layout(found: Source, tensor: Stored) -> str:
     """How the job that saved a tensor held it."""
-    if not isinstance(found, Ours):
-        return _cuts([piece.box for piece in tensor.handle])
-    manifest, (index, rank) = found.reader.manifest, tensor.handle
+    if not isinstance(found, CheckpointSource):
+        return _cuts([stored.box for stored in tensor.handle])
+    manifest, (index, rank) = found.manifest, tensor.handle
     node = manifest.nodes[index]
     if node.flags & PER_RANK:
         return f"rank {rank}'s own"
@@ -44,8 +44,8 @@ def _layout(found: Readable, tensor: Stored) -> str:
     return f"on rank {rank}" if manifest.world_size > 1 else "whole"
 
 
-def summary(found: Readable, only: Only, depth: int | None) -> Row:
-    tree = found.outline(Selection(only))
+def summary(found: Source, only: Only, depth: int | None) -> Row:
+    tree = selected(found, Selection(only), lenient=True).content
     rows: list[Row] = []
     first: dict[Stored, str] = {}
 
@@ -70,7 +70,7 @@ def summary(found: Readable, only: Only, depth: int | None) -> Row:
 
     visit(tree, ())
     checkpoint, tensors = found.checkpoint, _tensors(tree)
-    ours = isinstance(found, Ours)
+    ours = isinstance(found, CheckpointSource)
     return {
         "path": checkpoint.path,
         "format": found.format,

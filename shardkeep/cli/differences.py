@@ -9,15 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from shardkeep import boxes, reading
+from shardkeep import boxes, reading, tensor_bytes
 from shardkeep.cli import terminal
-from shardkeep.schema import Box, Fill, Read, Stored
-from shardkeep.shard_io import buffers
-from shardkeep.shard_io.formats import Progress, trees
+from shardkeep.schema import Box, Fill, Progress, Read, Stored
+from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.safetensors_file import PACKED
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.place import Place
-from shardkeep.sources import Contents
+from shardkeep.sources import TreeSource, selected
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -90,7 +89,7 @@ def _batches(tensors: list[tuple[Row, Stored, Stored]]) -> Iterator[list[tuple[i
 
 def _read(wanted: list[tuple[Stored, Box]], fill: Fill) -> list[torch.Tensor]:
     reads = [
-        Read(tensor.handle, box, torch.empty(box.size, dtype=buffers.dtype_of(tensor.dtype)))
+        Read(tensor.handle, box, torch.empty(box.size, dtype=tensor_bytes.dtype_of(tensor.dtype)))
         for tensor, box in wanted
     ]
     fill(reads)
@@ -120,9 +119,11 @@ def _measure(row: Row, first: torch.Tensor, second: torch.Tensor) -> None:
             row["max_difference"] = gap
 
 
-def _compare(first: Contents, second: Contents, progress: Progress | None) -> tuple[list[Row], int]:
+def _compare(
+    first: TreeSource, second: TreeSource, progress: Progress | None
+) -> tuple[list[Row], int]:
     rows, tensors = [], []
-    for path, a, b in _pairs(first.tree, second.tree, ()):
+    for path, a, b in _pairs(first.content, second.content, ()):
         row: Row = {"path": path, "kind": None}
         if a is _ABSENT or b is _ABSENT:
             row["kind"] = "only in second" if a is _ABSENT else "only in first"
@@ -155,9 +156,9 @@ def _compare(first: Contents, second: Contents, progress: Progress | None) -> tu
 def between(first: Side, second: Side) -> tuple[list[Row], int]:
     """The differences, and the count of leaves that are the same."""
 
-    def within(side: Side, use: Callable[[Contents], T]) -> T:
+    def within(side: Side, use: Callable[[TreeSource], T]) -> T:
         wanted = Selection(side.only)
-        return reading.with_source(side.place, side.step, lambda it: use(it.contents(wanted)))
+        return reading.with_source(side.place, side.step, lambda it: use(selected(it, wanted)))
 
     with terminal.progress("Comparing") as progress:
         return within(first, lambda a: within(second, lambda b: _compare(a, b, progress)))

@@ -9,17 +9,16 @@ from typing import Any
 from shardkeep import reading
 from shardkeep.cli import terminal
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
+from shardkeep.schema import Progress, Source
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.formats import Progress
 from shardkeep.shard_io.storage.place import Place
-from shardkeep.sources import Readable
 
 Row = dict[str, Any]
 
 
-def _check(progress: Progress | None, readable: Readable) -> Row:
-    status = "intact" if readable.verify(progress) else "complete"
-    return {"path": readable.checkpoint.path, "status": status, "problem": None}
+def _check(progress: Progress | None, source: Source) -> Row:
+    status = "intact" if source.verify(progress) else "complete"
+    return {"path": source.checkpoint.path, "status": status, "problem": None}
 
 
 def of(source: Place, step: int | None, *, every: bool) -> Iterator[Row]:

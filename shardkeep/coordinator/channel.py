@@ -9,13 +9,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from shardkeep import errors
 from shardkeep.coordinator.store_link import StoreLink, get_all
 from shardkeep.errors import CheckpointError, RankLostError, StorageError, UsageError, log, some
 from shardkeep.records import pack, unpack
-from shardkeep.threads import Watch
+from shardkeep.threads import Watch, start
+
+T = TypeVar("T")
 
 WARN_AFTER = 30.0
 _LINGER = 2.0
@@ -68,6 +70,8 @@ class Channel:
         self.broken: CheckpointError | None = None
         self.was_answered = False
         """Whether the last round reached its end, be it with an error."""
+        self.failed_with: type[Exception] | None = None
+        """The class of the error, if this rank's own report raised one in the last round."""
         self._round = 0
         self._answer_parts = 0
         self._prefix = ""
@@ -82,7 +86,7 @@ class Channel:
             self._link.close()
             raise
         self._heart = threading.Thread(target=self._beat, name="shardkeep-heartbeat", daemon=True)
-        self._heart.start()
+        start(self._heart)
 
     def name(self, ranks: Sequence[int]) -> str:
         named = some(f"{r} (on {self.hosts[r]})" if self.hosts[r] else r for r in ranks)
@@ -103,12 +107,13 @@ class Channel:
         if self.broken:
             raise type(self.broken)(f"This job's ranks have lost touch. Earlier: {self.broken}")
         cause: BaseException | None = None
-        self.was_answered = False
+        self.was_answered, self.failed_with = False, None
         try:
             try:
                 message = pack((topic, None, report()))
             except Exception as error:
                 cause, message = error, pack((topic, _flatten(error), None))
+                self.failed_with = type(error)
             if self.rank:
                 answer = self._ask(message)
             else:
@@ -130,6 +135,24 @@ class Channel:
         if isinstance(shared, RankLostError):
             self._break(shared, cause)
         raise shared from (cause.__cause__ if isinstance(cause, CheckpointError) else cause)
+
+    def agree_keeping(
+        self,
+        topic: str,
+        work: Callable[[], tuple[T, Any]],
+        decide: Callable[[list[Any]], Any],
+        rescue: Callable[[CheckpointError], CheckpointError] = lambda error: error,
+    ) -> tuple[T, Any]:
+        """`agree`, where `work` gives something that this rank keeps, and then its report."""
+        kept: list[T] = []
+
+        def report() -> Any:
+            mine, message = work()
+            kept.append(mine)
+            return message
+
+        answer = self.agree(topic, report, decide, rescue)
+        return kept[0], answer
 
     def _reports(self, topic: str, messages: list[Any]) -> list[Any]:
         for rank, (theirs, _, _) in enumerate(messages):
@@ -154,7 +177,7 @@ class Channel:
         if self.size > 1 and not self.broken:
             lost = isinstance(error, RankLostError)
             if lost and cause and not isinstance(cause, RankLostError):
-                # The others may be stuck for that very reason, in a collective that this one left.
+                # This rank's own failure may be why the others are silent: it left a collective.
                 error.args = (f"{error} Before that, this rank had failed: {cause}",)
             self.broken = RankLostError(str(error) if lost else f"{error!r} on rank {self.rank}.")
             self._stop.set()
@@ -174,7 +197,7 @@ class Channel:
             return self._link.collect([answer])[0]
         finally:
             with contextlib.suppress(RankLostError):
-                self._link.retract(mine, parts)  # Which also tells rank 0 that this one has read.
+                self._link.retract(mine, parts)  # This tells rank 0 that the answer was read.
 
     def _gather(self, message: bytes, topic: str) -> list[bytes]:
         if self.size == 1:
@@ -221,7 +244,7 @@ class Channel:
             if now - looked < self.watch.interval:
                 continue
             looked = now
-            # Heartbeats first: a rank that reports and then leaves must not count as lost.
+            # Heartbeats are read first, so that a rank which reports and leaves is not called lost.
             ranks = range(1, self.size) if self.rank == 0 else range(1)
             beats = dict(zip(ranks, self._heartbeats(ranks), strict=True))
             absent = missing()
@@ -230,7 +253,7 @@ class Channel:
                     last_change[rank] = (beats[rank], now if rank in last_change else began)
             if gone := [rank for rank in absent if beats[rank] == _GONE]:
                 raise RankLostError(f"The call was abandoned by {self.name(gone)}. {_HINT}")
-            # A rank outwaits the coordinator, so that it hears which rank was the cause.
+            # The other ranks wait a little longer than rank 0, so that it can name the lost one.
             patience = self.watch.timeout + (4 * self.watch.interval if self.rank else 0)
             if silent := [rank for rank in absent if now - last_change[rank][1] > patience]:
                 raise self._lost(silent)

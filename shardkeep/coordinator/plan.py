@@ -22,11 +22,14 @@ from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
+    PARAMETER,
     PER_RANK,
     SHARDED,
     TENSOR,
     VALUE,
+    WHOLE,
     Box,
+    Duty,
     Layout,
     Manifest,
     Node,
@@ -34,22 +37,18 @@ from shardkeep.schema import (
     ranks_in,
 )
 
-WHOLE = -1
 _ABSENT = -2
 _TINY_BYTES = 1024
 _LEAST_PART_BYTES = 1 << 14
 
 
-class Holding(NamedTuple):
-    """What one rank has. Ranks of one job mostly share a structure, and differ in pieces."""
+class RankState(NamedTuple):
+    """Which of the structures one rank has, and then the fields of its `Pieces`."""
 
     structure: int
     pieces: Sequence[tuple[tuple[Box, ...], bool]]
-    """Distinct pieces, each with whether its replicas are declared, and so trusted to be equal."""
     piece_of: bytes
-    """For each node of the structure, as int32: an index into `pieces`, or WHOLE."""
     ties: tuple[tuple[int, int], ...]
-    """Pairs of a node and the earlier node that has the same memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +76,19 @@ class Survey:
     """For each structure, those nodes' indexes in `nodes`."""
 
 
-def survey(structures: Sequence[Sequence[Node]], holdings: Sequence[Holding]) -> Survey:
+def survey(structures: Sequence[Sequence[Node]], states: Sequence[RankState]) -> Survey:
     """Unite the ranks' trees, and prove that every tensor is covered exactly once."""
     masks = [0] * len(structures)
-    for rank, holding in enumerate(holdings):
-        masks[holding.structure] |= 1 << rank
+    for rank, state in enumerate(states):
+        masks[state.structure] |= 1 << rank
     nodes, ids = _unite(structures, masks)
-    geometries = _geometries(nodes, ids, holdings)
-    _tie(nodes, ids, holdings, geometries)
+    geometries = _geometries(nodes, ids, states)
+    _tie(nodes, ids, states, geometries)
     compared = np.zeros(len(nodes), dtype=bool)
     compared[[i for i, geometry in geometries.items() if geometry.leaders is not None]] = True
     shared = [np.flatnonzero(compared[mine]) for mine in ids]
     columns = [mine[chosen] for mine, chosen in zip(ids, shared, strict=True)]
-    return Survey(nodes, geometries, [h.structure for h in holdings], shared, columns)
+    return Survey(nodes, geometries, [h.structure for h in states], shared, columns)
 
 
 def _unite(
@@ -151,11 +150,11 @@ def _check_kinds(nodes: Sequence[Node]) -> None:
 
 
 def _geometries(
-    nodes: Sequence[Node], ids: Sequence[NDArray[np.intp]], holdings: Sequence[Holding]
+    nodes: Sequence[Node], ids: Sequence[NDArray[np.intp]], states: Sequence[RankState]
 ) -> dict[int, Geometry]:
-    table = np.full((len(holdings), len(nodes)), _ABSENT, dtype=np.int32)
-    for rank, holding in enumerate(holdings):
-        table[rank, ids[holding.structure]] = np.frombuffer(holding.piece_of, dtype="<i4")
+    table = np.full((len(states), len(nodes)), _ABSENT, dtype=np.int32)
+    for rank, state in enumerate(states):
+        table[rank, ids[state.structure]] = np.frombuffer(state.piece_of, dtype="<i4")
     by_node = np.ascontiguousarray(table.T)
     known: dict[tuple[Any, ...], Geometry] = {}
     found = {}
@@ -163,22 +162,22 @@ def _geometries(
         if node.kind != CONTAINER and not node.flags & PER_RANK:
             key = (node.detail, by_node[index].tobytes())
             if key not in known:
-                known[key] = _geometry(nodes, index, by_node[index].tolist(), holdings)
+                known[key] = _geometry(nodes, index, by_node[index].tolist(), states)
             found[index] = known[key]
     return found
 
 
 def _geometry(
-    nodes: Sequence[Node], index: int, piece_of: list[int], holdings: Sequence[Holding]
+    nodes: Sequence[Node], index: int, piece_of: list[int], states: Sequence[RankState]
 ) -> Geometry:
     shape = nodes[index].detail
     whole = ((boxes.whole(shape),) if 0 not in shape else (), False)
     alike: dict[tuple[tuple[Box, ...], bool], list[int]] = defaultdict(list)
     for rank, piece in enumerate(piece_of):
         if piece != _ABSENT:
-            alike[whole if piece == WHOLE else holdings[rank].pieces[piece]].append(rank)
+            alike[whole if piece == WHOLE else states[rank].pieces[piece]].append(rank)
     replicas: dict[Box, tuple[int, ...]] = {}
-    leaders = np.arange(len(holdings), dtype=np.int32)
+    leaders = np.arange(len(states), dtype=np.int32)
     compare = False
     for (held, trusted), ranks in alike.items():
         for box in held:
@@ -201,12 +200,12 @@ def _geometry(
 def _tie(
     nodes: list[Node],
     ids: Sequence[NDArray[np.intp]],
-    holdings: Sequence[Holding],
+    states: Sequence[RankState],
     geometries: dict[int, Geometry],
 ) -> None:
     """Store a tensor once if every rank with any of it sees the tie."""
     votes: Counter[tuple[int, int]] = Counter()
-    for (structure, ties), count in Counter((h.structure, h.ties) for h in holdings).items():
+    for (structure, ties), count in Counter((h.structure, h.ties) for h in states).items():
         for alias, first in ties:
             votes[int(ids[structure][alias]), int(ids[structure][first])] += count
     for (alias, first), count in votes.items():
@@ -242,7 +241,7 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
     chosen: dict[int, tuple[Geometry, tuple[int, ...] | None]] = {}
     teams: dict[Geometry, int] = {}
     team_ids: dict[frozenset[tuple[int, ...]], int] = {}
-    jobs: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    tensors: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for index, geometry in survey.geometries.items():
         node = survey.nodes[index]
         size = math.prod(node.detail) * ITEM_SIZES[node.type] if node.kind == TENSOR else 0
@@ -255,9 +254,9 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
             if geometry not in teams:
                 team = frozenset(geometry.replicas.values())
                 teams[geometry] = team_ids.setdefault(team, len(team_ids))
-            jobs[teams[geometry]].append((size, index))
+            tensors[teams[geometry]].append((size, index))
     for team, number in team_ids.items():
-        for index, replicas in _balance(jobs[number], min(map(len, team))):
+        for index, replicas in _balance(tensors[number], min(map(len, team))):
             chosen[index] = (survey.geometries[index], replicas)
 
     numbers: dict[tuple[Geometry, tuple[int, ...] | None], int] = {}
@@ -271,11 +270,13 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
     return Manifest(len(survey.structure_of), nodes, [_layout(*choice) for choice in numbers])
 
 
-def _balance(jobs: list[tuple[int, int]], replicas: int) -> Iterable[tuple[int, tuple[int, ...]]]:
-    """Largest first, each to the least loaded replicas; cut if it is much of one's fair share."""
-    most = max(_LEAST_PART_BYTES, sum(size for size, _ in jobs) // replicas // 16)
+def _balance(
+    tensors: list[tuple[int, int]], replicas: int
+) -> Iterable[tuple[int, tuple[int, ...]]]:
+    """Give each tensor, largest first, to the least loaded replica, or cut it over several."""
+    most = max(_LEAST_PART_BYTES, sum(size for size, _ in tensors) // replicas // 16)
     loads = [(0, replica) for replica in range(replicas)]
-    for size, index in sorted(jobs, key=lambda job: -job[0]):
+    for size, index in sorted(tensors, key=lambda tensor: -tensor[0]):
         taken = [heapq.heappop(loads) for _ in range(min(replicas, -(-size // most)))]
         for load, replica in taken:
             heapq.heappush(loads, (load + size // len(taken), replica))
@@ -293,17 +294,35 @@ def _layout(geometry: Geometry, replicas: tuple[int, ...] | None) -> Layout:
     )
 
 
-def duties(manifest: Manifest, rank: int, mine: Sequence[Node]) -> list[tuple[int, int, list[Box]]]:
-    """What a rank writes: each leaf's index in `mine` and in the manifest, and its boxes."""
+def duties(manifest: Manifest, rank: int, mine: Sequence[Node]) -> list[Duty]:
+    """What a rank writes. `mine` is its own nodes."""
     held = {(n.parent, n.key): i for i, n in enumerate(manifest.nodes) if n.holders >> rank & 1}
-    my_boxes = [[box for r, box in layout if r == rank] for layout in manifest.layouts]
+    my_boxes = [tuple(box for r, box in layout if r == rank) for layout in manifest.layouts]
     ids: list[int] = []
     found = []
     for local, own in enumerate(mine):
         ids.append(held[ids[own.parent] if local else -1, own.key])
         node = manifest.nodes[ids[-1]]
         if node.kind != CONTAINER and node.tie < 0 and 0 not in node.detail:
-            to_write = my_boxes[node.layout] if node.layout >= 0 else [boxes.whole(node.detail)]
+            to_write = my_boxes[node.layout] if node.layout >= 0 else (boxes.whole(node.detail),)
             if to_write:
-                found.append((local, ids[-1], to_write))
+                found.append(Duty(local, ids[-1], to_write))
     return found
+
+
+def warnings(manifest: Manifest) -> list[str]:
+    """Name the parameters that ranks should share, and do not."""
+    seen: set[tuple[int, Any]] = set()
+    names = []
+    for index, node in enumerate(manifest.nodes):
+        if node.flags & (PARAMETER | PER_RANK) == PARAMETER:
+            if node.flags & DIFFERS or (node.parent, node.key) in seen:
+                names.append(path_of(manifest.nodes, index))
+            seen.add((node.parent, node.key))
+    if not names:
+        return []
+    return [
+        f"These parameters differ between ranks: {some(dict.fromkeys(names))}. Each rank's copy is "
+        "saved, but cannot be exported or restored at another world size. If they are parts of "
+        "larger tensors, return them from `state_dict` as shardkeep.Sharded."
+    ]

@@ -1,144 +1,125 @@
-"""The exchange inside the training pause, and what both sides remember to keep it short."""
+"""The coordinator's side of the rounds that open a save, and the messages of those rounds."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from shardkeep import records
 from shardkeep.coordinator import plan
-from shardkeep.coordinator.channel import Channel
 from shardkeep.errors import UnsupportedStateError, UsageError, some
-from shardkeep.schema import Box, Manifest, Node
+from shardkeep.schema import Node, Pieces
 
 
-class Described(Protocol):
-    """One rank's state, as far as planning goes."""
+class Digests(NamedTuple):
+    structure: bytes
+    """Of a rank's nodes."""
+    pieces: bytes
 
-    @property
-    def nodes(self) -> Sequence[Node]: ...
 
-    @property
-    def holding(self) -> tuple[Any, bytes, Any]:
-        """The last three fields of `plan.Holding`."""
+class Opening(NamedTuple):
+    """Every rank's first message."""
 
-    def fingerprints(self, nodes: Sequence[int]) -> list[int]: ...
+    step: int
+    digests: Digests
+    fingerprints: bytes | None
+    """Of the leaves that other ranks may have too; None if the rank has no plan for this state."""
+
+
+class Described(NamedTuple):
+    """Every rank's second message, if the coordinator has asked for one."""
+
+    structure: bytes | None
+    """The rank's packed nodes, if it is one of the speakers."""
+    pieces: Pieces
+
+
+class Answer(NamedTuple):
+    """Either the attempt's name, or the ranks that must first describe their structure."""
+
+    attempt: str | None = None
+    manifest: bytes | None = None
+    """None if it is the same as in the last save."""
+    speakers: Sequence[int] = ()
+
+
+def digests_of(structure: bytes, pieces: Pieces) -> Digests:
+    return Digests(xxhash.xxh3_128_digest(structure), xxhash.xxh3_128_digest(records.pack(pieces)))
+
+
+def shared_nodes(masks: dict[bytes, bytes], digests: Digests) -> list[int]:
+    """From the answer to `describe`, the nodes that a rank with this structure fingerprints."""
+    return np.flatnonzero(np.unpackbits(np.frombuffer(masks[digests.structure], np.uint8))).tolist()
 
 
 class Planner:
-    """The coordinator's side. Each method takes every rank's report and returns the answer."""
+    """Each method takes every rank's message, and returns the answer.
+
+    A save takes one round, `open`. If any rank's state is new, `describe` and `compare` follow.
+    """
 
     def __init__(self, begin: Callable[[int], str]) -> None:
+        """`begin` is given the step once the ranks agree on it, and names the attempt."""
         self._begin = begin
         self._step = 0
-        self._digests: list[Any] = []
-        self._surveyed: list[Any] = []
+        self._digests: list[Digests] = []
         self._survey: plan.Survey | None = None
+        self._planned_for: list[Digests] = []
         self._differ: frozenset[int] | None = None
-        self.manifest = b""
 
-    def open(self, reports: Sequence[Any]) -> dict[str, Any]:
-        steps = [step for step, _, _ in reports]
-        if odd := [f"rank {r} passed {s}" for r, s in enumerate(steps) if s != steps[0]]:
+    def open(self, messages: Sequence[Any]) -> Answer:
+        openings = [Opening(*message) for message in messages]
+        self._step = step = openings[0].step
+        if odd := [
+            f"rank {r} passed {it.step}" for r, it in enumerate(openings) if it.step != step
+        ]:
             raise UsageError(
-                f"Every rank must save the same step, but rank 0 passed {steps[0]} and "
+                f"Every rank must save the same step, but rank 0 passed {step} and "
                 f"{some(odd)}. Nothing was written."
             )
-        self._step = steps[0]
-        self._digests = [digests for _, digests, _ in reports]
-        prints = [fingerprints for _, _, fingerprints in reports]
-        if self._digests == self._surveyed and None not in prints:
-            return self.compare(prints)
-        self._surveyed = []
-        # Only one rank is asked for each distinct structure.
-        speakers: dict[bytes, int] = {}
-        for rank, (structure, _) in enumerate(self._digests):
-            speakers.setdefault(structure, rank)
-        return {"speakers": list(speakers.values())}
+        self._digests = [Digests(*opening.digests) for opening in openings]
+        fingerprints = [it.fingerprints for it in openings if it.fingerprints is not None]
+        if self._digests == self._planned_for and len(fingerprints) == len(openings):
+            return self.compare(fingerprints)
+        self._planned_for = []
+        speakers: dict[bytes, int] = {}  # Only one rank is asked for each distinct structure.
+        for rank, digests in enumerate(self._digests):
+            speakers.setdefault(digests.structure, rank)
+        return Answer(speakers=list(speakers.values()))
 
-    def describe(self, reports: Sequence[Any]) -> dict[str, Any]:
+    def describe(self, messages: Sequence[Any]) -> dict[bytes, bytes]:
+        """For each structure's digest, a bit mask of the nodes that need fingerprints."""
+        described = [Described(*message) for message in messages]
         numbers: dict[bytes, int] = {}
-        holdings = [
-            plan.Holding(numbers.setdefault(digests[0], len(numbers)), *holding)
-            for digests, (_, holding) in zip(self._digests, reports, strict=True)
+        ranks = [
+            plan.RankState(numbers.setdefault(digests.structure, len(numbers)), *it.pieces)
+            for digests, it in zip(self._digests, described, strict=True)
         ]
-        structures = [records.unpack(structure) for structure, _ in reports if structure]
-        self._survey = survey = plan.survey(structures, holdings)
+        structures: list[Sequence[Node]]
+        structures = [records.unpack(it.structure) for it in described if it.structure]
+        self._survey = survey = plan.survey(structures, ranks)
         self._differ = None
-        masks = []
-        for structure, shared in zip(structures, survey.shared, strict=True):
+        masks = {}
+        for digest, structure, shared in zip(numbers, structures, survey.shared, strict=True):
             mask = np.zeros(len(structure), dtype=bool)
             mask[shared] = True
-            masks.append(np.packbits(mask).tobytes())
-        return dict(zip((digest.hex() for digest in numbers), masks, strict=True))
+            masks[digest] = np.packbits(mask).tobytes()
+        return masks
 
-    def compare(self, fingerprints: Sequence[bytes]) -> dict[str, Any]:
+    def compare(self, fingerprints: Sequence[bytes]) -> Answer:
         assert self._survey is not None
         attempt = self._begin(self._step)
         differ = plan.differing(self._survey, fingerprints)
         if differ == self._differ:
-            return {"attempt": attempt}
+            return Answer(attempt)
         manifest = records.encode_manifest(plan.place(self._survey, differ))
         if len(manifest) > records.MAX_RECORD_BYTES:
             raise UnsupportedStateError(
                 f"The state has too many parts: its manifest takes {len(manifest) >> 20} MiB. "
                 "Nothing was written. Stack small tensors into larger ones."
             )
-        self.manifest, self._differ, self._surveyed = manifest, differ, self._digests
-        return {"attempt": attempt, "manifest": manifest}
-
-
-class Planning:
-    """Every rank's side. A save takes three rounds if any structure is new, and otherwise one."""
-
-    def __init__(self, channel: Channel, begin: Callable[[int], str]) -> None:
-        self._channel = channel
-        self.planner = Planner(begin)
-        self._digests: tuple[bytes, bytes] | None = None
-        self._shared: list[int] = []
-        self.manifest: Manifest | None = None
-        self.duties: list[tuple[int, int, list[Box]]] = []
-
-    def agree(self, prepare: Callable[[], tuple[int, Described]]) -> str:
-        """Return the attempt's name, with `manifest` and `duties` brought up to date.
-
-        `prepare` gives the step and the state. If it raises on any rank, this raises on all.
-        """
-        state: Described
-        structure = b""
-        digests = (b"", b"")
-
-        def fingerprints() -> bytes:
-            return struct.pack(f"<{len(self._shared)}Q", *state.fingerprints(self._shared))
-
-        def report() -> Any:
-            nonlocal state, structure, digests
-            step, state = prepare()
-            structure = records.pack(state.nodes)
-            pieces = records.pack(state.holding)
-            digests = xxhash.xxh3_128_digest(structure), xxhash.xxh3_128_digest(pieces)
-            return step, digests, fingerprints() if digests == self._digests else None
-
-        answer = self._channel.agree("save", report, self.planner.open)
-        if "speakers" in answer:
-            self._digests = None
-            speaks = self._channel.rank in answer["speakers"]
-            masks = self._channel.agree(
-                "describe",
-                lambda: (structure if speaks else None, state.holding),
-                self.planner.describe,
-            )
-            mask = np.unpackbits(np.frombuffer(masks[digests[0].hex()], dtype=np.uint8))
-            self._shared = np.flatnonzero(mask).tolist()
-            answer = self._channel.agree("compare", fingerprints, self.planner.compare)
-        if "manifest" in answer:
-            self._digests = None
-            size = self._channel.size
-            self.manifest = records.decode_manifest(answer["manifest"], "The new manifest", size)
-            self.duties = plan.duties(self.manifest, self._channel.rank, state.nodes)
-            self._digests = digests
-        return answer["attempt"]
+        self._differ, self._planned_for = differ, self._digests
+        return Answer(attempt, manifest)

@@ -9,13 +9,9 @@ from typing import Any
 
 import torch
 
-from shardkeep import checkpointer, reading
+from shardkeep import adapters, checkpointer, reading
+from shardkeep.adapters import checked_metadata
 from shardkeep.errors import UnsupportedStateError, some, warn
-from shardkeep.records import checked_metadata
-from shardkeep.shard_io import catalog
-from shardkeep.shard_io.formats import torch_file, trees
-from shardkeep.shard_io.storage.paths import locate
-from shardkeep.shard_io.storage.place import Entry, Place
 
 try:
     from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -54,22 +50,24 @@ class ShardkeepIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        place, metadata = locate(path, storage_options), _resolved(self._metadata, checkpoint)
-        if _is_folder(place):  # The strategy wrote it, and a file cannot take its place atomically.
+        """Write the file. A link at `path` is replaced, as it may lead to the best checkpoint."""
+        metadata = _resolved(self._metadata, checkpoint)
+        if adapters.kind_of(path, storage_options) == "folder":
+            # The strategy wrote it, and a file cannot take its place atomically.
             _save_shares(checkpoint, path, metadata, storage_options, collective=False)
             return
-        place.follows_link = False  # `last.ckpt` may lead to the best checkpoint.
-        torch_file.write(checkpoint, lambda reads: None, place, metadata=metadata)
+        adapters.write_torch_file(checkpoint, path, storage_options, metadata)
         if new := [key for key in _pickled(checkpoint, (), set()) if key not in self._warned]:
             self._warned.update(new)
             warn(
-                f"{place} holds pickled objects, so loading it needs `weights_only=False`: "
+                f"{path} holds pickled objects, so loading it needs `weights_only=False`: "
                 f"{some(new)}. Store plain values, or use `save_hyperparameters(ignore=...)`."
             )
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Read a file as Lightning does, or a directory that `ShardkeepStrategy` wrote."""
         on_web = str(path).startswith(("http://", "https://"))
-        if on_web or not (entry := _entry(locate(path))) or not entry.is_folder:
+        if on_web or adapters.kind_of(path, follow_link=True) != "folder":
             return super().load_checkpoint(path, *args, **kwargs)
         source = found[-1].path if (found := reading.checkpoints(path)) else path
         checkpoint = reading.load(source)
@@ -80,17 +78,7 @@ class ShardkeepIO(TorchCheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         """Unlike fsspec's `rm`, never take the name for a pattern."""
-        place = locate(path)
-        if not _is_folder(place):
-            place.remove()
-            return
-        for attempt in catalog.attempts(place):
-            catalog.delete(place / str(attempt), committed=True)
-        for job in catalog.claims(place):
-            (place / catalog.CLAIMS / str(job)).remove()
-        for folder in (place / catalog.CLAIMS, place):
-            if not folder.list():
-                folder.remove_folder()
+        adapters.remove(path)
 
 
 class ShardkeepStrategy(DDPStrategy):
@@ -108,8 +96,8 @@ class ShardkeepStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        place = locate(filepath, storage_options)
-        taken = self.is_global_zero and _entry(place) is not None and not _is_folder(place)
+        """Save on every rank. It returns once the checkpoint has committed."""
+        taken = self.is_global_zero and adapters.kind_of(filepath, storage_options) == "file"
         # A name may hold a metric that ranks disagree on.
         filepath, taken = self.broadcast((filepath, taken))
         if taken:  # A directory cannot take the place of a file or a link atomically.
@@ -161,20 +149,7 @@ def _save_shares(
         ) from error
 
 
-def _is_folder(place: Place) -> bool:
-    """Itself, and not through a link."""
-    entry = _entry(place)
-    return entry is not None and entry.is_folder and not place.is_link()
-
-
-def _entry(place: Place) -> Entry | None:
-    try:
-        return place.stat()
-    except FileNotFoundError:
-        return None
-
-
-def _pickled(value: Any, path: trees.Path, seen: set[int]) -> Iterator[str]:
+def _pickled(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[str]:
     """Name what is in the tree beyond tensors and plain values."""
     kind = type(value)
     if kind in _LEAVES or id(value) in seen:
@@ -188,4 +163,4 @@ def _pickled(value: Any, path: trees.Path, seen: set[int]) -> Iterator[str]:
         for index, item in enumerate(value):
             yield from _pickled(item, (*path, index), seen)
     else:
-        yield f"{trees.spelled(path)} (a {kind.__name__})"
+        yield f"{adapters.spelled(path)} (a {kind.__name__})"

@@ -15,14 +15,10 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-import torch.distributed as dist
-
+from shardkeep import adapters
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.coordinator.channel import join
-from shardkeep.coordinator.store_link import StoreLink
 from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.schema import Checkpoint
-from shardkeep.threads import Watch
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _POLL = 0.1
@@ -38,6 +34,10 @@ class Preemption:
         checkpointer: What `check` saves with. Its ranks and its timeout are this one's too.
         every_minutes: Also save, and go on, this long after `check` last saved, by rank 0's clock.
         signals: The notices. Handlers that were there still run, and `close` puts them back.
+
+    Raises:
+        UsageError: An argument is wrong, or this is not the main thread and `signals` is not empty.
+        RankLostError: Some rank did not make one.
     """
 
     # Ranks may be at different steps, or inside a collective, so their threads agree for them.
@@ -73,15 +73,12 @@ class Preemption:
         with contextlib.ExitStack() as undo:
             undo.callback(self._put_handlers_back)
             self._take_handlers(signals)
-            job = checkpointer._channel
-            group: Any = (checkpointer._group or dist.group.WORLD) if job.size > 1 else None
-            self._channel = channel = join(group, job.size > 1, Watch(job.watch.timeout))
+            self._channel = channel = adapters.side_channel(checkpointer)
             undo.callback(channel.close)
             self._bell = channel.agree(
                 "preemption", decide=lambda _: f"shardkeep/bell/{secrets.token_hex(8)}"
             )
-            store = group.get_group_store() if channel.size > 1 else dist.HashStore()
-            self._link = StoreLink(store, channel.watch)
+            self._link = adapters.store_link(checkpointer)
             undo.pop_all()
         self._next_save = time.monotonic() + self._period
         self._thread = threading.Thread(target=self._run, name="shardkeep-preemption", daemon=True)
@@ -96,9 +93,19 @@ class Preemption:
         metrics: Mapping[str, Any] | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> Future[Checkpoint] | None:
-        """Save if the ranks have agreed to, or if `save` is true, and return that save's future.
+        """Save if the ranks have agreed to, or if `save` is true.
 
-        After a signal, wait for the commit and raise `SystemExit(128 + the signal's number)`.
+        Args:
+            step, state, metrics, metadata: As for `Checkpointer.save`.
+            save: Save at this step in any case. Every rank passes the same.
+
+        Returns:
+            The future of the save, or None if none was made.
+
+        Raises:
+            SystemExit: After a signal, once its save has committed. The status is 128 plus the
+                signal's number.
+            CheckpointError: Any that `Checkpointer.save` raises.
         """
         with self._turn:
             if self._closed:

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from shardkeep import adapters
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.errors import UsageError
 from shardkeep.schema import Checkpoint
-from shardkeep.shard_io import catalog
-from shardkeep.threads import DEFAULT_TIMEOUT
 
 try:
     import ray.train
@@ -26,13 +25,19 @@ class RayCheckpointer(Checkpointer):
 
     Each commit is reported where it lies, with its metrics and its `step`. Ray alone deletes
     checkpoints, by its `CheckpointConfig`, so there are no `keep_` options.
+
+    Args:
+        staging_bytes, timeout, reuse_unchanged: As for `Checkpointer`.
+
+    Raises:
+        UsageError: This is not a worker of a TorchTrainer.
     """
 
     def __init__(
         self,
         *,
         staging_bytes: int | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float = adapters.DEFAULT_TIMEOUT,
         reuse_unchanged: bool = False,
     ) -> None:
         try:
@@ -45,6 +50,7 @@ class RayCheckpointer(Checkpointer):
             ) from error
         self._run_path: str = storage.experiment_fs_path
         self._filesystem = storage.storage_filesystem
+        self._timeout = timeout
         self._caught_up = False
         super().__init__(
             self._run_path,
@@ -53,7 +59,7 @@ class RayCheckpointer(Checkpointer):
             timeout=timeout,
             reuse_unchanged=reuse_unchanged,
         )
-        if self._channel.size != context.get_world_size():
+        if adapters.world_size(self) != context.get_world_size():
             self.close()
             raise UsageError(
                 f"The run has {context.get_world_size()} workers but no torch process group that "
@@ -68,7 +74,7 @@ class RayCheckpointer(Checkpointer):
         metrics: Mapping[str, Any] | None = None,
         metadata: dict[str, Any] | None = None,
     ) -> Future[Checkpoint]:
-        """Save in the background, and report once it has committed. A failure fails the workers."""
+        """`Checkpointer.save`, reported to Ray once it commits. A failure fails the workers."""
         self._catch_up(None)
         future = super().save(step, state, metrics=metrics, metadata=metadata)
         numbers = {k: v.item() if hasattr(v, "item") else v for k, v in (metrics or {}).items()}
@@ -84,7 +90,7 @@ class RayCheckpointer(Checkpointer):
     def resume(
         self, state: Mapping[Any, Any], *, step: int | None = None, strict: bool = True
     ) -> Checkpoint | None:
-        """Resume from storage, which may be ahead of Ray, then report what Ray has not seen."""
+        """`Checkpointer.resume`. Storage may be ahead of Ray, which is told what it missed."""
         resumed = super().resume(state, step=step, strict=strict)
         # A later commit is damaged or unwanted, and must not make Ray prune this one.
         self._catch_up(resumed)
@@ -96,8 +102,7 @@ class RayCheckpointer(Checkpointer):
     def _catch_up(self, last: Checkpoint | None) -> None:
         if self._caught_up:
             return
-        with self._exclusive():
-            missed = self._channel.agree("report", decide=lambda _: self._unreported(last))
+        missed = adapters.decide(self, "report", lambda found: self._unreported(found, last))
         self._caught_up = True
         for name, metrics in missed:
             ray.train.report(
@@ -107,19 +112,21 @@ class RayCheckpointer(Checkpointer):
                 delete_local_checkpoint_after_upload=False,
             )
 
-    def _unreported(self, last: Checkpoint | None) -> list[tuple[str, dict[str, Any]]]:
-        """Reports are made in order and Ray keeps the latest, so these are the commits after it."""
+    def _unreported(
+        self, found: list[Checkpoint], last: Checkpoint | None
+    ) -> list[tuple[str, dict[str, Any]]]:
+        """The name and metrics of each commit after the latest that Ray knows, up to `last`."""
         reported = ray.train.get_all_reported_checkpoints(
-            ray.train.CheckpointConsistencyMode.COMMITTED, timeout_s=self._root.watch.timeout / 2
+            ray.train.CheckpointConsistencyMode.COMMITTED, timeout_s=self._timeout / 2
         )
         known = {posixpath.basename(report.checkpoint.path) for report in reported}
         missed: list[tuple[str, dict[str, Any]]] = []
-        for listed in reversed(catalog.scan(self._root)):
-            if listed.place.name in known:
+        for checkpoint in reversed(found):
+            name = posixpath.basename(checkpoint.path)
+            if name in known:
                 break
-            if last and listed.place.url == last.path:
+            if last and checkpoint.path == last.path:
                 last = None
-            if listed.commit and not last:
-                metrics = {"step": listed.commit.step, **listed.commit.metrics}
-                missed.insert(0, (listed.place.name, metrics))
+            if not last:
+                missed.insert(0, (name, {"step": checkpoint.step, **checkpoint.metrics}))
         return missed

@@ -6,14 +6,14 @@ import contextlib
 import ctypes
 import mmap
 import weakref
-from collections.abc import Iterable
 
 import torch
 
-from shardkeep import boxes
-from shardkeep.errors import log
+from shardkeep import boxes, devices, tensor_bytes
+from shardkeep.schema import Part
 
-_PARALLEL_COPY_BYTES = 1 << 20
+PARALLEL_COPY_BYTES = 1 << 20
+"""From this size on, torch's threads copy faster than one thread does."""
 
 
 class Buffer:
@@ -29,81 +29,38 @@ class Buffer:
                 memory.madvise(getattr(mmap, advice))
         self.size = size
         self.view = memoryview(memory)
-        with torch.inference_mode(False):
-            self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self.address = self.tensor.data_ptr()
         self._pin_tried = self._pinned = False
 
-    def pin(self) -> None:
-        """Let CUDA copy to and from this memory without staging. Copies work either way."""
-        if self._pin_tried:
-            return
-        self._pin_tried = True
-        runtime = torch.cuda.cudart()
-        portable = 1
-        if int(runtime.cudaHostRegister(self.address, self.size, portable)) != 0:
-            log.warning("Cannot pin %d MiB of memory; copies will be slower.", self.size >> 20)
-            with contextlib.suppress(RuntimeError):  # The next kernel launch reports the failure.
-                torch.zeros(1, device="cuda")
-            return
-        self._pinned = True
-        weakref.finalize(self, _unpin, self.tensor).atexit = False
+    def pin_for(self, device: torch.device) -> None:
+        """Let devices copy to and from this memory directly. Only the first call does anything."""
+        if not self._pin_tried:
+            self._pin_tried = True
+            self._pinned = devices.pin(self.tensor, device)
+            if self._pinned:
+                weakref.finalize(self, devices.unpin, self.tensor).atexit = False
 
     def typed(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """`count` elements that begin at byte `offset`, which is a multiple of their size."""
         return self.tensor[offset : offset + count * dtype.itemsize].view(dtype)
 
-    def take(self, offset: int, tensor: torch.Tensor, start: int, stop: int) -> None:
-        """Copy in bytes `start` to `stop` of the tensor's logical value, in row-major order.
+    def take(self, offset: int, part: Part, start: int, stop: int) -> None:
+        """Copy in bytes `start` to `stop` of the part's logical value, in row-major order.
 
-        If the buffer is pinned, a copy from CUDA is only queued, on the current stream.
+        If the buffer is pinned, a copy from a device is only queued, on the current stream.
         """
-        if is_flat(tensor):
-            if stop - start < _PARALLEL_COPY_BYTES or torch.get_num_threads() == 1:
-                ctypes.memmove(self.address + offset, tensor.data_ptr() + start, stop - start)
-            else:
-                self.tensor[offset : offset + stop - start].copy_(as_bytes(tensor)[start:stop])
-            return
-        item = tensor.element_size()
-        for box in boxes.flat_range(tuple(tensor.shape), start // item, stop // item):
-            target = self.typed(offset, box.volume, tensor.dtype).view(box.size)
-            copy(target, tensor[boxes.slices(box)], non_blocking=self._pinned and tensor.is_cuda)
-            offset += box.volume * item
-
-
-def _unpin(memory: torch.Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
-
-
-def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether host memory from `data_ptr()` on holds exactly the tensor's logical value."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The logical value as a flat byte tensor: a view if the strides allow, or else a copy."""
-    dense = tensor.resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
-    """`copy_` that keeps every bit, NaN payloads too, and needs no kernel for the dtype."""
-    lazy = source.is_conj() or source.is_neg() or target.is_conj() or target.is_neg()
-    with torch.inference_mode():
-        if source.dtype == target.dtype and not lazy and source.element_size() in _SAME_WIDTH:
-            bits = _SAME_WIDTH[source.element_size()]
-            target, source = target.view(bits), source.view(bits)
-        # torch conjugates or negates on the host, without waiting for a queued copy.
-        target.copy_(source, non_blocking=non_blocking and not lazy)
-
-
-def cuda_devices(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
-    return {tensor.device for tensor in tensors if tensor.is_cuda}
-
-
-def dtype_of(name: str) -> torch.dtype:
-    """The dtype for a name in `schema.ITEM_SIZES`."""
-    return getattr(torch, name)
+        size = stop - start
+        if isinstance(part, bytes):
+            self.view[offset : offset + size] = memoryview(part)[start:stop]
+        elif not tensor_bytes.is_flat(part):
+            item, queued = part.itemsize, self._pinned and bool(devices.with_queues([part.device]))
+            for box in boxes.flat_range(tuple(part.shape), start // item, stop // item):
+                target = self.typed(offset, box.volume, part.dtype).view(box.size)
+                tensor_bytes.copy(target, part[boxes.slices(box)], non_blocking=queued)
+                offset += box.volume * item
+        elif size < PARALLEL_COPY_BYTES or torch.get_num_threads() == 1:
+            ctypes.memmove(self.address + offset, part.data_ptr() + start, size)
+        else:
+            flat = tensor_bytes.as_bytes(part)
+            tensor_bytes.copy(self.tensor[offset : offset + size], flat[start:stop])

@@ -23,7 +23,6 @@ _JOB = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{22})")
 _ATTEMPT = re.compile(rf"step-([0-9]{{8,19}})-{_JOB.pattern}-(0|[1-9][0-9]{{0,17}})")
 _SHARD = re.compile(r"rank-[0-9]{5,}-[0-9]+\.shard")
 _THREADS = 16
-_MOST_RESTARTS = 100
 
 
 class JobId(NamedTuple):
@@ -170,15 +169,6 @@ def candidates(source: Place, step: int | None) -> list[Listed]:
     return exact[:1]
 
 
-def check_overtaken(source: Place, times: int) -> None:
-    """A reader starts over when a live job deletes what it is reading, but not for ever."""
-    if times >= _MOST_RESTARTS:
-        raise StorageError(
-            f"A job that saves to {source} deleted {times} checkpoints in a row while they were "
-            "being read. Stop that job, or have it keep more of them."
-        )
-
-
 def nothing_at(source: Place) -> CheckpointNotFoundError:
     names = source.list()
     if MANIFEST in names or any(map(parse_attempt, names)):
@@ -206,6 +196,19 @@ def absent_files(folder: Place, shards: Iterable[Shard]) -> dict[str, int]:
     }
 
 
+class MissingFileError(CorruptCheckpointError):
+    """A file is absent. That is damage only if the commit record still stands."""
+
+
+def check_files(folder: Place, commit: Commit) -> None:
+    """Raise unless every shard file is there, at the size that was committed."""
+    if absent := absent_files(folder, commit.shards):
+        raise MissingFileError(
+            f"{folder} is damaged: {some(absent)} {'is' if len(absent) == 1 else 'are'} missing, "
+            "truncated or of the wrong size. If it is a copy, copy it again."
+        )
+
+
 def is_ours(name: str) -> bool:
     """Whether a file in an attempt's directory is one that Shardkeep writes."""
     name = draft[1] if (draft := DRAFT_NAME.fullmatch(name)) else name
@@ -231,3 +234,14 @@ def delete(folder: Place, *, committed: bool) -> None:
         crew.map(Place.remove, ours, f"deleting {folder}")
     if len(ours) == len(names):
         folder.remove_folder()
+
+
+def delete_root(root: Place) -> None:
+    """Remove every attempt and claim in a root, and then the root if nothing else is in it."""
+    for attempt in attempts(root):
+        delete(root / str(attempt), committed=True)
+    for job in claims(root):
+        (root / CLAIMS / str(job)).remove()
+    for folder in (root / CLAIMS, root):
+        if not folder.list():
+            folder.remove_folder()

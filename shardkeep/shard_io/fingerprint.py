@@ -10,10 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 import xxhash
 
-from shardkeep import boxes
-from shardkeep.shard_io import buffers
-
-Part = torch.Tensor | bytes
+from shardkeep import boxes, tensor_bytes
+from shardkeep.schema import Items, Part
 
 _SLAB_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 15
@@ -22,6 +20,25 @@ _MASK = (1 << 64) - 1
 _GAMMA, _FIRST, _SECOND = (
     n - (1 << 64) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )
+
+
+def of_items(items: Items) -> list[int]:
+    """One number for each item: the same that `fingerprints` gives for its parts."""
+    addresses, sizes = items.addresses.tolist(), items.sizes.tolist()
+    others = iter(
+        fingerprints([items.parts(at) for at, known in enumerate(addresses) if not known])
+    )
+    return [
+        xxhash.xxh3_64_intdigest(_memory_at(address, size)) if address else next(others)
+        for address, size in zip(addresses, sizes, strict=True)
+    ]
+
+
+def _memory_at(address: int, size: int) -> bytes | memoryview:
+    """Not through NumPy, after which the caller's tensor could never be resized."""
+    if size <= _SMALL_BYTES:
+        return ctypes.string_at(address, size)
+    return memoryview((ctypes.c_char * size).from_address(address))
 
 
 def fingerprints(leaves: Sequence[Sequence[Part]]) -> list[int]:
@@ -54,22 +71,19 @@ def _slabs(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     step = _SLAB_BYTES // tensor.element_size()
     count = tensor.numel()
     if count <= step:
-        yield buffers.as_bytes(tensor)
+        yield tensor_bytes.as_bytes(tensor)
         return
     source = tensor.view(-1) if tensor.is_contiguous() else tensor
     for start in range(0, count, step):
         found = boxes.flat_range(tuple(source.shape), start, min(count, start + step))
-        parts = [buffers.as_bytes(source[boxes.slices(box)]) for box in found]
+        parts = [tensor_bytes.as_bytes(source[boxes.slices(box)]) for box in found]
         yield parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _on_host(tensor: torch.Tensor) -> int:
-    if 0 < tensor.nbytes <= _SMALL_BYTES and buffers.is_flat(tensor):
-        return xxhash.xxh3_64_intdigest(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
     state = xxhash.xxh3_64()
     for slab in _slabs(tensor):
-        # Not through NumPy, after which the caller's tensor could never be resized.
-        state.update(memoryview((ctypes.c_char * slab.nbytes).from_address(slab.data_ptr())))
+        state.update(_memory_at(slab.data_ptr(), slab.nbytes))
     return state.intdigest()
 
 

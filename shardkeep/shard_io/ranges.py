@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-import queue
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from shardkeep import devices, tensor_bytes
 from shardkeep.schema import Shape
-from shardkeep.shard_io import buffers
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.threads import Crew, Task, Watch
+from shardkeep.threads import Crew, Task, Watch, ensuring
 
 WINDOW_BYTES = 4 << 20
 _LOCAL_WINDOWS = 4
@@ -32,26 +33,44 @@ class Stream(Protocol):
         """Fill the buffer with checked bytes, or raise. It holds whole blocks, or ends the data."""
 
 
-class Span(NamedTuple):
-    """A byte range of a stream and where it goes."""
+class Strided(NamedTuple):
+    """A target that takes more than a copy of bytes to fill."""
 
-    start: int
-    stop: int
-    target: torch.Tensor | None
-    """None if the bytes are only to be checked."""
-    skip: int = 0
-    """For a plain copy: the byte of the target at which the range begins."""
-    source: tuple[torch.dtype, Shape] | None = None
-    """For any other: the stored dtype, and the strides at which the target's elements lie."""
+    target: torch.Tensor
+    dtype: torch.dtype
+    """The stored one."""
+    strides: Shape
+    """At which the target's elements lie in the stream."""
 
 
-def byte_spans(start: int, stop: int, target: torch.Tensor | None) -> Iterator[Span]:
-    """Copy a range as it is into a flat CPU tensor of the same length."""
+Span = tuple[int, int, int | Strided]
+"""The start and the stop of a byte range, and where it goes.
+
+An int is the host address to copy it to, whose memory the caller keeps alive; 0 means that the
+bytes are only to be checked.
+"""
+
+
+def address_spans(start: int, stop: int, address: int) -> Iterator[Span]:
+    """A range that is copied as it is, cut so that no part of it crosses into another window."""
     at = start
     while at < stop:
         end = min(stop, at - at % WINDOW_BYTES + WINDOW_BYTES)
-        yield Span(at, end, target, at - start)
+        yield at, end, address and address + at - start
         at = end
+
+
+def equal_spans(starts: NDArray[np.int64], size: int, addresses: list[int]) -> Iterable[Span]:
+    """`address_spans` for many ranges of one size."""
+    spans = zip(starts.tolist(), (starts + size).tolist(), addresses, strict=True)
+    if size <= WINDOW_BYTES:
+        return spans
+    return (part for span in spans for part in address_spans(*span))
+
+
+def byte_spans(start: int, stop: int, target: torch.Tensor | None) -> Iterator[Span]:
+    """Copy a range as it is into a flat CPU tensor of the same length, or only check it."""
+    return address_spans(start, stop, 0 if target is None else target.data_ptr())
 
 
 def tensor_spans(
@@ -61,14 +80,14 @@ def tensor_spans(
     shape, item = target.shape, dtype.itemsize
     if 0 in shape:
         return
-    if target.dtype == dtype and buffers.is_flat(target):
+    if target.dtype == dtype and tensor_bytes.is_flat(target):
         steps = zip(shape, strides, target.stride(), strict=True)
         if all(n == 1 or stored == here for n, stored, here in steps):
             yield from byte_spans(start, start + target.nbytes, target)
             return
     reaches = [(n - 1) * stride * item for n, stride in zip(shape, strides, strict=True)]
     if sum(reaches) + item <= WINDOW_BYTES:
-        yield Span(start, start + sum(reaches) + item, target, 0, (dtype, strides))
+        yield start, start + sum(reaches) + item, Strided(target, dtype, strides)
         return
     d = max((d for d, reach in enumerate(reaches) if reach), key=strides.__getitem__)
     step = strides[d] * item
@@ -78,29 +97,32 @@ def tensor_spans(
         yield from tensor_spans(start + row * step, dtype, strides, part)
 
 
-class _Window(NamedTuple):
+class _Request(NamedTuple):
+    """One read of whole blocks, and the spans that lie in it."""
+
     stream: Stream
     start: int
     stop: int
     spans: list[Span]
 
 
-def _windows(stream: Stream, spans: list[Span], size: int) -> Iterator[_Window]:
+def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[_Request]:
     """Merge spans that begin in the same `size` bytes and have no whole block between them."""
     block = stream.block_size
-    start = stop = 0
+    start = reached = limit = 0
     merged: list[Span] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        first = span.start - span.start % block
-        if merged and (first > stop or first // size != start // size):
-            yield _Window(stream, start, stop, merged)
-            merged = []
-        if not merged:
-            start = stop = first
-        stop = max(stop, min(stream.size, span.stop + -span.stop % block))
+    for span in sorted(spans, key=operator.itemgetter(0)):
+        begin, end, _ = span
+        if not merged or begin >= limit or begin >= reached + block:
+            if merged:
+                yield _Request(stream, start, min(stream.size, reached), merged)
+            start = reached = begin - begin % block
+            limit, merged = start - start % size + size, []
+        if end > reached:
+            reached = end + -end % block
         merged.append(span)
     if merged:
-        yield _Window(stream, start, stop, merged)
+        yield _Request(stream, start, min(stream.size, reached), merged)
 
 
 class RangeReader:
@@ -109,7 +131,7 @@ class RangeReader:
     def __init__(self, watch: Watch, *, local: bool) -> None:
         self.crew = Crew("read", _LOCAL_THREADS if local else _REMOTE_THREADS, watch)
         self._most = _LOCAL_WINDOWS if local else 1
-        self._spare: queue.LifoQueue[Buffer] = queue.LifoQueue()
+        self._spare: list[Buffer] = []
 
     def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:
         """No byte reaches a target before its stream has checked it.
@@ -120,43 +142,35 @@ class RangeReader:
         by_stream: dict[Stream, list[Span]] = defaultdict(list)
         for stream, some in spans:
             by_stream[stream].extend(some)
+        everything = [span for some in by_stream.values() for span in some]
         # Larger buffers pay for their fresh pages only if they are used many times.
-        total = sum(span.stop - span.start for some in by_stream.values() for span in some)
+        total = sum(stop - start for start, stop, _ in everything)
         size = WINDOW_BYTES * (self._most if total >= 32 * WINDOW_BYTES else 1)
-        windows = [w for stream, some in by_stream.items() for w in _windows(stream, some, size)]
-        devices = buffers.cuda_devices(
-            span.target for w in windows for span in w.spans if span.target is not None
-        )
-        _synchronize(devices)  # Queued kernels may still use the targets.
-        reading: deque[tuple[Task[Buffer], _Window]] = deque()
+        requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
+        used = {to.target.device for _, _, to in everything if type(to) is Strided}
+        begun: deque[tuple[Task[Buffer], _Request]] = deque()
 
         def deliver_oldest() -> None:
-            buffer = self.crew.result(reading[0][0], doing)
-            _, window = reading.popleft()
-            for span in window.spans:
-                if span.target is not None:
-                    if span.target.is_cuda:
-                        with torch.cuda.device(span.target.device):
-                            buffer.pin()
-                    _deliver(buffer, span.start - window.start, span, span.target)
-            self._spare.put(buffer)
+            buffer = self.crew.result(begun[0][0], doing)
+            _deliver(buffer, begun.popleft()[1])
+            self._spare.append(buffer)
 
-        try:
-            for window in windows:
-                if len(reading) == self.crew.size:
+        def read_all() -> None:
+            for request in requests:
+                if len(begun) == self.crew.size:
                     deliver_oldest()
-                reading.append((self.crew.submit(self._fetch, *window[:3]), window))
-            while reading:
+                begun.append((self.crew.submit(self._fetch, *request[:3]), request))
+            while begun:
                 deliver_oldest()
-        finally:
-            self.crew.settle(task for task, _ in reading)
-            reading.clear()
-        _synchronize(devices)
+
+        devices.synchronize(used)  # Queued kernels may still use the targets.
+        ensuring(lambda: self.crew.settle(task for task, _ in begun), read_all)
+        devices.synchronize(used)
 
     def _fetch(self, stream: Stream, start: int, stop: int) -> Buffer:
         try:
-            buffer = self._spare.get_nowait()
-        except queue.Empty:
+            buffer = self._spare.pop()
+        except IndexError:
             buffer = None
         if buffer is None or buffer.size < stop - start:
             usual = (self._most + 1) * WINDOW_BYTES + 2 * stream.block_size
@@ -166,21 +180,20 @@ class RangeReader:
 
     def close(self) -> None:
         self.crew.close()
-        self._spare = queue.LifoQueue()
+        self._spare = []
 
 
-def _deliver(buffer: Buffer, at: int, span: Span, target: torch.Tensor) -> None:
-    size = span.stop - span.start
-    if span.source is None:
-        ctypes.memmove(target.data_ptr() + span.skip, buffer.address + at, size)
-        return
-    dtype, strides = span.source
-    data = buffer.tensor[at : at + size]
-    if at % dtype.itemsize:  # Other tools' files need not align their tensors.
-        data = data.clone()
-    buffers.copy(target, data.view(dtype).as_strided(target.shape, strides))
-
-
-def _synchronize(devices: set[torch.device]) -> None:
-    for device in devices:
-        torch.cuda.synchronize(device)
+def _deliver(buffer: Buffer, request: _Request) -> None:
+    origin = buffer.address - request.start
+    for start, stop, to in request.spans:
+        if type(to) is Strided:
+            for device in devices.with_queues([to.target.device]):
+                buffer.pin_for(device)
+            data = buffer.tensor[start - request.start : stop - request.start]
+            if data.storage_offset() % to.dtype.itemsize:  # Other tools need not align tensors.
+                data = data.clone()
+            tensor_bytes.copy(
+                to.target, data.view(to.dtype).as_strided(to.target.shape, to.strides)
+            )
+        elif to:
+            tensor_bytes.move(to, origin + start, stop - start)  # type: ignore[arg-type]

@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
-from shardkeep.shard_io.fingerprint import fingerprints
-from shardkeep.shard_io.staging import ALIGNMENT, Item
-from shardkeep.shard_io.storage.place import Place
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep.schema import Items
+from shardkeep.shard_io import fingerprint
+from shardkeep.shard_io.arrangement import Bundle, Content, Group
 
 _BUNDLE_BYTES = 256 << 20
 _LEAST_BUNDLE_BYTES = 16 << 10
-
-Content = tuple[int, int, int]
-"""An item's node, length and fingerprint."""
-
-
-@dataclass
-class Region:
-    """A stretch of a shard's stream that has files of its own."""
-
-    items: Sequence[Item]
-    files: list[tuple[Place, int]] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=list)
-    contents: tuple[Content, ...] = ()
-    """Set for a bundle: unchanged tensors, padded to whole blocks so that it can stand anywhere."""
-    linked: bool = False
-    """Whether `files` are an earlier checkpoint's, to be linked rather than written."""
-
-    def size(self, block_size: int) -> int:
-        size = sum(item.nbytes + -item.nbytes % ALIGNMENT for item in self.items)
-        return size + -size % block_size if self.contents else size
 
 
 class Reuse:
@@ -38,36 +20,42 @@ class Reuse:
 
     def __init__(self) -> None:
         self._seen: set[Content] = set()
-        self._bundles: list[Region] = []
+        self._bundles: Sequence[Bundle] = ()
 
-    def arrange(self, items: Sequence[Item]) -> list[Region]:
-        """Regions that hold the items; the last one has whatever changed."""
-        tensors = [item for item in items if not isinstance(item.parts[0], bytes)]
-        numbers = fingerprints([item.parts for item in tensors])
-        left = {(i.node, i.nbytes, n): i for i, n in zip(tensors, numbers, strict=True)}
+    def groups(self, items: Items, order: NDArray[np.intp]) -> list[Group]:
+        """The bundles to link, then those to write, then a last group of whatever has changed."""
+        prints = fingerprint.of_items(items)
+        contents = list(zip(items.nodes.tolist(), items.sizes.tolist(), prints, strict=True))
+        left = {contents[at]: at for at in order[~np.isin(order, items.values)].tolist()}
         seen, self._seen = self._seen, set(left)
-        # Forgotten until the save commits, so that a failed link is not tried for ever.
-        bundles, self._bundles = self._bundles, []
+        # The bundles are forgotten until the save commits, so a link that fails is tried only once.
+        bundles, self._bundles = self._bundles, ()
 
-        regions = []
-        listing = bundles[0].files[0][0].parent.list() if bundles else {}
-        for old in bundles:
-            stands = all(f.name in listing and listing[f.name].size == n for f, n in old.files)
-            if stands and all(content in left for content in old.contents):
-                same = [left.pop(content) for content in old.contents]
-                regions.append(Region(same, old.files, old.checksums, old.contents, linked=True))
+        groups = []
+        for bundle in _standing(bundles):
+            if all(content in left for content in bundle.contents):
+                groups.append(Group(np.array([left.pop(c) for c in bundle.contents]), bundle))
+        for unchanged in _bundled([content for content in left if content in seen]):
+            groups.append(Group(np.array([left[c] for c in unchanged]), Bundle(unchanged)))
+        placed = [at for group in groups for at in group.items.tolist()]
+        return [*groups, Group(order[~np.isin(order, placed)])]
 
-        group: list[Content] = []
-        size = 0
-        unchanged = [content for content in left if content in seen]
-        for content in unchanged:
-            group.append(content)
-            size += content[1]
-            if size >= _BUNDLE_BYTES or (content == unchanged[-1] and size >= _LEAST_BUNDLE_BYTES):
-                regions.append(Region([left[c] for c in group], contents=tuple(group)))
-                group, size = [], 0
-        placed = {item.node for region in regions for item in region.items}
-        return [*regions, Region([item for item in items if item.node not in placed])]
+    def committed(self, bundles: Sequence[Bundle]) -> None:
+        self._bundles = bundles
 
-    def committed(self, regions: Sequence[Region]) -> None:
-        self._bundles = [region for region in regions if region.contents]
+
+def _standing(bundles: Sequence[Bundle]) -> Iterator[Bundle]:
+    """Those whose files are all still there. They lie in one checkpoint."""
+    listing = bundles[0].files[0].place.parent.list() if bundles else {}
+    for bundle in bundles:
+        if all(f.name in listing and listing[f.name].size == size for f, size in bundle.files):
+            yield bundle
+
+
+def _bundled(contents: Sequence[Content]) -> Iterator[tuple[Content, ...]]:
+    start = size = 0
+    for stop, (_, more, _) in enumerate(contents, 1):
+        size += more
+        if size >= (_LEAST_BUNDLE_BYTES if stop == len(contents) else _BUNDLE_BYTES):
+            yield tuple(contents[start:stop])
+            start, size = stop, 0

@@ -6,13 +6,15 @@ import bisect
 import itertools
 import math
 import threading
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardkeep import boxes, records
+from shardkeep import boxes, devices, records, tensor_bytes
 from shardkeep.errors import CorruptCheckpointError, some
 from shardkeep.schema import (
     CONTAINER,
@@ -20,29 +22,22 @@ from shardkeep.schema import (
     ITEM_SIZES,
     TENSOR,
     Box,
+    Bulk,
     Commit,
     Manifest,
+    Progress,
     Read,
     Shape,
     path_of,
     ranks_in,
 )
-from shardkeep.shard_io import buffers, catalog, ranges
+from shardkeep.shard_io import catalog, ranges
+from shardkeep.shard_io.catalog import MissingFileError
 from shardkeep.shard_io.ranges import RangeReader, Span
 from shardkeep.shard_io.storage.place import Place
 
-
-class MissingFileError(CorruptCheckpointError):
-    """A file is absent. That is damage only if the commit record still stands."""
-
-
-def check_files(folder: Place, commit: Commit) -> None:
-    """Raise unless every shard file is there, at the size that was committed."""
-    if absent := catalog.absent_files(folder, commit.shards):
-        raise MissingFileError(
-            f"{folder} is damaged: {some(absent)} {'is' if len(absent) == 1 else 'are'} missing, "
-            "truncated or of the wrong size. If it is a copy, copy it again."
-        )
+_ANY = -1
+"""The length of a plain value, which the manifest does not give."""
 
 
 def _read_exactly(place: Place, buffer: memoryview, offset: int) -> None:
@@ -80,10 +75,11 @@ class _Shard:
         index = records.decode_index(data, f"The index in {self.last}", self.size)
         self.block_size = index.block_size
         # Arrays, because an export has the indexes of a thousand ranks open at once.
-        self._checksums = array("Q", index.checksums)
-        self._nodes = array("q", sorted(index.extents))
-        self._offsets = array("q", [index.extents[node][0] for node in self._nodes])
-        self._lengths = array("q", [index.extents[node][1] for node in self._nodes])
+        self._checksums = np.array(index.checksums, dtype=np.uint64)
+        extents = np.array((index.nodes, index.offsets, index.lengths), dtype=np.int64)
+        self._nodes, self._offsets, self._lengths = extents[
+            :, np.argsort(extents[0], kind="stable")
+        ]
 
     def _file_at(self, offset: int) -> int:
         return bisect.bisect_right(self._starts, offset) - 1
@@ -96,29 +92,34 @@ class _Shard:
             _read_exactly(self._place(number), part, offset + done - self._starts[number])
             done += len(part)
         size = self.block_size
-        for at in range(0, len(buffer), size):
-            expected = self._checksums[(offset + at) // size]
-            if records.checksum(buffer[at : at + size]) != expected:
+        expected = self._checksums[offset // size : -(-(offset + len(buffer)) // size)].tolist()
+        for at, checksum in zip(range(0, len(buffer), size), expected, strict=True):
+            if records.checksum(buffer[at : at + size]) != checksum:
                 raise self._damage(offset + at)
 
     def _damage(self, start: int) -> CorruptCheckpointError:
         nodes, number = self._manifest.nodes, self._file_at(start)
-        names = [
-            path_of(nodes, node)
-            for node, offset, length in zip(self._nodes, self._offsets, self._lengths, strict=True)
-            if offset < start + self.block_size and start < offset + length and node < len(nodes)
-        ]
+        ends = self._offsets + self._lengths
+        inside = self._nodes[(self._offsets < start + self.block_size) & (start < ends)]
+        names = [path_of(nodes, node) for node in inside.tolist() if node < len(nodes)]
         return CorruptCheckpointError(
             f"{self._place(number)} is damaged: the block at byte {start - self._starts[number]} "
             f"fails its checksum. It holds {some(names, 20) or 'only padding'}."
         )
 
-    def extent(self, node: int, length: int | None) -> tuple[int, int]:
-        at = bisect.bisect_right(self._nodes, node) - 1
-        if at < 0 or self._nodes[at] != node or length not in (None, self._lengths[at]):
+    def extents(
+        self, nodes: Sequence[int], lengths: int | Sequence[int]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The leaves' offsets and lengths. `lengths` is what the manifest implies, or `_ANY`."""
+        wanted, implied = np.array(nodes, dtype=np.int64), np.array(lengths, dtype=np.int64)
+        at = np.searchsorted(self._nodes, wanted, side="right") - 1
+        wrong = at < 0
+        if not wrong.any():
+            wrong = (self._nodes[at] != wanted) | (implied != _ANY) & (implied != self._lengths[at])
+        if wrong.any():
             raise CorruptCheckpointError(
                 f"The index in {self.last} is damaged: it does not agree with the manifest on "
-                f"{path_of(self._manifest.nodes, node)}."
+                f"{path_of(self._manifest.nodes, nodes[int(wrong.argmax())])}."
             )
         return self._offsets[at], self._lengths[at]
 
@@ -133,6 +134,8 @@ class _Overlap(NamedTuple):
     strides: Shape
     into: tuple[slice, ...] | None
     """The part of the target to fill; None for all of it."""
+    run: tuple[int, int] | None
+    """If it is one run of elements on both sides: where it begins in the target, and its length."""
 
 
 class ShardReader:
@@ -161,8 +164,9 @@ class ShardReader:
         def open_one(rank: int) -> None:
             self._shards[rank] = _Shard(self._folder, self._commit, self.manifest, rank)
 
-        with self._lock:
-            self._ranges.crew.map(open_one, set(ranks) - set(self._shards), self._doing)
+        if unopened := set(ranks) - self._shards.keys():
+            with self._lock:
+                self._ranges.crew.map(open_one, unopened - self._shards.keys(), self._doing)
 
     def _written(self, index: int) -> Sequence[tuple[int, Box]]:
         node = self.manifest.nodes[index]
@@ -185,53 +189,91 @@ class ShardReader:
 
     def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes]:
         """The encoded value for each `(node, rank)`."""
-        ranks = [self._find(node, rank, Box((), ()))[0].rank for node, rank in wanted]
-        self._open(ranks)
-        targets, spans = [], []
-        for (node, _), rank in zip(wanted, ranks, strict=True):
-            start, length = self._shards[rank].extent(node, None)
-            targets.append(torch.empty(length, dtype=torch.uint8, device="cpu"))
-            spans.append(
-                (self._shards[rank], ranges.byte_spans(start, start + length, targets[-1]))
-            )
+        by_rank: dict[int, list[int]] = defaultdict(list)
+        for position, (node, rank) in enumerate(wanted):
+            by_rank[self._find(node, rank, Box((), ()))[0].rank].append(position)
+        self._open(by_rank)
+        targets, spans = {}, []
+        for rank, positions in by_rank.items():
+            shard = self._shards[rank]
+            starts, lengths = shard.extents([wanted[at][0] for at in positions], _ANY)
+            for at, start, length in zip(positions, starts.tolist(), lengths.tolist(), strict=True):
+                targets[at] = torch.empty(length, dtype=torch.uint8, device=devices.HOST)
+                spans.append((shard, ranges.byte_spans(start, start + length, targets[at])))
         self._ranges.read(spans, self._doing)
-        return [target.numpy().tobytes() for target in targets]
+        return [tensor_bytes.to_bytes(targets.pop(at)) for at in range(len(wanted))]
 
-    def fill(self, reads: Sequence[Read]) -> None:
-        found = [self._find(node, rank, box) for (node, rank), box, _ in reads]
+    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+        """Carry out the reads, in one pass over the shards."""
+        alike = [*self._gathered(reads), *(part for many in bulk for part in self._split(many))]
+        found = [self._find(many.nodes[0], many.rank, many.box) for many in alike]
         self._open(overlap.rank for overlaps in found for overlap in overlaps)
-        self._ranges.read(self._spans(reads, found), self._doing)
+        spans = (
+            (self._shards[overlap.rank], self._spans(many, overlap))
+            for many, overlaps in zip(alike, found, strict=True)
+            for overlap in overlaps
+        )
+        self._ranges.read(spans, self._doing)
 
-    def _spans(
-        self, reads: Sequence[Read], found: Sequence[list[_Overlap]]
-    ) -> Iterator[tuple[_Shard, Iterable[Span]]]:
-        for ((node, _), _, target), overlaps in zip(reads, found, strict=True):
-            dtype = buffers.dtype_of(self.manifest.nodes[node].type)
-            for rank, total, first, strides, into in overlaps:
-                shard = self._shards[rank]
-                start = shard.extent(node, total * dtype.itemsize)[0] + first * dtype.itemsize
-                part = target if into is None else target[into]
-                yield shard, ranges.tensor_spans(start, dtype, strides, part)
+    def _gathered(self, reads: Sequence[Read]) -> Iterator[Bulk]:
+        """Put together the reads that want the same box of tensors that were stored alike."""
+        groups: dict[Any, tuple[list[int], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+        for (index, rank), box, target in reads:
+            nodes, targets = groups[rank, box, self.manifest.nodes[index][3:]]
+            nodes.append(index)
+            targets.append(target)
+        for (rank, box, _), (nodes, targets) in groups.items():
+            yield Bulk(nodes, rank, box, targets, None)
 
-    def verify(self, progress: Callable[[int, int], None] | None = None) -> None:
+    def _split(self, bulk: Bulk) -> Iterator[Bulk]:
+        """Tensors of one shape may have been written by different ranks."""
+        groups: dict[tuple[int, int], list[int]] = defaultdict(list)
+        nodes = self.manifest.nodes
+        for position, index in enumerate(bulk.nodes):
+            groups[nodes[index][6:8]].append(position)
+        if len(groups) == 1:
+            yield bulk
+            return
+        for positions in groups.values():
+            some_nodes = [bulk.nodes[at] for at in positions]
+            targets = [bulk.targets[at] for at in positions]
+            addresses = bulk.addresses and [bulk.addresses[at] for at in positions]
+            yield Bulk(some_nodes, bulk.rank, bulk.box, targets, addresses)
+
+    def _spans(self, bulk: Bulk, overlap: _Overlap) -> Iterable[Span]:
+        """What one rank's shard has of the wanted box, for tensors that were all stored alike."""
+        dtype = tensor_bytes.dtype_of(self.manifest.nodes[bulk.nodes[0]].type)
+        item = dtype.itemsize
+        starts, _ = self._shards[overlap.rank].extents(bulk.nodes, overlap.total * item)
+        starts = starts + overlap.first * item
+        if bulk.addresses and overlap.run:
+            skip, count = overlap.run
+            addresses = np.array(bulk.addresses, dtype=np.uint64) + np.uint64(skip * item)
+            return ranges.equal_spans(starts, count * item, addresses.tolist())
+        parts = bulk.targets if overlap.into is None else (t[overlap.into] for t in bulk.targets)
+        return itertools.chain.from_iterable(
+            ranges.tensor_spans(start, dtype, overlap.strides, part)
+            for start, part in zip(starts.tolist(), parts, strict=True)
+        )
+
+    def verify(self, progress: Progress | None) -> None:
         """Read every byte. The error names every damaged shard."""
         problems, done = [], 0
-        totals: dict[int, dict[int, int | None]] = {r: {} for r in range(self.manifest.world_size)}
+        totals: dict[int, dict[int, int]] = {r: {} for r in range(self.manifest.world_size)}
         for index, node in enumerate(self.manifest.nodes):
             for rank, box in (
                 self._written(index) if node.kind != CONTAINER and node.tie < 0 else ()
             ):
                 if node.kind != TENSOR:
-                    totals[rank][index] = None
+                    totals[rank][index] = _ANY
                 elif box.volume:
                     size = box.volume * ITEM_SIZES[node.type]
-                    totals[rank][index] = (totals[rank].get(index) or 0) + size
+                    totals[rank][index] = totals[rank].get(index, 0) + size
         for rank, lengths in totals.items():
             try:
                 self._open([rank])
                 shard = self._shards.pop(rank)
-                for index, length in lengths.items():
-                    shard.extent(index, length)
+                shard.extents(list(lengths), list(lengths.values()))
                 step = 64 * ranges.WINDOW_BYTES
                 for start in range(0, shard.size, step):
                     stop = min(shard.size, start + step)
@@ -262,5 +304,7 @@ def _overlaps(written: Iterable[tuple[int, Box]], prefer: int, wanted: Box) -> l
             skipped = zip(common.offset, box.offset, strides, strict=True)
             first = before + sum((at - origin) * stride for at, origin, stride in skipped)
             into = None if common == wanted else boxes.slices(common, wanted)
-            found.append(_Overlap(rank, totals[rank], first, strides, into))
+            there, here = boxes.run_start(common, box), boxes.run_start(common, wanted)
+            run = None if there is None or here is None else (here, common.volume)
+            found.append(_Overlap(rank, totals[rank], first, strides, into, run))
     return found

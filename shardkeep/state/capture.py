@@ -4,76 +4,138 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap, OrderedDict
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
-from shardkeep import torch_private
+from shardkeep import tensor_bytes, torch_private
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
 from shardkeep.schema import NUMPY, PARAMETER, Key, Stored
-from shardkeep.state import containers, optimizers, pieces, schedulers, values
-from shardkeep.state.live import Branch, Dense, Holder, Live, Member, Optim, Own, Plain, is_data
+from shardkeep.state import containers, pieces, values
+from shardkeep.state.columns import Columns
+from shardkeep.state.live import Branch, Dense, Live, Member, Optim, Own, Plain, Stateful, is_data
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
 from shardkeep.state.modules import ModuleState
+from shardkeep.state.optim import by_name, members, schedulers
+from shardkeep.state.optim.parameters import ParameterNames
 from shardkeep.state.pieces import Piece
 from shardkeep.state.values import NotPlain, Refusal
 
 _TENSORS = (torch.Tensor, Sharded)
+_COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
 _MOST_PLAIN_NODES = 1024
 """A dict with no tensors is one value beyond this size, so that it stays out of the manifest."""
 
+Path = tuple[Any, ...]
 
-class Capture:
-    def __init__(self, state: Any, world_size: int, *, bare: bool = False) -> None:
-        """`bare` is for a restore: the state may be a module or the like, outside any dict."""
-        self._restoring = bare
-        self.classes: containers.Classes = {}
-        self.warnings: list[str] = []
-        """What the state holds that a checkpoint of it will lack."""
-        self._cutter = pieces.Cutter(world_size)
-        self._names = optimizers.Names()
+
+@dataclass(frozen=True)
+class Captured:
+    """A live state as it was at one moment. It refers to the tensors, and does not copy them."""
+
+    root: Live
+    columns: Columns
+    classes: containers.Classes
+    warnings: list[str]
+    """What the state holds that a checkpoint of it will lack."""
+
+
+def capture(state: Any, world_size: int, *, restoring: bool = False) -> Captured:
+    """Walk the state. For a restore it may also be a module or the like, outside any dict."""
+    return _Walk(world_size, restoring).through(state)
+
+
+class _Walk:
+    def __init__(self, world_size: int, restoring: bool) -> None:
+        self._restoring = restoring
+        # Where the walk is now.
         self._path: list[Any] = []
         self._above: list[int] = []
         self._own = False
-        self._nearby = optimizers.Nearby()
-        self._schedulers: list[tuple[Holder, list[Any]]] = []
+        self._nearby = members.Nearby()
+        # What it has found.
+        self._classes: containers.Classes = {}
+        self._warnings: list[str] = []
+        self._columns = Columns(world_size)
+        self._tensors: list[Any] = []
+        """By number, what the columns are to be read from."""
+        self._places: list[tuple[Path, Any, Any]] = []
+        """By number, the path of each tensor's container, its key there, and the live object."""
+        self._modules: list[tuple[Path, ModuleState]] = []
         self._optimizers: list[tuple[Optim, list[Any], bool]] = []
-        parts = containers.split(state, self.classes) if isinstance(state, dict) else None
-        if parts is None and not (bare and (values.is_stateful(state) or type(state) is Stages)):
+        self._schedulers: list[tuple[Stateful, list[Any]]] = []
+
+    def through(self, state: Any) -> Captured:
+        split = containers.split(state, self._classes) if isinstance(state, dict) else None
+        if not (
+            split or (self._restoring and (values.is_stateful(state) or type(state) is Stages))
+        ):
             raise UsageError(
                 f'The state must be a dict, such as {{"model": model}}, not {type(state).__name__}.'
             )
         try:
-            self.root = self._branch(state, parts) if parts else self.expand(state)
-            # Last, because a parameter's name may come from any other entry.
-            for optim, path, own in self._optimizers:
-                self._path, self._own = path, own
-                optim.by_name = optimizers.by_name(optim, self._names, self._expand_at, own)
-                self._note_unnamed(optim)
-            for holder, path in self._schedulers:
-                self._path = path
-                self._link(holder)
+            root = self._branch(state, split) if split else self.expand(state)
+            # Only now, because one entry's `state_dict` may move the memory of another's tensors.
+            self._read_columns()
+            self._name_optimizers()
+            self._read_columns()
         except Refusal as refusal:
             where = "/".join(map(str, [*self._path, *reversed(refusal.keys)])) or "The state"
             raise UnsupportedStateError(
                 f"{where} is {refusal.what}, which cannot be stored or restored exactly. "
                 f"Nothing was written or changed. {refusal.remedy}"
             ) from None
+        return Captured(root, self._columns, self._classes, self._warnings)
+
+    def _read_columns(self) -> None:
+        try:
+            self._columns.extend(self._tensors[len(self._columns) :])
+        except Refusal as refusal:
+            above, key, _ = self._places[len(self._columns)]
+            self._path = [*above, key]
+            around = (state for path, state in self._modules if above[: len(path)] == path)
+            if unsaved := [name for state in around for name in state.unsaved_on_meta()]:
+                refusal.remedy += (
+                    f" Then compute {some(unsaved)} again: no checkpoint holds a non-persistent "
+                    "buffer, and `to_empty` leaves garbage in it."
+                )
+            raise
+
+    def _name_optimizers(self) -> None:
+        """This comes last, because a parameter's name may come from any other entry."""
+        steppers = [one for optim, _, _ in self._optimizers for one in optim.members]
+        names = ParameterNames(steppers, self._modules, self._places)
+        for optim, path, own in self._optimizers:
+            self._path, self._own = path, own
+            optim.by_name = by_name.branch(
+                optim, names, self._expand_at, None if own else self._cut
+            )
+            self._note_unnamed(optim)
+        for stateful, path in self._schedulers:
+            self._path = path
+            self._link(stateful)
+
+    def _cut(self, live: Dense, piece: Piece) -> None:
+        """Let a tensor stand for a piece of a larger one."""
+        self._tensors[live.number] = piece
 
     def expand(self, value: Any) -> Live:
         if isinstance(value, _TENSORS):
-            return self._dense(value)
+            return self._tensor(value)
         if type(value) is dict and not (self._own or self._nearby) and _begins_with_tensor(value):
-            return self._branch(value, containers.Parts("dict", (), value.items()))
+            return self._branch(value, containers.Split("dict", (), value.items()))
         if isinstance(value, Piece):
             if self._own:
                 raise Refusal("an FSDP1 parameter inside PerRank", "Leave out the PerRank.")
-            return Dense(value, value)
+            return self._dense(value, value)
         if isinstance(value, Stored):
-            return Dense(value, Piece(getattr(torch, value.dtype), value.shape, (), ()))
+            piece = Piece(tensor_bytes.dtype_of(value.dtype), value.shape, (), (), stored=value)
+            return self._dense(value, piece)
         if values.is_numeric_array(value):
-            return Dense(value, pieces.whole(_as_tensor(value)), NUMPY)
+            return self._dense(value, pieces.whole(_as_tensor(value)), NUMPY)
         if isinstance(value, PerRank | RNG):
             outer, self._own = self._own, True
             inner = self.expand(value.value) if isinstance(value, PerRank) else self._object(value)
@@ -81,15 +143,15 @@ class Capture:
             return Own(value, inner)
         parts = value.parts if isinstance(value, Stages) else (value,)
         if isinstance(parts[0], torch.nn.Module):
-            return self._modules(value, parts)
+            return self._module(value, parts)
         if isinstance(value, Stages) and not isinstance(parts[0], torch.optim.Optimizer):
             inner = self.expand(self._ask(parts, schedulers.joined))
-            holder = Holder(value, inner, functools.partial(schedulers.load_each, parts))
-            return self._scheduler(holder, parts)
-        if isinstance(value, Stages) or optimizers.is_zero(value):
-            members = [optimizers.member(part) for part in parts]
-            load = functools.partial(optimizers.load_members, members)
-            return Holder(value, self._optimizer(None, members), load)
+            stateful = Stateful(value, inner, functools.partial(schedulers.load_each, parts))
+            return self._scheduler(stateful, parts)
+        if isinstance(value, Stages) or members.is_zero(value):
+            stages = [members.member(part) for part in parts]
+            load = functools.partial(members.load_each, stages)
+            return Stateful(value, self._optimizer(None, stages), load)
         if values.is_stateful(value):
             return self._object(value)
         if isinstance(value, dict) and (member := self._nearby.owner(value)):
@@ -97,12 +159,12 @@ class Capture:
         return self._plain_or_branch(value)
 
     def _note_unnamed(self, optim: Optim) -> None:
-        """An optimizer with no model beside it is deliberate. A parameter left out is not."""
+        """Warn of parameters that are left out, unless the state plainly has no model at all."""
         if not optim.unnamed:
             return
-        if self._names.modules or any(slot.names for *_, slot in optimizers.positions(optim)):
+        if self._modules or any(named.names for *_, named in members.positions(optim)):
             listed = some(f"number {at} of shape {shape}" for at, shape in optim.unnamed)
-            self.warnings.append(
+            self._warnings.append(
                 f"{'/'.join(map(str, self._path))} steps parameters that are nowhere else in the "
                 f"state, so their values are neither saved nor restored: {listed}. Add them to it."
             )
@@ -115,43 +177,54 @@ class Capture:
         del self._path[len(self._path) - len(keys) :]
         return live
 
-    def _dense(self, value: Any) -> Dense:
-        local = pieces.local_part(value) if self._own or type(value) is Sharded else value
-        parameter = torch_private.is_parameter(local)
-        piece = self._cutter.piece(local if self._own else value)
-        if self._own and piece.sharded:
+    def _tensor(self, value: Any) -> Dense:
+        if self._own and torch_private.is_sharded_tensor(value):
             raise Refusal("a ShardedTensor inside PerRank", "Leave out the PerRank.")
-        self._names.tensors.append((tuple(self._path), value))
-        return Dense(value, piece, PARAMETER if parameter else 0)
+        local = pieces.local_part(value) if self._own or type(value) is Sharded else value
+        flags = PARAMETER if torch_private.is_parameter(local) else 0
+        return self._dense(value, local if self._own else value, flags)
+
+    def _dense(self, value: Any, memory: Any, flags: int = 0) -> Dense:
+        *above, key = self._path or [""]
+        self._places.append((tuple(above), key, value))
+        self._tensors.append(memory)
+        return Dense(value, len(self._tensors) - 1, flags)
 
     def _plain_or_branch(self, value: Any) -> Live:
         # A dict stays a branch, so that ranks may have different keys and share the equal values.
         whole = type(value) is not dict or self._own or len(value) > _MOST_PLAIN_NODES
         if whole and not self._nearby.may_be_in(value):
             try:
-                return Plain(value, values.dumps(value, self.classes, self._above))
+                return Plain(value, values.dumps(value, self._classes, self._above))
             except NotPlain:
                 pass
-        parts = containers.split(value, self.classes)
-        if parts is None:
+        split = containers.split(value, self._classes)
+        if split is None:
             raise Refusal(f"a {type(value).__name__} that holds a tensor", "Store plain data.")
-        branch = self._branch(value, parts)
+        branch = self._branch(value, split)
         if (_plain_nodes(branch) or 0) > _MOST_PLAIN_NODES:
-            return Plain(value, values.dumps(value, self.classes, self._above))
+            return Plain(value, values.dumps(value, self._classes, self._above))
         return branch
 
-    def _branch(self, value: Any, parts: containers.Parts) -> Branch:
+    def _branch(self, value: Any, split: containers.Split) -> Branch:
         values.descend(value, self._above)
         children: dict[Key, Live] = {}
-        for key, item in parts.items:
+        path, tensors, places = tuple(self._path), self._tensors, self._places
+        common, is_parameter = () if self._own else _COMMON_TENSORS, torch_private.is_parameter
+        for key, item in split.items:
+            if type(item) in common and type(key) is str:  # What `expand` would do, in fewer calls.
+                children[key] = Dense(item, len(tensors), PARAMETER if is_parameter(item) else 0)
+                tensors.append(item)
+                places.append((path, key, item))
+                continue
             self._path.append(key)
-            name = key if type(key) is str else values.to_key(key, self.classes)
+            name = key if type(key) is str else values.to_key(key, self._classes)
             if name in children:
                 raise Refusal("one of two keys that cannot be told apart", "Use other keys.")
             children[name] = self.expand(item)
             self._path.pop()
         self._above.pop()
-        return Branch(value, parts.tag, parts.detail, children)
+        return Branch(value, split.tag, split.detail, children)
 
     def _ask(self, value: Any, read: Any) -> Any:
         if id(value) in self._above:
@@ -166,8 +239,8 @@ class Capture:
                 f"`state_dict()` of {where} raised {type(error).__name__}: {error}"
             ) from error
 
-    def _object(self, value: Any) -> Holder:
-        nearby, before = optimizers.Nearby(value), len(self._optimizers)
+    def _object(self, value: Any) -> Stateful:
+        nearby, before = members.Nearby(value), len(self._optimizers)
         if torch_private.is_idle_loader(value) and (self._restoring or value.next_iter_state):
             state = value.next_iter_state or {}
         else:
@@ -175,42 +248,41 @@ class Capture:
                 state = self._ask(value, schedulers.state_of)
         outer, self._nearby = self._nearby, nearby
         values.descend(value, self._above)
-        holder = Holder(value, self.expand(state), value.load_state_dict)
+        stateful = Stateful(value, self.expand(state), value.load_state_dict)
         self._above.pop()
         self._nearby = outer
         steps = isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
-        if steps and len(self._optimizers) == before and is_data(holder.inner, scalars=True):
-            return self._scheduler(holder, (value,))
-        return holder
+        if steps and len(self._optimizers) == before and is_data(stateful.inner, scalars=True):
+            return self._scheduler(stateful, (value,))
+        return stateful
 
-    def _scheduler(self, holder: Holder, parts: tuple[Any, ...]) -> Holder:
-        if isinstance(holder.inner, Branch) and holder.inner.tag == "dict" and not self._own:
-            holder.schedules = tuple(part.optimizer for part in parts)
-            self._schedulers.append((holder, list(self._path)))
-        return holder
+    def _scheduler(self, stateful: Stateful, parts: tuple[Any, ...]) -> Stateful:
+        if isinstance(stateful.inner, Branch) and stateful.inner.tag == "dict" and not self._own:
+            stateful.schedules = tuple(part.optimizer for part in parts)
+            self._schedulers.append((stateful, list(self._path)))
+        return stateful
 
-    def _link(self, holder: Holder) -> None:
+    def _link(self, stateful: Stateful) -> None:
         """Store, with a scheduler, the path of the optimizer whose groups its lists follow."""
-        assert isinstance(holder.inner, Branch)
+        assert isinstance(stateful.inner, Branch)
         for optim, path, _ in self._optimizers:
             stored = tuple(one.optimizer for one in optim.members)
-            if optimizers.share_groups(stored, holder.schedules):
-                holder.schedules = stored
-                holder.inner.detail = tuple(values.to_key(key, self.classes) for key in path)
+            if members.share_groups(stored, stateful.schedules):
+                stateful.schedules = stored
+                stateful.inner.detail = tuple(values.to_key(key, self._classes) for key in path)
                 return
-        if isinstance(holder.value, Stages):
+        if isinstance(stateful.value, Stages):
             raise Refusal(
                 "a Stages of schedulers without their optimizers",
                 "Put a Stages of those in the state too, in the same order.",
             )
 
-    def _optimizer(self, value: Any, members: list[Member]) -> Optim:
-        optim = Optim(value, members)
-        self._names.members += members
+    def _optimizer(self, value: Any, stages: list[Member]) -> Optim:
+        optim = Optim(value, stages)
         self._optimizers.append((optim, list(self._path), self._own))
         return optim
 
-    def _modules(self, value: Any, modules: tuple[Any, ...]) -> Holder:
+    def _module(self, value: Any, modules: tuple[Any, ...]) -> Stateful:
         states = [self._ask(module, ModuleState) for module in modules]
         entries = states[0].entries
         if len(states) > 1:
@@ -224,30 +296,22 @@ class Capture:
             versions = [torch_private.module_versions(state.entries) or {} for state in states]
             torch_private.set_module_versions(entries, dict(ChainMap(*versions)))
         for state in states:
-            self._names.modules.append(((*self._path,), state))
+            self._modules.append(((*self._path,), state))
             if state.bypassed:
                 paths = ("/".join(map(str, [*self._path, p[:-1]])) for p in state.bypassed)
-                self.warnings.append(
+                self._warnings.append(
                     f"Under FSDP1, the state dict override or hook of {some(paths)} is not run, "
                     "so what it adds is neither saved nor restored. Keep that in a buffer or in "
                     "`get_extra_state`, or use `fully_shard`."
                 )
-        parts = containers.Parts("OrderedDict", containers.version_detail(entries), entries.items())
-        try:
-            branch = self._branch(value, parts)
-        except Refusal as refusal:
-            if unsaved := [name for state in states for name in state.unsaved_on_meta()]:
-                refusal.remedy += (
-                    f" Then compute {some(unsaved)} again: no checkpoint holds a non-persistent "
-                    "buffer, and `to_empty` leaves garbage in it."
-                )
-            raise
+        detail = containers.version_detail(entries)
+        branch = self._branch(value, containers.Split("OrderedDict", detail, entries.items()))
         branch.value = entries
         for state in states:
             for name in state.parameters:
                 if isinstance(child := branch.children.get(name), Dense):
                     child.flags |= PARAMETER
-        return Holder(value, branch, lambda loaded: [s.load(loaded) for s in states], (*states,))
+        return Stateful(value, branch, lambda loaded: [s.load(loaded) for s in states], (*states,))
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:

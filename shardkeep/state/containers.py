@@ -27,35 +27,37 @@ Classes = dict[str, dict[int, Any]]
 """Classes and default factories met in the live state, by name. Nothing else is ever called."""
 
 
-class Parts(NamedTuple):
+class Split(NamedTuple):
+    """A container taken apart: its tag, what else it takes to rebuild it, and its items."""
+
     tag: str
     detail: tuple[Any, ...]
     items: Iterable[tuple[Any, Any]]
 
 
-def split(value: Any, classes: Classes) -> Parts | None:
+def split(value: Any, classes: Classes) -> Split | None:
     """None unless the value is a container of a kind that is stored."""
     kind = type(value)
     if kind is dict or kind is Counter:
-        return Parts(kind.__name__, (), value.items())
+        return Split(kind.__name__, (), value.items())
     if kind is list or kind is tuple:
-        return Parts(kind.__name__, (), enumerate(value))
+        return Split(kind.__name__, (), enumerate(value))
     if kind is OrderedDict:
-        return Parts("OrderedDict", version_detail(value), value.items())
+        return Split("OrderedDict", version_detail(value), value.items())
     if kind is deque:
-        return Parts("deque", (value.maxlen,), enumerate(value))
+        return Split("deque", (value.maxlen,), enumerate(value))
     if kind is defaultdict:
         factory = value.default_factory
-        return Parts("defaultdict", (factory and remember(factory, classes),), value.items())
+        return Split("defaultdict", (factory and remember(factory, classes),), value.items())
     if kind in NAMESPACES.values():
-        return Parts(kind.__name__, (), vars(value).items())
+        return Split(kind.__name__, (), vars(value).items())
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         items = zip(kind._fields, value, strict=True)
-        return Parts("namedtuple", (remember(kind, classes),), items)
+        return Split("namedtuple", (remember(kind, classes),), items)
     if dataclasses.is_dataclass(kind) and not isinstance(value, Mapping):
         names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
         fields = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
-        return Parts("dataclass", (remember(kind, classes),), fields.items())
+        return Split("dataclass", (remember(kind, classes),), fields.items())
     return None
 
 

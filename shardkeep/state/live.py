@@ -26,12 +26,15 @@ class Dense:
     """A tensor of any kind, or a numeric NumPy array."""
 
     value: Any
-    piece: Piece
+    number: int
+    """Its position in the columns."""
     flags: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class Branch:
+    """A container whose items are nodes of their own."""
+
     value: Any
     tag: str
     detail: tuple[Any, ...]
@@ -39,7 +42,7 @@ class Branch:
 
 
 @dataclass(slots=True, eq=False)
-class Holder:
+class Stateful:
     """An object with state: what its `state_dict` gave, and how to hand that back."""
 
     value: Any
@@ -60,7 +63,7 @@ class Own:
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class NamedParameter:
     """One parameter of the plain model. An FSDP1 flat parameter has several."""
 
     names: list[str]
@@ -82,7 +85,7 @@ class Member:
     stepper: Any
     """The optimizer that has the state: under ZeRO an inner one, with some of the parameters."""
     numbered: dict[str, Any]
-    groups: list[list[tuple[torch.Tensor, Slot]]] = field(default_factory=list)
+    groups: list[list[tuple[torch.Tensor, NamedParameter]]] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +99,7 @@ class Optim:
     """The position and shape of each trained parameter that is nowhere in the state."""
 
 
-Live = Union[Plain, Dense, Branch, Holder, Own, Optim]  # noqa: UP007
+Live = Union[Plain, Dense, Branch, Stateful, Own, Optim]  # noqa: UP007
 
 
 def is_state_dict(live: Branch) -> bool:
@@ -105,16 +108,21 @@ def is_state_dict(live: Branch) -> bool:
 
 
 def is_plain(live: Live) -> bool:
+    """Whether it holds no torch tensor and no object with state."""
     if isinstance(live, Branch):
         return all(map(is_plain, live.children.values()))
     return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
 
 
 def is_data(live: Live, *, scalars: bool = False) -> bool:
-    """Whether it is mere data, that an object's saved state may replace or lack."""
+    """Whether it holds no parameter, no sharded tensor and no object with state.
+
+    An object's saved state may replace such data, or lack it. With `scalars`, a tensor counts
+    only if it has no dimensions.
+    """
     if isinstance(live, Dense):
         plain = type(live.value) is torch.Tensor and not live.value.requires_grad
-        return (plain or bool(live.flags & NUMPY)) and not (scalars and live.piece.shape)
+        return (plain or bool(live.flags & NUMPY)) and not (scalars and live.value.ndim)
     if isinstance(live, Branch):
         return all(is_data(child, scalars=scalars) for child in live.children.values())
     return isinstance(live, Plain)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from shardkeep import boxes
+from shardkeep import boxes, devices
 from shardkeep.errors import UsageError, warn
 from shardkeep.schema import Box
 
@@ -21,7 +21,9 @@ class PerRank(Generic[T]):
     """State that is each rank's own, such as a data loader's position.
 
     Each rank gets its own back. At another world size it is left as it is, with a warning.
-    After a restore, read a plain value from `.value`.
+
+    Args:
+        x: Anything that a state may hold. After a restore, read a plain value from `.value`.
     """
 
     def __init__(self, x: T) -> None:
@@ -32,7 +34,10 @@ class PerRank(Generic[T]):
 
 
 class RNG:
-    """This rank's global random generators: Python's, NumPy's, torch's and the current device's."""
+    """This rank's global random generators: Python's, NumPy's, torch's and the current device's.
+
+    Each rank gets its own back. At another world size they are left as they are, with a warning.
+    """
 
     def state_dict(self) -> dict[str, Any]:
         state = {
@@ -40,33 +45,31 @@ class RNG:
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
         }
-        # Asking a device that this process has not used would create a context on it.
-        if (device := _accelerator()) and getattr(device, "is_initialized", lambda: True)():
-            state["device"] = device.get_rng_state()
+        if (on_device := devices.rng_state()) is not None:
+            state["device"] = on_device
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
-        if "device" in state:
-            if device := _accelerator():
-                device.set_rng_state(state["device"])
-            else:
-                warn("The device's random generator was not restored: there is no device here.")
-
-
-def _accelerator() -> Any:
-    if not torch.accelerator.is_available():
-        return None
-    return torch.get_device_module(torch.accelerator.current_accelerator())
+        if "device" in state and not devices.set_rng_state(state["device"]):
+            warn("The device's random generator was not restored: there is no device here.")
 
 
 class Sharded:
     """This rank's piece of a tensor that is sharded by hand. It is restored in place.
 
-    `local` lies at `offset` in a tensor of `shape`. Over all ranks the pieces must cover that
-    tensor; ranks may hold the same piece, and a piece may be empty.
+    Over all ranks the pieces must cover the tensor. Ranks may hold the same piece, and a piece may
+    be empty.
+
+    Args:
+        local: This rank's piece.
+        shape: The shape of the whole tensor.
+        offset: Where `local` begins in it, with one number for each dimension.
+
+    Raises:
+        UsageError: `local` is not a tensor, or does not lie inside the whole.
     """
 
     def __init__(self, local: torch.Tensor, shape: Sequence[int], offset: Sequence[int]) -> None:
@@ -89,8 +92,12 @@ class Sharded:
 class Stages:
     """Several pipeline stages of one model on this rank, saved as one.
 
-    The parts are the stages' modules, their optimizers, or their schedulers. Each stage must name
-    its parameters as the whole model does.
+    Args:
+        *parts: The stages' modules, their optimizers, or their schedulers. Each stage must name
+            its parameters as the whole model does.
+
+    Raises:
+        UsageError: There are no parts, or they are not all of one of those kinds.
     """
 
     def __init__(self, *parts: Any) -> None:

@@ -19,17 +19,6 @@ from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
-Detail = tuple[Any, ...]
-
-
-def without_wrappers(key: str) -> str:
-    """A guess at a name from elsewhere, where there is no module to say what was a wrapper."""
-    *path, last = key.split(".")
-    path = [name for name in path if name not in WRAPPER_ATTRIBUTES]
-    while path[:1] == ["module"]:
-        del path[0]
-    return ".".join([*path, last])
-
 
 class ModuleState:
     """`entries` is the state dict, and `parameters` what optimizers may hold, in model order."""
@@ -75,17 +64,18 @@ class ModuleState:
 
     def _read(self) -> None:
         module = self._module
-        # Detaching thousands of DTensors would be much of the pause. But a hook may change them.
+        # Detaching thousands of DTensors would be much of the pause, so the parameters themselves
+        # are taken, unless an override or a hook might change what it is given.
         stock = _is_stock(module, "state_dict") and not self._custom
         self._raw = module.state_dict(keep_vars=True) if stock else module.state_dict()
         for key, value in self._raw.items():
             name = self._plain_name(key)
             self._keys[name], self.entries[name] = key, value
         if versions := torch_private.module_versions(self._raw):
-            # The wrapped module comes after its wrapper, and so wins.
+            # A wrapper and the module in it get the same name. The module's version comes last.
             named = {self._plain_name(prefix): entry for prefix, entry in versions.items()}
             torch_private.set_module_versions(self.entries, named)
-        # Only now: `state_dict` makes FSDP2 put back the parameters that the optimizer has.
+        # This must follow `state_dict`, which makes FSDP2 put back its sharded parameters.
         for prefix, inner in self._inside:
             for name, parameter in torch_private.own_parameters(inner).items():
                 if parameter is not None:
@@ -159,7 +149,7 @@ class ModuleState:
             self._module.load_state_dict(self._raw)
             return
         with torch.no_grad():  # A hook may change in place what is here the parameter itself.
-            # What is missing, the module's own `state_dict` left out.
+            # Not strict, because only keys that the module's `state_dict` left out can be missing.
             _, unexpected = self._module.load_state_dict(self._raw, strict=False)
         if unexpected:
             raise RuntimeError(f"It does not take {some(unexpected)}, which `state_dict` gives.")
@@ -168,15 +158,3 @@ class ModuleState:
 def _is_stock(module: nn.Module, method: str) -> bool:
     stock = getattr(type(module), method) is getattr(nn.Module, method)
     return stock and method not in vars(module)
-
-
-def other_versions(saved: Detail, live: Detail) -> Detail:
-    """Of two state dicts' details, the saved entries that differ, under their live prefixes."""
-    if saved == live:
-        return ()
-    own = dict(live)
-    named = {
-        prefix if prefix in own else without_wrappers(f"{prefix}.")[:-1]: entry
-        for prefix, entry in saved
-    }
-    return tuple((prefix, entry) for prefix, entry in named.items() if own.get(prefix) != entry)

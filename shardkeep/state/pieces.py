@@ -10,17 +10,18 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep import boxes, torch_private
-from shardkeep.schema import ITEM_SIZES, Box, Shape
+from shardkeep.schema import Box, Shape, Stored
 from shardkeep.state.markers import Sharded
 from shardkeep.state.values import Refusal
+from shardkeep.tensor_bytes import DTYPE_NAMES
 
-DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_SIZES if hasattr(torch, name)}
-
-Spans = list[tuple[int, int]]
+Stretches = list[tuple[int, int]]
 """Along one dimension, the (start, length) of each stretch that the local tensor joins."""
 
 
 class Piece(NamedTuple):
+    """What this rank has of a tensor: some boxes, and a view of the memory of each."""
+
     dtype: torch.dtype
     shape: Shape
     boxes: tuple[Box, ...]
@@ -29,6 +30,8 @@ class Piece(NamedTuple):
     sharded: bool = False
     trusted: bool = False
     """Whether the layout itself declares all the replicas, so that they need no comparing."""
+    stored: Stored | None = None
+    """For a tensor in another tool's file, which has no memory here: what stands for it."""
 
     def memory(self) -> Hashable:
         """Equal for tied tensors; None if this rank has no element."""
@@ -37,6 +40,27 @@ class Piece(NamedTuple):
         first = self.views[0]
         lazy = first.is_conj(), first.is_neg()
         return first.data_ptr(), first.get_device(), first.stride(), lazy, self[:3]
+
+    def is_fillable(self) -> bool:
+        """False for an expanded tensor, which has fewer elements in memory than in its shape."""
+        return not any(
+            0 in (strides := view.stride())
+            and any(s == 0 and n > 1 for s, n in zip(strides, view.shape, strict=True))
+            for view in self.views
+        )
+
+    def parts(self, wanted: tuple[Box, ...] | None) -> Sequence[torch.Tensor]:
+        """The memory of those boxes, each of which lies in one of this piece's; None means all."""
+        if wanted is None or wanted == self.boxes:
+            return self.views
+        return [
+            next(
+                view[boxes.slices(box, held)]
+                for held, view in zip(self.boxes, self.views, strict=True)
+                if boxes.intersect(box, held) == box
+            )
+            for box in wanted
+        ]
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -95,10 +119,10 @@ def local_part(value: Any) -> Any:
     return torch_private.local_tensor(value) if isinstance(value, DTensor) else value
 
 
-def _take(spans: Spans, start: int, stop: int) -> Spans:
+def _take(stretches: Stretches, start: int, stop: int) -> Stretches:
     """The stretches at local positions `start` to `stop`."""
     taken, at = [], 0
-    for origin, length in spans:
+    for origin, length in stretches:
         low, high = max(start, at), min(stop, at + length)
         if low < high:
             taken.append((origin + low - at, high - low))
@@ -106,16 +130,16 @@ def _take(spans: Spans, start: int, stop: int) -> Spans:
     return taken
 
 
-def _chunk(spans: Spans, count: int, index: int) -> Spans:
-    size = -(-sum(length for _, length in spans) // count)
-    return _take(spans, index * size, (index + 1) * size)
+def _share(stretches: Stretches, count: int, index: int) -> Stretches:
+    size = -(-sum(length for _, length in stretches) // count)
+    return _take(stretches, index * size, (index + 1) * size)
 
 
-def shard_spans(spans: Spans, count: int, index: int, split_factor: int) -> Spans:
-    """Cut into `split_factor` parts, and take chunk `index` of `count` from each."""
-    joined: Spans = []
+def shard_stretches(stretches: Stretches, count: int, index: int, split_factor: int) -> Stretches:
+    """Cut into `split_factor` parts, and take share `index` of `count` from each."""
+    joined: Stretches = []
     for part in range(split_factor):
-        for start, length in _chunk(_chunk(spans, split_factor, part), count, index):
+        for start, length in _share(_share(stretches, split_factor, part), count, index):
             if joined and sum(joined[-1]) == start:
                 joined[-1] = (joined[-1][0], joined[-1][1] + length)
             else:
@@ -123,7 +147,9 @@ def shard_spans(spans: Spans, count: int, index: int, split_factor: int) -> Span
     return joined
 
 
-class _Geometry(NamedTuple):
+class _Cut(NamedTuple):
+    """This rank's boxes of a DTensor, and where each lies in the local tensor."""
+
     local_shape: Shape
     boxes: tuple[Box, ...]
     indexes: list[tuple[slice, ...]]
@@ -131,11 +157,11 @@ class _Geometry(NamedTuple):
 
 
 class Cutter:
-    """Finds the pieces of one state's tensors. A model has few distinct geometries."""
+    """Finds the pieces of one state's tensors. A model's DTensors are cut in few distinct ways."""
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
-        self._known: dict[Hashable, _Geometry] = {}
+        self._known: dict[Hashable, _Cut] = {}
 
     def piece(self, value: Any) -> Piece:
         if isinstance(value, DTensor):
@@ -153,24 +179,24 @@ class Cutter:
         spec = torch_private.spec(dtensor)
         local = dense(torch_private.local_tensor(dtensor))
         shape = tuple(spec.shape)
-        key = (id(spec.mesh), spec.placements, shape)
-        geometry = self._known.get(key)
-        if geometry is None:
-            geometry = self._known[key] = self._geometry(spec, shape)
-        if local.shape != geometry.local_shape and (geometry.boxes or local.numel()):
+        key = torch_private.placement_key(spec)
+        cut = self._known.get(key)
+        if cut is None:
+            cut = self._known[key] = self._cut(spec, shape)
+        if local.shape != cut.local_shape and (cut.boxes or local.numel()):
             raise Refusal(
                 f"a DTensor whose local shape is {tuple(local.shape)}, where its placements "
-                f"imply {geometry.local_shape}",
+                f"imply {cut.local_shape}",
                 "Give `from_local` the true `shape` and `stride`, or use shardkeep.Sharded.",
             )
-        views = (local,) if len(geometry.boxes) == 1 else [local[i] for i in geometry.indexes]
-        return Piece(local.dtype, shape, geometry.boxes, views, True, geometry.trusted)
+        views = (local,) if len(cut.boxes) == 1 else [local[i] for i in cut.indexes]
+        return Piece(local.dtype, shape, cut.boxes, views, True, cut.trusted)
 
-    def _geometry(self, spec: Any, shape: Shape) -> _Geometry:
+    def _cut(self, spec: Any, shape: Shape) -> _Cut:
         coordinate = spec.mesh.get_coordinate()
         if coordinate is None:
-            return _Geometry((0,), (), [], False)
-        spans = [[(0, n)] if n else [] for n in shape]
+            return _Cut((0,), (), [], False)
+        stretches = [[(0, n)] if n else [] for n in shape]
         for d, placement in enumerate(spec.placements):
             if placement.is_replicate():
                 continue
@@ -180,16 +206,16 @@ class Cutter:
                     f"a DTensor with the placement {placement!r}",
                     "Redistribute it to Shard or Replicate first.",
                 )
-            cut = spans[placement.dim]
-            spans[placement.dim] = shard_spans(cut, spec.mesh.size(d), coordinate[d], factor)
+            dim, count = placement.dim, spec.mesh.size(d)
+            stretches[dim] = shard_stretches(stretches[dim], count, coordinate[d], factor)
         located = [
             list(zip(row, itertools.accumulate((n for _, n in row), initial=0), strict=False))
-            for row in spans
+            for row in stretches
         ]
         found, indexes = [], []
         for choice in itertools.product(*located):
             found.append(Box(tuple(s for (s, _), _ in choice), tuple(n for (_, n), _ in choice)))
             indexes.append(tuple(slice(at, at + n) for (_, n), at in choice))
-        local_shape = tuple(sum(n for _, n in row) for row in spans)
+        local_shape = tuple(sum(n for _, n in row) for row in stretches)
         # Ranks outside a submesh may hold the same boxes, and nothing says that those are equal.
-        return _Geometry(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)
+        return _Cut(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)

@@ -1,113 +1,205 @@
-"""One rank's state as the flat lists that planning and writing take."""
+"""One rank's state as the flat lists that planning and writing take.
+
+The state is walked at every save. Its outline is cheap to make and to compare, and holds no tensor
+and no address. While it stays equal, the description and the copy lists made from it still hold.
+"""
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from shardkeep import boxes
 from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
+    ITEM_SIZES,
     ON_DEVICE,
     PER_RANK,
     SHARDED,
     TENSOR,
     VALUE,
+    WHOLE,
     Box,
+    Duty,
+    Items,
     Key,
     Node,
+    Part,
+    Pieces,
 )
 from shardkeep.state import containers
-from shardkeep.state.capture import Capture
-from shardkeep.state.live import Branch, Dense, Holder, Live, Optim, Own, Plain
-from shardkeep.state.pieces import DTYPE_NAMES
+from shardkeep.state.capture import Captured
+from shardkeep.state.columns import Columns, Form
+from shardkeep.state.live import Branch, Dense, Live, Optim, Own, Plain, Stateful
+
+Row = tuple[int, Key, int, Any, tuple[Any, ...], int]
+"""The first six fields of a `Node`, except that a tensor has its number in place of its type."""
+
+_NOT_CONTIGUOUS = -1
 
 
+class Outline(NamedTuple):
+    """Everything about a state that decides its nodes, and which stretches of memory to copy."""
+
+    rows: list[Row]
+    forms: list[Form]
+    form_numbers: list[int]
+    ties: tuple[tuple[int, int], ...]
+    """Pairs of a node and the earlier node that has the same memory."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """It refers to the tensors and does not copy them, so it must not outlive the pause."""
 
-    def __init__(self, state: Any, world_size: int) -> None:
-        self.nodes: list[Node] = []
-        self.leaves: dict[int, Plain | Dense] = {}
-        self._piece_of: list[int] = []
-        self._pieces: dict[tuple[tuple[Box, ...], bool], int] = {}
-        self._first_at: dict[int, int] = {}
-        self._first_with: dict[Hashable, int] = {}
-        self._ties: list[tuple[int, int]] = []
-        capture = Capture(state, world_size)
-        self.warnings = capture.warnings
-        self._add(capture.root, -1, "", 0)
-        piece_of = struct.pack(f"<{len(self._piece_of)}i", *self._piece_of)
-        self.holding = (tuple(self._pieces), piece_of, tuple(self._ties))
+    outline: Outline
+    columns: Columns
+    encoded: dict[int, bytes]
+    """The bytes of each node that is a plain value."""
 
-    def _add(self, live: Live, parent: int, key: Key, flags: int) -> None:
-        if isinstance(live, Dense):
-            self._add_tensor(live, parent, key, flags)
-        elif isinstance(live, Plain):
-            self.leaves[len(self.nodes)] = live
-            self._append(Node(parent, key, VALUE, _category(live), (), flags))
-        elif isinstance(live, Branch):
-            index = self._append(Node(parent, key, CONTAINER, live.tag, live.detail, flags))
-            for name, child in live.children.items():
-                self._add(child, index, name, flags)
-        elif isinstance(live, Optim):
-            assert live.by_name is not None
-            self._add(live.by_name, parent, key, flags)
-        else:
-            assert isinstance(live, Holder | Own)
-            self._add(live.inner, parent, key, PER_RANK | DIFFERS if type(live) is Own else flags)
 
-    def _append(self, node: Node, piece: int = -1) -> int:
-        self.nodes.append(node)
-        self._piece_of.append(piece)
-        return len(self.nodes) - 1
+def snapshot_of(captured: Captured) -> Snapshot:
+    rows: list[Row] = []
+    encoded: dict[int, bytes] = {}
+    _flatten(captured.root, -1, "", 0, rows, encoded)
+    columns = captured.columns
+    outline = Outline(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
+    return Snapshot(outline, columns, encoded)
 
-    def _add_tensor(self, live: Dense, parent: int, key: Key, own: int) -> None:
-        piece, number, flags = live.piece, -1, own | live.flags
-        if piece.sharded and not own:
-            flags |= SHARDED
-            number = self._pieces.setdefault((piece.boxes, piece.trusted), len(self._pieces))
-        elif piece.views and not piece.views[0].is_cpu:
-            flags |= ON_DEVICE
-        node = Node(parent, key, TENSOR, DTYPE_NAMES[piece.dtype], piece.shape, flags)
-        index = self._append(node, number)
-        self.leaves[index] = live
-        # Only tensors that begin at one address can be tied, and few do.
-        if piece.views and self._first_at.setdefault(piece.views[0].data_ptr(), index) != index:
-            self._first_tied_to(self._first_at[piece.views[0].data_ptr()])
-            if (first := self._first_tied_to(index)) != index:
-                self._ties.append((index, first))
 
-    def _first_tied_to(self, index: int) -> int:
-        leaf, own = self.leaves[index], self.nodes[index].flags & PER_RANK
-        assert isinstance(leaf, Dense)
-        return self._first_with.setdefault((leaf.piece.memory(), own), index)
-
-    def parts(
-        self, node: int, wanted: Sequence[Box] | None = None
-    ) -> Sequence[torch.Tensor | bytes]:
-        """The memory of those boxes of a leaf; by default, of all that this rank has."""
-        leaf = self.leaves[node]
-        if isinstance(leaf, Plain):
-            return [leaf.encoded]
-        piece = leaf.piece
-        if wanted is None or tuple(wanted) == piece.boxes:
-            return piece.views
-        return [
-            next(
-                view[boxes.slices(box, held)]
-                for held, view in zip(piece.boxes, piece.views, strict=True)
-                if boxes.intersect(box, held) == box
-            )
-            for box in wanted
-        ]
+def _flatten(
+    live: Live, parent: int, key: Key, flags: int, rows: list[Row], encoded: dict[int, bytes]
+) -> None:
+    if isinstance(live, Branch):
+        index = len(rows)
+        rows.append((parent, key, CONTAINER, live.tag, live.detail, flags))
+        for name, child in live.children.items():
+            if type(child) is Dense:
+                rows.append((index, name, TENSOR, child.number, (), flags | child.flags))
+            else:
+                _flatten(child, index, name, flags, rows, encoded)
+    elif isinstance(live, Dense):
+        rows.append((parent, key, TENSOR, live.number, (), flags | live.flags))
+    elif isinstance(live, Plain):
+        encoded[len(rows)] = live.encoded
+        rows.append((parent, key, VALUE, _category(live), (), flags))
+    elif isinstance(live, Optim):
+        assert live.by_name is not None
+        _flatten(live.by_name, parent, key, flags, rows, encoded)
+    else:
+        assert isinstance(live, Stateful | Own)
+        flags = PER_RANK | DIFFERS if type(live) is Own else flags
+        _flatten(live.inner, parent, key, flags, rows, encoded)
 
 
 def _category(live: Plain) -> str:
     if live.encoded == b"\xc0":
         return "none"
     return "container" if containers.split(live.value, {}) else "scalar"
+
+
+def _ties(rows: Sequence[Row], columns: Columns) -> tuple[tuple[int, int], ...]:
+    """Only tensors that begin at one address can be tied, and few do."""
+    addresses = columns.addresses
+    repeated = {at for at, count in Counter(addresses).items() if count > 1 and at}
+    first_with: dict[Hashable, int] = {}
+    ties = []
+    for index, (_, _, kind, number, _, flags) in enumerate(rows if repeated else ()):
+        if kind == TENSOR and addresses[number] in repeated:
+            memory = columns.piece(number).memory(), flags & PER_RANK
+            if (first := first_with.setdefault(memory, index)) != index:
+                ties.append((index, first))
+    return tuple(ties)
+
+
+class Description(NamedTuple):
+    """What a rank tells the coordinator of its state."""
+
+    nodes: list[Node]
+    pieces: Pieces
+
+
+def describe(outline: Outline) -> Description:
+    nodes, piece_of = [], []
+    distinct: dict[tuple[tuple[Box, ...], bool], int] = {}
+    for parent, key, kind, name, detail, flags in outline.rows:
+        piece = WHOLE
+        if kind == TENSOR:
+            form = outline.forms[outline.form_numbers[name]]
+            name, detail = form.dtype, form.shape
+            if form.sharded and not flags & PER_RANK:
+                flags |= SHARDED
+                piece = distinct.setdefault((form.boxes, form.trusted), len(distinct))
+            elif form.device is not None and form.device.type != "cpu":
+                flags |= ON_DEVICE
+        nodes.append(Node(parent, key, kind, name, detail, flags))
+        piece_of.append(piece)
+    packed = struct.pack(f"<{len(piece_of)}i", *piece_of)
+    return Description(nodes, Pieces(tuple(distinct), packed, outline.ties))
+
+
+@dataclass(frozen=True)
+class CopyList:
+    """Some boxes of some leaves, as columns. It serves every snapshot with the same outline."""
+
+    duties: Sequence[Duty]
+    nodes: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    """In bytes; 0 for a plain value, whose size changes from save to save."""
+    numbers: NDArray[np.int64]
+    """The tensors' numbers in the columns."""
+    skips: NDArray[np.int64]
+    """How far into its tensor's memory an item begins, if it is one stretch of host memory."""
+    values: list[int]
+    """The positions of the plain values."""
+
+
+def copy_list(outline: Outline, duties: Iterable[Duty]) -> CopyList:
+    duties, table, values = list(duties), [], []
+    stretches: dict[Hashable, tuple[int, int]] = {}
+    for position, (local, node, wanted) in enumerate(duties):
+        _, _, kind, number, _, _ = outline.rows[local]
+        if kind != TENSOR:
+            values.append(position)
+            table.append((node, 0, 0, _NOT_CONTIGUOUS))
+            continue
+        key = outline.form_numbers[number], wanted
+        if key not in stretches:
+            stretches[key] = _stretch(outline.forms[key[0]], wanted)
+        size, skip = stretches[key]
+        table.append((node, size, number, skip))
+    nodes, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T
+    return CopyList(duties, nodes, sizes, numbers, skips, values)
+
+
+def _stretch(form: Form, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
+    """The size of those boxes of a piece, and where they begin in its memory."""
+    wanted, item = form.boxes if wanted is None else wanted, ITEM_SIZES[form.dtype]
+    size = sum(math.prod(box.size) for box in wanted) * item
+    first = boxes.run_start(wanted[0], form.boxes[0]) if form.is_flat and len(wanted) == 1 else None
+    return size, _NOT_CONTIGUOUS if first is None else first * item
+
+
+def items_of(snapshot: Snapshot, wanted: CopyList) -> Items:
+    """What the list names, at the addresses that it has in this snapshot."""
+
+    def parts(position: int) -> Sequence[Part]:
+        local, _, some_boxes = wanted.duties[position]
+        if local in snapshot.encoded:
+            return [snapshot.encoded[local]]
+        return snapshot.columns.piece(snapshot.outline.rows[local][3]).parts(some_boxes)
+
+    sizes = wanted.sizes.copy()
+    sizes[wanted.values] = [len(snapshot.encoded[wanted.duties[at].local]) for at in wanted.values]
+    starts = np.array(snapshot.columns.addresses or [0], dtype=np.uint64).view(np.int64)
+    addresses = np.where(wanted.skips == _NOT_CONTIGUOUS, 0, starts[wanted.numbers] + wanted.skips)
+    devices = {form.device for form in snapshot.outline.forms if form.device is not None}
+    return Items(wanted.nodes, sizes, addresses, wanted.values, devices, parts)

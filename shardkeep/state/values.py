@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
+from shardkeep import devices
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError
 from shardkeep.records import pack, unpack
 from shardkeep.schema import ITEM_SIZES, MAX_DEPTH, Key, Stored
@@ -120,7 +121,7 @@ def _byte_tensor(data: bytes) -> torch.Tensor:
 def _torch_generator(fields: Any) -> torch.Generator:
     device, state = fields
     device = torch.device(device).type  # This rank may have another device than it had then.
-    if device != "cpu" and not torch.get_device_module(device).is_available():
+    if not devices.is_available(device):
         raise StateMismatchError(f"The checkpoint has a generator on {device}, and there is none.")
     return torch.Generator(device).set_state(_byte_tensor(state))
 

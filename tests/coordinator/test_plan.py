@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardkeep import StateMismatchError, UsageError, records
 from shardkeep.coordinator import plan
-from shardkeep.coordinator.planner import Planner
+from shardkeep.coordinator.planner import Answer, Planner
 from shardkeep.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Node
 
 ROOT = Node(-1, "", CONTAINER, "dict")
@@ -19,7 +19,7 @@ def holding(pieces, structure=0, ties=(), trusted=True):
     distinct = list(dict.fromkeys(piece for piece in pieces if piece is not None))
     numbers = [-1] + [-1 if piece is None else distinct.index(piece) for piece in pieces]
     packed = struct.pack(f"<{len(numbers)}i", *numbers)
-    return plan.Holding(structure, [(piece, trusted) for piece in distinct], packed, ties)
+    return plan.RankState(structure, [(piece, trusted) for piece in distinct], packed, ties)
 
 
 def tensors(shapes, flags=0):
@@ -115,11 +115,11 @@ def test_a_tie_stands_only_if_every_holder_sees_it(second_rank, tie):
 
 def test_an_unchanged_structure_is_answered_in_one_round_without_a_manifest():
     planner, digests, prints = Planner(str), (b"structure", b"pieces"), bytes(8)
-    assert planner.open([(1, digests, None)] * 3) == {"speakers": [0]}
+    assert planner.open([(1, digests, None)] * 3) == Answer(speakers=[0])
     structure, held = records.pack(tensors([(2,)])), holding([None])[1:]
     planner.describe([(structure, held), (None, held), (None, held)])
-    assert "manifest" in planner.compare([prints] * 3)
-    assert planner.open([(2, digests, prints)] * 3) == {"attempt": "2"}
-    assert "manifest" in planner.open([(3, digests, prints)] * 2 + [(3, digests, b"12345678")])
+    assert planner.compare([prints] * 3).manifest
+    assert planner.open([(2, digests, prints)] * 3) == Answer(attempt="2", manifest=None)
+    assert planner.open([(3, digests, prints)] * 2 + [(3, digests, b"12345678")]).manifest
     with pytest.raises(UsageError, match="rank 0 passed 4 and rank 2 passed 5"):
         planner.open([(4, digests, prints)] * 2 + [(5, digests, prints)])

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep.shard_io import staging
-from shardkeep.shard_io.staging import Item, Pool
+from shardkeep.shard_io import pool as pools
+from shardkeep.shard_io import stager
+from shardkeep.shard_io.pool import Pool
 
 MIB = 1 << 20
 
@@ -28,15 +29,14 @@ def test_the_pool_stays_within_its_cap(cap, local):
 
 
 def test_the_ranks_of_a_host_share_half_of_its_free_memory(monkeypatch):
-    monkeypatch.setattr(staging, "free_bytes", lambda: 800 * MIB)
+    monkeypatch.setattr(pools, "free_bytes", lambda: 800 * MIB)
     assert 90 * MIB < Pool(None, 4).reserve(1 << 40, 1, local=True)[0].size <= 100 * MIB
 
 
 def test_batching_small_tensors_leaves_the_bytes_as_they_are():
     parts = [torch.randn(3), torch.randn(5, 7).T, b"abc", torch.ones(100_000), torch.ones(1).bool()]
     raw = [part if isinstance(part, bytes) else part.numpy().tobytes() for part in parts]
-    items = [Item(i, [part], len(raw[i])) for i, part in enumerate(parts)]
-    batches = list(staging.batched(items, "cpu"))
+    batches = list(stager.batched([[part] for part in parts], "cpu"))
     joined = b"".join(b if isinstance(b, bytes) else b.numpy().tobytes() for b in batches)
     assert joined == b"".join(data + bytes(-len(data) % 16) for data in raw)
     assert len(batches[0]) == 16 + 144
@@ -63,8 +63,8 @@ def test_what_is_stored_is_the_state_when_save_returned(tmp_path, staging_bytes,
 
 
 def test_close_frees_the_pool_without_waiting_for_the_collector(tmp_path, monkeypatch):
-    made, make = [], staging.Buffer
-    monkeypatch.setattr(staging, "Buffer", lambda n: made.append(weakref.ref(b := make(n))) or b)
+    made, make = [], pools.Buffer
+    monkeypatch.setattr(pools, "Buffer", lambda n: made.append(weakref.ref(b := make(n))) or b)
     gc.disable()
     try:
         with shardkeep.Checkpointer(tmp_path / "new") as checkpointer:

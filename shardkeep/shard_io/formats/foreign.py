@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
-from shardkeep import boxes
+from shardkeep import boxes, tensor_bytes
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, some, warn
 from shardkeep.schema import Box, Read, Shape, Stored
-from shardkeep.shard_io import buffers, ranges
+from shardkeep.shard_io import ranges
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.ranges import RangeReader, Span
@@ -253,7 +253,7 @@ class ForeignReader:
         found = self._find([stored for stored, _, _ in wanted])
         spans: list[tuple[File, Iterable[Span]]] = []
         for (stored, common, target), (extent, skip, strides) in zip(wanted, found, strict=True):
-            dtype = buffers.dtype_of(stored.dtype)
+            dtype = tensor_bytes.dtype_of(stored.dtype)
             steps = zip(common.offset, stored.box.offset, strides, strict=True)
             skip += sum((at - origin) * stride for at, origin, stride in steps) * dtype.itemsize
             spans.append(
@@ -301,7 +301,7 @@ class ForeignReader:
         for at in range(0, len(spans), 64):
             batch = spans[at : at + 64]
             self._ranges.read([(file, [span]) for file, span in batch], f"reading {self.place}")
-            done += sum(span.stop - span.start for _, span in batch)
+            done += sum(stop - start for _, (start, stop, _) in batch)
             if progress:
                 progress(done, total)
         self._raise_for(extents)

@@ -10,15 +10,11 @@ from typing import NamedTuple
 import torch
 from zlib_ng import zlib_ng
 
-from shardkeep import boxes
-from shardkeep.schema import Fill, Read, Stored
-from shardkeep.shard_io import buffers
+from shardkeep import boxes, devices, tensor_bytes
+from shardkeep.schema import Fill, Progress, Read, Stored
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.place import Place
 from shardkeep.threads import Crew, Task
-
-Progress = Callable[[int, int], None]
-"""Is told the bytes done so far, and the total."""
 
 SLAB_BYTES = 16 << 20
 _READING = 2
@@ -70,11 +66,11 @@ def _gather(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
     reads = []
     for part, start, stop, at in slab:
         if isinstance(part, bytes):
-            buffer.view[at : at + stop - start] = memoryview(part)[start:stop]
+            buffer.take(at, part, start, stop)
         elif isinstance(part, torch.Tensor):
             buffer.take(at, part.detach(), start, stop)
         elif isinstance(part, Stored):
-            dtype = buffers.dtype_of(part.dtype)
+            dtype = tensor_bytes.dtype_of(part.dtype)
             item = dtype.itemsize
             whole = [boxes.whole(part.shape)] if stop - start == part.nbytes else None
             for box in whole or boxes.flat_range(part.shape, start // item, stop // item):
@@ -100,8 +96,8 @@ def write(parts: Sequence[Content], fill: Fill, place: Place, progress: Progress
     Empty tensors get no CRC.
     """
     total = sum(map(size_of, parts))
-    for device in buffers.cuda_devices(p for p in parts if isinstance(p, torch.Tensor)):
-        torch.cuda.synchronize(device)  # The threads below do not share the caller's stream.
+    # The threads below do not share the caller's stream.
+    devices.synchronize({part.device for part in parts if isinstance(part, torch.Tensor)})
     reading: deque[tuple[Task[None], list[_Slice], Buffer]] = deque()
     writing: deque[tuple[Task[None], Buffer]] = deque()
     crcs: list[int] = []

@@ -1,4 +1,7 @@
-"""Stock `Optimizer.load_state_dict` casts state to its parameter's dtype, and garbles strings."""
+"""Gets an optimizer's state through `load_state_dict` unchanged.
+
+Stock torch casts each tensor to its parameter's dtype there, and garbles strings.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from shardkeep import torch_private
 
 
 class Uncast:
-    """Undoes that from inside the call, so that hooks, subclasses and owners have the last word."""
+    """Undoes the casts from hooks inside the call, so that the user's own code runs after it."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer

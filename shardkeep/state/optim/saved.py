@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.records import unpack
 from shardkeep.schema import CONTAINER, Key, Shape
 from shardkeep.state import containers, values
+from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.values import Decoder
-
-if TYPE_CHECKING:
-    from shardkeep.state.saved import SavedTree
 
 
 class Parameter(NamedTuple):
+    """One parameter as a saved group lists it."""
+
     key: Key
     """Its key in the stored state: a name, or a position."""
     shape: Shape | None = None
@@ -28,6 +28,8 @@ class Parameter(NamedTuple):
 
 @dataclasses.dataclass
 class Group:
+    """A saved parameter group, and the ranks that had it."""
+
     parameters: list[Parameter]
     options: dict[str, Any]
     position: int
@@ -113,13 +115,14 @@ def merged(groups: Iterable[Group]) -> list[Group]:
     result = []
     seen: set[Key] = set()
     for first, parts in joined:
-        # In a V-shaped pipeline the first rank has the head too, perhaps with no layer beside it.
+        # In a V-shaped pipeline the first rank also has the last stage. If that has no numbered
+        # layer to sort it by, as when it is only the head, it is moved to the end.
         parts[1:] = sorted(parts[1:], key=lambda g: g.holders == first.holders and _unnumbered(g))
         lists = [group.parameters for group in parts]
         listed = _in_model_order(lists) if len(parts) > 1 else first.parameters
         ordered = [parameter for parameter in listed if parameter.key not in seen]
         seen.update(parameter.key for parameter in ordered)
-        if len(parts) > 1:  # The order is an inference, so the names go with it.
+        if len(parts) > 1:  # The order was inferred, so list the names for whoever checks it.
             ordered = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in ordered]
         result.append(dataclasses.replace(first, parameters=ordered))
     return result
@@ -161,7 +164,14 @@ def _numbered_before(name: str, other: str, placed: dict[Key, Parameter]) -> boo
     return False
 
 
-def numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+def build(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+    """`SavedTree.build`, with an optimizer in the numbered form that torch takes."""
+    if tree.nodes[index].kind == CONTAINER and tree.nodes[index].type == containers.OPTIMIZER:
+        return _numbered(tree, index, decoder, child)
+    return tree.build(index, decoder, child)
+
+
+def _numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
     """The state dict that a plain optimizer over the plain model would have."""
     saved = read(tree, index, decoder)
     if saved is None:

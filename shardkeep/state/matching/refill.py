@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from shardkeep.state import containers, values
-from shardkeep.state.changes import Changes
+from shardkeep.state.matching.changes import Changes
 
 
 class Refiller:
     """Adds to `changes` what will make the old value equal the new, and changes nothing itself."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Changes, newer: values.Newer) -> None:
         self._changes = changes
         self._done: dict[int, Any] = {}
         """By `id`, what each old value will become."""
-        self.newer: values.Newer = {}
+        self._newer = newer
 
     def refill(self, old: Any, new: Any) -> Any:
         """What belongs in the old one's place: itself, if it can be changed."""
@@ -45,7 +45,7 @@ class Refiller:
             if not containers.is_mutable(old):
                 return new
             change = containers.become
-        if id(old) in self._done:  # It is in the state twice, and stays one if both were equal.
+        if id(old) in self._done:  # One object in two places stays one only if both were equal.
             return old if self._equal(self._done[id(old)], new) else new
         self._done[id(old)] = new
         self._changes.add(change, old, new)
@@ -56,13 +56,13 @@ class Refiller:
         names: set[str] = set()
         if tag in containers.NAMESPACES:
             names = olds.keys() - vars(new).keys()
-        elif id(new) in self.newer:
-            _, names = self.newer[id(new)]
+        elif id(new) in self._newer:
+            _, names = self._newer[id(new)]
         for name in filter(names.__contains__, olds) if names else ():
             containers.put(new, name, olds[name])
 
     def _equal(self, first: Any, second: Any) -> bool:
-        """Of two new values, whose items are the old ones wherever those could be refilled."""
+        """Whether two new values are equal. Their items may be old objects, yet to be refilled."""
         if first is second or id(first) in self._done or type(first) is not type(second):
             return first is second
         one, two = containers.split(first, {}), containers.split(second, {})

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim.swa_utils import SWALR
 
 from shardkeep.schema import CONTAINER, ranks_in
-from shardkeep.state.saved_optimizers import Group, same_options
+from shardkeep.state.optim.saved import Group, same_options
+from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.values import Decoder, Refusal
-
-if TYPE_CHECKING:
-    from shardkeep.state.saved import SavedTree
 
 _BY_GROUP = {
     "base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"
@@ -91,16 +89,16 @@ def regrouped(
 ) -> dict[str, Any] | None:
     """The scheduler's state for the wanted groups, each item from a rank that had its group.
 
-    A group that was not saved keeps its `live` items. None if the saved state is to be taken as it
-    is, with a warning unless that is right.
+    A group that was not saved keeps its `live` items. The result is None if the saved state is
+    to be taken as it is: either it fits already, or it cannot be regrouped and the tree warns.
     """
     holders = tree.nodes[index].holders
-    ranks = [_holder(tree, g.holders & holders) if g else None for g in wanted]
-    usual = _holder(tree, holders)
+    ranks = [_rank_among(tree, g.holders & holders) if g else None for g in wanted]
+    usual = _rank_among(tree, holders)
     complete = tree.holds(index) or len(groups) == len(wanted)
     if complete and in_saved_order(groups, wanted) and set(ranks) <= {usual}:
         return None
-    copies = {r: tree.read_as(r, index, decoder) for r in {usual, *ranks} if r is not None}
+    copies = {r: tree.as_rank(r).read_now(index, decoder) for r in {usual, *ranks} if r is not None}
     picks = [
         (copies[rank], group.number) if group and rank is not None else (live, at)
         for at, (group, rank) in enumerate(zip(wanted, ranks, strict=True))
@@ -120,10 +118,10 @@ def regrouped(
         return None
     for name, child in tree.children(index).items():
         if name not in (*_BY_GROUP, _NESTED) and tree.nodes[child].kind != CONTAINER:
-            tree.handle(child)  # This notes it if the ranks differed.
+            tree.copy_of(child)  # Asking makes the tree note a value on which the ranks differed.
     return state
 
 
-def _holder(tree: SavedTree, holders: int) -> int | None:
+def _rank_among(tree: SavedTree, holders: int) -> int | None:
     mine = tree.rank is not None and holders >> tree.rank & 1
     return tree.rank if mine else next(ranks_in(holders), None)

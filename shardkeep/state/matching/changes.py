@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardkeep.errors import CheckpointError
-from shardkeep.state.live import Holder
+from shardkeep.state.live import Stateful
 from shardkeep.state.markers import RNG
 
 
@@ -20,7 +20,7 @@ class Changes:
     def add(self, change: Callable[..., object], *arguments: Any) -> None:
         self._queue.append(functools.partial(change, *arguments))
 
-    def load(self, live: Holder, state: Any, path: str) -> None:
+    def load(self, live: Stateful, state: Any, path: str) -> None:
         # Generators go last: another object's `load_state_dict` may draw from them.
         queue = self._last if isinstance(live.value, RNG) else self._queue
         queue.append(functools.partial(_load, live, state, path))
@@ -33,7 +33,7 @@ class Changes:
                 change()
 
 
-def _load(live: Holder, state: Any, path: str) -> None:
+def _load(live: Stateful, state: Any, path: str) -> None:
     try:
         live.load(state)
     except Exception as error:

@@ -1,15 +1,15 @@
-"""A checkpoint's tree as one reader sees it: which rank's copy it gets, and plain objects of it."""
+"""A source's nodes as one reader sees them: which rank's copy it gets, and objects made of them."""
 
 from __future__ import annotations
 
-import functools
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
-from shardkeep import boxes
+from shardkeep import boxes, devices, tensor_bytes
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError, some
 from shardkeep.schema import (
     CONTAINER,
@@ -19,31 +19,27 @@ from shardkeep.schema import (
     PER_RANK,
     TENSOR,
     VALUE,
+    Box,
     Key,
-    Manifest,
     Read,
-    Stored,
+    Source,
     path_of,
     ranks_in,
 )
-from shardkeep.state import containers, saved_optimizers, schedulers, values
+from shardkeep.state import containers, values
 from shardkeep.state.values import Decoder
 
-
-class Source(Protocol):
-    """The bytes of a tree. Leaves are named `(node, rank)`, for that rank's copy if it has one."""
-
-    manifest: Manifest
-
-    def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes]: ...
-
-    def fill(self, reads: Sequence[Read]) -> None: ...
+Copy = tuple[int, int]
+"""The node that stores a leaf's bytes, and the rank whose copy of them is meant."""
 
 
 class SavedTree:
-    """`rank` is the reader's if its job is as large as the one that saved, and otherwise None."""
+    """`rank` is the reader's if its job is as large as the one that saved, and otherwise None.
 
-    def __init__(self, source: Source, rank: int | None) -> None:
+    A lenient tree gives the lowest rank's copy even of a parameter on which the ranks differed.
+    """
+
+    def __init__(self, source: Source, rank: int | None, *, lenient: bool = False) -> None:
         self.source = source
         self.nodes = source.manifest.nodes
         self.rank = rank
@@ -51,11 +47,22 @@ class SavedTree:
         """Places where the ranks differed, and the lowest one's copy had to do."""
         self.misplaced: dict[str, None] = {}
         """Schedulers' lists that could not follow their optimizer's groups into another order."""
+        self.variants_of: dict[int, list[int]] = {}
+        """For each node that shares its place with others, all the nodes of that place."""
+        self._lenient = lenient
         self._picked: dict[int, int] = {}
-        self._below: dict[int, dict[Key, list[int]]] = defaultdict(dict)
-        self._encoded: dict[tuple[int, int], bytes] = {}
+        self._encoded: dict[Copy, bytes] = {}
+        self._below: dict[int, dict[Key, int]] = defaultdict(dict)
         for index, node in enumerate(self.nodes):
-            self._below[node.parent].setdefault(node.key, []).append(index)
+            if (first := self._below[node.parent].setdefault(node.key, index)) != index:
+                self.variants_of[index] = self.variants_of.setdefault(first, [first])
+                self.variants_of[index].append(index)
+
+    def as_rank(self, rank: int) -> SavedTree:
+        """The tree as that rank would read it. What it notes for warnings, this one has too."""
+        other = copy.copy(self)
+        other.rank = rank
+        return other
 
     def path(self, index: int) -> str:
         return path_of(self.nodes, index)
@@ -68,14 +75,16 @@ class SavedTree:
         return self.rank is not None and bool(holders >> self.rank & 1)
 
     def variants(self, index: int) -> list[int]:
-        return self._below[self.nodes[index].parent][self.nodes[index].key]
+        """All the nodes at this one's place. There are several if the ranks disagreed on it."""
+        return self.variants_of.get(index) or [index]
 
     def children(self, index: int) -> dict[Key, int]:
         """For each key the reader's own node, or else the lowest rank's that is not None."""
-        return {
-            key: found[0] if len(found) == 1 else min(found, key=self._preference)
-            for key, found in self._below.get(index, {}).items()
-        }
+        children = dict(self._below.get(index, ()))
+        for key, first in children.items() if self.variants_of else ():
+            if first in self.variants_of:
+                children[key] = min(self.variants_of[first], key=self._preference)
+        return children
 
     def _preference(self, index: int) -> tuple[bool, bool, int]:
         node = self.nodes[index]
@@ -96,14 +105,14 @@ class SavedTree:
             self.borrowed[index] = None
         return first
 
-    def handle(self, index: int, *, own: bool = True) -> tuple[int, int]:
-        """Name a leaf's bytes. `own` is False if the reader's boxes are not those it saved."""
+    def copy_of(self, index: int, *, own: bool = True) -> Copy:
+        """Which copy of a leaf to read. `own` is False if the reader has other boxes than then."""
         node = self.nodes[index]
         stored = node.tie if node.tie >= 0 else index
         if self.holds(index) and own:
             return stored, self.rank or 0
         if self.nodes[stored].flags & DIFFERS or len(self.variants(index)) > 1:
-            if node.flags & PARAMETER:
+            if node.flags & PARAMETER and not self._lenient:
                 raise StateMismatchError(
                     f"The parameter {self.path(index)} differed between the {self.world_size} "
                     "ranks that saved it, so it has no single value. Nothing was changed. Restore "
@@ -112,6 +121,9 @@ class SavedTree:
                 )
             self.borrowed[index] = None
         return stored, next(ranks_in(node.holders))
+
+    def read(self, which: Copy, box: Box, target: torch.Tensor) -> Read:
+        return Read(self.source.handle(*which), box, target)
 
     @property
     def world_size(self) -> int:
@@ -122,23 +134,25 @@ class SavedTree:
         wanted = list(self._values_under(tops, all_ranks))
         self._encoded.update(zip(wanted, self.source.values(wanted), strict=True))
 
-    def _values_under(self, indexes: Iterable[int], all_ranks: bool) -> Iterator[tuple[int, int]]:
+    def _values_under(self, indexes: Iterable[int], all_ranks: bool) -> Iterator[Copy]:
         for index in indexes:
             node = self.nodes[index]
-            if node.flags & PER_RANK and not (all_ranks or self.holds(index)):
+            if node.kind == TENSOR or (
+                node.flags & PER_RANK and not (all_ranks or self.holds(index))
+            ):
                 continue
             if node.kind == CONTAINER:
                 yield from self._values_under(self.children(index).values(), all_ranks)
-            elif node.kind == VALUE and node.flags & PER_RANK and all_ranks:
+            elif node.flags & PER_RANK and all_ranks:
                 yield from ((index, rank) for rank in ranks_in(node.holders))
-            elif node.kind == VALUE:
+            else:
                 yield index, (self.rank or 0) if self.holds(index) else next(ranks_in(node.holders))
 
     def value(self, index: int, decoder: Decoder) -> Any:
-        handle = self.handle(index)
-        if handle not in self._encoded:
-            self._encoded[handle] = self.source.values([handle])[0]
-        value = values.loads(self._encoded[handle], decoder)
+        which = self.copy_of(index)
+        if which not in self._encoded:
+            self._encoded[which] = self.source.values([which])[0]
+        value = values.loads(self._encoded[which], decoder)
         return value[self._picked[index]] if index in self._picked else value
 
     def by_rank(self, index: int, live: Any) -> int:
@@ -174,8 +188,6 @@ class SavedTree:
         node = self.nodes[index]
         if node.kind == VALUE:
             return self.value(index, decoder)
-        if node.type == containers.OPTIMIZER:
-            return saved_optimizers.numbered(self, index, decoder, child)
         items = [(key, child(inner)) for key, inner in self.content(index).items()]
         return self.assemble(index, items, decoder)
 
@@ -184,17 +196,11 @@ class SavedTree:
         node = self.nodes[index]
         if node.kind != TENSOR:
             return self.build(index, decoder, lambda child: self.read_now(child, decoder))
-        tensor = torch.empty(node.detail, dtype=getattr(torch, node.type), device="cpu")
-        self.source.fill([Read(self.handle(index), boxes.whole(node.detail), tensor)])
+        tensor = torch.empty(
+            node.detail, dtype=tensor_bytes.dtype_of(node.type), device=devices.HOST
+        )
+        self.source.fill([self.read(self.copy_of(index), boxes.whole(node.detail), tensor)])
         return tensor.numpy() if node.flags & NUMPY and decoder.classes is not None else tensor
-
-    def read_as(self, rank: int, index: int, decoder: Decoder) -> Any:
-        """That rank's copy of a small subtree."""
-        reader, self.rank = self.rank, rank
-        try:
-            return self.read_now(index, decoder)
-        finally:
-            self.rank = reader
 
     def warnings(self) -> list[str]:
         found = []
@@ -210,63 +216,3 @@ class SavedTree:
                 "or build the groups as they were."
             )
         return found
-
-
-def plain_tree(source: Source, only: Iterable[Key] | None) -> tuple[Any, list[str]]:
-    """What an export holds, with a `Stored` for each tensor; and the warnings that go with it.
-
-    `only` names the top-level entries that are wanted.
-    """
-    tree, decoder = SavedTree(source, None), Decoder()
-    collided: list[str] = []
-
-    @functools.cache
-    def stored(handle: tuple[int, int]) -> Stored:
-        return Stored(tree.nodes[handle[0]].type, tree.nodes[handle[0]].detail, handle)
-
-    def visit(index: int) -> Any:
-        if tree.nodes[index].flags & PER_RANK and tree.rank is None:
-            return by_rank(index)
-        if tree.nodes[index].kind == TENSOR:
-            return stored(tree.handle(index))
-        return noted(index, scheduler(index) or tree.build(index, decoder, visit))
-
-    def noted(index: int, built: Any) -> Any:
-        while decoder.collided:
-            collided.append(f"{decoder.collided.pop()!r} in {tree.path(index)}")
-        return built
-
-    def scheduler(index: int) -> Any:
-        """Its lists must fit the groups that are exported, which may join those of stages."""
-        node, at = tree.nodes[index], 0
-        if node.type != "dict" or not node.detail or tree.rank is not None:
-            return None
-        for key in node.detail:
-            at = tree.children(at).get(key, -2) if isinstance(key, Key) else -2
-        if at < 0 or tree.nodes[at].flags & PER_RANK:
-            return None
-        groups = saved.groups if (saved := saved_optimizers.read(tree, at, decoder)) else []
-        return schedulers.regrouped(tree, index, decoder, groups, saved_optimizers.merged(groups))
-
-    def by_rank(index: int) -> list[Any]:
-        copies = []
-        for rank in range(tree.world_size):
-            tree.rank = rank
-            own = next(filter(tree.holds, tree.variants(index)), None)
-            copies.append(None if own is None else visit(own))
-        tree.rank = None
-        return copies
-
-    tops = {key: top for key, top in tree.children(0).items() if only is None or key in only}
-    tree.fetch(tops.values(), all_ranks=True)
-    result = tree.assemble(0, [(key, visit(top)) for key, top in tops.items()], decoder)
-    noted(0, result)
-    warnings = tree.warnings()
-    if collided:
-        warnings.append(
-            "Keys that differ only in type become one as plain data, and only the last item is "
-            f"kept: {some(collided)}. `restore` keeps them all."
-        )
-    if decoder.lacking:
-        warnings.append("An int too large for `weights_only` is given as a hexadecimal str.")
-    return result, warnings

@@ -1,0 +1,96 @@
+"""All that the adapters in `launch/` may use of the core, beyond its public names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep.checkpointer import Checkpointer
+from shardkeep.coordinator.channel import Channel, join
+from shardkeep.coordinator.store_link import StoreLink
+from shardkeep.records import checked_metadata
+from shardkeep.schema import Checkpoint
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.formats import torch_file
+from shardkeep.shard_io.formats.trees import spelled
+from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.threads import DEFAULT_TIMEOUT, Watch
+
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "Channel",
+    "StoreLink",
+    "checked_metadata",
+    "decide",
+    "kind_of",
+    "remove",
+    "side_channel",
+    "spelled",
+    "store_link",
+    "world_size",
+    "write_torch_file",
+]
+
+
+def world_size(checkpointer: Checkpointer) -> int:
+    return checkpointer._job.channel.size
+
+
+def decide(
+    checkpointer: Checkpointer, topic: str, on_rank_0: Callable[[list[Checkpoint]], Any]
+) -> Any:
+    """Call a function on rank 0 with the root's checkpoints, and return its result on every rank.
+
+    It is collective, and no save may be in flight. The result is what msgpack can carry.
+    """
+    job = checkpointer._job
+
+    def on_root(_: object) -> Any:
+        found = catalog.scan(job.root)
+        return on_rank_0([catalog.describe(it.place, it.commit) for it in found if it.commit])
+
+    return checkpointer._call(lambda: job.channel.agree(topic, decide=on_root))
+
+
+def side_channel(checkpointer: Checkpointer) -> Channel:
+    """A further channel between the same ranks, for use beside saves. Every rank opens it."""
+    job = checkpointer._job
+    alone = job.channel.size == 1
+    return join(None if alone else job.process_group, not alone, Watch(job.root.watch.timeout))
+
+
+def store_link(checkpointer: Checkpointer) -> StoreLink:
+    """A connection to the Store that the ranks share; in a job of one rank, to a private one."""
+    job = checkpointer._job
+    group: Any = job.process_group or dist.group.WORLD
+    store = group.get_group_store() if job.channel.size > 1 else dist.HashStore()
+    return StoreLink(store, job.root.watch)
+
+
+def kind_of(
+    path: PathLike, storage_options: Any = None, *, follow_link: bool = False
+) -> str | None:
+    """Either "folder" or "file", or None if nothing is there. A link not followed is a file."""
+    place = locate(path, storage_options)
+    try:
+        is_folder = place.stat().is_folder
+    except FileNotFoundError:
+        return None
+    return "folder" if is_folder and (follow_link or not place.is_link()) else "file"
+
+
+def remove(path: PathLike) -> None:
+    """Remove a file or a link, or what Shardkeep wrote in a root. The name is never a pattern."""
+    place = locate(path)
+    catalog.delete_root(place) if kind_of(path) == "folder" else place.remove()
+
+
+def write_torch_file(
+    tree: Any, path: PathLike, storage_options: Any, metadata: dict[str, Any]
+) -> None:
+    """Write what `torch.save` would, whole or not at all. A link at `path` is itself replaced."""
+    place = locate(path, storage_options)
+    place.follows_link = False
+    torch_file.write(tree, lambda reads: None, place, metadata=metadata)

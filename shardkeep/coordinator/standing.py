@@ -1,0 +1,147 @@
+"""A job's standing in a root: its place in the order of jobs, its claim, and its run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+
+from shardkeep import records
+from shardkeep.errors import CheckpointError, SupersededError, UsageError
+from shardkeep.schema import Claim, Commit
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt, JobId
+from shardkeep.shard_io.storage.place import Place
+
+_earlier_saves: dict[tuple[int, str], Attempt] = {}
+"""This process's last attempt at each fixed path, so that calls of `save` share one claim."""
+
+
+class Standing:
+    """Making one reads the root and writes nothing. `fixed` is for a path of `shardkeep.save`."""
+
+    def __init__(self, root: Place, *, fixed: bool) -> None:
+        _check_is_folder(root)
+        claims = catalog.claims(root)
+        self.root = root
+        self.fixed = fixed
+        self.id, self._number = _identity(root, claims, fixed)
+        self.run = str(self.id)
+        self.parent: str | None = None
+        """The name of the checkpoint that the next one continues."""
+        self.superseded: SupersededError | None = None
+        self.notice: str | None = None
+        """A warning for the caller, once `begin` has looked at the root."""
+        self._claimed = self._secured = self.id in claims
+        self._root_checked = False
+
+    def resumed(self, name: str, commit: Commit) -> None:
+        """Continue the run of the checkpoint in that directory."""
+        attempt = catalog.parse_attempt(name)
+        if attempt is None or attempt.job != self.id:
+            self._root_checked = False
+        self.run, self.parent = commit.run, commit.name
+
+    def begin(self, step: int) -> Attempt:
+        """Name the next attempt.
+
+        The claim is written before any file of the job. Clean-up removes only the attempts of jobs
+        that have a claim, so it would leave one without a claim for ever.
+        """
+        if self.superseded:
+            raise self.superseded
+        if not self._root_checked:
+            self._check_root()
+            self._root_checked = True
+        if not self._claimed:
+            self._claim()
+        self._number += 1
+        return Attempt(self.id, self._number - 1, step)
+
+    def committed(self, attempt: Attempt) -> None:
+        self.parent = str(attempt)
+        if self.fixed:
+            _earlier_saves[os.getpid(), self.root.url] = attempt
+
+    def check_claims(self) -> list[JobId]:
+        """The claims in the root. Raises `SupersededError` if one is higher than this job's."""
+        claims = catalog.claims(self.root)
+        highest = max(claims, default=self.id)
+        if highest > self.id:
+            claim = None
+            with contextlib.suppress(CheckpointError):
+                claim = catalog.read_claim(self.root, highest)
+            who = f" (process {claim.pid} on {claim.host})" if claim else ""
+            self.superseded = SupersededError(
+                f"Job {highest}{who} opened {self.root} after this one ({self.id}) and has begun "
+                "to save there. Stop this job, or give each job its own root."
+            )
+            raise self.superseded
+        return claims
+
+    def uphold_claim(self) -> None:
+        """Check the claims, and make sure that this job's own is there and durable."""
+        if self.id not in self.check_claims():
+            self._claim()  # Someone emptied the root. With no claim, a later job would rank lower.
+        if not self._secured:  # A job that was killed may have made the folders, and not synced.
+            (self.root / catalog.CLAIMS).secure()
+            self._secured = True
+
+    def _claim(self) -> None:
+        claim = Claim(socket.gethostname(), os.getpid(), time.time(), self.fixed)
+        (self.root / catalog.CLAIMS / str(self.id)).write(records.encode_claim(claim))
+        self._claimed = True
+
+    def _check_root(self) -> None:
+        """Refuse a path that is used for something else."""
+        if {catalog.COMMIT, catalog.MANIFEST} & set(self.root.list()):
+            raise UsageError(f"{self.root} is a checkpoint's own directory. Save to another path.")
+        # Attempts are listed first: a live job's claim is older than them, and so cannot be missed.
+        newest = catalog.attempts(self.root)[::-1]
+        claims = catalog.claims(self.root)
+        if newest and newest[0].job > self.id >= max(claims, default=self.id):
+            raise UsageError(
+                f"{newest[0]} was put into {self.root} after this job opened it, and would count "
+                "as newer than all that the job saves. Nothing was written. Open the Checkpointer "
+                "again, or use `shardkeep.restore` on the checkpoint where it was."
+            )
+        mark: Claim | Commit | None = catalog.read_claim(self.root, claims[-1]) if claims else None
+        other = next(filter(None, (catalog.look(self.root / str(a)).commit for a in newest)), None)
+        mark = other or mark
+        if mark and mark.fixed != self.fixed:
+            owner = "`shardkeep.save`" if mark.fixed else "a Checkpointer"
+            raise UsageError(
+                f"{self.root} belongs to {owner}, and the two would replace each other's "
+                "checkpoints. Nothing was written. Save to another path."
+            )
+        if other and not self.fixed and self.parent is None:
+            self.notice = (
+                f"{self.root} already holds step {other.step} of another run, and this job did not "
+                "resume. It starts a new run, which later resumes will continue; the old run's "
+                "checkpoints stay. Call `resume` first to continue the old run."
+            )
+
+
+def _identity(root: Place, claims: list[JobId], fixed: bool) -> tuple[JobId, int]:
+    """The job's id, and the number of its first attempt."""
+    jobs = [*claims, *(attempt.job for attempt in catalog.attempts(root))]
+    earlier = _earlier_saves.pop((os.getpid(), root.url), None) if fixed else None
+    if earlier and earlier.job in claims and earlier.job == max(jobs):
+        return earlier.job, earlier.number + 1
+    writer = f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
+    return JobId(max((job.epoch for job in jobs), default=0) + 1, writer), 0
+
+
+def _check_is_folder(root: Place) -> None:
+    """A resume would take a file or a broken link for a new root, and training would restart."""
+    try:
+        if not root.stat().is_folder:
+            raise UsageError(
+                f"{root} is a file. Save to a directory. To start from that file, pass it to "
+                "`shardkeep.restore`."
+            )
+    except FileNotFoundError:
+        if root.is_link():
+            raise UsageError(f"{root} is a link to nothing. Check the mount.") from None

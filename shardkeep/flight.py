@@ -1,0 +1,97 @@
+"""A save in flight: the thread that persists it, its future, and the wait for its end."""
+
+from __future__ import annotations
+
+import threading
+import time
+from concurrent.futures import Future
+
+from shardkeep import threads
+from shardkeep.coordinator.commit import Proposal
+from shardkeep.errors import CheckpointError, log
+from shardkeep.job import Job
+from shardkeep.saving import persist, stage
+from shardkeep.schema import Checkpoint, Items
+from shardkeep.shard_io.catalog import Attempt
+from shardkeep.shard_io.shard_writer import Handover
+
+
+class Flight:
+    """A save from its opening until its outcome is known. It holds none of the tensors."""
+
+    def __init__(self, job: Job, attempt: Attempt, proposal: Proposal | None, began: float) -> None:
+        self.future: Future[Checkpoint] = Future()
+        self.future.set_running_or_notify_cancel()
+        self.failure: BaseException | None = None
+        self.was_reported = False
+        """Whether the caller has already had the failure, as an interrupt."""
+        self._job, self._attempt, self._proposal = job, attempt, proposal
+        self._handover = Handover()
+        self._task = threads.Task(self._run)
+        self._threads: list[threading.Thread] = []
+        self._began = began
+        self._copied_at: float | None = None
+
+    def begin(self, items: Items) -> None:
+        """Start the thread, and stage. A failure here is reported by the vote, like any other."""
+        try:
+            self._start()
+            stage(self._job, items, self._handover)
+            self._copied_at = time.monotonic()
+        except Exception as error:
+            self._end_pause(error)
+        else:
+            self._end_pause(None)
+
+    def abandon(self, reason: BaseException) -> None:
+        """Fail the save, unless its copy is complete. Safe to call again."""
+        # Other ranks raise the failure in their next call, so with them this one must as well.
+        self.was_reported = self._copied_at is None and self._job.channel.size == 1
+        self._end_pause(CheckpointError(f"The save was interrupted by {reason!r}."))
+
+    def _start(self) -> None:
+        thread = threading.Thread(target=self._task.run, name="shardkeep-save", daemon=True)
+        self._threads.append(thread)
+        threads.start(thread)
+
+    def _end_pause(self, failure: BaseException | None) -> None:
+        """Safe to call again: only the first end counts, and only one thread runs the task."""
+        self._handover.end(failure if self._copied_at is None else None)
+        if failure and not self._task.has_begun:
+            try:
+                self._start()
+            except CheckpointError:
+                self._task.run()  # The other ranks are waiting for this one's vote.
+
+    def _run(self) -> None:
+        job, attempt = self._job, self._attempt
+        try:
+            checkpoint = persist(job, attempt, self._proposal, self._handover)
+        except BaseException as error:
+            if job.coordinator:
+                log.error("The save of step %d failed: %s", attempt.step, error)
+            self.failure = error
+            self.future.set_exception(error)
+            return
+        if job.coordinator:
+            log.info(
+                "Committed step %d to %s: %.1f MB, paused %.3f s, durable after %.2f s",
+                *(checkpoint.step, checkpoint.path, checkpoint.nbytes / 1e6),
+                *((self._copied_at or 0) - self._began, time.monotonic() - self._began),
+            )
+        self.future.set_result(checkpoint)
+        if job.coordinator:
+            job.coordinator.ledger.tidy(attempt)
+
+    def is_current_thread(self) -> bool:
+        """Whether this is the save's own thread, in which the future's callbacks run."""
+        return threading.current_thread() in self._threads
+
+    def finish(self) -> None:
+        """Wait until the outcome is known and retention has run. Every wait has a deadline."""
+        if not self._task.is_done:  # A second Ctrl-C may have cut `abandon` short.
+            self._end_pause(CheckpointError("The save was interrupted."))
+        self._task.wait()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()

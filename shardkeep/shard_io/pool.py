@@ -1,0 +1,79 @@
+"""The host memory that a save copies into, and the sizes of its blocks and chunks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from shardkeep import devices
+from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.free_memory import free_bytes
+from shardkeep.shard_io.sinks import UPLOADS
+
+LEAST_BYTES = 4096
+BLOCK_BYTES = 256 << 10
+"""Small enough that a read at another world size wastes little at the ends of its ranges."""
+
+_LEAST_BLOCK_BYTES = 16 << 10
+_LOCAL_CHUNK_BYTES = 8 << 20
+_REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
+_LEAST_DEFAULT_BYTES = 32 << 20
+
+
+class Slots(NamedTuple):
+    """A buffer, cut into slots that each hold one chunk."""
+
+    buffer: Buffer
+    size: int
+
+    def how_many(self) -> int:
+        return self.buffer.size // self.size
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << (max(LEAST_BYTES, at_most).bit_length() - 1)
+
+
+class Pool:
+    """One buffer, kept from save to save: copying into fresh pages is several times slower."""
+
+    def __init__(self, cap: int | None, ranks_on_host: int) -> None:
+        self._cap = cap
+        self._ranks_on_host = ranks_on_host
+        self._buffer: Buffer | None = None
+        self.streams = devices.SideStreams()
+        self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
+
+    def block_for(self, total: int, items: int) -> int:
+        """No larger than an average item, or an export would read many times what it needs."""
+        average = total // max(1, items)
+        return min(self.block_size, max(_LEAST_BLOCK_BYTES, _power_of_two(average)))
+
+    def reserve(self, needed: int, regions: int, *, local: bool) -> Slots:
+        """As many slots as the save needs, or as the limit allows."""
+        held = self._buffer.size if self._buffer else 0
+        least, most = (_LOCAL_CHUNK_BYTES,) * 2 if local else _REMOTE_CHUNK_BYTES
+        chunk = min(most, max(least, _power_of_two(needed // 512)))
+        chunk = min(chunk, max(self.block_size, 2 * _power_of_two(needed)))
+        # Each region's last chunk may be nearly empty.
+        wanted = (needed // chunk + regions) * chunk
+        limit = held if held >= wanted and not self._cap else self._limit(held)
+        if self._cap and not local:  # A client holds about two more copies of each upload.
+            chunk = max(self.block_size, min(chunk, _power_of_two(limit // (2 * UPLOADS))))
+            limit = max(LEAST_BYTES, limit // 2, limit - 2 * UPLOADS * chunk)
+        if wanted > limit:
+            chunk = max(self.block_size, min(chunk, _power_of_two(limit // 4)))
+        size = min(wanted, limit - limit % chunk)
+        # Free memory wavers, and a slightly larger pool is not worth a save into fresh pages.
+        if self._buffer is None or held < (size if size == wanted else 0.8 * size):
+            self._buffer = None
+            self._buffer = Buffer(size)
+        return Slots(self._buffer, chunk)
+
+    def _limit(self, held: int) -> int:
+        # Half of what would be free without the pools, shared among this host's ranks.
+        safe = max(_LEAST_DEFAULT_BYTES, (free_bytes() // self._ranks_on_host + held) // 2)
+        return min(self._cap, safe) if self._cap else safe
+
+    def release(self) -> None:
+        """Let go of the buffer. A stuck write keeps it alive, and later saves get another."""
+        self._buffer = None

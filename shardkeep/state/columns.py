@@ -1,0 +1,117 @@
+"""All of a state's tensors as columns, so that thousands cost a few cheap calls for each.
+
+A model has many tensors and few forms. Whatever is costly to work out is worked out once for each
+form, and the form itself is read from the tensor at every call, so it is never out of date.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep import tensor_bytes, torch_private
+from shardkeep.schema import Box, Shape
+from shardkeep.state import pieces
+from shardkeep.state.pieces import Piece
+
+_BARE = (torch.Tensor, torch.nn.Parameter)
+
+
+class Form(NamedTuple):
+    """All that there is to know about a piece, except its address and its values."""
+
+    dtype: str
+    shape: Shape
+    boxes: tuple[Box, ...]
+    sharded: bool
+    trusted: bool
+    device: torch.device | None
+    """None if this rank has no element."""
+    is_flat: bool
+    """Whether it is one box, whose bytes lie in order in host memory."""
+    is_fillable: bool
+    reach: int
+    """The distance in bytes from its first element to the end of its last."""
+
+
+def form_of(piece: Piece) -> Form:
+    name = tensor_bytes.DTYPE_NAMES[piece.dtype]
+    facts = name, piece.shape, piece.boxes, piece.sharded, piece.trusted
+    if not piece.views:
+        return Form(*facts, None, False, True, 0)
+    first, last = piece.views[0], piece.views[-1]
+    steps = zip(last.shape, last.stride(), strict=True)
+    end = last.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * last.itemsize
+    is_flat = len(piece.views) == 1 and tensor_bytes.is_flat(first)
+    return Form(*facts, first.device, is_flat, piece.is_fillable(), end - first.data_ptr())
+
+
+class Columns:
+    """A tensor's number is its position in `form_numbers` and `addresses`."""
+
+    def __init__(self, world_size: int) -> None:
+        self.forms: list[Form] = []
+        self.form_numbers: list[int] = []
+        self.addresses: list[int] = []
+        """Where the first element lies; 0 if this rank has none."""
+        self.cutter = pieces.Cutter(world_size)
+        self._memory: list[torch.Tensor | Piece] = []
+        self._numbers: dict[Form, int] = {}
+        self._by_looks: dict[Hashable, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def extend(self, values: Iterable[Any]) -> None:
+        """Add tensors, DTensors, `Sharded`s or pieces. A `Refusal` is for number `len(self)`."""
+        forms, by_looks = self.forms, self._by_looks
+        for value in values:
+            local, placed = torch_private.unwrapped(value) if type(value) is DTensor else (value, 0)
+            looks = None
+            if type(local) in _BARE:
+                try:
+                    address = local.data_ptr()
+                    lazy = local.is_conj(), local.is_neg()
+                    looks = placed, local.dtype, local.shape, local.stride(), local.device, lazy
+                except RuntimeError:  # A sparse or nested tensor, which is refused below.
+                    pass
+            number = by_looks.get(looks)
+            # The address of a tensor whose memory has been freed is just its offset.
+            if number is not None and (
+                address != local.storage_offset() * local.itemsize or not forms[number].boxes
+            ):
+                self.form_numbers.append(number)
+                self.addresses.append(address if forms[number].boxes else 0)
+                self._memory.append(local)
+            else:
+                self._add_slowly(value, looks)
+
+    def _add_slowly(self, value: Any, looks: Hashable) -> None:
+        piece = value if isinstance(value, Piece) else self.cutter.piece(value)
+        form = form_of(piece)
+        number = self._numbers.setdefault(form, len(self.forms))
+        if number == len(self.forms):
+            self.forms.append(form)
+        if looks is not None and len(piece.boxes) <= 1:
+            self._by_looks[looks] = number
+        self.form_numbers.append(number)
+        self.addresses.append(piece.views[0].data_ptr() if piece.views else 0)
+        self._memory.append(piece)
+
+    def form(self, number: int) -> Form:
+        return self.forms[self.form_numbers[number]]
+
+    def first_view(self, number: int) -> torch.Tensor:
+        """The memory of the tensor's first box. It may require a gradient."""
+        memory = self._memory[number]
+        return memory.views[0] if type(memory) is Piece else memory  # type: ignore[return-value]
+
+    def piece(self, number: int) -> Piece:
+        memory, form = self._memory[number], self.form(number)
+        if isinstance(memory, Piece):
+            return memory
+        views = (memory.detach() if memory.requires_grad else memory,) if form.boxes else ()
+        return Piece(memory.dtype, form.shape, form.boxes, views, form.sharded, form.trusted)

@@ -1,0 +1,1 @@
+"""Holds a live state against a saved one, and works out what a restore reads and changes."""

@@ -1,0 +1,57 @@
+"""`match` holds a live state against a source. Nothing changes until `read` and `apply`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardkeep.schema import Source
+from shardkeep.state.capture import Captured
+from shardkeep.state.matching.changes import Changes
+from shardkeep.state.matching.findings import Findings
+from shardkeep.state.matching.optimizers import OptimizerMatch
+from shardkeep.state.matching.rebuild import Rebuilder
+from shardkeep.state.matching.targets import Targets
+from shardkeep.state.matching.walk import Walk
+from shardkeep.state.saved_tree import SavedTree
+
+
+@dataclass(frozen=True)
+class Match:
+    """What a restore will read, what it will then change, and what does not fit."""
+
+    tree: SavedTree
+    targets: Targets
+    changes: Changes
+    findings: Findings
+    _live: Captured
+    _rebuilder: Rebuilder
+    _optimizers: list[OptimizerMatch]
+
+    def overwritten(self) -> set[int]:
+        """The addresses of those of the caller's tensors that `read` fills."""
+        return self.targets.addresses().intersection(self._live.columns.addresses)
+
+    def read(self) -> None:
+        """Fill the tensors, live and fresh."""
+        self.targets.read()
+
+    def apply(self) -> None:
+        """Hand each object its state, and put plain values in their places."""
+        uncasts = [uncast.hooked() for match in self._optimizers for uncast in match.uncasts]
+        self.changes.apply([self.targets.watching_lent(), *uncasts])
+        halves = (match.path for match in self._optimizers if match.is_half_restored())
+        self._rebuilder.caveats.half_restored.extend(halves)
+
+    def warnings(self, world_size: int) -> list[str]:
+        """What to tell the user, once `apply` has run."""
+        caveats = self._rebuilder.caveats.warnings(world_size)
+        return [*self._live.warnings, *self.tree.warnings(), *caveats]
+
+
+def match(live: Captured, saved: Source, rank: int, world_size: int) -> Match:
+    """Work out this rank's part of a restore. It reads plain values, and changes nothing."""
+    tree = SavedTree(saved, rank if world_size == saved.manifest.world_size else None)
+    rebuilder, changes = Rebuilder(live, tree, world_size), Changes()
+    optimizers = Walk(live.columns, rebuilder, changes, rank, world_size).through(live.root)
+    rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.
+    return Match(tree, rebuilder.targets, changes, rebuilder.findings, live, rebuilder, optimizers)

@@ -1,0 +1,92 @@
+"""Builds saved values anew, where the live state has no object to fill."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from typing import Any
+
+import torch
+
+from shardkeep import devices
+from shardkeep.schema import NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
+from shardkeep.state import containers, pieces, values
+from shardkeep.state.capture import Captured
+from shardkeep.state.matching.findings import Caveats, Findings
+from shardkeep.state.matching.targets import Targets
+from shardkeep.state.optim import saved
+from shardkeep.state.pieces import Piece
+from shardkeep.state.saved_tree import SavedTree
+from shardkeep.state.values import Decoder
+
+
+class Rebuilder:
+    """What every part of one match shares. Tensors that it makes hold nothing until the read."""
+
+    def __init__(self, live: Captured, tree: SavedTree, world_size: int) -> None:
+        self.tree = tree
+        self.findings = Findings()
+        self.caveats = Caveats()
+        self.targets = Targets(live, tree, self.findings, self.caveats)
+        self.decoder = Decoder(live.classes)
+        self.newer: values.Newer = {}
+        self._live = live
+        self._world_size = world_size
+
+    def is_own(self, index: int) -> bool:
+        return bool(self.tree.nodes[index].flags & PER_RANK)
+
+    def piece(self, tensor: Any, index: int) -> Piece:
+        """A tensor's piece. For a node that each rank saved for itself, that is its local part."""
+        cutter = self._live.columns.cutter
+        return cutter.piece(pieces.local_part(tensor) if self.is_own(index) else tensor)
+
+    def take(self, index: int) -> bool:
+        """Note that this rank asks for the node. False if it is other ranks' own."""
+        self.findings.taken.update(self.tree.variants(index))
+        if self.is_own(index) and not self.tree.holds(index):
+            self.caveats.left[self.tree.path(index)] = self.tree.world_size
+            return False
+        return True
+
+    def value(self, index: int, own_classes: containers.Classes | None = None) -> Any:
+        """Whatever was saved at the node; None if it is other ranks' own."""
+        if not self.take(index):
+            return None
+        node = self.tree.nodes[index]
+        if node.kind != TENSOR:
+            decoder = self._decoder_with(own_classes or {})
+            built = saved.build(self.tree, index, decoder, self.value)
+            self.note_lacking(decoder, index)
+            return built
+        tensor = self.tensor(index, None)
+        if node.flags & PARAMETER and not node.flags & NUMPY and node.tie < 0:
+            return torch.nn.Parameter(tensor, tensor.is_floating_point())
+        return tensor
+
+    def tensor(self, index: int, device: torch.device | None) -> Any:
+        """A whole tensor or array. With no `device`, it goes to the kind that it was saved from."""
+        node = self.tree.nodes[index]
+        if node.flags & SHARDED and self._world_size > 1:
+            self.caveats.gathered.append(self.tree.path(index))
+        if node.flags & NUMPY:
+            return self.targets.fresh(index, devices.HOST).numpy()
+        return self.targets.fresh(index, device)
+
+    def container(self, index: int, items: list[tuple[Key, Any]], like: Any) -> Any:
+        """The saved container around these items. `like` is the live one in its place."""
+        own_classes: containers.Classes = {}
+        containers.split(like, own_classes)
+        decoder = self._decoder_with(own_classes)
+        built = self.tree.assemble(index, items, decoder)
+        self.note_lacking(decoder, index)
+        return built
+
+    def _decoder_with(self, own_classes: containers.Classes) -> Decoder:
+        """The live value's own classes come first, because names need not be unique."""
+        return Decoder(ChainMap(own_classes, self._live.classes), self.newer)
+
+    def note_lacking(self, decoder: Decoder, index: int) -> None:
+        """Put down to this node the classes that the decoder has had to do without."""
+        if decoder.lacking:
+            self.caveats.lacking[self.tree.path(index)] = ", ".join(sorted(decoder.lacking))
+            decoder.lacking.clear()

@@ -1,0 +1,325 @@
+"""Walks the live and the saved tree side by side, and decides how each place is restored.
+
+There are three ways. The caller's own containers and a module's tensors are *pinned*: they keep
+their identity, and keys and shapes must fit. An object's state dict is *loose*: it is rebuilt as
+it was saved, with the live one as a guide to layouts. A plain value is built loose, and then
+*refilled* into the live object.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardkeep.schema import CONTAINER, NUMPY, PARAMETER, TENSOR, Key, join_path
+from shardkeep.state import containers, values
+from shardkeep.state.columns import Columns
+from shardkeep.state.live import (
+    Branch,
+    Dense,
+    Live,
+    Optim,
+    Own,
+    Plain,
+    Stateful,
+    is_data,
+    is_plain,
+    is_state_dict,
+)
+from shardkeep.state.markers import RNG, PerRank, Stages
+from shardkeep.state.matching import keys
+from shardkeep.state.matching.aliases import owns_its_memory
+from shardkeep.state.matching.changes import Changes
+from shardkeep.state.matching.optimizers import OptimizerMatch, settings_of_another_kind
+from shardkeep.state.matching.rebuild import Rebuilder
+from shardkeep.state.matching.refill import Refiller
+from shardkeep.state.modules import ModuleState
+from shardkeep.state.optim import saved, schedulers
+from shardkeep.state.pieces import Piece
+from shardkeep.tensor_bytes import DTYPE_NAMES
+from shardkeep.torch_private import EXTRA_STATE
+
+_LEAST_REUSED_BYTES = 4096
+"""An object gets fresh tensors, as from `torch.load`; from this size on, its own are filled."""
+
+
+class Scope(NamedTuple):
+    """What encloses the place that is being matched."""
+
+    modules: tuple[ModuleState, ...] = ()
+    """The module whose state dict it is in; or each stage."""
+    in_own: bool = False
+    """Whether it is inside a `PerRank`."""
+    in_value: bool = False
+    """Whether it is inside a plain value that will be refilled."""
+
+
+class Walk:
+    """Each method returns what belongs in the live object's place: nearly always that object."""
+
+    def __init__(
+        self, columns: Columns, rebuilder: Rebuilder, changes: Changes, rank: int, world_size: int
+    ) -> None:
+        self._columns = columns
+        self._rebuilder = rebuilder
+        self._tree = rebuilder.tree
+        self._findings = rebuilder.findings
+        self._targets = rebuilder.targets
+        self._changes = changes
+        self._refiller = Refiller(changes, rebuilder.newer)
+        self._rank, self._world_size = rank, world_size
+        # What is put off until the whole tree has been seen.
+        self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
+        self._schedulers: list[tuple[Stateful, int]] = []
+        self._objects: list[Stateful] = []
+        self._absent: list[tuple[str, Live]] = []
+
+    def through(self, root: Live) -> list[OptimizerMatch]:
+        """Match the whole state, and return what became of its optimizers."""
+        root, entries = keys.of_top(root, self._tree)
+        self._tree.fetch([0] if entries is None else entries.values())
+        if entries is None:
+            self._pinned(root, 0, Scope())
+        else:
+            assert isinstance(root, Branch)
+            self._pinned_branch(root, 0, entries, Scope())
+        self._match_schedulers()
+        self._findings.missing.extend(path for path, live in self._absent if self._is_lost(live))
+        return list(self._optimizers.values())
+
+    def _is_lost(self, live: Live) -> bool:
+        """Whether this rank should report a place that the checkpoint lacks."""
+        if not isinstance(live, Dense):
+            return True
+        piece = self._columns.piece(live.number)
+        if piece.sharded and not piece.views:
+            return False  # The ranks that have some of it report it.
+        return self._targets.is_free(piece)  # Otherwise it is tied to a tensor that is filled.
+
+    def _mismatch(self, live: Live, index: int, here: str) -> Any:
+        node = self._tree.nodes[index]
+        there = ("is a container", "is a plain value", "is a tensor")[node.kind]
+        self._findings.mismatched[self._tree.path(index)] = (there, here)
+        return live.value
+
+    def _pinned(self, live: Live, index: int, scope: Scope) -> Any:
+        if not self._rebuilder.take(index):
+            return live.value
+        node = self._tree.nodes[index]
+        if isinstance(live, Own):
+            return self._own(live, index, scope, self._pinned)
+        if isinstance(live, Stateful):
+            return self._stateful(live, index, scope)
+        if isinstance(live, Dense) and not live.flags & NUMPY:
+            return self._in_place(live, index, scope)
+        if isinstance(live, Branch) and not is_plain(live) and node.type != containers.OPTIMIZER:
+            if node.kind != CONTAINER:
+                return self._mismatch(live, index, "holds tensors")
+            return self._pinned_branch(live, index, self._tree.children(index), scope)
+        new = self._loose(live, index, scope._replace(in_value=True))
+        return self._refiller.refill(live.value, new)
+
+    def _own(
+        self, live: Own, index: int, scope: Scope, visit: Callable[[Live, int, Scope], Any]
+    ) -> Any:
+        held = live.inner
+        like = held.inner.value if isinstance(held, Stateful) else held.value
+        if count := 0 if scope.in_own else self._tree.by_rank(index, like):
+            if count != self._world_size:
+                self._rebuilder.caveats.left[self._tree.path(index)] = count
+                return live.value
+            index = self._tree.pick(index, self._rank)
+        new = visit(live.inner, index, scope._replace(in_own=True))
+        if isinstance(live.value, PerRank):
+            self._changes.add(setattr, live.value, "value", new)
+        return live.value
+
+    def _pinned_branch(self, live: Branch, index: int, nodes: keys.Keys, scope: Scope) -> Any:
+        replaced = self._pinned_children(live, index, nodes, scope)
+        if replaced and isinstance(live.value, tuple):
+            items = (replaced.get(key, child.value) for key, child in live.children.items())
+            return tuple.__new__(type(live.value), items)
+        for key, new in replaced.items():
+            self._changes.add(containers.put, live.value, self._rebuilder.decoder.key(key), new)
+        return live.value
+
+    def _pinned_children(
+        self, live: Branch, index: int, nodes: keys.Keys, scope: Scope, *, of_module: bool = False
+    ) -> dict[Key, Any]:
+        """Match each live child, and return those items that get another object."""
+        replaced = {}
+        add_to_bulk, taken = self._targets.bulk.add, self._findings.taken
+        for key, child in live.children.items():
+            at = nodes.get(key)
+            if at is None:
+                path = join_path([self._tree.path(index), key] if index else [key])
+                self._absent.append((path, child))
+                continue
+            is_loose = of_module and str(key).endswith(EXTRA_STATE)
+            if type(child) is Dense and not is_loose and add_to_bulk(child, at):
+                taken.add(at)
+                continue
+            new = (self._loose if is_loose else self._pinned)(child, at, scope)
+            if new is not child.value:
+                replaced[key] = new
+        self._findings.passed_over.update(nodes[key] for key in nodes.keys() - live.children.keys())
+        return replaced
+
+    def _in_place(self, live: Dense, index: int, scope: Scope) -> Any:
+        node = self._tree.nodes[index]
+        if node.kind != TENSOR:
+            return self._mismatch(live, index, "is a tensor")
+        if self._targets.bulk.add(live, index):
+            return live.value
+        piece = self._columns.piece(live.number)
+        if self._rebuilder.is_own(index):
+            piece = self._rebuilder.piece(live.value, index)
+        if node.detail != piece.shape:
+            # A module may resize a buffer that is only a placeholder on one of the two sides.
+            is_placeholder = min(math.prod(node.detail), math.prod(piece.shape)) <= 1
+            if is_placeholder and not piece.sharded and keys.is_resizable(node.key, scope.modules):
+                return self._targets.fresh(index, live.value.device)
+            shapes = (f"has shape {node.detail}", str(piece.shape))
+            self._findings.mismatched[self._tree.path(index)] = shapes
+        elif piece.is_fillable():
+            self._targets.fill(piece, index, is_parameter=bool(live.flags & PARAMETER))
+        elif piece.sharded or scope.modules:
+            return self._mismatch(live, index, "is expanded, and so cannot be filled,")
+        else:
+            return self._targets.fresh(index, piece.views[0].device)
+        return live.value
+
+    def _stateful(self, live: Stateful, index: int, scope: Scope) -> Any:
+        node, before = self._tree.nodes[index], len(self._findings.mismatched)
+        if live.schedules and node.kind == CONTAINER:
+            self._schedulers.append((live, index))
+            return live.value
+        if live.modules:
+            if node.kind != CONTAINER:
+                return self._mismatch(live, index, "is a module")
+            state = self._module_state(live, index, scope._replace(modules=live.modules))
+        elif node.type in ("none", "scalar") and isinstance(live.inner.value, dict):
+            is_optimizer = isinstance(live.inner, Optim)
+            what = "an optimizer" if is_optimizer else "an object with a state dict"
+            return self._mismatch(live, index, f"is {what}")
+        else:
+            if not isinstance(live.value, RNG | torch.optim.Optimizer | Stages):
+                self._objects.append(live)
+            state = self._loose(live.inner, index, scope)
+            if len(self._findings.mismatched) > before and state is live.inner.value:
+                return live.value
+        self._changes.load(live, state, self._tree.path(index))
+        return live.value
+
+    def _module_state(self, live: Stateful, index: int, scope: Scope) -> Any:
+        entries, node = live.inner, self._tree.nodes[index]
+        assert isinstance(entries, Branch)
+        nodes = keys.of_module(entries, self._tree, index)
+        replaced = self._pinned_children(entries, index, nodes, scope, of_module=True)
+        items = [(key, replaced.get(key, child.value)) for key, child in entries.children.items()]
+        versions = node.detail if node.type == "OrderedDict" else ()
+        return containers.plain("OrderedDict", keys.other_versions(versions, entries.detail), items)
+
+    def _match_schedulers(self) -> None:
+        """This comes last, when it is known which saved group each live one continues."""
+        tree, unscheduled = self._tree, dict(self._optimizers)
+        for live, index in self._schedulers:
+            key, state = tuple(map(id, live.schedules)), None
+            unscheduled.pop(key, None)
+            if optimizer := self._optimizers.get(key):
+                groups = optimizer.saved.groups, optimizer.continued
+                decoder = self._rebuilder.decoder
+                state = schedulers.regrouped(tree, index, decoder, *groups, live.inner.value)
+            else:  # Its optimizer may be a wrapper around those that were matched.
+                self._objects.append(live)
+            if state is None:
+                state = self._loose(live.inner, index, Scope())
+            self._changes.load(live, state, tree.path(index))
+        # Any other object may hold a scheduler in its state, whose lists nothing has reordered.
+        for optimizer in unscheduled.values() if self._objects else ():
+            groups = optimizer.saved.groups, optimizer.continued
+            had_one = any("initial_lr" in group.options for group in groups[0])
+            if had_one and optimizer.is_scheduled and not schedulers.in_saved_order(*groups):
+                tree.misplaced[f"the scheduler of {optimizer.path}"] = None
+
+    def _loose(self, live: Live, index: int, scope: Scope, *, of_module: bool = False) -> Any:
+        """The saved value. `of_module` says that it is an item of a module's state dict."""
+        if not self._rebuilder.take(index):
+            return live.value
+        node = self._tree.nodes[index]
+        if isinstance(live, Own):
+            return self._own(live, index, scope, self._loose)
+        if isinstance(live, Stateful):
+            return self._stateful(live, index, scope)
+        if isinstance(live, Optim):
+            return self._optimizer(live, index)
+        if isinstance(live, Dense) and node.kind == TENSOR:
+            return self._loose_tensor(live, index, scope, of_module)
+        if isinstance(live, Dense) and self._columns.form(live.number).sharded:
+            return self._mismatch(live, index, "is a sharded tensor")
+        is_container = node.kind == CONTAINER and node.type != containers.OPTIMIZER
+        if isinstance(live, Branch) and is_container:
+            return self._loose_branch(live, index, scope)
+        own_classes: containers.Classes = {}
+        if isinstance(live, Plain):
+            values.dumps(live.value, own_classes)
+        return self._rebuilder.value(index, own_classes)
+
+    def _loose_branch(self, live: Branch, index: int, scope: Scope) -> Any:
+        nodes, of_other_ranks = keys.of_object(live, self._tree, index, self._world_size)
+        self._findings.passed_over.update(of_other_ranks)
+        items, of_module = [], is_state_dict(live)
+        for key, at in nodes.items():
+            if (child := live.children.get(key)) is None:
+                items.append((key, self._rebuilder.value(at)))
+            else:
+                items.append((key, self._loose(child, at, scope, of_module=of_module)))
+        for key, child in live.children.items():
+            if key not in nodes and not is_data(child):
+                self._absent.append((join_path([self._tree.path(index), key]), child))
+                items.append((key, child.value))
+        return self._rebuilder.container(index, items, live.value)
+
+    def _loose_tensor(self, live: Dense, index: int, scope: Scope, of_module: bool) -> Any:
+        node, piece = self._tree.nodes[index], self._columns.piece(live.number)
+        if not is_data(live):
+            self._targets.lend(piece, index)
+            return self._in_place(live, index, scope)
+        if of_module and DTYPE_NAMES[piece.dtype] != node.type:
+            self._targets.cast(index, piece.dtype)
+        is_large = bool(piece.views) and piece.views[0].nbytes >= _LEAST_REUSED_BYTES
+        if (is_large or (scope.in_value and piece.views)) and self._fits(live, piece, index):
+            if self._targets.will_hold(piece, index):
+                return live.value
+            may_fill = scope.in_value or (node.tie < 0 and (of_module or owns_its_memory(live)))
+            if may_fill and self._targets.is_spare(piece):
+                self._targets.reuse(piece, index)
+                self._targets.lend(piece, index)
+                return live.value
+        return self._rebuilder.tensor(index, piece.views[0].device if piece.views else None)
+
+    def _fits(self, live: Dense, piece: Piece, index: int) -> bool:
+        """Whether the live object, once filled, would be just like the saved one."""
+        node, is_array = self._tree.nodes[index], live.flags & NUMPY
+        # An array that torch could not view was copied, and filling the copy is of no use.
+        if is_array and live.value.ctypes.data != piece.views[0].data_ptr():
+            return False
+        here = DTYPE_NAMES[piece.dtype], piece.shape, is_array
+        return here == (node.type, node.detail, node.flags & NUMPY)
+
+    def _optimizer(self, live: Optim, index: int) -> Any:
+        stored = None
+        if self._tree.nodes[index].kind == CONTAINER:
+            stored = saved.read(self._tree, index, self._rebuilder.decoder)
+        if stored is None:
+            return self._mismatch(live, index, "is an optimizer")
+        if foreign := settings_of_another_kind(live, stored):
+            self._findings.mismatched[self._tree.path(index)] = foreign
+            return live.value
+        match = OptimizerMatch(self._rebuilder, live, index, stored)
+        self._optimizers[tuple(id(member.optimizer) for member in live.members)] = match
+        numbered = [match.numbered(member) for member in live.members]
+        return numbered if live.value is None else numbered[0]

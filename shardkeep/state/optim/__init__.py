@@ -1,0 +1,1 @@
+"""Optimizers and schedulers, stored by the names of their parameters."""
