@@ -13,8 +13,9 @@ from tests.support import loopback
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(speed.large, speed.export, speed.many, speed.fsdp2, speed.slowdown, speed.replicated),
-        *(speed.reshard, speed.reuse, speed.minio, scale.ranks, scale.channel, speed.cuda),
+        *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
+        *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
+        *(scale.ranks, scale.channel, speed.cuda),
     )
 }
 

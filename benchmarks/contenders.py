@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import shardkeep
+from tests.support import releases
 
 CHUNK = 8 << 20
 THREADS = 4
@@ -76,6 +77,14 @@ class Shardkeep:
 
     def close(self):
         self.checkpointer.close()
+
+
+class FirstRelease(Shardkeep):
+    name = f"Shardkeep at {releases.FIRST[:7]}"
+
+    def __init__(self, workload, folder):
+        self.state = workload.state
+        self.checkpointer = releases.load(releases.FIRST).Checkpointer(folder)
 
 
 class DCP:

@@ -55,16 +55,20 @@ def large(folder, count):
     kinds = [DCP, TunedDCP, TorchSave, *others]
     r = charted["Large"] = compare("Large", workloads.large, kinds, folder, count)
     return [
-        target("Large: pause / a copy into warm memory", _of_limit(r, "pause"), 1.5),
+        target("Large: pause / a copy into warm memory", _of_limit(r, "pause"), 1.2),
         target("Large: until durable / a direct write and fsync", _of_limit(r, "durable"), 1.15),
-        target("Large: restore / a direct read", _of_limit(r, "restore"), 2),
+        target("Large: restore / a direct read", _of_limit(r, "restore"), 1.3),
         target("Large: restore / DCP", _of_best_dcp(r, "restore"), 0.6),
     ]
 
 
 def many(folder, count):
     r = charted["Many"] = compare("Many", workloads.many, [DCP, TunedDCP, TorchSave], folder, count)
-    rows = []
+    rows = [
+        target("Many: pause / a copy into warm memory", _of_limit(r, "pause"), 4),
+        target("Many: until durable / a direct write and fsync", _of_limit(r, "durable"), 1.7),
+        target("Many: restore / a direct read", _of_limit(r, "restore"), 5),
+    ]
     for measure in ("pause", "durable", "restore"):
         default = r[OURS][measure] / r[DCP.name][measure]
         rows.append(target(f"Many: {measure} / DCP", default, 0.1))
@@ -76,6 +80,18 @@ def many(folder, count):
 def fsdp2(folder, count):
     r = compare("Large as a live FSDP2 model with AdamW", workloads.fsdp2, [], folder, count)
     return [target("Live FSDP2 and AdamW: pause / the copy", _of_limit(r, "pause"), 2)]
+
+
+def small_fsdp2(folder, count):
+    first = contenders.FirstRelease
+    r = compare(
+        "A small live FSDP2 model with AdamW", workloads.small_fsdp2, [first], folder, count
+    )
+    return [
+        target(f"Small live FSDP2: {measure} / {first.name}", ours / r[first.name][measure], 0.5)
+        for measure in ("pause", "restore")
+        for ours in [r[OURS][measure]]
+    ]
 
 
 def _save_both(rank, folder):

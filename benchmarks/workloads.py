@@ -83,10 +83,10 @@ def many(device="cpu"):
     return of_shapes(("model", "exp_avg", "exp_avg_sq"), shapes, 0, device)
 
 
-def fsdp2():
-    """Large as live objects: the model under FSDP2, and AdamW after one real step."""
+def _live(config):
+    """The model under FSDP2, and AdamW after one real step."""
     torch.manual_seed(0)
-    model = GPT(**GPT2)
+    model = GPT(**config)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh())
     optimizer = torch.optim.AdamW(model.parameters())
@@ -95,3 +95,13 @@ def fsdp2():
     optimizer.zero_grad()
     moments = [s[key] for s in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
     return Workload({"model": model, "optimizer": optimizer}, [*model.parameters(), *moments])
+
+
+def fsdp2():
+    """Large as live objects."""
+    return _live(GPT2)
+
+
+def small_fsdp2():
+    """Live objects with 304 parameters of at most 64 KiB."""
+    return _live({"vocabulary": 256, "context": 32, "width": 64, "heads": 4, "layers": 25})
