@@ -1,21 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench minio
+.PHONY: demo test test-all lint bench minio
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-lint: .venv/dev
+test-all: .venv/all test
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: .venv/all
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev
+bench: .venv/all
 	$(BIN)/python -m pip install --quiet torchsnapshot torch_checkpointing
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -35,3 +38,7 @@ $(BIN)/python:
 .venv/dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r requirements-dev.txt
 	touch $@ .venv/core
+
+.venv/all: requirements-all.txt .venv/dev
+	$(BIN)/python -m pip install -r requirements-all.txt
+	touch $@

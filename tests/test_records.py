@@ -194,6 +194,7 @@ def test_a_checkpoint_rebuilt_by_the_formats_rules_reads(parts):
 
 
 @pytest.mark.parametrize("kind", ["commit", "manifest", "index", "value"])
+@pytest.mark.slow
 def test_a_fuzzed_record_raises_only_our_errors(parts, kind):
     outcomes, count = collections.Counter(), []
     parts.files(lambda name, body: count.append(name) or body)

@@ -97,6 +97,7 @@ def test_a_dcp_run_on_two_ranks_moves_to_three_with_its_optimizer(tmp_path, rank
     assert_same(list(shardkeep.load(tmp_path, only="model").values()), want[0])
 
 
+@pytest.mark.slow
 def test_distilgpt2_goes_from_the_hub_through_fsdp2_and_back(tmp_path, ranks, monkeypatch):
     transformers = needs.module("transformers")
     weights = needs.hub_file("distilbert/distilgpt2", "model.safetensors")

@@ -15,6 +15,8 @@ from examples.gpt import GPT, loss_on_a_batch, text
 from tests.support import needs
 from tests.support.ranks import Group
 
+pytestmark = pytest.mark.slow
+
 REPOSITORY = Path(__file__).parents[1]
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks ranks from a process that has torch")
 def test_the_chaos_trial_finds_no_fault_in_us_and_does_in_the_others():

@@ -15,7 +15,10 @@ from tests.support import faults
 from tests.support.faults import Objects, blank, order_of, state_of, which
 
 SEEDS = 60
-pytestmark = pytest.mark.filterwarnings("ignore:.*another run", "ignore:Could not (delete|tidy)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*another run", "ignore:Could not (delete|tidy)"),
+]
 
 
 class World:

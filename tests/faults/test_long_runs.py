@@ -25,6 +25,7 @@ def holdings():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="counts descriptors")
+@pytest.mark.slow
 def test_2000_saves_leak_nothing_and_the_last_costs_what_the_first_did(ranks, tmp_path):
     def job(rank):
         calls = collections.Counter()

@@ -24,7 +24,7 @@ from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 from shardkeep.launch.lightning import ShardkeepIO, ShardkeepStrategy  # noqa: E402
 from tests.support.lightning_runs import Model, Vocabulary, fit  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 KEPT = ["epoch=1-score=1.0.ckpt", "epoch=3-score=2.0.ckpt", "last.ckpt"]
 
 

@@ -22,6 +22,8 @@ import pyarrow.fs  # noqa: E402
 
 from shardkeep.launch.ray_train import RayCheckpointer  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -4,10 +4,13 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 
 import shardkeep
 from tests.support import loopback, torchrun
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = torchrun.REPOSITORY / "examples"
 FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}

@@ -59,6 +59,7 @@ def test_a_layout_exports_the_plain_model_and_optimizer(name, saved, unsharded, 
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_a_layout_restores_what_each_layout_saved_and_trains_on(name, saved, unsharded, ranks):
     def restore_each(rank, layout):
         for source, (path, had) in saved.items():

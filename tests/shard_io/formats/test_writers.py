@@ -194,6 +194,7 @@ def test_a_file_of_several_slabs_reaches_s3(bucket):
 
 
 @pytest.mark.parametrize("rows", [3072, 4100], ids=["3 GiB", "over 4 GiB"])
+@pytest.mark.slow
 def test_zip64_is_used_from_4_gib_and_not_before(tmp_path, rows):
     row, path = torch.arange(1 << 17), tmp_path / "large.pt"
     try:
