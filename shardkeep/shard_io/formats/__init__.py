@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import Any
 
@@ -10,15 +9,19 @@ from shardkeep.errors import CorruptCheckpointError, UsageError, some
 from shardkeep.schema import Fill
 from shardkeep.shard_io.formats import (
     dcp_reader,
+    json_text,
+    limits,
     safetensors_file,
     safetensors_reader,
     torch_file,
     torch_reader,
+    weights,
 )
 from shardkeep.shard_io.formats.foreign import COPY_AGAIN, File, FilePart, ForeignReader, parsing
-from shardkeep.shard_io.formats.pickles import Refused, require_plain
-from shardkeep.shard_io.formats.safetensors_file import INDEX_SUFFIX, MAX_HEADER_BYTES, SUFFIX
+from shardkeep.shard_io.formats.pickles import require_plain
+from shardkeep.shard_io.formats.safetensors_file import INDEX_SUFFIX, SUFFIX
 from shardkeep.shard_io.formats.slabs import Progress
+from shardkeep.shard_io.formats.trees import Refused
 from shardkeep.shard_io.formats.zip_layout import LOCAL_MAGIC
 from shardkeep.shard_io.storage.place import Place
 
@@ -87,6 +90,7 @@ def open_foreign(place: Place) -> ForeignReader | None:
             foreign.format, foreign.tree = "DCP", dcp_reader.open_folder(foreign)
         else:
             foreign.format, foreign.tree = _open_file(foreign, foreign.open(entry), listed=False)
+        weights.charge(foreign.tree, foreign.budget)
     except BaseException:
         foreign.close()
         raise
@@ -121,7 +125,8 @@ def _open_file(foreign: ForeignReader, file: File, *, listed: bool) -> tuple[str
         return "torch", torch_reader.open_zip(foreign, file)
     if head.startswith(b"\x80") and torch_reader.LEGACY_MAGIC in head:
         return "legacy torch", torch_reader.open_legacy(foreign, file)
-    if not listed and head.lstrip().startswith(b"{") and file.size <= MAX_HEADER_BYTES:
+    if not listed and head.lstrip().startswith(b"{"):
+        foreign.budget.check(limits.JSON_BYTES, file.size)
         text = FilePart(file, 0, file.size).at(0, file.size)
         if b'"weight_map"' in text:
             return _open_index(foreign, file.place, text)
@@ -139,15 +144,17 @@ def _open_file(foreign: ForeignReader, file: File, *, listed: bool) -> tuple[str
 
 def _open_index(foreign: ForeignReader, index: Place, text: bytes) -> tuple[str, Any]:
     with parsing(index):
-        homes = json.loads(text)["weight_map"]
-        names = list(dict.fromkeys(homes.values()))
+        homes = json_text.parse(text, foreign.budget)["weight_map"]
+        names: dict[str, list[str]] = {}
+        for key, home in homes.items():
+            names.setdefault(home, []).append(key)
         if not all(map(dcp_reader.is_plain_name, names)):
             raise ValueError("it names a file outside its folder")
         kind = "safetensors"
         tree: dict[str, Any] = {}
-        for name in names:
+        for name, keys in names.items():
             kind, part = _open_file(foreign, foreign.open(index.parent / name), listed=True)
-            if absent := [key for key, home in homes.items() if home == name and key not in part]:
+            if absent := [key for key in keys if key not in part]:
                 raise ValueError(f"{name} lacks {some(absent)}")
             tree |= {key: value for key, value in part.items() if homes.get(key, name) == name}
     return f"sharded {kind}", tree

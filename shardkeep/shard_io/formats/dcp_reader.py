@@ -10,10 +10,12 @@ import functools
 import io
 from typing import Any
 
+import torch
+
 from shardkeep import boxes
 from shardkeep.errors import UnsupportedStateError
-from shardkeep.schema import ITEM_SIZES, MAX_DEPTH, Box, Stored
-from shardkeep.shard_io.formats import pickles, trees
+from shardkeep.schema import ITEM_SIZES, Box, Shape, Stored
+from shardkeep.shard_io.formats import limits, trees, weights
 from shardkeep.shard_io.formats.foreign import (
     Extent,
     FilePart,
@@ -21,19 +23,27 @@ from shardkeep.shard_io.formats.foreign import (
     Located,
     StoredBox,
     parsing,
+    require_apart,
 )
-from shardkeep.shard_io.formats.pickles import counts
+from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.torch_reader import Archive
+from shardkeep.shard_io.formats.unpickler import Unpickler
 
 METADATA = ".metadata"
 
+Items = dict[tuple[str, str | None], Extent]
+"""Where each value and each box lies, by name and offset. A value has no offset.
 
-def _load(item: Extent) -> Any:
-    return Archive(item.file, item.start, item.stop - item.start).tree
+An offset is spelled out, because a file could choose tuples of ints that all have one hash.
+"""
 
 
-def _find(item: Extent, name: str, dtype: str, box: Box) -> Located:
-    inner = _load(item)
+def _load(budget: Budget, item: Extent) -> Any:
+    return Archive(item.file, item.start, item.stop - item.start, budget).tree
+
+
+def _find(budget: Budget, item: Extent, name: str, dtype: str, box: Box) -> Located:
+    inner = _load(budget, item)
     with parsing(item.file.place):
         if not isinstance(inner, Stored) or (inner.dtype, inner.shape) != (dtype, box.size):
             raise ValueError(f"it does not agree with {METADATA} on {name}")
@@ -41,17 +51,29 @@ def _find(item: Extent, name: str, dtype: str, box: Box) -> Located:
     return located
 
 
-def _items(foreign: ForeignReader, storage_data: dict[Any, Any]) -> dict[tuple[str, Any], Extent]:
-    """Where each value and each box lies, by name and offset."""
-    names = sorted({info.state["relative_path"] for info in storage_data.values()})
+def _name(value: Any, budget: Budget) -> str:
+    """A name from the pickle, which is safe to hash, compare and print only if it is a str."""
+    if type(value) is not str:
+        raise ValueError("a name is not a string")
+    if len(value) > 256:
+        budget.spend(limits.TEXT, len(value))
+    return value
+
+
+def _items(foreign: ForeignReader, storage_data: dict[Any, Any]) -> Items:
+    budget = foreign.budget
+    names = sorted({_name(info.state["relative_path"], budget) for info in storage_data.values()})
     if not all(map(is_plain_name, names)):
         raise ValueError("it names a file outside its directory")
     opened = foreign.each(lambda name: foreign.open(foreign.place / name), names)
     files, items = dict(zip(names, opened, strict=True)), {}
     for index, info in storage_data.items():
         offset = index.state.get("offset")
-        start, size = counts([info.state["offset"], info.state["length"]])
-        key = (index.state["fqn"], None if offset is None else tuple(offset))
+        start, size = budget.counts([info.state["offset"], info.state["length"]])
+        key = (
+            _name(index.state["fqn"], budget),
+            None if offset is None else str(budget.counts(offset)),
+        )
         items[key] = files[info.state["relative_path"]].extent(start, size)
     transformed = any(info.state.get("transform_descriptors") for info in storage_data.values())
     # In the safetensors layout every box points at one header, which follows the file's values.
@@ -62,6 +84,11 @@ def _items(foreign: ForeignReader, storage_data: dict[Any, Any]) -> dict[tuple[s
             f"{foreign.place} was saved with a DCP extension, such as compression, or in DCP's "
             "safetensors layout. Load it with DCP, and save it with the default writer."
         )
+    ranges: dict[object, list[tuple[int, int]]] = {file: [] for file in opened}
+    for item in items.values():
+        ranges[item.file].append((item.start, item.stop))
+    for in_one_file in ranges.values():
+        require_apart(in_one_file)
     return items
 
 
@@ -69,58 +96,81 @@ def is_plain_name(name: str) -> bool:
     return name not in ("", ".", "..") and not set(name) & set("/\\\0")
 
 
-def _tensor(name: str, fields: dict[str, Any], items: dict[tuple[str, Any], Extent]) -> Any:
-    properties, shape = fields["properties"].state, counts(fields["size"])
-    kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if (dtype := str(kind).removeprefix("torch.")) not in ITEM_SIZES:
-        return pickles.Refused(f"a tensor of {kind}")
-    stored = [Box(counts(c.state["offsets"]), counts(c.state["sizes"])) for c in fields["chunks"]]
-    stored = [box for box in dict.fromkeys(stored) if box.volume]
-    if not boxes.tiles(stored, shape):
-        raise ValueError(f"the pieces of {name} do not cover it exactly once")
-    pieces = [
-        StoredBox(box, dtype, functools.partial(_find, items[name, box.offset], name, dtype, box))
-        for box in stored
+def _tiling(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[Box]:
+    """The distinct boxes that hold something, which must cover the tensor exactly once."""
+    budget.spend(limits.STEPS, len(chunks) * (8 + len(shape)))
+    listed = [
+        Box(budget.counts(c.state["offsets"]), budget.counts(c.state["sizes"])) for c in chunks
     ]
-    return Stored(dtype, shape, pieces)
+    stored = [box for box in listed if box.volume]
+    if all(boxes.inside(box, shape) for box in stored):
+        stored = list(dict.fromkeys(stored))
+        cuts = sum(any(box.size[d] != n for box in stored) for d, n in enumerate(shape))
+        budget.check(limits.CUTS, cuts)
+        budget.spend(limits.STEPS, 8 * len(stored) << cuts)  # `tiles` counts every corner.
+        if boxes.tiles(stored, shape):
+            return stored
+    raise ValueError(f"the pieces of {name} do not cover it exactly once")
 
 
-def _nested(leaves: list[tuple[trees.Path, Any]], depth: int = 0) -> Any:
+def _tensor(name: str, fields: dict[str, Any], items: Items, budget: Budget) -> Any:
+    properties, shape = fields["properties"].state, budget.shape(fields["size"])
+    kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    if not isinstance(kind, torch.dtype | trees.Refused):
+        raise ValueError(f"{name} has an unknown dtype")
+    if (dtype := _name(str(kind), budget).removeprefix("torch.")) not in ITEM_SIZES:
+        return trees.Refused(f"a tensor of {kind}")
+    tensor = Stored(dtype, shape, [])
+    # This comes before the boxes are hashed: in a vast tensor, a file could make them collide.
+    budget.check(limits.TENSOR_BYTES, tensor.nbytes)
+    for box in _tiling(name, fields["chunks"], shape, budget):
+        find = functools.partial(_find, budget, items[name, str(box.offset)], name, dtype, box)
+        tensor.handle.append(StoredBox(box, dtype, find))
+    return tensor
+
+
+def _path(keys: Any, budget: Budget) -> trees.Path:
+    budget.check(limits.DEPTH, len(keys))
+    budget.spend(limits.STEPS, len(keys))
+    return tuple(budget.counts([k])[0] if type(k) is int else _name(k, budget) for k in keys)
+
+
+def _nested(leaves: list[tuple[trees.Path, Any]], budget: Budget, depth: int = 0) -> Any:
     """Undo DCP's flattening. A path has an int for an item of a list, and a str for any key."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it nests deeper than {MAX_DEPTH}")
     if len(leaves) == 1 and len(leaves[0][0]) == depth:
         return leaves[0][1]
     groups: dict[Any, list[tuple[trees.Path, Any]]] = {}
     for leaf in leaves:
         groups.setdefault(leaf[0][depth], []).append(leaf)
-    inside = {key: _nested(group, depth + 1) for key, group in groups.items()}
+    inside = {key: _nested(group, budget, depth + 1) for key, group in groups.items()}
     if inside and all(type(key) is int and key < len(leaves) + 4096 for key in inside):
+        budget.spend(limits.VALUES, max(inside) + 1 - len(inside))
         return [inside.get(i, {}) for i in range(max(inside) + 1)]  # DCP drops empty dicts.
     if isinstance(inside.get("param_groups"), list):
         # A stock optimizer state: DCP spelled its parameters' numbers as text, if it had any.
+        weights.charge(inside["param_groups"], budget)
         state = inside.get("state", {})
         params = (p for group in inside["param_groups"] for p in group.get("params", ()))
-        numbers = {str(p): p for p in params if type(p) is int}
+        numbers = {str(p): p for p in params if type(p) is int and not weights.may_collide(p)}
         inside["state"] = {numbers.get(key, key): value for key, value in state.items()}
     return inside
 
 
 def open_folder(foreign: ForeignReader) -> Any:
-    file = foreign.open(foreign.place / METADATA)
+    file, budget = foreign.open(foreign.place / METADATA), foreign.budget
     with parsing(file.place):
         data = FilePart(file, 0, file.size).at(0, file.size)
-        fields = pickles.Unpickler(io.BytesIO(data)).load().state
+        fields = Unpickler(io.BytesIO(data), len(data), budget).load().state
         entries, paths = fields["state_dict_metadata"], fields.get("planner_data") or {}
         items = _items(foreign, fields["storage_data"])
         plain = [name for name, e in entries.items() if e.name.endswith(".BytesStorageMetadata")]
-        found = dict(zip(plain, foreign.each(_load, [items[n, None] for n in plain]), strict=True))
-        return _nested(
-            [
-                (
-                    tuple(paths.get(name, [name])),
-                    found[name] if name in found else _tensor(name, entry.state, items),
-                )
-                for name, entry in entries.items()
-            ]
-        )
+        values = foreign.each(functools.partial(_load, budget), [items[n, None] for n in plain])
+        found = dict(zip(plain, values, strict=True))
+        leaves = [
+            (
+                _path(paths.get(_name(name, budget), [name]), budget),
+                found[name] if name in found else _tensor(name, entry.state, items, budget),
+            )
+            for name, entry in entries.items()
+        ]
+        return _nested(leaves, budget)

@@ -18,6 +18,7 @@ from shardkeep.errors import CheckpointError, CorruptCheckpointError, some, warn
 from shardkeep.schema import Box, Read, Shape, Stored
 from shardkeep.shard_io import ranges
 from shardkeep.shard_io.formats import trees
+from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.slabs import Progress
 from shardkeep.shard_io.ranges import RangeReader, Span
 from shardkeep.shard_io.storage.place import Entry, Place
@@ -27,14 +28,14 @@ COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint.
 
 @contextlib.contextmanager
 def parsing(place: Place) -> Iterator[None]:
-    """Whatever goes wrong in making sense of a file is that file's fault."""
+    """Report a failure to make sense of a file as damage, unless this process ran short."""
     try:
         yield
-    except CheckpointError:
+    except (CheckpointError, MemoryError, RecursionError):
         raise
     except Exception as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or "malformed"
-        raise CorruptCheckpointError(f"{place} is damaged: {reason}. {COPY_AGAIN}") from error
+        raise CorruptCheckpointError(f"{place} is damaged: {reason[:500]}. {COPY_AGAIN}") from error
 
 
 @dataclass(eq=False)
@@ -87,6 +88,8 @@ class File:
         self.block_size = 1 << (12 if place.is_local else 16)
         self.lock = threading.RLock()
         self._checked: list[Extent] = []
+        """The extents that have a CRC, in the file's order."""
+        self._unsorted: list[Extent] = []
 
     def extent(self, start: int, size: int, crc: int | None = None, name: str = "") -> Extent:
         if start + size > self.size:
@@ -94,7 +97,7 @@ class File:
         extent = Extent(self, start, start + size, crc, name)
         if size and crc is not None:
             with self.lock:
-                bisect.insort(self._checked, extent, key=lambda other: other.start)
+                self._unsorted.append(extent)
         return extent
 
     def truncated(self, needed: int) -> CorruptCheckpointError:
@@ -120,14 +123,30 @@ class File:
             f"{self.place} changed while being read. Read it again when nothing is writing to it."
         )
 
+    def _sort_extents(self) -> None:
+        """Inserting many extents one by one, or sorting all for a few, would be quadratic."""
+        if 256 * len(self._unsorted) > len(self._checked):
+            self._checked = sorted(self._checked + self._unsorted, key=lambda e: e.start)
+        else:
+            for extent in self._unsorted:
+                bisect.insort(self._checked, extent, key=lambda e: e.start)
+        self._unsorted = []
+
     def read_blocks(self, buffer: memoryview, offset: int) -> None:
         self.read_into(buffer, offset)
         with self.lock:
+            self._sort_extents()
             first = bisect.bisect_right(self._checked, offset, key=lambda e: e.stop)
             last = bisect.bisect_left(self._checked, offset + len(buffer), key=lambda e: e.start)
             touched = self._checked[first:last]
         for extent in touched:
             extent.see(buffer, offset)
+
+
+def require_apart(ranges: Iterable[tuple[int, int]]) -> None:
+    """Raise if two ranges overlap, which would let the same bytes be read any number of times."""
+    if any(stop > start for (_, stop), (start, _) in itertools.pairwise(sorted(ranges))):
+        raise ValueError("its records overlap")
 
 
 class FilePart(io.RawIOBase):
@@ -199,6 +218,7 @@ class ForeignReader:
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        self.budget = Budget(place)
         self.format = ""
         self.tree: Any = None
         self.metadata: dict[str, Any] = {}
@@ -224,6 +244,7 @@ class ForeignReader:
             raise CorruptCheckpointError(f"{place} is missing. {COPY_AGAIN}") from None
         file = File(place, entry)
         self.files.append(file)
+        self.budget.earn(nbytes=file.size)
         self.modified = max(self.modified, entry.modified or 0.0)
         return file
 

@@ -14,7 +14,7 @@ import torch
 
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.schema import ITEM_SIZES, Fill, Stored
-from shardkeep.shard_io.formats import slabs, trees
+from shardkeep.shard_io.formats import json_text, limits, slabs, trees
 from shardkeep.shard_io.formats.slabs import Content, Progress
 from shardkeep.shard_io.formats.trees import AnyTensor
 from shardkeep.shard_io.storage.place import Place
@@ -40,15 +40,24 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _REMEDY = 'Choose what to export, as with only="model", or export to a torch file.'
 
 
+def _is_extra_state(key: Any) -> bool:
+    return isinstance(key, str) and "_extra_state" in key
+
+
+def _some(paths: list[trees.Path], most: int = 5) -> str:
+    """Only the paths that the message shows are spelled, since a long list has very many."""
+    return some([*map(trees.spelled, paths[:most]), *[""] * (len(paths) - most)], most)
+
+
 def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
     """Each tensor under the first of its dotted paths, and the name that stands for each other."""
     tensors: dict[str, AnyTensor] = {}
     ties: dict[str, str] = {}
     first: dict[Hashable, str] = {}
-    values = []
+    values: list[trees.Path] = []
     for path, leaf in trees.leaves(tree):
         if not isinstance(leaf, Stored | torch.Tensor):
-            values += [] if trees.children(leaf) == [] else [trees.spelled(path)]
+            values += [] if trees.children(leaf) == [] else [path]
             continue
         name, dtype = ".".join(map(str, path)) or "tensor", trees.dtype_name(leaf)
         if dtype not in CODES or (dtype == PACKED and not leaf.shape):
@@ -66,12 +75,12 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
         raise UnsupportedStateError(
             f"Cannot export {trees.spelled(path)}: safetensors does not allow {problem}. {_REMEDY}"
         )
-    if refused := [path for path in values if "_extra_state" not in path]:
+    if refused := [path for path in values if not any(map(_is_extra_state, path))]:
         raise UnsupportedStateError(
-            f"safetensors holds only tensors, but there are also {some(refused)}. {_REMEDY}"
+            f"safetensors holds only tensors, but there are also {_some(refused)}. {_REMEDY}"
         )
     if values:
-        warn(f"safetensors holds only tensors, so these are left out: {some(values)}.")
+        warn(f"safetensors holds only tensors, so these are left out: {_some(values)}.")
     return tensors, ties
 
 
@@ -101,6 +110,11 @@ def _parts(
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > MAX_HEADER_BYTES:
         raise UnsupportedStateError(f"The names and metadata exceed safetensors' limit. {_REMEDY}")
+    if len(text) > limits.JSON_BYTES.base:
+        warn(
+            f"The names and metadata take {len(text):,} bytes. safetensors opens such a file, but "
+            f"Shardkeep's own limit is {limits.JSON_BYTES.base:,}. {_REMEDY}"
+        )
     return [struct.pack("<Q", len(text)) + text, *(tensor for _, tensor in ordered)]
 
 
@@ -129,7 +143,8 @@ def _grouped(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor]]:
 
 def _listed_in(index: Place) -> set[str]:
     try:
-        return set(json.loads(index.read(MAX_HEADER_BYTES))["weight_map"].values())
+        listing = json_text.parse(index.read(limits.JSON_BYTES.base), limits.Budget(index))
+        return {name for name in listing["weight_map"].values() if isinstance(name, str)}
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         return set()
 

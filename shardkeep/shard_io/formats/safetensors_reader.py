@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import json
 from typing import Any
 
 from shardkeep import boxes
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.schema import Stored
+from shardkeep.shard_io.formats import json_text, limits
 from shardkeep.shard_io.formats.foreign import (
     File,
     FilePart,
@@ -17,18 +17,20 @@ from shardkeep.shard_io.formats.foreign import (
     StoredBox,
     parsing,
 )
-from shardkeep.shard_io.formats.pickles import counts
-from shardkeep.shard_io.formats.safetensors_file import CODES, MAX_HEADER_BYTES, NOTES, PACKED
+from shardkeep.shard_io.formats.limits import Budget
+from shardkeep.shard_io.formats.safetensors_file import CODES, NOTES, PACKED
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
-def _stored(file: File, data_start: int, name: str, entry: dict[str, Any]) -> Stored:
+def _stored(
+    budget: Budget, file: File, data_start: int, name: str, entry: dict[str, Any]
+) -> Stored:
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise UnsupportedStateError(
             f"{name} in {file.place} has the dtype {entry['dtype']}, which torch lacks."
         )
-    shape, (start, stop) = counts(entry["shape"]), counts(entry["data_offsets"])
+    shape, (start, stop) = budget.shape(entry["shape"]), budget.counts(entry["data_offsets"])
     if dtype == PACKED:
         shape = (*shape[:-1], shape[-1] // 2)
     extent = file.extent(data_start + start, stop - start)
@@ -40,14 +42,17 @@ def _stored(file: File, data_start: int, name: str, entry: dict[str, Any]) -> St
 
 
 def open_file(foreign: ForeignReader, file: File) -> dict[str, Stored]:
-    part = FilePart(file, 0, file.size)
+    part, budget = FilePart(file, 0, file.size), foreign.budget
     length = int.from_bytes(part.at(0, 8), "little")
     with parsing(file.place):
-        if length > MAX_HEADER_BYTES:
-            raise ValueError("its header is too long")
-        header = json.loads(part.at(8, file.extent(8, length).stop - 8))
+        if 8 + length > file.size:
+            raise file.truncated(8 + length)
+        budget.check(limits.JSON_BYTES, length)
+        header = json_text.parse(part.at(8, length), budget)
         notes = header.pop("__metadata__", None) or {}
-        tensors = {name: _stored(file, 8 + length, name, entry) for name, entry in header.items()}
+        tensors = {
+            name: _stored(budget, file, 8 + length, name, entry) for name, entry in header.items()
+        }
         end = 0
         for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
             if start != end:
@@ -58,8 +63,8 @@ def open_file(foreign: ForeignReader, file: File) -> dict[str, Stored]:
         if NOTES not in notes:
             foreign.metadata |= {key: text for key, text in notes.items() if key != "format"}
             return tensors
-        ours = json.loads(notes[NOTES])
-        foreign.metadata |= ours["metadata"]
+        ours = json_text.parse(notes[NOTES].encode(), budget, wrappers=1)
+        foreign.metadata |= ours["metadata"].items()
         # Another tool may have kept this header while it untied or renamed the tensors.
         ties = [(name, kept) for name, kept in ours["ties"].items() if kept in tensors]
         return tensors | {name: tensors.get(name, tensors[kept]) for name, kept in ties}

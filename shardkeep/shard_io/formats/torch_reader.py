@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import bz2
 import contextlib
 import functools
 import io
 import json
+import lzma
 import struct
 import zipfile
 from collections.abc import Callable
 from typing import Any
 
+from zlib_ng import zlib_ng
+
 from shardkeep import boxes
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.schema import ITEM_SIZES, Stored
-from shardkeep.shard_io.formats import pickles
+from shardkeep.shard_io.formats import json_text, limits, pickles
 from shardkeep.shard_io.formats.foreign import (
     COPY_AGAIN,
     Extent,
@@ -24,34 +28,85 @@ from shardkeep.shard_io.formats.foreign import (
     Located,
     StoredBox,
     parsing,
+    require_apart,
 )
+from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.pickles import Storage, View
 from shardkeep.shard_io.formats.torch_file import METADATA_RECORD
+from shardkeep.shard_io.formats.unpickler import Unpickler
 from shardkeep.shard_io.formats.zip_layout import LOCAL_HEADER, LOCAL_MAGIC, ZIP64_FROM
+from shardkeep.shard_io.ranges import WINDOW_BYTES
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _SAVE_AGAIN = "Open it with torch.load and save it again."
 
 
-def _tree(loaded: Any, extent_of: Callable[[Storage], Extent]) -> Any:
+def _extra_reads(view: View) -> int:
+    """About how many more ranges than one the view takes, as `ranges.tensor_spans` cuts it."""
+    item = ITEM_SIZES[view.dtype]
+    if view.storage.nbytes <= WINDOW_BYTES or 0 in view.shape:
+        return 0
+    steps = sorted((stride * item, n) for stride, n in zip(view.strides, view.shape, strict=True))
+    reach, reads = item, 1
+    for step, n in steps:
+        rows = max(1, (WINDOW_BYTES - reach) // step + 1) if step else n
+        reads *= -(-n // rows)
+        reach += (n - 1) * step
+    return reads - 1
+
+
+def _tree(loaded: Any, extent_of: Callable[[Storage], Extent], budget: Budget) -> Any:
+    made: dict[tuple[str, str], Stored] = {}
+
     def stored(view: View) -> Stored:
         def find() -> Located:
             skip = view.first * ITEM_SIZES[view.dtype]
             return Located(extent_of(view.storage), skip, view.strides)
 
-        return Stored(
-            view.dtype, view.shape, [StoredBox(boxes.whole(view.shape), view.dtype, find)]
-        )
+        # Equal views are tied. The numbers are spelled out so that a file cannot choose the hash.
+        same = view.storage.key, f"{view.dtype} {view.first} {view.shape} {view.strides}"
+        if same not in made:
+            budget.spend(limits.READS, _extra_reads(view))
+            box = StoredBox(boxes.whole(view.shape), view.dtype, find)
+            made[same] = Stored(view.dtype, view.shape, [box])
+        return made[same]
 
-    return pickles.finished(loaded, functools.cache(stored))
+    return pickles.finished(loaded, stored, budget)
+
+
+class _Directory(FilePart):
+    """An archive for `zipfile` to list. It takes the directory in one read, which is checked."""
+
+    def __init__(self, file: File, start: int, size: int, budget: Budget) -> None:
+        super().__init__(file, start, size)
+        self._budget = budget
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._budget.check(limits.ZIP_DIRECTORY, min(size or 0, self._size))
+        data = super().read(size)
+        self._budget.check(limits.ZIP_RECORDS, data.count(b"PK\x01\x02"))
+        return data
+
+
+def _inflated(data: bytes, method: int, size: int) -> bytes:
+    """At most `size` bytes. `zipfile` would inflate more than a record declares, and then cut."""
+    if method == zipfile.ZIP_DEFLATED:
+        return zlib_ng.decompressobj(-15).decompress(data, size) if size else b""
+    if method == zipfile.ZIP_BZIP2:
+        return bz2.BZ2Decompressor().decompress(data, size)
+    if method == zipfile.ZIP_LZMA:
+        # A zip has four bytes before the five of the properties, and no length after them.
+        decoder = lzma.LZMADecompressor(lzma.FORMAT_ALONE, 2 * limits.INFLATED.base)
+        return decoder.decompress(data[4:9] + b"\xff" * 8 + data[9:], size)
+    raise ValueError("a record is compressed in an unknown way")
 
 
 class Archive:
     """A torch zip that takes up `size` bytes of a file from `start`."""
 
-    def __init__(self, file: File, start: int, size: int) -> None:
-        self._file, self._start, self._size = file, start, size
-        self._part = FilePart(file, start, size)
+    def __init__(self, file: File, start: int, size: int, budget: Budget) -> None:
+        self._file, self._start, self._size, self._budget = file, start, size, budget
+        self._part = _Directory(file, start, size, budget)
         self._extents: dict[str, Extent] = {}
         with parsing(file.place):
             if not self._has_directory():
@@ -59,16 +114,24 @@ class Archive:
                     f"{file.place} is truncated: it begins as a torch file but lacks the zip "
                     f"directory at the end, so its write or upload did not finish. {COPY_AGAIN}"
                 )
-            self._zip = zipfile.ZipFile(self._part)
-            infos = [info for info in self._zip.infolist() if not info.is_dir()]
+            infos = [info for info in zipfile.ZipFile(self._part).infolist() if not info.is_dir()]
+            require_apart(
+                (info.header_offset, info.header_offset + LOCAL_HEADER.size + info.compress_size)
+                for info in infos
+            )
             top = infos[0].filename.partition("/")[0] + "/"
             self.records = {info.filename.removeprefix(top): info for info in infos}
             if "data.pkl" not in self.records:
                 raise ValueError("it is a zip archive without data.pkl, or not a torch file")
             if "byteorder" in self.records and self.read("byteorder") != b"little":
                 raise UnsupportedStateError(f"{file.place} is big-endian. {_SAVE_AGAIN}")
-            unpickler = pickles.Unpickler(io.BytesIO(self.read("data.pkl")))
-            self.tree = _tree(unpickler.load(), lambda storage: self.extent(f"data/{storage.key}"))
+            data, inflated = self.read("data.pkl"), bool(self.records["data.pkl"].compress_type)
+            if inflated:
+                budget.earn(instructions=self.records["data.pkl"].compress_size)
+            unpickler = Unpickler(io.BytesIO(data), len(data), budget, inflated=inflated)
+            self.tree = _tree(
+                unpickler.load(), lambda storage: self.extent(f"data/{storage.key}"), budget
+            )
             for storage in unpickler.storages.values():
                 if self.records[f"data/{storage.key}"].file_size < storage.nbytes:
                     raise ValueError(f"data/{storage.key} is shorter than its tensor")
@@ -80,16 +143,26 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         info = self.records[name]
-        if info.CRC or info.compress_type:
-            return self._zip.read(info)
-        return self._part.at(self._data_offset(info), info.file_size)
+        data = self._part.at(self._data_offset(info), info.compress_size)
+        if info.compress_type:
+            self._budget.spend(limits.INFLATED, info.file_size)
+            data = _inflated(data, info.compress_type, info.file_size)
+        if (info.CRC or info.compress_type) and zlib_ng.crc32(data) != info.CRC:
+            raise ValueError(f"the CRC is wrong for {name}")
+        return data
+
+    def read_json(self, name: str) -> Any:
+        info = self.records[name]
+        self._budget.check(limits.JSON_BYTES, info.file_size)
+        return json_text.parse(self.read(name), self._budget, inflated=bool(info.compress_type))
 
     def _data_offset(self, info: zipfile.ZipInfo) -> int:
         magic, *_, name, extra = LOCAL_HEADER.unpack(
             self._part.at(info.header_offset, LOCAL_HEADER.size)
         )
         offset: int = info.header_offset + LOCAL_HEADER.size + name + extra
-        if magic != LOCAL_MAGIC or offset + info.compress_size > self._size:
+        sized = info.compress_type or info.file_size == info.compress_size
+        if magic != LOCAL_MAGIC or not sized or offset + info.compress_size > self._size:
             raise ValueError(f"the header of {info.filename} is not as saved")
         return offset
 
@@ -112,15 +185,15 @@ class Archive:
 
 
 def open_zip(foreign: ForeignReader, file: File) -> Any:
-    archive = Archive(file, 0, file.size)
+    archive = Archive(file, 0, file.size, foreign.budget)
     if METADATA_RECORD in archive.records:
         with parsing(file.place):
-            metadata = json.loads(archive.read(METADATA_RECORD))
+            metadata = archive.read_json(METADATA_RECORD)
         foreign.metadata = metadata if isinstance(metadata, dict) else {"metadata": metadata}
     for name in archive.records:  # People add such records with `zipfile`, under any name.
         if name.endswith(".json") and name != METADATA_RECORD:
             with parsing(file.place), contextlib.suppress(json.JSONDecodeError, UnicodeError):
-                foreign.metadata.setdefault(name, json.loads(archive.read(name)))
+                foreign.metadata.setdefault(name, archive.read_json(name))
     foreign.other_extents += [
         functools.partial(archive.extent, name)
         for name, info in archive.records.items()
@@ -143,14 +216,17 @@ def open_legacy(foreign: ForeignReader, file: File) -> Any:
     part = FilePart(file, 0, file.size)
     with parsing(file.place):
         reader = io.BufferedReader(part)
+        next_pickle = functools.partial(Unpickler, reader, file.size, foreign.budget)
         try:
-            *_, system = (pickles.Unpickler(reader).load() for _ in range(3))
-            unpickler = pickles.Unpickler(reader)
-            loaded, keys = unpickler.load(), pickles.Unpickler(reader).load()
+            *_, system = (next_pickle().load() for _ in range(3))
+            unpickler = next_pickle()
+            loaded, keys = unpickler.load(), next_pickle().load()
         except (EOFError, struct.error, IndexError):
             if reader.peek(1):
                 raise
             raise file.truncated(file.size + 1) from None
+        if not all(type(key) is str for key in keys) or len(set(keys)) != len(keys):
+            raise ValueError("its list of storages is not as saved")
         if not system["little_endian"] or not unpickler.storages.keys() >= set(keys):
             raise UnsupportedStateError(
                 f"{file.place} is big-endian, or holds quantized tensors. {_SAVE_AGAIN}"
@@ -160,4 +236,4 @@ def open_legacy(foreign: ForeignReader, file: File) -> Any:
             extents[key] = file.extent(offset + 8, unpickler.storages[key].nbytes)
             offset = extents[key].stop
         extents = {key: extents[key] for key in unpickler.storages}
-        return _tree(loaded, lambda storage: extents[storage.key])
+        return _tree(loaded, lambda storage: extents[storage.key], foreign.budget)

@@ -14,6 +14,22 @@ Path = tuple[Any, ...]
 AnyTensor = Stored | torch.Tensor
 
 
+class Refused:
+    """Stands for a class or function that is not on the allow-list, or for what it would make."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.state: Any = None
+
+    def append(self, _: Any) -> None:
+        """Drop the items of a refused list, which a pickle adds after it has made the list."""
+
+    extend = append
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
     """The keys and values in a container; None for a leaf."""
     if isinstance(tree, dict):
@@ -25,8 +41,18 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every leaf with its path, in order. An empty container counts as a leaf."""
     if not (inside := children(tree)):
         yield path, tree
-    for key, child in inside or ():
-        yield from leaves(child, (*path, key))
+        return
+    # With a stack, a leaf does not pass through one generator for each level above it.
+    stack = [(path, iter(inside))]
+    while stack:
+        above, rest = stack[-1]
+        for key, child in rest:
+            if inside := children(child):
+                stack.append(((*above, key), iter(inside)))
+                break
+            yield (*above, key), child
+        else:
+            stack.pop()
 
 
 def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
