@@ -154,6 +154,9 @@ def _open_index(foreign: ForeignReader, index: Place, text: bytes) -> tuple[str,
         tree: dict[str, Any] = {}
         for name, keys in names.items():
             kind, part = _open_file(foreign, foreign.open(index.parent / name), listed=True)
+            # Merging the files would compare keys of one hash with no budget to stop it.
+            if not isinstance(part, dict) or any(map(weights.may_collide, part)):
+                raise ValueError(f"{name} does not hold entries by name")
             if absent := [key for key in keys if key not in part]:
                 raise ValueError(f"{name} lacks {some(absent)}")
             tree |= {key: value for key, value in part.items() if homes.get(key, name) == name}

@@ -259,6 +259,10 @@ DAMAGED = {
         + b"Nt" * 5000
         + b"R"
     ),
+    "shard without names": lambda: {
+        "pytorch_model.bin.index.json": b'{"weight_map": {"w": "a.bin"}}',
+        "a.bin": saved({"w": 0, 2**61 - 1: 0}),
+    },
     "counted bytearray": lambda: repeated_call(b"builtins\nbytearray", 800 << 20),
     "short bytearray": lambda: torch_zip(pickle.BYTEARRAY8 + struct.pack("<Q", 100 << 20)),
     "understated size": lambda: resized(with_json(b"1" + b" " * 999, DEFLATED), b"a/0.json", 24, 1),
