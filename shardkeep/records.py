@@ -255,7 +255,7 @@ def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
         columns[6] = tuple(map(masks.__getitem__, _counts(columns[6])))
         _check_tree(*columns)
         nodes = list(map(tuple.__new__, itertools.repeat(Node), zip(*columns, strict=True)))
-        _check_leaves(nodes, layouts)
+        _check_leaves(nodes, columns, layouts)
         return Manifest(world_size, nodes, layouts)
 
     return _unseal("manifest", data, where, build)
@@ -273,10 +273,10 @@ def _check_tree(*columns: tuple[Any, ...]) -> None:
         "a node is malformed",
     )
     _require(parents[0] == -1 and kinds[0] == CONTAINER, "it has no root")
-    above = _counts(parents[1:])
+    above = parents[1:]
     _require(all(map(operator.le, above, itertools.count())), "a node comes before its parent")
     for parent, mask in set(zip(above, holders[1:], strict=True)):
-        fits = kinds[parent] == CONTAINER and mask & holders[parent] == mask
+        fits = parent >= 0 and kinds[parent] == CONTAINER and mask & holders[parent] == mask
         _require(fits, "a node does not fit its parent")
     depths = {-1: -1}
     for parent in sorted(set(above)):
@@ -284,13 +284,17 @@ def _check_tree(*columns: tuple[Any, ...]) -> None:
     _require(max(depths.values()) < MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
 
 
-def _check_leaves(nodes: Sequence[Node], layouts: Sequence[Layout]) -> None:
-    shapes = (node.detail for node in nodes if node.kind != CONTAINER)
-    _counts(tuple(itertools.chain.from_iterable(shapes)))
-    # Most leaves differ only in their parent and key, and one can be checked for all.
+def _check_leaves(
+    nodes: Sequence[Node], columns: Sequence[tuple[Any, ...]], layouts: Sequence[Layout]
+) -> None:
+    kinds, details = columns[2], columns[4]  # A kind is true for a leaf, as CONTAINER is 0.
+    sizes = itertools.chain.from_iterable(itertools.compress(details, kinds))
+    _require(_types(sizes) <= {int}, "a number is out of range")
+    # Most leaves differ only in their parent and key, so one can be checked for all of them.
+    leaves = set(itertools.compress(zip(*columns[2:], strict=True), kinds))
+    containers = itertools.compress(nodes, map(operator.not_, kinds))
     tiled = set()
-    leaves = {node[2:]: node for node in nodes if node.kind != CONTAINER}
-    for node in [*leaves.values(), *(node for node in nodes if node.kind == CONTAINER)]:
+    for node in [*(Node(0, "", *fields) for fields in leaves), *containers]:
         if node.tie != -1:
             other = nodes[_count(node.tie, len(nodes))]
             _require(
@@ -302,7 +306,7 @@ def _check_leaves(nodes: Sequence[Node], layouts: Sequence[Layout]) -> None:
         if node.kind == CONTAINER:
             _require(node.layout == -1, "a container has a layout")
             continue
-        shape = node.detail
+        shape = _counts(node.detail)
         if node.kind == TENSOR:
             _require(node.type in ITEM_SIZES, f"{node.type!r} is not a dtype")
             _require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")

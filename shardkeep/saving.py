@@ -155,7 +155,7 @@ def stage(job: Job, items: Items, handover: Handover) -> None:
     queued = devices.with_queues(items.devices)
     for device in queued:
         slots.buffer.pin_for(device)
-    handover.send(Staging(arranged, slots.size, slots.how_many()))
+    handover.send(Staging(arranged, slots.size, slots.how_many(), bool(queued) or pool.spare_cores))
     with pool.streams.after_queued_work(queued) as streams:
         for chunk in stager.chunks(items, fresh, slots, streams, handover.wait_for_slot):
             handover.send(chunk)

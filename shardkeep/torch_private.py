@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import Shard
 
 from shardkeep.schema import Shape
 
 WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 """Under these names compile, activation checkpointing and FSDP1 hold the module they wrap."""
 EXTRA_STATE = "_extra_state"
+_Parameter = torch.nn.Parameter
+_COPYING_LOADS = (torch.nn.Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -38,14 +41,21 @@ def spec(dtensor: Any) -> Any:
 
 
 def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
-    """The local tensor as it is, and a key that is equal for DTensors that are cut alike."""
-    return dtensor._local_tensor, placement_key(dtensor._spec)
+    """The local tensor as it is, and a key that is equal for DTensors that are cut alike.
+
+    The key has the mesh's `id`, so it means something only while the DTensor lives.
+    """
+    spec = dtensor._spec
+    placements, shape = spec.placements, spec.tensor_meta.shape
+    if len(placements) == 1 and type(placements[0]) is Shard:  # Comparing placements is slow.
+        return dtensor._local_tensor, (id(spec.mesh), placements[0].dim, shape)
+    order = getattr(spec, "shard_order", None)
+    return dtensor._local_tensor, (id(spec.mesh), placements, shape, order)
 
 
-def placement_key(dtensor_spec: Any) -> Hashable:
-    """It has the mesh's `id`, so it means something only while the DTensor lives."""
-    order = getattr(dtensor_spec, "shard_order", None)
-    return id(dtensor_spec.mesh), dtensor_spec.placements, dtensor_spec.tensor_meta.shape, order
+def like(dtensor: Any, local: torch.Tensor) -> Any:
+    """A DTensor that is cut like this one, around a local tensor of the same shape and dtype."""
+    return type(dtensor)(local, dtensor._spec, requires_grad=False)
 
 
 def split_factor(placement: Any) -> int | None:
@@ -61,7 +71,7 @@ def shards_in_mesh_order(dtensor_spec: Any) -> bool:
 
 def is_parameter(tensor: torch.Tensor) -> bool:
     """`isinstance(tensor, Parameter)`, in a quarter of the time."""
-    return torch.nn.Parameter in type(tensor).__mro__ or getattr(tensor, "_is_param", False)
+    return getattr(tensor, "_is_param", False) or _Parameter in type(tensor).__mro__
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -117,6 +127,20 @@ def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str
 
 def has_own_loading(module: torch.nn.Module) -> bool:
     return not _is_from(type(module)._load_from_state_dict, "torch.nn.")
+
+
+def loads_by_copying(modules: Iterable[torch.nn.Module]) -> bool:
+    """Whether loading a state dict into these runs no code that looks at its tensors."""
+    for module in modules:
+        if type(module)._load_from_state_dict not in _COPYING_LOADS:
+            return False
+        if "_load_from_state_dict" in vars(module):
+            return False
+        # A wrapped pre-hook has the hook's `__module__`. FSDP2's hooks only reshard and pad.
+        for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
+            if hooks and not all(_is_from(h, "torch.distributed.fsdp.") for h in hooks.values()):
+                return False
+    return True
 
 
 def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:

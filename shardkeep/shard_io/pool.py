@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NamedTuple
 
 from shardkeep import devices
@@ -29,6 +30,10 @@ class Slots(NamedTuple):
         return self.buffer.size // self.size
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _power_of_two(at_most: int) -> int:
     return 1 << (max(LEAST_BYTES, at_most).bit_length() - 1)
 
@@ -40,6 +45,8 @@ class Pool:
         self._cap = cap
         self._ranks_on_host = ranks_on_host
         self._buffer: Buffer | None = None
+        self.spare_cores = _cores() > 2 * ranks_on_host
+        """Whether the host has cores for writing beside those that its ranks copy with."""
         self.streams = devices.SideStreams()
         self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
 

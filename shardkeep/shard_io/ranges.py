@@ -17,10 +17,15 @@ from shardkeep.shard_io.buffers import Buffer
 from shardkeep.threads import Crew, Task, Watch, ensuring
 
 WINDOW_BYTES = 4 << 20
-_LOCAL_WINDOWS = 4
-"""How many windows one request to a disk may join. Large requests keep it busier than many do."""
+"""No span is longer than this, and no request is longer than two."""
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 12
+_WAITING_REQUESTS = 2
+"""How many requests may wait for a thread or for delivery, so that the storage is never idle."""
+_LEAST_REQUESTS = 32
+_SMALL_REQUEST_BYTES = 1 << 20
+_CACHED_BYTES = 1 << 20
+"""About as much as is still in the processor's cache when it has been checked."""
 
 
 class Stream(Protocol):
@@ -30,7 +35,10 @@ class Stream(Protocol):
     size: int
 
     def read_blocks(self, buffer: memoryview, offset: int) -> None:
-        """Fill the buffer with checked bytes, or raise. It holds whole blocks, or ends the data."""
+        """Fill the buffer, or raise. It holds whole blocks, or ends the data."""
+
+    def check_blocks(self, buffer: memoryview, offset: int) -> None:
+        """Raise if any of these blocks, which have been read, is damaged."""
 
 
 class Strided(NamedTuple):
@@ -60,12 +68,15 @@ def address_spans(start: int, stop: int, address: int) -> Iterator[Span]:
         at = end
 
 
-def equal_spans(starts: NDArray[np.int64], size: int, addresses: list[int]) -> Iterable[Span]:
+def equal_spans(
+    starts: NDArray[np.int64], size: int, addresses: NDArray[np.int64]
+) -> Iterator[Span]:
     """`address_spans` for many ranges of one size."""
-    spans = zip(starts.tolist(), (starts + size).tolist(), addresses, strict=True)
-    if size <= WINDOW_BYTES:
-        return spans
-    return (part for span in spans for part in address_spans(*span))
+    crossing = starts // WINDOW_BYTES != (starts + size - 1) // WINDOW_BYTES
+    spans = np.stack((starts, starts + size, addresses))
+    yield from zip(*spans[:, ~crossing].tolist(), strict=True)
+    for span in spans[:, crossing].T.tolist():
+        yield from address_spans(*span)
 
 
 def byte_spans(start: int, stop: int, target: torch.Tensor | None) -> Iterator[Span]:
@@ -103,7 +114,14 @@ class _Request(NamedTuple):
     stream: Stream
     start: int
     stop: int
+    checked_early: bool
+    """Whether the reading thread checks the blocks. Otherwise each is checked as it is copied."""
     spans: list[Span]
+
+
+def _request(stream: Stream, start: int, stop: int, spans: list[Span]) -> _Request:
+    to = spans[0][2]
+    return _Request(stream, start, min(stream.size, stop), type(to) is Strided or not to, spans)
 
 
 def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[_Request]:
@@ -115,14 +133,14 @@ def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[_Request
         begin, end, _ = span
         if not merged or begin >= limit or begin >= reached + block:
             if merged:
-                yield _Request(stream, start, min(stream.size, reached), merged)
+                yield _request(stream, start, reached, merged)
             start = reached = begin - begin % block
             limit, merged = start - start % size + size, []
         if end > reached:
             reached = end + -end % block
         merged.append(span)
     if merged:
-        yield _Request(stream, start, min(stream.size, reached), merged)
+        yield _request(stream, start, reached, merged)
 
 
 class RangeReader:
@@ -130,7 +148,7 @@ class RangeReader:
 
     def __init__(self, watch: Watch, *, local: bool) -> None:
         self.crew = Crew("read", _LOCAL_THREADS if local else _REMOTE_THREADS, watch)
-        self._most = _LOCAL_WINDOWS if local else 1
+        self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if local else WINDOW_BYTES
         self._spare: list[Buffer] = []
 
     def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:
@@ -143,9 +161,10 @@ class RangeReader:
         for stream, some in spans:
             by_stream[stream].extend(some)
         everything = [span for some in by_stream.values() for span in some]
-        # Larger buffers pay for their fresh pages only if they are used many times.
+        # Each request in flight has a buffer, whose fresh pages cost more than a read into them.
+        # So a small read from a disk makes smaller requests, and uses each buffer many times.
         total = sum(stop - start for start, stop, _ in everything)
-        size = WINDOW_BYTES * (self._most if total >= 32 * WINDOW_BYTES else 1)
+        size = WINDOW_BYTES if total >= _LEAST_REQUESTS * WINDOW_BYTES else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
         begun: deque[tuple[Task[Buffer], _Request]] = deque()
@@ -157,9 +176,9 @@ class RangeReader:
 
         def read_all() -> None:
             for request in requests:
-                if len(begun) == self.crew.size:
+                if len(begun) == self.crew.size + _WAITING_REQUESTS:
                     deliver_oldest()
-                begun.append((self.crew.submit(self._fetch, *request[:3]), request))
+                begun.append((self.crew.submit(self._fetch, *request[:4]), request))
             while begun:
                 deliver_oldest()
 
@@ -167,15 +186,17 @@ class RangeReader:
         ensuring(lambda: self.crew.settle(task for task, _ in begun), read_all)
         devices.synchronize(used)
 
-    def _fetch(self, stream: Stream, start: int, stop: int) -> Buffer:
+    def _fetch(self, stream: Stream, start: int, stop: int, check: bool) -> Buffer:
         try:
             buffer = self._spare.pop()
         except IndexError:
             buffer = None
         if buffer is None or buffer.size < stop - start:
-            usual = (self._most + 1) * WINDOW_BYTES + 2 * stream.block_size
-            buffer = Buffer(max(stop - start, usual))
+            # Pages that are never touched cost nothing, and the next request may be longer.
+            buffer = Buffer(2 * (stop - start))
         stream.read_blocks(buffer.view[: stop - start], start)
+        if check:
+            stream.check_blocks(buffer.view[: stop - start], start)
         return buffer
 
     def close(self) -> None:
@@ -184,16 +205,31 @@ class RangeReader:
 
 
 def _deliver(buffer: Buffer, request: _Request) -> None:
-    origin = buffer.address - request.start
-    for start, stop, to in request.spans:
-        if type(to) is Strided:
-            for device in devices.with_queues([to.target.device]):
-                buffer.pin_for(device)
-            data = buffer.tensor[start - request.start : stop - request.start]
-            if data.storage_offset() % to.dtype.itemsize:  # Other tools need not align tensors.
-                data = data.clone()
-            tensor_bytes.copy(
-                to.target, data.view(to.dtype).as_strided(to.target.shape, to.strides)
-            )
+    """Check a little and copy it, in turns, so that each byte comes from main memory only once."""
+    stream, first, last, checked_early, spans = request
+    checked = last if checked_early else first
+    step = max(1, _CACHED_BYTES // stream.block_size) * stream.block_size
+    origin, move = buffer.address - first, tensor_bytes.move
+    for start, stop, to in spans:
+        at = start
+        while checked < stop:
+            if type(to) is int and to and at < checked:
+                move(to + at - start, origin + at, checked - at)
+                at = checked
+            reach = min(last, checked + step)
+            assert reach > checked, "a span lies beyond the end of its stream"
+            stream.check_blocks(buffer.view[checked - first : reach - first], checked)
+            checked = reach
+        if isinstance(to, Strided):
+            _convert(buffer, start - first, stop - first, to)
         elif to:
-            tensor_bytes.move(to, origin + start, stop - start)  # type: ignore[arg-type]
+            move(to + at - start, origin + at, stop - at)
+
+
+def _convert(buffer: Buffer, start: int, stop: int, to: Strided) -> None:
+    for device in devices.with_queues([to.target.device]):
+        buffer.pin_for(device)
+    data = buffer.tensor[start:stop]
+    if start % to.dtype.itemsize:  # Other tools' files need not align their tensors.
+        data = data.clone()
+    tensor_bytes.copy(to.target, data.view(to.dtype).as_strided(to.target.shape, to.strides))

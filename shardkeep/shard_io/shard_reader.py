@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -91,6 +91,8 @@ class _Shard:
             part = buffer[done : self._starts[number + 1] - offset]
             _read_exactly(self._place(number), part, offset + done - self._starts[number])
             done += len(part)
+
+    def check_blocks(self, buffer: memoryview, offset: int) -> None:
         size = self.block_size
         expected = self._checksums[offset // size : -(-(offset + len(buffer)) // size)].tolist()
         for at, checksum in zip(range(0, len(buffer), size), expected, strict=True):
@@ -148,8 +150,9 @@ class ShardReader:
         data = _read_record(place, commit.manifest_size, commit.manifest_checksum)
         self.manifest = records.decode_manifest(data, place.url, len(commit.shards))
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
-        tensors = (node for node in self.manifest.nodes if node.kind == TENSOR and node.tie < 0)
-        if sum(math.prod(n.detail) * ITEM_SIZES[n.type] for n in tensors) > self._stored_bytes:
+        stored = Counter(n[3:5] for n in self.manifest.nodes if n.kind == TENSOR and n.tie < 0)
+        sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
+        if sum(sizes) > self._stored_bytes:
             raise CorruptCheckpointError(f"{place} is damaged: it lists more than the shards hold.")
         self._ranges = RangeReader(folder.watch, local=folder.is_local)
         self._doing = f"reading {folder}"
@@ -227,13 +230,14 @@ class ShardReader:
 
     def _split(self, bulk: Bulk) -> Iterator[Bulk]:
         """Tensors of one shape may have been written by different ranks."""
-        groups: dict[tuple[int, int], list[int]] = defaultdict(list)
         nodes = self.manifest.nodes
-        for position, index in enumerate(bulk.nodes):
-            groups[nodes[index][6:8]].append(position)
-        if len(groups) == 1:
+        ways = [nodes[index][6:8] for index in bulk.nodes]  # Their holders and their layouts.
+        if len(set(ways)) == 1:
             yield bulk
             return
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for position, way in enumerate(ways):
+            groups[way].append(position)
         for positions in groups.values():
             some_nodes = [bulk.nodes[at] for at in positions]
             targets = [bulk.targets[at] for at in positions]
@@ -248,8 +252,8 @@ class ShardReader:
         starts = starts + overlap.first * item
         if bulk.addresses and overlap.run:
             skip, count = overlap.run
-            addresses = np.array(bulk.addresses, dtype=np.uint64) + np.uint64(skip * item)
-            return ranges.equal_spans(starts, count * item, addresses.tolist())
+            addresses = np.array(bulk.addresses, dtype=np.int64) + skip * item
+            return ranges.equal_spans(starts, count * item, addresses)
         parts = bulk.targets if overlap.into is None else (t[overlap.into] for t in bulk.targets)
         return itertools.chain.from_iterable(
             ranges.tensor_spans(start, dtype, overlap.strides, part)

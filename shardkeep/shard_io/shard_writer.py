@@ -24,6 +24,8 @@ class Staging(NamedTuple):
     arrangement: Arrangement
     chunk_size: int
     slot_count: int
+    has_spare_cores: bool
+    """Whether writing and summing during the copy would leave the copy as fast as it is."""
 
 
 class WriterFailedError(CheckpointError):
@@ -106,10 +108,11 @@ def _submit(
     staging: Staging, handover: Handover, work: _Work
 ) -> Iterator[tuple[Region, list[File], list[int]]]:
     """Start on each chunk as it comes. Yield each region, its files, and a list for its sums."""
-    arrangement, chunk_size, slot_count = staging
+    arrangement, chunk_size, slot_count, has_spare_cores = staging
     fresh = [region for region in arrangement.regions if not region.is_linked]
     to_come = sum(-(-region.size // chunk_size) for region in fresh)
-    all_fit, in_slots = to_come <= slot_count, 0
+    # The pause matters most, so the work waits for its end unless slots must be used again.
+    at_once, in_slots = has_spare_cores or to_come > slot_count, 0
     for region in arrangement.regions:
         if region.bundle and region.is_linked:
             yield region, [work.link(file) for file in region.bundle.files], []
@@ -118,18 +121,27 @@ def _submit(
         sums: list[int] = []
         for start in range(0, region.size, chunk_size):
             number, offset = divmod(start, files[0].size)
-            work.write(files[number], offset, handover.receive(), arrangement.block_size, sums)
+            work.add(
+                _Chunk(files[number], offset, handover.receive(), arrangement.block_size, sums)
+            )
             to_come, in_slots = to_come - 1, in_slots + 1
-            # Writing costs the cores little. Summing would slow the copy, so it waits if it can.
-            if not all_fit:
-                work.begin_sums()
+            if at_once:
+                work.begin()
             if in_slots == slot_count and to_come:
                 work.finish_oldest()
                 handover.free_slot()
                 in_slots -= 1
         yield region, files, sums
     handover.receive()  # The end, or the reason why the caller did not get there.
-    work.begin_sums()
+    work.begin()
+
+
+class _Chunk(NamedTuple):
+    file: File
+    offset: int
+    data: memoryview
+    block_size: int
+    sums: list[int]
 
 
 class _Work:
@@ -141,40 +153,42 @@ class _Work:
         self._summers = summers
         self._doing = f"writing to {sink.folder}"
         self._links: list[Task[None]] = []
-        self._writes: deque[tuple[Task[None], list[int]]] = deque()
-        self._sums: deque[Task[list[int]]] = deque()
-        self._unsummed: deque[tuple[memoryview, int]] = deque()
+        self._held: deque[_Chunk] = deque()
+        self._begun: deque[tuple[Task[None], Task[list[int]], list[int]]] = deque()
 
     def link(self, old: File) -> File:
         new = self.sink.add(old.size)
         self._links.append(self.writers.submit(old.place.duplicate, new.place))
         return new
 
-    def write(self, file: File, offset: int, data: memoryview, block: int, sums: list[int]) -> None:
-        self._writes.append((self.writers.submit(self.sink.write, file, offset, data), sums))
-        self._unsummed.append((data, block))
+    def add(self, chunk: _Chunk) -> None:
+        self._held.append(chunk)
 
-    def begin_sums(self) -> None:
-        while self._unsummed:
-            self._sums.append(self._summers.submit(_checksums, *self._unsummed.popleft()))
+    def begin(self) -> None:
+        """Start to write and to sum the chunks that have been added."""
+        while self._held:
+            file, offset, data, block_size, sums = self._held.popleft()
+            summing = self._summers.submit(_checksums, data, block_size)
+            write = self.writers.submit(self.sink.write, file, offset, data)
+            self._begun.append((write, summing, sums))
 
     def finish_oldest(self) -> None:
-        write, sums = self._writes[0]
+        write, summing, sums = self._begun[0]
         self.writers.result(write, self._doing)
-        sums += self._summers.result(self._sums[0], self._doing)
-        del self._writes[0], self._sums[0]
+        sums += self._summers.result(summing, self._doing)
+        self._begun.popleft()
 
     def finish(self) -> None:
-        while self._writes:
+        while self._begun:
             self.finish_oldest()
         for link in self._links:
             self.writers.result(link, self._doing)
 
     def close(self) -> bool:
         """Stop. False if a write is stuck, and may go on reading its chunk."""
-        self.writers.settle([*self._links, *(write for write, _ in self._writes)])
-        self._summers.settle(self._sums)
-        self._unsummed.clear()  # An error's traceback may keep this object for long.
+        self.writers.settle([*self._links, *(write for write, _, _ in self._begun)])
+        self._summers.settle(summing for _, summing, _ in self._begun)
+        self._held.clear()  # An error's traceback may keep this object for long.
         for crew in (self.writers, self._summers):
             crew.close()
         return not self.writers.stalled

@@ -123,10 +123,10 @@ class _Walk:
         self._tensors[live.number] = piece
 
     def expand(self, value: Any) -> Live:
-        if isinstance(value, _TENSORS):
-            return self._tensor(value)
         if type(value) is dict and not (self._own or self._nearby) and _begins_with_tensor(value):
             return self._branch(value, containers.Split("dict", (), value.items()))
+        if isinstance(value, _TENSORS):
+            return self._tensor(value)
         if isinstance(value, Piece):
             if self._own:
                 raise Refusal("an FSDP1 parameter inside PerRank", "Leave out the PerRank.")
@@ -170,11 +170,12 @@ class _Walk:
             )
 
     def _expand_at(self, keys: list[Any], value: Any) -> Live:
-        self._path += keys
-        self._above += [0] * len(self._path)
+        """`expand` for a value below an optimizer, at a depth that counts the whole path."""
+        path, above = self._path, self._above
+        self._path = [*path, *keys]
+        self._above = [0] * len(self._path)
         live = self.expand(value)
-        del self._above[-len(self._path) :]
-        del self._path[len(self._path) - len(keys) :]
+        self._path, self._above = path, above
         return live
 
     def _tensor(self, value: Any) -> Dense:
@@ -324,7 +325,7 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
 
 def _begins_with_tensor(value: dict[Any, Any]) -> bool:
     """A shortcut for the commonest dict, a parameter's state in an optimizer."""
-    return isinstance(next(iter(value.values()), None), torch.Tensor)
+    return type(next(iter(value.values()), None)) in _COMMON_TENSORS
 
 
 def _plain_nodes(live: Live) -> int | None:

@@ -18,6 +18,7 @@ from shardkeep.state import pieces
 from shardkeep.state.pieces import Piece
 
 _BARE = (torch.Tensor, torch.nn.Parameter)
+_ABOVE_ANY_OFFSET = 1 << 40
 
 
 class Form(NamedTuple):
@@ -35,6 +36,11 @@ class Form(NamedTuple):
     is_fillable: bool
     reach: int
     """The distance in bytes from its first element to the end of its last."""
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """The address of a tensor whose memory has been freed is just its offset."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def form_of(piece: Piece) -> Form:
@@ -67,27 +73,32 @@ class Columns:
 
     def extend(self, values: Iterable[Any]) -> None:
         """Add tensors, DTensors, `Sharded`s or pieces. A `Refusal` is for number `len(self)`."""
-        forms, by_looks = self.forms, self._by_looks
+        by_looks, unwrapped = self._by_looks, torch_private.unwrapped
+        numbers, addresses, memory = self.form_numbers, self.addresses, self._memory
         for value in values:
-            local, placed = torch_private.unwrapped(value) if type(value) is DTensor else (value, 0)
+            local, placed = unwrapped(value) if type(value) is DTensor else (value, None)
             looks = None
             if type(local) in _BARE:
                 try:
                     address = local.data_ptr()
-                    lazy = local.is_conj(), local.is_neg()
-                    looks = placed, local.dtype, local.shape, local.stride(), local.device, lazy
+                    looks = (
+                        placed,
+                        local.dtype,
+                        local.shape,
+                        local.is_contiguous() or local.stride(),
+                        local.is_cpu or local.device,
+                        local.is_conj(),
+                        local.is_neg(),
+                    )
                 except RuntimeError:  # A sparse or nested tensor, which is refused below.
                     pass
             number = by_looks.get(looks)
-            # The address of a tensor whose memory has been freed is just its offset.
-            if number is not None and (
-                address != local.storage_offset() * local.itemsize or not forms[number].boxes
-            ):
-                self.form_numbers.append(number)
-                self.addresses.append(address if forms[number].boxes else 0)
-                self._memory.append(local)
-            else:
+            if number is None or (address < _ABOVE_ANY_OFFSET and _is_freed(local)):
                 self._add_slowly(value, looks)
+            else:
+                numbers.append(number)
+                addresses.append(address)
+                memory.append(local)
 
     def _add_slowly(self, value: Any, looks: Hashable) -> None:
         piece = value if isinstance(value, Piece) else self.cutter.piece(value)
@@ -104,10 +115,10 @@ class Columns:
     def form(self, number: int) -> Form:
         return self.forms[self.form_numbers[number]]
 
-    def first_view(self, number: int) -> torch.Tensor:
-        """The memory of the tensor's first box. It may require a gradient."""
-        memory = self._memory[number]
-        return memory.views[0] if type(memory) is Piece else memory  # type: ignore[return-value]
+    def first_views(self, numbers: Iterable[int]) -> list[Any]:
+        """The memory of each tensor's first box. It may require a gradient."""
+        memories = map(self._memory.__getitem__, numbers)
+        return [memory.views[0] if type(memory) is Piece else memory for memory in memories]
 
     def piece(self, number: int) -> Piece:
         memory, form = self._memory[number], self.form(number)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -77,7 +78,19 @@ def named(classes: Mapping[str, Any], name: str, fits: Callable[[Any], object] =
 
 def version_detail(state_dict: Any) -> tuple[Any, ...]:
     versions = torch_private.module_versions(state_dict) or {}
-    return tuple((prefix, pack(entry)) for prefix, entry in versions.items())
+    return tuple((prefix, _packed_entry(entry)) for prefix, entry in versions.items())
+
+
+def _packed_entry(entry: Any) -> bytes:
+    if type(entry) is dict and len(entry) == 1 and type(entry.get("version")) is int:
+        return _packed_version(entry["version"])
+    return pack(entry)
+
+
+@functools.lru_cache(maxsize=64)
+def _packed_version(version: int) -> bytes:
+    """Each of a model's modules has such an entry, and they are nearly all alike."""
+    return pack({"version": version})
 
 
 def plain(tag: str, detail: tuple[Any, ...], items: Iterable[tuple[Any, Any]]) -> Any:

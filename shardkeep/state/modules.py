@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardkeep import torch_private
 from shardkeep.errors import some
@@ -17,6 +18,7 @@ from shardkeep.state.markers import Sharded
 from shardkeep.state.values import Refusal
 from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
+_ORDINARY = (nn.Parameter, DTensor)
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -35,6 +37,8 @@ class ModuleState:
         self._keys: dict[Any, Any] = {}
         self.entries: OrderedDict[Any, Any] = OrderedDict()
         self.parameters: dict[str, torch.Tensor | FlatPart] = {}
+        self._raw: dict[Any, Any] = {}
+        """The state dict as the module gave it, with the wrappers in its names."""
         self._read_fsdp1() if self._fsdp1 else self._read()
         flattened = any(map(torch_private.is_flattened, self.parameters.values()))
         if flattened or torch_private.lost_parameters_to_fsdp1(module):
@@ -148,11 +152,22 @@ class ModuleState:
         if not stock:
             self._module.load_state_dict(self._raw)
             return
+        if torch_private.loads_by_copying(inner for _, inner in self._inside) and not saved:
+            self._leave_out_filled(entries)
         with torch.no_grad():  # A hook may change in place what is here the parameter itself.
-            # Not strict, because only keys that the module's `state_dict` left out can be missing.
+            # Not strict: a key can be missing only because we or `state_dict` left it out.
             _, unexpected = self._module.load_state_dict(self._raw, strict=False)
         if unexpected:
             raise RuntimeError(f"It does not take {some(unexpected)}, which `state_dict` gives.")
+
+    def _leave_out_filled(self, entries: dict[Any, Any]) -> None:
+        """Spare torch from copying each parameter onto itself, which is slow for a DTensor."""
+        filled = [
+            self._raw.pop(self._keys[name])
+            for name, value in entries.items()
+            if type(value) in _ORDINARY and value is self.parameters.get(name)
+        ]
+        torch.autograd.graph.increment_version(filled)  # As the copy would have.
 
 
 def _is_stock(module: nn.Module, method: str) -> bool:

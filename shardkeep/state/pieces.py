@@ -179,7 +179,7 @@ class Cutter:
         spec = torch_private.spec(dtensor)
         local = dense(torch_private.local_tensor(dtensor))
         shape = tuple(spec.shape)
-        key = torch_private.placement_key(spec)
+        _, key = torch_private.unwrapped(dtensor)
         cut = self._known.get(key)
         if cut is None:
             cut = self._known[key] = self._cut(spec, shape)

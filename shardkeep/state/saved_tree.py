@@ -177,7 +177,9 @@ class SavedTree:
 
     def assemble(self, index: int, items: Iterable[tuple[Key, Any]], decoder: Decoder) -> Any:
         node = self.nodes[index]
-        pairs = [(decoder.key(key), item) for key, item in items]
+        pairs = [(k if type(k) is str else decoder.key(k), item) for k, item in items]
+        if node.type == "dict" and len(built := dict(pairs)) == len(pairs):
+            return built
         try:
             return decoder.container(node.type, node.detail, pairs)
         except values.MALFORMED as error:

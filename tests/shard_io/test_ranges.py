@@ -18,6 +18,9 @@ class Stream:
         self.requests.append(len(buffer))
         buffer[:] = self.data[offset : offset + len(buffer)]
 
+    def check_blocks(self, buffer, offset):
+        assert offset % 64 == 0 and buffer == self.data[offset : offset + len(buffer)]
+
 
 @pytest.fixture
 def read(monkeypatch):
@@ -42,7 +45,7 @@ def test_any_box_arrives_in_requests_of_bounded_size(read, dtype):
     stored = torch.randn(9, 7, 401)
     stream = Stream(stored)
     read(stream, [stored, stored[2:5], stored[:, 3:, 5:390], stored[..., 400], stored.mT], dtype)
-    assert max(stream.requests) <= (4 + 1) * 1024 + 2 * 64  # Four windows, and one span's overhang.
+    assert max(stream.requests) <= 2 * 1024 + 2 * 64  # A window, and one span's overhang.
 
 
 def test_neighbours_share_a_request(read):

@@ -142,6 +142,9 @@ class File:
         for extent in touched:
             extent.see(buffer, offset)
 
+    def check_blocks(self, buffer: memoryview, offset: int) -> None:
+        """These formats have no sum for a block. An extent's CRC is judged once all is read."""
+
 
 def require_apart(ranges: Iterable[tuple[int, int]]) -> None:
     """Raise if two ranges overlap, which would let the same bytes be read any number of times."""

@@ -47,30 +47,36 @@ class LocalPlace(Place):
             raise FileNotFoundError(self.path) from None
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
-        done = 0
-        if size := _direct_part(buffer, offset):
-            try:
-                done = self._read_with(os.O_DIRECT, buffer[:size], offset)
-            except OSError as error:
-                if error.errno not in _REFUSALS:
-                    raise
-        if done < len(buffer):
-            done += self._read_with(0, buffer[done:], offset + done)
-        return done
-
-    def _read_with(self, flags: int, buffer: memoryview, offset: int) -> int:
         try:
-            descriptor = os.open(self.path, os.O_RDONLY | _BINARY | flags)
+            done = self._read_directly(buffer[: _direct_part(buffer, offset)], offset)
+            if done < len(buffer):
+                done += self._read_buffered(buffer[done:], offset + done)
         except NotADirectoryError:
             raise FileNotFoundError(self.path) from None
-        done = 0
+        return done
+
+    def _read_directly(self, buffer: memoryview, offset: int) -> int:
+        """As much as one direct read gives, which is nothing where the file system refuses one."""
+        if not buffer:
+            return 0
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+            try:
+                return os.preadv(descriptor, [buffer], offset)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            return 0
+
+    def _read_buffered(self, buffer: memoryview, offset: int) -> int:
+        descriptor, done = os.open(self.path, os.O_RDONLY | _BINARY), 0
         try:
             with open(descriptor, "rb", buffering=0, closefd=False) as file:
                 file.seek(offset)
                 while done < len(buffer) and (count := file.readinto(buffer[done:])):
                     done += count
-                    if flags and done % PAGE:
-                        break
         finally:
             os.close(descriptor)
         return done

@@ -117,8 +117,10 @@ def of_parameters(
             saved[name].setdefault(parameter.key, (group, parameter))
     pairs = {}
     for named in live:
-        short = (without_wrappers(name.rpartition("/")[2]) for name in named.names)
-        found = next((saved[n] for n in itertools.chain(named.names, short) if n in saved), {})
+        found = saved.get(named.names[0]) if named.names else {}
+        if found is None:
+            short = (without_wrappers(name.rpartition("/")[2]) for name in named.names)
+            found = next((saved[n] for n in itertools.chain(named.names, short) if n in saved), {})
         if len(found) == 1:
             (pairs[named],) = found.values()
     takers = Counter(parameter.key for _, parameter in pairs.values())

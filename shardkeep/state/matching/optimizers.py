@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections import defaultdict
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 
-from shardkeep import tensor_bytes
+from shardkeep import tensor_bytes, torch_private
 from shardkeep.errors import some
 from shardkeep.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key
 from shardkeep.state import pieces
@@ -29,6 +29,7 @@ from shardkeep.state.optim.saved import (
     merged,
     same_options,
 )
+from shardkeep.tensor_bytes import DTYPE_NAMES
 
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
@@ -77,6 +78,8 @@ class OptimizerMatch:
         self._findings.passed_over.update(saved.state.values())
         self.uncasts = [Uncast(it) for one in optim.members for it in members.within(one.stepper)]
         self._reuses = False
+        self._pieces: dict[int, pieces.Piece] = {}
+        """By the `id` of a parameter."""
         self._in_state = {id(live.value): live for live in _state_tensors(optim)}
 
     def is_half_restored(self) -> bool:
@@ -129,16 +132,16 @@ class OptimizerMatch:
         """What to give `load_state_dict`. Parameters that the checkpoint lacks keep their state."""
         state = dict(one.numbered["state"])
         number_of = members.numbers(one)
-        parts: dict[torch.Tensor, list[NamedParameter]] = defaultdict(list)
-        for parameter, named in (pair for pairs in one.groups for pair in pairs):
+        stepped: dict[int, tuple[torch.Tensor, list[NamedParameter]]] = {}
+        for parameter, named in itertools.chain.from_iterable(one.groups):
             if id(parameter) in number_of:
-                parts[parameter].append(named)
-        for parameter, own in parts.items():
-            entry = state.pop(number_of[id(parameter)], None)
-            if all(named in self._matches for named in own):
-                entry = self._entry(parameter, own, entry)
+                stepped.setdefault(number_of[id(parameter)], (parameter, []))[1].append(named)
+        for number, (parameter, parts) in stepped.items():
+            entry = state.pop(number, None)
+            if all(map(self._matches.__contains__, parts)):
+                entry = self._entry(parameter, parts, entry)
             if entry is not None:
-                state[number_of[id(parameter)]] = entry
+                state[number] = entry
         rest: dict[Any, Any] = {key: self._rebuilder.value(i) for key, i in self.saved.rest.items()}
         state.update(rest.pop("other_state", {}))
         groups = [self._group(one, g) for g in range(len(one.groups))]
@@ -168,29 +171,58 @@ class OptimizerMatch:
         return {**own, **live, **copy.deepcopy(options), **kept}
 
     def _entry(self, parameter: torch.Tensor, parts: list[NamedParameter], current: Any) -> Any:
-        indexes = {named: self._take(self._matches[named][1]) for named in parts}
-        held = {named: index for named, index in indexes.items() if named.is_held}
-        present = {named: index for named, index in held.items() if index is not None}
-        if not present:
+        """One parameter's state. A flat parameter has several parts, each saved for itself."""
+        held = {}
+        for named in parts:
+            index = self._take(self._matches[named][1])
+            if named.is_held:
+                held[named] = index
+        children = {it: self._tree.children(at) for it, at in held.items() if at is not None}
+        if not children:
             return None
-        first_named, first = next(iter(present.items()))
-        children = {named: self._tree.children(index) for named, index in present.items()}
-        wanted = children[first_named].keys()
-        if len(present) < len(held) or any(found.keys() != wanted for found in children.values()):
+        (first_named, wanted), *others = children.items()
+        first = held[first_named] or 0
+        if len(children) < len(held) or any(found.keys() != wanted.keys() for _, found in others):
             what = ("has other state than its neighbours", "shares a flat parameter with them")
             self._findings.mismatched[self._tree.path(first)] = what
             return current
         if self._tree.nodes[first].kind != CONTAINER:
             return self._rebuilder.value(first)
-        items = []
-        for key, index in children[first_named].items():
-            if self._tree.nodes[index].kind == TENSOR:
+        items, olds = [], current if isinstance(current, dict) else {}
+        for key, index in wanted.items():
+            old = olds.get(key)
+            if not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
+                items.append((key, old))
+            elif self._tree.nodes[index].kind == TENSOR:
                 sources = {named: found[key] for named, found in children.items()}
-                old = current.get(key) if isinstance(current, dict) else None
                 items.append((key, self._tensor(parameter, key, sources, old)))
             else:
                 items.append((key, self._nested(parameter, first_named, index)))
         return self._tree.assemble(first, items, self._rebuilder.decoder)
+
+    def _fills_in_place(self, old: Any, parameter: Any, named: NamedParameter, index: int) -> bool:
+        """Plan to read into the tensor that the optimizer has, if that needs no thought."""
+        live, shape = self._in_state.get(id(old)), self._tree.nodes[index].detail
+        if live is None or shape not in ((), named.shape):
+            return False
+        if self._matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
+            return False  # The model has been cast, and its state may have to follow.
+        fills = self._rebuilder.targets.bulk.add(live, index)
+        self._reuses |= fills
+        return fills
+
+    def _like(self, parameter: Any, index: int) -> torch.Tensor | None:
+        """`empty_like`, read in bulk, with no detour through DTensor. None if that cannot be."""
+        if type(parameter) not in (DTensor, torch.nn.Parameter):
+            return None
+        piece = self._pieces.get(id(parameter)) or self._rebuilder.piece(parameter, index)
+        self._pieces[id(parameter)] = piece
+        if len(piece.boxes) != 1 or not tensor_bytes.is_flat(piece.views[0]):
+            return None
+        local = torch.empty_like(piece.views[0])
+        if not self._rebuilder.targets.bulk.add_fresh(local, piece.boxes[0], index):
+            return None
+        return torch_private.like(parameter, local) if type(parameter) is DTensor else local
 
     def _nested(self, parameter: Any, named: NamedParameter, index: int) -> Any:
         """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
@@ -221,11 +253,11 @@ class OptimizerMatch:
             return tensor
         if node.type == self._matches[named][1].dtype:
             dtype = parameter.dtype  # It had its parameter's dtype, so it follows a cast.
-        live = self._in_state.get(id(old))
-        fits = live and not named.cut and (node.detail, dtype) == (named.shape, old.dtype)
-        if live and fits and targets.bulk.add(live, index):
-            self._reuses = True
-            return old
+        is_as_saved = DTYPE_NAMES.get(parameter.dtype) == node.type and node.detail == named.shape
+        if old is None and is_as_saved and not named.cut:
+            made = self._like(parameter, index)
+            if made is not None:
+                return made
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(pieces.local_part(parameter).shape) if not named.cut else shape
         if node.detail == (local if self._is_own else named.shape):

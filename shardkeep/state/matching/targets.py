@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 
@@ -20,7 +21,6 @@ from shardkeep.schema import (
     Box,
     Bulk,
     Read,
-    Shape,
 )
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import Dense
@@ -74,7 +74,7 @@ class BulkReads:
         special = [i for i, node in enumerate(tree.nodes) if node.flags & by_rank or node.tie >= 0]
         self._special = {*special, *(tree.nodes[i].tie for i in special), *tree.variants_of}
         self._live: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        self._fresh: dict[tuple[str, Shape], list[tuple[int, torch.Tensor]]] = defaultdict(list)
+        self._fresh: dict[tuple[Any, Box], list[tuple[int, torch.Tensor]]] = defaultdict(list)
 
     def add(self, live: Dense, index: int) -> bool:
         """Plan to fill a live tensor from a node, if that needs no thought."""
@@ -89,11 +89,11 @@ class BulkReads:
         self._live[form].append((index, live.number))
         return True
 
-    def add_fresh(self, tensor: torch.Tensor, index: int) -> bool:
-        """The same for a whole, contiguous tensor that was just made for the node."""
-        if index in self._special or not tensor.is_cpu:
+    def add_fresh(self, local: torch.Tensor, box: Box, index: int) -> bool:
+        """The same for a box of the node's shape and dtype, in memory that was just allocated."""
+        if index in self._special or not tensor_bytes.is_flat(local):
             return False
-        self._fresh[self._nodes[index][3:5]].append((index, tensor))
+        self._fresh[self._nodes[index][3:5], box].append((index, local))
         return True
 
     def addresses(self) -> Iterator[int]:
@@ -105,12 +105,12 @@ class BulkReads:
         for number, pairs in self._live.items():
             (nodes, numbers), form = zip(*pairs, strict=True), columns.forms[number]
             addresses = [columns.addresses[n] for n in numbers] if form.is_flat else None
-            targets = list(map(columns.first_view, numbers))
+            targets = columns.first_views(numbers)
             yield Bulk(nodes, self._rank, form.boxes[0], targets, addresses)
-        for (_, shape), made in self._fresh.items():
+        for (_, box), made in self._fresh.items():
             nodes, tensors = zip(*made, strict=True)
             addresses = [tensor.data_ptr() for tensor in tensors]
-            yield Bulk(nodes, self._rank, boxes.whole(shape), tensors, addresses)
+            yield Bulk(nodes, self._rank, box, tensors, addresses)
 
 
 class Targets:
@@ -205,8 +205,9 @@ class Targets:
         if which not in self._made:
             dtype = tensor_bytes.dtype_of(node.type)
             self._made[which] = tensor = torch.empty(node.detail, dtype=dtype, device=device)
-            if 0 not in node.detail and not self.bulk.add_fresh(tensor, index):
-                self.reads.append(self._tree.read(which, boxes.whole(node.detail), tensor))
+            box = boxes.whole(node.detail)
+            if 0 not in node.detail and not self.bulk.add_fresh(tensor, box, index):
+                self.reads.append(self._tree.read(which, box, tensor))
         return self._made[which]
 
     def _has_own_boxes(self, piece: Piece, index: int) -> bool:

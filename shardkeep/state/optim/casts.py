@@ -43,8 +43,8 @@ class Uncast:
             for parameter, number in zip(live["params"], saved["params"], strict=False):
                 if isinstance(entry := numbered["state"].get(number), dict):
                     self._given[parameter] = exact = self._exact(entry, parameter)
-                    if exact and self._is_stock:
-                        large = [k for k, v in exact.items() if torch.is_tensor(v) and v.ndim]
+                    large = [k for k, v in exact.items() if isinstance(v, torch.Tensor) and v.ndim]
+                    if large and self._is_stock:
                         state[number] = {k: v for k, v in entry.items() if k not in large}
         return {**numbered, "state": state}
 
@@ -71,6 +71,7 @@ class Uncast:
             parameter, exact = self._given.popitem()
             loaded = optimizer.state[parameter]
             for key, value in exact.items():
-                if isinstance(value, torch.Tensor):
-                    value = value.to(getattr(loaded.get(key), "device", parameter.device))
+                if isinstance(value, torch.Tensor) and value is not loaded.get(key):
+                    was_loaded = isinstance(loaded.get(key), torch.Tensor)
+                    value = value.to((loaded[key] if was_loaded else parameter).device)
                 loaded[key] = value

@@ -58,14 +58,17 @@ class ParameterNames:
 
     def _sightings(self) -> Iterator[tuple[str, Any]]:
         """Each path at which a tensor was seen, with the modules' own parameters first."""
+        parameters = {}
         for path, state in self._modules:
             start = _prefix(path)
+            parameters[start] = state.parameters
             yield from ((start + name, tensor) for name, tensor in state.parameters.items())
-        container = None
+        container: Path | None = None
         for path, key, tensor in self._tensors:
             if path is not container:
                 container, start = path, _prefix(path)
-            if isinstance(tensor, _TENSORS):
+                seen = parameters.get(start, {})
+            if seen.get(key) is not tensor and isinstance(tensor, _TENSORS):
                 yield start + str(key), tensor
 
     @functools.cached_property
@@ -107,6 +110,9 @@ class ParameterNames:
         flat: dict[int, NamedParameter] = {}
         stepped, order = self._stepped, itertools.count()
         for name, tensor in self._sightings():
+            if id(tensor) in stepped and id(tensor) not in found:  # By far the commonest case.
+                found[id(tensor)] = [NamedParameter([name], next(order), _shape(tensor))]
+                continue
             if isinstance(tensor, FlatPart):
                 if id(tensor) not in flat:
                     flat[id(tensor)] = _named_in_flat(tensor, next(order))
