@@ -72,3 +72,13 @@ def test_a_flat_range_lists_its_elements_in_order(data, shape):
     listed = [n for box in found for n in numbers[boxes.slices(box)].ravel().tolist()]
     assert listed == list(range(start, stop))
     assert len(found) <= max(1, 2 * len(shape) - 1)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(*[st.integers(0, 2)] * 2, st.integers(1, 3)), max_size=4))
+def test_a_box_is_one_run_exactly_if_its_elements_follow_one_another(sides):
+    within = Box((5,) * len(sides), tuple(map(sum, sides)))
+    box = Box(tuple(5 + before for before, _, _ in sides), tuple(n for _, _, n in sides))
+    inside = np.arange(within.volume).reshape(within.size)[boxes.slices(box, within)].ravel()
+    is_run = inside[-1] - inside[0] == len(inside) - 1
+    assert boxes.run_start(box, within) == (inside[0] if is_run else None)

@@ -44,7 +44,11 @@ def test_batching_small_tensors_leaves_the_bytes_as_they_are():
 
 @pytest.mark.parametrize("staging_bytes", [4096, 70_000, 2 * MIB, None])
 @pytest.mark.parametrize("remote", [False, True])
-def test_what_is_stored_is_the_state_when_save_returned(tmp_path, staging_bytes, remote):
+@pytest.mark.parametrize("cores", [1, 64])
+def test_what_is_stored_is_the_state_when_save_returned(
+    tmp_path, monkeypatch, staging_bytes, remote, cores
+):
+    monkeypatch.setattr(pools, "_cores", lambda: cores)
     root = f"memory://{uuid.uuid4()}" if remote else tmp_path
     state = {
         "long": torch.randn(700_001 if staging_bytes != 4096 else 7001),

@@ -1,0 +1,74 @@
+"""The stream that a rank writes, against one that is put together byte by byte."""
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardkeep import devices
+from shardkeep.schema import Items
+from shardkeep.shard_io import arrangement, stager
+from shardkeep.shard_io.arrangement import Bundle, Group
+from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.pool import Slots
+
+LEAVES = st.lists(
+    st.tuples(st.sampled_from(["flat", "strided", "two boxes", "value"]), st.integers(1, 9000)),
+    max_size=12,
+)
+
+
+def items_of(leaves):
+    """The items, and the bytes of each."""
+    parts, raw, addresses = [], [], []
+    for kind, size in leaves:
+        data = torch.randint(1, 256, (2 * size,), dtype=torch.uint8)
+        view = data[::2] if kind == "strided" else data[:size]
+        raw.append(view.numpy().tobytes())
+        ways = {"value": [raw[-1]], "two boxes": [view[: size // 2], view[size // 2 :]]}
+        parts.append(ways.get(kind, [view]))
+        addresses.append(view.data_ptr() if kind == "flat" else 0)
+    columns = (range(len(leaves)), [size for _, size in leaves], addresses)
+    return Items(*(np.array(c, dtype=np.int64) for c in columns), [], set(), parts.__getitem__), raw
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(LEAVES, st.integers(0, 12), st.integers(1, 3))
+def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_count):
+    items, raw = items_of(leaves)
+    order = arrangement.small_first(items.sizes, 4096)
+    groups = [Group(order[:bundled], Bundle(())), Group(order[bundled:])]
+    arranged = arrangement.arrange(items.nodes, items.sizes, groups, 8192)
+    slots = Slots(Buffer(4096 * slot_count), 4096)
+    slots.buffer.tensor.fill_(255)
+    chunks = stager.chunks(items, arranged.regions, slots, [], lambda: None)
+    stream = b"".join(bytes(chunk) for chunk in chunks)
+
+    expected, end = bytearray(len(stream)), 0
+    for node, offset, size in zip(*arranged.extents, strict=True):
+        assert offset >= end and offset % 16 == 0
+        expected[offset : (end := offset + size)] = raw[node]
+    assert sorted(arranged.extents[0]) == list(range(len(leaves)))
+    assert stream == expected and arranged.regions[0].size % 8192 == 0
+
+
+def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch):
+    class Marker:
+        def __init__(self, streams):
+            self.number = len(marked)
+            marked.append(self)
+
+        def wait(self):
+            arrived.append(self.number)
+
+    def wait_for_slot():
+        assert yielded == len(marked)  # The writer cannot free a slot that it was never given.
+
+    marked, arrived, yielded = [], [], 0
+    monkeypatch.setattr(devices, "Marker", Marker)
+    items, _ = items_of([("flat", 9000)] * 6)
+    arranged = arrangement.arrange(items.nodes, items.sizes, [Group(np.arange(6))], 4096)
+    slots = Slots(Buffer(4096 * 8), 4096)
+    for _ in stager.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
+        assert arrived == list(range(yielded := yielded + 1))
+    assert yielded == 14
