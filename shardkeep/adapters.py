@@ -51,7 +51,10 @@ def decide(
         found = catalog.scan(job.root)
         return on_rank_0([catalog.describe(it.place, it.commit) for it in found if it.commit])
 
-    return checkpointer._call(lambda: job.channel.agree(topic, decide=on_root))
+    def one_round() -> Any:
+        return job.channel.run_call(lambda: job.channel.agree(topic, decide=on_root))
+
+    return checkpointer._call(one_round)
 
 
 def side_channel(checkpointer: Checkpointer) -> Channel:

@@ -5,21 +5,26 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be older than ours.)
 import contextlib
+import functools
 import gc
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
+import torch
+
 from shardkeep import arguments, restoring, saving
+from shardkeep.coordinator import shared_warnings
 from shardkeep.coordinator.channel import join
 from shardkeep.coordinator.retention import Rules
-from shardkeep.errors import CheckpointError, UsageError, log, warn
+from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.flight import Flight
 from shardkeep.job import Coordinator, Job
-from shardkeep.schema import Checkpoint
+from shardkeep.schema import Checkpoint, Items
 from shardkeep.shard_io.pool import LEAST_BYTES, Pool
 from shardkeep.shard_io.reuse import Reuse
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -99,7 +104,6 @@ class Checkpointer:
         self._caller: dict[None, object] = {}
         self._routine: saving.Routine | None = None
         self._flight: Flight | None = None
-        self._warned: set[str] = set()
         _open.add(self)
 
     def save(
@@ -134,28 +138,30 @@ class Checkpointer:
             CheckpointError: The save before this one failed, or a `state_dict` raised.
         """
 
-        def pause() -> Future[Checkpoint]:
+        job = self._job
+
+        def open_flight() -> tuple[Flight, Items]:
             began = time.monotonic()
             # If opening fails half-way, other ranks may have a newer plan than this one's.
             last, self._routine = self._routine, None
-            opened = saving.open_save(self._job, last, step, state, metrics, metadata)
+            opened = saving.open_save(job, last, step, state, metrics, metadata)
             self._routine = opened.routine
-            self._flight = flight = Flight(self._job, opened.attempt, opened.proposal, began)
-            flight.begin(opened.items)
-            for message in opened.warnings:
-                if message not in self._warned:
-                    self._warned.add(message)
-                    warn(message)
-            return flight.future
+            self._flight = Flight(job, opened.attempt, opened.proposal, began)
+            return self._flight, opened.items
 
-        def wait_then_pause() -> Future[Checkpoint]:
-            self._wait()
+        def pause() -> Future[Checkpoint]:
             try:
-                return _without_collector(pause)
+                flight, items = job.channel.run_call(open_flight)
+                flight.begin(items)
             except (KeyboardInterrupt, SystemExit) as interrupt:
                 if self._flight:
                     self._flight.abandon(interrupt)
                 raise
+            return flight.future
+
+        def wait_then_pause() -> Future[Checkpoint]:
+            self._wait()
+            return _without_collector(pause)
 
         return self._call(wait_then_pause)
 
@@ -205,11 +211,15 @@ class Checkpointer:
     def close(self) -> None:
         """Finish the save in flight, and let go of threads and memory. Safe to call again.
 
+        While an exception is on its way out, a rank that has died is waited for only briefly.
+
         Raises:
             CheckpointError: That save failed. The Checkpointer is closed all the same.
         """
         if self not in _open or os.getpid() != self._pid:
             return
+        if _is_failure(sys.exc_info()[1]):
+            self._job.channel.hurry()
 
         def release() -> None:
             self._routine = None
@@ -231,7 +241,7 @@ class Checkpointer:
             self.close()
         except CheckpointError as failure:
             # Another error goes on, unless it is an exit that would report success.
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if not _is_failure(error):
                 raise
             if failure is not error:
                 log.error("The last save failed as well: %s", failure)
@@ -356,10 +366,15 @@ def restore(
 
 
 def _restore(request: restoring.Request) -> Checkpoint | None:
-    restored = _without_collector(lambda: restoring.restore(request))
-    for message in restored.warnings if restored else ():
-        warn(message)
-    return restored.checkpoint if restored else None
+    def rounds() -> Checkpoint | None:
+        restored = _without_collector(lambda: restoring.restore(request))
+        if restored:
+            shared_warnings.announce(request.channel, restored.warnings)
+        return restored.checkpoint if restored else None
+
+    # Modules are loaded under `no_grad`, and Ctrl-C could land just where that is left.
+    keep_grad_mode = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
+    return ensuring(keep_grad_mode, lambda: request.channel.run_call(rounds))
 
 
 def _without_collector(call: Callable[[], T]) -> T:
@@ -372,10 +387,17 @@ def _without_collector(call: Callable[[], T]) -> T:
     return ensuring(gc.enable, paused) if gc.isenabled() else call()
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    """Whether the program would end in failure if this exception went on."""
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
 def _finish_saves() -> None:
     """A script that ends without `close` still commits its last save, or hears why not."""
     for checkpointer in list(_open):
         if checkpointer._pid == os.getpid():
+            if _is_failure(getattr(sys, "last_value", None)):  # An uncaught exception.
+                checkpointer._job.channel.hurry()
             checkpointer._finish()
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import logging
+import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 log = logging.getLogger("shardkeep")
 
@@ -57,11 +60,40 @@ class CheckpointWarning(UserWarning):
     """The call succeeded, but not everything is as it was saved or asked for."""
 
 
-def warn(message: str) -> None:
-    """Warn the caller, and the log too where the program keeps one."""
-    if log.hasHandlers():
+def warn(message: str, *, speaks: bool = True) -> None:
+    """Warn the caller, and the log too where the program keeps one. It is on the screen once.
+
+    If another rank `speaks` for this one, only the filters here see the warning.
+    """
+    if speaks and log.hasHandlers():
         log.warning("%s", message)
-    warnings.warn(message, CheckpointWarning, stacklevel=2)
+    show = warnings.showwarning
+
+    def show_nowhere(warning: Any, kind: Any, *where: Any, **named: Any) -> None:
+        if kind is CheckpointWarning and str(warning) == message:
+            show(warning, kind, where[0], where[1], io.StringIO(), None)
+        else:  # It is another thread's.
+            show(warning, kind, *where, **named)
+
+    try:
+        if not speaks or _is_logged_to_screen():
+            warnings.showwarning = show_nowhere  # type: ignore[assignment]
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
+    finally:
+        if warnings.showwarning is show_nowhere:
+            warnings.showwarning = show
+
+
+def _is_logged_to_screen() -> bool:
+    screens = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    logger: logging.Logger | None = log if log.isEnabledFor(logging.WARNING) else None
+    while logger:
+        for handler in logger.handlers:
+            is_stream = isinstance(handler, logging.StreamHandler) and handler.stream in screens
+            if is_stream and handler.level <= logging.WARNING:
+                return True
+        logger = logger.parent if logger.propagate else None
+    return False
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

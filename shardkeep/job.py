@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep.coordinator.channel import Channel
@@ -44,6 +44,8 @@ class Job:
     pool: Pool
     reuse: Reuse | None
     coordinator: Coordinator | None
+    warned: set[str] = field(default_factory=set)
+    """The warnings that a save has given, and that later ones do not repeat."""
 
     @property
     def lead(self) -> Coordinator:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardkeep import arguments, devices, records
-from shardkeep.coordinator import commit, plan, planner
+from shardkeep.coordinator import commit, plan, planner, shared_warnings
 from shardkeep.coordinator.commit import Proposal, Verdict
 from shardkeep.coordinator.planner import Answer, Described, Digests, Opening
 from shardkeep.errors import CheckpointError
@@ -64,7 +64,6 @@ class Opened:
     """Only the coordinator has one."""
     items: Items
     routine: Routine
-    warnings: list[str]
 
 
 def open_save(
@@ -75,14 +74,16 @@ def open_save(
 
     def look() -> tuple[tuple[Request, Routine], Opening]:
         request = _request(step, state, metrics, metadata, channel.size)
-        if last and last.outline == request.snapshot.outline:
+        # A new warning needs the rounds that come with a new plan.
+        is_known = job.warned.issuperset(request.warnings)
+        if last and is_known and last.outline == request.snapshot.outline:
             prints = _fingerprints(request.snapshot, last.compared)
             return (request, last), Opening(request.step, last.digests, prints)
         unplanned = _unplanned(request.snapshot.outline)
         return (request, unplanned), Opening(request.step, unplanned.digests, None)
 
     (request, routine), reply = channel.agree_keeping(
-        "save", look, lambda m: job.lead.planner.open(m)
+        "save", look, lambda messages: _with_notices(job, job.lead.planner.open(messages))
     )
     answer, warnings = Answer(*reply), request.warnings
     if answer.speakers:
@@ -93,14 +94,23 @@ def open_save(
         written = copy_list(routine.outline, duties)
         routine = dataclasses.replace(routine, written=written, manifest=answer.manifest)
         warnings = [*plan.warnings(manifest), *warnings]
+    if answer.manifest or answer.notices:
+        # Before anything is copied, so that a save which raises a warning does not commit.
+        new = [message for message in (*answer.notices, *warnings) if message not in job.warned]
+        shared_warnings.announce_or_stop(channel, new)
+        job.warned.update(new)
 
     attempt, proposal = catalog.parse_attempt(answer.attempt or ""), None
     assert attempt is not None
     if job.coordinator:
         standing, notes = job.coordinator.standing, (request.metrics, request.metadata)
         proposal = Proposal(attempt, standing.run, standing.parent, routine.manifest, *notes)
-        warnings = [standing.notice, *warnings] if standing.notice else warnings
-    return Opened(attempt, proposal, items_of(request.snapshot, routine.written), routine, warnings)
+    return Opened(attempt, proposal, items_of(request.snapshot, routine.written), routine)
+
+
+def _with_notices(job: Job, answer: Answer) -> Answer:
+    notices = [job.lead.standing.notice] if job.lead.standing.notice else []
+    return answer._replace(notices=[notice for notice in notices if notice not in job.warned])
 
 
 def _request(step: Any, state: Any, metrics: Any, metadata: Any, world_size: int) -> Request:
@@ -131,7 +141,7 @@ def _describe(
     reply = job.channel.agree(
         "compare",
         lambda: _fingerprints(snapshot, compared),
-        lambda messages: job.lead.planner.compare(messages),
+        lambda messages: _with_notices(job, job.lead.planner.compare(messages)),
     )
     return dataclasses.replace(routine, compared=compared), Answer(*reply)
 
@@ -155,7 +165,8 @@ def stage(job: Job, items: Items, handover: Handover) -> None:
     queued = devices.with_queues(items.devices)
     for device in queued:
         slots.buffer.pin_for(device)
-    handover.send(Staging(arranged, slots.size, slots.how_many(), bool(queued) or pool.spare_cores))
+    at_once = bool(queued) or pool.cores > 2
+    handover.send(Staging(arranged, slots.size, slots.how_many(), at_once))
     with pool.streams.after_queued_work(queued) as streams:
         for chunk in stager.chunks(items, fresh, slots, streams, handover.wait_for_slot):
             handover.send(chunk)

@@ -25,18 +25,42 @@ from shardkeep.errors import StorageError
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 300.0
+PATIENCE_WHEN_LEAVING = 5.0
+"""How long a job that is leaving on an error waits for a rank that shows no sign of life."""
 _PATIENCE_WHEN_INTERRUPTED = 1.0
+
+
+class Clock:
+    """Seconds in which this process ran. Whoever waits reads it at short intervals.
+
+    A longer gap between two readings means that the process was suspended, or that some call held
+    the GIL. Nothing could be seen to make progress then, so that time counts against nobody.
+    """
+
+    def __init__(self, longest_gap: float) -> None:
+        self._longest_gap = longest_gap
+        self._last = time.monotonic(), 0.0
+
+    def now(self) -> float:
+        read_at, skipped = self._last
+        now = time.monotonic()
+        skipped += max(0.0, now - read_at - self._longest_gap)
+        self._last = now, skipped
+        return now - skipped
 
 
 class Watch:
     """One job's patience, and its count of signs of life, which heartbeats carry to the others."""
 
-    def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT, clock: Clock | None = None) -> None:
         self.timeout = timeout
         self.interval = min(0.5, timeout / 10)
+        self.clock = clock or Clock(2 * self.interval)
         self.ticks = 0
         self.stalled = False
         """Set by a stall, until the job's next call."""
+        self.is_leaving = False
+        """Set when the program is on its way out because of an error."""
 
     @property
     def patience(self) -> float:
@@ -48,7 +72,7 @@ class Watch:
         self.ticks += 1
         thread = threading.current_thread()
         if isinstance(thread, _Worker):
-            thread.crew.last_progress = time.monotonic()
+            thread.crew.last_progress = self.clock.now()
 
 
 class StalledError(StorageError):
@@ -150,17 +174,22 @@ class Crew:
     def submit(self, function: Callable[..., T], *args: Any) -> Task[T]:
         if next(self._submitted) < self.size or not self._workers:
             worker = _Worker(self)
-            start(worker)
-            self._workers.append(worker)
+            try:
+                start(worker)
+                self._workers.append(worker)
+            except StorageError:
+                if not self._workers:  # Fewer threads will do, but not none.
+                    raise
         task = Task(functools.partial(function, *args))
         self.tasks.put(task)
         return task
 
     def result(self, task: Task[T], doing: str) -> T:
         """Wait for a task for as long as the crew makes progress."""
-        began = time.monotonic()
+        now = self.watch.clock.now
+        began = now()
         while not task.is_done:
-            if time.monotonic() - max(began, self.last_progress) > self.watch.patience:
+            if now() - max(began, self.last_progress) > self.watch.patience:
                 self.stalled = self.watch.stalled = True
                 raise StalledError(
                     errno.ETIMEDOUT,
@@ -215,8 +244,15 @@ class _Worker(threading.Thread):
         while (task := self.crew.tasks.get()) is not None:
             task.run()
             del task  # An idle thread keeps no result alive.
-            self.crew.last_progress = time.monotonic()
+            self.crew.last_progress = self.crew.watch.clock.now()
         self.crew.tasks.put(None)  # The same signal ends the next thread.
+
+
+def check_wanted() -> None:
+    """Raise in a thread whose owner has given up on it, so that its task takes no further step."""
+    thread = threading.current_thread()
+    if isinstance(thread, _Worker) and thread.crew.stalled:
+        raise StalledError(errno.ETIMEDOUT, "The call was given up on.")
 
 
 def bounded(function: Callable[[], T], watch: Watch, doing: str) -> T:

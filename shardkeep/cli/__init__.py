@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import sys
+import traceback
 import warnings
 from typing import Annotated, Any
 
@@ -14,6 +16,9 @@ from shardkeep.cli import attempts, inputs, terminal
 from shardkeep.shard_io.storage.paths import locate
 
 DIFFERENT = 1
+_FAULT = 70
+_PIPE_CLOSED = 141
+"""What a shell reports for a program that SIGPIPE has ended."""
 EXIT_CODES = {
     errors.UsageError: 2,
     errors.CheckpointNotFoundError: 3,
@@ -208,8 +213,25 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     warnings.simplefilter("always", errors.CheckpointWarning)
     warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
+    with contextlib.redirect_stdout(terminal.Output(sys.stdout)):  # type: ignore[type-var]
+        try:
+            _run()
+        except terminal.OutputError as failure:
+            if isinstance(failure.error, BrokenPipeError):
+                sys.exit(_PIPE_CLOSED)
+            reason = failure.error.strerror or "it is closed"
+            terminal.complain("error", f"Cannot write to standard output: {reason}.")
+            sys.exit(EXIT_CODES[errors.StorageError])
+
+
+def _run() -> None:
     try:
         app(prog_name="shardkeep")
     except errors.CheckpointError as error:
         terminal.complain("error", error)
         sys.exit(next(code for kind, code in EXIT_CODES.items() if isinstance(error, kind)))
+    except Exception:  # Python's own status for this would be 1, which here means "different".
+        traceback.print_exc()
+        sys.exit(_FAULT)
+    finally:
+        sys.stdout.flush()

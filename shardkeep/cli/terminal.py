@@ -5,13 +5,46 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich.cells import cell_len
+
+
+class OutputError(BaseException):
+    """Standard output failed. It is no `Exception`, so that no library takes it for its own."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
+class Output:
+    """Standard output, whose failures are told apart from those of the storage."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        # If standard output was closed, every write is to fail.
+        self._stream = stream or open(os.devnull)  # noqa: SIM115
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        return self._guarded(self._stream.write, text)
+
+    def flush(self) -> None:
+        self._guarded(self._stream.flush)
+
+    def _guarded(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except OSError as error:
+            # What is left in the buffer goes nowhere, or the flush at exit would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            raise OutputError(error) from error
 
 
 def escaped(text: object) -> str:
@@ -28,8 +61,9 @@ def say(line: object = "") -> None:
 def complain(kind: str, message: object) -> None:
     sys.stdout.flush()
     first, *rest = re.split(r"(?<=\.)\n", str(message))  # One line for each damaged file.
-    for line in (f"{kind}: {first}", *(f"  {line}" for line in rest)):
-        print(_encodable(escaped(line), sys.stderr), file=sys.stderr)
+    with contextlib.suppress(OSError):  # The exit status must still tell what happened.
+        for line in (f"{kind}: {first}", *(f"  {line}" for line in rest)) if sys.stderr else ():
+            print(_encodable(escaped(line), sys.stderr), file=sys.stderr)
 
 
 def _encodable(text: str, stream: Any) -> str:
@@ -88,7 +122,7 @@ def counted(count: int, noun: str) -> str:
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None] | None]:
     """A bar on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     from rich import progress as bars

@@ -6,25 +6,28 @@ import contextlib
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardkeep import errors
+from shardkeep.coordinator.heartbeats import GONE, Beat, Heart, Listener
 from shardkeep.coordinator.store_link import StoreLink, get_all
 from shardkeep.errors import CheckpointError, RankLostError, StorageError, UsageError, log, some
 from shardkeep.records import pack, unpack
-from shardkeep.threads import Watch, start
+from shardkeep.threads import PATIENCE_WHEN_LEAVING, Watch, ensuring
 
 T = TypeVar("T")
 
 WARN_AFTER = 30.0
 _LINGER = 2.0
-_GONE = b"gone"
-_HINT = (
-    "Every rank must make the call: the usual cause is a call under `if rank == 0`. "
-    "Otherwise see that rank's log."
+_IF_ABSENT = (
+    "Either it has died or frozen, or it has not made the call, as happens when a call is under "
+    "`if rank == 0`. See that rank's log."
+)
+_IF_UNDER_WAY = (
+    "It had made the call, and has since died, been interrupted or cut off, or stood still, as in "
+    "a `state_dict` that blocks or a call that holds the GIL. See that rank's log."
 )
 
 
@@ -75,18 +78,41 @@ class Channel:
         self._round = 0
         self._answer_parts = 0
         self._prefix = ""
-        self._stop = threading.Event()
-        self._heart: threading.Thread | None = None
+        self._in_round = False
+        self._all_have_come: bool | None = None
+        """Whether every rank has joined the present call; None if nobody marks the calls."""
+        self._heart: Heart | None = None
         if size == 1:
             return
-        self._link = StoreLink(store, watch)
+        self._link = link = StoreLink(store, watch)
         try:
             self._welcome() if rank == 0 else self._greet()
+            key = self._key("beat", rank)
+            self._heart = Heart(
+                lambda beat: link.call(lambda s: s.set(key, beat)), watch, lambda: self._in_round
+            )
         except BaseException:
-            self._link.close()
+            link.close()
             raise
-        self._heart = threading.Thread(target=self._beat, name="shardkeep-heartbeat", daemon=True)
-        start(self._heart)
+
+    def run_call(self, call: Callable[[], T]) -> T:
+        """Make the rounds of one collective call. If it is interrupted, the others hear at once."""
+        self._all_have_come = False
+        try:
+            return call()
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            self._break(interrupt, None)
+            raise
+
+    def hurry(self) -> None:
+        """The program is leaving on an error, perhaps because a rank has died.
+
+        From now on, no rank waits long for one that shows no sign of life. A round with live ranks
+        still takes as long as it needs.
+        """
+        self.watch.is_leaving = True
+        if self.size > 1:
+            self._link.hurry(PATIENCE_WHEN_LEAVING)
 
     def name(self, ranks: Sequence[int]) -> str:
         named = some(f"{r} (on {self.hosts[r]})" if self.hosts[r] else r for r in ranks)
@@ -109,6 +135,7 @@ class Channel:
         cause: BaseException | None = None
         self.was_answered, self.failed_with = False, None
         try:
+            self._in_round = True
             try:
                 message = pack((topic, None, report()))
             except Exception as error:
@@ -127,7 +154,9 @@ class Channel:
         except BaseException as error:  # The ranks are no longer in the same round.
             self._break(error, cause)
             raise
-        self.was_answered = True
+        self._in_round, self.was_answered = False, True
+        if self._all_have_come is not None:
+            self._all_have_come = True
         failure, result = unpack(answer)
         if failure is None:
             return result
@@ -180,7 +209,8 @@ class Channel:
                 # This rank's own failure may be why the others are silent: it left a collective.
                 error.args = (f"{error} Before that, this rank had failed: {cause}",)
             self.broken = RankLostError(str(error) if lost else f"{error!r} on rank {self.rank}.")
-            self._stop.set()
+        if self._heart and self.broken:
+            self._heart.stop()
 
     def _key(self, *parts: object) -> str:
         return "/".join(map(str, (self._prefix, *parts)))
@@ -192,12 +222,13 @@ class Channel:
         self._round += 1
         mine, answer = self._key(self._round, self.rank), self._key(self._round, 0)
         parts = self._link.post(mine, message)
-        try:
-            self._wait(lambda: self._has(answer), lambda: [] if self._has(answer) else [0])
-            return self._link.collect([answer])[0]
-        finally:
-            with contextlib.suppress(RankLostError):
-                self._link.retract(mine, parts)  # This tells rank 0 that the answer was read.
+        self._wait(lambda: self._has(answer), lambda: [] if self._has(answer) else [0])
+        (data,) = self._link.collect([answer])
+        # Taking the report back tells rank 0 that the answer was read. It must not happen sooner:
+        # if rank 0 had seen the report and not yet fetched it, it would wait for the key for ever.
+        with contextlib.suppress(RankLostError):
+            self._link.retract(mine, parts)
+        return data
 
     def _gather(self, message: bytes, topic: str) -> list[bytes]:
         if self.size == 1:
@@ -226,72 +257,64 @@ class Channel:
 
         The Store's own blocking wait cannot be interrupted, and logs each time it runs out.
         """
-        began = time.monotonic()
+        began = self.watch.clock.now()
         while True:
-            now = time.monotonic()
+            now = self.watch.clock.now()
             yield now
             time.sleep(min(max((now - began) / 32, 5e-5 * self.size**0.5), self.watch.interval / 5))
 
     def _wait(self, done: Callable[[], bool], missing: Callable[[], list[int]]) -> None:
-        began = looked = time.monotonic()
-        last_change: dict[int, tuple[bytes, float]] = {}
-        warned = False
+        watch, looked = self.watch, self.watch.clock.now()
+        listener, warned = Listener(looked), False
+        # The other ranks wait a little longer than rank 0, so that it can name the lost one.
+        grace = 4 * watch.interval if self.rank else 0
         for now in self._polls():
             if done():
                 return
             if self.rank == 0:
-                self.watch.tick()
-            if now - looked < self.watch.interval:
+                watch.tick()
+            if now - looked < watch.interval:
                 continue
             looked = now
-            # Heartbeats are read first, so that a rank which reports and leaves is not called lost.
-            ranks = range(1, self.size) if self.rank == 0 else range(1)
-            beats = dict(zip(ranks, self._heartbeats(ranks), strict=True))
-            absent = missing()
-            for rank in absent:
-                if rank not in last_change or last_change[rank][0] != beats[rank]:
-                    last_change[rank] = (beats[rank], now if rank in last_change else began)
-            if gone := [rank for rank in absent if beats[rank] == _GONE]:
-                raise RankLostError(f"The call was abandoned by {self.name(gone)}. {_HINT}")
-            # The other ranks wait a little longer than rank 0, so that it can name the lost one.
-            patience = self.watch.timeout + (4 * self.watch.interval if self.rank else 0)
-            if silent := [rank for rank in absent if now - last_change[rank][1] > patience]:
-                raise self._lost(silent)
-            late = [rank for rank in absent if now - last_change[rank][1] > WARN_AFTER]
+            # The beats are read first, so that a rank which reports and leaves is not called lost.
+            beats = self._beats(range(1, self.size) if self.rank == 0 else range(1))
+            silences = listener.hear(beats, missing(), now)
+            if gone := [rank for rank in silences if beats[rank].progress == GONE]:
+                raise RankLostError(f"The call was abandoned by {self.name(gone)}. {self._hint()}")
+            if stuck := [r for r, it in silences.items() if it.of_progress > watch.timeout + grace]:
+                raise self._lost(stuck, watch.timeout)
+            dead = [r for r, it in silences.items() if it.of_pulse > PATIENCE_WHEN_LEAVING + grace]
+            if dead and (watch.is_leaving or any(beat.is_leaving for beat in beats.values())):
+                raise self._lost(dead, PATIENCE_WHEN_LEAVING)
+            late = [rank for rank, it in silences.items() if it.of_progress > WARN_AFTER]
             warned = warned or self._warn(late)
 
-    def _heartbeats(self, ranks: Sequence[int]) -> list[bytes]:
-        return self._link.call(lambda s: get_all(s, [self._key("beat", rank) for rank in ranks]))
+    def _beats(self, ranks: Sequence[int]) -> dict[int, Beat]:
+        found = self._link.call(lambda s: get_all(s, [self._key("beat", rank) for rank in ranks]))
+        return dict(zip(ranks, map(Beat.of, found), strict=True))
 
-    def _lost(self, ranks: Sequence[int]) -> RankLostError:
-        return RankLostError(
-            f"No word from {self.name(ranks)} for {self.watch.timeout:g} s. {_HINT}"
-        )
+    def _hint(self) -> str:
+        return _IF_UNDER_WAY if self._all_have_come else _IF_ABSENT
+
+    def _lost(self, ranks: Sequence[int], seconds: float) -> RankLostError:
+        return RankLostError(f"No word from {self.name(ranks)} for {seconds:g} s. {self._hint()}")
 
     def _warn(self, ranks: Sequence[int]) -> bool:
         if ranks:
-            log.warning("Rank %d is still waiting for %s. %s", self.rank, self.name(ranks), _HINT)
+            named = self.name(ranks)
+            log.warning("Rank %d is still waiting for %s. %s", self.rank, named, self._hint())
         return bool(ranks)
-
-    def _beat(self) -> None:
-        key, sent = self._key("beat", self.rank), self.watch.ticks
-        with contextlib.suppress(RankLostError):
-            while not self._stop.wait(self.watch.interval):
-                if sent != self.watch.ticks:
-                    sent = self.watch.ticks
-                    self._link.call(lambda store: store.set(key, str(self.watch.ticks)))
-            self._link.call(lambda store: store.set(key, _GONE))
 
     # Keys outlive a torchrun restart, so nothing under a fixed name can be trusted. Each rank
     # offers a fresh nonce there, and believes only the prefix that comes back under that nonce.
 
     def _opening(self, missing: Callable[[], list[int]]) -> None:
-        began, warned = time.monotonic(), False
+        began, warned = self.watch.clock.now(), False
         for now in self._polls():
             if not (absent := missing()):
                 return
             if now - began > self.watch.timeout + (4 * self.watch.interval if self.rank else 0):
-                raise self._lost(absent)
+                raise self._lost(absent, self.watch.timeout)
             warned = warned or (now - began > WARN_AFTER and self._warn(absent))
 
     def _greet(self) -> None:
@@ -309,7 +332,7 @@ class Channel:
         self._opening(lambda: [] if self._has(roster) else [0])
         self.hosts = list(unpack(self._link.collect([roster])[0]))
         if absent := [rank for rank, name in enumerate(self.hosts) if not name]:
-            raise self._lost(absent)
+            raise self._lost(absent, self.watch.timeout)
 
     def _welcome(self) -> None:
         self._prefix = f"shardkeep/{secrets.token_hex(8)}"
@@ -338,24 +361,29 @@ class Channel:
 
     def close(self) -> None:
         """Leave. Rank 0, which may host the Store, first lets the others read its last answer."""
-        if self._heart is None:
+        if (heart := self._heart) is None:
             return
-        heart, self._heart = self._heart, None
-        self._stop.set()
-        heart.join()
-        try:
+
+        def stop_heart() -> None:
+            heart.stop()
+            heart.join()
+            self._heart = None
+
+        def leave() -> None:
+            stop_heart()
             with contextlib.suppress(RankLostError):
                 self._leave()
-        finally:
-            self._link.close()
+
+        ensuring(self._link.close, lambda: ensuring(stop_heart, leave))
 
     def _leave(self) -> None:
         left = self._key("left")
         if self.rank:
             count = self._link.call(lambda store: store.add(left, 1))
         else:
-            patience = _LINGER if self.broken else min(WARN_AFTER, self.watch.timeout)
-            self._linger(lambda: not self._ranks_where(True), patience)
+            is_brief = self.broken or self.watch.is_leaving
+            patience = _LINGER if is_brief else min(WARN_AFTER, self.watch.timeout)
+            self._linger(self._all_have_read, patience)
             self._linger(
                 lambda: self._link.call(lambda s: s.add(left, 0)) == self.size - 1, _LINGER
             )
@@ -366,8 +394,12 @@ class Channel:
             keys = [self._key(*name) for name in (*names, *(("beat", r) for r in range(self.size)))]
             self._link.call(lambda store: [store.delete_key(key) for key in keys])
 
+    def _all_have_read(self) -> bool:
+        """Whether every rank has read the last answer, or has gone without it."""
+        return all(beat.progress == GONE for beat in self._beats(self._ranks_where(True)).values())
+
     def _linger(self, done: Callable[[], bool], seconds: float) -> None:
-        end = time.monotonic() + seconds
+        end = self.watch.clock.now() + seconds
         for now in self._polls():
             if done() or now > end:
                 return

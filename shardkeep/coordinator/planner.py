@@ -44,6 +44,8 @@ class Answer(NamedTuple):
     manifest: bytes | None = None
     """None if it is the same as in the last save."""
     speakers: Sequence[int] = ()
+    notices: Sequence[str] = ()
+    """The coordinator's warnings, which every rank gives."""
 
 
 def digests_of(structure: bytes, pieces: Pieces) -> Digests:

@@ -42,7 +42,7 @@ class Standing:
         attempt = catalog.parse_attempt(name)
         if attempt is None or attempt.job != self.id:
             self._root_checked = False
-        self.run, self.parent = commit.run, commit.name
+        self.run, self.parent, self.notice = commit.run, commit.name, None
 
     def begin(self, step: int) -> Attempt:
         """Name the next attempt.

@@ -25,7 +25,7 @@ class StoreLink:
         # after `destroy_process_group`.
         self._original = store
         # Waiting for the Store is no sign of life, so it is not counted on the job's watch.
-        self._crew = Crew("store", 1, Watch(watch.timeout))
+        self._crew = Crew("store", 1, Watch(watch.timeout, watch.clock))
         self._client: Any = None
         try:
             self._client = self.call(lambda _: store.clone())
@@ -49,6 +49,10 @@ class StoreLink:
                 f"The job's c10d Store{at} {why}. Its host, usually that of rank 0, has died or "
                 "is cut off. Restart the job: it will resume from the newest commit."
             ) from error
+
+    def hurry(self, seconds: float) -> None:
+        """From now on, wait no longer than this for the Store."""
+        self._crew.watch.timeout = min(seconds, self._crew.watch.timeout)
 
     def post(self, key: str, data: bytes) -> int:
         """Set a message, and return its number of parts. `key` appears last."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,8 +16,20 @@ _CGROUP_FILES = {
 
 
 def free_bytes(system: Path = Path("/")) -> int:
-    """The least of what the machine has available and what each enclosing cgroup has left."""
-    return max(0, min([_machine(system), *_cgroups(system)]))
+    """The least of what the machine, each enclosing cgroup and the process's limits have left."""
+    return max(0, min([_machine(system), *_cgroups(system), *_process(system)]))
+
+
+def _process(system: Path) -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave, as a batch scheduler may set them."""
+    with contextlib.suppress(OSError):
+        limits = (system / "proc/self/limits").read_text()
+        status = (system / "proc/self/status").read_text()
+        for limit, usage in (("address space", "VmSize"), ("data size", "VmData")):
+            most = re.search(rf"^Max {limit} +([0-9]+)", limits, re.MULTILINE)
+            used = re.search(rf"^{usage}:\s+([0-9]+) kB", status, re.MULTILINE)
+            if most and used:
+                yield int(most[1]) - int(used[1]) * 1024
 
 
 def _machine(system: Path) -> int:

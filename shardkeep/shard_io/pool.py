@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 from shardkeep import devices
+from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import free_bytes
 from shardkeep.shard_io.sinks import UPLOADS
@@ -17,7 +18,8 @@ BLOCK_BYTES = 256 << 10
 _LEAST_BLOCK_BYTES = 16 << 10
 _LOCAL_CHUNK_BYTES = 8 << 20
 _REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
-_LEAST_DEFAULT_BYTES = 32 << 20
+_LEAST_DEFAULT_BYTES = 16 << 20
+_TIGHT_BYTES = 128 << 20
 
 
 class Slots(NamedTuple):
@@ -38,6 +40,13 @@ def _power_of_two(at_most: int) -> int:
     return 1 << (max(LEAST_BYTES, at_most).bit_length() - 1)
 
 
+class _Refused(Exception):
+    """The system would not give a buffer of this size."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
 class Pool:
     """One buffer, kept from save to save: copying into fresh pages is several times slower."""
 
@@ -45,8 +54,12 @@ class Pool:
         self._cap = cap
         self._ranks_on_host = ranks_on_host
         self._buffer: Buffer | None = None
-        self.spare_cores = _cores() > 2 * ranks_on_host
-        """Whether the host has cores for writing beside those that its ranks copy with."""
+        self._granted: int | None = None
+        """A limit of our own, once the system has refused a larger buffer."""
+        self.cores = max(1, _cores() // ranks_on_host)
+        """This rank's share of the host's cores."""
+        self.is_tight = False
+        """Whether hardly any memory was left when the buffer was last sized."""
         self.streams = devices.SideStreams()
         self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
 
@@ -56,7 +69,20 @@ class Pool:
         return min(self.block_size, max(_LEAST_BLOCK_BYTES, _power_of_two(average)))
 
     def reserve(self, needed: int, regions: int, *, local: bool) -> Slots:
-        """As many slots as the save needs, or as the limit allows."""
+        """As many slots as the save needs, or as the limit allows, or as the system will give."""
+        while True:
+            try:
+                return self._reserve(needed, regions, local)
+            except _Refused as refusal:
+                if refusal.size <= self.block_size:
+                    raise CheckpointError(
+                        f"There is no memory to copy the state through, not even {refusal.size} "
+                        "bytes. Nothing was written. Free some, or raise the process's limit."
+                    ) from refusal.__cause__
+                # A quarter, so that the threads and the program still get some.
+                self._granted = max(self.block_size, refusal.size // 4)
+
+    def _reserve(self, needed: int, regions: int, local: bool) -> Slots:
         held = self._buffer.size if self._buffer else 0
         least, most = (_LOCAL_CHUNK_BYTES,) * 2 if local else _REMOTE_CHUNK_BYTES
         chunk = min(most, max(least, _power_of_two(needed // 512)))
@@ -73,13 +99,18 @@ class Pool:
         # Free memory wavers, and a slightly larger pool is not worth a save into fresh pages.
         if self._buffer is None or held < (size if size == wanted else 0.8 * size):
             self._buffer = None
-            self._buffer = Buffer(size)
+            try:
+                self._buffer = Buffer(size)
+            except (OSError, MemoryError) as error:
+                raise _Refused(size) from error
         return Slots(self._buffer, chunk)
 
     def _limit(self, held: int) -> int:
         # Half of what would be free without the pools, shared among this host's ranks.
-        safe = max(_LEAST_DEFAULT_BYTES, (free_bytes() // self._ranks_on_host + held) // 2)
-        return min(self._cap, safe) if self._cap else safe
+        half = (free_bytes() // self._ranks_on_host + held) // 2
+        self.is_tight = half < _TIGHT_BYTES or self._granted is not None
+        safe = max(_LEAST_DEFAULT_BYTES, half)
+        return min(safe, self._cap or safe, self._granted or safe)
 
     def release(self) -> None:
         """Let go of the buffer. A stuck write keeps it alive, and later saves get another."""

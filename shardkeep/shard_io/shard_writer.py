@@ -24,7 +24,7 @@ class Staging(NamedTuple):
     arrangement: Arrangement
     chunk_size: int
     slot_count: int
-    has_spare_cores: bool
+    at_once: bool
     """Whether writing and summing during the copy would leave the copy as fast as it is."""
 
 
@@ -78,10 +78,14 @@ def write_shard(
 
     `meanwhile` is called when the copy has ended, while the last chunks are on their way.
     """
-    watch = sink.folder.watch
-    work = _Work(sink, Crew("write", sink.threads, watch), Crew("sum", _SUMMING_THREADS, watch))
+    staging: Staging = handover.receive()
+    # Each thread takes address space, and the commit needs some too.
+    writers = Crew("write", 1 if pool.is_tight else sink.threads, sink.folder.watch)
+    summers = Crew(
+        "sum", 1 if pool.is_tight else min(_SUMMING_THREADS, pool.cores), sink.folder.watch
+    )
+    work = _Work(sink, writers, summers)
     try:
-        staging: Staging = handover.receive()
         regions = list(_submit(staging, handover, work))
         meanwhile()
         work.finish()
@@ -108,11 +112,11 @@ def _submit(
     staging: Staging, handover: Handover, work: _Work
 ) -> Iterator[tuple[Region, list[File], list[int]]]:
     """Start on each chunk as it comes. Yield each region, its files, and a list for its sums."""
-    arrangement, chunk_size, slot_count, has_spare_cores = staging
+    arrangement, chunk_size, slot_count, at_once = staging
     fresh = [region for region in arrangement.regions if not region.is_linked]
     to_come = sum(-(-region.size // chunk_size) for region in fresh)
     # The pause matters most, so the work waits for its end unless slots must be used again.
-    at_once, in_slots = has_spare_cores or to_come > slot_count, 0
+    at_once, in_slots = at_once or to_come > slot_count, 0
     for region in arrangement.regions:
         if region.bundle and region.is_linked:
             yield region, [work.link(file) for file in region.bundle.files], []

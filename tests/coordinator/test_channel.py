@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import threading
+import time
 
 import pytest
 import torch.distributed as dist
 
 import shardkeep
 from shardkeep.coordinator import channel
+from shardkeep.coordinator.store_link import StoreLink
 from shardkeep.threads import Watch
 from tests.support import faults
 from tests.support.faults import restored, state_of
@@ -154,3 +156,31 @@ def test_many_processes_without_a_group_are_refused_unless_each_acts_alone(tmp_p
     with pytest.raises(shardkeep.UsageError, match="init_process_group"):
         shardkeep.Checkpointer(tmp_path)
     assert shardkeep.save(state_of(1), tmp_path, collective=False).world_size == 1
+
+
+def test_a_rank_that_gives_up_leaves_its_report_for_rank_0_to_fetch(monkeypatch):
+    def collect(link, keys):
+        if keys[0].endswith("/1/1"):  # Rank 0 has seen the first report of rank 1.
+            seen.set()
+            left.wait(60)
+        return real_collect(link, keys)
+
+    def sleep(seconds):
+        if seen.is_set() and threading.current_thread() in second and not left.is_set():
+            raise KeyboardInterrupt
+        real_sleep(seconds)
+
+    def job(rank, group):
+        with joined(group, timeout=5) as link:
+            if rank == 0:
+                return faults.outcome(link.agree, "count", lambda: 1, sum)
+            second.append(threading.current_thread())
+            with pytest.raises(KeyboardInterrupt):
+                link.agree("count", lambda: 2)
+            left.set()
+
+    seen, left, second = threading.Event(), threading.Event(), []
+    real_collect, real_sleep = StoreLink.collect, time.sleep
+    monkeypatch.setattr(StoreLink, "collect", collect)
+    monkeypatch.setattr(time, "sleep", sleep)
+    assert faults.in_threads(2, job) == [3, None]

@@ -1,9 +1,11 @@
 """Real ranks that fail, die, stall or never make the call."""
 
+import ctypes
 import errno
 import os
 import signal
 import socket
+import threading
 import time
 import warnings
 
@@ -13,6 +15,8 @@ import torch.distributed as dist
 
 import shardkeep
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
+from shardkeep.coordinator import channel
+from shardkeep.shard_io.pool import Pool
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, outcome, restored, state_of, steps_in, which
 from tests.support.ranks import Group
@@ -321,3 +325,88 @@ def test_ranks_that_ask_for_different_steps_are_refused(ranks, tmp_path):
         return faults.outcome(shardkeep.restore, tmp_path, faults.blank(), step=rank + 1)
 
     assert [type(error) for error in ranks.run(2, job)] == [shardkeep.UsageError] * 2
+
+
+@pytest.mark.parametrize("dead", [0, 2])
+def test_a_rank_whose_training_raises_does_not_wait_out_the_timeout_for_a_dead_one(tmp_path, dead):
+    def job(rank):
+        checkpointer = Checkpointer(tmp_path, timeout=3600)
+        with faults.system_calls(dying(lambda *call: rank == dead and faults.shard_sync(*call))):
+            if rank != 1:  # Its training goes on, or is stuck in a collective.
+                return type(checkpointer.save(1, own(rank)).exception())
+            with pytest.raises(ZeroDivisionError), checkpointer:
+                future = checkpointer.save(1, own(rank))
+                raise ZeroDivisionError
+        return type(future.exception())
+
+    def own(rank):
+        return {"own": shardkeep.PerRank(torch.ones(9) * rank)}
+
+    with Group(3) as group:
+        assert group.run(job, dead=[dead], timeout=100)[1] in (RankLostError, OutcomeUnknownError)
+    assert steps_in(tmp_path) == []
+
+
+def test_a_save_with_a_slow_rank_still_commits_when_training_raises(tmp_path, monkeypatch):
+    def job(rank, group):
+        with pytest.raises(ZeroDivisionError), Checkpointer(tmp_path, process_group=group) as it:
+            slow.extend([threading.current_thread()] * rank)
+            future = it.save(1, state_of(1))
+            raise ZeroDivisionError
+        return future.result().step
+
+    def reserve(pool, *args, **options):  # As when a large pool is pinned: no progress shows.
+        time.sleep(3 * (threading.current_thread() in slow))
+        return real(pool, *args, **options)
+
+    slow, real = [], Pool.reserve
+    monkeypatch.setattr(Pool, "reserve", reserve)
+    monkeypatch.setattr(channel, "PATIENCE_WHEN_LEAVING", 1.6)
+    assert faults.in_threads(2, job) == [1, 1]
+
+
+def test_a_job_that_is_suspended_in_a_save_goes_on(tmp_path):
+    def job(rank):
+        def slow(name, path, act):
+            if rank and faults.shard_sync(name, path):
+                (tmp_path / "reached").touch()
+                while not (tmp_path / "woken").exists():
+                    time.sleep(0.02)
+            return act()
+
+        with impatient(tmp_path / "run") as checkpointer, faults.system_calls(slow):
+            return save_and_wait(checkpointer, 1)
+
+    with Group(2) as group:
+        group.start(job)
+        while not (tmp_path / "reached").exists():
+            time.sleep(0.02)
+        for number, pause in ((signal.SIGSTOP, 2 * TIMEOUT), (signal.SIGCONT, TIMEOUT / 6)):
+            for process in group.processes:
+                os.kill(process.pid, number)
+            time.sleep(pause)
+        (tmp_path / "woken").touch()
+        assert group.results() == [1, 1]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_rank_that_holds_the_gil_in_a_save_is_given_no_false_cause(tmp_path, size):
+    def job(rank):
+        gate = faults.Gate(lambda *call: rank == size - 1 and faults.shard_sync(*call))
+        with Checkpointer(tmp_path, timeout=2) as checkpointer, faults.system_calls(gate):
+            checkpointer.save(1, state_of(1))
+            if rank == size - 1:
+                gate.reached.wait()
+                ctypes.PyDLL(None).sleep(4)
+                time.sleep(0.3)
+                gate.opened.set()
+            return outcome(checkpointer.wait)
+
+    with Group(size) as group:
+        errors = group.run(job)
+    if size == 1:
+        assert errors == [None] and steps_in(tmp_path) == [1]
+        return
+    for error in errors:
+        assert isinstance(error, RankLostError) and RANK_1 in str(error) and "GIL" in str(error)
+        assert "if rank == 0" not in str(error) and "storage" not in str(error)

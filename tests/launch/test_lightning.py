@@ -110,6 +110,20 @@ def test_removal_takes_no_name_for_a_pattern_and_follows_no_link(tmp_path):
     assert ShardkeepIO().load_checkpoint(tmp_path / "best.ckpt") == {"n": 1}
 
 
+@pytest.mark.parametrize("typed", ["lr1..2", "other/../lr1..2"])
+def test_a_link_is_replaced_and_what_it_leads_to_stays(tmp_path, typed):
+    (tmp_path / "other").mkdir()
+    ShardkeepIO().save_checkpoint({"n": 1}, tmp_path / "lr1..2/best.ckpt")
+    for change in (
+        lambda path: ShardkeepIO().save_checkpoint({"n": 2}, path),
+        ShardkeepIO().remove_checkpoint,
+    ):
+        (last := tmp_path / "lr1..2/last.ckpt").unlink(missing_ok=True)
+        last.symlink_to("best.ckpt")
+        change(f"{tmp_path}/{typed}/last.ckpt")
+        assert not last.is_symlink() and torch.load(tmp_path / "lr1..2/best.ckpt") == {"n": 1}
+
+
 def test_metadata_that_json_cannot_hold_is_refused_before_training():
     with pytest.raises(shardkeep.UsageError, match="JSON"):
         ShardkeepStrategy(metadata={"when": object()})

@@ -15,9 +15,15 @@ V1 = {
     "sys/fs/cgroup/memory/memory.usage_in_bytes": "2000",
     "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 1",
 }
+ULIMIT = {
+    "proc/self/limits": "Max data size  unlimited  unlimited\nMax address space  9000  9999 b",
+    "proc/self/status": "Name:\tpython\nVmSize:\t  8 kB\nVmData:\t  4 kB",
+}
 
 
-@pytest.mark.parametrize(("files", "expected"), [({}, 102400), (V2, 1300), (V1, 7001)])
+@pytest.mark.parametrize(
+    ("files", "expected"), [({}, 102400), (V2, 1300), (V1, 7001), (ULIMIT, 808)]
+)
 def test_the_tightest_limit_counts(tmp_path, files, expected):
     for name, text in {"proc/meminfo": "MemFree: 1 kB\nMemAvailable: 100 kB", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,6 @@
+import errno
 import gc
+import sys
 import uuid
 import weakref
 
@@ -9,6 +11,9 @@ import shardkeep
 from shardkeep.shard_io import pool as pools
 from shardkeep.shard_io import stager
 from shardkeep.shard_io.pool import Pool
+from tests.support import needs
+from tests.support.faults import outcome, refuse
+from tests.support.ranks import Group
 
 MIB = 1 << 20
 
@@ -76,3 +81,34 @@ def test_close_frees_the_pool_without_waiting_for_the_collector(tmp_path, monkey
         assert [buffer() for buffer in made] == [None]
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.parametrize("spare", [300, 150])
+def test_the_pool_shrinks_to_the_address_space_that_is_left(tmp_path, spare):
+    def job(rank):
+        state = {"weights": torch.arange(100 * MIB, dtype=torch.int32)}
+        with shardkeep.Checkpointer(tmp_path) as checkpointer:
+            used = needs.module("psutil").Process().memory_info().vms
+            resource.setrlimit(resource.RLIMIT_AS, (used + spare * MIB, resource.RLIM_INFINITY))
+            checkpointer.save(1, state)
+            state["weights"].zero_()
+            checkpointer.resume(state)
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+        return torch.equal(state["weights"], torch.arange(100 * MIB, dtype=torch.int32))
+
+    import resource
+
+    with Group(1) as group:
+        assert group.run(job) == [True]
+
+
+@pytest.mark.parametrize("most", [MIB, 0])
+def test_a_pool_that_the_system_refuses_shrinks_or_says_why(tmp_path, monkeypatch, most):
+    make, state = pools.Buffer, {"weights": torch.randn(3 * MIB)}
+    monkeypatch.setattr(pools, "Buffer", lambda n: make(n) if n <= most else refuse(errno.ENOMEM))
+    result = outcome(shardkeep.save, state, tmp_path)
+    if most:
+        assert torch.equal(shardkeep.load(tmp_path)["weights"], state["weights"])
+    else:
+        assert "no memory to copy" in str(result) and shardkeep.checkpoints(tmp_path) == []

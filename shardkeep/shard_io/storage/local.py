@@ -13,6 +13,7 @@ import threading
 
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.place import Bytes, Draft, Entry, Place
+from shardkeep.threads import check_wanted
 
 PAGE = 4096
 _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
@@ -95,6 +96,7 @@ class LocalPlace(Place):
 
     def _duplicate(self, to: Place) -> None:
         _make_folders(to.parent.path)
+        check_wanted()
         try:
             os.link(self.path, to.path)
         except OSError:  # No hard links here, or no more of them for this file.
@@ -134,6 +136,7 @@ class _LocalDraft(Draft):
         self._reserved = 0
         self._direct: int | None = None
         _make_folders(place.parent.path)
+        check_wanted()
         self._plain = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
         self._open = [self._plain]
         if size >= PAGE and hasattr(os, "O_DIRECT"):
@@ -191,6 +194,7 @@ class _LocalDraft(Draft):
             with self._lock:
                 self._writing -= 1
         self._close()
+        check_wanted()
         os.replace(self.path, self._place.path)
         _sync_folder(self._place.parent.path)
 
@@ -201,7 +205,7 @@ class _LocalDraft(Draft):
             os.unlink(self.path)
 
         with contextlib.suppress(CheckpointError):
-            self._place.call("remove", drop)
+            self._place.call("remove", drop, clears_up=True)
 
     def _close(self) -> None:
         with self._lock:
@@ -263,6 +267,7 @@ def _make_folders(path: str) -> None:
     if parent == path or os.path.isdir(path):
         return
     _make_folders(parent)
+    check_wanted()
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
     _sync_folder(parent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pathlib
 import posixpath
 import re
 from typing import Any
@@ -70,9 +71,11 @@ def _unquoted(path: str) -> str:
 
 
 def _absolute(path: str) -> str:
-    path = os.path.expanduser(path)
-    # Through a link, `..` does not undo the name before it.
-    return os.path.realpath(path) if os.pardir in path else os.path.abspath(path)
+    """A link is followed only as far as a `..` needs it: that does not undo a link's name."""
+    parts = pathlib.PurePath(os.path.expanduser(path)).parts
+    resolved = max((at + 1 for at, part in enumerate(parts) if part == os.pardir), default=0)
+    start = os.path.realpath(os.path.join(*parts[:resolved])) if resolved else ""
+    return os.path.abspath(os.path.join(start, *parts[resolved:]))
 
 
 def _from_url(url: str, protocol: str, options: dict[str, Any]) -> tuple[Any, str]:

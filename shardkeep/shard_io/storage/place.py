@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from shardkeep.errors import CheckpointError, StorageError, log
-from shardkeep.threads import Watch, bounded
+from shardkeep.threads import Watch, bounded, check_wanted
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
@@ -163,14 +163,26 @@ class Place(ABC):
         return
 
     def call(
-        self, verb: str, function: Callable[[], T], *, reading: bool = False, retry: bool = True
+        self,
+        verb: str,
+        function: Callable[[], T],
+        *,
+        reading: bool = False,
+        retry: bool = True,
+        clears_up: bool = False,
     ) -> T:
-        """Make one storage call. With `reading`, an absent file is an answer, not a failure."""
+        """Make one storage call. With `reading`, an absent file is an answer, not a failure.
+
+        A thread that has been given up on makes no further call, except one that `clears_up`.
+        """
+        now = self.watch.clock.now
 
         def attempts() -> T:
             window, give_up = min(_LONGEST_RETRY, self.watch.timeout / 2), math.inf
             for tries in itertools.count(1):
                 try:
+                    if not clears_up:
+                        check_wanted()
                     return function()
                 except CheckpointError:
                     raise
@@ -178,8 +190,8 @@ class Place(ABC):
                     if reading and isinstance(error, FileNotFoundError):
                         raise
                     pause = min(5.0, 0.05 * 2 ** min(tries, 8)) * random.SystemRandom().random()
-                    give_up = min(give_up, time.monotonic() + window)  # From the first failure.
-                    late = time.monotonic() + pause > give_up
+                    give_up = min(give_up, now() + window)  # From the first failure.
+                    late = now() + pause > give_up
                     if late or not (retry and self._may_pass(error, tries, reading)):
                         raise self._failure(verb, error) from error
                     if tries == 3:

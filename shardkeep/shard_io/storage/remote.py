@@ -12,7 +12,7 @@ from fsspec import AbstractFileSystem
 
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.place import Bytes, Draft, Entry, Place
-from shardkeep.threads import Watch
+from shardkeep.threads import Watch, check_wanted
 
 _STAGES_UPLOADS = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"}
 """These hold an upload back until `commit`; adlfs, which ignores `autocommit`, until `close`."""
@@ -162,6 +162,7 @@ class _RemoteDraft(Draft):
     def finish(self) -> None:
         fs, path = self._place.fs, self._place.path
         self._file.close()
+        check_wanted()
         if self._place.stages_uploads:
             self._file.commit()
         elif self._place.is_arrow or (
@@ -174,7 +175,7 @@ class _RemoteDraft(Draft):
 
     def discard(self) -> None:
         with contextlib.suppress(CheckpointError):
-            self._place.call("discard", self.drop, retry=False)
+            self._place.call("discard", self.drop, retry=False, clears_up=True)
 
     def drop(self) -> None:
         if self._place.stages_uploads:
