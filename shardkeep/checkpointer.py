@@ -192,9 +192,8 @@ class Checkpointer:
         def wait_then_restore() -> Checkpoint | None:
             self._wait()
             wanted = None if step is None else arguments.checked_step(step)
-            on_resumed = job.coordinator.resumed if job.coordinator else None
             return _restore(
-                restoring.Request(job.channel, job.root, state, wanted, strict, False, on_resumed)
+                restoring.Request(job.channel, job.root, state, wanted, strict, False, job)
             )
 
         return self._call(wait_then_restore)
@@ -368,9 +367,8 @@ def restore(
 def _restore(request: restoring.Request) -> Checkpoint | None:
     def rounds() -> Checkpoint | None:
         restored = _without_collector(lambda: restoring.restore(request))
-        if restored:
-            shared_warnings.announce(request.channel, restored.warnings)
-        return restored.checkpoint if restored else None
+        shared_warnings.announce(request.channel, restored.warnings)
+        return restored.checkpoint
 
     # Modules are loaded under `no_grad`, and Ctrl-C could land just where that is left.
     keep_grad_mode = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())

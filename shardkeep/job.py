@@ -26,12 +26,21 @@ class Coordinator:
 
     @classmethod
     def of(cls, root: Place, rules: Rules, *, fixed: bool) -> Coordinator:
-        standing = Standing(root, fixed=fixed)
-        planner = Planner(lambda step: str(standing.begin(step)))
-        return cls(standing, planner, Ledger(standing, rules))
+        standing = Standing(root, rules, fixed=fixed)
+        ledger = Ledger(standing)
 
-    def resumed(self, name: str, commit: Commit) -> None:
-        """Continue the run of the checkpoint in that directory."""
+        def begin(step: int) -> str:
+            attempt = standing.begin(step)
+            ledger.begin(attempt)
+            standing.write_claim()  # A full disk may have had no room for it until now.
+            return str(attempt)
+
+        return cls(standing, Planner(begin), ledger)
+
+    def resumed(self, name: str, commit: Commit, *, in_full: bool) -> None:
+        """Continue the line of the checkpoint in that directory, all or part of which was read."""
+        if in_full:
+            self.standing.found(name, damaged=False)
         self.standing.resumed(name, commit)
         self.ledger.resumed(name)
 

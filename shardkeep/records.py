@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import operator
+import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -31,10 +32,12 @@ from shardkeep.schema import (
     Box,
     Claim,
     Commit,
+    Gap,
     Index,
     Layout,
     Manifest,
     Node,
+    RecordedRules,
     Shard,
 )
 
@@ -46,6 +49,7 @@ MAX_DIMENSIONS = 64
 _SEAL = struct.Struct(">BQ")  # A msgpack uint64, so that the whole record is msgpack.
 _MOST_NOTE_BYTES = 16 << 20
 _LAST_DATE = 2.5e11
+_PARENT = re.compile(rb"\xa6parent\xd9(.)(step-[-0-9a-f]+)", re.DOTALL)
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -124,6 +128,27 @@ def _time(value: Any) -> float:
     return value
 
 
+def _names(values: Any) -> tuple[str, ...]:
+    return tuple(_typed(name, str) for name in _typed(values, tuple))
+
+
+def _gaps(values: Any) -> tuple[Gap, ...]:
+    pairs = (_typed(gap, tuple) for gap in _typed(values, tuple))
+    return tuple((_typed(after, str, type(None)), _typed(before, str)) for after, before in pairs)
+
+
+def _rules(value: Any) -> RecordedRules:
+    last, every, best = _typed(value, tuple)
+    for count in (last, every):
+        if count is not None:
+            _count(count, least=1)
+    if best is not None:
+        metric, mode, count = _typed(best, tuple)
+        _require(mode in ("min", "max"), "a rule is malformed")
+        best = _typed(metric, str), mode, _count(count, least=1)
+    return last, every, best
+
+
 def encode_claim(claim: Claim) -> bytes:
     return _seal("claim", asdict(claim))
 
@@ -131,7 +156,10 @@ def encode_claim(claim: Claim) -> bytes:
 def decode_claim(data: bytes, where: str) -> Claim:
     def build(f: dict[str, Any]) -> Claim:
         host, fixed = _typed(f["host"], str), _typed(f["fixed"], bool)
-        return Claim(host, _count(f["pid"]), _time(f["created"]), fixed)
+        pairs = (_typed(turn, tuple) for turn in _typed(f.get("turns", ()), tuple))
+        turns = tuple((_count(number), _gaps(gaps)) for number, gaps in pairs)
+        damaged = _names(f.get("damaged", ()))
+        return Claim(host, _count(f["pid"]), _time(f["created"]), fixed, turns, damaged)
 
     return _unseal("claim", data, where, build)
 
@@ -187,9 +215,18 @@ def decode_commit(data: bytes, where: str) -> Commit:
             manifest_size=_count(f["manifest_size"], MAX_RECORD_BYTES + 1),
             manifest_checksum=_count(f["manifest_checksum"], 1 << 64),
             shards=tuple(shard(*entry) for entry in _typed(f["shards"], tuple)),
+            gaps=None if f.get("gaps") is None else _gaps(f["gaps"]),
+            rules=None if f.get("rules") is None else _rules(f["rules"]),
+            damaged=_names(f.get("damaged", ())),
         )
 
     return _unseal("commit", data, where, build)
+
+
+def legible_parent(data: bytes) -> str | None:
+    """What a damaged commit record seems to name as its parent. Nothing has checked it."""
+    match = _PARENT.search(data, 0, 1024)
+    return match[2][: match[1][0]].decode() if match else None
 
 
 def encode_index(index: Index) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import posixpath
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,9 @@ from shardkeep.errors import (
     log,
     some,
 )
-from shardkeep.schema import Checkpoint, Commit, Source
+from shardkeep.job import Job
+from shardkeep.schema import Checkpoint, Source
+from shardkeep.shard_io import other_tools
 from shardkeep.shard_io.catalog import MissingFileError
 from shardkeep.shard_io.chooser import Chooser
 from shardkeep.shard_io.storage.place import Place
@@ -66,7 +69,8 @@ class Differences(NamedTuple):
 
 
 class Restored(NamedTuple):
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | None
+    """None if the root holds no commit."""
     warnings: list[str]
 
 
@@ -81,13 +85,15 @@ class Request:
     strict: bool
     takes_foreign: bool
     """Whether a place with no commit is opened as another tool's checkpoint."""
-    on_resumed: Callable[[str, Commit], None] | None = None
-    """Is told the directory's name and the record, as soon as one of ours has been applied."""
+    job: Job | None = None
+    """The job that resumes, which goes on from the checkpoint and remembers any damage."""
 
 
-def restore(request: Request) -> Restored | None:
-    """Restore the newest intact checkpoint. None means that the place holds no commit."""
+def restore(request: Request) -> Restored:
+    """Restore the newest checkpoint, or if that is damaged the newest intact one on its line."""
     channel, began = request.channel, time.monotonic()
+    if request.job and request.job.reuse:
+        request.job.reuse.forget_files()  # They may be the very files that turn out damaged.
     chooser = Chooser(request.place, request.step, falls_back=True)
     # The state is walked once, inside a round, so that an error in it reaches every rank.
     live = functools.cache(lambda: capture(request.state, channel.size, restoring=True))
@@ -98,7 +104,8 @@ def restore(request: Request) -> Restored | None:
         if offer is None and asking.failure:
             raise CheckpointNotFoundError(f"{request.place} was emptied while it was being read.")
         if offer is None and not request.takes_foreign:
-            return None
+            warnings = channel.agree("look", decide=lambda _: _of_other_tools(request.place))
+            return Restored(None, list(warnings))
         try:
             restored = _restore_from(request, offer, live, spoiled)
             break
@@ -107,8 +114,7 @@ def restore(request: Request) -> Restored | None:
                 raise
             missed = channel.rank != 0 and channel.failed_with is MissingFileError
             asking = Asking(request.step, str(error), missed)
-    if channel.rank == 0:
-        checkpoint = restored.checkpoint
+    if channel.rank == 0 and (checkpoint := restored.checkpoint):
         log.info(
             "Restored step %d from %s: %.1f MB in %.2f s",
             *(checkpoint.step, checkpoint.path, checkpoint.nbytes / 1e6, time.monotonic() - began),
@@ -116,14 +122,31 @@ def restore(request: Request) -> Restored | None:
     return restored
 
 
+def _of_other_tools(root: Place) -> list[str]:
+    """The warning for a root with no commit, if training seems to have saved there before."""
+    if not (found := other_tools.checkpoints_in(root)):
+        return []
+    return [
+        f"{root} holds no Shardkeep checkpoint, so nothing was resumed, but it seems to hold "
+        f"another tool's: {some(found)}. To start from one, pass its path to `shardkeep.restore`."
+    ]
+
+
 def _ask(request: Request, chooser: Chooser, asking: Asking) -> Offer | None:
     def choose(messages: Sequence[Any]) -> Offer | None:
         askings = [Asking(*message) for message in messages]
         if any(it.step != asking.step for it in askings):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
-        if asking.failure:
-            chooser.reject(asking.failure, missing_elsewhere=any(a.missed_a_file for a in askings))
-        if (choice := chooser.choose()) is None:
+        try:
+            if asking.failure:
+                missed = any(it.missed_a_file for it in askings)
+                chooser.reject(asking.failure, missing_elsewhere=missed)
+            choice = chooser.choose()
+        finally:  # The job may go on after a resume that has failed.
+            if request.job:
+                for url in chooser.damage:
+                    request.job.lead.standing.found(posixpath.basename(url), damaged=True)
+        if choice is None:
             return None
         name = "" if choice.folder.url == request.place.url else choice.folder.name
         return Offer(name, records.encode_commit(choice.commit), list(chooser.damage.values()))
@@ -161,8 +184,8 @@ def _restore_from(
             spoiled.update(mine.overwritten())
             raise
         channel.agree("apply", mine.apply)
-        if request.on_resumed and isinstance(source, sources.CheckpointSource):
-            request.on_resumed(source.folder.name, source.commit)
+        if request.job and channel.rank == 0 and isinstance(source, sources.CheckpointSource):
+            request.job.lead.resumed(source.folder.name, source.commit, in_full=not problems)
 
         warnings = mine.warnings(channel.size)
         if problems:

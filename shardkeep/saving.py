@@ -109,7 +109,7 @@ def open_save(
 
 
 def _with_notices(job: Job, answer: Answer) -> Answer:
-    notices = [job.lead.standing.notice] if job.lead.standing.notice else []
+    notices = job.lead.standing.notices
     return answer._replace(notices=[notice for notice in notices if notice not in job.warned])
 
 
@@ -203,7 +203,7 @@ def persist(
         return records.encode_commit(record)
 
     def abort(error: CheckpointError) -> CheckpointError:
-        job.lead.ledger.aborted()
+        job.lead.ledger.aborted(attempt, error)
         return commit.abort(job.lead.standing, attempt, error, begun=bound)
 
     try:

@@ -156,6 +156,14 @@ class Index:
     """The last three are the columns of the leaves' extents, by rising offset."""
 
 
+Gap = tuple[str | None, str]
+"""The names of two attempts, between which none is on a line. None lies below all attempts."""
+Turn = tuple[int, tuple[Gap, ...]]
+"""The number of a job's first attempt after it opened or resumed, and the gaps from then on."""
+RecordedRules = tuple[int | None, int | None, tuple[str, str, int] | None]
+"""`keep_last`, `keep_every` and `keep_best`."""
+
+
 @dataclass(frozen=True)
 class Claim:
     """A job's notice that it writes to a root."""
@@ -165,6 +173,10 @@ class Claim:
     created: float
     fixed: bool
     """True if made by `save`, whose path holds one checkpoint; False for a Checkpointer."""
+    turns: tuple[Turn, ...] = ()
+    """The latest few. They tell the line of a commit whose own record is damaged."""
+    damaged: tuple[str, ...] = ()
+    """The names of the root's checkpoints that are known to be damaged."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +194,10 @@ class Commit:
     manifest_size: int
     manifest_checksum: int
     shards: tuple[Shard, ...]
+    gaps: tuple[Gap, ...] | None = None
+    """The gaps in its line. This and `rules` are None if the first release wrote it."""
+    rules: RecordedRules | None = None
+    damaged: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -190,6 +206,7 @@ class Checkpoint:
 
     `missing`, `unexpected` and `mismatched` are filled only by a restore with `strict=False`:
     the paths that the checkpoint lacks, that the state lacks, and that did not fit.
+    `parent` is the directory name of the checkpoint that this one continues, if there is one.
     """
 
     step: int
@@ -202,6 +219,7 @@ class Checkpoint:
     missing: tuple[str, ...] = field(default=(), compare=False)
     unexpected: tuple[str, ...] = field(default=(), compare=False)
     mismatched: tuple[str, ...] = field(default=(), compare=False)
+    parent: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, eq=False)

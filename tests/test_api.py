@@ -93,7 +93,7 @@ def test_errors_keep_their_bases(name):
 def test_a_checkpoint_keeps_its_fields():
     names = " ".join(field.name for field in dataclasses.fields(shardkeep.Checkpoint))
     assert names == (
-        "step path metrics metadata world_size nbytes created missing unexpected mismatched"
+        "step path metrics metadata world_size nbytes created missing unexpected mismatched parent"
     )
 
 

@@ -83,6 +83,25 @@ def test_ls_lists_commits_and_marks_the_rest(run, root):
     assert [(row["step"], row["world_size"]) for row in rows] == [(10, None), (20, 1), (30, None)]
 
 
+def test_ls_marks_the_best_the_abandoned_and_the_known_damaged(run, tmp_path):
+    with shardkeep.Checkpointer(tmp_path, keep_last=9, keep_best=("loss", "min", 1)) as job:
+        for step in (1, 2):
+            job.save(step, {"w": WEIGHT * step}, metrics={"loss": 1 / step}).result()
+        flip(max(tmp_path.glob("*/*.shard")), bits(WEIGHT * 2).numpy().tobytes())
+        with pytest.warns(shardkeep.CheckpointWarning):
+            job.resume({"w": WEIGHT.clone()})
+        job.save(3, {"w": WEIGHT}, metrics={"loss": 2})
+    statuses = [line.split()[5] for line in run("ls", tmp_path).out.splitlines()[1:]]
+    assert statuses == ["committed,best", "committed,abandoned,damaged", "committed"]
+    rows = run("ls", tmp_path, "--json").json
+    assert [(row["status"], row["marks"], row["parent"]) for row in rows] == [
+        ("committed", ["best"], None),
+        ("committed", ["abandoned", "damaged"], rows[0]["name"]),
+        ("committed", [], rows[0]["name"]),
+    ]
+    assert run("ls", rows[2]["path"], "--json").json[0]["marks"] == []
+
+
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["export", "--help"], ["ls", "."], ["clean", "."]]
 )

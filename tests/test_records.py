@@ -253,3 +253,25 @@ def test_a_newer_format_is_refused_as_newer_and_never_passed_over(tmp_path):
     file.write_bytes(seal(msgpack.packb({"record": "commit", "format": 2})))
     with pytest.raises(shardkeep.NewerFormatError, match="Upgrade"):
         faults.restored(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"gaps": gaps} for gaps in (1, ["ab"], [[None, None]], [[1, "a"]], [["a"]])),
+        *({"damaged": names} for names in (None, "a", [1])),
+        *({"rules": rules} for rules in ([], [0, None, None], [None, True, None], "abc")),
+        *({"rules": [1, 1, best]} for best in (["a", "low", 1], [1, "min", 1], ["a", "min", 0])),
+    ],
+)
+def test_malformed_facts_about_the_line_are_damage(parts, wrong):
+    with pytest.raises(CorruptCheckpointError):
+        records.decode_commit(seal(msgpack.packb(unpack(parts.commit) | wrong)), "record")
+
+
+@pytest.mark.parametrize("turns", [1, [[0]], [[-1, []]], [[0, [[1, 2]]]]])
+def test_a_claim_with_malformed_turns_is_damaged(turns):
+    claim = {"record": "claim", "format": 1, "host": "", "pid": 1, "created": 0.0, "fixed": False}
+    assert records.decode_claim(seal(msgpack.packb(claim)), "claim").turns == ()
+    with pytest.raises(CorruptCheckpointError):
+        records.decode_claim(seal(msgpack.packb(claim | {"turns": turns})), "claim")

@@ -90,7 +90,7 @@ def end(process):
 def table(counts, subjects):
     yield f"| Fault | {' | '.join(subjects)} |"
     yield "|---" * (len(subjects) + 1) + "|"
-    for fault in trials.ON_DISK + trials.ON_S3:
+    for fault in trials.ON_DISK + trials.OURS_ON_DISK + trials.ON_S3:
         cells = [
             ", ".join(f"{n} {outcome}" for outcome, n in counts[fault, subject].most_common())
             for subject in subjects
@@ -111,7 +111,9 @@ def main():
         (fault, subject): arguments.trials if subject == OURS else arguments.others
         for fault in trials.ON_DISK
         for subject in SUBJECTS
-    } | {(fault, OURS): arguments.s3 for fault in trials.ON_S3}
+    }
+    repeats |= {(fault, OURS): arguments.trials for fault in trials.OURS_ON_DISK}
+    repeats |= {(fault, OURS): arguments.s3 for fault in trials.ON_S3}
     cases = [(*pair, number) for pair, count in repeats.items() for number in range(count)]
     random.Random(arguments.seed).shuffle(cases)
     counts = collections.defaultdict(collections.Counter)

@@ -37,6 +37,8 @@ class Subject:
     def __init__(self, root, options=None):
         self.root = root
         self.options = options
+        self.keep_last = 2
+        self.resume_step = None
 
     @contextlib.contextmanager
     def saving(self, resume):
@@ -71,10 +73,10 @@ class Shardkeep(Subject):
                 client.mkdir(self.root)  # Which makes the bucket.
             dist.barrier()
         with shardkeep.Checkpointer(
-            self.root, keep_last=2, timeout=TIMEOUT, storage_options=self.options
+            self.root, keep_last=self.keep_last, timeout=TIMEOUT, storage_options=self.options
         ) as checkpointer:
             if resume:
-                checkpointer.resume(sharded(whole_state(0, 0)))
+                checkpointer.resume(sharded(whole_state(0, 0)), step=self.resume_step)
             yield save
 
     def restore(self, state):

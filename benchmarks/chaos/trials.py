@@ -17,6 +17,8 @@ from tests.support import s3
 
 EXACT, FELL_BACK = "exact", "fell back"
 UNREADABLE, STALE, WRONG, HANG = "unreadable", "silently stale", "silently wrong", "hang"
+ABANDONED = "abandoned"
+"""What came back is a save that a later job had gone back behind."""
 NOT_RUN = "not run"
 """Nothing was acknowledged before the fault, or the fault could not be set up."""
 
@@ -31,17 +33,18 @@ class Trial:
         self.s3_options = s3_options
         self.damaged = False
         self.successor = None
+        self.abandoned = set()
 
     def start(self, number=1, **options):
         return Job(self.subject, self.journal, number, self.random.choice((2, 2, 3)), **options)
 
     def run(self, fault):
         try:
-            return fault(self) or self._judge()
+            return fault(self) or self.judge()
         except Hang:
             return HANG
 
-    def _judge(self):
+    def judge(self):
         events = self.journal.events()
         if not any(event.kind == "saved" for event in events):
             return NOT_RUN
@@ -60,6 +63,8 @@ class Trial:
             torch.equal(state[name], tensor) for name, tensor in expected.items()
         ):
             return WRONG
+        if (job, step) in self.abandoned:
+            return ABANDONED
         if not self._is_outdated(events, job, step):
             return EXACT
         warned = any(warning.category is CheckpointWarning for warning in caught)
@@ -111,6 +116,10 @@ def _damage(trial, change):
     trial.start(steps=3).join()
     if trial.journal.last("saved", 1) < 3:
         return NOT_RUN
+    return _damage_newest(trial, change)
+
+
+def _damage_newest(trial, change):
     files = trial.subject.newest_files()
     # Half of the time any byte is as likely as another, and half of the time any file.
     weights = trial.random.choice([None, [file.stat().st_size for file in files]])
@@ -122,11 +131,33 @@ def _damage(trial, change):
     return None
 
 
-def flipped_bit(trial):
+def _flip(trial):
     def flip(data, at):
         data[at] ^= 1 << trial.random.randrange(8)
 
-    return _damage(trial, flip)
+    return flip
+
+
+def flipped_bit(trial):
+    return _damage(trial, _flip(trial))
+
+
+def rollback(trial):
+    """A job goes back two steps, and is killed soon after it has saved. Then a bit flips."""
+    trial.subject.keep_last = 3
+    trial.start(steps=3).join()
+    trial.subject.resume_step, trial.abandoned = 1, {(1, 2), (1, 3)}
+    job = trial.start(2, first=2, steps=trial.random.randint(1, 3))
+    trial.successor = job.number
+    job.wait_for(2)
+    time.sleep(trial.random.uniform(0, 0.03))
+    job.signal(signal.SIGKILL)
+    job.join()
+    if trial.journal.last("saved", 2) < 2:
+        return NOT_RUN
+    # The damaged commit may be one that was never acknowledged. Its parent must then come back.
+    outcome = _damage_newest(trial, _flip(trial)) or trial.judge()
+    return FELL_BACK if outcome == EXACT else outcome
 
 
 def truncation(trial):
@@ -205,4 +236,6 @@ def s3_outage(trial):
 
 
 ON_DISK = [kill, two_jobs, zombie, flipped_bit, truncation, full_disk]
+OURS_ON_DISK = [rollback]
+"""The other ways to checkpoint have no notion of going back."""
 ON_S3 = [s3_errors, s3_lost_replies, s3_outage]

@@ -10,8 +10,9 @@ from datetime import datetime, timezone
 from typing import Any
 
 from shardkeep.cli import terminal
+from shardkeep.coordinator.retention import Kept, Rules
 from shardkeep.errors import CheckpointNotFoundError, UsageError
-from shardkeep.shard_io import catalog
+from shardkeep.shard_io import catalog, history, line
 from shardkeep.shard_io.catalog import Attempt, Listed
 from shardkeep.shard_io.storage.place import DRAFT_NAME, Place
 
@@ -37,9 +38,30 @@ def _usage(folder: Place) -> tuple[int, float | None]:
     return nbytes, max(filter(None, (entry.modified for entry in entries)), default=None)
 
 
+def _marks(root: Place, found: list[Listed]) -> dict[str, set[str]]:
+    """For each mark, the names of the checkpoints that have it."""
+    commits = {listed.place.name: listed.commit for listed in found if listed.commit}
+    newest = next(reversed(commits.values()), None)
+    damaged = {listed.place.name for listed in found if listed.damage}
+    damaged.update(commits.keys() & history.known_damage(root, catalog.claims(root), newest))
+    known = history.descents(root, found)
+    if not known or found[0].place.url == root.url:
+        return {"damaged": damaged}
+    on_line = [str(attempt) for attempt in reversed(line.follow(max(known), known))]
+    readable = {name: commits[name] for name in on_line if name in commits}
+    last = next(reversed(readable.values()), newest)
+    of_run = {str(a) for a, descent in known.items() if descent.run in (last and last.run, None)}
+    sound = [name for name in readable if name not in damaged]
+    kept = [Kept(commits[name].step, commits[name].metrics) for name in sound]
+    ranked = Rules(*last.rules).ranked(kept, range(len(kept))) if last and last.rules else []
+    best = {sound[position] for position in ranked[:1]}
+    return {"best": best, "abandoned": of_run.difference(on_line), "damaged": damaged}
+
+
 def listing(root: Place) -> list[Row]:
-    rows = []
-    for listed in _scan(root):
+    rows, scanned = [], _scan(root)
+    marks = _marks(root, scanned)
+    for listed in scanned:
         row: Row = {"step": listed.step, "path": listed.place.url, "name": listed.place.name}
         created: float | None
         if listed.commit:
@@ -51,7 +73,9 @@ def listing(root: Place) -> list[Row]:
             row |= {"status": "damaged" if listed.damage else "unfinished", "nbytes": nbytes}
             row |= {"world_size": None, "metrics": {}, "metadata": {}}
         when = None if created is None else datetime.fromtimestamp(created, timezone.utc)
-        rows.append(row | {"created": when and when.isoformat()})
+        row |= {"created": when and when.isoformat()}
+        row |= {"parent": listed.commit.parent if listed.commit else None}
+        rows.append(row | {"marks": [mark for mark in marks if row["name"] in marks[mark]]})
     return rows
 
 
@@ -67,7 +91,8 @@ def print_listing(root: Place, rows: list[Row]) -> None:
         age = terminal.duration(time.time() - born) if born else "-"
         step, ranks = ("-" if row[key] is None else row[key] for key in ("step", "world_size"))
         size = terminal.size(row["nbytes"])
-        lines.append((step, age, size, ranks, row["status"], row["name"], metrics(row["metrics"])))
+        status = ",".join(dict.fromkeys([row["status"], *row["marks"]]))
+        lines.append((step, age, size, ranks, status, row["name"], metrics(row["metrics"])))
     terminal.table(lines, right=range(4))
 
 

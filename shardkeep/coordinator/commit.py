@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,21 +56,38 @@ def commit(
     name_ranks: Callable[[Sequence[int]], str],
     beginning: Callable[[], None],
 ) -> Commit:
-    """The second phase. `beginning` is called just before the commit record is begun."""
+    """The second phase. `beginning` is called just before the commit record can appear."""
     folder = standing.root / str(proposal.attempt)
     record, encoded = _record(standing, proposal, votes)
     _check_visible(standing, folder, votes, name_ranks)
-    standing.check_claims()
-    beginning()
-    try:
-        (folder / catalog.COMMIT).write(encoded)
+    with _drafted(folder / catalog.COMMIT, encoded) as publish:
         standing.check_claims()
-    except SupersededError:
-        raise
-    except Exception as error:
-        raise unknown_outcome(folder, error) from error
+        beginning()
+        try:
+            publish()
+            standing.check_claims()
+        except SupersededError:
+            raise
+        except Exception as error:
+            raise unknown_outcome(folder, error) from error
     standing.committed(proposal.attempt)
     return record
+
+
+@contextlib.contextmanager
+def _drafted(place: Place, data: bytes) -> Iterator[Callable[[], None]]:
+    """Yield the call that makes a file appear. On a disk, removing its draft prevents that."""
+    if not place.is_local:
+        yield lambda: place.write(data)
+        return
+    place.follows_link = False
+    draft = place.draft(0)
+    try:
+        draft.write_at(data, 0)
+        yield draft.publish
+    except BaseException:
+        draft.discard()
+        raise
 
 
 def abort(
@@ -131,6 +148,9 @@ def _record(standing: Standing, proposal: Proposal, votes: Sequence[Shard]) -> t
         manifest_size=len(proposal.manifest),
         manifest_checksum=records.checksum(proposal.manifest),
         shards=tuple(votes),
+        gaps=standing.gaps,
+        rules=standing.rules.recorded,
+        damaged=standing.damaged,
     )
     encoded = records.encode_commit(record)
     try:

@@ -1,57 +1,98 @@
-"""The checkpoints that a job's retention counts, and what it deletes after a commit."""
+"""The checkpoints that a job's retention counts, and what the job deletes, and when."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Mapping
+
 from shardkeep.coordinator.retention import Kept, Rules
-from shardkeep.coordinator.standing import Standing
-from shardkeep.errors import CheckpointError, CheckpointWarning, log, warn
+from shardkeep.coordinator.standing import NO_ROOM, Standing
+from shardkeep.errors import CheckpointError, some
 from shardkeep.schema import Commit
-from shardkeep.shard_io import catalog
+from shardkeep.shard_io import catalog, line
+from shardkeep.shard_io.background import warn_or_log
 from shardkeep.shard_io.catalog import Attempt
 
 
 class Ledger:
-    """It reads the root once, and from then on keeps count of the job's own commits."""
+    """It reads the root at a job's first save, and from then on counts the job's own commits."""
 
-    def __init__(self, standing: Standing, rules: Rules) -> None:
+    def __init__(self, standing: Standing) -> None:
         self._standing = standing
         self._root = standing.root
-        self._rules = rules
+        self._rules = standing.rules
         self._resumed: Attempt | None = None
         self._counted: dict[Attempt, Kept] = {}
         self._undeleted: set[Attempt] = set()
         self._untidy = True
         self._warned_of_metric = False
+        self._rules_compared = False
+        self._spared: set[Attempt] = set()
+        """What a warning has just named. It outlasts one commit, so that the user can act."""
+        self._unfinished: Rules | None = self._rules if standing.fixed else None
+        """The rules that an earlier job was to apply after the commit that this job continues."""
 
     def resumed(self, name: str) -> None:
         """Of earlier jobs' checkpoints, count from now on those up to the one in that directory."""
         attempt, job = catalog.parse_attempt(name), self._standing.id
+        self._unfinished = None
+        if self._undeleted:  # They had expired on the old line, and the new one may need them.
+            self._undeleted, self._untidy = set(), True
         if attempt is None or attempt.job != job:
-            self._resumed, self._untidy = attempt, True
+            self._resumed, self._untidy, self._rules_compared = attempt, True, False
             self._counted = {a: kept for a, kept in self._counted.items() if a.job == job}
 
-    def aborted(self) -> None:
+    def begin(self, attempt: Attempt) -> None:
+        """Before any file of an attempt is written, and after the job's claim is."""
+        if not self._rules_compared:
+            self._compare_rules()
+            self._rules_compared = True
+        if self._untidy and self._root.is_local and not self._standing.is_continued:
+            self._make_room(attempt)
+
+    def aborted(self, attempt: Attempt, error: CheckpointError) -> None:
         """A failed attempt may have left files, or a commit, for the next clean-up to find."""
         self._untidy = True
+        if getattr(error, "errno", None) in NO_ROOM:
+            self._make_room(attempt)
+
+    def count(self, attempt: Attempt, commit: Commit) -> None:
+        if not self._rules.keep_all:
+            self._counted[attempt] = Kept(commit.step, commit.metrics)
 
     def tidy(self, newest: Attempt) -> None:
         """After an acknowledged commit: clean up, and apply retention. Failures only warn."""
+        self._unfinished = None
         try:
-            if self._untidy:
-                self._take_stock(newest)
-                self._untidy = False
-            self._expire()
+            failure = self._take_stock(newest, committed=True) if self._untidy else None
+            self._untidy = failure is not None
+            self._expire(self._rules.expired)
         except CheckpointError as error:
-            _warn(f"Could not tidy {self._root}, and will try after the next commit: {error}")
-        for attempt in sorted(self._undeleted):
-            try:
-                catalog.delete(self._root / str(attempt), committed=True)
-                self._undeleted.remove(attempt)
-            except CheckpointError as error:
-                _warn(f"Could not delete {attempt}, and will try after the next commit: {error}")
+            failure = error
+        if failure:
+            warn_or_log(
+                f"Could not tidy {self._root}, and will try after the next commit: {failure}"
+            )
+        self._spared = set()
+        self._delete_expired()
 
-    def _take_stock(self, newest: Attempt) -> None:
-        """Find the commits that retention counts, and remove attempts that never committed."""
+    def _make_room(self, attempt: Attempt) -> None:
+        """Remove what a killed job would have removed. `docs/protocol.md` says why that is safe."""
+        with contextlib.suppress(CheckpointError):  # `tidy` tries again, and reports a failure.
+            if self._standing.id not in self._standing.check_claims():
+                return
+            self._take_stock(attempt, committed=False)
+            if (earlier := self._unfinished) and self._counted:
+                # The killed job may not have synced the record that allows these deletions.
+                (self._root / str(max(self._counted)) / catalog.COMMIT).secure()
+                self._expire(lambda kept: self._rules.overdue(earlier, kept))
+                self._delete_expired()
+
+    def _take_stock(self, newest: Attempt, *, committed: bool) -> CheckpointError | None:
+        """Find the commits that retention counts, and remove attempts that never committed.
+
+        `committed` says whether `newest` has. The result is the error of a removal that failed.
+        """
         claimed = set(catalog.claims(self._root))
         below = [a for a in catalog.attempts(self._root) if a < newest and a not in self._counted]
         failure = None
@@ -62,16 +103,11 @@ class Ledger:
                     self.count(attempt, listed.commit)
             elif not listed.committed and attempt.job in claimed:
                 try:
-                    catalog.delete(listed.place, committed=False)
+                    if committed or catalog.prevent_commit(listed.place):
+                        catalog.delete(listed.place, committed=False)
                 except CheckpointError as error:
                     failure = error
-        if failure:
-            self._expire()
-            raise failure
-
-    def count(self, attempt: Attempt, commit: Commit) -> None:
-        if not self._rules.keep_all:
-            self._counted[attempt] = Kept(commit.step, commit.metrics)
+        return failure
 
     def _counts(self, attempt: Attempt, commit: Commit) -> bool:
         if self._rules.keep_all or commit.name != str(attempt):
@@ -84,29 +120,83 @@ class Ledger:
             and attempt <= self._resumed
         )
 
-    def _expire(self) -> None:
+    def _marked(self, checkpoints: Mapping[Attempt, Kept]) -> list[Kept]:
+        """The checkpoints, each with what the job now knows about it."""
+        abandoned = line.within(self._standing.gaps, checkpoints)
+        damaged = set(map(catalog.parse_attempt, self._standing.damaged))
+        return [
+            Kept(kept.step, kept.metrics, attempt in abandoned, attempt in damaged)
+            for attempt, kept in checkpoints.items()
+        ]
+
+    def _expire(self, expired: Callable[[list[Kept]], list[int]]) -> None:
         order = sorted(self._counted)
-        if not self._rules.expired([self._counted[attempt] for attempt in order]):
+        if not expired(self._marked({attempt: self._counted[attempt] for attempt in order})):
             return
         # A checkpoint that someone has removed or renamed must not take a kept one's place.
         standing = set(catalog.attempts(self._root))
-        order = [attempt for attempt in order[:-1] if attempt in standing] + order[-1:]
-        kept = [self._counted[attempt] for attempt in order]
-        for position in self._rules.expired(kept):
-            del self._counted[order[position]]
-            self._undeleted.add(order[position])
+        order = [attempt for attempt in order if attempt in standing or self._is_newest(attempt)]
+        kept = self._marked({attempt: self._counted[attempt] for attempt in order})
+        for attempt in {order[position] for position in expired(kept)} - self._spared:
+            del self._counted[attempt]
+            self._undeleted.add(attempt)
         unscored = self._rules.best and all(self._rules.score(k) is None for k in kept)
         if unscored and self._rules.best and not self._warned_of_metric:
             self._warned_of_metric = True
-            _warn(
+            warn_or_log(
                 f"`keep_best` has kept nothing: no save so far had a number for "
                 f"{self._rules.best[0]!r}. Pass it in `metrics=` on rank 0."
             )
 
+    def _is_newest(self, attempt: Attempt) -> bool:
+        """Whether this job has just committed it. A listing may be too old to show it."""
+        return attempt.job == self._standing.id and str(attempt) == self._standing.parent
 
-def _warn(message: str) -> None:
-    try:
-        warn(message)
-    except CheckpointWarning:  # A filter made it an error, and this thread has no caller.
-        if not log.hasHandlers():
-            log.warning("%s", message)
+    def _delete_expired(self) -> None:
+        for attempt in sorted(self._undeleted):
+            try:
+                catalog.delete(self._root / str(attempt), committed=True)
+                self._undeleted.remove(attempt)
+            except CheckpointError as error:
+                warn_or_log(
+                    f"Could not delete {attempt}, and will try after the next commit: {error}"
+                )
+
+    def _compare_rules(self) -> None:
+        """Warn of the checkpoints that the run's earlier rules kept, and this job's do not."""
+        if self._rules.keep_all or self._resumed is None:
+            return
+        attempts, run = catalog.attempts(self._root), self._standing.run
+        records = (catalog.look(self._root / str(attempt)).commit for attempt in attempts[::-1])
+        newest = next((commit for commit in records if commit and commit.run == run), None)
+        if newest is None:
+            return
+        earlier = Rules(*newest.rules) if newest.rules else None
+        self._unfinished = earlier if newest.name == self._standing.parent else None
+        if newest.rules == self._rules.recorded:
+            return
+
+        commits = {
+            attempt: it.commit
+            for attempt, it in zip(attempts, catalog.look_at_all(self._root, attempts), strict=True)
+            if it.commit and it.commit.run == run and it.commit.name == str(attempt)
+        }
+        kept = self._marked({a: Kept(it.step, it.metrics) for a, it in commits.items()})
+        order = list(commits)
+        endangered = [order[position] for position in self._rules.endangered(earlier, kept)]
+        if not endangered:
+            return
+        names = {None, *map(str, attempts)}
+        was_pruned = any(commit.parent not in names for commit in commits.values())
+        loss = (
+            f"{self._root} has kept step {some((it.step for it in endangered), 10)} under "
+            f"{earlier or 'earlier rules'}. This job has {self._rules}, which may delete them"
+        )
+        if not earlier.keep_all if earlier else was_pruned:
+            self._spared.update(endangered)
+            self._standing.notices.append(
+                f"{loss} from its next save on. To keep them, rename their directories, or stop "
+                "this job and go back to the earlier rules."
+            )
+        else:  # No rule chose them, and the first rule of a run is there to delete them.
+            warn_or_log(f"{loss}.")

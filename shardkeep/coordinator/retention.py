@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints to keep: a pure function."""
+"""Which of a run's checkpoints to keep: pure functions."""
 
 from __future__ import annotations
 
@@ -6,14 +6,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardkeep.errors import UsageError
+from shardkeep.schema import RecordedRules
+
+_LARGEST_COUNT = (1 << 63) - 1
 
 
-class Kept(NamedTuple):
+@dataclass(frozen=True)
+class Kept:
     step: int
     metrics: dict[str, Any]
+    abandoned: bool = False
+    """Whether it is off the line."""
+    damaged: bool = False
+    """Whether a job has found damage in it."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,20 @@ class Rules:
                     f'`keep_best` must be (metric, "min" or "max", count), not {self.best!r}.'
                 )
 
+    def __str__(self) -> str:
+        options = zip(("keep_last", "keep_every", "keep_best"), self.recorded, strict=True)
+        return ", ".join(f"{name}={rule}" for name, rule in options if rule) or "no rule"
+
+    @property
+    def recorded(self) -> RecordedRules:
+        """The rules in the plain types, and within the range, that a commit record holds."""
+
+        def plain(count: int) -> int:
+            return min(int(count), _LARGEST_COUNT)
+
+        best = (self.best[0], self.best[1], plain(self.best[2])) if self.best else None
+        return self.last and plain(self.last), self.every and plain(self.every), best
+
     @property
     def keep_all(self) -> bool:
         return self.last is None and self.every is None and self.best is None
@@ -51,15 +73,54 @@ class Rules:
         """The positions that no rule keeps, of checkpoints given oldest first."""
         if self.keep_all:
             return []
-        everything = range(len(checkpoints))
-        keep = set(everything[-(self.last or 1) :])
-        if self.every:  # Where a step was saved twice, the later save stands for it.
-            multiples = {c.step: i for i, c in enumerate(checkpoints) if c.step % self.every == 0}
-            keep.update(multiples.values())
-        if self.best:
-            scores = [(s, i) for i, s in enumerate(map(self.score, checkpoints)) if s is not None]
-            keep.update(i for _, i in sorted(scores)[: self.best[2]])
-        return [i for i in everything if i not in keep]
+        keep = Rules(self.last or 1, self.every, self.best)._chosen(checkpoints)
+        return [i for i in range(len(checkpoints)) if i not in keep]
+
+    def overdue(self, earlier: Rules, checkpoints: Sequence[Kept]) -> list[int]:
+        """The positions on the line that the earlier rules were to delete, and these would too."""
+        both = set(earlier.expired(checkpoints)).intersection(self.expired(checkpoints))
+        return sorted(i for i in both if not checkpoints[i].abandoned)
+
+    def endangered(self, earlier: Rules | None, checkpoints: Sequence[Kept]) -> list[int]:
+        """The positions that the earlier rules kept, and that these may delete sooner.
+
+        If the earlier rules are not known, it is those on the line that these would not have kept.
+        """
+        if earlier is None or self.keep_all:
+            return [i for i in self.expired(checkpoints) if not checkpoints[i].abandoned]
+        last, every, best = earlier.last, earlier.every, earlier.best
+        if last and last <= (self.last or 1):
+            last = None
+        if best and self.best and tuple(best[:2]) == tuple(self.best[:2]):
+            best = best if best[2] > self.best[2] else None
+        kept = Rules(last, every, best)._chosen(checkpoints)
+        at_stake = set(range(len(checkpoints))) if earlier.keep_all else kept
+        return sorted(at_stake - Rules(every=self.every)._chosen(checkpoints))
+
+    def ranked(self, checkpoints: Sequence[Kept], among: Sequence[int]) -> list[int]:
+        """Those of the positions that have a score, best first. Of equals the older wins."""
+        scores = [(self.score(checkpoints[i]), i) for i in among]
+        return [i for _, i in sorted(pair for pair in scores if pair[0] is not None)]
+
+    def _chosen(self, checkpoints: Sequence[Kept]) -> set[int]:
+        """The rules choose three times, and what any choice keeps is kept.
+
+        Among the sound checkpoints of the line, no other can take a place. With the damaged ones,
+        one that has been mended since is safe. With all, a rollback hastens no deletion.
+        """
+        everything = tuple(range(len(checkpoints)))
+        on_line = tuple(i for i in everything if not checkpoints[i].abandoned)
+        sound = tuple(i for i in on_line if not checkpoints[i].damaged)
+        keep: set[int] = set()
+        for among in {sound, on_line, everything}:
+            if self.last:
+                keep.update(among[-self.last :])
+            if self.every:  # Where a step was saved twice, the later save stands for it.
+                latest = {checkpoints[i].step: i for i in among}
+                keep.update(i for step, i in latest.items() if step % self.every == 0)
+            if self.best:
+                keep.update(self.ranked(checkpoints, among)[: self.best[2]])
+        return keep
 
 
 def _is_count(value: Any) -> bool:

@@ -1,19 +1,25 @@
-"""A job's standing in a root: its place in the order of jobs, its claim, and its run."""
+"""A job's standing in a root: its place in the order of jobs, its claim, and its line."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
 import socket
 import time
 
 from shardkeep import records
-from shardkeep.errors import CheckpointError, SupersededError, UsageError
-from shardkeep.schema import Claim, Commit
-from shardkeep.shard_io import catalog
+from shardkeep.coordinator.retention import Rules
+from shardkeep.errors import CheckpointError, StorageError, SupersededError, UsageError
+from shardkeep.schema import Claim, Commit, Gap, Turn
+from shardkeep.shard_io import catalog, history, line
 from shardkeep.shard_io.catalog import Attempt, JobId
 from shardkeep.shard_io.storage.place import Place
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_MOST_TURNS = 4
+_MOST_DAMAGED = 64
 
 _earlier_saves: dict[tuple[int, str], Attempt] = {}
 """This process's last attempt at each fixed path, so that calls of `save` share one claim."""
@@ -22,43 +28,81 @@ _earlier_saves: dict[tuple[int, str], Attempt] = {}
 class Standing:
     """Making one reads the root and writes nothing. `fixed` is for a path of `shardkeep.save`."""
 
-    def __init__(self, root: Place, *, fixed: bool) -> None:
+    def __init__(self, root: Place, rules: Rules, *, fixed: bool) -> None:
         _check_is_folder(root)
         claims = catalog.claims(root)
         self.root = root
+        self.rules = rules
         self.fixed = fixed
         self.id, self._number = _identity(root, claims, fixed)
         self.run = str(self.id)
         self.parent: str | None = None
         """The name of the checkpoint that the next one continues."""
         self.superseded: SupersededError | None = None
-        self.notice: str | None = None
-        """A warning for the caller, once `begin` has looked at the root."""
-        self._claimed = self._secured = self.id in claims
+        self.notices: list[str] = []
+        """Warnings for the caller, once a save has looked at the root."""
+        self.damaged: tuple[str, ...] = ()
+        """The names of the checkpoints that this job or an earlier one has found damaged."""
+        self.is_continued = self.id in claims
+        """Whether an earlier call of `shardkeep.save` began this job, and has tidied the path."""
+        self._claimed = self._claim_is_current = self._secured = self.is_continued
         self._root_checked = False
+        self._turns: tuple[Turn, ...] = ((0, ()),) if fixed else ()
+        self._turn_is_due = not fixed
+        self._resumed: Commit | None = None
+        self._findings: dict[str, bool] = {}
+        """Whether each checkpoint that this job has read since its last save was damaged."""
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        """The gaps in the line of the job's latest attempt."""
+        return self._turns[-1][1]
+
+    def found(self, name: str, *, damaged: bool) -> None:
+        """Note what reading a checkpoint has shown. The next save records it."""
+        self._findings[name] = damaged
 
     def resumed(self, name: str, commit: Commit) -> None:
-        """Continue the run of the checkpoint in that directory."""
+        """Continue the line of the checkpoint in that directory."""
         attempt = catalog.parse_attempt(name)
         if attempt is None or attempt.job != self.id:
             self._root_checked = False
-        self.run, self.parent, self.notice = commit.run, commit.name, None
+        self._resumed, self._turn_is_due = commit, True
+        self.run, self.parent, self.notices = commit.run, commit.name, []
 
     def begin(self, step: int) -> Attempt:
         """Name the next attempt.
 
         The claim is written before any file of the job. Clean-up removes only the attempts of jobs
-        that have a claim, so it would leave one without a claim for ever.
+        that have a claim, so it would leave one without a claim for ever. On a full disk the claim
+        may lack its content until `write_claim`.
         """
         if self.superseded:
             raise self.superseded
         if not self._root_checked:
             self._check_root()
             self._root_checked = True
-        if not self._claimed:
-            self._claim()
+        attempt = Attempt(self.id, self._number, step)
+        if self._turn_is_due or self._findings:
+            self._take_in_resumes(attempt)
+        try:
+            self.write_claim()
+        except StorageError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            if not self._claimed:  # The name takes no room, and it is what stops earlier jobs.
+                (self.root / catalog.CLAIMS / str(self.id)).write(b"")
+                self._claimed = True
         self._number += 1
-        return Attempt(self.id, self._number - 1, step)
+        return attempt
+
+    def write_claim(self) -> None:
+        """Write the claim, unless it already says all that the job knows."""
+        if not self._claim_is_current:
+            who = socket.gethostname(), os.getpid(), time.time()
+            claim = Claim(*who, self.fixed, self._turns, self.damaged)
+            (self.root / catalog.CLAIMS / str(self.id)).write(records.encode_claim(claim))
+            self._claimed = self._claim_is_current = True
 
     def committed(self, attempt: Attempt) -> None:
         self.parent = str(attempt)
@@ -84,18 +128,39 @@ class Standing:
     def uphold_claim(self) -> None:
         """Check the claims, and make sure that this job's own is there and durable."""
         if self.id not in self.check_claims():
-            self._claim()  # Someone emptied the root. With no claim, a later job would rank lower.
+            # Someone emptied the root. With no claim, a later job would rank lower.
+            self._claim_is_current = False
+            self.write_claim()
         if not self._secured:  # A job that was killed may have made the folders, and not synced.
             (self.root / catalog.CLAIMS).secure()
             self._secured = True
 
-    def _claim(self) -> None:
-        claim = Claim(socket.gethostname(), os.getpid(), time.time(), self.fixed)
-        (self.root / catalog.CLAIMS / str(self.id)).write(records.encode_claim(claim))
-        self._claimed = True
+    def _take_in_resumes(self, first: Attempt) -> None:
+        """Work out the gaps and the known damage, for `first` and the attempts after it.
+
+        Both leave out what has been deleted, so they do not grow as the run goes on.
+        """
+        attempts = catalog.attempts(self.root)
+        self._claim_is_current = False
+        if self._turn_is_due:
+            gaps = line.gaps_of(first, self._resumed_line(attempts), attempts)
+            self._turns = (*self._turns, (first.number, tuple(gaps)))[-_MOST_TURNS:]
+        known = dict.fromkeys(self.damaged, True) | self._findings
+        self.damaged = tuple(filter(known.get, map(str, attempts)))[-_MOST_DAMAGED:]
+        self._turn_is_due, self._findings = False, {}
+
+    def _resumed_line(self, attempts: list[Attempt]) -> set[Attempt]:
+        tip = catalog.parse_attempt(self.parent or "")
+        if not (tip and self._resumed):
+            return set()
+        if self._resumed.gaps is None:  # The first release's records give only parents.
+            known = history.descents(self.root, catalog.look_at_all(self.root, attempts))
+        else:
+            known = dict.fromkeys(attempts, line.Descent())
+        return set(line.follow(tip, known | {tip: history.descent_of(tip, self._resumed)}))
 
     def _check_root(self) -> None:
-        """Refuse a path that is used for something else."""
+        """Refuse a path that is used for something else, and learn of the damage in it."""
         if {catalog.COMMIT, catalog.MANIFEST} & set(self.root.list()):
             raise UsageError(f"{self.root} is a checkpoint's own directory. Save to another path.")
         # Attempts are listed first: a live job's claim is older than them, and so cannot be missed.
@@ -116,8 +181,10 @@ class Standing:
                 f"{self.root} belongs to {owner}, and the two would replace each other's "
                 "checkpoints. Nothing was written. Save to another path."
             )
+        if other and not self.fixed:
+            self.damaged = history.known_damage(self.root, claims, other)
         if other and not self.fixed and self.parent is None:
-            self.notice = (
+            self.notices.append(
                 f"{self.root} already holds step {other.step} of another run, and this job did not "
                 "resume. It starts a new run, which later resumes will continue; the old run's "
                 "checkpoints stay. Call `resume` first to continue the old run."

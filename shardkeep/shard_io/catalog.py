@@ -85,6 +85,8 @@ class Listed:
     place: Place
     commit: Commit | None = None
     damage: CorruptCheckpointError | None = None
+    legible_parent: str | None = None
+    """What a damaged record seems to name as its parent."""
 
     @property
     def committed(self) -> bool:
@@ -110,6 +112,7 @@ def describe(place: Place, commit: Commit) -> Checkpoint:
         world_size=len(commit.shards),
         nbytes=commit.manifest_size + sum(sum(shard.file_sizes) for shard in commit.shards),
         created=datetime.fromtimestamp(commit.created, timezone.utc),
+        parent=commit.parent,
     )
 
 
@@ -123,7 +126,7 @@ def look(folder: Place) -> Listed:
     try:
         return Listed(folder, records.decode_commit(data, place.url))
     except CorruptCheckpointError as error:
-        return Listed(folder, damage=error)
+        return Listed(folder, damage=error, legible_parent=records.legible_parent(data))
 
 
 def look_at_all(root: Place, which: Iterable[Attempt]) -> list[Listed]:
@@ -213,6 +216,20 @@ def is_ours(name: str) -> bool:
     """Whether a file in an attempt's directory is one that Shardkeep writes."""
     name = draft[1] if (draft := DRAFT_NAME.fullmatch(name)) else name
     return name in (MANIFEST, COMMIT) or _SHARD.fullmatch(name) is not None
+
+
+def prevent_commit(folder: Place) -> bool:
+    """Stop an attempt of a job that has been replaced from committing. False if it is too late.
+
+    A job that has passed its last check of the claims holds a draft of the record, and cannot
+    rename a draft that is gone. What a link leads to belongs to another root, and is left alone.
+    """
+    if folder.is_link():
+        return False
+    for name in folder.list():
+        if (draft := DRAFT_NAME.fullmatch(name)) and draft[1] == COMMIT:
+            (folder / name).remove()
+    return not look(folder).committed
 
 
 def delete(folder: Place, *, committed: bool) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardkeep.errors import CorruptCheckpointError, StorageError, some
 from shardkeep.schema import Commit
-from shardkeep.shard_io import catalog
+from shardkeep.shard_io import catalog, history
 from shardkeep.shard_io.storage.place import Place
 
 _MOST_RESTARTS = 100
@@ -21,8 +21,8 @@ class Chooser:
     """Offers the newest commit, or the newest of a step, and another each time that one fails.
 
     A checkpoint fails if it is damaged, or if a live job deletes it while it is being read. After
-    a deletion the search starts over. After damage it goes on to an older one if `falls_back`, and
-    otherwise ends in an error that names the older ones.
+    a deletion the search starts over. After damage it goes down the newest commit's line if
+    `falls_back`, and otherwise ends in an error that names the older ones on that line.
     """
 
     def __init__(self, source: Place, step: int | None, *, falls_back: bool) -> None:
@@ -31,19 +31,20 @@ class Chooser:
         self._source = source
         self._step = step
         self._falls_back = falls_back
-        self._untried: list[catalog.Listed] = []
+        self._found: list[catalog.Listed] = []
+        self._chosen = catalog.Listed(source)
         self._restarts = 0
 
     def choose(self) -> Choice | None:
         """A commit whose files are all there. None if the source holds no commit at all."""
         while found := catalog.candidates(self._source, self._step):
-            self._untried = [listed for listed in found if listed.place.url not in self.damage]
-            if not self._untried:
-                raise CorruptCheckpointError(
-                    f"No intact checkpoint{'' if self._step is None else ' of that step'} is left "
-                    f"in {self._source}. {' '.join(list(self.damage.values())[:3])}"
-                )
-            listed = self._untried[0]
+            self._found = found
+            untried = self._untried(
+                history.fallbacks(self._source, found) if self.damage else found
+            )
+            if not untried:
+                raise self._none_left()
+            self._chosen = listed = untried[0]
             try:
                 catalog.check_files(listed.place, listed.intact_commit())
                 return Choice(listed.place, listed.intact_commit())
@@ -53,10 +54,7 @@ class Chooser:
 
     def reject(self, failure: str, *, missing_elsewhere: bool = False) -> None:
         """Say why the last choice failed. `missing_elsewhere`: another rank missed a file."""
-        (folder, commit), older = (
-            (self._untried[0].place, self._untried[0].commit),
-            self._untried[1:],
-        )
+        folder, commit = self._chosen.place, self._chosen.commit
         listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
         whole_here = listed_here and commit and not catalog.absent_files(folder, commit.shards)
         if not catalog.look(folder).committed:
@@ -69,9 +67,26 @@ class Chooser:
         elif self._falls_back:
             self.damage[folder.url] = failure
         else:
+            older = history.fallbacks(self._source, self._found)[1:]
             names = some(listed.place for listed in older)
             hint = f" Older checkpoints, newest first: {names}." if older else ""
             raise CorruptCheckpointError(f"{failure}{hint}")
+
+    def _untried(self, found: list[catalog.Listed]) -> list[catalog.Listed]:
+        return [listed for listed in found if listed.place.url not in self.damage]
+
+    def _none_left(self) -> CorruptCheckpointError:
+        damage = " ".join(list(self.damage.values())[:3])
+        if others := [listed.place.name for listed in self._untried(self._found)]:
+            return CorruptCheckpointError(
+                f"No intact checkpoint is left on the line of the newest in {self._source}. "
+                f"{damage} These were abandoned, or are of another run: {some(others)}. To go on "
+                "from one of them, pass its `step=`."
+            )
+        return CorruptCheckpointError(
+            f"No intact checkpoint{'' if self._step is None else ' of that step'} is left "
+            f"in {self._source}. {damage}"
+        )
 
     def _start_over(self) -> None:
         self._restarts += 1

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep import records
+from shardkeep.errors import some
 from shardkeep.schema import Items
 from shardkeep.shard_io import fingerprint
 from shardkeep.shard_io.arrangement import Bundle, Content, Group
+from shardkeep.shard_io.background import warn_or_log
+from shardkeep.shard_io.storage.place import Place
+from shardkeep.threads import Crew
 
+CHECK_EVERY = 16
+"""Each bundle is read back once in this many commits, so no more of them can inherit damage."""
 _BUNDLE_BYTES = 256 << 20
 _LEAST_BUNDLE_BYTES = 16 << 10
+_READ_BYTES = 4 << 20
+_READERS = 4
 
 
 class Reuse:
@@ -21,6 +31,8 @@ class Reuse:
     def __init__(self) -> None:
         self._seen: set[Content] = set()
         self._bundles: Sequence[Bundle] = ()
+        self._commits_left: dict[Content, int] = {}
+        """How long it is until each bundle's check, by its first content."""
 
     def groups(self, items: Items, order: NDArray[np.intp]) -> list[Group]:
         """The bundles to link, then those to write, then a last group of whatever has changed."""
@@ -41,7 +53,51 @@ class Reuse:
         return [*groups, Group(order[~np.isin(order, placed)])]
 
     def committed(self, bundles: Sequence[Bundle]) -> None:
-        self._bundles = bundles
+        """Keep the bundles for the next save, but for those whose check is due and fails."""
+        earlier, self._commits_left = self._commits_left, {}
+        sound = []
+        for position, bundle in enumerate(bundles):
+            # New bundles start at different counts, so that each save checks only a few.
+            left = earlier.get(bundle.contents[0], CHECK_EVERY - position % CHECK_EVERY) - 1
+            if left or _is_intact(bundle):
+                self._commits_left[bundle.contents[0]] = left or CHECK_EVERY
+                sound.append(bundle)
+        self._bundles = sound
+
+    def forget_files(self) -> None:
+        """Have the next save write everything anew."""
+        self._bundles = ()
+
+
+def _is_intact(bundle: Bundle) -> bool:
+    """Read a bundle back. One that cannot be read is not called damaged, but is not intact."""
+    block = sum(file.size for file in bundle.files) // len(bundle.checksums)
+    stride, folder = -(-_READ_BYTES // block) * block, bundle.files[0].place.parent
+
+    def checksums(part: tuple[Place, int, int]) -> list[int]:
+        place, offset, size = part
+        buffer = memoryview(mmap.mmap(-1, size))  # It is aligned, so the read bypasses the cache.
+        data = buffer[: place.read_into(buffer, offset)]
+        return [records.checksum(data[at : at + block]) for at in range(0, size, block)]
+
+    parts = [
+        (place, offset, min(stride, size - offset))
+        for place, size in bundle.files
+        for offset in range(0, size, stride)
+    ]
+    try:
+        with Crew("check", _READERS, folder.watch) as crew:
+            found = crew.map(checksums, parts, f"checking {folder}")
+    except (OSError, MemoryError):
+        return False
+    if [checksum for sums in found for checksum in sums] == list(bundle.checksums):
+        return True
+    warn_or_log(
+        f"{folder} is damaged in {some(file.place.name for file in bundle.files)}, and so may be "
+        "the earlier checkpoints that it is linked to. The next save writes those tensors anew. "
+        "`shardkeep verify --all` shows which checkpoints are intact."
+    )
+    return False
 
 
 def _standing(bundles: Sequence[Bundle]) -> Iterator[Bundle]:

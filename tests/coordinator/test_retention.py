@@ -69,6 +69,25 @@ def test_pruning_after_each_commit_keeps_what_pruning_once_would(rule, history):
     assert set(standing) == kept(rule, history)
 
 
+@seeded
+@given(rules, histories, st.data())
+def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, history, data):
+    marks = st.tuples(st.booleans(), st.booleans())
+    marked = [Kept(it.step, it.metrics, *data.draw(marks)) for it in history]
+    sound = [i for i, it in enumerate(marked) if not (it.abandoned or it.damaged)]
+    assert kept(rule, marked) >= kept(rule, history)
+    assert kept(rule, marked) >= {sound[i] for i in kept(rule, [history[i] for i in sound])}
+
+
+@seeded
+@given(rules, rules, histories, histories)
+def test_whatever_new_rules_will_delete_sooner_is_endangered(earlier, later, past, future):
+    future = [Kept(it.step + 13, it.metrics) for it in future]  # No step is saved again.
+    lost = kept(earlier, past + future) - kept(later, past + future)
+    assert {i for i in lost if i < len(past)} <= set(later.endangered(earlier, past))
+    assert later.endangered(later, past) == []
+
+
 @pytest.mark.parametrize(
     "option",
     [

@@ -22,4 +22,5 @@ def test_the_chaos_trial_finds_no_fault_in_us_and_does_in_the_others():
     rows = {name.strip(): [cell.strip() for cell in cells] for name, *cells in lines}
     assert all("exact" in rows[name][0] for name in ("kill", "two jobs", "zombie"))
     assert rows["flipped bit"][0] == rows["truncation"][0] == "3 fell back"
+    assert rows["rollback"] == ["3 fell back", "", "", ""]
     assert rows["truncation"][1:] == ["1 unreadable"] * 3

@@ -56,16 +56,33 @@ class History:
             self.acknowledged = max(self.acknowledged, result.step)
 
 
-def check(root, acknowledged, fixed=False, **options):
+class Rollbacks(History):
+    """Step 2 is abandoned within a job, and step 4 by the next job."""
+
+    def run(self):
+        with shardkeep.Checkpointer(self._root, keep_last=2, **self._options) as checkpointer:
+            self._play(checkpointer, [1, 2, -1, 3, 4])
+        with shardkeep.Checkpointer(self._root, keep_last=2, **self._options) as checkpointer:
+            self._play(checkpointer, [-3, 5, 6])
+
+    def _play(self, checkpointer, moves):
+        for step in moves:
+            if step < 0:
+                checkpointer.resume(blank(), step=-step)
+            else:
+                self._note(checkpointer.save(step, state_of(step)).result())
+
+
+def check(root, acknowledged, fixed=False, keep=1, **options):
     """The newest acknowledged step or a newer one restores, and the next job clears the rest."""
     if acknowledged or steps_in(root, **options):
         assert restored(root, **options)[1] >= acknowledged
     if fixed:
         shardkeep.save(state_of(9, 2), root, step=9, **options)
     else:
-        run_job(root, [9], 2, keep_last=1, **options)
+        run_job(root, range(10 - keep, 10), 2, keep_last=keep, **options)
     assert restored(root, **options) == (2, 9)
-    assert steps_in(root, **options) == [9]
+    assert steps_in(root, **options) == list(range(10 - keep, 10))
 
 
 @pytest.mark.parametrize(("ranks", "fixed"), [(1, False), (2, False), (2, True)])
@@ -84,6 +101,28 @@ def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks,
         left = dict(image)
         check("root", acknowledged, fixed, filesystem=Objects(left))
         assert len({key.split("/")[1] for key in left} - {"writers"}) == 1
+
+
+def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_back_to():
+    objects, images, lock = {}, {}, threading.Lock()
+
+    def through(verb, path, act):
+        with lock:
+            images[frozenset(objects.items())] = history.acknowledged
+            return act()
+
+    history = Rollbacks("root", filesystem=Objects(objects, through))
+    history.run()
+    assert history.acknowledged == 6 and len(images) > 25
+    for image, acknowledged in images.items():
+        store = Objects(dict(image))
+        newest = max(steps_in("root", filesystem=store), default=0)
+        if parent := {2: 1, 3: 1, 4: 3, 5: 3, 6: 5}.get(newest):
+            record = max(key for key in store.objects if "commit" in key)
+            with pytest.warns(shardkeep.CheckpointWarning, match="Fell back"):
+                found = restored("root", filesystem=Objects(store.objects | {record: b""}))
+            assert found == (1, parent)
+        check("root", acknowledged, keep=2, filesystem=store)
 
 
 class Disk:
@@ -133,25 +172,22 @@ class Disk:
             os.close(descriptor)
 
 
-def without_syncing(name, path, act):
-    return None if name == "fsync" else act()
-
-
-def check_images(images, scratch):
+def check_images(images, scratch, keep):
     for image, acknowledged in images.items():
         for path, data in image:
             file = Path(f"{scratch}{path}")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
-        with faults.system_calls(without_syncing):
-            check(scratch / "runs/a", acknowledged)
-        assert len(faults.attempts_in(scratch / "runs/a")) == 1
+        with faults.system_calls(faults.without_syncing):
+            check(scratch / "runs/a", acknowledged, keep=keep)
+        assert len(faults.attempts_in(scratch / "runs/a")) == keep
         shutil.rmtree(scratch)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="follows inodes")
 @pytest.mark.parametrize("cut", ["kill", "power cut", "partial power cut", "after a killed job"])
-def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut):
+@pytest.mark.parametrize("rolls_back", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut, rolls_back):
     top = tmp_path / "disk"
     top.mkdir()
     disk, images, lock, chance = Disk(top), {}, threading.Lock(), random.Random(0)
@@ -167,13 +203,13 @@ def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut):
             take_image()
             return disk.follow(name, act)
 
-    history = History(top / "runs/a", ranks=2)
+    history = Rollbacks(top / "runs/a") if rolls_back else History(top / "runs/a", ranks=2)
     with faults.system_calls(through):
         history.run()
     take_image()
     disk.close()
-    check_images(images, tmp_path / "image")
-    assert history.acknowledged == 4 and len(images) > 15
+    check_images(images, tmp_path / "image", keep=2 if rolls_back else 1)
+    assert history.acknowledged == (6 if rolls_back else 4) and len(images) > 15
 
 
 @pytest.mark.filterwarnings("ignore:Could not (delete|tidy)")

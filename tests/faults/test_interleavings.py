@@ -24,13 +24,14 @@ pytestmark = [
 class World:
     """One actor holds the turn, and may pass it on before any request."""
 
-    def __init__(self, seed, jobs, stale):
+    def __init__(self, seed, jobs, stale, rolls_back):
         self.chance = random.Random(seed)
         self.objects = {}
         self.acknowledged = []
         self.violations = []
         self.seen = collections.Counter()
         self._stale = stale
+        self._rolls_back = rolls_back
         self._switch = self.chance.choice([0.03, 0.1, 0.3])
         self._actors = list(range(jobs + 1))
         self._dies_after = {
@@ -88,20 +89,29 @@ class World:
                 self._pass_turn()
 
     def _job(self, actor):
-        state = blank()
+        state, keep = blank(), 2 if self._rolls_back else 1
         try:
-            with shardkeep.Checkpointer("root", keep_last=1, filesystem=self.client(actor)) as job:
+            with shardkeep.Checkpointer(
+                "root", keep_last=keep, filesystem=self.client(actor)
+            ) as job:
                 floor = max(self.acknowledged, default=None)
                 if actor < 3:  # The third forgets to resume.
                     self._judge(job.resume(state), state, floor)
                 for step in range(1, 5):
                     checkpoint = job.save(step, state_of(step, actor)).result()
                     self.acknowledged.append(order_of(checkpoint.path))
+                    if self._rolls_back and step == 1 + actor:
+                        self._go_back(job, state, step - 1)
         except shardkeep.SupersededError:
             self.seen["superseded"] += 1
         except shardkeep.CheckpointError:
             if self._dies_after[actor] >= 0 and not self._stale:
                 raise
+
+    def _go_back(self, job, state, step):
+        with contextlib.suppress(shardkeep.CheckpointNotFoundError):  # A rival has deleted it.
+            assert job.resume(state, step=step).step == which(state)[1] == step
+            self.seen["rolled back"] += 1
 
     def _reader(self):
         client = self.client(0)
@@ -121,10 +131,10 @@ class World:
             assert checkpoint and order_of(checkpoint.path) >= floor
 
 
-def play(jobs, stale):
+def play(jobs, stale, rolls_back=False):
     seen = collections.Counter()
     for seed in range(SEEDS):
-        world = World(seed, jobs, stale)
+        world = World(seed, jobs, stale, rolls_back)
         with ThreadPoolExecutor(jobs + 1) as pool:
             errors = [f.exception() for f in [pool.submit(world.run, a) for a in range(jobs + 1)]]
         if error := next(filter(None, errors), None):
@@ -143,6 +153,12 @@ def play(jobs, stale):
 def test_every_reader_gets_the_newest_acknowledged_commit_or_a_newer_one(jobs):
     seen = play(jobs, stale=0)
     assert seen["superseded"] > SEEDS / 4 and seen["read"] > SEEDS / 2
+
+
+@pytest.mark.parametrize("jobs", [2, 3])
+def test_jobs_that_roll_back_lose_no_commit_and_mislead_no_reader(jobs):
+    seen = play(jobs, stale=0, rolls_back=True)
+    assert seen["superseded"] > SEEDS / 4 and seen["rolled back"] > SEEDS / 2
 
 
 @pytest.mark.filterwarnings("ignore:Fell back")

@@ -7,6 +7,7 @@ import torch
 import shardkeep
 from shardkeep.shard_io import reuse
 from shardkeep.shard_io.storage import remote
+from tests.support import faults
 
 
 def lora():
@@ -112,3 +113,42 @@ def test_ranks_link_their_shares_of_replicated_tensors(tmp_path, ranks):
     newest = Path(shardkeep.checkpoints(tmp_path)[-1].path)
     linked = sorted(p.name for p in newest.iterdir() if p.stat().st_nlink == 2)
     assert linked == ["rank-00000-0.shard", "rank-00001-0.shard"]
+
+
+@pytest.mark.parametrize("healthy_saves", [2, 20])
+def test_damage_to_a_linked_file_ends_within_the_stated_number_of_saves(tmp_path, healthy_saves):
+    state = lora()
+    with shardkeep.Checkpointer(tmp_path, keep_last=1, reuse_unchanged=True) as checkpointer:
+        last = train_and_save(checkpointer, state, range(healthy_saves))
+        faults.flip(Path(last.path, "rank-00000-0.shard"))
+        with pytest.warns(shardkeep.CheckpointWarning, match="rank-00000-0.shard") as caught:
+            train_and_save(checkpointer, state, range(100, 117))
+    assert len(caught) == 1
+    assert_holds(tmp_path, state)
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_checks_are_spread_over_the_saves_and_write_nothing(tmp_path, monkeypatch, on_disk):
+    def note(bundle):
+        checks.append((state["step"], is_intact(bundle)))
+        return checks[-1][1]
+
+    state, checks, is_intact = lora(), [], reuse._is_intact
+    monkeypatch.setattr(reuse, "_BUNDLE_BYTES", 700_000)
+    monkeypatch.setattr(reuse, "_READ_BYTES", 300_000)
+    monkeypatch.setattr(reuse, "_is_intact", note)
+    root = tmp_path if on_disk else f"memory://{tmp_path.name}"
+    with shardkeep.Checkpointer(root, keep_last=1, reuse_unchanged=True) as checkpointer:
+        train_and_save(checkpointer, state, range(18))
+    assert checks == [(step, True) for step in (13, 14, 15, 16)]
+
+
+def test_a_job_that_falls_back_does_not_link_the_damaged_file_again(tmp_path):
+    state = lora()
+    with shardkeep.Checkpointer(tmp_path, reuse_unchanged=True) as checkpointer:
+        last = train_and_save(checkpointer, state, [1, 2, 3])
+        faults.flip(Path(last.path, "rank-00000-0.shard"))
+        with pytest.warns(shardkeep.CheckpointWarning, match="Fell back to step 1"):
+            checkpointer.resume(state)
+        train_and_save(checkpointer, state, [2])
+    assert_holds(tmp_path, state)

@@ -194,6 +194,10 @@ class Gate:
         return act()
 
 
+def without_syncing(name, path, act):
+    return None if name == "fsync" else act()
+
+
 def shard_sync(name, path):
     return name == "fsync" and ".shard" in path
 

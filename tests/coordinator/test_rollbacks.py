@@ -1,0 +1,335 @@
+"""Retention and the fallback follow the line, also on roots that the first release wrote."""
+
+import os
+import random
+import shutil
+import subprocess
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardkeep
+from shardkeep import CheckpointWarning, CorruptCheckpointError
+from shardkeep.cli import attempts
+from shardkeep.shard_io import line
+from shardkeep.shard_io.storage.paths import locate
+from tests.support import faults, releases
+from tests.support.faults import blank, restored, state_of, steps_in
+
+BEST = ("loss", "min", 1)
+DATA, RECORD = "rank-00000-0.shard", "commit.msgpack"
+
+
+@pytest.fixture(autouse=True)
+def quickly():
+    with faults.system_calls(faults.without_syncing):
+        yield
+
+
+@pytest.fixture(scope="module")
+def first_release():
+    try:
+        return releases.load(releases.FIRST)
+    except (subprocess.CalledProcessError, FileNotFoundError):
+        pytest.skip("This copy has no git history.")
+
+
+@pytest.fixture(params=["this release", "the first release"])
+def writer(request):
+    return shardkeep if "this" in request.param else request.getfixturevalue("first_release")
+
+
+def play(root, *moves, by=shardkeep, **rules):
+    """One job. A move is a step to save, `(step, loss)`, or minus a step to go back to."""
+    with by.Checkpointer(root, **rules) as job:
+        if not (moves and isinstance(moves[0], int) and moves[0] < 0):
+            job.resume(blank())
+        for step, loss in (move if isinstance(move, tuple) else (move, 9) for move in moves):
+            if step < 0:
+                job.resume(blank(), step=-step)
+            else:
+                job.save(step, state_of(step), metrics={"loss": loss})
+
+
+def harm(root, step, file=DATA, at=20):
+    faults.flip(min(Path(root).glob(f"step-{step:08d}-*")) / file, at)
+
+
+def fallback(root):
+    with pytest.warns(CheckpointWarning, match="Fell back"):
+        return restored(root)[1]
+
+
+def marks(root):
+    return [(row["step"], *row["marks"]) for row in attempts.listing(locate(root))]
+
+
+def test_abandoned_checkpoints_take_no_place_and_go_in_the_end(tmp_path):
+    play(tmp_path, 100, 200, 300, -100, 150, keep_last=3)
+    assert marks(tmp_path) == [(100,), (200, "abandoned"), (300, "abandoned"), (150,)]
+    play(tmp_path, 160, keep_last=3)
+    assert steps_in(tmp_path) == [100, 300, 150, 160]
+    play(tmp_path, 170, keep_last=3)
+    assert steps_in(tmp_path) == [150, 160, 170]
+
+
+def test_a_checkpoint_names_its_parent_and_equality_ignores_it(tmp_path):
+    play(tmp_path, 1, 2, -1, 3)
+    first, second, third = shardkeep.checkpoints(tmp_path)
+    assert [it.parent for it in (first, second, third)] == [None, *[Path(first.path).name] * 2]
+    assert third == shardkeep.Checkpoint(**vars(third) | {"parent": None})
+
+
+@pytest.mark.parametrize("file", [DATA, RECORD])
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("step", [150, 350])
+def test_the_fallback_goes_to_the_parent(tmp_path, writer, file, restart, step):
+    play(tmp_path, 100, 200, 300, *[-100, step] * (not restart), by=writer)
+    play(tmp_path, *[-100, step] * restart, by=writer)
+    harm(tmp_path, step, file)
+    assert fallback(tmp_path) == 100
+    with pytest.raises(CorruptCheckpointError, match=r"newest first: \S+step-00000100[^,]*$"):
+        shardkeep.load(tmp_path)
+
+
+def test_the_claim_tells_the_line_of_a_record_that_is_wiped_out(tmp_path):
+    with shardkeep.Checkpointer(tmp_path) as job:
+        for step in (1, 2, 3):
+            job.save(step, state_of(step))
+        job.resume(blank(), step=1)
+        Path(job.save(4, state_of(4)).result().path, RECORD).write_bytes(b"")
+        job.resume(blank(), step=3)  # A later turn, from which nothing commits.
+        with faults.system_calls(faults.failing(faults.shard_sync)):
+            job.save(5, state_of(5))
+            faults.outcome(job.wait)
+    assert fallback(tmp_path) == 1
+
+
+def test_the_line_is_followed_where_checkpoints_between_were_pruned(tmp_path, writer):
+    play(tmp_path, 10, 20, 30, by=writer, keep_every=10)
+    play(tmp_path, -10, 11, 12, 13, by=writer, keep_every=10)
+    for step in (14, 15):
+        play(tmp_path, step, keep_every=10)
+    assert marks(tmp_path) == [(10,), (20, "abandoned"), (30, "abandoned"), (15,)]
+    play(tmp_path, 41, 42, keep_every=10)
+    harm(tmp_path, 42)
+    assert fallback(tmp_path) == 10
+
+
+def test_a_guess_about_a_first_release_root_never_refuses_a_fallback(tmp_path, first_release):
+    play(tmp_path, 20, 21, 5, by=first_release, keep_every=10)
+    harm(tmp_path, 5)
+    assert fallback(tmp_path) == 20
+
+
+def test_with_the_whole_line_damaged_resume_names_the_abandoned_and_takes_none(tmp_path, writer):
+    play(tmp_path, 1, 2, -1, 3, by=writer)
+    harm(tmp_path, 3), harm(tmp_path, 1)
+    with pytest.raises(CorruptCheckpointError, match=r"abandoned.*step-00000002.*`step=`"):
+        play(tmp_path)
+    play(tmp_path, -2, 4)
+    assert marks(tmp_path) == [(1,), (2,), (3, "abandoned"), (4,)]
+
+
+def test_a_fixed_path_falls_back_to_a_save_that_was_not_yet_deleted(tmp_path):
+    older = shardkeep.save(state_of(7), tmp_path / "best", step=7).path
+    shutil.copytree(older, tmp_path / "copy")
+    shardkeep.save(state_of(2), tmp_path / "best", step=2)
+    os.rename(tmp_path / "copy", older)
+    harm(tmp_path / "best", 2)
+    assert fallback(tmp_path / "best") == 7
+
+
+def test_an_abandoned_best_does_not_displace_the_lines(tmp_path, writer):
+    play(tmp_path, (1, 5), (2, 1), by=writer, keep_last=2, keep_best=BEST)
+    play(tmp_path, -1, (2, 4), by=writer, keep_last=2, keep_best=BEST)
+    for step in (3, 4, 5):
+        play(tmp_path, step, keep_last=2, keep_best=BEST)
+    assert marks(tmp_path) == [(2, "abandoned"), (2, "best"), (4,), (5,)]
+
+
+def test_a_damaged_best_does_not_displace_its_intact_twin(tmp_path):
+    play(tmp_path, 1, (2, 1), keep_last=2, keep_best=BEST)
+    harm(tmp_path, 2)
+    for moves in ([], [(2, 1)]):  # The first job finds the damage, and ends before it saves.
+        with pytest.warns(CheckpointWarning, match="Fell back"):
+            play(tmp_path, *moves, keep_last=2, keep_best=BEST)
+    play(tmp_path, 3, 4, keep_last=2, keep_best=BEST)
+    assert marks(tmp_path) == [(2, "abandoned", "damaged"), (2, "best"), (3,), (4,)]
+
+
+@pytest.mark.parametrize("told_by", ["claim", "commit"])
+def test_damage_on_the_line_is_remembered_until_it_is_mended_and_resumed(tmp_path, told_by):
+    rules = {"keep_last": 2, "keep_best": BEST}
+    play(tmp_path, (1, 1), (2, 2), **rules)
+    harm(tmp_path, 1)
+    with shardkeep.Checkpointer(tmp_path, **rules) as job:
+        job.resume(blank())
+        with pytest.raises(CorruptCheckpointError):
+            job.resume(blank(), step=1)
+        with faults.system_calls(
+            faults.failing(faults.shard_sync if told_by == "claim" else lambda *_: False)
+        ):
+            job.save(3, state_of(3))
+            faults.outcome(job.wait)
+    if told_by == "commit":
+        shutil.rmtree(tmp_path / "writers")
+    play(tmp_path, 4, 5, **rules)
+    assert marks(tmp_path) == [(1, "damaged"), (2, "best"), (4,), (5,)]
+    harm(tmp_path, 1)  # The same bit again.
+    play(tmp_path, -1, 6, **rules)
+    assert marks(tmp_path)[0] == (1, "best")
+
+
+def test_a_resume_that_falls_back_writes_nothing(tmp_path):
+    def read_only(name, path, act):
+        assert name in ("stat", "scandir", "close") or not act.args[1] & os.O_WRONLY
+        return act()
+
+    play(tmp_path, 1, 2)
+    harm(tmp_path, 2)
+    with faults.system_calls(read_only), pytest.warns(CheckpointWarning, match="Fell back"):
+        play(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "named", "left"),
+    [
+        ({"keep_every": 3}, {"keep_every": 5}, "3, 6", [8]),
+        ({"keep_last": 3}, {"keep_last": 1}, "4, 5", [8]),
+        ({"keep_best": BEST}, {"keep_best": ("loss", "max", 1)}, "1", [8]),
+        ({"keep_last": 1, "keep_every": 2}, {"keep_every": np.int64(4)}, "2", [4, 8]),
+    ],
+)
+def test_what_earlier_rules_kept_is_named_a_save_before_it_goes(
+    tmp_path, writer, earlier, later, named, left
+):
+    play(tmp_path, *[(step, step) for step in range(1, 7)], by=writer, **earlier)
+    kept = steps_in(tmp_path)
+    with shardkeep.Checkpointer(tmp_path, **later) as job:
+        job.resume(blank())
+        with pytest.warns(CheckpointWarning, match=f"has kept step {named[0]}"):
+            job.save(7, state_of(7), metrics={"loss": 7})
+        job.wait()
+        assert steps_in(tmp_path)[: len(kept) - 1] == kept[:-1]
+        job.save(8, state_of(8), metrics={"loss": 8})
+    assert steps_in(tmp_path) == left
+
+
+def test_a_runs_first_rule_warns_before_it_deletes(tmp_path):
+    play(tmp_path, 1, 2)
+    with pytest.warns(CheckpointWarning, match="1, 2 under no rule"):
+        play(tmp_path, 3, keep_last=1)
+    assert steps_in(tmp_path) == [3]
+
+
+def test_rules_that_keep_no_less_give_no_warning(tmp_path, writer):
+    play(tmp_path, *range(1, 8), by=writer, keep_last=2, keep_every=4, keep_best=BEST)
+    play(tmp_path, 8, keep_last=3, keep_every=2, keep_best=("loss", "min", 1 << 70))
+    play(tmp_path, 9)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nothing_goes_sooner_than_in_the_first_release_which_still_resumes(
+    tmp_path, first_release, seed
+):
+    chance = random.Random(seed)
+    rules = {"keep_last": chance.randint(1, 3), "keep_every": 4, "keep_best": BEST}
+    play(tmp_path / "ours", 1, 2, 3, **rules)
+    for _ in range(8):
+        steps = steps_in(tmp_path / "ours")
+        start = chance.choice([steps[-1], chance.choice(steps)])
+        moves = -start, *((start + n, chance.random()) for n in range(1, chance.randint(2, 4)))
+        shutil.copytree(tmp_path / "ours", tmp_path / "theirs")
+        play(tmp_path / "theirs", *moves, by=first_release, **rules)
+        play(tmp_path / "ours", *moves, **rules)
+        ours, theirs = (
+            {(it.step, it.metrics["loss"]) for it in shardkeep.checkpoints(tmp_path / name)}
+            for name in ("ours", "theirs")
+        )
+        assert ours >= theirs
+        shutil.rmtree(tmp_path / "theirs")
+
+
+def test_records_do_not_grow_with_restarts_or_beyond_their_limit(tmp_path, monkeypatch):
+    def sizes():
+        newest = Path(shardkeep.checkpoints(tmp_path)[-1].path, RECORD)
+        return newest.stat().st_size, max(f.stat().st_size for f in tmp_path.glob("writers/*"))
+
+    def go_back_often(count):
+        play(tmp_path, *[-1, 2] * count)
+        play(tmp_path, *[move for n in range(3, 3 + count) for move in (n, 99, -n)], 100)
+        return sizes()
+
+    play(tmp_path, 1)
+    for _ in range(12):
+        play(tmp_path, 1)
+    assert max(sizes()) < 500
+    monkeypatch.setattr(line, "MOST_GAPS", 3)
+    early, late = go_back_often(5), go_back_often(15)
+    assert late[0] < early[0] + 30 and late[1] < early[1] + 60
+
+
+def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_as_many_as_ever(
+    first_release,
+):
+    def requests(package, size):
+        objects, verbs = {}, []
+        for step in range(size):
+            play("root", step, filesystem=faults.Objects(objects), keep_every=1)
+        store = faults.Objects(objects, lambda verb, path, act: verbs.append(verb) or act())
+        with package.Checkpointer("root", filesystem=store, keep_last=1) as job:
+            job.resume(blank())
+            counts = []
+            for step in range(size, size + 4):
+                job.save(step, state_of(step))
+                job.wait()
+                counts.append(len(verbs) - sum(counts))
+        return counts
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        small, large, before = (
+            requests(shardkeep, 3),
+            requests(shardkeep, 30),
+            requests(first_release, 3),
+        )
+    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= before[-1]
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        ("checkpoint-500/trainer_state.json", "checkpoint-500/"),
+        ("step-100/.metadata", "step-100/.metadata"),
+        ("last.ckpt", "last.ckpt"),
+        ("model_3.pth", "model_3.pth"),
+        ("checkpoints/epoch_2/model.safetensors", "epoch_2/model.safetensors"),
+        ("lightning_logs/version_0/checkpoints/epoch=1.ckpt", "epoch=1.ckpt"),
+        ("dump/__0_0.distcp", "dump/__0_0.distcp"),
+    ],
+)
+def test_a_root_with_only_another_tools_checkpoints_warns_on_every_rank(tmp_path, file, named):
+    def resume(rank, group):
+        with shardkeep.Checkpointer(tmp_path, process_group=group) as job:
+            return job.resume(blank())
+
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.warns(CheckpointWarning, match=rf"{named}\..*`shardkeep.restore`") as caught:
+        assert faults.in_threads(2, resume) == [None, None]
+    assert len(caught) == 2
+
+
+def test_logs_data_drafts_and_our_own_files_raise_no_alarm(tmp_path):
+    shardkeep.save(state_of(1), tmp_path / "best")
+    for file in (
+        *("train.log", "logs/events.out.tfevents.1", "step-100/sample.png", "data/train.pt"),
+        *(".model.pt.0123abcd.tmp", "checkpoints/notes.txt", "wandb/run-1/files/config.yaml"),
+        f"step-00000001-1-{'0' * 22}-0/manifest.msgpack",
+    ):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    play(tmp_path)

@@ -1,0 +1,95 @@
+"""What a root must hold, worked out from everything that was ever done to it.
+
+It shares no code with the package. It never forgets a checkpoint, so it needs only parents.
+"""
+
+import dataclasses
+
+
+@dataclasses.dataclass(eq=False)
+class Saved:
+    number: int
+    job: int
+    step: int
+    loss: float
+    parent: "Saved | None"
+    rules: dict
+    name: str = ""
+    harm: str | None = None
+    known_damaged: bool = False
+
+    def line(self):
+        """Itself and its ancestors, oldest first."""
+        return [*(self.parent.line() if self.parent else []), self]
+
+
+def chosen(rules, saves):
+    """What the rules keep of some saves, which are given oldest first."""
+    if not rules:
+        return set(saves)
+    keep = set(saves[-rules.get("keep_last", 1) :])
+    for save in saves:
+        again = any(other.step == save.step and other.number > save.number for other in saves)
+        if "keep_every" in rules and save.step % rules["keep_every"] == 0 and not again:
+            keep.add(save)
+        if "keep_best" in rules:
+            _, mode, count = rules["keep_best"]
+            sign = 1 if mode == "min" else -1
+            ahead = [
+                o for o in saves if (sign * o.loss, o.number) < (sign * save.loss, save.number)
+            ]
+            keep.update([save] * (len(ahead) < count))
+    return keep
+
+
+class Oracle:
+    def __init__(self):
+        self.standing = []
+        self.count = self.job = 0
+        self.rules, self.parent, self.reach = {}, None, None
+
+    def restart(self, rules):
+        self.job += 1
+        self.rules, self.parent, self.reach = rules, None, None
+
+    def resume(self, step=None):
+        """The save that a resume must give, or None if it must fail."""
+        if step is None:
+            tries = [it for it in self.standing[-1].line() if it in self.standing]
+        else:
+            tries = [it for it in self.standing if it.step == step][-1:]
+        for save in reversed(tries):
+            save.known_damaged = save.harm is not None
+            if not save.harm:
+                self.parent = save
+                self.reach = self.reach if save.job == self.job else save
+                return save
+        return None
+
+    def save(self, step, loss):
+        self.count += 1
+        self.parent = Saved(self.count, self.job, step, loss, self.parent, self.rules)
+        self.standing.append(self.parent)
+        return self.parent
+
+    def _may_delete(self, save):
+        return save.job == self.job or (
+            self.reach is not None
+            and save.number <= self.reach.number
+            and save.line()[0] is self.parent.line()[0]
+        )
+
+    def _kept(self, rules, saves):
+        line = [it for it in saves if it in self.parent.line()]
+        sound = [it for it in line if not it.known_damaged]
+        return chosen(rules, sound) | chosen(rules, line) | chosen(rules, saves)
+
+    def must_stand(self, rules=None):
+        """After a save. An unreadable record may hold a place, if the job read it in time."""
+        mine = [it for it in self.standing if self._may_delete(it)]
+        kept = self._kept(self.rules if rules is None else rules, mine)
+        return {it for it in kept if it.harm != "record"} | set(self.standing).difference(mine)
+
+    def may_stand(self):
+        readable = [it for it in self.standing if self._may_delete(it) and it.harm != "record"]
+        return self._kept(self.rules, readable) | set(self.standing).difference(readable)
