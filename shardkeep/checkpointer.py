@@ -6,7 +6,6 @@ import atexit
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be older than ours.)
 import contextlib
 import functools
-import gc
 import os
 import sys
 import threading
@@ -28,6 +27,7 @@ from shardkeep.schema import Checkpoint, Items
 from shardkeep.shard_io.pool import LEAST_BYTES, Pool
 from shardkeep.shard_io.reuse import Reuse
 from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.state.collector import without_collector
 from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
 
 T = TypeVar("T")
@@ -161,7 +161,7 @@ class Checkpointer:
 
         def wait_then_pause() -> Future[Checkpoint]:
             self._wait()
-            return _without_collector(pause)
+            return without_collector(pause)
 
         return self._call(wait_then_pause)
 
@@ -366,23 +366,13 @@ def restore(
 
 def _restore(request: restoring.Request) -> Checkpoint | None:
     def rounds() -> Checkpoint | None:
-        restored = _without_collector(lambda: restoring.restore(request))
+        restored = without_collector(lambda: restoring.restore(request))
         shared_warnings.announce(request.channel, restored.warnings)
         return restored.checkpoint
 
     # Modules are loaded under `no_grad`, and Ctrl-C could land just where that is left.
     keep_grad_mode = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
     return ensuring(keep_grad_mode, lambda: request.channel.run_call(rounds))
-
-
-def _without_collector(call: Callable[[], T]) -> T:
-    """A large state makes many short-lived objects, which would set off full collections."""
-
-    def paused() -> T:
-        gc.disable()
-        return call()
-
-    return ensuring(gc.enable, paused) if gc.isenabled() else call()
 
 
 def _is_failure(error: BaseException | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,12 +19,17 @@ from shardkeep.shard_io.formats import selection, trees
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.storage.place import Place
+from shardkeep.state.collector import without_collector
 
 T = TypeVar("T")
 
 
 def with_source(place: Place, step: int | None, use: Callable[[Source], T]) -> T:
     """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
+    return without_collector(lambda: _with_source(place, step, use))
+
+
+def _with_source(place: Place, step: int | None, use: Callable[[Source], T]) -> T:
     chooser = Chooser(place, step, falls_back=False)
     while choice := chooser.choose():
         try:
@@ -72,8 +78,8 @@ def load(
 
         def allocate(leaf: Any) -> Any:
             if isinstance(leaf, Stored) and leaf not in made:
-                dtype = tensor_bytes.dtype_of(leaf.dtype)
-                made[leaf] = torch.empty(leaf.shape, dtype=dtype, device=devices.HOST)
+                where = functools.partial(_path_of, leaf, part.content)
+                made[leaf] = tensor_bytes.empty(leaf.shape, leaf.dtype, devices.HOST, where)
             return made[leaf] if isinstance(leaf, Stored) else leaf
 
         tree = trees.mapped(part.content, allocate)
@@ -81,6 +87,10 @@ def load(
         return tree
 
     return with_source(locate(source, storage_options, filesystem), step, read)
+
+
+def _path_of(tensor: Stored, tree: Any) -> str:
+    return trees.spelled(next(path for path, leaf in trees.leaves(tree) if leaf is tensor))
 
 
 def export(
@@ -125,13 +135,16 @@ def export(
     def write(part: sources.TreeSource) -> None:
         tree = selection.cast(part.content, cast) if cast else part.content
         notes = part.checkpoint.metadata | added
-        formats.write(tree, part.fill, target, metadata=notes, progress=progress)
+        decoded = part.format in (sources.CheckpointSource.format, sources.MEMORY)
+        formats.write(tree, part.fill, target, metadata=notes, progress=progress, unshared=decoded)
 
     if isinstance(source, str | os.PathLike):
         place = _end(source, storage_options, filesystem)
-        with_source(place, step, lambda opened: write(sources.selected(opened, wanted)))
+        with_source(
+            place, step, lambda opened: write(sources.selected(opened, wanted, streams=True))
+        )
     elif step is None:
-        write(sources.in_memory(source, wanted))
+        without_collector(lambda: write(sources.in_memory(source, wanted)))
     else:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
 

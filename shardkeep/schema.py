@@ -117,7 +117,21 @@ class Duty(NamedTuple):
     """None stands for all that the rank has."""
 
 
-Part = Union["Tensor", bytes]
+LARGE_BYTES = 4096
+"""Bytes, bytearrays and arrays of this size stream. Smaller ones may be copied with their value."""
+
+
+class Encoded(Protocol):
+    """The encoding of a long plain value, which is read a stretch at a time."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill the buffer with the bytes from `offset` on."""
+
+
+Part = Union["Tensor", bytes, Encoded]
 
 
 @dataclass(frozen=True)
@@ -222,7 +236,7 @@ class Checkpoint:
     parent: str | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Stored:
     """Stands for a tensor that has not been read. One object in two places is a tie."""
 
@@ -234,6 +248,24 @@ class Stored:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class Inline(NamedTuple):
+    """The handle of a `Stored` for a small array that lay inside a plain value."""
+
+    dtype: str
+    shape: Shape
+    data: bytes
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Blob:
+    """Stands for a large `bytes` or `bytearray` that has not been read."""
+
+    data: Encoded
+    start: int
+    nbytes: int
+    kind: type
 
 
 class Read(NamedTuple):
@@ -283,14 +315,21 @@ class Source(Protocol):
     @property
     def manifest(self) -> Manifest: ...
 
-    def tree(self, entries: Callable[[list[Any]], list[Any]], *, lenient: bool = False) -> Any:
+    def tree(
+        self,
+        entries: Callable[[list[Any]], list[Any]],
+        *,
+        lenient: bool = False,
+        streams: bool = False,
+    ) -> Any:
         """The plain tree, with a `Stored` for each tensor.
 
         `entries` picks the top-level keys that are needed; the others may be left out. A lenient
         tree is only for looking at: it has what could not be loaded too, and gives no warning.
+        With `streams`, a `Blob` may stand for large bytes.
         """
 
-    def values(self, leaves: Sequence[tuple[int, int]]) -> list[bytes]:
+    def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         """The encoded value for each `(node, rank)`: that rank's copy, if it stored one."""
 
     def handle(self, node: int, rank: int) -> Any:

@@ -11,6 +11,9 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
+import numpy as np
+import torch
+
 from shardkeep import boxes, devices, tensor_bytes
 from shardkeep.errors import UsageError
 from shardkeep.schema import (
@@ -18,7 +21,9 @@ from shardkeep.schema import (
     Bulk,
     Checkpoint,
     Commit,
+    Encoded,
     Fill,
+    Inline,
     Manifest,
     Progress,
     Read,
@@ -34,7 +39,23 @@ from shardkeep.state.capture import capture
 from shardkeep.state.plain_tree import plain_tree
 from shardkeep.state.snapshot import describe, snapshot_of
 
+MEMORY = "memory"
+"""The format of a live state."""
+
 Entries = Callable[[list[Any]], list[Any]]
+
+
+def _without_inline(reads: Sequence[Read]) -> list[Read]:
+    """Carry out the reads of arrays that came inside a plain value, and return the others."""
+    others = []
+    for read in reads:
+        handle, box, target = read
+        if type(handle) is not Inline:
+            others.append(read)
+        elif box.volume:
+            array = np.ndarray(handle.shape, handle.dtype, handle.data)
+            tensor_bytes.copy(target, torch.from_numpy(array.copy())[boxes.slices(box)])
+    return others
 
 
 class CheckpointSource:
@@ -48,17 +69,17 @@ class CheckpointSource:
         self._reader = ShardReader(folder, commit)
         self.manifest = self._reader.manifest
 
-    def tree(self, entries: Entries, *, lenient: bool = False) -> Any:
-        return plain_tree(self, entries, lenient=lenient)
+    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
+        return plain_tree(self, entries, lenient=lenient, streams=streams)
 
-    def values(self, leaves: Sequence[tuple[int, int]]) -> list[bytes]:
+    def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         return self._reader.values(leaves)
 
     def handle(self, node: int, rank: int) -> Any:
         return node, rank
 
     def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
-        self._reader.fill(reads, bulk)
+        self._reader.fill(_without_inline(reads), bulk)
 
     def verify(self, progress: Progress | None) -> bool:
         self._reader.verify(progress)
@@ -73,7 +94,7 @@ class _Nodes:
     """A tree as the checkpoint of one rank."""
 
     manifest: Manifest
-    encoded: dict[int, bytes]
+    encoded: dict[int, bytes | Encoded]
     handles: dict[int, Any]
 
 
@@ -97,10 +118,10 @@ class TreeSource:
     def manifest(self) -> Manifest:
         return self._nodes.manifest
 
-    def tree(self, entries: Entries, *, lenient: bool = False) -> Any:
+    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
         return self.content
 
-    def values(self, leaves: Sequence[tuple[int, int]]) -> list[bytes]:
+    def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         return [self._nodes.encoded[node] for node, _ in leaves]
 
     def handle(self, node: int, rank: int) -> Any:
@@ -149,10 +170,12 @@ def _nodes_of(tree: Any) -> _Nodes:
     return _Nodes(Manifest(1, nodes), snapshot.encoded, handles)
 
 
-def selected(source: Source, wanted: Selection, *, lenient: bool = False) -> TreeSource:
+def selected(
+    source: Source, wanted: Selection, *, lenient: bool = False, streams: bool = False
+) -> TreeSource:
     """The part of a source that `only=` names. Closing either closes both."""
-    tree = wanted.of(source.tree(wanted.entries, lenient=lenient))
-    if not lenient:
+    tree = wanted.of(source.tree(wanted.entries, lenient=lenient, streams=streams))
+    if not lenient and not isinstance(source, CheckpointSource):
         formats.require_plain(tree, source.checkpoint.path)
     return TreeSource(
         source.format, source.checkpoint, tree, source.fill, source.verify, source.close
@@ -198,10 +221,12 @@ def in_memory(state: Any, wanted: Selection) -> TreeSource:
         )
 
     def copy(reads: Sequence[Read]) -> None:
-        for tensor, box, target in reads:
+        for tensor, box, target in _without_inline(reads):
             if box.volume:
                 tensor_bytes.copy(target, tensor[boxes.slices(box)])
 
     unsaved = Checkpoint(0, "The state", {}, {}, 1, 0, datetime.now(timezone.utc))
-    live = TreeSource("memory", unsaved, state, copy, lambda _: False, lambda: None)
-    return dataclasses.replace(live, content=wanted.of(plain_tree(live, wanted.entries)))
+    live = TreeSource(MEMORY, unsaved, state, copy, lambda _: False, lambda: None)
+    return dataclasses.replace(
+        live, content=wanted.of(plain_tree(live, wanted.entries, streams=True))
+    )

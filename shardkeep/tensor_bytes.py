@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
+from collections.abc import Callable
 
 import torch
 
-from shardkeep.schema import ITEM_SIZES
+from shardkeep.errors import CheckpointError, UnsupportedStateError
+from shardkeep.schema import ITEM_SIZES, Shape
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_SIZES if hasattr(torch, name)}
 
@@ -20,7 +23,38 @@ _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ct
 
 def dtype_of(name: str) -> torch.dtype:
     """The dtype for a name in `schema.ITEM_SIZES`."""
-    return getattr(torch, name)
+    if (dtype := getattr(torch, name, None)) is None:
+        raise UnsupportedStateError(
+            f"The checkpoint is intact, but has a tensor of {name}, which this torch lacks. "
+            "Upgrade torch, or leave that entry out."
+        )
+    return dtype
+
+
+def allocated(
+    make: Callable[[], torch.Tensor], nbytes: int, where: Callable[[], str]
+) -> torch.Tensor:
+    """What `make` allocates. If it cannot, the error names the tensor and its size."""
+    try:
+        return make()
+    except RecursionError:
+        raise
+    except (RuntimeError, MemoryError) as error:
+        raise CheckpointError(
+            f"Cannot allocate {nbytes:,} bytes for {where()}. The checkpoint is not at fault, and "
+            "nothing was changed. Free some memory, use a larger host, or leave that entry out."
+        ) from error
+
+
+def empty(shape: Shape, name: str, device: torch.device, where: Callable[[], str]) -> torch.Tensor:
+    """A tensor that is yet to be filled, of the dtype with that name."""
+    if not hasattr(torch, name):
+        raise UnsupportedStateError(
+            f"{where()} is intact, but this torch lacks its dtype, {name}. Nothing was changed. "
+            "Upgrade torch, or leave that entry out."
+        )
+    dtype, nbytes = dtype_of(name), math.prod(shape) * ITEM_SIZES[name]
+    return allocated(lambda: torch.empty(shape, dtype=dtype, device=device), nbytes, where)
 
 
 def is_flat(tensor: torch.Tensor) -> bool:

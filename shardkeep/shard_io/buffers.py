@@ -53,6 +53,8 @@ class Buffer:
         size = stop - start
         if isinstance(part, bytes):
             self.view[offset : offset + size] = memoryview(part)[start:stop]
+        elif not isinstance(part, torch.Tensor):
+            part.read_into(self.view[offset : offset + size], start)
         elif not tensor_bytes.is_flat(part):
             item, queued = part.itemsize, self._pinned and bool(devices.with_queues([part.device]))
             for box in boxes.flat_range(tuple(part.shape), start // item, stop // item):

@@ -11,10 +11,11 @@ import torch
 import xxhash
 
 from shardkeep import boxes, tensor_bytes
-from shardkeep.schema import Items, Part
+from shardkeep.schema import Encoded, Items, Part
 
 _SLAB_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 15
+_SCRATCH_BYTES = 1 << 20
 _MASK = (1 << 64) - 1
 # SplitMix64's constants, as the signed integers that torch has.
 _GAMMA, _FIRST, _SECOND = (
@@ -49,6 +50,8 @@ def fingerprints(leaves: Sequence[Sequence[Part]]) -> list[int]:
     for i, part in enumerate(parts):
         if isinstance(part, bytes):
             numbers[i] = xxhash.xxh3_64_intdigest(part)
+        elif not isinstance(part, torch.Tensor):
+            numbers[i] = _of_encoded(part)
         elif part.is_cpu:
             numbers[i] = _on_host(part)
         else:
@@ -78,6 +81,14 @@ def _slabs(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         found = boxes.flat_range(tuple(source.shape), start, min(count, start + step))
         parts = [tensor_bytes.as_bytes(source[boxes.slices(box)]) for box in found]
         yield parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _of_encoded(value: Encoded) -> int:
+    state, scratch = xxhash.xxh3_64(), memoryview(bytearray(min(value.nbytes, _SCRATCH_BYTES)))
+    for start in range(0, value.nbytes, len(scratch)):
+        value.read_into(stretch := scratch[: value.nbytes - start], start)
+        state.update(stretch)
+    return state.intdigest()
 
 
 def _on_host(tensor: torch.Tensor) -> int:

@@ -14,16 +14,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardkeep import boxes, devices, records, tensor_bytes
+from shardkeep import boxes, records, tensor_bytes
 from shardkeep.errors import CorruptCheckpointError, some
 from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
+    LARGE_BYTES,
     TENSOR,
     Box,
     Bulk,
     Commit,
+    Encoded,
     Manifest,
     Progress,
     Read,
@@ -38,6 +40,8 @@ from shardkeep.shard_io.storage.place import Place
 
 _ANY = -1
 """The length of a plain value, which the manifest does not give."""
+_FETCHED_BYTES = 4 << 20
+"""How much of the shortest plain values is read at one go. The others stream."""
 
 
 def _read_exactly(place: Place, buffer: memoryview, offset: int) -> None:
@@ -126,6 +130,51 @@ class _Shard:
         return self._offsets[at], self._lengths[at]
 
 
+class _Window:
+    """Reads stretches of the shards. It reads ahead, so that many short ones share a request."""
+
+    def __init__(self, reader: RangeReader, doing: str) -> None:
+        self._reader = reader
+        self._doing = doing
+        self._held: tuple[_Shard | None, int, memoryview] = (None, 0, memoryview(b""))
+
+    def read_into(self, shard: _Shard, buffer: memoryview, offset: int) -> None:
+        if len(buffer) > ranges.WINDOW_BYTES:
+            self._read(shard, buffer, offset)
+            return
+        owner, start, data = self._held
+        if owner is not shard or not start <= offset <= start + len(data) - len(buffer):
+            start = offset
+            data = np.empty(min(ranges.WINDOW_BYTES, shard.size - offset), np.uint8).data
+            try:
+                self._read(shard, data, start)
+            except CorruptCheckpointError:  # The damage may lie in bytes that nobody asked for.
+                self._read(shard, buffer, offset)
+                return
+            self._held = shard, start, data
+        buffer[:] = data[offset - start : offset - start + len(buffer)]
+
+    def _read(self, shard: _Shard, buffer: memoryview, offset: int) -> None:
+        address = np.frombuffer(buffer, np.uint8).ctypes.data
+        spans = ranges.address_spans(offset, offset + len(buffer), address)
+        self._reader.read([(shard, spans)], self._doing)
+
+
+class _Value(NamedTuple):
+    """A plain value in a shard, as an `Encoded`."""
+
+    window: _Window
+    shard: _Shard
+    start: int
+    nbytes: int
+
+    def spans(self, address: int) -> Iterator[Span]:
+        return ranges.address_spans(self.start, self.start + self.nbytes, address)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self.window.read_into(self.shard, buffer, self.start + offset)
+
+
 class _Overlap(NamedTuple):
     """Where a stored box meets a wanted one. Counts are in elements."""
 
@@ -156,6 +205,7 @@ class ShardReader:
             raise CorruptCheckpointError(f"{place} is damaged: it lists more than the shards hold.")
         self._ranges = RangeReader(folder.watch, local=folder.is_local)
         self._doing = f"reading {folder}"
+        self._window = _Window(self._ranges, self._doing)
         self._shards: dict[int, _Shard] = {}
         self._overlaps: dict[tuple[int, Shape, int, Box], list[_Overlap]] = {}
         self._lock = threading.Lock()
@@ -190,21 +240,35 @@ class ShardReader:
             found = self._overlaps[key] = _overlaps(self._written(index), prefer, wanted)
         return found
 
-    def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes]:
-        """The encoded value for each `(node, rank)`."""
+    def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes | Encoded]:
+        """The encoded value for each `(node, rank)`. Long ones are read only as they are used."""
         by_rank: dict[int, list[int]] = defaultdict(list)
+        writers: dict[Any, int] = {}
         for position, (node, rank) in enumerate(wanted):
-            by_rank[self._find(node, rank, Box((), ()))[0].rank].append(position)
+            way = self.manifest.nodes[node][5:8], rank  # Its flags, holders and layout.
+            if way not in writers:
+                writers[way] = self._find(node, rank, Box((), ()))[0].rank
+            by_rank[writers[way]].append(position)
         self._open(by_rank)
-        targets, spans = {}, []
+        found: dict[int, _Value] = {}
         for rank, positions in by_rank.items():
             shard = self._shards[rank]
             starts, lengths = shard.extents([wanted[at][0] for at in positions], _ANY)
             for at, start, length in zip(positions, starts.tolist(), lengths.tolist(), strict=True):
-                targets[at] = torch.empty(length, dtype=torch.uint8, device=devices.HOST)
-                spans.append((shard, ranges.byte_spans(start, start + length, targets[at])))
+                found[at] = _Value(self._window, shard, start, length)
+        offsets, total = {}, 0
+        for at in sorted(found, key=lambda at: found[at].nbytes):
+            if found[at].nbytes >= LARGE_BYTES and total + found[at].nbytes > _FETCHED_BYTES:
+                break
+            offsets[at], total = total, total + found[at].nbytes
+        held = np.empty(total, np.uint8)
+        address, view = held.ctypes.data, held.data
+        spans = ((found[at].shard, found[at].spans(address + to)) for at, to in offsets.items())
         self._ranges.read(spans, self._doing)
-        return [tensor_bytes.to_bytes(targets.pop(at)) for at in range(len(wanted))]
+        return [
+            bytes(view[offsets[at] : offsets[at] + value.nbytes]) if at in offsets else value
+            for at, value in sorted(found.items())
+        ]
 
     def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
         """Carry out the reads, in one pass over the shards."""

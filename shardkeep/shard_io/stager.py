@@ -78,11 +78,15 @@ def _copy(items: Items, region: Region, start: int, stop: int, buffer: Buffer, s
     for run in np.split(others, np.flatnonzero(np.diff(others) > 1) + 1) if len(others) else ():
         at = int(begins[run[0]])
         for part in batched(map(items.parts, positions[run].tolist())):
-            size = len(part) if isinstance(part, bytes) else part.nbytes
+            size = _size(part)
             low, high = max(at, start), min(at + size, stop)
             if low < high:
                 buffer.take(low + shift, part, low - at, high - at)
             at += size
+
+
+def _size(part: Part) -> int:
+    return len(part) if isinstance(part, bytes) else part.nbytes
 
 
 def batched(items: Iterable[Sequence[Part]], device_type: str = "cuda") -> Iterator[Part]:
@@ -95,7 +99,7 @@ def batched(items: Iterable[Sequence[Part]], device_type: str = "cuda") -> Itera
     zeros: dict[torch.device, torch.Tensor] = {}
     for parts in items:
         tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        size = sum(part.nbytes for part in tensors) if tensors else len(parts[0])
+        size = sum(map(_size, parts))
         device = tensors[0].device if tensors and size <= _SMALL_BYTES else None
         if run and (device != run[0].device or run_size >= _BATCH_BYTES):
             yield torch.cat(run)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections import ChainMap, OrderedDict
+from collections import ChainMap, OrderedDict, deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep import tensor_bytes, torch_private
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
 from shardkeep.schema import NUMPY, PARAMETER, Key, Stored
-from shardkeep.state import containers, pieces, values
+from shardkeep.state import containers, encoding, pieces, rope, values
 from shardkeep.state.columns import Columns
 from shardkeep.state.live import Branch, Dense, Live, Member, Optim, Own, Plain, Stateful, is_data
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
@@ -22,12 +23,16 @@ from shardkeep.state.modules import ModuleState
 from shardkeep.state.optim import by_name, members, schedulers
 from shardkeep.state.optim.parameters import ParameterNames
 from shardkeep.state.pieces import Piece
-from shardkeep.state.values import NotPlain, Refusal
+from shardkeep.state.problems import Refusal
 
 _TENSORS = (torch.Tensor, Sharded)
 _COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
 _MOST_PLAIN_NODES = 1024
 """A dict with no tensors is one value beyond this size, so that it stays out of the manifest."""
+_MOST_ARRAY_NODES = 256
+"""A sequence with more small NumPy arrays than this, and no tensor, is one value likewise."""
+_SCALARS = {type(None), bool, int, float}
+_SEQUENCES = {list, tuple, deque}
 
 Path = tuple[Any, ...]
 
@@ -41,6 +46,8 @@ class Captured:
     classes: containers.Classes
     warnings: list[str]
     """What the state holds that a checkpoint of it will lack."""
+    arrays: list[Any]
+    """The numeric NumPy arrays that lie inside plain values, and so are not in the columns."""
 
 
 def capture(state: Any, world_size: int, *, restoring: bool = False) -> Captured:
@@ -59,6 +66,7 @@ class _Walk:
         # What it has found.
         self._classes: containers.Classes = {}
         self._warnings: list[str] = []
+        self._arrays: list[Any] = []
         self._columns = Columns(world_size)
         self._tensors: list[Any] = []
         """By number, what the columns are to be read from."""
@@ -88,7 +96,7 @@ class _Walk:
                 f"{where} is {refusal.what}, which cannot be stored or restored exactly. "
                 f"Nothing was written or changed. {refusal.remedy}"
             ) from None
-        return Captured(root, self._columns, self._classes, self._warnings)
+        return Captured(root, self._columns, self._classes, self._warnings, self._arrays)
 
     def _read_columns(self) -> None:
         try:
@@ -114,15 +122,23 @@ class _Walk:
                 optim, names, self._expand_at, None if own else self._cut
             )
             self._note_unnamed(optim)
+        by_groups: dict[Hashable, tuple[Optim, list[Any]]] = {}
+        for optim, path, _ in self._optimizers if self._schedulers else ():
+            key = members.groups_of(one.optimizer for one in optim.members)
+            by_groups.setdefault(key, (optim, path))
         for stateful, path in self._schedulers:
             self._path = path
-            self._link(stateful)
+            self._link(stateful, by_groups.get(members.groups_of(stateful.schedules)))
 
     def _cut(self, live: Dense, piece: Piece) -> None:
         """Let a tensor stand for a piece of a larger one."""
         self._tensors[live.number] = piece
 
     def expand(self, value: Any) -> Live:
+        if type(value) in _SCALARS:
+            return Plain(value, rope.joined(value))
+        if type(value) in _SEQUENCES:
+            return self._plain_or_branch(value)
         if type(value) is dict and not (self._own or self._nearby) and _begins_with_tensor(value):
             return self._branch(value, containers.Split("dict", (), value.items()))
         if isinstance(value, _TENSORS):
@@ -194,21 +210,35 @@ class _Walk:
     def _plain_or_branch(self, value: Any) -> Live:
         # A dict stays a branch, so that ranks may have different keys and share the equal values.
         whole = type(value) is not dict or self._own or len(value) > _MOST_PLAIN_NODES
-        if whole and not self._nearby.may_be_in(value):
-            try:
-                return Plain(value, values.dumps(value, self._classes, self._above))
-            except NotPlain:
-                pass
+        whole = whole and not _shows_tensor(value) and not self._nearby.may_be_in(value)
+        if whole and (plain := self._plain(value)):
+            return plain
         split = containers.split(value, self._classes)
         if split is None:
             raise Refusal(f"a {type(value).__name__} that holds a tensor", "Store plain data.")
         branch = self._branch(value, split)
         if (_plain_nodes(branch) or 0) > _MOST_PLAIN_NODES:
-            return Plain(value, values.dumps(value, self._classes, self._above))
+            return self._plain(value) or branch
         return branch
 
+    def _plain(self, value: Any) -> Plain | None:
+        """The value as one node; None if it holds something that needs a node of its own."""
+        own: containers.Classes = {}
+        encoder = encoding.Encoder(own, self._above, inline=type(value) in _SEQUENCES)
+        try:
+            encoded = encoder.encode(value)
+        except encoding.NotPlain:
+            return None
+        if 0 < len(encoder.arrays) <= _MOST_ARRAY_NODES:
+            return None
+        self._arrays += encoder.arrays
+        for name, kinds in own.items():
+            known = self._classes.setdefault(name, {})
+            known.update({key: kind for key, kind in kinds.items() if key not in known})
+        return Plain(value, encoded, own or None)
+
     def _branch(self, value: Any, split: containers.Split) -> Branch:
-        values.descend(value, self._above)
+        encoding.descend(value, self._above)
         children: dict[Key, Live] = {}
         path, tensors, places = tuple(self._path), self._tensors, self._places
         common, is_parameter = () if self._own else _COMMON_TENSORS, torch_private.is_parameter
@@ -219,7 +249,7 @@ class _Walk:
                 places.append((path, key, item))
                 continue
             self._path.append(key)
-            name = key if type(key) is str else values.to_key(key, self._classes)
+            name = key if type(key) is str else encoding.to_key(key, self._classes)
             if name in children:
                 raise Refusal("one of two keys that cannot be told apart", "Use other keys.")
             children[name] = self.expand(item)
@@ -248,7 +278,7 @@ class _Walk:
             with nearby.listening():
                 state = self._ask(value, schedulers.state_of)
         outer, self._nearby = self._nearby, nearby
-        values.descend(value, self._above)
+        encoding.descend(value, self._above)
         stateful = Stateful(value, self.expand(state), value.load_state_dict)
         self._above.pop()
         self._nearby = outer
@@ -263,16 +293,14 @@ class _Walk:
             self._schedulers.append((stateful, list(self._path)))
         return stateful
 
-    def _link(self, stateful: Stateful) -> None:
+    def _link(self, stateful: Stateful, found: tuple[Optim, list[Any]] | None) -> None:
         """Store, with a scheduler, the path of the optimizer whose groups its lists follow."""
         assert isinstance(stateful.inner, Branch)
-        for optim, path, _ in self._optimizers:
-            stored = tuple(one.optimizer for one in optim.members)
-            if members.share_groups(stored, stateful.schedules):
-                stateful.schedules = stored
-                stateful.inner.detail = tuple(values.to_key(key, self._classes) for key in path)
-                return
-        if isinstance(stateful.value, Stages):
+        if found:
+            optim, path = found
+            stateful.schedules = tuple(one.optimizer for one in optim.members)
+            stateful.inner.detail = tuple(encoding.to_key(key, self._classes) for key in path)
+        elif isinstance(stateful.value, Stages):
             raise Refusal(
                 "a Stages of schedulers without their optimizers",
                 "Put a Stages of those in the state too, in the same order.",
@@ -326,6 +354,11 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
 def _begins_with_tensor(value: dict[Any, Any]) -> bool:
     """A shortcut for the commonest dict, a parameter's state in an optimizer."""
     return type(next(iter(value.values()), None)) in _COMMON_TENSORS
+
+
+def _shows_tensor(value: Any) -> bool:
+    """A shortcut for a row of a replay buffer, which saves an attempt to encode it."""
+    return type(value) in _SEQUENCES and len(value) > 0 and type(value[0]) in _COMMON_TENSORS
 
 
 def _plain_nodes(live: Live) -> int | None:

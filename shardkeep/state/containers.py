@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from shardkeep import torch_private
 from shardkeep.records import pack, unpack
+from shardkeep.state.problems import needing
 
 SEQUENCES = {"list", "tuple", "deque"}
 """Their keys are positions."""
@@ -22,6 +23,7 @@ NAMESPACES: dict[str, Any] = {
     "Namespace": argparse.Namespace,
     "SimpleNamespace": types.SimpleNamespace,
 }
+TAGS = (*SEQUENCES, *_MAPPINGS, *NAMESPACES, "defaultdict", "namedtuple", "dataclass")
 _FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
 
 Classes = dict[str, dict[int, Any]]
@@ -129,14 +131,17 @@ def exact(
     instance = object.__new__(kind)  # `__init__` and `__post_init__` could change the values.
     for field in dataclasses.fields(kind):  # Fields that were added since the save.
         if field.name not in fields and field.default_factory is not dataclasses.MISSING:
-            fields[field.name] = field.default_factory()
+            what = f"the default_factory of {detail[0]}.{field.name}"
+            with needing(what, "Mend it, or give that new field a plain default."):
+                fields[field.name] = field.default_factory()
         elif field.default is not dataclasses.MISSING and not hasattr(instance, field.name):
             fields.setdefault(field.name, field.default)
-    try:
-        for name, value in fields.items():
-            put(instance, name, value)
-    except AttributeError:
-        return None
+    with needing(f"setting the fields of {detail[0]}", "Let the class take the saved values."):
+        try:
+            for name, value in fields.items():
+                put(instance, name, value)
+        except AttributeError:
+            return None
     return instance
 
 

@@ -8,7 +8,8 @@ from typing import Any, Union
 
 import torch
 
-from shardkeep.schema import NUMPY, Key, Shape
+from shardkeep.schema import NUMPY, Encoded, Key, Shape
+from shardkeep.state.containers import Classes
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.pieces import Piece
 
@@ -18,7 +19,9 @@ class Plain:
     """A value that holds no tensor and no object with state."""
 
     value: Any
-    encoded: bytes
+    encoded: bytes | Encoded
+    classes: Classes | None = None
+    """Those of its own items, if there are any."""
 
 
 @dataclass(slots=True, eq=False)

@@ -15,7 +15,7 @@ from shardkeep import torch_private
 from shardkeep.errors import some
 from shardkeep.state import pieces
 from shardkeep.state.markers import Sharded
-from shardkeep.state.values import Refusal
+from shardkeep.state.problems import Refusal
 from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
 _ORDINARY = (nn.Parameter, DTensor)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep import boxes, torch_private
 from shardkeep.schema import Box, Shape, Stored
 from shardkeep.state.markers import Sharded
-from shardkeep.state.values import Refusal
+from shardkeep.state.problems import Refusal
 from shardkeep.tensor_bytes import DTYPE_NAMES
 
 Stretches = list[tuple[int, int]]

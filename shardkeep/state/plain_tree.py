@@ -7,21 +7,26 @@ from typing import Any
 
 from shardkeep.errors import some, warn
 from shardkeep.schema import PER_RANK, TENSOR, Key, Source, Stored
+from shardkeep.state import problems
 from shardkeep.state.optim import saved, schedulers
 from shardkeep.state.saved_tree import Copy, SavedTree
 from shardkeep.state.values import Decoder
 
 
 def plain_tree(
-    source: Source, entries: Callable[[list[Any]], list[Any]], *, lenient: bool = False
+    source: Source,
+    entries: Callable[[list[Any]], list[Any]],
+    *,
+    lenient: bool = False,
+    streams: bool = False,
 ) -> Any:
     """`Source.tree`, worked out from the source's manifest."""
-    tree, builder = SavedTree(source, None, lenient=lenient), _Builder()
+    tree, builder = SavedTree(source, None, lenient=lenient), _Builder(streams)
     tops = tree.children(0)
     wanted = set(entries(list(tops)))
     tops = {key: top for key, top in tops.items() if key in wanted}
     tree.fetch(tops.values(), all_ranks=True)
-    items = [(key, builder.visit(tree, top)) for key, top in tops.items()]
+    items = [(key, builder.entry(tree, top)) for key, top in tops.items()]
     result = builder.noted(tree, 0, tree.assemble(0, items, builder.decoder))
     for message in () if lenient else (*tree.warnings(), *builder.warnings()):
         warn(message)
@@ -29,10 +34,13 @@ def plain_tree(
 
 
 class _Builder:
-    def __init__(self) -> None:
-        self.decoder = Decoder()
+    def __init__(self, streams: bool) -> None:
+        self.decoder = Decoder(streams=streams)
         self._stored: dict[Copy, Stored] = {}
         self._collided: list[str] = []
+
+    def entry(self, tree: SavedTree, index: int) -> Any:
+        return problems.built(lambda: self.visit(tree, index), lambda: tree.path(index))
 
     def visit(self, tree: SavedTree, index: int) -> Any:
         node = tree.nodes[index]
@@ -59,7 +67,7 @@ class _Builder:
             return None
         at: int | None = 0
         for key in node.detail:  # The detail is the path of its optimizer.
-            at = tree.children(at).get(key) if at is not None and isinstance(key, Key) else None
+            at = tree.child(at, key) if at is not None and isinstance(key, Key) else None
         if at is None or tree.nodes[at].flags & PER_RANK:
             return None
         groups = optimizer.groups if (optimizer := saved.read(tree, at, self.decoder)) else []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardkeep import boxes, devices, tensor_bytes
-from shardkeep.errors import CorruptCheckpointError, StateMismatchError, some
+from shardkeep.errors import StateMismatchError, some
 from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
@@ -20,13 +20,14 @@ from shardkeep.schema import (
     TENSOR,
     VALUE,
     Box,
+    Encoded,
     Key,
     Read,
     Source,
     path_of,
     ranks_in,
 )
-from shardkeep.state import containers, values
+from shardkeep.state import containers, long_values, problems
 from shardkeep.state.values import Decoder
 
 Copy = tuple[int, int]
@@ -51,7 +52,7 @@ class SavedTree:
         """For each node that shares its place with others, all the nodes of that place."""
         self._lenient = lenient
         self._picked: dict[int, int] = {}
-        self._encoded: dict[Copy, bytes] = {}
+        self._encoded: dict[Copy, bytes | Encoded] = {}
         self._below: dict[int, dict[Key, int]] = defaultdict(dict)
         for index, node in enumerate(self.nodes):
             if (first := self._below[node.parent].setdefault(node.key, index)) != index:
@@ -85,6 +86,11 @@ class SavedTree:
             if first in self.variants_of:
                 children[key] = min(self.variants_of[first], key=self._preference)
         return children
+
+    def child(self, index: int, key: Key) -> int | None:
+        """One of `children`, at a cost that does not grow with their number."""
+        first = self._below.get(index, {}).get(key)
+        return None if first is None else min(self.variants(first), key=self._preference)
 
     def _preference(self, index: int) -> tuple[bool, bool, int]:
         node = self.nodes[index]
@@ -152,7 +158,7 @@ class SavedTree:
         which = self.copy_of(index)
         if which not in self._encoded:
             self._encoded[which] = self.source.values([which])[0]
-        value = values.loads(self._encoded[which], decoder)
+        value = long_values.loads(self._encoded[which], decoder, lambda: self.path(index))
         return value[self._picked[index]] if index in self._picked else value
 
     def by_rank(self, index: int, live: Any) -> int:
@@ -180,10 +186,14 @@ class SavedTree:
         pairs = [(k if type(k) is str else decoder.key(k), item) for k, item in items]
         if node.type == "dict" and len(built := dict(pairs)) == len(pairs):
             return built
-        try:
-            return decoder.container(node.type, node.detail, pairs)
-        except values.MALFORMED as error:
-            raise CorruptCheckpointError(f"{self.path(index)} is damaged: {error!r}") from error
+        return problems.built(
+            lambda: decoder.container(node.type, node.detail, pairs), lambda: self.path(index)
+        )
+
+    def allocate(self, index: int, device: torch.device) -> torch.Tensor:
+        """A tensor with the node's shape and dtype, yet to be filled."""
+        node = self.nodes[index]
+        return tensor_bytes.empty(node.detail, node.type, device, lambda: self.path(index))
 
     def build(self, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
         """A value, or a container whose items come from `child`."""
@@ -198,9 +208,7 @@ class SavedTree:
         node = self.nodes[index]
         if node.kind != TENSOR:
             return self.build(index, decoder, lambda child: self.read_now(child, decoder))
-        tensor = torch.empty(
-            node.detail, dtype=tensor_bytes.dtype_of(node.type), device=devices.HOST
-        )
+        tensor = self.allocate(index, devices.HOST)
         self.source.fill([self.read(self.copy_of(index), boxes.whole(node.detail), tensor)])
         return tensor.numpy() if node.flags & NUMPY and decoder.classes is not None else tensor
 

@@ -29,6 +29,7 @@ from shardkeep.schema import (
     WHOLE,
     Box,
     Duty,
+    Encoded,
     Items,
     Key,
     Node,
@@ -62,13 +63,13 @@ class Snapshot:
 
     outline: Outline
     columns: Columns
-    encoded: dict[int, bytes]
+    encoded: dict[int, bytes | Encoded]
     """The bytes of each node that is a plain value."""
 
 
 def snapshot_of(captured: Captured) -> Snapshot:
     rows: list[Row] = []
-    encoded: dict[int, bytes] = {}
+    encoded: dict[int, bytes | Encoded] = {}
     _flatten(captured.root, -1, "", 0, rows, encoded)
     columns = captured.columns
     outline = Outline(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
@@ -76,7 +77,12 @@ def snapshot_of(captured: Captured) -> Snapshot:
 
 
 def _flatten(
-    live: Live, parent: int, key: Key, flags: int, rows: list[Row], encoded: dict[int, bytes]
+    live: Live,
+    parent: int,
+    key: Key,
+    flags: int,
+    rows: list[Row],
+    encoded: dict[int, bytes | Encoded],
 ) -> None:
     if isinstance(live, Branch):
         index = len(rows)
@@ -103,6 +109,8 @@ def _flatten(
 def _category(live: Plain) -> str:
     if live.encoded == b"\xc0":
         return "none"
+    if type(live.value) in (bool, int, float, str):
+        return "scalar"
     return "container" if containers.split(live.value, {}) else "scalar"
 
 
@@ -198,7 +206,8 @@ def items_of(snapshot: Snapshot, wanted: CopyList) -> Items:
         return snapshot.columns.piece(snapshot.outline.rows[local][3]).parts(some_boxes)
 
     sizes = wanted.sizes.copy()
-    sizes[wanted.values] = [len(snapshot.encoded[wanted.duties[at].local]) for at in wanted.values]
+    encoded = (snapshot.encoded[wanted.duties[at].local] for at in wanted.values)
+    sizes[wanted.values] = [len(it) if isinstance(it, bytes) else it.nbytes for it in encoded]
     starts = np.array(snapshot.columns.addresses or [0], dtype=np.uint64).view(np.int64)
     addresses = np.where(wanted.skips == _NOT_CONTIGUOUS, 0, starts[wanted.numbers] + wanted.skips)
     devices = {form.device for form in snapshot.outline.forms if form.device is not None}

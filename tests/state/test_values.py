@@ -194,6 +194,8 @@ def test_meaningless_bytes_give_a_value_or_are_called_damage(data, classes):
         values.loads(pack(data), values.Decoder(classes))
     except CorruptCheckpointError as error:
         assert "damaged" in str(error)
+    except UnsupportedStateError as error:  # Any word may be a device that some package adds.
+        assert "the device" in str(error)
 
 
 def test_a_class_that_the_state_lacks_is_never_imported_and_its_value_is_plain_data(tmp_path):

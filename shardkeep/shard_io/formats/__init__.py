@@ -48,11 +48,13 @@ def write(
     *,
     metadata: dict[str, Any],
     progress: Progress | None = None,
+    unshared: bool = False,
 ) -> None:
     """Write a plain tree, whole or not at all, in the format that the destination asks for.
 
     `*.safetensors` is one such file. A folder that exists, or a `*.safetensors.index.json` in any
-    folder, is Hugging Face's sharded layout. Any other name is a torch file.
+    folder, is Hugging Face's sharded layout. Any other name is a torch file. `unshared` says that
+    no container is in the tree twice, which lets long lists be written faster.
     """
     if _is_folder(destination):
         destination /= INDEX
@@ -64,7 +66,15 @@ def write(
     elif name.endswith(SUFFIX):
         safetensors_file.write(tree, fill, destination, metadata=metadata, progress=progress)
     else:
-        torch_file.write(tree, fill, destination, metadata=metadata, progress=progress, plain=True)
+        torch_file.write(
+            tree,
+            fill,
+            destination,
+            metadata=metadata,
+            progress=progress,
+            plain=True,
+            unshared=unshared,
+        )
 
 
 def _is_folder(place: Place) -> bool | None:

@@ -26,10 +26,27 @@ class Late(NamedTuple):
 
     nbytes: int
     render: Callable[[Sequence[int]], bytes]
-    """Is given the CRC-32 of each tensor so far."""
+    """Is given the CRC-32 of each tensor and `Streamed` so far."""
 
 
-Content = bytes | Late | Stored | torch.Tensor
+class Streamed:
+    """Bytes that are made as they are written, once and in order."""
+
+    def __init__(self, nbytes: int, chunks: Iterator[bytes | memoryview]) -> None:
+        self.nbytes = nbytes
+        self._chunks = chunks
+        self._left = memoryview(b"")
+
+    def pour(self, buffer: memoryview) -> None:
+        """Fill the buffer with the next bytes."""
+        while buffer:
+            self._left = self._left or memoryview(next(self._chunks))
+            count = min(len(buffer), len(self._left))
+            buffer[:count] = self._left[:count]
+            buffer, self._left = buffer[count:], self._left[count:]
+
+
+Content = bytes | Late | Streamed | Stored | torch.Tensor
 """One stretch of the file that is being written."""
 
 
@@ -86,6 +103,8 @@ def _seal(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
         if isinstance(part, Late):
             buffer.view[at : at + stop - start] = part.render(crcs)[start:stop]
         elif not isinstance(part, bytes):
+            if isinstance(part, Streamed):
+                part.pour(buffer.view[at : at + stop - start])
             before = crcs.pop() if start else 0
             crcs.append(zlib_ng.crc32(buffer.view[at : at + stop - start], before))
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import codecs
-import io
+import functools
 import json
 import pickle
-import struct
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -15,9 +14,10 @@ import torch
 
 from shardkeep import boxes
 from shardkeep.errors import CheckpointError, UnsupportedStateError, warn
-from shardkeep.schema import ITEM_SIZES, Fill, Stored
-from shardkeep.shard_io.formats import slabs, trees, zip_layout
-from shardkeep.shard_io.formats.slabs import Progress
+from shardkeep.schema import ITEM_SIZES, LARGE_BYTES, Blob, Fill, Inline, Shape, Stored
+from shardkeep.shard_io.formats import opcodes, slabs, trees, zip_layout
+from shardkeep.shard_io.formats.pickle_stream import PickleStream, TooLong
+from shardkeep.shard_io.formats.slabs import Content, Progress
 from shardkeep.shard_io.formats.trees import AnyTensor
 from shardkeep.shard_io.storage.place import Place
 
@@ -34,28 +34,31 @@ _QUANTIZED_CLASSES = {
     "qint8": "QInt8Storage", "quint8": "QUInt8Storage", "qint32": "QInt32Storage",
     "quint4x2": "QUInt4x2Storage", "quint2x4": "QUInt2x4Storage",
 }  # fmt: skip
-_LONGEST_INT_BITS = 255 * 8 - 1
+_BATCH = 1000
+_ALIGNMENT = 64
+_POOL_BYTES = 64 << 10
 
 
-def _numbers(*numbers: int) -> bytes:
-    return b"".join(
-        pickle.BININT + struct.pack("<i", n)
-        if n < 1 << 31
-        else pickle.LONG1 + b"\x08" + struct.pack("<q", n)
-        for n in numbers
+def _storage_id(name: str | None, key: int, count: int) -> bytes:
+    kind = ("torch", name) if name else ("torch.storage", "UntypedStorage")
+    fields = opcodes.text("storage"), opcodes.named(*kind), opcodes.text(str(key))
+    return opcodes.tuple_of(*fields, opcodes.text("cpu"), opcodes.numbers(count)) + pickle.BINPERSID
+
+
+@functools.lru_cache(maxsize=1024)
+def _around_storage(dtype: str, shape: Shape, learns: bool) -> tuple[bytes, bytes]:
+    """The opcodes that come before a tensor's storage, and those that follow its offset there."""
+    has_class = dtype in STORAGE_CLASSES
+    after = (
+        opcodes.tuple_of(opcodes.numbers(*shape)),
+        opcodes.tuple_of(opcodes.numbers(*boxes.row_major_strides(tuple(n or 1 for n in shape)))),
+        pickle.NEWTRUE if learns else pickle.NEWFALSE,
+        opcodes.named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
+        b"" if has_class else opcodes.named("torch", dtype),
+        pickle.TUPLE + pickle.REDUCE,
     )
-
-
-def _text(text: str) -> bytes:
-    return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode()
-
-
-def _tuple(*items: bytes) -> bytes:
-    return b"".join((pickle.MARK, *items, pickle.TUPLE))
-
-
-def _global(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+    rebuild = opcodes.named("torch._utils", f"_rebuild_tensor_v{2 if has_class else 3}")
+    return rebuild + pickle.MARK, b"".join(after)
 
 
 class _Pickler(pickle._Pickler):
@@ -64,23 +67,33 @@ class _Pickler(pickle._Pickler):
     write: Any
     memo: Any
 
-    def __init__(self, file: io.BytesIO, plain: bool) -> None:
+    def __init__(self, file: PickleStream, plain: bool, unshared: bool) -> None:
         super().__init__(file, protocol=2)
         self.plain = plain
-        self.tensors: list[AnyTensor] = []
+        self.tensors: list[AnyTensor | bytearray] = []
+        self._file = file
+        self._unshared = unshared
+        self._pools: dict[str, tuple[bytearray, bytes]] = {}
+        """By dtype, the storage that small arrays are being added to, and its opcodes."""
+        self._inline: dict[Stored, bytes] = {}
         self._keys: dict[Hashable, int] = {}
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         kind = type(obj)
         if id(obj) in self.memo:
             super().save(obj)  # type: ignore[misc]
+        elif kind is Blob or (kind in (bytes, bytearray) and len(obj) >= LARGE_BYTES):
+            self._file.add(obj)
+            self.memoize(obj)  # type: ignore[attr-defined]
+        elif kind is list and self._unshared and len(obj) >= 8:
+            self._save_rows(obj)
         elif kind is Stored or (isinstance(obj, torch.Tensor) and self._is_ordinary(obj)):
             self._save_tensor(obj)
         elif kind in (torch.TypedStorage, torch.UntypedStorage):
             self._save_storage(obj)
         elif kind is bytes and not obj:  # Pickle would call `bytes`, which weights_only refuses.
             self.save_reduce(codecs.encode, ("", "latin1"))  # type: ignore[attr-defined]
-        elif kind is int and self.plain and obj.bit_length() > _LONGEST_INT_BITS:
+        elif kind is int and self.plain and obj.bit_length() > opcodes.LONGEST_INT_BITS:
             warn(
                 f"An int of {obj.bit_length()} bits is too long for `weights_only`, so it is "
                 "exported as a hexadecimal str. `int(text, 16)` gives it back."
@@ -102,27 +115,51 @@ class _Pickler(pickle._Pickler):
         key = self._keys.setdefault(trees.identity(tensor), len(self.tensors))
         if key == len(self.tensors):
             self.tensors.append(tensor)
-        kind = _global("torch", name) if name else _global("torch.storage", "UntypedStorage")
-        count = _numbers(tensor.nbytes // item if name else tensor.nbytes)
-        fields = _tuple(_text("storage"), kind, _text(str(key)), _text("cpu"), count)
-        return fields + pickle.BINPERSID
+        return _storage_id(name, key, tensor.nbytes // item if name else tensor.nbytes)
+
+    def _save_rows(self, rows: list[Any]) -> None:
+        self.write(pickle.EMPTY_LIST)
+        for start in range(0, len(rows), _BATCH):
+            batch = rows[start : start + _BATCH]
+            self.write(pickle.MARK)
+            if (pickled := opcodes.column(batch, self._tensor)) is not None:
+                self.write(b"".join(pickled))
+            else:
+                for row in batch:
+                    self.save(row)
+            self.write(pickle.APPENDS)
 
     def _save_tensor(self, tensor: AnyTensor) -> None:
-        dtype, shape = trees.dtype_name(tensor), tuple(tensor.shape)
-        name = STORAGE_CLASSES.get(dtype)
-        learns = not self.plain and getattr(tensor, "requires_grad", False)
-        arguments = _tuple(
-            self._storage(tensor, name, ITEM_SIZES[dtype]),
-            _numbers(0),
-            _tuple(_numbers(*shape)),
-            _tuple(_numbers(*boxes.row_major_strides(tuple(n or 1 for n in shape)))),
-            pickle.NEWTRUE if learns else pickle.NEWFALSE,
-            _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
-            b"" if name else _global("torch", dtype),
-        )
-        rebuild = _global("torch._utils", f"_rebuild_tensor_v{2 if name else 3}")
-        self.write(rebuild + arguments + pickle.REDUCE)
+        self.write(self._tensor(tensor))
         self.memoize(tensor)  # type: ignore[attr-defined]
+
+    def _tensor(self, tensor: AnyTensor) -> bytes:
+        if type(tensor) is Stored:
+            dtype, shape, handle = tensor.dtype, tensor.shape, tensor.handle
+            if type(handle) is Inline and handle.dtype == dtype and handle.data:
+                return self._inline.get(tensor) or self._pooled(tensor)
+        else:
+            dtype, shape = trees.dtype_name(tensor), tuple(tensor.shape)
+        learns = not self.plain and getattr(tensor, "requires_grad", False)
+        before, after = _around_storage(dtype, shape, learns)
+        storage = self._storage(tensor, STORAGE_CLASSES.get(dtype), ITEM_SIZES[dtype])
+        return before + storage + opcodes.numbers(0) + after
+
+    def _pooled(self, tensor: Stored) -> bytes:
+        """Small arrays share storages, since a zip record for each would cost far more than it."""
+        dtype, data = tensor.dtype, tensor.handle.data
+        pool, storage = self._pools.get(dtype) or (None, b"")
+        if pool is None or len(pool) + len(data) > _POOL_BYTES:
+            pool, name = bytearray(), STORAGE_CLASSES.get(dtype)
+            count = _POOL_BYTES // ITEM_SIZES[dtype] if name else _POOL_BYTES
+            storage = _storage_id(name, len(self.tensors), count)
+            self.tensors.append(pool)
+            self._pools[dtype] = pool, storage
+        before, after = _around_storage(dtype, tensor.shape, False)
+        offset = opcodes.small_int(len(pool) // ITEM_SIZES[dtype])
+        pool += data + bytes(-len(data) % _ALIGNMENT)
+        self._inline[tensor] = pickled = b"".join((before, storage, offset, after))
+        return pickled
 
     def _save_storage(self, storage: Any) -> None:
         name, item = None, 1
@@ -143,29 +180,40 @@ def write(
     metadata: dict[str, Any],
     progress: Progress | None = None,
     plain: bool = False,
+    unshared: bool = False,
 ) -> None:
     """Pickle any tree. Tensors load on the CPU, and share memory only if they are the same view.
 
     With `plain`, parameters become tensors, and what `weights_only` cannot parse is respelled.
+    `unshared` says that no container is in the tree twice.
     """
-    file = io.BytesIO()
-    pickler = _Pickler(file, plain)
+    file = PickleStream()
+    pickler = _Pickler(file, plain, unshared)
     try:
         pickler.dump(tree)
     except CheckpointError:
         raise
+    except TooLong as error:
+        paths = (path for path, leaf in trees.leaves(tree) if leaf is error.value)
+        raise UnsupportedStateError(
+            f"Cannot write {trees.spelled(next(paths, ()))} to {destination}: a torch file spells "
+            f"these bytes as {error.size:,} of text, and holds less than 4 GiB in one piece. Split "
+            "them up, store them as a uint8 tensor, or leave them out with `only=`."
+        ) from None
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise UnsupportedStateError(
             f"Cannot write {destination}: {error}. Leave that object out, or store its state."
         ) from error
     # No `.format_version`: with it, torch may compute offsets that hold only for its own layout.
-    contents: list[tuple[str, bytes | AnyTensor]] = [
-        ("data.pkl", file.getvalue()),
+    contents: list[tuple[str, Content]] = [
+        ("data.pkl", file.content()),
         ("byteorder", b"little"),
         ("version", b"3\n"),
     ]
     if metadata:
         contents.append((METADATA_RECORD, json.dumps(metadata, indent=2).encode() + b"\n"))
-    contents += [(f"data/{key}", tensor) for key, tensor in enumerate(pickler.tensors)]
+    for key, held in enumerate(pickler.tensors):
+        content = bytes(held).ljust(_POOL_BYTES, b"\0") if isinstance(held, bytearray) else held
+        contents.append((f"data/{key}", content))
     parts = zip_layout.parts((f"archive/{name}", content) for name, content in contents)
     slabs.write(parts, fill, destination, progress)

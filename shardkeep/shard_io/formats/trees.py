@@ -67,6 +67,8 @@ def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of the tree with every leaf changed."""
+    if type(tree) in (list, tuple):
+        return type(tree)([mapped(child, change) for child in tree])
     if (inside := children(tree)) is None:
         return change(tree)
     return rebuilt(tree, [(key, mapped(child, change)) for key, child in inside])

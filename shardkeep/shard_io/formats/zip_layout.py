@@ -9,7 +9,6 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from shardkeep.shard_io.formats.slabs import Content, Late, size_of
-from shardkeep.shard_io.formats.trees import AnyTensor
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_MAGIC = b"PK\x03\x04"
@@ -79,7 +78,7 @@ def _directory(records: Sequence[_Record], start: int, crcs: Iterable[int]) -> b
     return bytes(out) + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
 
 
-def parts(contents: Iterable[tuple[str, bytes | AnyTensor]]) -> list[Content]:
+def parts(contents: Iterable[tuple[str, Content]]) -> list[Content]:
     """The archive that holds each content under its name, aligned for `mmap`."""
     result: list[Content] = []
     records, offset = [], 0

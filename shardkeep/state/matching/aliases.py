@@ -43,10 +43,49 @@ def _touching(columns: Columns, numbers: np.ndarray) -> set[int]:
     for device in {form.device for form in columns.forms} - {None}:
         here = np.flatnonzero(np.array([form.device == device for form in columns.forms])[forms])
         here = here[np.argsort(starts[here], kind="stable")]
-        meets_earlier = starts[here][1:] < np.maximum.accumulate(stops[here])[:-1]
-        found.update(numbers[here[1:][meets_earlier]].tolist())
-        found.update(numbers[here[:-1][meets_earlier]].tolist())
+        found.update(numbers[here[_meeting(starts[here], stops[here])]].tolist())
     return found
+
+
+def _meeting(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """For each of some ranges, sorted by their start, whether it meets another."""
+    meets = np.zeros(len(starts), dtype=bool)
+    meets[1:] = starts[1:] < np.maximum.accumulate(stops)[:-1]
+    meets[:-1] |= meets[1:].copy()
+    return meets
+
+
+def spare_arrays(live: Captured) -> set[int]:
+    """By `id`, the numeric arrays whose memory no other array or tensor of the state touches."""
+    columns, arrays = live.columns, {id(array): array for array in live.arrays}
+    owners = [*arrays, *[0] * len(columns)]
+    for dense in _arrays_in_columns(live.root):
+        if dense.value.ctypes.data == columns.addresses[dense.number]:
+            owners[len(arrays) + dense.number] = id(dense.value)
+    bounds = list(map(_bounds, arrays.values()))
+    bounds += [(at, at + columns.form(n).reach) for n, at in enumerate(columns.addresses)]
+    starts, stops = np.array(bounds, dtype=np.uint64).reshape(-1, 2).T
+    order = np.argsort(starts, kind="stable")
+    return {owners[at] for at in order[~_meeting(starts[order], stops[order])].tolist()}
+
+
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    start = array.ctypes.data
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    low = start + sum(reach for reach in reaches if reach < 0)
+    return low, low + sum(map(abs, reaches)) + array.itemsize
+
+
+def _arrays_in_columns(live: Live) -> Iterator[Dense]:
+    if isinstance(live, Dense) and live.flags & NUMPY:
+        yield live
+    elif isinstance(live, Branch):
+        for child in live.children.values():
+            yield from _arrays_in_columns(child)
+    elif isinstance(live, Own):
+        yield from _arrays_in_columns(live.inner)
 
 
 def _pinned(live: Live) -> Iterator[int]:

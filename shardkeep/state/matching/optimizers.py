@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -77,6 +78,8 @@ class OptimizerMatch:
         self.is_scheduled = any("initial_lr" in g for g in optim.members[0].optimizer.param_groups)
         self._findings.passed_over.update(saved.state.values())
         self.uncasts = [Uncast(it) for one in optim.members for it in members.within(one.stepper)]
+        self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
+        """By position, the first saved group that has no parameter."""
         self._reuses = False
         self._pieces: dict[int, pieces.Piece] = {}
         """By the `id` of a parameter."""
@@ -151,7 +154,7 @@ class OptimizerMatch:
         live = members.options(one, g)
         sources = [self._matches[named][0] for _, named in one.groups[g] if named in self._matches]
         if not one.groups[g]:
-            sources = [s for s in self.saved.groups if s.position == g and not s.parameters][:1]
+            sources = [self._empty[g]] if g in self._empty else []
         distinct = list({id(source): source for source in sources}.values())
         options = dict(distinct[0].options) if distinct else {}
         for other in distinct[1:]:
@@ -219,10 +222,14 @@ class OptimizerMatch:
         self._pieces[id(parameter)] = piece
         if len(piece.boxes) != 1 or not tensor_bytes.is_flat(piece.views[0]):
             return None
-        local = torch.empty_like(piece.views[0])
+        view = piece.views[0]
+        local = self._allocated(index, view.nbytes, lambda: torch.empty_like(view))
         if not self._rebuilder.targets.bulk.add_fresh(local, piece.boxes[0], index):
             return None
         return torch_private.like(parameter, local) if type(parameter) is DTensor else local
+
+    def _allocated(self, index: int, nbytes: int, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return tensor_bytes.allocated(make, nbytes, lambda: self._tree.path(index))
 
     def _nested(self, parameter: Any, named: NamedParameter, index: int) -> Any:
         """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
@@ -264,10 +271,13 @@ class OptimizerMatch:
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
             if reusable and targets.is_spare(self._rebuilder.piece(old, index)):
                 tensor, self._reuses = old, True
-            elif named.cut:
-                tensor = torch.zeros(shape, dtype=dtype, device=parameter.device)
             else:
-                tensor = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+                make = (
+                    functools.partial(torch.zeros, shape, dtype=dtype, device=parameter.device)
+                    if named.cut
+                    else functools.partial(torch.empty_like, parameter, dtype=dtype)
+                )
+                tensor = self._allocated(index, math.prod(local) * dtype.itemsize, make)
             for part, source in sources.items():
                 cut = None if self._is_own else part.cut
                 targets.fill(cut(tensor) if cut else self._rebuilder.piece(tensor, index), source)
@@ -275,7 +285,9 @@ class OptimizerMatch:
         if len(sources) > 1:
             what = (f"has shape {node.detail}", "belongs to a flat parameter")
             self._findings.mismatched[self._tree.path(index)] = what
-        tensor = torch.empty(node.detail, dtype=dtype, device=parameter.device)
+        tensor = tensor_bytes.empty(
+            node.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)
+        )
         targets.fill(pieces.whole(tensor), index)
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh

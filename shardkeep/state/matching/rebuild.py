@@ -11,6 +11,7 @@ from shardkeep import devices
 from shardkeep.schema import NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import containers, pieces, values
 from shardkeep.state.capture import Captured
+from shardkeep.state.matching import aliases
 from shardkeep.state.matching.findings import Caveats, Findings
 from shardkeep.state.matching.targets import Targets
 from shardkeep.state.optim import saved
@@ -31,6 +32,9 @@ class Rebuilder:
         self.newer: values.Newer = {}
         self._live = live
         self._world_size = world_size
+
+    def spare_arrays(self) -> set[int]:
+        return aliases.spare_arrays(self._live)
 
     def is_own(self, index: int) -> bool:
         return bool(self.tree.nodes[index].flags & PER_RANK)
@@ -83,7 +87,8 @@ class Rebuilder:
 
     def _decoder_with(self, own_classes: containers.Classes) -> Decoder:
         """The live value's own classes come first, because names need not be unique."""
-        return Decoder(ChainMap(own_classes, self._live.classes), self.newer)
+        classes = self._live.classes
+        return Decoder(ChainMap(own_classes, classes) if own_classes else classes, self.newer)
 
     def note_lacking(self, decoder: Decoder, index: int) -> None:
         """Put down to this node the classes that the decoder has had to do without."""

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import enum
+import functools
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shardkeep.state import containers, values
+from shardkeep.state import codecs, containers, encoding, values
 from shardkeep.state.matching.changes import Changes
+
+_IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 
 class Refiller:
     """Adds to `changes` what will make the old value equal the new, and changes nothing itself."""
 
-    def __init__(self, changes: Changes, newer: values.Newer) -> None:
+    def __init__(
+        self, changes: Changes, newer: values.Newer, spare_arrays: Callable[[], set[int]]
+    ) -> None:
+        self._spare_arrays = functools.cache(spare_arrays)
         self._changes = changes
         self._done: dict[int, Any] = {}
         """By `id`, what each old value will become."""
@@ -22,17 +30,30 @@ class Refiller:
 
     def refill(self, old: Any, new: Any) -> Any:
         """What belongs in the old one's place: itself, if it can be changed."""
-        if type(old) is not type(new) or old is new:
+        if type(old) is not type(new) or old is new or type(old) in _IMMUTABLE:
             return new
         if isinstance(old, enum.Enum):  # A member may be a dataclass too.
             return new
-        if type(old) in values.RESEEDERS:
-            change = values.RESEEDERS[type(old)]
-        elif isinstance(old, np.ndarray):
-            # Numbers are read straight into an array, wherever that is safe.
-            fits = (old.dtype, old.shape) == (new.dtype, new.shape) and old.flags.writeable
-            if not fits or values.is_numeric_array(old):
+        change: Callable[[Any, Any], object]
+        if type(old) in (list, deque, tuple):
+            new = self._inside_sequence(old, new)
+            if type(old) is tuple or (type(old) is deque and old.maxlen != new.maxlen):
                 return new
+            change = containers.become
+        elif type(old) is dict and _IMMUTABLE.issuperset(map(type, old.values())):
+            change = containers.become
+        elif isinstance(old, tuple) and _IMMUTABLE.issuperset(map(type, old)):
+            return new
+        elif type(old) in codecs.RESEEDERS:
+            change = codecs.RESEEDERS[type(old)]
+        elif isinstance(old, np.ndarray):
+            fits = (old.dtype, old.shape) == (new.dtype, new.shape) and old.flags.writeable
+            if not fits or (0 in old.strides and old.size > 1):
+                return new
+            # New numbers may not have been read yet, so they cannot be compared with others.
+            is_taken = id(old) in self._done
+            if values.is_numeric_array(old) and (is_taken or id(old) not in self._spare_arrays()):
+                return old if self._done.get(id(old)) is new else new
             change = np.copyto
         else:
             before, after = containers.split(old, {}), containers.split(new, {})
@@ -40,7 +61,7 @@ class Refiller:
                 olds = dict(before.items)
                 new = self._inside(olds, new, list(after.items))
                 self._keep_newer(olds, new, before.tag)
-                if before.detail != after.detail and before.tag in ("deque", "defaultdict"):
+                if before.detail != after.detail and before.tag == "defaultdict":
                     return new
             if not containers.is_mutable(old):
                 return new
@@ -69,10 +90,19 @@ class Refiller:
         if one and two:
             ones, twos = dict(one.items), dict(two.items)
             return list(ones) == list(twos) and all(map(self._equal, ones.values(), twos.values()))
+        if type(first) in (bytes, bytearray):
+            return bool(first == second)
         try:
-            return values.dumps(first, {}) == values.dumps(second, {})
-        except values.NotPlain:
+            return encoding.dumps(first, {}) == encoding.dumps(second, {})
+        except encoding.NotPlain:
             return False
+
+    def _inside_sequence(self, old: Any, new: Any) -> Any:
+        if _IMMUTABLE.issuperset(map(type, old)):
+            return new
+        items = list(new)
+        items[: len(old)] = list(map(self.refill, old, items))
+        return deque(items, new.maxlen) if type(new) is deque else type(new)(items)
 
     def _inside(self, olds: dict[Any, Any], new: Any, items: list[tuple[Any, Any]]) -> Any:
         items = [(key, self.refill(olds[key], it) if key in olds else it) for key, it in items]

@@ -203,8 +203,7 @@ class Targets:
         if device is None:
             device = (devices.accelerator() if node.flags & ON_DEVICE else None) or devices.HOST
         if which not in self._made:
-            dtype = tensor_bytes.dtype_of(node.type)
-            self._made[which] = tensor = torch.empty(node.detail, dtype=dtype, device=device)
+            self._made[which] = tensor = self._tree.allocate(index, device)
             box = boxes.whole(node.detail)
             if 0 not in node.detail and not self.bulk.add_fresh(tensor, box, index):
                 self.reads.append(self._tree.read(which, box, tensor))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardkeep.schema import CONTAINER, NUMPY, PARAMETER, TENSOR, Key, join_path
-from shardkeep.state import containers, values
+from shardkeep.state import containers
 from shardkeep.state.columns import Columns
 from shardkeep.state.live import (
     Branch,
@@ -69,7 +69,7 @@ class Walk:
         self._findings = rebuilder.findings
         self._targets = rebuilder.targets
         self._changes = changes
-        self._refiller = Refiller(changes, rebuilder.newer)
+        self._refiller = Refiller(changes, rebuilder.newer, rebuilder.spare_arrays)
         self._rank, self._world_size = rank, world_size
         # What is put off until the whole tree has been seen.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
@@ -263,10 +263,7 @@ class Walk:
         is_container = node.kind == CONTAINER and node.type != containers.OPTIMIZER
         if isinstance(live, Branch) and is_container:
             return self._loose_branch(live, index, scope)
-        own_classes: containers.Classes = {}
-        if isinstance(live, Plain):
-            values.dumps(live.value, own_classes)
-        return self._rebuilder.value(index, own_classes)
+        return self._rebuilder.value(index, live.classes if isinstance(live, Plain) else None)
 
     def _loose_branch(self, live: Branch, index: int, scope: Scope) -> Any:
         nodes, of_other_ranks = keys.of_object(live, self._tree, index, self._world_size)

@@ -17,7 +17,7 @@ from shardkeep.state.names import without_wrappers
 from shardkeep.state.optim.members import numbers, options
 from shardkeep.state.optim.parameters import ParameterNames
 from shardkeep.state.pieces import Piece
-from shardkeep.state.values import Refusal
+from shardkeep.state.problems import Refusal
 from shardkeep.tensor_bytes import DTYPE_NAMES
 
 SCALAR_STATE = {"step", "mu_product", "eta", "mu"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardkeep import torch_private
 from shardkeep.state.live import Member, NamedParameter, Optim
-from shardkeep.state.values import Refusal
+from shardkeep.state.problems import Refusal
 
 
 def is_zero(value: Any) -> bool:
@@ -41,13 +41,9 @@ def load_each(members: list[Member], loaded: Any) -> None:
                 outer.update({k: v for k, v in inner.items() if k not in ("params", "param_names")})
 
 
-def share_groups(ones: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
-    """Whether they are the same optimizers, but for wrappers."""
-
-    def lists(found: tuple[Any, ...]) -> list[list[int]]:
-        return [[id(group["params"]) for group in it.param_groups] for it in found]
-
-    return lists(ones) == lists(others)
+def groups_of(optimizers: Iterable[Any]) -> Hashable:
+    """What is equal for the same optimizers, whatever wrappers they have."""
+    return tuple(tuple(id(group["params"]) for group in it.param_groups) for it in optimizers)
 
 
 def within(value: Any) -> list[Any]:
@@ -87,8 +83,9 @@ class Nearby:
     """Recognizes, in an object's state, the state dicts of the optimizers that it is or wraps."""
 
     def __init__(self, value: Any = None) -> None:
-        self._left = within(value)
-        self._heard: list[tuple[Any, Any]] = []
+        self._left = {id(optimizer): optimizer for optimizer in within(value)}
+        self._heard: dict[int, tuple[Any, Any]] = {}
+        """By the `id` of a state dict's list of groups: that list, and who gave it."""
 
     def __bool__(self) -> bool:
         return bool(self._left)
@@ -98,10 +95,11 @@ class Nearby:
         """Two optimizers with no state yet may look alike, so note which of them gave what."""
 
         def hear(optimizer: Any, numbered: dict[str, Any]) -> None:
-            self._heard.append((numbered.get("param_groups"), optimizer))
+            groups = numbered.get("param_groups")
+            self._heard.setdefault(id(groups), (groups, optimizer))
 
         with contextlib.ExitStack() as stack:
-            for optimizer in self._left if len(self._left) > 1 else ():
+            for optimizer in self._left.values() if len(self._left) > 1 else ():
                 with contextlib.suppress(AttributeError):  # A wrapper may never call `__init__`.
                     stack.enter_context(optimizer.register_state_dict_post_hook(hear))
             yield
@@ -118,19 +116,17 @@ class Nearby:
         """The optimizer whose stock state dict this is. Each is given out once."""
         if "param_groups" not in numbered:
             return None
-        fitting = [it for it in self._left if _is_numbered_state_of(numbered, it)]
-        if not fitting:
-            return None
-        heard = [it for groups, it in self._heard if groups is numbered["param_groups"]]
-        entries = {id(entry) for entry in numbered["state"].values()}
-        chosen = max(
-            fitting,
-            key=lambda it: (
-                any(it is other for other in heard),
-                any(id(entry) in entries for entry in getattr(it, "state", {}).values()),
-            ),
-        )
-        self._left = [it for it in self._left if it is not chosen]
+        _, chosen = self._heard.get(id(numbered["param_groups"]), (None, None))
+        if id(chosen) not in self._left or not _is_numbered_state_of(numbered, chosen):
+            fitting = [it for it in self._left.values() if _is_numbered_state_of(numbered, it)]
+            if not fitting:
+                return None
+            entries = set(map(id, numbered["state"].values()))
+            chosen = max(
+                fitting,
+                key=lambda it: not entries.isdisjoint(map(id, getattr(it, "state", {}).values())),
+            )
+        del self._left[id(chosen)]
         return Member(chosen, chosen, numbered)
 
 

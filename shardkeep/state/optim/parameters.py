@@ -17,7 +17,7 @@ from shardkeep.state.live import Member, NamedParameter
 from shardkeep.state.markers import Sharded
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.pieces import Piece
-from shardkeep.state.values import Refusal
+from shardkeep.state.problems import Refusal
 from shardkeep.torch_private import FlatPart
 
 Path = tuple[Any, ...]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
-from shardkeep.errors import CorruptCheckpointError
+from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.records import unpack
 from shardkeep.schema import CONTAINER, Key, Shape
-from shardkeep.state import containers, values
+from shardkeep.state import containers, problems
 from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.values import Decoder
 
@@ -48,14 +49,15 @@ class SavedOptimizer(NamedTuple):
 
 
 def same_options(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        return repr(value.tolist() if hasattr(value, "tolist") else value)
+    return a is b or _comparable(a) == _comparable(b)
 
-    return a is b or plain(a) == plain(b)
+
+def _comparable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_comparable, value))
+    return repr(value.tolist() if hasattr(value, "tolist") else value)
 
 
 def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
@@ -75,9 +77,9 @@ def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None
             ]
         if state is not None and tree.nodes[state].kind != CONTAINER and tree.value(state, decoder):
             return None
-    except (CorruptCheckpointError, OSError):
+    except (CheckpointError, OSError, RecursionError):
         raise
-    except values.MALFORMED as error:
+    except problems.MALFORMED as error:
         if is_ours:
             raise CorruptCheckpointError(f"{tree.path(index)} is damaged: {error!r}") from error
         return None
@@ -100,21 +102,10 @@ def _group(options: dict[str, Any], place: Any, tree: SavedTree, index: int) -> 
 
 def merged(groups: Iterable[Group]) -> list[Group]:
     """Join the groups that different pipeline stages have in place of one plain optimizer's."""
-    joined: list[tuple[Group, list[Group]]] = []
-    for group in groups:
-        fitting = [
-            (first, parts)
-            for first, parts in joined
-            if same_options(first.options, group.options)
-            and not any(_of_one_optimizer(part, group) for part in parts)
-        ]
-        if fitting:
-            min(fitting, key=lambda it: it[0].position != group.position)[1].append(group)
-        else:
-            joined.append((group, [group]))
     result = []
     seen: set[Key] = set()
-    for first, parts in joined:
+    for parts in _joined(groups):
+        first = parts[0]
         # In a V-shaped pipeline the first rank also has the last stage. If that has no numbered
         # layer to sort it by, as when it is only the head, it is moved to the end.
         parts[1:] = sorted(parts[1:], key=lambda g: g.holders == first.holders and _unnumbered(g))
@@ -128,8 +119,35 @@ def merged(groups: Iterable[Group]) -> list[Group]:
     return result
 
 
-def _of_one_optimizer(a: Group, b: Group) -> bool:
-    return bool(a.holders & b.holders) and a.number - a.position == b.number - b.position
+def _joined(groups: Iterable[Group]) -> list[list[Group]]:
+    """Each group joins the first set that has its settings and no group of its optimizer.
+
+    A set that began at the group's own position is preferred.
+    """
+    joined: list[list[Group]] = []
+    ranks: dict[tuple[int, int], int] = defaultdict(int)
+    """By set and by the number of an optimizer's first group, the ranks that it has a group of."""
+    candidates: dict[Hashable, list[int]] = defaultdict(list)
+    passed: dict[Hashable, int] = defaultdict(int)
+    """A set that is closed to an optimizer stays closed, so no search passes it twice."""
+    for group in groups:
+        settings, start = _comparable(group.options), group.number - group.position
+        wishes = (settings, group.position), (settings, None)
+        for wish in wishes:
+            sets, search = candidates[wish], (wish, start, group.holders)
+            while passed[search] < len(sets) and ranks[sets[passed[search]], start] & group.holders:
+                passed[search] += 1
+            if passed[search] < len(sets):
+                chosen = sets[passed[search]]
+                break
+        else:
+            chosen = len(joined)
+            joined.append([])
+            for wish in wishes:
+                candidates[wish].append(chosen)
+        joined[chosen].append(group)
+        ranks[chosen, start] |= group.holders
+    return joined
 
 
 def _unnumbered(group: Group) -> bool:

@@ -9,8 +9,9 @@ from torch.optim.swa_utils import SWALR
 
 from shardkeep.schema import CONTAINER, ranks_in
 from shardkeep.state.optim.saved import Group, same_options
+from shardkeep.state.problems import Refusal
 from shardkeep.state.saved_tree import SavedTree
-from shardkeep.state.values import Decoder, Refusal
+from shardkeep.state.values import Decoder
 
 _BY_GROUP = {
     "base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"

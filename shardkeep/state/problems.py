@@ -1,0 +1,70 @@
+"""Why a value cannot be stored, or cannot be built again. Only damage is called damage."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from shardkeep.errors import CheckpointError, CorruptCheckpointError, UnsupportedStateError
+
+T = TypeVar("T")
+
+FREE_MEMORY = "Free some memory, or use a larger host."
+MALFORMED = (
+    ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError
+)  # fmt: skip
+"""What building a value from intact but meaningless bytes may raise."""
+
+
+class Refusal(Exception):
+    """Something cannot be stored. Each container adds its key as this passes through it."""
+
+    def __init__(self, what: str, remedy: str) -> None:
+        self.what = what
+        self.remedy = remedy
+        self.keys: list[Any] = []
+
+
+class Unbuildable(Exception):
+    """A value is as it was saved, and this process lacks something that it takes to build it."""
+
+    def __init__(
+        self, problem: str, remedy: str, kind: type[CheckpointError] = UnsupportedStateError
+    ) -> None:
+        self.problem = problem
+        self.remedy = remedy
+        self.kind = kind
+
+
+@contextlib.contextmanager
+def needing(what: str, remedy: str) -> Iterator[None]:
+    """Put a failure down to this host or to the user's own code, and not to the stored bytes."""
+    try:
+        yield
+    except (MemoryError, RecursionError):
+        raise
+    except Exception as error:
+        raise Unbuildable(f"{what} raised {type(error).__name__}: {error}", remedy) from error
+
+
+def built(build: Callable[[], T], where: Callable[[], str]) -> T:
+    """Build from bytes that have passed their checksum. A failure is one of our errors."""
+    cause: BaseException
+    try:
+        return build()
+    except CheckpointError:
+        raise
+    except Unbuildable as error:
+        cause, why = error.__cause__ or error, error
+    except MemoryError as error:
+        cause, why = error, Unbuildable("memory ran out", FREE_MEMORY, CheckpointError)
+    except RecursionError as error:
+        remedy = "Raise the limit with `sys.setrecursionlimit`."
+        cause, why = error, Unbuildable("Python's stack ran out", remedy, CheckpointError)
+    except MALFORMED as error:
+        raise CorruptCheckpointError(f"{where()} is damaged: {error!r}") from error
+    raise why.kind(
+        f"{where()} is intact, but cannot be built here: {why.problem}. Nothing was changed. "
+        f"{why.remedy} Or leave that entry out."
+    ) from cause
