@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -40,14 +41,12 @@ class Selection:
         keys = list(keys)
         if self._paths is None:
             return keys
+        names, wanted = _Names(keys), set()
         for path in self._paths:
-            if not any(_rest(path, key) is not None or _is_under(key, path) for key in keys):
+            if not (found := [key for key, _ in names.ways(path)] + names.under(path)):
                 raise _absent(path, keys, ())
-        return [
-            key
-            for key in keys
-            if any(_rest(path, key) is not None or _is_under(key, path) for path in self._paths)
-        ]
+            wanted.update(found)
+        return [key for key in keys if key in wanted]
 
     def of(self, tree: Any) -> Any:
         if self._paths is None:
@@ -57,10 +56,32 @@ class Selection:
         return _keep(tree, self._paths, ())
 
 
-def _rest(path: str, key: Any) -> str | None:
-    """What is left of a path that begins with this key, which may itself have slashes."""
-    name = str(key)
-    return path[len(name) + 1 :] if path == name or path.startswith(name + "/") else None
+class _Names:
+    """A container's keys, indexed so that a path finds its own without a look at the others."""
+
+    def __init__(self, keys: Sequence[Any]) -> None:
+        self._keys = keys
+        self._spelled: dict[str, list[Any]] = {}
+        for key in keys:
+            self._spelled.setdefault(str(key), []).append(key)
+
+    def ways(self, path: str) -> list[tuple[Any, str]]:
+        """Each key that the path begins with, longest first, and what is then left of the path.
+
+        A key may itself have slashes.
+        """
+        ends = [len(path), *(at for at in reversed(range(len(path))) if path[at] == "/")]
+        return [(key, path[end + 1 :]) for end in ends for key in self._spelled.get(path[:end], ())]
+
+    @functools.cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(key for key in self._keys if isinstance(key, str))
+
+    def under(self, module: str) -> list[str]:
+        """The keys of a submodule. They lie together, since a slash follows a dot in Unicode."""
+        first, last = (module.removesuffix("/") + end for end in "./")
+        keys = self._sorted
+        return keys[bisect.bisect_left(keys, first) : bisect.bisect_left(keys, last)]
 
 
 def _is_under(key: Any, module: str) -> bool:
@@ -73,16 +94,11 @@ def _absent(path: str, keys: Sequence[Any], above: trees.Path) -> UsageError:
     return UsageError(f"There is no {trees.spelled((*above, path))}. {where} {there}.")
 
 
-def _step(items: list[tuple[Any, Any]], path: str) -> tuple[Any, Any, str] | None:
-    """The child that a path leads into, and the rest of the path. The longest key wins."""
-    ways = [(k, child, rest) for k, child in items if (rest := _rest(path, k)) is not None]
-    return min(ways, key=lambda way: len(way[2]), default=None)
-
-
 def _take(tree: Any, path: str, above: trees.Path) -> Any:
     items = trees.children(tree) or []
-    if way := _step(items, path):
-        key, child, rest = way
+    if ways := _Names([key for key, _ in items]).ways(path):
+        key, rest = ways[0]
+        child = tree[key]
         return _take(child, rest, (*above, key)) if rest else child
     skip = len(path.removesuffix("/")) + 1
     module = OrderedDict((key[skip:], child) for key, child in items if _is_under(key, path))
@@ -97,10 +113,11 @@ def _take(tree: Any, path: str, above: trees.Path) -> Any:
 def _keep(tree: Any, paths: list[str], above: trees.Path) -> Any:
     items = trees.children(tree) or []
     wanted: dict[Any, list[str]] = {}
+    names = _Names([key for key, _ in items])
     for path in paths:
-        if way := _step(items, path):
-            wanted.setdefault(way[0], []).append(way[2])
-        elif under := [key for key, _ in items if _is_under(key, path)]:
+        if ways := names.ways(path):
+            wanted.setdefault(ways[0][0], []).append(ways[0][1])
+        elif under := names.under(path):
             wanted |= {key: [""] for key in under}
         else:
             raise _absent(path, [key for key, _ in items], above)

@@ -142,6 +142,10 @@ class Walk:
         if replaced and isinstance(live.value, tuple):
             items = (replaced.get(key, child.value) for key, child in live.children.items())
             return tuple.__new__(type(live.value), items)
+        if replaced and live.tag == "deque":  # Finding one item of a deque takes a walk along it.
+            whole = [replaced.get(key, child.value) for key, child in live.children.items()]
+            self._changes.add(containers.become, live.value, whole)
+            return live.value
         for key, new in replaced.items():
             self._changes.add(containers.put, live.value, self._rebuilder.decoder.key(key), new)
         return live.value
