@@ -170,13 +170,14 @@ def _check_visible(
     votes: Sequence[Shard],
     name_ranks: Callable[[Sequence[int]], str],
 ) -> None:
-    give_up = time.monotonic() + min(_VISIBLE_WITHIN, folder.watch.timeout / 2)
+    now = folder.watch.clock.now
+    give_up = now() + min(_VISIBLE_WITHIN, folder.watch.timeout / 2)
     while absent := catalog.absent_files(folder, votes):
         standing.check_claims()
-        if time.monotonic() > give_up:
+        if now() > give_up:
             raise StorageError(
                 f"{standing.root} is not shared, or something removes files from it: rank 0 cannot "
                 f"see what {name_ranks(sorted(set(absent.values())))} wrote there. Use a file "
                 "system that all nodes mount, or an object store."
             )
-        time.sleep(0.2)
+        time.sleep(min(0.2, folder.watch.interval))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -144,10 +143,11 @@ def scan(source: Place) -> list[Listed]:
     """
     if COMMIT in source.list() and (itself := look(source)).committed:
         return [itself]
-    give_up = time.monotonic() + source.watch.timeout
+    now = source.watch.clock.now
+    give_up = now() + source.watch.timeout
     known: dict[Attempt, Listed] = {}
     listed = attempts(source)
-    while time.monotonic() < give_up:
+    while now() < give_up:
         new = [attempt for attempt in listed if attempt not in known]
         known.update(zip(new, look_at_all(source, new), strict=True))
         for attempt in listed:

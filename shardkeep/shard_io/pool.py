@@ -19,7 +19,8 @@ _LEAST_BLOCK_BYTES = 16 << 10
 _LOCAL_CHUNK_BYTES = 8 << 20
 _REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
 _LEAST_DEFAULT_BYTES = 16 << 20
-_TIGHT_BYTES = 128 << 20
+_TIGHT_BYTES = 512 << 20
+"""With less to spare, a save uses few threads. Each takes 72 MiB of address space under glibc."""
 
 
 class Slots(NamedTuple):
