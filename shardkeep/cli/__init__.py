@@ -213,7 +213,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     warnings.simplefilter("always", errors.CheckpointWarning)
     warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
-    with contextlib.redirect_stdout(terminal.Output(sys.stdout)):  # type: ignore[type-var]
+    with contextlib.redirect_stdout(terminal.Output(sys.stdout)):
         try:
             _run()
         except terminal.OutputError as failure:
