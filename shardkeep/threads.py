@@ -248,6 +248,11 @@ class _Worker(threading.Thread):
         self.crew.tasks.put(None)  # The same signal ends the next thread.
 
 
+def in_crew(crew: Crew, function: Callable[[Any], T], items: Iterable[Any], doing: str) -> list[T]:
+    """`crew.map`, and then close it. Ctrl-C could land just where a `with` is left."""
+    return ensuring(crew.close, lambda: crew.map(function, items, doing))
+
+
 def check_wanted() -> None:
     """Raise in a thread whose owner has given up on it, so that its task takes no further step."""
     thread = threading.current_thread()

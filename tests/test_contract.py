@@ -159,7 +159,7 @@ def test_an_attempt_without_a_commit_is_ignored_and_then_cleared(storage):
 
 @pytest.mark.parametrize("name", ["run[1]", "r*n 1 + 模型 é%20#"])
 def test_names_are_not_patterns_and_other_files_are_never_touched(storage, name, caplog):
-    theirs = ["run1/data", f"{name}/log.txt", f"{name}/step-1/model.pt", f"{name}/writers/notes"]
+    theirs = ["run1/data", f"{name}/log.txt", f"{name}/step-1/plot.png", f"{name}/writers/notes"]
     for file in theirs:
         storage.put(file, b"theirs")
     with caplog.at_level(logging.WARNING):

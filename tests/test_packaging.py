@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
 REPOSITORY = Path(__file__).parents[1]
 SCRIPT = """
 import sys, torch, shardkeep
 
-pytestmark = pytest.mark.slow
 assert shardkeep.__file__.startswith(sys.argv[1]), shardkeep.__file__
 shardkeep.save({"weights": torch.arange(5)}, "best")
 """

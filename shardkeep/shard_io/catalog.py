@@ -12,7 +12,7 @@ from shardkeep import records
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
 from shardkeep.schema import Checkpoint, Claim, Commit, Shard
 from shardkeep.shard_io.storage.place import DRAFT_NAME, Place
-from shardkeep.threads import Crew
+from shardkeep.threads import Crew, in_crew
 
 CLAIMS = "writers"
 MANIFEST = "manifest.msgpack"
@@ -129,8 +129,8 @@ def look(folder: Place) -> Listed:
 
 
 def look_at_all(root: Place, which: Iterable[Attempt]) -> list[Listed]:
-    with Crew("list", 1 if root.is_local else _THREADS, root.watch) as crew:
-        return crew.map(look, [root / str(attempt) for attempt in which], f"reading {root}")
+    crew = Crew("list", 1 if root.is_local else _THREADS, root.watch)
+    return in_crew(crew, look, [root / str(attempt) for attempt in which], f"reading {root}")
 
 
 def scan(source: Place) -> list[Listed]:
@@ -247,8 +247,8 @@ def delete(folder: Place, *, committed: bool) -> None:
     if not committed and COMMIT in names:
         return
     ours = [folder / name for name in names if is_ours(name)]
-    with Crew("delete", 1 if folder.is_local else _THREADS, folder.watch) as crew:
-        crew.map(Place.remove, ours, f"deleting {folder}")
+    crew = Crew("delete", 1 if folder.is_local else _THREADS, folder.watch)
+    in_crew(crew, Place.remove, ours, f"deleting {folder}")
     if len(ours) == len(names):
         folder.remove_folder()
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+TIGHT_BYTES = 512 << 20
+"""With less to spare, few threads are used. Each takes 72 MiB of address space under glibc."""
 _UNKNOWN = 2 << 30
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -18,6 +21,10 @@ _CGROUP_FILES = {
 def free_bytes(system: Path = Path("/")) -> int:
     """The least of what the machine, each enclosing cgroup and the process's limits have left."""
     return max(0, min([_machine(system), *_cgroups(system), *_process(system)]))
+
+
+def address_space_left() -> float:
+    return min(_process(Path("/")), default=math.inf)
 
 
 def _process(system: Path) -> Iterator[int]:

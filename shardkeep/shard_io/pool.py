@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardkeep import devices
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.free_memory import free_bytes
+from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
 from shardkeep.shard_io.sinks import UPLOADS
 
 LEAST_BYTES = 4096
@@ -19,8 +19,6 @@ _LEAST_BLOCK_BYTES = 16 << 10
 _LOCAL_CHUNK_BYTES = 8 << 20
 _REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
 _LEAST_DEFAULT_BYTES = 16 << 20
-_TIGHT_BYTES = 512 << 20
-"""With less to spare, a save uses few threads. Each takes 72 MiB of address space under glibc."""
 
 
 class Slots(NamedTuple):
@@ -109,7 +107,7 @@ class Pool:
     def _limit(self, held: int) -> int:
         # Half of what would be free without the pools, shared among this host's ranks.
         half = (free_bytes() // self._ranks_on_host + held) // 2
-        self.is_tight = half < _TIGHT_BYTES or self._granted is not None
+        self.is_tight = half < TIGHT_BYTES or self._granted is not None
         safe = max(_LEAST_DEFAULT_BYTES, half)
         return min(safe, self._cap or safe, self._granted or safe)
 

@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from shardkeep import devices, tensor_bytes
+from shardkeep.errors import CheckpointError
 from shardkeep.schema import Shape
 from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
 from shardkeep.threads import Crew, Task, Watch, ensuring
 
 WINDOW_BYTES = 4 << 20
@@ -147,7 +149,9 @@ class RangeReader:
     """Owns the reading threads and their buffers. Several threads may call `read` at once."""
 
     def __init__(self, watch: Watch, *, local: bool) -> None:
-        self.crew = Crew("read", _LOCAL_THREADS if local else _REMOTE_THREADS, watch)
+        threads = _LOCAL_THREADS if local else _REMOTE_THREADS
+        self._is_tight = address_space_left() < TIGHT_BYTES
+        self.crew = Crew("read", 1 if self._is_tight else threads, watch)
         self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if local else WINDOW_BYTES
         self._spare: list[Buffer] = []
 
@@ -164,7 +168,8 @@ class RangeReader:
         # Each request in flight has a buffer, whose fresh pages cost more than a read into them.
         # So a small read from a disk makes smaller requests, and uses each buffer many times.
         total = sum(stop - start for start, stop, _ in everything)
-        size = WINDOW_BYTES if total >= _LEAST_REQUESTS * WINDOW_BYTES else self._least
+        is_large = total >= _LEAST_REQUESTS * WINDOW_BYTES and not self._is_tight
+        size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
         begun: deque[tuple[Task[Buffer], _Request]] = deque()
@@ -193,7 +198,7 @@ class RangeReader:
             buffer = None
         if buffer is None or buffer.size < stop - start:
             # Pages that are never touched cost nothing, and the next request may be longer.
-            buffer = Buffer(2 * (stop - start))
+            buffer = _buffer((1 if self._is_tight else 2) * (stop - start))
         stream.read_blocks(buffer.view[: stop - start], start)
         if check:
             stream.check_blocks(buffer.view[: stop - start], start)
@@ -202,6 +207,16 @@ class RangeReader:
     def close(self) -> None:
         self.crew.close()
         self._spare = []
+
+
+def _buffer(size: int) -> Buffer:
+    try:
+        return Buffer(size)
+    except (OSError, MemoryError) as error:
+        raise CheckpointError(
+            f"There is no memory for {size:,} bytes to read through. The checkpoint is not at "
+            "fault. Free some, or raise the process's limit."
+        ) from error
 
 
 def _deliver(buffer: Buffer, request: _Request) -> None:

@@ -15,7 +15,7 @@ from shardkeep.shard_io import fingerprint
 from shardkeep.shard_io.arrangement import Bundle, Content, Group
 from shardkeep.shard_io.background import warn_or_log
 from shardkeep.shard_io.storage.place import Place
-from shardkeep.threads import Crew
+from shardkeep.threads import Crew, in_crew
 
 CHECK_EVERY = 16
 """Each bundle is read back once in this many commits, so no more of them can inherit damage."""
@@ -86,8 +86,8 @@ def _is_intact(bundle: Bundle) -> bool:
         for offset in range(0, size, stride)
     ]
     try:
-        with Crew("check", _READERS, folder.watch) as crew:
-            found = crew.map(checksums, parts, f"checking {folder}")
+        crew = Crew("check", _READERS, folder.watch)
+        found = in_crew(crew, checksums, parts, f"checking {folder}")
     except (OSError, MemoryError):
         return False
     if [checksum for sums in found for checksum in sums] == list(bundle.checksums):

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -144,6 +144,7 @@ def test_the_root_holds_and_a_resume_gives_what_the_oracle_says(examples):
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # Shrinking a failure would take many minutes.
         suppress_health_check=list(HealthCheck),
     )
     with faults.system_calls(faults.without_syncing):

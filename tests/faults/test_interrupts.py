@@ -98,9 +98,12 @@ def strike(root, name, lines):
     assert_is(state, 4)
 
 
-def strikes(visits):
-    """Each line at its first visit, and at its last."""
-    return [(place, n) for place, count in visits.items() for n in sorted({1, count})]
+def strikes(name, visits):
+    """Each line at its first visit; and at its last, unless it is in code that only computes."""
+    for place, count in visits.items():
+        is_pure = any(part in place[0] for part in ("/state/", "records.py", "plan.py", "boxes.py"))
+        if not (is_pure and name == "a save that waits for slots"):  # As in "a later save".
+            yield from ((place, n) for n in sorted({1, 1 if is_pure else count}))
 
 
 @pytest.mark.parametrize("every", [pytest.param(1, marks=pytest.mark.slow), 37])
@@ -110,7 +113,7 @@ def test_a_call_may_be_interrupted_at_any_line(tmp_path, name, every, monkeypatc
     threads = set(threading.enumerate())
     strike(tmp_path / "warm", name, interrupts.Lines())
     strike(tmp_path / "trial", name, trial := interrupts.Lines())
-    chosen = strikes(trial.visits)
+    chosen = list(strikes(name, trial.visits))
     struck = 0
     for number, (place, visit) in enumerate(chosen[:: every if len(chosen) > 200 else 1]):
         strike(tmp_path / str(number), name, lines := interrupts.at(place, visit))

@@ -13,10 +13,10 @@ import msgpack
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import shardkeep
-from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError
-from shardkeep.cli import main
+from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError, cli
 from shardkeep.shard_io import fingerprint
 from shardkeep.shard_io.formats import pickle_stream
 from shardkeep.state import encoding, rope
@@ -184,7 +184,7 @@ def test_arrays_that_share_memory_only_here_are_not_mixed_up(tmp_path):
     assert_same(state, saved)
 
 
-def test_a_buffers_arrays_are_tensors_to_every_reader(tmp_path, capsys):
+def test_a_buffers_arrays_are_tensors_to_every_reader(tmp_path):
     rows, saved = [np.full(2, i, "f4") for i in range(300)], tmp_path / "saved"
     shardkeep.save({"rows": rows}, saved)
     halves = [torch.from_numpy(row).half() for row in rows]
@@ -192,7 +192,7 @@ def test_a_buffers_arrays_are_tensors_to_every_reader(tmp_path, capsys):
     assert_same(torch.load(tmp_path / "a.pt", weights_only=True), {"rows": halves})
     shardkeep.export(saved, tmp_path / "a.safetensors", dtype="float16")
     assert_same(shardkeep.load(tmp_path / "a.safetensors")["rows.7"], halves[7])
-    assert not main(["show", str(saved)]) and "300 tensors" in capsys.readouterr().out
+    assert "300 tensors" in CliRunner().invoke(cli.app, ["show", str(saved)]).output
 
 
 def test_a_refusal_in_a_long_buffer_names_its_row(tmp_path):
