@@ -61,8 +61,13 @@ def pin(memory: torch.Tensor, device: torch.device) -> bool:
     return True
 
 
-def unpin(memory: torch.Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+def unpin(memory: torch.Tensor, device: torch.device) -> None:
+    """Undo `pin`, from any thread.
+
+    A new thread's current device is the first, and a call there would create a context on it.
+    """
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
 class SideStreams:

@@ -39,7 +39,7 @@ class Buffer:
             self._pin_tried = True
             self._pinned = devices.pin(self.tensor, device)
             if self._pinned:
-                weakref.finalize(self, devices.unpin, self.tensor).atexit = False
+                weakref.finalize(self, devices.unpin, self.tensor, device).atexit = False
 
     def typed(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """`count` elements that begin at byte `offset`, which is a multiple of their size."""
