@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
 from shardkeep import saving
-from tests.support.same import assert_same
+from tests.support.same import assert_same, warned
 
 
 def first_state():
@@ -90,6 +91,39 @@ def test_a_change_between_two_saves_is_saved(tmp_path, change, reuse_unchanged):
     assert (loaded["a"] is loaded["b"]) == (change == "a new tie")
 
 
+def test_two_tensors_that_trade_forms_are_saved(tmp_path):
+    """The rows and the list of forms stay equal. Only which tensor has which form changes."""
+    state = {"first": torch.randn(4), "a": torch.randn(4), "b": torch.randn(2, 8)}
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state)
+        state.update(a=state["b"], b=state["a"])
+        checkpointer.save(2, state)
+    assert_same(shardkeep.load(tmp_path), state)
+
+
+@pytest.mark.parametrize("view", [torch.t, torch.conj, torch._neg_view])
+def test_a_view_does_not_take_the_form_of_a_flat_tensor_before_it(tmp_path, view):
+    def build():
+        flat, other = torch.randn(2, 4, 4, dtype=torch.complex64)
+        return {"flat": flat, "view": view(other)}
+
+    state, fresh = build(), build()
+    shardkeep.save(state, tmp_path)
+    assert_same(shardkeep.load(tmp_path), copied(state))
+    shardkeep.restore(tmp_path, fresh)
+    assert_same(fresh, state)
+
+
+def test_a_warning_that_is_new_is_given_though_the_outline_is_equal(tmp_path):
+    model, outside = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(3), requires_grad=False)
+    state = {"model": model, "optimizer": torch.optim.SGD([*model.parameters(), outside])}
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state)
+        outside.requires_grad_()
+        with pytest.warns(shardkeep.CheckpointWarning, match="nowhere else in the state"):
+            checkpointer.save(2, state)
+
+
 def test_memory_that_is_freed_between_two_saves_is_refused(tmp_path):
     state = {"a": torch.ones(4), "b": torch.ones(8)[4:]}
     with shardkeep.Checkpointer(tmp_path) as checkpointer:
@@ -133,6 +167,49 @@ def test_another_placement_of_the_same_local_tensors_is_saved(ranks, tmp_path):
 
     for step, expected in enumerate(ranks.run(2, job)[0]):
         assert_same(shardkeep.load(tmp_path, step=step)["x"], expected)
+
+
+def test_equal_local_tensors_that_are_cut_differently_keep_their_own_forms(ranks, tmp_path):
+    def job(rank):
+        mesh, turned = dist.init_device_mesh("cpu", (2,)), dist.DeviceMesh("cpu", [1, 0])
+        strided = _StridedShard(1, split_factor=2)
+        ways = {  # On rank 0, all but the last have a local tensor of shape (2, 2).
+            "rows": (mesh, Shard(0), (4, 2)),
+            "rows of another mesh": (turned, Shard(0), (4, 2)),
+            "fewer rows": (mesh, Shard(0), (3, 2)),
+            "columns": (mesh, Shard(1), (2, 4)),
+            "two boxes": (mesh, strided, (2, 4)),
+            "two boxes again": (mesh, strided, (2, 4)),
+            "one column": (mesh, Shard(1), (4, 2)),
+        }
+        torch.manual_seed(0)
+        whole = {name: torch.randn(shape) for name, (_, _, shape) in ways.items()}
+        state = {
+            name: distribute_tensor(whole[name], on, [placement], src_data_rank=None)
+            for name, (on, placement, _) in ways.items()
+        }
+        shardkeep.save(state, tmp_path)
+        return whole
+
+    whole = ranks.run(2, job)[0]
+    assert_same(shardkeep.load(tmp_path), whole)
+
+
+def test_a_plan_that_was_made_for_a_failed_save_reaches_the_next(ranks, tmp_path):
+    def job(rank):
+        weight = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+        fresh = {"weight": torch.full((4,), -1.0)}
+        with shardkeep.Checkpointer(tmp_path) as checkpointer:
+            checkpointer.save(1, {"weight": weight})
+            weight += rank
+            with pytest.raises(shardkeep.CheckpointWarning, match="differ between ranks"):
+                checkpointer.save(2, {"weight": weight})
+            with warned():
+                checkpointer.save(3, {"weight": weight})
+            checkpointer.resume(fresh)
+        return fresh["weight"].tolist()
+
+    assert ranks.run(2, job) == [[0.0] * 4, [1.0] * 4]
 
 
 def test_replicas_that_drift_apart_and_a_change_on_one_rank_are_saved(ranks, tmp_path):
