@@ -50,7 +50,7 @@ class Clock:
 
 
 class Watch:
-    """One job's patience, and its count of signs of life, which heartbeats carry to the others."""
+    """One job's timeout, and its count of signs of life, which heartbeats carry to other ranks."""
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT, clock: Clock | None = None) -> None:
         self.timeout = timeout
@@ -64,7 +64,10 @@ class Watch:
 
     @property
     def patience(self) -> float:
-        """Clearing up after a stall takes many calls, and must not wait as long again for each."""
+        """How long a call may make no progress.
+
+        It is shorter after a stall, because clearing up takes many calls that may each stall too.
+        """
         return self.timeout / 10 if self.stalled else self.timeout
 
     def tick(self) -> None:
@@ -128,7 +131,8 @@ class Task(Generic[T]):
         try:
             raise outcome
         finally:
-            del outcome  # Or the error, this frame and all its callers' would form a cycle.
+            # Otherwise the error and this frame would form a cycle, and keep its callers alive.
+            del outcome
 
 
 def start(thread: threading.Thread) -> None:

@@ -16,7 +16,10 @@ from rich.cells import cell_len
 
 
 class OutputError(BaseException):
-    """Standard output failed. It is no `Exception`, so that no library takes it for its own."""
+    """A write to standard output failed.
+
+    It is not an `Exception`, so code that catches those cannot mistake it for a storage error.
+    """
 
     def __init__(self, error: OSError) -> None:
         self.error = error
@@ -26,7 +29,7 @@ class Output:
     """Standard output, whose failures are told apart from those of the storage."""
 
     def __init__(self, stream: TextIO | None) -> None:
-        # If standard output was closed, every write is to fail.
+        # If standard output is closed, a read-only file stands in for it, so every write fails.
         self._stream = stream or open(os.devnull)  # noqa: SIM115
 
     def __getattr__(self, name: str) -> Any:
@@ -42,7 +45,7 @@ class Output:
         try:
             return call(*arguments)
         except OSError as error:
-            # What is left in the buffer goes nowhere, or the flush at exit would fail again.
+            # Send what is still buffered to the null device, or the flush at exit would fail too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
             raise OutputError(error) from error
 

@@ -1,4 +1,4 @@
-"""`verify`: a verdict on each checkpoint, so that one damaged does not hide the others."""
+"""`verify`: a verdict on each checkpoint, so that damage to one does not hide the others."""
 
 from __future__ import annotations
 

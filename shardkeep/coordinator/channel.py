@@ -388,7 +388,7 @@ class Channel:
                 lambda: self._link.call(lambda s: s.add(left, 0)) == self.size - 1, _LINGER
             )
             count = self._link.call(lambda store: store.add(left, 1))
-        if count == self.size:  # The last one out clears up.
+        if count == self.size:  # The last rank to leave deletes the keys.
             self._retract_answer(self._round)
             names = [("left",), ("roster",), (self._round, 0)]
             keys = [self._key(*name) for name in (*names, *(("beat", r) for r in range(self.size)))]

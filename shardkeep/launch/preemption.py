@@ -23,7 +23,7 @@ from shardkeep.schema import Checkpoint
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _POLL = 0.1
 _MOST_POLLS_A_SECOND = 2000
-"""By all ranks together: a large job looks less often, to spare the Store."""
+"""The limit for all ranks together. In a large job each rank polls the Store less often."""
 _LINGER = 5.0
 
 
@@ -33,17 +33,20 @@ class Preemption:
     Args:
         checkpointer: What `check` saves with. Its ranks and its timeout are this one's too.
         every_minutes: Also save, and go on, this long after `check` last saved, by rank 0's clock.
-        signals: The notices. Handlers that were there still run, and `close` puts them back.
+        signals: The signals that announce a preemption. Handlers that were already installed
+            still run, and `close` puts them back.
 
     Raises:
         UsageError: An argument is wrong, or this is not the main thread and `signals` is not empty.
         RankLostError: Some rank did not make one.
     """
 
-    # Ranks may be at different steps, or inside a collective, so their threads agree for them.
-    # A thread with news sets a key in the Store, the bell. Each thread that sees it reports how
-    # many checks its rank has passed, and holds the next check until the answer: the first check
-    # that no rank has passed. A rank that is held never holds up another's thread.
+    # Ranks may be at different steps, or inside a collective, so a thread on each rank agrees on
+    # its behalf. After a signal, at the time for a save, or on `close`, the thread sets a key in
+    # the Store, called the bell. Each thread that sees the bell reports how many calls of `check`
+    # its rank has passed, and blocks the next call until rank 0 answers. The answer is the first
+    # call that no rank has passed, and that call saves. The threads never wait for a training
+    # loop, so a blocked `check` cannot keep them from agreeing.
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Preemption:
         self._abandoned = False
         self._failure: Exception | None = None
         self._due: dict[int, int] = {}
-        """The checks that save, each with the signal to exit on, or 0."""
+        """By the number of each `check` that is to save: the signal to exit on, or 0 to go on."""
         self._earlier: dict[int, Any] = {}
         with contextlib.ExitStack() as undo:
             undo.callback(self._put_handlers_back)
@@ -124,7 +127,7 @@ class Preemption:
         except CheckpointError as error:
             if not notice:
                 raise
-            # It may have been the save before this one that failed, and this is the last chance.
+            # The error may be that of the previous save, and the process is about to exit.
             log.error("Trying once more to save step %s before leaving: %s", step, error)
             future = self._checkpointer.save(step, state, metrics=metrics, metadata=metadata)
         finally:
@@ -151,7 +154,8 @@ class Preemption:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._abandoned = kind is not None  # Another rank may be dead: do not wait to part.
+        # After an error another rank may be dead, so `close` does not wait for a last round.
+        self._abandoned = kind is not None
         self.close()
 
     def _take_handlers(self, signals: Iterable[int]) -> None:
@@ -197,7 +201,7 @@ class Preemption:
             self._link.close()
 
     def _listen(self, bell: str) -> bool:
-        """Wait until some rank has news. False if this one is leaving without a word."""
+        """Wait until some rank sets the bell. False if this rank is leaving on an exception."""
         pause = max(_POLL, self._channel.size / _MOST_POLLS_A_SECOND)
         while not self._abandoned:
             is_time = self._channel.rank == 0 and time.monotonic() >= self._next_save
@@ -210,7 +214,7 @@ class Preemption:
         return False
 
     def _agree(self, bell: str) -> bool:
-        """Choose the check that saves. False if there will be no more to choose."""
+        """Agree on which `check` saves. False once a rank has closed or has had a signal."""
 
         def decide(reports: list[Any]) -> tuple[int | None, int]:
             self._link.call(lambda store: store.delete_key(bell))

@@ -80,7 +80,8 @@ class RayCheckpointer(Checkpointer):
         numbers = {k: v.item() if hasattr(v, "item") else v for k, v in (metrics or {}).items()}
         ray.train.report(
             {"step": int(step), **numbers},
-            checkpoint=self._in_run("uncommitted"),  # Only handed to the function below.
+            # A placeholder. Ray passes it to the upload function, and records what that returns.
+            checkpoint=self._in_run("uncommitted"),
             checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC,
             checkpoint_upload_fn=lambda *_: self._in_run(posixpath.basename(future.result().path)),
             delete_local_checkpoint_after_upload=False,
@@ -90,9 +91,10 @@ class RayCheckpointer(Checkpointer):
     def resume(
         self, state: Mapping[Any, Any], *, step: int | None = None, strict: bool = True
     ) -> Checkpoint | None:
-        """`Checkpointer.resume`. Storage may be ahead of Ray, which is told what it missed."""
+        """`Checkpointer.resume`. It also reports the commits that Ray has not heard of."""
         resumed = super().resume(state, step=step, strict=strict)
-        # A later commit is damaged or unwanted, and must not make Ray prune this one.
+        # Commits after the resumed one are damaged or unwanted. They are not reported, because
+        # Ray might then delete the resumed one to keep them.
         self._catch_up(resumed)
         return resumed
 

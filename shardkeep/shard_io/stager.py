@@ -60,7 +60,8 @@ def _copy(items: Items, region: Region, start: int, stop: int, buffer: Buffer, s
     ends, addresses = begins + items.sizes[positions], items.addresses[positions]
     shift = slot - start
 
-    # The slot still has an earlier chunk's bytes. Zero each line that an item ends in, and the end.
+    # The slot still has an earlier chunk's bytes, and the padding must be zeros. So clear each
+    # aligned unit that an item ends inside, and all after the last item, before the copies.
     padded = ends[(ends % ALIGNMENT > 0) & (ends > start) & (ends < stop)]
     memory = np.frombuffer(buffer.view, np.uint8)
     memory.reshape(-1, ALIGNMENT)[(padded + shift) // ALIGNMENT] = 0
