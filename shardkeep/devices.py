@@ -55,7 +55,8 @@ def pin(memory: torch.Tensor, device: torch.device) -> bool:
     with torch.cuda.device(device):
         if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)):
             log.warning("Cannot pin %d MiB of memory; copies will be slower.", len(memory) >> 20)
-            with contextlib.suppress(RuntimeError):  # The next kernel launch reports the failure.
+            # CUDA raises the error at the next kernel launch, which must not be the caller's.
+            with contextlib.suppress(RuntimeError):
                 torch.zeros(1, device=device)
             return False
     return True

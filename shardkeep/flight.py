@@ -45,7 +45,8 @@ class Flight:
 
     def abandon(self, reason: BaseException) -> None:
         """Fail the save, unless its copy is complete. Safe to call again."""
-        # Other ranks raise the failure in their next call, so with them this one must as well.
+        # Any other ranks raise the failure in their next call. This rank must then raise it too,
+        # or it would go on alone.
         self.was_reported = self._copied_at is None and self._job.channel.size == 1
         self._end_pause(CheckpointError(f"The save was interrupted by {reason!r}."))
 
