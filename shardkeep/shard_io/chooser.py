@@ -67,13 +67,19 @@ class Chooser:
         elif self._falls_back:
             self.damage[folder.url] = failure
         else:
-            older = history.fallbacks(self._source, self._found)[1:]
+            older = history.fallbacks(self._source, self._found)[1:] or self._twins()
             names = some(listed.place for listed in older)
             hint = f" Older checkpoints, newest first: {names}." if older else ""
             raise CorruptCheckpointError(f"{failure}{hint}")
 
     def _untried(self, found: list[catalog.Listed]) -> list[catalog.Listed]:
         return [listed for listed in found if listed.place.url not in self.damage]
+
+    def _twins(self) -> list[catalog.Listed]:
+        """The earlier saves of the step that was asked for, newest first."""
+        found = [] if self._step is None else catalog.candidates(self._source, None)
+        failed = {listed.place.url for listed in self._found}
+        return [it for it in found if it.step == self._step and it.place.url not in failed]
 
     def _none_left(self) -> CorruptCheckpointError:
         damage = " ".join(list(self.damage.values())[:3])
@@ -82,6 +88,12 @@ class Chooser:
                 f"No intact checkpoint is left on the line of the newest in {self._source}. "
                 f"{damage} These were abandoned, or are of another run: {some(others)}. To go on "
                 "from one of them, pass its `step=`."
+            )
+        if twins := self._untried(self._twins()):
+            return CorruptCheckpointError(
+                f"The newest checkpoint of step {self._step} in {self._source} is not intact. "
+                f"{damage} That step was saved before, in {some(it.place for it in twins)}. To "
+                "read such a checkpoint, pass its path to `shardkeep.restore`."
             )
         return CorruptCheckpointError(
             f"No intact checkpoint{'' if self._step is None else ' of that step'} is left "

@@ -133,6 +133,17 @@ def test_with_the_whole_line_damaged_resume_names_the_abandoned_and_takes_none(t
     assert marks(tmp_path) == [(1,), (2,), (3, "abandoned"), (4,)]
 
 
+def test_a_damaged_step_names_the_earlier_save_of_it(tmp_path):
+    play(tmp_path, 1, 2, -1, 2)
+    _, earlier, later = shardkeep.checkpoints(tmp_path)
+    faults.flip(Path(later.path, DATA), 20)
+    with pytest.raises(CorruptCheckpointError, match=rf"{earlier.path}\..*`shardkeep.restore`"):
+        play(tmp_path, -2)
+    with pytest.raises(CorruptCheckpointError, match=rf"newest first: {earlier.path}\."):
+        shardkeep.load(tmp_path, step=2)
+    assert restored(earlier.path) == (1, 2)
+
+
 def test_a_fixed_path_falls_back_to_a_save_that_was_not_yet_deleted(tmp_path):
     older = shardkeep.save(state_of(7), tmp_path / "best", step=7).path
     shutil.copytree(older, tmp_path / "copy")
