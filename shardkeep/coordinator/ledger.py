@@ -83,8 +83,11 @@ class Ledger:
                 return
             self._take_stock(attempt, committed=False)
             if (earlier := self._unfinished) and self._counted:
+                newest = max(self._counted)
+                if not self._standing.fixed and str(newest) != self._standing.parent:
+                    return  # As after a save of unknown outcome, whose record may not last.
                 # The killed job may not have synced the record that allows these deletions.
-                (self._root / str(max(self._counted)) / catalog.COMMIT).secure()
+                (self._root / str(newest) / catalog.COMMIT).secure()
                 self._expire(lambda kept: self._rules.overdue(earlier, kept))
                 self._delete_expired()
 

@@ -151,6 +151,23 @@ def test_a_save_that_fails_deletes_no_commit_that_was_not_overdue(tmp_path, why)
     assert steps_in(tmp_path) == before and len(before) > 2
 
 
+def test_a_commit_that_was_never_acknowledged_makes_none_overdue(tmp_path):
+    def unsure(name, path, act):
+        result = act()
+        return faults.refuse() if faults.commit_rename(name, path) else result
+
+    run_job(tmp_path, [1], keep_last=1)
+    with shardkeep.Checkpointer(tmp_path, keep_last=1) as job:
+        job.resume(faults.blank())
+        with faults.system_calls(unsure), pytest.raises(shardkeep.OutcomeUnknownError):
+            job.save(2, state_of(2))
+            job.wait()
+        with faults.system_calls(faults.failing(faults.shard_sync)):
+            job.save(3, state_of(3))
+            assert faults.outcome(job.wait)
+    assert steps_in(tmp_path) == [1, 2]
+
+
 def test_the_newest_record_is_synced_before_an_overdue_commit_goes(tmp_path):
     def note(name, path, act):
         calls.append((name, path))
