@@ -45,7 +45,7 @@ class Ledger:
     def begin(self, attempt: Attempt) -> None:
         """Before any file of an attempt is written, and after the job's claim is."""
         if not self._rules_compared:
-            self._compare_rules()
+            self._compare_rules(attempt.step)
             self._rules_compared = True
         if self._untidy and self._root.is_local and not self._standing.is_continued:
             self._make_room(attempt)
@@ -165,7 +165,7 @@ class Ledger:
                     f"Could not delete {attempt}, and will try after the next commit: {error}"
                 )
 
-    def _compare_rules(self) -> None:
+    def _compare_rules(self, step: int) -> None:
         """Warn of the checkpoints that the run's earlier rules kept, and this job's do not."""
         if self._rules.keep_all or self._resumed is None:
             return
@@ -186,7 +186,7 @@ class Ledger:
         }
         kept = self._marked({a: Kept(it.step, it.metrics) for a, it in commits.items()})
         order = list(commits)
-        endangered = [order[position] for position in self._rules.endangered(earlier, kept)]
+        endangered = [order[position] for position in self._rules.endangered(earlier, kept, step)]
         if not endangered:
             return
         names = {None, *map(str, attempts)}

@@ -81,21 +81,31 @@ class Rules:
         both = set(earlier.expired(checkpoints)).intersection(self.expired(checkpoints))
         return sorted(i for i in both if not checkpoints[i].abandoned)
 
-    def endangered(self, earlier: Rules | None, checkpoints: Sequence[Kept]) -> list[int]:
+    def endangered(
+        self, earlier: Rules | None, checkpoints: Sequence[Kept], step: int
+    ) -> list[int]:
         """The positions that the earlier rules kept, and that these may delete sooner.
 
-        If the earlier rules are not known, it is those on the line that these would not have kept.
+        `step` is that of the next save. Earlier rules that are not known are taken to differ if
+        the line holds a checkpoint that these would not have kept.
         """
         if earlier is None or self.keep_all:
-            return [i for i in self.expired(checkpoints) if not checkpoints[i].abandoned]
-        last, every, best = earlier.last, earlier.every, earlier.best
+            if all(checkpoints[i].abandoned for i in self.expired(checkpoints)):
+                return []
+            soon = self.expired([*checkpoints, Kept(step, {})])
+            return [i for i in soon if not checkpoints[i].abandoned]
+        last, best = earlier.last, earlier.best
         if last and last <= (self.last or 1):
             last = None
         if best and self.best and tuple(best[:2]) == tuple(self.best[:2]):
             best = best if best[2] > self.best[2] else None
-        kept = Rules(last, every, best)._chosen(checkpoints)
+        kept = Rules(last, None, best)._chosen(checkpoints)
         at_stake = set(range(len(checkpoints))) if earlier.keep_all else kept
-        return sorted(at_stake - Rules(every=self.every)._chosen(checkpoints))
+        milestones = Rules(every=self.every)._chosen(checkpoints)
+        dropped = Rules(every=earlier.every)._chosen(checkpoints) - milestones
+        # A milestone gives way to a later save of its step, so only those before `step` are safe.
+        safe = {i for i in milestones if checkpoints[i].step < step}
+        return sorted((at_stake - safe) | dropped)
 
     def ranked(self, checkpoints: Sequence[Kept], among: Sequence[int]) -> list[int]:
         """Those of the positions that have a score, best first. Of equals the older wins."""

@@ -80,12 +80,12 @@ def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, 
 
 
 @seeded
-@given(rules, rules, histories, histories)
-def test_whatever_new_rules_will_delete_sooner_is_endangered(earlier, later, past, future):
-    future = [Kept(it.step + 13, it.metrics) for it in future]  # No step is saved again.
+@given(rules, rules, histories, histories, st.integers(0, 13))
+def test_whatever_new_rules_will_delete_sooner_is_endangered(earlier, later, past, future, step):
+    future = [Kept(it.step + step, it.metrics) for it in future]
     lost = kept(earlier, past + future) - kept(later, past + future)
-    assert {i for i in lost if i < len(past)} <= set(later.endangered(earlier, past))
-    assert later.endangered(later, past) == []
+    assert {i for i in lost if i < len(past)} <= set(later.endangered(earlier, past, step))
+    assert later.endangered(later, past, step) == []
 
 
 @pytest.mark.parametrize(

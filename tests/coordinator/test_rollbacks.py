@@ -209,9 +209,9 @@ def test_a_resume_that_falls_back_writes_nothing(tmp_path):
     ("earlier", "later", "named", "left"),
     [
         ({"keep_every": 3}, {"keep_every": 5}, "3, 6", [8]),
-        ({"keep_last": 3}, {"keep_last": 1}, "4, 5", [8]),
+        ({"keep_last": 3}, {"keep_last": 1}, "4, 5, 6", [8]),
         ({"keep_best": BEST}, {"keep_best": ("loss", "max", 1)}, "1", [8]),
-        ({"keep_last": 1, "keep_every": 2}, {"keep_every": np.int64(4)}, "2", [4, 8]),
+        ({"keep_last": 1, "keep_every": 2}, {"keep_every": np.int64(4)}, "2, 6", [4, 8]),
     ],
 )
 def test_what_earlier_rules_kept_is_named_a_save_before_it_goes(
@@ -221,12 +221,20 @@ def test_what_earlier_rules_kept_is_named_a_save_before_it_goes(
     kept = steps_in(tmp_path)
     with shardkeep.Checkpointer(tmp_path, **later) as job:
         job.resume(blank())
-        with pytest.warns(CheckpointWarning, match=f"has kept step {named[0]}"):
+        with pytest.warns(CheckpointWarning, match=f"has kept step {named} under"):
             job.save(7, state_of(7), metrics={"loss": 7})
         job.wait()
-        assert steps_in(tmp_path)[: len(kept) - 1] == kept[:-1]
+        assert set(steps_in(tmp_path)) >= {*kept[:-1], *map(int, named.split(","))}
         job.save(8, state_of(8), metrics={"loss": 8})
     assert steps_in(tmp_path) == left
+
+
+@pytest.mark.parametrize("moves", [[4], [-1, 3]])
+def test_a_milestone_that_other_rules_kept_is_named_if_its_step_may_be_saved_again(tmp_path, moves):
+    play(tmp_path, (1, 2), (4, 1), keep_last=2, keep_best=BEST)
+    with pytest.warns(CheckpointWarning, match="has kept step 1, 4 "):
+        play(tmp_path, *moves, keep_every=2)
+    assert steps_in(tmp_path)[:2] == [1, 4]
 
 
 def test_a_runs_first_rule_warns_before_it_deletes(tmp_path):
