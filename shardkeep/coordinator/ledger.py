@@ -27,6 +27,8 @@ class Ledger:
         self._untidy = True
         self._warned_of_metric = False
         self._rules_compared = False
+        self._runs_saved: set[str] = set()
+        """The runs in which this job has committed, so that its rules are their last."""
         self._spared: set[Attempt] = set()
         """What a warning has just named. It outlasts one commit, so that the user can act."""
         self._unfinished: Rules | None = self._rules if standing.fixed else None
@@ -63,6 +65,7 @@ class Ledger:
     def tidy(self, newest: Attempt) -> None:
         """After an acknowledged commit: clean up, and apply retention. Failures only warn."""
         self._unfinished = None
+        self._runs_saved.add(self._standing.run)
         try:
             failure = self._take_stock(newest, committed=True) if self._untidy else None
             self._untidy = failure is not None
@@ -167,7 +170,7 @@ class Ledger:
 
     def _compare_rules(self, step: int) -> None:
         """Warn of the checkpoints that the run's earlier rules kept, and this job's do not."""
-        if self._rules.keep_all or self._resumed is None:
+        if self._rules.keep_all or self._resumed is None or self._standing.run in self._runs_saved:
             return
         attempts, run = catalog.attempts(self._root), self._standing.run
         records = (catalog.look(self._root / str(attempt)).commit for attempt in attempts[::-1])

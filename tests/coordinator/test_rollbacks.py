@@ -237,6 +237,18 @@ def test_a_milestone_that_other_rules_kept_is_named_if_its_step_may_be_saved_aga
     assert steps_in(tmp_path)[:2] == [1, 4]
 
 
+def test_a_job_spares_only_once_even_if_its_own_record_is_damaged(tmp_path):
+    play(tmp_path, 1, 2, keep_last=2)
+    with shardkeep.Checkpointer(tmp_path, keep_last=1) as job:
+        job.resume(blank())
+        with pytest.warns(CheckpointWarning, match="has kept step 1, 2 "):
+            job.save(3, state_of(3)).result()
+        harm(tmp_path, 3, RECORD)
+        job.resume(blank(), step=2)
+        job.save(4, state_of(4))
+    assert not list(tmp_path.glob("step-0000000[12]-*"))
+
+
 def test_a_runs_first_rule_warns_before_it_deletes(tmp_path):
     play(tmp_path, 1, 2)
     with pytest.warns(CheckpointWarning, match="1, 2 under no rule"):

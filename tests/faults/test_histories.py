@@ -70,7 +70,7 @@ class Histories(RuleBasedStateMachine):
 
     @initialize(rules=RULES, saves=SAVES)
     def begin(self, rules, saves):
-        self.recorded_damage = set()
+        self.recorded_damage, self.saved = set(), []
         self.open(rules)
         self.save(saves)
 
@@ -98,7 +98,10 @@ class Histories(RuleBasedStateMachine):
 
         earlier = [it.rules for it in before if it.line()[0] is new.line()[0]][-1:]
         assert not warned or earlier != [oracle.rules]
-        if earlier and (lost := oracle.must_stand(earlier[0]) - oracle.may_stand()):
+        # A job warns at its first save, and not again if the record of that is damaged later.
+        is_first = all(it.job != new.job for it in self.saved if it.line()[0] is new.line()[0])
+        self.saved.append(new)
+        if is_first and earlier and (lost := oracle.must_stand(earlier[0]) - oracle.may_stand()):
             assert warned and (lost <= found or not earlier[0])
         oracle.standing = [it for it in oracle.standing if it in found]
         self.recorded_damage = {it for it in found if it.known_damaged}
