@@ -75,7 +75,9 @@ def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, 
     marks = st.tuples(st.booleans(), st.booleans())
     marked = [Kept(it.step, it.metrics, *data.draw(marks)) for it in history]
     sound = [i for i, it in enumerate(marked) if not (it.abandoned or it.damaged)]
+    on_line = [i for i, it in enumerate(marked) if not it.abandoned]
     assert kept(rule, marked) >= kept(rule, history)
+    assert kept(rule, marked) >= {on_line[i] for i in kept(rule, [history[i] for i in on_line])}
     assert kept(rule, marked) >= {sound[i] for i in kept(rule, [history[i] for i in sound])}
 
 

@@ -75,6 +75,16 @@ def test_abandoned_checkpoints_take_no_place_and_go_in_the_end(tmp_path):
     assert steps_in(tmp_path) == [150, 160, 170]
 
 
+def test_a_deletion_that_failed_is_called_off_by_a_rollback_to_that_checkpoint(tmp_path):
+    with shardkeep.Checkpointer(tmp_path, keep_last=2) as job:
+        with faults.system_calls(faults.failing(lambda name, _: name == "unlink")):
+            for step in (1, 2, 3):
+                job.save(step, state_of(step))
+            job.resume(blank(), step=1)
+        job.save(4, state_of(4))
+    assert steps_in(tmp_path) == [1, 3, 4]
+
+
 def test_a_checkpoint_names_its_parent_and_equality_ignores_it(tmp_path):
     play(tmp_path, 1, 2, -1, 3)
     first, second, third = shardkeep.checkpoints(tmp_path)
@@ -131,6 +141,19 @@ def test_with_the_whole_line_damaged_resume_names_the_abandoned_and_takes_none(t
         play(tmp_path)
     play(tmp_path, -2, 4)
     assert marks(tmp_path) == [(1,), (2,), (3, "abandoned"), (4,)]
+
+
+def test_the_fallback_never_goes_to_another_run(tmp_path, writer):
+    play(tmp_path, 1, by=writer)
+    with (
+        pytest.warns(Warning, match="another run"),
+        writer.Checkpointer(tmp_path, keep_last=1) as job,
+    ):
+        for step in (2, 3):
+            job.save(step, state_of(step))
+    harm(tmp_path, 3)
+    with pytest.raises(CorruptCheckpointError, match="of another run: step-00000001"):
+        play(tmp_path)
 
 
 def test_a_damaged_step_names_the_earlier_save_of_it(tmp_path):
@@ -192,6 +215,19 @@ def test_damage_on_the_line_is_remembered_until_it_is_mended_and_resumed(tmp_pat
     harm(tmp_path, 1)  # The same bit again.
     play(tmp_path, -1, 6, **rules)
     assert marks(tmp_path)[0] == (1, "best")
+
+
+def test_a_resume_with_differences_does_not_clear_the_mark_of_damage(tmp_path):
+    state = {"small": 1, "large": np.zeros(1 << 20)}
+    with shardkeep.Checkpointer(tmp_path) as job:
+        job.save(1, state).result()
+        harm(tmp_path, 1, at=6 << 20)
+        with pytest.raises(CorruptCheckpointError):
+            job.resume(state)
+        with pytest.warns(CheckpointWarning, match="The rest was restored"):
+            job.resume({"small": 0, "renamed": state["large"]}, strict=False)
+        job.save(2, state)
+    assert marks(tmp_path) == [(1, "damaged"), (2,)]
 
 
 def test_a_resume_that_falls_back_writes_nothing(tmp_path):

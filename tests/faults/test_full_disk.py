@@ -151,6 +151,23 @@ def test_a_save_that_fails_deletes_no_commit_that_was_not_overdue(tmp_path, why)
     assert steps_in(tmp_path) == before and len(before) > 2
 
 
+def test_an_overdue_commit_stays_if_the_next_job_keeps_more(tmp_path):
+    with faults.system_calls(faults.failing(lambda name, _: name == "unlink")):
+        run_job(tmp_path, [1, 2], keep_last=1)
+    run_job(tmp_path, [3], keep_last=3)
+    assert steps_in(tmp_path) == [1, 2, 3]
+
+
+def test_making_room_leaves_the_draft_that_a_link_leads_to(tmp_path):
+    root, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
+    folder = Path(run_job(root, [1, 2])[1].path)
+    (folder / "commit.msgpack").rename(folder / ".commit.msgpack.0123abcd.tmp")
+    folder.symlink_to(folder.rename(elsewhere))
+    before = sorted(elsewhere.iterdir())
+    run_job(root, [3])
+    assert sorted(elsewhere.iterdir()) == before
+
+
 def test_a_commit_that_was_never_acknowledged_makes_none_overdue(tmp_path):
     def unsure(name, path, act):
         result = act()
