@@ -41,4 +41,6 @@ $(BIN)/python:
 
 .venv/all: requirements-all.txt .venv/dev
 	$(BIN)/python -m pip install -r requirements-all.txt
+	@# Apart from the rest, because this torchvision breaks other imports beside a CPU build of torch.
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/vision timm torchvision==0.28.0
 	touch $@

@@ -21,8 +21,9 @@ from shardkeep.schema import Checkpoint
 
 if TYPE_CHECKING:
     from shardkeep.checkpointer import Checkpointer, restore, save
-    from shardkeep.reading import checkpoints, export, load, verify
-    from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
+    from shardkeep.exporting import export
+    from shardkeep.reading import checkpoints, load, verify
+    from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable
 
 __all__ = [
     "RNG",
@@ -41,6 +42,7 @@ __all__ = [
     "StateMismatchError",
     "StorageError",
     "SupersededError",
+    "Trainable",
     "UnsupportedStateError",
     "UsageError",
     "checkpoints",
@@ -54,8 +56,9 @@ __all__ = [
 # These import torch, which the command line often has no need of, so they load on first use.
 _HOMES = {
     **dict.fromkeys(["Checkpointer", "restore", "save"], "checkpointer"),
-    **dict.fromkeys(["checkpoints", "export", "load", "verify"], "reading"),
-    **dict.fromkeys(["RNG", "PerRank", "Sharded", "Stages"], "state.markers"),
+    **dict.fromkeys(["checkpoints", "load", "verify"], "reading"),
+    "export": "exporting",
+    **dict.fromkeys(["RNG", "PerRank", "Sharded", "Stages", "Trainable"], "state.markers"),
 }
 
 

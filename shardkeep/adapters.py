@@ -7,15 +7,19 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardkeep import restoring
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.coordinator.channel import Channel, join
 from shardkeep.coordinator.store_link import StoreLink
+from shardkeep.reading import with_source
 from shardkeep.records import checked_metadata
 from shardkeep.schema import Checkpoint
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.formats import torch_file
 from shardkeep.shard_io.formats.trees import spelled
 from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.state.saved_tree import SavedTree
+from shardkeep.state.values import Decoder
 from shardkeep.threads import DEFAULT_TIMEOUT, Watch
 
 __all__ = [
@@ -25,6 +29,7 @@ __all__ = [
     "checked_metadata",
     "decide",
     "kind_of",
+    "load_with_types",
     "remove",
     "side_channel",
     "spelled",
@@ -88,6 +93,17 @@ def remove(path: PathLike) -> None:
     """Remove a file or a link, or what Shardkeep wrote in a root. The name is never a pattern."""
     place = locate(path)
     catalog.delete_root(place) if kind_of(path) == "folder" else place.remove()
+
+
+def load_with_types(source: PathLike) -> dict[Any, Any]:
+    """`load`, but with each value as it was saved instead of a plain equivalent."""
+    place = locate(source)
+    keys = with_source(
+        place, None, lambda it: [*map(Decoder().key, SavedTree(it, None).children(0))]
+    )
+    state, channel = dict.fromkeys(keys), join(None, False, place.watch)
+    restoring.run(restoring.Request(channel, place, state, None, True, True, on_host=True))
+    return state
 
 
 def write_torch_file(

@@ -41,6 +41,21 @@ def row_major_strides(size: Shape) -> Shape:
     return tuple(math.prod(size[d + 1 :]) for d in range(len(size)))
 
 
+def order_of(shape: Shape, strides: Shape) -> Shape:
+    """The dimensions from the outermost in memory. It is empty if they lie in the usual order."""
+    real = [stride for n, stride in zip(shape, strides, strict=True) if n > 1]
+    if 0 in shape or 0 in real or real == sorted(real, reverse=True):
+        return ()
+    return tuple(sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1)))
+
+
+def strides_in(order: Shape, size: Shape) -> Shape:
+    """The strides of a tensor without gaps, whose dimensions lie in that order."""
+    order = order or tuple(range(len(size)))
+    strides = row_major_strides(tuple(size[d] or 1 for d in order))
+    return tuple(strides[order.index(d)] for d in range(len(size)))
+
+
 def run_start(box: Box, within: Box) -> int | None:
     """Where `box` begins among the row-major elements of `within`; None unless it is one run."""
     spanned = next((d for d, n in enumerate(box.size) if n != 1), len(box.size))

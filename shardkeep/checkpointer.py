@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be older than ours.)
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -14,20 +13,19 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
-import torch
-
 from shardkeep import arguments, restoring, saving
-from shardkeep.coordinator import shared_warnings
 from shardkeep.coordinator.channel import join
 from shardkeep.coordinator.retention import Rules
 from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.flight import Flight
 from shardkeep.job import Coordinator, Job
 from shardkeep.schema import Checkpoint, Items
+from shardkeep.shard_io.formats.selection import Only
 from shardkeep.shard_io.pool import LEAST_BYTES, Pool
 from shardkeep.shard_io.reuse import Reuse
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.collector import without_collector
+from shardkeep.state.renaming import Rename
 from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
 
 T = TypeVar("T")
@@ -166,7 +164,12 @@ class Checkpointer:
         return self._call(wait_then_pause)
 
     def resume(
-        self, state: Mapping[Any, Any], *, step: int | None = None, strict: bool = True
+        self,
+        state: Mapping[Any, Any],
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        rename: Rename = None,
     ) -> Checkpoint | None:
         """Restore the newest intact checkpoint into `state`, and continue its run.
 
@@ -175,6 +178,9 @@ class Checkpointer:
                 given their state, and its plain values are replaced.
             step: Restore the newest commit of this step, and never another.
             strict: If False, restore what fits. The result and a warning list the rest.
+            rename: A dict from the beginning of a saved path to its replacement, as in
+                `{"model/old.": "model/new."}`, or a function from a saved path to a new one. None
+                drops the entry. An optimizer's state follows its parameter.
 
         Returns:
             The checkpoint that was restored, or None if the root holds no commit.
@@ -192,8 +198,8 @@ class Checkpointer:
         def wait_then_restore() -> Checkpoint | None:
             self._wait()
             wanted = None if step is None else arguments.checked_step(step)
-            return _restore(
-                restoring.Request(job.channel, job.root, state, wanted, strict, False, job)
+            return restoring.run(
+                restoring.Request(job.channel, job.root, state, wanted, strict, False, job, rename)
             )
 
         return self._call(wait_then_restore)
@@ -332,6 +338,8 @@ def restore(
     *,
     step: int | None = None,
     strict: bool = True,
+    only: Only = None,
+    rename: Rename = None,
     timeout: float = DEFAULT_TIMEOUT,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
@@ -342,8 +350,9 @@ def restore(
 
     Args:
         source: A root, one checkpoint in it, a torch file, safetensors or a DCP directory.
-        state: As for `Checkpointer.resume`, or a bare module.
-        step, strict: As for `Checkpointer.resume`.
+        state: As for `Checkpointer.resume`, or a bare module or other object with state.
+        step, strict, rename: As for `Checkpointer.resume`.
+        only: As for `load`, as in `restore("last.ckpt", model, only="state_dict")`.
         timeout, storage_options, filesystem, process_group, collective: As for `Checkpointer`.
 
     Returns:
@@ -358,21 +367,10 @@ def restore(
     place = locate(source, storage_options, filesystem, watch)
     wanted = None if step is None else arguments.checked_step(step)
     channel = join(process_group, collective, watch)
-    request = restoring.Request(channel, place, state, wanted, strict, takes_foreign=True)
-    checkpoint = ensuring(channel.close, lambda: _restore(request))
+    request = restoring.Request(channel, place, state, wanted, strict, True, None, rename, only)
+    checkpoint = ensuring(channel.close, lambda: restoring.run(request))
     assert checkpoint is not None
     return checkpoint
-
-
-def _restore(request: restoring.Request) -> Checkpoint | None:
-    def rounds() -> Checkpoint | None:
-        restored = without_collector(lambda: restoring.restore(request))
-        shared_warnings.announce(request.channel, restored.warnings)
-        return restored.checkpoint
-
-    # Modules are loaded under `no_grad`, and Ctrl-C could land just where that is left.
-    keep_grad_mode = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    return ensuring(keep_grad_mode, lambda: request.channel.run_call(rounds))
 
 
 def _is_failure(error: BaseException | None) -> bool:

@@ -72,7 +72,7 @@ def warn(message: str, *, speaks: bool = True) -> None:
     def show_nowhere(warning: Any, kind: Any, *where: Any, **named: Any) -> None:
         if kind is CheckpointWarning and str(warning) == message:
             show(warning, kind, where[0], where[1], io.StringIO(), None)
-        else:  # It is another thread's.
+        else:  # Another thread has warned meanwhile.
             show(warning, kind, *where, **named)
 
     try:

@@ -1,25 +1,28 @@
-"""Reading in one process, with no ranks: load, export, verify and list."""
+"""Reading in one process, with no ranks: load, verify and list."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from shardkeep import boxes, devices, records, sources, tensor_bytes
-from shardkeep.errors import CorruptCheckpointError, UsageError, warn
-from shardkeep.schema import Checkpoint, Progress, Read, Source, Stored
-from shardkeep.shard_io import catalog, formats
+from shardkeep import boxes, devices, sources, tensor_bytes
+from shardkeep.errors import CorruptCheckpointError, warn
+from shardkeep.schema import Checkpoint, Progress, Read, Source
+from shardkeep.shard_io import catalog
 from shardkeep.shard_io.chooser import Chooser
-from shardkeep.shard_io.formats import selection, trees
+from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.storage.place import Place
+from shardkeep.stand_ins import Stored, Tagged
+from shardkeep.state import containers, problems
 from shardkeep.state.collector import without_collector
+from shardkeep.state.composites import together
+from shardkeep.state.renaming import Rename, rule_for
 
 T = TypeVar("T")
 
@@ -46,6 +49,7 @@ def load(
     *,
     step: int | None = None,
     only: Only = None,
+    rename: Rename = None,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
 ) -> Any:
@@ -56,6 +60,8 @@ def load(
         step: Read the newest commit of this step, rather than the newest of all.
         only: A path such as `"model"` or `"optimizer/state"`, for that entry alone; or a list of
             paths, for a dict that holds just those. Nothing else is read.
+        rename: A dict from the beginning of a saved path to its replacement, or a function from a
+            saved path to a new one. None drops the entry. `only` then takes the new paths.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `source` lies on.
 
@@ -66,93 +72,51 @@ def load(
         CheckpointNotFoundError: Nothing is there, or nothing of that step.
         CorruptCheckpointError: It is damaged. The message names older checkpoints.
         StateMismatchError: A parameter differed between the ranks, and so has no single value.
-        UnsupportedStateError: Another tool's file could be read only by running code from it.
+        UnsupportedStateError: An entry needs code from another tool's file, or a tensor subclass
+            that the program has not passed to `torch.serialization.add_safe_globals`.
         StorageError: The storage failed.
-        UsageError: `only` names something that is not there.
+        UsageError: `only` or `rename` names something that is not there, or two paths become one.
     """
     wanted = Selection(only)
+    rule = rule_for(rename, wanted.single)
 
     def read(opened: Source) -> Any:
-        part = sources.selected(opened, wanted)
+        part = sources.selected(sources.renamed(opened, rule), wanted)
         made: dict[Stored, torch.Tensor] = {}
 
-        def allocate(leaf: Any) -> Any:
-            if isinstance(leaf, Stored) and leaf not in made:
-                where = functools.partial(_path_of, leaf, part.content)
-                made[leaf] = tensor_bytes.empty(leaf.shape, leaf.dtype, devices.HOST, where)
-            return made[leaf] if isinstance(leaf, Stored) else leaf
+        composites: list[tuple[torch.Tensor, Callable[[], str]]] = []
 
-        tree = trees.mapped(part.content, allocate)
+        def allocate(leaf: Stored) -> torch.Tensor:
+            if leaf not in made:
+                where = functools.partial(_path_of, leaf, part.content)
+                made[leaf] = tensor_bytes.empty(
+                    leaf.shape, leaf.dtype, devices.HOST, where, leaf.order
+                )
+            return made[leaf]
+
+        def real(leaf: Any) -> Any:
+            if type(leaf) is not Tagged:
+                return allocate(leaf) if isinstance(leaf, Stored) else leaf
+            where = functools.partial(_path_of, leaf, part.content)
+            build = functools.partial(together.together, leaf, allocate, classes, devices.HOST)
+            composites.append((problems.built(build, where), where))
+            return composites[-1][0]
+
+        classes = containers.safe_classes()
+        tree = trees.mapped(part.content, real)
         part.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
+        for tensor, where in composites:
+            problems.built(functools.partial(together.check, tensor), where)
         return tree
 
     return with_source(locate(source, storage_options, filesystem), step, read)
 
 
-def _path_of(tensor: Stored, tree: Any) -> str:
-    return trees.spelled(next(path for path, leaf in trees.leaves(tree) if leaf is tensor))
-
-
-def export(
-    source: PathLike | dict[Any, Any],
-    destination: PathLike,
-    *,
-    step: int | None = None,
-    only: Only = None,
-    dtype: torch.dtype | str | None = None,
-    metadata: dict[str, Any] | None = None,
-    storage_options: dict[str, Any] | None = None,
-    filesystem: Any = None,
-    progress: Progress | None = None,
-) -> None:
-    """Write what `load` would give, in constant memory. It appears only when it is complete.
-
-    Args:
-        source: Anything that `load` takes, or an unsharded state in memory.
-        destination: A name that ends in `.safetensors` gets such a file. A folder, or a name that
-            ends in `/`, gets Hugging Face's sharded layout. Any other gets a torch file.
-        step: Export the newest commit of this step, rather than the newest of all.
-        only: As for `load`.
-        dtype: Cast floating tensors to this.
-        metadata: JSON to add to the checkpoint's own.
-        storage_options: For the fsspec file systems that the URLs name.
-        filesystem: An fsspec or pyarrow file system that both paths lie on, unless one of them
-            begins with `file://`.
-        progress: Is called with the bytes done so far, and the total.
-
-    Raises:
-        CheckpointError: Any that `load` raises. The destination is then as it was.
-        UnsupportedStateError: The format of the destination cannot hold some value.
-    """
-    wanted, added = Selection(only), records.checked_metadata(metadata)
-    cast = None if dtype is None else selection.floating_dtype(dtype)
-    target = _end(destination, storage_options, filesystem)
-    if os.fspath(destination).endswith(("/", os.sep)):
-        target /= formats.INDEX
-    if catalog.is_ours(target.name):
-        raise UsageError(f"{target.name} is the name of a checkpoint's own file. Choose another.")
-
-    def write(part: sources.TreeSource) -> None:
-        tree = selection.cast(part.content, cast) if cast else part.content
-        notes = part.checkpoint.metadata | added
-        decoded = part.format in (sources.CheckpointSource.format, sources.MEMORY)
-        formats.write(tree, part.fill, target, metadata=notes, progress=progress, unshared=decoded)
-
-    if isinstance(source, str | os.PathLike):
-        place = _end(source, storage_options, filesystem)
-        with_source(
-            place, step, lambda opened: write(sources.selected(opened, wanted, streams=True))
-        )
-    elif step is None:
-        without_collector(lambda: write(sources.in_memory(source, wanted)))
-    else:
-        raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
-
-
-def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> Place:
-    """`filesystem` serves both ends of an export, except one that says it is local."""
-    is_local = isinstance(path, str) and path.startswith("file://")
-    return locate(path, storage_options, None if is_local else filesystem)
+def _path_of(wanted: Stored | Tagged, tree: Any) -> str:
+    first = next(leaf for _, leaf in trees.leaves(wanted) if isinstance(leaf, Stored))
+    path = next(path for path, leaf in trees.leaves(tree) if leaf is first)
+    inner = next(path for path, leaf in trees.leaves(wanted) if leaf is first)
+    return trees.spelled(path[: len(path) - len(inner)])
 
 
 def verify(

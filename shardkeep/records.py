@@ -27,6 +27,8 @@ from shardkeep.schema import (
     FORMAT_VERSION,
     ITEM_SIZES,
     MAX_DEPTH,
+    NEEDS_FORMAT_2,
+    PARTIAL,
     TENSOR,
     VALUE,
     Box,
@@ -75,7 +77,7 @@ def unpack(data: bytes) -> Any:
 
 
 def _seal(record: str, fields: dict[str, Any]) -> bytes:
-    body = pack({"record": record, "format": FORMAT_VERSION, **fields})
+    body = pack({"record": record, "format": 1, **fields})
     return body + _SEAL.pack(0xCF, checksum(body))
 
 
@@ -218,6 +220,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             gaps=None if f.get("gaps") is None else _gaps(f["gaps"]),
             rules=None if f.get("rules") is None else _rules(f["rules"]),
             damaged=_names(f.get("damaged", ())),
+            format=f["format"],
         )
 
     return _unseal("commit", data, where, build)
@@ -232,10 +235,12 @@ def legible_parent(data: bytes) -> str | None:
 def encode_index(index: Index) -> bytes:
     extents = [0] * (3 * len(index.nodes))
     extents[::3], extents[1::3], extents[2::3] = index.nodes, index.offsets, index.lengths
-    return _seal(
-        "index",
-        {"block_size": index.block_size, "checksums": _words(index.checksums), "extents": extents},
-    )
+    fields = {
+        "block_size": index.block_size,
+        "checksums": _words(index.checksums),
+        "extents": extents,
+    }
+    return _seal("index", fields | {"unsaved": index.unsaved} if index.unsaved else fields)
 
 
 def decode_index(data: bytes, where: str, data_size: int) -> Index:
@@ -252,7 +257,9 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         _require(all(map(operator.le, ends, (*offsets[1:], data_size))), "a leaf is out of place")
         _require(not functools.reduce(operator.or_, offsets, 0) % 16, "a leaf is not aligned")
         checksums = struct.unpack(f"<{len(sums) // 8}Q", sums)
-        return Index(block_size, checksums, nodes, offsets, lengths)
+        pairs = (_typed(pair, tuple) for pair in _typed(f.get("unsaved", ()), tuple))
+        unsaved = tuple((_typed(name, str), _count(number, 1 << 64)) for name, number in pairs)
+        return Index(block_size, checksums, nodes, offsets, lengths, unsaved)
 
     return _unseal("index", data, where, build)
 
@@ -270,12 +277,22 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return _seal(
         "manifest",
         {
+            "format": 2 if manifest.nodes[0].flags & NEEDS_FORMAT_2 else 1,
             "world_size": manifest.world_size,
             "holders": [mask.to_bytes((mask.bit_length() + 7) // 8, "little") for mask in masks],
             "layouts": [[(rank, *box) for rank, box in layout] for layout in manifest.layouts],
             "nodes": nodes,
         },
     )
+
+
+def format_of(record: bytes) -> int:
+    """The format of a record that this release has encoded. It is the second key."""
+    reader = msgpack.Unpacker()
+    reader.feed(record[:64])
+    reader.read_map_header()
+    *_, version = (reader.unpack() for _ in range(4))
+    return version
 
 
 def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
@@ -324,7 +341,7 @@ def _check_tree(*columns: tuple[Any, ...]) -> None:
 def _check_leaves(
     nodes: Sequence[Node], columns: Sequence[tuple[Any, ...]], layouts: Sequence[Layout]
 ) -> None:
-    kinds, details = columns[2], columns[4]  # A kind is true for a leaf, as CONTAINER is 0.
+    kinds, details = columns[2], columns[4]  # CONTAINER is 0, so `kinds` selects the leaves.
     sizes = itertools.chain.from_iterable(itertools.compress(details, kinds))
     _require(_types(sizes) <= {int}, "a number is out of range")
     # Most leaves differ only in their parent and key, so one can be checked for all of them.
@@ -350,9 +367,12 @@ def _check_leaves(
             _require(math.prod(n or 1 for n in shape) < 1 << 58, "a tensor is too large")
         else:
             _require(not shape, "a value has a shape")
-        cover = node.layout, shape, node.flags & DIFFERS
+        cover = node.layout, shape, node.flags & (DIFFERS | PARTIAL)
         if node.layout != -1 and cover not in tiled:
             tiled.add(cover)
             written = [box for _, box in layouts[_count(node.layout, len(layouts))]]
             distinct = list(set(written)) if node.flags & DIFFERS else written
-            _require(boxes.tiles(distinct, shape), "a tensor is not covered exactly once")
+            is_inside = node.flags & PARTIAL and all(boxes.inside(it, shape) for it in distinct)
+            _require(
+                is_inside or boxes.tiles(distinct, shape), "a tensor is not covered exactly once"
+            )

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import posixpath
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
-from shardkeep import records, sources
+from shardkeep import comparing, records, sources
+from shardkeep.comparing import Checked, Differences
+from shardkeep.coordinator import shared_warnings
 from shardkeep.coordinator.channel import Channel
 from shardkeep.errors import (
     CheckpointNotFoundError,
@@ -27,9 +28,12 @@ from shardkeep.schema import Checkpoint, Source
 from shardkeep.shard_io import other_tools
 from shardkeep.shard_io.catalog import MissingFileError
 from shardkeep.shard_io.chooser import Chooser
+from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.place import Place
 from shardkeep.state.capture import Captured, capture
+from shardkeep.state.collector import without_collector
 from shardkeep.state.matching.match import Match, match
+from shardkeep.state.renaming import Rename, rule_for, selecting
 from shardkeep.threads import ensuring
 
 
@@ -51,23 +55,6 @@ class Offer(NamedTuple):
     """What was wrong with the newer ones."""
 
 
-class Checked(NamedTuple):
-    """One rank's findings. The last two are bit masks of nodes."""
-
-    missing: Sequence[str]
-    mismatched: Sequence[tuple[str, tuple[str, str]]]
-    taken: bytes
-    passed_over: bytes
-
-
-class Differences(NamedTuple):
-    """How the whole job's state and the checkpoint differ."""
-
-    missing: tuple[str, ...]
-    unexpected: tuple[str, ...]
-    mismatched: Sequence[tuple[str, tuple[str, str]]]
-
-
 class Restored(NamedTuple):
     checkpoint: Checkpoint | None
     """None if the root holds no commit."""
@@ -87,9 +74,26 @@ class Request:
     """Whether a place with no commit is opened as another tool's checkpoint."""
     job: Job | None = None
     """The job that resumes, which goes on from the checkpoint and remembers any damage."""
+    rename: Rename = None
+    only: Only = None
+    on_host: bool = False
+    """Whether new tensors stay on the host, even if they were saved from a device."""
 
 
-def restore(request: Request) -> Restored:
+def run(request: Request) -> Checkpoint | None:
+    """The whole call, with its warnings."""
+
+    def rounds() -> Checkpoint | None:
+        restored = without_collector(lambda: _restore(request))
+        shared_warnings.announce(request.channel, restored.warnings)
+        return restored.checkpoint
+
+    # Modules are loaded under `no_grad`, and Ctrl-C could land just where that is left.
+    keep_grad_mode = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
+    return ensuring(keep_grad_mode, lambda: request.channel.run_call(rounds))
+
+
+def _restore(request: Request) -> Restored:
     """Restore the newest checkpoint, or if that is damaged the newest intact one on its line."""
     channel, began = request.channel, time.monotonic()
     if request.job and request.job.reuse:
@@ -166,17 +170,25 @@ def _restore_from(
     def check() -> Checked:
         captured = live()
         opened.append(_open(request, offer))
-        matched.append(match(captured, opened[0], channel.rank, channel.size))
-        return _checked(matched[0])
+        source = _as_asked(opened[0], request)
+        matched.append(match(captured, source, channel.rank, channel.size, on_host=request.on_host))
+        return comparing.checked(matched[0])
 
     def rounds() -> Restored:
-        answer = channel.agree("check", check, lambda messages: _compare(matched[0], messages))
+        answer = channel.agree("check", check, lambda it: comparing.compare(matched[0], it))
         (source,), (mine,), differences = opened, matched, Differences(*answer)
         where = f"step {source.checkpoint.step}" if offer else source.checkpoint.path
-        problems = _explain(where, differences)
+        problems = comparing.explain(where, differences)
+        changed = "The state is undefined." if spoiled else "Nothing was changed."
+        if differences.hint and not differences.is_excusable:
+            raise StateMismatchError(f"{problems} {changed} {differences.hint}")
         if problems and request.strict:
-            changed = "The state is undefined." if spoiled else "Nothing was changed."
-            raise StateMismatchError(f"{problems} {changed} Pass strict=False to restore the rest.")
+            advice = f"{differences.hint} Pass strict=False to restore the rest."
+            raise StateMismatchError(f"{problems} {changed} {advice.lstrip()}")
+        if differences.order:
+            mine.changes.follow(differences.order)
+        if differences.elsewhere is not None:
+            channel.agree("settle", lambda: comparing.settle(mine, differences))
 
         try:
             channel.agree("read", lambda: _read(mine, spoiled))
@@ -185,11 +197,14 @@ def _restore_from(
             raise
         channel.agree("apply", mine.apply)
         if request.job and channel.rank == 0 and isinstance(source, sources.CheckpointSource):
-            request.job.lead.resumed(source.folder.name, source.commit, in_full=not problems)
+            in_full = differences.takes_all and not problems
+            request.job.lead.resumed(source.folder.name, source.commit, in_full=in_full)
 
         warnings = mine.warnings(channel.size)
         if problems:
-            warnings.append(f"{problems} The rest was restored.")
+            warnings.append(
+                f"{problems} {'The rest' if differences.fills else 'Nothing'} was restored."
+            )
         if offer and offer.damage:
             warnings.append(f"Fell back to {where}, past damage: {' '.join(offer.damage[:3])}")
         checkpoint = dataclasses.replace(
@@ -209,37 +224,18 @@ def _restore_from(
 
 def _open(request: Request, offer: Offer | None) -> Source:
     if offer is None:
-        return sources.foreign_state(request.place, request.state)
+        return sources.foreign(request.place)
     folder = request.place / offer.name if offer.name else request.place
     return sources.CheckpointSource(folder, records.decode_commit(offer.record, folder.url))
 
 
-def _checked(mine: Match) -> Checked:
-    def mask(indexes: set[int]) -> bytes:
-        bits = np.zeros(len(mine.tree.nodes), dtype=bool)
-        bits[list(indexes)] = True
-        return np.packbits(bits).tobytes()
-
-    found = mine.findings
-    return Checked(
-        found.missing, list(found.mismatched.items()), mask(found.taken), mask(found.passed_over)
-    )
-
-
-def _compare(mine: Match, messages: Sequence[Any]) -> Differences:
-    """A node is unexpected only if no rank takes it: pipeline stages pass over each other's."""
-
-    def union(masks: Any) -> Any:
-        return functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
-
-    ranks = [Checked(*message) for message in messages]
-    untaken = union(it.passed_over for it in ranks) & ~union(it.taken for it in ranks)
-    unexpected = np.flatnonzero(np.unpackbits(untaken)).tolist()
-    return Differences(
-        tuple(dict.fromkeys(path for it in ranks for path in it.missing)),
-        tuple(dict.fromkeys(map(mine.tree.path, unexpected))),
-        list(dict(item for it in reversed(ranks) for item in it.mismatched).items()),
-    )
+def _as_asked(source: Source, request: Request) -> Source:
+    wanted = Selection(request.only)
+    source = sources.renamed(source, rule_for(request.rename, wanted.single))
+    if wanted.paths is None:
+        return source
+    rule = selecting(wanted.paths, unwraps=wanted.is_single)
+    return sources.RenamedSource(source, rule, drops_state=False)
 
 
 def _read(mine: Match, spoiled: set[int]) -> None:
@@ -249,16 +245,3 @@ def _read(mine: Match, spoiled: set[int]) -> None:
             "not replace all of it. Build the state again, and restore with `step=`."
         )
     mine.read()
-
-
-def _explain(where: str, differences: Differences) -> str:
-    sentences = []
-    if differences.mismatched:
-        (path, (there, here)), *others = differences.mismatched
-        more = f" (and {len(others)} more: {some(path for path, _ in others)})" if others else ""
-        sentences.append(f"{path} {there} in {where} but {here} here{more}.")
-    if differences.missing:
-        sentences.append(f"Missing from {where}: {some(differences.missing, 10)}.")
-    if differences.unexpected:
-        sentences.append(f"Unexpected in {where}: {some(differences.unexpected, 10)}.")
-    return " ".join(sentences)

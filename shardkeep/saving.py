@@ -14,7 +14,7 @@ from shardkeep.coordinator.commit import Proposal, Verdict
 from shardkeep.coordinator.planner import Answer, Described, Digests, Opening
 from shardkeep.errors import CheckpointError
 from shardkeep.job import Job
-from shardkeep.schema import Checkpoint, Duty, Items, Shard
+from shardkeep.schema import Checkpoint, Duty, Items, Shard, Unsaved
 from shardkeep.shard_io import arrangement, catalog, fingerprint, sinks, stager
 from shardkeep.shard_io.arrangement import Group
 from shardkeep.shard_io.catalog import Attempt
@@ -30,6 +30,7 @@ from shardkeep.state.snapshot import (
     items_of,
     snapshot_of,
 )
+from shardkeep.state.unsaved import noted
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Request(NamedTuple):
     metrics: dict[str, Any]
     metadata: dict[str, Any]
     warnings: list[str]
+    unsaved: Unsaved
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ def open_save(
     if job.coordinator:
         standing, notes = job.coordinator.standing, (request.metrics, request.metadata)
         proposal = Proposal(attempt, standing.run, standing.parent, routine.manifest, *notes)
-    return Opened(attempt, proposal, items_of(request.snapshot, routine.written), routine)
+    items = items_of(request.snapshot, routine.written)
+    return Opened(attempt, proposal, dataclasses.replace(items, unsaved=request.unsaved), routine)
 
 
 def _with_notices(job: Job, answer: Answer) -> Answer:
@@ -117,7 +120,9 @@ def _request(step: Any, state: Any, metrics: Any, metadata: Any, world_size: int
     number = arguments.checked_step(step)
     notes = arguments.checked_metrics(metrics), records.checked_metadata(metadata)
     captured = capture(state, world_size)
-    return Request(number, snapshot_of(captured), *notes, captured.warnings)
+    return Request(
+        number, snapshot_of(captured), *notes, captured.warnings, noted(captured.modules)
+    )
 
 
 def _unplanned(outline: Outline) -> Routine:
@@ -166,7 +171,7 @@ def stage(job: Job, items: Items, handover: Handover) -> None:
     for device in queued:
         slots.buffer.pin_for(device)
     at_once = bool(queued) or pool.cores > 2
-    handover.send(Staging(arranged, slots.size, slots.how_many(), at_once))
+    handover.send(Staging(arranged, slots.size, slots.how_many(), at_once, items.unsaved))
     with pool.streams.after_queued_work(queued) as streams:
         for chunk in stager.chunks(items, fresh, slots, streams, handover.wait_for_slot):
             handover.send(chunk)
@@ -189,15 +194,17 @@ def persist(
         if proposal:
             commit.prepare(job.lead.standing, proposal)
 
-    def vote() -> tuple[Written, Shard]:
+    def vote() -> tuple[Written, tuple[Shard, list[str]]]:
         written = write_shard(sink, handover, job.pool, meanwhile=prepare)
         if not proposal:
             bind()
-        return written, written.shard
+        return written, (written.shard, job.reuse.damaged if job.reuse else [])
 
     def decide(votes: Sequence[Any]) -> bytes:
         assert proposal is not None
-        shards = [Shard(*vote) for vote in votes]
+        shards = [Shard(*shard) for shard, _ in votes]
+        for name in {name for _, damaged in votes for name in damaged}:
+            job.lead.standing.found(name, damaged=True)
         record = commit.commit(job.lead.standing, proposal, shards, channel.name, bind)
         job.lead.ledger.count(attempt, record)
         return records.encode_commit(record)

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor, device
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format. A record is stamped with the lowest one that it needs."""
 MAX_DEPTH = 100
 """How deep containers may nest."""
 
@@ -53,6 +54,35 @@ PARAMETER = 8
 NUMPY = 16
 ON_DEVICE = 32
 """Flag: the tensor lived on an accelerator."""
+NEEDS_FORMAT_2 = 64
+"""Flag, on the root: some container or value has a tag that format 1 lacks."""
+PARTIAL = 128
+"""Flag: a module's entries are those of a `Trainable`; or a tensor's boxes need not cover it."""
+_ORDER_SHIFT = 8
+_MOST_ORDERED_DIMENSIONS = 13
+ORDER = -1 << _ORDER_SHIFT
+"""The bits of the flags that give the order in which a tensor's dimensions lay in memory."""
+
+
+def order_flags(order: Shape) -> int:
+    """`order` lists the dimensions from the outermost. It is empty for the usual order."""
+    if len(order) > _MOST_ORDERED_DIMENSIONS:
+        return 0
+    return sum(d << _ORDER_SHIFT + 4 * at for at, d in enumerate(order))
+
+
+def order_in(flags: int, dimensions: int) -> Shape:
+    if not flags & ORDER:
+        return ()
+    order = tuple(flags >> _ORDER_SHIFT + 4 * at & 15 for at in range(dimensions))
+    return order if sorted(order) == list(range(dimensions)) else ()
+
+
+SUBCLASS, SPARSE, QUANTIZED, PIECES = "subclass", "sparse", "quantized", "pieces"
+COMPOSITES = (SUBCLASS, SPARSE, QUANTIZED, PIECES)
+"""The tags of the containers that stand for one tensor, which is made of several."""
+OWN_MEMORY = ".data"
+"""The part that has the elements of a subclass which wraps no other tensor."""
 
 
 class Node(NamedTuple):
@@ -148,6 +178,8 @@ class Items:
     """Every device that an item may be on."""
     parts: Callable[[int], Sequence[Part]]
     """The item at a position, box by box. This works for any item, and is slower."""
+    unsaved: Unsaved = ()
+    """What goes into the shard's index beside them."""
 
 
 class Shard(NamedTuple):
@@ -156,6 +188,10 @@ class Shard(NamedTuple):
     file_sizes: tuple[int, ...]
     index_size: int
     index_checksum: int
+
+
+Unsaved = Sequence[tuple[str, int]]
+"""The name and the fingerprint of each non-persistent buffer that a rank had."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +203,8 @@ class Index:
     nodes: Sequence[int]
     offsets: Sequence[int]
     lengths: Sequence[int]
-    """The last three are the columns of the leaves' extents, by rising offset."""
+    """These three are the columns of the leaves' extents, by rising offset."""
+    unsaved: Unsaved = ()
 
 
 Gap = tuple[str | None, str]
@@ -212,6 +249,8 @@ class Commit:
     """The gaps in its line. This and `rules` are None if the first release wrote it."""
     rules: RecordedRules | None = None
     damaged: tuple[str, ...] = ()
+    format: int = 1
+    """That of its manifest, so that an older release refuses it before it reads any further."""
 
 
 @dataclass(frozen=True)
@@ -234,38 +273,6 @@ class Checkpoint:
     unexpected: tuple[str, ...] = field(default=(), compare=False)
     mismatched: tuple[str, ...] = field(default=(), compare=False)
     parent: str | None = field(default=None, compare=False)
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Stored:
-    """Stands for a tensor that has not been read. One object in two places is a tie."""
-
-    dtype: str
-    shape: Shape
-    handle: Any
-    """What its source needs to find the bytes."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
-
-
-class Inline(NamedTuple):
-    """The handle of a `Stored` for a small array that lay inside a plain value."""
-
-    dtype: str
-    shape: Shape
-    data: bytes
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Blob:
-    """Stands for a large `bytes` or `bytearray` that has not been read."""
-
-    data: Encoded
-    start: int
-    nbytes: int
-    kind: type
 
 
 class Read(NamedTuple):
@@ -297,6 +304,10 @@ class Bulk(NamedTuple):
 
 Progress = Callable[[int, int], None]
 """Is told the bytes done so far, and the total."""
+
+
+OURS, DCP = "Shardkeep", "DCP"
+"""Two of the values of `Source.format`."""
 
 
 class Source(Protocol):
@@ -337,6 +348,15 @@ class Source(Protocol):
 
     def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
         """Carry out the reads. Several threads may call this at once."""
+
+    def unsaved(self, rank: int | None) -> Unsaved:
+        """What that rank, and those whose shards have been read, noted of their other buffers."""
+
+    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
+        """What a name in a stored optimizer has become; None if the parameter was dropped.
+
+        Ours are whole paths. Another tool's lack the path to the model.
+        """
 
     def verify(self, progress: Progress | None) -> bool:
         """Read everything, and raise on damage. True if all that was read had a checksum."""

@@ -1,4 +1,4 @@
-"""The two kinds of `Source`: our checkpoints, and trees, which serve for everything else.
+"""The kinds of `Source`: our checkpoints, trees, and either of those under other names.
 
 Another tool's checkpoint, a state in memory and a selection from any source are all trees.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -17,26 +17,32 @@ import torch
 from shardkeep import boxes, devices, tensor_bytes
 from shardkeep.errors import UsageError
 from shardkeep.schema import (
+    COMPOSITES,
+    OURS,
     TENSOR,
+    Box,
     Bulk,
     Checkpoint,
     Commit,
     Encoded,
     Fill,
-    Inline,
     Manifest,
     Progress,
     Read,
     Source,
-    Stored,
+    Unsaved,
     path_of,
 )
 from shardkeep.shard_io import catalog, formats
 from shardkeep.shard_io.formats.selection import Selection
 from shardkeep.shard_io.shard_reader import ShardReader
 from shardkeep.shard_io.storage.place import Place
+from shardkeep.stand_ins import Inline, Joined, Stored
 from shardkeep.state.capture import capture
+from shardkeep.state.foreign_tree import Exporter
 from shardkeep.state.plain_tree import plain_tree
+from shardkeep.state.renaming import Renamed, Rule
+from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.snapshot import describe, snapshot_of
 
 MEMORY = "memory"
@@ -45,23 +51,35 @@ MEMORY = "memory"
 Entries = Callable[[list[Any]], list[Any]]
 
 
-def _without_inline(reads: Sequence[Read]) -> list[Read]:
-    """Carry out the reads of arrays that came inside a plain value, and return the others."""
+def _from_storage(reads: Sequence[Read]) -> list[Read]:
+    """Carry out the reads of what is in memory already, and return those that are left."""
     others = []
     for read in reads:
         handle, box, target = read
-        if type(handle) is not Inline:
+        if type(handle) is Joined:
+            others += _from_storage(list(_joined_reads(handle, box, target)))
+        elif type(handle) is not Inline and not isinstance(handle, torch.Tensor | None):
             others.append(read)
-        elif box.volume:
+        elif type(handle) is Inline and box.volume:
             array = np.ndarray(handle.shape, handle.dtype, handle.data)
-            tensor_bytes.copy(target, torch.from_numpy(array.copy())[boxes.slices(box)])
+            tensor_bytes.copy(target, torch.from_numpy(np.array(array[boxes.slices(box)])))
+        elif isinstance(handle, torch.Tensor):
+            tensor_bytes.copy(target, handle[boxes.slices(box)])
     return others
+
+
+def _joined_reads(handle: Joined, wanted: Box, target: torch.Tensor) -> Iterator[Read]:
+    for box, inner, origin in handle.parts:
+        if common := boxes.intersect(box, wanted):
+            at = zip(common.offset, box.offset, origin, strict=True)
+            there = Box(tuple(a - b + c for a, b, c in at), common.size)
+            yield Read(inner, there, target[boxes.slices(common, wanted)])
 
 
 class CheckpointSource:
     """A Shardkeep checkpoint. It has a manifest, and its tree is worked out from that."""
 
-    format = "Shardkeep"
+    format = OURS
 
     def __init__(self, folder: Place, commit: Commit) -> None:
         self.folder, self.commit = folder, commit
@@ -79,7 +97,13 @@ class CheckpointSource:
         return node, rank
 
     def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
-        self._reader.fill(_without_inline(reads), bulk)
+        self._reader.fill(_from_storage(reads), bulk)
+
+    def unsaved(self, rank: int | None) -> Unsaved:
+        return self._reader.unsaved(rank)
+
+    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
+        return name
 
     def verify(self, progress: Progress | None) -> bool:
         self._reader.verify(progress)
@@ -106,12 +130,19 @@ class TreeSource:
     checkpoint: Checkpoint
     content: Any
     read: Fill
-    """It is given a `Stored`'s own handle, or for a real tensor that tensor."""
+    """It is given a `Stored`'s own handle, unless that is of something in memory."""
     check: Callable[[Progress | None], bool]
     release: Callable[[], None]
+    reader: formats.ForeignReader | None = None
+    """Of another tool's checkpoint."""
 
     @functools.cached_property
     def _nodes(self) -> _Nodes:
+        if not isinstance(self.content, dict) or getattr(self.content, "tag", "") in COMPOSITES:
+            formats.require_plain(self.content, self.checkpoint.path)
+            raise UsageError(
+                f"{self.checkpoint.path} holds no dict, so it is not a state. `load` reads it."
+            )
         return _nodes_of(self.content)
 
     @property
@@ -133,8 +164,14 @@ class TreeSource:
             for many in bulk
             for node, target in zip(many.nodes, many.targets, strict=True)
         ]
-        if reads or one_by_one:
-            self.read([*reads, *one_by_one])
+        if left := _from_storage([*reads, *one_by_one]):
+            self.read(left)
+
+    def unsaved(self, rank: int | None) -> Unsaved:
+        return ()
+
+    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
+        return name
 
     def verify(self, progress: Progress | None) -> bool:
         return self.check(progress)
@@ -170,13 +207,56 @@ def _nodes_of(tree: Any) -> _Nodes:
     return _Nodes(Manifest(1, nodes), snapshot.encoded, handles)
 
 
-def selected(
-    source: Source, wanted: Selection, *, lenient: bool = False, streams: bool = False
-) -> TreeSource:
-    """The part of a source that `only=` names. Closing either closes both."""
-    tree = wanted.of(source.tree(wanted.entries, lenient=lenient, streams=streams))
-    if not lenient and not isinstance(source, CheckpointSource):
+class RenamedSource:
+    """Another source, with the paths that a rule gives. Closing either closes both."""
+
+    def __init__(self, inner: Source, rule: Rule, *, drops_state: bool = True) -> None:
+        """With `drops_state`, a parameter that is dropped leaves its optimizer too."""
+        self.inner = inner
+        self._renamed = Renamed(SavedTree(inner, None), rule, drops_state=drops_state)
+        self.format, self.checkpoint = inner.format, inner.checkpoint
+        self.manifest, self.origins = self._renamed.manifest, self._renamed.origins
+        self.unsaved, self.verify, self.close = inner.unsaved, inner.verify, inner.close
+
+    def _origin(self, node: int) -> int:
+        origin = self.origins[node]
+        assert origin is not None
+        return origin
+
+    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
+        return plain_tree(self, entries, lenient=lenient, streams=streams)
+
+    def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
+        return self.inner.values([(self._origin(node), rank) for node, rank in leaves])
+
+    def handle(self, node: int, rank: int) -> Any:
+        return self.inner.handle(self._origin(node), rank)
+
+    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+        self.inner.fill(reads, [it._replace(nodes=[*map(self._origin, it.nodes)]) for it in bulk])
+
+    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
+        inner = self.inner.parameter_name(name, is_path=is_path)
+        return inner and self._renamed.parameter_name(inner, is_path=is_path)
+
+
+def renamed(source: Source, rule: Rule | None) -> Source:
+    return source if rule is None else RenamedSource(source, rule)
+
+
+def narrowed(source: Source, wanted: Selection, *, lenient: bool, streams: bool) -> Any:
+    """The plain tree, without what `only=` does not name, and with every path as it is."""
+    tree = wanted.narrowed(source.tree(wanted.entries, lenient=lenient, streams=streams))
+    if not isinstance(source, TreeSource) or not source.reader:
+        return tree
+    if not lenient:
         formats.require_plain(tree, source.checkpoint.path)
+    return Exporter(source.fill, lenient=lenient).plain(tree)
+
+
+def selected(source: Source, wanted: Selection, *, lenient: bool = False) -> TreeSource:
+    """The part of a source that `only=` names. Closing either closes both."""
+    tree = wanted.of(narrowed(source, wanted, lenient=lenient, streams=False))
     return TreeSource(
         source.format, source.checkpoint, tree, source.fill, source.verify, source.close
     )
@@ -194,39 +274,22 @@ def foreign(place: Place) -> TreeSource:
 
     created = datetime.fromtimestamp(reader.modified, timezone.utc)
     checkpoint = Checkpoint(0, place.url, {}, reader.metadata, 1, reader.nbytes, created)
-    return TreeSource(reader.format, checkpoint, reader.tree, reader.fill, verify, reader.close)
+    return TreeSource(
+        reader.format, checkpoint, reader.tree, reader.fill, verify, reader.close, reader
+    )
 
 
-def foreign_state(place: Place, state: Any) -> TreeSource:
-    """Another tool's checkpoint, for a restore. If it has entries of the state, just those."""
-    source = foreign(place)
-    try:
-        tree = source.content
-        if isinstance(tree, dict) and isinstance(state, dict) and tree.keys() & state.keys():
-            tree = {key: value for key, value in tree.items() if key in state}
-        formats.require_plain(tree, place.url)
-        if not isinstance(tree, dict):
-            raise UsageError(f"{place} holds no dict, so it is not a state. `load` reads it.")
-        return dataclasses.replace(source, content=tree)
-    except BaseException:
-        source.close()
-        raise
+@dataclasses.dataclass(frozen=True)
+class _LiveSource(TreeSource):
+    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
+        return plain_tree(self, entries, lenient=lenient, streams=streams)
 
 
-def in_memory(state: Any, wanted: Selection) -> TreeSource:
-    """The wanted part of an unsharded live state, as an export holds it."""
+def in_memory(state: Any) -> Source:
+    """An unsharded live state."""
     if not isinstance(state, dict):
         raise UsageError(
             f"Expected a path, or a state such as `model.state_dict()`, not {type(state).__name__}."
         )
-
-    def copy(reads: Sequence[Read]) -> None:
-        for tensor, box, target in _without_inline(reads):
-            if box.volume:
-                tensor_bytes.copy(target, tensor[boxes.slices(box)])
-
     unsaved = Checkpoint(0, "The state", {}, {}, 1, 0, datetime.now(timezone.utc))
-    live = TreeSource(MEMORY, unsaved, state, copy, lambda _: False, lambda: None)
-    return dataclasses.replace(
-        live, content=wanted.of(plain_tree(live, wanted.entries, streams=True))
-    )
+    return _LiveSource(MEMORY, unsaved, state, lambda _: None, lambda _: False, lambda: None)

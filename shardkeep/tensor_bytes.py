@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 from collections.abc import Callable
 
 import torch
 
+from shardkeep import boxes
 from shardkeep.errors import CheckpointError, UnsupportedStateError
 from shardkeep.schema import ITEM_SIZES, Shape
 
@@ -46,7 +48,9 @@ def allocated(
         ) from error
 
 
-def empty(shape: Shape, name: str, device: torch.device, where: Callable[[], str]) -> torch.Tensor:
+def empty(
+    shape: Shape, name: str, device: torch.device, where: Callable[[], str], order: Shape = ()
+) -> torch.Tensor:
     """A tensor that is yet to be filled, of the dtype with that name."""
     if not hasattr(torch, name):
         raise UnsupportedStateError(
@@ -54,12 +58,20 @@ def empty(shape: Shape, name: str, device: torch.device, where: Callable[[], str
             "Upgrade torch, or leave that entry out."
         )
     dtype, nbytes = dtype_of(name), math.prod(shape) * ITEM_SIZES[name]
+    if order:
+        strides = boxes.strides_in(order, shape)
+        make = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+        return allocated(make, nbytes, where)
     return allocated(lambda: torch.empty(shape, dtype=dtype, device=device), nbytes, where)
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether host memory from `data_ptr()` on holds exactly the tensor's logical value."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def order_of(tensor: torch.Tensor) -> Shape:
+    return () if tensor.is_contiguous() else boxes.order_of(tuple(tensor.shape), tensor.stride())
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +14,13 @@ from torch.distributed.tensor import Shard
 
 from shardkeep.schema import Shape
 
-WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-"""Under these names compile, activation checkpointing and FSDP1 hold the module they wrap."""
+WRAPPER_ATTRIBUTES = {
+    "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",
+    "_forward_module", "_original_module",
+}  # fmt: skip
+"""Under these names compile, activation checkpointing, FSDP1 and Fabric hold what they wrap."""
 EXTRA_STATE = "_extra_state"
+_STATES = "_module_state_mapping"
 _Parameter = torch.nn.Parameter
 _COPYING_LOADS = (torch.nn.Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
 
@@ -54,8 +61,12 @@ def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
 
 
 def like(dtensor: Any, local: torch.Tensor) -> Any:
-    """A DTensor that is cut like this one, around a local tensor of the same shape and dtype."""
-    return type(dtensor)(local, dtensor._spec, requires_grad=False)
+    """A DTensor that is cut like this one, around a local tensor of the same shape."""
+    spec = dtensor._spec
+    if local.dtype is not spec.tensor_meta.dtype:
+        spec = copy.copy(spec)
+        spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+    return type(dtensor)(local, spec, requires_grad=False)
 
 
 def split_factor(placement: Any) -> int | None:
@@ -74,12 +85,69 @@ def is_parameter(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_is_param", False) or _Parameter in type(tensor).__mro__
 
 
+def is_only_zeros(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
 def overrides_dispatch(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def wrapper(kind: Any, shape: Shape, strides: Shape, dtype: Any, device: Any) -> torch.Tensor:
+    """An instance of a subclass that has no memory of its own, as `torch.load` makes one."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides=strides, dtype=dtype, device=device
+    )
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those of a subclass, less the marks that torch puts on a parameter or a buffer."""
+    marks = ("_is_param", "_is_buffer", "persistent", "_dynamo_static_input_type")
+    return {name: it for name, it in vars(tensor).items() if name not in marks}
+
+
+def coordinates(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, coalesced or not."""
+    return sparse._indices(), sparse._values()
+
+
+def quantized(dtype: torch.dtype, device: torch.device, parts: dict[str, Any]) -> torch.Tensor:
+    """A quantized tensor on the very memory of its integers, scales and zero points."""
+    data, scale, zero = parts["integers"], parts["scale"], parts["zero_point"]
+    if "axis" in parts:
+        tensor = torch._empty_per_channel_affine_quantized(
+            (0,), scales=scale, zero_points=zero, axis=parts["axis"], dtype=dtype, device=device
+        )
+    else:
+        tensor = torch._empty_affine_quantized(
+            (0,), scale=scale, zero_point=zero, dtype=dtype, device=device
+        )
+    return tensor.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+def without_fabric(module: torch.nn.Module) -> Any:
+    """Fabric's wrapper has the model twice: as it was given, and as it runs."""
+    inside = module._modules
+    return inside.get("_forward_module", module) if "_original_module" in inside else module
+
+
+def unsharded_copies() -> dict[int, tuple[Any, Any, Any]]:
+    """By `storage_id`, each temporary parameter of FSDP2, with the sharded one and their module."""
+    found = {}
+    known = getattr(sys.modules.get("torch.distributed._composable_state"), _STATES, {})
+    for module, reference in list(known.items()):
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None) or [
+            getattr(state, "_fsdp_param_group", None)
+        ]
+        for parameter in (p for group in groups if group for p in group.fsdp_params):
+            if type(whole := getattr(parameter, "_unsharded_param", None)) is _Parameter:
+                found[storage_id(whole)] = whole, parameter.sharded_param, module
+    return found
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
@@ -94,6 +162,10 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     skip = module._non_persistent_buffers_set
     return {name: b for name, b in module._buffers.items() if b is not None and name not in skip}
+
+
+def has_non_persistent_buffers(module: torch.nn.Module) -> bool:
+    return bool(module._non_persistent_buffers_set)
 
 
 def non_persistent_buffers(module: torch.nn.Module) -> dict[str, Any]:
@@ -141,6 +213,40 @@ def loads_by_copying(modules: Iterable[torch.nn.Module]) -> bool:
             if hooks and not all(_is_from(h, "torch.distributed.fsdp.") for h in hooks.values()):
                 return False
     return True
+
+
+def takes_only_its_tensors(module: torch.nn.Module) -> bool:
+    """Whether it loads as a bare Module does, which takes no other keys and no other shapes."""
+    stock = type(module)._load_from_state_dict is torch.nn.Module._load_from_state_dict
+    return stock and loads_by_copying([module])
+
+
+def hollow_copy(root: torch.nn.Module, stand_in: Callable[[Any], Any]) -> torch.nn.Module:
+    """A copy of a model with a stand-in for each tensor, on which its loading code can be tried."""
+    copies = {id(module): object.__new__(type(module)) for module in root.modules()}
+
+    def rebound(hook: Any) -> Any:
+        if isinstance(hook, torch.nn.modules.module._WrappedHook):
+            owner = copies.get(id(hook.module())) if hook.with_module else None
+            return type(hook)(rebound(hook.hook), owner)
+        owner = copies.get(id(getattr(hook, "__self__", None)))
+        return hook if owner is None else types.MethodType(hook.__func__, owner)
+
+    for module in root.modules():
+        own = vars(copies[id(module)])
+        for name, it in vars(module).items():
+            if name in ("_parameters", "_buffers"):
+                own[name] = {key: t if t is None else stand_in(t) for key, t in it.items()}
+            elif name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
+                hooks = (h for h in it.values() if not _is_from(h, "torch.distributed.fsdp."))
+                own[name] = dict(enumerate(map(rebound, hooks)))
+            elif isinstance(it, torch.Tensor):
+                own[name] = stand_in(it)
+            else:
+                own[name] = it.copy() if type(it) in (list, dict, set, OrderedDict) else rebound(it)
+        own["_modules"] = {key: copies.get(id(child)) for key, child in module._modules.items()}
+        own["set_extra_state"] = lambda state: None
+    return copies[id(root)]
 
 
 def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:

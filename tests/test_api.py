@@ -17,20 +17,22 @@ SIGNATURES = {
     "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, "
     f"staging_bytes=None, timeout=300.0, reuse_unchanged=False, {PATHS}, {RANKS})",
     "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None)",
-    "Checkpointer.resume": "(self, state, *, step=None, strict=True)",
+    "Checkpointer.resume": "(self, state, *, step=None, strict=True, rename=None)",
     "Checkpointer.wait": "(self)",
     "Checkpointer.close": "(self)",
     "save": f"(state, path, *, step=0, metadata=None, timeout=300.0, {PATHS}, {RANKS})",
-    "restore": f"(source, state, *, step=None, strict=True, timeout=300.0, {PATHS}, {RANKS})",
-    "load": f"(source, *, step=None, only=None, {PATHS})",
-    "export": "(source, destination, *, step=None, only=None, dtype=None, metadata=None, "
-    f"{PATHS}, progress=None)",
+    "restore": f"(source, state, *, step=None, strict=True, only=None, rename=None, "
+    f"timeout=300.0, {PATHS}, {RANKS})",
+    "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
+    "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "
+    f"metadata=None, {PATHS}, progress=None)",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
     "checkpoints": f"(root, *, {PATHS})",
     "PerRank": "(x)",
     "RNG": "()",
     "Sharded": "(local, shape, offset)",
     "Stages": "(*parts)",
+    "Trainable": "(model)",
 }
 LAUNCHERS = {
     ("preemption", "Preemption"): "checkpointer every_minutes signals",
@@ -58,7 +60,7 @@ COMMANDS = {
     "ls": f"root {COMMON}",
     "show": f"source --step --only --depth {COMMON}",
     "verify": f"source --step --all {COMMON}",
-    "export": f"source destination --step --only --dtype --metadata {COMMON}",
+    "export": f"source destination --step --only --rename --dtype --metadata {COMMON}",
     "diff": f"first second --step --only --second-step --second-only {COMMON}",
     "clean": f"root --delete --idle {COMMON}",
 }

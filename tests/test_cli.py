@@ -144,8 +144,8 @@ def test_show_reads_metadata_but_no_tensor(run, root, tmp_path):
 
 
 def test_show_names_what_it_will_not_unpickle(run, tmp_path):
-    torch.save({"args": argparse.Namespace()}, tmp_path / "a.pt")
-    assert "<argparse.Namespace>" in run("show", tmp_path / "a.pt").out
+    torch.save({"args": argparse.Namespace(f=len)}, tmp_path / "a.pt")
+    assert "<builtins.len>" in run("show", tmp_path / "a.pt").out
     assert run("export", tmp_path / "a.pt", tmp_path / "b.pt").code == 6
 
 

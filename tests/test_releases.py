@@ -36,7 +36,11 @@ def training(steps, *, sharded):
         model(torch.ones(2, 70)).square().sum().backward()
         optimizer.step()
         scheduler.step()
-    plain = {"frozen": torch.randn(300, 301).T, "odd": torch.rand(13) > 0.5, "note": [steps, b"x"]}
+    plain = {
+        "frozen": torch.randn(300, 602)[:, ::2],
+        "odd": torch.rand(13) > 0.5,
+        "note": [steps, b"x"],
+    }
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler, **plain}
 
 

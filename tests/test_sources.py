@@ -52,12 +52,12 @@ def test_a_run_saved_by_torch_save_goes_on_exactly(tmp_path, legacy, wrap):
 
 def test_entries_beside_an_unreadable_object_can_be_used(tmp_path):
     model, other = network(0)[0], network(1)[0]
-    torch.save({"model": model.state_dict(), "args": argparse.Namespace()}, tmp_path / "a.pt")
+    torch.save({"model": model.state_dict(), "args": argparse.Namespace(f=len)}, tmp_path / "a.pt")
     shardkeep.verify(tmp_path / "a.pt")
     shardkeep.restore(tmp_path / "a.pt", {"model": other})
     assert_same(other.state_dict(), model.state_dict())
     assert_same(shardkeep.load(tmp_path / "a.pt", only="model"), model.state_dict())
-    with pytest.raises(UnsupportedStateError, match=r"args \(argparse.Namespace\)"):
+    with pytest.raises(UnsupportedStateError, match=r"args/f \(builtins.len\)"):
         shardkeep.load(tmp_path / "a.pt")
 
 

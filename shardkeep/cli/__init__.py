@@ -126,6 +126,12 @@ def export(
     ],
     step: Step = None,
     only: Only = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OLD=NEW", help="Paths that begin with OLD begin with NEW. May be repeated."
+        ),
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Cast floating tensors, such as to bfloat16.")
     ] = None,
@@ -137,16 +143,18 @@ def export(
     storage: Storage = None,
 ) -> None:
     """Write one file that needs no Shardkeep, in constant memory. It appears only when whole."""
+    rules = inputs.renames(rename)
     added = None if metadata is None else inputs.metadata(metadata)
     options = inputs.storage_options(storage)
-    from shardkeep import reading
+    from shardkeep import exporting
 
     with terminal.progress("Exporting") as progress:
-        reading.export(
+        exporting.export(
             source,
             destination,
             step=step,
             only=_selection(only),
+            rename=rules,
             dtype=dtype,
             metadata=added,
             storage_options=options,

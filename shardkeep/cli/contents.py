@@ -9,10 +9,11 @@ from typing import Any
 
 from shardkeep.cli import attempts, terminal
 from shardkeep.cli.differences import described
-from shardkeep.schema import DIFFERS, PER_RANK, SHARDED, Box, Inline, Source, Stored
+from shardkeep.schema import DIFFERS, PER_RANK, SHARDED, Box, Source
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.sources import CheckpointSource, selected
+from shardkeep.stand_ins import Inline, Joined, Stored
 
 Row = dict[str, Any]
 
@@ -31,6 +32,8 @@ def _layout(found: Source, tensor: Stored) -> str:
     """How the job that saved a tensor held it."""
     if type(tensor.handle) is Inline:
         return "in a plain value"
+    if type(tensor.handle) is Joined:
+        return _cuts([box for box, _, _ in tensor.handle.parts])
     if not isinstance(found, CheckpointSource):
         return _cuts([stored.box for stored in tensor.handle])
     manifest, (index, rank) = found.manifest, tensor.handle

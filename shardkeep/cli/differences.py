@@ -11,12 +11,13 @@ import torch
 
 from shardkeep import boxes, reading, tensor_bytes
 from shardkeep.cli import terminal
-from shardkeep.schema import Box, Fill, Progress, Read, Stored
+from shardkeep.schema import Box, Fill, Progress, Read
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.safetensors_file import PACKED
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.place import Place
 from shardkeep.sources import TreeSource, selected
+from shardkeep.stand_ins import Stored
 
 Row = dict[str, Any]
 T = TypeVar("T")

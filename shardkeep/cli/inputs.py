@@ -82,6 +82,19 @@ def storage_options(pairs: list[str] | None) -> dict[str, Any]:
     return options
 
 
+def renames(pairs: list[str] | None) -> dict[str, str | None]:
+    """`OLD=NEW` pairs. Either side may be empty, and `OLD=None` drops the entries."""
+    rules: dict[str, str | None] = {}
+    for pair in pairs or ():
+        old, equals, new = pair.partition("=")
+        if not equals or old in rules:
+            raise UsageError(
+                f"Expected OLD=NEW, such as model/old.=model/new., once for each OLD, not {pair!r}."
+            )
+        rules[old] = None if new == "None" else new
+    return rules
+
+
 def seconds(text: str) -> float:
     if text == "0":
         return 0

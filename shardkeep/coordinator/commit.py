@@ -151,6 +151,7 @@ def _record(standing: Standing, proposal: Proposal, votes: Sequence[Shard]) -> t
         gaps=standing.gaps,
         rules=standing.rules.recorded,
         damaged=standing.damaged,
+        format=records.format_of(proposal.manifest),
     )
     encoded = records.encode_commit(record)
     try:

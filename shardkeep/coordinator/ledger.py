@@ -204,5 +204,5 @@ class Ledger:
                 f"{loss} from its next save on. To keep them, rename their directories, or stop "
                 "this job and go back to the earlier rules."
             )
-        else:  # No rule chose them, and the first rule of a run is there to delete them.
+        else:  # The run had no rule, so whoever now sets one means to delete them.
             warn_or_log(f"{loss}.")

@@ -22,8 +22,12 @@ from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
+    NEEDS_FORMAT_2,
+    ORDER,
     PARAMETER,
+    PARTIAL,
     PER_RANK,
+    PIECES,
     SHARDED,
     TENSOR,
     VALUE,
@@ -40,6 +44,8 @@ from shardkeep.schema import (
 _ABSENT = -2
 _TINY_BYTES = 1024
 _LEAST_PART_BYTES = 1 << 14
+_SHARED_FLAGS = NEEDS_FORMAT_2 | ORDER
+"""Ranks may differ in these and yet share a node. An empty piece, for one, shows no order."""
 
 
 class RankState(NamedTuple):
@@ -68,7 +74,7 @@ class Survey:
 
     nodes: list[Node]
     geometries: dict[int, Geometry]
-    """For each leaf that has bytes of its own and is not declared per-rank."""
+    """For each leaf that has bytes of its own and that the ranks have not declared their own."""
     structure_of: list[int]
     shared: list[NDArray[np.intp]]
     """For each structure, its nodes that other ranks may have too, and that need fingerprints."""
@@ -110,7 +116,8 @@ def _unite(
             # An OrderedDict's detail lists module versions, of which each stage has its own.
             versions = kind == CONTAINER and name == "OrderedDict"
             order = tuple(own_keys.get(len(mine), ())) if flags & PER_RANK else ()
-            identity = (parent, key, kind, name, () if versions else detail, flags, order)
+            strict = flags & ~_SHARED_FLAGS
+            identity = (parent, key, kind, name, () if versions else detail, strict, order)
             index = known.setdefault(identity, len(nodes))
             if index == len(nodes):
                 nodes.append(Node(parent, key, kind, name, detail, flags))
@@ -118,16 +125,25 @@ def _unite(
             elif versions and detail != nodes[index].detail:
                 merged = tuple(dict(nodes[index].detail + detail).items())
                 nodes[index] = nodes[index]._replace(detail=merged)
+            if flags != strict and not nodes[index].flags & _SHARED_FLAGS:
+                nodes[index] = nodes[index]._replace(flags=flags)
             holders[index] |= mask
             mine.append(index)
         ids.append(np.array(mine, dtype=np.intp))
     nodes = [Node(*node[:6], mask) for node, mask in zip(nodes, holders, strict=True)]
     if len(structures) > 1:
         _check_kinds(nodes)
+        # Where some ranks' pieces are composites, the plain pieces of the others cover only a part.
+        mixed = {node[:2] for node in nodes if node[2:4] == (CONTAINER, PIECES)}
+        for index, node in enumerate(nodes if mixed else ()):
+            if node.kind == TENSOR and node[:2] in mixed:
+                nodes[index] = node._replace(flags=node.flags | PARTIAL)
     return nodes, ids
 
 
 def _kind_of(node: Node) -> str:
+    if (node.kind, node.type) == (CONTAINER, PIECES):
+        return "a sharded {} tensor of shape {}".format(*node.detail)
     if node.kind == TENSOR:
         sharded = f"a sharded {node.type} tensor of shape {node.detail}"
         return sharded if node.flags & SHARDED else "a tensor"
@@ -159,8 +175,8 @@ def _geometries(
     known: dict[tuple[Any, ...], Geometry] = {}
     found = {}
     for index, node in enumerate(nodes):
-        if node.kind != CONTAINER and not node.flags & PER_RANK:
-            key = (node.detail, by_node[index].tobytes())
+        if node.kind != CONTAINER and not node.flags & DIFFERS:
+            key = (node.detail, node.flags & PARTIAL, by_node[index].tobytes())
             if key not in known:
                 known[key] = _geometry(nodes, index, by_node[index].tolist(), states)
             found[index] = known[key]
@@ -184,7 +200,7 @@ def _geometry(
             replicas[Box(*box)] = replicas.get(box, ()) + tuple(ranks)
         if held and not trusted and len(ranks) > 1:
             leaders[ranks], compare = ranks[0], True
-    if not boxes.tiles(list(replicas), shape):
+    if not (nodes[index].flags & PARTIAL or boxes.tiles(list(replicas), shape)):
         held_by = some(
             f"rank {ranks[0]} has {box.size} at {box.offset}" for box, ranks in replicas.items()
         )
@@ -256,7 +272,7 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
                 teams[geometry] = team_ids.setdefault(team, len(team_ids))
             tensors[teams[geometry]].append((size, index))
     for team, number in team_ids.items():
-        for index, replicas in _balance(tensors[number], min(map(len, team))):
+        for index, replicas in _balance(tensors[number], min(map(len, team), default=1)):
             chosen[index] = (survey.geometries[index], replicas)
 
     numbers: dict[tuple[Geometry, tuple[int, ...] | None], int] = {}

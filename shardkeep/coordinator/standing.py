@@ -90,7 +90,7 @@ class Standing:
         except StorageError as error:
             if error.errno not in NO_ROOM:
                 raise
-            if not self._claimed:  # The name takes no room, and it is what stops earlier jobs.
+            if not self._claimed:  # An empty file fits, and its name alone stops earlier jobs.
                 (self.root / catalog.CLAIMS / str(self.id)).write(b"")
                 self._claimed = True
         self._number += 1

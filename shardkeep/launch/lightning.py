@@ -68,13 +68,11 @@ class ShardkeepIO(TorchCheckpointIO):
         """Read a file as Lightning does, or a directory that `ShardkeepStrategy` wrote."""
         on_web = str(path).startswith(("http://", "https://"))
         if on_web or adapters.kind_of(path, follow_link=True) != "folder":
+            if not args:  # Lightning's default is a function, which torch refuses for a subclass.
+                kwargs.setdefault("map_location", "cpu")
             return super().load_checkpoint(path, *args, **kwargs)
         source = found[-1].path if (found := reading.checkpoints(path)) else path
-        checkpoint = reading.load(source)
-        # `load` gives plain equivalents, such as a list for a deque. `restore` keeps the types.
-        rest = dict.fromkeys(key for key in checkpoint if key not in _REPLICATED)
-        checkpointer.restore(source, rest, collective=False)
-        return checkpoint | rest
+        return adapters.load_with_types(source)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Unlike fsspec's `rm`, never take the name for a pattern."""

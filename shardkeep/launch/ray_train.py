@@ -89,10 +89,15 @@ class RayCheckpointer(Checkpointer):
         return future
 
     def resume(
-        self, state: Mapping[Any, Any], *, step: int | None = None, strict: bool = True
+        self,
+        state: Mapping[Any, Any],
+        *,
+        step: int | None = None,
+        strict: bool = True,
+        rename: Any = None,
     ) -> Checkpoint | None:
         """`Checkpointer.resume`. It also reports the commits that Ray has not heard of."""
-        resumed = super().resume(state, step=step, strict=strict)
+        resumed = super().resume(state, step=step, strict=strict, rename=rename)
         # Commits after the resumed one are damaged or unwanted. They are not reported, because
         # Ray might then delete the resumed one to keep them.
         self._catch_up(resumed)

@@ -61,6 +61,6 @@ def known_damage(root: Place, claims: Sequence[JobId], newest: Commit | None) ->
         if spoke and job < spoke.job:
             break
         claim = catalog.read_claim(root, job)
-        if claim and claim.turns:  # The first release's claims have none, and say nothing.
+        if claim and claim.turns:  # A claim without turns is the first release's, with no list.
             return claim.damaged
     return newest.damaged if newest else ()

@@ -23,6 +23,7 @@ _BUNDLE_BYTES = 256 << 20
 _LEAST_BUNDLE_BYTES = 16 << 10
 _READ_BYTES = 4 << 20
 _READERS = 4
+_MOST_NAMES = 64
 
 
 class Reuse:
@@ -33,6 +34,11 @@ class Reuse:
         self._bundles: Sequence[Bundle] = ()
         self._commits_left: dict[Content, int] = {}
         """How long it is until each bundle's check, by its first content."""
+        self._reused: set[Content] = set()
+        self._linked_in: dict[Content, list[str]] = {}
+        """Likewise, the names of the checkpoints that share its files."""
+        self.damaged: list[str] = []
+        """The checkpoints that a check has found damaged, until the coordinator has been told."""
 
     def groups(self, items: Items, order: NDArray[np.intp]) -> list[Group]:
         """The bundles to link, then those to write, then a last group of whatever has changed."""
@@ -47,6 +53,7 @@ class Reuse:
         for bundle in _standing(bundles):
             if all(content in left for content in bundle.contents):
                 groups.append(Group(np.array([left.pop(c) for c in bundle.contents]), bundle))
+        self._reused = {group.bundle.contents[0] for group in groups if group.bundle}
         for unchanged in _bundled([content for content in left if content in seen]):
             groups.append(Group(np.array([left[c] for c in unchanged]), Bundle(unchanged)))
         placed = [at for group in groups for at in group.items.tolist()]
@@ -55,13 +62,21 @@ class Reuse:
     def committed(self, bundles: Sequence[Bundle]) -> None:
         """Keep the bundles for the next save, but for those whose check is due and fails."""
         earlier, self._commits_left = self._commits_left, {}
+        linked_in, self._linked_in, self.damaged = self._linked_in, {}, []
         sound = []
         for position, bundle in enumerate(bundles):
+            first, folder = bundle.contents[0], bundle.files[0].place.parent
+            # An object store copies a file, and the earlier copies may be intact.
+            shared = linked_in.get(first, []) if folder.is_local and first in self._reused else []
+            names = [*shared[-_MOST_NAMES:], folder.name]
             # New bundles start at different counts, so that each save checks only a few.
-            left = earlier.get(bundle.contents[0], CHECK_EVERY - position % CHECK_EVERY) - 1
-            if left or _is_intact(bundle):
-                self._commits_left[bundle.contents[0]] = left or CHECK_EVERY
+            left = earlier.get(first, CHECK_EVERY - position % CHECK_EVERY) - 1
+            is_intact = bool(left) or _is_intact(bundle)
+            if is_intact:
+                self._commits_left[first], self._linked_in[first] = left or CHECK_EVERY, names
                 sound.append(bundle)
+            elif is_intact is False:
+                self.damaged += names
         self._bundles = sound
 
     def forget_files(self) -> None:
@@ -69,8 +84,8 @@ class Reuse:
         self._bundles = ()
 
 
-def _is_intact(bundle: Bundle) -> bool:
-    """Read a bundle back. One that cannot be read is not called damaged, but is not intact."""
+def _is_intact(bundle: Bundle) -> bool | None:
+    """Read a bundle back. None if it cannot be read, which says nothing of damage."""
     block = sum(file.size for file in bundle.files) // len(bundle.checksums)
     stride, folder = -(-_READ_BYTES // block) * block, bundle.files[0].place.parent
 
@@ -89,7 +104,7 @@ def _is_intact(bundle: Bundle) -> bool:
         crew = Crew("check", _READERS, folder.watch)
         found = in_crew(crew, checksums, parts, f"checking {folder}")
     except (OSError, MemoryError):
-        return False
+        return None
     if [checksum for sums in found for checksum in sums] == list(bundle.checksums):
         return True
     warn_or_log(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import math
 import threading
@@ -15,12 +16,13 @@ import torch
 from numpy.typing import NDArray
 
 from shardkeep import boxes, records, tensor_bytes
-from shardkeep.errors import CorruptCheckpointError, some
+from shardkeep.errors import CheckpointError, CorruptCheckpointError, some
 from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
     LARGE_BYTES,
+    PARTIAL,
     TENSOR,
     Box,
     Bulk,
@@ -30,6 +32,7 @@ from shardkeep.schema import (
     Progress,
     Read,
     Shape,
+    Unsaved,
     path_of,
     ranks_in,
 )
@@ -77,7 +80,7 @@ class _Shard:
         self.last = self._place(len(sizes) - 1)
         data = _read_record(self.last, index_size, index_checksum, sizes[-1] - index_size)
         index = records.decode_index(data, f"The index in {self.last}", self.size)
-        self.block_size = index.block_size
+        self.block_size, self.unsaved = index.block_size, index.unsaved
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
         extents = np.array((index.nodes, index.offsets, index.lengths), dtype=np.int64)
@@ -199,7 +202,8 @@ class ShardReader:
         data = _read_record(place, commit.manifest_size, commit.manifest_checksum)
         self.manifest = records.decode_manifest(data, place.url, len(commit.shards))
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
-        stored = Counter(n[3:5] for n in self.manifest.nodes if n.kind == TENSOR and n.tie < 0)
+        tensors = (n for n in self.manifest.nodes if n.kind == TENSOR and n.tie < 0)
+        stored = Counter(n[3:5] for n in tensors if not n.flags & PARTIAL)
         sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
         if sum(sizes) > self._stored_bytes:
             raise CorruptCheckpointError(f"{place} is damaged: it lists more than the shards hold.")
@@ -220,6 +224,12 @@ class ShardReader:
         if unopened := set(ranks) - self._shards.keys():
             with self._lock:
                 self._ranges.crew.map(open_one, unopened - self._shards.keys(), self._doing)
+
+    def unsaved(self, rank: int | None) -> Unsaved:
+        """`Source.unsaved`. An index that no tensor needed is no reason to fail a restore."""
+        with contextlib.suppress(CheckpointError):
+            self._open([rank or 0])
+        return [pair for shard in self._shards.values() for pair in shard.unsaved]
 
     def _written(self, index: int) -> Sequence[tuple[int, Box]]:
         node = self.manifest.nodes[index]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shardkeep import records
 from shardkeep.errors import CheckpointError
-from shardkeep.schema import Index, Shard
+from shardkeep.schema import Index, Shard, Unsaved
 from shardkeep.shard_io.arrangement import Arrangement, Bundle, File, Region
 from shardkeep.shard_io.pool import Pool
 from shardkeep.shard_io.sinks import Sink
@@ -26,6 +26,7 @@ class Staging(NamedTuple):
     slot_count: int
     at_once: bool
     """Whether writing and summing during the copy would leave the copy as fast as it is."""
+    unsaved: Unsaved = ()
 
 
 class WriterFailedError(CheckpointError):
@@ -96,8 +97,10 @@ def write_shard(
             checksums += own
             if region.bundle:
                 bundles.append(Bundle(region.bundle.contents, files, own))
-        extents = (column.tolist() for column in arrangement.extents)
-        index = records.encode_index(Index(arrangement.block_size, checksums, *extents))
+        nodes, offsets, lengths = (column.tolist() for column in arrangement.extents)
+        index = records.encode_index(
+            Index(arrangement.block_size, checksums, nodes, offsets, lengths, staging.unsaved)
+        )
         sink.finish(index, work.writers)
     finally:
         handover.stop()
@@ -112,7 +115,7 @@ def _submit(
     staging: Staging, handover: Handover, work: _Work
 ) -> Iterator[tuple[Region, list[File], list[int]]]:
     """Start on each chunk as it comes. Yield each region, its files, and a list for its sums."""
-    arrangement, chunk_size, slot_count, at_once = staging
+    arrangement, chunk_size, slot_count, at_once, _ = staging
     fresh = [region for region in arrangement.regions if not region.is_linked]
     to_come = sum(-(-region.size // chunk_size) for region in fresh)
     # The pause matters most, so the work waits for its end unless slots must be used again.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import ChainMap, OrderedDict, deque
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,19 +14,33 @@ from torch.distributed.tensor import DTensor
 
 from shardkeep import tensor_bytes, torch_private
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
-from shardkeep.schema import NUMPY, PARAMETER, Key, Stored
+from shardkeep.schema import NUMPY, PARAMETER, PARTIAL, Key
+from shardkeep.stand_ins import Refused, Stored
 from shardkeep.state import containers, encoding, pieces, rope, values
+from shardkeep.state.asking import Answers
 from shardkeep.state.columns import Columns
-from shardkeep.state.live import Branch, Dense, Live, Member, Optim, Own, Plain, Stateful, is_data
-from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
-from shardkeep.state.modules import ModuleState
-from shardkeep.state.optim import by_name, members, schedulers
+from shardkeep.state.composites.live import Describer, require_known
+from shardkeep.state.live import (
+    Branch,
+    Dense,
+    Live,
+    Member,
+    Optim,
+    Own,
+    Plain,
+    Stateful,
+    is_data,
+)
+from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable, parts_of
+from shardkeep.state.modules import ModuleState, joined_entries
+from shardkeep.state.optim import by_name, members, omissions, schedulers
 from shardkeep.state.optim.parameters import ParameterNames
 from shardkeep.state.pieces import Piece
 from shardkeep.state.problems import Refusal
 
 _TENSORS = (torch.Tensor, Sharded)
 _COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
+_BARE_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MOST_PLAIN_NODES = 1024
 """A dict with no tensors is one value beyond this size, so that it stays out of the manifest."""
 _MOST_ARRAY_NODES = 256
@@ -48,6 +62,7 @@ class Captured:
     """What the state holds that a checkpoint of it will lack."""
     arrays: list[Any]
     """The numeric NumPy arrays that lie inside plain values, and so are not in the columns."""
+    modules: list[tuple[Path, ModuleState]]
 
 
 def capture(state: Any, world_size: int, *, restoring: bool = False) -> Captured:
@@ -67,7 +82,10 @@ class _Walk:
         self._classes: containers.Classes = {}
         self._warnings: list[str] = []
         self._arrays: list[Any] = []
-        self._columns = Columns(world_size)
+        self._answers = Answers(world_size, restoring=restoring)
+        self._columns = Columns(world_size, restoring=restoring)
+        self._describer = Describer(self._columns.cutter)
+        self._denses: list[Dense] = []
         self._tensors: list[Any] = []
         """By number, what the columns are to be read from."""
         self._places: list[tuple[Path, Any, Any]] = []
@@ -78,27 +96,70 @@ class _Walk:
 
     def through(self, state: Any) -> Captured:
         split = containers.split(state, self._classes) if isinstance(state, dict) else None
-        if not (
-            split or (self._restoring and (values.is_stateful(state) or type(state) is Stages))
-        ):
+        is_object = values.is_stateful(state) or isinstance(state, Stages | Trainable)
+        if not (split or (self._restoring and is_object)):
             raise UsageError(
                 f'The state must be a dict, such as {{"model": model}}, not {type(state).__name__}.'
             )
+        self._answers.ask_ahead(dict(split.items) if split else state)
         try:
             root = self._branch(state, split) if split else self.expand(state)
+            self._replace_unsharded()
             # Only now, because one entry's `state_dict` may move the memory of another's tensors.
             self._read_columns()
+            known = dict(self._classes)
             self._name_optimizers()
-            self._read_columns()
+            self._read_columns(None if self._restoring else known)
         except Refusal as refusal:
-            where = "/".join(map(str, [*self._path, *reversed(refusal.keys)])) or "The state"
+            where = _joined(*self._path, *reversed(refusal.keys)) or "The state"
             raise UnsupportedStateError(
                 f"{where} is {refusal.what}, which cannot be stored or restored exactly. "
                 f"Nothing was written or changed. {refusal.remedy}"
             ) from None
-        return Captured(root, self._columns, self._classes, self._warnings, self._arrays)
+        found = self._classes, self._warnings, self._arrays, self._modules
+        return Captured(root, self._columns, *found)
 
-    def _read_columns(self) -> None:
+    def _replace_unsharded(self) -> None:
+        """Between a forward and a backward pass, FSDP2 shows temporary copies of its parameters."""
+        modules = {path for path, _ in self._modules}
+        places = enumerate(self._places)
+        bare = [n for n, (at, _, it) in places if type(it) in _BARE_TENSORS and at not in modules]
+        copies = torch_private.unsharded_copies() if bare else {}
+        for number in bare if copies else ():
+            path, key, tensor = self._places[number]
+            if tensor.layout is torch.strided and torch_private.storage_id(tensor) in copies:
+                whole, sharded, module = copies[torch_private.storage_id(tensor)]
+                if (tensor.shape, tensor.stride()) != (whole.shape, whole.stride()):
+                    self._path = [*path, key]
+                    raise Refusal("a view of a temporary FSDP2 copy", "Use shardkeep.Trainable.")
+                if self._restoring:
+                    module.reshard()
+                self._tensors[number], self._places[number] = sharded, (path, key, sharded)
+                self._denses[number].flags |= PARAMETER
+
+    def _read_columns(self, known: containers.Classes | None = None) -> None:
+        """Composites show only now, and add their parts. `known` has all that they may need."""
+        while len(self._columns) < len(self._tensors):
+            before = len(self._columns.composites)
+            self._extend_columns()
+            for number in self._columns.composites[before:]:
+                self._take_apart(number, known)
+
+    def _take_apart(self, number: int, known: containers.Classes | None) -> None:
+        (above, key, _), dense = self._places[number], self._denses[number]
+        self._path, self._own, needed = [*above, key], False, containers.Classes()
+        self._above = [0] * len(self._path)
+        parts, flags = self._describer.describe(self._tensors[number], needed)
+        if known is not None:
+            require_known(needed, known)
+        containers.add(needed, self._classes)
+        dense.parts = self._branch(parts, containers.Split(parts.tag, parts.detail, parts.items()))
+        dense.parts.flags = flags
+        for part in dense.parts.children.values():
+            if isinstance(part, Dense):
+                part.flags = dense.flags
+
+    def _extend_columns(self) -> None:
         try:
             self._columns.extend(self._tensors[len(self._columns) :])
         except Refusal as refusal:
@@ -121,7 +182,7 @@ class _Walk:
             optim.by_name = by_name.branch(
                 optim, names, self._expand_at, None if own else self._cut
             )
-            self._note_unnamed(optim)
+            self._warnings += omissions.of(optim, _joined(*path), self._modules, self._places)
         by_groups: dict[Hashable, tuple[Optim, list[Any]]] = {}
         for optim, path, _ in self._optimizers if self._schedulers else ():
             key = members.groups_of(one.optimizer for one in optim.members)
@@ -150,6 +211,8 @@ class _Walk:
         if isinstance(value, Stored):
             piece = Piece(tensor_bytes.dtype_of(value.dtype), value.shape, (), (), stored=value)
             return self._dense(value, piece)
+        if type(value) is Refused:
+            return Plain(value, rope.joined((values.REFUSED, value.name)))
         if values.is_numeric_array(value):
             return self._dense(value, pieces.whole(_as_tensor(value)), NUMPY)
         if isinstance(value, PerRank | RNG):
@@ -157,7 +220,7 @@ class _Walk:
             inner = self.expand(value.value) if isinstance(value, PerRank) else self._object(value)
             self._own = outer
             return Own(value, inner)
-        parts = value.parts if isinstance(value, Stages) else (value,)
+        parts = parts_of(value)
         if isinstance(parts[0], torch.nn.Module):
             return self._module(value, parts)
         if isinstance(value, Stages) and not isinstance(parts[0], torch.optim.Optimizer):
@@ -173,17 +236,6 @@ class _Walk:
         if isinstance(value, dict) and (member := self._nearby.owner(value)):
             return self._optimizer(value, [member])
         return self._plain_or_branch(value)
-
-    def _note_unnamed(self, optim: Optim) -> None:
-        """Warn of parameters that are left out, unless the state plainly has no model at all."""
-        if not optim.unnamed:
-            return
-        if self._modules or any(named.names for *_, named in members.positions(optim)):
-            listed = some(f"number {at} of shape {shape}" for at, shape in optim.unnamed)
-            self._warnings.append(
-                f"{'/'.join(map(str, self._path))} steps parameters that are nowhere else in the "
-                f"state, so their values are neither saved nor restored: {listed}. Add them to it."
-            )
 
     def _expand_at(self, keys: list[Any], value: Any) -> Live:
         """`expand` for a value below an optimizer, at a depth that counts the whole path."""
@@ -205,7 +257,8 @@ class _Walk:
         *above, key = self._path or [""]
         self._places.append((tuple(above), key, value))
         self._tensors.append(memory)
-        return Dense(value, len(self._tensors) - 1, flags)
+        self._denses.append(Dense(value, len(self._tensors) - 1, flags))
+        return self._denses[-1]
 
     def _plain_or_branch(self, value: Any) -> Live:
         # A dict stays a branch, so that ranks may have different keys and share the equal values.
@@ -232,19 +285,18 @@ class _Walk:
         if 0 < len(encoder.arrays) <= _MOST_ARRAY_NODES:
             return None
         self._arrays += encoder.arrays
-        for name, kinds in own.items():
-            known = self._classes.setdefault(name, {})
-            known.update({key: kind for key, kind in kinds.items() if key not in known})
+        containers.add(own, self._classes)
         return Plain(value, encoded, own or None)
 
     def _branch(self, value: Any, split: containers.Split) -> Branch:
         encoding.descend(value, self._above)
         children: dict[Key, Live] = {}
-        path, tensors, places = tuple(self._path), self._tensors, self._places
+        path, tensors, places, denses = tuple(self._path), self._tensors, self._places, self._denses
         common, is_parameter = () if self._own else _COMMON_TENSORS, torch_private.is_parameter
         for key, item in split.items:
             if type(item) in common and type(key) is str:  # What `expand` would do, in fewer calls.
-                children[key] = Dense(item, len(tensors), PARAMETER if is_parameter(item) else 0)
+                children[key] = dense = Dense(item, len(tensors), PARAMETER * is_parameter(item))
+                denses.append(dense)
                 tensors.append(item)
                 places.append((path, key, item))
                 continue
@@ -265,18 +317,13 @@ class _Walk:
         except (CheckpointError, Refusal):
             raise
         except Exception as error:
-            where = "/".join(map(str, self._path)) or "the state"
+            where = _joined(*self._path) or "the state"
             raise CheckpointError(
                 f"`state_dict()` of {where} raised {type(error).__name__}: {error}"
             ) from error
 
     def _object(self, value: Any) -> Stateful:
-        nearby, before = members.Nearby(value), len(self._optimizers)
-        if torch_private.is_idle_loader(value) and (self._restoring or value.next_iter_state):
-            state = value.next_iter_state or {}
-        else:
-            with nearby.listening():
-                state = self._ask(value, schedulers.state_of)
+        (state, nearby), before = self._ask(value, self._answers.of_object), len(self._optimizers)
         outer, self._nearby = self._nearby, nearby
         encoding.descend(value, self._above)
         stateful = Stateful(value, self.expand(state), value.load_state_dict)
@@ -312,35 +359,27 @@ class _Walk:
         return optim
 
     def _module(self, value: Any, modules: tuple[Any, ...]) -> Stateful:
-        states = [self._ask(module, ModuleState) for module in modules]
-        entries = states[0].entries
-        if len(states) > 1:
-            entries = OrderedDict(item for state in states for item in state.entries.items())
-            for state in states:
-                if clash := [key for key, it in state.entries.items() if entries[key] is not it]:
-                    raise Refusal(
-                        f"a Stages in which two stages have {clash[0]}",
-                        "Name the layers as the whole model does, or pass a list instead.",
-                    )
-            versions = [torch_private.module_versions(state.entries) or {} for state in states]
-            torch_private.set_module_versions(entries, dict(ChainMap(*versions)))
+        ask = functools.partial(self._answers.of_module, trainable=isinstance(value, Trainable))
+        states = [self._ask(module, ask) for module in modules]
+        entries = joined_entries(states)
         for state in states:
             self._modules.append(((*self._path,), state))
-            if state.bypassed:
-                paths = ("/".join(map(str, [*self._path, p[:-1]])) for p in state.bypassed)
-                self._warnings.append(
-                    f"Under FSDP1, the state dict override or hook of {some(paths)} is not run, "
-                    "so what it adds is neither saved nor restored. Keep that in a buffer or in "
-                    "`get_extra_state`, or use `fully_shard`."
-                )
-        detail = containers.version_detail(entries)
-        branch = self._branch(value, containers.Split("OrderedDict", detail, entries.items()))
+            self._warnings += state.warnings(self._path, saving=not self._restoring)
+        split = containers.split_state_dict(entries, self._classes)
+        branch = self._branch(
+            value, split._replace(items=entries.items()) if self._restoring else split
+        )
+        branch.flags = PARTIAL if isinstance(value, Trainable) else 0
         branch.value = entries
         for state in states:
             for name in state.parameters:
                 if isinstance(child := branch.children.get(name), Dense):
                     child.flags |= PARAMETER
         return Stateful(value, branch, lambda loaded: [s.load(loaded) for s in states], (*states,))
+
+
+def _joined(*keys: Any) -> str:
+    return "/".join(map(str, keys))
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:

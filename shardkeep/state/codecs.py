@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import io
 import pathlib
 import random
 import re
@@ -19,9 +20,11 @@ import torch
 from shardkeep import devices
 from shardkeep.errors import StateMismatchError
 from shardkeep.schema import ITEM_SIZES
+from shardkeep.stand_ins import Coded
 from shardkeep.state.problems import Refusal, Unbuildable, needing
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_CONSTANTS = (torch.layout, torch.memory_format, torch.qscheme)
 _AS_SAVED = "Use the version of {} that saved it, on the same kind of host."
 
 
@@ -138,10 +141,30 @@ def _random_state(state: Any) -> Any:
 
 def _torch_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-        if not re.fullmatch(r"[a-z]+[0-9]\w*", name):  # A name says a kind, and then a width.
+        if not re.fullmatch(r"[a-z]+[0-9]\w*", name):  # Every dtype is named like `float8_e5m2`.
             raise ValueError(f"{name!r} is not a dtype")
         raise Unbuildable(f"torch has no dtype {name!r}", _AS_SAVED.format("torch"))
     return dtype
+
+
+def _torch_constant(name: str) -> Any:
+    if type(name) is not str:
+        raise ValueError("a constant has no name")
+    if not isinstance(constant := vars(torch).get(name), _CONSTANTS):
+        raise Unbuildable(f"torch has no constant {name!r}", _AS_SAVED.format("torch"))
+    return constant
+
+
+def _buffer_fields(buffer: io.BytesIO) -> Any:
+    if buffer.closed:
+        raise Refusal("a BytesIO that is closed", "Store the bytes that it had.")
+    return buffer.getvalue(), buffer.tell()
+
+
+def _buffer(fields: Any) -> io.BytesIO:
+    buffer = io.BytesIO(fields[0])
+    buffer.seek(fields[1])
+    return buffer
 
 
 def _same(value: Any) -> Any:
@@ -174,6 +197,9 @@ CODECS = {
     "device": _exported_as_is(torch.device, str, _torch_device),
     "Size": _exported_as_is(torch.Size, tuple, torch.Size),
     "range": _Codec((range,), lambda r: (r.start, r.stop, r.step), lambda f: range(*f)),
+    "slice": _Codec((slice,), lambda s: (s.start, s.stop, s.step), lambda f: slice(*f)),
+    "constant": _Codec(_CONSTANTS, lambda c: str(c).removeprefix("torch."), _torch_constant),
+    "BytesIO": _Codec((io.BytesIO,), _buffer_fields, _buffer, lambda f: f[0]),
     "Path": _text(pathlib.Path, pathlib.PosixPath, pathlib.WindowsPath),
     "PurePosixPath": _text(pathlib.PurePosixPath),
     "PureWindowsPath": _text(pathlib.PureWindowsPath),
@@ -219,6 +245,7 @@ CODECS = {
         (np.random.RandomState,), lambda g: _numpy_state(g.get_state(legacy=False)), _random_state
     ),
 }
+IN_FORMAT_2 = {"slice", "constant", "BytesIO"}
 _TAGS = {kind: tag for tag, codec in CODECS.items() for kind in codec.types}
 
 RESEEDERS: dict[type, Callable[[Any, Any], object]] = {
@@ -239,5 +266,7 @@ def type_name(value: Any) -> str:
 
 def fields_of(value: Any) -> tuple[str, Any] | None:
     """The tag and the simpler values that stand for this one, if its type has a codec."""
+    if type(value) is Coded:
+        return value.tag, value.fields
     tag = _TAGS.get(type(value))
     return (tag, CODECS[tag].fields(value)) if tag else None

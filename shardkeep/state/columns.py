@@ -13,12 +13,15 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep import tensor_bytes, torch_private
+from shardkeep.errors import CheckpointError
 from shardkeep.schema import Box, Shape
 from shardkeep.state import pieces
+from shardkeep.state.composites.apart import is_composite
 from shardkeep.state.pieces import Piece
 
 _BARE = (torch.Tensor, torch.nn.Parameter)
 _ABOVE_ANY_OFFSET = 1 << 40
+_NOTHING = Piece(torch.uint8, (0,), (), ())
 
 
 class Form(NamedTuple):
@@ -36,6 +39,9 @@ class Form(NamedTuple):
     is_fillable: bool
     reach: int
     """The distance in bytes from its first element to the end of its last."""
+    order: Shape
+    """That of its dimensions in memory."""
+    may_overlap_itself: bool = False
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
@@ -47,24 +53,32 @@ def form_of(piece: Piece) -> Form:
     name = tensor_bytes.DTYPE_NAMES[piece.dtype]
     facts = name, piece.shape, piece.boxes, piece.sharded, piece.trusted
     if not piece.views:
-        return Form(*facts, None, False, True, 0)
+        return Form(*facts, None, False, True, 0, piece.stored.order if piece.stored else ())
     first, last = piece.views[0], piece.views[-1]
     steps = zip(last.shape, last.stride(), strict=True)
     end = last.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * last.itemsize
     is_flat = len(piece.views) == 1 and tensor_bytes.is_flat(first)
-    return Form(*facts, first.device, is_flat, piece.is_fillable(), end - first.data_ptr())
+    reach, order = end - first.data_ptr(), tensor_bytes.order_of(first)
+    return Form(
+        *facts, first.device, is_flat, piece.is_fillable(), reach, order, piece.may_overlap_itself()
+    )
 
 
 class Columns:
     """A tensor's number is its position in `form_numbers` and `addresses`."""
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, *, restoring: bool) -> None:
+        self.composites: list[int] = []
+        """The numbers of the tensors that are made of others. Here they have no elements."""
+        self._restoring = restoring
         self.forms: list[Form] = []
         self.form_numbers: list[int] = []
         self.addresses: list[int] = []
         """Where the first element lies; 0 if this rank has none."""
         self.cutter = pieces.Cutter(world_size)
         self._memory: list[torch.Tensor | Piece] = []
+        self._storages: list[Any] = []
+        """They keep the addresses valid, even if someone gives a parameter other `data`."""
         self._numbers: dict[Form, int] = {}
         self._by_looks: dict[Hashable, int] = {}
 
@@ -75,6 +89,7 @@ class Columns:
         """Add tensors, DTensors, `Sharded`s or pieces. A `Refusal` is for number `len(self)`."""
         by_looks, unwrapped = self._by_looks, torch_private.unwrapped
         numbers, addresses, memory = self.form_numbers, self.addresses, self._memory
+        keep = self._storages.append
         for value in values:
             local, placed = unwrapped(value) if type(value) is DTensor else (value, None)
             looks = None
@@ -90,7 +105,7 @@ class Columns:
                         local.is_conj(),
                         local.is_neg(),
                     )
-                except RuntimeError:  # A sparse or nested tensor, which is refused below.
+                except RuntimeError:  # A sparse or nested tensor, which is dealt with below.
                     pass
             number = by_looks.get(looks)
             if number is None or (address < _ABOVE_ANY_OFFSET and _is_freed(local)):
@@ -99,9 +114,18 @@ class Columns:
                 numbers.append(number)
                 addresses.append(address)
                 memory.append(local)
+                keep(local.untyped_storage())
 
     def _add_slowly(self, value: Any, looks: Hashable) -> None:
-        piece = value if isinstance(value, Piece) else self.cutter.piece(value)
+        if isinstance(value, Piece):
+            piece = value
+        elif is_composite(value):
+            piece, looks = _NOTHING, None
+            self.composites.append(len(self))
+        elif self._restoring and torch.nn.parameter.is_lazy(value):
+            piece = _NOTHING
+        else:
+            piece = self.cutter.piece(value)
         form = form_of(piece)
         number = self._numbers.setdefault(form, len(self.forms))
         if number == len(self.forms):
@@ -111,6 +135,7 @@ class Columns:
         self.form_numbers.append(number)
         self.addresses.append(piece.views[0].data_ptr() if piece.views else 0)
         self._memory.append(piece)
+        self._storages += (view.untyped_storage() for view in piece.views[:1])
 
     def form(self, number: int) -> Form:
         return self.forms[self.form_numbers[number]]
@@ -124,5 +149,10 @@ class Columns:
         memory, form = self._memory[number], self.form(number)
         if isinstance(memory, Piece):
             return memory
+        if form.boxes and memory.data_ptr() != self.addresses[number]:
+            raise CheckpointError(
+                "A tensor of the state was given other memory in the middle of the call. Keep "
+                "other threads and signal handlers away from the state until the call returns."
+            )
         views = (memory.detach() if memory.requires_grad else memory,) if form.boxes else ()
         return Piece(memory.dtype, form.shape, form.boxes, views, form.sharded, form.trusted)

@@ -10,8 +10,11 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from shardkeep import torch_private
 from shardkeep.records import pack, unpack
+from shardkeep.stand_ins import Tagged
 from shardkeep.state.problems import needing
 
 SEQUENCES = {"list", "tuple", "deque"}
@@ -23,11 +26,34 @@ NAMESPACES: dict[str, Any] = {
     "Namespace": argparse.Namespace,
     "SimpleNamespace": types.SimpleNamespace,
 }
-TAGS = (*SEQUENCES, *_MAPPINGS, *NAMESPACES, "defaultdict", "namedtuple", "dataclass")
+TAGS = (*SEQUENCES, *_MAPPINGS, *NAMESPACES, "defaultdict", "namedtuple", "dataclass", "mapping")
+METADATA = "._metadata"
+"""The key of an extra item, for those entries of a `_metadata` that plain msgpack cannot hold."""
+_SCALARS = (type(None), bool, int, float, str)
+_FORMAT_2 = "<format 2>"
 _FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
 
 Classes = dict[str, dict[int, Any]]
-"""Classes and default factories met in the live state, by name. Nothing else is ever called."""
+"""Classes and default factories met in the live state, by name.
+
+Nothing else is ever called, but for what the program has registered as safe with torch.
+"""
+
+
+def note_format_2(classes: Classes) -> None:
+    """Note, among what a walk has met, a tag that format 1 lacks."""
+    classes.setdefault(_FORMAT_2, {})
+
+
+def needs_format_2(classes: Classes) -> bool:
+    return _FORMAT_2 in classes
+
+
+def safe_classes() -> Classes:
+    classes: Classes = {}
+    for entry in torch.serialization.get_safe_globals():
+        remember(entry[0] if isinstance(entry, tuple) else entry, classes)
+    return classes
 
 
 class Split(NamedTuple):
@@ -46,7 +72,9 @@ def split(value: Any, classes: Classes) -> Split | None:
     if kind is list or kind is tuple:
         return Split(kind.__name__, (), enumerate(value))
     if kind is OrderedDict:
-        return Split("OrderedDict", version_detail(value), value.items())
+        return split_state_dict(value, classes)
+    if kind is Tagged:
+        return Split(value.tag, value.detail, value.items())
     if kind is deque:
         return Split("deque", (value.maxlen,), enumerate(value))
     if kind is defaultdict:
@@ -61,7 +89,18 @@ def split(value: Any, classes: Classes) -> Split | None:
         names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
         fields = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
         return Split("dataclass", (remember(kind, classes),), fields.items())
+    if isinstance(value, dict) and has_only_items(value, getattr(value, "__dict__", {})):
+        note_format_2(classes)
+        return Split("mapping", (remember(kind, classes),), value.items())
     return None
+
+
+def has_only_items(mapping: Mapping[Any, Any], attributes: Mapping[str, Any]) -> bool:
+    """Whether a dict's attributes, as in most config classes, only mirror it or keep its books."""
+    return all(
+        name.endswith("__") or (name in mapping and mapping[name] is item)
+        for name, item in attributes.items()
+    )
 
 
 def remember(kind: Any, classes: Classes) -> str:
@@ -71,6 +110,12 @@ def remember(kind: Any, classes: Classes) -> str:
     return name
 
 
+def add(more: Classes, classes: Classes) -> None:
+    for name, kinds in more.items():
+        known = classes.setdefault(name, {})
+        known.update({key: kind for key, kind in kinds.items() if key not in known})
+
+
 def named(classes: Mapping[str, Any], name: str, fits: Callable[[Any], object] = callable) -> Any:
     """The class of that name; of several, the only one that fits; or None."""
     found = list(classes.get(name, {}).values())
@@ -78,15 +123,27 @@ def named(classes: Mapping[str, Any], name: str, fits: Callable[[Any], object] =
     return found[0] if len(found) == 1 else None
 
 
-def version_detail(state_dict: Any) -> tuple[Any, ...]:
-    versions = torch_private.module_versions(state_dict) or {}
-    return tuple((prefix, _packed_entry(entry)) for prefix, entry in versions.items())
+def split_state_dict(value: Mapping[Any, Any], classes: Classes) -> Split:
+    """An OrderedDict, with the `_metadata` that a `state_dict` may have given it."""
+    detail, others = [], OrderedDict[Any, Any]()
+    for prefix, entry in (torch_private.module_versions(value) or {}).items():
+        if type(entry) is dict and len(entry) == 1 and type(entry.get("version")) is int:
+            detail.append((prefix, _packed_version(entry["version"])))
+        elif _is_simple(entry):
+            detail.append((prefix, pack(entry)))
+        else:
+            others[prefix] = entry
+    if not others:
+        return Split("OrderedDict", tuple(detail), value.items())
+    note_format_2(classes)
+    return Split("OrderedDict", tuple(detail), [*value.items(), (METADATA, others)])
 
 
-def _packed_entry(entry: Any) -> bytes:
-    if type(entry) is dict and len(entry) == 1 and type(entry.get("version")) is int:
-        return _packed_version(entry["version"])
-    return pack(entry)
+def _is_simple(entry: Any, depth: int = 4) -> bool:
+    """Whether plain msgpack gives it back as it is."""
+    if type(entry) is dict and depth:
+        return all(type(key) is str and _is_simple(it, depth - 1) for key, it in entry.items())
+    return type(entry) in _SCALARS and (type(entry) is not int or abs(entry) < 1 << 63)
 
 
 @functools.lru_cache(maxsize=64)
@@ -100,8 +157,9 @@ def plain(tag: str, detail: tuple[Any, ...], items: Iterable[tuple[Any, Any]]) -
     if tag in SEQUENCES or tag == "namedtuple":
         return (list if tag in ("list", "deque") else tuple)(value for _, value in items)
     mapping = _MAPPINGS.get(tag, dict)(dict(items))
-    if tag == "OrderedDict" and detail:
+    if tag == "OrderedDict" and (detail or METADATA in mapping):
         versions = OrderedDict((prefix, unpack(entry)) for prefix, entry in detail)
+        versions.update(mapping.pop(METADATA, ()))
         torch_private.set_module_versions(mapping, versions)
     return mapping
 
@@ -119,12 +177,15 @@ def exact(
     if tag == "defaultdict":
         factory = _FACTORIES.get(detail[0]) or named(classes, detail[0])
         return defaultdict(factory, items) if factory or detail[0] is None else None
+    if tag == "mapping":
+        return _mapping(named(classes, detail[0], _is_dict_class), items)
     if tag not in ("namedtuple", "dataclass"):
         return plain(tag, detail, items)
     fields = dict(items)
     kind = named(classes, detail[0], lambda it: field_names(it) == tuple(fields))
     if tag == "namedtuple":
-        fits = kind and getattr(kind, "_fields", None) == tuple(fields)
+        names = getattr(kind, "_fields", ())  # A pickle has only the positions.
+        fits = kind and tuple(fields) in (names, tuple(range(len(names))))
         return tuple.__new__(kind, fields.values()) if kind and fits else None
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return None
@@ -145,6 +206,32 @@ def exact(
     return instance
 
 
+def _is_dict_class(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, dict)
+
+
+def _mapping(kind: Any, items: list[tuple[Any, Any]]) -> Any:
+    if not _is_dict_class(kind):
+        return None
+    with needing(f"making a {kind.__qualname__}", "Put a plain dict in its place."):
+        try:
+            mapping = kind()
+        except TypeError:
+            mapping = kind.__new__(kind)
+        _refill_mapping(mapping, items)
+    return mapping
+
+
+def _refill_mapping(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+    """Item by item, as pickle does, so that a class which mirrors its items sees each of them."""
+    attributes = getattr(mapping, "__dict__", {})
+    for key in list(mapping):
+        attributes.pop(key, None)
+    mapping.clear()
+    for key, item in items:
+        mapping[key] = item
+
+
 def field_names(kind: Any) -> tuple[str, ...]:
     return tuple(getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", ()))
 
@@ -159,7 +246,7 @@ def put(container: Any, key: Any, value: Any) -> None:
 
 
 def is_mutable(value: Any) -> bool:
-    if dataclasses.is_dataclass(type(value)):
+    if dataclasses.is_dataclass(type(value)) and not isinstance(value, dict):
         return not type(value).__dataclass_params__.frozen
     return isinstance(value, (dict, list, deque, set, bytearray, *NAMESPACES.values()))
 
@@ -169,6 +256,8 @@ def become(container: Any, other: Any) -> None:
     if isinstance(container, list | deque | bytearray):
         container.clear()
         container.extend(other)
+    elif isinstance(container, dict) and type(container) not in (*_MAPPINGS.values(), defaultdict):
+        _refill_mapping(container, list(other.items()))
     elif isinstance(container, dict | set):
         container.clear()
         container.update(other)

@@ -9,21 +9,23 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from shardkeep.schema import LARGE_BYTES, MAX_DEPTH, Encoded, Key, Stored
+from shardkeep.schema import COMPOSITES, LARGE_BYTES, MAX_DEPTH, Encoded, Key
+from shardkeep.stand_ins import Coded, Refused, Stored, Tagged
 from shardkeep.state import containers, rope, values
-from shardkeep.state.codecs import fields_of, type_name
+from shardkeep.state.codecs import IN_FORMAT_2, fields_of, type_name
 from shardkeep.state.containers import Classes
-from shardkeep.state.markers import PerRank, Sharded, Stages
+from shardkeep.state.markers import PerRank, Sharded, Stages, Trainable
 from shardkeep.state.problems import Refusal
 
 _SIMPLE = {type(None), bool, int, float, str}
+_NODES = (torch.Tensor, Stored, Refused, PerRank, Sharded, Stages, Trainable)
 _BATCH = 1024
 _LEAST_ROWS = 8
 _MOST_COLUMNS = 128
@@ -78,7 +80,7 @@ class Encoder:
         try:
             return rope.encoded(self.tree(value))
         except ValueError as error:
-            if "too large" not in str(error):  # These are msgpack's words.
+            if "too large" not in str(error):  # msgpack has no class for this error.
                 raise
             raise Refusal("a value with a str of 4 GiB or more", "Split it up.") from None
 
@@ -95,16 +97,25 @@ class Encoder:
             return self._arrays([value])[0]
         if isinstance(value, enum.Enum):
             return "enum", containers.remember(kind, self._classes), self.tree(value.value)
-        if isinstance(value, (torch.Tensor, Stored, PerRank, Sharded, Stages)):
+        if isinstance(value, _NODES) or (kind is Tagged and value.tag in COMPOSITES):
             raise NotPlain
+        if kind is Coded and value.tag == "enum":
+            name, member, module = value.fields
+            return "enum", name, self.tree(member), module
         if coded := fields_of(value):
+            if coded[0] in IN_FORMAT_2:
+                containers.note_format_2(self._classes)
             return coded[0], Encoder(self._classes).tree(coded[1])
         if kind is TorchVersion:
             return str(value)
         if values.is_stateful(value):
             raise NotPlain
         descend(value, self._above)
-        tree = self._container(value)
+        try:
+            tree = self._container(value)
+        except Refusal as refusal:
+            refusal.remedy = _one_line(value) or refusal.remedy
+            raise
         self._above.pop()
         return tree
 
@@ -131,7 +142,8 @@ class Encoder:
                 "`load_state_dict`.",
             )
         keyed = parts.tag not in containers.SEQUENCES
-        if (keyed and not isinstance(value, dict)) or len(value) < _LEAST_ROWS:
+        is_as_split = isinstance(value, dict) == keyed and type(parts.items) is not list
+        if not is_as_split or len(value) < _LEAST_ROWS:
             return parts.tag, parts.detail, self._one_by_one(parts.items, keyed)
         keys = iter(value if keyed else ())
         items = iter(value.values() if keyed else value)
@@ -229,6 +241,22 @@ class Encoder:
             fields = "tuple", (), (dtype, ("tuple", (), shape), array.tobytes())
             trees.append(("ndarray", fields, numbers.setdefault(memory, len(numbers))))
         return trees
+
+
+def _one_line(value: Any) -> str | None:
+    """How to make a refused object plain, if it is of a kind that has a known way."""
+    kind = type(value)
+    if kind.__module__.startswith("omegaconf."):
+        call = "OmegaConf.to_container(x, resolve=True)"
+    elif methods := [m for m in ("model_dump", "to_dict") if callable(getattr(kind, m, None))]:
+        call = f"x.{methods[0]}()"
+    elif containers.split(value, {}) or isinstance(value, set | frozenset):
+        return None
+    elif plain := [it for it in (Mapping, list, tuple, str, int, float) if isinstance(value, it)]:
+        call = f"{'dict' if plain[0] is Mapping else plain[0].__name__}(x)"
+    else:
+        return None
+    return f"In place of the {kind.__qualname__}, store `{call}`."
 
 
 def _scalars(items: Sequence[Any]) -> list[Any] | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Union
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardkeep.schema import NUMPY, Encoded, Key, Shape
 from shardkeep.state.containers import Classes
@@ -32,6 +33,8 @@ class Dense:
     number: int
     """Its position in the columns."""
     flags: int = 0
+    parts: Branch | None = None
+    """For a composite, what is stored in its place."""
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +45,7 @@ class Branch:
     tag: str
     detail: tuple[Any, ...]
     children: dict[Key, Live]
+    flags: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +77,7 @@ class NamedParameter:
     """Its paths in the state. The first is the one that it is stored under."""
     order: int
     shape: Shape
+    """Empty for a lazy parameter too."""
     local_shape: Shape = ()
     cut: Callable[[torch.Tensor], Piece] | None = None
     """If it is sharded outside DTensor: the piece that state of `local_shape` stands for."""
@@ -124,7 +129,10 @@ def is_data(live: Live, *, scalars: bool = False) -> bool:
     only if it has no dimensions.
     """
     if isinstance(live, Dense):
-        plain = type(live.value) is torch.Tensor and not live.value.requires_grad
+        is_whole = type(live.value) is torch.Tensor or (
+            live.parts is not None and not isinstance(live.value, DTensor)
+        )
+        plain = is_whole and not (live.value.requires_grad or (live.parts and live.flags))
         return (plain or bool(live.flags & NUMPY)) and not (scalars and live.value.ndim)
     if isinstance(live, Branch):
         return all(is_data(child, scalars=scalars) for child in live.children.values())

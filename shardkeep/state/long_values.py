@@ -9,7 +9,8 @@ from typing import Any
 import msgpack
 
 from shardkeep.errors import CheckpointError
-from shardkeep.schema import LARGE_BYTES, MAX_DEPTH, Blob, Encoded
+from shardkeep.schema import LARGE_BYTES, MAX_DEPTH, Encoded
+from shardkeep.stand_ins import Blob
 from shardkeep.state import containers, rope, values
 from shardkeep.state.problems import FREE_MEMORY, Unbuildable, built
 from shardkeep.state.values import Decoder

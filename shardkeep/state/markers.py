@@ -89,6 +89,25 @@ class Sharded:
         return f"Sharded({tuple(self.local.shape)} at {self.offset} of {self.shape})"
 
 
+class Trainable:
+    """Of a module, only the parameters that require a gradient, the buffers and any extra state.
+
+    It also restores from a checkpoint of the whole model, and then reads nothing else.
+
+    Args:
+        model: A module, wrapped or sharded in any way; or a `Stages` of modules.
+
+    Raises:
+        UsageError: `model` is something else.
+    """
+
+    def __init__(self, model: torch.nn.Module | Stages) -> None:
+        parts = model.parts if isinstance(model, Stages) else (model,)
+        if not isinstance(parts[0], torch.nn.Module):
+            raise UsageError(f"Trainable takes a module, not {type(parts[0]).__name__}.")
+        self._parts = parts
+
+
 class Stages:
     """Several pipeline stages of one model on this rank, saved as one.
 
@@ -106,5 +125,15 @@ class Stages:
         if not parts or not (
             schedulers or any(all(isinstance(p, k) for p in parts) for k in kinds)
         ):
-            raise UsageError("Stages takes one or more modules, or optimizers, or schedulers.")
+            raise UsageError(
+                "Stages takes one or more modules, or optimizers, or schedulers. For what trains "
+                "alone, write `Trainable(Stages(...))`."
+            )
         self.parts = parts
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    """What a `Stages` or a `Trainable` holds; or else the value itself."""
+    if isinstance(value, Trainable):
+        return value._parts
+    return value.parts if isinstance(value, Stages) else (value,)

@@ -3,43 +3,57 @@
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import ChainMap, OrderedDict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardkeep import torch_private
 from shardkeep.errors import some
 from shardkeep.state import pieces
 from shardkeep.state.markers import Sharded
+from shardkeep.state.names import without_wrappers
 from shardkeep.state.problems import Refusal
+from shardkeep.state.trial import Copies, Tried, stand_in
+from shardkeep.tensor_bytes import to_bytes
 from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
-_ORDINARY = (nn.Parameter, DTensor)
+_BARE = (torch.Tensor, nn.Parameter)
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def _memory(value: Any) -> Any:
+    local = pieces.local_part(value)
+    is_dense = type(local) in _BARE and local.layout is torch.strided and local.numel()
+    return (local.data_ptr(), local.shape) if is_dense else id(value)
+
+
+def _is_equal(one: Any, two: Any) -> bool:
+    are_dense = type(one) in _BARE and type(two) in _BARE
+    return are_dense and one.shape == two.shape and to_bytes(one) == to_bytes(two)
 
 
 class ModuleState:
     """`entries` is the state dict, and `parameters` what optimizers may hold, in model order."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, *, trainable: bool = False) -> None:
+        self._module = module = torch_private.without_fabric(module)
+        self._trainable = trainable
         self._wrapped = False
         self._parallel: set[str] = set()
         self._inside = list(self._walk(module, ""))
         self._fsdp1 = [inner for _, inner in self._inside if torch_private.is_fsdp1(inner)]
         self._custom = torch_private.with_own_state_dicts(self._inside)
-        self.bypassed = self._custom if self._fsdp1 else []
-        """The prefixes of the modules whose own ways to make a state dict were not asked."""
         self._keys: dict[Any, Any] = {}
         self.entries: OrderedDict[Any, Any] = OrderedDict()
         self.parameters: dict[str, torch.Tensor | FlatPart] = {}
         self._raw: dict[Any, Any] = {}
         """The state dict as the module gave it, with the wrappers in its names."""
         self._read_fsdp1() if self._fsdp1 else self._read()
+        self.left_out = self._leave_out_frozen() if trainable else set()
+        """The names of the entries that a `Trainable` does without."""
         flattened = any(map(torch_private.is_flattened, self.parameters.values()))
         if flattened or torch_private.lost_parameters_to_fsdp1(module):
             raise Refusal("a part of an FSDP1 model", "Pass the FSDP wrapper that holds it.")
@@ -112,13 +126,152 @@ class ModuleState:
                 self.entries[prefix + EXTRA_STATE] = inner.get_extra_state()
         torch_private.set_module_versions(self.entries, versions)
 
-    def unsaved_on_meta(self) -> list[str]:
-        return [
-            prefix + name
+    def _leave_out_frozen(self) -> set[Any]:
+        trained = {
+            name: it
+            for name, it in self.parameters.items()
+            if (it.parameter if isinstance(it, FlatPart) else it).requires_grad
+        }
+        wanted = trained | self._buffers()
+        # A module's own `state_dict` may give other names, and more than parameters and buffers.
+        renamed = {_memory(it): name for name, it in wanted.items() if name not in self.entries}
+        left = {
+            name
+            for name, it in self.entries.items()
+            if name not in wanted and not str(name).endswith(EXTRA_STATE)
+            if name in self.parameters or renamed.pop(_memory(it), None) is None
+        }
+        for name in left:
+            del self.entries[name]
+        self.entries.update({name: wanted[name] for name in renamed.values() if name in trained})
+        owners = {str(name).rpartition(".")[0] for name in self.entries}
+        versions = torch_private.module_versions(self.entries) or {}
+        kept = {prefix: it for prefix, it in versions.items() if prefix in owners or not prefix}
+        torch_private.set_module_versions(self.entries, kept)
+        return left
+
+    def _buffers(self) -> dict[str, Any]:
+        return {
+            prefix + name: buffer
             for prefix, inner in self._inside
+            for name, buffer in torch_private.own_buffers(inner).items()
+        }
+
+    def unsaved(self) -> dict[str, Any]:
+        """The non-persistent buffers, as they are now."""
+        return {
+            prefix + name: buffer
+            for prefix, inner in self._inside
+            if torch_private.has_non_persistent_buffers(inner)
             for name, buffer in torch_private.non_persistent_buffers(inner).items()
-            if buffer.is_meta
-        ]
+        }
+
+    def unsaved_on_meta(self) -> list[str]:
+        return [name for name, buffer in self.unsaved().items() if buffer.is_meta]
+
+    def warnings(self, path: list[Any], *, saving: bool) -> list[str]:
+        def paths(names: Iterable[Any]) -> str:
+            return some("/".join(map(str, [*path, name])) for name in names)
+
+        if self._custom and self._fsdp1:
+            return [
+                "Under FSDP1, the state dict override or hook of "
+                f"{paths(prefix[:-1] for prefix in self._custom)} is not run, so what it adds is "
+                "neither saved nor restored. Keep that in a buffer or in `get_extra_state`, or "
+                "use `fully_shard`."
+            ]
+        if saving and (strays := self._strays()):
+            return [
+                f"The module gives {paths(strays)} in its state dict and cannot load them, as "
+                "4-bit bitsandbytes layers do. It will restore only into a model that has the "
+                "same values there. For frozen weights, save `shardkeep.Trainable(model)` instead."
+            ]
+        return []
+
+    def _strays(self) -> list[Any]:
+        """The entries that the module's own `state_dict` adds, and that no code of it takes."""
+        if not self._custom or not _is_stock(self._module, "load_state_dict"):
+            return []
+        own = self.parameters.keys() | self._buffers().keys()
+        added = [n for n in self.entries if n not in own and not str(n).endswith(EXTRA_STATE)]
+        loaders = tuple(p for p, it in self._inside if not torch_private.loads_by_copying([it]))
+        return [name for name in added if not str(name).startswith(loaders)]
+
+    @functools.cached_property
+    def loads_by_copying(self) -> bool:
+        is_stock = _is_stock(self._module, "load_state_dict")
+        return is_stock and torch_private.loads_by_copying(inner for _, inner in self._inside)
+
+    @property
+    def takes_only_its_tensors(self) -> bool:
+        inside = (inner for _, inner in self._inside)
+        return self.loads_by_copying and all(map(torch_private.takes_only_its_tensors, inside))
+
+    @property
+    def can_be_tried(self) -> bool:
+        return not (self._fsdp1 or self._trainable)
+
+    def scalars(self) -> list[Any]:
+        """The names of the tensors with no dimension, which torch also fills from one of one."""
+        return [n for n, it in self.entries.items() if type(it) in _BARE and not it.ndim]
+
+    @functools.cached_property
+    def _absent(self) -> tuple[str, ...]:
+        children = ((prefix, torch_private.children(inner)) for prefix, inner in self._inside)
+        return tuple(f"{p}{name}." for p, them in children for name in them if them[name] is None)
+
+    def is_elsewhere(self, key: Any) -> bool:
+        """Whether it belongs to a layer that was set to None, as a pipeline stage does."""
+        return isinstance(key, str) and key.startswith(self._absent)
+
+    @functools.cached_property
+    def _raw_prefixes(self) -> dict[str, str]:
+        """From the beginning of a plain name to that beginning in the module's own state dict."""
+        prefixes = {"": ""}
+        for key in self._raw if self._wrapped else ():
+            *path, _ = str(key).split(".")
+            for count in range(1, len(path) + 1):
+                raw = ".".join(path[:count]) + "."
+                prefixes[self._plain_name(raw + "x")[:-1]] = raw
+        return prefixes
+
+    def _raw_name(self, name: Any) -> Any:
+        if not isinstance(name, str):
+            return name
+        ends = (at + 1 for at in reversed(range(len(name))) if name[at] == ".")
+        end = next((end for end in ends if name[:end] in self._raw_prefixes), 0)
+        return self._raw_prefixes[name[:end]] + name[end:]
+
+    def _as_saved(self, module: nn.Module, entries: dict[Any, Any]) -> Any:
+        raw = OrderedDict((self._raw_name(name), value) for name, value in entries.items())
+        if versions := torch_private.module_versions(entries):
+            own = torch_private.module_versions(self._raw) or {}
+            named = {without_wrappers(f"{p}.")[:-1]: it for p, it in versions.items()} | versions
+            known = {p: named[n] for p in own if (n := self._plain_name(p)) in named}
+            torch_private.set_module_versions(raw, known)
+        with torch.no_grad():
+            if _is_stock(module, "load_state_dict"):
+                return module.load_state_dict(raw, strict=False)
+            module.load_state_dict(raw)
+        return [], []
+
+    def load_as_saved(self, entries: dict[Any, Any]) -> None:
+        """Hand over a state dict with the saved names, for the module's own code to convert."""
+        self._as_saved(self._module, entries)
+
+    def try_loading(self, entries: dict[Any, Any]) -> Tried:
+        """`load_as_saved` on a copy of the module that has no memory."""
+        hollow = torch_private.hollow_copy(self._module, stand_in)
+        names = {
+            id(tensor): prefix + name
+            for prefix, inner in self._walk(hollow, "")
+            for own in (torch_private.own_parameters, torch_private.own_buffers)
+            for name, tensor in own(inner).items()
+        }
+        with Copies(names, {id(value): key for key, value in entries.items()}) as copies:
+            missing, unexpected = self._as_saved(hollow, entries)
+        plain = ([self._plain_name(key) for key in keys] for keys in (missing, unexpected))
+        return Tried(copies.moves, copies.computed, *plain)
 
     @functools.cached_property
     def resizable(self) -> set[str]:
@@ -144,6 +297,10 @@ class ModuleState:
             return
         stock = _is_stock(self._module, "load_state_dict")
         for name, key in self._keys.items():
+            if name in self.left_out:
+                if stock:
+                    self._raw.pop(key)
+                continue
             value = entries[name]
             self._raw[key] = value.local if stock and isinstance(value, Sharded) else value
         if saved := torch_private.module_versions(entries):
@@ -152,22 +309,39 @@ class ModuleState:
         if not stock:
             self._module.load_state_dict(self._raw)
             return
-        if torch_private.loads_by_copying(inner for _, inner in self._inside) and not saved:
+        if self.loads_by_copying and not saved:
             self._leave_out_filled(entries)
         with torch.no_grad():  # A hook may change in place what is here the parameter itself.
             # Not strict: a key can be missing only because we or `state_dict` left it out.
             _, unexpected = self._module.load_state_dict(self._raw, strict=False)
-        if unexpected:
-            raise RuntimeError(f"It does not take {some(unexpected)}, which `state_dict` gives.")
+        now = self._module.state_dict() if unexpected else {}
+        if lost := [key for key in unexpected if not _is_equal(now.get(key), self._raw.get(key))]:
+            raise RuntimeError(f"It does not take {some(lost)}, which `state_dict` gives.")
 
     def _leave_out_filled(self, entries: dict[Any, Any]) -> None:
         """Spare torch from copying each parameter onto itself, which is slow for a DTensor."""
         filled = [
             self._raw.pop(self._keys[name])
             for name, value in entries.items()
-            if type(value) in _ORDINARY and value is self.parameters.get(name)
+            if name in self.parameters and value is self.parameters[name] and name in self._keys
         ]
         torch.autograd.graph.increment_version(filled)  # As the copy would have.
+
+
+def joined_entries(states: list[ModuleState]) -> OrderedDict[Any, Any]:
+    """The state dict of one module, or of the whole that several stages are parts of."""
+    if len(states) == 1:
+        return states[0].entries
+    entries = OrderedDict(item for state in states for item in state.entries.items())
+    for state in states:
+        if clash := [key for key, it in state.entries.items() if entries[key] is not it]:
+            raise Refusal(
+                f"a Stages in which two stages have {clash[0]}",
+                "Name the layers as the whole model does, or pass a list instead.",
+            )
+    versions = [torch_private.module_versions(state.entries) or {} for state in states]
+    torch_private.set_module_versions(entries, dict(ChainMap(*versions)))
+    return entries
 
 
 def _is_stock(module: nn.Module, method: str) -> bool:

@@ -10,7 +10,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep import boxes, torch_private
-from shardkeep.schema import Box, Shape, Stored
+from shardkeep.schema import Box, Shape
+from shardkeep.stand_ins import Stored
 from shardkeep.state.markers import Sharded
 from shardkeep.state.problems import Refusal
 from shardkeep.tensor_bytes import DTYPE_NAMES
@@ -49,6 +50,16 @@ class Piece(NamedTuple):
             for view in self.views
         )
 
+    def may_overlap_itself(self) -> bool:
+        """Whether two of its elements may be one in memory, as after `unfold`."""
+        for view in self.views:
+            reach = 1
+            for stride, n in sorted(zip(view.stride(), view.shape, strict=True)):
+                if n > 1 and stride < reach:
+                    return True
+                reach += (n - 1) * stride
+        return False
+
     def parts(self, wanted: tuple[Box, ...] | None) -> Sequence[torch.Tensor]:
         """The memory of those boxes, each of which lies in one of this piece's; None means all."""
         if wanted is None or wanted == self.boxes:
@@ -69,10 +80,12 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     if kind is not torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             raise Refusal("a lazy parameter with no shape yet", "Run a forward pass first.")
+        if tensor.is_nested:
+            raise Refusal("a nested tensor", "Store its values and offsets, or `unbind()` it.")
         if torch.nn.Parameter not in kind.__mro__ or torch_private.overrides_dispatch(kind):
             raise Refusal(
                 f"a tensor of the subclass {kind.__qualname__}",
-                "Store the plain tensors that it is made of.",
+                "Store the plain tensors that it is made of, or give it `__tensor_flatten__`.",
             )
         tensor = tensor.data.as_subclass(torch.Tensor) if kind is not torch.nn.Parameter else tensor
     if tensor.layout is not torch.strided or tensor.is_nested:
@@ -86,6 +99,8 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
             "a tensor on the meta device, which has no memory",
             "Give it some first, with `model.to_empty(device=...)`.",
         )
+    if torch_private.is_only_zeros(tensor):
+        raise Refusal("a zero tensor that has no memory", "Store a clone of it.")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise Refusal("a tensor whose memory has been freed", "Pass the module that owns it.")
     return tensor.detach() if tensor.requires_grad else tensor
@@ -165,7 +180,7 @@ class Cutter:
 
     def piece(self, value: Any) -> Piece:
         if isinstance(value, DTensor):
-            return self._of_dtensor(value)
+            return self.of_dtensor(value, torch_private.local_tensor(value))
         if isinstance(value, Sharded):
             return by_hand(value)
         if type(value) is not torch.Tensor and torch_private.is_sharded_tensor(value):
@@ -175,14 +190,20 @@ class Cutter:
             return Piece(value.dtype, tuple(value.size()), tuple(found), views, True)
         return whole(dense(value))
 
-    def _of_dtensor(self, dtensor: DTensor) -> Piece:
-        spec = torch_private.spec(dtensor)
-        local = dense(torch_private.local_tensor(dtensor))
-        shape = tuple(spec.shape)
+    def _cut_of(self, dtensor: DTensor) -> _Cut:
         _, key = torch_private.unwrapped(dtensor)
-        cut = self._known.get(key)
-        if cut is None:
-            cut = self._known[key] = self._cut(spec, shape)
+        if key not in self._known:
+            spec = torch_private.spec(dtensor)
+            self._known[key] = self._cut(spec, tuple(spec.shape))
+        return self._known[key]
+
+    def boxes_of(self, dtensor: DTensor) -> tuple[Box, ...]:
+        return self._cut_of(dtensor).boxes
+
+    def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> Piece:
+        """`memory` is its local tensor, or another that is laid out like that."""
+        local, cut = dense(memory), self._cut_of(dtensor)
+        shape = tuple(torch_private.spec(dtensor).shape)
         if local.shape != cut.local_shape and (cut.boxes or local.numel()):
             raise Refusal(
                 f"a DTensor whose local shape is {tuple(local.shape)}, where its placements "

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep.errors import some, warn
-from shardkeep.schema import PER_RANK, TENSOR, Key, Source, Stored
-from shardkeep.state import problems
+from shardkeep.errors import StateMismatchError, some, warn
+from shardkeep.schema import OURS, PER_RANK, TENSOR, Key, Source
+from shardkeep.stand_ins import Refused, Stored
+from shardkeep.state import containers, problems
+from shardkeep.state.composites import saved as composites
 from shardkeep.state.optim import saved, schedulers
-from shardkeep.state.saved_tree import Copy, SavedTree
+from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.values import Decoder
+
+_MOST_TURNED_BYTES = 256 << 20
+"""Our shards are row-major, so each slab of a transposed tensor takes a pass over all of it."""
 
 
 def plain_tree(
@@ -21,7 +27,10 @@ def plain_tree(
     streams: bool = False,
 ) -> Any:
     """`Source.tree`, worked out from the source's manifest."""
-    tree, builder = SavedTree(source, None, lenient=lenient), _Builder(streams)
+    tree, builder = (
+        SavedTree(source, None, lenient=lenient),
+        _Builder(streams=streams, lenient=lenient),
+    )
     tops = tree.children(0)
     wanted = set(entries(list(tops)))
     tops = {key: top for key, top in tops.items() if key in wanted}
@@ -34,9 +43,11 @@ def plain_tree(
 
 
 class _Builder:
-    def __init__(self, streams: bool) -> None:
+    def __init__(self, *, streams: bool, lenient: bool) -> None:
         self.decoder = Decoder(streams=streams)
-        self._stored: dict[Copy, Stored] = {}
+        self._lenient = lenient
+        self._classes = containers.safe_classes()
+        self._straightened: dict[Stored, tuple[Stored, str]] = {}
         self._collided: list[str] = []
 
     def entry(self, tree: SavedTree, index: int) -> Any:
@@ -46,15 +57,32 @@ class _Builder:
         node = tree.nodes[index]
         if node.flags & PER_RANK and tree.rank is None:
             return [self._own(tree.as_rank(rank), index) for rank in range(tree.world_size)]
+        if tree.is_composite(index):
+            return self._composite(tree, index)
         if node.kind == TENSOR:
-            which = tree.copy_of(index)
-            if which not in self._stored:  # One object in two places makes a tie.
-                self._stored[which] = Stored(node.type, node.detail, tree.source.handle(*which))
-            return self._stored[which]
+            return self._tensor(tree, index)
         built = self._scheduler(tree, index) or saved.build(
             tree, index, self.decoder, lambda child: self.visit(tree, child)
         )
         return self.noted(tree, index, built)
+
+    def _composite(self, tree: SavedTree, index: int) -> Any:
+        try:
+            return composites.whole(tree, index, self._classes)
+        except StateMismatchError:
+            if self._lenient:
+                return Refused("a tensor subclass in pieces that cannot be joined")
+            raise
+
+    def _tensor(self, tree: SavedTree, index: int) -> Stored:
+        stored = tree.stored(index)
+        is_far = stored.order[:1] not in ((), (0,)) and stored.nbytes > _MOST_TURNED_BYTES
+        if not (is_far and self.decoder.streams and tree.source.format == OURS):
+            return stored
+        self._straightened.setdefault(
+            stored, (dataclasses.replace(stored, order=()), tree.path(index))
+        )
+        return self._straightened[stored][0]
 
     def _own(self, tree: SavedTree, index: int) -> Any:
         own = next(filter(tree.holds, tree.variants(index)), None)
@@ -85,6 +113,12 @@ class _Builder:
             found.append(
                 "Keys that differ only in type become one as plain data, and only the last item is "
                 f"kept: {some(self._collided)}. `restore` keeps them all."
+            )
+        if self._straightened:
+            found.append(
+                "These lay transposed in memory, and are too large to be streamed so: "
+                f"{some(path for _, path in self._straightened.values())}. They are exported "
+                "contiguous, with the same values."
             )
         if self.decoder.lacking:
             found.append("An int too large for `weights_only` is given as a hexadecimal str.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,21 +13,27 @@ import torch
 from shardkeep import boxes, devices, tensor_bytes
 from shardkeep.errors import StateMismatchError, some
 from shardkeep.schema import (
+    COMPOSITES,
     CONTAINER,
+    DCP,
     DIFFERS,
     NUMPY,
     PARAMETER,
+    PARTIAL,
     PER_RANK,
     TENSOR,
     VALUE,
     Box,
     Encoded,
     Key,
+    Node,
     Read,
     Source,
+    order_in,
     path_of,
     ranks_in,
 )
+from shardkeep.stand_ins import Stored
 from shardkeep.state import containers, long_values, problems
 from shardkeep.state.values import Decoder
 
@@ -42,7 +49,9 @@ class SavedTree:
 
     def __init__(self, source: Source, rank: int | None, *, lenient: bool = False) -> None:
         self.source = source
-        self.nodes = source.manifest.nodes
+        self.nodes = list(source.manifest.nodes)
+        """The manifest's, and then any that `group` has added."""
+        self.lost_keys = source.format == DCP
         self.rank = rank
         self.borrowed: dict[int, None] = {}
         """Places where the ranks differed, and the lowest one's copy had to do."""
@@ -51,6 +60,7 @@ class SavedTree:
         self.variants_of: dict[int, list[int]] = {}
         """For each node that shares its place with others, all the nodes of that place."""
         self._lenient = lenient
+        self._stored: dict[Copy, Stored] = {}
         self._picked: dict[int, int] = {}
         self._encoded: dict[Copy, bytes | Encoded] = {}
         self._below: dict[int, dict[Key, int]] = defaultdict(dict)
@@ -64,6 +74,46 @@ class SavedTree:
         other = copy.copy(self)
         other.rank = rank
         return other
+
+    def quiet(self) -> SavedTree:
+        """The tree for a look that leads to no warning."""
+        other = copy.copy(self)
+        other.borrowed, other._lenient = {}, True
+        return other
+
+    def group(self, parent: int, key: Key, children: dict[Key, int]) -> int:
+        """Add a dict that holds some of the nodes, where a source has them spread out."""
+        self.nodes.append(Node(parent, key, CONTAINER, "dict", holders=self.nodes[parent].holders))
+        self._below[len(self.nodes) - 1] = children
+        return len(self.nodes) - 1
+
+    def in_manifest(self, indexes: Iterable[int]) -> Iterator[int]:
+        """The nodes, with what it holds in place of each that `group` has added."""
+        count = len(self.source.manifest.nodes)
+        for index in indexes:
+            yield from (index,) if index < count else self.in_manifest(self._below[index].values())
+
+    def is_composite(self, index: int) -> bool:
+        """Whether it is a tensor made of several, or on some ranks it was."""
+        node = self.nodes[index]
+        return bool(node.flags & PARTIAL) if node.kind == TENSOR else node.type in COMPOSITES
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, int]:
+        """The node of each tensor and composite, by its path."""
+        paths = [""]
+        for node in self.source.manifest.nodes[1:]:
+            paths.append(f"{paths[node.parent]}{node.key!s}/")
+        pairs = reversed(list(enumerate(paths)))
+        return {p[:-1]: i for i, p in pairs if self.nodes[i].kind == TENSOR or self.is_composite(i)}
+
+    def stored(self, index: int) -> Stored:
+        """What stands for the reader's copy of a tensor. It is the same object for a tie."""
+        node, which = self.nodes[index], self.copy_of(index)
+        if which not in self._stored:
+            handle, order = self.source.handle(*which), order_in(node.flags, len(node.detail))
+            self._stored[which] = Stored(node.type, node.detail, handle, order)
+        return self._stored[which]
 
     def path(self, index: int) -> str:
         return path_of(self.nodes, index)
@@ -193,7 +243,8 @@ class SavedTree:
     def allocate(self, index: int, device: torch.device) -> torch.Tensor:
         """A tensor with the node's shape and dtype, yet to be filled."""
         node = self.nodes[index]
-        return tensor_bytes.empty(node.detail, node.type, device, lambda: self.path(index))
+        order = order_in(node.flags, len(node.detail))
+        return tensor_bytes.empty(node.detail, node.type, device, lambda: self.path(index), order)
 
     def build(self, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
         """A value, or a container whose items come from `child`."""

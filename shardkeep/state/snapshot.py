@@ -21,6 +21,7 @@ from shardkeep.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
+    NEEDS_FORMAT_2,
     ON_DEVICE,
     PER_RANK,
     SHARDED,
@@ -35,11 +36,14 @@ from shardkeep.schema import (
     Node,
     Part,
     Pieces,
+    order_flags,
 )
+from shardkeep.stand_ins import Refused
 from shardkeep.state import containers
 from shardkeep.state.capture import Captured
 from shardkeep.state.columns import Columns, Form
 from shardkeep.state.live import Branch, Dense, Live, Optim, Own, Plain, Stateful
+from shardkeep.state.values import REFUSED
 
 Row = tuple[int, Key, int, Any, tuple[Any, ...], int]
 """The first six fields of a `Node`, except that a tensor has its number in place of its type."""
@@ -71,6 +75,8 @@ def snapshot_of(captured: Captured) -> Snapshot:
     rows: list[Row] = []
     encoded: dict[int, bytes | Encoded] = {}
     _flatten(captured.root, -1, "", 0, rows, encoded)
+    if containers.needs_format_2(captured.classes):
+        rows[0] = (*rows[0][:5], rows[0][5] | NEEDS_FORMAT_2)
     columns = captured.columns
     outline = Outline(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
     return Snapshot(outline, columns, encoded)
@@ -86,12 +92,15 @@ def _flatten(
 ) -> None:
     if isinstance(live, Branch):
         index = len(rows)
-        rows.append((parent, key, CONTAINER, live.tag, live.detail, flags))
+        rows.append((parent, key, CONTAINER, live.tag, live.detail, flags | live.flags))
+        flags |= live.flags & DIFFERS
         for name, child in live.children.items():
-            if type(child) is Dense:
+            if type(child) is Dense and not child.parts:
                 rows.append((index, name, TENSOR, child.number, (), flags | child.flags))
             else:
                 _flatten(child, index, name, flags, rows, encoded)
+    elif isinstance(live, Dense) and live.parts:
+        _flatten(live.parts, parent, key, flags, rows, encoded)
     elif isinstance(live, Dense):
         rows.append((parent, key, TENSOR, live.number, (), flags | live.flags))
     elif isinstance(live, Plain):
@@ -109,6 +118,8 @@ def _flatten(
 def _category(live: Plain) -> str:
     if live.encoded == b"\xc0":
         return "none"
+    if type(live.value) is Refused:
+        return REFUSED
     if type(live.value) in (bool, int, float, str):
         return "scalar"
     return "container" if containers.split(live.value, {}) else "scalar"
@@ -122,7 +133,7 @@ def _ties(rows: Sequence[Row], columns: Columns) -> tuple[tuple[int, int], ...]:
     ties = []
     for index, (_, _, kind, number, _, flags) in enumerate(rows if repeated else ()):
         if kind == TENSOR and addresses[number] in repeated:
-            memory = columns.piece(number).memory(), flags & PER_RANK
+            memory = columns.piece(number).memory(), flags & DIFFERS
             if (first := first_with.setdefault(memory, index)) != index:
                 ties.append((index, first))
     return tuple(ties)
@@ -142,7 +153,7 @@ def describe(outline: Outline) -> Description:
         piece = WHOLE
         if kind == TENSOR:
             form = outline.forms[outline.form_numbers[name]]
-            name, detail = form.dtype, form.shape
+            name, detail, flags = form.dtype, form.shape, flags | order_flags(form.order)
             if form.sharded and not flags & PER_RANK:
                 flags |= SHARDED
                 piece = distinct.setdefault((form.boxes, form.trusted), len(distinct))

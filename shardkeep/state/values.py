@@ -19,11 +19,14 @@ from typing import Any
 import numpy as np
 
 from shardkeep.records import unpack
-from shardkeep.schema import ITEM_SIZES, MAX_DEPTH, Inline, Key, Stored
+from shardkeep.schema import ITEM_SIZES, MAX_DEPTH, Key
+from shardkeep.stand_ins import Coded, Inline, Stored, Tagged
 from shardkeep.state import containers
 from shardkeep.state.codecs import CODECS as _CODECS
-from shardkeep.state.problems import built, needing
+from shardkeep.state.problems import Unbuildable, built, needing
 
+REFUSED = "refused"
+"""The tag, and the node's type, of a `Refused`. No checkpoint of ours has one."""
 _THEMSELVES = {type(None), bool, int, float, str, bytes}
 _MOST_INT_BITS = 2039  # `weights_only` reads ints of up to 255 bytes.
 _LEAST_ROWS = 8
@@ -67,8 +70,11 @@ class Decoder:
         newer: Newer | None = None,
         *,
         streams: bool = False,
+        symbolic: bool = False,
     ) -> None:
         self.classes = classes
+        self.symbolic = symbolic
+        """Whether a `Tagged` or a `Coded` stands for whatever needs a class."""
         self.streams = streams
         """Whether a `Blob` may stand for large bytes."""
         self.arrays: dict[int, Any] = {}
@@ -80,6 +86,8 @@ class Decoder:
         self._newer = {} if newer is None else newer
 
     def container(self, tag: str, detail: tuple[Any, ...], items: list[tuple[Any, Any]]) -> Any:
+        if self.symbolic and tag in ("dataclass", "namedtuple"):
+            return Tagged(tag, detail, items)
         if self.classes is not None:
             if (made := containers.exact(tag, detail, items, self.classes)) is not None:
                 if tag == "dataclass" and (
@@ -113,6 +121,15 @@ class Decoder:
                 self.lacking.add("int")
                 return hex(number)
             return number
+        if tag == REFUSED:
+            raise Unbuildable(
+                f"it is a {rest[0]}, which only running the file's pickle could rebuild",
+                "Drop it with `rename={path: None}`, or if you trust the file, use torch.load.",
+            )
+        if self.symbolic and tag == "enum":
+            return Coded(tag, (rest[0], self.decode(rest[1], depth + 1), rest[2]))
+        if tag == "named":
+            return Coded(tag, self.decode(rest[0], depth + 1))
         if tag == "enum":
             return self._member(rest[0], self.decode(rest[1], depth + 1))
         if tag == "ndarray" and len(rest) == 2:
@@ -161,6 +178,8 @@ class Decoder:
         self, tag: str, details: Sequence[Any], rows: Sequence[Any], *, depth: int
     ) -> Sequence[Any] | None:
         """Containers of one type and length, with the same str keys; None for anything else."""
+        if self.symbolic:
+            return None
         if tag not in ("tuple", "list", "dict", "namedtuple") or set(map(type, rows)) != {tuple}:
             return None
         if not 0 < len(rows[0]) <= _MOST_COLUMNS or len(set(map(len, rows))) > 1:

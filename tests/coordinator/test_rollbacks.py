@@ -400,3 +400,27 @@ def test_logs_data_drafts_and_our_own_files_raise_no_alarm(tmp_path):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).touch()
     play(tmp_path)
+
+
+def test_a_resume_of_some_entries_does_not_clear_the_mark_of_damage(tmp_path):
+    state = {"model": 1, "optimizer": np.zeros(1 << 20)}
+    with shardkeep.Checkpointer(tmp_path) as job:
+        job.save(1, state).result()
+        harm(tmp_path, 1, at=6 << 20)
+        assert isinstance(faults.outcome(job.resume, state), CorruptCheckpointError)
+        job.resume({"model": 0})
+        job.save(2, state)
+    assert marks(tmp_path) == [(1, "damaged"), (2,)]
+
+
+def test_checkpoints_that_link_a_damaged_file_hold_no_place(tmp_path):
+    state, rules = {"frozen": np.arange(50000.0)}, {"keep_last": 2, "keep_best": BEST}
+    job = shardkeep.Checkpointer(tmp_path, reuse_unchanged=True, **rules)
+    with pytest.warns(CheckpointWarning, match="is damaged in"), job:
+        for step in range(1, 25):
+            job.save(step, state, metrics={"loss": 0 if step == 5 else step}).result()
+            if step == 4:
+                harm(tmp_path, 4, at=5000)
+    (damaged, best, *_) = marks(tmp_path)
+    assert damaged == (5, "damaged") and best[1] == "best"
+    assert shardkeep.verify(tmp_path, step=best[0])

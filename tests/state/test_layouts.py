@@ -50,8 +50,8 @@ def test_a_layout_exports_the_plain_model_and_optimizer(name, saved, unsharded, 
     assert_close(had, unsharded[STEPS])
     plain = layouts.Single(seed=1)
     for entry in plain.state:
-        shardkeep.export(path, tmp_path / entry, only=entry)
-        plain.state[entry].load_state_dict(torch.load(tmp_path / entry, weights_only=True))
+        shardkeep.export(path, tmp_path / f"{entry}.pt", only=entry)
+        plain.state[entry].load_state_dict(torch.load(tmp_path / f"{entry}.pt", weights_only=True))
     assert_same(plain.whole(), had)
     plain.train(STEPS)
     plain.train(STEPS + 1)

@@ -277,3 +277,24 @@ def test_the_collector_is_paused_while_a_checkpoint_is_read(tmp_path):
     for source in (tmp_path / "saved", {"a": 1}):
         shardkeep.export(source, tmp_path / "a.pt", progress=lambda *_: seen.add(gc.isenabled()))
     assert seen == {False} and gc.isenabled()
+
+
+A, B = (namedtuple(name, "x y") for name in "AB")
+GRID = np.arange(4, dtype="i4").reshape(2, 2)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (A(1, 2), B(1, 2)),
+        ({"x": 1, "y": 2}, {"y": 1, "x": 2}),
+        (np.float32(1), np.int32(1)),
+        (GRID[:], GRID.T),
+        (GRID[:], GRID.view("f4")),
+    ],
+)
+def test_rows_that_differ_only_in_class_keys_dtype_or_strides_stay_apart(tmp_path, pair):
+    shardkeep.save({"rows": [*pair] * 150}, tmp_path / "saved")
+    expected, live = list(map(repr, pair)) * 150, {"rows": [A(0, 0), B(0, 0)]}
+    shardkeep.restore(tmp_path / "saved", live)
+    assert list(map(repr, live["rows"])) == expected

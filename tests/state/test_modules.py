@@ -319,8 +319,12 @@ def test_a_module_that_gives_only_some_of_its_keys_gets_those_back(tmp_path):
 
 
 def test_a_module_that_gives_a_key_which_it_does_not_take_is_an_error(tmp_path):
-    model = nn.Linear(2, 2)
-    model.register_state_dict_post_hook(lambda _, state, *__: state.update(seen=torch.ones(1)))
-    shardkeep.save({"model": model}, tmp_path)
+    def model(number):
+        made, seen = nn.Linear(2, 2), torch.full((1,), number)
+        made.register_state_dict_post_hook(lambda _, state, *__: state.update(seen=seen.clone()))
+        return made
+
+    with pytest.warns(CheckpointWarning, match="gives model/seen .* cannot load"):
+        shardkeep.save({"model": model(1)}, tmp_path)
     with pytest.raises(shardkeep.CheckpointError, match=r"of model raised .* not take seen"):
-        shardkeep.restore(tmp_path, {"model": model})
+        shardkeep.restore(tmp_path, {"model": model(2)})

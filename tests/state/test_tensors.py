@@ -91,9 +91,7 @@ class Scaled(torch.Tensor):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: torch.eye(2).to_sparse(), "a sparse_coo tensor"),
-        (lambda: torch.eye(2).to_sparse_csr(), "a sparse_csr tensor"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "a quantized"),
+        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.quint4x2), "a quantized"),
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "a nested tensor"),
         (lambda: Scaled(torch.ones(2, dtype=torch.int8), 0.5), "a tensor of the subclass Scaled"),
         (lambda: torch.empty(2, dtype=torch.bits8), "a tensor of torch.bits8"),

@@ -345,7 +345,7 @@ def nested(depth):
         ({"k": [0, threading.Lock()]}, "bad/k/1 is a _thread.lock.*state_dict"),
         (len, "bad is a builtin_function"),
         (Config, "bad is a type"),
-        (type("Odd", (dict,), {})(), "bad is a .*Odd"),
+        (type("Odd", (list,), {})(), r"bad is a .*Odd.*`list\(x\)`"),
         (type("Name", (str,), {})("x"), "bad is a .*Name"),
         (np.array([None]), "NumPy array of objects"),
         (np.ma.array([1]), "MaskedArray"),

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
-from shardkeep.schema import Fill
+from shardkeep.schema import DCP, Fill
 from shardkeep.shard_io.formats import (
     dcp_reader,
     json_text,
@@ -21,7 +21,6 @@ from shardkeep.shard_io.formats.foreign import COPY_AGAIN, File, FilePart, Forei
 from shardkeep.shard_io.formats.pickles import require_plain
 from shardkeep.shard_io.formats.safetensors_file import INDEX_SUFFIX, SUFFIX
 from shardkeep.shard_io.formats.slabs import Progress
-from shardkeep.shard_io.formats.trees import Refused
 from shardkeep.shard_io.formats.zip_layout import LOCAL_MAGIC
 from shardkeep.shard_io.storage.place import Place
 
@@ -29,7 +28,7 @@ __all__ = [
     "INDEX",
     "ForeignReader",
     "Progress",
-    "Refused",
+    "holds_only_tensors",
     "open_foreign",
     "require_plain",
     "torch_file",
@@ -37,6 +36,7 @@ __all__ = [
 ]
 
 INDEX = "model" + INDEX_SUFFIX
+_BESIDE_DCP = "meta.pt"
 _MODEL_FILES = ("model" + SUFFIX, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order in which `from_pretrained` looks for them."""
 
@@ -49,12 +49,14 @@ def write(
     metadata: dict[str, Any],
     progress: Progress | None = None,
     unshared: bool = False,
+    original: ForeignReader | None = None,
 ) -> None:
     """Write a plain tree, whole or not at all, in the format that the destination asks for.
 
     `*.safetensors` is one such file. A folder that exists, or a `*.safetensors.index.json` in any
     folder, is Hugging Face's sharded layout. Any other name is a torch file. `unshared` says that
-    no container is in the tree twice, which lets long lists be written faster.
+    no container is in the tree twice, which lets long lists be written faster. A torch file
+    gets the records that were added to the `original`.
     """
     if _is_folder(destination):
         destination /= INDEX
@@ -66,6 +68,7 @@ def write(
     elif name.endswith(SUFFIX):
         safetensors_file.write(tree, fill, destination, metadata=metadata, progress=progress)
     else:
+        added = original.added() if original else []
         torch_file.write(
             tree,
             fill,
@@ -74,7 +77,16 @@ def write(
             progress=progress,
             plain=True,
             unshared=unshared,
+            top=original.top if original and added else "archive/",
+            added=added,
         )
+
+
+def holds_only_tensors(destination: Place) -> bool:
+    """Whether `write` gives that destination safetensors."""
+    return destination.name.lower().endswith((SUFFIX, INDEX_SUFFIX)) or bool(
+        _is_folder(destination)
+    )
 
 
 def _is_folder(place: Place) -> bool | None:
@@ -97,7 +109,7 @@ def open_foreign(place: Place) -> ForeignReader | None:
     foreign = ForeignReader(place)
     try:
         if is_folder and entry.name == dcp_reader.METADATA:
-            foreign.format, foreign.tree = "DCP", dcp_reader.open_folder(foreign)
+            foreign.format, foreign.tree = DCP, _open_dcp(foreign)
         else:
             foreign.format, foreign.tree = _open_file(foreign, foreign.open(entry), listed=False)
         weights.charge(foreign.tree, foreign.budget)
@@ -105,6 +117,18 @@ def open_foreign(place: Place) -> ForeignReader | None:
         foreign.close()
         raise
     return foreign
+
+
+def _open_dcp(foreign: ForeignReader) -> Any:
+    """Lightning and Fabric keep all that is no model and no optimizer in a torch file beside it."""
+    tree, place = dcp_reader.open_folder(foreign), foreign.place / _BESIDE_DCP
+    if _is_folder(place) is not False:
+        return tree
+    _, rest = _open_file(foreign, foreign.open(place), listed=True)
+    with parsing(place):
+        if not isinstance(rest, dict) or any(map(weights.may_collide, rest)):
+            raise ValueError("it does not hold entries by name")
+        return tree | {key: value for key, value in rest.items() if key not in tree}
 
 
 def _entry_of(folder: Place) -> Place | None:
@@ -133,7 +157,8 @@ def _open_file(foreign: ForeignReader, file: File, *, listed: bool) -> tuple[str
         return "safetensors", safetensors_reader.open_file(foreign, file)
     if head.startswith(LOCAL_MAGIC):
         return "torch", torch_reader.open_zip(foreign, file)
-    if head.startswith(b"\x80") and torch_reader.LEGACY_MAGIC in head:
+    is_legacy = head.startswith(b"\x80") and torch_reader.LEGACY_MAGIC in head
+    if is_legacy or head.startswith(torch_reader.LEGACY_MAGIC_AS_TEXT):
         return "legacy torch", torch_reader.open_legacy(foreign, file)
     if not listed and head.lstrip().startswith(b"{"):
         foreign.budget.check(limits.JSON_BYTES, file.size)

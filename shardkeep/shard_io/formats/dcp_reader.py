@@ -6,6 +6,7 @@ other value. Every such range is a small torch file.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 from typing import Any
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 
 from shardkeep import boxes
-from shardkeep.errors import UnsupportedStateError
-from shardkeep.schema import ITEM_SIZES, Box, Shape, Stored
+from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
+from shardkeep.schema import COMPOSITES, ITEM_SIZES, PIECES, Box, Shape
 from shardkeep.shard_io.formats import limits, trees, weights
 from shardkeep.shard_io.formats.foreign import (
     Extent,
@@ -26,8 +27,10 @@ from shardkeep.shard_io.formats.foreign import (
     require_apart,
 )
 from shardkeep.shard_io.formats.limits import Budget
+from shardkeep.shard_io.formats.pickled import Pickled
 from shardkeep.shard_io.formats.torch_reader import Archive
 from shardkeep.shard_io.formats.unpickler import Unpickler
+from shardkeep.stand_ins import Refused, Stored, Tagged
 
 METADATA = ".metadata"
 
@@ -116,10 +119,10 @@ def _tiling(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[Box]:
 def _tensor(name: str, fields: dict[str, Any], items: Items, budget: Budget) -> Any:
     properties, shape = fields["properties"].state, budget.shape(fields["size"])
     kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    if not isinstance(kind, torch.dtype | trees.Refused):
+    if not isinstance(kind, torch.dtype | Pickled):
         raise ValueError(f"{name} has an unknown dtype")
     if (dtype := _name(str(kind), budget).removeprefix("torch.")) not in ITEM_SIZES:
-        return trees.Refused(f"a tensor of {kind}")
+        return Refused(f"a tensor of {kind}")
     tensor = Stored(dtype, shape, [])
     # This comes before the boxes are hashed: in a vast tensor, a file could make them collide.
     budget.check(limits.TENSOR_BYTES, tensor.nbytes)
@@ -127,6 +130,44 @@ def _tensor(name: str, fields: dict[str, Any], items: Items, budget: Budget) -> 
         find = functools.partial(_find, budget, items[name, str(box.offset)], name, dtype, box)
         tensor.handle.append(StoredBox(box, dtype, find))
     return tensor
+
+
+def _with_composites(foreign: ForeignReader, found: dict[str, Any], items: Items) -> dict[str, Any]:
+    """`.metadata` does not say which tensors are subclasses, and only a piece's own pickle does.
+
+    Pieces of one dtype, shape and length are of one kind, so one of each is opened.
+    """
+
+    def look(item: Extent) -> Any:
+        with contextlib.suppress(CorruptCheckpointError):  # It is reported if it is ever read.
+            return _load(foreign.budget, item)
+
+    def kind(name: str, it: StoredBox) -> str:
+        item = items[name, str(it.box.offset)]
+        return f"{it.dtype} {it.box.size} {item.stop - item.start}"
+
+    pieces = [(name, it) for name, t in found.items() if type(t) is Stored for it in t.handle]
+    samples = {kind(name, it): items[name, str(it.box.offset)] for name, it in pieces}
+    looks = dict(zip(samples, foreign.each(look, list(samples.values())), strict=True))
+    odd = {key for key, it in looks.items() if type(it) is Refused or _is_composite(it)}
+    for name in {name for name, it in pieces if odd and kind(name, it) in odd}:
+        tensor = found[name]
+        held = foreign.each(look, [items[name, str(it.box.offset)] for it in tensor.handle])
+        entries = {}
+        for number, (it, piece) in enumerate(zip(tensor.handle, held, strict=True)):
+            shape = piece.detail[1] if _is_composite(piece) else getattr(piece, "shape", None)
+            if shape != it.box.size:
+                found[name] = piece if type(piece) is Refused else Refused("a damaged tensor")
+                break
+            entries[number] = {"place": ((tuple(it.box),), None), "piece": piece}
+        else:
+            whole = Tagged(PIECES, (tensor.dtype, tensor.shape), entries)
+            found[name] = held[0] if len(held) == 1 else whole
+    return found
+
+
+def _is_composite(value: Any) -> bool:
+    return type(value) is Tagged and value.tag in COMPOSITES
 
 
 def _path(keys: Any, budget: Budget) -> trees.Path:
@@ -166,11 +207,8 @@ def open_folder(foreign: ForeignReader) -> Any:
         plain = [name for name, e in entries.items() if e.name.endswith(".BytesStorageMetadata")]
         values = foreign.each(functools.partial(_load, budget), [items[n, None] for n in plain])
         found = dict(zip(plain, values, strict=True))
-        leaves = [
-            (
-                _path(paths.get(_name(name, budget), [name]), budget),
-                found[name] if name in found else _tensor(name, entry.state, items, budget),
-            )
-            for name, entry in entries.items()
-        ]
+        names = [_name(name, budget) for name in entries]
+        tensors = {n: _tensor(n, entries[n].state, items, budget) for n in names if n not in found}
+        found |= _with_composites(foreign, tensors, items)
+        leaves = [(_path(paths.get(name, [name]), budget), found[name]) for name in names]
         return _nested(leaves, budget)

@@ -15,13 +15,15 @@ from zlib_ng import zlib_ng
 
 from shardkeep import boxes, tensor_bytes
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, some, warn
-from shardkeep.schema import Box, Read, Shape, Stored
+from shardkeep.schema import Box, Read, Shape
 from shardkeep.shard_io import ranges
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.slabs import Progress
+from shardkeep.shard_io.formats.zip_layout import Added
 from shardkeep.shard_io.ranges import RangeReader, Span
 from shardkeep.shard_io.storage.place import Entry, Place
+from shardkeep.stand_ins import Stored
 
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
 
@@ -229,6 +231,11 @@ class ForeignReader:
         self.files: list[File] = []
         self.other_extents: list[Callable[[], Extent]] = []
         """What `verify` reads besides the tensors."""
+        self.converted: list[str] = []
+        """The classes of the objects in its pickle that were read as something plainer."""
+        self.top = ""
+        self.added: Callable[[], list[Added]] = list
+        """A torch zip's top folder, and the records that someone has added to it."""
         self.remarks: list[str] = []
         """What `verify` warns of."""
         self.checksums = False

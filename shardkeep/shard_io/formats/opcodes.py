@@ -9,7 +9,8 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardkeep.schema import LARGE_BYTES, Stored
+from shardkeep.schema import LARGE_BYTES
+from shardkeep.stand_ins import Stored
 
 LONGEST_INT_BITS = 255 * 8 - 1
 _MOST_COLUMNS = 128

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardkeep.schema import Blob
 from shardkeep.shard_io.formats import opcodes
 from shardkeep.shard_io.formats.slabs import Streamed
+from shardkeep.stand_ins import Blob
 
 _MOST_TEXT_BYTES = (1 << 32) - 1
 _CHUNK_BYTES = 1 << 20

@@ -1,7 +1,7 @@
-"""What other tools' pickles may name, and the plain tree that comes of one.
+"""What other tools' pickles may name: dense tensors, and Python's plainest values and containers.
 
 A name on the allow-list maps to a stand-in defined here, which takes the budget and then the
-pickle's arguments. Any other becomes a `Refused`, so that the rest of a file stays readable.
+pickle's arguments. Any other becomes a `Pickled`, which `finishing` reads as data if it can.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ from shardkeep.errors import UnsupportedStateError, some
 from shardkeep.schema import ITEM_SIZES
 from shardkeep.shard_io.formats import limits, trees, weights
 from shardkeep.shard_io.formats.limits import Budget
-from shardkeep.shard_io.formats.torch_file import STORAGE_CLASSES
-from shardkeep.shard_io.formats.trees import Refused
+from shardkeep.shard_io.formats.pickled import Made, Pickled
+from shardkeep.shard_io.formats.torch_file import QUANTIZED_CLASSES, STORAGE_CLASSES
+from shardkeep.stand_ins import Refused
 
 
 def require_plain(tree: Any, where: object) -> None:
@@ -31,8 +32,8 @@ def require_plain(tree: Any, where: object) -> None:
     if refused:
         raise UnsupportedStateError(
             f"{where} holds objects that only running its pickle could rebuild: {some(refused)}. "
-            "Ask for the other entries alone, as with `only=`, or, if you trust the file, open it "
-            "with torch.load(weights_only=False)."
+            "Ask for the other entries with `only=`, drop these with `rename={path: None}`, or, if "
+            "you trust the file, open it with torch.load(weights_only=False)."
         )
 
 
@@ -41,6 +42,10 @@ class Storage:
     key: str
     dtype: str
     count: int
+    quantized: str | None = None
+    """The quantized dtype, if `dtype` is that of its integers."""
+    first: int = 0
+    """Where a tensor's offset counts from. Before torch 0.4, a storage could be part of another."""
 
     @property
     def nbytes(self) -> int:
@@ -58,38 +63,44 @@ class View:
     strides: tuple[int, ...]
 
 
-def _view(budget: Budget, args: Any, dtype: Any, lazy: Any) -> Any:
+def view(budget: Budget, args: Any, dtype: Any, lazy: Any) -> Any:
     storage, first, shape, strides = args[:4]
-    if refused := next((x for x in (storage, dtype) if isinstance(x, Refused)), None):
-        return refused
+    if refused := next((x for x in (storage, dtype) if isinstance(x, Pickled)), None):
+        return Refused(refused.name)
     if lazy:
         return Refused("a conjugated or negated view")
     if not isinstance(dtype, torch.dtype | None):
         raise ValueError("a tensor has an unknown dtype")
     name = storage.dtype if dtype is None else str(dtype).removeprefix("torch.")
-    view = View(
-        storage, name, budget.counts([first])[0], budget.shape(shape), budget.counts(strides)
-    )
+    if name not in ITEM_SIZES:
+        raise ValueError("a tensor has an unknown dtype")
+    first = budget.counts([first])[0] + storage.first
+    made = View(storage, name, first, budget.shape(shape), budget.counts(strides))
     last = first + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     if 0 not in shape and (last + 1) * ITEM_SIZES[name] > storage.nbytes:
         raise ValueError("a tensor lies outside its storage")
-    return view
+    return made
 
 
 def _tensor_v2(budget: Budget, *args: Any) -> Any:
-    return _view(budget, args, None, any(args[6:]))
+    return view(budget, args, None, any(args[6:]))
 
 
 def _tensor_v3(budget: Budget, *args: Any) -> Any:
-    return _view(budget, args, args[6], any(args[7:]))
+    return view(budget, args, args[6], any(args[7:]))
 
 
-def tensor_with_attributes(call: Any, rebuild: Any, kind: Any, args: Any, _: Any) -> Any:
+def tensor_with_attributes(call: Any, rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
     """This stand-in calls another, so it takes the unpickler's way of calling for a budget."""
     if rebuild is tensor_with_attributes:
         raise ValueError("a tensor is rebuilt in an unknown way")
-    plain = isinstance(kind, Refused) and kind.name == "torch.Tensor"
-    return call(rebuild, args) if plain else kind
+    if not isinstance(kind, Pickled):
+        raise ValueError("a tensor is of an unknown class")
+    if kind.name == "torch.Tensor":
+        return call(rebuild, args)
+    made = kind.making(Made.TENSOR, (call(rebuild, args),))
+    made.state = state
+    return made
 
 
 def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
@@ -110,6 +121,7 @@ def _of_scalars(make: Callable[..., Any]) -> Callable[..., Any]:
     return stand_in
 
 
+INTEGERS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 _STORAGE_DTYPES = {f"torch.{kind}": dtype for dtype, kind in STORAGE_CLASSES.items()}
 ALLOWED: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
@@ -129,50 +141,8 @@ ALLOWED: dict[str, Any] = {
     "torch._tensor._rebuild_from_type_v2": tensor_with_attributes,
     "torch.storage.UntypedStorage": "uint8",
     **_STORAGE_DTYPES,
+    **{f"torch.{QUANTIZED_CLASSES[dtype]}": dtype for dtype in INTEGERS},
+    **{f"torch.{name}": getattr(torch, name) for name in QUANTIZED_CLASSES},
     **{name.replace(".", ".cuda."): dtype for name, dtype in _STORAGE_DTYPES.items()},
     **{f"torch.{name}": getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)},
 }
-
-
-_SCALARS = {
-    type(None), bool, int, float, complex, str, bytes, bytearray,
-    torch.dtype, torch.device, torch.Size,
-}  # fmt: skip
-
-
-def _is_value(value: Any) -> bool:
-    if type(value) in (tuple, set):
-        return all(map(_is_value, value))
-    return type(value) in _SCALARS
-
-
-def finished(loaded: Any, tensor: Callable[[View], Any], budget: Budget) -> Any:
-    """What was unpickled as a plain tree, with `tensor(view)` for each tensor.
-
-    What the pickle shares is finished once and stays shared, so the tree must be weighed
-    before anything walks it.
-    """
-    done: dict[int, Any] = {}
-
-    def finish(item: Any, depth: int) -> Any:
-        if type(item) in _SCALARS or isinstance(item, Refused):
-            return item
-        if id(item) not in done:
-            budget.check(limits.DEPTH, depth)
-            done[id(item)] = tensor(item) if isinstance(item, View) else rebuild(item, depth)
-        return done[id(item)]
-
-    def rebuild(item: Any, depth: int) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)([finish(child, depth + 1) for child in item])
-        if not isinstance(item, dict):
-            return item if _is_value(item) else Refused(type(item).__name__)
-        if not all(map(_is_value, item)):
-            return Refused("a dict with objects for keys")
-        if hasattr(item, "_metadata"):
-            vars(item)["_metadata"] = finish(item._metadata, depth + 1)
-        return trees.rebuilt(item, [(key, finish(child, depth + 1)) for key, child in item.items()])
-
-    tree = finish(loaded, 0)
-    done.clear()
-    return tree

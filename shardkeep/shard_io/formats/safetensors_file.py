@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import re
 import secrets
@@ -13,11 +14,12 @@ from typing import Any
 import torch
 
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some, warn
-from shardkeep.schema import ITEM_SIZES, Fill, Stored
+from shardkeep.schema import ITEM_SIZES, Fill
 from shardkeep.shard_io.formats import json_text, limits, slabs, trees
 from shardkeep.shard_io.formats.slabs import Content, Progress
 from shardkeep.shard_io.formats.trees import AnyTensor
 from shardkeep.shard_io.storage.place import Place
+from shardkeep.stand_ins import Stored
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -68,7 +70,9 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
             problem = "that name"
         else:
             if (kept := first.setdefault(trees.identity(leaf), name)) == name:
-                tensors[name] = leaf
+                tensors[name] = (
+                    dataclasses.replace(leaf, order=()) if isinstance(leaf, Stored) else leaf
+                )
             else:
                 ties[name] = kept
             continue

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardkeep import boxes
 from shardkeep.errors import UnsupportedStateError
-from shardkeep.schema import Stored
 from shardkeep.shard_io.formats import json_text, limits
 from shardkeep.shard_io.formats.foreign import (
     File,
@@ -19,6 +18,7 @@ from shardkeep.shard_io.formats.foreign import (
 )
 from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.safetensors_file import CODES, NOTES, PACKED
+from shardkeep.stand_ins import Stored
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 

@@ -1,4 +1,4 @@
-"""What `only=` and `dtype=` do to a plain tree."""
+"""What `only=` does to a plain tree."""
 
 from __future__ import annotations
 
@@ -8,18 +8,10 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-
 from shardkeep.errors import UsageError, some
-from shardkeep.schema import ITEM_SIZES, Stored
 from shardkeep.shard_io.formats import trees
-from shardkeep.shard_io.formats.safetensors_file import PACKED
 
 Only = str | int | Iterable[str | int] | None
-
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_CAST = {"float16", "bfloat16", "float32", "float64"}
-"""Narrower floats are quantized, and mean nothing without their scales."""
 
 
 class Selection:
@@ -30,30 +22,36 @@ class Selection:
     """
 
     def __init__(self, only: Only) -> None:
-        self._single = isinstance(only, str | int)
-        listed: Any = list(only) if isinstance(only, Iterable) and not self._single else [only]
+        self.is_single = isinstance(only, str | int)
+        listed: Any = list(only) if isinstance(only, Iterable) and not self.is_single else [only]
         if only is not None and not (listed and all(type(path) in (str, int) for path in listed)):
             raise UsageError(f'`only` must be a path such as "model", or several, not {only!r}.')
-        self._paths = None if only is None else [str(path) for path in listed]
+        self.paths = None if only is None else [str(path) for path in listed]
+
+    @property
+    def single(self) -> str | None:
+        return self.paths[0].removesuffix("/") if self.paths and self.is_single else None
 
     def entries(self, keys: Iterable[Any]) -> list[Any]:
         """Those top-level keys that the paths lead into."""
         keys = list(keys)
-        if self._paths is None:
+        if self.paths is None:
             return keys
         names, wanted = _Names(keys), set()
-        for path in self._paths:
+        for path in self.paths:
             if not (found := [key for key, _ in names.ways(path)] + names.under(path)):
                 raise _absent(path, keys, ())
             wanted.update(found)
         return [key for key in keys if key in wanted]
 
+    def narrowed(self, tree: Any) -> Any:
+        """The tree without what is not wanted, and with every path as it was."""
+        return tree if self.paths is None else _keep(tree, self.paths, ())
+
     def of(self, tree: Any) -> Any:
-        if self._paths is None:
-            return tree
-        if self._single:
-            return _take(tree, self._paths[0], ())
-        return _keep(tree, self._paths, ())
+        return (
+            _take(tree, self.paths[0], ()) if self.paths and self.is_single else self.narrowed(tree)
+        )
 
 
 class _Names:
@@ -129,33 +127,3 @@ def _keep(tree: Any, paths: list[str], above: trees.Path) -> Any:
     # Content of a list becomes a dict, so that each item keeps its index.
     whole = isinstance(tree, dict) or len(kept) == len(items)
     return trees.rebuilt(tree, kept) if whole else dict(kept)
-
-
-def floating_dtype(dtype: torch.dtype | str) -> str:
-    """The name of a dtype that can be cast to."""
-    name = str(dtype).lower().removeprefix("torch.")
-    found = vars(torch).get(_SHORT_NAMES.get(name, name))
-    name = str(found).removeprefix("torch.")
-    if not (isinstance(found, torch.dtype) and found.is_floating_point) or (
-        name not in ITEM_SIZES or name == PACKED
-    ):
-        raise UsageError(f"`dtype` must be a floating dtype, such as bfloat16, not {dtype!r}.")
-    return name
-
-
-def cast(tree: Any, dtype: str) -> Any:
-    """The tree with its floating tensors in another dtype, which they take on as they are read."""
-
-    @functools.cache
-    def converted(tensor: Stored) -> Stored:
-        return Stored(dtype, tensor.shape, tensor.handle)
-
-    def visit(item: Any, key: Any) -> Any:
-        if (items := trees.children(item)) is not None:
-            return trees.rebuilt(item, [(name, visit(child, name)) for name, child in items])
-        if not isinstance(item, Stored) or item.dtype not in _CAST:
-            return item
-        # An optimizer counts steps in a float, and bfloat16 counts only to 256.
-        return item if key == "step" and not item.shape else converted(item)
-
-    return visit(tree, None)

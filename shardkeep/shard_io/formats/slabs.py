@@ -11,9 +11,10 @@ import torch
 from zlib_ng import zlib_ng
 
 from shardkeep import boxes, devices, tensor_bytes
-from shardkeep.schema import Fill, Progress, Read, Stored
+from shardkeep.schema import Box, Fill, Progress, Read
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.place import Place
+from shardkeep.stand_ins import Stored
 from shardkeep.threads import Crew, Task
 
 SLAB_BYTES = 16 << 20
@@ -47,7 +48,7 @@ class Streamed:
 
 
 Content = bytes | Late | Streamed | Stored | torch.Tensor
-"""One stretch of the file that is being written."""
+"""One stretch of the file that is being written. A `Stored` is written in its own order."""
 
 
 class _Slice(NamedTuple):
@@ -89,9 +90,14 @@ def _gather(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
         elif isinstance(part, Stored):
             dtype = tensor_bytes.dtype_of(part.dtype)
             item = dtype.itemsize
-            whole = [boxes.whole(part.shape)] if stop - start == part.nbytes else None
-            for box in whole or boxes.flat_range(part.shape, start // item, stop // item):
+            shape = tuple(part.shape[d] for d in part.order) or part.shape
+            back = sorted(range(len(part.order)), key=part.order.__getitem__)
+            whole = [boxes.whole(shape)] if stop - start == part.nbytes else None
+            for box in whole or boxes.flat_range(shape, start // item, stop // item):
                 target = buffer.typed(at, box.volume, dtype).view(box.size)
+                if back:
+                    target = target.permute(back)
+                    box = Box(tuple(box.offset[d] for d in back), tuple(target.shape))
                 reads.append(Read(part.handle, box, target))
                 at += box.volume * item
     if reads:

@@ -7,19 +7,22 @@ import functools
 import json
 import pickle
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from shardkeep import boxes
+from shardkeep import boxes, tensor_bytes
 from shardkeep.errors import CheckpointError, UnsupportedStateError, warn
-from shardkeep.schema import ITEM_SIZES, LARGE_BYTES, Blob, Fill, Inline, Shape, Stored
-from shardkeep.shard_io.formats import opcodes, slabs, trees, zip_layout
+from shardkeep.schema import ITEM_SIZES, LARGE_BYTES, Fill, Shape
+from shardkeep.shard_io.formats import composite_opcodes, opcodes, slabs, trees, zip_layout
+from shardkeep.shard_io.formats.composite_opcodes import Call, Global, Instance, Rebuilt, StorageOf
 from shardkeep.shard_io.formats.pickle_stream import PickleStream, TooLong
 from shardkeep.shard_io.formats.slabs import Content, Progress
 from shardkeep.shard_io.formats.trees import AnyTensor
+from shardkeep.shard_io.formats.zip_layout import Added
 from shardkeep.shard_io.storage.place import Place
+from shardkeep.stand_ins import Blob, Coded, Inline, Refused, Stored, Tagged
 
 METADATA_RECORD = "metadata.json"
 STORAGE_CLASSES = {
@@ -30,7 +33,7 @@ STORAGE_CLASSES = {
 }  # fmt: skip
 """Newer dtypes have no class of their own, and lie in untyped storage."""
 
-_QUANTIZED_CLASSES = {
+QUANTIZED_CLASSES = {
     "qint8": "QInt8Storage", "quint8": "QUInt8Storage", "qint32": "QInt32Storage",
     "quint4x2": "QUInt4x2Storage", "quint2x4": "QUInt2x4Storage",
 }  # fmt: skip
@@ -46,12 +49,15 @@ def _storage_id(name: str | None, key: int, count: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _around_storage(dtype: str, shape: Shape, learns: bool) -> tuple[bytes, bytes]:
-    """The opcodes that come before a tensor's storage, and those that follow its offset there."""
+def _around_storage(dtype: str, shape: Shape, order: Shape, learns: bool) -> tuple[bytes, bytes]:
+    """The opcodes that come before a tensor's storage, and those that follow its offset there.
+
+    They begin with the function and a mark, and end with the call.
+    """
     has_class = dtype in STORAGE_CLASSES
     after = (
         opcodes.tuple_of(opcodes.numbers(*shape)),
-        opcodes.tuple_of(opcodes.numbers(*boxes.row_major_strides(tuple(n or 1 for n in shape)))),
+        opcodes.tuple_of(opcodes.numbers(*boxes.strides_in(order, shape))),
         pickle.NEWTRUE if learns else pickle.NEWFALSE,
         opcodes.named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
         b"" if has_class else opcodes.named("torch", dtype),
@@ -89,6 +95,13 @@ class _Pickler(pickle._Pickler):
             self._save_rows(obj)
         elif kind is Stored or (isinstance(obj, torch.Tensor) and self._is_ordinary(obj)):
             self._save_tensor(obj)
+        elif kind is Tagged or kind is Coded:
+            self.save(composite_opcodes.reduced(obj))
+            self.memoize(obj)  # type: ignore[attr-defined]
+        elif kind in (Global, Call, Instance, StorageOf, Rebuilt):
+            self._save_step(obj)
+        elif kind is Refused:
+            raise TypeError(f"only running a pickle could rebuild its {obj.name}")
         elif kind in (torch.TypedStorage, torch.UntypedStorage):
             self._save_storage(obj)
         elif kind is bytes and not obj:  # Pickle would call `bytes`, which weights_only refuses.
@@ -102,6 +115,25 @@ class _Pickler(pickle._Pickler):
         else:
             super().save(obj)  # type: ignore[misc]
 
+    def _save_step(self, step: Global | Call | Instance | StorageOf | Rebuilt) -> None:
+        if isinstance(step, Global):
+            outer, _, name = composite_opcodes.checked(step).name.rpartition(".")
+            inner = Call(Global("getattr", "__builtin__"), (Global(outer, step.module), name))
+            self.save(inner) if outer else self.write(opcodes.named(step.module, name))
+        elif isinstance(step, StorageOf):
+            item = ITEM_SIZES[step.tensor.dtype]
+            self.write(self._storage(step.tensor, QUANTIZED_CLASSES[step.dtype], item))
+        elif isinstance(step, Rebuilt):
+            function, mark, rest = self._tensor(step.tensor).partition(b"\n" + pickle.MARK)
+            self.write(mark[1:] + rest[:-1] if step.gives_args else function + mark[:1])
+        else:
+            self.save(step[0])
+            self.save(step.args)
+            self.write(pickle.REDUCE if isinstance(step, Call) else pickle.NEWOBJ)
+            if isinstance(step, Instance) and step.state:
+                self.save(step.state)
+                self.write(pickle.BUILD)
+
     def _is_ordinary(self, tensor: torch.Tensor) -> bool:
         """Any other reduces itself to ordinary tensors or to storages, which stream as well."""
         if self.plain:
@@ -114,7 +146,10 @@ class _Pickler(pickle._Pickler):
     def _storage(self, tensor: AnyTensor, name: str | None, item: int) -> bytes:
         key = self._keys.setdefault(trees.identity(tensor), len(self.tensors))
         if key == len(self.tensors):
-            self.tensors.append(tensor)
+            is_turned = isinstance(tensor, torch.Tensor) and (
+                order := tensor_bytes.order_of(tensor)
+            )
+            self.tensors.append(tensor.permute(order) if is_turned else tensor)  # type: ignore[union-attr]
         return _storage_id(name, key, tensor.nbytes // item if name else tensor.nbytes)
 
     def _save_rows(self, rows: list[Any]) -> None:
@@ -135,13 +170,16 @@ class _Pickler(pickle._Pickler):
 
     def _tensor(self, tensor: AnyTensor) -> bytes:
         if type(tensor) is Stored:
-            dtype, shape, handle = tensor.dtype, tensor.shape, tensor.handle
-            if type(handle) is Inline and handle.dtype == dtype and handle.data:
+            dtype, shape, handle, order = tensor.dtype, tensor.shape, tensor.handle, tensor.order
+            is_small = type(handle) is Inline and 0 < len(handle.data) < LARGE_BYTES
+            if is_small and handle.dtype == dtype and not order:
                 return self._inline.get(tensor) or self._pooled(tensor)
         else:
+            assert isinstance(tensor, torch.Tensor)
             dtype, shape = trees.dtype_name(tensor), tuple(tensor.shape)
+            order = tensor_bytes.order_of(tensor)
         learns = not self.plain and getattr(tensor, "requires_grad", False)
-        before, after = _around_storage(dtype, shape, learns)
+        before, after = _around_storage(dtype, shape, order, learns)
         storage = self._storage(tensor, STORAGE_CLASSES.get(dtype), ITEM_SIZES[dtype])
         return before + storage + opcodes.numbers(0) + after
 
@@ -155,7 +193,7 @@ class _Pickler(pickle._Pickler):
             storage = _storage_id(name, len(self.tensors), count)
             self.tensors.append(pool)
             self._pools[dtype] = pool, storage
-        before, after = _around_storage(dtype, tensor.shape, False)
+        before, after = _around_storage(dtype, tensor.shape, (), False)
         offset = opcodes.small_int(len(pool) // ITEM_SIZES[dtype])
         pool += data + bytes(-len(data) % _ALIGNMENT)
         self._inline[tensor] = pickled = b"".join((before, storage, offset, after))
@@ -164,7 +202,7 @@ class _Pickler(pickle._Pickler):
     def _save_storage(self, storage: Any) -> None:
         name, item = None, 1
         if isinstance(storage, torch.TypedStorage):
-            name = (STORAGE_CLASSES | _QUANTIZED_CLASSES)[str(storage.dtype).removeprefix("torch.")]
+            name = (STORAGE_CLASSES | QUANTIZED_CLASSES)[str(storage.dtype).removeprefix("torch.")]
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "TypedStorage is deprecated")
                 item, storage = storage.element_size(), storage.untyped()
@@ -181,11 +219,13 @@ def write(
     progress: Progress | None = None,
     plain: bool = False,
     unshared: bool = False,
+    top: str = "archive/",
+    added: Sequence[Added] = (),
 ) -> None:
     """Pickle any tree. Tensors load on the CPU, and share memory only if they are the same view.
 
     With `plain`, parameters become tensors, and what `weights_only` cannot parse is respelled.
-    `unshared` says that no container is in the tree twice.
+    `unshared` says that no container is in the tree twice. `top` is the folder inside the zip.
     """
     file = PickleStream()
     pickler = _Pickler(file, plain, unshared)
@@ -215,5 +255,5 @@ def write(
     for key, held in enumerate(pickler.tensors):
         content = bytes(held).ljust(_POOL_BYTES, b"\0") if isinstance(held, bytearray) else held
         contents.append((f"data/{key}", content))
-    parts = zip_layout.parts((f"archive/{name}", content) for name, content in contents)
+    parts = zip_layout.parts(((top + name, content) for name, content in contents), added)
     slabs.write(parts, fill, destination, progress)

@@ -8,6 +8,7 @@ import functools
 import io
 import json
 import lzma
+import re
 import struct
 import zipfile
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from zlib_ng import zlib_ng
 
 from shardkeep import boxes
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
-from shardkeep.schema import ITEM_SIZES, Stored
-from shardkeep.shard_io.formats import json_text, limits, pickles
+from shardkeep.schema import ITEM_SIZES
+from shardkeep.shard_io.formats import json_text, limits
+from shardkeep.shard_io.formats.finishing import Finisher
 from shardkeep.shard_io.formats.foreign import (
     COPY_AGAIN,
     Extent,
@@ -32,12 +34,19 @@ from shardkeep.shard_io.formats.foreign import (
 )
 from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.pickles import Storage, View
+from shardkeep.shard_io.formats.slabs import Streamed
 from shardkeep.shard_io.formats.torch_file import METADATA_RECORD
 from shardkeep.shard_io.formats.unpickler import Unpickler
-from shardkeep.shard_io.formats.zip_layout import LOCAL_HEADER, LOCAL_MAGIC, ZIP64_FROM
+from shardkeep.shard_io.formats.zip_layout import LOCAL_HEADER, LOCAL_MAGIC, ZIP64_FROM, Added
 from shardkeep.shard_io.ranges import WINDOW_BYTES
+from shardkeep.stand_ins import Stored
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+LEGACY_MAGIC_AS_TEXT = b"L119547037146038801333356L"
+"""The same number in pickle's protocol 1."""
+_TORCHS_RECORD = re.compile(
+    r"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|\.?data/.*"
+)
 _SAVE_AGAIN = "Open it with torch.load and save it again."
 
 
@@ -55,8 +64,18 @@ def _extra_reads(view: View) -> int:
     return reads - 1
 
 
-def _tree(loaded: Any, extent_of: Callable[[Storage], Extent], budget: Budget) -> Any:
+def _tree(
+    loaded: Any, extent_of: Callable[[Storage], Extent], budget: Budget
+) -> tuple[Any, list[str]]:
+    """The tree, and the classes of the objects that it has as data."""
     made: dict[tuple[str, str], Stored] = {}
+
+    def content(view: View) -> bytes:
+        extent = extent_of(view.storage)
+        data = FilePart(extent.file, extent.start, view.storage.nbytes).read()
+        if extent.crc is not None and zlib_ng.crc32(data) != extent.crc:
+            raise CorruptCheckpointError(f"{extent.file.place} is damaged in {extent.name}.")
+        return data
 
     def stored(view: View) -> Stored:
         def find() -> Located:
@@ -68,10 +87,12 @@ def _tree(loaded: Any, extent_of: Callable[[Storage], Extent], budget: Budget) -
         if same not in made:
             budget.spend(limits.READS, _extra_reads(view))
             box = StoredBox(boxes.whole(view.shape), view.dtype, find)
-            made[same] = Stored(view.dtype, view.shape, [box])
+            order = boxes.order_of(view.shape, view.strides)
+            made[same] = Stored(view.dtype, view.shape, [box], order)
         return made[same]
 
-    return pickles.finished(loaded, stored, budget)
+    finisher = Finisher(stored, content, budget)
+    return finisher.finish(loaded), list(finisher.converted)
 
 
 class _Directory(FilePart):
@@ -119,7 +140,7 @@ class Archive:
                 (info.header_offset, info.header_offset + LOCAL_HEADER.size + info.compress_size)
                 for info in infos
             )
-            top = infos[0].filename.partition("/")[0] + "/"
+            self.top = top = infos[0].filename.partition("/")[0] + "/"
             self.records = {info.filename.removeprefix(top): info for info in infos}
             if "data.pkl" not in self.records:
                 raise ValueError("it is a zip archive without data.pkl, or not a torch file")
@@ -129,7 +150,7 @@ class Archive:
             if inflated:
                 budget.earn(instructions=self.records["data.pkl"].compress_size)
             unpickler = Unpickler(io.BytesIO(data), len(data), budget, inflated=inflated)
-            self.tree = _tree(
+            self.tree, self.converted = _tree(
                 unpickler.load(), lambda storage: self.extent(f"data/{storage.key}"), budget
             )
             for storage in unpickler.storages.values():
@@ -166,6 +187,23 @@ class Archive:
             raise ValueError(f"the header of {info.filename} is not as saved")
         return offset
 
+    def added(self) -> list[Added]:
+        """The records that torch did not write, to be copied as they are."""
+
+        def record(name: str, info: zipfile.ZipInfo) -> Added:
+            with parsing(self._file.place):
+                part = FilePart(
+                    self._file, self._start + self._data_offset(info), info.compress_size
+                )
+            chunks = (
+                part.at(at, WINDOW_BYTES) for at in range(0, info.compress_size, WINDOW_BYTES)
+            )
+            content = Streamed(info.compress_size, chunks)
+            return Added(info.filename, content, info.compress_type, info.CRC, info.file_size)
+
+        names = (name for name in self.records if not _TORCHS_RECORD.fullmatch(name))
+        return [record(name, self.records[name]) for name in names if name != METADATA_RECORD]
+
     def extent(self, name: str) -> Extent:
         if name not in self._extents:
             info = self.records[name]
@@ -194,6 +232,12 @@ def open_zip(foreign: ForeignReader, file: File) -> Any:
         if name.endswith(".json") and name != METADATA_RECORD:
             with parsing(file.place), contextlib.suppress(json.JSONDecodeError, UnicodeError):
                 foreign.metadata.setdefault(name, archive.read_json(name))
+    if foreign.place.url == file.place.url:
+        foreign.top, foreign.added, foreign.converted = (
+            archive.top,
+            archive.added,
+            archive.converted,
+        )
     foreign.other_extents += [
         functools.partial(archive.extent, name)
         for name, info in archive.records.items()
@@ -229,11 +273,12 @@ def open_legacy(foreign: ForeignReader, file: File) -> Any:
             raise ValueError("its list of storages is not as saved")
         if not system["little_endian"] or not unpickler.storages.keys() >= set(keys):
             raise UnsupportedStateError(
-                f"{file.place} is big-endian, or holds quantized tensors. {_SAVE_AGAIN}"
+                f"{file.place} is big-endian, or holds tensors of 4 bits or fewer. {_SAVE_AGAIN}"
             )
         extents, offset = {}, reader.tell()
         for key in keys:
             extents[key] = file.extent(offset + 8, unpickler.storages[key].nbytes)
             offset = extents[key].stop
         extents = {key: extents[key] for key in unpickler.storages}
-        return _tree(loaded, lambda storage: extents[storage.key], foreign.budget)
+        tree, foreign.converted = _tree(loaded, lambda it: extents[it.key], foreign.budget)
+        return tree

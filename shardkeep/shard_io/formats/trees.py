@@ -8,26 +8,10 @@ from typing import Any
 
 import torch
 
-from shardkeep.schema import Stored
+from shardkeep.stand_ins import Stored, Tagged
 
 Path = tuple[Any, ...]
 AnyTensor = Stored | torch.Tensor
-
-
-class Refused:
-    """Stands for a class or function that is not on the allow-list, or for what it would make."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.state: Any = None
-
-    def append(self, _: Any) -> None:
-        """Drop the items of a refused list, which a pickle adds after it has made the list."""
-
-    extend = append
-
-    def __repr__(self) -> str:
-        return f"<{self.name}>"
 
 
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
@@ -59,6 +43,8 @@ def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
     """A container of the same type as `like`, and with its `_metadata`, that holds `items`."""
     if not isinstance(like, dict):
         return type(like)(value for _, value in items)
+    if type(like) is Tagged:
+        return Tagged(like.tag, like.detail, items)
     result = type(like)(dict(items))
     if isinstance(like, OrderedDict) and hasattr(like, "_metadata"):
         vars(result)["_metadata"] = like._metadata
@@ -66,7 +52,9 @@ def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of the tree with every leaf changed."""
+    """A copy of the tree with every leaf changed. Here a `Tagged` is a leaf."""
+    if type(tree) is Tagged:
+        return change(tree)
     if type(tree) in (list, tuple):
         return type(tree)([mapped(child, change) for child in tree])
     if (inside := children(tree)) is None:

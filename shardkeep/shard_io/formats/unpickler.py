@@ -10,8 +10,8 @@ from typing import IO, Any, ClassVar
 from shardkeep.schema import ITEM_SIZES
 from shardkeep.shard_io.formats import limits, pickles, weights
 from shardkeep.shard_io.formats.limits import Budget
+from shardkeep.shard_io.formats.pickled import Made, Pickled
 from shardkeep.shard_io.formats.pickles import Storage
-from shardkeep.shard_io.formats.trees import Refused
 
 _BATCH = 1024
 """How many instructions, or steps, may pass before the budget hears of them."""
@@ -72,20 +72,33 @@ class Unpickler(pickle._Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         self._budget.spend(limits.TEXT, weights.text_size(module) + weights.text_size(name))
-        path = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        return pickles.ALLOWED[path] if path in pickles.ALLOWED else Refused(path)
+        named = Pickled(module, name)
+        return pickles.ALLOWED.get(named.name, named)
+
+    def _decode_string(self, data: bytes) -> str | bytes:
+        """Python 2 had one type for text and for bytes, such as those of a NumPy array."""
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return data
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":  # The oldest files keep the source of a pickled module here.
             return pid[1]
         _, dtype, key, _, count, *window = pid[:6]
-        if isinstance(dtype, Refused):
+        if isinstance(dtype, Pickled):
             return dtype
-        named = type(dtype) is str and type(key) in (str, int)
-        if not named or dtype not in ITEM_SIZES or any(window):
+        if type(dtype) is not str or type(key) not in (str, int):
+            raise ValueError("a storage is of an unknown kind")
+        quantized, dtype = (
+            dtype if dtype in pickles.INTEGERS else None,
+            pickles.INTEGERS.get(dtype, dtype),
+        )
+        if dtype not in ITEM_SIZES:
             raise ValueError("a storage is of an unknown kind")
         self._pay(weights.text_size(key))
-        storage = Storage(str(key), dtype, *self._budget.counts([count]))
+        count, first = self._budget.counts([count, window[0][1] if any(window) else 0])
+        storage = Storage(str(key), dtype, count, quantized, first)
         if self.storages.setdefault(storage.key, storage).nbytes != storage.nbytes:
             raise ValueError("a storage has two sizes")
         return storage
@@ -142,7 +155,10 @@ class Unpickler(pickle._Unpickler):
             self._admit(target, keys)
             for key, value in zip(keys, values, strict=True):
                 target[key] = value
-        elif not isinstance(target, Refused):
+        elif isinstance(target, Pickled):
+            target.pairs = target.pairs or []
+            target.pairs.extend(zip(keys, values, strict=True))
+        else:
             raise ValueError("it sets an item of something that is no dict")
         return target
 
@@ -150,7 +166,7 @@ class Unpickler(pickle._Unpickler):
         if type(target) is set:
             self._admit(target, members)
             target.update(members)
-        elif not isinstance(target, Refused):
+        elif not isinstance(target, Pickled):
             raise ValueError("it adds a member to something that is no set")
         return target
 
@@ -185,8 +201,8 @@ class Unpickler(pickle._Unpickler):
         return self._set_items(kind(), [key for key, _ in pairs], [value for _, value in pairs])
 
     def _call(self, function: Any, args: Any) -> Any:
-        if isinstance(function, Refused):
-            return Refused(function.name)
+        if isinstance(function, Pickled):
+            return function.making(Made.CALLED, args)
         self._pay(len(args))
         if function is pickles.tensor_with_attributes:
             return function(self._call, *args)
@@ -199,11 +215,12 @@ class Unpickler(pickle._Unpickler):
         self.stack[-1] = self._call(self.stack[-1], args)
 
     def _instantiate(self, kind: Any, args: Any) -> None:
-        self.append(self._call(kind, args))
+        is_object = isinstance(kind, Pickled)  # Python 2's classic instances are made so.
+        self.append(kind.making(Made.NEW, tuple(args)) if is_object else self._call(kind, args))
 
     def _build(self) -> None:
         state, target = self.stack.pop(), self.stack[-1]
-        if isinstance(target, Refused):
+        if isinstance(target, Pickled):
             target.state = state
         elif type(target) is not OrderedDict:
             raise ValueError("it sets the attributes of a plain value")
@@ -212,9 +229,9 @@ class Unpickler(pickle._Unpickler):
 
     def _new(self, operands: int) -> None:
         kind = self.stack[-operands]
-        if not isinstance(kind, Refused):
+        if not isinstance(kind, Pickled):
             raise ValueError("it makes a plain value in an unknown way")
-        self.stack[-operands:] = [Refused(kind.name)]
+        self.stack[-operands:] = [kind.making(Made.NEW, self.stack[1 - operands])]
 
     def _unknown(self) -> None:
         raise ValueError("its pickle has an instruction that no checkpoint uses")
@@ -229,7 +246,7 @@ class Unpickler(pickle._Unpickler):
         pickle.BINBYTES[0]: lambda self: self.append(self._data(4)),
         pickle.BINBYTES8[0]: lambda self: self.append(self._data(8)),
         pickle.BYTEARRAY8[0]: lambda self: self.append(bytearray(self._data(8))),
-        pickle.BINSTRING[0]: lambda self: self.append(self._data(4).decode()),
+        pickle.BINSTRING[0]: lambda self: self.append(self._decode_string(self._data(4))),
         pickle.BINUNICODE[0]: lambda self: self.append(_text(self._data(4))),
         pickle.BINUNICODE8[0]: lambda self: self.append(_text(self._data(8))),
         pickle.LONG4[0]: lambda self: self.append(_signed(self._data(4))),

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from shardkeep.schema import Stored
 from shardkeep.shard_io.formats import limits
 from shardkeep.shard_io.formats.limits import Budget
-from shardkeep.shard_io.formats.trees import Refused
+from shardkeep.shard_io.formats.pickled import Pickled
+from shardkeep.stand_ins import Coded, Refused, Stored, Tagged
 
 _NESTED_KEYS = {tuple, frozenset, torch.Size}
-_CONTAINERS = (dict, list, tuple, set)
+_HELD = {*_NESTED_KEYS, Tagged}
+_CONTAINERS = (dict, list, tuple, set, frozenset)
 _FIXED_SIZE = {type(None), bool, float}
 _STRUCTURE = 3
 """How many more values a container or a tensor counts as, since it is slower to handle."""
@@ -31,13 +34,17 @@ def text_size(value: Any) -> int:
         return int(value.bit_length()) >> 3
     if kind is Refused:
         return text_size(value.name)
+    if kind is Coded:
+        return int(value.nbytes)
+    if kind is np.ndarray:  # An array of another dtype than torch's becomes lists.
+        return int(value.nbytes + 8 * math.prod(filter(None, value.shape)))
     return len(value) if kind is bytes or kind is bytearray else 0
 
 
 def may_collide(key: Any) -> bool:
     """Whether a file can choose the key's hash. Python salts the hashes of strings."""
     kind = type(key)
-    return not -_SMALL < key < _SMALL if kind is int else kind not in (str, bytes, Refused)
+    return not -_SMALL < key < _SMALL if kind is int else kind not in (str, bytes, Pickled)
 
 
 def key_steps(key: Any, budget: Budget) -> int:
@@ -59,7 +66,18 @@ def key_steps(key: Any, budget: Budget) -> int:
     return values + (text >> 8)
 
 
-def _comparisons(keys: Iterable[Any]) -> int:
+def size_of(keys: list[Any], budget: Budget) -> int:
+    """`key_steps` for keys that have been finished, and so may have gained containers."""
+    level, values = keys, 0
+    while level:
+        nested = [it.values() if type(it) is Tagged else it for it in level if type(it) in _HELD]
+        values += sum(map(len, nested)) + (sum(map(text_size, level)) >> 8)
+        budget.check(limits.STEPS, values)
+        level = [inner for part in nested for inner in part]
+    return values
+
+
+def comparisons(keys: Iterable[Any]) -> int:
     """How many pairs of keys have one hash. Each copy of their container compares them again."""
     hashes = [hash(key) for key in keys if may_collide(key)]
     return sum(n * (n - 1) // 2 for n in Counter(hashes).values()) if hashes else 0
@@ -123,8 +141,9 @@ def charge(tree: Any, budget: Budget) -> None:
             else:
                 weight = weigh_all(item, None, depth)
             values, text, paths, height = weight
-            if isinstance(item, dict | set):
-                values += _comparisons(item) >> 4
+            text += sum(map(text_size, item.detail)) if type(item) is Tagged else 0
+            if isinstance(item, dict | set | frozenset):
+                values += comparisons(item) >> 4
             weight = known[id(item)] = _Weight(values + _STRUCTURE, text, paths + 1, height)
         budget.check(limits.DEPTH, depth + weight.height)
         return weight

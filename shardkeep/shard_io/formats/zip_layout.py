@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from shardkeep.shard_io.formats.slabs import Content, Late, size_of
+from shardkeep.shard_io.formats.slabs import Content, Late, Streamed, size_of
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_MAGIC = b"PK\x03\x04"
@@ -17,9 +17,20 @@ ZIP64_FROM = 0xFFFFFFFF
 
 _CENTRAL_HEADER = struct.Struct("<4s6H3I5H2I")
 _ALIGNMENT = 64
-_CRC_FOLLOWS = 8
+_ENDS_WITH_MARK, _CRC_FOLLOWS, _UTF8 = 2, 8, 0x800
+_LZMA = 14
 _FIRST_DAY = 0x21  # 1 January 1980, so that equal trees give equal files.
 _PADDING_FIELD = 0x4246
+
+
+class Added(NamedTuple):
+    """A record of another archive, as it lies there."""
+
+    name: str
+    content: Streamed
+    method: int
+    crc: int
+    full_size: int
 
 
 class _Record(NamedTuple):
@@ -28,12 +39,16 @@ class _Record(NamedTuple):
     size: int
     crc: int | None
     """None if it is known only once the data has passed, and so follows the data."""
+    method: int
+    full_size: int
+    """Its size once it is inflated."""
 
     @property
     def fields(self) -> tuple[int, ...]:
         """What both headers say: version needed, flags, method, time and date."""
-        version = 45 if max(self.offset, self.size) >= ZIP64_FROM else 20
-        return version, _CRC_FOLLOWS if self.crc is None else 0, 0, 0, _FIRST_DAY
+        version = 45 if max(self.offset, self.size, self.full_size) >= ZIP64_FROM else 20
+        flags = _CRC_FOLLOWS * (self.crc is None) | _UTF8 * (not self.name.isascii())
+        return version, flags | _ENDS_WITH_MARK * (self.method == _LZMA), self.method, 0, _FIRST_DAY
 
 
 def _zip64_field(values: Sequence[int]) -> bytes:
@@ -41,13 +56,15 @@ def _zip64_field(values: Sequence[int]) -> bytes:
 
 
 def _local_header(record: _Record) -> bytes:
-    name, offset, size, crc = record
-    told = 0 if crc is None else size
-    extra = _zip64_field([told, told] if size >= ZIP64_FROM else [])
+    name, offset, size, crc, _, full_size = record
+    told, is_large = (
+        (0, 0) if crc is None else (full_size, size),
+        max(size, full_size) >= ZIP64_FROM,
+    )
+    extra = _zip64_field(told if is_large else ())
     padding = -(offset + LOCAL_HEADER.size + len(name) + len(extra) + 4) % _ALIGNMENT
     extra += struct.pack("<2H", _PADDING_FIELD, padding) + bytes(padding)
-    short = ZIP64_FROM if size >= ZIP64_FROM else told
-    sizes = (short, short, len(name), len(extra))
+    sizes = (*((ZIP64_FROM,) * 2 if is_large else told[::-1]), len(name), len(extra))
     return LOCAL_HEADER.pack(LOCAL_MAGIC, *record.fields, crc or 0, *sizes) + name + extra
 
 
@@ -62,12 +79,12 @@ def _descriptor(size: int) -> Late:
 def _directory(records: Sequence[_Record], start: int, crcs: Iterable[int]) -> bytes:
     late, out = iter(crcs), bytearray()
     for record in records:
-        name, offset, size, crc = record
-        extra = _zip64_field([n for n in (size, size, offset) if n >= ZIP64_FROM])
-        size, offset = min(size, ZIP64_FROM), min(offset, ZIP64_FROM)
+        name, offset, size, crc, _, full_size = record
+        extra = _zip64_field([n for n in (full_size, size, offset) if n >= ZIP64_FROM])
+        full_size, size, offset = (min(n, ZIP64_FROM) for n in (full_size, size, offset))
         out += _CENTRAL_HEADER.pack(
             b"PK\x01\x02", 45, *record.fields, next(late) if crc is None else crc,
-            size, size, len(name), len(extra), 0, 0, 0, 0, offset,
+            size, full_size, len(name), len(extra), 0, 0, 0, 0, offset,
         )  # fmt: skip
         out += name + extra
     count, size = len(records), len(out)
@@ -78,14 +95,19 @@ def _directory(records: Sequence[_Record], start: int, crcs: Iterable[int]) -> b
     return bytes(out) + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
 
 
-def parts(contents: Iterable[tuple[str, Content]]) -> list[Content]:
-    """The archive that holds each content under its name, aligned for `mmap`."""
+def parts(contents: Iterable[tuple[str, Content]], added: Iterable[Added] = ()) -> list[Content]:
+    """The archive that holds each content under its name, aligned for `mmap`; then the others."""
     result: list[Content] = []
     records, offset = [], 0
-    for name, content in contents:
+    for name, content, method, known, full_size in (
+        *((*it, 0, None, 0) for it in contents),
+        *added,
+    ):
         size = size_of(content)
-        crc = zlib_ng.crc32(content) if isinstance(content, bytes) else None if size else 0
-        records.append(_Record(name.encode(), offset, size, crc))
+        crc = zlib_ng.crc32(content) if isinstance(content, bytes) else known if size else 0
+        records.append(
+            _Record(name.encode(), offset, size, crc, method, full_size if method else size)
+        )
         new: list[Content] = [_local_header(records[-1]), content]
         if crc is None:
             new.append(_descriptor(size))

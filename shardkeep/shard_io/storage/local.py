@@ -211,7 +211,7 @@ class _LocalDraft(Draft):
         with self._lock:
             descriptors, self._open = self._open, []
             if self._writing:
-                return  # A stuck call still has these numbers: they must not come to mean others.
+                return  # A stuck write still uses the descriptors, so they must not be reused.
         with contextlib.ExitStack() as stack:
             for descriptor in descriptors:
                 stack.callback(os.close, descriptor)

@@ -154,6 +154,11 @@ class Place(ABC):
         with contextlib.suppress(FileNotFoundError):
             self.call("remove", self._remove_folder, reading=True)
 
+    def is_same_file(self, other: Place) -> bool:
+        if self.is_local and other.is_local and os.path.exists(other.path):
+            return os.path.samefile(self.path, other.path)
+        return self.url == other.url
+
     def is_link(self) -> bool:
         """Whether this is a symbolic link. `remove` then removes it, and not what it leads to."""
         return False

@@ -44,7 +44,7 @@ class RemotePlace(Place):
         self.stages_uploads = not self.is_arrow and bool(protocols & _STAGES_UPLOADS)
 
     def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
-        # Client libraries share no class for a passing error, so all is passing but the rest.
+        # Clients share no class for a transient error, so any but these lasting ones is retried.
         return not (
             isinstance(error, _LASTING_ERRORS)
             or getattr(error, "errno", None) in _LASTING_NUMBERS

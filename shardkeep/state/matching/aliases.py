@@ -18,12 +18,16 @@ class Aliases:
 
     def __init__(self, live: Captured) -> None:
         columns = live.columns
-        self.shared = _touching(columns, np.arange(len(columns)))
+        forms = [n for n, form in enumerate(columns.forms) if form.may_overlap_itself]
+        folded = set(np.flatnonzero(np.isin(columns.form_numbers, forms)).tolist() if forms else ())
+        self.shared = _touching(columns, np.arange(len(columns))) | folded
         """The numbers of the tensors that are tied to another, or may overlap one."""
         pieces = {number: columns.piece(number) for number in self.shared}
         distinct = {piece.memory(): number for number, piece in pieces.items()}
         overlapping = _touching(columns, np.array(list(distinct.values()), dtype=np.intp))
-        self.overlapping = {pieces[number].memory(): pieces[number] for number in overlapping}
+        self.overlapping = {
+            pieces[number].memory(): pieces[number] for number in overlapping | folded
+        }
         """By `Piece.memory()`, views that may share elements with one that they are not tied to."""
         pinned = _pinned(live.root) if self.shared else ()
         self._pinned: set[Hashable] = {pieces[n].memory() for n in pinned if n in pieces}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shardkeep.errors import CheckpointError
@@ -14,28 +15,64 @@ from shardkeep.state.markers import RNG
 
 class Changes:
     def __init__(self) -> None:
-        self._queue: list[Callable[[], object]] = []
+        self._queue: list[tuple[str | None, Callable[[], object]]] = []
+        """Each with the object's path, if it calls a `load_state_dict`."""
         self._last: list[Callable[[], object]] = []
 
     def add(self, change: Callable[..., object], *arguments: Any) -> None:
-        self._queue.append(functools.partial(change, *arguments))
+        self._queue.append((None, functools.partial(change, *arguments)))
 
-    def load(self, live: Stateful, state: Any, path: str) -> None:
-        # Generators go last: another object's `load_state_dict` may draw from them.
-        queue = self._last if isinstance(live.value, RNG) else self._queue
-        queue.append(functools.partial(_load, live, state, path))
+    def add_last(self, change: Callable[..., object], *arguments: Any) -> None:
+        """For a generator, since another object's `load_state_dict` may draw from it."""
+        self._last.append(functools.partial(change, *arguments))
+
+    def load(self, live: Stateful, state: Any, path: str, load: Any = None) -> None:
+        change = functools.partial(_load, load or live.load, state, path)
+        if isinstance(live.value, RNG):
+            self.add_last(change)
+        else:
+            self._queue.append((path, change))
+
+    @property
+    def loads(self) -> list[str]:
+        """The paths of the objects that will be loaded, in order."""
+        return [path for path, _ in self._queue if path is not None]
+
+    def follow(self, order: Sequence[str]) -> None:
+        """Load in the order that the ranks have agreed on, as a load may run a collective.
+
+        An object still comes after all that is inside it.
+        """
+        first: dict[str, int] = {}
+        for position, path in enumerate(order):
+            for prefix in _prefixes(path):
+                first.setdefault(prefix, position)
+
+        def place(change: tuple[str | None, object]) -> list[float]:
+            return (
+                []
+                if change[0] is None
+                else [*map(first.__getitem__, _prefixes(change[0])), math.inf]
+            )
+
+        self._queue.sort(key=place)
 
     def apply(self, contexts: Iterable[contextlib.AbstractContextManager[None]]) -> None:
         with contextlib.ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context)
-            for change in (*self._queue, *self._last):
+            for change in (*(change for _, change in self._queue), *self._last):
                 change()
 
 
-def _load(live: Stateful, state: Any, path: str) -> None:
+def _prefixes(path: str) -> list[str]:
+    keys = path.split("/")
+    return ["/".join(keys[: count + 1]) for count in range(len(keys))]
+
+
+def _load(load: Callable[[Any], object], state: Any, path: str) -> None:
     try:
-        live.load(state)
+        load(state)
     except Exception as error:
         raise CheckpointError(
             f"`load_state_dict` of {path} raised {type(error).__name__}: {error}\nThe state is "

@@ -17,6 +17,10 @@ class Findings:
     taken: set[int] = field(default_factory=set)
     passed_over: set[int] = field(default_factory=set)
     """Nodes that this rank has no place for. They are unexpected unless another rank takes them."""
+    guided: set[int] = field(default_factory=set)
+    """Nodes in an object's state for which the live object has a key."""
+    strangers: list[tuple[str, bool]] = field(default_factory=list)
+    """For each module with no key in the checkpoint: what to say, and whether an option fits."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,9 @@ class Caveats:
     lacking: dict[str, str] = field(default_factory=dict)
     """Values that come back as plain data, with the classes that the live state lacks."""
     altered: list[str] = field(default_factory=list)
-    """Tensors that their object changed as it loaded. This and the next are known only then."""
+    """Tensors that their object changed as it loaded. This and the rest are known only then."""
     half_restored: list[str] = field(default_factory=list)
+    unsaved: list[str] = field(default_factory=list)
 
     def warnings(self, world_size: int) -> list[str]:
         lacking = [f"{path} ({kinds})" for path, kinds in self.lacking.items()]
@@ -61,6 +66,12 @@ class Caveats:
                 self.half_restored,
                 "The tensors of {} were filled in place, and then its object did not load it. For "
                 "a fresh optimizer, clear its `state`.",
+            ),
+            (
+                self.unsaved,
+                "These non-persistent buffers differ from the saving job's, and no checkpoint "
+                "holds them: {}. Compute them again, as is needed after `to_empty`, or make them "
+                "persistent.",
             ),
             (
                 self.gathered,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
-from shardkeep.schema import Source
+from shardkeep.schema import Key, Source
+from shardkeep.state import unsaved
 from shardkeep.state.capture import Captured
 from shardkeep.state.matching.changes import Changes
 from shardkeep.state.matching.findings import Findings
@@ -26,6 +29,20 @@ class Match:
     _live: Captured
     _rebuilder: Rebuilder
     _optimizers: list[OptimizerMatch]
+    undecided: list[tuple[dict[Any, Any], Key, int]]
+    """Items of an object's state that it has no key for. Each has a stand-in until `settle`."""
+
+    def settle(self, elsewhere: Container[int]) -> None:
+        """Give objects the undecided items, but for those that other ranks' objects have."""
+        for container, key, index in self.undecided:
+            if index in elsewhere:
+                del container[key]
+            else:
+                container[key] = self._rebuilder.value(index)
+
+    @property
+    def leaves_out_parameters(self) -> bool:
+        return any(state.left_out for _, state in self._live.modules)
 
     def overwritten(self) -> set[int]:
         """The addresses of those of the caller's tensors that `read` fills."""
@@ -41,6 +58,9 @@ class Match:
         self.changes.apply([self.targets.watching_lent(), *uncasts])
         halves = (match.path for match in self._optimizers if match.is_half_restored())
         self._rebuilder.caveats.half_restored.extend(halves)
+        if any(state.unsaved() for _, state in self._live.modules):
+            noted = self.tree.source.unsaved(self.tree.rank)
+            self._rebuilder.caveats.unsaved.extend(unsaved.differing(self._live.modules, noted))
 
     def warnings(self, world_size: int) -> list[str]:
         """What to tell the user, once `apply` has run."""
@@ -48,10 +68,17 @@ class Match:
         return [*self._live.warnings, *self.tree.warnings(), *caveats]
 
 
-def match(live: Captured, saved: Source, rank: int, world_size: int) -> Match:
-    """Work out this rank's part of a restore. It reads plain values, and changes nothing."""
+def match(
+    live: Captured, saved: Source, rank: int, world_size: int, *, on_host: bool = False
+) -> Match:
+    """Work out this rank's part of a restore. It reads plain values, and changes nothing.
+
+    With `on_host`, new tensors stay on the host even if they were saved from a device.
+    """
     tree = SavedTree(saved, rank if world_size == saved.manifest.world_size else None)
-    rebuilder, changes = Rebuilder(live, tree, world_size), Changes()
-    optimizers = Walk(live.columns, rebuilder, changes, rank, world_size).through(live.root)
+    rebuilder, changes = Rebuilder(live, tree, world_size, on_host=on_host), Changes()
+    walk = Walk(live, rebuilder, changes, rank, world_size)
+    optimizers = walk.through(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.
-    return Match(tree, rebuilder.targets, changes, rebuilder.findings, live, rebuilder, optimizers)
+    planned = rebuilder.targets, changes, rebuilder.findings
+    return Match(tree, *planned, live, rebuilder, optimizers, walk.undecided)

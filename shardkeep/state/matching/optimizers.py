@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.parameter import is_lazy
 
 from shardkeep import tensor_bytes, torch_private
 from shardkeep.errors import some
-from shardkeep.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key
+from shardkeep.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key, Node
 from shardkeep.state import pieces
+from shardkeep.state.composites.apart import is_composite
 from shardkeep.state.live import Branch, Dense, Member, NamedParameter, Optim
 from shardkeep.state.matching import keys
 from shardkeep.state.matching.rebuild import Rebuilder
@@ -51,6 +53,13 @@ def settings_of_another_kind(optim: Optim, saved: SavedOptimizer) -> tuple[str, 
     return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
 
 
+def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
+    if not is_composite(parameter):
+        return torch.empty_like(parameter, dtype=dtype)
+    local = torch.empty(pieces.local_part(parameter).shape, dtype=dtype, device=parameter.device)
+    return torch_private.like(parameter, local) if isinstance(parameter, DTensor) else local
+
+
 def _state_tensors(optim: Optim) -> Iterator[Dense]:
     """The tensors that lie directly in some parameter's state."""
     state = optim.by_name.children["state"] if optim.by_name else None
@@ -72,6 +81,7 @@ class OptimizerMatch:
         self.saved = saved
         self.path = self._tree.path(index)
         self._is_own = rebuilder.is_own(index)
+        self._is_torchs = type(optim.members[0].stepper).__module__.startswith("torch.optim.")
         self._matches = self._match(optim)
         self.continued: list[Group | None] = []
         """For each live group, the saved one whose settings it gets."""
@@ -97,7 +107,9 @@ class OptimizerMatch:
         sizes = [len(pairs) for one in optim.members for pairs in one.groups]
         alike = sizes == [len(group.parameters) for group in ordered]
         live = [named for *_, named in members.positions(optim)]
-        matches = keys.of_parameters(live, [*mine, *self.saved.groups], is_ours=self.saved.is_ours)
+        groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
+        matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
+        lazy = {named for *_, it, named in members.positions(optim) if is_lazy(it)}
         used = {parameter.key for _, parameter in matches.values()}
         for position, named in enumerate(live):
             if named not in matches and alike:
@@ -107,6 +119,8 @@ class OptimizerMatch:
             name = f"{self.path}/state/{named.names[0] if named.names else position}"
             if named not in matches:
                 self._findings.missing.append(name)
+            elif named in lazy:
+                pass
             elif (shape := self._saved_shape(matches[named][1], named)) != named.shape:
                 self._findings.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
                 self._take(matches.pop(named)[1])
@@ -116,6 +130,58 @@ class OptimizerMatch:
             self._findings.mismatched[self.path] = what
             return {}
         return matches
+
+    def _saved_as(self, named: NamedParameter) -> Iterator[str]:
+        """The state is stored under one name of a parameter, which this state may not have."""
+        former = self._rebuilder.former
+        names = [former.get(name, name) for name in named.names] if former else named.names
+        yield from names
+        if self.saved.is_ours:
+            yield from (other for name in names for other in self._ties.get(name, ()))
+
+    @functools.cached_property
+    def _ties(self) -> dict[str, list[str]]:
+        """For each saved tensor's path, all the paths that it had."""
+        paths: dict[int, list[str]] = {}
+        for path, index in self._tree.tensors.items():
+            parts = self._tree.children(index).values()  # A composite is tied if its parts are.
+            first = next((at for at in parts if self._tree.nodes[at].kind == TENSOR), index)
+            tie = self._tree.nodes[first].tie
+            paths.setdefault(first if tie < 0 else tie, []).append(path)
+        return {path: tied for tied in paths.values() for path in tied}
+
+    def _saved_parameter(self, named: NamedParameter) -> Node | None:
+        """The node of the parameter itself, if the source has it under the live name."""
+        tensors = self._tree.tensors
+        return next((self._tree.nodes[tensors[n]] for n in named.names if n in tensors), None)
+
+    def _dtype(self, parameter: Any, named: NamedParameter, index: int) -> torch.dtype:
+        """The saved one, unless the state follows a cast of its parameter.
+
+        Another tool's file does not say what the optimizer had. There the state is cast as in
+        `load_state_dict`, except that an optimizer from outside torch keeps wider state.
+        """
+        name = self._tree.nodes[index].type
+        dtype, was = tensor_bytes.dtype_of(name), self._matches[named][1].dtype
+        if was is not None or dtype is parameter.dtype:
+            return parameter.dtype if name == was else dtype
+        if not (dtype.is_floating_point and parameter.dtype.is_floating_point):
+            return dtype
+        node, is_narrower = self._saved_parameter(named), dtype.itemsize <= parameter.itemsize
+        is_narrower &= dtype.itemsize > 1
+        return (
+            parameter.dtype
+            if is_narrower or self._is_torchs or (node and node.type == name)
+            else dtype
+        )
+
+    def _composite(self, parameter: Any, named: NamedParameter, index: int) -> Any:
+        """State that was a subclass only because its parameter was one follows the parameter."""
+        node = self._saved_parameter(named)
+        unwraps = bool(node and node.kind == CONTAINER) and not is_composite(parameter)
+        self._rebuilder.take(index)
+        composites = self._rebuilder.composites
+        return composites.like(parameter, index, unwraps=unwraps, is_own=self._is_own)
 
     def _saved_shape(self, parameter: Parameter, named: NamedParameter) -> tuple[int, ...]:
         if parameter.shape is not None:
@@ -189,12 +255,14 @@ class OptimizerMatch:
             what = ("has other state than its neighbours", "shares a flat parameter with them")
             self._findings.mismatched[self._tree.path(first)] = what
             return current
-        if self._tree.nodes[first].kind != CONTAINER:
+        if self._tree.nodes[first].kind != CONTAINER or is_lazy(parameter):
             return self._rebuilder.value(first)
         items, olds = [], current if isinstance(current, dict) else {}
         for key, index in wanted.items():
             old = olds.get(key)
-            if not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
+            if self._tree.is_composite(index):
+                items.append((key, self._composite(parameter, first_named, index)))
+            elif not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
                 items.append((key, old))
             elif self._tree.nodes[index].kind == TENSOR:
                 sources = {named: found[key] for named, found in children.items()}
@@ -204,7 +272,7 @@ class OptimizerMatch:
         return self._tree.assemble(first, items, self._rebuilder.decoder)
 
     def _fills_in_place(self, old: Any, parameter: Any, named: NamedParameter, index: int) -> bool:
-        """Plan to read into the tensor that the optimizer has, if that needs no thought."""
+        """Plan to read into the tensor that the optimizer has, if a bulk read can."""
         live, shape = self._in_state.get(id(old)), self._tree.nodes[index].detail
         if live is None or shape not in ((), named.shape):
             return False
@@ -216,7 +284,7 @@ class OptimizerMatch:
 
     def _like(self, parameter: Any, index: int) -> torch.Tensor | None:
         """`empty_like`, read in bulk, with no detour through DTensor. None if that cannot be."""
-        if type(parameter) not in (DTensor, torch.nn.Parameter):
+        if type(pieces.local_part(parameter)) not in (torch.Tensor, torch.nn.Parameter):
             return None
         piece = self._pieces.get(id(parameter)) or self._rebuilder.piece(parameter, index)
         self._pieces[id(parameter)] = piece
@@ -234,6 +302,8 @@ class OptimizerMatch:
     def _nested(self, parameter: Any, named: NamedParameter, index: int) -> Any:
         """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
         node = self._tree.nodes[index]
+        if self._tree.is_composite(index):
+            return self._composite(parameter, named, index)
         if isinstance(parameter, DTensor) and node.kind == CONTAINER:
             child = functools.partial(self._nested, parameter, named)
             return build(self._tree, index, self._rebuilder.decoder, child)
@@ -249,7 +319,6 @@ class OptimizerMatch:
         """State with the saved dtype, laid out as the optimizer itself would have made it."""
         named, index = next(iter(sources.items()))
         node, targets = self._tree.nodes[index], self._rebuilder.targets
-        dtype = tensor_bytes.dtype_of(node.type)
         scalar = not node.detail and not node.flags & SHARDED
         scalar &= key in SCALAR_STATE or bool(named.shape)
         if scalar:
@@ -258,10 +327,9 @@ class OptimizerMatch:
                 if len(sources) > 1:
                     targets.fill(pieces.whole(tensor), other)
             return tensor
-        if node.type == self._matches[named][1].dtype:
-            dtype = parameter.dtype  # It had its parameter's dtype, so it follows a cast.
+        dtype = self._dtype(parameter, named, index)
         is_as_saved = DTYPE_NAMES.get(parameter.dtype) == node.type and node.detail == named.shape
-        if old is None and is_as_saved and not named.cut:
+        if old is None and is_as_saved and not named.cut and parameter.layout is torch.strided:
             made = self._like(parameter, index)
             if made is not None:
                 return made
@@ -269,13 +337,17 @@ class OptimizerMatch:
         local = tuple(pieces.local_part(parameter).shape) if not named.cut else shape
         if node.detail == (local if self._is_own else named.shape):
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
-            if reusable and targets.is_spare(self._rebuilder.piece(old, index)):
+            if (
+                reusable
+                and not is_composite(old)
+                and targets.is_spare(self._rebuilder.piece(old, index))
+            ):
                 tensor, self._reuses = old, True
             else:
                 make = (
                     functools.partial(torch.zeros, shape, dtype=dtype, device=parameter.device)
                     if named.cut
-                    else functools.partial(torch.empty_like, parameter, dtype=dtype)
+                    else functools.partial(_dense_like, parameter, dtype)
                 )
                 tensor = self._allocated(index, math.prod(local) * dtype.itemsize, make)
             for part, source in sources.items():

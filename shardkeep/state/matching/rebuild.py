@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from shardkeep import devices
-from shardkeep.schema import NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
+from shardkeep.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import containers, pieces, values
 from shardkeep.state.capture import Captured
+from shardkeep.state.live import Branch
 from shardkeep.state.matching import aliases
+from shardkeep.state.matching.composites import Composites
 from shardkeep.state.matching.findings import Caveats, Findings
 from shardkeep.state.matching.targets import Targets
 from shardkeep.state.optim import saved
@@ -23,12 +25,18 @@ from shardkeep.state.values import Decoder
 class Rebuilder:
     """What every part of one match shares. Tensors that it makes hold nothing until the read."""
 
-    def __init__(self, live: Captured, tree: SavedTree, world_size: int) -> None:
+    def __init__(self, live: Captured, tree: SavedTree, world_size: int, *, on_host: bool) -> None:
         self.tree = tree
         self.findings = Findings()
         self.caveats = Caveats()
         self.targets = Targets(live, tree, self.findings, self.caveats)
-        self.decoder = Decoder(live.classes)
+        self._classes = containers.safe_classes() | live.classes
+        self.decoder = Decoder(self._classes)
+        shared = self.targets, self.findings, self.caveats, live.columns.cutter, self._classes
+        self.composites = Composites(tree, *shared)
+        self.former: dict[str, str] = {}
+        """For a parameter that its module has renamed, the path under which it was saved."""
+        self._device = devices.HOST if on_host else None
         self.newer: values.Newer = {}
         self._live = live
         self._world_size = world_size
@@ -57,6 +65,8 @@ class Rebuilder:
         if not self.take(index):
             return None
         node = self.tree.nodes[index]
+        if self.tree.is_composite(index):
+            return self.composite(index, None)
         if node.kind != TENSOR:
             decoder = self._decoder_with(own_classes or {})
             built = saved.build(self.tree, index, decoder, self.value)
@@ -74,20 +84,39 @@ class Rebuilder:
             self.caveats.gathered.append(self.tree.path(index))
         if node.flags & NUMPY:
             return self.targets.fresh(index, devices.HOST).numpy()
-        return self.targets.fresh(index, device)
+        return self.targets.fresh(index, device or self._device)
 
-    def container(self, index: int, items: list[tuple[Key, Any]], like: Any) -> Any:
-        """The saved container around these items. `like` is the live one in its place."""
+    def composite(self, index: int, device: torch.device | None) -> Any:
+        """`tensor` for a composite."""
+        flags = 0
+        for at in (index, *self.tree.children(index).values()):
+            flags |= self.tree.nodes[at].flags
+        if flags & SHARDED and self._world_size > 1:
+            self.caveats.gathered.append(self.tree.path(index))
+        usual = self._device or (devices.accelerator() if flags & ON_DEVICE else None)
+        return self.composites.fresh(index, device or usual or devices.HOST)
+
+    def container(
+        self, index: int, items: list[tuple[Key, Any]], like: Any, kind: Branch | None = None
+    ) -> Any:
+        """The saved container around these items, or one of the given kind.
+
+        `like` is the live one in its place.
+        """
         own_classes: containers.Classes = {}
         containers.split(like, own_classes)
         decoder = self._decoder_with(own_classes)
-        built = self.tree.assemble(index, items, decoder)
+        if kind is None:
+            built = self.tree.assemble(index, items, decoder)
+        else:
+            pairs = [(decoder.key(key), item) for key, item in items]
+            built = decoder.container(kind.tag, kind.detail, pairs)
         self.note_lacking(decoder, index)
         return built
 
     def _decoder_with(self, own_classes: containers.Classes) -> Decoder:
         """The live value's own classes come first, because names need not be unique."""
-        classes = self._live.classes
+        classes = self._classes
         return Decoder(ChainMap(own_classes, classes) if own_classes else classes, self.newer)
 
     def note_lacking(self, decoder: Decoder, index: int) -> None:

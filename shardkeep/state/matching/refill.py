@@ -69,7 +69,8 @@ class Refiller:
         if id(old) in self._done:  # One object in two places stays one only if both were equal.
             return old if self._equal(self._done[id(old)], new) else new
         self._done[id(old)] = new
-        self._changes.add(change, old, new)
+        add = self._changes.add_last if type(old) in codecs.RESEEDERS else self._changes.add
+        add(change, old, new)
         return old
 
     def _keep_newer(self, olds: dict[Any, Any], new: Any, tag: str) -> None:

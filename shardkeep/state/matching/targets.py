@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 
 from shardkeep import boxes, devices, tensor_bytes
 from shardkeep.errors import StateMismatchError
-from shardkeep.schema import (
-    DIFFERS,
-    NUMPY,
-    ON_DEVICE,
-    PARAMETER,
-    PER_RANK,
-    TENSOR,
-    Box,
-    Bulk,
-    Read,
-)
+from shardkeep.schema import DIFFERS, NUMPY, ON_DEVICE, PARAMETER, PER_RANK, TENSOR, Box, Bulk, Read
+from shardkeep.stand_ins import Stored
+from shardkeep.state import problems
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import Dense
 from shardkeep.state.matching.aliases import Aliases
@@ -54,9 +47,9 @@ def _sample(view: torch.Tensor) -> bytes | None:
 
 
 class BulkReads:
-    """The reads of tensors that need no thought, gathered by form.
+    """The reads of ordinary tensors, gathered by form.
 
-    Such a tensor is one box with the saved dtype and shape, has its memory to itself, and was
+    An ordinary tensor is one box with the saved dtype and shape, has its memory to itself, and was
     saved with one value and no tie. In most states, nearly every tensor is.
     """
 
@@ -77,7 +70,7 @@ class BulkReads:
         self._fresh: dict[tuple[Any, Box], list[tuple[int, torch.Tensor]]] = defaultdict(list)
 
     def add(self, live: Dense, index: int) -> bool:
-        """Plan to fill a live tensor from a node, if that needs no thought."""
+        """Plan to fill a live tensor from a node, if it is ordinary."""
         form = self._columns.form_numbers[live.number]
         if (
             self._nodes[index][2:5] != self._fitting[form]
@@ -130,10 +123,14 @@ class Targets:
         self._parameters: dict[Copy, int] = {}
         self._made: dict[Copy, torch.Tensor] = {}
         self._lent: dict[int, torch.Tensor] = {}
+        self._parts: set[int] = set()
+        """The addresses of the parts of composites."""
+        self._checks: list[tuple[Callable[[], None], int]] = []
 
     def addresses(self) -> set[int]:
         """Where the tensors begin that will be filled, apart from whole fresh ones."""
-        return {*self.bulk.addresses(), *(address for _, _, address in self._claimed.values())}
+        claimed = (address for _, _, address in self._claimed.values())
+        return {*self.bulk.addresses(), *claimed, *self._parts}
 
     def is_free(self, piece: Piece) -> bool:
         return piece.memory() not in self._claimed
@@ -168,6 +165,18 @@ class Targets:
                 self._caveats.untied.append(f"{tree.path(other)} and {tree.path(index)}")
         for box, view in zip(piece.boxes, piece.views, strict=True):
             self.reads.append(tree.read(which, box, view))
+
+    def fill_from(self, piece: Piece, stored: Stored, index: int) -> None:
+        """Plan to fill the piece from a part of the composite at that node."""
+        saved = tensor_bytes.dtype_of(stored.dtype)
+        if saved is not piece.dtype and not _keeps_every_value(saved, piece.dtype):
+            self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {piece.dtype})")
+        for box, view in zip(piece.boxes, piece.views, strict=True):
+            self.reads.append(Read(stored.handle, box, view))
+        self._parts.update(view.data_ptr() for view in piece.views[:1])
+
+    def check_later(self, check: Callable[[], None], index: int) -> None:
+        self._checks.append((check, index))
 
     def cast(self, index: int, dtype: torch.dtype) -> None:
         """Note that a node will end up in a tensor of another dtype."""
@@ -237,14 +246,16 @@ class Targets:
 
     def read(self) -> None:
         self._tree.source.fill(self.reads, list(self.bulk))
-        # Views that overlap here need not have when saved, and then one overwrites the other.
+        for check, index in self._checks:
+            problems.built(check, functools.partial(self._tree.path, index))
+        # Views that overlap here may have been apart when saved. Then one overwrites the other.
         for memory, piece in self._aliases.overlapping.items():
             if memory not in self._claimed:
                 continue
             index, which, _ = self._claimed[memory]
             if any(to_bytes(live) != to_bytes(saved) for live, saved in self._slabs(piece, which)):
                 raise StateMismatchError(
-                    f"{self._tree.path(index)} shares memory with another tensor here, and the two "
-                    "were saved with different values. The state is undefined. Give each its own "
-                    "memory."
+                    f"{self._tree.path(index)} shares memory with another tensor here, or with "
+                    "itself, where the saved values differ. The state is undefined. Give each "
+                    "element its own memory."
                 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from shardkeep import torch_private
 from shardkeep.state.live import Member, NamedParameter, Optim
 from shardkeep.state.problems import Refusal
+
+_MOST_OTHER_ITEMS = 4096
 
 
 def is_zero(value: Any) -> bool:
@@ -46,19 +48,31 @@ def groups_of(optimizers: Iterable[Any]) -> Hashable:
     return tuple(tuple(id(group["params"]) for group in it.param_groups) for it in optimizers)
 
 
+def _wraps_one(kind: type) -> bool:
+    return hasattr(kind, "param_groups")
+
+
+def _those(container: Any, is_wanted: Callable[[type], bool]) -> list[Any]:
+    """The items of the wanted types. A vast container with none near its start is a dataset."""
+    items = container.values() if isinstance(container, dict) else container
+    if not any(map(is_wanted, set(map(type, itertools.islice(items, _MOST_OTHER_ITEMS))))):
+        return []
+    return [item for item in items if is_wanted(type(item))]
+
+
 def within(value: Any) -> list[Any]:
     """The optimizers that an object is or wraps, innermost first."""
     found: dict[int, Any] = {}
 
     def search(it: Any, depth: int) -> None:
         inside: Iterable[Any]
-        if isinstance(it, list | tuple | dict):  # Only the first items, as it may be a dataset.
-            inside = itertools.islice(it.values() if isinstance(it, dict) else it, 64)
+        if isinstance(it, list | tuple | dict):
+            inside = _those(it, lambda kind: issubclass(kind, Optimizer) or _wraps_one(kind))
         else:
             inside = getattr(it, "__dict__", {}).values()
         for child in inside if depth else ():
             nested = depth == 3 and isinstance(child, list | tuple | dict)
-            if nested or isinstance(child, Optimizer) or hasattr(type(child), "param_groups"):
+            if nested or isinstance(child, Optimizer) or _wraps_one(type(child)):
                 search(child, depth - 1)
         if isinstance(it, Optimizer):
             found.setdefault(id(it), it)
@@ -109,8 +123,8 @@ class Nearby:
             return False
         if isinstance(value, dict) and "param_groups" in value:
             return True
-        inside = value.values() if isinstance(value, dict) else value
-        return any(self.may_be_in(item, depth - 1) for item in itertools.islice(inside, 64))
+        inside = _those(value, lambda kind: issubclass(kind, dict | list | tuple))
+        return any(self.may_be_in(item, depth - 1) for item in inside[:_MOST_OTHER_ITEMS])
 
     def owner(self, numbered: dict[Any, Any]) -> Member | None:
         """The optimizer whose stock state dict this is. Each is given out once."""

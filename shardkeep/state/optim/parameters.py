@@ -31,12 +31,14 @@ def _prefix(path: Path) -> str:
 
 def _memory(tensor: Any) -> Hashable:
     local = pieces.local_part(tensor)
-    if type(local) not in (torch.Tensor, torch.nn.Parameter):
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
         return id(local)
     return torch_private.storage_id(local), local.storage_offset(), local.shape
 
 
 def _shape(tensor: Any) -> Shape:
+    if torch.nn.parameter.is_lazy(tensor):
+        return ()
     return tuple((torch_private.spec(tensor) if isinstance(tensor, DTensor) else tensor).shape)
 
 
@@ -138,7 +140,7 @@ class ParameterNames:
         found = self._found.get(id(parameter))
         if found is None and torch_private.is_flattened(parameter):
             raise Refusal("an optimizer of an FSDP1 model", "Put the model in the state as well.")
-        return found or [NamedParameter([], 0, tuple(parameter.shape))]
+        return found or [NamedParameter([], 0, _shape(parameter))]
 
 
 def _cut_like(piece: Sharded, tensor: torch.Tensor) -> Piece:

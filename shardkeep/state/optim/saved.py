@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
@@ -14,6 +14,8 @@ from shardkeep.schema import CONTAINER, Key, Shape
 from shardkeep.state import containers, problems
 from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.values import Decoder
+
+FLAT_STATE, FLAT_GROUPS = "state.", "param_groups."
 
 
 class Parameter(NamedTuple):
@@ -46,6 +48,8 @@ class SavedOptimizer(NamedTuple):
     rest: dict[Key, int]
     """Whatever else its state dict had."""
     is_ours: bool
+    is_flat: bool = False
+    """DCP's flat form has no groups, so here each parameter is in the first with its settings."""
 
 
 def same_options(a: dict[str, Any], b: dict[str, Any]) -> bool:
@@ -60,8 +64,80 @@ def _comparable(value: Any) -> Hashable:
     return repr(value.tolist() if hasattr(value, "tolist") else value)
 
 
+def is_flat(keys: Collection[Any]) -> bool:
+    """Whether these are the keys of DCP's flat form of an optimizer."""
+    prefixes = FLAT_STATE, FLAT_GROUPS
+    are_flat = all(type(key) is str and key.startswith(prefixes) for key in keys)
+    return are_flat and any(key.startswith(FLAT_GROUPS) for key in keys)
+
+
+def flat_groups(keys: Iterable[Any]) -> dict[str, list[str]]:
+    """For each parameter of the flat form, the names of its settings."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for key in keys:
+        if key.startswith(FLAT_GROUPS):
+            name, _, option = key.removeprefix(FLAT_GROUPS).rpartition(".")
+            found[name].append(option)
+    return dict(found)
+
+
+def _unflattened(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer:
+    children: dict[Any, int] = tree.children(index)
+    groups: dict[Hashable, Group] = {}
+    settings = flat_groups(children)
+    for name, names in settings.items():
+        nodes = {option: children[f"{FLAT_GROUPS}{name}.{option}"] for option in sorted(names)}
+        options = {k: tree.read_now(at, decoder) for k, at in nodes.items() if k != "param_names"}
+        new = Group([], options, len(groups), len(groups), tree.nodes[index].holders)
+        groups.setdefault(_comparable(options), new).parameters.append(Parameter(name))
+    entries: dict[str, dict[str, int]] = defaultdict(dict)
+    for key, at in children.items():
+        if key.startswith(FLAT_STATE):
+            rest = name = key.removeprefix(FLAT_STATE)
+            while name not in settings and "." in name:
+                name = name.rpartition(".")[0]
+            entries[name][rest[len(name) + 1 :]] = at
+
+    def nested(key: str, flat: dict[str, int]) -> int:
+        below: dict[str, dict[str, int]] = defaultdict(dict)
+        for path, at in flat.items():
+            below[path.partition(".")[0]][path.partition(".")[2]] = at
+        inside = {k: it[""] if "" in it else nested(f"{key}.{k}", it) for k, it in below.items()}
+        return tree.group(index, key, dict(inside.items()))
+
+    state: dict[Key, int] = {name: nested(FLAT_STATE + name, it) for name, it in entries.items()}
+    return SavedOptimizer(list(groups.values()), state, {}, False, True)
+
+
 def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
     """None unless the node is an optimizer: ours, a stock state dict, or DCP's form of one."""
+    if is_flat(tree.children(index)):
+        return _renamed(_unflattened(tree, index, decoder), tree)
+    return (found := _read(tree, index, decoder)) and _renamed(found, tree)
+
+
+def _renamed(saved: SavedOptimizer, tree: SavedTree) -> SavedOptimizer:
+    """The state follows its parameter under `rename=`."""
+
+    def new(name: Any) -> Any:
+        is_name = isinstance(name, str)
+        return tree.source.parameter_name(name, is_path=saved.is_ours) if is_name else name
+
+    state = {new(key): index for key, index in saved.state.items()}
+    for group in saved.groups:
+        listed, group.parameters = group.parameters, []
+        for it in listed:
+            label = it.label and tree.source.parameter_name(it.label, is_path=False)
+            if (key := new(it.key)) is None or (it.label and label is None and type(key) is int):
+                state.pop(key, None)
+            elif (key, label) == (it.key, it.label):
+                group.parameters.append(it)
+            else:
+                group.parameters.append(it._replace(key=key, label=label or it.label))
+    return saved._replace(state=state)
+
+
+def _read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
     node, rest = tree.nodes[index], tree.children(index)
     is_ours = node.type == containers.OPTIMIZER
     try:
@@ -186,7 +262,40 @@ def build(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], 
     """`SavedTree.build`, with an optimizer in the numbered form that torch takes."""
     if tree.nodes[index].kind == CONTAINER and tree.nodes[index].type == containers.OPTIMIZER:
         return _numbered(tree, index, decoder, child)
-    return tree.build(index, decoder, child)
+    built = tree.build(index, decoder, child)
+    return _with_new_names(built, tree) if type(built) is dict else built
+
+
+def _with_new_names(built: dict[Any, Any], tree: SavedTree) -> dict[Any, Any]:
+    """If this is another tool's optimizer, its state follows its parameters under `rename=`."""
+
+    def new(name: Any) -> Any:
+        return tree.source.parameter_name(name, is_path=False) if type(name) is str else name
+
+    if is_flat(built):
+        names, renamed = flat_groups(built), {}
+        for key, value in built.items():
+            prefix = FLAT_STATE if key.startswith(FLAT_STATE) else FLAT_GROUPS
+            name = key.removeprefix(prefix)
+            while name not in names and "." in name:
+                name = name.rpartition(".")[0]
+            if (other := new(name)) is not None:
+                renamed[prefix + other + key[len(prefix + name) :]] = value
+        return renamed
+    state, groups = built.get("state"), built.get("param_groups")
+    if type(state) is not dict or type(groups) is not list:
+        return built
+    for group in groups:
+        if type(group) is dict and type(listed := group.get("params")) is list:
+            labels = group.get("param_names")
+            labels = labels if type(labels) is list and len(labels) == len(listed) else listed
+            kept = [pair for pair in zip(listed, labels, strict=True) if new(pair[1]) is not None]
+            for key in set(map(str, listed)) - {str(key) for key, _ in kept}:
+                state.pop(int(key) if key.isdigit() else key, None)
+            group["params"] = [new(key) for key, _ in kept]
+            if labels is not listed:
+                group["param_names"] = [new(label) for _, label in kept]
+    return built | {"state": {new(key): entry for key, entry in state.items()}}
 
 
 def _numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:

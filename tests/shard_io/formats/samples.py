@@ -7,10 +7,11 @@ from collections import Counter, OrderedDict
 import torch
 
 from shardkeep import boxes
-from shardkeep.schema import ITEM_SIZES, Read, Stored
+from shardkeep.schema import ITEM_SIZES, Read
 from shardkeep.shard_io import formats
 from shardkeep.shard_io.formats import trees
 from shardkeep.shard_io.storage.paths import locate
+from shardkeep.stand_ins import Stored
 
 
 def noise(dtype, *shape):

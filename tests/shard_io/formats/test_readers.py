@@ -279,10 +279,10 @@ def test_a_pickle_never_runs_and_the_rest_stays_readable(tmp_path, save):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    save({"w": torch.ones(2), "call": Call(), "args": argparse.Namespace(a=1)}, tmp_path / "a")
+    save({"w": torch.ones(2), "call": Call(), "args": argparse.Namespace(a=len)}, tmp_path / "a")
     tree = read(tmp_path / "a")
     assert_same(tree["w"], torch.ones(2))
-    with pytest.raises(UnsupportedStateError, match=r"mkdir\).*argparse\.Namespace"):
+    with pytest.raises(UnsupportedStateError, match=r"mkdir\).*args/a \(builtins\.len"):
         formats.require_plain(tree, "a")
     assert not (tmp_path / "ran").exists()
 

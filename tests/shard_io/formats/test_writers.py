@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError
-from shardkeep.schema import Stored
 from shardkeep.shard_io import formats
 from shardkeep.shard_io.formats import safetensors_file, slabs
 from shardkeep.shard_io.storage.paths import locate
+from shardkeep.stand_ins import Stored
 from tests.shard_io.formats.samples import (
     assert_same,
     fill,

@@ -1,0 +1,125 @@
+"""`export`: any source as a file that needs no Shardkeep."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+from typing import Any
+
+from shardkeep import records, sources
+from shardkeep.casting import Cast, Dtype
+from shardkeep.errors import UnsupportedStateError, UsageError, some, warn
+from shardkeep.reading import with_source
+from shardkeep.schema import OURS, Progress, Source
+from shardkeep.shard_io import catalog, formats
+from shardkeep.shard_io.formats import trees
+from shardkeep.shard_io.formats.selection import Only, Selection
+from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.shard_io.storage.place import Place
+from shardkeep.stand_ins import Tagged
+from shardkeep.state.collector import without_collector
+from shardkeep.state.composites.apart import only_part
+from shardkeep.state.renaming import Rename, rule_for
+
+
+def export(
+    source: PathLike | dict[Any, Any],
+    destination: PathLike,
+    *,
+    step: int | None = None,
+    only: Only = None,
+    rename: Rename = None,
+    dtype: Dtype = None,
+    metadata: dict[str, Any] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write what `load` would give, in constant memory. It appears only when it is complete.
+
+    Args:
+        source: Anything that `load` takes, or an unsharded state in memory.
+        destination: A name that ends in `.safetensors` gets such a file. A folder, or a name that
+            ends in `/`, gets Hugging Face's sharded layout. Any other gets a torch file.
+        step: Export the newest commit of this step, rather than the newest of all.
+        only, rename: As for `load`.
+        dtype: Cast floating tensors to this. A function is given each one's path in the
+            checkpoint, and returns a dtype, or None to spare it.
+        metadata: JSON to add to the checkpoint's own.
+        storage_options: For the fsspec file systems that the URLs name.
+        filesystem: An fsspec or pyarrow file system that both paths lie on, unless one of them
+            begins with `file://`.
+        progress: Is called with the bytes done so far, and the total.
+
+    Raises:
+        CheckpointError: Any that `load` raises. The destination is then as it was.
+        UnsupportedStateError: The format of the destination cannot hold some value.
+    """
+    wanted, added = Selection(only), records.checked_metadata(metadata)
+    rule = rule_for(rename, wanted.single)
+    Cast(dtype)  # A wrong dtype is refused before anything is opened.
+    target = _end(destination, storage_options, filesystem)
+    if os.fspath(destination).endswith(("/", os.sep)):
+        target /= formats.INDEX
+    if catalog.is_ours(target.name):
+        raise UsageError(f"{target.name} is the name of a checkpoint's own file. Choose another.")
+
+    def write(opened: Source) -> None:
+        part, cast = sources.renamed(opened, rule), Cast(dtype)
+        original = opened.reader if isinstance(opened, sources.TreeSource) else None
+        in_place = original is not None and original.place.is_same_file(target)
+        if original and original.converted and in_place:
+            raise UsageError(
+                f"An export has plain data in place of {some(original.converted)}, and {target} "
+                "may be the only copy of those. Nothing was changed. Export it under another name."
+            )
+        tree = wanted.of(cast.of(sources.narrowed(part, wanted, lenient=False, streams=True)))
+        is_torch_file = not formats.holds_only_tensors(target)
+        tree = tree if is_torch_file else trees.mapped(tree, _dense)
+
+        def report(done: int, total: int) -> None:
+            if done == total:  # Before the file appears, so that a warning can still prevent that.
+                cast.warn()
+                if is_torch_file and not posixpath.splitext(target.name)[1]:
+                    warn(
+                        f"{target} has no suffix, and is written as one torch file. For a Hugging "
+                        f'Face folder, pass a str that ends in a slash, as in "{target.name}/".'
+                    )
+            if progress:
+                progress(done, total)
+
+        formats.write(
+            tree,
+            functools.partial(cast.fill, part.fill),
+            target,
+            metadata=opened.checkpoint.metadata | added,
+            progress=report,
+            unshared=opened.format in (OURS, sources.MEMORY),
+            original=original if in_place or only is None else None,
+        )
+
+    if isinstance(source, str | os.PathLike):
+        with_source(_end(source, storage_options, filesystem), step, write)
+    elif step is None:
+        without_collector(lambda: write(sources.in_memory(source)))
+    else:
+        raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
+
+
+def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> Place:
+    """`filesystem` serves both ends of an export, except one that says it is local."""
+    is_local = isinstance(path, str) and path.startswith("file://")
+    return locate(path, storage_options, None if is_local else filesystem)
+
+
+def _dense(leaf: Any) -> Any:
+    if type(leaf) is not Tagged:
+        return leaf
+    if name := only_part(leaf):
+        return leaf[name]
+    kind = leaf.detail[2] if len(leaf.detail) > 2 else leaf.tag
+    raise UnsupportedStateError(
+        f"safetensors holds only dense tensors, and there is a {kind} tensor. Export to a torch "
+        "file, or choose other entries with `only=`."
+    )

@@ -1,0 +1,91 @@
+"""Calls each `state_dict` in a state, before anything else of the state is read.
+
+One of them may draw from a generator that is in the state too, or run a collective. So they all
+come first, and in a job of several ranks in an order that does not depend on how a rank lists them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep import torch_private
+from shardkeep.state import values
+from shardkeep.state.markers import RNG, PerRank, Trainable, parts_of
+from shardkeep.state.modules import ModuleState
+from shardkeep.state.optim import members, schedulers
+
+_INERT = {type(None), bool, int, float, str, bytes, torch.Tensor, torch.nn.Parameter, DTensor}
+_MOST_ITEMS = 1024
+"""A longer container is taken for data, unless it begins with an object that has state."""
+_MOST_LEVELS = 8
+
+
+class Answers:
+    """Each answer is given out once. What was not asked ahead is asked when the walk gets there."""
+
+    def __init__(self, world_size: int, *, restoring: bool) -> None:
+        self._sorts = world_size > 1
+        self._restoring = restoring
+        self._held: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        """By `id` and whether as a `Trainable`: the object, and its answer or its exception."""
+
+    def ask_ahead(self, value: Any, levels: int = _MOST_LEVELS) -> None:
+        first, trainable = parts_of(value)[0], isinstance(value, Trainable)
+        if isinstance(first, torch.nn.Module):
+            for module in parts_of(value):
+                self._hold(module, trainable, lambda it: ModuleState(it, trainable=trainable))
+        elif isinstance(value, RNG) or members.is_zero(value) or not levels:
+            pass
+        elif isinstance(value, PerRank):
+            self.ask_ahead(value.value, levels - 1)
+        elif values.is_stateful(value):
+            answer = self._hold(value, False, self._ask_object)
+            if type(answer) is tuple and not isinstance(value, torch.optim.Optimizer):
+                self.ask_ahead(answer[0], levels - 1)
+        elif isinstance(value, dict | list | tuple):
+            for item in self._worth_asking(value):
+                self.ask_ahead(item, levels - 1)
+
+    def _worth_asking(self, container: Any) -> list[Any]:
+        items = container.values() if isinstance(container, dict) else container
+        if len(items) > _MOST_ITEMS and not values.is_stateful(next(iter(items))):
+            return []
+        if _INERT.issuperset(map(type, items)):
+            return []
+        if self._sorts and isinstance(container, dict):
+            items = [item for _, item in sorted(container.items(), key=lambda pair: str(pair[0]))]
+        return [item for item in items if type(item) not in _INERT]
+
+    def _hold(self, value: Any, trainable: bool, ask: Callable[[Any], Any]) -> Any:
+        if (key := (id(value), trainable)) in self._held:
+            return None
+        try:
+            answer = ask(value)
+        except Exception as error:  # The walk raises it, since that knows the path.
+            answer = error
+        self._held[key] = value, answer
+        return answer
+
+    def _take(self, value: Any, trainable: bool) -> Any:
+        _, answer = self._held.pop((id(value), trainable), (None, None))
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def of_module(self, module: torch.nn.Module, *, trainable: bool) -> ModuleState:
+        return self._take(module, trainable) or ModuleState(module, trainable=trainable)
+
+    def of_object(self, value: Any) -> tuple[Any, members.Nearby]:
+        """Its state, and the optimizers whose state dicts may be in that."""
+        return self._take(value, False) or self._ask_object(value)
+
+    def _ask_object(self, value: Any) -> tuple[Any, members.Nearby]:
+        nearby = members.Nearby(value)
+        if torch_private.is_idle_loader(value) and (self._restoring or value.next_iter_state):
+            return value.next_iter_state or {}, nearby
+        with nearby.listening():
+            return schedulers.state_of(value), nearby

@@ -1,0 +1,1 @@
+"""Tensors that are made of several: subclasses, and sparse and quantized tensors."""
