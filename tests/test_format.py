@@ -11,6 +11,9 @@ import xxhash
 
 import shardkeep
 from tests.released import format_1 as released
+from tests.released import format_2
+from tests.support import releases
+from tests.support.same import assert_same
 
 RANKS, VALUES = released.FOLDER / "ranks", released.FOLDER / "values"
 
@@ -81,6 +84,62 @@ def test_format_1_verifies_and_exports(tmp_path):
     assert [own["position"] for own in exported["declared"]] == [10, 11]
 
 
+def assert_format_2(found):
+    for name, expected in (("blocks", format_2.blocks()), ("wrapped", format_2.wrapped())):
+        assert type(found[name]) is format_2.Blocks and found[name].shape == (4, 3)
+        assert_same(vars(found[name]), vars(expected))
+    for name, expected in format_2.tensors().items():
+        tensor = found["tensors"][name]
+        assert (tensor.layout, tensor.dtype) == (expected.layout, expected.dtype)
+        assert torch.equal(*(it if it.is_quantized else it.to_dense() for it in (tensor, expected)))
+    assert found["tensors"]["turned"].is_contiguous(memory_format=torch.channels_last)
+    assert found["values"]["noted"]._metadata == format_2.values()["noted"]._metadata
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*quantize")
+def test_format_2_restores_loads_and_exports(tmp_path):
+    folder, model = format_2.FOLDER / "ranks", format_2.model()
+    state = dict.fromkeys(["blocks", "wrapped", "tensors"])
+    state |= {"values": {"config": format_2.Config()}, "model": shardkeep.Trainable(model)}
+    model.bias.data.zero_(), model.unsaved.zero_()
+    shardkeep.export(folder, tmp_path / "a.pt")
+    with torch.serialization.safe_globals(format_2.CLASSES):
+        with pytest.warns(shardkeep.CheckpointWarning, match="model/unsaved"):
+            shardkeep.restore(folder, state)
+        for found in (state, shardkeep.load(folder), torch.load(tmp_path / "a.pt")):
+            assert_format_2(found)
+    values, expected = state["values"], format_2.values()
+    assert_same([values["config"], values["others"]], [expected["config"], expected["others"]])
+    assert (values["buffer"].read(), model.bias.tolist()) == (b"bc", [2, 2])
+
+
+def test_format_2_gives_each_rank_its_piece(ranks):
+    def restore(rank):
+        state = {
+            it.__name__: format_2.sharded(it, 1 - rank)
+            for it in (format_2.blocks, format_2.wrapped)
+        }
+        shardkeep.restore(format_2.FOLDER / "ranks", state)
+        return [vars(it._local_tensor) for it in state.values()]
+
+    for rank, found in enumerate(ranks.run(2, restore)):
+        rows = slice(2 * rank, 2 * rank + 2)
+        assert_same(found, [vars(format_2.blocks(rows)), vars(format_2.wrapped(rows))])
+
+
+def test_only_what_is_new_is_stamped_so_that_the_first_release_refuses_it(tmp_path):
+    first = releases.load(releases.FIRST)
+    old = {"turned": format_2.tensors()["turned"], "model": shardkeep.Trainable(format_2.model())}
+    with shardkeep.Checkpointer(tmp_path, keep_last=1) as checkpointer:
+        for name, new in (format_2.values() | {"whole": format_2.blocks()}).items():
+            checkpointer.save(1, {"it": [0]} | old)
+            checkpointer.wait()
+            assert_same(first.load(tmp_path, only="turned"), old["turned"])
+            checkpointer.save(2, {"it": [new]} | old).result()
+            with pytest.raises(first.NewerFormatError):
+                pytest.fail(f"{name} gave {first.load(tmp_path)}")
+
+
 def read_by_the_book(folder):
     """Every float32 tensor that all ranks share, by path. It uses nothing of Shardkeep's."""
 
@@ -126,3 +185,10 @@ def test_a_reader_written_from_the_docs_gets_the_tensors(tmp_path, ranks, writte
     assert tensors["/columns"].tolist() == np.arange(12).reshape(2, 6).tolist()
     for name, tensor in released.training(sharded=False, steps=2)["model"].state_dict().items():
         assert tensors[f"/model/{name}"].tolist() == tensor.tolist()
+
+
+def test_that_reader_gets_the_parts_of_format_2s_composites():
+    tensors = read_by_the_book(next((format_2.FOLDER / "ranks").glob("step-*")))
+    assert tensors["/wrapped/codes"].tolist() == format_2.wrapped().codes.tolist()
+    assert tensors["/tensors/csr/values"].tolist() == [1, 2, 3]
+    assert tensors["/tensors/turned"].tolist() == format_2.tensors()["turned"].tolist()
