@@ -93,6 +93,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
 def overrides_dispatch(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
@@ -197,6 +202,12 @@ def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str
     ]
 
 
+def is_quantized_layer(module: torch.nn.Module) -> bool:
+    """Whether it is one of torch's, which have packed weights in the place of parameters."""
+    packs = hasattr(module, "_packed_params") or hasattr(module, "_all_weight_values")
+    return packs and _is_from(type(module), "torch.ao.")
+
+
 def has_own_loading(module: torch.nn.Module) -> bool:
     return not _is_from(type(module)._load_from_state_dict, "torch.nn.")
 
@@ -213,6 +224,15 @@ def loads_by_copying(modules: Iterable[torch.nn.Module]) -> bool:
             if hooks and not all(_is_from(h, "torch.distributed.fsdp.") for h in hooks.values()):
                 return False
     return True
+
+
+def runs_code_before_copying(module: torch.nn.Module) -> bool:
+    overrides = type(module)._load_from_state_dict not in _COPYING_LOADS
+    return (
+        overrides
+        or "_load_from_state_dict" in vars(module)
+        or bool(module._load_state_dict_pre_hooks)
+    )
 
 
 def takes_only_its_tensors(module: torch.nn.Module) -> bool:
@@ -232,6 +252,18 @@ def hollow_copy(root: torch.nn.Module, stand_in: Callable[[Any], Any]) -> torch.
         owner = copies.get(id(getattr(hook, "__self__", None)))
         return hook if owner is None else types.MethodType(hook.__func__, owner)
 
+    def lenient(hook: Any) -> Any:
+        """A post hook may compute with the loaded values, which this copy lacks."""
+
+        def call(*arguments: Any) -> None:
+            try:
+                hook(*arguments)
+            except Exception as error:
+                if "meta" not in str(error).lower():
+                    raise
+
+        return call
+
     for module in root.modules():
         own = vars(copies[id(module)])
         for name, it in vars(module).items():
@@ -239,7 +271,8 @@ def hollow_copy(root: torch.nn.Module, stand_in: Callable[[Any], Any]) -> torch.
                 own[name] = {key: t if t is None else stand_in(t) for key, t in it.items()}
             elif name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
                 hooks = (h for h in it.values() if not _is_from(h, "torch.distributed.fsdp."))
-                own[name] = dict(enumerate(map(rebound, hooks)))
+                bound = map(rebound, hooks)
+                own[name] = dict(enumerate(map(lenient, bound) if "post" in name else bound))
             elif isinstance(it, torch.Tensor):
                 own[name] = stand_in(it)
             else:

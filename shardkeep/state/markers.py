@@ -90,7 +90,7 @@ class Sharded:
 
 
 class Trainable:
-    """Of a module, only the parameters that require a gradient, the buffers and any extra state.
+    """Of a module, all but the frozen weights: what trains, the buffers and any other state.
 
     It also restores from a checkpoint of the whole model, and then reads nothing else.
 

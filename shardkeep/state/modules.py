@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import ChainMap, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ from torch import nn
 from shardkeep import torch_private
 from shardkeep.errors import some
 from shardkeep.state import pieces
+from shardkeep.state.guard import guarding
 from shardkeep.state.markers import Sharded
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.problems import Refusal
-from shardkeep.state.trial import Copies, Tried, stand_in
+from shardkeep.state.trial import Copies, Tried, instead_of, stand_in
 from shardkeep.tensor_bytes import to_bytes
 from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
@@ -35,12 +38,18 @@ def _is_equal(one: Any, two: Any) -> bool:
     return are_dense and one.shape == two.shape and to_bytes(one) == to_bytes(two)
 
 
+def _is_below(name: Any, prefixes: Container[str]) -> bool:
+    text = str(name)
+    return "" in prefixes or any(
+        text[: at + 1] in prefixes for at, c in enumerate(text) if c == "."
+    )
+
+
 class ModuleState:
     """`entries` is the state dict, and `parameters` what optimizers may hold, in model order."""
 
     def __init__(self, module: nn.Module, *, trainable: bool = False) -> None:
         self._module = module = torch_private.without_fabric(module)
-        self._trainable = trainable
         self._wrapped = False
         self._parallel: set[str] = set()
         self._inside = list(self._walk(module, ""))
@@ -135,12 +144,14 @@ class ModuleState:
         wanted = trained | self._buffers()
         # A module's own `state_dict` may give other names, and more than parameters and buffers.
         renamed = {_memory(it): name for name, it in wanted.items() if name not in self.entries}
-        left = {
+        left = {name for name in self.parameters if name in self.entries and name not in trained}
+        added = [
             name
             for name, it in self.entries.items()
-            if name not in wanted and not str(name).endswith(EXTRA_STATE)
-            if name in self.parameters or renamed.pop(_memory(it), None) is None
-        }
+            if name not in wanted and name not in left and not str(name).endswith(EXTRA_STATE)
+            if renamed.pop(_memory(it), None) is None
+        ]
+        left.update(self._of_frozen_weights(added, trained) if added else ())
         for name in left:
             del self.entries[name]
         self.entries.update({name: wanted[name] for name in renamed.values() if name in trained})
@@ -149,6 +160,25 @@ class ModuleState:
         kept = {prefix: it for prefix, it in versions.items() if prefix in owners or not prefix}
         torch_private.set_module_versions(self.entries, kept)
         return left
+
+    def _of_frozen_weights(self, added: list[Any], trained: dict[str, Any]) -> list[Any]:
+        """Those added entries that are a frozen weight, or its scales. Any other may change."""
+        frozen = {name: it for name, it in self.parameters.items() if name not in trained}
+        memories = set(map(_memory, frozen.values()))
+        prefixes = {f"{name}." for name in frozen}
+        prefixes.update(p for p, it in self._inside if torch_private.is_quantized_layer(it))
+        layers = {
+            name.rpartition(".")[0]
+            for name, it in frozen.items()
+            if isinstance(it, torch.Tensor) and not (it.is_floating_point() or it.is_complex())
+        }
+        return [
+            name
+            for name in added
+            if _memory(self.entries[name]) in memories
+            or str(name).rpartition(".")[0] in layers
+            or _is_below(name, prefixes)
+        ]
 
     def _buffers(self) -> dict[str, Any]:
         return {
@@ -194,8 +224,21 @@ class ModuleState:
             return []
         own = self.parameters.keys() | self._buffers().keys()
         added = [n for n in self.entries if n not in own and not str(n).endswith(EXTRA_STATE)]
-        loaders = tuple(p for p, it in self._inside if not torch_private.loads_by_copying([it]))
-        return [name for name in added if not str(name).startswith(loaders)]
+        return [name for name in added if not _is_below(name, self._loaders)]
+
+    @functools.cached_property
+    def _loaders(self) -> set[str]:
+        """The prefixes of the modules that have loading code of their own."""
+        return {p for p, it in self._inside if not torch_private.loads_by_copying([it])}
+
+    def _frozen_to_hand_over(self) -> dict[Any, Any]:
+        """What a `Trainable` leaves out, and loading code may count on. It gets the live ones."""
+        stock = _is_stock(self._module, "load_state_dict")
+        return {
+            name: self._raw[key]
+            for name, key in (self._keys.items() if self.left_out else ())
+            if name in self.left_out and (not stock or _is_below(name, self._loaders))
+        }
 
     @functools.cached_property
     def loads_by_copying(self) -> bool:
@@ -209,7 +252,7 @@ class ModuleState:
 
     @property
     def can_be_tried(self) -> bool:
-        return not (self._fsdp1 or self._trainable)
+        return not self._fsdp1 and self.entries.keys() <= self._keys.keys()
 
     def scalars(self) -> list[Any]:
         """The names of the tensors with no dimension, which torch also fills from one of one."""
@@ -218,7 +261,9 @@ class ModuleState:
     @functools.cached_property
     def _absent(self) -> tuple[str, ...]:
         children = ((prefix, torch_private.children(inner)) for prefix, inner in self._inside)
-        return tuple(f"{p}{name}." for p, them in children for name in them if them[name] is None)
+        return tuple(
+            f"{p}{name}." for p, them in children for name, it in them.items() if it is None
+        )
 
     def is_elsewhere(self, key: Any) -> bool:
         """Whether it belongs to a layer that was set to None, as a pipeline stage does."""
@@ -242,14 +287,14 @@ class ModuleState:
         end = next((end for end in ends if name[:end] in self._raw_prefixes), 0)
         return self._raw_prefixes[name[:end]] + name[end:]
 
-    def _as_saved(self, module: nn.Module, entries: dict[Any, Any]) -> Any:
-        raw = OrderedDict((self._raw_name(name), value) for name, value in entries.items())
-        if versions := torch_private.module_versions(entries):
+    def _as_saved(self, module: nn.Module, entries: dict[Any, Any], frozen: dict[Any, Any]) -> Any:
+        raw = OrderedDict((self._raw_name(name), it) for name, it in (frozen | entries).items())
+        if (versions := torch_private.module_versions(entries) or {}) or frozen:
             own = torch_private.module_versions(self._raw) or {}
             named = {without_wrappers(f"{p}.")[:-1]: it for p, it in versions.items()} | versions
             known = {p: named[n] for p in own if (n := self._plain_name(p)) in named}
-            torch_private.set_module_versions(raw, known)
-        with torch.no_grad():
+            torch_private.set_module_versions(raw, own | known if self.left_out else known)
+        with torch.no_grad(), self._guarding(raw, module):
             if _is_stock(module, "load_state_dict"):
                 return module.load_state_dict(raw, strict=False)
             module.load_state_dict(raw)
@@ -257,7 +302,18 @@ class ModuleState:
 
     def load_as_saved(self, entries: dict[Any, Any]) -> None:
         """Hand over a state dict with the saved names, for the module's own code to convert."""
-        self._as_saved(self._module, entries)
+        self._as_saved(self._module, entries, self._frozen_to_hand_over())
+
+    def _guarding(self, raw: dict[Any, Any], module: nn.Module) -> AbstractContextManager[Any]:
+        """Loading code may write to a tensor before it reads the entry that is that same tensor."""
+        if module is not self._module or self.loads_by_copying:
+            return contextlib.nullcontext()
+        stock = _is_stock(module, "load_state_dict")
+        early = {p for p, it in self._inside if torch_private.runs_code_before_copying(it)}
+        if stock and not early:
+            return contextlib.nullcontext()
+        at_risk = (key for name, key in self._keys.items() if not stock or _is_below(name, early))
+        return guarding(module, raw, at_risk)
 
     def try_loading(self, entries: dict[Any, Any]) -> Tried:
         """`load_as_saved` on a copy of the module that has no memory."""
@@ -268,10 +324,25 @@ class ModuleState:
             for own in (torch_private.own_parameters, torch_private.own_buffers)
             for name, tensor in own(inner).items()
         }
-        with Copies(names, {id(value): key for key, value in entries.items()}) as copies:
-            missing, unexpected = self._as_saved(hollow, entries)
-        plain = ([self._plain_name(key) for key in keys] for keys in (missing, unexpected))
-        return Tried(copies.moves, copies.computed, *plain)
+        frozen = {
+            name: stand_in(it) if isinstance(it, torch.Tensor) and not it.is_quantized else it
+            for name, it in self._frozen_to_hand_over().items()
+        }
+        copies = Copies(names, {id(it): key for key, it in (frozen | entries).items()})
+        found = instead_of(
+            self._module, hollow, copies, lambda: self._as_saved(hollow, entries, frozen)
+        )
+        missing, unexpected = (
+            [name for name in map(self._plain_name, keys) if name not in self.left_out]
+            for keys in found
+        )
+        shapes = {
+            prefix + name: tuple(it.shape)
+            for prefix, inner in self._walk(hollow, "")
+            for name, it in torch_private.own_parameters(inner).items()
+            if it is not None and not nn.parameter.is_lazy(it)
+        }
+        return Tried(copies.moves, copies.computed, missing, unexpected, shapes)
 
     @functools.cached_property
     def resizable(self) -> set[str]:
@@ -296,9 +367,10 @@ class ModuleState:
                     inner.set_extra_state(entries[prefix + EXTRA_STATE])
             return
         stock = _is_stock(self._module, "load_state_dict")
+        frozen = self._frozen_to_hand_over()
         for name, key in self._keys.items():
             if name in self.left_out:
-                if stock:
+                if name not in frozen:
                     self._raw.pop(key)
                 continue
             value = entries[name]
@@ -307,11 +379,13 @@ class ModuleState:
             own = torch_private.module_versions(self._raw) or {}
             own.update({prefix: saved.get(self._plain_name(prefix), own[prefix]) for prefix in own})
         if not stock:
-            self._module.load_state_dict(self._raw)
+            with self._guarding(self._raw, self._module):
+                self._module.load_state_dict(self._raw)
             return
         if self.loads_by_copying and not saved:
             self._leave_out_filled(entries)
-        with torch.no_grad():  # A hook may change in place what is here the parameter itself.
+        # A hook may change in place what is here the parameter itself.
+        with torch.no_grad(), self._guarding(self._raw, self._module):
             # Not strict: a key can be missing only because we or `state_dict` left it out.
             _, unexpected = self._module.load_state_dict(self._raw, strict=False)
         now = self._module.state_dict() if unexpected else {}

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardkeep import torch_private
+from shardkeep.threads import ensuring
+
+T = TypeVar("T")
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Tried(NamedTuple):
@@ -20,6 +26,8 @@ class Tried(NamedTuple):
     """Those that got something else."""
     missing: list[str]
     unexpected: list[str]
+    shapes: dict[str, tuple[int, ...]]
+    """Those that its parameters have afterwards."""
 
 
 class Copies(TorchFunctionMode):
@@ -32,6 +40,8 @@ class Copies(TorchFunctionMode):
         self.computed: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA and args[0].is_meta:  # torch lets no tensor leave `meta` this way.
+            return func(args[0], args[1].to("meta"))
         if func is not torch.Tensor.copy_ or id(args[0]) not in self._names:
             return func(*args, **(kwargs or {}))
         if id(args[1]) in self._keys:
@@ -39,6 +49,27 @@ class Copies(TorchFunctionMode):
         else:
             self.computed.append(self._names[id(args[0])])
         return args[0]
+
+
+def instead_of(root: nn.Module, hollow: nn.Module, copies: Copies, call: Callable[[], T]) -> T:
+    """A hook may hold the real module, as a closure does. During the call that is hollow too."""
+    pairs = [
+        (it, vars(it), vars(twin))
+        for it, twin in zip(root.modules(), hollow.modules(), strict=True)
+    ]
+
+    def swapped() -> T:
+        for module, _, attributes in pairs:
+            object.__setattr__(module, "__dict__", attributes)
+        with copies, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            return call()
+
+    def put_back() -> None:
+        for module, attributes, _ in pairs:
+            object.__setattr__(module, "__dict__", attributes)
+
+    return ensuring(put_back, swapped)
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ changes nothing, and a tensor that it only renames is still read straight into i
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ class Migration(NamedTuple):
     moves: dict[str, Key]
     """For each of its tensors that gets a saved one as it is, that one's key."""
     missing: list[str]
+    resized: dict[str, tuple[int, ...]]
+    """The parameters that it gives another shape, with that shape."""
 
 
 def _misfits(live: Branch, nodes: keys.Keys, tree: SavedTree, resizable: set[str]) -> list[Key]:
@@ -44,9 +47,9 @@ def _misfits(live: Branch, nodes: keys.Keys, tree: SavedTree, resizable: set[str
             type(child) is Dense
             and isinstance(child.value, torch.Tensor)
             and (node := tree.nodes[nodes[key]]).kind == TENSOR
-            and key not in resizable
             and not torch.nn.parameter.is_lazy(child.value)
             and node.detail != child.value.shape
+            and not (key in resizable and min(math.prod(node.detail), child.value.numel()) <= 1)
         )
     ]
 
@@ -66,7 +69,7 @@ def migration(live: Stateful, nodes: keys.Keys, tree: SavedTree, index: int) -> 
     """None if the keys are simply to be matched: they fit, or the module would not take them."""
     entries, module, node = live.inner, live.modules[0], tree.nodes[index]
     assert isinstance(entries, Branch)
-    if len(live.modules) > 1 or not module.can_be_tried:
+    if len(live.modules) > 1 or not module.can_be_tried or not module.left_out.isdisjoint(nodes):
         return None
     versions = node.detail if node.type == "OrderedDict" else ()
     if module.loads_by_copying and entries.children.keys() <= nodes.keys():
@@ -89,9 +92,13 @@ def migration(live: Stateful, nodes: keys.Keys, tree: SavedTree, index: int) -> 
     if is_sharded or not nodes.keys() >= set(tried.unexpected):
         return None
     left = set(tried.unexpected)
-    return Migration(
-        {k: at for k, at in nodes.items() if k not in left}, tried.moves, tried.missing
-    )
+    resized = {
+        name: shape
+        for name, shape in tried.shapes.items()
+        if type(it := module.parameters.get(name)) is torch.nn.Parameter and it.shape != shape
+    }
+    given = {key: at for key, at in nodes.items() if key not in left}
+    return Migration(given, tried.moves, tried.missing, resized)
 
 
 def _tried(live: Stateful, nodes: keys.Keys, tree: SavedTree, versions: Any) -> Tried | None:

@@ -42,6 +42,7 @@ class Modules:
             here, there = self._prefixes[id(live.modules[0])], f"{tree.path(index)}/" * bool(index)
             moved = ((name, key) for name, key in found.moves.items() if name != key)
             self._rebuilder.former |= {here + name: f"{there}{key!s}" for name, key in moved}
+            self._rebuilder.resized |= {here + name: it for name, it in found.resized.items()}
         elif nodes and nodes.keys().isdisjoint(entries.children):
             self._note_stranger(live)
         return Plan(nodes, found)

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -93,6 +93,8 @@ class OptimizerMatch:
         self._reuses = False
         self._pieces: dict[int, pieces.Piece] = {}
         """By the `id` of a parameter."""
+        self._made: dict[Hashable, torch.Tensor] = {}
+        """State that was one tensor in two places is one again."""
         self._in_state = {id(live.value): live for live in _state_tensors(optim)}
 
     def is_half_restored(self) -> bool:
@@ -119,7 +121,7 @@ class OptimizerMatch:
             name = f"{self.path}/state/{named.names[0] if named.names else position}"
             if named not in matches:
                 self._findings.missing.append(name)
-            elif named in lazy:
+            elif named in lazy or self._takes_the_saved_shape(named, matches[named][1]):
                 pass
             elif (shape := self._saved_shape(matches[named][1], named)) != named.shape:
                 self._findings.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
@@ -130,6 +132,14 @@ class OptimizerMatch:
             self._findings.mismatched[self.path] = what
             return {}
         return matches
+
+    def _takes_the_saved_shape(self, named: NamedParameter, saved: Parameter) -> bool:
+        resized = self._rebuilder.resized
+        return bool(resized) and any(
+            resized[name] == self._saved_shape(saved, named)
+            for name in named.names
+            if name in resized
+        )
 
     def _saved_as(self, named: NamedParameter) -> Iterator[str]:
         """The state is stored under one name of a parameter, which this state may not have."""
@@ -213,6 +223,7 @@ class OptimizerMatch:
                 state[number] = entry
         rest: dict[Any, Any] = {key: self._rebuilder.value(i) for key, i in self.saved.rest.items()}
         state.update(rest.pop("other_state", {}))
+        state.update({key: self._rebuilder.value(i) for key, i in self.saved.shared().items()})
         groups = [self._group(one, g) for g in range(len(one.groups))]
         return {**one.numbered, **rest, "state": state, "param_groups": groups}
 
@@ -336,6 +347,10 @@ class OptimizerMatch:
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(pieces.local_part(parameter).shape) if not named.cut else shape
         if node.detail == (local if self._is_own else named.shape):
+            is_sharded = named.cut or isinstance(parameter, DTensor)
+            tie = self._tree.copy_of(index), dtype, is_sharded and id(parameter)
+            if tie in self._made and len(sources) == 1:
+                return self._made[tie]
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
             if (
                 reusable
@@ -353,6 +368,7 @@ class OptimizerMatch:
             for part, source in sources.items():
                 cut = None if self._is_own else part.cut
                 targets.fill(cut(tensor) if cut else self._rebuilder.piece(tensor, index), source)
+            self._made[tie] = tensor
             return tensor
         if len(sources) > 1:
             what = (f"has shape {node.detail}", "belongs to a flat parameter")

@@ -36,6 +36,8 @@ class Rebuilder:
         self.composites = Composites(tree, *shared)
         self.former: dict[str, str] = {}
         """For a parameter that its module has renamed, the path under which it was saved."""
+        self.resized: dict[str, tuple[int, ...]] = {}
+        """For a parameter that its module will resize as it loads, the shape that it will have."""
         self._device = devices.HOST if on_host else None
         self.newer: values.Newer = {}
         self._live = live

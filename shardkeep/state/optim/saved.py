@@ -51,6 +51,12 @@ class SavedOptimizer(NamedTuple):
     is_flat: bool = False
     """DCP's flat form has no groups, so here each parameter is in the first with its settings."""
 
+    def shared(self) -> dict[str, int]:
+        """In torch's numbered form, the state that is no parameter's, such as one step count."""
+        if self.is_ours or any(type(p.key) is str for g in self.groups for p in g.parameters):
+            return {}
+        return {k: at for k, at in self.state.items() if type(k) is str and not k.isdigit()}
+
 
 def same_options(a: dict[str, Any], b: dict[str, Any]) -> bool:
     return a is b or _comparable(a) == _comparable(b)
