@@ -30,7 +30,11 @@ TAGS = (*SEQUENCES, *_MAPPINGS, *NAMESPACES, "defaultdict", "namedtuple", "datac
 METADATA = "._metadata"
 """The key of an extra item, for those entries of a `_metadata` that plain msgpack cannot hold."""
 _SCALARS = (type(None), bool, int, float, str)
+_FROZEN = (TypeError, AttributeError, NotImplementedError)
+"""How a subclass of dict says that it cannot be changed."""
 _FORMAT_2 = "<format 2>"
+_FACTORY = ".default_factory"
+"""After the name of a subclass of `defaultdict`, this names the factory of its live instances."""
 _FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
 
 Classes = dict[str, dict[int, Any]]
@@ -47,6 +51,11 @@ def note_format_2(classes: Classes) -> None:
 
 def needs_format_2(classes: Classes) -> bool:
     return _FORMAT_2 in classes
+
+
+def needed_names(classes: Classes) -> list[str]:
+    """Those that a reader does not know by itself."""
+    return [name for name, kinds in classes.items() if kinds and name not in _FACTORIES]
 
 
 def safe_classes() -> Classes:
@@ -91,6 +100,9 @@ def split(value: Any, classes: Classes) -> Split | None:
         return Split("dataclass", (remember(kind, classes),), fields.items())
     if isinstance(value, dict) and has_only_items(value, getattr(value, "__dict__", {})):
         note_format_2(classes)
+        if isinstance(value, defaultdict) and (factory := value.default_factory):
+            known = classes.setdefault(kind.__qualname__ + _FACTORY, {})
+            known.setdefault(id(getattr(factory, "__code__", factory)), factory)
         return Split("mapping", (remember(kind, classes),), value.items())
     return None
 
@@ -178,7 +190,10 @@ def exact(
         factory = _FACTORIES.get(detail[0]) or named(classes, detail[0])
         return defaultdict(factory, items) if factory or detail[0] is None else None
     if tag == "mapping":
-        return _mapping(named(classes, detail[0], _is_dict_class), items)
+        mapping = _mapping(named(classes, detail[0], _is_dict_class), items)
+        if isinstance(mapping, defaultdict) and mapping.default_factory is None:
+            mapping.default_factory = named(classes, detail[0] + _FACTORY)
+        return mapping
     if tag not in ("namedtuple", "dataclass"):
         return plain(tag, detail, items)
     fields = dict(items)
@@ -227,9 +242,16 @@ def _refill_mapping(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> No
     attributes = getattr(mapping, "__dict__", {})
     for key in list(mapping):
         attributes.pop(key, None)
-    mapping.clear()
+    try:
+        mapping.clear()
+    except _FROZEN:
+        _base_of(mapping).clear(mapping)
     for key, item in items:
-        mapping[key] = item
+        put(mapping, key, item)
+
+
+def _base_of(mapping: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(mapping, OrderedDict) else dict
 
 
 def field_names(kind: Any) -> tuple[str, ...]:
@@ -238,7 +260,12 @@ def field_names(kind: Any) -> tuple[str, ...]:
 
 def put(container: Any, key: Any, value: Any) -> None:
     if isinstance(container, dict | list | deque):
-        container[key] = value
+        try:
+            container[key] = value
+        except _FROZEN:
+            if not isinstance(container, dict):
+                raise
+            _base_of(container).__setitem__(container, key, value)
     elif str(key).startswith("__") and str(key).endswith("__"):
         vars(container)[key] = value
     else:

@@ -13,6 +13,7 @@ from shardkeep.schema import NUMPY, Encoded, Key, Shape
 from shardkeep.state.containers import Classes
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.pieces import Piece
+from shardkeep.torch_private import base_of
 
 
 @dataclass(slots=True, eq=False)
@@ -122,6 +123,11 @@ def is_plain(live: Live) -> bool:
     return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
 
 
+def _is_trained(tensor: torch.Tensor) -> bool:
+    """A result that was never detached, such as a loss, is not."""
+    return tensor.requires_grad and (tensor.is_leaf or base_of(tensor) is not None)
+
+
 def is_data(live: Live, *, scalars: bool = False) -> bool:
     """Whether it holds no parameter, no sharded tensor and no object with state.
 
@@ -132,7 +138,7 @@ def is_data(live: Live, *, scalars: bool = False) -> bool:
         is_whole = type(live.value) is torch.Tensor or (
             live.parts is not None and not isinstance(live.value, DTensor)
         )
-        plain = is_whole and not (live.value.requires_grad or (live.parts and live.flags))
+        plain = is_whole and not (_is_trained(live.value) or (live.parts and live.flags))
         return (plain or bool(live.flags & NUMPY)) and not (scalars and live.value.ndim)
     if isinstance(live, Branch):
         return all(is_data(child, scalars=scalars) for child in live.children.values())

@@ -65,6 +65,15 @@ def low_bit(kind, rows, seed, *, sharded=True):
     return model, getattr(needs.module("torchao.optim"), kind)(model.parameters())
 
 
+@pytest.mark.slow
+def test_low_bit_state_of_a_piece_that_is_sharded_by_hand_is_refused_with_a_remedy(tmp_path):
+    model, optimizer = low_bit("AdamW8bit", 64, 1, sharded=False)
+    train(model, optimizer, 128)
+    state = {"weight": shardkeep.Sharded(model.weight, (64, 128), (0, 0)), "optimizer": optimizer}
+    with pytest.raises(shardkeep.UnsupportedStateError, match=r"OptimState8bit.*fully_shard"):
+        shardkeep.save(state, tmp_path)
+
+
 def float8(seed, *, sharded=True):
     from tests.parity.libraries import float8_model
 

@@ -6,9 +6,11 @@ serves a restore, an export and another tool's file.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import inspect
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -17,11 +19,12 @@ from torch.distributed.tensor import DTensor
 from shardkeep import torch_private
 from shardkeep.schema import MAX_DEPTH, OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS, Shape
 from shardkeep.stand_ins import Coded, Stored, Tagged
-from shardkeep.state import containers
+from shardkeep.state import containers, encoding
 from shardkeep.state.containers import Classes
 from shardkeep.state.problems import Refusal
 
 INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
 BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
@@ -116,12 +119,12 @@ def symbolic(value: Any, classes: Classes, depth: int = 0) -> Any:
         raise Refusal("a tensor with an attribute that contains itself", "Break the cycle.")
 
     def each(items: Any) -> list[tuple[Any, Any]]:
-        return [(key, symbolic(item, classes, depth + 1)) for key, item in items]
+        return [(_key(key, classes), symbolic(item, classes, depth + 1)) for key, item in items]
 
     if kind in (list, tuple):
         return kind(item for _, item in each(enumerate(value)))
-    if kind is dict:
-        return dict(each(value.items()))
+    if kind in (dict, OrderedDict):
+        return kind(each(value.items()))
     if isinstance(value, enum.Enum):
         name, module = _named(kind, classes)
         return Coded("enum", (name, value.value, module))
@@ -131,6 +134,27 @@ def symbolic(value: Any, classes: Classes, depth: int = 0) -> Any:
         return Tagged("namedtuple", _named(kind, classes), each(enumerate(value)))
     if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__"):
         return Tagged("dataclass", _named(kind, classes), each(vars(value).items()))
+    return value if kind in _SCALARS else _without_classes(value)
+
+
+def _key(key: Any, classes: Classes) -> Any:
+    if isinstance(key, enum.Enum):
+        return symbolic(key, classes)
+    return key if type(key) in _SCALARS else _without_classes(key)
+
+
+def _without_classes(value: Any) -> Any:
+    """A class that is not named in full could not be found again."""
+    needed: Classes = {}
+    if not isinstance(value, torch.Tensor):
+        containers.split(value, needed)
+        with contextlib.suppress(encoding.NotPlain, Refusal):  # The walk reports the latter.
+            encoding.dumps(value, needed)
+    if names := containers.needed_names(needed):
+        raise Refusal(
+            f"a tensor with an attribute that needs {names[0]} in a {type(value).__name__}",
+            "Keep that in a plain dict, list or tuple.",
+        )
     return value
 
 

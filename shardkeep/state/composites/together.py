@@ -7,6 +7,7 @@ torch. As under `weights_only`, its attributes are set and none of its own code 
 from __future__ import annotations
 
 import enum
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,15 +27,18 @@ def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.d
     """The object for a composite or any part of one. `make` gives the memory for a `Stored`."""
     kind = type(value)
 
+    def built(part: Any) -> Any:
+        return together(part, make, classes, device)
+
     def each(items: Any) -> dict[Any, Any]:
-        return {key: together(item, make, classes, device) for key, item in items}
+        return {built(key): built(item) for key, item in items}
 
     if kind is Stored:
         return make(value)
     if kind in (list, tuple):
         return kind(each(enumerate(value)).values())
-    if kind is dict:
-        return each(value.items())
+    if kind in (dict, OrderedDict):
+        return kind(each(value.items()))
     if kind is Coded and value.tag == "named":
         return _found(classes, *value.fields)
     if kind is Coded and value.tag == "enum":

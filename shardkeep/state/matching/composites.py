@@ -115,7 +115,7 @@ class Composites:
         held, memory = self._held(tensor), self._memory(tensor, parts)
         if held == ():
             return tensor, []
-        if memory and (dense := self._dense(index, memory.boxes)):
+        if memory and memory.is_fillable() and (dense := self._dense(index, memory.boxes)):
             self._targets.fill_from(memory, dense, index)
             if parts is None or self._tree.nodes[index].type != SUBCLASS:
                 return tensor, []
@@ -210,6 +210,7 @@ def _fits(parts: Tagged, content: Any) -> bool:
         else isinstance(part, Stored)
         and (part.shape, tensor_bytes.dtype_of(part.dtype))
         == (parts[name].shape, parts[name].dtype)
+        and pieces.whole(parts[name]).is_fillable()
         for name, part in content.items()
         if name in names
     )

@@ -88,4 +88,10 @@ def _cut_like(named: NamedParameter, entry: Live, cut: Callable[[Dense, Piece], 
         is_tensor = isinstance(child, Dense) and key not in SCALAR_STATE
         if is_tensor and named.cut and tuple(child.value.shape) == named.local_shape:
             assert isinstance(child, Dense)
+            if torch_private.overrides_dispatch(kind := type(child.value)):
+                raise Refusal(
+                    f"an optimizer with {kind.__name__} state for a parameter that is sharded "
+                    "outside DTensor",
+                    "Use `fully_shard`, or an optimizer with dense state.",
+                )
             cut(child, named.cut(child.value))
