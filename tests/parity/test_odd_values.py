@@ -94,9 +94,10 @@ def test_losses_that_were_never_detached_are_data(tmp_path):
 
 
 @pytest.mark.parametrize("tool", ["ours", "torch.save"])
-def test_optimizer_state_that_is_one_tensor_twice_or_is_no_parameters(tool, tmp_path):
+@pytest.mark.parametrize("length", [3, 5])
+def test_optimizer_state_that_is_one_tensor_twice_or_is_no_parameters(tool, length, tmp_path):
     old, new = (torch.optim.SGD([nn.Parameter(torch.ones(3))]) for _ in range(2))
-    old.state[old.param_groups[0]["params"][0]] = dict.fromkeys("ab", torch.randn(3))
+    old.state[old.param_groups[0]["params"][0]] = dict.fromkeys("ab", torch.randn(length))
     old.state["count"] = 7
     if tool == "ours":
         shardkeep.save({"optimizer": old}, path := tmp_path)

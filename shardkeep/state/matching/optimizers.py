@@ -346,9 +346,10 @@ class OptimizerMatch:
                 return made
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(pieces.local_part(parameter).shape) if not named.cut else shape
-        if node.detail == (local if self._is_own else named.shape):
-            is_sharded = named.cut or isinstance(parameter, DTensor)
-            tie = self._tree.copy_of(index), dtype, is_sharded and id(parameter)
+        is_shaped = node.detail == (local if self._is_own else named.shape)
+        is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
+        tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
+        if is_shaped:
             if tie in self._made and len(sources) == 1:
                 return self._made[tie]
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
@@ -373,10 +374,12 @@ class OptimizerMatch:
         if len(sources) > 1:
             what = (f"has shape {node.detail}", "belongs to a flat parameter")
             self._findings.mismatched[self._tree.path(index)] = what
-        tensor = tensor_bytes.empty(
-            node.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)
-        )
-        targets.fill(pieces.whole(tensor), index)
+        if tie not in self._made:
+            self._made[tie] = tensor_bytes.empty(
+                node.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)
+            )
+            targets.fill(pieces.whole(self._made[tie]), index)
+        tensor = self._made[tie]
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
             return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
