@@ -81,7 +81,7 @@ def load(
     rule = rule_for(rename, wanted.single)
 
     def read(opened: Source) -> Any:
-        part = sources.selected(sources.renamed(opened, rule), wanted)
+        part = sources.selected(sources.renamed(opened, rule, wanted), wanted)
         made: dict[Stored, torch.Tensor] = {}
 
         composites: list[tuple[torch.Tensor, Callable[[], str]]] = []

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from shardkeep import boxes, devices, tensor_bytes
-from shardkeep.errors import UsageError
+from shardkeep.errors import UsageError, some, warn
 from shardkeep.schema import (
     COMPOSITES,
     OURS,
@@ -31,6 +31,7 @@ from shardkeep.schema import (
     Read,
     Source,
     Unsaved,
+    join_path,
     path_of,
 )
 from shardkeep.shard_io import catalog, formats
@@ -44,6 +45,7 @@ from shardkeep.state.plain_tree import plain_tree
 from shardkeep.state.renaming import Renamed, Rule
 from shardkeep.state.saved_tree import SavedTree
 from shardkeep.state.snapshot import describe, snapshot_of
+from shardkeep.state.values import REFUSED
 
 MEMORY = "memory"
 """The format of a live state."""
@@ -141,7 +143,8 @@ class TreeSource:
         if not isinstance(self.content, dict) or getattr(self.content, "tag", "") in COMPOSITES:
             formats.require_plain(self.content, self.checkpoint.path)
             raise UsageError(
-                f"{self.checkpoint.path} holds no dict, so it is not a state. `load` reads it."
+                f"{self.checkpoint.path} holds no dict, so it is not a state. `load` and `export` "
+                "read it, without `rename=`."
             )
         return _nodes_of(self.content)
 
@@ -218,6 +221,17 @@ class RenamedSource:
         self.manifest, self.origins = self._renamed.manifest, self._renamed.origins
         self.unsaved, self.verify, self.close = inner.unsaved, inner.verify, inner.close
 
+    def warn_of_positions(self, entries: Entries | None = None) -> None:
+        """`entries` chooses what goes into a plain tree. A restore has none."""
+        chains = self._renamed.numbered_optimizers(exports=entries is not None)
+        tops = entries(list(SavedTree(self, None).children(0))) if chains and entries else None
+        if paths := [join_path(it) for it in chains if tops is None or it[0] in tops]:
+            warn(
+                f"`rename` makes parameters trade places, but the state in {some(paths)} goes by "
+                "position and keeps its order. Give the optimizer its parameters in the saved "
+                "order, or drop it with None."
+            )
+
     def _origin(self, node: int) -> int:
         origin = self.origins[node]
         assert origin is not None
@@ -240,8 +254,20 @@ class RenamedSource:
         return inner and self._renamed.parameter_name(inner, is_path=is_path)
 
 
-def renamed(source: Source, rule: Rule | None) -> Source:
-    return source if rule is None else RenamedSource(source, rule)
+def renamed(source: Source, rule: Rule | None, wanted: Selection | None = None) -> Source:
+    """`wanted` is what `load` or `export` will take of it."""
+    if rule is None:
+        return source
+    made = RenamedSource(source, rule)
+    made.warn_of_positions(wanted.entries if wanted else None)
+    # An entry is built whole, so what is refused in it must go unless the paths ask for it.
+    nodes, starts = made.manifest.nodes, tuple((wanted and wanted.paths) or ())
+    refused = {path_of(nodes, at) for at, node in enumerate(nodes) if node.type == REFUSED}
+    if not (unwanted := {path for path in refused if starts and not path.startswith(starts)}):
+        return made
+    return RenamedSource(
+        made, lambda paths: [None if it in unwanted else it for it in paths], drops_state=False
+    )
 
 
 def narrowed(source: Source, wanted: Selection, *, lenient: bool, streams: bool) -> Any:

@@ -10,8 +10,9 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from typer.testing import CliRunner
 
 import shardkeep
-from shardkeep import UsageError, cli
-from tests.support.same import assert_same, by_key
+from shardkeep import CheckpointWarning, UnsupportedStateError, UsageError, cli
+from shardkeep.state.renaming import rule_for, selecting
+from tests.support.same import assert_same, by_key, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -127,3 +128,60 @@ def test_a_resume_renames_and_the_command_does_too(tmp_path):
     rules = ["--rename", "model/a.=model/", "--rename", "model/a.bias=None"]
     assert CliRunner().invoke(cli.app, command + rules).exit_code == 0
     assert_same(shardkeep.load(tmp_path / "a.safetensors"), {"weight": layer(old, "a")[0]})
+
+
+def test_state_that_names_no_model_never_follows_the_wrong_one(tmp_path):
+    old = {"one": run("ab", steps=1), "two": run("ab", steps=2)}
+    dicts = {name: {k: it.state_dict() for k, it in part.items()} for name, part in old.items()}
+    torch.save(dicts, path := tmp_path / "a.pt")
+    swap = {"one/model/a.": "one/model/b.", "one/model/b.": "one/model/a."}
+    new = {"one": run("ab"), "two": run("ab")}
+    for call in (shardkeep.load, lambda path, rename: shardkeep.restore(path, new, rename=rename)):
+        with (
+            warned(),
+            pytest.raises(UsageError, match=r"one/model/a\.weight, two/model/a\.weight diff"),
+        ):
+            call(path, rename=swap)
+    shardkeep.restore(path, {"one": new["one"]}, rename=swap | {"two": None})
+    assert_same(layer(new["one"], "a"), layer(old["one"], "b"))
+
+
+@pytest.mark.parametrize("labels", [None, list("wxyz")])
+def test_state_that_goes_by_position_warns_if_parameters_trade_places(labels, tmp_path):
+    old = run("ab", steps=1)
+    shardkeep.save(old, tmp_path / "ours")
+    dicts = {key: it.state_dict() for key, it in old.items()}
+    del (group := dicts["optimizer"]["param_groups"][0])["param_names"]
+    group.update({"param_names": labels} if labels else {})
+    torch.save(dicts, tmp_path / "a.pt")
+    with pytest.warns(CheckpointWarning, match="the state in optimizer goes by position"):
+        shardkeep.restore(tmp_path / "a.pt", run("ab"), rename=swapped)
+    with pytest.warns(CheckpointWarning, match="the state in optimizer goes by position"):
+        shardkeep.export(tmp_path / "ours", tmp_path / "b.pt", rename=swapped)
+    with warned() as messages:
+        shardkeep.load(tmp_path / "ours", rename=swapped, only="model")
+        shardkeep.load(tmp_path / "ours", rename={"model/a.": "model/b.", "model/b.": "model/c."})
+    assert not messages
+
+
+def test_items_of_a_sequence_move_and_renamed_keys_keep_their_form(tmp_path):
+    one, two = torch.ones(1), torch.zeros(1)
+    state = {"a": [{"w": one}, {"w": two}], "b": (one, two), "c": {0: one, 1: two}}
+    shardkeep.save(state | {"d": {"val/loss": one}}, tmp_path)
+    rename = {f"{key}/{n}": f"{key}/{1 - n}" for key in state for n in (0, 1)}
+    expected = {"a": [{"w": two}, {"w": one}], "b": (two, one), "c": {1: one, 0: two}}
+    found = shardkeep.load(tmp_path, rename=rename | {"d/val/loss": "d/val/error"})
+    assert_same(found, expected | {"d": {"val/error": one}})
+
+
+def test_what_is_refused_outside_only_does_not_stop_a_rename(tmp_path):
+    torch.save({"notes": {"hook": torch.relu, "rate": 0.1}}, path := tmp_path / "a.pt")
+    assert shardkeep.load(path, rename={"notes": "new"}, only="new/rate") == 0.1
+    with pytest.raises(UnsupportedStateError, match="new/hook"):
+        shardkeep.load(path, rename={"notes": "new"}, only="new")
+
+
+def test_a_rule_or_a_path_for_each_of_many_keys_is_quick():
+    paths = [f"model/{n}.weight" for n in range(50_000)]
+    assert rule_for({path: path + "s" for path in paths})(paths)[-1] == paths[-1] + "s"
+    assert selecting(paths, unwraps=False)(paths) == paths

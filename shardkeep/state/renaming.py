@@ -6,21 +6,40 @@ The containers around the units are then made anew, each of the kind that was th
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep.errors import UsageError, some
-from shardkeep.schema import CONTAINER, PER_RANK, Key, Manifest, Node, join_path
+from shardkeep.schema import CONTAINER, PER_RANK, TENSOR, Key, Manifest, Node, join_path
 from shardkeep.state import containers
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optim import saved
 from shardkeep.state.saved_tree import SavedTree
+from shardkeep.state.values import Decoder
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 Chain = tuple[Key, ...]
 Rule = Callable[[Sequence[str]], list[str | None]]
 """From all the units' paths to their new ones. None drops a unit."""
+
+
+class _Index:
+    """Finds the paths that have some beginning, without a look at the others."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._sorted = sorted((path, at) for at, path in enumerate(paths))
+
+    def under(self, start: str) -> Iterator[tuple[str, int]]:
+        for place in range(bisect.bisect_left(self._sorted, (start, 0)), len(self._sorted)):
+            if not self._sorted[place][0].startswith(start):
+                return
+            yield self._sorted[place]
+
+    def has(self, start: str) -> bool:
+        return any(self.under(start))
 
 
 def rule_for(rename: Rename, within: str | None = None) -> Rule | None:
@@ -35,9 +54,10 @@ def rule_for(rename: Rename, within: str | None = None) -> Rule | None:
 
     def by_beginnings(paths: Sequence[str]) -> list[str | None]:
         rules: dict[str, str | None] = {}
+        index = _Index(paths)
         for old, new in given.items():
             starts = ("", f"{within}/", f"{within}.") if within else ("",)
-            start = next((s for s in starts if any(p.startswith(s + old) for p in paths)), None)
+            start = next((s for s in starts if index.has(s + old)), None)
             if start is None:
                 raise UsageError(
                     f"The rule for {old!r} in `rename` matches nothing. Nothing was changed. "
@@ -70,23 +90,30 @@ def _nearest(old: str, paths: Sequence[str]) -> Sequence[str]:
 def selecting(wanted: Sequence[str], *, unwraps: bool) -> Rule:
     """The rule for `only=`: one path that is taken out of its containers, or several that stay."""
 
-    def rest(path: str, start: str) -> str | None:
-        is_below = path.startswith(start) and path[len(start) : len(start) + 1] in ("", "/", ".")
-        return path[len(start) + 1 :] if is_below else None
-
     def select(paths: Sequence[str]) -> list[str | None]:
         new: list[str | None] = [None] * len(paths)
+        index = _Index(paths)
         for start in (it.removesuffix("/") for it in wanted):
-            found = {at: it for at, p in enumerate(paths) if (it := rest(p, start)) is not None}
-            entry = {at: it for at, it in found.items() if paths[at][len(start) :][:1] != "."}
+            whole = [it for it in itertools.islice(index.under(start), 2) if it[0] == start]
+            found = [*whole, *index.under(start + "/")] or list(index.under(start + "."))
             if not found:
-                tops = dict.fromkeys(path.partition("/")[0] for path in paths)
-                raise UsageError(f"There is no {start}. The checkpoint has {some(tops, 20)}.")
-            for at, inner in (entry or found).items():
-                new[at] = inner if unwraps else paths[at]
+                raise _absent(start, paths)
+            for path, at in found:
+                new[at] = path[len(start) + 1 :] if unwraps else path
         return new
 
     return select
+
+
+def _absent(start: str, paths: Sequence[str]) -> UsageError:
+    if whole := next((path for path in paths if start.startswith(path + "/")), None):
+        return UsageError(f"{whole} is restored only as one. Ask for all of it, or use `load`.")
+    tops = dict.fromkeys(path.partition("/")[0] for path in paths)
+    return UsageError(f"There is no {start}. The checkpoint has {some(tops, 20)}.")
+
+
+def _is_optimizer(inside: dict[Key, int]) -> bool:
+    return {"state", "param_groups"} <= inside.keys() or saved.is_flat(inside)
 
 
 class _Unit(NamedTuple):
@@ -101,8 +128,7 @@ def _units(tree: SavedTree, chain: Chain = (), above: tuple[int, ...] = (0,)) ->
         node, inside = tree.nodes[index], tree.children(index)
         if key == containers.METADATA:
             continue
-        is_optimizer = {"state", "param_groups"} <= inside.keys() or saved.is_flat(inside)
-        is_one = is_optimizer or node.flags & PER_RANK or tree.is_composite(index)
+        is_one = _is_optimizer(inside) or node.flags & PER_RANK or tree.is_composite(index)
         if is_one or not inside or len(tree.variants(index)) > 1:
             yield _Unit((*chain, key), above, index)
         else:
@@ -116,6 +142,8 @@ def _chain_for(path: str, old: Chain) -> Chain:
         path, head = path[len(start) :], [*head, keys.pop(0)]
     while keys and f"/{path}".endswith(end := "/" + join_path(keys[-1:])) and path:
         path, tail = f"/{path}"[1 : -len(end) or None], [keys.pop(), *tail]
+    if len(keys) == 1 and path.count("/") == str(keys[0]).count("/") > 0:
+        return (*head, path, *tail)
     return (*head, *filter(None, path.split("/")), *tail)
 
 
@@ -140,6 +168,7 @@ class Renamed:
         """For each new container and unit, the saved path that put it there."""
         self._likes: dict[int, int] = {}
         self._versions: dict[int, dict[str, bytes]] = defaultdict(dict)
+        self._old_versions: dict[int, dict[str, bytes]] = {}
         self._chains: dict[Chain, Chain] = {}
         self._shorts: dict[str, set[str | None]] = defaultdict(set)
 
@@ -148,6 +177,11 @@ class Renamed:
         self._paths = dict(zip(paths, new_paths := rule(paths), strict=True))
         kept = [(u, p) for u, p in zip(units, new_paths, strict=True) if p is not None]
         self._originals = {u.chain[:n]: at for u in units for n, at in enumerate(u.above)}
+        self._known = {*self._originals, *(unit.chain for unit in units)}
+        self._optimizers = [u for u, _ in kept if _is_optimizer(tree.children(u.node))]
+        self._tensors = [p for u, p in kept if tree.nodes[u.node].kind == TENSOR]
+        self._owners: dict[str, list[Chain]] = defaultdict(list)
+        """For each short name, the units that have it and are kept."""
         sources: dict[str, str] = {}
         moves = []
         for unit, new in kept:
@@ -156,11 +190,12 @@ class Renamed:
             moves.append(
                 (unit, unit.chain if new == path else self._typed(_chain_for(new, unit.chain)))
             )
-        self._begin(moves)
+        self._begin(self._in_order(moves))
         for unit, target in zip(units, new_paths, strict=True):
             short = None if target is None else target.rpartition("/")[2]
             for name in {str(unit.chain[-1]), without_wrappers(str(unit.chain[-1]))}:
                 self._shorts[name].add(name if short == str(unit.chain[-1]) else short)
+                self._owners[name] += [] if target is None else [unit.chain]
         self._finish()
         self.manifest = Manifest(tree.world_size, self._nodes, tree.source.manifest.layouts)
 
@@ -168,6 +203,24 @@ class Renamed:
         self._nodes.append(node)
         self.origins.append(origin)
         return len(self._nodes) - 1
+
+    def _in_order(self, moves: list[tuple[_Unit, Chain]]) -> list[tuple[_Unit, Chain]]:
+        """Entries keep their order, except that a sequence has its items by their new positions."""
+        nodes, ranks = self._tree.nodes, dict[Chain, int]()
+        sequences = {
+            chain
+            for chain, at in self._originals.items()
+            if nodes[at].type in (*containers.SEQUENCES, "namedtuple")
+        }
+
+        def rank(chain: Chain) -> int:
+            if type(key := chain[-1]) is int and chain[:-1] in sequences:
+                return key
+            return ranks.setdefault(chain, len(ranks))
+
+        if not sequences:
+            return moves
+        return sorted(moves, key=lambda it: [rank(it[1][: n + 1]) for n in range(len(it[1]))])
 
     def _begin(self, moves: list[tuple[_Unit, Chain]]) -> None:
         old = self._tree.nodes
@@ -210,17 +263,19 @@ class Renamed:
             self._places[chain[:depth]], above = known, parent
             self._holds.setdefault(parent := known, path)
         self._chains[unit.chain] = chain
-        source = old[unit.above[-1]]
-        if source.type == "OrderedDict" and chain[-1] != unit.chain[-1]:
+        if old[at := unit.above[-1]].type == "OrderedDict" and chain[-1] != unit.chain[-1]:
+            if at not in self._old_versions:
+                self._old_versions[at] = dict(old[at].detail)
             was, now = (str(it[-1]).rpartition(".")[0] for it in (unit.chain, chain))
-            self._versions[above].update((now, it) for p, it in source.detail if p == was)
+            if was in self._old_versions[at]:
+                self._versions[above][now] = self._old_versions[at][was]
 
     def _typed(self, chain: Chain) -> Chain:
         """A key that a rule has spelled is an int if the container there has such a key."""
         for depth, key in enumerate(chain):
             if type(key) is str and key.isascii() and key.isdigit() and len(key) < 19:
                 other = (*chain[:depth], int(key))
-                if other in self._originals and chain[: depth + 1] not in self._originals:
+                if other in self._known and chain[: depth + 1] not in self._known:
                     chain = (*other, *chain[depth + 1 :])
         return chain
 
@@ -260,6 +315,50 @@ class Renamed:
         """`Source.parameter_name`. A short name that several models have follows the one moved."""
         found = {self._paths.get(name, name)} if is_path else self._shorts.get(name, {name})
         moved = found - {name, None}
+        if len(found - {None}) > 1 and self._could_stray(name, moved):
+            raise UsageError(
+                f"`rename` treats {some(list(map(join_path, self._owners[name])))} differently, "
+                f"and an optimizer's saved state says only {name}, not of which. Nothing was "
+                "changed. Rename them alike, or take one model and its optimizer at a time and "
+                "drop the others with None."
+            )
         if len(moved) == 1:
             return moved.pop()
         return None if found == {None} and self._drops_state else name
+
+    def _could_stray(self, name: str, moved: set[str | None]) -> bool:
+        """Whether the state of a model that keeps this name could follow one that does not.
+
+        Our own optimizers have whole paths. A name that the model lacks is a mismatch anyway.
+        """
+        if all(self._tree.nodes[it.node].type == containers.OPTIMIZER for it in self._optimizers):
+            return False
+        taken = any(new in self._shorts.get(new or "", ()) for new in moved)
+        return len(self._optimizers) > 1 or len(moved) > 1 or taken
+
+    def numbered_optimizers(self, *, exports: bool) -> list[Chain]:
+        """Those whose state goes by position, if the rule makes tensors trade places.
+
+        An export numbers every optimizer, and torch then takes no notice of its names. Nor can
+        state follow a name that no entry has, such as one that begins at a submodule.
+        """
+        places = {path: at for at, path in enumerate(self._paths)}
+        last: dict[str, int] = {}
+        for new in filter(places.__contains__, self._tensors):
+            if last.get(parent := new.rpartition("/")[0], -1) > places[new]:
+                break
+            last[parent] = places[new]
+        else:
+            return []
+
+        def is_numbered(unit: _Unit) -> bool:
+            found = saved.read(self._tree, unit.node, Decoder())
+            listed = [it for group in found.groups for it in group.parameters] if found else []
+            if found and found.is_ours:
+                return exports
+            return any(
+                (exports and type(it.key) is int) or (it.label or it.key) not in self._shorts
+                for it in listed
+            )
+
+        return [self._chains[it.chain] for it in filter(is_numbered, self._optimizers)]
