@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardkeep import boxes, tensor_bytes, torch_private
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import CheckpointError, warn
 from shardkeep.schema import COMPOSITES, PIECES, Fill
 from shardkeep.stand_ins import Coded, Inline, Refused, Stored, Tagged
 from shardkeep.state import codecs, containers, problems
@@ -45,6 +45,11 @@ class Exporter:
         if not isinstance(item, dict) or (isinstance(item, Tagged) and item.tag in COMPOSITES):
             return item
         items = [(self._key(key), it) for key, it in self._items(item.items())]
+        if not self._lenient and len(dict(items)) < len(items):
+            warn(
+                f"Keys in {self._where()} that differ only in type become one as plain data, and "
+                "only the last item is kept. `restore` keeps them all."
+            )
         if isinstance(item, Tagged):
             return containers.plain(item.tag, item.detail, items)
         made = kind(dict(items))

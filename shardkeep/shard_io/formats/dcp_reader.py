@@ -187,14 +187,23 @@ def _nested(leaves: list[tuple[trees.Path, Any]], budget: Budget, depth: int = 0
     if inside and all(type(key) is int and key < len(leaves) + 4096 for key in inside):
         budget.spend(limits.VALUES, max(inside) + 1 - len(inside))
         return [inside.get(i, {}) for i in range(max(inside) + 1)]  # DCP drops empty dicts.
-    if isinstance(inside.get("param_groups"), list):
+    if _is_optimizer(inside, budget):
         # A stock optimizer state: DCP spelled its parameters' numbers as text, if it had any.
-        weights.charge(inside["param_groups"], budget)
         state = inside.get("state", {})
-        params = (p for group in inside["param_groups"] for p in group.get("params", ()))
+        params = (p for group in inside["param_groups"] for p in group["params"])
         numbers = {str(p): p for p in params if type(p) is int and not weights.may_collide(p)}
         inside["state"] = {numbers.get(key, key): value for key, value in state.items()}
     return inside
+
+
+def _is_optimizer(entries: dict[Any, Any], budget: Budget) -> bool:
+    """A config may have a `param_groups` too."""
+    if not isinstance(groups := entries.get("param_groups"), list):
+        return False
+    weights.charge(groups, budget)
+    return isinstance(entries.get("state", {}), dict) and all(
+        isinstance(group, dict) and type(group.get("params")) in (list, tuple) for group in groups
+    )
 
 
 def open_folder(foreign: ForeignReader) -> Any:

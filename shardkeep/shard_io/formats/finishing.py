@@ -38,6 +38,8 @@ _CONTENT = {
 """By package, the attributes in which its config objects have what the user put there."""
 _OLD_TENSOR = re.compile(r"torch\.(cuda\.)?[A-Z][a-z]+Tensor")
 _OLD_VARIABLES = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+_PACKED_WEIGHTS = "torch.ScriptObject"
+"""A quantized module has its weights in one of these, and no parameters."""
 _MOST_GENERATOR_BYTES = 1 << 16
 
 
@@ -126,15 +128,17 @@ class Finisher:
 
     def _object(self, it: Pickled, depth: int) -> Any:
         self._open.add(key := id(it))
+        weights.charge_object(it, self._budget)
+        if it.state is it:  # A dict that is its own `__dict__` has nothing but its items.
+            it.state = None
         it = _without_copyreg(it)
         is_tensor = it.made is Made.TENSOR or it.module in ("torch._utils", "torch.serialization")
         if not (is_tensor or self._in_subclass):
             self.converted[it.name] = None
         try:
             if it.name in known_values.VALUES:
-                made = known_values.VALUES[it.name](it)
-                self._budget.spend(limits.TEXT, weights.text_size(made))
-                return made
+                weights.charge_value(it, self._budget)
+                return known_values.VALUES[it.name](it)
             if (made := self._of_torch(it, depth)) is not None:
                 return made
             return self._data(it, depth)
@@ -150,12 +154,12 @@ class Finisher:
         named, state = (it.qualname, it.module), it.state
         package = it.module.partition(".")[0]
         if it.name == "builtins.frozenset":
-            self._budget.spend(limits.STEPS, len(it.args[0]))
+            require(isinstance(it.args[0], list | tuple | set))
             return frozenset(self._keys(it.args[0], depth))  # type: ignore[arg-type]
         if it.name == "collections.deque":
             first, most = (*it.args, None, None)[:2]
+            require(isinstance(first, list | tuple | None))
             require(most is None or (type(most) is int and 0 <= most < 1 << 63))
-            self._budget.spend(limits.STEPS, len(first or ()))
             return self._tagged(
                 "deque", (most,), enumerate([*(first or ()), *(it.items or ())]), depth
             )
@@ -169,10 +173,7 @@ class Finisher:
             return coded("enum", (kind.qualname, name, kind.module))
         require(it.maker is None and _is_users_class(it))
         if it.pairs is not None:
-            attributes = state if type(state) is dict else {}
-            keys = {key for key, _ in it.pairs if type(key) is str}
-            self._budget.spend(limits.STEPS, len(attributes))
-            require(all(name.startswith("_") or name in keys for name in attributes))
+            self._require_only_items(it.pairs, self._attributes(state))
             return self._tagged("mapping", named, it.pairs, depth)
         if it.items is not None:
             require(not state)
@@ -181,19 +182,44 @@ class Finisher:
             return self._tagged("namedtuple", named, enumerate(it.args), depth)
         if it.made is Made.CALLED and len(it.args) == 1 and state is None:
             return coded("enum", (it.qualname, it.args[0], it.module))
-        require(not it.args)
-        if type(state) is tuple and len(state) == 2:  # The second has what is in `__slots__`.
-            self._budget.spend(limits.STEPS, sum(len(part or ()) for part in state))
-            require(all(type(key) is str for part in state for key in part or ()))
-            state = {**(state[0] or {}), **(state[1] or {})}
-        state = {} if state is None else state
-        require(isinstance(state, dict))
-        if _is_module(state):
+        if _is_module(state := self._attributes(state)):
             return trees.rebuilt(OrderedDict(), list(self._state_dict(state, "", depth)))
+        require(not it.args)
         if content := [name for name in _CONTENT.get(package, ()) if name in state]:
             return self.finish(state[content[0]], depth)
-        fields = state["__dict__"] if type(state.get("__dict__")) is dict else state  # pydantic
-        return self._tagged("dataclass", named, fields.items(), depth)
+        if (
+            type(state.get("__dict__")) is dict
+        ):  # pydantic keeps extra and private fields beside it.
+            state = self._merged([it for it in state.values() if type(it) is not set])
+        return self._tagged("dataclass", named, state.items(), depth)
+
+    def _attributes(self, state: Any) -> dict[Any, Any]:
+        if type(state) is tuple and len(state) == 2:  # The second has what is in `__slots__`.
+            return self._merged(state)
+        require(state is None or isinstance(state, dict))
+        return {} if state is None else state
+
+    def _merged(self, parts: Iterable[Any]) -> dict[str, Any]:
+        parts = [part for part in parts if part is not None]
+        require(all(isinstance(part, dict) for part in parts))
+        self._budget.spend(limits.STEPS, count := sum(map(len, parts)))
+        require(all(type(name) is str for part in parts for name in part))
+        require(len(merged := {k: it for part in parts for k, it in part.items()}) == count)
+        return merged
+
+    def _require_only_items(self, pairs: list[tuple[Any, Any]], attributes: dict[Any, Any]) -> None:
+        """A dict's attributes may mirror its items. Private ones may also keep its books."""
+        items = {key: it for key, it in pairs if type(key) is str}
+        for name, it in attributes.items():
+            if name not in items:
+                inside = it.values() if isinstance(it, dict) else it
+                inside = inside if isinstance(it, dict | list | tuple) else [it]
+                self._budget.spend(limits.STEPS, len(inside))
+                has_data = any(type(part) in (View, int, float) for part in inside)
+                require(name.startswith("__") or (name.startswith("_") and not has_data))
+            elif type(it) in _SCALARS and it is not items[name]:
+                self._budget.spend(limits.TEXT, weights.text_size(it))
+                require(type(it) is type(items[name]) and (it == items[name] or it != it))
 
     def _state_dict(self, state: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
         """A module's parameters and persistent buffers, under the names that it would give them."""
@@ -206,9 +232,18 @@ class Finisher:
                 require(type(name) is str)
                 self._budget.spend(limits.TEXT, len(prefix) + len(name))
                 if it is not None and group == "_modules":
-                    yield from self._state_dict(it.state, f"{prefix}{name}.", depth + 1)
+                    inner = self._attributes(it.state)
+                    yield from self._state_dict(inner, f"{prefix}{name}.", depth + 1)
                 elif it is not None and name not in skipped:
-                    yield prefix + name, self.finish(it, depth)
+                    made = self.finish(it, depth)  # A lazy parameter is spelled like an enum.
+                    yield prefix + name, Refused(it.name) if type(made) is Coded else made
+        self._budget.spend(limits.STEPS, len(state) >> 2)
+        listed = state.get("_persistent")  # torchmetrics names here the attributes that it saves.
+        for name, it in state.items():
+            is_packed = type(it) is Pickled and it.name == _PACKED_WEIGHTS
+            if is_packed or (type(listed) is dict and listed.get(name) is True):
+                self._budget.spend(limits.TEXT, len(prefix) + len(name))
+                yield prefix + name, Refused(it.name) if is_packed else self.finish(it, depth)
 
     def _of_torch(self, it: Pickled, depth: int) -> Any:
         """A tensor that is not simply a view, or a generator; None for anything else."""

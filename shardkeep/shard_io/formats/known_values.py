@@ -83,8 +83,12 @@ def _array_of(data: Any, dtype: Pickled, shape: Any, *, by_columns: bool) -> Any
 
 def array(it: Pickled) -> Any:
     if it.qualname == "_frombuffer":
-        data, dtype, shape, order = it.args
-        return _array_of(data, dtype, shape, by_columns=order == "F")
+        data, dtype, shape, order, *axes = it.args  # With "K", NumPy 2.3 adds a transposition.
+        made = _array_of(data, dtype, shape, by_columns=order == "F")
+        if order != "K":
+            return made
+        require(len(axes[0]) == made.ndim and set(map(type, axes[0])) <= {int})
+        return made.transpose(axes[0])
     require(it.args[0].name == "numpy.ndarray")
     *_, shape, dtype, by_columns, data = it.state
     return _array_of(data, dtype, shape, by_columns=by_columns is True or by_columns == 1)

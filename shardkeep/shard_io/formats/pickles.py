@@ -24,6 +24,11 @@ from shardkeep.stand_ins import Refused
 
 def require_plain(tree: Any, where: object) -> None:
     """Raise if the tree has a part that was not read."""
+    if isinstance(tree, Refused) and tree.name.startswith("__torch__."):
+        raise UnsupportedStateError(
+            f"{where} is a TorchScript archive, and only its code says which tensors are state. "
+            "If you trust it, take `torch.jit.load(path).state_dict()`."
+        )
     refused = [
         f"{trees.spelled(path)} ({leaf.name})"
         for path, leaf in trees.leaves(tree)
@@ -103,6 +108,10 @@ def tensor_with_attributes(call: Any, rebuild: Any, kind: Any, args: Any, state:
     return made
 
 
+def parameter_with_attributes(budget: Budget, data: Any, *_: Any) -> Any:
+    return data
+
+
 def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
     if encoding not in ("latin1", "latin-1") or type(data) not in (str, bytes):
         raise ValueError("bytes are spelled in an unknown way")
@@ -137,7 +146,7 @@ ALLOWED: dict[str, Any] = {
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": lambda budget, data, *_: data,
-    "torch._utils._rebuild_parameter_with_state": lambda budget, data, *_: data,
+    "torch._utils._rebuild_parameter_with_state": parameter_with_attributes,
     "torch._tensor._rebuild_from_type_v2": tensor_with_attributes,
     "torch.storage.UntypedStorage": "uint8",
     **_STORAGE_DTYPES,

@@ -45,7 +45,7 @@ LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 LEGACY_MAGIC_AS_TEXT = b"L119547037146038801333356L"
 """The same number in pickle's protocol 1."""
 _TORCHS_RECORD = re.compile(
-    r"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|\.?data/.*"
+    r"data\.pkl|byteorder|version|\.format_version|\.storage_alignment|\.data/.*|data/[0-9]+"
 )
 _SAVE_AGAIN = "Open it with torch.load and save it again."
 
@@ -153,6 +153,7 @@ class Archive:
             self.tree, self.converted = _tree(
                 unpickler.load(), lambda storage: self.extent(f"data/{storage.key}"), budget
             )
+            self.converted += unpickler.left_out
             for storage in unpickler.storages.values():
                 if self.records[f"data/{storage.key}"].file_size < storage.nbytes:
                     raise ValueError(f"data/{storage.key} is shorter than its tensor")
@@ -232,7 +233,7 @@ def open_zip(foreign: ForeignReader, file: File) -> Any:
         if name.endswith(".json") and name != METADATA_RECORD:
             with parsing(file.place), contextlib.suppress(json.JSONDecodeError, UnicodeError):
                 foreign.metadata.setdefault(name, archive.read_json(name))
-    if foreign.place.url == file.place.url:
+    if foreign.files == [file]:
         foreign.top, foreign.added, foreign.converted = (
             archive.top,
             archive.added,
@@ -281,4 +282,5 @@ def open_legacy(foreign: ForeignReader, file: File) -> Any:
             offset = extents[key].stop
         extents = {key: extents[key] for key in unpickler.storages}
         tree, foreign.converted = _tree(loaded, lambda it: extents[it.key], foreign.budget)
+        foreign.converted += unpickler.left_out
         return tree

@@ -40,6 +40,8 @@ class Unpickler(pickle._Unpickler):
     ) -> None:
         super().__init__(file, encoding="utf-8")
         self.storages: dict[str, Storage] = {}
+        self.left_out: dict[str, None] = {}
+        """What the pickle has, and its tree will not."""
         self.stack, self.metastack = [], []
         self.read, self.readline, self.append = file.read, file.readline, self.stack.append
         self._file, self._size, self._budget, self._inflated = file, size, budget, inflated
@@ -204,8 +206,13 @@ class Unpickler(pickle._Unpickler):
         if isinstance(function, Pickled):
             return function.making(Made.CALLED, args)
         self._pay(len(args))
+        if function is pickles.parameter_with_attributes:
+            self.left_out["a parameter with attributes"] = None
         if function is pickles.tensor_with_attributes:
-            return function(self._call, *args)
+            made = function(self._call, *args)
+            if not (isinstance(made, Pickled) and made.made is Made.TENSOR):
+                self.left_out["a tensor with attributes"] = None
+            return made
         if function is OrderedDict or function is Counter or function is set:
             return self._collection(function, *args)
         return function(self._budget, *args)
@@ -224,14 +231,20 @@ class Unpickler(pickle._Unpickler):
             target.state = state
         elif type(target) is not OrderedDict:
             raise ValueError("it sets the attributes of a plain value")
-        elif isinstance(state, dict) and isinstance(state.get("_metadata"), dict):
-            vars(target)["_metadata"] = state["_metadata"]
+        elif isinstance(state, dict):
+            if has_versions := isinstance(state.get("_metadata"), dict):
+                vars(target)["_metadata"] = state["_metadata"]
+            if len(state) > has_versions:
+                self.left_out["an OrderedDict with attributes"] = None
 
     def _new(self, operands: int) -> None:
         kind = self.stack[-operands]
         if not isinstance(kind, Pickled):
             raise ValueError("it makes a plain value in an unknown way")
-        self.stack[-operands:] = [kind.making(Made.NEW, self.stack[1 - operands])]
+        made = kind.making(Made.NEW, self.stack[1 - operands])
+        if operands == 3 and self.stack[-1]:  # Only the class knows what its keywords become.
+            made.maker = kind
+        self.stack[-operands:] = [made]
 
     def _unknown(self) -> None:
         raise ValueError("its pickle has an instruction that no checkpoint uses")

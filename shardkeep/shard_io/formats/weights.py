@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardkeep.schema import ITEM_SIZES
 from shardkeep.shard_io.formats import limits
 from shardkeep.shard_io.formats.limits import Budget
 from shardkeep.shard_io.formats.pickled import Pickled
@@ -21,6 +22,8 @@ _CONTAINERS = (dict, list, tuple, set, frozenset)
 _FIXED_SIZE = {type(None), bool, float}
 _STRUCTURE = 3
 """How many more values a container or a tensor counts as, since it is slower to handle."""
+_VALUE_LEVELS = 16
+"""The deepest dtype that is read has fewer."""
 _SMALL = 1 << 60
 """Ints below this are their own hash, so no two of them have the same one."""
 
@@ -37,7 +40,8 @@ def text_size(value: Any) -> int:
     if kind is Coded:
         return int(value.nbytes)
     if kind is np.ndarray:  # An array of another dtype than torch's becomes lists.
-        return int(value.nbytes + 8 * math.prod(filter(None, value.shape)))
+        is_tensor = value.dtype.kind in "biufc" and value.dtype.name in ITEM_SIZES
+        return int(value.nbytes + (0 if is_tensor else 8 * math.prod(filter(None, value.shape))))
     return len(value) if kind is bytes or kind is bytearray else 0
 
 
@@ -81,6 +85,33 @@ def comparisons(keys: Iterable[Any]) -> int:
     """How many pairs of keys have one hash. Each copy of their container compares them again."""
     hashes = [hash(key) for key in keys if may_collide(key)]
     return sum(n * (n - 1) // 2 for n in Counter(hashes).values()) if hashes else 0
+
+
+def charge_object(it: Pickled, budget: Budget) -> None:
+    """Pay for a look at an object's name, arguments and state, which any number may share.
+
+    This comes first, because an object that is then refused has taken the time too.
+    """
+    parts = [*it.args[:8], it.args, it.state, *(it.state[:8] if type(it.state) is tuple else ())]
+    budget.spend(limits.STEPS, sum(len(part) for part in parts if isinstance(part, _CONTAINERS)))
+    budget.spend(limits.TEXT, len(it.name))
+
+
+def charge_value(it: Pickled, budget: Budget) -> None:
+    """Likewise for all of a value that is built in one go, such as an array with its dtype."""
+    level: list[Any] = [it]
+    for _ in range(_VALUE_LEVELS):
+        groups: list[Collection[Any]] = []
+        for part in level:
+            if type(part) is Pickled:
+                groups += [part.args, [part.state]]
+            elif isinstance(part, _CONTAINERS):
+                groups.append(part.values() if isinstance(part, dict) else part)
+        if not groups:
+            return
+        budget.spend(limits.STEPS, sum(map(len, groups)))
+        level = [part for group in groups for part in group if type(part) not in _FIXED_SIZE]
+        budget.spend(limits.TEXT, sum(map(text_size, level)))
 
 
 class _Weight(NamedTuple):
