@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ Dtype = Name | Callable[[str], Name | None] | None
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _CAST = {"float16", "bfloat16", "float32", "float64"}
 """Narrower floats are quantized, and mean nothing without their scales."""
+_NEARLY = 0.99
+"""bfloat16 has this much of float32's range, so that the commonest cast needs no watching."""
 _MOST_VANISHED = 0.1
 """A few of any weights are too small for float16. More than this share of them is a loss."""
 
@@ -78,7 +81,7 @@ class Cast:
     def _converted(self, tensor: Stored, dtype: str, path: trees.Path) -> Stored:
         if (tensor, dtype) not in self._made:
             handle = tensor.handle
-            if _largest(dtype) < _largest(tensor.dtype) / 2:
+            if _largest(dtype) < _largest(tensor.dtype) * _NEARLY:
                 self._watched.append(handle := _Watched(tensor, trees.spelled(path)))
             self._made[tensor, dtype] = dataclasses.replace(tensor, dtype=dtype, handle=handle)
         return self._made[tensor, dtype]
@@ -102,7 +105,7 @@ class Cast:
             tensor_bytes.copy(target, values)
             limits = torch.finfo(target.dtype)
             sizes = values.abs_().nan_to_num_(0, 0)
-            large = int((sizes > limits.max * (1 + limits.eps / 4)).count_nonzero())
+            large = int((sizes >= _first_too_large(limits)).count_nonzero())
             some_value = int(sizes.count_nonzero())
             left = int((sizes > limits.smallest_normal * limits.eps / 2).count_nonzero())
             handle.counts.append((large, some_value - left, some_value))
@@ -122,6 +125,11 @@ class Cast:
                 f"The cast destroys values in {some(losses, 10)}. Use bfloat16, or spare those "
                 "keys: `dtype=` may be a function from a path to a dtype, or to None."
             )
+
+
+def _first_too_large(limits: torch.finfo) -> float:
+    """Half a step above the largest value. A tensor compares in its own dtype, rounding this."""
+    return limits.max + limits.eps * 2.0 ** (math.frexp(limits.max)[1] - 2)
 
 
 @functools.cache

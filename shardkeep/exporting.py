@@ -14,6 +14,7 @@ from shardkeep.reading import with_source
 from shardkeep.schema import OURS, Progress, Source
 from shardkeep.shard_io import catalog, formats
 from shardkeep.shard_io.formats import trees
+from shardkeep.shard_io.formats.safetensors_file import INDEX_SUFFIX
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.storage.place import Place
@@ -66,14 +67,9 @@ def export(
         raise UsageError(f"{target.name} is the name of a checkpoint's own file. Choose another.")
 
     def write(opened: Source) -> None:
-        part, cast = sources.renamed(opened, rule), Cast(dtype)
+        part, cast = sources.renamed(opened, rule, wanted), Cast(dtype)
         original = opened.reader if isinstance(opened, sources.TreeSource) else None
-        in_place = original is not None and original.place.is_same_file(target)
-        if original and original.converted and in_place:
-            raise UsageError(
-                f"An export has plain data in place of {some(original.converted)}, and {target} "
-                "may be the only copy of those. Nothing was changed. Export it under another name."
-            )
+        in_place = original is not None and _replaces(original, target)
         tree = wanted.of(cast.of(sources.narrowed(part, wanted, lenient=False, streams=True)))
         is_torch_file = not formats.holds_only_tensors(target)
         tree = tree if is_torch_file else trees.mapped(tree, _dense)
@@ -105,6 +101,22 @@ def export(
         without_collector(lambda: write(sources.in_memory(source)))
     else:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
+
+
+def _replaces(original: formats.ForeignReader, target: Place) -> bool:
+    """Whether the export takes the place of its source. Raises if that would lose something."""
+    if not any(file.place.is_same_file(target) for file in original.files):
+        return False
+    if len(original.files) > 1 and not target.name.endswith(INDEX_SUFFIX):
+        problem = f"{target} is one of the files that {original.place} is made of"
+    elif original.converted:
+        problem = (
+            f"An export has plain data in place of {some(original.converted)}, and {target} may "
+            "be the only copy of those"
+        )
+    else:
+        return True
+    raise UsageError(f"{problem}. Nothing was changed. Export it under another name.")
 
 
 def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> Place:

@@ -17,7 +17,7 @@ from shardkeep.shard_io.formats.safetensors_file import PACKED
 from shardkeep.shard_io.formats.selection import Only, Selection
 from shardkeep.shard_io.storage.place import Place
 from shardkeep.sources import TreeSource, selected
-from shardkeep.stand_ins import Stored
+from shardkeep.stand_ins import Stored, Tagged
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -32,12 +32,18 @@ class Side(NamedTuple):
     only: Only
 
 
+def _form(item: Any) -> Any:
+    """What a composite tensor is besides its parts, such as its class and its shape."""
+    return (item.tag, item.detail[1:3]) if type(item) is Tagged else None
+
+
 def _pairs(first: Any, second: Any, path: trees.Path) -> Iterator[tuple[str, Any, Any]]:
     inside = trees.children(first), trees.children(second)
     if (
         inside[0] is None
         or inside[1] is None
         or isinstance(first, dict) != isinstance(second, dict)
+        or _form(first) != _form(second)
     ):
         yield trees.spelled(path), first, second
         return
@@ -62,13 +68,16 @@ class _Short(reprlib.Repr):
 def described(leaf: Any) -> str:
     if isinstance(leaf, Stored):
         return f"{leaf.dtype} {list(leaf.shape)}"
+    if type(leaf) is Tagged:
+        dtype, shape, *kind = leaf.detail
+        return f"{kind[0] if kind else leaf.tag} {dtype} {list(shape)}"
     if isinstance(leaf, dict) and leaf:
         return f"{type(leaf).__name__} of {len(leaf):,}"
     return _Short().repr(leaf)
 
 
 def _same(first: Any, second: Any) -> bool:
-    if type(first) is not type(second):
+    if type(first) is not type(second) or _form(first) != _form(second):
         return False
     return repr(first) == repr(second) if isinstance(first, float | complex) else first == second
 
