@@ -24,8 +24,6 @@ Dtype = Name | Callable[[str], Name | None] | None
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _CAST = {"float16", "bfloat16", "float32", "float64"}
 """Narrower floats are quantized, and mean nothing without their scales."""
-_NEARLY = 0.99
-"""bfloat16 has this much of float32's range, so that the commonest cast needs no watching."""
 _MOST_VANISHED = 0.1
 """A few of any weights are too small for float16. More than this share of them is a loss."""
 
@@ -81,7 +79,7 @@ class Cast:
     def _converted(self, tensor: Stored, dtype: str, path: trees.Path) -> Stored:
         if (tensor, dtype) not in self._made:
             handle = tensor.handle
-            if _largest(dtype) < _largest(tensor.dtype) * _NEARLY:
+            if _largest(dtype) < _largest(tensor.dtype):
                 self._watched.append(handle := _Watched(tensor, trees.spelled(path)))
             self._made[tensor, dtype] = dataclasses.replace(tensor, dtype=dtype, handle=handle)
         return self._made[tensor, dtype]
@@ -104,6 +102,8 @@ class Cast:
             handle, _, target = reads[at]
             tensor_bytes.copy(target, values)
             limits = torch.finfo(target.dtype)
+            if _loses_nothing(values, limits):
+                continue
             sizes = values.abs_().nan_to_num_(0, 0)
             large = int((sizes >= _first_too_large(limits)).count_nonzero())
             some_value = int(sizes.count_nonzero())
@@ -125,6 +125,13 @@ class Cast:
                 f"The cast destroys values in {some(losses, 10)}. Use bfloat16, or spare those "
                 "keys: `dtype=` may be a function from a path to a dtype, or to None."
             )
+
+
+def _loses_nothing(values: torch.Tensor, limits: torch.finfo) -> bool:
+    """One pass settles the commonest cast: float32 to bfloat16 loses range only at the top."""
+    if not values.numel() or limits.smallest_normal > torch.finfo(values.dtype).smallest_normal:
+        return not values.numel()
+    return all(abs(float(end)) <= limits.max for end in values.aminmax())
 
 
 def _first_too_large(limits: torch.finfo) -> float:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from shardkeep import torch_private
-from shardkeep.errors import some
+from shardkeep.errors import some, warn
 from shardkeep.state import pieces
 from shardkeep.state.guard import guarding
 from shardkeep.state.markers import Sharded
@@ -386,11 +386,22 @@ class ModuleState:
             self._leave_out_filled(entries)
         # A hook may change in place what is here the parameter itself.
         with torch.no_grad(), self._guarding(self._raw, self._module):
-            # Not strict: a key can be missing only because we or `state_dict` left it out.
-            _, unexpected = self._module.load_state_dict(self._raw, strict=False)
+            # Not strict: we leave out the keys that are frozen or already filled.
+            missing, unexpected = self._module.load_state_dict(self._raw, strict=False)
+        self._warn_of_unsaved(missing)
         now = self._module.state_dict() if unexpected else {}
         if lost := [key for key in unexpected if not _is_equal(now.get(key), self._raw.get(key))]:
             raise RuntimeError(f"It does not take {some(lost)}, which `state_dict` gives.")
+
+    def _warn_of_unsaved(self, missing: list[str]) -> None:
+        """Of buffers that `state_dict` leaves out. To leave out parameters is a common choice."""
+        known = {*self._keys, *self._keys.values(), *self.parameters}
+        unsaved = [it for it in missing if it not in known and self._plain_name(it) not in known]
+        if unsaved:
+            warn(
+                "Not restored, because the module's own `state_dict` leaves them out: "
+                f"{some(unsaved)}. Save them apart, or register them with `persistent=False`."
+            )
 
     def _leave_out_filled(self, entries: dict[Any, Any]) -> None:
         """Spare torch from copying each parameter onto itself, which is slow for a DTensor."""

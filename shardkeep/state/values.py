@@ -123,7 +123,7 @@ class Decoder:
             return number
         if tag == REFUSED:
             raise Unbuildable(
-                f"it is a {rest[0]}, which only running the file's pickle could rebuild",
+                f"it is {rest[0]}, which only running the file's pickle could rebuild",
                 "Drop it with `rename={path: None}`, or if you trust the file, use torch.load.",
             )
         if self.symbolic and tag == "enum":

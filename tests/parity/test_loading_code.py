@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import shardkeep
-from shardkeep import StateMismatchError, Trainable
+from shardkeep import CheckpointWarning, StateMismatchError, Trainable
 from tests.parity.test_zoo import goes_on, stock
 from tests.parity.zoo import Run, mlp
 from tests.support import needs
@@ -239,3 +239,13 @@ def test_an_optimizer_does_not_follow_a_parameter_that_a_hook_pads(tmp_path):
         StateMismatchError, match=r"optimizer/state/model/weight has shape \(2, 8\)"
     ):
         shardkeep.restore(tmp_path, hooked(nn.Linear(8, 3, bias=False), pad).objects)
+
+
+def test_a_buffer_that_a_state_dict_leaves_out_is_named(tmp_path):
+    model = Bank()
+    model.register_state_dict_post_hook(lambda _, state, *__: state.__delitem__("bank"))
+    with pytest.raises(RuntimeError, match=r"Missing key.*bank"):
+        model.load_state_dict(model.state_dict())
+    shardkeep.save({"model": model}, tmp_path)
+    with pytest.warns(CheckpointWarning, match="leaves them out: bank"):
+        shardkeep.restore(tmp_path, {"model": model})

@@ -27,6 +27,7 @@ _SCALARS = {
     type(None), bool, int, float, complex, str, bytes, bytearray,
     torch.dtype, torch.device, torch.Size,
 }  # fmt: skip
+_BUILT_IN_BASES = (int, float, str, bytes, tuple)
 _NAMESPACES = {"argparse.Namespace": "Namespace", "types.SimpleNamespace": "SimpleNamespace"}
 _FACTORIES = {"long": "int", "unicode": "str"}
 _CONTENT = {
@@ -179,6 +180,8 @@ class Finisher:
             require(not state)
             return self.finish(it.items, depth - 1)
         if it.args and state is None and it.made is Made.NEW:
+            # A subclass of a built-in value is pickled just as a named tuple of that one value.
+            require(len(it.args) > 1 or type(it.args[0]) not in _BUILT_IN_BASES)
             return self._tagged("namedtuple", named, enumerate(it.args), depth)
         if it.made is Made.CALLED and len(it.args) == 1 and state is None:
             return coded("enum", (it.qualname, it.args[0], it.module))

@@ -24,6 +24,14 @@ class Items(dict):
     pass
 
 
+class Loss(float):
+    pass
+
+
+class Point(tuple):
+    pass
+
+
 class Keywords:
     def __getnewargs_ex__(self):
         return (), {"size": 4}
@@ -52,6 +60,8 @@ PARTLY_DATA = {
     "private numbers": lambda: having(Items(a=1), _losses=[0.5]),
     "attribute unlike its item": lambda: having(Items(a=1), a=2),
     "keywords": Keywords,
+    "subclass of float": lambda: Loss(0.5),
+    "subclass of tuple": lambda: Point((1, 2)),
     "pair of zeros": lambda: Pair(0, 0),
     "pair of dicts": lambda: Pair({"a": 1}, {"a": 2}),
     "lazy module": lambda: nn.LazyLinear(2),
@@ -131,7 +141,11 @@ def test_a_record_that_was_added_beside_the_storages_is_kept(tmp_path):
 
 @pytest.mark.parametrize(
     ("saved", "value", "dtype"),
-    [(torch.bfloat16, 65536, torch.float16), (torch.float16, 61440, torch.float8_e5m2)],
+    [
+        (torch.bfloat16, 65536, torch.float16),
+        (torch.float16, 61440, torch.float8_e5m2),
+        (torch.float32, torch.finfo(torch.float32).min, torch.bfloat16),
+    ],
 )
 def test_a_cast_warns_of_the_first_value_that_overflows(saved, value, dtype, tmp_path):
     state = {"x": torch.tensor([value, 0.99 * value], dtype=saved)}
