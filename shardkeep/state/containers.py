@@ -221,6 +221,10 @@ def exact(
     return instance
 
 
+def _is_frozen(kind: Any) -> bool:
+    return issubclass(kind, dict) and kind.__hash__ not in (None, object.__hash__)
+
+
 def _is_dict_class(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, dict)
 
@@ -229,6 +233,8 @@ def _mapping(kind: Any, items: list[tuple[Any, Any]]) -> Any:
     if not _is_dict_class(kind):
         return None
     with needing(f"making a {kind.__qualname__}", "Put a plain dict in its place."):
+        if _is_frozen(kind):  # `kind()` may be one empty instance that the whole program shares.
+            return kind(dict(items))
         try:
             mapping = kind()
         except TypeError:
@@ -273,6 +279,8 @@ def put(container: Any, key: Any, value: Any) -> None:
 
 
 def is_mutable(value: Any) -> bool:
+    if _is_frozen(type(value)):
+        return False
     if dataclasses.is_dataclass(type(value)) and not isinstance(value, dict):
         return not type(value).__dataclass_params__.frozen
     return isinstance(value, (dict, list, deque, set, bytearray, *NAMESPACES.values()))

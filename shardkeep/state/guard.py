@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardkeep.torch_private import own_parameters, storage_id
+from shardkeep.torch_private import own_buffers, own_parameters, storage_id
 
 _BARE = (torch.Tensor, nn.Parameter)
 _WRITES = ("__setitem__", "module_load")
@@ -26,8 +26,9 @@ def _is_dense(value: Any) -> bool:
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, aliases: Iterable[torch.Tensor]) -> None:
+    def __init__(self, aliases: Iterable[torch.Tensor], frozen: set[int]) -> None:
         super().__init__()
+        self._frozen = frozen
         self._given = {id(alias): alias for alias in aliases}
         """The entries, and the views that the code has taken of them."""
         self._on_memory: dict[int, list[torch.Tensor]] = defaultdict(list)
@@ -37,6 +38,8 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         first = args[0] if args else kwargs.get("tensor")  # `nn.init` passes it by name.
+        if name == "copy_" and id(first) in self._frozen:  # It was converted when it was loaded.
+            return first
         if id(first) in self._given:
             result = func(*args, **kwargs)
             for view in result if type(result) is tuple else (result,):
@@ -54,23 +57,34 @@ class _Watch(TorchFunctionMode):
 
 
 def _is_same(one: Any, two: Any) -> bool:
-    return storage_id(one) == storage_id(two) and one.is_set_to(two)
+    return storage_id(one) == storage_id(two) and (one.is_meta or one.is_set_to(two))
 
 
 @contextlib.contextmanager
-def guarding(root: nn.Module, entries: dict[Any, Any], keys: Iterable[Any]) -> Iterator[None]:
-    """Put an alias in the place of each of these entries, and watch its memory for writes."""
+def guarding(
+    root: nn.Module, entries: dict[Any, Any], keys: Iterable[Any], frozen: set[int]
+) -> Iterator[None]:
+    """Put an alias in the place of each of these entries, and watch its memory for writes.
+
+    Nothing is copied into the parameters whose ids are `frozen`.
+    """
     pairs: dict[int, tuple[Any, Any]] = {}
     for key in keys:
         if _is_dense(it := entries.get(key)):
             assert it is not None
-            is_parameter = type(it) is nn.Parameter
-            entries[key] = nn.Parameter(it, it.requires_grad) if is_parameter else it.detach()
+            alias = it.detach().requires_grad_(it.requires_grad)
+            entries[key] = nn.Parameter(it, it.requires_grad) if type(it) is nn.Parameter else alias
             pairs[id(entries[key])] = entries[key], it
-    with _Watch(alias for alias, _ in pairs.values()) if pairs else contextlib.nullcontext():
+    watch = _Watch((alias for alias, _ in pairs.values()), frozen)
+    with watch if pairs or frozen else contextlib.nullcontext():
         yield
-    # The code may assign what it is given, and an optimizer holds the parameter itself.
+    # The code may assign what it is given, and an optimizer holds the tensor itself.
     for module in root.modules() if pairs else ():
-        for name, it in list(own_parameters(module).items()):
-            if id(it) in pairs and _is_same(*pairs[id(it)]):
-                setattr(module, name, pairs[id(it)][1])
+        own = (own_parameters(module), own_buffers(module), vars(module))
+        for name, it in [item for held in own for item in held.items() if id(item[1]) in pairs]:
+            original = pairs[id(it)][1]
+            original.data = it.data
+            if original.is_leaf:
+                original.requires_grad_(it.requires_grad)
+            vars(original).update(vars(it))
+            setattr(module, name, original)

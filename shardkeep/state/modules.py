@@ -234,10 +234,13 @@ class ModuleState:
     def _frozen_to_hand_over(self) -> dict[Any, Any]:
         """What a `Trainable` leaves out, and loading code may count on. It gets the live ones."""
         stock = _is_stock(self._module, "load_state_dict")
+        # bitsandbytes refuses its own scales once a layer has run.
+        packed = {p for p, it in self._inside if type(it).__module__.startswith("bitsandbytes.")}
         return {
             name: self._raw[key]
             for name, key in (self._keys.items() if self.left_out else ())
             if name in self.left_out and (not stock or _is_below(name, self._loaders))
+            if not (stock and _is_below(name, packed))
         }
 
     @functools.cached_property
@@ -310,10 +313,11 @@ class ModuleState:
             return contextlib.nullcontext()
         stock = _is_stock(module, "load_state_dict")
         early = {p for p, it in self._inside if torch_private.runs_code_before_copying(it)}
-        if stock and not early:
+        frozen = {id(self.parameters[it]) for it in self.left_out if it in self.parameters}
+        if stock and not (early or frozen):
             return contextlib.nullcontext()
         at_risk = (key for name, key in self._keys.items() if not stock or _is_below(name, early))
-        return guarding(module, raw, at_risk)
+        return guarding(module, raw, at_risk, frozen)
 
     def try_loading(self, entries: dict[Any, Any]) -> Tried:
         """`load_as_saved` on a copy of the module that has no memory."""

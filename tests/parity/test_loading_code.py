@@ -249,3 +249,31 @@ def test_a_buffer_that_a_state_dict_leaves_out_is_named(tmp_path):
     shardkeep.save({"model": model}, tmp_path)
     with pytest.warns(CheckpointWarning, match="leaves them out: bank"):
         shardkeep.restore(tmp_path, {"model": model})
+
+
+def test_loading_code_does_not_convert_a_frozen_weight_again(tmp_path):
+    def halve(_, state, *__):
+        state["weight"] = state["weight"] / 2
+
+    model = nn.Linear(2, 2)
+    weight = model.weight.requires_grad_(False).clone()
+    model.register_load_state_dict_pre_hook(halve)
+    shardkeep.save({"model": Trainable(model)}, tmp_path)
+    shardkeep.restore(tmp_path, {"model": Trainable(model)})
+    assert_same(model.weight.data, weight)
+
+
+def test_a_trained_tensor_in_extra_state_goes_on_training(tmp_path):
+    class Tempered(nn.Linear):
+        def get_extra_state(self):
+            return self.heat
+
+        def set_extra_state(self, heat):
+            self.heat = heat
+
+    model = Tempered(2, 2)
+    heat = model.heat = torch.ones(1, requires_grad=True)
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    shardkeep.save({"model": model}, tmp_path)
+    shardkeep.restore(tmp_path, {"model": model})
+    assert model.heat is heat and heat.requires_grad

@@ -107,3 +107,20 @@ def test_optimizer_state_that_is_one_tensor_twice_or_is_no_parameters(tool, leng
     assert_same(new.state_dict(), old.state_dict())
     entry = new.state_dict()["state"][0]
     assert entry["a"] is entry["b"]
+
+
+def test_frozen_dicts_do_not_go_into_the_empty_one_that_their_class_shares(tmp_path):
+    class Frozen(dict):
+        def __new__(cls, *items):
+            return super().__new__(cls) if items else empty
+
+        def __hash__(self):
+            return hash(frozenset(self.items()))
+
+        def __setitem__(self, *_):
+            raise TypeError
+
+    empty = Frozen({})
+    shardkeep.save({"a": Frozen({"lr": 1}), "b": Frozen({"depth": 2})}, tmp_path)
+    shardkeep.restore(tmp_path, state := {"a": Frozen({"lr": 0}), "b": Frozen({"depth": 0})})
+    assert state == {"a": {"lr": 1}, "b": {"depth": 2}} and not empty

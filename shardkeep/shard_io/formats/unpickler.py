@@ -23,6 +23,13 @@ _CONTAINER_STEPS = {
 _STEPS = [_CONTAINER_STEPS.get(code, 1) for code in range(256)]
 _UNSET = object()
 
+_MARKS = {"_is_param", "_is_buffer", "persistent", "_is_hf_initialized"}
+"""Attributes that torch and transformers set on tensors, and that no one would miss."""
+
+
+def _has_users_attributes(args: Any) -> bool:
+    return not (args and type(args[-1]) is dict and args[-1].keys() <= _MARKS)
+
 
 class Unpickler(pickle._Unpickler):
     """Python's own unpickler, because the one in C gives no say over how objects are built.
@@ -206,11 +213,12 @@ class Unpickler(pickle._Unpickler):
         if isinstance(function, Pickled):
             return function.making(Made.CALLED, args)
         self._pay(len(args))
-        if function is pickles.parameter_with_attributes:
+        if function is pickles.parameter_with_attributes and _has_users_attributes(args):
             self.left_out["a parameter with attributes"] = None
         if function is pickles.tensor_with_attributes:
             made = function(self._call, *args)
-            if not (isinstance(made, Pickled) and made.made is Made.TENSOR):
+            is_subclass = isinstance(made, Pickled) and made.made is Made.TENSOR
+            if not is_subclass and _has_users_attributes(args):
                 self.left_out["a tensor with attributes"] = None
             return made
         if function is OrderedDict or function is Counter or function is set:
@@ -232,9 +240,9 @@ class Unpickler(pickle._Unpickler):
         elif type(target) is not OrderedDict:
             raise ValueError("it sets the attributes of a plain value")
         elif isinstance(state, dict):
-            if has_versions := isinstance(state.get("_metadata"), dict):
+            if isinstance(state.get("_metadata"), dict):
                 vars(target)["_metadata"] = state["_metadata"]
-            if len(state) > has_versions:
+            if len(state) > ("_metadata" in state):
                 self.left_out["an OrderedDict with attributes"] = None
 
     def _new(self, operands: int) -> None:

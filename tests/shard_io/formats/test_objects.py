@@ -179,3 +179,9 @@ def test_a_config_with_param_groups_is_no_optimizer_in_dcp(config, tmp_path):
 def test_keys_that_become_one_are_named(tmp_path):
     with pytest.warns(CheckpointWarning, match="Keys in x that differ only in type"):
         through_a_file({Phase.WARM: 1, Phase.WARM.value: 2}, tmp_path)
+
+
+def test_torchs_own_marks_on_a_tensor_do_not_stop_an_export_in_place(tmp_path):
+    torch.save({"x": nn.Buffer(torch.ones(1))}, path := tmp_path / "a.pt")
+    shardkeep.export(path, path, dtype="bfloat16")
+    assert_same(torch.load(path)["x"], torch.ones(1).bfloat16())
