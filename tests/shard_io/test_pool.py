@@ -1,3 +1,4 @@
+import ctypes
 import errno
 import gc
 import sys
@@ -16,6 +17,7 @@ from tests.support.faults import outcome, refuse
 from tests.support.ranks import Group
 
 MIB = 1 << 20
+M_ARENA_MAX = -8
 
 
 def test_the_pool_holds_the_shard_and_is_used_again():
@@ -89,6 +91,9 @@ def test_the_pool_shrinks_to_the_address_space_that_is_left(tmp_path, spare):
     def job(rank):
         state = {"weights": torch.arange(100 * MIB, dtype=torch.int32)}
         with shardkeep.Checkpointer(tmp_path) as checkpointer:
+            # By luck of alignment, glibc may give a thread's own heap the last 64 MiB. The save
+            # then fails for want of a thread, and says so.
+            ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
             used = needs.module("psutil").Process().memory_info().vms
             resource.setrlimit(resource.RLIMIT_AS, (used + spare * MIB, resource.RLIM_INFINITY))
             checkpointer.save(1, state)
