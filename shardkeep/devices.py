@@ -1,63 +1,96 @@
-"""Every call that Shardkeep makes to an accelerator's runtime."""
+"""Every call that Shardkeep makes to an accelerator's runtime.
+
+CUDA has a fast path: copies between pinned memory and the device are queued on the caller's stream.
+Any other accelerator gets copies that block, one at a time.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from shardkeep import torch_private
 from shardkeep.errors import log
 
 HOST = torch.device("cpu")
 _PORTABLE = 1
 """cudaHostRegister's flag for memory that counts as pinned on every device."""
+_plain_path = threading.Lock()
 
 
 def with_queues(devices: Iterable[torch.device | None]) -> set[torch.device]:
-    """Those of the devices whose work runs behind the caller, in streams."""
+    """Those of the devices that take the fast path."""
     return {device for device in devices if device is not None and device.type == "cuda"}
 
 
-def synchronize(devices: Iterable[torch.device | None]) -> None:
-    """Wait for all the work that is queued on these devices, in any stream."""
-    for device in with_queues(devices):
-        torch.cuda.synchronize(device)
+def one_at_a_time(*tensors: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """What to copy these under. MPS, for one, may abort if two threads use it at once."""
+    is_plain = any(not (tensor.is_cpu or tensor.is_cuda) for tensor in tensors)
+    return _plain_path if is_plain else contextlib.nullcontext()
 
 
-def accelerator() -> torch.device | None:
-    """The kind of accelerator that this process can use, if there is one."""
+def _kind() -> torch.device | None:
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
+def current() -> torch.device | None:
+    """The accelerator that new tensors would go to, if there is one."""
+    kind = _kind()
+    return kind and torch.device(kind.type, torch.accelerator.current_device_index())
+
+
+def in_use() -> list[torch.device]:
+    """The devices on which this process may have work queued. Asking starts none of them."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", _kind)():
+        return []
+    if kind.type != "cuda":
+        return [device] if (device := current()) else []
+    indexes = range(torch.accelerator.device_count())
+    return [torch.device("cuda", i) for i in indexes if torch_private.has_context(i)]
+
+
+def finish_callers_work() -> None:
+    """Wait for the caller's stream on each device. It may hold a copy into a host tensor."""
+    for device in in_use():
+        if device.type == "cuda":
+            torch.accelerator.current_stream(device).synchronize()
+        else:
+            torch.accelerator.synchronize(device)
+
+
+def synchronize(devices: Iterable[torch.device | None]) -> None:
+    """`finish_callers_work`, and wait for every other stream of these devices too."""
+    finish_callers_work()
+    for device in with_queues(devices):
+        torch.accelerator.synchronize(device)
 
 
 def is_available(device_type: str) -> bool:
     return device_type == HOST.type or torch.get_device_module(device_type).is_available()
 
 
-def rng_state() -> torch.Tensor | None:
-    """The current device's generator, unless asking would create a context on an unused device."""
-    if (device := accelerator()) is None:
-        return None
-    module = torch.get_device_module(device)
-    return module.get_rng_state() if getattr(module, "is_initialized", lambda: True)() else None
+def rng_state(device: torch.device) -> torch.Tensor:
+    return torch.get_device_module(device).get_rng_state(device)
 
 
-def set_rng_state(state: torch.Tensor) -> bool:
-    """Set the current device's generator. False if there is no device."""
-    if (device := accelerator()) is not None:
-        torch.get_device_module(device).set_rng_state(state)
-    return device is not None
+def set_rng_state(state: torch.Tensor, device: torch.device) -> None:
+    torch.get_device_module(device).set_rng_state(state, device)
 
 
 def pin(memory: torch.Tensor, device: torch.device) -> bool:
     """Let devices copy to and from this host memory directly. Copies work even if that fails."""
-    with torch.cuda.device(device):
+    with torch.accelerator.device_index(device.index):
         if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)):
             log.warning("Cannot pin %d MiB of memory; copies will be slower.", len(memory) >> 20)
             # CUDA raises the error at the next kernel launch, which must not be the caller's.
+            # Filling with zeros would not do, since that may be a memset and no kernel.
             with contextlib.suppress(RuntimeError):
-                torch.zeros(1, device=device)
+                torch.empty(1, device=device).add_(1)
             return False
     return True
 
@@ -67,38 +100,24 @@ def unpin(memory: torch.Tensor, device: torch.device) -> None:
 
     A new thread's current device is the first, and a call there would create a context on it.
     """
-    with torch.cuda.device(device):
+    with torch.accelerator.device_index(device.index):
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
-class SideStreams:
-    """A stream for each device, on which a save's copies to the host are queued."""
-
-    def __init__(self) -> None:
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
-
-    @contextlib.contextmanager
-    def after_queued_work(self, devices: Iterable[torch.device]) -> Iterator[list[Any]]:
-        """Make the side streams current, behind the caller's work so far; wait for them on exit."""
-        streams = []
-        with contextlib.ExitStack() as stack:
-            for device in devices:
-                if device not in self._streams:
-                    self._streams[device] = torch.cuda.Stream(device)
-                stream = self._streams[device]
-                stream.wait_stream(torch.cuda.current_stream(device))
-                stack.enter_context(torch.cuda.device(device))
-                stack.enter_context(torch.cuda.stream(stream))
-                stack.callback(stream.synchronize)
-                streams.append(stream)
-            yield streams
+def landing(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory that the device can copy to behind the caller, if any is to be had."""
+    with contextlib.suppress(RuntimeError):
+        if device.type == "cuda":
+            with torch.accelerator.device_index(device.index):
+                return torch.empty(count, dtype=dtype, device=HOST, pin_memory=True)
+    return torch.empty(count, dtype=dtype, device=HOST)
 
 
 class Marker:
-    """A point in some streams, after the work that has been queued on them so far."""
+    """A point in the caller's stream on some devices, after the work queued there so far."""
 
-    def __init__(self, streams: Iterable[Any]) -> None:
-        self._events = [stream.record_event() for stream in streams]
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._events = [torch.accelerator.current_stream(it).record_event() for it in devices]
 
     def wait(self) -> None:
         for event in self._events:

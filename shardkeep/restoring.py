@@ -76,8 +76,8 @@ class Request:
     """The job that resumes, which goes on from the checkpoint and remembers any damage."""
     rename: Rename = None
     only: Only = None
-    on_host: bool = False
-    """Whether new tensors stay on the host, even if they were saved from a device."""
+    device: torch.device | None = None
+    """Where new tensors go, instead of the kind of device that they were saved from."""
 
 
 def run(request: Request) -> Checkpoint | None:
@@ -171,7 +171,7 @@ def _restore_from(
         captured = live()
         opened.append(_open(request, offer))
         source = _as_asked(opened[0], request)
-        matched.append(match(captured, source, channel.rank, channel.size, on_host=request.on_host))
+        matched.append(match(captured, source, channel.rank, channel.size, device=request.device))
         return comparing.checked(matched[0])
 
     def rounds() -> Restored:

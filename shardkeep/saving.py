@@ -31,6 +31,7 @@ from shardkeep.state.snapshot import (
     snapshot_of,
 )
 from shardkeep.state.unsaved import noted
+from shardkeep.threads import ensuring
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def _request(step: Any, state: Any, metrics: Any, metadata: Any, world_size: int
     number = arguments.checked_step(step)
     notes = arguments.checked_metrics(metrics), records.checked_metadata(metadata)
     captured = capture(state, world_size)
+    devices.finish_callers_work()
     return Request(
         number, snapshot_of(captured), *notes, captured.warnings, noted(captured.modules)
     )
@@ -172,10 +174,14 @@ def stage(job: Job, items: Items, handover: Handover) -> None:
         slots.buffer.pin_for(device)
     at_once = bool(queued) or pool.cores > 2
     handover.send(Staging(arranged, slots.size, slots.how_many(), at_once, items.unsaved))
-    with pool.streams.after_queued_work(queued) as streams:
-        for chunk in stager.chunks(items, fresh, slots, streams, handover.wait_for_slot):
+
+    def hand_over() -> None:
+        for chunk in stager.chunks(items, fresh, slots, queued, handover.wait_for_slot):
             handover.send(chunk)
             job.root.watch.tick()
+
+    # After a failure, copies that are still queued must not land in a later save's chunks.
+    ensuring(lambda: devices.Marker(queued).wait(), hand_over)
 
 
 def persist(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from shardkeep import boxes
+from shardkeep import boxes, devices
 from shardkeep.errors import CheckpointError, UnsupportedStateError
 from shardkeep.schema import ITEM_SIZES, Shape
 
@@ -97,7 +97,8 @@ def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = Fal
     target, source = target.detach(), source.detach()
     if source.dtype == target.dtype and not lazy:
         target, source = _as_integers(target), _as_integers(source)
-    with torch.inference_mode() if target.is_inference() else contextlib.nullcontext():
+    mode = torch.inference_mode() if target.is_inference() else contextlib.nullcontext()
+    with mode, devices.one_at_a_time(target, source):
         # torch conjugates or negates on the host, without waiting for a queued copy.
         target.copy_(source, non_blocking=non_blocking and not lazy)
 

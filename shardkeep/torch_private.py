@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from shardkeep.schema import Shape
 
@@ -67,6 +67,19 @@ def like(dtensor: Any, local: torch.Tensor) -> Any:
         spec = copy.copy(spec)
         spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
     return type(dtensor)(local, spec, requires_grad=False)
+
+
+def replicated(dtensor: Any, local: torch.Tensor) -> Any:
+    """A DTensor on that one's mesh. `from_local` would move the tensor to the mesh's device."""
+    spec = dtensor._spec
+    meta = type(spec.tensor_meta)(local.shape, local.stride(), local.dtype)
+    whole = type(spec)(spec.mesh, (Replicate(),) * spec.mesh.ndim, tensor_meta=meta)
+    return type(dtensor)(local, whole, requires_grad=False)
+
+
+def has_context(index: int) -> bool:
+    """Whether this process has used that CUDA device. Asking does not start it."""
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined,unused-ignore]
 
 
 def split_factor(placement: Any) -> int | None:

@@ -5,10 +5,32 @@ import uuid
 import fsspec
 import pytest
 
-from tests.support import loopback, s3
+from tests.support import gpu, loopback, s3
 from tests.support.ranks import Groups
 
 loopback.apply()
+
+
+def pytest_collection_modifyitems(config, items):
+    """`tests/devices` needs a GPU of either kind. With one, tests marked `host` are left out."""
+
+    def is_wanted(item):
+        if not gpu.KIND:
+            return item.path.parent.name != "devices"
+        return not (
+            item.get_closest_marker("host")
+            or (not gpu.IS_SIMULATED and item.get_closest_marker("simulated"))
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def default_device(request):
+    """With a GPU, the tensors of the tests outside `tests/devices` are made on it."""
+    with gpu.by_default(request.path.parent.name != "devices"):
+        yield
 
 
 @pytest.fixture(scope="session")

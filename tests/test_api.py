@@ -62,6 +62,7 @@ COMMANDS = {
     "verify": f"source --step --all {COMMON}",
     "export": f"source destination --step --only --rename --dtype --metadata {COMMON}",
     "diff": f"first second --step --only --second-step --second-only {COMMON}",
+    "doctor": f"root --size {COMMON}",
     "clean": f"root --delete --idle {COMMON}",
 }
 

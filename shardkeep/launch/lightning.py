@@ -72,7 +72,8 @@ class ShardkeepIO(TorchCheckpointIO):
                 kwargs.setdefault("map_location", "cpu")
             return super().load_checkpoint(path, *args, **kwargs)
         source = found[-1].path if (found := reading.checkpoints(path)) else path
-        return adapters.load_with_types(source)
+        where = args[0] if args else kwargs.get("map_location", "cpu")
+        return adapters.load_with_types(source, _device(where))
 
     def remove_checkpoint(self, path: Any) -> None:
         """Unlike fsspec's `rm`, never take the name for a pattern."""
@@ -117,6 +118,17 @@ class ShardkeepStrategy(DDPStrategy):
             for name, _ in self.lightning_module.named_buffers(remove_duplicate=False):
                 weights.pop(name, None)
         return shared
+
+
+def _device(map_location: Any) -> torch.device | None:
+    """A checkpoint has no device numbers, so a dict or function is asked about the current one."""
+    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda:0"
+    if isinstance(map_location, dict):
+        map_location = map_location.get(current, map_location.get("cuda"))
+    elif callable(map_location):
+        moved = map_location(torch.UntypedStorage(0, device="cpu"), current)
+        map_location = None if moved is None else moved.device
+    return None if map_location is None else torch.device(map_location)
 
 
 def _resolved(metadata: _Metadata, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -31,14 +31,14 @@ class Buffer:
         self.view = memoryview(memory)
         self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self.address = self.tensor.data_ptr()
-        self._pin_tried = self._pinned = False
+        self._pin_tried = self.is_pinned = False
 
     def pin_for(self, device: torch.device) -> None:
         """Let devices copy to and from this memory directly. Only the first call does anything."""
         if not self._pin_tried:
             self._pin_tried = True
-            self._pinned = devices.pin(self.tensor, device)
-            if self._pinned:
+            self.is_pinned = devices.pin(self.tensor, device)
+            if self.is_pinned:
                 weakref.finalize(self, devices.unpin, self.tensor, device).atexit = False
 
     def typed(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -56,7 +56,10 @@ class Buffer:
         elif not isinstance(part, torch.Tensor):
             part.read_into(self.view[offset : offset + size], start)
         elif not tensor_bytes.is_flat(part):
-            item, queued = part.itemsize, self._pinned and bool(devices.with_queues([part.device]))
+            item, queued = (
+                part.itemsize,
+                self.is_pinned and bool(devices.with_queues([part.device])),
+            )
             for box in boxes.flat_range(tuple(part.shape), start // item, stop // item):
                 target = self.typed(offset, box.volume, part.dtype).view(box.size)
                 tensor_bytes.copy(target, part[boxes.slices(box)], non_blocking=queued)

@@ -12,15 +12,11 @@ import xxhash
 
 from shardkeep import boxes, tensor_bytes
 from shardkeep.schema import Encoded, Items, Part
+from shardkeep.shard_io import device_sums
 
 _SLAB_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 15
 _SCRATCH_BYTES = 1 << 20
-_MASK = (1 << 64) - 1
-# SplitMix64's constants, as the signed integers that torch has.
-_GAMMA, _FIRST, _SECOND = (
-    n - (1 << 64) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
 
 
 def of_items(items: Items) -> list[int]:
@@ -52,7 +48,7 @@ def fingerprints(leaves: Sequence[Sequence[Part]]) -> list[int]:
             numbers[i] = xxhash.xxh3_64_intdigest(part)
         elif not isinstance(part, torch.Tensor):
             numbers[i] = _of_encoded(part)
-        elif part.is_cpu:
+        elif not part.is_cuda:
             numbers[i] = _on_host(part)
         else:
             on_devices[part.device][i] = part
@@ -93,50 +89,11 @@ def _of_encoded(value: Encoded) -> int:
 
 def _on_host(tensor: torch.Tensor) -> int:
     state = xxhash.xxh3_64()
-    for slab in _slabs(tensor):
+    for slab in map(torch.Tensor.cpu, _slabs(tensor)):
         state.update(_memory_at(slab.data_ptr(), slab.nbytes))
     return state.intdigest()
 
 
 def on_device(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Mix each 64-bit word with its position, and add the results up.
-
-    The mix is a bijection, so a change in one word always shows. Small tensors share kernels,
-    scratch memory is a few slabs, and the host waits once.
-    """
-    padding = torch.zeros(8, dtype=torch.uint8, device=tensors[0].device)
-    owners: list[int] = []
-    sums: list[torch.Tensor] = []
-    batch: list[torch.Tensor] = []
-    segments: list[tuple[int, int, int]] = []
-    words = 0
-    for i, tensor in enumerate(tensors):
-        position = 0
-        for slab in _slabs(tensor) if tensor.numel() else ():
-            length = -(-len(slab) // 8)
-            batch += [slab, padding[: -len(slab) % 8]]
-            segments.append((length, position - words, words + length - 1))
-            owners.append(i)
-            position, words = position + length, words + length
-            if words * 8 >= _SLAB_BYTES:
-                sums.append(_mix_and_sum(batch, segments))
-                batch, segments, words = [], [], 0
-    if batch:
-        sums.append(_mix_and_sum(batch, segments))
-    totals = [0] * len(tensors)
-    for i, number in zip(owners, torch.cat(sums).tolist() if sums else (), strict=True):
-        totals[i] = (totals[i] + number) & _MASK
-    return totals
-
-
-def _mix_and_sum(batch: list[torch.Tensor], segments: list[tuple[int, int, int]]) -> torch.Tensor:
-    x = torch.cat(batch).view(torch.int64)
-    lengths, shifts, lasts = torch.tensor(segments).to(x.device, non_blocking=True).unbind(1)
-    positions = torch.arange(1, len(x) + 1, device=x.device)
-    positions += shifts.repeat_interleave(lengths, output_size=len(x))
-    x += positions.mul_(_GAMMA)
-    for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
-        x ^= (x >> shift).bitwise_and_(_MASK >> shift)
-        x *= factor
-    ends = x.cumsum(0)[lasts]
-    return torch.diff(ends, prepend=ends.new_zeros(1))
+    sizes = [tensor.nbytes for tensor in tensors]
+    return device_sums.fingerprints(list(map(_slabs, tensors)), sizes, tensors[0].device)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from shardkeep import devices
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
@@ -59,7 +58,7 @@ class Pool:
         """This rank's share of the host's cores."""
         self.is_tight = False
         """Whether hardly any memory was left when the buffer was last sized."""
-        self.streams = devices.SideStreams()
+        self._retired: Buffer | None = None
         self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
 
     def block_for(self, total: int, items: int) -> int:
@@ -69,6 +68,7 @@ class Pool:
 
     def reserve(self, needed: int, regions: int, *, local: bool) -> Slots:
         """As many slots as the save needs, or as the limit allows, or as the system will give."""
+        self._retired = None
         while True:
             try:
                 return self._reserve(needed, regions, local)
@@ -111,6 +111,12 @@ class Pool:
         safe = max(_LEAST_DEFAULT_BYTES, half)
         return min(safe, self._cap or safe, self._granted or safe)
 
+    def retire(self) -> None:
+        """Give later saves another buffer, because a stuck write still reads this one.
+
+        The writer's thread calls this. Letting go here would unpin it, which is a call to CUDA.
+        """
+        self._retired, self._buffer = self._buffer, None
+
     def release(self) -> None:
-        """Let go of the buffer. A stuck write keeps it alive, and later saves get another."""
-        self._buffer = None
+        self._retired = self._buffer = None

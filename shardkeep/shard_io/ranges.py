@@ -24,6 +24,7 @@ _LOCAL_THREADS = 4
 _REMOTE_THREADS = 12
 _WAITING_REQUESTS = 2
 """How many requests may wait for a thread or for delivery, so that the storage is never idle."""
+_SENDING_BUFFERS = 2
 _LEAST_REQUESTS = 32
 _SMALL_REQUEST_BYTES = 1 << 20
 _CACHED_BYTES = 1 << 20
@@ -172,12 +173,26 @@ class RangeReader:
         size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
+        queued = devices.with_queues(used)
+        sending: deque[tuple[devices.Marker, Buffer]] = deque()
         begun: deque[tuple[Task[Buffer], _Request]] = deque()
 
         def deliver_oldest() -> None:
             buffer = self.crew.result(begun[0][0], doing)
             _deliver(buffer, begun.popleft()[1])
-            self._spare.append(buffer)
+            # Copies to a device are only queued, and read the buffer until their marker is passed.
+            sending.append((devices.Marker(queued), buffer))
+            take_back(_SENDING_BUFFERS if queued else 0)
+
+        def take_back(leave: int) -> None:
+            while len(sending) > leave:
+                sending[0][0].wait()
+                self._spare.append(sending.popleft()[1])
+
+        def finish() -> None:
+            devices.Marker(queued).wait()
+            take_back(0)
+            self.crew.settle(task for task, _ in begun)
 
         def read_all() -> None:
             for request in requests:
@@ -187,9 +202,7 @@ class RangeReader:
             while begun:
                 deliver_oldest()
 
-        devices.synchronize(used)  # Queued kernels may still use the targets.
-        ensuring(lambda: self.crew.settle(task for task, _ in begun), read_all)
-        devices.synchronize(used)
+        ensuring(finish, read_all)
 
     def _fetch(self, stream: Stream, start: int, stop: int, check: bool) -> Buffer:
         try:
@@ -247,4 +260,5 @@ def _convert(buffer: Buffer, start: int, stop: int, to: Strided) -> None:
     data = buffer.tensor[start:stop]
     if start % to.dtype.itemsize:  # Other tools' files need not align their tensors.
         data = data.clone()
-    tensor_bytes.copy(to.target, data.view(to.dtype).as_strided(to.target.shape, to.strides))
+    stored = data.view(to.dtype).as_strided(to.target.shape, to.strides)
+    tensor_bytes.copy(to.target, stored, non_blocking=buffer.is_pinned and to.target.is_cuda)

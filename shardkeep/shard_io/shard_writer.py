@@ -105,7 +105,7 @@ def write_shard(
     finally:
         handover.stop()
         if not work.close():
-            pool.release()  # A stuck write still reads the buffer, so later saves get another.
+            pool.retire()
         sink.discard()
     sizes = tuple(file.size for file in sink.files)
     return Written(Shard(sizes, len(index), records.checksum(index)), bundles)

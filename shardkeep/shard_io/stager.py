@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ def chunks(
     items: Items,
     regions: Iterable[Region],
     slots: Slots,
-    streams: Sequence[Any],
+    queued_on: Collection[torch.device],
     wait_for_slot: Callable[[], None],
 ) -> Iterator[memoryview]:
     """The bytes of the regions, in order. A chunk is yielded only once it has arrived in full.
@@ -48,8 +47,8 @@ def chunks(
             wait_for_slot()
         slot, stop = number % slots.how_many() * slots.size, min(region.size, start + slots.size)
         _copy(items, region, start, stop, slots.buffer, slot)
-        queued.append((devices.Marker(streams), slots.buffer.view[slot : slot + stop - start]))
-        yield from arrived(keep=_QUEUED_CHUNKS if streams else 0)
+        queued.append((devices.Marker(queued_on), slots.buffer.view[slot : slot + stop - start]))
+        yield from arrived(keep=_QUEUED_CHUNKS if queued_on else 0)
     yield from arrived(keep=0)
 
 

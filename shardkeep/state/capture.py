@@ -16,7 +16,7 @@ from shardkeep import tensor_bytes, torch_private
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
 from shardkeep.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.stand_ins import Refused, Stored
-from shardkeep.state import containers, encoding, pieces, rope, values
+from shardkeep.state import containers, encoding, generators, pieces, rope, values
 from shardkeep.state.asking import Answers
 from shardkeep.state.columns import Columns
 from shardkeep.state.composites.live import Describer, require_known
@@ -85,6 +85,7 @@ class _Walk:
         self._answers = Answers(world_size, restoring=restoring)
         self._columns = Columns(world_size, restoring=restoring)
         self._describer = Describer(self._columns.cutter)
+        self._generators: list[tuple[Own, list[Any]]] = []
         self._denses: list[Dense] = []
         self._tensors: list[Any] = []
         """By number, what the columns are to be read from."""
@@ -110,6 +111,7 @@ class _Walk:
             known = dict(self._classes)
             self._name_optimizers()
             self._read_columns(None if self._restoring else known)
+            self._read_generators()
         except Refusal as refusal:
             where = _joined(*self._path, *reversed(refusal.keys)) or "The state"
             raise UnsupportedStateError(
@@ -118,6 +120,15 @@ class _Walk:
             ) from None
         found = self._classes, self._warnings, self._arrays, self._modules
         return Captured(root, self._columns, *found)
+
+    def _read_generators(self) -> None:
+        """This comes last, when it is known which devices the state is on."""
+        held, self._own = self._columns.accelerators(), True
+        self._path = []
+        for own, path in self._generators:
+            inner = self._expand_at(path, generators.state_of(held))
+            own.inner = Stateful(own.value, inner, functools.partial(generators.load, held))
+        self._read_columns()
 
     def _replace_unsharded(self) -> None:
         """Between a forward and a backward pass, FSDP2 shows temporary copies of its parameters."""
@@ -215,6 +226,9 @@ class _Walk:
             return Plain(value, rope.joined((values.REFUSED, value.name)))
         if values.is_numeric_array(value):
             return self._dense(value, pieces.whole(_as_tensor(value)), NUMPY)
+        if type(value) is RNG:
+            self._generators.append((Own(value, Plain(None, b"")), list(self._path)))
+            return self._generators[-1][0]
         if isinstance(value, PerRank | RNG):
             outer, self._own = self._own, True
             inner = self.expand(value.value) if isinstance(value, PerRank) else self._object(value)

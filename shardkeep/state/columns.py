@@ -137,6 +137,11 @@ class Columns:
         self._memory.append(piece)
         self._storages += (view.untyped_storage() for view in piece.views[:1])
 
+    def accelerators(self) -> list[torch.device]:
+        """The devices that the tensors are on, apart from the host, by their numbers."""
+        found = {it.device for it in self.forms if it.device and it.device.type != "cpu"}
+        return sorted(found, key=lambda device: device.index or 0)
+
     def form(self, number: int) -> Form:
         return self.forms[self.form_numbers[number]]
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from shardkeep import boxes, devices
-from shardkeep.errors import UsageError, warn
+from shardkeep import boxes
+from shardkeep.errors import UsageError
 from shardkeep.schema import Box
+from shardkeep.state import generators
 
 T = TypeVar("T")
 
@@ -34,27 +33,17 @@ class PerRank(Generic[T]):
 
 
 class RNG:
-    """This rank's global random generators: Python's, NumPy's, torch's and the current device's.
+    """This rank's global random generators: Python's, NumPy's, torch's and the devices'.
 
+    The devices are those that the state's tensors are on, and the current one if it is in use.
     Each rank gets its own back. At another world size they are left as they are, with a warning.
     """
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
-            "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
-            "torch": torch.get_rng_state(),
-        }
-        if (on_device := devices.rng_state()) is not None:
-            state["device"] = on_device
-        return state
+        return generators.state_of(())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
-        if "device" in state and not devices.set_rng_state(state["device"]):
-            warn("The device's random generator was not restored: there is no device here.")
+        generators.load((), state)
 
 
 class Sharded:

@@ -40,7 +40,9 @@ class Piece(NamedTuple):
             return None
         first = self.views[0]
         lazy = first.is_conj(), first.is_neg()
-        return first.data_ptr(), first.get_device(), first.stride(), lazy, self[:3]
+        # On other accelerators an "address" may be a handle plus an offset, and so be ambiguous.
+        owner = 0 if first.is_cpu or first.is_cuda else torch_private.storage_id(first)
+        return first.data_ptr(), owner, first.get_device(), first.stride(), lazy, self[:3]
 
     def is_fillable(self) -> bool:
         """False for an expanded tensor, which has fewer elements in memory than in its shape."""
@@ -74,6 +76,13 @@ class Piece(NamedTuple):
         ]
 
 
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor outside autograd, if its memory is all there is to it."""
     kind = type(tensor)
@@ -98,6 +107,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
         raise Refusal(
             "a tensor on the meta device, which has no memory",
             "Give it some first, with `model.to_empty(device=...)`.",
+        )
+    if not (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and not _address(tensor):
+        raise Refusal(
+            f"a tensor on the {tensor.device.type} device, which does not show its memory",
+            "Keep a copy on the CPU in the state, and copy it back after a restore.",
         )
     if torch_private.is_only_zeros(tensor):
         raise Refusal("a zero tensor that has no memory", "Store a clone of it.")

@@ -3,7 +3,7 @@ import pytest
 import torch
 import xxhash
 
-from shardkeep.shard_io import fingerprint
+from shardkeep.shard_io import device_sums, fingerprint
 
 WAYS = {
     "host": lambda tensors: fingerprint.fingerprints([[tensor] for tensor in tensors]),
@@ -13,24 +13,25 @@ WAYS = {
 
 @pytest.fixture(params=WAYS.values(), ids=WAYS)
 def of(request, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_SLAB_BYTES", 256)
+    monkeypatch.setattr(fingerprint, "_SLAB_BYTES", 4096)
+    monkeypatch.setattr(device_sums, "SLAB_BYTES", 3 * 4096)
     monkeypatch.setattr(fingerprint, "_SMALL_BYTES", 16)
     return request.param
 
 
 def test_any_changed_byte_shows(of):
-    original = torch.randint(256, (601,), dtype=torch.uint8)
-    changed = [original ^ (128 * (torch.arange(601) == i)).byte() for i in range(601)]
+    original = torch.randint(256, (601 * 29,), dtype=torch.uint8)
+    changed = [original ^ (128 * (torch.arange(601 * 29) == 29 * i)).byte() for i in range(601)]
     assert len(set(of([original, *changed]))) == 602
 
 
 def test_order_shows(of):
-    values = torch.arange(128)
-    assert len(set(of([values, values.flip(0), values.roll(32), values.roll(1)]))) == 4
+    values = torch.arange(4096)
+    assert len(set(of([values, values.flip(0), values.roll(512), values.roll(1)]))) == 4
 
 
 def test_strides_and_neighbours_do_not_show(of):
-    value = torch.randn(37, 11)
+    value = torch.randn(137, 111)
     turned = value.T.contiguous().T
     assert of([value]) == of([turned]) == of([torch.ones(3), torch.ones(0), value])[2:]
 
@@ -41,15 +42,19 @@ def test_on_the_host_it_is_xxh3_of_the_logical_bytes():
     assert fingerprint.fingerprints([[value]]) == [expected]
 
 
-def test_on_a_device_it_is_the_sum_of_splitmix64():
-    words = np.random.default_rng(0).integers(0, 2**64, 100, dtype=np.uint64)
-    total = 0
-    for position, word in enumerate(words.tolist(), 1):
-        x = (word + position * 0x9E3779B97F4A7C15) % 2**64
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-        total += x ^ x >> 31
-    assert fingerprint.on_device([torch.from_numpy(words.view(np.int64))]) == [total % 2**64]
+def test_on_a_device_it_is_xxh3_of_each_rows_weighted_sum():
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, 2500, dtype=np.int32)
+    keys = device_sums.keys().tolist()
+    rows = (zip(words[at : at + 1024].tolist(), keys, strict=False) for at in (0, 1024, 2048))
+    sums = [sum(word * key for word, key in row) % 2**64 for row in rows]
+    expected = xxhash.xxh3_64_intdigest(np.array(sums, np.uint64).tobytes())
+    assert fingerprint.on_device([torch.from_numpy(words)]) == [expected]
+
+
+def test_flipping_any_pair_of_signs_shows():
+    top_bits = [key % 2**33 for key in device_sums.keys().tolist()]
+    assert all(key % 2 for key in top_bits)
+    assert len({*top_bits, *(2**33 - key for key in top_bits)}) == 2 * len(top_bits)
 
 
 def test_a_tensor_can_still_be_resized_afterwards():

@@ -1,8 +1,5 @@
 """The stream that a rank writes, against one that is put together byte by byte."""
 
-import contextlib
-import types
-
 import numpy as np
 import torch
 from hypothesis import given, settings
@@ -75,24 +72,3 @@ def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch):
     for _ in stager.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
         assert arrived == list(range(yielded := yielded + 1))
     assert yielded == 14
-
-
-def test_a_buffer_is_unpinned_on_the_device_that_pinned_it(monkeypatch):
-    @contextlib.contextmanager
-    def on_device(device):
-        current.append(device)
-        yield
-        current.pop()
-
-    current, calls = [torch.device("cuda:0")], []
-    runtime = types.SimpleNamespace(
-        cudaHostRegister=lambda address, *_: calls.append(("pin", address, current[-1])) or 0,
-        cudaHostUnregister=lambda address: calls.append(("unpin", address, current[-1])),
-    )
-    monkeypatch.setattr(torch.cuda, "device", on_device)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    buffer, device = Buffer(4096), torch.device("cuda:1")
-    address = buffer.address
-    buffer.pin_for(device)
-    del buffer
-    assert calls == [("pin", address, device), ("unpin", address, device)]

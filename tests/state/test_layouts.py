@@ -12,7 +12,7 @@ STEPS = 2
 
 
 def assert_close(got, wanted):
-    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5, check_device=False)
 
 
 @pytest.fixture(scope="module")

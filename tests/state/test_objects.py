@@ -46,6 +46,7 @@ def test_an_optimizer_among_many_attributes_is_sharded_again(ranks, tmp_path):
     ranks.run(2, run)
 
 
+@pytest.mark.host
 def test_an_object_that_returns_its_parts_themselves_moves_between_wrappers(tmp_path):
     class Plainly(Trainer):
         def state_dict(self):

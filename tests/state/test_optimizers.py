@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import shardkeep
 from shardkeep import CheckpointWarning, StateMismatchError
-from tests.support import layouts
+from tests.support import gpu, layouts
 from tests.support.same import assert_same, by_key
 
 KINDS = {
@@ -60,6 +60,9 @@ def moments(state):
 
 @pytest.mark.parametrize(("name", "switches"), VARIANTS)
 def test_every_optimizer_resumes_and_exports_exactly(name, switches, tmp_path):
+    if gpu.IS_SIMULATED and name == "SparseAdam":
+        pytest.skip("the simulated GPU has no sparse tensors")
+
     def make(seed):
         torch.manual_seed(seed)
         table = nn.Embedding(5, 3, sparse=name == "SparseAdam")
@@ -121,7 +124,9 @@ def test_every_optimizer_that_can_be_sharded_moves_to_another_world_size(ranks, 
         shardkeep.restore(tmp_path / name, job.state)
         assert_same(job.whole(), had, name)
         job.train(1)
-        torch.testing.assert_close(job.weights(), following, rtol=1e-2, atol=1e-3)
+        torch.testing.assert_close(
+            job.weights(), following, rtol=1e-2, atol=1e-3, check_device=False
+        )
 
     for name in sorted(set(KINDS) - {"LBFGS", "SparseAdam"}):
         ranks.run(2, restore, name, *ranks.run(3, save, name)[0])

@@ -142,6 +142,7 @@ def test_a_loader_resumes_at_its_world_size_and_is_left_alone_at_another(
         assert ["left as it was: loader" in m for m in messages] == [True] * (before != after)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_shuffling_loader_resumes_and_may_be_saved_again_before_it_runs(workers, tmp_path):
     kind = needs.module("torchdata.stateful_dataloader").StatefulDataLoader

@@ -1,5 +1,8 @@
 """A tensor's logical value is stored exactly, or the tensor is refused by name."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -91,7 +94,10 @@ class Scaled(torch.Tensor):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.quint4x2), "a quantized"),
+        (
+            lambda: torch.quantize_per_tensor(torch.ones(2).cpu(), 0.1, 0, torch.quint4x2),
+            "a quantized",
+        ),
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "a nested tensor"),
         (lambda: Scaled(torch.ones(2, dtype=torch.int8), 0.5), "a tensor of the subclass Scaled"),
         (lambda: torch.empty(2, dtype=torch.bits8), "a tensor of torch.bits8"),
@@ -216,9 +222,22 @@ def test_an_objects_large_tensors_are_filled_in_place_and_others_take_the_saved_
     "window",
     [lambda d: d[:2048], lambda d: d.numpy()[:2048], lambda d: torch.from_numpy(d.numpy()[:2048])],
 )
+@pytest.mark.host
 def test_an_objects_view_of_memory_outside_the_state_is_not_filled(window, tmp_path):
     dataset = torch.zeros(8192)
     saved, tracker = Tracker(chunk=window(dataset + 1)), Tracker(chunk=window(dataset))
     shardkeep.save({"tracker": saved}, tmp_path)
     shardkeep.restore(tmp_path, {"tracker": tracker})
     assert_same([tracker.chunk, dataset], [saved.chunk, torch.zeros(8192)])
+
+
+@pytest.mark.host
+def test_tensors_on_a_device_that_hides_its_memory_are_refused_by_name(tmp_path):
+    script = (
+        "import sys, torch, torch._lazy.ts_backend, shardkeep; torch._lazy.ts_backend.init()\n"
+        "shardkeep.save({n: torch.full((3,), n, device='lazy') for n in range(3)}, sys.argv[1])"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True
+    )
+    assert "UnsupportedStateError: 0 is a tensor on the lazy device" in result.stderr

@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.functional import mse_loss
 
 import shardkeep
+from tests.support.gpu import DEVICE
 from tests.support.same import by_key
 
 LAYERS = 4
@@ -64,8 +65,8 @@ class Net(nn.Module):
 
 
 def batch(step):
-    generator = torch.Generator().manual_seed(step)
-    return torch.randint(9, (8,), generator=generator), torch.randn(8, 2, generator=generator)
+    drawn = {"generator": torch.Generator().manual_seed(step), "device": "cpu"}
+    return torch.randint(9, (8,), **drawn).to(DEVICE), torch.randn(8, 2, **drawn).to(DEVICE)
 
 
 def groups(model):
@@ -87,7 +88,7 @@ def decay(optimizer):
 
 @functools.cache
 def mesh(*shape):
-    return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[: len(shape)])
+    return init_device_mesh(DEVICE, shape, mesh_dim_names=("outer", "inner")[: len(shape)])
 
 
 def gathered(value, group=None):
@@ -220,7 +221,7 @@ class Subgroup(FSDP2):
             self.options = {"process_group": group}
 
     def mesh(self):
-        return dist.DeviceMesh.from_group(_last_two(), "cpu")
+        return dist.DeviceMesh.from_group(_last_two(), DEVICE)
 
 
 class FSDP1(Single):
@@ -233,7 +234,7 @@ class FSDP1(Single):
         return FSDP(
             net,
             auto_wrap_policy=ModuleWrapPolicy({Block}),
-            device_id=torch.device("cpu"),
+            device_id=next(net.parameters()).device,
             use_orig_params=self.original,
             sharding_strategy=self.strategy,
         )
@@ -401,4 +402,8 @@ LAYOUTS = {
     "by-hand-3": (ByHand, 3),
     "subgroup-2-of-3": (Subgroup, 3),
 }
+if DEVICE != "cpu":  # A few of two ranks, so that a run on real GPUs is short and needs only two.
+    LAYOUTS = {name: LAYOUTS[name] for name in ("single", "ddp-2", "zero-2")} | {
+        "fsdp2-2": (FSDP2, 2)
+    }
 """Each layout with the number of processes that run it."""

@@ -10,11 +10,17 @@ import warnings
 
 import cloudpickle
 
-from tests.support import loopback
+from tests.support import gpu, loopback
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch.distributed.fsdp", "torch.distributed.tensor", "torch._dynamo"]
+    [
+        "tests.support.gpu",
+        "torch",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor",
+        "torch._dynamo",
+    ]
 )
 
 
@@ -31,8 +37,10 @@ def _serve(pipe, rank, size, port, environment):
 
     torch.set_num_threads(1)
     warnings.simplefilter("error", CheckpointWarning)
+    if gpu.KIND:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
-        "gloo",
+        "cpu:gloo,cuda:nccl" if gpu.KIND == "real" else "gloo",
         init_method=f"tcp://127.0.0.1:{port}",
         rank=rank,
         world_size=size,
@@ -44,7 +52,8 @@ def _serve(pipe, rank, size, port, environment):
         except EOFError:
             os._exit(0)
         try:
-            reply = cloudpickle.dumps((None, function(rank, *args)))
+            with gpu.by_default():
+                reply = gpu.dumps((None, function(rank, *args)))
         except BaseException:
             reply = cloudpickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(reply)
@@ -54,6 +63,7 @@ class Group:
     """`size` ranks. Rank 0 hosts the Store. Use a group of your own if a rank is to die."""
 
     def __init__(self, size):
+        gpu.need_devices(size)
         port = loopback.free_port()
         self.pipes, self.processes = [], []
         for rank in range(size):
@@ -68,7 +78,7 @@ class Group:
 
     def start(self, function, *args):
         for pipe in self.pipes:
-            pipe.send_bytes(cloudpickle.dumps((function, args)))
+            pipe.send_bytes(gpu.dumps((function, args)))
 
     def results(self, timeout=300, dead=()):
         """What each rank returned. Those in `dead` are not waited for, and give None."""

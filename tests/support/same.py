@@ -13,7 +13,7 @@ from shardkeep import CheckpointWarning
 
 
 def bits(tensor):
-    dense = tensor.detach().resolve_conj().resolve_neg()
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg()
     if dense.itemsize == 1:  # torch 2.9 cannot copy a float4.
         dense = dense.view(torch.uint8)
     dense = dense.contiguous()

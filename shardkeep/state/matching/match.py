@@ -6,6 +6,8 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from shardkeep.schema import Key, Source
 from shardkeep.state import unsaved
 from shardkeep.state.capture import Captured
@@ -69,14 +71,14 @@ class Match:
 
 
 def match(
-    live: Captured, saved: Source, rank: int, world_size: int, *, on_host: bool = False
+    live: Captured, saved: Source, rank: int, world_size: int, *, device: torch.device | None = None
 ) -> Match:
     """Work out this rank's part of a restore. It reads plain values, and changes nothing.
 
-    With `on_host`, new tensors stay on the host even if they were saved from a device.
+    New tensors go to `device`, if one is given, or else to the kind that they were saved from.
     """
     tree = SavedTree(saved, rank if world_size == saved.manifest.world_size else None)
-    rebuilder, changes = Rebuilder(live, tree, world_size, on_host=on_host), Changes()
+    rebuilder, changes = Rebuilder(live, tree, world_size, device=device), Changes()
     walk = Walk(live, rebuilder, changes, rank, world_size)
     optimizers = walk.through(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.

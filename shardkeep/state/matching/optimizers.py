@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep import tensor_bytes, torch_private
@@ -381,6 +381,5 @@ class OptimizerMatch:
             targets.fill(pieces.whole(self._made[tie]), index)
         tensor = self._made[tie]
         if isinstance(parameter, DTensor):
-            mesh = parameter.device_mesh
-            return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
+            return torch_private.replicated(parameter, tensor)
         return tensor

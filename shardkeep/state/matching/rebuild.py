@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardkeep import devices
-from shardkeep.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
+from shardkeep.schema import NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import containers, pieces, values
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import Branch
@@ -25,7 +25,9 @@ from shardkeep.state.values import Decoder
 class Rebuilder:
     """What every part of one match shares. Tensors that it makes hold nothing until the read."""
 
-    def __init__(self, live: Captured, tree: SavedTree, world_size: int, *, on_host: bool) -> None:
+    def __init__(
+        self, live: Captured, tree: SavedTree, world_size: int, *, device: torch.device | None
+    ) -> None:
         self.tree = tree
         self.findings = Findings()
         self.caveats = Caveats()
@@ -38,7 +40,7 @@ class Rebuilder:
         """For a parameter that its module has renamed, the path under which it was saved."""
         self.resized: dict[str, tuple[int, ...]] = {}
         """For a parameter that its module will resize as it loads, the shape that it will have."""
-        self._device = devices.HOST if on_host else None
+        self._device = device
         self.newer: values.Newer = {}
         self._live = live
         self._world_size = world_size
@@ -95,8 +97,9 @@ class Rebuilder:
             flags |= self.tree.nodes[at].flags
         if flags & SHARDED and self._world_size > 1:
             self.caveats.gathered.append(self.tree.path(index))
-        usual = self._device or (devices.accelerator() if flags & ON_DEVICE else None)
-        return self.composites.fresh(index, device or usual or devices.HOST)
+        return self.composites.fresh(
+            index, device or self._device or self.targets.device_for(flags)
+        )
 
     def container(
         self, index: int, items: list[tuple[Key, Any]], like: Any, kind: Branch | None = None

@@ -116,6 +116,7 @@ class Targets:
         self._findings = findings
         self._caveats = caveats
         self._aliases = Aliases(live)
+        self._accelerators = live.columns.accelerators()
         self.reads: list[Read] = []
         self.bulk = BulkReads(live, tree, self._aliases.shared)
         self._claimed: dict[Hashable, tuple[int, Copy, int]] = {}
@@ -206,11 +207,17 @@ class Targets:
             if _sample(view) not in (before[index], None):
                 self._caveats.altered.append(self._tree.path(index))
 
+    def device_for(self, flags: int) -> torch.device:
+        """Where a new tensor goes: if it was saved from a device, to the state's device."""
+        if not flags & ON_DEVICE:
+            return devices.HOST
+        return next(iter(self._accelerators), None) or devices.current() or devices.HOST
+
     def fresh(self, index: int, device: torch.device | None) -> torch.Tensor:
         """A new whole tensor that will be filled; the same one again for a tie."""
         node, which = self._tree.nodes[index], self._tree.copy_of(index)
         if device is None:
-            device = (devices.accelerator() if node.flags & ON_DEVICE else None) or devices.HOST
+            device = self.device_for(node.flags)
         if which not in self._made:
             self._made[which] = tensor = self._tree.allocate(index, device)
             box = boxes.whole(node.detail)
@@ -245,6 +252,7 @@ class Targets:
                     yield view[boxes.slices(part)], saved
 
     def read(self) -> None:
+        devices.synchronize(self._accelerators)  # Queued work may still read or write the targets.
         self._tree.source.fill(self.reads, list(self.bulk))
         for check, index in self._checks:
             problems.built(check, functools.partial(self._tree.path, index))

@@ -1,0 +1,52 @@
+"""Where the tests' tensors are. Import this before torch.
+
+With TEST_GPU unset they are on the host. "simulated" gives this process, and the ranks that it
+starts, the two devices of `simulator.cpp`; "real" uses the GPUs that are there.
+"""
+
+import contextlib
+import importlib
+import io
+import os
+
+import cloudpickle
+
+KIND = os.environ.get("TEST_GPU")
+IS_SIMULATED = KIND == "simulated"
+DEVICE = "cuda" if KIND else "cpu"
+
+if IS_SIMULATED:
+    from tests.support.gpu import simulator
+
+    simulator.install()
+
+
+@contextlib.contextmanager
+def by_default(wanted=True):
+    """While this holds, and there is a GPU, a tensor is made on it unless it names a device."""
+    import torch
+
+    with torch.device(DEVICE) if KIND and wanted else contextlib.nullcontext():
+        yield
+
+
+def need_devices(count):
+    """NCCL takes one rank for each GPU."""
+    import torch
+
+    if KIND == "real" and count > torch.cuda.device_count():
+        importlib.import_module("pytest").skip(f"needs {count} GPUs")
+
+
+def dumps(value):
+    """Pickle for another process, with the tensors on the host."""
+    import torch
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, it):
+            if type(it) is torch.Tensor and it.is_cuda:
+                return it.detach().cpu().__reduce_ex__(4)
+            return super().reducer_override(it)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
