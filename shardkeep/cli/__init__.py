@@ -15,7 +15,7 @@ from shardkeep import errors
 from shardkeep.cli import attempts, inputs, terminal
 from shardkeep.shard_io.storage.paths import locate
 
-DIFFERENT = 1
+DIFFERENT = SLOW = 1
 _FAULT = 70
 _PIPE_CLOSED = 141
 """What a shell reports for a program that SIGPIPE has ended."""
@@ -30,7 +30,7 @@ EXIT_CODES = {
 app = typer.Typer(
     help="Inspect, verify, compare and export checkpoints: Shardkeep's, torch files, safetensors "
     "and DCP directories, on disk or at a URL.",
-    epilog="Exit status: 0 done, 1 different, 2 wrong usage, 3 not found, 4 damaged, "
+    epilog="Exit status: 0 done, 1 different or slow, 2 wrong usage, 3 not found, 4 damaged, "
     "5 storage failed, 6 unsupported.",
     no_args_is_help=True,
     add_completion=False,
@@ -213,6 +213,31 @@ def clean(
     terminal.say_json(rows) if as_json else attempts.print_cleaning(rows)
 
 
+@app.command("doctor")
+def examine(
+    root: Annotated[str, typer.Argument(help="The folder or URL that a job would save to.")] = ".",
+    size: Annotated[
+        int, typer.Option(min=1, max=1 << 16, metavar="MIB", help="Of the state on each rank.")
+    ] = 256,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Save, restore and time a made-up state, and say what is wrong or slow. Use torchrun too."""
+    from shardkeep.cli import doctor
+
+    show = terminal.say_json if as_json else doctor.print_report
+    report = doctor.run(root, inputs.storage_options(storage), size, show)
+    if report["error"]:
+        raise typer.Exit(
+            _exit_code(getattr(errors, report["error"]["kind"], errors.CheckpointError))
+        )
+    raise typer.Exit(SLOW if report["slow"] else 0)
+
+
+def _exit_code(error: type[Exception]) -> int:
+    return next(code for kind, code in EXIT_CODES.items() if issubclass(error, kind))
+
+
 def _terminate(number: int, _: Any) -> None:
     sys.exit(128 + number)  # As an exception, so that an export removes its draft.
 
@@ -237,7 +262,7 @@ def _run() -> None:
         app(prog_name="shardkeep")
     except errors.CheckpointError as error:
         terminal.complain("error", error)
-        sys.exit(next(code for kind, code in EXIT_CODES.items() if isinstance(error, kind)))
+        sys.exit(_exit_code(type(error)))
     except Exception:  # Python's own status for this would be 1, which here means "different".
         traceback.print_exc()
         sys.exit(_FAULT)

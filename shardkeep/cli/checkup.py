@@ -1,0 +1,127 @@
+"""What `doctor` measures on one rank: the bare hardware, and then a save and a restore."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardkeep import devices
+from shardkeep.checkpointer import Checkpointer
+from shardkeep.coordinator.channel import Channel
+from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.storage.place import Place
+from shardkeep.state.markers import RNG, PerRank, Sharded
+from shardkeep.threads import Crew, in_crew
+
+MIB = 1 << 20
+_CHUNK_BYTES = 8 * MIB
+_THREADS = 4
+_ROUNDS = 2
+"""The better one counts. The first pays for fresh memory, as only a job's first save does."""
+
+
+class Checkup:
+    """Every rank makes the same calls. Each timed step begins on all of them together."""
+
+    def __init__(
+        self, channel: Channel, scratch: Place, device: torch.device, mebibytes: int
+    ) -> None:
+        self._channel, self._scratch, self._device = channel, scratch, device
+        self._count = mebibytes
+        self._tensors: list[torch.Tensor] = []
+        self.facts: dict[str, Any] = {"pinned": None, "direct_io": None}
+        """With the seconds that each step took."""
+
+    def _expected(self, number: int) -> torch.Tensor:
+        first = (self._channel.rank * self._count + number) % (1 << 12) << 18
+        return torch.arange(first, first + MIB // 4, dtype=torch.int32, device=self._device)
+
+    def _timed(self, name: str, step: Callable[[], object]) -> None:
+        devices.finish_callers_work()
+        began = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - began
+        self.facts[name] = min(seconds, self.facts.get(name, seconds))
+
+    def _together(self, name: str, step: Callable[[], object]) -> None:
+        self._channel.agree(name, lambda: self._timed(name, step))
+
+    def measure_hardware(self) -> None:
+        """A copy into warm memory, a write with fsync and a read, with no checksums."""
+        buffer = Buffer(self._count * MIB)
+        self._tensors = [self._expected(number) for number in range(self._count)]
+        for device in devices.with_queues([self._device]):
+            buffer.pin_for(device)
+            self.facts["pinned"] = buffer.is_pinned
+        starts = range(0, buffer.size, _CHUNK_BYTES)
+        files = {at: self._scratch / f"raw-{self._channel.rank}-{at}" for at in starts}
+
+        def copy() -> None:
+            for number, tensor in enumerate(self._tensors):
+                buffer.take(number * MIB, tensor, 0, MIB)
+            devices.finish_callers_work()
+
+        def write(at: int) -> None:
+            data = buffer.view[at : at + _CHUNK_BYTES]
+            with files[at].draft(len(data)) as draft:
+                draft.write_at(data, 0)
+
+        def read(at: int) -> None:
+            files[at].read_into(buffer.view[at : at + _CHUNK_BYTES], 0)
+
+        def each(move: Callable[[int], None]) -> None:
+            crew = Crew("doctor", _THREADS, self._scratch.watch)
+            in_crew(crew, move, starts, f"trying {self._scratch}")
+
+        for _ in range(_ROUNDS):
+            self._together("copy", copy)
+            self._together("write", functools.partial(each, write))
+            self._together("read", functools.partial(each, read))
+        if self._scratch.is_local:
+            self.facts["direct_io"] = _reads_directly(files[0].path, buffer)
+        self._channel.agree("remove", lambda: each(lambda at: files[at].remove()))
+
+    def save_and_restore(self, checkpointer: Checkpointer) -> None:
+        rank, size = self._channel.rank, self._channel.size
+        shape, offset = (size * MIB // 4,), (rank * MIB // 4,)
+        state: dict[str, Any] = {
+            "sharded": [Sharded(tensor, shape, offset) for tensor in self._tensors],
+            "replicated": torch.arange(999, device=self._device),
+            "own": PerRank(rank),
+            "rng": RNG(),
+        }
+        self.facts["exact"] = True
+        for step in range(_ROUNDS):
+
+            def save(step: int = step) -> None:
+                self._timed("pause", lambda: checkpointer.save(step, state))
+                checkpointer.wait()
+
+            self._timed("durable", save)
+            for tensor in (*self._tensors, state["replicated"]):
+                tensor.zero_()
+            state["own"].value = None
+            self._channel.agree("ready")
+            self._timed("restore", lambda: checkpointer.resume(state))
+            self.facts["exact"] &= (
+                all(torch.equal(it, self._expected(n)) for n, it in enumerate(self._tensors))
+                and state["replicated"].tolist() == list(range(999))
+                and state["own"].value == rank
+            )
+            self._channel.agree("ready")
+
+
+def _reads_directly(path: str, buffer: Buffer) -> bool:
+    with contextlib.suppress(OSError, AttributeError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        try:
+            return os.preadv(descriptor, [buffer.view[:4096]], 0) > 0
+        finally:
+            os.close(descriptor)
+    return False

@@ -1,0 +1,238 @@
+"""`doctor`: tries a cluster's devices, ranks and storage, and says what is wrong or slow."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep import devices
+from shardkeep.checkpointer import Checkpointer
+from shardkeep.cli import terminal
+from shardkeep.cli.checkup import MIB, Checkup
+from shardkeep.coordinator.channel import Channel, join
+from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, UsageError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.storage.paths import locate
+from shardkeep.shard_io.storage.place import Place
+from shardkeep.threads import Watch, ensuring
+
+Report = dict[str, Any]
+Facts = Sequence[dict[str, Any]]
+
+TIMEOUT = 60.0
+_VISIBLE_WITHIN = 5.0
+_SLOW_FACTOR, _SLOW_SECONDS = 3, 0.5
+"""Something is slow if it takes this many times as long as it should, and this much longer."""
+_MEASURES = {
+    "pause": ("copy",),
+    "durable": ("copy", "write"),
+    "restore": ("read",),
+}
+"""Each with the bare steps that it cannot beat."""
+
+
+def run(
+    root: str, options: dict[str, Any], mebibytes: int, show: Callable[[Report], None]
+) -> Report:
+    """Every rank gets the report, and rank 0 shows it before any rank can leave."""
+    place = locate(root, options, None, Watch(TIMEOUT))
+    is_ours = int(os.environ.get("WORLD_SIZE") or 1) > 1 and not dist.is_initialized()
+    if is_ours:
+        _join_the_others()
+    channel = join(None, True, place.watch)
+    try:
+        report = _report(channel, place, root, options, mebibytes)
+        if channel.rank == 0:
+            show(report)
+            sys.stdout.flush()
+        channel.agree("shown")
+        return report
+    finally:
+        channel.close()
+        if is_ours:
+            dist.destroy_process_group()
+
+
+def _join_the_others() -> None:
+    try:
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=5 * TIMEOUT))
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(
+            f"The ranks cannot reach each other: {error} Start all of them with torchrun, and if a "
+            "host has several networks, name one in GLOO_SOCKET_IFNAME."
+        ) from error
+
+
+def _device() -> torch.device:
+    if not torch.accelerator.is_available():
+        return devices.HOST
+    local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+    torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
+    return devices.current() or devices.HOST
+
+
+def _report(
+    channel: Channel, place: Place, root: str, options: dict[str, Any], size: int
+) -> Report:
+    name = channel.agree("name", decide=lambda _: f"shardkeep-doctor-{secrets.token_hex(4)}")
+    scratch, device = place / name, _device()
+    checkup, error = Checkup(channel, scratch, device, size), None
+    absent = list(_absent_folders(place))
+
+    def examine() -> None:
+        channel.agree("look")  # No rank makes a folder until all have seen which ones were there.
+        _check_is_shared(channel, scratch)
+        checkup.measure_hardware()
+        path = f"{root.rstrip('/')}/{name}/run"
+        with Checkpointer(path, keep_last=1, timeout=TIMEOUT, storage_options=options) as job:
+            checkup.save_and_restore(job)
+
+    try:
+        ensuring(lambda: _remove(scratch, absent), examine)
+    except CheckpointError as failure:
+        if channel.broken:
+            raise
+        error = failure
+    mine = checkup.facts | {"host": channel.hosts[channel.rank], "device": str(device)}
+    ranks = channel.agree("facts", lambda: mine, list)
+    channel.agree("left", lambda: _remove(scratch, absent))  # Another rank may have been writing.
+    if error is None and (wrong := [r for r, it in enumerate(ranks) if not it["exact"]]):
+        error = CorruptCheckpointError(
+            f"What {channel.name(wrong)} restored is not what was saved, though every checksum "
+            "was right. Test that host's memory and device."
+        )
+    return {
+        "root": place.url,
+        "bytes_per_rank": size * MIB,
+        "ranks": ranks,
+        "seconds": {} if error else _seconds(ranks),
+        "error": error and {"kind": type(error).__name__, "message": str(error)},
+        "slow": [] if error else list(_slow(ranks, channel.name)),
+    }
+
+
+def _absent_folders(place: Place) -> Iterator[Place]:
+    """Those that a scratch folder in a new root would leave behind, innermost first."""
+    while place.is_local and not os.path.lexists(place.path):
+        yield place
+        place = place.parent
+
+
+def _check_is_shared(channel: Channel, scratch: Place) -> None:
+    """Rank 0 must see every rank's file, and every rank its file."""
+    channel.agree("mark", lambda: (scratch / f"seen-{channel.rank}").write(b"1"))
+
+    def unseen() -> list[int]:
+        wanted, now = range(1 if channel.rank else channel.size), scratch.watch.clock.now
+        give_up = now() + _VISIBLE_WITHIN
+        while True:
+            names = scratch.list()
+            if not (absent := [r for r in wanted if f"seen-{r}" not in names]) or now() > give_up:
+                return [channel.rank] if absent and channel.rank else absent
+            time.sleep(scratch.watch.interval)
+
+    if apart := channel.agree("see", unseen, lambda found: sorted({r for it in found for r in it})):
+        raise StorageError(
+            f"{scratch.parent} is not shared: rank 0 and {channel.name(apart)} do not see each "
+            "other's files there. Use a file system that all nodes mount, or an object store."
+        )
+
+
+def _remove(scratch: Place, made: Sequence[Place]) -> None:
+    """Each rank removes what it sees, since they may not see the same."""
+    with contextlib.suppress(CheckpointError):
+        catalog.delete_root(scratch / "run")
+    with contextlib.suppress(CheckpointError):
+        for name, entry in scratch.list().items():
+            if not entry.is_folder:
+                (scratch / name).remove()
+        for folder in (scratch, *made):
+            folder.remove_folder()
+
+
+def _seconds(ranks: Facts) -> dict[str, dict[str, float]]:
+    """On the slowest rank."""
+    return {
+        name: {
+            "measured": max(it[name] for it in ranks),
+            "limit": sum(max(it[step] for it in ranks) for step in steps),
+        }
+        for name, steps in _MEASURES.items()
+    }
+
+
+def _is_slow(seconds: float, usual: float) -> bool:
+    return seconds > max(_SLOW_FACTOR * usual, usual + _SLOW_SECONDS)
+
+
+def _slow(ranks: Facts, name: Callable[[Sequence[int]], str]) -> Iterator[str]:
+    if lacking := [r for r, it in enumerate(ranks) if it["direct_io"] is False]:
+        yield (
+            f"There is no direct I/O on {name(lacking)}. Saves go through the page cache, which is "
+            "slower and evicts training data. Use another file system if you can."
+        )
+    if lacking := [r for r, it in enumerate(ranks) if it["pinned"] is False]:
+        yield (
+            f"Memory cannot be pinned on {name(lacking)}, so copies from the device are slower. "
+            "Raise `ulimit -l`, or the container's memlock limit."
+        )
+    for step in ("copy", "write", "read"):
+        usual = statistics.median_low(it[step] for it in ranks)
+        if slow := [r for r, it in enumerate(ranks) if _is_slow(it[step], usual)]:
+            yield (
+                f"The {step} takes up to {max(it[step] for it in ranks):.2f} s on {name(slow)}, "
+                f"and {usual:.2f} s on most ranks. Every save or restore waits for the slowest. "
+                "Check that host."
+            )
+    for measure, it in _seconds(ranks).items():
+        if _is_slow(it["measured"], it["limit"]):
+            yield (
+                f"The {measure} time is {it['measured']:.2f} s where the hardware needs "
+                f"{it['limit']:.2f} s. Check that each rank has a core to itself, and that the "
+                "storage is quick to create and list small files."
+            )
+
+
+def print_report(report: Report) -> None:
+    ranks = report["ranks"]
+    kinds = sorted({it["device"].partition(":")[0] for it in ranks})
+    hosts = terminal.counted(len({it["host"] for it in ranks}), "host")
+    terminal.table(
+        [
+            ("root", report["root"]),
+            ("ranks", f"{len(ranks):,} on {hosts}, with tensors on {' and '.join(kinds)}"),
+            ("state", f"{terminal.size(report['bytes_per_rank'])} on each rank"),
+        ]
+    )
+    titles = {"pause": "Pause", "durable": "Until durable", "restore": "Restore"}
+    rows = [
+        (
+            titles[name],
+            f"{it['measured']:.3f} s",
+            f"{it['limit']:.3f} s",
+            " and ".join(_MEASURES[name]),
+        )
+        for name, it in report["seconds"].items()
+    ]
+    if rows:
+        terminal.say()
+        terminal.table([("", "MEASURED", "LIMIT", "OF A BARE"), *rows], right=[1, 2])
+    terminal.say()
+    if report["error"]:
+        terminal.say(f"wrong: {report['error']['message']}")
+    else:
+        terminal.say(
+            "The state came back exactly." + ("" if report["slow"] else " Nothing is slow.")
+        )
+    for finding in report["slow"]:
+        terminal.say(f"slow: {finding}")
