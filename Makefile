@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_TESTS := tests/devices tests/state
 
-.PHONY: demo test test-all lint bench minio
+.PHONY: demo test test-simulated test-all gpu lint bench minio
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -9,8 +10,21 @@ demo: .venv/core
 test: .venv/dev
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-test-all: .venv/all test
+test-simulated: .venv/all
+ifeq ($(CI)$(shell command -v g++),)
+	@echo "Skipped: the simulated GPU needs g++."
+else
+	TEST_GPU=simulated $(BIN)/python -m pytest -m "not slow" $(GPU_TESTS) $(ARGS)
+endif
+
+test-all: .venv/all test test-simulated
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# With the Python that is there, and its own torch. Nothing is installed.
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch finds no GPU'"
+	TEST_GPU=real $(PYTHON) -m pytest -m "not slow" $(GPU_TESTS) $(ARGS)
+	$(PYTHON) -m benchmarks --only cuda
 
 lint: .venv/all
 	$(BIN)/ruff check

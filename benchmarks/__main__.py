@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, growth, scale, speed, timing
+from benchmarks import cuda, growth, scale, speed, timing
 from tests.support import loopback
 
 SECTIONS = {
@@ -15,7 +15,7 @@ SECTIONS = {
     for section in (
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
-        *(scale.ranks, scale.channel, growth.growth, growth.values, speed.cuda),
+        *(scale.ranks, scale.channel, growth.growth, growth.values, cuda.cuda),
     )
 }
 
@@ -36,6 +36,8 @@ def main():
             rows += SECTIONS[name](Path(scratch).resolve(), args.rounds)
     timing.table("Targets", ["Measure", "Measured", "At most", "Met"], rows)
     if speed.charted:
+        from benchmarks import chart
+
         args.chart.parent.mkdir(parents=True, exist_ok=True)
         chart.draw(speed.charted, args.chart)
         print(f"\nThe chart is {args.chart}.")

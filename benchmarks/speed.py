@@ -286,39 +286,3 @@ def minio(folder, count):
             for measure in ("durable", "restore"):
                 rows.append(target(f"{name}: {measure} / DCP", _of_best_dcp(results, measure), 1))
     return rows
-
-
-def _cuda_pause(rank, build, folder, count):
-    workload = build(device="cuda")
-    pinned = [torch.empty(t.shape, pin_memory=True) for t in workload.locals]
-
-    def copy():
-        for host, tensor in zip(pinned, workload.locals, strict=True):
-            host.copy_(tensor, non_blocking=True)
-        torch.cuda.synchronize()
-
-    copies, pauses = [], []
-    with shardkeep.Checkpointer(folder, keep_last=1) as checkpointer:
-        for step in range(count + 1):
-            workload.change()
-            torch.cuda.synchronize()
-            copies.append(timing.timed(copy))
-            pauses.append(timing.timed(checkpointer.save, step, workload.state))
-            workload.forget()
-            checkpointer.resume(workload.state)
-            workload.check()
-    return statistics.median(pauses[1:]) / statistics.median(copies[1:])
-
-
-def cuda(folder, count):
-    if not torch.cuda.device_count():
-        print("\nThere is no GPU, so CUDA is not measured.")
-        return []
-    return [
-        target(
-            f"CUDA, {build.__name__}: pause / a pinned copy to the host",
-            on_ranks(1, _cuda_pause, build, f"{folder}/{build.__name__}", count)[0],
-            1.2,
-        )
-        for build in (workloads.large, workloads.many)
-    ]

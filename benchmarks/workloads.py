@@ -24,10 +24,17 @@ class Workload:
     def change(self):
         for tensor, copy in zip(self.locals, self.copies, strict=True):
             copy.copy_(tensor.add_(1))
+        self._finish()
 
     def forget(self):
         for tensor in self.locals:
             tensor.zero_()
+        self._finish()
+
+    def _finish(self):
+        """Or the next timed call would pay for the queued work."""
+        if self.locals[0].is_cuda:
+            torch.cuda.synchronize()
 
     def check(self):
         if not all(map(torch.equal, self.locals, self.copies)):
