@@ -89,6 +89,14 @@ def test_a_file_is_written_after_the_work_on_the_callers_stream(tmp_path, write)
     assert torch.load(tmp_path / "a.pt")["weights"].eq(1).all()
 
 
+def test_an_export_waits_for_every_stream_of_the_states_device(tmp_path):
+    weights, one = on_gpu(0), on_gpu(1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        queue_copy(weights, one)
+    shardkeep.export({"weights": weights}, tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt")["weights"].eq(1).all()
+
+
 @pytest.mark.parametrize("where", ["on the device", "on the host"])
 def test_work_that_was_queued_before_a_restore_does_not_land_after_it(tmp_path, where):
     shardkeep.save({"weights": torch.ones(1 << 20)}, tmp_path)
