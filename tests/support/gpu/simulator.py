@@ -42,10 +42,8 @@ class Counters(ctypes.Structure):
 
 def build():
     """The library's path. It is built once for each source and torch."""
-    torch = Path(importlib.util.find_spec("torch").origin).parent
-    inputs = (
-        SOURCE.read_bytes() + f"{torch.resolve()} {importlib.metadata.version('torch')}".encode()
-    )
+    torch = Path(importlib.util.find_spec("torch").origin).resolve().parent
+    inputs = SOURCE.read_bytes() + f"{torch} {importlib.metadata.version('torch')}".encode()
     library = Path(sys.prefix, f"simulated-gpu-{hashlib.sha256(inputs).hexdigest()[:12]}.so")
     if not library.exists():
         draft = library.with_suffix(f".{os.getpid()}")
