@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from shardkeep import restoring
+from shardkeep import devices, restoring
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.coordinator.channel import Channel, join
 from shardkeep.coordinator.store_link import StoreLink
@@ -96,17 +95,14 @@ def remove(path: PathLike) -> None:
     catalog.delete_root(place) if kind_of(path) == "folder" else place.remove()
 
 
-def load_with_types(source: PathLike, device: torch.device | None) -> dict[Any, Any]:
-    """`load`, but with each value as it was saved instead of a plain equivalent.
-
-    With no `device`, each tensor goes to the kind that it was saved from.
-    """
+def load_with_types(source: PathLike, moves: devices.Moves) -> dict[Any, Any]:
+    """`load`, but with each value as it was saved instead of a plain equivalent."""
     place = locate(source)
     keys = with_source(
         place, None, lambda it: [*map(Decoder().key, SavedTree(it, None).children(0))]
     )
     state, channel = dict.fromkeys(keys), join(None, False, place.watch)
-    restoring.run(restoring.Request(channel, place, state, None, True, True, device=device))
+    restoring.run(restoring.Request(channel, place, state, None, True, True, moves=moves))
     return state
 
 

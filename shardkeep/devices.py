@@ -17,6 +17,8 @@ from shardkeep import torch_private
 from shardkeep.errors import log
 
 HOST = torch.device("cpu")
+Moves = tuple[torch.device | None, torch.device | None]
+"""Where new tensors go that were saved from the host, and from a device. None is the same kind."""
 _PORTABLE = 1
 """cudaHostRegister's flag for memory that counts as pinned on every device."""
 _plain_path = threading.Lock()
@@ -67,7 +69,7 @@ def synchronize(devices: Iterable[torch.device | None]) -> None:
     """`finish_callers_work`, and wait for every other stream of these devices too."""
     finish_callers_work()
     for device in with_queues(devices):
-        torch.accelerator.synchronize(device)
+        torch.cuda.synchronize(device)  # See `Marker`.
 
 
 def is_available(device_type: str) -> bool:
@@ -114,10 +116,14 @@ def landing(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tenso
 
 
 class Marker:
-    """A point in the caller's stream on some devices, after the work queued there so far."""
+    """A point in the caller's stream on some devices, after the work queued there so far.
+
+    The events and the `synchronize` of `torch.accelerator` end by setting the current device again,
+    which from CUDA 12 on creates a context there. Those of `torch.cuda` do not.
+    """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._events = [torch.accelerator.current_stream(it).record_event() for it in devices]
+        self._events = [torch.cuda.current_stream(it).record_event() for it in devices]
 
     def wait(self) -> None:
         for event in self._events:

@@ -15,6 +15,7 @@ from shardkeep import comparing, records, sources
 from shardkeep.comparing import Checked, Differences
 from shardkeep.coordinator import shared_warnings
 from shardkeep.coordinator.channel import Channel
+from shardkeep.devices import Moves
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -76,8 +77,7 @@ class Request:
     """The job that resumes, which goes on from the checkpoint and remembers any damage."""
     rename: Rename = None
     only: Only = None
-    device: torch.device | None = None
-    """Where new tensors go, instead of the kind of device that they were saved from."""
+    moves: Moves = (None, None)
 
 
 def run(request: Request) -> Checkpoint | None:
@@ -171,7 +171,7 @@ def _restore_from(
         captured = live()
         opened.append(_open(request, offer))
         source = _as_asked(opened[0], request)
-        matched.append(match(captured, source, channel.rank, channel.size, device=request.device))
+        matched.append(match(captured, source, channel.rank, channel.size, moves=request.moves))
         return comparing.checked(matched[0])
 
     def rounds() -> Restored:

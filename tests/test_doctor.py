@@ -66,6 +66,12 @@ def test_a_full_disk_is_wrong_and_nothing_is_left(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_a_state_that_does_not_fit_names_the_option(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkup, "Buffer", lambda _: faults.refuse(errno.ENOMEM))
+    result = run(tmp_path)
+    assert result.exit_code == 2 and "a smaller --size" in result.output
+
+
 def test_a_state_that_comes_back_changed_is_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr("shardkeep.Checkpointer.resume", lambda self, state: None)
     result = run(tmp_path)

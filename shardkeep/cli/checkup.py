@@ -14,6 +14,7 @@ import torch
 from shardkeep import devices
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.coordinator.channel import Channel
+from shardkeep.errors import UsageError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.place import Place
 from shardkeep.state.markers import RNG, PerRank, Sharded
@@ -52,10 +53,20 @@ class Checkup:
     def _together(self, name: str, step: Callable[[], object]) -> None:
         self._channel.agree(name, lambda: self._timed(name, step))
 
+    def _allocate(self) -> tuple[Buffer, None]:
+        try:
+            buffer = Buffer(self._count * MIB)
+            self._tensors = [self._expected(number) for number in range(self._count)]
+        except (OSError, MemoryError, RuntimeError) as error:
+            raise UsageError(
+                f"Cannot make a state of {self._count:,} MiB on {self._device}: {error}. "
+                "Free some memory, or pass a smaller --size."
+            ) from error
+        return buffer, None
+
     def measure_hardware(self) -> None:
         """A copy into warm memory, a write with fsync and a read, with no checksums."""
-        buffer = Buffer(self._count * MIB)
-        self._tensors = [self._expected(number) for number in range(self._count)]
+        buffer, _ = self._channel.agree_keeping("allocate", self._allocate, lambda _: None)
         for device in devices.with_queues([self._device]):
             buffer.pin_for(device)
             self.facts["pinned"] = buffer.is_pinned

@@ -73,7 +73,7 @@ class ShardkeepIO(TorchCheckpointIO):
             return super().load_checkpoint(path, *args, **kwargs)
         source = found[-1].path if (found := reading.checkpoints(path)) else path
         where = args[0] if args else kwargs.get("map_location", "cpu")
-        return adapters.load_with_types(source, _device(where))
+        return adapters.load_with_types(source, _devices(where))
 
     def remove_checkpoint(self, path: Any) -> None:
         """Unlike fsspec's `rm`, never take the name for a pattern."""
@@ -120,13 +120,17 @@ class ShardkeepStrategy(DDPStrategy):
         return shared
 
 
-def _device(map_location: Any) -> torch.device | None:
+def _devices(map_location: Any) -> tuple[torch.device | None, torch.device | None]:
     """A checkpoint has no device numbers, so a dict or function is asked about the current one."""
     current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda:0"
+    return _device(map_location, "cpu"), _device(map_location, current)
+
+
+def _device(map_location: Any, saved_on: str) -> torch.device | None:
     if isinstance(map_location, dict):
-        map_location = map_location.get(current, map_location.get("cuda"))
+        map_location = map_location.get(saved_on, map_location.get(saved_on.partition(":")[0]))
     elif callable(map_location):
-        moved = map_location(torch.UntypedStorage(0, device="cpu"), current)
+        moved = map_location(torch.UntypedStorage(0, device="cpu"), saved_on)
         map_location = None if moved is None else moved.device
     return None if map_location is None else torch.device(map_location)
 

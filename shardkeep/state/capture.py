@@ -70,6 +70,10 @@ def capture(state: Any, world_size: int, *, restoring: bool = False) -> Captured
     return _Walk(world_size, restoring).through(state)
 
 
+def _is_stock(kind: type[RNG]) -> bool:
+    return kind.state_dict is RNG.state_dict and kind.load_state_dict is RNG.load_state_dict
+
+
 class _Walk:
     def __init__(self, world_size: int, restoring: bool) -> None:
         self._restoring = restoring
@@ -226,7 +230,7 @@ class _Walk:
             return Plain(value, rope.joined((values.REFUSED, value.name)))
         if values.is_numeric_array(value):
             return self._dense(value, pieces.whole(_as_tensor(value)), NUMPY)
-        if type(value) is RNG:
+        if isinstance(value, RNG) and _is_stock(type(value)):
             self._generators.append((Own(value, Plain(None, b"")), list(self._path)))
             return self._generators[-1][0]
         if isinstance(value, PerRank | RNG):

@@ -44,6 +44,8 @@ def load(held: Sequence[torch.device], state: dict[str, Any]) -> None:
         return
     in_use = devices.in_use()
     targets = held or ([current] if current in in_use else in_use[:1] or [current])
+    if not held and "current_device" in state:  # The others were not the current device's.
+        targets = [it for it in in_use if it != current]
     if len(targets) != len(saved):
         warn(
             f"The random generators of {len(saved)} devices were saved, and the state is on "

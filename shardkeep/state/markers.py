@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from shardkeep import boxes
+from shardkeep import boxes, devices
 from shardkeep.errors import UsageError
 from shardkeep.schema import Box
 from shardkeep.state import generators
@@ -40,7 +40,8 @@ class RNG:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        return generators.state_of(())
+        """Called by the user's code, it cannot see the state, so it takes every device in use."""
+        return generators.state_of([it for it in devices.in_use() if it != devices.current()])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         generators.load((), state)

@@ -112,6 +112,27 @@ def test_the_generators_are_those_of_the_states_device_and_of_the_current_one(tm
     assert_same(torch.cuda.get_rng_state(0), expected[1])
 
 
+class Mine(shardkeep.RNG):
+    pass
+
+
+class Asking:
+    def __init__(self):
+        rng = shardkeep.RNG()
+        self.state_dict, self.load_state_dict = rng.state_dict, rng.load_state_dict
+
+
+@pytest.mark.parametrize("kind", [shardkeep.RNG, Mine, Asking])
+def test_each_generator_goes_back_to_its_device_without_the_tensors(kind, tmp_path):
+    torch.ones(1, device="cuda:0")
+    state = on_second_device() | {"rng": kind()}
+    expected = [reseed(0, 3), reseed(1, 4)]
+    shardkeep.save(state, tmp_path)
+    reseed(0, 5), reseed(1, 6)
+    shardkeep.restore(tmp_path, {"rng": kind()})
+    assert_same([torch.cuda.get_rng_state(device) for device in (0, 1)], expected)
+
+
 @pytest.mark.simulated
 def test_a_state_on_the_second_device_never_touches_the_first(tmp_path):
     old, new = on_second_device(), on_second_device()
@@ -150,13 +171,14 @@ def test_a_state_on_the_host_starts_no_device(tmp_path):
 )
 def test_lightnings_map_location_is_obeyed_for_a_directory(options, expected, tmp_path):
     saved = {key: {"it": torch.ones(2, device="cuda")} for key in ("state_dict", "callbacks")}
-    shardkeep.save(saved, tmp_path)
+    shardkeep.save(saved := saved | {"host": torch.ones(1)}, tmp_path)
     found = (
         needs.module("shardkeep.launch.lightning")
         .ShardkeepIO()
         .load_checkpoint(tmp_path, **options)
     )
     assert_same(found, saved)
+    assert found.pop("host").is_cpu != (options.get("map_location") == "cuda:1")
     assert {str(entry["it"].device) for entry in found.values()} == {expected}
 
 

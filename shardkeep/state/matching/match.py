@@ -6,8 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from shardkeep.devices import Moves
 from shardkeep.schema import Key, Source
 from shardkeep.state import unsaved
 from shardkeep.state.capture import Captured
@@ -71,14 +70,11 @@ class Match:
 
 
 def match(
-    live: Captured, saved: Source, rank: int, world_size: int, *, device: torch.device | None = None
+    live: Captured, saved: Source, rank: int, world_size: int, *, moves: Moves = (None, None)
 ) -> Match:
-    """Work out this rank's part of a restore. It reads plain values, and changes nothing.
-
-    New tensors go to `device`, if one is given, or else to the kind that they were saved from.
-    """
+    """Work out this rank's part of a restore. It reads plain values, and changes nothing."""
     tree = SavedTree(saved, rank if world_size == saved.manifest.world_size else None)
-    rebuilder, changes = Rebuilder(live, tree, world_size, device=device), Changes()
+    rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves), Changes()
     walk = Walk(live, rebuilder, changes, rank, world_size)
     optimizers = walk.through(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.

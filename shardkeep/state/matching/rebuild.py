@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardkeep import devices
-from shardkeep.schema import NUMPY, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
+from shardkeep.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import containers, pieces, values
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import Branch
@@ -26,7 +26,7 @@ class Rebuilder:
     """What every part of one match shares. Tensors that it makes hold nothing until the read."""
 
     def __init__(
-        self, live: Captured, tree: SavedTree, world_size: int, *, device: torch.device | None
+        self, live: Captured, tree: SavedTree, world_size: int, *, moves: devices.Moves
     ) -> None:
         self.tree = tree
         self.findings = Findings()
@@ -40,7 +40,7 @@ class Rebuilder:
         """For a parameter that its module has renamed, the path under which it was saved."""
         self.resized: dict[str, tuple[int, ...]] = {}
         """For a parameter that its module will resize as it loads, the shape that it will have."""
-        self._device = device
+        self._moves = moves
         self.newer: values.Newer = {}
         self._live = live
         self._world_size = world_size
@@ -88,7 +88,7 @@ class Rebuilder:
             self.caveats.gathered.append(self.tree.path(index))
         if node.flags & NUMPY:
             return self.targets.fresh(index, devices.HOST).numpy()
-        return self.targets.fresh(index, device or self._device)
+        return self.targets.fresh(index, device or self._moves[bool(node.flags & ON_DEVICE)])
 
     def composite(self, index: int, device: torch.device | None) -> Any:
         """`tensor` for a composite."""
@@ -98,7 +98,7 @@ class Rebuilder:
         if flags & SHARDED and self._world_size > 1:
             self.caveats.gathered.append(self.tree.path(index))
         return self.composites.fresh(
-            index, device or self._device or self.targets.device_for(flags)
+            index, device or self._moves[bool(flags & ON_DEVICE)] or self.targets.device_for(flags)
         )
 
     def container(
