@@ -104,10 +104,14 @@ def timm():
     So `make test-all` puts both in a folder of their own, where no other library meets them.
     """
     if not importlib.util.find_spec("timm"):
-        sys.path.append(str(Path(sys.prefix, "vision")))
         for operator in ("nms", "qnms"):
             signature = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
             torch.library.define(f"torchvision::{operator}", signature)
+        sys.path.append(folder := str(Path(sys.prefix, "vision")))
+        try:
+            return needs.module("timm")
+        finally:
+            sys.path.remove(folder)  # Ranks that start later inherit the path.
     return needs.module("timm")
 
 
