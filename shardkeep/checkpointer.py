@@ -174,7 +174,7 @@ class Checkpointer:
             UnsupportedStateError: The state holds something that cannot be stored exactly.
             StateMismatchError: The ranks' states do not fit each other.
             UsageError: An argument is wrong, or the ranks passed different steps.
-            SupersededError: A later job writes to this root.
+            SupersededError: Another job writes to this root, or has committed since the resume.
             RankLostError: Some rank has died, or did not make the call.
             CheckpointError: The save before this one failed, or a `state_dict` raised.
         """

@@ -49,7 +49,7 @@ class RankLostError(CheckpointError, TimeoutError):
 
 
 class SupersededError(CheckpointError):
-    """A job that opened later now writes to this root, so this one must stop."""
+    """Another job writes to this root, or has committed to it since this one resumed."""
 
 
 class OutcomeUnknownError(CheckpointError):

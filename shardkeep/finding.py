@@ -138,6 +138,18 @@ class Finder:
     def _folder_of(self, offer: Offer) -> Place:
         return self._place / offer.name if offer.name else self._place
 
+    def newest_seen(self) -> Attempt | None:
+        return self._chooser.newest_seen
+
+    def finish(self) -> None:
+        """Tell the job whether its next save may abandon commits that it has not seen."""
+        if self._job and self._job.coordinator:
+            standing = self._job.lead.standing
+            if self._step is None and self._place.url == standing.root.url:
+                standing.expect_newest(self.newest_seen())
+            else:
+                standing.roll_back()
+
     def restored(self, offer: Offer, source: CheckpointSource, *, in_full: bool) -> None:
         """Every rank has applied all or part of the checkpoint."""
         if self._job and self._job.coordinator:

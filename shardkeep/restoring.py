@@ -105,6 +105,7 @@ def _restore(request: Request) -> Restored:
             )
         if offer is None and not request.takes_foreign:
             warnings = channel.agree("look", decide=lambda _: finder.of_other_tools())
+            finder.finish()
             return Restored(None, [*finder.notices, *warnings])
         try:
             restored = _restore_from(request, finder, offer, live, spoiled, stopwatch)
@@ -114,6 +115,7 @@ def _restore(request: Request) -> Restored:
                 raise
             missed = channel.rank != 0 and channel.failed_with is MissingFileError
             failure = str(error)
+    finder.finish()
     if channel.rank == 0 and (checkpoint := restored.checkpoint):
         log.info(
             "Restored step %d from %s: %.1f MB in %.2f s",

@@ -7,7 +7,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardkeep import records
@@ -88,6 +88,8 @@ class Standing:
         self._turns: tuple[Turn, ...] = ((0, ()),) if fixed else ()
         self._turn_is_due = not fixed
         self._resumed: Commit | None = None
+        self._expects_newest = False
+        self._newest_seen: Attempt | None = None
         self._findings: dict[str, bool] = {}
         """Whether each checkpoint that this job has read since its last save was damaged."""
 
@@ -123,6 +125,35 @@ class Standing:
         self._resumed, self._turn_is_due = commit, True
         self.run, self.parent, self.notices = commit.run, parent, []
 
+    def expect_newest(self, seen: Attempt | None) -> None:
+        """A resume asked for the newest checkpoint, and `seen` was the highest commit."""
+        self._expects_newest, self._newest_seen = not self._claimed or self._expects_newest, seen
+
+    def roll_back(self) -> None:
+        """A resume named its checkpoint, so the next save may abandon newer ones."""
+        self._expects_newest = False
+
+    def refuse_if_overtaken(self, commits: Iterable[Attempt]) -> None:
+        """Raise if another job made one of these commits after this job's resume."""
+        if overtaking := self._unseen(commits):
+            seen = f"step {self._resumed.step}" if self._resumed else "no checkpoint"
+            raise SupersededError(
+                f"Another job has committed step {max(overtaking).step} to {self.root} since this "
+                f"job resumed {seen}. Saving would abandon that progress, so nothing was saved. "
+                "Stop this job if it is a duplicate. Otherwise call `resume` again to go on from "
+                "the newest checkpoint, or pass it a `step=` to roll back on purpose."
+            )
+
+    def _unseen(self, attempts: Iterable[Attempt]) -> list[Attempt]:
+        seen = self._newest_seen
+        others = (it for it in attempts if self._expects_newest and it.job < self.id)
+        return [it for it in others if seen is None or it > seen]
+
+    def _check_not_overtaken(self, attempts: Iterable[Attempt]) -> None:
+        unseen = self._unseen(attempts)
+        records = zip(unseen, catalog.look_at_all(self.root, unseen), strict=True)
+        self.refuse_if_overtaken(attempt for attempt, listed in records if listed.committed)
+
     def name_attempt(self, step: int) -> Attempt:
         """The next attempt. This reads the root only to make sure of a refusal."""
         if self.superseded:
@@ -139,7 +170,7 @@ class Standing:
     @property
     def is_ready(self) -> bool:
         """Whether `begin` has nothing to do."""
-        is_news = self._turn_is_due or self._findings
+        is_news = self._turn_is_due or self._findings or self._expects_newest
         return self._root_checked and self._claim_is_current and not is_news
 
     def begin(self, attempt: Attempt) -> None:
@@ -150,6 +181,8 @@ class Standing:
         may lack its content until `write_claim`.
         """
         attempts = None if self._root_checked else self._check_root()
+        if self._expects_newest:  # Before the claim, which would stop the job that is ahead.
+            self._check_not_overtaken(attempts or catalog.attempts(self.root))
         if self._turn_is_due or self._findings:
             self._take_in_resumes(attempt, attempts or catalog.attempts(self.root))
         try:
@@ -160,6 +193,9 @@ class Standing:
             if not self._claimed:  # An empty file fits, and its name alone stops earlier jobs.
                 (self.root / catalog.CLAIMS / str(self.id)).write(b"")
                 self._claimed = True
+        if self._expects_newest:  # Now that the claim stands, no earlier job can commit.
+            self._check_not_overtaken(catalog.attempts(self.root))
+            self._expects_newest = False
 
     def write_claim(self) -> None:
         """Write the claim, unless it already says all that the job knows."""
@@ -271,7 +307,8 @@ class Standing:
                 f"{self.root} belongs to {owner}, and the two would replace each other's "
                 "checkpoints. Nothing was written. Save to another path."
             )
-        if other and not self.fixed and not (self.parent or self._resumed or self.notices):
+        has_resumed = self.parent or self._resumed or self._expects_newest
+        if other and not self.fixed and not (has_resumed or self.notices):
             self.notices.append(
                 f"{self.root} already holds step {other.step} of another run, and this job did not "
                 "resume. It starts a new run, which later resumes will continue; the old run's "

@@ -78,6 +78,11 @@ class Chooser:
                 self.reject(str(error))
         return None
 
+    @property
+    def newest_seen(self) -> catalog.Attempt | None:
+        """The highest commit at the last choice, whether or not it was intact."""
+        return catalog.parse_attempt(self._found[0].place.name) if self._found else None
+
     def candidates(self) -> list[Listed]:
         """Commits, newest first, with no more of the older ones than the next choice needs."""
         if self._step == "best":

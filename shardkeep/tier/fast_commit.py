@@ -142,11 +142,18 @@ class FastCommits:
             commits = [it for it, has_record in held if has_record and it.job not in stale]
             return list(stale), self._of_passed_over(max(commits, default=None))
 
+        def refuse_if_overtaken(reports: Sequence[Sequence[str] | None]) -> None:
+            names = {name for report in reports for name in report or ()}
+            claims = catalog.claims(job.root) if names else []
+            commits = filter(None, map(catalog.parse_attempt, names))
+            job.lead.standing.refuse_if_overtaken(it for it in commits if it.job in claims)
+
         # It is this save that waits for the root here, so `max_failures` must see a stall.
         lead = job.coordinator
         if lead:
             lead.standing.enter_nodes()
         with lead.standing.under(job.root.watch) if lead else contextlib.nullcontext():
+            self._by_keepers("commits", Keeper.commits, refuse_if_overtaken)
             committing.clear_way(job, attempt)
             stale, notices = self._by_keepers("arrive", lambda it: it.arrive(attempt), judge)
         if notices:

@@ -63,6 +63,10 @@ class TierFinder(Finder):
         """The last offer, if only the nodes have it."""
         self._damage: dict[Attempt, str] = {}
         self._restarts = 0
+        self._newest_on_nodes: Attempt | None = None
+
+    def newest_seen(self) -> Attempt | None:
+        return max(filter(None, (super().newest_seen(), self._newest_on_nodes)), default=None)
 
     def ask(self, failure: str | None, *, missed_a_file: bool) -> Offer | None:
         offer = super().ask(failure, missed_a_file=missed_a_file)
@@ -96,6 +100,7 @@ class TierFinder(Finder):
         }
         top = self._newest_in_root() if found else None
         floor = catalog.parse_attempt(top.place.name) if top else None
+        self._newest_on_nodes = max(filter(None, (*found, floor)), default=None)
         counted = {a: it for a, it in found.items() if self._has_footing(a, it, top)}
         offer, chosen = None, None
         for attempt, it in counted.items():

@@ -33,6 +33,10 @@ class Keeper:
         self.occupy()
         return {str(it): self._has_record(it) for it in self._node.attempts()}
 
+    def commits(self) -> list[str]:
+        """The names of the attempts that have a commit record on this node."""
+        return [str(it) for it in self._node.attempts() if self._has_record(it)]
+
     def _has_record(self, attempt: Attempt) -> bool:
         return catalog.COMMIT in (self._node.folder / str(attempt)).list()
 
