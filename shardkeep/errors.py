@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -94,6 +95,20 @@ def _is_logged_to_screen() -> bool:
                 return True
         logger = logger.parent if logger.propagate else None
     return False
+
+
+def release_frames(error: BaseException) -> None:
+    """Drop the tracebacks of an error that is going to be stored, after logging them as DEBUG.
+
+    Their frames refer to tensors and to the staging pool.
+    """
+    log.debug("%s", "".join(traceback.format_exception(error)))
+    chain, seen = [error], set()
+    while chain:
+        if id(link := chain.pop()) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            chain += filter(None, (link.__cause__, link.__context__))
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from shardkeep import threads, timings
 from shardkeep.committing import Landed
-from shardkeep.errors import CheckpointError, log
+from shardkeep.errors import CheckpointError, log, release_frames
 from shardkeep.job import Job
 from shardkeep.saving import stage
 from shardkeep.schema import Checkpoint, Items
@@ -63,6 +63,7 @@ class Flight:
         except BaseException as error:
             self.failure = error
             with contextlib.suppress(Exception):  # A faulty log filter must not hide the outcome.
+                release_frames(error)
                 if job.coordinator:
                     log.error("The %s of step %d failed: %s", self._noun, self.step, error)
             self.future.set_exception(error)

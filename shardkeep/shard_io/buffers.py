@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import os
 import weakref
 
 import torch
@@ -15,6 +16,22 @@ from shardkeep.schema import Part
 PARALLEL_COPY_BYTES = 1 << 20
 """From this size on, torch's threads copy faster than one thread does."""
 
+_alive: weakref.WeakSet[object] = weakref.WeakSet()
+"""Every buffer and every mapping. Views can keep a mapping alive after its buffer has gone."""
+
+
+def _never_free_inherited() -> None:
+    """A forked child has the Python objects, but not the `MADV_DONTFORK` memory behind them.
+
+    The child reuses those addresses, so freeing an object would unmap memory that is in use.
+    """
+    for inherited in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_free_inherited)
+
 
 class Buffer:
     """Anonymous memory, seen as a memoryview and as a byte tensor. Untouched pages cost nothing."""
@@ -22,6 +39,7 @@ class Buffer:
     def __init__(self, size: int) -> None:
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         memory = mmap.mmap(-1, size, **private)
+        _alive.update((self, memory))
         # A forked child, such as a DataLoader worker, gets none of it. Otherwise the next save
         # would copy each page before writing it, and direct I/O could land in the child's copy.
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
