@@ -75,12 +75,3 @@ def test_a_run_moves_between_the_releases(ranks, tmp_path, writer, reader):
         assert own == [rank] * 3
         assert_same(found, expected)
     assert [checkpoint.step for checkpoint in package(writer).checkpoints(tmp_path)] == [4]
-
-
-def test_both_releases_write_the_same_bytes_for_a_state(tmp_path):
-    def files(name):
-        folder = package(name).save(training(1, sharded=False), tmp_path / name).path
-        paths = (tmp_path / folder).iterdir()
-        return {path.name: path.read_bytes() for path in paths if "commit" not in path.name}
-
-    assert files("now") == files("first")

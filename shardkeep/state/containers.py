@@ -20,6 +20,8 @@ from shardkeep.state.problems import needing
 SEQUENCES = {"list", "tuple", "deque"}
 """Their keys are positions."""
 OPTIMIZER = "optimizer"
+EXACT_TIES = ("exact ties",)
+"""An optimizer's `detail`: state that is stored tied was shared by the parameters themselves."""
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 NAMESPACES: dict[str, Any] = {

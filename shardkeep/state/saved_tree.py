@@ -109,11 +109,27 @@ class SavedTree:
 
     def stored(self, index: int) -> Stored:
         """What stands for the reader's copy of a tensor. It is the same object for a tie."""
-        node, which = self.nodes[index], self.copy_of(index)
-        if which not in self._stored:
-            handle, order = self.source.handle(*which), order_in(node.flags, len(node.detail))
-            self._stored[which] = Stored(node.type, node.detail, handle, order)
-        return self._stored[which]
+        node, identity = self.nodes[index], self.identity(index)
+        if identity not in self._stored:
+            handle = self.source.handle(*self.copy_of(index))
+            order = order_in(node.flags, len(node.detail))
+            self._stored[identity] = Stored(node.type, node.detail, handle, order)
+        return self._stored[identity]
+
+    def identity(self, index: int) -> Copy:
+        """Nodes with the same identity are rebuilt as one tensor.
+
+        That is `copy_of`, except for scalar optimizer state in checkpoints of 0.2.0 and earlier.
+        Those tied the step counters of all the parameters that FSDP1 had flattened together.
+        """
+        node, (stored, rank) = self.nodes[index], self.copy_of(index)
+        if node.tie >= 0 and not node.detail:
+            above = node
+            for _ in ("the parameter's state", "`state`", "the optimizer"):
+                above = self.nodes[max(above.parent, 0)]
+            if above.type == containers.OPTIMIZER and above.detail != containers.EXACT_TIES:
+                return index, rank
+        return stored, rank
 
     def path(self, index: int) -> str:
         return path_of(self.nodes, index)

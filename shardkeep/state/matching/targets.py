@@ -218,12 +218,13 @@ class Targets:
         node, which = self._tree.nodes[index], self._tree.copy_of(index)
         if device is None:
             device = self.device_for(node.flags)
-        if which not in self._made:
-            self._made[which] = tensor = self._tree.allocate(index, device)
+        identity = self._tree.identity(index)
+        if identity not in self._made:
+            self._made[identity] = tensor = self._tree.allocate(index, device)
             box = boxes.whole(node.detail)
             if 0 not in node.detail and not self.bulk.add_fresh(tensor, box, index):
                 self.reads.append(self._tree.read(which, box, tensor))
-        return self._made[which]
+        return self._made[identity]
 
     def _has_own_boxes(self, piece: Piece, index: int) -> bool:
         node = self._tree.nodes[index]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import xxhash
 
 from shardkeep import torch_private
@@ -54,6 +56,8 @@ def branch(
                 listed.append((name, named.shape, DTYPE_NAMES.get(parameter.dtype)))
                 entry = entries.get(number_of.get(id(parameter), ()))
                 if entry is not None and named.is_held:
+                    if torch_private.is_flat_parameter(parameter):
+                        entry = _with_own_scalars(entry)
                     state[name] = expand(["state", name], entry)
                     if cut and named.cut:
                         _cut_like(named, state[name], cut)
@@ -79,7 +83,21 @@ def branch(
         "state": Branch(None, "dict", (), state),
         "param_groups": Branch(None, "dict", (), groups),
     }
-    return Branch(None, containers.OPTIMIZER, (), {**parts, **rest})
+    return Branch(None, containers.OPTIMIZER, containers.EXACT_TIES, {**parts, **rest})
+
+
+def _with_own_scalars(entry: Any) -> Any:
+    """Copy a flat parameter's step counter for one of its parts, so that it is not stored tied.
+
+    Under any other layout, each part would advance a shared counter once in every step.
+    """
+    if not isinstance(entry, dict):
+        return entry
+    own = copy.copy(entry)
+    for key, value in entry.items():
+        if isinstance(value, torch.Tensor) and value.dim() == 0:
+            own[key] = value.clone()
+    return own
 
 
 def _cut_like(named: NamedParameter, entry: Live, cut: Callable[[Dense, Piece], None]) -> None:
