@@ -31,9 +31,16 @@ def apply():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that nothing listens on, and that the system gives to no other test for a minute.
+
+    A connection that was closed from the port's side keeps it in TIME_WAIT. Only a server that asks
+    for it by number can then have it, with SO_REUSEADDR, which all of ours set.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+        with socket.create_connection(address):
+            probe.accept()[0].close()
+        return address[1]
 
 
 @contextlib.contextmanager
