@@ -1,5 +1,7 @@
 """Fixtures that every test may use, and the settings that keep all tests on loopback."""
 
+import gc
+import re
 import uuid
 
 import fsspec
@@ -9,6 +11,21 @@ from tests.support import clouds, gpu, loopback, s3
 from tests.support.ranks import Groups
 
 loopback.apply()
+
+_ALL_SLOW = re.compile(r"^pytestmark = \[?\s*pytest\.mark\.slow\b", re.MULTILINE)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick run does not import a file whose tests are all slow, nor so its frameworks."""
+    is_quick_run = config.option.markexpr == "not slow"
+    if is_quick_run and collection_path.match("test_*.py"):
+        return bool(_ALL_SLOW.search(collection_path.read_text("utf-8"))) or None
+    return None
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so the garbage collector need not walk it again and again."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):

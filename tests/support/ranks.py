@@ -1,6 +1,7 @@
 """Real processes in a gloo group, kept between tests because importing torch takes seconds."""
 
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -20,6 +21,9 @@ _context.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.tensor",
         "torch._dynamo",
+        "shardkeep.checkpointer",
+        "shardkeep.one_shot",
+        "pytest",
     ]
 )
 
@@ -29,6 +33,7 @@ class RankFailed(Exception):
 
 
 def _serve(pipe, rank, size, port, environment):
+    gc.freeze()  # Or the first full collection would walk, and so copy, all that was preloaded.
     os.environ.update(environment)
     import torch
     import torch.distributed as dist
