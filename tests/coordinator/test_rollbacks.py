@@ -15,7 +15,7 @@ from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.cli import attempts
 from shardkeep.shard_io import line
 from shardkeep.shard_io.storage.paths import locate
-from tests.support import faults, releases
+from tests.support import faults, releases, sweeps
 from tests.support.faults import blank, restored, state_of, steps_in
 
 BEST = ("loss", "min", 1)
@@ -298,7 +298,7 @@ def test_rules_that_keep_no_less_give_no_warning(tmp_path, writer):
     play(tmp_path, 9)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(sweeps.slow, range(1, 4))])
 def test_nothing_goes_sooner_than_in_the_first_release_which_still_resumes(
     tmp_path, first_release, seed
 ):

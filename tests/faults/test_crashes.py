@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from tests.support import faults
+from tests.support import faults, sweeps
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
 
 
@@ -85,8 +85,14 @@ def check(root, acknowledged, fixed=False, keep=1, **options):
     assert steps_in(root, **options) == list(range(10 - keep, 10))
 
 
+def some(images, every):
+    """Every so many of the images, and always the last."""
+    return list(images.items())[::-every]
+
+
+@sweeps.sampled(5)
 @pytest.mark.parametrize(("ranks", "fixed"), [(1, False), (2, False), (2, True)])
-def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks, fixed):
+def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks, fixed, every):
     objects, images, lock = {}, {}, threading.Lock()
 
     def through(verb, path, act):
@@ -97,13 +103,14 @@ def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks,
     history = History("root", ranks, fixed, filesystem=Objects(objects, through))
     history.run()
     assert history.acknowledged == 4 and len(images) > 25
-    for image, acknowledged in images.items():
+    for image, acknowledged in some(images, every):
         left = dict(image)
         check("root", acknowledged, fixed, filesystem=Objects(left))
         assert len({key.split("/")[1] for key in left} - {"writers"}) == 1
 
 
-def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_back_to():
+@sweeps.sampled(5)
+def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_back_to(every):
     objects, images, lock = {}, {}, threading.Lock()
 
     def through(verb, path, act):
@@ -114,7 +121,7 @@ def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_ba
     history = Rollbacks("root", filesystem=Objects(objects, through))
     history.run()
     assert history.acknowledged == 6 and len(images) > 25
-    for image, acknowledged in images.items():
+    for image, acknowledged in some(images, every):
         store = Objects(dict(image))
         newest = max(steps_in("root", filesystem=store), default=0)
         if parent := {2: 1, 3: 1, 4: 3, 5: 3, 6: 5}.get(newest):
@@ -125,7 +132,8 @@ def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_ba
         check("root", acknowledged, keep=2, filesystem=store)
 
 
-def test_a_kill_at_any_request_of_a_pin_a_follower_or_a_copy_breaks_no_promise():
+@sweeps.sampled(5)
+def test_a_kill_at_any_request_of_a_pin_a_follower_or_a_copy_breaks_no_promise(every):
     def through(verb, path, act):
         with lock:
             images[frozenset(objects.items())] = frozenset(promised)
@@ -146,7 +154,7 @@ def test_a_kill_at_any_request_of_a_pin_a_follower_or_a_copy_breaks_no_promise()
         job.save(4, state_of(4))
     shardkeep.copy("root", "root", step=1, filesystem=store)
     assert steps_in("root", filesystem=store) == [1, 4, 1] and len(images) > 25
-    for image, kept in images.items():
+    for image, kept in some(images, every):
         left = Objects(dict(image))
         for root in ("root", "backup"):  # What looks like a checkpoint is one.
             for checkpoint in shardkeep.checkpoints(root, filesystem=left):
@@ -202,8 +210,8 @@ class Disk:
             os.close(descriptor)
 
 
-def check_images(images, scratch, keep):
-    for image, acknowledged in images.items():
+def check_images(images, scratch, keep, every):
+    for image, acknowledged in some(images, every):
         for path, data in image:
             file = Path(f"{scratch}{path}")
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -216,8 +224,10 @@ def check_images(images, scratch, keep):
 
 @pytest.mark.skipif(os.name != "posix", reason="follows inodes")
 @pytest.mark.parametrize("cut", ["kill", "power cut", "partial power cut", "after a killed job"])
-@pytest.mark.parametrize("rolls_back", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut, rolls_back):
+@pytest.mark.parametrize(
+    ("rolls_back", "every"), [(False, 5), sweeps.slow(False, 1), sweeps.slow(True, 1)]
+)
+def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut, rolls_back, every):
     top = tmp_path / "disk"
     top.mkdir()
     disk, images, lock, chance = Disk(top), {}, threading.Lock(), random.Random(0)
@@ -238,21 +248,24 @@ def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut, rolls_b
         history.run()
     take_image()
     disk.close()
-    check_images(images, tmp_path / "image", keep=2 if rolls_back else 1)
+    check_images(images, tmp_path / "image", keep=2 if rolls_back else 1, every=every)
     assert history.acknowledged == (6 if rolls_back else 4) and len(images) > 15
 
 
 @pytest.mark.filterwarnings("ignore:Could not (delete|tidy)")
-@pytest.mark.parametrize("takes_effect", [False, True])
-def test_any_one_request_may_fail_before_or_after_it_takes_effect(takes_effect):
+@pytest.mark.parametrize(
+    ("takes_effect", "every"), [(False, 13), (True, 5), sweeps.slow(False, 1), sweeps.slow(True, 1)]
+)
+def test_any_one_request_may_fail_before_or_after_it_takes_effect(takes_effect, every):
     kinds = set()
     for target in itertools.count():
-        objects, counter = {}, itertools.count()
+        objects, counter, requests = {}, itertools.count(), itertools.count()
 
-        def through(verb, path, act, counter=counter, target=target):
+        def through(verb, path, act, counter=counter, requests=requests, target=target):
             if takes_effect and verb not in ("put", "delete"):
                 return act()
-            if next(counter) != target:
+            commits = verb == "put" and "commit" in path  # A sample has all of these.
+            if (next(requests) % every and not commits) or next(counter) != target:
                 return act()
             if takes_effect:
                 act()

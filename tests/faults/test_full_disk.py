@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from tests.support import faults
+from tests.support import faults, sweeps
 from tests.support.faults import Objects, attempts_in, restored, run_job, state_of, steps_in
 
 
@@ -49,7 +49,7 @@ def kills(root, work):
     return copies
 
 
-@pytest.mark.parametrize("keep", [1, 2, "fixed"])
+@pytest.mark.parametrize("keep", [1, sweeps.slow(2), "fixed"])
 def test_after_a_kill_at_any_instant_the_next_save_has_room(tmp_path, keep):
     def save(root, step):
         if keep == "fixed":
@@ -218,7 +218,7 @@ def test_other_storage_gets_the_room_back_once_it_has_run_out():
 ON_A_SMALL_DISK = """
 import contextlib, os, signal, sys
 from pathlib import Path
-from tests.support import faults
+from tests.support import faults, sweeps
 import shardkeep.checkpointer
 
 def die(name, path, act):

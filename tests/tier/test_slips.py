@@ -15,7 +15,7 @@ import torch
 import shardkeep
 from shardkeep.shard_io.storage.paths import locate
 from shardkeep.tier import flushes, node
-from tests.support import faults, interrupts
+from tests.support import faults, interrupts, sweeps
 from tests.support.nodes import refusing_puts, train, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This job has one node")
@@ -187,8 +187,9 @@ def test_a_new_node_is_seen_to_be_in_use_before_its_first_shard_is_begun(site):
     assert seen == [True]
 
 
+@sweeps.sampled(7)
 @pytest.mark.parametrize("call", ["close", "resume"])
-def test_ctrl_c_while_a_flush_is_set_going_leaves_nothing_to_hang_on(tmp_path, call):
+def test_ctrl_c_while_a_flush_is_set_going_leaves_nothing_to_hang_on(tmp_path, call, every):
     def strike(folder, lines):
         job = shardkeep.Checkpointer(folder / "root", local=folder / "local")
         train(job)
@@ -205,7 +206,7 @@ def test_ctrl_c_while_a_flush_is_set_going_leaves_nothing_to_hang_on(tmp_path, c
     with faults.system_calls(faults.without_syncing):
         strike(tmp_path / "trial", trial := interrupts.Lines())
         places = [it for it in trial.visits if it[0].endswith(("flight.py", "flushes.py"))]
-        for number, place in enumerate(places):
+        for number, place in enumerate(places[::every]):
             strike(tmp_path / str(number), interrupts.at(place))
 
 

@@ -20,7 +20,7 @@ from tests.released import format_1
 from tests.shard_io.formats import mutations
 from tests.shard_io.formats.crafted import dcp_files, saved, unzipped, zipped
 from tests.shard_io.formats.samples import values
-from tests.support import needs
+from tests.support import needs, sweeps
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is",
@@ -116,9 +116,10 @@ SAMPLES = {
         folder, weights() | {"o": {"state": {0: {"n": 1}}, "param_groups": [{"params": [0]}]}}
     ),
 }
+QUICK = ("zip", "objects", "safetensors", "DCP")
 
 
-@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize("kind", [it if it in QUICK else sweeps.slow(it) for it in SAMPLES])
 def test_a_mutated_file_gives_only_our_own_errors(child, tmp_path, kind):
     (tmp_path / "sample").mkdir()
     sample = SAMPLES[kind](tmp_path / "sample")

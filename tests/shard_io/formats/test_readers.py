@@ -37,7 +37,7 @@ from tests.shard_io.formats.samples import (
     values,
     write,
 )
-from tests.support import needs
+from tests.support import needs, sweeps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -297,11 +297,12 @@ def test_a_pickle_cannot_change_an_allowed_class(tmp_path):
 
 
 @every_format
-def test_random_damage_gives_only_checkpoint_errors(tmp_path, save):
+@pytest.mark.parametrize("rounds", [50, sweeps.slow(300)])
+def test_random_damage_gives_only_checkpoint_errors(tmp_path, save, rounds):
     save({"w": torch.ones(3, 2), "b": torch.arange(2)}, tmp_path / "a")
     files = sorted((tmp_path / "a").iterdir()) if save is save_dcp else [tmp_path / "a"]
     chance = random.Random(0)
-    for _ in range(300):
+    for _ in range(rounds):
         file = chance.choice(files)
         good = file.read_bytes()
         at = chance.randrange(len(good))
