@@ -2,25 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 GPU_TESTS := tests/devices tests/state
 
+# More workers than cores, because many tests wait for a timeout. WORKERS=0 runs them in one process.
+WORKERS ?= 4
+# One thread each, as the workers fill the cores. Bytecode is kept for the many processes they start.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+
 .PHONY: demo test test-simulated test-slow test-all gpu lint bench minio azurite
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-simulated: .venv/all
 ifeq ($(CI)$(shell command -v g++),)
 	@echo "Skipped: the simulated GPU needs g++."
 else
-	TEST_GPU=simulated $(BIN)/python -m pytest -m "not slow" $(GPU_TESTS) $(ARGS)
+	TEST_GPU=simulated $(PYTEST) -m "not slow" $(GPU_TESTS) $(ARGS)
 endif
 
 test-all: test test-simulated test-slow
 
+# Fewer workers, because most of these tests start busy processes of their own.
+test-slow: WORKERS = 3
 test-slow: .venv/all
-	$(BIN)/python -m pytest -m slow $(SLOW) $(ARGS)
+	$(PYTEST) -m slow $(SLOW) $(ARGS)
 
 # With the Python that is there, and its own torch. Nothing is installed.
 gpu:
