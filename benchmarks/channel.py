@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch.distributed as dist
 
 from benchmarks.timing import table, target
-from shardkeep.coordinator.channel import Channel
-from shardkeep.threads import Watch
+from shardkeep.common.threads import Watch
+from shardkeep.coordinator.comm.channel import Channel
 from tests.support import loopback
 
 SIZES = (256, 1024)

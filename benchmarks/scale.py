@@ -7,11 +7,11 @@ import time
 import numpy as np
 
 from benchmarks.timing import table, target
+from shardkeep.common.records import pack, unpack
+from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Node, Shard
 from shardkeep.coordinator import commit
 from shardkeep.coordinator.retention import Rules
-from shardkeep.job import Coordinator
-from shardkeep.records import pack, unpack
-from shardkeep.schema import CONTAINER, SHARDED, TENSOR, Node, Shard
+from shardkeep.coordinator.session import Coordinator
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.paths import locate
 

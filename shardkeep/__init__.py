@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -17,15 +18,14 @@ from shardkeep.errors import (
     UnsupportedStateError,
     UsageError,
 )
-from shardkeep.schema import Checkpoint
 
 if TYPE_CHECKING:
     from shardkeep.checkpointer import Checkpointer
-    from shardkeep.copying import copy
-    from shardkeep.exporting import export
-    from shardkeep.following import follow, pin, unpin
+    from shardkeep.offline.copying import copy
+    from shardkeep.offline.exporting import export
+    from shardkeep.offline.loading import checkpoints, load, verify
+    from shardkeep.offline.pins import follow, pin, unpin
     from shardkeep.one_shot import restore, save
-    from shardkeep.reading import checkpoints, load, verify
     from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable
 
 __all__ = [
@@ -64,10 +64,10 @@ __all__ = [
 _HOMES = {
     "Checkpointer": "checkpointer",
     **dict.fromkeys(["restore", "save"], "one_shot"),
-    **dict.fromkeys(["checkpoints", "load", "verify"], "reading"),
-    "copy": "copying",
-    "export": "exporting",
-    **dict.fromkeys(["follow", "pin", "unpin"], "following"),
+    **dict.fromkeys(["checkpoints", "load", "verify"], "offline.loading"),
+    "copy": "offline.copying",
+    "export": "offline.exporting",
+    **dict.fromkeys(["follow", "pin", "unpin"], "offline.pins"),
     **dict.fromkeys(["RNG", "PerRank", "Sharded", "Stages", "Trainable"], "state.markers"),
 }
 

@@ -14,25 +14,27 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
-from shardkeep import arguments, restoring, saving
-from shardkeep.coordinator.channel import Channel, join
+from shardkeep.common import arguments
+from shardkeep.common.gc_pause import without_collector
+from shardkeep.common.schema import Checkpoint, Items, Step
+from shardkeep.common.threads import DEFAULT_TIMEOUT, Watch, ensuring
+from shardkeep.common.timings import Stopwatch
+from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.session import Coordinator, Job
 from shardkeep.errors import CheckpointError, UsageError, log
-from shardkeep.flight import Save
-from shardkeep.job import Coordinator, Job
-from shardkeep.lane import Lane
-from shardkeep.outages import Tolerance
-from shardkeep.schema import Checkpoint, Items, Step
-from shardkeep.shard_io.pool import LEAST_BYTES, Pool
-from shardkeep.shard_io.reuse import Reuse
-from shardkeep.shard_io.shard_writer import Handover
+from shardkeep.local_tier.backend import Course, Tier, survey_cluster
+from shardkeep.local_tier.node import Node
+from shardkeep.restoring import restore
+from shardkeep.restoring.renaming import Rename
+from shardkeep.saving import prepare
+from shardkeep.saving.failure_policy import Tolerance
+from shardkeep.saving.pending import Save
+from shardkeep.saving.queue import Lane
 from shardkeep.shard_io.storage.paths import PathLike, locate
-from shardkeep.state.collector import without_collector
-from shardkeep.state.renaming import Rename
-from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
-from shardkeep.tier.node import Node
-from shardkeep.tier.tier import Course, Tier, survey_cluster
-from shardkeep.timings import Stopwatch
+from shardkeep.shard_io.write.pool import LEAST_BYTES, Pool
+from shardkeep.shard_io.write.reuse import Reuse
+from shardkeep.shard_io.write.shard_writer import Handover
 
 T = TypeVar("T")
 
@@ -141,7 +143,7 @@ class Checkpointer:
         self._mark = f"_shardkeep_{secrets.token_hex(8)}"
         self._disregard_exception()
         self._caller: dict[None, object] = {}
-        self._routine: saving.Routine | None = None
+        self._routine: prepare.Routine | None = None
         _open.add(self)
 
     def save(
@@ -184,10 +186,10 @@ class Checkpointer:
             # If opening fails half-way, other ranks may have a newer plan than this one's.
             last, self._routine = self._routine, None
             with stopwatch.phase("open"):
-                opened = saving.open_save(job, last, (step, state, metrics, metadata), stopwatch)
+                opened = prepare.open_save(job, last, (step, state, metrics, metadata), stopwatch)
             self._routine, agreed = opened.routine, opened.agreed
             handover = lane.tolerance.handover() if lane.tolerance else Handover()
-            work = functools.partial(saving.persist, job, agreed, handover, stopwatch)
+            work = functools.partial(prepare.persist, job, agreed, handover, stopwatch)
             if tier and course:
                 work = functools.partial(tier.persist, course, agreed, handover, stopwatch)
             lane.flight = Save(job, agreed.attempt.step, work, handover, stopwatch)
@@ -252,7 +254,7 @@ class Checkpointer:
             wanted = arguments.wanted_step(step)
             given = job.channel, job.root, state, wanted, strict, False, job, rename
             finder = tier.finder(wanted) if tier else None
-            return restoring.run(restoring.Request(*given, finder=finder))
+            return restore.run(restore.Request(*given, finder=finder))
 
         return self._call(wait_then_restore)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from shardkeep import arguments, restoring
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.coordinator.channel import join
-from shardkeep.schema import Checkpoint, Step
-from shardkeep.shard_io.formats.selection import Only
+from shardkeep.common import arguments
+from shardkeep.common.schema import Checkpoint, Step
+from shardkeep.common.threads import DEFAULT_TIMEOUT, Watch, ensuring
+from shardkeep.coordinator.comm.channel import join
+from shardkeep.formats.selection import Only
+from shardkeep.restoring.renaming import Rename
+from shardkeep.restoring.restore import Request, run
 from shardkeep.shard_io.storage.paths import PathLike, locate
-from shardkeep.state.renaming import Rename
-from shardkeep.threads import DEFAULT_TIMEOUT, Watch, ensuring
 
 _BLOCKING_STAGING_BYTES = 128 << 20
 
@@ -98,7 +99,7 @@ def restore(
     place = locate(source, storage_options, filesystem, watch)
     wanted = arguments.wanted_step(step)
     channel = join(process_group, collective, watch)
-    request = restoring.Request(channel, place, state, wanted, strict, True, None, rename, only)
-    checkpoint = ensuring(channel.close, lambda: restoring.run(request))
+    request = Request(channel, place, state, wanted, strict, True, None, rename, only)
+    checkpoint = ensuring(channel.close, lambda: run(request))
     assert checkpoint is not None
     return checkpoint

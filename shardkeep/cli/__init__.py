@@ -11,11 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
-from shardkeep import errors, following
+from shardkeep import errors
 from shardkeep.cli import attempts, fast_saves, followed, inputs, local_folders, terminal
-from shardkeep.schema import Checkpoint
+from shardkeep.common.schema import Checkpoint
+from shardkeep.offline import pins
+from shardkeep.shard_io.storage.base import Place
 from shardkeep.shard_io.storage.paths import locate
-from shardkeep.shard_io.storage.place import Place
 
 DIFFERENT = SLOW = 1
 _FAULT = 70
@@ -100,11 +101,11 @@ def show(
     storage: Storage = None,
 ) -> None:
     """Print the metadata and the tree, with shapes, dtypes and layouts. Reads no tensor."""
-    from shardkeep import reading
     from shardkeep.cli import contents
+    from shardkeep.offline import loading
 
     place = _readable(source, inputs.storage_options(storage))
-    summary = reading.with_source(
+    summary = loading.with_source(
         place, inputs.step(step), lambda opened: contents.summary(opened, _selection(only), depth)
     )
     terminal.say_json(summary) if as_json else contents.print_summary(summary)
@@ -169,7 +170,7 @@ def export(
     added = None if metadata is None else inputs.metadata(metadata)
     options = inputs.storage_options(storage)
     _readable(source, options)
-    from shardkeep import exporting
+    from shardkeep.offline import exporting
 
     with terminal.progress("Exporting") as progress:
         exporting.export(
@@ -230,7 +231,7 @@ def pin(source: Ours, step: Step = None, as_json: Json = False, storage: Storage
     """Keep a checkpoint from retention, until it is unpinned."""
     options = inputs.storage_options(storage)
     _check_is_root(source, options)
-    pinned = following.pin(source, step=inputs.step(step), storage_options=options)
+    pinned = pins.pin(source, step=inputs.step(step), storage_options=options)
     _report("Pinned", pinned, as_json)
 
 
@@ -239,7 +240,7 @@ def unpin(source: Ours, step: Step = None, as_json: Json = False, storage: Stora
     """Give a checkpoint back to retention."""
     options = inputs.storage_options(storage)
     _check_is_root(source, options)
-    unpinned = following.unpin(source, step=inputs.step(step), storage_options=options)
+    unpinned = pins.unpin(source, step=inputs.step(step), storage_options=options)
     _report("Unpinned", unpinned, as_json)
 
 
@@ -263,7 +264,7 @@ def follow(
     seconds = None if timeout is None else inputs.seconds(timeout)
     options = inputs.storage_options(storage)
     _check_is_root(root, options)
-    checkpoints = following.follow(root, timeout=seconds, storage_options=options)
+    checkpoints = pins.follow(root, timeout=seconds, storage_options=options)
     raise typer.Exit(followed.show_and_run(checkpoints, run or [], as_json=as_json))
 
 
@@ -289,7 +290,7 @@ def cp(
     root_options = inputs.storage_options(root_storage) if root_storage else None
     _readable(source, options)
     _check_is_root(root, options if root_options is None else root_options)
-    from shardkeep import copying
+    from shardkeep.offline import copying
 
     with terminal.progress("Copying") as progress:
         copied = copying.copy(

@@ -12,9 +12,9 @@ from typing import Any
 
 from shardkeep.cli import terminal
 from shardkeep.errors import CheckpointNotFoundError, UsageError
-from shardkeep.shard_io import catalog, history
-from shardkeep.shard_io.catalog import Attempt, Listed
-from shardkeep.shard_io.storage.place import DRAFT_NAME, Place
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt, Listed, history
+from shardkeep.shard_io.storage.base import DRAFT_NAME, Place
 
 Row = dict[str, Any]
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from shardkeep import devices
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.coordinator.channel import Channel
+from shardkeep.common import devices
+from shardkeep.common.threads import Crew, in_crew
+from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.storage.place import Place
+from shardkeep.shard_io.storage.base import Place
 from shardkeep.state.markers import RNG, PerRank, Sharded
-from shardkeep.threads import Crew, in_crew
 
 MIB = 1 << 20
 _CHUNK_BYTES = 8 * MIB

@@ -9,11 +9,11 @@ from typing import Any
 
 from shardkeep.cli import attempts, terminal
 from shardkeep.cli.differences import described
-from shardkeep.schema import DIFFERS, PER_RANK, SHARDED, Box, Source
-from shardkeep.shard_io.formats import trees
-from shardkeep.shard_io.formats.selection import Only, Selection
-from shardkeep.sources import CheckpointSource, selected
-from shardkeep.stand_ins import Inline, Joined, Stored
+from shardkeep.common.placeholders import Inline, Joined, Stored
+from shardkeep.common.schema import DIFFERS, PER_RANK, SHARDED, Box, Source
+from shardkeep.formats import trees
+from shardkeep.formats.selection import Only, Selection
+from shardkeep.restoring.sources import CheckpointSource, selected
 
 Row = dict[str, Any]
 

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from shardkeep import boxes, reading, tensor_bytes
 from shardkeep.cli import terminal
-from shardkeep.schema import Box, Fill, Progress, Read, Step
-from shardkeep.shard_io.formats import trees
-from shardkeep.shard_io.formats.safetensors_file import PACKED
-from shardkeep.shard_io.formats.selection import Only, Selection
-from shardkeep.shard_io.storage.place import Place
-from shardkeep.sources import TreeSource, selected
-from shardkeep.stand_ins import Stored, Tagged
+from shardkeep.common import boxes, tensor_bytes
+from shardkeep.common.placeholders import Stored, Tagged
+from shardkeep.common.schema import Box, Fill, Progress, Read, Step
+from shardkeep.formats import trees
+from shardkeep.formats.safetensors_file import PACKED
+from shardkeep.formats.selection import Only, Selection
+from shardkeep.offline import loading
+from shardkeep.restoring.sources import TreeSource, selected
+from shardkeep.shard_io.storage.base import Place
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -168,7 +169,7 @@ def between(first: Side, second: Side) -> tuple[list[Row], int]:
 
     def within(side: Side, use: Callable[[TreeSource], T]) -> T:
         wanted = Selection(side.only)
-        return reading.with_source(side.place, side.step, lambda it: use(selected(it, wanted)))
+        return loading.with_source(side.place, side.step, lambda it: use(selected(it, wanted)))
 
     with terminal.progress("Comparing") as progress:
         return within(first, lambda a: within(second, lambda b: _compare(a, b, progress)))

@@ -16,18 +16,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardkeep import devices
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.cli import terminal, tier_checkup
 from shardkeep.cli.checkup import MIB, Checkup
 from shardkeep.cli.tier_checkup import TierCheckup
-from shardkeep.coordinator.channel import Channel, join
+from shardkeep.common import devices
+from shardkeep.common.threads import Watch, ensuring
+from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, UsageError
+from shardkeep.local_tier.node import Node
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.storage.base import Place
 from shardkeep.shard_io.storage.paths import locate
-from shardkeep.shard_io.storage.place import Place
-from shardkeep.threads import Watch, ensuring
-from shardkeep.tier.node import Node
 
 Report = dict[str, Any]
 Facts = Sequence[dict[str, Any]]

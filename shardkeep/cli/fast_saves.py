@@ -11,10 +11,10 @@ from datetime import datetime, timezone
 from shardkeep.cli import attempts, local_folders, terminal
 from shardkeep.cli.attempts import Row
 from shardkeep.cli.local_folders import Found
-from shardkeep.shard_io import catalog, marks
-from shardkeep.shard_io.catalog import Listed
-from shardkeep.shard_io.storage.place import DRAFT_NAME, Place
-from shardkeep.tier.node import ROOT_NOTE, SPARE, is_occupied
+from shardkeep.local_tier.node import ROOT_NOTE, SPARE, is_occupied
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Listed, marks
+from shardkeep.shard_io.storage.base import DRAFT_NAME, Place
 
 
 def _row(place: Place, status: str, listed: Listed | None = None) -> Row:

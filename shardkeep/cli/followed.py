@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 
 from shardkeep.cli import terminal
+from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import UsageError
-from shardkeep.schema import Checkpoint
 
 
 def show_and_run(checkpoints: Iterator[Checkpoint], command: list[str], *, as_json: bool) -> int:

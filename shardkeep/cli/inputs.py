@@ -9,9 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from shardkeep import arguments
+from shardkeep.common import arguments
+from shardkeep.common.schema import Step
 from shardkeep.errors import UsageError, some
-from shardkeep.schema import Step
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 

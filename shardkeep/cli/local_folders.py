@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from shardkeep.cli import terminal
 from shardkeep.errors import UsageError
+from shardkeep.local_tier.node import ROOT_NOTE, TOKEN
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Listed
+from shardkeep.shard_io.storage.base import Place
 from shardkeep.shard_io.storage.paths import locate
-from shardkeep.shard_io.storage.place import Place
-from shardkeep.tier.node import ROOT_NOTE, TOKEN
 
 _USER = re.compile(r"[0-9]{1,10}")
 _DIGEST = re.compile(r"[0-9a-f]{16}")

@@ -11,16 +11,16 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.cli import terminal
 from shardkeep.cli.checkup import MIB, ROUNDS, Checkup
-from shardkeep.coordinator import links
-from shardkeep.coordinator.channel import Channel
+from shardkeep.common.threads import Crew, ensuring, in_crew
+from shardkeep.coordinator.comm import peer_links
+from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import CheckpointError, StorageError
+from shardkeep.local_tier.backend import survey_cluster
+from shardkeep.local_tier.node import Node, machine
+from shardkeep.local_tier.topology import Cluster
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.local import LocalPlace
-from shardkeep.threads import Crew, ensuring, in_crew
-from shardkeep.tier.node import Node, machine
-from shardkeep.tier.partners import Cluster
-from shardkeep.tier.tier import survey_cluster
 
 Row = dict[str, Any]
 
@@ -46,7 +46,7 @@ class TierCheckup:
         describe = functools.partial(_describe, cluster)
         self.nodes = list(channel.agree("room", lambda: (machine(), node.free_bytes()), describe))
         self._check_room(cluster)
-        chunk, peers = Buffer(_CHUNK_BYTES), links.Links(channel)
+        chunk, peers = Buffer(_CHUNK_BYTES), peer_links.Links(channel)
         chunk.tensor.fill_(1)
 
         def measure() -> None:
@@ -79,7 +79,7 @@ class TierCheckup:
             for at, data in self._chunks(chunk):
                 draft.write_at(data, at)
 
-    def _exchange(self, cluster: Cluster, peers: links.Links, chunk: Buffer) -> None:
+    def _exchange(self, cluster: Cluster, peers: peer_links.Links, chunk: Buffer) -> None:
         """Over the links that the second copies take."""
         channel = self._channel
         if (receiver := cluster.receivers.get(channel.rank)) is None:
@@ -108,7 +108,9 @@ class TierCheckup:
             for rank, troubles in enumerate(reports):
                 for peer, why in troubles:
                     between = channel.name(sorted((rank, peer)))
-                    raise StorageError(f"The link between {between} failed: {why}. {links.ADVICE}")
+                    raise StorageError(
+                        f"The link between {between} failed: {why}. {peer_links.ADVICE}"
+                    )
 
         connect = functools.partial(peers.connect, [receiver, *senders])
         for step in (connect, functools.partial(self._checkup.timed, "exchange", move)):

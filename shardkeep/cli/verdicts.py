@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardkeep import reading
 from shardkeep.cli import local_folders, terminal
 from shardkeep.cli.local_folders import Found
+from shardkeep.common.schema import Progress, Source, Step
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
-from shardkeep.schema import Progress, Source, Step
+from shardkeep.offline import loading
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Listed
-from shardkeep.shard_io.shard_stream import Record, ShardStream
-from shardkeep.shard_io.storage.place import Place
+from shardkeep.shard_io.read.shard_stream import Record, ShardStream
+from shardkeep.shard_io.storage.base import Place
 
 Row = dict[str, Any]
 
@@ -35,7 +35,7 @@ def of(source: Place, step: Step, *, every: bool) -> Iterator[Row]:
     for place in reversed(committed or [source]):
         try:
             with terminal.progress("Verifying") as progress:
-                row = reading.with_source(place, step, functools.partial(_check, progress))
+                row = loading.with_source(place, step, functools.partial(_check, progress))
         except CorruptCheckpointError as error:
             row = {"path": place.url, "status": "damaged", "problem": str(error)}
         except CheckpointNotFoundError:

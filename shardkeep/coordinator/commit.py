@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardkeep import records
+from shardkeep.common import records
+from shardkeep.common.schema import Commit, Shard
+from shardkeep.coordinator.claim import Standing
 from shardkeep.coordinator.retention import Rules
-from shardkeep.coordinator.standing import Standing
 from shardkeep.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -24,10 +25,9 @@ from shardkeep.errors import (
     SupersededError,
     UsageError,
 )
-from shardkeep.schema import Commit, Shard
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.storage.place import Place
+from shardkeep.shard_io.storage.base import Place
 
 _VISIBLE_WITHIN = 5.0
 

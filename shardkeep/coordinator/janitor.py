@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from shardkeep import threads
+from shardkeep.common import threads
+from shardkeep.common.threads import Task, Watch
 from shardkeep.errors import StorageError, log
-from shardkeep.threads import Task, Watch
 
 T = TypeVar("T")
 

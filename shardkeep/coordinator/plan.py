@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import boxes
-from shardkeep.errors import StateMismatchError, some
-from shardkeep.schema import (
+from shardkeep.common import boxes
+from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
@@ -40,6 +39,7 @@ from shardkeep.schema import (
     path_of,
     ranks_in,
 )
+from shardkeep.errors import StateMismatchError, some
 
 _ABSENT = -2
 _TINY_BYTES = 1024

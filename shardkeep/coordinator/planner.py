@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shardkeep import records
+from shardkeep.common import records
+from shardkeep.common.schema import Node, Pieces
 from shardkeep.coordinator import plan
 from shardkeep.errors import UnsupportedStateError, UsageError, some
-from shardkeep.schema import Node, Pieces
 
 
 class Digests(NamedTuple):

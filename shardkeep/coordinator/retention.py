@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from shardkeep.common.schema import RecordedRules, score, spelled_rules
 from shardkeep.errors import UsageError
-from shardkeep.schema import RecordedRules, score, spelled_rules
 
 _LARGEST_COUNT = (1 << 63) - 1
 

@@ -15,10 +15,10 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from shardkeep import adapters
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import CheckpointError, UsageError, log
-from shardkeep.schema import Checkpoint
+from shardkeep.launch import _core
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 _POLL = 0.1
@@ -76,12 +76,12 @@ class Preemption:
         with contextlib.ExitStack() as undo:
             undo.callback(self._put_handlers_back)
             self._take_handlers(signals)
-            self._channel = channel = adapters.side_channel(checkpointer)
+            self._channel = channel = _core.side_channel(checkpointer)
             undo.callback(channel.close)
             self._bell = channel.agree(
                 "preemption", decide=lambda _: f"shardkeep/bell/{secrets.token_hex(8)}"
             )
-            self._link = adapters.store_link(checkpointer)
+            self._link = _core.store_link(checkpointer)
             undo.pop_all()
         self._next_save = time.monotonic() + self._period
         self._thread = threading.Thread(target=self._run, name="shardkeep-preemption", daemon=True)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from shardkeep import adapters
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common.schema import Checkpoint, Step
 from shardkeep.errors import StorageError, UsageError
-from shardkeep.schema import Checkpoint, Step
+from shardkeep.launch import _core
 
 try:
     import ray.train
@@ -39,7 +39,7 @@ class RayCheckpointer(Checkpointer):
         self,
         *,
         staging_bytes: int | None = None,
-        timeout: float = adapters.DEFAULT_TIMEOUT,
+        timeout: float = _core.DEFAULT_TIMEOUT,
         reuse_unchanged: bool = False,
         max_failures: int = 0,
     ) -> None:
@@ -65,7 +65,7 @@ class RayCheckpointer(Checkpointer):
             max_failures=max_failures,
             reuse_unchanged=reuse_unchanged,
         )
-        if adapters.world_size(self) != context.get_world_size():
+        if _core.world_size(self) != context.get_world_size():
             self.close()
             raise UsageError(
                 f"The run has {context.get_world_size()} workers but no torch process group that "
@@ -88,7 +88,7 @@ class RayCheckpointer(Checkpointer):
         numbers = {"step": int(step), **numbers}
         if self._reports_late:
             # After a skip, only some ranks may know yet how the save in flight has ended.
-            if adapters.is_in_flight(self, future):
+            if _core.is_in_flight(self, future):
                 self._report_pending()
                 self._pending = future, numbers
             return future
@@ -155,7 +155,7 @@ class RayCheckpointer(Checkpointer):
     def _catch_up(self, last: Checkpoint | None) -> None:
         if self._caught_up:
             return
-        missed = adapters.decide(self, "report", lambda found: self._unreported(found, last))
+        missed = _core.decide(self, "report", lambda found: self._unreported(found, last))
         self._caught_up = True
         for name, metrics in missed:
             self._report(name, metrics)

@@ -10,8 +10,8 @@ import weakref
 
 import torch
 
-from shardkeep import boxes, devices, tensor_bytes
-from shardkeep.schema import Part
+from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common.schema import Part
 
 PARALLEL_COPY_BYTES = 1 << 20
 """From this size on, torch's threads copy faster than one thread does."""

@@ -7,14 +7,14 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
+from shardkeep.common.schema import Progress, Shard
+from shardkeep.common.threads import Crew, Task, ensuring
 from shardkeep.errors import CheckpointError
-from shardkeep.schema import Progress, Shard
-from shardkeep.shard_io import sinks
-from shardkeep.shard_io.arrangement import File
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.shard_stream import Record, ShardStream
-from shardkeep.shard_io.storage.place import Place
-from shardkeep.threads import Crew, Task, ensuring
+from shardkeep.shard_io.read.shard_stream import Record, ShardStream
+from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.write import sinks
+from shardkeep.shard_io.write.arrangement import File
 
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_AT_ONCE = 4

@@ -12,14 +12,12 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardkeep import tensor_bytes, torch_private
+from shardkeep.common import tensor_bytes, torch_private
+from shardkeep.common.placeholders import Refused, Stored
+from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
-from shardkeep.schema import NUMPY, PARAMETER, PARTIAL, Key
-from shardkeep.stand_ins import Refused, Stored
-from shardkeep.state import containers, encoding, generators, pieces, prepared_loaders, rope, values
-from shardkeep.state.asking import Answers
+from shardkeep.state import generators, prepared_loaders, shards
 from shardkeep.state.columns import Columns
-from shardkeep.state.composites.live import Describer, require_known
 from shardkeep.state.live import (
     Branch,
     Dense,
@@ -33,10 +31,13 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable, kept_by, parts_of
 from shardkeep.state.modules import ModuleState, joined_entries
-from shardkeep.state.optim import by_name, members, omissions, schedulers
-from shardkeep.state.optim.parameters import ParameterNames
-from shardkeep.state.pieces import Piece
+from shardkeep.state.optimizers import by_name, members, omissions, schedulers
+from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.problems import Refusal
+from shardkeep.state.shards import Piece
+from shardkeep.state.state_dicts import Answers
+from shardkeep.state.subclasses.live import Describer, require_known
+from shardkeep.state.values import buffer_list, containers, decoding, encoding
 
 _TENSORS = (torch.Tensor, Sharded)
 _COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
@@ -101,7 +102,7 @@ class _Walk:
 
     def through(self, state: Any) -> Captured:
         split = containers.split(state, self._classes) if isinstance(state, dict) else None
-        is_object = values.is_stateful(state) or isinstance(state, Stages | Trainable)
+        is_object = decoding.is_stateful(state) or isinstance(state, Stages | Trainable)
         if not (split or (self._restoring and is_object)):
             raise UsageError(
                 f'The state must be a dict, such as {{"model": model}}, not {type(state).__name__}.'
@@ -212,7 +213,7 @@ class _Walk:
 
     def expand(self, value: Any) -> Live:
         if type(value) in _SCALARS:
-            return Plain(value, rope.joined(value))
+            return Plain(value, buffer_list.joined(value))
         if type(value) in _SEQUENCES:
             return self._plain_or_branch(value)
         if type(value) is dict and not (self._own or self._nearby) and _begins_with_tensor(value):
@@ -227,9 +228,9 @@ class _Walk:
             piece = Piece(tensor_bytes.dtype_of(value.dtype), value.shape, (), (), stored=value)
             return self._dense(value, piece)
         if type(value) is Refused:
-            return Plain(value, rope.joined((values.REFUSED, value.name)))
-        if values.is_numeric_array(value):
-            return self._dense(value, pieces.whole(_as_tensor(value)), NUMPY)
+            return Plain(value, buffer_list.joined((decoding.REFUSED, value.name)))
+        if decoding.is_numeric_array(value):
+            return self._dense(value, shards.whole(_as_tensor(value)), NUMPY)
         if isinstance(value, RNG) and _is_stock(type(value)):
             self._generators.append((Own(value, Plain(None, b"")), list(self._path)))
             return self._generators[-1][0]
@@ -249,7 +250,7 @@ class _Walk:
             stages = [members.member(part) for part in parts]
             load = functools.partial(members.load_each, stages)
             return Stateful(value, self._optimizer(None, stages), load)
-        if values.is_stateful(value):
+        if decoding.is_stateful(value):
             is_loader = prepared_loaders.is_prepared(value)
             return self._loader(value) if is_loader else self._object(value)
         if isinstance(value, dict) and (member := self._nearby.owner(value)):
@@ -268,7 +269,7 @@ class _Walk:
     def _tensor(self, value: Any) -> Dense:
         if self._own and torch_private.is_sharded_tensor(value):
             raise Refusal("a ShardedTensor inside PerRank", "Leave out the PerRank.")
-        local = pieces.local_part(value) if self._own or type(value) is Sharded else value
+        local = shards.local_part(value) if self._own or type(value) is Sharded else value
         flags = PARAMETER if torch_private.is_parameter(local) else 0
         return self._dense(value, local if self._own else value, flags)
 

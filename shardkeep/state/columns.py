@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardkeep import tensor_bytes, torch_private
+from shardkeep.common import tensor_bytes, torch_private
+from shardkeep.common.schema import Box, Shape
 from shardkeep.errors import CheckpointError
-from shardkeep.schema import Box, Shape
-from shardkeep.state import pieces
-from shardkeep.state.composites.apart import is_composite
-from shardkeep.state.pieces import Piece
+from shardkeep.state import shards
+from shardkeep.state.shards import Piece
+from shardkeep.state.subclasses.flatten import is_composite
 
 _BARE = (torch.Tensor, torch.nn.Parameter)
 _ABOVE_ANY_OFFSET = 1 << 40
@@ -75,7 +75,7 @@ class Columns:
         self.form_numbers: list[int] = []
         self.addresses: list[int] = []
         """Where the first element lies; 0 if this rank has none."""
-        self.cutter = pieces.Cutter(world_size)
+        self.cutter = shards.Cutter(world_size)
         self._memory: list[torch.Tensor | Piece] = []
         self._storages: list[Any] = []
         """They keep the addresses valid, even if someone gives a parameter other `data`."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardkeep import devices
+from shardkeep.common import devices
 from shardkeep.errors import warn
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardkeep.torch_private import own_buffers, own_parameters, storage_id
+from shardkeep.common.torch_private import own_buffers, own_parameters, storage_id
 
 _BARE = (torch.Tensor, nn.Parameter)
 _WRITES = ("__setitem__", "module_load")

@@ -9,11 +9,11 @@ from typing import Any, Union
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardkeep.schema import NUMPY, Encoded, Key, Shape
-from shardkeep.state.containers import Classes
+from shardkeep.common.schema import NUMPY, Encoded, Key, Shape
+from shardkeep.common.torch_private import base_of
 from shardkeep.state.modules import ModuleState
-from shardkeep.state.pieces import Piece
-from shardkeep.torch_private import base_of
+from shardkeep.state.shards import Piece
+from shardkeep.state.values.containers import Classes
 
 
 @dataclass(slots=True, eq=False)

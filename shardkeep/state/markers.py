@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from shardkeep import boxes, devices
+from shardkeep.common import boxes, devices
+from shardkeep.common.schema import Box
 from shardkeep.errors import UsageError
-from shardkeep.schema import Box
 from shardkeep.state import generators
 
 T = TypeVar("T")

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep import torch_private
+from shardkeep.common import torch_private
+from shardkeep.common.tensor_bytes import to_bytes
+from shardkeep.common.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 from shardkeep.errors import some, warn
-from shardkeep.state import pieces
+from shardkeep.state import shards
 from shardkeep.state.guard import guarding
 from shardkeep.state.markers import Sharded
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.problems import Refusal
 from shardkeep.state.trial import Copies, Tried, instead_of, stand_in
-from shardkeep.tensor_bytes import to_bytes
-from shardkeep.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 
 Kept = frozenset[str] | None
 """For a `Trainable`, the names of the frozen weights that it holds. None for a whole module."""
@@ -31,7 +31,7 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _memory(value: Any) -> Any:
-    local = pieces.local_part(value)
+    local = shards.local_part(value)
     is_dense = type(local) in _BARE and local.layout is torch.strided and local.numel()
     return (local.data_ptr(), local.shape) if is_dense else id(value)
 
@@ -126,7 +126,7 @@ class ModuleState:
             flat = parts.get(id(inner), {})
             for name, part in flat.items():
                 local = part.shard[part.offset : part.offset + part.length]
-                self.entries[prefix + name] = pieces.flat(local, part.shape, part.first)
+                self.entries[prefix + name] = shards.flat(local, part.shape, part.first)
                 self.parameters[prefix + name] = part
             for name, tensor in torch_private.own_parameters(inner).items():
                 if not (tensor is None or name in flat or torch_private.is_flat_parameter(tensor)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shardkeep.torch_private import WRAPPER_ATTRIBUTES
+from shardkeep.common.torch_private import WRAPPER_ATTRIBUTES
 
 
 def without_wrappers(key: str) -> str:

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import xxhash
 
-from shardkeep import torch_private
+from shardkeep.common import torch_private
 from shardkeep.errors import StateMismatchError, warn
 from shardkeep.state.markers import PerRank
 from shardkeep.state.problems import Refusal

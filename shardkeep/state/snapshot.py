@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep import boxes
-from shardkeep.schema import (
+from shardkeep.common import boxes
+from shardkeep.common.placeholders import Refused
+from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
@@ -38,12 +39,11 @@ from shardkeep.schema import (
     Pieces,
     order_flags,
 )
-from shardkeep.stand_ins import Refused
-from shardkeep.state import containers
 from shardkeep.state.capture import Captured
 from shardkeep.state.columns import Columns, Form
 from shardkeep.state.live import Branch, Dense, Live, Optim, Own, Plain, Stateful
-from shardkeep.state.values import REFUSED
+from shardkeep.state.values import containers
+from shardkeep.state.values.decoding import REFUSED
 
 Row = tuple[int, Key, int, Any, tuple[Any, ...], int]
 """The first six fields of a `Node`, except that a tensor has its number in place of its type."""

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardkeep import torch_private
-from shardkeep.threads import ensuring
+from shardkeep.common import torch_private
+from shardkeep.common.threads import ensuring
 
 T = TypeVar("T")
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]

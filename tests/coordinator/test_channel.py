@@ -10,8 +10,8 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from shardkeep.coordinator import channel, heartbeats, store_link
-from shardkeep.threads import Watch
+from shardkeep.common.threads import Watch
+from shardkeep.coordinator.comm import channel, heartbeats, store_client
 from tests.support import faults
 from tests.support.faults import restored, state_of
 from tests.support.ranks import Group
@@ -179,8 +179,8 @@ def test_a_rank_that_gives_up_leaves_its_report_for_rank_0_to_fetch(monkeypatch)
                 link.agree("count", lambda: 2)
         left.set()
 
-    seen, left, real_collect = threading.Event(), threading.Event(), store_link.collect
-    monkeypatch.setattr(store_link, "collect", collect)
+    seen, left, real_collect = threading.Event(), threading.Event(), store_client.collect
+    monkeypatch.setattr(store_client, "collect", collect)
     monkeypatch.setattr(heartbeats.Listener, "hear", hear)
     assert faults.in_threads(2, job) == [3, None]
 

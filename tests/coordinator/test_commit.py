@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from shardkeep import Checkpointer, CheckpointWarning, SupersededError, records
+from shardkeep import Checkpointer, CheckpointWarning, SupersededError
+from shardkeep.common import records
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, restored, run_job, state_of, steps_in
 

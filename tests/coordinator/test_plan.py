@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardkeep import StateMismatchError, UsageError, records
+from shardkeep import StateMismatchError, UsageError
+from shardkeep.common import records
+from shardkeep.common.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Node
 from shardkeep.coordinator import plan
 from shardkeep.coordinator.planner import Answer, Planner
-from shardkeep.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Node
 
 ROOT = Node(-1, "", CONTAINER, "dict")
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep.shard_io import stager
-from shardkeep.shard_io.fingerprint import fingerprints, on_device
+from shardkeep.shard_io.write import stager
+from shardkeep.shard_io.write.fingerprint import fingerprints, on_device
 from tests.support import faults, gpu
 from tests.support.gpu import simulator
 from tests.support.same import assert_same
@@ -77,7 +77,7 @@ def test_a_copy_that_is_queued_into_a_host_tensor_is_waited_for(tmp_path, call):
 
 @pytest.mark.parametrize("write", ["export", "Lightning's plugin"])
 def test_a_file_is_written_after_the_work_on_the_callers_stream(tmp_path, write):
-    from shardkeep import adapters
+    from shardkeep.launch import _core
 
     weights, one = on_gpu(0), on_gpu(1)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -85,7 +85,7 @@ def test_a_file_is_written_after_the_work_on_the_callers_stream(tmp_path, write)
         if write == "export":
             shardkeep.export({"weights": weights}, tmp_path / "a.pt")
         else:
-            adapters.write_torch_file({"weights": weights}, tmp_path / "a.pt", None, {})
+            _core.write_torch_file({"weights": weights}, tmp_path / "a.pt", None, {})
     assert torch.load(tmp_path / "a.pt")["weights"].eq(1).all()
 
 
@@ -123,8 +123,10 @@ def test_a_restore_that_fails_leaves_no_copy_on_its_way(tmp_path):
     faults.flip(next(tmp_path.glob("step*/*.shard")), 19 * 36000)
     state = {key: on_gpu(0, 9000) for key in saved}
     with pytest.MonkeyPatch.context() as patch, torch.cuda.stream(torch.cuda.Stream()):
-        patch.setattr("shardkeep.shard_io.ranges._CACHED_BYTES", 1)
-        patch.setattr("shardkeep.shard_io.ranges._request", unchecked(shardkeep.shard_io.ranges))
+        patch.setattr("shardkeep.shard_io.read.ranges._CACHED_BYTES", 1)
+        patch.setattr(
+            "shardkeep.shard_io.read.ranges._request", unchecked(shardkeep.shard_io.read.ranges)
+        )
         with pytest.raises(shardkeep.CorruptCheckpointError):
             shardkeep.restore(tmp_path, state)
     state["000"].fill_(5)

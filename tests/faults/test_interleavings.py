@@ -18,7 +18,7 @@ import pytest
 
 import shardkeep
 from shardkeep.coordinator import commit
-from shardkeep.shard_io import holds
+from shardkeep.shard_io.catalog import leases
 from tests.support import faults
 from tests.support.faults import Objects, blank, order_of, state_of, which
 
@@ -164,7 +164,7 @@ class Busy(World):
                 act(store)
             except shardkeep.CheckpointNotFoundError as error:
                 self.seen["too late"] += "too late" in str(error)
-            except holds.UndecidedError:
+            except leases.UndecidedError:
                 self.seen["too late"] += 1
             except shardkeep.SupersededError:  # A job has replaced the copy's.
                 self.seen["superseded"] += 1
@@ -258,5 +258,5 @@ def test_stale_listings_lose_no_commit_and_mix_no_state(jobs, monkeypatch):
 @pytest.mark.filterwarnings("ignore:Fell back")
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_what_is_pinned_or_held_is_never_deleted_and_a_copy_is_whole(jobs, monkeypatch):
-    monkeypatch.setattr(holds, "DECIDED_WITHIN", 0.1)
+    monkeypatch.setattr(leases, "DECIDED_WITHIN", 0.1)
     play(jobs, {"pinned": 20, "held": 20, "copied": 20, "too late": 3}, kind=Busy)

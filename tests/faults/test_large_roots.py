@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 import shardkeep
-from shardkeep import records
+from shardkeep.common import records
 from shardkeep.coordinator import commit
 from shardkeep.shard_io import catalog
 from tests.support import faults, s3

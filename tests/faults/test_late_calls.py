@@ -11,8 +11,8 @@ import torch
 
 import shardkeep
 from shardkeep import CorruptCheckpointError
+from shardkeep.common.threads import Watch
 from shardkeep.shard_io.storage import paths
-from shardkeep.threads import Watch
 from tests.support import faults
 from tests.support.faults import Objects, blank, outcome, state_of, which
 

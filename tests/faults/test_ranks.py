@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import shardkeep
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
-from shardkeep.coordinator import ends, heartbeats
-from shardkeep.shard_io.pool import Pool
+from shardkeep.coordinator.comm import endpoints, heartbeats
+from shardkeep.shard_io.write.pool import Pool
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, outcome, restored, state_of, steps_in, which
 from tests.support.ranks import Group
@@ -361,7 +361,7 @@ def test_a_save_with_a_slow_rank_still_commits_when_training_raises(tmp_path, mo
 
     slow, real = [], Pool.reserve
     monkeypatch.setattr(Pool, "reserve", reserve)
-    for module in (ends, heartbeats):
+    for module in (endpoints, heartbeats):
         monkeypatch.setattr(module, "PATIENCE_WHEN_LEAVING", 1.6)
     assert faults.in_threads(2, job) == [1, 1]
 

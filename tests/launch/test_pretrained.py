@@ -18,8 +18,8 @@ from shardkeep import (
     UnsupportedStateError,
     UsageError,
 )
-from shardkeep.shard_io.formats import safetensors_file
-from shardkeep.shard_io.storage.place import Place
+from shardkeep.formats import safetensors_file
+from shardkeep.shard_io.storage.base import Place
 from tests.support import architectures as zoo
 from tests.support import needs
 

@@ -10,7 +10,8 @@ import torch
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
-from shardkeep.shard_io import catalog, chooser
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import selector
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, which
@@ -68,7 +69,7 @@ def test_a_reader_that_is_always_overtaken_gives_up(monkeypatch):
             live.wait()
         return act()
 
-    monkeypatch.setattr(chooser, "_MOST_RESTARTS", 5)
+    monkeypatch.setattr(selector, "_MOST_RESTARTS", 5)
     objects = {}
     with shardkeep.Checkpointer("run", keep_last=1, filesystem=Objects(objects)) as live:
         live.save(1, state_of(1)).result()

@@ -3,7 +3,7 @@ import pytest
 import torch
 import xxhash
 
-from shardkeep.shard_io import device_sums, fingerprint
+from shardkeep.shard_io.write import device_fingerprint, fingerprint
 
 WAYS = {
     "host": lambda tensors: fingerprint.fingerprints([[tensor] for tensor in tensors]),
@@ -14,7 +14,7 @@ WAYS = {
 @pytest.fixture(params=WAYS.values(), ids=WAYS)
 def of(request, monkeypatch):
     monkeypatch.setattr(fingerprint, "_SLAB_BYTES", 4096)
-    monkeypatch.setattr(device_sums, "SLAB_BYTES", 3 * 4096)
+    monkeypatch.setattr(device_fingerprint, "SLAB_BYTES", 3 * 4096)
     monkeypatch.setattr(fingerprint, "_SMALL_BYTES", 16)
     return request.param
 
@@ -44,7 +44,7 @@ def test_on_the_host_it_is_xxh3_of_the_logical_bytes():
 
 def test_on_a_device_it_is_xxh3_of_each_rows_weighted_sum():
     words = np.random.default_rng(0).integers(-(2**31), 2**31, 2500, dtype=np.int32)
-    keys = device_sums.keys().tolist()
+    keys = device_fingerprint.keys().tolist()
     rows = (zip(words[at : at + 1024].tolist(), keys, strict=False) for at in (0, 1024, 2048))
     sums = [sum(word * key for word, key in row) % 2**64 for row in rows]
     expected = xxhash.xxh3_64_intdigest(np.array(sums, np.uint64).tobytes())
@@ -52,7 +52,7 @@ def test_on_a_device_it_is_xxh3_of_each_rows_weighted_sum():
 
 
 def test_flipping_any_pair_of_signs_shows():
-    top_bits = [key % 2**33 for key in device_sums.keys().tolist()]
+    top_bits = [key % 2**33 for key in device_fingerprint.keys().tolist()]
     assert all(key % 2 for key in top_bits)
     assert len({*top_bits, *(2**33 - key for key in top_bits)}) == 2 * len(top_bits)
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep.shard_io import pool as pools
-from shardkeep.shard_io import stager
-from shardkeep.shard_io.pool import Pool
+from shardkeep.shard_io.write import pool as pools
+from shardkeep.shard_io.write import stager
+from shardkeep.shard_io.write.pool import Pool
 from tests.support import needs
 from tests.support.faults import outcome, refuse
 from tests.support.ranks import Group

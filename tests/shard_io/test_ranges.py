@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shardkeep.shard_io import ranges
-from shardkeep.threads import Watch
+from shardkeep.common.threads import Watch
+from shardkeep.shard_io.read import ranges
 
 
 class Stream:

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep.shard_io import reuse
 from shardkeep.shard_io.storage import remote
+from shardkeep.shard_io.write import reuse
 from tests.support import faults
 
 

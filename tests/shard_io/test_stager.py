@@ -5,12 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardkeep import devices
-from shardkeep.schema import Items
-from shardkeep.shard_io import arrangement, stager
-from shardkeep.shard_io.arrangement import Bundle, Group
+from shardkeep.common import devices
+from shardkeep.common.schema import Items
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.pool import Slots
+from shardkeep.shard_io.write import arrangement, stager
+from shardkeep.shard_io.write.arrangement import Bundle, Group
+from shardkeep.shard_io.write.pool import Slots
 
 LEAVES = st.lists(
     st.tuples(st.sampled_from(["flat", "strided", "two boxes", "value"]), st.integers(1, 9000)),

@@ -17,9 +17,9 @@ from typer.testing import CliRunner
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError, cli
-from shardkeep.shard_io import fingerprint
-from shardkeep.shard_io.formats import pickle_stream
-from shardkeep.state import encoding, rope
+from shardkeep.formats import pickle_stream
+from shardkeep.shard_io.write import fingerprint
+from shardkeep.state.values import buffer_list, encoding
 from tests.state.test_values import CLASSES, VALUES, Holder
 from tests.support import releases
 from tests.support.same import assert_same
@@ -217,7 +217,7 @@ def test_bytes_beyond_what_a_format_holds_are_refused_by_name(tmp_path, monkeypa
 
 def test_a_bytearray_that_changes_its_length_during_the_copy_is_an_error():
     data = bytearray(5000)
-    encoded = rope.encoded(rope.large_bin(data))
+    encoded = buffer_list.encoded(buffer_list.large_bin(data))
     data.append(1)
     with pytest.raises(shardkeep.CheckpointError, match="changed its length"):
         encoded.read_into(memoryview(bytearray(5003)), 0)

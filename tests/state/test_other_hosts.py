@@ -11,8 +11,8 @@ import torch
 
 import shardkeep
 from shardkeep import CheckpointError, CorruptCheckpointError
-from shardkeep.records import pack
-from shardkeep.state import long_values, values
+from shardkeep.common.records import pack
+from shardkeep.state.values import decoding, long_values
 
 
 def raising(error):
@@ -67,7 +67,7 @@ def fields(*items):
 )
 def test_a_value_from_other_software(data, message):
     with pytest.raises(shardkeep.UnsupportedStateError, match=f"key is intact.*{message}"):
-        values.loads(pack(data), values.Decoder({}), lambda: "key")
+        decoding.loads(pack(data), decoding.Decoder({}), lambda: "key")
 
 
 @pytest.mark.parametrize("field", [1, torch.ones(1)])
@@ -138,4 +138,4 @@ def test_a_tensor_of_a_dtype_that_this_torch_lacks(tmp_path, monkeypatch):
 def test_a_long_value_that_means_nothing_is_damage(end):
     data = pack(("list", (), [bytes(100_000), None]))[:-1] + end
     with pytest.raises(CorruptCheckpointError, match="key is damaged"):
-        long_values.loads(data, values.Decoder({}), lambda: "key")
+        long_values.loads(data, decoding.Decoder({}), lambda: "key")

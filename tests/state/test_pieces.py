@@ -12,7 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import shardkeep
-from shardkeep import Sharded, StateMismatchError, UnsupportedStateError, UsageError, boxes
+from shardkeep import Sharded, StateMismatchError, UnsupportedStateError, UsageError
+from shardkeep.common import boxes
 from tests.support.layouts import mesh
 from tests.support.same import assert_same
 from tests.support.tilings import shapes, tilings

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep
-from shardkeep import saving
+from shardkeep.saving import prepare
 from tests.support.same import assert_same, warned
 
 
@@ -134,8 +134,8 @@ def test_memory_that_is_freed_between_two_saves_is_refused(tmp_path):
 
 
 def test_an_equal_outline_is_described_once_and_no_tensor_is_held(tmp_path, monkeypatch):
-    described, describe = [], saving.describe
-    monkeypatch.setattr(saving, "describe", lambda it: described.append(1) or describe(it))
+    described, describe = [], prepare.describe
+    monkeypatch.setattr(prepare, "describe", lambda it: described.append(1) or describe(it))
     gc.disable()
     try:
         with shardkeep.Checkpointer(tmp_path) as checkpointer:

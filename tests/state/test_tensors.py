@@ -9,7 +9,7 @@ from torch import nn
 
 import shardkeep
 from shardkeep import CheckpointWarning, StateMismatchError, UnsupportedStateError
-from shardkeep.schema import ITEM_SIZES
+from shardkeep.common.schema import ITEM_SIZES
 from tests.support.same import assert_same, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|beta|prototype|deprecated)")

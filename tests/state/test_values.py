@@ -25,8 +25,8 @@ from hypothesis.extra import numpy as st_numpy
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError
-from shardkeep.records import pack
-from shardkeep.state import values
+from shardkeep.common.records import pack
+from shardkeep.state.values import decoding
 from tests.support.same import assert_same
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -179,7 +179,7 @@ def test_any_tree_comes_back_over_any_other(saved, other):
     assert_same(state["held"].value, saved)
 
 
-TAGS = ["int", "enum", "set", "dict", "deque", "dataclass", "namedtuple", *values._CODECS]
+TAGS = ["int", "enum", "set", "dict", "deque", "dataclass", "namedtuple", *decoding._CODECS]
 nonsense = st.recursive(
     st.one_of(st.none(), st.integers(0, 9), st.binary(max_size=4), st.sampled_from([*TAGS, "O"])),
     lambda inside: st.lists(inside, max_size=3) | st.tuples(st.sampled_from(TAGS), inside),
@@ -191,7 +191,7 @@ nonsense = st.recursive(
 @given(nonsense, st.sampled_from([None, {}]))
 def test_meaningless_bytes_give_a_value_or_are_called_damage(data, classes):
     try:
-        values.loads(pack(data), values.Decoder(classes))
+        decoding.loads(pack(data), decoding.Decoder(classes))
     except CorruptCheckpointError as error:
         assert "damaged" in str(error)
     except UnsupportedStateError as error:  # Any word may be a device that some package adds.

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from shardkeep.schema import Box
+from shardkeep.common.schema import Box
 
 shapes = st.lists(st.sampled_from([5, 3, 2, 7, 4, 6, 1, 0]), max_size=3).map(tuple)
 

@@ -20,9 +20,9 @@ from transformers.utils import (
 )
 
 from shardkeep import Checkpoint
-from shardkeep.adapters import weights
-from shardkeep.adapters.weights import Saved, Twin
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
+from shardkeep.launch._core import weights
+from shardkeep.launch._core.weights import Saved, Twin
 from shardkeep.launch.huggingface.twins import (
     base_of,
     configs_in,

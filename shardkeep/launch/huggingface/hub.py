@@ -13,9 +13,9 @@ import huggingface_hub
 from huggingface_hub import errors
 from transformers import utils
 
-from shardkeep import adapters
-from shardkeep.adapters import weights
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from shardkeep.launch import _core
+from shardkeep.launch._core import weights
 
 _WEIGHTS = (
     utils.SAFE_WEIGHTS_NAME,
@@ -42,11 +42,11 @@ class Files(NamedTuple):
 
 
 def pin(source: str) -> Pinned:
-    if (kind := adapters.kind_of(source, follow_link=True)) == "file":
+    if (kind := _core.kind_of(source, follow_link=True)) == "file":
         return Pinned(checkpoint=source)
     if kind:
         # A Trainer's folder has checkpoints as well, and `from_pretrained` reads the model.
-        is_model = any(adapters.kind_of(posixpath.join(source, name)) for name in _WEIGHTS)
+        is_model = any(_core.kind_of(posixpath.join(source, name)) for name in _WEIGHTS)
         return Pinned(checkpoint=None if is_model else weights.newest(source))
     if not (config := _download(source, utils.CONFIG_NAME, None)):
         raise CheckpointNotFoundError(f"{source} has no {utils.CONFIG_NAME}. {_IF_ADAPTER}")
@@ -62,7 +62,7 @@ def fetch(source: str, pinned: Pinned, extra_files: Sequence[str]) -> Files:
         if pinned.revision:
             return _download(source, name, pinned.revision)
         path = posixpath.join(source, name)
-        return path if adapters.kind_of(path, follow_link=True) else None
+        return path if _core.kind_of(path, follow_link=True) else None
 
     config = _json(find(utils.CONFIG_NAME))
     names = [config["transformers_weights"]] if config.get("transformers_weights") else _WEIGHTS

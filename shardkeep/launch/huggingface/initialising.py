@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardkeep.adapters.weights import Deferred, Slot, Targets, Twin
 from shardkeep.errors import UnsupportedStateError, some
+from shardkeep.launch._core.weights import Deferred, Slot, Targets, Twin
 
 BATCH_BYTES = 128 << 20
 """New tensors are made whole on the host, so many at a time."""

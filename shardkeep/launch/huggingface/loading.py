@@ -20,9 +20,9 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from shardkeep import Checkpoint
-from shardkeep.adapters import Channel, weights
-from shardkeep.adapters.weights import Deferred, Slot, Targets
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some
+from shardkeep.launch._core import Channel, weights
+from shardkeep.launch._core.weights import Deferred, Slot, Targets
 from shardkeep.launch.huggingface import hub, initialising
 from shardkeep.launch.huggingface.initialising import Adapters
 from shardkeep.launch.huggingface.twins import (

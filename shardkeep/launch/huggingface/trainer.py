@@ -22,8 +22,8 @@ import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 import shardkeep
-from shardkeep.adapters import runs
 from shardkeep.errors import CorruptCheckpointError, UsageError, some, warn
+from shardkeep.launch._core import runs
 from shardkeep.launch.huggingface import (
     refusals,
     stock_folders,

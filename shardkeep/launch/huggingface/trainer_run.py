@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardkeep import adapters
-from shardkeep.adapters import runs
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import CorruptCheckpointError, UsageError
+from shardkeep.launch import _core
+from shardkeep.launch._core import runs
 from shardkeep.launch.huggingface import stock_folders
-from shardkeep.schema import Checkpoint
 
 BEST = "best_metric"
 """The metric of the checkpoints that compete for being the best."""
@@ -156,7 +156,7 @@ class Run:
         )
 
     def is_same_size(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.world_size == adapters.world_size(self.checkpointer)
+        return checkpoint.world_size == _core.world_size(self.checkpointer)
 
     def files_of(self, start: Start) -> dict[str, bytes]:
         """The small files alone, ahead of the restore."""

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from transformers.utils import is_peft_available
 
 from shardkeep import RNG
-from shardkeep.adapters import runs
 from shardkeep.errors import UnsupportedStateError
+from shardkeep.launch._core import runs
 from shardkeep.launch.huggingface.twins import base_of, twin_of
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import set_tqdm_hook
 
-from shardkeep.adapters.weights import Twin
 from shardkeep.errors import UsageError
+from shardkeep.launch._core.weights import Twin
 
 
 def is_peft_model(model: nn.Module) -> bool:

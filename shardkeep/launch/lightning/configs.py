@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from shardkeep import adapters
+from shardkeep.launch import _core
 
 TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
 """Where Lightning puts the class of hyperparameters that are a config."""
@@ -22,8 +22,8 @@ def with_plain_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for key, entry in checkpoint.items():
         if key in TYPE_KEYS and isinstance(entry, type):
             result[key] = entry.__name__  # For a name, Lightning builds an `AttributeDict`.
-        elif any(isinstance(leaf, omegaconf.Container) for _, leaf in adapters.leaves(entry)):
-            result[key] = adapters.mapped(entry, plain)
+        elif any(isinstance(leaf, omegaconf.Container) for _, leaf in _core.leaves(entry)):
+            result[key] = _core.mapped(entry, plain)
     return result
 
 

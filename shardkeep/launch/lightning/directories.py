@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from shardkeep import adapters, one_shot
+from shardkeep import one_shot
 from shardkeep.errors import CheckpointError, StorageError, UnsupportedStateError, warn
+from shardkeep.launch import _core
 from shardkeep.launch.lightning.configs import with_plain_configs
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ def on_rank_0(strategy: Any, work: Callable[[], T]) -> T:
 
 def is_one(path: Any) -> bool:
     on_web = str(path).startswith(("http://", "https://"))
-    return not on_web and adapters.kind_of(path, follow_link=True) == "folder"
+    return not on_web and _core.kind_of(path, follow_link=True) == "folder"
 
 
 def agreed(strategy: Any, path: Any) -> tuple[str, bool]:
@@ -63,7 +64,7 @@ def agreed(strategy: Any, path: Any) -> tuple[str, bool]:
 
 def target_of(strategy: Any, path: Any, storage_options: Any) -> Target:
     common, is_private = agreed(strategy, path)
-    kind = on_rank_0(strategy, lambda: adapters.kind_of(common, storage_options))
+    kind = on_rank_0(strategy, lambda: _core.kind_of(common, storage_options))
     return Target(common, is_private or kind == "file", is_private, kind is None)
 
 
@@ -111,22 +112,22 @@ def save_together(
         try:
             save(state, path, metadata, storage_options, collective=collective)
         except StorageError:
-            on_rank_0(strategy, lambda: adapters.remove_if_uncommitted(path, storage_options))
+            on_rank_0(strategy, lambda: _core.remove_if_uncommitted(path, storage_options))
             raise
 
     # Lightning takes whatever is called `last.ckpt` for a checkpoint, even if its save was killed.
     # So on a disk a new directory gets its name only once it has committed.
-    draft = adapters.draft_for(target.path, storage_options)
+    draft = _core.draft_for(target.path, storage_options)
     if draft and target.is_new and strategy._renames:
         save_to(draft)
-        if on_rank_0(strategy, lambda: adapters.publish(draft, target.path)):
+        if on_rank_0(strategy, lambda: _core.publish(draft, target.path)):
             return
         strategy._renames = False
-        on_rank_0(strategy, lambda: adapters.remove_root(draft))
+        on_rank_0(strategy, lambda: _core.remove_root(draft))
     save_to(target.path)
-    adapters.forget_listings(target.path, storage_options)
+    _core.forget_listings(target.path, storage_options)
     # Stock Lightning would go on opening the checkpoint that this one has replaced.
-    on_rank_0(strategy, lambda: adapters.remove_dcp(target.path, storage_options))
+    on_rank_0(strategy, lambda: _core.remove_dcp(target.path, storage_options))
 
 
 def _save_through_directory(
@@ -151,9 +152,9 @@ def _save_through_directory(
 
     def export() -> None:
         try:
-            adapters.export_over(shares, target.path, filesystem, storage_options)
+            _core.export_over(shares, target.path, filesystem, storage_options)
         finally:
-            adapters.remove_root(shares, filesystem, storage_options)
+            _core.remove_root(shares, filesystem, storage_options)
 
     save(state, shares, metadata, storage_options, collective=True, filesystem=filesystem)
     on_rank_0(strategy, export)

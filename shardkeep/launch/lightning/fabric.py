@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import shardkeep
-from shardkeep import adapters
+from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
 from shardkeep.launch.lightning.hosts import Hosted
 
@@ -49,7 +49,7 @@ class FabricSharded(Hosted):
         if state is not None and not isinstance(state, dict):
             shardkeep.restore(source, state, strict=strict)
             return {}
-        saved = directories.on_rank_0(self, lambda: adapters.entries_of(source))
+        saved = directories.on_rank_0(self, lambda: _core.entries_of(source))
         rest = [key for key in saved.keys if key not in (state or {})]
         if state and self._stock == "ModelParallelStrategy":
             rest = [key for key in rest if key not in saved.sharded | saved.optimizers]

@@ -11,8 +11,8 @@ import copy
 import functools
 from typing import Any
 
-from shardkeep import adapters
 from shardkeep.errors import CheckpointError, OutcomeUnknownError, StorageError, UsageError, warn
+from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
 from shardkeep.launch.lightning.hosts import Host, Hosted
 
@@ -45,7 +45,7 @@ def _setup(strategy: Any, stock: Any, most: int, trainer: Any) -> None:
 
 def _exists(filepath: Any, trainer: Any) -> bool:
     """The callback asks this before a save, so in an outage it is the first call to fail."""
-    kind = functools.partial(adapters.kind_of, filepath, follow_link=True)
+    kind = functools.partial(_core.kind_of, filepath, follow_link=True)
     return directories.on_rank_0(trainer.strategy, kind) is not None
 
 

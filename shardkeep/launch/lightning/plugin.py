@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from shardkeep import adapters, reading
-from shardkeep.adapters import checked_metadata
-from shardkeep.arguments import checked_count
+from shardkeep.common.arguments import checked_count
 from shardkeep.errors import UsageError, some, warn
+from shardkeep.launch import _core
+from shardkeep.launch._core import checked_metadata
 from shardkeep.launch.lightning import directories, failures, hosts
 from shardkeep.launch.lightning.hosts import TorchCheckpointIO
+from shardkeep.offline import loading
 
 Metadata = dict[str, Any] | Callable[[dict[str, Any]], dict[str, Any]] | None
 
@@ -54,13 +55,13 @@ class ShardkeepIO(TorchCheckpointIO):
     ) -> None:
         """Write the file. A link at `path` is replaced, as it may lead to the best checkpoint."""
         metadata = self._metadata_of(checkpoint)
-        if adapters.kind_of(path, storage_options) == "folder":
+        if _core.kind_of(path, storage_options) == "folder":
             # A file cannot take a directory's place atomically.
             directories.save(checkpoint, path, metadata, storage_options, collective=False)
-            adapters.remove_dcp(path, storage_options)
+            _core.remove_dcp(path, storage_options)
             return
-        adapters.write_torch_file(checkpoint, path, storage_options, metadata)
-        adapters.forget_listings(path, storage_options)
+        _core.write_torch_file(checkpoint, path, storage_options, metadata)
+        _core.forget_listings(path, storage_options)
         if new := [key for key in _pickled(checkpoint, (), set()) if key not in self._warned]:
             self._warned.update(new)
             warn(
@@ -74,14 +75,14 @@ class ShardkeepIO(TorchCheckpointIO):
             if not args:  # Lightning's default is a function, which torch refuses for a subclass.
                 kwargs.setdefault("map_location", "cpu")
             return super().load_checkpoint(path, *args, **kwargs)
-        source = found[-1].path if (found := reading.checkpoints(path)) else path
+        source = found[-1].path if (found := loading.checkpoints(path)) else path
         where = args[0] if args else kwargs.get("map_location", "cpu")
-        return adapters.load_with_types(source, _devices(where), without=directories.GENERATORS)
+        return _core.load_with_types(source, _devices(where), without=directories.GENERATORS)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Unlike fsspec's `rm`, never take the name for a pattern."""
-        adapters.remove(path)
-        adapters.forget_listings(path)
+        _core.remove(path)
+        _core.forget_listings(path)
 
     def _metadata_of(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         given = self._metadata
@@ -161,4 +162,4 @@ def _pickled(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[str]
         for index, item in enumerate(value):
             yield from _pickled(item, (*path, index), seen)
     else:
-        yield f"{adapters.spelled(path)} (a {kind.__name__})"
+        yield f"{_core.spelled(path)} (a {kind.__name__})"

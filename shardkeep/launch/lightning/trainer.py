@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import shardkeep
-from shardkeep import adapters
+from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
 from shardkeep.launch.lightning.directories import GENERATORS
 from shardkeep.launch.lightning.hosts import Hosted
@@ -89,7 +89,7 @@ class Sharded(Hosted):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         """Fill the module and the optimizers in place, and return the rest. No pickle is run."""
         common, is_private = directories.agreed(self, checkpoint_path)
-        saved = directories.on_rank_0(self, lambda: adapters.entries_of(common))
+        saved = directories.on_rank_0(self, lambda: _core.entries_of(common))
         module, live = self.lightning_module, self._live_entries(saved)
         rest = {key: None for key in saved.keys if _is_for_trainer(key, saved)}
         state = rest | self._guides(saved.sharded & rest.keys()) | live
@@ -111,7 +111,7 @@ class Sharded(Hosted):
         """The object itself if no hook has changed its state dict, so that names are stored."""
         return next((it.owner for it in self._handed if it.is_still(state_dict)), state_dict)
 
-    def _live_entries(self, saved: adapters.Entries) -> dict[str, Any]:
+    def _live_entries(self, saved: _core.Entries) -> dict[str, Any]:
         live: dict[str, Any] = {_MODEL: self.lightning_module}
         if self.lightning_module.trainer.state.fn != "fit":
             return live
@@ -135,10 +135,10 @@ class _Handed:
 
     def __init__(self, owner: Any, value: dict[str, Any]) -> None:
         self.owner, self.value = owner, value
-        self._leaves = list(adapters.leaves(value))
+        self._leaves = list(_core.leaves(value))
 
     def is_still(self, value: Any) -> bool:
-        now = list(adapters.leaves(value)) if value is self.value else []
+        now = list(_core.leaves(value)) if value is self.value else []
         return len(now) == len(self._leaves) and all(
             a[0] == b[0] and a[1] is b[1] for a, b in zip(now, self._leaves, strict=True)
         )
@@ -148,7 +148,7 @@ class _Guide:
     """Receives a saved entry, in new tensors that are laid out as those of a live one."""
 
     def __init__(self, like: Any) -> None:
-        self.value = adapters.mapped(like, _blank)
+        self.value = _core.mapped(like, _blank)
 
     def state_dict(self) -> Any:
         return self.value
@@ -162,10 +162,10 @@ def _blank(leaf: Any) -> Any:
 
 
 def _shards(entry: Any) -> bool:
-    return any(isinstance(leaf, DTensor) for _, leaf in adapters.leaves(entry))
+    return any(isinstance(leaf, DTensor) for _, leaf in _core.leaves(entry))
 
 
-def _is_for_trainer(key: Any, saved: adapters.Entries) -> bool:
+def _is_for_trainer(key: Any, saved: _core.Entries) -> bool:
     """Whether an entry is handed to Lightning, rather than read in place or left alone."""
     if key in (_MODEL, _OPTIMIZERS, GENERATORS):
         return False
@@ -177,6 +177,6 @@ def _is_for_trainer(key: Any, saved: adapters.Entries) -> bool:
 def _weights_of(module: torch.nn.Module) -> dict[str, Any]:
     given = module.state_dict()
     # The prefix keeps a submodule that is called `module` from being taken for DDP's wrapper.
-    weights = OrderedDict((adapters.without_wrappers(f"_.{k}")[2:], it) for k, it in given.items())
+    weights = OrderedDict((_core.without_wrappers(f"_.{k}")[2:], it) for k, it in given.items())
     vars(weights).update(getattr(given, "__dict__", {}))
     return weights

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
+from shardkeep.common.threads import Watch
 from shardkeep.shard_io.storage.azure import check_name
-from shardkeep.shard_io.storage.place import Bytes, Entry, Place
+from shardkeep.shard_io.storage.base import Bytes, Entry, Place
 from shardkeep.shard_io.storage.remote import RemotePlace, seconds
 from shardkeep.shard_io.storage.streams import StreamDraft
-from shardkeep.threads import Watch
 
 _ABSENT = re.compile(r"No such (file or )?directory|Cannot use file .* as a directory")
 _LEAST_BATCH = 8

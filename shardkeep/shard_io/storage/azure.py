@@ -9,11 +9,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from shardkeep.common.threads import Watch, check_wanted
 from shardkeep.errors import UsageError
+from shardkeep.shard_io.storage.base import Draft, Entry, Place
 from shardkeep.shard_io.storage.buckets import FOLDER, BucketPlace, Page, PartsDraft
-from shardkeep.shard_io.storage.place import Draft, Entry, Place
 from shardkeep.shard_io.storage.remote import seconds, status_of
-from shardkeep.threads import Watch, check_wanted
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
+from shardkeep.common.threads import Watch, check_wanted
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.place import Bytes, Draft, Entry
+from shardkeep.shard_io.storage.base import Bytes, Draft, Entry
 from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePlace, status_of
-from shardkeep.threads import Watch, check_wanted
 
 T = TypeVar("T")
 Page = tuple[dict[str, Entry], str | None]

@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
+from shardkeep.shard_io.storage.base import Bytes, Draft, Entry, Place
 from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPlace, Page, PartsDraft
-from shardkeep.shard_io.storage.place import Bytes, Draft, Entry, Place
 from shardkeep.shard_io.storage.remote import status_of
 
 _OBJECT = "b/{}/o/{}"

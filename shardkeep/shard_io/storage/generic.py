@@ -10,10 +10,10 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from shardkeep.shard_io.storage.place import Entry, Place
+from shardkeep.common.threads import Watch
+from shardkeep.shard_io.storage.base import Entry, Place
 from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePlace, seconds
 from shardkeep.shard_io.storage.streams import StreamDraft
-from shardkeep.threads import Watch
 
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory"}
 """These have no folders, and `pipe_file` makes an object appear whole."""

@@ -11,9 +11,9 @@ import stat
 import sys
 import threading
 
+from shardkeep.common.threads import check_wanted
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.place import Bytes, Draft, Entry, Place
-from shardkeep.threads import check_wanted
+from shardkeep.shard_io.storage.base import Bytes, Draft, Entry, Place
 
 PAGE = 4096
 _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}

@@ -14,15 +14,15 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from shardkeep.common.threads import Watch
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.arrow import arrow_place
 from shardkeep.shard_io.storage.azure import AzurePlace
+from shardkeep.shard_io.storage.base import Place
 from shardkeep.shard_io.storage.gcs import GcsPlace
 from shardkeep.shard_io.storage.generic import GenericPlace, protocols_of
 from shardkeep.shard_io.storage.local import LocalPlace
-from shardkeep.shard_io.storage.place import Place
 from shardkeep.shard_io.storage.s3 import S3Place
-from shardkeep.threads import Watch
 
 PathLike = str | os.PathLike[str]
 

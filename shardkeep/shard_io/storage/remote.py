@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from shardkeep.errors import StorageError
-from shardkeep.shard_io.storage.place import Bytes, Place
+from shardkeep.shard_io.storage.base import Bytes, Place
 
 PIECE_BYTES = 1 << 20
 """The most that is copied at once. A copy holds the GIL, and so keeps training waiting."""

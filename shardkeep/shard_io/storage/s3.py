@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
+from shardkeep.shard_io.storage.base import Draft, Entry, Place
 from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPlace, Page, PartsDraft
-from shardkeep.shard_io.storage.place import Draft, Entry, Place
 from shardkeep.shard_io.storage.remote import seconds
 
 

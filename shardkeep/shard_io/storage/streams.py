@@ -7,9 +7,9 @@ import errno
 from collections.abc import Callable
 from typing import Any
 
+from shardkeep.common.threads import check_wanted
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.place import Bytes, Draft, Place
-from shardkeep.threads import check_wanted
+from shardkeep.shard_io.storage.base import Bytes, Draft, Place
 
 _WRITE_BYTES = 8 << 20
 

@@ -13,8 +13,8 @@ import fsspec
 import pytest
 
 import shardkeep
+from shardkeep.common.threads import Watch
 from shardkeep.shard_io.storage.paths import locate
-from shardkeep.threads import Watch
 from tests.support import clouds, loopback
 from tests.support.faults import restored, run_job, steps_in
 

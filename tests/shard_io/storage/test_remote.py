@@ -13,9 +13,9 @@ from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 
 import shardkeep
-from shardkeep.shard_io.storage import place
+from shardkeep.common.threads import Watch
+from shardkeep.shard_io.storage import base
 from shardkeep.shard_io.storage.paths import locate
-from shardkeep.threads import Watch
 from tests.support import faults, needs, s3
 from tests.support.faults import Objects, restored, run_job, state_of, steps_in
 
@@ -201,7 +201,7 @@ def test_throttling_is_waited_out_for_as_long_as_the_timeout(monkeypatch):
         return locate("file", None, Objects(objects, through), Watch(600, clock))
 
     objects = {}
-    monkeypatch.setattr(place, "time", types.SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(base, "time", types.SimpleNamespace(sleep=sleep))
     throttled_until(590).write(b"data")
     assert objects == {"file": b"data"} and clock.seconds < 595
 

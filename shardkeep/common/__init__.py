@@ -1,0 +1,1 @@
+"""Types, records, threads and tensor helpers that every other package may import."""

@@ -1,0 +1,80 @@
+"""What a tree holds in place of things that have not been read or built yet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardkeep.common.schema import ITEM_SIZES, Box, Encoded, Shape
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stored:
+    """Stands for a tensor that has not been read. One object in two places is a tie."""
+
+    dtype: str
+    shape: Shape
+    handle: Any
+    """What its source needs to find the bytes."""
+    order: Shape = ()
+    """That of its dimensions in memory when it was saved, as for `order_flags`."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class Inline(NamedTuple):
+    """The handle of a `Stored` for a small array that lay inside a plain value."""
+
+    dtype: str
+    shape: Shape
+    data: bytes
+
+
+class Joined(NamedTuple):
+    """The handle of a `Stored` that is put together from boxes of others."""
+
+    parts: Sequence[tuple[Box, Any, Shape]]
+    """A box of this tensor, the handle of the one that has it, and where it begins in that."""
+
+
+class Tagged(dict[Any, Any]):
+    """Stands for a container, or a composite tensor, that has not been built."""
+
+    def __init__(self, tag: str, detail: tuple[Any, ...], items: Iterable[Any] = ()) -> None:
+        super().__init__(items)
+        self.tag = tag
+        self.detail = detail
+
+
+@dataclass(frozen=True, slots=True)
+class Coded:
+    """Stands for a plain value that has not been built: its tag and fields in the format."""
+
+    tag: str
+    fields: Any
+    nbytes: int = field(default=0, compare=False)
+    """About how large the fields are, if they come from another tool's file."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Refused:
+    """Stands for an object in another tool's file that only running code could rebuild."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Blob:
+    """Stands for a large `bytes` or `bytearray` that has not been read."""
+
+    data: Encoded
+    start: int
+    nbytes: int
+    kind: type

@@ -1,0 +1,382 @@
+"""Records as bytes. Whatever is decoded here has been checked, so readers may trust its shape.
+
+`docs/format.md` is the specification.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+import operator
+import re
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import msgpack
+import xxhash
+
+from shardkeep.common import boxes
+from shardkeep.common.schema import (
+    CONTAINER,
+    DIFFERS,
+    FORMAT_VERSION,
+    ITEM_SIZES,
+    MAX_DEPTH,
+    NEEDS_FORMAT_2,
+    PARTIAL,
+    TENSOR,
+    VALUE,
+    Box,
+    Claim,
+    Commit,
+    Gap,
+    Index,
+    Layout,
+    Manifest,
+    Node,
+    RecordedRules,
+    Shard,
+)
+from shardkeep.errors import CorruptCheckpointError, NewerFormatError, UsageError
+
+T = TypeVar("T")
+
+MAX_RECORD_BYTES = 1 << 28
+MAX_BLOCK_BYTES = 1 << 23
+MAX_DIMENSIONS = 64
+_SEAL = struct.Struct(">BQ")  # A msgpack uint64, so that the whole record is msgpack.
+_MOST_NOTE_BYTES = 16 << 20
+_LAST_DATE = 2.5e11
+_PARENT = re.compile(rb"\xa6parent\xd9(.)(step-[-0-9a-f]+)", re.DOTALL)
+
+checksum = xxhash.xxh3_64_intdigest
+
+
+def pack(value: Any) -> bytes:
+    return msgpack.packb(value, unicode_errors="surrogatepass")
+
+
+def unpack(data: bytes) -> Any:
+    """Decode msgpack, with tuples for arrays. No declared length may exceed that of the data."""
+    if len(data) > 512:
+        # Arrays are allocated as declared, and nested ones can each declare all of the data.
+        # Skipping allocates nothing, and proves that the items are really there.
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        try:
+            walker.skip()
+        except msgpack.OutOfData:
+            raise ValueError("it declares more than it holds") from None
+    return msgpack.unpackb(
+        data, use_list=False, strict_map_key=False, unicode_errors="surrogatepass"
+    )
+
+
+def _seal(record: str, fields: dict[str, Any]) -> bytes:
+    body = pack({"record": record, "format": 1, **fields})
+    return body + _SEAL.pack(0xCF, checksum(body))
+
+
+def _unseal(record: str, data: bytes, where: str, build: Callable[[dict[str, Any]], T]) -> T:
+    body, seal = data[: -_SEAL.size], data[-_SEAL.size :]
+    try:
+        _require(seal == _SEAL.pack(0xCF, checksum(body)), "its checksum is wrong")
+        fields = unpack(body)
+        _require(fields["record"] == record, f"it is not a {record} record")
+        if _count(fields["format"], least=1) > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{where} is in format {fields['format']}, and this release reads formats up to "
+                f"{FORMAT_VERSION}. Upgrade shardkeep."
+            )
+        return build(fields)
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise CorruptCheckpointError(f"{where} is damaged: {reason or 'malformed'}.") from error
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
+
+
+def _typed(value: Any, *types: type) -> Any:
+    _require(type(value) in types, "a field has the wrong type")
+    return value
+
+
+def _count(value: Any, below: int = 1 << 63, least: int = 0) -> int:
+    _require(type(value) is int and least <= value < below, "a number is out of range")
+    return value
+
+
+def _counts(values: Any) -> tuple[int, ...]:
+    """`_count` for each, in a few calls however many there are."""
+    if _typed(values, tuple):
+        _require(_types(values) == {int}, "a number is out of range")
+        _require(min(values) >= 0 and max(values) < 1 << 63, "a number is out of range")
+    return values
+
+
+def _types(values: Iterable[Any]) -> set[type]:
+    return set(map(type, values))
+
+
+def _time(value: Any) -> float:
+    _require(0 <= _typed(value, float) < _LAST_DATE, "a time is out of range")
+    return value
+
+
+def _names(values: Any) -> tuple[str, ...]:
+    return tuple(_typed(name, str) for name in _typed(values, tuple))
+
+
+def _gaps(values: Any) -> tuple[Gap, ...]:
+    pairs = (_typed(gap, tuple) for gap in _typed(values, tuple))
+    return tuple((_typed(after, str, type(None)), _typed(before, str)) for after, before in pairs)
+
+
+def _rules(value: Any) -> RecordedRules:
+    last, every, best = _typed(value, tuple)
+    for count in (last, every):
+        if count is not None:
+            _count(count, least=1)
+    if best is not None:
+        metric, mode, count = _typed(best, tuple)
+        _require(mode in ("min", "max"), "a rule is malformed")
+        best = _typed(metric, str), mode, _count(count, least=1)
+    return last, every, best
+
+
+def encode_claim(claim: Claim) -> bytes:
+    fields = asdict(claim)
+    if claim.uses_nodes is None:
+        del fields["uses_nodes"]
+    return _seal("claim", fields)
+
+
+def decode_claim(data: bytes, where: str) -> Claim:
+    def build(f: dict[str, Any]) -> Claim:
+        host, fixed = _typed(f["host"], str), _typed(f["fixed"], bool)
+        pairs = (_typed(turn, tuple) for turn in _typed(f.get("turns", ()), tuple))
+        turns = tuple((_count(number), _gaps(gaps)) for number, gaps in pairs)
+        uses_nodes = _typed(f["uses_nodes"], bool) if "uses_nodes" in f else None
+        news = _names(f.get("damaged", ())), uses_nodes
+        return Claim(host, _count(f["pid"]), _time(f["created"]), fixed, turns, *news)
+
+    return _unseal("claim", data, where, build)
+
+
+def checked_metadata(metadata: Any) -> dict[str, Any]:
+    """A copy of the metadata as JSON will give it back."""
+
+    def check_keys(value: Any, depth: int = 1) -> None:
+        _require(depth <= MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                raise TypeError(f"the key {key!r} is not a str")
+            if isinstance(item, dict | list | tuple):
+                check_keys(item, depth + 1)
+
+    try:
+        if metadata is not None and not isinstance(metadata, dict):
+            raise TypeError(f"it is a {type(metadata).__name__}")
+        text = json.dumps(metadata or {})
+        check_keys(metadata or {})
+        if len(text) > _MOST_NOTE_BYTES:
+            raise ValueError(f"it takes more than {_MOST_NOTE_BYTES >> 20} MiB")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"`metadata` must be a dict that JSON can hold, but {error}. Put the rest in the state."
+        ) from error
+    return json.loads(text)
+
+
+def encode_commit(commit: Commit) -> bytes:
+    return _seal("commit", {**vars(commit), "metadata": json.dumps(commit.metadata)})
+
+
+def decode_commit(data: bytes, where: str) -> Commit:
+    def shard(sizes: Any, index_size: Any, index_checksum: Any) -> Shard:
+        size = _count(index_size, below=min(MAX_RECORD_BYTES, _counts(sizes)[-1]) + 1, least=1)
+        return Shard(sizes, size, _count(index_checksum, 1 << 64))
+
+    def build(f: dict[str, Any]) -> Commit:
+        for name, value in _typed(f["metrics"], dict).items():
+            _typed(name, str)
+            _typed(value, int, float, bool, str, type(None))
+        _require(f["shards"], "it lists no shard")
+        return Commit(
+            name=_typed(f["name"], str),
+            step=_count(f["step"]),
+            run=_typed(f["run"], str),
+            parent=_typed(f["parent"], str, type(None)),
+            fixed=_typed(f["fixed"], bool),
+            created=_time(f["created"]),
+            metrics=f["metrics"],
+            metadata=_typed(json.loads(_typed(f["metadata"], str)), dict),
+            manifest_size=_count(f["manifest_size"], MAX_RECORD_BYTES + 1),
+            manifest_checksum=_count(f["manifest_checksum"], 1 << 64),
+            shards=tuple(shard(*entry) for entry in _typed(f["shards"], tuple)),
+            gaps=None if f.get("gaps") is None else _gaps(f["gaps"]),
+            rules=None if f.get("rules") is None else _rules(f["rules"]),
+            damaged=_names(f.get("damaged", ())),
+            format=f["format"],
+        )
+
+    return _unseal("commit", data, where, build)
+
+
+def legible_parent(data: bytes) -> str | None:
+    """What a damaged commit record seems to name as its parent. Nothing has checked it."""
+    match = _PARENT.search(data, 0, 1024)
+    return match[2][: match[1][0]].decode() if match else None
+
+
+def encode_index(index: Index) -> bytes:
+    extents = [0] * (3 * len(index.nodes))
+    extents[::3], extents[1::3], extents[2::3] = index.nodes, index.offsets, index.lengths
+    fields = {
+        "block_size": index.block_size,
+        "checksums": _words(index.checksums),
+        "extents": extents,
+    }
+    return _seal("index", fields | {"unsaved": index.unsaved} if index.unsaved else fields)
+
+
+def decode_index(data: bytes, where: str, data_size: int) -> Index:
+    """`data_size` is the length of the stream before the index."""
+
+    def build(f: dict[str, Any]) -> Index:
+        block_size = _count(f["block_size"], MAX_BLOCK_BYTES + 1, least=1)
+        sums = _typed(f["checksums"], bytes)
+        _require(len(sums) == 8 * -(-data_size // block_size), "its checksums do not fit the data")
+        flat = _counts(f["extents"])
+        nodes, offsets, lengths = flat[::3], flat[1::3], flat[2::3]
+        _require(len(flat) % 3 == 0, "an extent is cut short")
+        ends = map(operator.add, offsets, lengths)
+        _require(all(map(operator.le, ends, (*offsets[1:], data_size))), "a leaf is out of place")
+        _require(not functools.reduce(operator.or_, offsets, 0) % 16, "a leaf is not aligned")
+        checksums = struct.unpack(f"<{len(sums) // 8}Q", sums)
+        pairs = (_typed(pair, tuple) for pair in _typed(f.get("unsaved", ()), tuple))
+        unsaved = tuple((_typed(name, str), _count(number, 1 << 64)) for name, number in pairs)
+        return Index(block_size, checksums, nodes, offsets, lengths, unsaved)
+
+    return _unseal("index", data, where, build)
+
+
+def _words(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    masks: dict[int, int] = {}
+    nodes = [
+        (*node[:6], masks.setdefault(node.holders, len(masks)), node.layout, node.tie)
+        for node in manifest.nodes
+    ]
+    return _seal(
+        "manifest",
+        {
+            "format": 2 if manifest.nodes[0].flags & NEEDS_FORMAT_2 else 1,
+            "world_size": manifest.world_size,
+            "holders": [mask.to_bytes((mask.bit_length() + 7) // 8, "little") for mask in masks],
+            "layouts": [[(rank, *box) for rank, box in layout] for layout in manifest.layouts],
+            "nodes": nodes,
+        },
+    )
+
+
+def format_of(record: bytes) -> int:
+    """The format of a record that this release has encoded. It is the second key."""
+    reader = msgpack.Unpacker()
+    reader.feed(record[:64])
+    reader.read_map_header()
+    *_, version = (reader.unpack() for _ in range(4))
+    return version
+
+
+def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
+    def build(f: dict[str, Any]) -> Manifest:
+        _require(f["world_size"] == world_size, "its world size is not the commit's")
+        masks = [int.from_bytes(_typed(mask, bytes), "little") for mask in f["holders"]]
+        _require(all(0 < mask < 1 << world_size for mask in masks), "it names an unknown rank")
+        layouts = [
+            tuple((_count(r, world_size), Box(_counts(o), _counts(n))) for r, o, n in layout)
+            for layout in f["layouts"]
+        ]
+        _require(set(map(len, f["nodes"])) == {len(Node._fields)}, "a node is malformed")
+        columns = list(zip(*f["nodes"], strict=True))
+        columns[6] = tuple(map(masks.__getitem__, _counts(columns[6])))
+        _check_tree(*columns)
+        nodes = list(map(tuple.__new__, itertools.repeat(Node), zip(*columns, strict=True)))
+        _check_leaves(nodes, columns, layouts)
+        return Manifest(world_size, nodes, layouts)
+
+    return _unseal("manifest", data, where, build)
+
+
+def _check_tree(*columns: tuple[Any, ...]) -> None:
+    """It takes each field of all the nodes at once, since a manifest may have very many."""
+    parents, keys, kinds, names, details, flags, holders, layouts, ties = columns
+    _require(
+        _types(keys) <= {str, int, bytes}
+        and _types(names) == {str}
+        and _types(details) == {tuple}
+        and _types(itertools.chain(parents, kinds, flags, layouts, ties)) == {int}
+        and set(kinds) <= {CONTAINER, VALUE, TENSOR},
+        "a node is malformed",
+    )
+    _require(parents[0] == -1 and kinds[0] == CONTAINER, "it has no root")
+    above = parents[1:]
+    _require(all(map(operator.le, above, itertools.count())), "a node comes before its parent")
+    for parent, mask in set(zip(above, holders[1:], strict=True)):
+        fits = parent >= 0 and kinds[parent] == CONTAINER and mask & holders[parent] == mask
+        _require(fits, "a node does not fit its parent")
+    depths = {-1: -1}
+    for parent in sorted(set(above)):
+        depths[parent] = depths[parents[parent]] + 1
+    _require(max(depths.values()) < MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
+
+
+def _check_leaves(
+    nodes: Sequence[Node], columns: Sequence[tuple[Any, ...]], layouts: Sequence[Layout]
+) -> None:
+    kinds, details = columns[2], columns[4]  # CONTAINER is 0, so `kinds` selects the leaves.
+    sizes = itertools.chain.from_iterable(itertools.compress(details, kinds))
+    _require(_types(sizes) <= {int}, "a number is out of range")
+    # Most leaves differ only in their parent and key, so one can be checked for all of them.
+    leaves = set(itertools.compress(zip(*columns[2:], strict=True), kinds))
+    containers = itertools.compress(nodes, map(operator.not_, kinds))
+    tiled = set()
+    for node in [*(Node(0, "", *fields) for fields in leaves), *containers]:
+        if node.tie != -1:
+            other = nodes[_count(node.tie, len(nodes))]
+            _require(
+                node.kind == TENSOR and other[2:5] == node[2:5] and other.tie == -1,
+                "a tie leads nowhere",
+            )
+            _require(other.holders == node.holders, "a tie leads to other ranks")
+            continue
+        if node.kind == CONTAINER:
+            _require(node.layout == -1, "a container has a layout")
+            continue
+        shape = _counts(node.detail)
+        if node.kind == TENSOR:
+            _require(node.type in ITEM_SIZES, f"{node.type!r} is not a dtype")
+            _require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
+            _require(math.prod(n or 1 for n in shape) < 1 << 58, "a tensor is too large")
+        else:
+            _require(not shape, "a value has a shape")
+        cover = node.layout, shape, node.flags & (DIFFERS | PARTIAL)
+        if node.layout != -1 and cover not in tiled:
+            tiled.add(cover)
+            written = [box for _, box in layouts[_count(node.layout, len(layouts))]]
+            distinct = list(set(written)) if node.flags & DIFFERS else written
+            is_inside = node.flags & PARTIAL and all(boxes.inside(it, shape) for it in distinct)
+            _require(
+                is_inside or boxes.tiles(distinct, shape), "a tensor is not covered exactly once"
+            )

@@ -1,0 +1,106 @@
+"""How long each phase of a call took, and which rank held the others up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.profiler import record_function
+
+from shardkeep.common.schema import Checkpoint
+from shardkeep.errors import log
+
+_SLOW_FACTOR = 2.0
+_SLOW_SECONDS = 3.0
+
+
+class Stopwatch:
+    """The phases of one call on one rank. Each is also a range in torch's profiler."""
+
+    def __init__(self, call: str) -> None:
+        self.seconds: dict[str, float] = {}
+        self._call = call
+        self._began = time.monotonic()
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            with record_function(f"shardkeep.{self._call}.{name}"):
+                yield
+        finally:
+            self.add(name, time.monotonic() - began)
+
+    def add(self, name: str, seconds: float) -> None:
+        self.seconds[name] = self.seconds.get(name, 0.0) + seconds
+
+
+class Effort(NamedTuple):
+    """What one rank did for a save, without its waits for other ranks."""
+
+    nbytes: int
+    walking: float
+    copying: float
+    writing: float
+
+    @property
+    def seconds(self) -> float:
+        return self.walking + self.copying + self.writing
+
+
+_DOING = {
+    "walking": "walking its state",
+    "copying": "copying its state",
+    "writing": "writing its shard",
+}
+
+
+class Straggler(NamedTuple):
+    ranks: Sequence[int]
+    """The slowest first."""
+    phase: str
+    seconds: float
+    usual: float
+
+
+def slowest(seconds: Sequence[float]) -> int:
+    return max(range(len(seconds)), key=seconds.__getitem__)
+
+
+def straggler(efforts: Sequence[Effort]) -> Straggler | None:
+    """The ranks that took much longer than is usual, and than their share of bytes explains."""
+    usual = Effort._make(map(statistics.median_low, zip(*efforts, strict=True)))
+
+    def expected(effort: Effort) -> Effort:
+        share = max(1.0, effort.nbytes / max(1, usual.nbytes))
+        return usual._replace(copying=usual.copying * share, writing=usual.writing * share)
+
+    def is_slow(effort: Effort) -> bool:
+        fair = expected(effort).seconds
+        return effort.seconds > max(_SLOW_FACTOR * fair, fair + _SLOW_SECONDS)
+
+    slow = [rank for rank, effort in enumerate(efforts) if is_slow(effort)]
+    if not slow:
+        return None
+    slow.sort(key=lambda rank: -efforts[rank].seconds)
+    worst, fair = efforts[slow[0]], expected(efforts[slow[0]])
+    phase = max(_DOING, key=lambda name: getattr(worst, name) - getattr(fair, name))
+    return Straggler(slow, _DOING[phase], getattr(worst, phase), getattr(usual, phase))
+
+
+def attributes(checkpoint: Checkpoint) -> dict[str, Any]:
+    """For `extra=` of the log record that reports a save or a restore.
+
+    Names that the program's own record factory sets are left out, since `logging` raises on those.
+    """
+    taken = vars(log.makeRecord(log.name, logging.INFO, "", 0, "", (), None))
+    facts = {"step": checkpoint.step, "path": checkpoint.path, "nbytes": checkpoint.nbytes}
+    extra = {**facts, **checkpoint.timings, "timings": dict(checkpoint.timings)}
+    return {name: value for name, value in extra.items() if name not in taken}

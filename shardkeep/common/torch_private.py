@@ -1,0 +1,410 @@
+"""Every use of a private name in torch. A new torch release can break only this module."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import Replicate, Shard
+
+from shardkeep.common.schema import Shape
+
+WRAPPER_ATTRIBUTES = {
+    "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",
+    "_forward_module", "_original_module",
+}  # fmt: skip
+"""Under these names compile, activation checkpointing, FSDP1 and Fabric hold what they wrap."""
+EXTRA_STATE = "_extra_state"
+_STATES = "_module_state_mapping"
+_Parameter = torch.nn.Parameter
+_COPYING_LOADS = (torch.nn.Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without the import: until a module is loaded, its classes have no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_sharded_tensor(value: Any) -> bool:
+    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local` without autograd, which would cost more than the copy of a small tensor."""
+    local = dtensor._local_tensor
+    if type(local) is not torch.Tensor and type(local).__name__ == "AsyncCollectiveTensor":
+        return local.wait()
+    return local
+
+
+def spec(dtensor: Any) -> Any:
+    """Has `mesh`, `placements` and `shape`, and is far quicker to ask than the DTensor."""
+    return dtensor._spec
+
+
+def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
+    """The local tensor as it is, and a key that is equal for DTensors that are cut alike.
+
+    The key has the mesh's `id`, so it means something only while the DTensor lives.
+    """
+    spec = dtensor._spec
+    placements, shape = spec.placements, spec.tensor_meta.shape
+    if len(placements) == 1 and type(placements[0]) is Shard:  # Comparing placements is slow.
+        return dtensor._local_tensor, (id(spec.mesh), placements[0].dim, shape)
+    order = getattr(spec, "shard_order", None)
+    return dtensor._local_tensor, (id(spec.mesh), placements, shape, order)
+
+
+def like(dtensor: Any, local: torch.Tensor) -> Any:
+    """A DTensor that is cut like this one, around a local tensor of the same shape."""
+    spec = dtensor._spec
+    if local.dtype is not spec.tensor_meta.dtype:
+        spec = copy.copy(spec)
+        spec.tensor_meta = spec.tensor_meta._replace(dtype=local.dtype)
+    return type(dtensor)(local, spec, requires_grad=False)
+
+
+def replicated(dtensor: Any, local: torch.Tensor) -> Any:
+    """A DTensor on that one's mesh. `from_local` would move the tensor to the mesh's device."""
+    spec = dtensor._spec
+    meta = type(spec.tensor_meta)(local.shape, local.stride(), local.dtype)
+    whole = type(spec)(spec.mesh, (Replicate(),) * spec.mesh.ndim, tensor_meta=meta)
+    return type(dtensor)(local, whole, requires_grad=False)
+
+
+def has_context(index: int) -> bool:
+    """Whether this process has used that CUDA device. Asking does not start it."""
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined,unused-ignore]
+
+
+def split_factor(placement: Any) -> int | None:
+    """1 for `Shard`, the factor for a strided shard, and None for any other placement."""
+    name = type(placement).__name__
+    return {"Shard": 1}.get(name) if name != "_StridedShard" else int(placement.split_factor)
+
+
+def shards_in_mesh_order(dtensor_spec: Any) -> bool:
+    order = getattr(dtensor_spec, "shard_order", None) or ()
+    return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """`isinstance(tensor, Parameter)`, in a quarter of the time."""
+    return getattr(tensor, "_is_param", False) or _Parameter in type(tensor).__mro__
+
+
+def is_only_zeros(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def overrides_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def wrapper(kind: Any, shape: Shape, strides: Shape, dtype: Any, device: Any) -> torch.Tensor:
+    """An instance of a subclass that has no memory of its own, as `torch.load` makes one."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides=strides, dtype=dtype, device=device
+    )
+
+
+def attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those of a subclass, less the marks that torch puts on a parameter or a buffer."""
+    marks = ("_is_param", "_is_buffer", "persistent", "_dynamo_static_input_type")
+    return {name: it for name, it in vars(tensor).items() if name not in marks}
+
+
+def coordinates(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, coalesced or not."""
+    return sparse._indices(), sparse._values()
+
+
+def quantized(dtype: torch.dtype, device: torch.device, parts: dict[str, Any]) -> torch.Tensor:
+    """A quantized tensor on the very memory of its integers, scales and zero points."""
+    data, scale, zero = parts["integers"], parts["scale"], parts["zero_point"]
+    if "axis" in parts:
+        tensor = torch._empty_per_channel_affine_quantized(
+            (0,), scales=scale, zero_points=zero, axis=parts["axis"], dtype=dtype, device=device
+        )
+    else:
+        tensor = torch._empty_affine_quantized(
+            (0,), scale=scale, zero_point=zero, dtype=dtype, device=device
+        )
+    return tensor.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+
+
+def without_fabric(module: torch.nn.Module) -> Any:
+    """Fabric's wrapper has the model twice: as it was given, and as it runs."""
+    inside = module._modules
+    return inside.get("_forward_module", module) if "_original_module" in inside else module
+
+
+def unsharded_copies() -> dict[int, tuple[Any, Any, Any]]:
+    """By `storage_id`, each temporary parameter of FSDP2, with the sharded one and their module."""
+    found = {}
+    known = getattr(sys.modules.get("torch.distributed._composable_state"), _STATES, {})
+    for module, reference in list(known.items()):
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None) or [
+            getattr(state, "_fsdp_param_group", None)
+        ]
+        for parameter in (p for group in groups if group for p in group.fsdp_params):
+            if type(whole := getattr(parameter, "_unsharded_param", None)) is _Parameter:
+                found[storage_id(whole)] = whole, parameter.sharded_param, module
+    return found
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this has a module under each of its names."""
+    return module._modules
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    skip = module._non_persistent_buffers_set
+    return {name: b for name, b in module._buffers.items() if b is not None and name not in skip}
+
+
+def has_non_persistent_buffers(module: torch.nn.Module) -> bool:
+    return bool(module._non_persistent_buffers_set)
+
+
+def non_persistent_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    skip = module._non_persistent_buffers_set
+    return {name: b for name, b in module._buffers.items() if b is not None and name in skip}
+
+
+def _is_from(function: Any, package: str) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(package)
+
+
+def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str]:
+    """The names of those whose state dict passes through an override or hook that isn't torch's."""
+    kinds = {
+        kind
+        for kind in {type(module) for _, module in modules}
+        if not (
+            _is_from(kind.state_dict, "torch.") and _is_from(kind._save_to_state_dict, "torch.")
+        )
+    }
+    return [
+        name
+        for name, module in modules
+        if type(module) in kinds
+        or (
+            module._state_dict_hooks
+            and not all(_is_from(hook, "torch.") for hook in module._state_dict_hooks.values())
+        )
+    ]
+
+
+def is_quantized_layer(module: torch.nn.Module) -> bool:
+    """Whether it is one of torch's, which have packed weights in the place of parameters."""
+    packs = hasattr(module, "_packed_params") or hasattr(module, "_all_weight_values")
+    return packs and _is_from(type(module), "torch.ao.")
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    return not _is_from(type(module)._load_from_state_dict, "torch.nn.")
+
+
+def loads_by_copying(modules: Iterable[torch.nn.Module]) -> bool:
+    """Whether loading a state dict into these runs no code that looks at its tensors."""
+    for module in modules:
+        if type(module)._load_from_state_dict not in _COPYING_LOADS:
+            return False
+        if "_load_from_state_dict" in vars(module):
+            return False
+        # A wrapped pre-hook has the hook's `__module__`. FSDP2's hooks only reshard and pad.
+        for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
+            if hooks and not all(_is_from(h, "torch.distributed.fsdp.") for h in hooks.values()):
+                return False
+    return True
+
+
+def runs_code_before_copying(module: torch.nn.Module) -> bool:
+    overrides = type(module)._load_from_state_dict not in _COPYING_LOADS
+    return (
+        overrides
+        or "_load_from_state_dict" in vars(module)
+        or bool(module._load_state_dict_pre_hooks)
+    )
+
+
+def takes_only_its_tensors(module: torch.nn.Module) -> bool:
+    """Whether it loads as a bare Module does, which takes no other keys and no other shapes."""
+    stock = type(module)._load_from_state_dict is torch.nn.Module._load_from_state_dict
+    return stock and loads_by_copying([module])
+
+
+def hollow_copy(root: torch.nn.Module, stand_in: Callable[[Any], Any]) -> torch.nn.Module:
+    """A copy of a model with a stand-in for each tensor, on which its loading code can be tried."""
+    copies = {id(module): object.__new__(type(module)) for module in root.modules()}
+
+    def rebound(hook: Any) -> Any:
+        if isinstance(hook, torch.nn.modules.module._WrappedHook):
+            owner = copies.get(id(hook.module())) if hook.with_module else None
+            return type(hook)(rebound(hook.hook), owner)
+        owner = copies.get(id(getattr(hook, "__self__", None)))
+        return hook if owner is None else types.MethodType(hook.__func__, owner)
+
+    def lenient(hook: Any) -> Any:
+        """A post hook may compute with the loaded values, which this copy lacks."""
+
+        def call(*arguments: Any) -> None:
+            try:
+                hook(*arguments)
+            except Exception as error:
+                if "meta" not in str(error).lower():
+                    raise
+
+        return call
+
+    for module in root.modules():
+        own = vars(copies[id(module)])
+        for name, it in vars(module).items():
+            if name in ("_parameters", "_buffers"):
+                own[name] = {key: t if t is None else stand_in(t) for key, t in it.items()}
+            elif name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
+                hooks = (h for h in it.values() if not _is_from(h, "torch.distributed.fsdp."))
+                bound = map(rebound, hooks)
+                own[name] = dict(enumerate(map(lenient, bound) if "post" in name else bound))
+            elif isinstance(it, torch.Tensor):
+                own[name] = stand_in(it)
+            else:
+                own[name] = it.copy() if type(it) in (list, dict, set, OrderedDict) else rebound(it)
+        own["_modules"] = {key: copies.get(id(child)) for key, child in module._modules.items()}
+        own["set_extra_state"] = lambda state: None
+    return copies[id(root)]
+
+
+def without_memory(kind: Any, shape: Shape, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass whose `__torch_dispatch__` does all its work."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def changes_an_argument(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    overrides = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    return overrides or bool(optimizer._optimizer_state_dict_post_hooks)
+
+
+def is_idle_loader(value: Any) -> bool:
+    """Asking a StatefulDataLoader for its state before it is iterated would begin its epoch."""
+    loader = is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+    return loader and value._iterator is None
+
+
+def loader_iterator(loader: Any) -> tuple[bool, bool]:
+    """Whether a DataLoader keeps an iterator; and whether a stateful one has yet to use that."""
+    return loader._iterator is not None, getattr(loader, "_initial_iter_for_state_dict", False)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It rises with most changes in place, though not with all."""
+    return tensor._version
+
+
+def module_versions(state_dict: Any) -> dict[str, Any] | None:
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions
+
+
+class FlatPart(NamedTuple):
+    """What this rank has of one original parameter, inside an FSDP1 flat parameter."""
+
+    places: list[tuple[torch.nn.Module, str]]
+    """The module and attribute that the parameter had; several if it is tied."""
+    shape: Shape
+    first: int
+    """The first element here, counted in the flattened original."""
+    length: int
+    shard: torch.Tensor
+    offset: int
+    """Where that element is in `shard`."""
+    parameter: torch.Tensor
+    """What an optimizer is given: the original parameter, or else the flat one."""
+    is_flat: bool
+    is_sharded: bool
+
+
+def is_fsdp1(module: Any) -> bool:
+    return is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def is_flat_parameter(tensor: Any) -> bool:
+    return bool(getattr(tensor, "_is_flat_param", False))
+
+
+def is_flattened(parameter: Any) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def lost_parameters_to_fsdp1(module: torch.nn.Module) -> bool:
+    """Without `use_orig_params`, FSDP1 deletes them from the modules inside it."""
+    return vars(module).get("_fsdp_use_orig_params") is False and not is_fsdp1(module)
+
+
+def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
+    if not wrapper._handle:
+        return
+    flat = wrapper._handle.flat_param
+    shard = getattr(flat, "_local_shard", flat).detach()
+    for i, (info, shape, here) in enumerate(
+        zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    ):
+        places = [(info.module, info.param_name)] + [
+            (shared.module, shared.param_name)
+            for shared in flat._shared_param_infos
+            if shared.prim_module is info.module and shared.prim_param_name == info.param_name
+        ]
+        first, length, offset = (
+            (here.intra_param_start_idx, here.numel_in_shard, here.offset_in_shard)
+            if here.in_shard
+            else (0, 0, 0)
+        )
+        original = flat._params[i] if flat._params is not None else None
+        parameter = flat if original is None else original
+        kind = original is None, wrapper._handle.uses_sharded_strategy
+        yield FlatPart(places, tuple(shape), first, length, shard, offset, parameter, *kind)
+
+
+def flattens_dtensors(wrapper: Any) -> bool:
+    return bool(wrapper._handle) and any(wrapper._handle.flat_param._param_extensions)
+
+
+def reshard_fsdp1(wrapper: Any) -> None:
+    """Drop full parameters that a forward without a backward left, which would now be stale."""
+    from torch.distributed.fsdp._runtime_utils import _reshard
+
+    handle = wrapper._handle
+    started = handle and wrapper._is_root is not None
+    if started and handle.uses_sharded_strategy and not handle.needs_unshard():
+        _reshard(wrapper, handle, True)
+
+
+def module_version(module: torch.nn.Module) -> int:
+    return module._version

@@ -1,0 +1,1 @@
+"""Communication between ranks: rounds over the c10d Store, and peer-to-peer links."""

@@ -1,0 +1,146 @@
+"""Bytes between ranks, over gloo groups of two that are private to one job or one restore."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.store_client import StoreLink
+from shardkeep.errors import RankLostError
+
+ADVICE = (
+    "If that rank lives, check the network between the nodes, or name the interface in "
+    "GLOO_SOCKET_IFNAME."
+)
+_GAVE_UP, _DID_NOT_COME = "this rank gave up", "the other rank did not come to connect"
+CONSEQUENCES = (_GAVE_UP, _DID_NOT_COME)
+"""Troubles that may follow from that of another link."""
+_LONGEST_TO_CONNECT = 20.0
+_UNUSED_TAG = (1 << 31) - 1
+_SOURCE_LINE = re.compile(r"^\[[^\]]*\]\s*|\. This is typically.*", re.DOTALL)
+
+
+class Links:
+    """One rank's links. Several threads may send and receive at once, under different tags.
+
+    No call raises because a peer has died or is cut off. It returns False, as does every later
+    call on that link. What that means is for the next round to say, which can name a lost rank.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self.trouble: dict[int, str] = {}
+        """Why each link that has failed did so."""
+        self._channel = channel
+        self._pairs: dict[int, Any] = {}
+        self._store: StoreLink | None = None
+        # A round follows a link's failure, and the two together must not take much over a timeout.
+        self._patience = channel.watch.timeout / 4
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Make the links that are missing. Each peer does so too, after the same round."""
+        rank, end = self._channel.rank, self._channel.end
+
+        def turn(peer: int) -> tuple[int, int, int]:
+            """All ranks go by this order, in which few wait for one another."""
+            distance, low = abs(peer - rank), min(peer, rank)
+            return distance, low // distance % 2, low
+
+        for peer in sorted(set(peers) - self._pairs.keys() - self.trouble.keys(), key=turn):
+            assert end is not None
+            if self.trouble:  # Each further link could take as long to fail.
+                self.trouble[peer] = _GAVE_UP
+                continue
+            prefix = end.key_of_round("link", *sorted((rank, peer)))
+            self._store = self._store or end.link.another()
+            self._store.hurry(2 * self._patience)
+            try:
+                made = self._store.call(functools.partial(self._pair, prefix, peer))
+            except RankLostError:
+                # gloo retries beyond its own deadline. If the Store has gone, the next round tells.
+                made = TimeoutError("no connection could be made")
+                self._close_store()
+            if isinstance(made, Exception):
+                self._fail(peer, made)
+            else:
+                self._pairs[peer] = made
+            self._channel.watch.tick()
+
+    def _pair(self, prefix: str, peer: int, store: Any) -> Any:
+        """The group, or why there is none. It may return long after it was given up."""
+        mine, keys = int(self._channel.rank > peer), dist.PrefixStore(prefix, store)
+        patience = timedelta(seconds=min(self._patience, _LONGEST_TO_CONNECT))
+        try:
+            made: Any = dist.ProcessGroupGloo(keys, mine, 2, patience)
+        except dist.DistStoreError:
+            made = RuntimeError(_DID_NOT_COME)
+        except (RuntimeError, AttributeError) as error:
+            made = RuntimeError(str(error))
+        if keys.add("done", 1) == 2:  # Each end reads both of gloo's addresses.
+            for key in ("0/0", "0/1", "done"):
+                keys.delete_key(key)
+        return made
+
+    def send(self, peers: Iterable[int], data: memoryview, tag: int) -> bool:
+        """Returns once each of the peers has asked for the bytes, and they are on their way."""
+        waits = [self._begin("send", peer, data, tag) for peer in peers]
+        return all([wait() for wait in waits])  # noqa: C419  (Each must end before `data` changes.)
+
+    def receive(self, peer: int, buffer: memoryview, tag: int) -> bool:
+        return self._begin("recv", peer, buffer, tag)()
+
+    def _begin(self, verb: str, peer: int, data: memoryview, tag: int) -> Callable[[], bool]:
+        def wait() -> bool:
+            try:
+                work.wait(timedelta(seconds=self._patience))
+            except RuntimeError as error:
+                return self._fail(peer, error)
+            self._channel.watch.tick()
+            return True
+
+        pair = self._pairs.get(peer)
+        if pair is None or peer in self.trouble:
+            return lambda: False
+        tensor = torch.frombuffer(data, dtype=torch.uint8)
+        try:
+            work = getattr(pair, verb)([tensor], int(peer > self._channel.rank), tag)
+        except RuntimeError as error:
+            self._fail(peer, error)
+            return lambda: False
+        return wait
+
+    def _fail(self, peer: int, error: Exception) -> bool:
+        self.trouble.setdefault(peer, _SOURCE_LINE.sub("", str(error)).rstrip("."))
+        return False
+
+    def cut(self) -> None:
+        """End every transfer on this rank's links, at both ends. Safe to call again."""
+        for peer, pair in list(self._pairs.items()):
+            self.trouble.setdefault(peer, _GAVE_UP)
+            # A gloo group has no call that closes it, but a wait that runs out does so.
+            with contextlib.suppress(RuntimeError):
+                nothing = [torch.empty(1, dtype=torch.uint8)]
+                work = pair.recv(nothing, int(peer > self._channel.rank), _UNUSED_TAG)
+                work.wait(timedelta(milliseconds=1))
+
+    def start_over(self) -> None:
+        """Drop all links. Every rank does so, after a round has told of a failure."""
+        self._pairs, self.trouble = {}, {}
+
+    def close(self) -> None:
+        """Safe to call again."""
+        self._pairs = {}
+        self._close_store()
+
+    def _close_store(self) -> None:
+        if self._store:
+            with contextlib.suppress(RankLostError):
+                self._store.close()
+            self._store = None

@@ -1,0 +1,78 @@
+"""Plain Python trees whose tensors are real, or `Stored` placeholders."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from shardkeep.common.placeholders import Stored, Tagged
+
+Path = tuple[Any, ...]
+AnyTensor = Stored | torch.Tensor
+
+
+def children(tree: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and values in a container; None for a leaf."""
+    if isinstance(tree, dict):
+        return list(tree.items())
+    return list(enumerate(tree)) if type(tree) in (list, tuple) else None
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path, in order. An empty container counts as a leaf."""
+    if not (inside := children(tree)):
+        yield path, tree
+        return
+    # With a stack, a leaf does not pass through one generator for each level above it.
+    stack = [(path, iter(inside))]
+    while stack:
+        above, rest = stack[-1]
+        for key, child in rest:
+            if inside := children(child):
+                stack.append(((*above, key), iter(inside)))
+                break
+            yield (*above, key), child
+        else:
+            stack.pop()
+
+
+def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container of the same type as `like`, and with its `_metadata`, that holds `items`."""
+    if not isinstance(like, dict):
+        return type(like)(value for _, value in items)
+    if type(like) is Tagged:
+        return Tagged(like.tag, like.detail, items)
+    result = type(like)(dict(items))
+    if isinstance(like, OrderedDict) and hasattr(like, "_metadata"):
+        vars(result)["_metadata"] = like._metadata
+    return result
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the tree with every leaf changed. Here a `Tagged` is a leaf."""
+    if type(tree) is Tagged:
+        return change(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([mapped(child, change) for child in tree])
+    if (inside := children(tree)) is None:
+        return change(tree)
+    return rebuilt(tree, [(key, mapped(child, change)) for key, child in inside])
+
+
+def spelled(path: Path) -> str:
+    return "/".join(map(str, path)) or "state"
+
+
+def dtype_name(tensor: AnyTensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def identity(tensor: AnyTensor) -> Hashable:
+    """What tied tensors have in common. It holds for as long as the tensor lives."""
+    if isinstance(tensor, Stored) or not tensor.data_ptr():
+        return id(tensor)
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.device, tensor.data_ptr(), view

@@ -1,0 +1,144 @@
+"""All that the adapters in `launch/` may use of the core, beyond its public names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep.checkpointer import Checkpointer
+from shardkeep.common import devices
+from shardkeep.common.records import checked_metadata
+from shardkeep.common.schema import Checkpoint
+from shardkeep.common.threads import DEFAULT_TIMEOUT, Watch
+from shardkeep.coordinator.comm.channel import Channel, join
+from shardkeep.coordinator.comm.store_client import StoreLink
+from shardkeep.formats import torch_file
+from shardkeep.formats.trees import leaves, mapped, spelled
+from shardkeep.launch._core.entries import Entries, entries_of
+from shardkeep.launch._core.replacing import (
+    draft_for,
+    export_over,
+    forget_listings,
+    publish,
+    remove_dcp,
+    remove_if_uncommitted,
+    remove_root,
+)
+from shardkeep.restoring import restore
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.state.names import without_wrappers
+
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "Channel",
+    "Entries",
+    "StoreLink",
+    "checked_metadata",
+    "decide",
+    "draft_for",
+    "entries_of",
+    "export_over",
+    "forget_listings",
+    "is_in_flight",
+    "kind_of",
+    "leaves",
+    "load_with_types",
+    "mapped",
+    "publish",
+    "remove",
+    "remove_dcp",
+    "remove_if_uncommitted",
+    "remove_root",
+    "side_channel",
+    "spelled",
+    "store_link",
+    "without_wrappers",
+    "world_size",
+    "write_torch_file",
+]
+
+
+def world_size(checkpointer: Checkpointer) -> int:
+    return checkpointer._job.channel.size
+
+
+def is_in_flight(checkpointer: Checkpointer, future: object) -> bool:
+    """Whether the future that `save` has just returned is of a save that began, on any rank."""
+    flight = checkpointer._lane.flight
+    return flight is not None and flight.future is future
+
+
+def decide(
+    checkpointer: Checkpointer, topic: str, on_rank_0: Callable[[list[Checkpoint]], Any]
+) -> Any:
+    """Call a function on rank 0 with the root's checkpoints, and return its result on every rank.
+
+    It is collective, and no save may be in flight. The result is what msgpack can carry.
+    """
+    job = checkpointer._job
+
+    def on_root(_: object) -> Any:
+        found = catalog.scan(job.root)
+        return on_rank_0([catalog.describe(it.place, it.commit) for it in found if it.commit])
+
+    def one_round() -> Any:
+        return job.channel.run_call(lambda: job.channel.agree(topic, decide=on_root))
+
+    return checkpointer._call(one_round)
+
+
+def side_channel(checkpointer: Checkpointer) -> Channel:
+    """A further channel between the same ranks, for use beside saves. Every rank opens it."""
+    job = checkpointer._job
+    alone = job.channel.size == 1
+    return join(None if alone else job.process_group, not alone, Watch(job.root.watch.timeout))
+
+
+def store_link(checkpointer: Checkpointer) -> StoreLink:
+    """A connection to the Store that the ranks share; in a job of one rank, to a private one."""
+    job = checkpointer._job
+    group: Any = job.process_group or dist.group.WORLD
+    store = group.get_group_store() if job.channel.size > 1 else dist.HashStore()
+    return StoreLink(store, job.root.watch)
+
+
+def kind_of(
+    path: PathLike, storage_options: Any = None, *, follow_link: bool = False
+) -> str | None:
+    """Either "folder" or "file", or None if nothing is there. A link not followed is a file."""
+    place = locate(path, storage_options)
+    try:
+        is_folder = place.stat().is_folder
+    except FileNotFoundError:
+        return None
+    return "folder" if is_folder and (follow_link or not place.is_link()) else "file"
+
+
+def remove(path: PathLike) -> None:
+    """Remove a file, a link, or what Shardkeep or DCP wrote in a folder. No name is a pattern."""
+    if kind_of(path) == "folder":
+        remove_dcp(path)
+        remove_root(path)
+    else:
+        locate(path).remove()
+
+
+def load_with_types(source: PathLike, moves: devices.Moves, *, without: str) -> dict[Any, Any]:
+    """`load`, but with each value as it was saved instead of a plain equivalent."""
+    place = locate(source)
+    keys = [key for key in entries_of(source).keys if key != without]
+    state, channel = dict.fromkeys(keys), join(None, False, place.watch)
+    restore.run(restore.Request(channel, place, state, None, True, True, moves=moves))
+    return state
+
+
+def write_torch_file(
+    tree: Any, path: PathLike, storage_options: Any, metadata: dict[str, Any]
+) -> None:
+    """Write what `torch.save` would, whole or not at all. A link at `path` is itself replaced."""
+    place = locate(path, storage_options)
+    place.follows_link = False
+    torch_file.write(tree, lambda reads: None, place, metadata=metadata)

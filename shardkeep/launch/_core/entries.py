@@ -1,0 +1,46 @@
+"""What is at the top of a checkpoint, for an adapter that must build a state to match it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from shardkeep.common.schema import OURS, SHARDED, Source
+from shardkeep.offline.loading import with_source
+from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.values.decoding import REFUSED, Decoder
+
+
+class Entries(NamedTuple):
+    """The top-level keys of a checkpoint, and which of them are of a special kind."""
+
+    keys: list[Any]
+    sharded: set[Any]
+    """Those with a tensor that ranks held in pieces. Another tool's checkpoint does not say."""
+    optimizers: set[Any]
+    refused: set[Any]
+    """Those with an object that only running another tool's pickle could rebuild."""
+    ranks: int | None
+    """How many ranks saved it; None if it is another tool's."""
+
+
+def entries_of(source: PathLike) -> Entries:
+    """Look at the checkpoint that `load` would read. No tensor is read."""
+    return with_source(locate(source), None, _entries)
+
+
+def _entries(source: Source) -> Entries:
+    nodes, decoder = source.manifest.nodes, Decoder()
+    keys = [*map(decoder.key, SavedTree(source, None).children(0))]
+    ranks = source.checkpoint.world_size if source.format == OURS else None
+    found = Entries(keys, set(), set(), set(), ranks)
+    top: list[Any] = [None]
+    for node in nodes[1:]:
+        top.append(top[node.parent] if node.parent else decoder.key(node.key))
+        if node.flags & SHARDED:
+            found.sharded.add(top[-1])
+        if node.type == REFUSED:
+            found.refused.add(top[-1])
+        if node.key == "param_groups" and nodes[node.parent].parent == 0:
+            found.optimizers.add(top[-1])
+    return found

@@ -1,0 +1,97 @@
+"""A model as it would be with no wrapper and no sharding, on the meta device.
+
+A library's own code can run on that twin and change it freely, with no memory and no collective.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from shardkeep.common import torch_private
+from shardkeep.errors import UsageError
+from shardkeep.state.trial import stand_in
+
+
+class Slot(NamedTuple):
+    """One parameter or buffer of one module, in the model and in its twin."""
+
+    name: str
+    owner: nn.Module
+    twin_owner: nn.Module
+    attribute: str
+    is_persistent: bool
+
+    @property
+    def live(self) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(self.owner, self.attribute)
+        return tensor
+
+    @property
+    def value(self) -> torch.Tensor:
+        """What the twin has there."""
+        tensor: torch.Tensor = getattr(self.twin_owner, self.attribute)
+        return tensor
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.attribute in torch_private.own_parameters(self.twin_owner):
+            value = value if isinstance(value, nn.Parameter) else nn.Parameter(value, False)
+        setattr(self.twin_owner, self.attribute, value)
+
+
+class Twin:
+    """`model` is the twin. It has the ties of the original."""
+
+    def __init__(self, original: nn.Module) -> None:
+        if not isinstance(original, nn.Module):
+            raise UsageError(f"Expected a model, not {type(original).__name__}.")
+        if any(map(torch_private.is_fsdp1, original.modules())):
+            raise UsageError(
+                "FSDP1 has flattened this model's parameters. Pass one that it has not wrapped, "
+                "or shard it with `fully_shard`."
+            )
+        made: dict[int, Any] = {}
+
+        def hollow(tensor: torch.Tensor) -> Any:
+            return made.setdefault(id(tensor), stand_in(tensor))
+
+        copy = torch_private.hollow_copy(original, hollow)
+        self.originals = dict(zip(copy.modules(), original.modules(), strict=True))
+        """For each module of the twin, the model's."""
+        for module, source in self.originals.items():
+            # A plain attribute is small, and the library may need its values.
+            vars(module).update((k, v) for k, v in vars(source).items() if torch.is_tensor(v))
+            if torch_private.is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+                object.__setattr__(module, "__class__", type(module).__bases__[-1])
+            children = torch_private.children(module)
+            children.update({k: _unwrapped(it) for k, it in children.items() if it is not None})
+        self.model = _unwrapped(copy)
+
+    def slots(self, module: nn.Module) -> list[Slot]:
+        """Those of a module of the twin, and of all under it, named as from that module."""
+        found = []
+        for prefix, inner in module.named_modules(remove_duplicate=False):
+            unsaved = torch_private.non_persistent_buffers(inner)
+            held = torch_private.own_parameters(inner) | torch_private.own_buffers(inner) | unsaved
+            found += [
+                Slot(
+                    f"{prefix}.{it}".lstrip("."),
+                    self.originals[inner],
+                    inner,
+                    it,
+                    it not in unsaved,
+                )
+                for it, tensor in held.items()
+                if tensor is not None
+            ]
+        return found
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    for name, child in torch_private.children(module).items():
+        if name in torch_private.WRAPPER_ATTRIBUTES or (is_parallel and name == "module"):
+            return _unwrapped(child)
+    return module

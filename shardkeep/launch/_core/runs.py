@@ -1,0 +1,181 @@
+"""For an adapter that runs a Checkpointer on behalf of another framework's training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from shardkeep.checkpointer import Checkpointer
+from shardkeep.common.schema import Checkpoint
+from shardkeep.coordinator.comm import shared_warnings
+from shardkeep.coordinator.retention import Kept, Rules
+from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedStateError
+from shardkeep.restoring import sources
+from shardkeep.restoring.restore import Request, run
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import history, lineages
+from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.paths import locate
+from shardkeep.state.markers import trainable_with
+from shardkeep.state.names import without_wrappers
+
+__all__ = [
+    "agree",
+    "announce",
+    "count_the_best",
+    "damage_in",
+    "keep_only_the_best",
+    "latest_line",
+    "listed",
+    "local_path",
+    "place_of",
+    "restore",
+    "trainable_with",
+    "without_wrappers",
+]
+
+
+def agree(
+    checkpointer: Checkpointer, topic: str, report: Any, decide: Callable[[list[Any]], Any]
+) -> Any:
+    """Call `decide` on rank 0 with every rank's report, and return its result on all of them.
+
+    No save may be in flight. Reports and the result are what msgpack can carry.
+    """
+    channel = checkpointer._job.channel
+    return checkpointer._call(
+        lambda: channel.run_call(lambda: channel.agree(topic, lambda: report, decide))
+    )
+
+
+def announce(checkpointer: Checkpointer, warnings: Sequence[str]) -> None:
+    """Give this rank's warnings, so that each is shown once. No save may be in flight."""
+    channel = checkpointer._job.channel
+    checkpointer._call(
+        lambda: channel.run_call(lambda: shared_warnings.announce(channel, warnings))
+    )
+
+
+def place_of(checkpointer: Checkpointer, path: str | None, storage_options: Any = None) -> Place:
+    """The root, or a path. One in the root, or a link to one, is reached as the root is."""
+    root = checkpointer._job.root
+    if path is None or path.rstrip("/") == root.url:
+        return root
+    above, _, name = path.rstrip("/").rpartition("/")
+    if above == root.url and (catalog.parse_attempt(name) or not root.is_local):
+        return root / name
+    protocol, is_url, _ = path.partition("://")
+    is_alike = is_url and root.url.startswith(f"{protocol}://")
+    place = locate(path, storage_options if is_alike else None, None, root.watch)
+    if not place.is_local:
+        return place
+    real, home = os.path.realpath(place.path), root.is_local and os.path.realpath(root.path)
+    if os.path.dirname(real) == home:
+        return root / os.path.basename(real)
+    return root if real == home else locate(real, watch=root.watch)
+
+
+def local_path(place: Place) -> str | None:
+    return place.path if place.is_local else None
+
+
+def listed(place: Place) -> list[tuple[int | None, Checkpoint | None]]:
+    """The commits in a root, or the one that a place is, newest first, each with its step.
+
+    One whose record is damaged is None.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        if not place.stat().is_folder:
+            return []
+    found = catalog.candidates(place, None)
+    return [(it.step, catalog.describe(it.place, it.commit) if it.commit else None) for it in found]
+
+
+def restore(
+    checkpointer: Checkpointer,
+    place: Place,
+    state: dict[str, Any],
+    entries: Callable[[dict[str, Any]], Iterable[str]],
+    *,
+    step: int | None = None,
+    continues: bool,
+) -> Checkpoint:
+    """Restore those entries of the state that `entries` names, given a checkpoint's metadata.
+
+    If it `continues`, and the checkpoint is in the Checkpointer's root, this is a `resume`.
+    """
+    job = checkpointer._job
+    is_own = continues and job.root.url in (place.url, place.parent.url)
+    is_own = is_own and (place.url == job.root.url or bool(catalog.parse_attempt(place.name)))
+    request = Request(
+        *(job.channel, place, state, step, True, False, job if is_own else None),
+        entries=lambda commit: tuple(entries(dict(commit.metadata))),
+    )
+    checkpointer.wait()
+    if checkpoint := checkpointer._call(lambda: run(request)):
+        return checkpoint
+    raise catalog.nothing_at(place)
+
+
+def latest_line(checkpointer: Checkpointer, tip: Place | None = None) -> list[Checkpoint]:
+    """On rank 0: a checkpoint, by default the job's last, and those it continues, newest first."""
+    job = checkpointer._job
+    root, name = (tip.parent, tip.name) if tip else (job.root, job.lead.standing.parent)
+    if not (attempt := catalog.parse_attempt(name or "")):
+        return []
+    found = {it.place.name: it for it in catalog.scan(root)}
+    followed = (
+        found[str(a)] for a in lineages.follow(attempt, history.descents(root, found.values()))
+    )
+    return [catalog.describe(it.place, it.commit) for it in followed if it.commit]
+
+
+def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
+    """What is wrong with another tool's file or folder, as far as its format can show."""
+    try:
+        place = locate(path, watch=checkpointer._job.root.watch)
+        with contextlib.closing(sources.foreign(place)) as source:
+            if "safetensors" not in source.format:  # Those have no checksums.
+                source.verify(None)
+    except (CorruptCheckpointError, CheckpointNotFoundError) as error:
+        return str(error)
+    except UnsupportedStateError:
+        pass  # The tool that wrote it may still read it.
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _BestCounts(Rules):
+    """The best checkpoint takes one of the `last` places, though never that of the newest."""
+
+    def expired(self, checkpoints: Sequence[Kept]) -> list[int]:
+        sound = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
+        last, best = self.last, self.ranked(checkpoints, sound)[:1]
+        if last and best and best[0] not in sound[-last:]:
+            last = max(last - 1, 1)
+        return Rules(last, self.every, self.best).expired(checkpoints)
+
+
+def count_the_best(checkpointer: Checkpointer) -> None:
+    """Let `keep_last` count the best checkpoint too, and expect saves that have no score."""
+    if coordinator := checkpointer._job.coordinator:
+        rules = coordinator.standing.rules
+        coordinator.idle_ledger().adopt(_BestCounts(rules.last, rules.every, rules.best))
+
+
+def keep_only_the_best(checkpointer: Checkpointer) -> None:
+    """On rank 0, after the job's last save: let the newest go too, if there is a better one."""
+    lead = checkpointer._job.lead
+    rules = lead.standing.rules
+
+    def expired(checkpoints: list[Kept]) -> list[int]:
+        sound = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
+        best = rules.ranked(checkpoints, sound)[:1]
+        others = (i for i in sound if best and i != best[0])
+        return [i for i in others if not rules.every or checkpoints[i].step % rules.every]
+
+    lead.standing.check_claims()
+    lead.idle_ledger().prune(expired)

@@ -1,0 +1,240 @@
+"""Tensors that are made from stored ones, of which any box can be had without the rest.
+
+A recipe turns a box of its result into boxes of its ingredients, down to reads of a source.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common.placeholders import Stored
+from shardkeep.common.schema import Box, Fill, Read, Shape
+
+STEP_BYTES = 32 << 20
+"""How much is asked of the recipes at a time, which bounds their scratch memory."""
+
+
+@dataclass
+class Work:
+    """What it takes to fill some targets: the reads, and then the copies, in order."""
+
+    reader: Reader
+    reads: list[Read] = field(default_factory=list)
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+
+class Recipe(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        """The box is not empty. The target has its size, and this recipe's dtype."""
+
+
+def _scratch(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device=devices.HOST)
+
+
+@dataclass(frozen=True)
+class AsStored:
+    dtype: torch.dtype
+    shape: Shape
+    stored: Stored
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        work.reads.append(Read(self.stored.handle, box, target))
+
+
+@dataclass(frozen=True)
+class Converted:
+    dtype: torch.dtype
+    shape: Shape
+    inner: Recipe
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        values = _scratch(box.size, self.inner.dtype)
+        self.inner.plan(box, values, work)
+        work.copies.append((target, values))
+
+
+@dataclass(frozen=True)
+class Sliced:
+    dtype: torch.dtype
+    shape: Shape
+    inner: Recipe
+    dim: int
+    start: int
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        self.inner.plan(_moved(box, self.dim, self.start), target, work)
+
+
+def _moved(box: Box, dim: int, by: int) -> Box:
+    return Box(tuple(at + by * (d == dim) for d, at in enumerate(box.offset)), box.size)
+
+
+@dataclass(frozen=True)
+class Permuted:
+    dtype: torch.dtype
+    shape: Shape
+    inner: Recipe
+    dims: Shape
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        back = [self.dims.index(d) for d in range(len(self.dims))]
+        there = Box(tuple(box.offset[d] for d in back), tuple(box.size[d] for d in back))
+        self.inner.plan(there, target.permute(back), work)
+
+
+@dataclass(frozen=True)
+class Concatenated:
+    dtype: torch.dtype
+    shape: Shape
+    parts: tuple[Recipe, ...]
+    dim: int
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        start = 0
+        for part in self.parts:
+            held = _moved(boxes.whole(part.shape), self.dim, start)
+            if common := boxes.intersect(held, box):
+                part.plan(_moved(common, self.dim, -start), target[boxes.slices(common, box)], work)
+            start += part.shape[self.dim]
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    """A box of this is no box of the inner tensor, so it is picked from one that covers it."""
+
+    dtype: torch.dtype
+    shape: Shape
+    inner: Recipe
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        cover: list[tuple[int, int]] = []
+        strides: list[int] = []
+        skip, unit = 0, 1
+        for ours, theirs in reversed(_groups(self.shape, self.inner.shape)):
+            steps = boxes.row_major_strides(self.shape[ours])
+            first = sum(map(operator.mul, box.offset[ours], steps))
+            last = first + sum((n - 1) * it for n, it in zip(box.size[ours], steps, strict=True))
+            stretches, start = _covering(self.inner.shape[theirs], first, last)
+            cover[:0], strides[:0] = stretches, [step * unit for step in steps]
+            skip += (first - start) * unit
+            unit *= math.prod(length for _, length in stretches)
+        there = Box(tuple(at for at, _ in cover), tuple(length for _, length in cover))
+        direct = None
+        if there.volume == box.volume:
+            with contextlib.suppress(RuntimeError):  # The target's strides may not allow the view.
+                direct = target.view(there.size)
+        values = _scratch(there.size, self.dtype) if direct is None else direct
+        self.inner.plan(there, values, work)
+        if direct is None:
+            work.copies.append((target, values.as_strided(box.size, strides, skip)))
+
+
+@functools.lru_cache(maxsize=256)
+def _groups(one: Shape, two: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of dimensions that hold the same elements in both shapes."""
+    products = [list(itertools.accumulate(shape, operator.mul)) for shape in (one, two)]
+    common = sorted({1, *products[0]} & {1, *products[1]})
+    ends = [(0, 0), *(tuple(bisect.bisect_right(it, n) for it in products) for n in common)]
+    return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in itertools.pairwise(ends)]
+
+
+def _covering(shape: Shape, first: int, last: int) -> tuple[list[tuple[int, int]], int]:
+    """The least box without gaps that has those flat positions, and its own first position."""
+    stretches, start, is_split = [], 0, False
+    for extent, step in zip(shape, boxes.row_major_strides(shape), strict=True):
+        low, high = (0, extent - 1) if is_split else (first // step % extent, last // step % extent)
+        stretches.append((low, high - low + 1))
+        start, is_split = start + low * step, is_split or low != high
+    return stretches, start
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """The result of any other operation, which can only be had whole."""
+
+    dtype: torch.dtype
+    shape: Shape
+    compute: Callable[[], torch.Tensor]
+
+    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+        tensor_bytes.copy(target, work.reader.computed(self)[boxes.slices(box)])
+
+
+def _steps(box: Box, dtype: torch.dtype, nbytes: int) -> Iterator[Box]:
+    """The box in parts of bounded size, each placed relative to it."""
+    count = max(1, nbytes // dtype.itemsize)
+    if 0 < box.volume <= count:
+        yield boxes.whole(box.size)
+        return
+    for start in range(0, box.volume, count):
+        yield from boxes.flat_range(box.size, start, min(box.volume, start + count))
+
+
+class Reader:
+    """Follows the recipes over one source. Several threads may use it at once."""
+
+    def __init__(self, fill: Fill, step_bytes: int = STEP_BYTES) -> None:
+        self._fill, self._step_bytes = fill, step_bytes
+        self._computing = threading.RLock()
+        self._last: dict[Computed, torch.Tensor] = {}
+
+    def fill(self, reads: Iterable[Read]) -> None:
+        """A `Fill` whose handles are recipes."""
+        work, size = Work(self), 0
+        for recipe, box, target in reads:
+            for part in _steps(box, recipe.dtype, self._step_bytes):
+                there = Box(tuple(map(operator.add, box.offset, part.offset)), part.size)
+                recipe.plan(there, target[boxes.slices(part)], work)
+                if (size := size + part.volume * recipe.dtype.itemsize) >= self._step_bytes:
+                    self._finish(work)
+                    work, size = Work(self), 0
+        self._finish(work)
+
+    def _finish(self, work: Work) -> None:
+        if work.reads:
+            self._fill(work.reads)
+        for target, values in work.copies:
+            tensor_bytes.copy(target, values)
+
+    def read(self, recipe: Recipe, box: Box | None = None) -> torch.Tensor:
+        box = box or boxes.whole(recipe.shape)
+        values = _scratch(box.size, recipe.dtype)
+        self.fill([Read(recipe, box, values)])
+        return values
+
+    def computed(self, recipe: Computed) -> torch.Tensor:
+        """The last result is kept, because its boxes are asked for one after another."""
+        with self._computing:
+            if recipe not in self._last:
+                self._last = {}
+                with torch.no_grad():
+                    self._last = {recipe: recipe.compute()}
+            return self._last[recipe]
+
+    def are_equal(self, one: Recipe, two: Recipe) -> bool:
+        """Whether they have the same bits."""
+        if one == two or (one.dtype, one.shape) != (two.dtype, two.shape):
+            return one == two
+        return all(
+            torch.equal(*(tensor_bytes.as_bytes(self.read(it, box)) for it in (one, two)))
+            for box in _steps(boxes.whole(one.shape), one.dtype, self._step_bytes)
+        )

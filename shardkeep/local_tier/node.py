@@ -1,0 +1,243 @@
+"""A node: one `local` directory, and the files that it holds for one root.
+
+    <local>/<user>/node                  the token that the node is known by
+    <local>/<user>/<digest>/root         the root's URL, for whoever looks
+    <local>/<user>/<digest>/<attempt>/   the shards of the node's ranks and its partner's, the
+                                         manifest and the commit record
+    <local>/<user>/<digest>/spare/       shards that are no longer needed, to be written over
+
+`<user>` is the number of the user, who alone may enter it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import pathlib
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Collection
+
+import xxhash
+
+from shardkeep.errors import StorageError, UsageError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt
+from shardkeep.shard_io.catalog.marks import NO_ROOM
+from shardkeep.shard_io.storage.base import Draft, Place
+from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.shard_io.write.arrangement import File
+from shardkeep.shard_io.write.sinks import FileSink
+
+TOKEN, ROOT_NOTE, SPARE = catalog.NODE_TOKEN, "root", "spare"
+_TRIES_TO_LOCK = 20
+
+
+def machine() -> str:
+    """Tells machines apart. Containers on one machine have different host names, but one kernel."""
+    with contextlib.suppress(OSError):
+        return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
+def digest_of(root: Place) -> str:
+    where = os.path.realpath(root.path) if root.is_local else f"{root.service}/{root.path}"
+    return xxhash.xxh3_64_hexdigest(os.fsencode(where))
+
+
+class Node:
+    """Making one touches no file. Several ranks, and several jobs, may use a node at once."""
+
+    def __init__(self, local: PathLike, root: Place) -> None:
+        if "://" in str(local) and not str(local).startswith("file://"):
+            raise UsageError(
+                f"`local` is a directory on each node's own disk or tmpfs, not a URL like {local}."
+            )
+        if not hasattr(os, "getuid"):
+            raise UsageError("`local` needs Linux or macOS. Leave it out.")
+        self.local = locate(local, watch=root.watch)
+        is_on_disk = root.is_local and pathlib.Path(os.path.realpath(self.local.path))
+        if is_on_disk and is_on_disk.is_relative_to(os.path.realpath(root.path)):
+            raise UsageError(
+                f"`local` ({self.local}) lies in the root, which all nodes share. Choose a "
+                "directory on each node's own disk or tmpfs."
+            )
+        self._user = self.local / str(os.getuid())
+        self.folder = self._user / digest_of(root)
+        self._root_url = root.url
+        self._lock: int | None = None
+
+    def token(self) -> str:
+        """Show that the directory can be written, and give it a token if it has none."""
+        token, draft = self._user / TOKEN, self._user / f".{TOKEN}.{secrets.token_hex(4)}.tmp"
+
+        def link() -> None:
+            with contextlib.suppress(FileExistsError):  # Another rank was first.
+                os.link(draft.path, token.path)
+
+        try:
+            self._make_private()
+            draft.write(secrets.token_hex(16).encode())
+            token.call("write", link)
+            draft.remove()
+        except StorageError as error:
+            # A node that is full can still serve a resume, and the first save makes room.
+            if error.errno not in NO_ROOM or TOKEN not in self._user.list():
+                raise StorageError(
+                    error.errno or errno.EIO,
+                    f"`local` cannot be used. {error.strerror or error} It must be a directory "
+                    "that this user can write, with room for five times the node's share of the "
+                    "state.",
+                ) from error
+        return token.read(64).hex()
+
+    def _make_private(self) -> None:
+        def make() -> None:
+            os.makedirs(self._user.path, 0o700, exist_ok=True)
+            if (status := os.lstat(self._user.path)).st_uid != os.getuid():
+                raise PermissionError(errno.EACCES, "it belongs to another user")
+            if status.st_mode & 0o077:
+                os.chmod(self._user.path, 0o700)
+
+        self._user.call("create", make)
+
+    def begin(self, attempt: Attempt) -> Place:
+        """Make an attempt's directory, and all above it: someone may have emptied `local`."""
+        folder, note = self.folder / str(attempt), self.folder / ROOT_NOTE
+        self._make_private()
+        folder.call("create", lambda: os.makedirs(folder.path, exist_ok=True))
+        if ROOT_NOTE not in self.folder.list():
+            note.write(os.fsencode(self._root_url))
+        return folder
+
+    def occupy(self) -> None:
+        """Show that a job uses what lies here, until it calls `vacate` or its process ends.
+
+        Each call takes the lock anew, since the folder may not have been there, or been replaced.
+        """
+        for _ in range(_TRIES_TO_LOCK):
+            if (new := locked(self.folder, is_shared=True)) is not None or not self.folder.list():
+                self.vacate()
+                self._lock = new
+                return
+            time.sleep(0.01)  # Whoever looks has the lock for an instant.
+
+    def vacate(self) -> None:
+        descriptor, self._lock = self._lock, None
+        if descriptor is not None:
+            unlock(descriptor)
+
+    def has_other_occupant(self) -> bool:
+        """Where locks have no effect, nobody can be ruled out."""
+        self.vacate()
+        is_used = is_occupied(self.folder)
+        self.occupy()
+        return is_used or (self._lock is not None and not is_occupied(self.folder))
+
+    def attempts(self) -> list[Attempt]:
+        return catalog.attempts(self.folder)
+
+    def spare_for(self, name: str) -> Place:
+        return self.folder / SPARE / name
+
+    def retire(self, attempt: Attempt, *, but: Collection[str] = ()) -> None:
+        """Remove an attempt's files, its record first. Its shards become spares."""
+        folder = self.folder / str(attempt)
+
+        def make_spares() -> None:
+            for name in filter(lambda name: catalog.rank_of(name) is not None, names):
+                with contextlib.suppress(FileNotFoundError):
+                    os.makedirs((self.folder / SPARE).path, exist_ok=True)
+                    os.replace((folder / name).path, self.spare_for(name).path)
+
+        names = set(folder.list()).difference(but)
+        if catalog.COMMIT in names:
+            (folder / catalog.COMMIT).remove(durable=True)
+        folder.call("remove", make_spares)
+        if but:
+            folder.remove_files(filter(catalog.is_ours, names))
+        else:
+            self.remove(attempt)
+
+    def remove(self, attempt: Attempt) -> None:
+        """Remove an attempt, its record first. What others have put there stays."""
+        folder = self.folder / str(attempt)
+        (folder / catalog.COMMIT).remove()
+        _clear(folder)
+
+    def remove_spares(self) -> None:
+        _clear(self.folder / SPARE)
+
+    def leave(self) -> None:
+        """Remove the root's folder, unless it holds an attempt."""
+        self.remove_spares()
+        if set(self.folder.list()) <= {ROOT_NOTE}:
+            with contextlib.suppress(StorageError):  # Another job has just begun here.
+                self.folder.remove_folder([ROOT_NOTE])
+
+    def free_bytes(self) -> int:
+        return self.local.call("look up", lambda: shutil.disk_usage(self.local.path).free)
+
+
+def locked(place: Place, *, is_shared: bool) -> int | None:
+    """Open a file or folder for reading, with a lock. None if another lock is in the way."""
+
+    def lock() -> int | None:
+        import fcntl
+
+        descriptor = os.open(place.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        except OSError:
+            pass  # Some file systems have no locks.
+        return descriptor
+
+    with contextlib.suppress(FileNotFoundError):
+        return place.call("read", lock, reading=True)
+    return None
+
+
+def unlock(descriptor: int) -> None:
+    import fcntl
+
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child has the descriptor too.
+    os.close(descriptor)
+
+
+def is_occupied(folder: Place) -> bool:
+    """Whether a live job uses a root's folder on this node."""
+    if (descriptor := locked(folder, is_shared=False)) is None:
+        return bool(folder.list())
+    unlock(descriptor)
+    return False
+
+
+class SpareSink(FileSink):
+    """A shard on a node, which takes the place of the spare that has its name."""
+
+    def __init__(self, node: Node, folder: Place, rank: int) -> None:
+        super().__init__(folder, rank)
+        self._node = node
+
+    def _draft(self, file: File) -> Draft:
+        assert isinstance(file.place, LocalPlace)
+        return file.place.draft_over(self._node.spare_for(file.place.name), file.size)
+
+
+def _clear(folder: Place) -> None:
+    names = folder.list()
+    folder.remove_files(ours := [name for name in names if catalog.is_ours(name)])
+    if len(ours) == len(names):
+        try:
+            folder.remove_folder()
+        except StorageError as error:  # A zombie has written here since, for the next tidy to find.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise

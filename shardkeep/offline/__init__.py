@@ -1,0 +1,1 @@
+"""The calls that need no process group: `load`, `verify`, `export`, `copy` and pins."""

@@ -1,0 +1,196 @@
+"""For programs beside a job: `pin`, `unpin` and `follow`. None of them imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from shardkeep.common import arguments
+from shardkeep.common.schema import Checkpoint, Step
+from shardkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    UsageError,
+    some,
+    warn,
+)
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import leases, marks
+from shardkeep.shard_io.catalog.leases import Hold, UndecidedError
+from shardkeep.shard_io.catalog.selector import Chooser, none_of_ours
+from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.paths import PathLike, locate
+
+_LONGEST_SLEEP = 5.0
+
+
+def pin(
+    source: PathLike,
+    *,
+    step: Step = None,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+) -> Checkpoint:
+    """Keep a checkpoint, whatever the rules of its root's jobs say, until `unpin`.
+
+    Args:
+        source: A root, or one checkpoint in it.
+        step: Pin the newest commit of this step, or the `"best"`, rather than the newest of all.
+        storage_options: For the fsspec file system that the URL names.
+        filesystem: An fsspec or pyarrow file system that `source` lies on.
+
+    Returns:
+        The checkpoint, which no retention will now delete.
+
+    Raises:
+        CheckpointNotFoundError: Nothing is there, or retention was quicker.
+        CorruptCheckpointError: The checkpoint lacks a file, or its record is damaged.
+        StorageError: The storage failed, or cannot be written.
+        CheckpointError: A job stopped in the middle of deleting it, and might go on.
+    """
+    place = locate(source, storage_options, filesystem)
+    choice = Chooser(place, arguments.wanted_step(step), falls_back=False).choose()
+    if choice is None:
+        raise none_of_ours(place, "pinned")
+    leases.protect(choice.folder, choice.commit, marks.PIN, b"")
+    return catalog.describe(choice.folder, choice.commit, pinned=True)
+
+
+def unpin(
+    source: PathLike,
+    *,
+    step: Step = None,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+) -> Checkpoint:
+    """Give a checkpoint back to retention, which may delete it after a job's next commit.
+
+    The arguments are those of `pin`. If the step was saved several times, the newest commit of it
+    that has a pin is meant. A checkpoint with no pin is left as it is. If that is the newest or the
+    best, a warning names the steps that have one.
+
+    Returns:
+        The checkpoint.
+    """
+    place, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
+    found = Chooser(place, wanted, falls_back=False).candidates()
+    if isinstance(wanted, int):
+        twins = catalog.scan(place, among=lambda attempt: attempt.step == wanted)
+        found = [it for it in reversed(twins) if it.commit and marks.is_pinned(it.place)] or found
+    if not found:
+        raise none_of_ours(place, "unpinned")
+    if not (isinstance(wanted, int) or marks.is_pinned(found[0].place)):
+        # The newest and the best change, so this may not be the one that `pin` once found.
+        steps = [it.step for it in catalog.described(place, catalog.scan(place)) if it.pinned]
+        if steps:
+            warn(f"Step {found[0].step} has no pin. {place} still has one on step {some(steps)}.")
+    (found[0].place / marks.PIN).remove(durable=True)
+    return catalog.describe(found[0].place, found[0].intact_commit())
+
+
+def follow(
+    root: PathLike,
+    *,
+    timeout: float | None = None,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+) -> Iterator[Checkpoint]:
+    """Yield each checkpoint that stands in a root, oldest commit first, and then each new one.
+
+    The one that was last yielded is held against retention, until the next is asked for or the
+    iterator is closed. Those that retention deletes before their turn are passed over.
+
+    Args:
+        root: A directory or an fsspec URL. It need not exist yet.
+        timeout: End after this many seconds of waiting for a new checkpoint; by default, never.
+        storage_options: For the fsspec file system that the URL names.
+        filesystem: An fsspec or pyarrow file system that `root` lies on.
+
+    Raises:
+        StorageError: The root could not be listed at first, or still cannot be at `timeout`.
+            Any failure in between is a warning.
+        UsageError: An argument is wrong, or `root` is a file.
+    """
+    if timeout is not None and timeout != math.inf and not arguments.is_number(timeout, 0):
+        raise UsageError(f"`timeout` must be a number of seconds, or None, not {timeout!r}.")
+    place = locate(root, storage_options, filesystem)
+    return _Follower(place, math.inf if timeout is None else timeout).checkpoints()
+
+
+class _Follower:
+    def __init__(self, root: Place, timeout: float) -> None:
+        self._root, self._timeout = root, timeout
+        self._passed: set[str] = set()
+        """The names of the attempts that have had their turn."""
+        self._has_listed = self._has_warned = False
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        idle_since, failure = time.monotonic(), None
+        while True:
+            looked = time.monotonic()
+            try:
+                with contextlib.closing(self._news()) as news:
+                    for checkpoint in news:
+                        yield checkpoint
+                        idle_since = time.monotonic()
+                failure = None
+            except StorageError as error:
+                if not self._has_listed:
+                    raise
+                if failure is None:
+                    warn(f"Still following {self._root}, though it cannot be read now: {error}")
+                failure = error
+            self._root.watch.stalled = False
+            if (idle := looked - idle_since) < 0:
+                continue  # More may have come while the caller was busy.
+            if idle >= self._timeout:
+                if failure:
+                    raise failure
+                return
+            least = 0.05 if self._root.is_local else 0.5
+            time.sleep(min(max(least, idle / 10), _LONGEST_SLEEP, self._timeout - idle))
+
+    def _news(self) -> Generator[Checkpoint, None, None]:
+        if not self._has_listed:
+            catalog.check_is_folder(self._root)
+        found = catalog.scan(self._root, among=lambda it: str(it) not in self._passed)
+        self._has_listed = True
+        while found and not found[-1].committed:
+            found.pop()  # It may yet commit. One that lies below a commit never will.
+        for listed in found:
+            if listed.damage and listed.place.name not in self._passed:
+                warn(f"Passed over a checkpoint: {listed.damage}")
+            elif listed.commit and listed.place.name not in self._passed:
+                hold = Hold(listed.place, listed.commit)
+                try:
+                    if self._stands(listed, hold):
+                        yield from catalog.described(self._root, [listed])
+                finally:
+                    hold.release()
+            self._passed.add(listed.place.name)
+
+    def _stands(self, listed: catalog.Listed, hold: Hold) -> bool:
+        """Take the hold, if that can be done. False if the checkpoint is gone or incomplete."""
+        if not catalog.look(listed.place).committed:
+            return False
+        try:
+            try:
+                hold.take()
+            except UndecidedError as error:
+                warn(str(error))
+            except StorageError as error:
+                catalog.check_files(listed.place, listed.intact_commit())
+                if not self._has_warned:
+                    self._has_warned = True
+                    warn(f"Retention may delete a checkpoint while it is in use. {error}")
+        except CheckpointNotFoundError:
+            return False
+        except CorruptCheckpointError as error:
+            if catalog.look(listed.place).committed:
+                warn(f"Passed over a checkpoint: {error}")
+            return False
+        return True

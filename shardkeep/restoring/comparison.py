@@ -1,0 +1,161 @@
+"""The `check` round of a restore: what each rank has found, and what that comes to for the job."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardkeep.common.schema import Source, path_of
+from shardkeep.errors import some
+from shardkeep.restoring.sources import RenamedSource
+from shardkeep.state.restore.match import Match
+
+
+class Masks(NamedTuple):
+    """Sets of nodes, as they are numbered before any renaming, which may differ between ranks."""
+
+    taken: bytes
+    passed_over: bytes
+    guided: bytes
+    undecided: bytes
+
+
+class Checked(NamedTuple):
+    """One rank's findings."""
+
+    missing: Sequence[str]
+    mismatched: Sequence[tuple[str, tuple[str, str]]]
+    strangers: Sequence[tuple[str, bool]]
+    loads: Sequence[str]
+    """The objects that it will load, in its own order."""
+    fills: bool
+    """Whether anything of it will be restored."""
+    masks: Masks
+
+
+class Differences(NamedTuple):
+    """How the whole job's state and the checkpoint differ, and what the ranks must do alike."""
+
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    mismatched: Sequence[tuple[str, tuple[str, str]]]
+    fills: bool
+    hint: str
+    """What to say if no key of a module is in the checkpoint."""
+    is_excusable: bool
+    """Whether `strict=False` may then go on."""
+    order: Sequence[str]
+    """In which to load the objects; empty if every rank has that order anyway."""
+    elsewhere: bytes | None
+    """Of the nodes that some rank is undecided on, those that other ranks' objects have."""
+    takes_all: bool
+    """Whether the job reads every entry of the checkpoint."""
+
+
+def _original(source: Source) -> Source:
+    return _original(source.inner) if isinstance(source, RenamedSource) else source
+
+
+def _origin(source: Source, index: int | None) -> int | None:
+    while isinstance(source, RenamedSource) and index is not None:
+        index = source.origins[index]
+        source = source.inner
+    return index
+
+
+def _origins(mine: Match, indexes: Iterable[int], *, descend: bool) -> Iterator[int]:
+    """A container that renaming has made stands for nothing; with `descend`, for its items."""
+    for index in mine.tree.in_manifest(indexes):
+        if (origin := _origin(mine.tree.source, index)) is not None:
+            yield origin
+        elif descend:
+            yield from _origins(mine, mine.tree.children(index).values(), descend=True)
+
+
+def checked(mine: Match) -> Checked:
+    source, found = mine.tree.source, mine.findings
+    is_as_saved = _original(source) is source and len(mine.tree.nodes) == len(source.manifest.nodes)
+
+    def mask(indexes: Iterable[int], descend: bool = True) -> bytes:
+        bits = np.zeros(len(_original(source).manifest.nodes), dtype=bool)
+        bits[list(indexes if is_as_saved else _origins(mine, indexes, descend=descend))] = True
+        return np.packbits(bits).tobytes()
+
+    undecided = (index for _, _, index in mine.undecided)
+    masks = Masks(
+        mask(found.taken, False), *map(mask, (found.passed_over, found.guided, undecided))
+    )
+    fills = any(not mine.tree.children(i) or mine.tree.is_composite(i) for i in found.taken)
+    mismatched = list(found.mismatched.items())
+    return Checked(found.missing, mismatched, found.strangers, mine.changes.loads, fills, masks)
+
+
+def _members(mask: Any) -> list[int]:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8))).tolist()
+
+
+def compare(mine: Match, messages: Sequence[Any]) -> Differences:
+    """A node is unexpected only if no rank takes it: pipeline stages pass over each other's."""
+    ranks = [Checked(*message) for message in messages]
+    taken, passed_over, guided, undecided = (
+        functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
+        for masks in zip(*(it.masks for it in ranks), strict=True)
+    )
+    missing = tuple(dict.fromkeys(path for it in ranks for path in it.missing))
+    fills = any(it.fills for it in ranks)
+    strangers = [stranger for it in ranks for stranger in it.strangers] if missing else []
+    hint, has_remedy = max(strangers, key=operator.itemgetter(1), default=("", False))
+    order = list(dict.fromkeys(path for it in ranks for path in it.loads))
+    return Differences(
+        missing,
+        tuple(dict.fromkeys(_paths(mine, _members(passed_over & ~taken)))),
+        list(dict(item for it in reversed(ranks) for item in it.mismatched).items()),
+        fills,
+        hint,
+        fills and not has_remedy,
+        order if len({tuple(it.loads) for it in ranks}) > 1 else (),
+        (undecided & guided).tobytes() if undecided.any() else None,
+        _takes_all(mine, np.unpackbits(taken)),
+    )
+
+
+def _takes_all(mine: Match, taken: Any) -> bool:
+    is_part = isinstance(mine.tree.source, RenamedSource) or mine.leaves_out_parameters
+    return not is_part and bool(
+        taken[list(mine.tree.in_manifest(mine.tree.children(0).values()))].all()
+    )
+
+
+def _paths(mine: Match, origins: list[int]) -> Iterator[str]:
+    """Their new paths, if this rank has them."""
+    source = mine.tree.source
+    new = {_origin(source, i): i for i in range(len(source.manifest.nodes))} if origins else {}
+    for origin in origins:
+        yield (
+            mine.tree.path(new[origin])
+            if origin in new
+            else path_of(_original(source).manifest.nodes, origin)
+        )
+
+
+def settle(mine: Match, differences: Differences) -> None:
+    elsewhere = set(_members(differences.elsewhere))
+    undecided = (index for _, _, index in mine.undecided)
+    mine.settle({i for i in undecided if elsewhere.issuperset(_origins(mine, [i], descend=True))})
+
+
+def explain(where: str, differences: Differences) -> str:
+    sentences = []
+    if differences.mismatched:
+        (path, (there, here)), *others = differences.mismatched
+        more = f" (and {len(others)} more: {some(path for path, _ in others)})" if others else ""
+        sentences.append(f"{path} {there} in {where} but {here} here{more}.")
+    if differences.missing:
+        sentences.append(f"Missing from {where}: {some(differences.missing, 10)}.")
+    if differences.unexpected:
+        sentences.append(f"Unexpected in {where}: {some(differences.unexpected, 10)}.")
+    return " ".join(sentences)

@@ -1,0 +1,96 @@
+"""Reads what a root's records and claims say about lines, and about damage that jobs have found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shardkeep.common.schema import Commit, score
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt, JobId, Listed, lineages
+from shardkeep.shard_io.catalog.lineages import Descent
+from shardkeep.shard_io.storage.base import Place
+
+
+def descent_of(attempt: Attempt, commit: Commit) -> Descent:
+    if commit.fixed:  # Each save to a fixed path stands for all the earlier ones.
+        return Descent(gaps=())
+    if commit.gaps is None and commit.parent is None:
+        return Descent(((None, str(attempt)),), run=commit.run)
+    return Descent(commit.gaps, catalog.parse_attempt(commit.parent or ""), commit.run)
+
+
+def descents(root: Place, found: Iterable[Listed]) -> dict[Attempt, Descent]:
+    """The origin of each commit. Where its record is damaged, its job's claim tells."""
+    commits = {
+        a: it for it in found if it.committed and (a := catalog.parse_attempt(it.place.name))
+    }
+    jobs = {attempt.job for attempt, listed in commits.items() if not listed.commit}
+    claims = {job: catalog.read_claim(root, job) for job in jobs}
+
+    def descent(attempt: Attempt, listed: Listed) -> Descent:
+        if listed.commit:
+            return descent_of(attempt, listed.commit)
+        claim = claims[attempt.job]
+        for number, gaps in reversed(claim.turns if claim else ()):
+            if number <= attempt.number:
+                return Descent(gaps)
+        # No checksum vouches for this name, so it counts only if it is that of an older commit.
+        parent = catalog.parse_attempt(listed.legible_parent or "")
+        return Descent(parent=parent if parent and parent in commits and parent < attempt else None)
+
+    return {attempt: descent(attempt, listed) for attempt, listed in commits.items()}
+
+
+def fallbacks(root: Place, found: Sequence[Listed]) -> list[Listed]:
+    """Of a root's commits, the newest and then those that may stand in for it, in that order."""
+    if len(found) < 2:
+        return list(found)
+    known, by_name = descents(root, found), {listed.place.name: listed for listed in found}
+    # A guess may put a checkpoint last, but is no reason to refuse it.
+    order = lineages.follow(max(known), known) + lineages.follow(max(known), known, guess=False)
+    return [by_name[str(attempt)] for attempt in dict.fromkeys(order)]
+
+
+def known_damage(root: Place, claims: Sequence[JobId], newest: Commit | None) -> tuple[str, ...]:
+    """The names of the checkpoints that jobs have found damaged. `newest` is the newest record.
+
+    Each job hands on the whole list, in its claim and in its commits, so the latest word counts.
+    """
+    spoke = catalog.parse_attempt(newest.name) if newest and newest.gaps is not None else None
+    for job in reversed(claims):
+        if spoke and job < spoke.job:
+            break
+        claim = catalog.read_claim(root, job)
+        if claim and claim.turns:  # A claim without turns is the first release's, with no list.
+            return claim.damaged
+    return newest.damaged if newest else ()
+
+
+class Judged(NamedTuple):
+    """The names of a root's checkpoints that stand out."""
+
+    best: str | None
+    """The sound one of the line that the newest commit's `keep_best` ranks first."""
+    abandoned: set[str]
+    damaged: set[str]
+
+
+def judge(root: Place, found: Sequence[Listed]) -> Judged:
+    """`found` is all that a scan of the root has given."""
+    commits = {listed.place.name: listed.commit for listed in found if listed.commit}
+    newest = next(reversed(commits.values()), None)
+    damaged = {listed.place.name for listed in found if listed.damage}
+    damaged.update(commits.keys() & known_damage(root, catalog.claims(root), newest))
+    known = descents(root, found)
+    if not known or found[0].place.url == root.url:
+        return Judged(None, set(), damaged)
+    on_line = [str(attempt) for attempt in reversed(lineages.follow(max(known), known))]
+    readable = {name: commits[name] for name in on_line if name in commits}
+    last = next(reversed(readable.values()), newest)
+    of_run = {str(a) for a, descent in known.items() if descent.run in (last and last.run, None)}
+    rule = last.rules[2] if last and last.rules else None
+    scores = {name: score(rule, it.metrics) for name, it in readable.items() if name not in damaged}
+    scored = {name: value for name, value in scores.items() if value is not None}
+    best = min(scored, key=scored.__getitem__, default=None)  # Of equals, the older wins.
+    return Judged(best, of_run.difference(on_line), damaged)

@@ -1,0 +1,114 @@
+"""Protects a checkpoint from retention: for good with a pin, or for a while with a hold."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+
+from shardkeep.common import threads
+from shardkeep.common.background import warn_or_log
+from shardkeep.common.schema import Commit
+from shardkeep.errors import CheckpointError, CheckpointNotFoundError, StorageError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import marks
+from shardkeep.shard_io.storage.base import Place
+
+DECIDED_WITHIN = 10.0
+"""How long a job that has announced a deletion is given to carry it out or to take it back."""
+_RENEWALS_IN_A_LEASE = 10
+_taken: set[Hold] = set()
+
+
+class UndecidedError(CheckpointError):
+    """The mark stands, but a job that has not seen it may yet delete the checkpoint."""
+
+
+def protect(folder: Place, commit: Commit, name: str, content: bytes) -> None:
+    """Write a mark. Once this has returned, no retention deletes the checkpoint while it counts.
+
+    A mark is not taken back while the checkpoint stands, since another call may rely on it.
+    """
+    try:
+        (folder / name).write(content)
+    except StorageError:
+        if catalog.look(folder).committed:
+            raise
+    now = folder.watch.clock.now
+    give_up = now() + DECIDED_WITHIN
+    while True:
+        names = folder.list()
+        if not catalog.look(folder).committed:
+            _withdraw(folder, name)
+            raise CheckpointNotFoundError(
+                f"{folder} was pruned by retention just now, so it is too late to keep it."
+            )
+        if not marks.is_condemned(names):
+            return catalog.check_files(folder, commit, names)
+        if now() > give_up:
+            raise UndecidedError(
+                f"A job had begun to prune {folder}, and has stopped half-way. If that job is only "
+                "suspended, it may still delete the checkpoint. `shardkeep cp` makes a safe copy."
+            )
+        time.sleep(0.05)
+
+
+def _withdraw(folder: Place, name: str) -> None:
+    """Writing the mark may have made the directory of a deleted checkpoint again."""
+    with contextlib.suppress(CheckpointError):
+        (folder / name).remove()
+        if not folder.list():
+            folder.remove_folder()
+
+
+class Hold:
+    """A lease on one checkpoint, which a thread renews from `take` until `release`."""
+
+    def __init__(self, folder: Place, commit: Commit) -> None:
+        self._folder, self._commit = folder, commit
+        self._name = marks.new_hold()
+        self._pid = os.getpid()
+        self._is_written = False
+        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._renew, name="shardkeep-hold", daemon=True)
+
+    def take(self) -> None:
+        self._is_written = True
+        _taken.add(self)
+        protect(self._folder, self._commit, self._name, marks.lease())
+        threads.start(self._thread)
+
+    def release(self) -> None:
+        """Never raises: a hold that cannot be removed runs out. Safe to call again."""
+        # A thread that is started while the interpreter is torn down never runs.
+        if os.getpid() != self._pid or sys.is_finalizing():
+            return
+        self._stops.put(None)
+        if self._thread.is_alive():
+            self._thread.join()
+        if self._is_written:
+            _withdraw(self._folder, self._name)
+            self._is_written = False
+        _taken.discard(self)
+
+    def _renew(self) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._stops.get(timeout=marks.LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
+            try:
+                protect(self._folder, self._commit, self._name, marks.lease())
+            except CheckpointNotFoundError:
+                return warn_or_log(f"{self._folder} was deleted while it was in use.")
+            except CheckpointError as error:
+                warn_or_log(f"The hold on {self._folder} was not renewed, and may run out: {error}")
+
+
+@atexit.register
+def _release_all() -> None:
+    """A follower that its program never closes is collected too late to release its hold."""
+    for hold in list(_taken):
+        hold.release()

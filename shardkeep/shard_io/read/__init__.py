@@ -1,0 +1,1 @@
+"""Reads boxes of tensors from shard files, and verifies every block."""

@@ -1,0 +1,304 @@
+"""Reads many byte ranges into tensors, in few large parallel requests and bounded memory."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardkeep.common import devices, tensor_bytes
+from shardkeep.common.schema import Shape
+from shardkeep.common.threads import Crew, Task, Watch, ensuring
+from shardkeep.errors import CheckpointError
+from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
+
+WINDOW_BYTES = 4 << 20
+"""No span is longer than this, and no request is longer than two."""
+_LOCAL_THREADS = 4
+_REMOTE_THREADS = 12
+_WAITING_REQUESTS = 2
+"""How many requests may wait for a thread or for delivery, so that the storage is never idle."""
+_SENDING_BUFFERS = 2
+_LEAST_REQUESTS = 32
+_SMALL_REQUEST_BYTES = 1 << 20
+_CACHED_BYTES = 1 << 20
+"""About as much as is still in the processor's cache when it has been checked."""
+
+
+class Stream(Protocol):
+    """Bytes that can be read in blocks. Streams are told apart by identity."""
+
+    block_size: int
+    size: int
+
+    def read_blocks(self, buffer: memoryview, offset: int) -> None:
+        """Fill the buffer, or raise. It holds whole blocks, or ends the data."""
+
+    def check_blocks(self, buffer: memoryview, offset: int) -> None:
+        """Raise if any of these blocks, which have been read, is damaged."""
+
+
+class Strided(NamedTuple):
+    """A target that takes more than a copy of bytes to fill."""
+
+    target: torch.Tensor
+    dtype: torch.dtype
+    """The stored one."""
+    strides: Shape
+    """At which the target's elements lie in the stream."""
+
+
+Span = tuple[int, int, int | Strided]
+"""The start and the stop of a byte range, and where it goes.
+
+An int is the host address to copy it to, whose memory the caller keeps alive; 0 means that the
+bytes are only to be checked.
+"""
+
+
+def address_spans(start: int, stop: int, address: int) -> Iterator[Span]:
+    """A range that is copied as it is, cut so that no part of it crosses into another window."""
+    at = start
+    while at < stop:
+        end = min(stop, at - at % WINDOW_BYTES + WINDOW_BYTES)
+        yield at, end, address and address + at - start
+        at = end
+
+
+def equal_spans(
+    starts: NDArray[np.int64], size: int, addresses: NDArray[np.int64]
+) -> Iterator[Span]:
+    """`address_spans` for many ranges of one size."""
+    crossing = starts // WINDOW_BYTES != (starts + size - 1) // WINDOW_BYTES
+    spans = np.stack((starts, starts + size, addresses))
+    yield from zip(*spans[:, ~crossing].tolist(), strict=True)
+    for span in spans[:, crossing].T.tolist():
+        yield from address_spans(*span)
+
+
+def byte_spans(start: int, stop: int, target: torch.Tensor | None) -> Iterator[Span]:
+    """Copy a range as it is into a flat CPU tensor of the same length, or only check it."""
+    return address_spans(start, stop, 0 if target is None else target.data_ptr())
+
+
+def tensor_spans(
+    start: int, dtype: torch.dtype, strides: Shape, target: torch.Tensor
+) -> Iterator[Span]:
+    """Fill `target` with stored elements, the first at byte `start`, the rest at `strides`."""
+    shape, item = target.shape, dtype.itemsize
+    if 0 in shape:
+        return
+    if target.dtype == dtype and tensor_bytes.is_flat(target):
+        steps = zip(shape, strides, target.stride(), strict=True)
+        if all(n == 1 or stored == here for n, stored, here in steps):
+            yield from byte_spans(start, start + target.nbytes, target)
+            return
+    reaches = [(n - 1) * stride * item for n, stride in zip(shape, strides, strict=True)]
+    if sum(reaches) + item <= WINDOW_BYTES:
+        yield start, start + sum(reaches) + item, Strided(target, dtype, strides)
+        return
+    d = max((d for d, reach in enumerate(reaches) if reach), key=strides.__getitem__)
+    step = strides[d] * item
+    rows = max(1, (WINDOW_BYTES - item - sum(reaches) + reaches[d]) // step + 1)
+    for row in range(0, shape[d], rows):
+        part = target.narrow(d, row, min(rows, shape[d] - row))
+        yield from tensor_spans(start + row * step, dtype, strides, part)
+
+
+class Request(NamedTuple):
+    """One read of whole blocks, and the spans that lie in it."""
+
+    stream: Stream
+    start: int
+    stop: int
+    checked_early: bool
+    """Whether the reading thread checks the blocks. Otherwise each is checked as it is copied."""
+    spans: list[Span]
+
+
+class Step(NamedTuple):
+    """What a reading thread does with one buffer."""
+
+    size: int
+    fetch: Callable[[memoryview], bool]
+    """Fills the buffer. If it says True, the request's spans are delivered from there."""
+    request: Request | None
+
+
+class Errand(NamedTuple):
+    """What the steps of one read have in common."""
+
+    doing: str
+    queued: set[torch.device]
+    """The devices to which copies are only queued."""
+
+
+def _read(request: Request, buffer: memoryview) -> bool:
+    request.stream.read_blocks(buffer, request.start)
+    if request.checked_early:
+        request.stream.check_blocks(buffer, request.start)
+    return True
+
+
+def _request(stream: Stream, start: int, stop: int, spans: list[Span]) -> Request:
+    to = spans[0][2]
+    return Request(stream, start, min(stream.size, stop), type(to) is Strided or not to, spans)
+
+
+def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[Request]:
+    """Merge spans that begin in the same `size` bytes and have no whole block between them."""
+    block = stream.block_size
+    start = reached = limit = 0
+    merged: list[Span] = []
+    for span in sorted(spans, key=operator.itemgetter(0)):
+        begin, end, _ = span
+        if not merged or begin >= limit or begin >= reached + block:
+            if merged:
+                yield _request(stream, start, reached, merged)
+            start = reached = begin - begin % block
+            limit, merged = start - start % size + size, []
+        if end > reached:
+            reached = end + -end % block
+        merged.append(span)
+    if merged:
+        yield _request(stream, start, reached, merged)
+
+
+class RangeReader:
+    """Owns the reading threads and their buffers. Several threads may call `read` at once."""
+
+    has_copies = False
+    """Whether it has other sources than the streams' own, so that records must go through it."""
+
+    def __init__(self, watch: Watch, *, local: bool) -> None:
+        threads = _LOCAL_THREADS if local else _REMOTE_THREADS
+        self._is_tight = address_space_left() < TIGHT_BYTES
+        self.crew = Crew("read", 1 if self._is_tight else threads, watch)
+        self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if local else WINDOW_BYTES
+        self._spare: list[Buffer] = []
+
+    def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:
+        """No byte reaches a target before its stream has checked it.
+
+        Only the calling thread writes to the targets. The others never see them, so a read that
+        returns after this call has ended can change nothing.
+        """
+        by_stream: dict[Stream, list[Span]] = defaultdict(list)
+        for stream, some in spans:
+            by_stream[stream].extend(some)
+        everything = [span for some in by_stream.values() for span in some]
+        # Each request in flight has a buffer, whose fresh pages cost more than a read into them.
+        # So a small read from a disk makes smaller requests, and uses each buffer many times.
+        total = sum(stop - start for start, stop, _ in everything)
+        is_large = total >= _LEAST_REQUESTS * WINDOW_BYTES and not self._is_tight
+        size = WINDOW_BYTES if is_large else self._least
+        requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
+        used = {to.target.device for _, _, to in everything if type(to) is Strided}
+        self.carry_out(requests, Errand(doing, devices.with_queues(used)))
+
+    def carry_out(self, requests: Iterable[Request], errand: Errand) -> None:
+        steps = (Step(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
+        self.run(steps, errand)
+
+    def run(
+        self, steps: Iterable[Step], errand: Errand, on_failure: Callable[[], None] = lambda: None
+    ) -> None:
+        """Begin the steps in order. `on_failure` must end any that wait for something else."""
+        doing, queued = errand
+        sending: deque[tuple[devices.Marker, Buffer]] = deque()
+        begun: deque[tuple[Task[tuple[Buffer, bool]], Request | None]] = deque()
+        ended: list[None] = []
+
+        def deliver_oldest() -> None:
+            buffer, is_filled = self.crew.result(begun[0][0], doing)
+            if (request := begun.popleft()[1]) and is_filled:
+                _deliver(buffer, request)
+            # Copies to a device are only queued, and read the buffer until their marker is passed.
+            sending.append((devices.Marker(queued), buffer))
+            take_back(_SENDING_BUFFERS if queued else 0)
+
+        def take_back(leave: int) -> None:
+            while len(sending) > leave:
+                sending[0][0].wait()
+                self._spare.append(sending.popleft()[1])
+
+        def finish() -> None:
+            if not ended:
+                on_failure()
+            devices.Marker(queued).wait()
+            take_back(0)
+            self.crew.settle(task for task, _ in begun)
+
+        def read_all() -> None:
+            for size, fetch, request in steps:
+                if len(begun) == self.crew.size + _WAITING_REQUESTS:
+                    deliver_oldest()
+                begun.append((self.crew.submit(self._fetch, size, fetch), request))
+            while begun:
+                deliver_oldest()
+            ended.append(None)
+
+        ensuring(finish, read_all)
+
+    def _fetch(self, size: int, fetch: Callable[[memoryview], bool]) -> tuple[Buffer, bool]:
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = None
+        if buffer is None or buffer.size < size:
+            # Pages that are never touched cost nothing, and the next request may be longer.
+            buffer = _buffer((1 if self._is_tight else 2) * size)
+        return buffer, fetch(buffer.view[:size])
+
+    def close(self) -> None:
+        self.crew.close()
+        self._spare = []
+
+
+def _buffer(size: int) -> Buffer:
+    try:
+        return Buffer(size)
+    except (OSError, MemoryError) as error:
+        raise CheckpointError(
+            f"There is no memory for {size:,} bytes to read through. The checkpoint is not at "
+            "fault. Free some, or raise the process's limit."
+        ) from error
+
+
+def _deliver(buffer: Buffer, request: Request) -> None:
+    """Check a little and copy it, in turns, so that each byte comes from main memory only once."""
+    stream, first, last, checked_early, spans = request
+    checked = last if checked_early else first
+    step = max(1, _CACHED_BYTES // stream.block_size) * stream.block_size
+    origin, move = buffer.address - first, tensor_bytes.move
+    for start, stop, to in spans:
+        at = start
+        while checked < stop:
+            if type(to) is int and to and at < checked:
+                move(to + at - start, origin + at, checked - at)
+                at = checked
+            reach = min(last, checked + step)
+            assert reach > checked, "a span lies beyond the end of its stream"
+            stream.check_blocks(buffer.view[checked - first : reach - first], checked)
+            checked = reach
+        if isinstance(to, Strided):
+            _convert(buffer, start - first, stop - first, to)
+        elif to:
+            move(to + at - start, origin + at, stop - at)
+
+
+def _convert(buffer: Buffer, start: int, stop: int, to: Strided) -> None:
+    for device in devices.with_queues([to.target.device]):
+        buffer.pin_for(device)
+    data = buffer.tensor[start:stop]
+    if start % to.dtype.itemsize:  # Other tools' files need not align their tensors.
+        data = data.clone()
+    stored = data.view(to.dtype).as_strided(to.target.shape, to.strides)
+    tensor_bytes.copy(to.target, stored, non_blocking=buffer.is_pinned and to.target.is_cuda)

@@ -1,0 +1,354 @@
+"""Reads any boxes of any tensors of one committed checkpoint, checking every block."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardkeep.common import boxes, records, tensor_bytes
+from shardkeep.common.schema import (
+    CONTAINER,
+    DIFFERS,
+    ITEM_SIZES,
+    LARGE_BYTES,
+    PARTIAL,
+    PER_RANK,
+    TENSOR,
+    VALUE,
+    Box,
+    Bulk,
+    Commit,
+    Encoded,
+    Progress,
+    Read,
+    Shape,
+    Unsaved,
+    ranks_in,
+)
+from shardkeep.errors import CheckpointError, CorruptCheckpointError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.read import ranges
+from shardkeep.shard_io.read.ranges import RangeReader, Span
+from shardkeep.shard_io.read.shard_stream import ANY, Record, ShardStream
+from shardkeep.shard_io.storage.base import Place
+
+_FETCHED_BYTES = 4 << 20
+"""How much of the shortest plain values is read at one go. The others stream."""
+
+
+class _Window:
+    """Reads stretches of the shards. It reads ahead, so that many short ones share a request."""
+
+    def __init__(self, reader: RangeReader, doing: str) -> None:
+        self._reader = reader
+        self._doing = doing
+        self._held: tuple[ShardStream | None, int, memoryview] = (None, 0, memoryview(b""))
+
+    def read_into(self, shard: ShardStream, buffer: memoryview, offset: int) -> None:
+        owner, start, data = self._held
+        if len(buffer) > ranges.WINDOW_BYTES:
+            ahead = data[offset - start :] if owner is shard and start <= offset else data[:0]
+            buffer[: len(ahead)] = ahead
+            self._read(shard, buffer[len(ahead) :], offset + len(ahead))
+            return
+        if owner is not shard or not start <= offset <= start + len(data) - len(buffer):
+            start = offset
+            data = np.empty(min(ranges.WINDOW_BYTES, shard.size - offset), np.uint8).data
+            try:
+                self._read(shard, data, start)
+            except CorruptCheckpointError:  # The damage may lie in bytes that nobody asked for.
+                self._read(shard, buffer, offset)
+                return
+            self._held = shard, start, data
+        buffer[:] = data[offset - start : offset - start + len(buffer)]
+
+    def _read(self, shard: ShardStream, buffer: memoryview, offset: int) -> None:
+        address = np.frombuffer(buffer, np.uint8).ctypes.data
+        spans = ranges.address_spans(offset, offset + len(buffer), address)
+        self._reader.read([(shard, spans)], self._doing)
+
+
+class _Value(NamedTuple):
+    """A plain value in a shard, as an `Encoded`."""
+
+    window: _Window
+    shard: ShardStream
+    start: int
+    nbytes: int
+
+    def spans(self, address: int) -> Iterator[Span]:
+        return ranges.address_spans(self.start, self.start + self.nbytes, address)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self.window.read_into(self.shard, buffer, self.start + offset)
+
+
+class _Overlap(NamedTuple):
+    """Where a stored box meets a wanted one. Counts are in elements."""
+
+    rank: int
+    total: int
+    """All that the rank wrote of the tensor."""
+    first: int
+    strides: Shape
+    into: tuple[slice, ...] | None
+    """The part of the target to fill; None for all of it."""
+    run: tuple[int, int] | None
+    """If it is one run of elements on both sides: where it begins in the target, and its length."""
+
+
+class ShardReader:
+    """A `Read`'s handle is `(node, rank)`: the rank whose copy to use where copies differ."""
+
+    def __init__(self, folder: Place, commit: Commit, reader: RangeReader | None = None) -> None:
+        self._folder = folder
+        self._commit = commit
+        self._ranges = reader or RangeReader(folder.watch, local=folder.is_local)
+        self._doing = f"reading {folder}"
+        place, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
+        data = self._through_ranges([record])[0] if self._ranges.has_copies else record.read()
+        self.manifest = records.decode_manifest(data, place.url, len(commit.shards))
+        self.encoded_manifest = data
+        self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
+        tensors = (n for n in self.manifest.nodes if n.kind == TENSOR and n.tie < 0)
+        stored = Counter(n[3:5] for n in tensors if not n.flags & PARTIAL)
+        sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
+        if sum(sizes) > self._stored_bytes:
+            raise CorruptCheckpointError(f"{place} is damaged: it lists more than the shards hold.")
+        self._window = _Window(self._ranges, self._doing)
+        self._shards: dict[int, ShardStream] = {}
+        self._overlaps: dict[tuple[int, Shape, int, Box], list[_Overlap]] = {}
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        self._ranges.close()
+
+    def adopt(self, rank: int, index: bytes) -> None:
+        """Take a shard's index, which has been read and checked already."""
+        shard = self._commit.shards[rank]
+        self._shards[rank] = ShardStream(self._folder, shard, rank, index, self.manifest.nodes)
+
+    def _index(self, rank: int) -> Record:
+        return Record.index(self._folder, self._commit.shards[rank], rank)
+
+    def _through_ranges(self, wanted: Sequence[Record]) -> list[bytes]:
+        arrays = [np.empty(record.size, np.uint8) for record in wanted]
+        spans = ([(0, array.size, array.ctypes.data)] for array in arrays)
+        self._ranges.read(zip(wanted, spans, strict=True), self._doing)
+        return [array.tobytes() for array in arrays]
+
+    def unopened(self, ranks: Iterable[int]) -> set[int]:
+        return set(ranks) - self._shards.keys()
+
+    def intact_indexes(self, ranks: Sequence[int]) -> dict[int, bytes]:
+        """A damaged index is left out, for whoever needs it to find and to report."""
+
+        def read(rank: int) -> bytes | None:
+            with contextlib.suppress(CorruptCheckpointError):
+                return self._index(rank).read()
+            return None
+
+        found = zip(ranks, self._ranges.crew.map(read, ranks, self._doing), strict=True)
+        return {rank: index for rank, index in found if index}
+
+    def writers_of_values(self, rank: int | None) -> set[int]:
+        """The shards with the plain values of that rank, or of a rank of another world size."""
+        ways = {n[5:8]: at for at, n in enumerate(self.manifest.nodes) if n.kind == VALUE}
+        return {
+            self._find(at, next(ranks_in(holders)) if rank is None else rank, Box((), ()))[0].rank
+            for (flags, holders, _), at in ways.items()
+            if (not flags & PER_RANK if rank is None else holders >> rank & 1)
+        }
+
+    def writers_of(self, reads: Sequence[Read], bulk: Sequence[Bulk]) -> set[int]:
+        """The shards that `fill` would read."""
+        return {overlap.rank for _, overlaps in self._planned(reads, bulk) for overlap in overlaps}
+
+    def _open(self, ranks: Iterable[int]) -> None:
+        def open_one(rank: int) -> None:
+            self.adopt(rank, self._index(rank).read())
+
+        if not (unopened := sorted(self.unopened(ranks))):
+            return
+        if self._ranges.has_copies:
+            indexes = self._through_ranges([self._index(rank) for rank in unopened])
+            for rank, index in zip(unopened, indexes, strict=True):
+                self.adopt(rank, index)
+            return
+        with self._lock:
+            self._ranges.crew.map(open_one, self.unopened(unopened), self._doing)
+
+    def unsaved(self, rank: int | None) -> Unsaved:
+        """`Source.unsaved`. An index that no tensor needed is no reason to fail a restore."""
+        with contextlib.suppress(CheckpointError):
+            self._open([rank or 0])
+        return [pair for shard in self._shards.values() for pair in shard.unsaved]
+
+    def _written(self, index: int) -> Sequence[tuple[int, Box]]:
+        node = self.manifest.nodes[index]
+        if node.layout >= 0:
+            return self.manifest.layouts[node.layout]
+        return [(rank, boxes.whole(node.detail)) for rank in ranks_in(node.holders)]
+
+    def _find(self, index: int, prefer: int, wanted: Box) -> list[_Overlap]:
+        node = self.manifest.nodes[index]
+        if node.layout < 0:
+            rank = prefer if node.holders >> prefer & 1 else next(ranks_in(node.holders))
+            return _overlaps([(rank, boxes.whole(node.detail))], rank, wanted)
+        key = (node.layout, node.detail, prefer if node.flags & DIFFERS else -1, wanted)
+        found = self._overlaps.get(key)
+        if found is None:
+            if len(self._overlaps) > 4096:  # An export asks for ever new boxes.
+                self._overlaps = {}
+            found = self._overlaps[key] = _overlaps(self._written(index), prefer, wanted)
+        return found
+
+    def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes | Encoded]:
+        """The encoded value for each `(node, rank)`. Long ones are read only as they are used."""
+        by_rank: dict[int, list[int]] = defaultdict(list)
+        writers: dict[Any, int] = {}
+        for position, (node, rank) in enumerate(wanted):
+            way = self.manifest.nodes[node][5:8], rank  # Its flags, holders and layout.
+            if way not in writers:
+                writers[way] = self._find(node, rank, Box((), ()))[0].rank
+            by_rank[writers[way]].append(position)
+        self._open(by_rank)
+        found: dict[int, _Value] = {}
+        for rank, positions in by_rank.items():
+            shard = self._shards[rank]
+            starts, lengths = shard.extents([wanted[at][0] for at in positions], ANY)
+            for at, start, length in zip(positions, starts.tolist(), lengths.tolist(), strict=True):
+                found[at] = _Value(self._window, shard, start, length)
+        offsets, total = {}, 0
+        for at in sorted(found, key=lambda at: found[at].nbytes):
+            if found[at].nbytes >= LARGE_BYTES and total + found[at].nbytes > _FETCHED_BYTES:
+                break
+            offsets[at], total = total, total + found[at].nbytes
+        held = np.empty(total, np.uint8)
+        address, view = held.ctypes.data, held.data
+        spans = ((found[at].shard, found[at].spans(address + to)) for at, to in offsets.items())
+        self._ranges.read(spans, self._doing)
+        return [
+            bytes(view[offsets[at] : offsets[at] + value.nbytes]) if at in offsets else value
+            for at, value in sorted(found.items())
+        ]
+
+    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+        """Carry out the reads, in one pass over the shards."""
+        planned = self._planned(reads, bulk)
+        self._open(overlap.rank for _, overlaps in planned for overlap in overlaps)
+        spans = (
+            (self._shards[overlap.rank], self._spans(many, overlap))
+            for many, overlaps in planned
+            for overlap in overlaps
+        )
+        self._ranges.read(spans, self._doing)
+
+    def _planned(
+        self, reads: Sequence[Read], bulk: Sequence[Bulk]
+    ) -> list[tuple[Bulk, list[_Overlap]]]:
+        alike = [*self._gathered(reads), *(part for many in bulk for part in self._split(many))]
+        return [(many, self._find(many.nodes[0], many.rank, many.box)) for many in alike]
+
+    def _gathered(self, reads: Sequence[Read]) -> Iterator[Bulk]:
+        """Put together the reads that want the same box of tensors that were stored alike."""
+        groups: dict[Any, tuple[list[int], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+        for (index, rank), box, target in reads:
+            nodes, targets = groups[rank, box, self.manifest.nodes[index][3:]]
+            nodes.append(index)
+            targets.append(target)
+        for (rank, box, _), (nodes, targets) in groups.items():
+            yield Bulk(nodes, rank, box, targets, None)
+
+    def _split(self, bulk: Bulk) -> Iterator[Bulk]:
+        """Tensors of one shape may have been written by different ranks."""
+        nodes = self.manifest.nodes
+        ways = [nodes[index][6:8] for index in bulk.nodes]  # Their holders and their layouts.
+        if len(set(ways)) == 1:
+            yield bulk
+            return
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for position, way in enumerate(ways):
+            groups[way].append(position)
+        for positions in groups.values():
+            some_nodes = [bulk.nodes[at] for at in positions]
+            targets = [bulk.targets[at] for at in positions]
+            addresses = bulk.addresses and [bulk.addresses[at] for at in positions]
+            yield Bulk(some_nodes, bulk.rank, bulk.box, targets, addresses)
+
+    def _spans(self, bulk: Bulk, overlap: _Overlap) -> Iterable[Span]:
+        """What one rank's shard has of the wanted box, for tensors that were all stored alike."""
+        dtype = tensor_bytes.dtype_of(self.manifest.nodes[bulk.nodes[0]].type)
+        item = dtype.itemsize
+        starts, _ = self._shards[overlap.rank].extents(bulk.nodes, overlap.total * item)
+        starts = starts + overlap.first * item
+        if bulk.addresses and overlap.run:
+            skip, count = overlap.run
+            addresses = np.array(bulk.addresses, dtype=np.int64) + skip * item
+            return ranges.equal_spans(starts, count * item, addresses)
+        parts = bulk.targets if overlap.into is None else (t[overlap.into] for t in bulk.targets)
+        return itertools.chain.from_iterable(
+            ranges.tensor_spans(start, dtype, overlap.strides, part)
+            for start, part in zip(starts.tolist(), parts, strict=True)
+        )
+
+    def verify(self, progress: Progress | None) -> None:
+        """Read every byte. The error names every damaged shard."""
+        problems, done = [], 0
+        totals: dict[int, dict[int, int]] = {r: {} for r in range(self.manifest.world_size)}
+        for index, node in enumerate(self.manifest.nodes):
+            for rank, box in (
+                self._written(index) if node.kind != CONTAINER and node.tie < 0 else ()
+            ):
+                if node.kind != TENSOR:
+                    totals[rank][index] = ANY
+                elif box.volume:
+                    size = box.volume * ITEM_SIZES[node.type]
+                    totals[rank][index] = totals[rank].get(index, 0) + size
+        for rank, lengths in totals.items():
+            try:
+                self._open([rank])
+                shard = self._shards.pop(rank)
+                shard.extents(list(lengths), list(lengths.values()))
+                step = 64 * ranges.WINDOW_BYTES
+                for start in range(0, shard.size, step):
+                    stop = min(shard.size, start + step)
+                    self._ranges.read([(shard, ranges.byte_spans(start, stop, None))], self._doing)
+                    if progress:
+                        progress(done + stop, self._stored_bytes)
+            except CorruptCheckpointError as error:
+                problems.append(error)
+            done += sum(self._commit.shards[rank].file_sizes)
+        if problems:
+            raise type(problems[0])("\n".join(map(str, problems)))
+        if progress:
+            progress(done, done)
+
+
+def _overlaps(written: Iterable[tuple[int, Box]], prefer: int, wanted: Box) -> list[_Overlap]:
+    totals: dict[int, int] = {}
+    chosen: dict[Box, tuple[int, int]] = {}
+    for rank, box in written:
+        before = totals.get(rank, 0)
+        totals[rank] = before + box.volume
+        if box not in chosen or rank == prefer:
+            chosen[box] = (rank, before)
+    found = []
+    for box, (rank, before) in chosen.items():
+        if (common := boxes.intersect(box, wanted)) is not None:
+            strides = boxes.row_major_strides(box.size)
+            skipped = zip(common.offset, box.offset, strides, strict=True)
+            first = before + sum((at - origin) * stride for at, origin, stride in skipped)
+            into = None if common == wanted else boxes.slices(common, wanted)
+            there, here = boxes.run_start(common, box), boxes.run_start(common, wanted)
+            run = None if there is None or here is None else (here, common.volume)
+            found.append(_Overlap(rank, totals[rank], first, strides, into, run))
+    return found

@@ -1,0 +1,139 @@
+"""One rank's stored shard: its index, and its bytes block by block."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep.common import records
+from shardkeep.common.schema import Commit, Node, Shard, path_of
+from shardkeep.errors import CorruptCheckpointError, some
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import MissingFileError
+from shardkeep.shard_io.storage.base import Place
+
+ANY = -1
+"""The length of a plain value, which the manifest does not give."""
+MANIFEST_FILE = -1
+
+Origin = tuple[int, int]
+"""Where a stream begins, however it is cut into files: in which rank's shard, and at which byte."""
+
+
+def _read_exactly(place: Place, buffer: memoryview, offset: int) -> None:
+    try:
+        count = place.read_into(buffer, offset)
+    except FileNotFoundError:
+        raise MissingFileError(f"{place} is missing.") from None
+    if count < len(buffer):
+        raise CorruptCheckpointError(f"{place} is truncated. If it is a copy, copy it again.")
+
+
+class Record:
+    """The manifest or an index, as a stream of one block."""
+
+    def __init__(self, place: Place, offset: int, size: int, checksum: int, origin: Origin) -> None:
+        self.size = self.block_size = size
+        self.origin = origin
+        self._place, self._offset, self._checksum = place, offset, checksum
+
+    @classmethod
+    def manifest(cls, folder: Place, commit: Commit) -> Record:
+        place = folder / catalog.MANIFEST
+        return cls(place, 0, commit.manifest_size, commit.manifest_checksum, (MANIFEST_FILE, 0))
+
+    @classmethod
+    def index(cls, folder: Place, shard: Shard, rank: int) -> Record:
+        sizes, size, checksum = shard
+        last = folder / catalog.shard_name(rank, len(sizes) - 1)
+        return cls(last, sizes[-1] - size, size, checksum, (rank, sum(sizes) - size))
+
+    def read(self) -> bytes:
+        try:
+            data = self._place.read(self.size, self._offset)
+        except FileNotFoundError:
+            raise MissingFileError(f"{self._place} is missing.") from None
+        if len(data) < self.size:
+            raise CorruptCheckpointError(f"{self._place} is truncated.")
+        self.check_blocks(memoryview(data), 0)
+        return data
+
+    def read_blocks(self, buffer: memoryview, offset: int) -> None:
+        _read_exactly(self._place, buffer, self._offset)
+
+    def check_blocks(self, buffer: memoryview, offset: int) -> None:
+        if records.checksum(buffer) != self._checksum:
+            what = "index" if self._place.name != catalog.MANIFEST else "content"
+            raise CorruptCheckpointError(f"{self._place} is damaged: its {what} is not as saved.")
+
+
+class ShardStream:
+    """One rank's files as a stream. `data` is its index, and `nodes` name what damage hits."""
+
+    def __init__(
+        self, folder: Place, shard: Shard, rank: int, data: bytes, nodes: Sequence[Node] = ()
+    ) -> None:
+        sizes, index_size, _ = shard
+        self.origin: Origin = rank, 0
+        self._tree = nodes
+        self._place = lambda number: folder / catalog.shard_name(rank, number)
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self.size = self._starts[-1] - index_size
+        self.last = self._place(len(sizes) - 1)
+        index = records.decode_index(data, f"The index in {self.last}", self.size)
+        self.block_size, self.unsaved = index.block_size, index.unsaved
+        # Arrays, because an export has the indexes of a thousand ranks open at once.
+        self._checksums = np.array(index.checksums, dtype=np.uint64)
+        extents = np.array((index.nodes, index.offsets, index.lengths), dtype=np.int64)
+        self._nodes, self._offsets, self._lengths = extents[
+            :, np.argsort(extents[0], kind="stable")
+        ]
+
+    def _file_at(self, offset: int) -> int:
+        return bisect.bisect_right(self._starts, offset) - 1
+
+    def read_blocks(self, buffer: memoryview, offset: int) -> None:
+        done = 0
+        while done < len(buffer):
+            number = self._file_at(offset + done)
+            part = buffer[done : self._starts[number + 1] - offset]
+            _read_exactly(self._place(number), part, offset + done - self._starts[number])
+            done += len(part)
+
+    def check_blocks(self, buffer: memoryview, offset: int) -> None:
+        size = self.block_size
+        expected = self._checksums[offset // size : -(-(offset + len(buffer)) // size)].tolist()
+        for at, checksum in zip(range(0, len(buffer), size), expected, strict=True):
+            if records.checksum(buffer[at : at + size]) != checksum:
+                raise self._damage(offset + at)
+
+    def _damage(self, start: int) -> CorruptCheckpointError:
+        nodes, number = self._tree, self._file_at(start)
+        ends = self._offsets + self._lengths
+        inside = self._nodes[(self._offsets < start + self.block_size) & (start < ends)]
+        names = [path_of(nodes, node) for node in inside.tolist() if node < len(nodes)]
+        holds = f" It holds {some(names, 20) or 'only padding'}." if nodes else ""
+        return CorruptCheckpointError(
+            f"{self._place(number)} is damaged: the block at byte {start - self._starts[number]} "
+            f"fails its checksum.{holds}"
+        )
+
+    def extents(
+        self, nodes: Sequence[int], lengths: int | Sequence[int]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The leaves' offsets and lengths. `lengths` is what the manifest implies, or `ANY`."""
+        wanted, implied = np.array(nodes, dtype=np.int64), np.array(lengths, dtype=np.int64)
+        at = np.searchsorted(self._nodes, wanted, side="right") - 1
+        wrong = at < 0
+        if not wrong.any():
+            wrong = (self._nodes[at] != wanted) | (implied != ANY) & (implied != self._lengths[at])
+        if wrong.any():
+            raise CorruptCheckpointError(
+                f"The index in {self.last} is damaged: it does not agree with the manifest on "
+                f"{path_of(self._tree, nodes[int(wrong.argmax())])}."
+            )
+        return self._offsets[at], self._lengths[at]

@@ -1,0 +1,295 @@
+"""What Shardkeep needs from storage, with a deadline, retries and clear errors on every call."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import errno
+import itertools
+import math
+import os
+import posixpath
+import random
+import re
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from shardkeep.common.threads import Crew, Watch, bounded, check_wanted, in_crew, note_trouble
+from shardkeep.errors import CheckpointError, StorageError, log
+
+T = TypeVar("T")
+Bytes = bytes | bytearray | memoryview
+
+DRAFT_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+_LONGEST_PAUSE = 3.0
+_DELETERS = 16
+_ADVICE = {
+    errno.ENOSPC: " Free some space, or keep fewer checkpoints.",
+    errno.EDQUOT: " Raise the quota, or keep fewer checkpoints.",
+    errno.EACCES: " Check the permissions or credentials.",
+    errno.EPERM: " Check the permissions or credentials.",
+    errno.EROFS: " Choose a path that can be written.",
+}
+
+
+class Entry(NamedTuple):
+    """What a listing says about one name."""
+
+    size: int
+    is_folder: bool
+    modified: float | None
+
+
+class Draft(ABC):
+    """A file that is being written, and has its name only once `publish` returns.
+
+    As a context manager it publishes on success and discards on any exception.
+    """
+
+    @abstractmethod
+    def write_at(self, data: Bytes, offset: int) -> None:
+        """Write all of `data`. Unless the place is local, offsets must follow one another."""
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Make the file durable, then visible, in place of any older one."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drop what was written. Never raises."""
+
+    def __enter__(self) -> Draft:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self.publish()
+        except BaseException:
+            self.discard()
+            raise
+        if kind is not None:
+            self.discard()
+
+
+class Place(ABC):
+    """A path on some storage. Names are never patterns, and listings are never cached.
+
+    Reading what is not there raises FileNotFoundError; every other failure is a StorageError. So
+    is listing a folder in a bucket that does not exist.
+    """
+
+    is_local: bool
+    """Whether a draft takes writes at any offset, from several threads."""
+    follows_link = True
+    """Whether a draft replaces what a symbolic link leads to, as `open` would, or the link."""
+    _batch_size = 1
+    """How many files one request can remove."""
+
+    def __init__(self, path: str, url: str, watch: Watch) -> None:
+        self.path = path
+        self.url = url
+        self.watch = watch
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> Place:
+        return self._moved(posixpath.join(self.path, name), posixpath.join(self.url, name))
+
+    @property
+    def service(self) -> str:
+        """Tells apart the storages on which one path may exist. It holds no credential."""
+        return ""
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> Place:
+        return self._moved(os.path.dirname(self.path), os.path.dirname(self.url))
+
+    def under(self, watch: Watch) -> Place:
+        """The same place, for work whose progress and stalls count on another watch."""
+        other = copy.copy(self)
+        other.watch = watch
+        return other
+
+    def _moved(self, path: str, url: str) -> Place:
+        other = copy.copy(self)
+        other.path, other.url = path, url
+        return other
+
+    def _draft_path(self) -> str:
+        return (self.parent / f".{self.name[:48]}.{secrets.token_hex(4)}.tmp").path
+
+    def list(self) -> dict[str, Entry]:
+        """The names in this folder; none if it does not exist or is a file."""
+        try:
+            return self.call("list", self._list, reading=True)
+        except FileNotFoundError:
+            return {}
+
+    def stat(self) -> Entry:
+        return self.call("look up", self._stat, reading=True)
+
+    def read(self, size: int, offset: int = 0) -> bytes:
+        """`size` bytes from `offset`, or fewer if the file ends first."""
+        available = max(0, min(size, self.stat().size - offset)) if size > 1 << 20 else size
+        buffer = memoryview(bytearray(available))
+        return bytes(buffer[: self.read_into(buffer, offset)])
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        """Fill `buffer` from `offset`, and return the count: less only if the file ends first."""
+        return self.call("read", lambda: self._read_into(buffer, offset), reading=True)
+
+    def write(self, data: Bytes) -> None:
+        """Make a file appear whole and durable, with any folders that it needs."""
+        self.call("write", lambda: self._write(data))
+
+    def write_unread(self, data: Bytes) -> None:
+        """`write`, for a file that nobody reads until this returns. It may appear bit by bit."""
+        self.write(data)
+
+    def draft(self, size: int) -> Draft:
+        """Begin a file of at most `size` bytes, with any folders that it needs."""
+        return self.call("create", lambda: self._draft(size))
+
+    def duplicate(self, to: Place) -> None:
+        """Give this file a second name, without moving its bytes where the storage can."""
+        self.call("link or copy", lambda: self._duplicate(to))
+
+    def remove(self, *, durable: bool = False) -> None:
+        """Remove this file, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            self.call("remove", lambda: self._remove(durable), reading=True)
+
+    def remove_files(self, names: Iterable[str]) -> None:
+        """Remove those of the named files below this folder that are there, in any order.
+
+        It takes as few requests as the storage allows. After an error some of them may be left.
+        If they are many, and all that the folder holds, a file that appears meanwhile may go too.
+        """
+        names, size = sorted(names), self._batch_size
+        batches = [names[at : at + size] for at in range(0, len(names), size)]
+        crew = Crew("delete", 1 if self.is_local else _DELETERS, self.watch)
+        in_crew(crew, self._remove_batch, batches, f"deleting from {self}")
+
+    def _remove_batch(self, names: Sequence[str]) -> None:
+        for name in names:
+            (self / name).remove()
+
+    def remove_folder(self, files: Collection[str] = ()) -> None:
+        """Remove this folder, if it is there. It must hold no more than `files`, which go too.
+
+        Some clients can only remove a folder with all that is in it. So this is not for a folder
+        in which another process may be making a file that matters.
+        """
+        self.remove_files(files)
+        with contextlib.suppress(FileNotFoundError):
+            self.call("remove", self._remove_folder, reading=True)
+
+    def is_same_file(self, other: Place) -> bool:
+        if self.is_local and other.is_local and os.path.exists(other.path):
+            return os.path.samefile(self.path, other.path)
+        return self.url == other.url
+
+    def is_link(self) -> bool:
+        """Whether this is a symbolic link. `remove` then removes it, and not what it leads to."""
+        return False
+
+    def secure(self) -> None:
+        """Make this folder's name durable, and those above it, whoever made them."""
+        return
+
+    def call(
+        self,
+        verb: str,
+        function: Callable[[], T],
+        *,
+        reading: bool = False,
+        retry: bool = True,
+        clears_up: bool = False,
+    ) -> T:
+        """Make one storage call. With `reading`, an absent file is an answer, not a failure.
+
+        An error that may pass is retried for as long as the timeout. A thread that has been given
+        up on makes no further call, except one that `clears_up`.
+        """
+        watch, now = self.watch, self.watch.clock.now
+
+        def attempts() -> T:
+            first_failure = math.inf
+            for tries in itertools.count(1):
+                try:
+                    if not clears_up:
+                        check_wanted()
+                    result = function()
+                    if tries > 1:
+                        note_trouble(None)
+                    return result
+                except CheckpointError:
+                    raise
+                except Exception as error:
+                    if reading and isinstance(error, FileNotFoundError):
+                        raise
+                    if not (retry and self._may_pass(error, tries, reading)):
+                        raise self._failure(verb, error) from error
+                    # The last try comes just before this thread's owner would call it a stall.
+                    first_failure = min(first_failure, now())
+                    left = first_failure + watch.patience - watch.interval / 2 - now()
+                    if left <= 0:
+                        watch.stalled = True  # Clearing up must not take as long again.
+                        raise self._failure(verb, error) from error
+                    note_trouble(error)
+                    if tries == 3:
+                        log.warning("Still trying to %s %s: %r", verb, self, error)
+                    time.sleep(min(left, _pause(tries, watch.timeout)))
+            raise AssertionError("unreachable")
+
+        return bounded(attempts, watch, f"trying to {verb} {self}")
+
+    def _failure(self, verb: str, error: Exception) -> StorageError:
+        number = getattr(error, "errno", None)
+        if isinstance(number, int) and number in errno.errorcode:
+            reason = f"{getattr(error, 'strerror', error)} ({errno.errorcode[number]})"
+            return StorageError(number, f"Cannot {verb} {self}: {reason}.{_ADVICE.get(number, '')}")
+        return StorageError(f"Cannot {verb} {self}: {type(error).__name__}: {error}")
+
+    @abstractmethod
+    def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
+        """Whether another try is both safe and worth making."""
+
+    @abstractmethod
+    def _list(self) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def _stat(self) -> Entry: ...
+
+    @abstractmethod
+    def _read_into(self, buffer: memoryview, offset: int) -> int: ...
+
+    @abstractmethod
+    def _write(self, data: Bytes) -> None: ...
+
+    @abstractmethod
+    def _draft(self, size: int) -> Draft: ...
+
+    @abstractmethod
+    def _duplicate(self, to: Place) -> None: ...
+
+    @abstractmethod
+    def _remove(self, durable: bool) -> None: ...
+
+    @abstractmethod
+    def _remove_folder(self) -> None: ...
+
+
+def _pause(tries: int, timeout: float) -> float:
+    """Seconds until the next try. They are random, so that ranks do not come back together."""
+    longest = min(_LONGEST_PAUSE, timeout / 10, 0.05 * 2 ** min(tries, 8))
+    return longest * random.SystemRandom().random()

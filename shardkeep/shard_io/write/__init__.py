@@ -1,0 +1,1 @@
+"""Copies tensors into the staging pool, and writes them as shard files."""

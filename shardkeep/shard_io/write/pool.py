@@ -1,0 +1,122 @@
+"""The host memory that a save copies into, and the sizes of its blocks and chunks."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from shardkeep.errors import CheckpointError
+from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
+from shardkeep.shard_io.write.sinks import UPLOADS
+
+LEAST_BYTES = 4096
+BLOCK_BYTES = 256 << 10
+"""Small enough that a read at another world size wastes little at the ends of its ranges."""
+
+_LEAST_BLOCK_BYTES = 16 << 10
+_LOCAL_CHUNK_BYTES = 8 << 20
+_REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
+_LEAST_DEFAULT_BYTES = 16 << 20
+
+
+class Slots(NamedTuple):
+    """A buffer, cut into slots that each hold one chunk."""
+
+    buffer: Buffer
+    size: int
+
+    def how_many(self) -> int:
+        return self.buffer.size // self.size
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << (max(LEAST_BYTES, at_most).bit_length() - 1)
+
+
+class _Refused(Exception):
+    """The system would not give a buffer of this size."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+class Pool:
+    """One buffer, kept from save to save: copying into fresh pages is several times slower."""
+
+    def __init__(self, cap: int | None, ranks_on_host: int) -> None:
+        self._cap = cap
+        self._ranks_on_host = ranks_on_host
+        self._buffer: Buffer | None = None
+        self._granted: int | None = None
+        """A limit of our own, once the system has refused a larger buffer."""
+        self.cores = max(1, _cores() // ranks_on_host)
+        """This rank's share of the host's cores."""
+        self.is_tight = False
+        """Whether hardly any memory was left when the buffer was last sized."""
+        self._retired: Buffer | None = None
+        self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
+
+    def block_for(self, total: int, items: int) -> int:
+        """No larger than an average item, or an export would read many times what it needs."""
+        average = total // max(1, items)
+        return min(self.block_size, max(_LEAST_BLOCK_BYTES, _power_of_two(average)))
+
+    def reserve(self, needed: int, regions: int, *, local: bool) -> Slots:
+        """As many slots as the save needs, or as the limit allows, or as the system will give."""
+        self._retired = None
+        while True:
+            try:
+                return self._reserve(needed, regions, local)
+            except _Refused as refusal:
+                if refusal.size <= self.block_size:
+                    raise CheckpointError(
+                        f"There is no memory to copy the state through, not even {refusal.size} "
+                        "bytes. Nothing was written. Free some, or raise the process's limit."
+                    ) from refusal.__cause__
+                # A quarter, so that the threads and the program still get some.
+                self._granted = max(self.block_size, refusal.size // 4)
+
+    def _reserve(self, needed: int, regions: int, local: bool) -> Slots:
+        held = self._buffer.size if self._buffer else 0
+        least, most = (_LOCAL_CHUNK_BYTES,) * 2 if local else _REMOTE_CHUNK_BYTES
+        chunk = min(most, max(least, _power_of_two(needed // 512)))
+        chunk = min(chunk, max(self.block_size, 2 * _power_of_two(needed)))
+        # Each region's last chunk may be nearly empty.
+        wanted = (needed // chunk + regions) * chunk
+        limit = held if held >= wanted and not self._cap else self._limit(held)
+        if self._cap and not local:  # A client holds about two more copies of each upload.
+            chunk = max(self.block_size, min(chunk, _power_of_two(limit // (2 * UPLOADS))))
+            limit = max(LEAST_BYTES, limit // 2, limit - 2 * UPLOADS * chunk)
+        if wanted > limit:
+            chunk = max(self.block_size, min(chunk, _power_of_two(limit // 4)))
+        size = min(wanted, limit - limit % chunk)
+        # Free memory wavers, and a slightly larger pool is not worth a save into fresh pages.
+        if self._buffer is None or held < (size if size == wanted else 0.8 * size):
+            self._buffer = None
+            try:
+                self._buffer = Buffer(size)
+            except (OSError, MemoryError) as error:
+                raise _Refused(size) from error
+        return Slots(self._buffer, chunk)
+
+    def _limit(self, held: int) -> int:
+        # Half of what would be free without the pools, shared among this host's ranks.
+        half = (free_bytes() // self._ranks_on_host + held) // 2
+        self.is_tight = half < TIGHT_BYTES or self._granted is not None
+        safe = max(_LEAST_DEFAULT_BYTES, half)
+        return min(safe, self._cap or safe, self._granted or safe)
+
+    def retire(self) -> None:
+        """Give later saves another buffer, because a stuck write still reads this one.
+
+        The writer's thread calls this. Letting go here would unpin it, which is a call to CUDA.
+        """
+        self._retired, self._buffer = self._buffer, None
+
+    def release(self) -> None:
+        self._retired = self._buffer = None

@@ -1,0 +1,145 @@
+"""Finds the tensors that have not changed, and keeps them in files that later saves can link."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkeep.common import records
+from shardkeep.common.background import warn_or_log
+from shardkeep.common.schema import Items
+from shardkeep.common.threads import Crew, Watch, in_crew
+from shardkeep.errors import StorageError, some
+from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.write import fingerprint
+from shardkeep.shard_io.write.arrangement import Bundle, Content, Group
+
+CHECK_EVERY = 16
+"""Each bundle is read back once in this many commits, so no more of them can inherit damage."""
+_BUNDLE_BYTES = 256 << 20
+_LEAST_BUNDLE_BYTES = 16 << 10
+_READ_BYTES = 4 << 20
+_READERS = 4
+_MOST_NAMES = 64
+
+
+class Reuse:
+    """The first save fingerprints, the second bundles what stayed the same, the third links."""
+
+    def __init__(self) -> None:
+        self._seen: set[Content] = set()
+        self._bundles: Sequence[Bundle] = ()
+        self._commits_left: dict[Content, int] = {}
+        """How long it is until each bundle's check, by its first content."""
+        self._reused: set[Content] = set()
+        self._linked_in: dict[Content, list[str]] = {}
+        """Likewise, the names of the checkpoints that share its files."""
+        self.damaged: list[str] = []
+        """The checkpoints that a check has found damaged, until the coordinator has been told."""
+
+    def groups(self, items: Items, order: NDArray[np.intp], patience: float | None) -> list[Group]:
+        """The bundles to link, then those to write, then a last group of whatever has changed."""
+        prints = fingerprint.of_items(items)
+        contents = list(zip(items.nodes.tolist(), items.sizes.tolist(), prints, strict=True))
+        left = {contents[at]: at for at in order[~np.isin(order, items.values)].tolist()}
+        seen, self._seen = self._seen, set(left)
+        # The bundles are forgotten until the save commits, so a link that fails is tried only once.
+        bundles, self._bundles = self._bundles, ()
+
+        groups = []
+        for bundle in _standing(bundles, patience) if bundles else ():
+            if all(content in left for content in bundle.contents):
+                groups.append(Group(np.array([left.pop(c) for c in bundle.contents]), bundle))
+        self._reused = {group.bundle.contents[0] for group in groups if group.bundle}
+        for unchanged in _bundled([content for content in left if content in seen]):
+            groups.append(Group(np.array([left[c] for c in unchanged]), Bundle(unchanged)))
+        placed = [at for group in groups for at in group.items.tolist()]
+        return [*groups, Group(order[~np.isin(order, placed)])]
+
+    def committed(self, bundles: Sequence[Bundle]) -> None:
+        """Keep the bundles for the next save, but for those whose check is due and fails."""
+        earlier, self._commits_left = self._commits_left, {}
+        linked_in, self._linked_in, self.damaged = self._linked_in, {}, []
+        sound = []
+        for position, bundle in enumerate(bundles):
+            first, folder = bundle.contents[0], bundle.files[0].place.parent
+            # An object store copies a file, and the earlier copies may be intact.
+            shared = linked_in.get(first, []) if folder.is_local and first in self._reused else []
+            names = [*shared[-_MOST_NAMES:], folder.name]
+            # New bundles start at different counts, so that each save checks only a few.
+            left = earlier.get(first, CHECK_EVERY - position % CHECK_EVERY) - 1
+            is_intact = bool(left) or _is_intact(bundle)
+            if is_intact:
+                self._commits_left[first], self._linked_in[first] = left or CHECK_EVERY, names
+                sound.append(bundle)
+            elif is_intact is False:
+                self.damaged += names
+        self._bundles = sound
+
+    def forget_files(self) -> None:
+        """Have the next save write everything anew."""
+        self._bundles = ()
+
+
+def _is_intact(bundle: Bundle) -> bool | None:
+    """Read a bundle back. None if it cannot be read, which says nothing of damage."""
+    block = sum(file.size for file in bundle.files) // len(bundle.checksums)
+    stride, folder = -(-_READ_BYTES // block) * block, bundle.files[0].place.parent
+
+    def checksums(part: tuple[Place, int, int]) -> list[int]:
+        place, offset, size = part
+        buffer = memoryview(mmap.mmap(-1, size))  # It is aligned, so the read bypasses the cache.
+        data = buffer[: place.read_into(buffer, offset)]
+        return [records.checksum(data[at : at + block]) for at in range(0, size, block)]
+
+    parts = [
+        (place, offset, min(stride, size - offset))
+        for place, size in bundle.files
+        for offset in range(0, size, stride)
+    ]
+    try:
+        crew = Crew("check", _READERS, folder.watch)
+        found = in_crew(crew, checksums, parts, f"checking {folder}")
+    except (OSError, MemoryError):
+        return None
+    if [checksum for sums in found for checksum in sums] == list(bundle.checksums):
+        return True
+    warn_or_log(
+        f"{folder} is damaged in {some(file.place.name for file in bundle.files)}, and so may be "
+        "the earlier checkpoints that it is linked to. The next save writes those tensors anew. "
+        "`shardkeep verify --all` shows which checkpoints are intact."
+    )
+    return False
+
+
+def _standing(bundles: Sequence[Bundle], patience: float | None) -> Iterator[Bundle]:
+    """Those whose files are all still there. They lie in one checkpoint.
+
+    Storage that does not answer within `patience` is taken to have them all. If it has not, the
+    link fails behind training.
+    """
+    folder = bundles[0].files[0].place.parent
+    if patience:
+        folder.watch = Watch(patience)
+    try:
+        listing = folder.list()
+    except StorageError:
+        if not patience:
+            raise
+        yield from bundles
+        return
+    for bundle in bundles:
+        if all(f.name in listing and listing[f.name].size == size for f, size in bundle.files):
+            yield bundle
+
+
+def _bundled(contents: Sequence[Content]) -> Iterator[tuple[Content, ...]]:
+    start = size = 0
+    for stop, (_, more, _) in enumerate(contents, 1):
+        size += more
+        if size >= (_LEAST_BUNDLE_BYTES if stop == len(contents) else _BUNDLE_BYTES):
+            yield tuple(contents[start:stop])
+            start, size = stop, 0

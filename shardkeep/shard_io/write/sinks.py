@@ -1,0 +1,122 @@
+"""Where a shard's chunks go: into a few large files on a disk, or one object each on a store."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+
+from shardkeep.common.threads import Crew
+from shardkeep.errors import CheckpointError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.storage.base import Draft, Place
+from shardkeep.shard_io.write.arrangement import File
+
+UPLOADS = 8
+"""How many chunks a rank sends to an object store at a time."""
+
+
+class Sink(ABC):
+    """One rank's files in one attempt. Several threads may call `write` at once."""
+
+    threads: int
+
+    def __init__(self, folder: Place, rank: int) -> None:
+        self.folder = folder
+        self.files: list[File] = []
+        self._rank = rank
+
+    def add(self, size: int) -> File:
+        """Name the next file of the stream."""
+        name = catalog.shard_name(self._rank, len(self.files))
+        self.files.append(File(self.folder / name, size))
+        return self.files[-1]
+
+    @abstractmethod
+    def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
+        """How to cut a region into files: all of one size but the last, and in whole chunks."""
+
+    @abstractmethod
+    def write(self, file: File, offset: int, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def finish(self, index: bytes, crew: Crew) -> None:
+        """End the stream with the index, and make every file durable under its name."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drop whatever has not been finished. Never raises."""
+
+    @abstractmethod
+    def withdraw(self) -> None:
+        """Remove this rank's files from an attempt that is known not to commit. Never raises."""
+
+
+class FileSink(Sink):
+    """A region is one file, and its chunks are written at their offsets, side by side."""
+
+    threads = 4
+
+    def __init__(self, folder: Place, rank: int) -> None:
+        super().__init__(folder, rank)
+        self._drafts: dict[str, Draft] = {}
+        self._lock = threading.Lock()
+
+    def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
+        return [region_size]
+
+    def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
+        with self._lock:
+            if file.place.name not in self._drafts:
+                self._drafts[file.place.name] = self._draft(file)
+        self._drafts[file.place.name].write_at(data, offset)
+
+    def _draft(self, file: File) -> Draft:
+        return file.place.draft(file.size)
+
+    def finish(self, index: bytes, crew: Crew) -> None:
+        last, doing = self.files[-1], f"writing to {self.folder}"
+        crew.result(crew.submit(self.write, last, last.size, index), doing)
+        self.files[-1] = last._replace(size=last.size + len(index))
+        crew.map(lambda draft: draft.publish(), self._drafts.values(), doing)
+        self._drafts.clear()
+
+    def discard(self) -> None:
+        while self._drafts:
+            self._drafts.popitem()[1].discard()
+
+    def withdraw(self) -> None:
+        # The coordinator removes the attempt too, but cannot see a disk that is not shared.
+        with contextlib.suppress(CheckpointError):
+            for file in self.files:
+                file.place.remove()
+            self.folder.remove_folder()
+
+
+class ObjectSink(Sink):
+    """Each chunk is an object.
+
+    Uploads then run side by side, can be retried whole, have no limit on their total size, and
+    leave nothing to abort.
+    """
+
+    threads = UPLOADS
+
+    def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
+        return [min(chunk_size, region_size - at) for at in range(0, region_size, chunk_size)]
+
+    def write(self, file: File, offset: int, data: memoryview) -> None:
+        file.place.write_unread(data)
+
+    def finish(self, index: bytes, crew: Crew) -> None:
+        self.add(len(index)).place.write_unread(index)
+
+    def discard(self) -> None:
+        """No upload stays open, so there is nothing to drop."""
+
+    def withdraw(self) -> None:
+        """The coordinator sees every object, and removes them all."""
+
+
+def sink_for(folder: Place, rank: int) -> Sink:
+    return FileSink(folder, rank) if folder.is_local else ObjectSink(folder, rank)

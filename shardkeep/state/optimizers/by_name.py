@@ -1,0 +1,115 @@
+"""A live optimizer's state by parameter name, so that it means the same under any layout."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import xxhash
+
+from shardkeep.common import torch_private
+from shardkeep.common.records import pack
+from shardkeep.common.schema import Key
+from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.state.live import Branch, Dense, Live, NamedParameter, Optim, Plain
+from shardkeep.state.names import without_wrappers
+from shardkeep.state.optimizers.members import numbers, options
+from shardkeep.state.optimizers.parameters import ParameterNames
+from shardkeep.state.problems import Refusal
+from shardkeep.state.shards import Piece
+from shardkeep.state.values import containers
+
+SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
+"""These are not shaped like the parameter, even if that has no dimensions either."""
+
+
+def branch(
+    optim: Optim,
+    names: ParameterNames,
+    expand: Callable[[list[Any], Any], Live],
+    cut: Callable[[Dense, Piece], None] | None,
+) -> Branch:
+    """What is stored for the optimizer. This also fills its members' `groups`, and its `unnamed`.
+
+    `expand` walks a value that lies at some keys below the optimizer. `cut` lets a tensor stand
+    for a piece of a larger one; it is None if the state is each rank's own.
+    """
+    state: dict[Key, Live] = {}
+    groups: dict[Key, Live] = {}
+    rest: dict[Key, Live] = {}
+    position = itertools.count()
+    for one in optim.members:
+        number_of, entries = numbers(one), one.numbered["state"]
+        for g, live in enumerate(one.optimizer.param_groups):
+            pairs = [(p, named) for p in live["params"] for named in names.of(p)]
+            if any(map(torch_private.is_flat_parameter, live["params"])):
+                pairs.sort(key=lambda pair: pair[1].order)
+            one.groups.append(pairs)
+            listed = []
+            for (parameter, named), at in zip(pairs, position, strict=False):
+                name = named.names[0] if named.names else at
+                if name is at and parameter.requires_grad:
+                    optim.unnamed.append((at, named.shape))
+                listed.append((name, named.shape, DTYPE_NAMES.get(parameter.dtype)))
+                entry = entries.get(number_of.get(id(parameter), ()))
+                if entry is not None and named.is_held:
+                    if torch_private.is_flat_parameter(parameter):
+                        entry = _with_own_scalars(entry)
+                    state[name] = expand(["state", name], entry)
+                    if cut and named.cut:
+                        _cut_like(named, state[name], cut)
+            settings = options(one, g)
+            if len(given := settings.pop("param_names", ())) == len(listed) and given:
+                settings["param_names"] = [without_wrappers(name) for name in given]
+            # Ranks share a group's node exactly when they have the same parameters in it.
+            packed = pack(listed)
+            key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(packed)}"
+            children: dict[Key, Live] = {
+                k: expand(["param_groups", g, k], v) for k, v in settings.items()
+            }
+            children["params"] = Plain(None, pack(packed))
+            groups[key] = Branch(None, "dict", (), children)
+        known = set(number_of.values())
+        others = {k: v for k, v in one.numbered.items() if k not in ("state", "param_groups")}
+        if loose := {key: entry for key, entry in entries.items() if key not in known}:
+            others["other_state"] = loose
+        if others and len(optim.members) > 1:
+            raise Refusal("a Stages of optimizers with state of their own", "Pass a list instead.")
+        rest.update({key: expand([key], value) for key, value in others.items()})
+    parts: dict[Key, Live] = {
+        "state": Branch(None, "dict", (), state),
+        "param_groups": Branch(None, "dict", (), groups),
+    }
+    return Branch(None, containers.OPTIMIZER, containers.EXACT_TIES, {**parts, **rest})
+
+
+def _with_own_scalars(entry: Any) -> Any:
+    """Copy a flat parameter's step counter for one of its parts, so that it is not stored tied.
+
+    Under any other layout, each part would advance a shared counter once in every step.
+    """
+    if not isinstance(entry, dict):
+        return entry
+    own = copy.copy(entry)
+    for key, value in entry.items():
+        if isinstance(value, torch.Tensor) and value.dim() == 0:
+            own[key] = value.clone()
+    return own
+
+
+def _cut_like(named: NamedParameter, entry: Live, cut: Callable[[Dense, Piece], None]) -> None:
+    """State that is shaped like this rank's part of a sharded parameter is sharded alike."""
+    for key, child in entry.children.items() if isinstance(entry, Branch) else ():
+        is_tensor = isinstance(child, Dense) and key not in SCALAR_STATE
+        if is_tensor and named.cut and tuple(child.value.shape) == named.local_shape:
+            assert isinstance(child, Dense)
+            if torch_private.overrides_dispatch(kind := type(child.value)):
+                raise Refusal(
+                    f"an optimizer with {kind.__name__} state for a parameter that is sharded "
+                    "outside DTensor",
+                    "Use `fully_shard`, or an optimizer with dense state.",
+                )
+            cut(child, named.cut(child.value))

@@ -1,0 +1,169 @@
+"""Finds the optimizers that an object is or wraps, and the stock state dict of each."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardkeep.common import torch_private
+from shardkeep.state.live import Member, NamedParameter, Optim
+from shardkeep.state.problems import Refusal
+
+_MOST_OTHER_ITEMS = 4096
+
+
+def is_zero(value: Any) -> bool:
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    return torch_private.is_a(value, module, "ZeroRedundancyOptimizer")
+
+
+def member(optimizer: Any) -> Member:
+    """ZeRO's own `state_dict` needs a gather, so its inner optimizer is asked instead."""
+    stepper = getattr(optimizer, "optim", None) if is_zero(optimizer) else optimizer
+    if not isinstance(stepper, Optimizer):
+        raise Refusal("a ZeRO optimizer with `overlap_with_ddp`", "Turn that option off.")
+    numbered = stepper.state_dict()
+    if not _is_numbered_state_of(numbered, stepper):
+        raise Refusal("a Stages with an optimizer of unknown form", "Pass a list instead.")
+    return Member(optimizer, stepper, numbered)
+
+
+def load_each(members: list[Member], loaded: Any) -> None:
+    for one, numbered in zip(members, loaded, strict=True):
+        one.stepper.load_state_dict(numbered)
+        if one.stepper is not one.optimizer:
+            for outer, inner in zip(
+                one.optimizer.param_groups, numbered["param_groups"], strict=True
+            ):
+                outer.update({k: v for k, v in inner.items() if k not in ("params", "param_names")})
+
+
+def groups_of(optimizers: Iterable[Any]) -> Hashable:
+    """What is equal for the same optimizers, whatever wrappers they have."""
+    return tuple(tuple(id(group["params"]) for group in it.param_groups) for it in optimizers)
+
+
+def _wraps_one(kind: type) -> bool:
+    return hasattr(kind, "param_groups")
+
+
+def _those(container: Any, is_wanted: Callable[[type], bool]) -> list[Any]:
+    """The items of the wanted types. A vast container with none near its start is a dataset."""
+    items = container.values() if isinstance(container, dict) else container
+    if not any(map(is_wanted, set(map(type, itertools.islice(items, _MOST_OTHER_ITEMS))))):
+        return []
+    return [item for item in items if is_wanted(type(item))]
+
+
+def within(value: Any) -> list[Any]:
+    """The optimizers that an object is or wraps, innermost first."""
+    found: dict[int, Any] = {}
+
+    def search(it: Any, depth: int) -> None:
+        inside: Iterable[Any]
+        if isinstance(it, list | tuple | dict):
+            inside = _those(it, lambda kind: issubclass(kind, Optimizer) or _wraps_one(kind))
+        else:
+            inside = getattr(it, "__dict__", {}).values()
+        for child in inside if depth else ():
+            nested = depth == 3 and isinstance(child, list | tuple | dict)
+            if nested or isinstance(child, Optimizer) or _wraps_one(type(child)):
+                search(child, depth - 1)
+        if isinstance(it, Optimizer):
+            found.setdefault(id(it), it)
+
+    search(value, 3)
+    return list(found.values())
+
+
+def _is_numbered_state_of(numbered: Any, optimizer: Any) -> bool:
+    try:
+        pairs = list(zip(numbered["param_groups"], optimizer.param_groups, strict=True))
+        return (
+            isinstance(numbered["state"], dict)
+            and all(len(saved["params"]) == len(live["params"]) for saved, live in pairs)
+            and all(type(number) is int for saved, _ in pairs for number in saved["params"])
+        )
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return False
+
+
+class Nearby:
+    """Recognizes, in an object's state, the state dicts of the optimizers that it is or wraps."""
+
+    def __init__(self, value: Any = None) -> None:
+        self._left = {id(optimizer): optimizer for optimizer in within(value)}
+        self._heard: dict[int, tuple[Any, Any]] = {}
+        """By the `id` of a state dict's list of groups: that list, and who gave it."""
+
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Two optimizers with no state yet may look alike, so note which of them gave what."""
+
+        def hear(optimizer: Any, numbered: dict[str, Any]) -> None:
+            groups = numbered.get("param_groups")
+            self._heard.setdefault(id(groups), (groups, optimizer))
+
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._left.values() if len(self._left) > 1 else ():
+                with contextlib.suppress(AttributeError):  # A wrapper may never call `__init__`.
+                    stack.enter_context(optimizer.register_state_dict_post_hook(hear))
+            yield
+
+    def may_be_in(self, value: Any, depth: int = 4) -> bool:
+        if not (self._left and depth and isinstance(value, dict | list | tuple)):
+            return False
+        if isinstance(value, dict) and "param_groups" in value:
+            return True
+        inside = _those(value, lambda kind: issubclass(kind, dict | list | tuple))
+        return any(self.may_be_in(item, depth - 1) for item in inside[:_MOST_OTHER_ITEMS])
+
+    def owner(self, numbered: dict[Any, Any]) -> Member | None:
+        """The optimizer whose stock state dict this is. Each is given out once."""
+        if "param_groups" not in numbered:
+            return None
+        _, chosen = self._heard.get(id(numbered["param_groups"]), (None, None))
+        if id(chosen) not in self._left or not _is_numbered_state_of(numbered, chosen):
+            fitting = [it for it in self._left.values() if _is_numbered_state_of(numbered, it)]
+            if not fitting:
+                return None
+            entries = set(map(id, numbered["state"].values()))
+            chosen = max(
+                fitting,
+                key=lambda it: not entries.isdisjoint(map(id, getattr(it, "state", {}).values())),
+            )
+        del self._left[id(chosen)]
+        return Member(chosen, chosen, numbered)
+
+
+def numbers(one: Member) -> dict[int, int]:
+    """From the `id` of each parameter that this rank steps to its number in the state dict."""
+    groups = zip(one.stepper.param_groups, one.numbered["param_groups"], strict=True)
+    return {
+        id(parameter): number
+        for live, numbered in groups
+        for parameter, number in zip(live["params"], numbered["params"], strict=True)
+    }
+
+
+def options(one: Member, group: int) -> dict[str, Any]:
+    """A group's settings. Under ZeRO a scheduler changes only the outer ones."""
+    outer = one.optimizer.param_groups[group] if one.optimizer is not one.stepper else {}
+    both = {**one.numbered["param_groups"][group], **outer}
+    return {key: value for key, value in both.items() if key != "params"}
+
+
+def positions(optim: Optim) -> Iterator[tuple[Member, int, torch.Tensor, NamedParameter]]:
+    """Each parameter of the plain model, with its member, its group and its live tensor."""
+    for one in optim.members:
+        for group, pairs in enumerate(one.groups):
+            for parameter, named in pairs:
+                yield one, group, parameter, named

@@ -1,0 +1,45 @@
+"""Warns of parameters that an optimizer trains, and that a checkpoint of the state will lack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardkeep.errors import some
+from shardkeep.state.live import Branch, Optim, is_plain
+from shardkeep.state.modules import ModuleState
+from shardkeep.state.optimizers import members
+
+Path = tuple[Any, ...]
+Modules = Sequence[tuple[Path, ModuleState]]
+Places = Sequence[tuple[Path, Any, Any]]
+
+
+def of(optim: Optim, where: str, modules: Modules, places: Places) -> Iterator[str]:
+    """`places` has, for each tensor in the state, the path of its container and its key."""
+    # A state with no model at all plainly means to hold the optimizer alone.
+    if optim.unnamed and (modules or any(named.names for *_, named in members.positions(optim))):
+        listed = some(f"number {at} of shape {shape}" for at, shape in optim.unnamed)
+        yield (
+            f"{where} steps parameters that are nowhere else in the state, so their values are "
+            f"neither saved nor restored: {listed}. Add them to it."
+        )
+    if any(state.left_out for _, state in modules) and (names := _frozen(optim, modules, places)):
+        yield (
+            f"{where} has state for {some(names)}, which Trainable leaves out as requiring no "
+            "gradient. If training has changed them, save the whole model."
+        )
+
+
+def _frozen(optim: Optim, modules: Modules, places: Places) -> list[str]:
+    left = {"/".join(map(str, (*path, name))) for path, it in modules for name in it.left_out}
+    state = optim.by_name.children["state"] if optim.by_name else None
+    assert isinstance(state, Branch)
+    stepped = [
+        named.names
+        for *_, named in members.positions(optim)
+        if named.names and named.names[0] in left
+        if (entry := state.children.get(named.names[0])) and not is_plain(entry)
+    ]
+    stored = {"/".join(map(str, (*path, key))) for path, key, _ in places} if stepped else set()
+    return [names[0] for names in stepped if stored.isdisjoint(names)]

@@ -1,0 +1,159 @@
+"""Finds the name that each of an optimizer's parameters has elsewhere in the state."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep.common import torch_private
+from shardkeep.common.schema import Shape
+from shardkeep.common.torch_private import FlatPart
+from shardkeep.state import shards
+from shardkeep.state.live import Member, NamedParameter
+from shardkeep.state.markers import Sharded
+from shardkeep.state.modules import ModuleState
+from shardkeep.state.problems import Refusal
+from shardkeep.state.shards import Piece
+
+Path = tuple[Any, ...]
+
+_TENSORS = (torch.Tensor, Sharded)
+
+
+def _prefix(path: Path) -> str:
+    return "".join(f"{key!s}/" for key in path)
+
+
+def _memory(tensor: Any) -> Hashable:
+    local = shards.local_part(tensor)
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+        return id(local)
+    return torch_private.storage_id(local), local.storage_offset(), local.shape
+
+
+def _shape(tensor: Any) -> Shape:
+    if torch.nn.parameter.is_lazy(tensor):
+        return ()
+    return tuple((torch_private.spec(tensor) if isinstance(tensor, DTensor) else tensor).shape)
+
+
+class ParameterNames:
+    """Nothing is indexed until an optimizer asks for a name.
+
+    `tensors` has, for each one in the state, the path of its container, its key and the object.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        modules: Sequence[tuple[Path, ModuleState]],
+        tensors: Sequence[tuple[Path, Any, Any]],
+    ) -> None:
+        self._members = members
+        self._modules = modules
+        self._tensors = tuple(tensors)
+
+    def _sightings(self) -> Iterator[tuple[str, Any]]:
+        """Each path at which a tensor was seen, with the modules' own parameters first."""
+        parameters = {}
+        for path, state in self._modules:
+            start = _prefix(path)
+            parameters[start] = state.parameters
+            yield from ((start + name, tensor) for name, tensor in state.parameters.items())
+        container: Path | None = None
+        for path, key, tensor in self._tensors:
+            if path is not container:
+                container, start = path, _prefix(path)
+                seen = parameters.get(start, {})
+            if seen.get(key) is not tensor and isinstance(tensor, _TENSORS):
+                yield start + str(key), tensor
+
+    @functools.cached_property
+    def _stepped(self) -> dict[int, Any]:
+        groups = (group for one in self._members for group in one.optimizer.param_groups)
+        return {id(parameter): parameter for group in groups for parameter in group["params"]}
+
+    @functools.cached_property
+    def _on_memory(self) -> dict[Hashable, list[int]]:
+        found: dict[Hashable, list[int]] = {}
+        for key, parameter in self._stepped.items():
+            found.setdefault(_memory(parameter), []).append(key)
+        return found
+
+    @functools.cached_property
+    def _in_modules(self) -> set[int]:
+        return {id(p) for _, state in self._modules for p in state.parameters.values()}
+
+    def _alias_of(
+        self, tensor: Any, name: str, found: dict[int, list[NamedParameter]]
+    ) -> int | None:
+        """The `id` of the stepped parameter that a tensor, such as a detached one, stands for.
+
+        Several may be on one memory. Then it is the one of that name, or the first with no name.
+        """
+        keys = self._on_memory.get(_memory(tensor), [])
+        if id(tensor) in self._in_modules:
+            keys = [key for key in keys if key not in self._in_modules]
+        return min(
+            keys,
+            key=lambda key: 1 if key not in found else 0 if name in found[key][0].names else 2,
+            default=None,
+        )
+
+    @functools.cached_property
+    def _found(self) -> dict[int, list[NamedParameter]]:
+        """By the `id` of a parameter."""
+        found: dict[int, list[NamedParameter]] = {}
+        flat: dict[int, NamedParameter] = {}
+        stepped, order = self._stepped, itertools.count()
+        for name, tensor in self._sightings():
+            if id(tensor) in stepped and id(tensor) not in found:  # By far the commonest case.
+                found[id(tensor)] = [NamedParameter([name], next(order), _shape(tensor))]
+                continue
+            if isinstance(tensor, FlatPart):
+                if id(tensor) not in flat:
+                    flat[id(tensor)] = _named_in_flat(tensor, next(order))
+                    found.setdefault(id(tensor.parameter), []).append(flat[id(tensor)])
+                named = flat[id(tensor)]
+            else:
+                local = tensor.local if isinstance(tensor, Sharded) else tensor
+                key = id(local) if id(local) in stepped else self._alias_of(local, name, found)
+                if key is None:
+                    continue
+                if key not in found:
+                    found[key] = [NamedParameter([], next(order), _shape(tensor))]
+                named = found[key][0]
+                if isinstance(tensor, Sharded):
+                    named.shape, named.local_shape = tensor.shape, tuple(local.shape)
+                    named.cut = functools.partial(_cut_like, tensor)
+            if name not in named.names:
+                named.names.append(name)
+        return found
+
+    def of(self, parameter: torch.Tensor) -> list[NamedParameter]:
+        """One for an ordinary parameter, and one for each that FSDP1 has flattened into it."""
+        found = self._found.get(id(parameter))
+        if found is None and torch_private.is_flattened(parameter):
+            raise Refusal("an optimizer of an FSDP1 model", "Put the model in the state as well.")
+        return found or [NamedParameter([], 0, _shape(parameter))]
+
+
+def _cut_like(piece: Sharded, tensor: torch.Tensor) -> Piece:
+    return shards.by_hand(Sharded(tensor, piece.shape, piece.offset))
+
+
+def _named_in_flat(part: FlatPart, order: int) -> NamedParameter:
+    if not (part.is_flat or part.is_sharded):  # Then FSDP1 leaves it in its own shape.
+        return NamedParameter([], order, part.shape)
+    start, size = (part.offset, len(part.shard)) if part.is_flat else (0, part.length)
+
+    def cut(tensor: torch.Tensor) -> Piece:
+        local = shards.dense(tensor)[start : start + part.length]
+        return shards.flat(local, part.shape, part.first)
+
+    return NamedParameter([], order, part.shape, (size,), cut, part.length > 0)

@@ -1,0 +1,331 @@
+"""A stored optimizer: its groups and state by name, and the stock numbered form of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any, NamedTuple
+
+from shardkeep.common.records import unpack
+from shardkeep.common.schema import CONTAINER, Key, Shape
+from shardkeep.errors import CheckpointError, CorruptCheckpointError
+from shardkeep.state import problems
+from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.values import containers
+from shardkeep.state.values.decoding import Decoder
+
+FLAT_STATE, FLAT_GROUPS = "state.", "param_groups."
+
+
+class Parameter(NamedTuple):
+    """One parameter as a saved group lists it."""
+
+    key: Key
+    """Its key in the stored state: a name, or a position."""
+    shape: Shape | None = None
+    dtype: str | None = None
+    label: str | None = None
+    """Its entry in the group's `param_names`, if there are any."""
+
+
+@dataclasses.dataclass
+class Group:
+    """A saved parameter group, and the ranks that had it."""
+
+    parameters: list[Parameter]
+    options: dict[str, Any]
+    position: int
+    """Among the groups of its optimizer."""
+    number: int
+    """Among the groups of all the stages on its ranks."""
+    holders: int
+
+
+class SavedOptimizer(NamedTuple):
+    groups: list[Group]
+    state: dict[Key, int]
+    rest: dict[Key, int]
+    """Whatever else its state dict had."""
+    is_ours: bool
+    is_flat: bool = False
+    """DCP's flat form has no groups, so here each parameter is in the first with its settings."""
+
+    def shared(self) -> dict[str, int]:
+        """In torch's numbered form, the state that is no parameter's, such as one step count."""
+        if self.is_ours or any(type(p.key) is str for g in self.groups for p in g.parameters):
+            return {}
+        return {k: at for k, at in self.state.items() if type(k) is str and not k.isdigit()}
+
+
+def same_options(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    return a is b or _comparable(a) == _comparable(b)
+
+
+def _comparable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_comparable, value))
+    return repr(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def is_flat(keys: Collection[Any]) -> bool:
+    """Whether these are the keys of DCP's flat form of an optimizer."""
+    prefixes = FLAT_STATE, FLAT_GROUPS
+    are_flat = all(type(key) is str and key.startswith(prefixes) for key in keys)
+    return are_flat and any(key.startswith(FLAT_GROUPS) for key in keys)
+
+
+def flat_groups(keys: Iterable[Any]) -> dict[str, list[str]]:
+    """For each parameter of the flat form, the names of its settings."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for key in keys:
+        if key.startswith(FLAT_GROUPS):
+            name, _, option = key.removeprefix(FLAT_GROUPS).rpartition(".")
+            found[name].append(option)
+    return dict(found)
+
+
+def _unflattened(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer:
+    children: dict[Any, int] = tree.children(index)
+    groups: dict[Hashable, Group] = {}
+    settings = flat_groups(children)
+    for name, names in settings.items():
+        nodes = {option: children[f"{FLAT_GROUPS}{name}.{option}"] for option in sorted(names)}
+        options = {k: tree.read_now(at, decoder) for k, at in nodes.items() if k != "param_names"}
+        new = Group([], options, len(groups), len(groups), tree.nodes[index].holders)
+        groups.setdefault(_comparable(options), new).parameters.append(Parameter(name))
+    entries: dict[str, dict[str, int]] = defaultdict(dict)
+    for key, at in children.items():
+        if key.startswith(FLAT_STATE):
+            rest = name = key.removeprefix(FLAT_STATE)
+            while name not in settings and "." in name:
+                name = name.rpartition(".")[0]
+            entries[name][rest[len(name) + 1 :]] = at
+
+    def nested(key: str, flat: dict[str, int]) -> int:
+        below: dict[str, dict[str, int]] = defaultdict(dict)
+        for path, at in flat.items():
+            below[path.partition(".")[0]][path.partition(".")[2]] = at
+        inside = {k: it[""] if "" in it else nested(f"{key}.{k}", it) for k, it in below.items()}
+        return tree.group(index, key, dict(inside.items()))
+
+    state: dict[Key, int] = {name: nested(FLAT_STATE + name, it) for name, it in entries.items()}
+    return SavedOptimizer(list(groups.values()), state, {}, False, True)
+
+
+def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
+    """None unless the node is an optimizer: ours, a stock state dict, or DCP's form of one."""
+    if is_flat(tree.children(index)):
+        return _renamed(_unflattened(tree, index, decoder), tree)
+    return (found := _read(tree, index, decoder)) and _renamed(found, tree)
+
+
+def _renamed(saved: SavedOptimizer, tree: SavedTree) -> SavedOptimizer:
+    """The state follows its parameter under `rename=`."""
+
+    def new(name: Any) -> Any:
+        is_name = isinstance(name, str)
+        return tree.source.parameter_name(name, is_path=saved.is_ours) if is_name else name
+
+    state = {new(key): index for key, index in saved.state.items()}
+    for group in saved.groups:
+        listed, group.parameters = group.parameters, []
+        for it in listed:
+            label = it.label and tree.source.parameter_name(it.label, is_path=False)
+            if (key := new(it.key)) is None or (it.label and label is None and type(key) is int):
+                state.pop(key, None)
+            elif (key, label) == (it.key, it.label):
+                group.parameters.append(it)
+            else:
+                group.parameters.append(it._replace(key=key, label=label or it.label))
+    return saved._replace(state=state)
+
+
+def _read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
+    node, rest = tree.nodes[index], tree.children(index)
+    is_ours = node.type == containers.OPTIMIZER
+    try:
+        state, listed = rest.pop("state", None), rest.pop("param_groups")
+        if is_ours:
+            groups = [
+                _group(tree.read_now(child, decoder), str(key).split("-")[:2], tree, child)
+                for key, child in tree.children(listed).items()
+            ]
+        else:
+            groups = [
+                _group(g, (i, i), tree, index) for i, g in enumerate(tree.read_now(listed, decoder))
+            ]
+        if state is not None and tree.nodes[state].kind != CONTAINER and tree.value(state, decoder):
+            return None
+    except (CheckpointError, OSError, RecursionError):
+        raise
+    except problems.MALFORMED as error:
+        if is_ours:
+            raise CorruptCheckpointError(f"{tree.path(index)} is damaged: {error!r}") from error
+        return None
+    return SavedOptimizer(groups, {} if state is None else tree.children(state), rest, is_ours)
+
+
+def _group(options: dict[str, Any], place: Any, tree: SavedTree, index: int) -> Group:
+    listed = options.pop("params")
+    if isinstance(listed, bytes):
+        parameters = [Parameter(key, tuple(shape), dtype) for key, shape, dtype in unpack(listed)]
+    else:
+        parameters = [Parameter(key) for key in listed]
+    if not all(type(parameter.key) in (str, int) for parameter in parameters):
+        raise TypeError("a parameter's name is neither a str nor an int")
+    if labels := options.pop("param_names", None):
+        parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
+    position, number = map(int, place)
+    return Group(parameters, options, position, number, tree.nodes[index].holders)
+
+
+def merged(groups: Iterable[Group]) -> list[Group]:
+    """Join the groups that different pipeline stages have in place of one plain optimizer's."""
+    result = []
+    seen: set[Key] = set()
+    for parts in _joined(groups):
+        first = parts[0]
+        # In a V-shaped pipeline the first rank also has the last stage. If that has no numbered
+        # layer to sort it by, as when it is only the head, it is moved to the end.
+        parts[1:] = sorted(parts[1:], key=lambda g: g.holders == first.holders and _unnumbered(g))
+        lists = [group.parameters for group in parts]
+        listed = _in_model_order(lists) if len(parts) > 1 else first.parameters
+        ordered = [parameter for parameter in listed if parameter.key not in seen]
+        seen.update(parameter.key for parameter in ordered)
+        if len(parts) > 1:  # The order was inferred, so list the names for whoever checks it.
+            ordered = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in ordered]
+        result.append(dataclasses.replace(first, parameters=ordered))
+    return result
+
+
+def _joined(groups: Iterable[Group]) -> list[list[Group]]:
+    """Each group joins the first set that has its settings and no group of its optimizer.
+
+    A set that began at the group's own position is preferred.
+    """
+    joined: list[list[Group]] = []
+    ranks: dict[tuple[int, int], int] = defaultdict(int)
+    """By set and by the number of an optimizer's first group, the ranks that it has a group of."""
+    candidates: dict[Hashable, list[int]] = defaultdict(list)
+    passed: dict[Hashable, int] = defaultdict(int)
+    """A set that is closed to an optimizer stays closed, so no search passes it twice."""
+    for group in groups:
+        settings, start = _comparable(group.options), group.number - group.position
+        wishes = (settings, group.position), (settings, None)
+        for wish in wishes:
+            sets, search = candidates[wish], (wish, start, group.holders)
+            while passed[search] < len(sets) and ranks[sets[passed[search]], start] & group.holders:
+                passed[search] += 1
+            if passed[search] < len(sets):
+                chosen = sets[passed[search]]
+                break
+        else:
+            chosen = len(joined)
+            joined.append([])
+            for wish in wishes:
+                candidates[wish].append(chosen)
+        joined[chosen].append(group)
+        ranks[chosen, start] |= group.holders
+    return joined
+
+
+def _unnumbered(group: Group) -> bool:
+    return not any(re.search("[0-9]", str(parameter.key)) for parameter in group.parameters)
+
+
+def _in_model_order(lists: list[list[Parameter]]) -> list[Parameter]:
+    """Merge the stages' lists in the order of the stages, but with layer 2 before layer 10."""
+    queues = [list(reversed(parameters)) for parameters in lists if parameters]
+    ordered: dict[Key, Parameter] = {}
+    while queues:
+        chosen = queues[0]
+        for queue in queues[1:]:
+            if _numbered_before(str(queue[-1].key), str(chosen[-1].key), ordered):
+                chosen = queue
+        ordered.setdefault(chosen[-1].key, chosen[-1])
+        for queue in queues:
+            while queue and queue[-1].key in ordered:
+                queue.pop()
+        queues = [queue for queue in queues if queue]
+    return list(ordered.values())
+
+
+def _numbered_before(name: str, other: str, placed: dict[Key, Parameter]) -> bool:
+    ours, theirs = re.split(r"([0-9]+)", name), re.split(r"([0-9]+)", other)
+    for i, (a, b) in enumerate(zip(ours, theirs, strict=False)):
+        if a != b and i % 2:
+            return int(a) < int(b)
+        if a != b:  # A list of layers that has begun is finished before what follows it.
+            last = str(next(reversed(placed), ""))
+            return i + 1 < len(ours) and last.startswith("".join(ours[: i + 1]))
+    return False
+
+
+def build(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+    """`SavedTree.build`, with an optimizer in the numbered form that torch takes."""
+    if tree.nodes[index].kind == CONTAINER and tree.nodes[index].type == containers.OPTIMIZER:
+        return _numbered(tree, index, decoder, child)
+    built = tree.build(index, decoder, child)
+    return _with_new_names(built, tree) if type(built) is dict else built
+
+
+def _with_new_names(built: dict[Any, Any], tree: SavedTree) -> dict[Any, Any]:
+    """If this is another tool's optimizer, its state follows its parameters under `rename=`."""
+
+    def new(name: Any) -> Any:
+        return tree.source.parameter_name(name, is_path=False) if type(name) is str else name
+
+    if is_flat(built):
+        names, renamed = flat_groups(built), {}
+        for key, value in built.items():
+            prefix = FLAT_STATE if key.startswith(FLAT_STATE) else FLAT_GROUPS
+            name = key.removeprefix(prefix)
+            while name not in names and "." in name:
+                name = name.rpartition(".")[0]
+            if (other := new(name)) is not None:
+                renamed[prefix + other + key[len(prefix + name) :]] = value
+        return renamed
+    state, groups = built.get("state"), built.get("param_groups")
+    if type(state) is not dict or type(groups) is not list:
+        return built
+    for group in groups:
+        if type(group) is dict and type(listed := group.get("params")) is list:
+            labels = group.get("param_names")
+            labels = labels if type(labels) is list and len(labels) == len(listed) else listed
+            kept = [pair for pair in zip(listed, labels, strict=True) if new(pair[1]) is not None]
+            for key in set(map(str, listed)) - {str(key) for key, _ in kept}:
+                state.pop(int(key) if key.isdigit() else key, None)
+            group["params"] = [new(key) for key, _ in kept]
+            if labels is not listed:
+                group["param_names"] = [new(label) for _, label in kept]
+    return built | {"state": {new(key): entry for key, entry in state.items()}}
+
+
+def _numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+    """The state dict that a plain optimizer over the plain model would have."""
+    saved = read(tree, index, decoder)
+    if saved is None:
+        raise CorruptCheckpointError(f"{tree.path(index)} is damaged: it is not an optimizer.")
+    state: dict[Any, Any] = {}
+    groups = []
+    count = 0
+    mine = [group for group in saved.groups if tree.is_among(group.holders)]
+    for group in merged(mine or saved.groups):
+        # A parameter that is listed twice has its last number in both places, as in torch.
+        number_of = {p.key: number for number, p in enumerate(group.parameters, count)}
+        numbers = [number_of[parameter.key] for parameter in group.parameters]
+        count += len(numbers)
+        for key, number in number_of.items():
+            if key in saved.state:
+                state[number] = child(saved.state[key])
+        labels = [parameter.label for parameter in group.parameters if parameter.label]
+        names = {"param_names": labels} if labels else {}
+        groups.append({**group.options, **names, "params": numbers})
+    rest = {decoder.key(key): child(inner) for key, inner in saved.rest.items()}
+    if isinstance(other := rest.pop("other_state", None), dict):
+        state.update(other)
+    return {"state": state, "param_groups": groups, **rest}

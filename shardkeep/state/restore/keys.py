@@ -1,0 +1,185 @@
+"""Which saved name answers to which live one. No other module compares names."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from shardkeep.common.schema import DIFFERS, TENSOR, VALUE, Key
+from shardkeep.state.live import (
+    Branch,
+    Live,
+    NamedParameter,
+    Stateful,
+    is_data,
+    is_plain,
+    is_state_dict,
+)
+from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.modules import ModuleState
+from shardkeep.state.names import without_wrappers
+from shardkeep.state.optimizers.saved import Group, Parameter
+from shardkeep.state.restore import dcp_losses
+from shardkeep.state.values import containers
+from shardkeep.state.values.decoding import Decoder
+
+Keys = dict[Key, int]
+"""The saved node for each key, with keys spelled as the live state spells them."""
+Listed = tuple[Group, Parameter]
+"""A saved parameter, and the group that lists it."""
+Detail = tuple[Any, ...]
+
+
+def of_top(live: Live, tree: SavedTree, decoder: Decoder) -> tuple[Live, Keys | None]:
+    """What the saved root is matched against, and the entries that the state asks for.
+
+    The entries are None if the whole root goes to one object. So it does for a bare module, and
+    for `{"model": model}` if the source holds a bare state dict.
+    """
+    if not isinstance(live, Branch):
+        return live, None
+    tops = respelled(tree.children(0), live, tree, decoder)
+    if len(live.children) == 1 and not live.children.keys() & tops.keys():
+        (only,) = live.children.values()
+        if isinstance(only, Stateful) and only.modules:
+            assert isinstance(only.inner, Branch)
+            if of_module(only.inner, tree, 0).keys() & only.inner.children.keys():
+                return only, None
+    entries = {key: index for key, index in tops.items() if key in live.children}
+    for key, child in live.children.items():
+        # torchtitan, for one, has the model's keys beside the other entries.
+        if key not in tops and isinstance(child, Stateful) and child.modules:
+            assert isinstance(child.inner, Branch)
+            if child.inner.children.keys() & (tops.keys() - entries.keys()):
+                tensors = (k for k, i in tops.items() if _is_tensor(tree, i) and k not in entries)
+                spread = {k: tops[k] for k in (*tensors, *child.inner.children) if k in tops}
+                entries[key] = tree.group(0, key, spread)
+                break
+    return live, entries
+
+
+def _is_tensor(tree: SavedTree, index: int) -> bool:
+    return tree.nodes[index].kind == TENSOR or tree.is_composite(index)
+
+
+def respelled(saved: Keys, live: Branch, tree: SavedTree, decoder: Decoder) -> Keys:
+    """A container's saved keys, with the types of the live ones if the source has lost those."""
+    if not tree.lost_keys or live.tag in containers.SEQUENCES:
+        return saved
+    own = {decoder.key(key): key for key in live.children}
+    spell = dcp_losses.speller(own)
+    return {own.get(spell(key), spell(key)): index for key, index in saved.items()}
+
+
+def of_module(live: Branch, tree: SavedTree, index: int) -> Keys:
+    """A state dict that someone took from a wrapped model has the wrappers in its names."""
+    saved = tree.children(index)
+    saved.pop(containers.METADATA, None)
+    if live.children.keys() <= saved.keys():
+        return saved
+    renamed = {
+        key if key in live.children or not isinstance(key, str) else without_wrappers(key): i
+        for key, i in saved.items()
+    }
+    return renamed if len(renamed) == len(saved) else saved
+
+
+def of_object(live: Branch, tree: SavedTree, index: int, world_size: int) -> tuple[Keys, list[int]]:
+    """The keys that a container in an object's state gets back, and the nodes left to other ranks.
+
+    As a rule a rank gets back the keys that it saved. But keys that only some ranks had, such as a
+    stage's layers, may have moved to other ranks. Then the live dict says which are this rank's.
+    """
+    own = tree.content(index)
+    if tree.nodes[index].type in containers.SEQUENCES or is_plain(live):
+        return own, []
+    everything = tree.children(index)
+    partial = {key for key, i in everything.items() if _only_some_ranks_had(tree, i)}
+    arrived = (partial & live.children.keys()) - own.keys()
+    moved = any(is_state_dict(live) or not is_data(live.children[key]) for key in arrived)
+    if not moved and (tree.holds(index) or world_size == 1):
+        return own, []
+    mine = {key: i for key, i in everything.items() if key in live.children or key not in partial}
+    return mine, [everything[key] for key in partial - mine.keys()]
+
+
+def may_be_another_ranks(live: Branch, tree: SavedTree, index: int) -> bool:
+    """Whether a saved item that the live container lacks could be another pipeline stage's."""
+    node = tree.nodes[index]
+    if tree.nodes[node.parent].type not in ("dict", "OrderedDict") or type(node.key) is bytes:
+        return False
+    if node.key == containers.METADATA or (node.flags & DIFFERS and not tree.is_composite(index)):
+        return False
+    return is_state_dict(live) or (node.kind != VALUE and not is_data(live))
+
+
+def _only_some_ranks_had(tree: SavedTree, index: int) -> bool:
+    holders = sum(tree.nodes[variant].holders for variant in tree.variants(index))
+    return holders != tree.nodes[tree.nodes[index].parent].holders
+
+
+def is_resizable(key: Key, modules: Iterable[ModuleState]) -> bool:
+    """Whether a saved key names a buffer that its module may resize as it loads."""
+    names = key, without_wrappers(str(key))
+    return any(name in module.resizable for module in modules for name in names)
+
+
+def other_versions(saved: Detail, live: Detail) -> Detail:
+    """Of two state dicts' module versions, the saved ones that differ, under the live prefixes."""
+    if saved == live:
+        return ()
+    own = dict(live)
+    named = {
+        prefix if prefix in own else without_wrappers(f"{prefix}.")[:-1]: entry
+        for prefix, entry in saved
+    }
+    return tuple((prefix, entry) for prefix, entry in named.items() if own.get(prefix) != entry)
+
+
+def _short(path: str) -> str:
+    return without_wrappers(path.rpartition("/")[2])
+
+
+def _without_fabric(path: str) -> str:
+    """The first release left Fabric's wrapper in an optimizer's names."""
+    return path.replace("/_forward_module.", "/").replace("/_original_module.", "/")
+
+
+def _guesses(names: Iterable[str]) -> Iterator[str]:
+    seen = []
+    for name in names:
+        seen.append(name)
+        yield name
+    yield from map(_short, seen)
+
+
+def of_parameters(
+    live: Sequence[NamedParameter],
+    groups: Iterable[Group],
+    *,
+    is_ours: bool,
+    saved_as: Callable[[NamedParameter], Iterable[str]] = lambda named: named.names,
+) -> dict[NamedParameter, Listed]:
+    """The saved parameter for each live one whose name leaves no doubt.
+
+    Another tool's names lack the path to the model, and so may fit several parameters.
+    `saved_as` gives the names that a live parameter may have had, the likeliest first.
+    """
+    saved: dict[str, dict[Key, Listed]] = defaultdict(dict)
+    for group, parameter in ((g, p) for g in groups for p in g.parameters):
+        name = parameter.key if isinstance(parameter.key, str) else parameter.label
+        if name is not None:
+            name = _without_fabric(name) if is_ours else _short(name)
+            saved[name].setdefault(parameter.key, (group, parameter))
+    pairs = {}
+    for named in live:
+        found = next((saved[name] for name in _guesses(saved_as(named)) if name in saved), {})
+        if len(found) == 1:
+            (pairs[named],) = found.values()
+    takers = Counter(parameter.key for _, parameter in pairs.values())
+    return {
+        named: (group, parameter)
+        for named, (group, parameter) in pairs.items()
+        if takers[parameter.key] == 1 or parameter.key in named.names
+    }

@@ -1,0 +1,114 @@
+"""Gives a saved optimizer to an object that has DCP's form of one, from `get_state_dict`.
+
+That form names parameters instead of numbering them. It is nested like a stock state dict, or
+flat, with keys such as `state.head.weight.exp_avg` and `param_groups.head.weight.lr`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from shardkeep.common.schema import CONTAINER
+from shardkeep.state.live import Branch, Live, NamedParameter
+from shardkeep.state.optimizers import saved
+from shardkeep.state.optimizers.saved import FLAT_GROUPS, FLAT_STATE, SavedOptimizer, same_options
+from shardkeep.state.restore import keys
+from shardkeep.state.restore.rebuild import Rebuilder
+
+Visit = Callable[[Live, int], Any]
+
+
+def _names(value: Any) -> list[list[str]] | None:
+    """The parameters of each group, if this is DCP's form. A flat one has a group for each."""
+    if type(value) is not dict:
+        return None
+    if saved.is_flat(value):
+        return [[name] for name in saved.flat_groups(value)]
+    groups = value.get("param_groups")
+    if type(groups) is not list or type(value.get("state")) is not dict:
+        return None
+    names = [group.get("params") if type(group) is dict else None for group in groups]
+    is_named = all(type(it) is list and all(type(name) is str for name in it) for it in names)
+    return names if is_named and any(names) else None  # type: ignore[return-value]
+
+
+def converted(live: Branch, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
+    """The live form with the saved content; None unless both are optimizers, in two forms."""
+    tree = rebuilder.tree
+    if tree.nodes[index].kind != CONTAINER or (groups := _names(live.value)) is None:
+        return None
+    stored, is_flat = saved.read(tree, index, rebuilder.decoder), saved.is_flat(live.value)
+    if stored is None:
+        return None
+    is_named = all(type(p.key) is str for group in stored.groups for p in group.parameters)
+    if not stored.is_ours and is_named and stored.is_flat == is_flat:
+        return None
+    conversion = _Conversion(rebuilder, tree.path(index), stored, groups, visit)
+    return conversion.flat(live) if is_flat else conversion.nested(live)
+
+
+class _Conversion:
+    def __init__(
+        self,
+        rebuilder: Rebuilder,
+        path: str,
+        stored: SavedOptimizer,
+        groups: list[list[str]],
+        visit: Visit,
+    ) -> None:
+        self._rebuilder, self._path, self._visit = rebuilder, path, visit
+        self._findings = rebuilder.findings
+        live = [NamedParameter([name], 0, ()) for group in groups for name in group]
+        found = keys.of_parameters(live, stored.groups, is_ours=False)
+        listed = [(group, it) for group in stored.groups for it in group.parameters]
+        if not found and [len(it.parameters) for it in stored.groups] == list(map(len, groups)):
+            found = {a: b for a, b in zip(live, listed, strict=True) if type(b[1].key) is int}
+        self._findings.missing.extend(f"{path}/state/{n.names[0]}" for n in live if n not in found)
+        self._findings.passed_over.update(stored.state.values())
+        self._options = {named.names[0]: group.options for named, (group, _) in found.items()}
+        self._state = {named.names[0]: stored.state.get(it.key) for named, (_, it) in found.items()}
+
+    def _item(self, live: Live | None, index: int) -> Any:
+        return self._rebuilder.value(index) if live is None else self._visit(live, index)
+
+    def nested(self, live: Branch) -> dict[str, Any]:
+        entries = live.children["state"]
+        olds = entries.children if isinstance(entries, Branch) else {}
+        state = dict(live.value["state"])
+        for name, index in self._state.items():
+            if index is not None:
+                state[name] = self._item(olds.get(name), index)
+            elif name in state:
+                state[name] = {}  # It had not been stepped, and `get_state_dict` has stepped it.
+        groups = []
+        for number, group in enumerate(live.value["param_groups"]):
+            options = [self._options[name] for name in group["params"] if name in self._options]
+            if not all(same_options(options[0], other) for other in options):
+                what = "spans groups with different settings", "is one group"
+                self._findings.mismatched[f"{self._path}/param_groups/{number}"] = what
+            groups.append({**group, **copy.deepcopy(options[0] if options else {})})
+        return {**live.value, "state": state, "param_groups": groups}
+
+    def flat(self, live: Branch) -> dict[str, Any]:
+        result, given = dict(live.value), set()
+
+        def add(key: str, index: int) -> None:
+            tree = self._rebuilder.tree
+            if key in live.children or tree.nodes[index].type != "dict":
+                result[key] = self._item(live.children.get(key), index)
+                given.add(key)
+                return
+            self._rebuilder.take(index)
+            for name, child in tree.children(index).items():
+                add(f"{key}.{name!s}", child)
+
+        for name, index in self._state.items():
+            options = copy.deepcopy(self._options[name])
+            result |= {f"{FLAT_GROUPS}{name}.{key}": value for key, value in options.items()}
+            if index is not None:
+                add(FLAT_STATE + name, index)
+        lacking = (key for key in live.value if key.startswith(FLAT_STATE) and key not in given)
+        self._findings.missing.extend(f"{self._path}/{key}" for key in lacking)
+        return result

@@ -1,0 +1,385 @@
+"""Rebuilds a live optimizer's state dict from a checkpoint, with no step and no gather."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from shardkeep.common import tensor_bytes, torch_private
+from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key, Node
+from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.errors import some
+from shardkeep.state import shards
+from shardkeep.state.live import Branch, Dense, Member, NamedParameter, Optim
+from shardkeep.state.optimizers import members
+from shardkeep.state.optimizers.by_name import SCALAR_STATE
+from shardkeep.state.optimizers.casts import Uncast
+from shardkeep.state.optimizers.saved import (
+    Group,
+    Parameter,
+    SavedOptimizer,
+    build,
+    merged,
+    same_options,
+)
+from shardkeep.state.restore import keys
+from shardkeep.state.restore.rebuild import Rebuilder
+from shardkeep.state.subclasses.flatten import is_composite
+
+_SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
+_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+
+
+def settings_of_another_kind(optim: Optim, saved: SavedOptimizer) -> tuple[str, str] | None:
+    """How the settings differ, if each side has some that the other lacks.
+
+    Settings on one side alone mean nothing, because a release of torch may add or drop one.
+    """
+    one = optim.members[0]
+    here = set(getattr(one.stepper, "defaults", ())) - _SWITCHES
+    there = {key for group in saved.groups for key in group.options}
+    only_here = here - there
+    only_there = there - set(members.options(one, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
+    if not (only_here and only_there):
+        return None
+    return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
+
+
+def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
+    if not is_composite(parameter):
+        return torch.empty_like(parameter, dtype=dtype)
+    local = torch.empty(shards.local_part(parameter).shape, dtype=dtype, device=parameter.device)
+    return torch_private.like(parameter, local) if isinstance(parameter, DTensor) else local
+
+
+def _state_tensors(optim: Optim) -> Iterator[Dense]:
+    """The tensors that lie directly in some parameter's state."""
+    state = optim.by_name.children["state"] if optim.by_name else None
+    assert isinstance(state, Branch)
+    for entry in state.children.values():
+        if type(entry) is Branch:
+            yield from (child for child in entry.children.values() if type(child) is Dense)
+
+
+class OptimizerMatch:
+    """Pairs a live optimizer's parameters with saved ones, and builds the state dict to load."""
+
+    def __init__(
+        self, rebuilder: Rebuilder, optim: Optim, index: int, saved: SavedOptimizer
+    ) -> None:
+        self._rebuilder = rebuilder
+        self._tree = rebuilder.tree
+        self._findings = rebuilder.findings
+        self.saved = saved
+        self.path = self._tree.path(index)
+        self._is_own = rebuilder.is_own(index)
+        self._is_torchs = type(optim.members[0].stepper).__module__.startswith("torch.optim.")
+        self._matches = self._match(optim)
+        self.continued: list[Group | None] = []
+        """For each live group, the saved one whose settings it gets."""
+        self.is_scheduled = any("initial_lr" in g for g in optim.members[0].optimizer.param_groups)
+        self._findings.passed_over.update(saved.state.values())
+        self.uncasts = [Uncast(it) for one in optim.members for it in members.within(one.stepper)]
+        self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
+        """By position, the first saved group that has no parameter."""
+        self._reuses = False
+        self._pieces: dict[int, shards.Piece] = {}
+        """By the `id` of a parameter."""
+        self._made: dict[Hashable, torch.Tensor] = {}
+        """State that was one tensor in two places is one again."""
+        self._in_state = {id(live.value): live for live in _state_tensors(optim)}
+
+    def is_half_restored(self) -> bool:
+        """After loading: whether its tensors were filled, and its owner then declined the rest."""
+        return self._reuses and all(uncast.was_skipped for uncast in self.uncasts)
+
+    def _match(self, optim: Optim) -> dict[NamedParameter, keys.Listed]:
+        """By name; and by position where one side has no names, if both have as many."""
+        mine = [group for group in self.saved.groups if self._tree.is_among(group.holders)]
+        ordered = merged(mine or self.saved.groups)
+        flat = [(g, p) for g in ordered for p in g.parameters]
+        sizes = [len(pairs) for one in optim.members for pairs in one.groups]
+        alike = sizes == [len(group.parameters) for group in ordered]
+        live = [named for *_, named in members.positions(optim)]
+        groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
+        matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
+        lazy = {named for *_, it, named in members.positions(optim) if is_lazy(it)}
+        used = {parameter.key for _, parameter in matches.values()}
+        for position, named in enumerate(live):
+            if named not in matches and alike:
+                key = flat[position][1].key
+                if key not in used and (isinstance(key, int) or not named.names):
+                    matches[named] = flat[position]
+            name = f"{self.path}/state/{named.names[0] if named.names else position}"
+            if named not in matches:
+                self._findings.missing.append(name)
+            elif named in lazy or self._takes_the_saved_shape(named, matches[named][1]):
+                pass
+            elif (shape := self._saved_shape(matches[named][1], named)) != named.shape:
+                self._findings.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
+                self._take(matches.pop(named)[1])
+        in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
+        if isinstance(optim.members[0].stepper, torch.optim.LBFGS) and not in_order:
+            what = ("has one history over its parameters in their order", "another order")
+            self._findings.mismatched[self.path] = what
+            return {}
+        return matches
+
+    def _takes_the_saved_shape(self, named: NamedParameter, saved: Parameter) -> bool:
+        resized = self._rebuilder.resized
+        return bool(resized) and any(
+            resized[name] == self._saved_shape(saved, named)
+            for name in named.names
+            if name in resized
+        )
+
+    def _saved_as(self, named: NamedParameter) -> Iterator[str]:
+        """The state is stored under one name of a parameter, which this state may not have."""
+        former = self._rebuilder.former
+        names = [former.get(name, name) for name in named.names] if former else named.names
+        yield from names
+        if self.saved.is_ours:
+            yield from (other for name in names for other in self._ties.get(name, ()))
+
+    @functools.cached_property
+    def _ties(self) -> dict[str, list[str]]:
+        """For each saved tensor's path, all the paths that it had."""
+        paths: dict[int, list[str]] = {}
+        for path, index in self._tree.tensors.items():
+            parts = self._tree.children(index).values()  # A composite is tied if its parts are.
+            first = next((at for at in parts if self._tree.nodes[at].kind == TENSOR), index)
+            tie = self._tree.nodes[first].tie
+            paths.setdefault(first if tie < 0 else tie, []).append(path)
+        return {path: tied for tied in paths.values() for path in tied}
+
+    def _saved_parameter(self, named: NamedParameter) -> Node | None:
+        """The node of the parameter itself, if the source has it under the live name."""
+        tensors = self._tree.tensors
+        return next((self._tree.nodes[tensors[n]] for n in named.names if n in tensors), None)
+
+    def _dtype(self, parameter: Any, named: NamedParameter, index: int) -> torch.dtype:
+        """The saved one, unless the state follows a cast of its parameter.
+
+        Another tool's file does not say what the optimizer had. There the state is cast as in
+        `load_state_dict`, except that an optimizer from outside torch keeps wider state.
+        """
+        name = self._tree.nodes[index].type
+        dtype, was = tensor_bytes.dtype_of(name), self._matches[named][1].dtype
+        if was is not None or dtype is parameter.dtype:
+            return parameter.dtype if name == was else dtype
+        if not (dtype.is_floating_point and parameter.dtype.is_floating_point):
+            return dtype
+        node, is_narrower = self._saved_parameter(named), dtype.itemsize <= parameter.itemsize
+        is_narrower &= dtype.itemsize > 1
+        return (
+            parameter.dtype
+            if is_narrower or self._is_torchs or (node and node.type == name)
+            else dtype
+        )
+
+    def _composite(self, parameter: Any, named: NamedParameter, index: int) -> Any:
+        """State that was a subclass only because its parameter was one follows the parameter."""
+        node = self._saved_parameter(named)
+        unwraps = bool(node and node.kind == CONTAINER) and not is_composite(parameter)
+        self._rebuilder.take(index)
+        composites = self._rebuilder.composites
+        return composites.like(parameter, index, unwraps=unwraps, is_own=self._is_own)
+
+    def _saved_shape(self, parameter: Parameter, named: NamedParameter) -> tuple[int, ...]:
+        if parameter.shape is not None:
+            return parameter.shape
+        entry = self._tree.children(self.saved.state.get(parameter.key, -2))
+        shaped = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
+        nodes = (self._tree.nodes[entry[key]] for key in shaped if key in entry)
+        return next((node.detail for node in nodes if node.kind == TENSOR), named.shape)
+
+    def _take(self, parameter: Parameter) -> int | None:
+        index = self.saved.state.get(parameter.key)
+        if index is not None:
+            self._findings.taken.update(self._tree.variants(index))
+        return index
+
+    def numbered(self, one: Member) -> dict[str, Any]:
+        """What to give `load_state_dict`. Parameters that the checkpoint lacks keep their state."""
+        state = dict(one.numbered["state"])
+        number_of = members.numbers(one)
+        stepped: dict[int, tuple[torch.Tensor, list[NamedParameter]]] = {}
+        for parameter, named in itertools.chain.from_iterable(one.groups):
+            if id(parameter) in number_of:
+                stepped.setdefault(number_of[id(parameter)], (parameter, []))[1].append(named)
+        for number, (parameter, parts) in stepped.items():
+            entry = state.pop(number, None)
+            if all(map(self._matches.__contains__, parts)):
+                entry = self._entry(parameter, parts, entry)
+            if entry is not None:
+                state[number] = entry
+        rest: dict[Any, Any] = {key: self._rebuilder.value(i) for key, i in self.saved.rest.items()}
+        state.update(rest.pop("other_state", {}))
+        state.update({key: self._rebuilder.value(i) for key, i in self.saved.shared().items()})
+        groups = [self._group(one, g) for g in range(len(one.groups))]
+        return {**one.numbered, **rest, "state": state, "param_groups": groups}
+
+    def _group(self, one: Member, g: int) -> dict[str, Any]:
+        live = members.options(one, g)
+        sources = [self._matches[named][0] for _, named in one.groups[g] if named in self._matches]
+        if not one.groups[g]:
+            sources = [self._empty[g]] if g in self._empty else []
+        distinct = list({id(source): source for source in sources}.values())
+        options = dict(distinct[0].options) if distinct else {}
+        for other in distinct[1:]:
+            if not same_options(distinct[0].options, other.options):
+                self._findings.mismatched[f"{self.path}/param_groups/{g}"] = (
+                    "spans groups with different settings",
+                    "is one group",
+                )
+                options = {}
+        self.continued.append(distinct[0] if options else None)
+        for key, value in options.items():
+            if isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
+                options[key] = value.to(live[key].device)
+        own = one.numbered["param_groups"][g]
+        kept = {key: own[key] for key in ("params", "param_names") if key in own}
+        live.pop("param_names", None)
+        return {**own, **live, **copy.deepcopy(options), **kept}
+
+    def _entry(self, parameter: torch.Tensor, parts: list[NamedParameter], current: Any) -> Any:
+        """One parameter's state. A flat parameter has several parts, each saved for itself."""
+        held = {}
+        for named in parts:
+            index = self._take(self._matches[named][1])
+            if named.is_held:
+                held[named] = index
+        children = {it: self._tree.children(at) for it, at in held.items() if at is not None}
+        if not children:
+            return None
+        (first_named, wanted), *others = children.items()
+        first = held[first_named] or 0
+        if len(children) < len(held) or any(found.keys() != wanted.keys() for _, found in others):
+            what = ("has other state than its neighbours", "shares a flat parameter with them")
+            self._findings.mismatched[self._tree.path(first)] = what
+            return current
+        if self._tree.nodes[first].kind != CONTAINER or is_lazy(parameter):
+            return self._rebuilder.value(first)
+        items, olds = [], current if isinstance(current, dict) else {}
+        for key, index in wanted.items():
+            old = olds.get(key)
+            if self._tree.is_composite(index):
+                items.append((key, self._composite(parameter, first_named, index)))
+            elif not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
+                items.append((key, old))
+            elif self._tree.nodes[index].kind == TENSOR:
+                sources = {named: found[key] for named, found in children.items()}
+                items.append((key, self._tensor(parameter, key, sources, old)))
+            else:
+                items.append((key, self._nested(parameter, first_named, index)))
+        return self._tree.assemble(first, items, self._rebuilder.decoder)
+
+    def _fills_in_place(self, old: Any, parameter: Any, named: NamedParameter, index: int) -> bool:
+        """Plan to read into the tensor that the optimizer has, if a bulk read can."""
+        live, shape = self._in_state.get(id(old)), self._tree.nodes[index].detail
+        if live is None or shape not in ((), named.shape):
+            return False
+        if self._matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
+            return False  # The model has been cast, and its state may have to follow.
+        fills = self._rebuilder.targets.bulk.add(live, index)
+        self._reuses |= fills
+        return fills
+
+    def _like(self, parameter: Any, index: int) -> torch.Tensor | None:
+        """`empty_like`, read in bulk, with no detour through DTensor. None if that cannot be."""
+        if type(shards.local_part(parameter)) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        piece = self._pieces.get(id(parameter)) or self._rebuilder.piece(parameter, index)
+        self._pieces[id(parameter)] = piece
+        if len(piece.boxes) != 1 or not tensor_bytes.is_flat(piece.views[0]):
+            return None
+        view = piece.views[0]
+        local = self._allocated(index, view.nbytes, lambda: torch.empty_like(view))
+        if not self._rebuilder.targets.bulk.add_fresh(local, piece.boxes[0], index):
+            return None
+        return torch_private.like(parameter, local) if type(parameter) is DTensor else local
+
+    def _allocated(self, index: int, nbytes: int, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return tensor_bytes.allocated(make, nbytes, lambda: self._tree.path(index))
+
+    def _nested(self, parameter: Any, named: NamedParameter, index: int) -> Any:
+        """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
+        node = self._tree.nodes[index]
+        if self._tree.is_composite(index):
+            return self._composite(parameter, named, index)
+        if isinstance(parameter, DTensor) and node.kind == CONTAINER:
+            child = functools.partial(self._nested, parameter, named)
+            return build(self._tree, index, self._rebuilder.decoder, child)
+        if isinstance(parameter, DTensor) and node.kind == TENSOR and not node.flags & NUMPY:
+            shape = tuple(shards.local_part(parameter).shape) if self._is_own else named.shape
+            if node.detail == shape:
+                return self._tensor(parameter, "", {named: index}, None)
+        return self._rebuilder.value(index)
+
+    def _tensor(
+        self, parameter: Any, key: Key, sources: dict[NamedParameter, int], old: Any
+    ) -> torch.Tensor:
+        """State with the saved dtype, laid out as the optimizer itself would have made it."""
+        named, index = next(iter(sources.items()))
+        node, targets = self._tree.nodes[index], self._rebuilder.targets
+        scalar = not node.detail and not node.flags & SHARDED
+        scalar &= key in SCALAR_STATE or bool(named.shape)
+        if scalar:
+            tensor = targets.fresh(index, None)
+            for other in sources.values():  # Parameters that are flattened together share a step.
+                if len(sources) > 1:
+                    targets.fill(shards.whole(tensor), other)
+            return tensor
+        dtype = self._dtype(parameter, named, index)
+        is_as_saved = DTYPE_NAMES.get(parameter.dtype) == node.type and node.detail == named.shape
+        if old is None and is_as_saved and not named.cut and parameter.layout is torch.strided:
+            made = self._like(parameter, index)
+            if made is not None:
+                return made
+        shape = named.local_shape if named.cut else tuple(parameter.shape)
+        local = tuple(shards.local_part(parameter).shape) if not named.cut else shape
+        is_shaped = node.detail == (local if self._is_own else named.shape)
+        is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
+        tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
+        if is_shaped:
+            if tie in self._made and len(sources) == 1:
+                return self._made[tie]
+            reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
+            if (
+                reusable
+                and not is_composite(old)
+                and targets.is_spare(self._rebuilder.piece(old, index))
+            ):
+                tensor, self._reuses = old, True
+            else:
+                make = (
+                    functools.partial(torch.zeros, shape, dtype=dtype, device=parameter.device)
+                    if named.cut
+                    else functools.partial(_dense_like, parameter, dtype)
+                )
+                tensor = self._allocated(index, math.prod(local) * dtype.itemsize, make)
+            for part, source in sources.items():
+                cut = None if self._is_own else part.cut
+                targets.fill(cut(tensor) if cut else self._rebuilder.piece(tensor, index), source)
+            self._made[tie] = tensor
+            return tensor
+        if len(sources) > 1:
+            what = (f"has shape {node.detail}", "belongs to a flat parameter")
+            self._findings.mismatched[self._tree.path(index)] = what
+        if tie not in self._made:
+            self._made[tie] = tensor_bytes.empty(
+                node.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)
+            )
+            targets.fill(shards.whole(self._made[tie]), index)
+        tensor = self._made[tie]
+        if isinstance(parameter, DTensor):
+            return torch_private.replicated(parameter, tensor)
+        return tensor

@@ -1,0 +1,132 @@
+"""Builds saved values anew, where the live state has no object to fill."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from typing import Any
+
+import torch
+
+from shardkeep.common import devices
+from shardkeep.common.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
+from shardkeep.state import shards
+from shardkeep.state.capture import Captured
+from shardkeep.state.live import Branch
+from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.optimizers import saved
+from shardkeep.state.restore import aliases
+from shardkeep.state.restore.mismatches import Caveats, Findings
+from shardkeep.state.restore.subclasses import Composites
+from shardkeep.state.restore.targets import Targets
+from shardkeep.state.shards import Piece
+from shardkeep.state.values import containers, decoding
+from shardkeep.state.values.decoding import Decoder
+
+
+class Rebuilder:
+    """What every part of one match shares. Tensors that it makes hold nothing until the read."""
+
+    def __init__(
+        self, live: Captured, tree: SavedTree, world_size: int, *, moves: devices.Moves
+    ) -> None:
+        self.tree = tree
+        self.findings = Findings()
+        self.caveats = Caveats()
+        self.targets = Targets(live, tree, self.findings, self.caveats)
+        self._classes = containers.safe_classes() | live.classes
+        self.decoder = Decoder(self._classes)
+        shared = self.targets, self.findings, self.caveats, live.columns.cutter, self._classes
+        self.composites = Composites(tree, *shared)
+        self.former: dict[str, str] = {}
+        """For a parameter that its module has renamed, the path under which it was saved."""
+        self.resized: dict[str, tuple[int, ...]] = {}
+        """For a parameter that its module will resize as it loads, the shape that it will have."""
+        self._moves = moves
+        self.newer: decoding.Newer = {}
+        self._live = live
+        self._world_size = world_size
+
+    def spare_arrays(self) -> set[int]:
+        return aliases.spare_arrays(self._live)
+
+    def is_own(self, index: int) -> bool:
+        return bool(self.tree.nodes[index].flags & PER_RANK)
+
+    def piece(self, tensor: Any, index: int) -> Piece:
+        """A tensor's piece. For a node that each rank saved for itself, that is its local part."""
+        cutter = self._live.columns.cutter
+        return cutter.piece(shards.local_part(tensor) if self.is_own(index) else tensor)
+
+    def take(self, index: int) -> bool:
+        """Note that this rank asks for the node. False if it is other ranks' own."""
+        self.findings.taken.update(self.tree.variants(index))
+        if self.is_own(index) and not self.tree.holds(index):
+            self.caveats.left[self.tree.path(index)] = self.tree.world_size
+            return False
+        return True
+
+    def value(self, index: int, own_classes: containers.Classes | None = None) -> Any:
+        """Whatever was saved at the node; None if it is other ranks' own."""
+        if not self.take(index):
+            return None
+        node = self.tree.nodes[index]
+        if self.tree.is_composite(index):
+            return self.composite(index, None)
+        if node.kind != TENSOR:
+            decoder = self._decoder_with(own_classes or {})
+            built = saved.build(self.tree, index, decoder, self.value)
+            self.note_lacking(decoder, index)
+            return built
+        tensor = self.tensor(index, None)
+        if node.flags & PARAMETER and not node.flags & NUMPY and node.tie < 0:
+            return torch.nn.Parameter(tensor, tensor.is_floating_point())
+        return tensor
+
+    def tensor(self, index: int, device: torch.device | None) -> Any:
+        """A whole tensor or array. With no `device`, it goes to the kind that it was saved from."""
+        node = self.tree.nodes[index]
+        if node.flags & SHARDED and self._world_size > 1:
+            self.caveats.gathered.append(self.tree.path(index))
+        if node.flags & NUMPY:
+            return self.targets.fresh(index, devices.HOST).numpy()
+        return self.targets.fresh(index, device or self._moves[bool(node.flags & ON_DEVICE)])
+
+    def composite(self, index: int, device: torch.device | None) -> Any:
+        """`tensor` for a composite."""
+        flags = 0
+        for at in (index, *self.tree.children(index).values()):
+            flags |= self.tree.nodes[at].flags
+        if flags & SHARDED and self._world_size > 1:
+            self.caveats.gathered.append(self.tree.path(index))
+        return self.composites.fresh(
+            index, device or self._moves[bool(flags & ON_DEVICE)] or self.targets.device_for(flags)
+        )
+
+    def container(
+        self, index: int, items: list[tuple[Key, Any]], like: Any, kind: Branch | None = None
+    ) -> Any:
+        """The saved container around these items, or one of the given kind.
+
+        `like` is the live one in its place.
+        """
+        own_classes: containers.Classes = {}
+        containers.split(like, own_classes)
+        decoder = self._decoder_with(own_classes)
+        if kind is None:
+            built = self.tree.assemble(index, items, decoder)
+        else:
+            pairs = [(decoder.key(key), item) for key, item in items]
+            built = decoder.container(kind.tag, kind.detail, pairs)
+        self.note_lacking(decoder, index)
+        return built
+
+    def _decoder_with(self, own_classes: containers.Classes) -> Decoder:
+        """The live value's own classes come first, because names need not be unique."""
+        classes = self._classes
+        return Decoder(ChainMap(own_classes, classes) if own_classes else classes, self.newer)
+
+    def note_lacking(self, decoder: Decoder, index: int) -> None:
+        """Put down to this node the classes that the decoder has had to do without."""
+        if decoder.lacking:
+            self.caveats.lacking[self.tree.path(index)] = ", ".join(sorted(decoder.lacking))
+            decoder.lacking.clear()

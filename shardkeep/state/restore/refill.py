@@ -1,0 +1,114 @@
+"""Keeps the identity of mutable plain values, so that the caller's own references see a restore."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardkeep.state.restore.changes import Changes
+from shardkeep.state.values import codecs, containers, decoding, encoding
+
+_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+
+
+class Refiller:
+    """Adds to `changes` what will make the old value equal the new, and changes nothing itself."""
+
+    def __init__(
+        self, changes: Changes, newer: decoding.Newer, spare_arrays: Callable[[], set[int]]
+    ) -> None:
+        self._spare_arrays = functools.cache(spare_arrays)
+        self._changes = changes
+        self._done: dict[int, Any] = {}
+        """By `id`, what each old value will become."""
+        self._newer = newer
+
+    def refill(self, old: Any, new: Any) -> Any:
+        """What belongs in the old one's place: itself, if it can be changed."""
+        if type(old) is not type(new) or old is new or type(old) in _IMMUTABLE:
+            return new
+        if isinstance(old, enum.Enum):  # A member may be a dataclass too.
+            return new
+        change: Callable[[Any, Any], object]
+        if type(old) in (list, deque, tuple):
+            new = self._inside_sequence(old, new)
+            if type(old) is tuple or (type(old) is deque and old.maxlen != new.maxlen):
+                return new
+            change = containers.become
+        elif type(old) is dict and _IMMUTABLE.issuperset(map(type, old.values())):
+            change = containers.become
+        elif isinstance(old, tuple) and _IMMUTABLE.issuperset(map(type, old)):
+            return new
+        elif type(old) in codecs.RESEEDERS:
+            change = codecs.RESEEDERS[type(old)]
+        elif isinstance(old, np.ndarray):
+            fits = (old.dtype, old.shape) == (new.dtype, new.shape) and old.flags.writeable
+            if not fits or (0 in old.strides and old.size > 1):
+                return new
+            # New numbers may not have been read yet, so they cannot be compared with others.
+            is_taken = id(old) in self._done
+            if decoding.is_numeric_array(old) and (is_taken or id(old) not in self._spare_arrays()):
+                return old if self._done.get(id(old)) is new else new
+            change = np.copyto
+        else:
+            before, after = containers.split(old, {}), containers.split(new, {})
+            if before and after:
+                olds = dict(before.items)
+                new = self._inside(olds, new, list(after.items))
+                self._keep_newer(olds, new, before.tag)
+                if before.detail != after.detail and before.tag == "defaultdict":
+                    return new
+            if not containers.is_mutable(old):
+                return new
+            change = containers.become
+        if id(old) in self._done:  # One object in two places stays one only if both were equal.
+            return old if self._equal(self._done[id(old)], new) else new
+        self._done[id(old)] = new
+        add = self._changes.add_last if type(old) in codecs.RESEEDERS else self._changes.add
+        add(change, old, new)
+        return old
+
+    def _keep_newer(self, olds: dict[Any, Any], new: Any, tag: str) -> None:
+        """A setting that the program has gained since the save keeps its present value."""
+        names: set[str] = set()
+        if tag in containers.NAMESPACES:
+            names = olds.keys() - vars(new).keys()
+        elif id(new) in self._newer:
+            _, names = self._newer[id(new)]
+        for name in filter(names.__contains__, olds) if names else ():
+            containers.put(new, name, olds[name])
+
+    def _equal(self, first: Any, second: Any) -> bool:
+        """Whether two new values are equal. Their items may be old objects, yet to be refilled."""
+        if first is second or id(first) in self._done or type(first) is not type(second):
+            return first is second
+        one, two = containers.split(first, {}), containers.split(second, {})
+        if one and two:
+            ones, twos = dict(one.items), dict(two.items)
+            return list(ones) == list(twos) and all(map(self._equal, ones.values(), twos.values()))
+        if type(first) in (bytes, bytearray):
+            return bool(first == second)
+        try:
+            return encoding.dumps(first, {}) == encoding.dumps(second, {})
+        except encoding.NotPlain:
+            return False
+
+    def _inside_sequence(self, old: Any, new: Any) -> Any:
+        if _IMMUTABLE.issuperset(map(type, old)):
+            return new
+        items = list(new)
+        items[: len(old)] = list(map(self.refill, old, items))
+        return deque(items, new.maxlen) if type(new) is deque else type(new)(items)
+
+    def _inside(self, olds: dict[Any, Any], new: Any, items: list[tuple[Any, Any]]) -> Any:
+        items = [(key, self.refill(olds[key], it) if key in olds else it) for key, it in items]
+        if isinstance(new, tuple):
+            return tuple.__new__(type(new), (item for _, item in items))
+        for key, item in items:
+            containers.put(new, key, item)
+        return new

@@ -1,0 +1,238 @@
+"""Restores the places where the saved tensor, or the live one, is a composite."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep.common import boxes, tensor_bytes, torch_private
+from shardkeep.common.placeholders import Stored, Tagged
+from shardkeep.common.schema import QUANTIZED, SPARSE, SUBCLASS, TENSOR, Box
+from shardkeep.state import problems, shards
+from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.restore.mismatches import Caveats, Findings
+from shardkeep.state.restore.targets import Targets
+from shardkeep.state.shards import Cutter, Piece
+from shardkeep.state.subclasses import cutting, saved, unflatten
+from shardkeep.state.subclasses.cutting import Uncuttable
+from shardkeep.state.subclasses.flatten import (
+    apart,
+    is_composite,
+    is_tensor,
+    local,
+    only_part,
+    resized,
+)
+from shardkeep.state.values.containers import Classes
+
+Change = functools.partial[Any]
+
+
+class Composites:
+    """A live subclass is filled part by part. Anything else is built anew."""
+
+    def __init__(
+        self,
+        tree: SavedTree,
+        targets: Targets,
+        findings: Findings,
+        caveats: Caveats,
+        cutter: Cutter,
+        classes: Classes,
+    ) -> None:
+        self._tree = tree
+        self._targets = targets
+        self._findings = findings
+        self._caveats = caveats
+        self._cutter = cutter
+        self._classes = classes
+
+    def fresh(self, index: int, device: torch.device) -> Any:
+        """The whole tensor as it was saved."""
+        return self._built(saved.whole(self._tree, index, self._classes), index, device)
+
+    def _built(self, content: Any, index: int, device: torch.device) -> Any:
+        def make(part: Stored) -> torch.Tensor:
+            where = functools.partial(self._tree.path, index)
+            tensor = tensor_bytes.empty(part.shape, part.dtype, device, where, part.order)
+            self._targets.fill_from(shards.whole(tensor), part, index)
+            return tensor
+
+        build = functools.partial(unflatten.together, content, make, self._classes, device)
+        tensor = problems.built(build, lambda: self._tree.path(index))
+        self._targets.check_later(functools.partial(unflatten.check, tensor), index)
+        return tensor
+
+    def _held(self, tensor: Any) -> tuple[Box, ...] | None:
+        return self._cutter.boxes_of(tensor) if isinstance(tensor, DTensor) else None
+
+    def _mismatch(self, index: int, there: str, here: str) -> None:
+        self._findings.mismatched[self._tree.path(index)] = there, here
+
+    def _part(self, index: int, held: tuple[Box, ...] | None) -> Tagged | Stored | None:
+        try:
+            return saved.part(self._tree, index, held, self._classes)
+        except Uncuttable as error:
+            self._mismatch(index, "is a tensor subclass", f"is laid out otherwise, and {error},")
+            return None
+
+    def _dense(self, index: int, held: tuple[Box, ...] | None) -> Stored | None:
+        """The saved elements as one dense tensor, if that is all that there is to these boxes."""
+        tree = self._tree
+        if not tree.is_composite(index):
+            return tree.stored(index)
+        if held and (plain := saved.is_plain_in(tree, index, held)) is not None:
+            return tree.quiet().stored(plain)
+        if tree.nodes[index].type != SUBCLASS and tree.source.manifest.world_size > 1:
+            return None
+        try:
+            whole = saved.part(tree, index, None, self._classes)
+        except Uncuttable:
+            return None
+        name = only_part(whole)
+        return whole if isinstance(whole, Stored) else whole[name] if name else None
+
+    def _memory(self, tensor: Any, parts: Tagged | None) -> Piece | None:
+        """The live elements as a piece of one dense tensor, if that is all that there is."""
+        if parts is None:
+            return self._cutter.piece(tensor)
+        if not (name := only_part(parts)):
+            return None
+        if isinstance(tensor, DTensor):
+            return self._cutter.of_dtensor(tensor, parts[name])
+        return self._cutter.piece(parts[name])
+
+    def in_place(self, tensor: Any, index: int, *, in_module: bool) -> tuple[Any, list[Change]]:
+        """What belongs in the live tensor's place, and what is left to do after the read."""
+        shape = saved.shape_at(self._tree, index)
+        if shape != tuple(tensor.shape):
+            self._mismatch(index, f"has shape {shape}", str(tuple(tensor.shape)))
+            return tensor, []
+        parts = apart(local(tensor), {}) if is_composite(tensor) else None
+        held, memory = self._held(tensor), self._memory(tensor, parts)
+        if held == ():
+            return tensor, []
+        if memory and memory.is_fillable() and (dense := self._dense(index, memory.boxes)):
+            self._targets.fill_from(memory, dense, index)
+            if parts is None or self._tree.nodes[index].type != SUBCLASS:
+                return tensor, []
+            whole = saved.whole(self._tree, index, self._classes)
+            assert isinstance(whole, Tagged)
+            same_class = whole.detail[2] == parts.detail[2]
+            mine = resized(whole, parts.detail[1], {}) if same_class else parts
+            return tensor, self._settings(local(tensor), parts, mine, index)
+        content = self._part(index, held) if self._tree.is_composite(index) else None
+        if content is None and self._tree.is_composite(index):
+            return tensor, []
+        if parts and _fits(parts, content):
+            return tensor, self._into(local(tensor), content, index)
+        if held is not None:
+            self._mismatch(index, f"is {_kind(content)}", f"is sharded, and {_kind(parts)},")
+            return tensor, []
+        return self._by_copy(tensor, parts, content or self._tree.stored(index), index, in_module)
+
+    def _into(self, tensor: Any, content: Any, index: int) -> list[Change]:
+        parts, changes = apart(tensor, {}), []
+        for name, part in content.items():
+            if isinstance(part, Stored):
+                self._targets.fill_from(self._cutter.piece(parts[name]), part, index)
+            elif is_tensor(part):
+                changes += self._into(parts[name], part, index)
+        return changes + self._settings(tensor, parts, content, index)
+
+    def _settings(self, tensor: Any, parts: Tagged, content: Tagged, index: int) -> list[Change]:
+        """Attributes that are no tensors become the saved ones too."""
+        return [
+            functools.partial(
+                object.__setattr__, tensor, name, self._built(it, index, tensor.device)
+            )
+            for name, it in content.items()
+            if not is_tensor(it) and not (name in parts and cutting.same(parts[name], it))
+        ]
+
+    def _by_copy(
+        self, tensor: Any, parts: Tagged | None, content: Any, index: int, in_module: bool
+    ) -> tuple[Any, list[Change]]:
+        """What `load_state_dict` does: build the saved tensor, and let `copy_` convert it."""
+        tags = {getattr(it, "tag", None) for it in (parts, content)}
+        if tags == {QUANTIZED} or (tags == {SPARSE} and parts and parts.detail == content.detail):
+            new = self._built(content, index, tensor.device)
+            if tags == {QUANTIZED} and (in_module or not _can_copy(tensor, new)):
+                return new, []  # A quantized module packs what it is given.
+            return tensor, [functools.partial(_copy, tensor, new)]
+        if SPARSE not in tags:
+            new = self._built(content, index, tensor.device)
+            if _can_copy(tensor, new):
+                path = self._tree.path(index)
+                self._caveats.lossy.append(f"{path} ({_kind(content)} to {_kind(parts)})")
+                return tensor, [functools.partial(_copy, tensor, new)]
+        self._mismatch(index, f"is {_kind(content)}", f"is {_kind(parts)}, with other parts,")
+        return tensor, []
+
+    def like(self, parameter: Any, index: int, *, unwraps: bool, is_own: bool) -> Any:
+        """An optimizer's state for a parameter, sharded like it. `unwraps` asks for a plain one."""
+        mine, shape = local(parameter), saved.shape_at(self._tree, index)
+        is_sharded = isinstance(parameter, DTensor)
+        if not is_sharded or shape != tuple((mine if is_own else parameter).shape):
+            held = None
+        else:
+            held = (boxes.whole(shape),) if is_own else self._held(parameter)
+        is_mixed = any(self._tree.nodes[at].kind == TENSOR for at in self._tree.variants(index))
+        dense = self._dense(index, held) if unwraps or (is_mixed and held) else None
+        if held == ():
+            made = torch.empty(mine.shape, dtype=parameter.dtype, device=mine.device)
+        elif dense:
+            size, where = tuple(mine.shape) if held else shape, lambda: self._tree.path(index)
+            made = tensor_bytes.empty(size, dense.dtype, mine.device, where, dense.order)
+            is_cut = held and not is_own
+            piece = self._cutter.of_dtensor(parameter, made) if is_cut else shards.whole(made)
+            self._targets.fill_from(piece, dense, index)
+        elif (content := self._part(index, held)) is None:
+            return None
+        else:
+            made = self._built(content, index, mine.device)
+        return made if held is None else torch_private.like(parameter, made)
+
+
+def _fits(parts: Tagged, content: Any) -> bool:
+    """Whether both are of one subclass, with tensors of the same names, shapes and dtypes."""
+    if not isinstance(content, Tagged) or {parts.tag, content.tag} != {SUBCLASS}:
+        return False
+    names = {name for name, part in content.items() if is_tensor(part)}
+    if parts.detail[1:3] != content.detail[1:3]:
+        return False
+    return names == {name for name, part in parts.items() if is_tensor(part)} and all(
+        _fits(apart(parts[name], {}), part)
+        if is_composite(parts[name])
+        else isinstance(part, Stored)
+        and (part.shape, tensor_bytes.dtype_of(part.dtype))
+        == (parts[name].shape, parts[name].dtype)
+        and shards.whole(parts[name]).is_fillable()
+        for name, part in content.items()
+        if name in names
+    )
+
+
+def _kind(content: Any) -> str:
+    if not isinstance(content, Tagged):
+        return "a dense tensor"
+    return f"a {content.detail[2] if content.tag != QUANTIZED else content.detail[0]} tensor"
+
+
+def _can_copy(tensor: Any, new: Any) -> bool:
+    try:
+        with torch.no_grad():
+            tensor.detach().clone().copy_(new)
+    except Exception:  # Each class has its own way to say that it cannot.
+        return False
+    return True
+
+
+def _copy(tensor: Any, new: Any) -> None:
+    with torch.no_grad():
+        if tensor.layout not in (torch.strided, torch.sparse_coo):
+            tensor.resize_as_sparse_(new)
+        tensor.copy_(new)

@@ -1,0 +1,280 @@
+"""The reads that a restore will make: which memory each goes to, and what stands in its way."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common.placeholders import Stored
+from shardkeep.common.schema import (
+    DIFFERS,
+    NUMPY,
+    ON_DEVICE,
+    PARAMETER,
+    PER_RANK,
+    TENSOR,
+    Box,
+    Bulk,
+    Read,
+)
+from shardkeep.common.tensor_bytes import to_bytes
+from shardkeep.errors import StateMismatchError
+from shardkeep.state import problems
+from shardkeep.state.capture import Captured
+from shardkeep.state.live import Dense
+from shardkeep.state.manifest_tree import Copy, SavedTree
+from shardkeep.state.restore.aliases import Aliases
+from shardkeep.state.restore.mismatches import Caveats, Findings
+from shardkeep.state.shards import Piece
+
+_COMPARE_ELEMENTS = 1 << 20
+
+
+def _keeps_every_value(saved: torch.dtype, live: torch.dtype) -> bool:
+    if saved is torch.bool or (saved.is_complex and live.is_complex):
+        return live.itemsize >= saved.itemsize
+    if saved.is_complex or live is torch.bool:
+        return False
+    if saved.is_floating_point:
+        return live.is_floating_point and live.itemsize > saved.itemsize
+    if live.is_floating_point or live.is_complex:
+        return torch.finfo(live).eps * torch.iinfo(saved).max <= 2
+    one, two = torch.iinfo(saved), torch.iinfo(live)
+    return two.min <= one.min and one.max <= two.max
+
+
+def _sample(view: torch.Tensor) -> bytes | None:
+    """A few elements from all over the tensor; None if its memory has been freed."""
+    if not view.untyped_storage().nbytes():
+        return None
+    return to_bytes(view[tuple(slice(None, None, -(-n // 8)) for n in view.shape)])
+
+
+class BulkReads:
+    """The reads of ordinary tensors, gathered by form.
+
+    An ordinary tensor is one box with the saved dtype and shape, has its memory to itself, and was
+    saved with one value and no tie. In most states, nearly every tensor is.
+    """
+
+    def __init__(self, live: Captured, tree: SavedTree, shared: set[int]) -> None:
+        self._columns = live.columns
+        self._nodes = tree.nodes
+        self._rank = tree.rank or 0
+        self._shared = shared
+        self._fitting = [
+            (TENSOR, form.dtype, form.shape) if len(form.boxes) == 1 and form.is_fillable else None
+            for form in live.columns.forms
+        ]
+        """For each form, the kind, type and detail of a node that fits it."""
+        by_rank = PER_RANK | DIFFERS
+        special = [i for i, node in enumerate(tree.nodes) if node.flags & by_rank or node.tie >= 0]
+        self._special = {*special, *(tree.nodes[i].tie for i in special), *tree.variants_of}
+        self._live: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._fresh: dict[tuple[Any, Box], list[tuple[int, torch.Tensor]]] = defaultdict(list)
+
+    def add(self, live: Dense, index: int) -> bool:
+        """Plan to fill a live tensor from a node, if it is ordinary."""
+        form = self._columns.form_numbers[live.number]
+        if (
+            self._nodes[index][2:5] != self._fitting[form]
+            or index in self._special
+            or live.number in self._shared
+            or live.flags & NUMPY
+        ):
+            return False
+        self._live[form].append((index, live.number))
+        return True
+
+    def add_fresh(self, local: torch.Tensor, box: Box, index: int) -> bool:
+        """The same for a box of the node's shape and dtype, in memory that was just allocated."""
+        if index in self._special or not tensor_bytes.is_flat(local):
+            return False
+        self._fresh[self._nodes[index][3:5], box].append((index, local))
+        return True
+
+    def addresses(self) -> Iterator[int]:
+        """Where the live tensors begin that will be filled."""
+        return (self._columns.addresses[n] for pairs in self._live.values() for _, n in pairs)
+
+    def __iter__(self) -> Iterator[Bulk]:
+        columns = self._columns
+        for number, pairs in self._live.items():
+            (nodes, numbers), form = zip(*pairs, strict=True), columns.forms[number]
+            addresses = [columns.addresses[n] for n in numbers] if form.is_flat else None
+            targets = columns.first_views(numbers)
+            yield Bulk(nodes, self._rank, form.boxes[0], targets, addresses)
+        for (_, box), made in self._fresh.items():
+            nodes, tensors = zip(*made, strict=True)
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            yield Bulk(nodes, self._rank, box, tensors, addresses)
+
+
+class Targets:
+    """Gives each stretch of memory to one saved tensor, and collects the reads."""
+
+    def __init__(
+        self, live: Captured, tree: SavedTree, findings: Findings, caveats: Caveats
+    ) -> None:
+        self._tree = tree
+        self._findings = findings
+        self._caveats = caveats
+        self._aliases = Aliases(live)
+        self._accelerators = live.columns.accelerators()
+        self.reads: list[Read] = []
+        self.bulk = BulkReads(live, tree, self._aliases.shared)
+        self._claimed: dict[Hashable, tuple[int, Copy, int]] = {}
+        """By `Piece.memory()`: the node that fills it, which copy, and its address."""
+        self._parameters: dict[Copy, int] = {}
+        self._made: dict[Copy, torch.Tensor] = {}
+        self._lent: dict[int, torch.Tensor] = {}
+        self._parts: set[int] = set()
+        """The addresses of the parts of composites."""
+        self._checks: list[tuple[Callable[[], None], int]] = []
+
+    def addresses(self) -> set[int]:
+        """Where the tensors begin that will be filled, apart from whole fresh ones."""
+        claimed = (address for _, _, address in self._claimed.values())
+        return {*self.bulk.addresses(), *claimed, *self._parts}
+
+    def is_free(self, piece: Piece) -> bool:
+        return piece.memory() not in self._claimed
+
+    def is_spare(self, piece: Piece) -> bool:
+        """Whether a live tensor that need not keep its identity may be filled all the same."""
+        return self.is_free(piece) and self._aliases.is_spare(piece) and piece.is_fillable()
+
+    def will_hold(self, piece: Piece, index: int) -> bool:
+        claim = self._claimed.get(piece.memory())
+        return claim is not None and claim[1] == self._tree.copy_of(index)
+
+    def fill(self, piece: Piece, index: int, *, is_parameter: bool = False) -> None:
+        """Plan to fill the piece, which has the node's shape."""
+        tree = self._tree
+        node = tree.nodes[index]
+        if not piece.views:
+            return
+        which = tree.copy_of(index, own=self._has_own_boxes(piece, index))
+        claim = index, which, piece.views[0].data_ptr()
+        first, claimed, _ = self._claimed.setdefault(piece.memory(), claim)
+        if first != index:
+            if claimed != which and not self._equal(piece, claimed, which):
+                what = f"differs from {tree.path(first)}"
+                self._findings.mismatched[tree.path(index)] = (what, "is tied to it")
+            return
+        if tensor_bytes.dtype_of(node.type) is not piece.dtype:
+            self.cast(index, piece.dtype)
+        if is_parameter and node.flags & PARAMETER:
+            other = self._parameters.setdefault(which, index)
+            if other != index:
+                self._caveats.untied.append(f"{tree.path(other)} and {tree.path(index)}")
+        for box, view in zip(piece.boxes, piece.views, strict=True):
+            self.reads.append(tree.read(which, box, view))
+
+    def fill_from(self, piece: Piece, stored: Stored, index: int) -> None:
+        """Plan to fill the piece from a part of the composite at that node."""
+        saved = tensor_bytes.dtype_of(stored.dtype)
+        if saved is not piece.dtype and not _keeps_every_value(saved, piece.dtype):
+            self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {piece.dtype})")
+        for box, view in zip(piece.boxes, piece.views, strict=True):
+            self.reads.append(Read(stored.handle, box, view))
+        self._parts.update(view.data_ptr() for view in piece.views[:1])
+
+    def check_later(self, check: Callable[[], None], index: int) -> None:
+        self._checks.append((check, index))
+
+    def cast(self, index: int, dtype: torch.dtype) -> None:
+        """Note that a node will end up in a tensor of another dtype."""
+        saved = tensor_bytes.dtype_of(self._tree.nodes[index].type)
+        if not _keeps_every_value(saved, dtype):
+            self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
+
+    def reuse(self, piece: Piece, index: int) -> None:
+        """Let a live, whole tensor serve as the fresh one for a node and its ties."""
+        self._made.setdefault(self._tree.copy_of(index), piece.views[0])
+        self.fill(piece, index)
+
+    def lend(self, piece: Piece, index: int) -> None:
+        """Note that an object will be handed its own memory as the saved value."""
+        if piece.views:
+            self._lent[index] = piece.views[0].detach()
+
+    @contextlib.contextmanager
+    def watching_lent(self) -> Iterator[None]:
+        """Notice if an object changes a tensor that it was lent, while it loads its state.
+
+        An object that zeroes its tensor and then copies the saved one into it has zeroed both.
+        """
+        before = {index: _sample(view) for index, view in self._lent.items()}
+        yield
+        for index, view in self._lent.items():
+            if _sample(view) not in (before[index], None):
+                self._caveats.altered.append(self._tree.path(index))
+
+    def device_for(self, flags: int) -> torch.device:
+        """Where a new tensor goes: if it was saved from a device, to the state's device."""
+        if not flags & ON_DEVICE:
+            return devices.HOST
+        return next(iter(self._accelerators), None) or devices.current() or devices.HOST
+
+    def fresh(self, index: int, device: torch.device | None) -> torch.Tensor:
+        """A new whole tensor that will be filled; the same one again for a tie."""
+        node, which = self._tree.nodes[index], self._tree.copy_of(index)
+        if device is None:
+            device = self.device_for(node.flags)
+        identity = self._tree.identity(index)
+        if identity not in self._made:
+            self._made[identity] = tensor = self._tree.allocate(index, device)
+            box = boxes.whole(node.detail)
+            if 0 not in node.detail and not self.bulk.add_fresh(tensor, box, index):
+                self.reads.append(self._tree.read(which, box, tensor))
+        return self._made[identity]
+
+    def _has_own_boxes(self, piece: Piece, index: int) -> bool:
+        node = self._tree.nodes[index]
+        node = self._tree.nodes[node.tie] if node.tie >= 0 else node
+        if not node.flags & DIFFERS:
+            return True
+        if node.layout < 0:
+            return piece.boxes == (boxes.whole(piece.shape),)
+        layout = self._tree.source.manifest.layouts[node.layout]
+        return {box for rank, box in layout if rank == self._tree.rank} == set(piece.boxes)
+
+    def _equal(self, piece: Piece, one: Copy, two: Copy) -> bool:
+        """Other tools, and pipeline stages, store a tied weight twice. Equal copies will do."""
+        pairs = zip(self._slabs(piece, one), self._slabs(piece, two), strict=True)
+        return all(to_bytes(first) == to_bytes(second) for (_, first), (_, second) in pairs)
+
+    def _slabs(self, piece: Piece, which: Copy) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Small parts of a live piece, each with what was saved for it."""
+        for box, view in zip(piece.boxes, piece.views, strict=True):
+            for start in range(0, box.volume, _COMPARE_ELEMENTS):
+                stop = min(box.volume, start + _COMPARE_ELEMENTS)
+                for part in boxes.flat_range(box.size, start, stop):
+                    at = Box(tuple(map(sum, zip(box.offset, part.offset, strict=True))), part.size)
+                    saved = torch.empty(part.size, dtype=piece.dtype, device=devices.HOST)
+                    self._tree.source.fill([self._tree.read(which, at, saved)])
+                    yield view[boxes.slices(part)], saved
+
+    def read(self) -> None:
+        devices.synchronize(self._accelerators)  # Queued work may still read or write the targets.
+        self._tree.source.fill(self.reads, list(self.bulk))
+        for check, index in self._checks:
+            problems.built(check, functools.partial(self._tree.path, index))
+        # Views that overlap here may have been apart when saved. Then one overwrites the other.
+        for memory, piece in self._aliases.overlapping.items():
+            if memory not in self._claimed:
+                continue
+            index, which, _ = self._claimed[memory]
+            if any(to_bytes(live) != to_bytes(saved) for live, saved in self._slabs(piece, which)):
+                raise StateMismatchError(
+                    f"{self._tree.path(index)} shares memory with another tensor here, or with "
+                    "itself, where the saved values differ. The state is undefined. Give each "
+                    "element its own memory."
+                )

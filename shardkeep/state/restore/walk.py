@@ -1,0 +1,420 @@
+"""Walks the live and the saved tree side by side, and decides how each place is restored.
+
+There are three ways. The caller's own containers and a module's tensors are *pinned*: they keep
+their identity, and keys and shapes must fit. An object's state dict is *loose*: it is rebuilt as
+it was saved, with the live one as a guide to layouts. A plain value is built loose, and then
+*refilled* into the live object.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from shardkeep.common.schema import (
+    CONTAINER,
+    NUMPY,
+    ORDER,
+    PARAMETER,
+    TENSOR,
+    Key,
+    join_path,
+    order_flags,
+)
+from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.common.torch_private import EXTRA_STATE
+from shardkeep.state.capture import Captured
+from shardkeep.state.live import (
+    Branch,
+    Dense,
+    Live,
+    Optim,
+    Own,
+    Plain,
+    Stateful,
+    is_data,
+    is_plain,
+    is_state_dict,
+)
+from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
+from shardkeep.state.modules import ModuleState
+from shardkeep.state.optimizers import saved
+from shardkeep.state.restore import dcp_losses, keys
+from shardkeep.state.restore.aliases import owns_its_memory
+from shardkeep.state.restore.changes import Changes
+from shardkeep.state.restore.migration import Migration
+from shardkeep.state.restore.modules import Modules
+from shardkeep.state.restore.named_optimizers import converted
+from shardkeep.state.restore.optimizers import OptimizerMatch, settings_of_another_kind
+from shardkeep.state.restore.rebuild import Rebuilder
+from shardkeep.state.restore.refill import Refiller
+from shardkeep.state.restore.schedulers import Schedulers
+from shardkeep.state.shards import Piece
+from shardkeep.state.subclasses.flatten import local
+from shardkeep.state.subclasses.saved import shape_at
+from shardkeep.state.values import containers
+from shardkeep.state.values.decoding import REFUSED
+
+_LEAST_REUSED_BYTES = 4096
+"""An object gets fresh tensors, as from `torch.load`; from this size on, its own are filled."""
+
+
+class Scope(NamedTuple):
+    """What encloses the place that is being matched."""
+
+    modules: tuple[ModuleState, ...] = ()
+    """The module whose state dict it is in; or each stage."""
+    in_own: bool = False
+    """Whether it is inside a `PerRank`."""
+    in_value: bool = False
+    """Whether it is inside a plain value that will be refilled."""
+
+
+class Walk:
+    """Each method returns what belongs in the live object's place: nearly always that object."""
+
+    def __init__(
+        self, live: Captured, rebuilder: Rebuilder, changes: Changes, rank: int, world_size: int
+    ) -> None:
+        self._columns = live.columns
+        self._modules = Modules(live, rebuilder)
+        self._rebuilder = rebuilder
+        self._tree = rebuilder.tree
+        self._findings = rebuilder.findings
+        self._targets = rebuilder.targets
+        self._changes = changes
+        self._refiller = Refiller(changes, rebuilder.newer, rebuilder.spare_arrays)
+        self._rank, self._world_size = rank, world_size
+        # What is put off until the whole tree has been seen.
+        self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
+        self._schedulers = Schedulers(rebuilder)
+        self._absent: list[tuple[str, Live]] = []
+        self.undecided: list[tuple[dict[Any, Any], Key, int]] = []
+        """Items of an object's state that it has no key for, and that may be another rank's."""
+
+    def through(self, root: Live) -> list[OptimizerMatch]:
+        """Match the whole state, and return what became of its optimizers."""
+        root, entries = keys.of_top(root, self._tree, self._rebuilder.decoder)
+        self._tree.fetch([0] if entries is None else entries.values())
+        if entries is None:
+            self._pinned(root, 0, Scope())
+        else:
+            assert isinstance(root, Branch)
+            for key, index in entries.items():  # An optimizer must know of renamed parameters.
+                if isinstance(child := root.children[key], Stateful) and child.modules:
+                    self._modules.plan(child, index)
+            self._pinned_branch(root, 0, entries, Scope())
+            self._modules.note_strangers(root, entries)
+        loose = functools.partial(self._loose, scope=Scope())
+        self._schedulers.match(self._optimizers, loose, self._changes)
+        self._findings.missing.extend(path for path, live in self._absent if self._is_lost(live))
+        return list(self._optimizers.values())
+
+    def _is_lost(self, live: Live) -> bool:
+        """Whether this rank should report a place that the checkpoint lacks."""
+        if not isinstance(live, Dense):
+            return not (self._tree.lost_keys and dcp_losses.has_no_leaf(live))
+        piece = self._columns.piece(live.number)
+        if piece.sharded and not piece.views:
+            return False  # The ranks that have some of it report it.
+        return self._targets.is_free(piece)  # Otherwise it is tied to a tensor that is filled.
+
+    def _mismatch(self, live: Live, index: int, here: str) -> Any:
+        node = self._tree.nodes[index]
+        there = ("is a container", "is a plain value", "is a tensor")[node.kind]
+        if node.type == REFUSED:
+            there = "is an object that only running the pickle could rebuild"
+        elif self._tree.is_composite(index):
+            there = "is a tensor"
+        self._findings.mismatched[self._tree.path(index)] = (there, here)
+        return live.value
+
+    def _pinned(self, live: Live, index: int, scope: Scope) -> Any:
+        if not self._rebuilder.take(index):
+            return live.value
+        node = self._tree.nodes[index]
+        if isinstance(live, Own):
+            return self._own(live, index, scope, self._pinned)
+        if isinstance(live, Stateful):
+            return self._stateful(live, index, scope)
+        if isinstance(live, Dense) and not live.flags & NUMPY:
+            return self._in_place(live, index, scope)
+        if isinstance(live, Branch) and not is_plain(live) and node.type != containers.OPTIMIZER:
+            if node.kind != CONTAINER or self._tree.is_composite(index):
+                return self._mismatch(live, index, "holds tensors")
+            nodes = self._respelled(self._tree.children(index), live)
+            if containers.METADATA not in live.children:
+                nodes.pop(containers.METADATA, None)
+            return self._pinned_branch(live, index, nodes, scope)
+        new = self._loose(live, index, scope._replace(in_value=True))
+        return self._refiller.refill(live.value, new)
+
+    def _respelled(self, nodes: keys.Keys, live: Branch) -> keys.Keys:
+        return keys.respelled(nodes, live, self._tree, self._rebuilder.decoder)
+
+    def _own(
+        self, live: Own, index: int, scope: Scope, visit: Callable[[Live, int, Scope], Any]
+    ) -> Any:
+        held = live.inner
+        like = held.inner.value if isinstance(held, Stateful) else held.value
+        if count := 0 if scope.in_own else self._tree.by_rank(index, like):
+            if count != self._world_size:
+                self._rebuilder.caveats.left[self._tree.path(index)] = count
+                return live.value
+            index = self._tree.pick(index, self._rank)
+        new = visit(live.inner, index, scope._replace(in_own=True))
+        if isinstance(live.value, PerRank):
+            self._changes.add(setattr, live.value, "value", new)
+        return live.value
+
+    def _pinned_branch(self, live: Branch, index: int, nodes: keys.Keys, scope: Scope) -> Any:
+        replaced = self._pinned_children(live, index, nodes, scope)
+        if replaced and isinstance(live.value, tuple):
+            items = (replaced.get(key, child.value) for key, child in live.children.items())
+            return tuple.__new__(type(live.value), items)
+        if replaced and live.tag == "deque":  # Finding one item of a deque takes a walk along it.
+            whole = [replaced.get(key, child.value) for key, child in live.children.items()]
+            self._changes.add(containers.become, live.value, whole)
+            return live.value
+        replaced.pop(containers.METADATA, None)
+        for key, new in replaced.items():
+            self._changes.add(containers.put, live.value, self._rebuilder.decoder.key(key), new)
+        return live.value
+
+    def _pinned_children(
+        self, live: Branch, index: int, nodes: keys.Keys, scope: Scope, *, of_module: bool = False
+    ) -> dict[Key, Any]:
+        """Match each live child, and return those items that get another object."""
+        replaced = {}
+        add_to_bulk, taken = self._targets.bulk.add, self._findings.taken
+        for key, child in live.children.items():
+            at = nodes.get(key)
+            if at is None:
+                path = join_path([self._tree.path(index), key] if index else [key])
+                self._absent.append((path, child))
+                continue
+            # What is no tensor, as the lists of a metric, the module takes with its own code.
+            is_loose = of_module and (type(child) is Branch or str(key).endswith(EXTRA_STATE))
+            if type(child) is Dense and not is_loose and add_to_bulk(child, at):
+                taken.add(at)
+                continue
+            new = (self._loose if is_loose else self._pinned)(child, at, scope)
+            if new is not child.value:
+                replaced[key] = new
+        self._findings.passed_over.update(nodes[key] for key in nodes.keys() - live.children.keys())
+        return replaced
+
+    def _in_place(self, live: Dense, index: int, scope: Scope) -> Any:
+        node = self._tree.nodes[index]
+        if node.kind != TENSOR and not self._tree.is_composite(index):
+            return self._mismatch(live, index, "is a tensor")
+        if is_lazy(live.value):
+            if not scope.modules:
+                return self._mismatch(live, index, "is a lazy parameter outside its module")
+            return self._rebuilder.value(index)  # The module's own hook gives it that shape.
+        if live.parts or self._tree.is_composite(index):
+            return self._composite(live, index, scope)
+        if self._targets.bulk.add(live, index):
+            return live.value
+        piece = self._columns.piece(live.number)
+        if self._rebuilder.is_own(index):
+            piece = self._rebuilder.piece(live.value, index)
+        if node.detail != piece.shape:
+            # A module may resize a buffer that is only a placeholder on one of the two sides.
+            is_placeholder = min(math.prod(node.detail), math.prod(piece.shape)) <= 1
+            if is_placeholder and not piece.sharded and keys.is_resizable(node.key, scope.modules):
+                return self._targets.fresh(index, live.value.device)
+            shapes = (f"has shape {node.detail}", str(piece.shape))
+            self._findings.mismatched[self._tree.path(index)] = shapes
+        elif piece.is_fillable():
+            self._targets.fill(piece, index, is_parameter=bool(live.flags & PARAMETER))
+        elif piece.sharded or scope.modules:
+            return self._mismatch(live, index, "is expanded, and so cannot be filled,")
+        else:
+            return self._targets.fresh(index, piece.views[0].device)
+        return live.value
+
+    def _composite(self, live: Dense, index: int, scope: Scope) -> Any:
+        tensor = live.value.local if isinstance(live.value, Sharded) else live.value
+        if not isinstance(live.value, torch.Tensor) and not self._rebuilder.is_own(index):
+            return self._mismatch(live, index, "is sharded outside DTensor, and no subclass,")
+        tensor = local(tensor) if self._rebuilder.is_own(index) else tensor
+        composites = self._rebuilder.composites
+        new, changes = composites.in_place(tensor, index, in_module=bool(scope.modules))
+        for change in changes:
+            self._changes.add(change)
+        return live.value if new is tensor else new
+
+    def _stateful(self, live: Stateful, index: int, scope: Scope) -> Any:
+        node, before = self._tree.nodes[index], len(self._findings.mismatched)
+        if live.schedules and node.kind == CONTAINER:
+            self._schedulers.waiting.append((live, index))
+            return live.value
+        if live.modules:
+            if node.kind != CONTAINER or self._tree.is_composite(index):
+                return self._mismatch(live, index, "is a module")
+            self._module(live, index, scope._replace(modules=live.modules))
+            return live.value
+        if node.type in ("none", "scalar") and isinstance(live.inner.value, dict):
+            is_optimizer = isinstance(live.inner, Optim)
+            what = "an optimizer" if is_optimizer else "an object with a state dict"
+            return self._mismatch(live, index, f"is {what}")
+        if not isinstance(live.value, RNG | torch.optim.Optimizer | Stages):
+            self._schedulers.may_be_hidden = True
+        state = self._loose(live.inner, index, scope)
+        if len(self._findings.mismatched) > before and state is live.inner.value:
+            return live.value
+        self._changes.load(live, state, self._tree.path(index))
+        return live.value
+
+    def _module(self, live: Stateful, index: int, scope: Scope) -> None:
+        entries, node = live.inner, self._tree.nodes[index]
+        assert isinstance(entries, Branch)
+        nodes, migration = self._modules.plan(live, index)
+        versions, load = node.detail if node.type == "OrderedDict" else (), None
+        if migration is None:
+            replaced = self._pinned_children(entries, index, nodes, scope, of_module=True)
+            items = [(key, replaced.get(key, it.value)) for key, it in entries.children.items()]
+            versions = keys.other_versions(versions, entries.detail)
+        else:
+            self._findings.passed_over.update(
+                at for k, at in nodes.items() if k not in migration.given
+            )
+            items, load = (
+                self._migrated(entries, index, migration, scope),
+                live.modules[0].load_as_saved,
+            )
+        if (extra := self._tree.child(index, containers.METADATA)) is not None:
+            items.append((containers.METADATA, self._rebuilder.value(extra)))
+        state = containers.plain("OrderedDict", versions, items)
+        self._changes.load(live, state, self._tree.path(index), load)
+
+    def _migrated(
+        self, entries: Branch, index: int, migration: Migration, scope: Scope
+    ) -> list[tuple[Key, Any]]:
+        """The saved items. One that the module only moves is its own tensor, already filled."""
+        items: dict[Key, Any] = {}
+        for name, key in migration.moves.items():
+            child, at = entries.children.get(name), migration.given.get(key)
+            is_tensor = isinstance(child, Dense) and not is_lazy(child.value)
+            if child and at and is_tensor and shape_at(self._tree, at) == child.value.shape:
+                items.setdefault(key, self._pinned(child, at, scope))
+        for name in migration.missing:
+            path = join_path([self._tree.path(index), name] if index else [name])
+            self._absent.append((path, entries.children.get(name) or Plain(None, b"")))
+        value = self._rebuilder.value
+        return [(k, items[k] if k in items else value(at)) for k, at in migration.given.items()]
+
+    def _loose(self, live: Live, index: int, scope: Scope, *, of_module: bool = False) -> Any:
+        """The saved value. `of_module` says that it is an item of a module's state dict."""
+        if not self._rebuilder.take(index):
+            return live.value
+        node = self._tree.nodes[index]
+        if isinstance(live, Own):
+            return self._own(live, index, scope, self._loose)
+        if isinstance(live, Stateful):
+            return self._stateful(live, index, scope)
+        if isinstance(live, Optim):
+            return self._optimizer(live, index)
+        is_composite = self._tree.is_composite(index)
+        if isinstance(live, Dense) and (node.kind == TENSOR or is_composite):
+            return self._loose_tensor(live, index, scope, of_module)
+        if isinstance(live, Dense) and (
+            self._columns.form(live.number).sharded or isinstance(live.value, DTensor)
+        ):
+            return self._mismatch(live, index, "is a sharded tensor")
+        if isinstance(live, Branch) and node.kind == CONTAINER and not is_composite:
+            visit = functools.partial(self._loose, scope=scope)
+            if (named := converted(live, index, self._rebuilder, visit)) is not None:
+                return named
+            if node.type != containers.OPTIMIZER:
+                return self._loose_branch(live, index, scope)
+        new = self._rebuilder.value(index, live.classes if isinstance(live, Plain) else None)
+        return dcp_losses.like(new, live.value) if self._tree.lost_keys else new
+
+    def _loose_branch(self, live: Branch, index: int, scope: Scope) -> Any:
+        tree = self._tree
+        nodes, of_other_ranks = keys.of_object(live, tree, index, self._world_size)
+        nodes = self._respelled(nodes, live)
+        self._findings.passed_over.update(of_other_ranks)
+        items, undecided, of_module = [], [], is_state_dict(live)
+        for key, at in nodes.items():
+            if (child := live.children.get(key)) is not None:
+                self._findings.guided.update(tree.variants(at))
+                items.append((key, self._loose(child, at, scope, of_module=of_module)))
+            elif self._world_size > 1 and keys.may_be_another_ranks(live, tree, at):
+                items.append((key, None))
+                undecided.append((key, at))
+            else:
+                items.append((key, self._rebuilder.value(at)))
+        for key, child in live.children.items():
+            if key in nodes or key == containers.METADATA:
+                continue
+            if (
+                tree.lost_keys
+                and isinstance(child, Plain | Branch)
+                and dcp_losses.has_no_leaf(child)
+            ):
+                items.append((key, copy.deepcopy(child.value)))
+            elif not is_data(child):
+                self._absent.append((join_path([tree.path(index), key]), child))
+                items.append((key, child.value))
+        is_as_live = (
+            tree.lost_keys and tree.nodes[index].type == "dict" and isinstance(live.value, dict)
+        )
+        built = self._rebuilder.container(index, items, live.value, live if is_as_live else None)
+        self.undecided += [(built, key, at) for key, at in undecided]
+        return built
+
+    def _loose_tensor(self, live: Dense, index: int, scope: Scope, of_module: bool) -> Any:
+        node, piece = self._tree.nodes[index], self._columns.piece(live.number)
+        if not is_data(live) or piece.sharded:
+            self._targets.lend(piece, index)
+            return self._in_place(live, index, scope)
+        if self._tree.is_composite(index):
+            return self._rebuilder.composite(
+                index, getattr(live.value, "device", None) if not live.flags & NUMPY else None
+            )
+        if of_module and not live.parts and DTYPE_NAMES[piece.dtype] != node.type:
+            self._targets.cast(index, piece.dtype)
+        is_large = bool(piece.views) and piece.views[0].nbytes >= _LEAST_REUSED_BYTES
+        if (is_large or (scope.in_value and piece.views)) and self._fits(live, piece, index):
+            if self._targets.will_hold(piece, index):
+                return live.value
+            may_fill = scope.in_value or (node.tie < 0 and (of_module or owns_its_memory(live)))
+            if may_fill and self._targets.is_spare(piece):
+                self._targets.reuse(piece, index)
+                self._targets.lend(piece, index)
+                return live.value
+        return self._rebuilder.tensor(index, piece.views[0].device if piece.views else None)
+
+    def _fits(self, live: Dense, piece: Piece, index: int) -> bool:
+        """Whether the live object, once filled, would be just like the saved one."""
+        node, is_array = self._tree.nodes[index], live.flags & NUMPY
+        # An array that torch could not view was copied, and filling the copy is of no use.
+        if is_array and live.value.ctypes.data != piece.views[0].data_ptr():
+            return False
+        order = order_flags(self._columns.form(live.number).order)
+        here = DTYPE_NAMES[piece.dtype], piece.shape, is_array | order
+        return here == (node.type, node.detail, node.flags & (NUMPY | ORDER))
+
+    def _optimizer(self, live: Optim, index: int) -> Any:
+        stored = None
+        if self._tree.nodes[index].kind == CONTAINER:
+            stored = saved.read(self._tree, index, self._rebuilder.decoder)
+        if stored is None:
+            return self._mismatch(live, index, "is an optimizer")
+        if foreign := settings_of_another_kind(live, stored):
+            self._findings.mismatched[self._tree.path(index)] = foreign
+            return live.value
+        match = OptimizerMatch(self._rebuilder, live, index, stored)
+        self._optimizers[tuple(id(member.optimizer) for member in live.members)] = match
+        numbered = [match.numbered(member) for member in live.members]
+        return numbered if live.value is None else numbered[0]

@@ -1,0 +1,256 @@
+"""Which boxes of a tensor this rank holds, and the memory of each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardkeep.common import boxes, torch_private
+from shardkeep.common.placeholders import Stored
+from shardkeep.common.schema import Box, Shape
+from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.state.markers import Sharded
+from shardkeep.state.problems import Refusal
+
+Stretches = list[tuple[int, int]]
+"""Along one dimension, the (start, length) of each stretch that the local tensor joins."""
+
+
+class Piece(NamedTuple):
+    """What this rank has of a tensor: some boxes, and a view of the memory of each."""
+
+    dtype: torch.dtype
+    shape: Shape
+    boxes: tuple[Box, ...]
+    """None of them is empty."""
+    views: Sequence[torch.Tensor]
+    sharded: bool = False
+    trusted: bool = False
+    """Whether the layout itself declares all the replicas, so that they need no comparing."""
+    stored: Stored | None = None
+    """For a tensor in another tool's file, which has no memory here: what stands for it."""
+
+    def memory(self) -> Hashable:
+        """Equal for tied tensors; None if this rank has no element."""
+        if not self.views:
+            return None
+        first = self.views[0]
+        lazy = first.is_conj(), first.is_neg()
+        # On other accelerators an "address" may be a handle plus an offset, and so be ambiguous.
+        owner = 0 if first.is_cpu or first.is_cuda else torch_private.storage_id(first)
+        return first.data_ptr(), owner, first.get_device(), first.stride(), lazy, self[:3]
+
+    def is_fillable(self) -> bool:
+        """False for an expanded tensor, which has fewer elements in memory than in its shape."""
+        return not any(
+            0 in (strides := view.stride())
+            and any(s == 0 and n > 1 for s, n in zip(strides, view.shape, strict=True))
+            for view in self.views
+        )
+
+    def may_overlap_itself(self) -> bool:
+        """Whether two of its elements may be one in memory, as after `unfold`."""
+        for view in self.views:
+            reach = 1
+            for stride, n in sorted(zip(view.stride(), view.shape, strict=True)):
+                if n > 1 and stride < reach:
+                    return True
+                reach += (n - 1) * stride
+        return False
+
+    def parts(self, wanted: tuple[Box, ...] | None) -> Sequence[torch.Tensor]:
+        """The memory of those boxes, each of which lies in one of this piece's; None means all."""
+        if wanted is None or wanted == self.boxes:
+            return self.views
+        return [
+            next(
+                view[boxes.slices(box, held)]
+                for held, view in zip(self.boxes, self.views, strict=True)
+                if boxes.intersect(box, held) == box
+            )
+            for box in wanted
+        ]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor outside autograd, if its memory is all there is to it."""
+    kind = type(tensor)
+    if kind is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Refusal("a lazy parameter with no shape yet", "Run a forward pass first.")
+        if tensor.is_nested:
+            raise Refusal("a nested tensor", "Store its values and offsets, or `unbind()` it.")
+        if torch.nn.Parameter not in kind.__mro__ or torch_private.overrides_dispatch(kind):
+            raise Refusal(
+                f"a tensor of the subclass {kind.__qualname__}",
+                "Store the plain tensors that it is made of, or give it `__tensor_flatten__`.",
+            )
+        tensor = tensor.data.as_subclass(torch.Tensor) if kind is not torch.nn.Parameter else tensor
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        what = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        raise Refusal(f"a {what} tensor", "Store its indices and values, or a dense copy.")
+    if tensor.dtype not in DTYPE_NAMES:
+        what = "a quantized tensor" if tensor.is_quantized else "a tensor"
+        raise Refusal(f"{what} of {tensor.dtype}", "Store its integers and its scale separately.")
+    if tensor.is_meta:
+        raise Refusal(
+            "a tensor on the meta device, which has no memory",
+            "Give it some first, with `model.to_empty(device=...)`.",
+        )
+    if not (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and not _address(tensor):
+        raise Refusal(
+            f"a tensor on the {tensor.device.type} device, which does not show its memory",
+            "Keep a copy on the CPU in the state, and copy it back after a restore.",
+        )
+    if torch_private.is_only_zeros(tensor):
+        raise Refusal("a zero tensor that has no memory", "Store a clone of it.")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise Refusal("a tensor whose memory has been freed", "Pass the module that owns it.")
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def whole(tensor: torch.Tensor) -> Piece:
+    shape = tuple(tensor.shape)
+    if 0 in shape:
+        return Piece(tensor.dtype, shape, (), ())
+    return Piece(tensor.dtype, shape, (Box((0,) * len(shape), shape),), (tensor,))
+
+
+def by_hand(piece: Sharded) -> Piece:
+    local = dense(piece.local)
+    if not local.numel():
+        return Piece(local.dtype, piece.shape, (), (), True)
+    return Piece(local.dtype, piece.shape, (Box(piece.offset, tuple(local.shape)),), (local,), True)
+
+
+def flat(local: torch.Tensor, shape: Shape, first: int) -> Piece:
+    """A 1-D tensor that holds the flattened tensor's elements from `first` on."""
+    found = tuple(boxes.flat_range(shape, first, first + len(local)))
+    parts = local.split([box.volume for box in found]) if found else ()
+    views = [part.view(box.size) for part, box in zip(parts, found, strict=True)]
+    return Piece(local.dtype, shape, found, views, True)
+
+
+def local_part(value: Any) -> Any:
+    if isinstance(value, Sharded):
+        return value.local
+    return torch_private.local_tensor(value) if isinstance(value, DTensor) else value
+
+
+def _take(stretches: Stretches, start: int, stop: int) -> Stretches:
+    """The stretches at local positions `start` to `stop`."""
+    taken, at = [], 0
+    for origin, length in stretches:
+        low, high = max(start, at), min(stop, at + length)
+        if low < high:
+            taken.append((origin + low - at, high - low))
+        at += length
+    return taken
+
+
+def _share(stretches: Stretches, count: int, index: int) -> Stretches:
+    size = -(-sum(length for _, length in stretches) // count)
+    return _take(stretches, index * size, (index + 1) * size)
+
+
+def shard_stretches(stretches: Stretches, count: int, index: int, split_factor: int) -> Stretches:
+    """Cut into `split_factor` parts, and take share `index` of `count` from each."""
+    joined: Stretches = []
+    for part in range(split_factor):
+        for start, length in _share(_share(stretches, split_factor, part), count, index):
+            if joined and sum(joined[-1]) == start:
+                joined[-1] = (joined[-1][0], joined[-1][1] + length)
+            else:
+                joined.append((start, length))
+    return joined
+
+
+class _Cut(NamedTuple):
+    """This rank's boxes of a DTensor, and where each lies in the local tensor."""
+
+    local_shape: Shape
+    boxes: tuple[Box, ...]
+    indexes: list[tuple[slice, ...]]
+    trusted: bool
+
+
+class Cutter:
+    """Finds the pieces of one state's tensors. A model's DTensors are cut in few distinct ways."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._known: dict[Hashable, _Cut] = {}
+
+    def piece(self, value: Any) -> Piece:
+        if isinstance(value, DTensor):
+            return self.of_dtensor(value, torch_private.local_tensor(value))
+        if isinstance(value, Sharded):
+            return by_hand(value)
+        if type(value) is not torch.Tensor and torch_private.is_sharded_tensor(value):
+            held = [shard for shard in value.local_shards() if shard.tensor.numel()]
+            found = [Box(tuple(s.metadata.shard_offsets), tuple(s.tensor.shape)) for s in held]
+            views = [dense(shard.tensor) for shard in held]
+            return Piece(value.dtype, tuple(value.size()), tuple(found), views, True)
+        return whole(dense(value))
+
+    def _cut_of(self, dtensor: DTensor) -> _Cut:
+        _, key = torch_private.unwrapped(dtensor)
+        if key not in self._known:
+            spec = torch_private.spec(dtensor)
+            self._known[key] = self._cut(spec, tuple(spec.shape))
+        return self._known[key]
+
+    def boxes_of(self, dtensor: DTensor) -> tuple[Box, ...]:
+        return self._cut_of(dtensor).boxes
+
+    def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> Piece:
+        """`memory` is its local tensor, or another that is laid out like that."""
+        local, cut = dense(memory), self._cut_of(dtensor)
+        shape = tuple(torch_private.spec(dtensor).shape)
+        if local.shape != cut.local_shape and (cut.boxes or local.numel()):
+            raise Refusal(
+                f"a DTensor whose local shape is {tuple(local.shape)}, where its placements "
+                f"imply {cut.local_shape}",
+                "Give `from_local` the true `shape` and `stride`, or use shardkeep.Sharded.",
+            )
+        views = (local,) if len(cut.boxes) == 1 else [local[i] for i in cut.indexes]
+        return Piece(local.dtype, shape, cut.boxes, views, True, cut.trusted)
+
+    def _cut(self, spec: Any, shape: Shape) -> _Cut:
+        coordinate = spec.mesh.get_coordinate()
+        if coordinate is None:
+            return _Cut((0,), (), [], False)
+        stretches = [[(0, n)] if n else [] for n in shape]
+        for d, placement in enumerate(spec.placements):
+            if placement.is_replicate():
+                continue
+            factor = torch_private.split_factor(placement)
+            if factor is None or not torch_private.shards_in_mesh_order(spec):
+                raise Refusal(
+                    f"a DTensor with the placement {placement!r}",
+                    "Redistribute it to Shard or Replicate first.",
+                )
+            dim, count = placement.dim, spec.mesh.size(d)
+            stretches[dim] = shard_stretches(stretches[dim], count, coordinate[d], factor)
+        located = [
+            list(zip(row, itertools.accumulate((n for _, n in row), initial=0), strict=False))
+            for row in stretches
+        ]
+        found, indexes = [], []
+        for choice in itertools.product(*located):
+            found.append(Box(tuple(s for (s, _), _ in choice), tuple(n for (_, n), _ in choice)))
+            indexes.append(tuple(slice(at, at + n) for (_, n), at in choice))
+        local_shape = tuple(sum(n for _, n in row) for row in stretches)
+        # Ranks outside a submesh may hold the same boxes, and nothing says that those are equal.
+        return _Cut(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)

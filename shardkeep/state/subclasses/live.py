@@ -1,0 +1,60 @@
+"""How a live composite is laid out in a state's tree, when it is whole and when it is sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from shardkeep.common.placeholders import Tagged
+from shardkeep.common.schema import DIFFERS, PIECES, SHARDED, SUBCLASS
+from shardkeep.state.problems import Refusal
+from shardkeep.state.shards import Cutter
+from shardkeep.state.subclasses import cutting
+from shardkeep.state.subclasses.flatten import apart, local, name_of, only_part, resized
+from shardkeep.state.values import containers
+from shardkeep.state.values.containers import Classes
+
+PLACE, PIECE = "place", "piece"
+"""The children of a `pieces` container."""
+
+
+class Describer:
+    """Describes the composites of one state. Many are alike, and a class is asked only once."""
+
+    def __init__(self, cutter: Cutter) -> None:
+        self._cutter = cutter
+        self._axes: dict[Hashable, cutting.Axes | None] = {}
+
+    def describe(self, tensor: Any, classes: Classes) -> tuple[Tagged, int]:
+        """The container that stands for it, and that container's flags."""
+        parts = apart(local(tensor), classes)
+        if not isinstance(tensor, DTensor):
+            return parts, 0
+        shape = tuple(tensor.shape)
+        if name := only_part(parts):
+            piece = self._cutter.of_dtensor(tensor, parts[name])
+            return resized(parts, shape, {name: piece}), 0
+        if parts.tag != SUBCLASS:
+            raise Refusal(f"a DTensor of a {parts.tag} tensor", "Store a dense copy.")
+        held = self._cutter.boxes_of(tensor)
+        if len(held) == 1 and held[0].size == shape:
+            return parts, 0
+        dim = cutting.sharded_dimension(held, shape) if len(held) == 1 else None
+        key = parts.detail, dim, repr([getattr(it, "shape", it) for it in parts.values()])
+        if key not in self._axes:
+            self._axes[key] = None if dim is None else cutting.axes_of(local(tensor), dim)
+        place = tuple(map(tuple, held)), self._axes[key]
+        children = {PLACE: place, PIECE: parts}
+        return Tagged(PIECES, (name_of(tensor.dtype), shape), children), SHARDED | DIFFERS
+
+
+def require_known(needed: Classes, known: Classes) -> None:
+    """A fresh optimizer has no state yet, so a restore must find these classes somewhere else."""
+    lacking = [name for name, kinds in needed.items() if kinds and name not in known]
+    if lacking := lacking and [name for name in lacking if name not in containers.safe_classes()]:
+        raise Refusal(
+            f"a tensor that needs the class {lacking[0]}, of which a fresh optimizer has none",
+            f"Call `torch.serialization.add_safe_globals([{', '.join(lacking)}])` first.",
+        )

@@ -1,0 +1,1 @@
+"""Encodes and decodes values that hold no tensor, and takes containers apart."""

@@ -1,0 +1,114 @@
+"""Packs msgpack into stretches of bytes, so that large `bytes` are referred to and not copied."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from shardkeep.common.records import pack
+from shardkeep.common.schema import LARGE_BYTES, Encoded
+from shardkeep.errors import CheckpointError
+
+MOST_BYTES = (1 << 32) - 1
+"""msgpack gives the length of a bin or a str in 32 bits."""
+
+Strand = bytes | bytearray
+
+
+class Packed:
+    """Stands, in a tree that is to be packed, for an object that is msgpack already."""
+
+    __slots__ = ("strands",)
+
+    def __init__(self, strands: list[Strand]) -> None:
+        self.strands = strands
+
+
+class Rope(NamedTuple):
+    """An encoded value whose strands may be the caller's own `bytes` and `bytearray` objects."""
+
+    strands: Sequence[Strand]
+    starts: Sequence[int]
+    """Where each strand begins, and then where the last one ends."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts[-1]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        number, done = bisect.bisect_right(self.starts, offset) - 1, 0
+        while done < len(buffer):
+            strand, start = self.strands[number], self.starts[number]
+            if len(strand) != self.starts[number + 1] - start:
+                raise CheckpointError(
+                    "A bytearray in the state changed its length while it was being copied. "
+                    "Keep other threads away from the state until the call returns."
+                )
+            skip = offset + done - start
+            count = min(len(strand) - skip, len(buffer) - done)
+            buffer[done : done + count] = memoryview(strand)[skip : skip + count]
+            number, done = number + 1, done + count
+
+
+def array_header(count: int) -> bytes:
+    if count < 16:
+        return bytes([0x90 | count])
+    return struct.pack(">BH", 0xDC, count) if count < 1 << 16 else struct.pack(">BI", 0xDD, count)
+
+
+def large_bin(data: Strand) -> Packed:
+    size = len(data)
+    header = struct.pack(">BH", 0xC5, size) if size < 1 << 16 else struct.pack(">BI", 0xC6, size)
+    return Packed([header, data])
+
+
+def large_int(number: int) -> tuple[str, bytes]:
+    return "int", number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
+
+
+def strands_of(items: Sequence[Any]) -> Iterable[Strand]:
+    """The items' msgpack, one after another. They may hold a `Packed`, or an int of any size."""
+    try:
+        return [pack(items)[len(array_header(len(items))) :]]
+    except (TypeError, OverflowError):
+        pass
+    strands: list[Strand] = []
+    _add_one_by_one(items, strands)
+    return strands
+
+
+def _add_one_by_one(items: Iterable[Any], strands: list[Strand]) -> None:
+    for item in items:
+        if type(item) is Packed:
+            strands += item.strands
+        elif type(item) in (tuple, list):
+            strands.append(array_header(len(item)))
+            _add_one_by_one(item, strands)
+        else:
+            is_large = type(item) is int and not -(1 << 63) <= item < 1 << 64
+            strands.append(pack(large_int(item) if is_large else item))
+
+
+def joined(tree: Any) -> bytes:
+    """The tree's msgpack in one piece."""
+    try:
+        return pack(tree)
+    except (TypeError, OverflowError):
+        return b"".join(strands_of([tree]))
+
+
+def encoded(tree: Any) -> bytes | Encoded:
+    """The same bytes as `joined` gives, with no copy of whatever is `Packed` in the tree."""
+    try:
+        return pack(tree)
+    except (TypeError, OverflowError):
+        pieces: list[Strand] = []
+        _add_one_by_one([tree], pieces)
+    strands: list[Strand] = []
+    for is_large, run in itertools.groupby(pieces, lambda piece: len(piece) >= LARGE_BYTES):
+        some = list(run)
+        strands += some if is_large else [b"".join(some)]
+    return Rope(strands, [0, *itertools.accumulate(map(len, strands))])
