@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch.distributed as dist
 
 from benchmarks.timing import table, target
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm.channel import Channel
 from tests.support import loopback
 
@@ -76,7 +76,7 @@ def _clients(port, ranks, size, between_processes, results):
             for _ in range(ROUNDS):
                 assert link.agree("count", lambda: REPORT, len) == size
 
-        link = phase("open", lambda: Channel(Counting(store, counts), rank, size, Watch(300)))
+        link = phase("open", lambda: Channel(Counting(store, counts), rank, size, Deadline(300)))
         phase("rounds", rounds)
         phase("idle", lambda: link.agree("idle", decide=lambda _: time.sleep(IDLE_SECONDS)))
         phase("close", link.close)

@@ -8,9 +8,9 @@ import numpy as np
 
 from benchmarks.timing import table, target
 from shardkeep.common.records import pack, unpack
-from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Node, Shard
+from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Entry, Shard
 from shardkeep.coordinator import commit
-from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.coordinator.session import Coordinator
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.paths import locate
@@ -32,11 +32,11 @@ def _pieces(rank, size, shards):
 
 
 def _structure(shards):
-    nodes = [Node(-1, "", CONTAINER, "dict")]
+    nodes = [Entry(-1, "", CONTAINER, "dict")]
     for i in range(TENSORS):
         shape = SHAPES[i // 4 % len(SHAPES)] if i % 4 else ()
         flags = SHARDED if shape and shards > 1 else 0
-        nodes.append(Node(0, f"model.layers.{i // 36}.part.{i}", TENSOR, "float32", shape, flags))
+        nodes.append(Entry(0, f"model.layers.{i // 36}.part.{i}", TENSOR, "float32", shape, flags))
     return pack(nodes)
 
 
@@ -45,7 +45,7 @@ def coordinate(folder, size, shards, saves):
     structure = _structure(shards)
     pieces = [_pieces(rank, size, shards) for rank in range(size)]
     digests = [(b"structure", str(rank).encode()) for rank in range(size)]
-    lead = Coordinator(locate(folder), Rules(), fixed=False, is_eager=True)
+    lead = Coordinator(locate(folder), RetentionPolicy(), fixed=False, is_eager=True)
     standing, planner, manifest = lead.standing, lead.planner, None
     seconds, shared = [], None
 

@@ -26,7 +26,7 @@ SAVES = 3
 """In each turn. The first also sets up the pool and the plan, and is shown apart."""
 
 
-class Stopwatch(transformers.TrainerCallback):
+class PhaseTimer(transformers.TrainerCallback):
     def __init__(self):
         self.pauses = []
 
@@ -55,11 +55,11 @@ def pauses(kind, model, folder):
         disable_tqdm=True,
     )
     rows = [{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}] * 64
-    stopwatch = Stopwatch()
-    trainer = kind(model, args, train_dataset=rows, callbacks=[stopwatch])
+    timer = PhaseTimer()
+    trainer = kind(model, args, train_dataset=rows, callbacks=[timer])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    seconds = torch.tensor([stopwatch.pauses], device=args.device)
+    seconds = torch.tensor([timer.pauses], device=args.device)
     slowest = trainer.accelerator.gather(seconds).amax(0).tolist()
     if args.process_index == 0:
         shutil.rmtree(folder)

@@ -16,11 +16,11 @@ from typing import Any, Literal, TypeVar
 
 from shardkeep.common import arguments
 from shardkeep.common.gc_pause import without_collector
-from shardkeep.common.schema import Checkpoint, Items, Step
-from shardkeep.common.threads import DEFAULT_TIMEOUT, Watch, ensuring
-from shardkeep.common.timings import Stopwatch
+from shardkeep.common.schema import Checkpoint, Step, WriteBatch
+from shardkeep.common.threads import DEFAULT_TIMEOUT, Deadline, ensuring
+from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm.channel import Channel, join
-from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.coordinator.session import Coordinator, Job
 from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.local_tier.backend import Course, Tier, survey_cluster
@@ -32,9 +32,9 @@ from shardkeep.saving.failure_policy import Tolerance
 from shardkeep.saving.pending import Save
 from shardkeep.saving.queue import Lane
 from shardkeep.shard_io.storage.paths import PathLike, locate
-from shardkeep.shard_io.write.pool import LEAST_BYTES, Pool
+from shardkeep.shard_io.write.pool import LEAST_BYTES, StagingPool
 from shardkeep.shard_io.write.reuse import Reuse
-from shardkeep.shard_io.write.shard_writer import Handover
+from shardkeep.shard_io.write.shard_writer import ChunkQueue
 
 T = TypeVar("T")
 
@@ -89,22 +89,22 @@ class Checkpointer:
         process_group: Any = None,
         collective: bool = True,
     ) -> None:
-        rules = Rules(keep_last, keep_every, keep_best)
+        rules = RetentionPolicy(keep_last, keep_every, keep_best)
         if staging_bytes is not None and not arguments.is_number(staging_bytes, LEAST_BYTES):
             raise UsageError(f"`staging_bytes` must be at least {LEAST_BYTES}, or None.")
         max_failures = arguments.checked_count("max_failures", max_failures)
         if local is not None and reuse_unchanged:
             raise UsageError("`local` cannot be combined with `reuse_unchanged`. Leave one out.")
         # With a tier, the root is the flushes' business, and fast saves must not hide its stalls.
-        root_watch = watch = Watch(arguments.checked_timeout(timeout))
+        root_watch = deadline = Deadline(arguments.checked_timeout(timeout))
         if local is not None:
-            watch = Watch(root_watch.timeout, beside=root_watch)
-        place = locate(root, storage_options, filesystem, watch)
+            deadline = Deadline(root_watch.timeout, beside=root_watch)
+        place = locate(root, storage_options, filesystem, deadline)
         node = None if local is None else Node(local, place)
         channels: list[Channel] = []
         coordinator = None
 
-        def another_channel(its_watch: Watch) -> Channel:
+        def another_channel(its_watch: Deadline) -> Channel:
             channels.append(join(process_group, collective, its_watch))
             return channels[-1]
 
@@ -116,21 +116,21 @@ class Checkpointer:
             if len(have_nodes) > 1:
                 raise UsageError("Every rank must pass `local`, or none. The paths may differ.")
             is_eager = self._fixed or (place.is_local and not max_failures and not node)
-            home = place.under(root_watch)
+            home = place.with_deadline(root_watch)
             coordinator = Coordinator(home, rules, fixed=self._fixed, is_eager=is_eager)
 
         try:
-            channel, tolerance = another_channel(watch), None
+            channel, tolerance = another_channel(deadline), None
             channel.agree("open", lambda: (max_failures, node is not None), take_standing)
             if max_failures:
-                beside = another_channel(Watch(watch.timeout, beside=watch))
-                tolerance = Tolerance(max_failures, beside, watch)
-            pool = Pool(staging_bytes and int(staging_bytes), channel.ranks_on_host)
+                beside = another_channel(Deadline(deadline.timeout, beside=deadline))
+                tolerance = Tolerance(max_failures, beside, deadline)
+            pool = StagingPool(staging_bytes and int(staging_bytes), channel.ranks_on_host)
             reuse = Reuse() if reuse_unchanged else None
             job = Job(place, channel, process_group, pool, reuse, coordinator, node is not None)
             self._tier: Tier | None = None
             if node:
-                cluster, home = survey_cluster(channel, node), place.under(root_watch)
+                cluster, home = survey_cluster(channel, node), place.with_deadline(root_watch)
                 behind = Job(home, another_channel(root_watch), None, pool, None, coordinator)
                 self._tier = Tier(job, behind, node, cluster, max_failures)
         except BaseException:
@@ -180,19 +180,19 @@ class Checkpointer:
             RankLostError: Some rank has died, or did not make the call.
             CheckpointError: The save before this one failed, or a `state_dict` raised.
         """
-        job, lane, tier, stopwatch = self._job, self._lane, self._tier, Stopwatch("save")
+        job, lane, tier, timer = self._job, self._lane, self._tier, PhaseTimer("save")
 
-        def open_flight(course: Course | None) -> tuple[Save, Items]:
+        def open_flight(course: Course | None) -> tuple[Save, WriteBatch]:
             # If opening fails half-way, other ranks may have a newer plan than this one's.
             last, self._routine = self._routine, None
-            with stopwatch.phase("open"):
-                opened = prepare.open_save(job, last, (step, state, metrics, metadata), stopwatch)
+            with timer.phase("open"):
+                opened = prepare.open_save(job, last, (step, state, metrics, metadata), timer)
             self._routine, agreed = opened.routine, opened.agreed
-            handover = lane.tolerance.handover() if lane.tolerance else Handover()
-            work = functools.partial(prepare.persist, job, agreed, handover, stopwatch)
+            chunk_queue = lane.tolerance.chunk_queue() if lane.tolerance else ChunkQueue()
+            work = functools.partial(prepare.persist, job, agreed, chunk_queue, timer)
             if tier and course:
-                work = functools.partial(tier.persist, course, agreed, handover, stopwatch)
-            lane.flight = Save(job, agreed.attempt.step, work, handover, stopwatch)
+                work = functools.partial(tier.persist, course, agreed, chunk_queue, timer)
+            lane.flight = Save(job, agreed.attempt.step, work, chunk_queue, timer)
             return lane.flight, opened.items
 
         def pause(course: Course | None) -> Future[Checkpoint]:
@@ -208,7 +208,7 @@ class Checkpointer:
         def wait_then_pause() -> Future[Checkpoint]:
             if not (tier or arguments.checked_flag("durable", durable)):
                 raise UsageError("`durable=False` saves to the nodes. Pass `local=` when you open.")
-            with stopwatch.phase("wait"):
+            with timer.phase("wait"):
                 if skipped := lane.skipped(step):
                     return skipped
                 lane.take_outcome()
@@ -297,7 +297,7 @@ class Checkpointer:
             if tier:
                 tier.release()
             if tolerance:
-                tolerance.close(hurries=job.channel.watch.is_leaving)
+                tolerance.close(hurries=job.channel.deadline.is_leaving)
             job.channel.close()
             _open.discard(self)
 

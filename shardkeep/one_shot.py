@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import arguments
 from shardkeep.common.schema import Checkpoint, Step
-from shardkeep.common.threads import DEFAULT_TIMEOUT, Watch, ensuring
+from shardkeep.common.threads import DEFAULT_TIMEOUT, Deadline, ensuring
 from shardkeep.coordinator.comm.channel import join
 from shardkeep.formats.selection import Only
 from shardkeep.restoring.renaming import Rename
@@ -95,10 +95,10 @@ def restore(
         UnsupportedStateError: Another tool's file could be read only by running code from it.
         CheckpointError: Any other that `Checkpointer.resume` raises.
     """
-    watch = Watch(arguments.checked_timeout(timeout))
-    place = locate(source, storage_options, filesystem, watch)
+    deadline = Deadline(arguments.checked_timeout(timeout))
+    place = locate(source, storage_options, filesystem, deadline)
     wanted = arguments.wanted_step(step)
-    channel = join(process_group, collective, watch)
+    channel = join(process_group, collective, deadline)
     request = Request(channel, place, state, wanted, strict, True, None, rename, only)
     checkpoint = ensuring(channel.close, lambda: run(request))
     assert checkpoint is not None

@@ -15,7 +15,7 @@ from shardkeep import errors
 from shardkeep.cli import attempts, fast_saves, followed, inputs, local_folders, terminal
 from shardkeep.common.schema import Checkpoint
 from shardkeep.offline import pins
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
 
 DIFFERENT = SLOW = 1
@@ -68,7 +68,7 @@ def _selection(only: list[str] | None) -> str | list[str] | None:
     return only[0] if only and len(only) == 1 else only or None
 
 
-def _readable(source: str, options: dict[str, Any]) -> Place:
+def _readable(source: str, options: dict[str, Any]) -> StoragePath:
     return local_folders.check_can_be_read(locate(source, options))
 
 

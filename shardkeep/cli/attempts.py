@@ -13,13 +13,13 @@ from typing import Any
 from shardkeep.cli import terminal
 from shardkeep.errors import CheckpointNotFoundError, UsageError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, Listed, history
-from shardkeep.shard_io.storage.base import DRAFT_NAME, Place
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, history
+from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
 
 Row = dict[str, Any]
 
 
-def _scan(root: Place) -> list[Listed]:
+def _scan(root: StoragePath) -> list[ListedAttempt]:
     try:
         is_folder = root.stat().is_folder
     except FileNotFoundError:
@@ -31,7 +31,7 @@ def _scan(root: Place) -> list[Listed]:
     return catalog.scan(root)
 
 
-def usage(folder: Place) -> tuple[int, float | None]:
+def usage(folder: StoragePath) -> tuple[int, float | None]:
     """The bytes in a directory, and when anything in it last changed."""
     entries = list(folder.list().values())
     nbytes = sum(entry.size for entry in entries if not entry.is_folder)
@@ -40,7 +40,7 @@ def usage(folder: Place) -> tuple[int, float | None]:
     return nbytes, max(filter(None, (entry.modified for entry in entries)), default=None)
 
 
-def _marks(root: Place, found: list[Listed]) -> dict[str, set[str]]:
+def _marks(root: StoragePath, found: list[ListedAttempt]) -> dict[str, set[str]]:
     """For each mark, the names of the checkpoints that have it."""
     judged = history.judge(root, found)
     pinned = {posixpath.basename(it.path) for it in catalog.described(root, found) if it.pinned}
@@ -53,7 +53,7 @@ def _marks(root: Place, found: list[Listed]) -> dict[str, set[str]]:
     }
 
 
-def listing(root: Place) -> list[Row]:
+def listing(root: StoragePath) -> list[Row]:
     rows, scanned = [], _scan(root)
     marks = _marks(root, scanned)
     for listed in scanned:
@@ -74,7 +74,7 @@ def listing(root: Place) -> list[Row]:
     return rows
 
 
-def print_listing(root: Place, rows: list[Row]) -> None:
+def print_listing(root: StoragePath, rows: list[Row]) -> None:
     if not rows:
         terminal.say(f"{root} holds no Shardkeep checkpoint. `shardkeep show` opens other tools'.")
         return
@@ -119,7 +119,7 @@ def _by_idleness(changed: float | None, idle: float) -> tuple[bool, str]:
 
 
 def _verdict(
-    root: Place, attempt: Attempt, others: list[Attempt], changed: float | None, idle: float
+    root: StoragePath, attempt: Attempt, others: list[Attempt], changed: float | None, idle: float
 ) -> tuple[bool, str]:
     """Whether an uncommitted attempt can go, and why."""
     claim = catalog.read_claim(root, attempt.job)
@@ -131,11 +131,11 @@ def _verdict(
     return _by_idleness(changed, idle)
 
 
-def clean(root: Place, idle: float, *, delete: bool) -> list[Row]:
+def clean(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
     """Uncommitted attempts, and the drafts of exports that were killed."""
     rows = []
 
-    def judged(place: Place, nbytes: int, leftover: bool, reason: str) -> bool:
+    def judged(place: StoragePath, nbytes: int, leftover: bool, reason: str) -> bool:
         action = ("removed" if delete else "would remove") if leftover else "kept"
         facts = {"path": place.url, "name": place.name, "nbytes": nbytes}
         rows.append(facts | {"action": action, "reason": reason})
@@ -152,7 +152,7 @@ def clean(root: Place, idle: float, *, delete: bool) -> list[Row]:
                 if folder.list():
                     rows[-1] |= {"action": "kept", "reason": "it holds other files, or committed"}
     for name, entry in sorted(root.list().items()):
-        is_draft = DRAFT_NAME.fullmatch(name) and not entry.is_folder and not catalog.is_ours(name)
+        is_draft = TEMP_NAME.fullmatch(name) and not entry.is_folder and not catalog.is_ours(name)
         if is_draft and judged(root / name, entry.size, *_by_idleness(entry.modified, idle)):
             (root / name).remove()
     return rows

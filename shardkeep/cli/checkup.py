@@ -13,11 +13,11 @@ import torch
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import devices
-from shardkeep.common.threads import Crew, in_crew
+from shardkeep.common.threads import DaemonThreadPool, in_crew
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state.markers import RNG, PerRank, Sharded
 
 MIB = 1 << 20
@@ -31,7 +31,7 @@ class Checkup:
     """Every rank makes the same calls. Each timed step begins on all of them together."""
 
     def __init__(
-        self, channel: Channel, scratch: Place, device: torch.device, mebibytes: int
+        self, channel: Channel, scratch: StoragePath, device: torch.device, mebibytes: int
     ) -> None:
         self._channel, self._scratch, self._device = channel, scratch, device
         self._count = mebibytes
@@ -80,15 +80,15 @@ class Checkup:
 
         def write(at: int) -> None:
             data = buffer.view[at : at + _CHUNK_BYTES]
-            with files[at].draft(len(data)) as draft:
+            with files[at].open_atomic(len(data)) as draft:
                 draft.write_at(data, 0)
 
         def read(at: int) -> None:
             files[at].read_into(buffer.view[at : at + _CHUNK_BYTES], 0)
 
         def each(move: Callable[[int], None]) -> None:
-            crew = Crew("doctor", _THREADS, self._scratch.watch)
-            in_crew(crew, move, starts, f"trying {self._scratch}")
+            workers = DaemonThreadPool("doctor", _THREADS, self._scratch.deadline)
+            in_crew(workers, move, starts, f"trying {self._scratch}")
 
         for _ in range(ROUNDS):
             self.together("copy", copy)

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardkeep.cli import attempts, terminal
 from shardkeep.cli.differences import described
-from shardkeep.common.placeholders import Inline, Joined, Stored
+from shardkeep.common.placeholders import Inline, Joined, StoredTensor
 from shardkeep.common.schema import DIFFERS, PER_RANK, SHARDED, Box, Source
 from shardkeep.formats import trees
 from shardkeep.formats.selection import Only, Selection
@@ -18,8 +18,8 @@ from shardkeep.restoring.sources import CheckpointSource, selected
 Row = dict[str, Any]
 
 
-def _tensors(tree: Any) -> list[Stored]:
-    return list({leaf: None for _, leaf in trees.leaves(tree) if isinstance(leaf, Stored)})
+def _tensors(tree: Any) -> list[StoredTensor]:
+    return list({leaf: None for _, leaf in trees.leaves(tree) if isinstance(leaf, StoredTensor)})
 
 
 def _cuts(pieces: Sequence[Box]) -> str:
@@ -28,7 +28,7 @@ def _cuts(pieces: Sequence[Box]) -> str:
     return f"sharded: {', '.join(cuts)}" if cuts else "whole"
 
 
-def _layout(found: Source, tensor: Stored) -> str:
+def _layout(found: Source, tensor: StoredTensor) -> str:
     """How the job that saved a tensor held it."""
     if type(tensor.handle) is Inline:
         return "in a plain value"
@@ -37,29 +37,29 @@ def _layout(found: Source, tensor: Stored) -> str:
     if not isinstance(found, CheckpointSource):
         return _cuts([stored.box for stored in tensor.handle])
     manifest, (index, rank) = found.manifest, tensor.handle
-    node = manifest.nodes[index]
-    if node.flags & PER_RANK:
+    entry = manifest.entries[index]
+    if entry.flags & PER_RANK:
         return f"rank {rank}'s own"
-    if node.flags & SHARDED and node.layout >= 0:
-        return _cuts([box for _, box in manifest.layouts[node.layout]])
-    if node.flags & DIFFERS:
+    if entry.flags & SHARDED and entry.layout >= 0:
+        return _cuts([box for _, box in manifest.layouts[entry.layout]])
+    if entry.flags & DIFFERS:
         return "differs by rank"
-    if node.holders.bit_count() > 1:
-        return f"the same on {node.holders.bit_count()} ranks"
+    if entry.holders.bit_count() > 1:
+        return f"the same on {entry.holders.bit_count()} ranks"
     return f"on rank {rank}" if manifest.world_size > 1 else "whole"
 
 
 def summary(found: Source, only: Only, depth: int | None) -> Row:
     tree = selected(found, Selection(only), lenient=True).content
     rows: list[Row] = []
-    first: dict[Stored, str] = {}
+    first: dict[StoredTensor, str] = {}
 
     def visit(item: Any, path: trees.Path) -> None:
         name = str(path[-1]) if path else "state"
         row: Row = {"path": trees.spelled(path), "name": name, "depth": max(1, len(path))}
         inside, tensors = trees.children(item), _tensors(item)
         flat = not isinstance(item, dict) and not tensors and not _is_nested(inside)
-        if isinstance(item, Stored):
+        if isinstance(item, StoredTensor):
             row |= {"kind": "tensor", "dtype": item.dtype, "shape": item.shape}
             tied = first.setdefault(item, row["path"]) != row["path"]
             row |= {"nbytes": item.nbytes, "layout": _layout(found, item)}

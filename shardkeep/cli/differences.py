@@ -11,14 +11,14 @@ import torch
 
 from shardkeep.cli import terminal
 from shardkeep.common import boxes, tensor_bytes
-from shardkeep.common.placeholders import Stored, Tagged
-from shardkeep.common.schema import Box, Fill, Progress, Read, Step
+from shardkeep.common.placeholders import StoredTensor, Tagged
+from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem, Step
 from shardkeep.formats import trees
 from shardkeep.formats.safetensors_file import PACKED
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.offline import loading
 from shardkeep.restoring.sources import TreeSource, selected
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _ABSENT = object()
 
 
 class Side(NamedTuple):
-    place: Place
+    place: StoragePath
     step: Step
     only: Only
 
@@ -62,12 +62,12 @@ class _Short(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 256 else f"<int of {x.bit_length()} bits>"
 
-    def repr_Stored(self, x: Stored, level: int) -> str:
+    def repr_Stored(self, x: StoredTensor, level: int) -> str:
         return f"<{described(x)}>"
 
 
 def described(leaf: Any) -> str:
-    if isinstance(leaf, Stored):
+    if isinstance(leaf, StoredTensor):
         return f"{leaf.dtype} {list(leaf.shape)}"
     if type(leaf) is Tagged:
         dtype, shape, *kind = leaf.detail
@@ -83,7 +83,9 @@ def _same(first: Any, second: Any) -> bool:
     return repr(first) == repr(second) if isinstance(first, float | complex) else first == second
 
 
-def _batches(tensors: list[tuple[Row, Stored, Stored]]) -> Iterator[list[tuple[int, Box]]]:
+def _batches(
+    tensors: list[tuple[Row, StoredTensor, StoredTensor]],
+) -> Iterator[list[tuple[int, Box]]]:
     batch: list[tuple[int, Box]] = []
     room = _BATCH_ELEMENTS
     for index, (_, tensor, _) in enumerate(tensors):
@@ -98,9 +100,11 @@ def _batches(tensors: list[tuple[Row, Stored, Stored]]) -> Iterator[list[tuple[i
     yield batch
 
 
-def _read(wanted: list[tuple[Stored, Box]], fill: Fill) -> list[torch.Tensor]:
+def _read(wanted: list[tuple[StoredTensor, Box]], fill: Fill) -> list[torch.Tensor]:
     reads = [
-        Read(tensor.handle, box, torch.empty(box.size, dtype=tensor_bytes.dtype_of(tensor.dtype)))
+        ReadItem(
+            tensor.handle, box, torch.empty(box.size, dtype=tensor_bytes.dtype_of(tensor.dtype))
+        )
         for tensor, box in wanted
     ]
     fill(reads)
@@ -131,14 +135,14 @@ def _measure(row: Row, first: torch.Tensor, second: torch.Tensor) -> None:
 
 
 def _compare(
-    first: TreeSource, second: TreeSource, progress: Progress | None
+    first: TreeSource, second: TreeSource, progress: ProgressCallback | None
 ) -> tuple[list[Row], int]:
     rows, tensors = [], []
     for path, a, b in _pairs(first.content, second.content, ()):
         row: Row = {"path": path, "kind": None}
         if a is _ABSENT or b is _ABSENT:
             row["kind"] = "only in second" if a is _ABSENT else "only in first"
-        elif not (isinstance(a, Stored) and isinstance(b, Stored)):
+        elif not (isinstance(a, StoredTensor) and isinstance(b, StoredTensor)):
             row["kind"] = None if _same(a, b) else "value"
         elif a.shape != b.shape:
             row["kind"] = "shape"

@@ -21,12 +21,12 @@ from shardkeep.cli import terminal, tier_checkup
 from shardkeep.cli.checkup import MIB, Checkup
 from shardkeep.cli.tier_checkup import TierCheckup
 from shardkeep.common import devices
-from shardkeep.common.threads import Watch, ensuring
+from shardkeep.common.threads import Deadline, ensuring
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, UsageError
 from shardkeep.local_tier.node import Node
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
 
 Report = dict[str, Any]
@@ -60,11 +60,11 @@ def run(
     local: str | None = None,
 ) -> Report:
     """Every rank gets the report, and rank 0 shows it before any rank can leave."""
-    place = locate(root, options, None, Watch(TIMEOUT))
+    place = locate(root, options, None, Deadline(TIMEOUT))
     is_ours = int(os.environ.get("WORLD_SIZE") or 1) > 1 and not dist.is_initialized()
     if is_ours:
         _join_the_others()
-    channel = join(None, True, place.watch)
+    channel = join(None, True, place.deadline)
     try:
         report = _report(channel, place, root, options, mebibytes, local)
         if channel.rank == 0:
@@ -97,7 +97,12 @@ def _device() -> torch.device:
 
 
 def _report(
-    channel: Channel, place: Place, root: str, options: dict[str, Any], size: int, local: str | None
+    channel: Channel,
+    place: StoragePath,
+    root: str,
+    options: dict[str, Any],
+    size: int,
+    local: str | None,
 ) -> Report:
     name = channel.agree("name", decide=lambda _: f"shardkeep-doctor-{secrets.token_hex(4)}")
     scratch, device = place / name, _device()
@@ -167,25 +172,25 @@ def _check_all_or_none(have_local: Sequence[bool]) -> None:
         raise UsageError("Pass --local on every node, or on none. The paths may differ.")
 
 
-def _absent_folders(place: Place) -> Iterator[Place]:
+def _absent_folders(place: StoragePath) -> Iterator[StoragePath]:
     """Those that a scratch folder in a new root would leave behind, innermost first."""
     while place.is_local and not os.path.lexists(place.path):
         yield place
         place = place.parent
 
 
-def _check_is_shared(channel: Channel, scratch: Place) -> None:
+def _check_is_shared(channel: Channel, scratch: StoragePath) -> None:
     """Rank 0 must see every rank's file, and every rank its file."""
     channel.agree("mark", lambda: (scratch / f"seen-{channel.rank}").write(b"1"))
 
     def unseen() -> list[int]:
-        wanted, now = range(1 if channel.rank else channel.size), scratch.watch.clock.now
+        wanted, now = range(1 if channel.rank else channel.size), scratch.deadline.clock.now
         give_up = now() + _VISIBLE_WITHIN
         while True:
             names = scratch.list()
             if not (absent := [r for r in wanted if f"seen-{r}" not in names]) or now() > give_up:
                 return [channel.rank] if absent and channel.rank else absent
-            time.sleep(scratch.watch.interval)
+            time.sleep(scratch.deadline.interval)
 
     def named(found: Sequence[Sequence[int]]) -> str:
         ranks = sorted({rank for ranks in found for rank in ranks})
@@ -198,7 +203,7 @@ def _check_is_shared(channel: Channel, scratch: Place) -> None:
         )
 
 
-def _remove(scratch: Place, made: Sequence[Place]) -> None:
+def _remove(scratch: StoragePath, made: Sequence[StoragePath]) -> None:
     """Each rank removes what it sees, since they may not see the same."""
     for run in ("run", "fast"):
         with contextlib.suppress(CheckpointError):

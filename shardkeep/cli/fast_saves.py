@@ -13,11 +13,11 @@ from shardkeep.cli.attempts import Row
 from shardkeep.cli.local_folders import Found
 from shardkeep.local_tier.node import ROOT_NOTE, SPARE, is_occupied
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Listed, marks
-from shardkeep.shard_io.storage.base import DRAFT_NAME, Place
+from shardkeep.shard_io.catalog import ListedAttempt, marks
+from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
 
 
-def _row(place: Place, status: str, listed: Listed | None = None) -> Row:
+def _row(place: StoragePath, status: str, listed: ListedAttempt | None = None) -> Row:
     commit = listed and listed.commit
     nbytes, changed = attempts.usage(place)
     whole, wrong = local_folders.ranks_in(listed) if listed else ([], [])
@@ -36,7 +36,7 @@ def _row(place: Place, status: str, listed: Listed | None = None) -> Row:
     }
 
 
-def _rows(found: Found, folder: Place) -> Iterator[Row]:
+def _rows(found: Found, folder: StoragePath) -> Iterator[Row]:
     root = {"root": local_folders.root_of(folder), "in_use": is_occupied(folder)}
     for listed in found.attempts(folder):
         status = "committed" if listed.commit else "damaged" if listed.damage else "unfinished"
@@ -65,7 +65,7 @@ def _shards(ranks: Sequence[int], world_size: int | None) -> str:
     return (terminal.spans(ranks) or "-") + (f" of {world_size}" if world_size else "")
 
 
-def print_listing(place: Place, rows: list[Row]) -> None:
+def print_listing(place: StoragePath, rows: list[Row]) -> None:
     if not rows:
         terminal.say(f"{place} is a `local` directory, or a folder in one, with no save of yours.")
     for group in _by_root(rows):
@@ -95,7 +95,7 @@ def mention_other_users(found: Found) -> None:
         terminal.complain("note", f"{folder} is another user's, and counts only if it is named.")
 
 
-def _verdict(folder: Place, idle: float) -> tuple[bool, str]:
+def _verdict(folder: StoragePath, idle: float) -> tuple[bool, str]:
     """One for all of a root's files, since a job that is alive may need the oldest of them."""
     if is_occupied(folder):
         return False, "a running job uses them"
@@ -108,7 +108,7 @@ def _verdict(folder: Place, idle: float) -> tuple[bool, str]:
     return True, unchanged
 
 
-def _remove(place: Place) -> bool:
+def _remove(place: StoragePath) -> bool:
     """The commit record goes first. False if files that are not ours keep the directory."""
     names = place.list()
     ours = {name for name, entry in names.items() if catalog.is_ours(name) and not entry.is_folder}
@@ -120,13 +120,13 @@ def _remove(place: Place) -> bool:
     return True
 
 
-def _remove_if_empty(folder: Place) -> None:
+def _remove_if_empty(folder: StoragePath) -> None:
     """While anything else is there, the note must stay to say which root it is of."""
     spare = folder / SPARE
     if not spare.is_link() and os.path.isdir(spare.path) and not spare.list():
         spare.remove_folder()
     names = folder.list()
-    plain = {draft[1] if (draft := DRAFT_NAME.fullmatch(name)) else name for name in names}
+    plain = {draft[1] if (draft := TEMP_NAME.fullmatch(name)) else name for name in names}
     if plain <= {ROOT_NOTE} and not any(entry.is_folder for entry in names.values()):
         folder.remove_folder(names)
 

@@ -10,8 +10,8 @@ from shardkeep.cli import terminal
 from shardkeep.errors import UsageError
 from shardkeep.local_tier.node import ROOT_NOTE, TOKEN
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Listed
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog import ListedAttempt
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
 
 _USER = re.compile(r"[0-9]{1,10}")
@@ -28,24 +28,24 @@ HOW_TO_KEEP = (
 class Found:
     """What lies under a path that is a `local` directory or a part of one."""
 
-    folders: list[Place]
+    folders: list[StoragePath]
     """One for each root."""
     only: str | None = None
     """The attempt's name, if the path is one attempt."""
-    others: tuple[Place, ...] = ()
+    others: tuple[StoragePath, ...] = ()
     """Other users' folders, which count only if the path is one of them."""
 
-    def attempts(self, folder: Place) -> list[Listed]:
+    def attempts(self, folder: StoragePath) -> list[ListedAttempt]:
         """Oldest first. What a link leads to is not this node's."""
         places = [folder / str(it) for it in catalog.attempts(folder)]
         return [
-            catalog.look(place)
+            catalog.read_commit(place)
             for place in places
             if self.only in (None, place.name) and not place.is_link()
         ]
 
 
-def _is_roots_folder(place: Place) -> bool:
+def _is_roots_folder(place: StoragePath) -> bool:
     """A root may have any name, but a root that holds a checkpoint has claims too."""
     return (
         bool(_DIGEST.fullmatch(place.name) and _USER.fullmatch(place.parent.name))
@@ -55,7 +55,7 @@ def _is_roots_folder(place: Place) -> bool:
     )
 
 
-def _in_users_folder(place: Place) -> list[Place] | None:
+def _in_users_folder(place: StoragePath) -> list[StoragePath] | None:
     """The roots' folders, or None if this is not a user's folder."""
     if not _USER.fullmatch(place.name) or not os.access(place.path, os.R_OK | os.X_OK):
         return None
@@ -64,7 +64,7 @@ def _in_users_folder(place: Place) -> list[Place] | None:
     return folders if folders or os.path.isfile((place / TOKEN).path) else None
 
 
-def _is_closed_users_folder(place: Place) -> bool:
+def _is_closed_users_folder(place: StoragePath) -> bool:
     try:
         status = os.lstat(place.path)
     except OSError:
@@ -72,11 +72,11 @@ def _is_closed_users_folder(place: Place) -> bool:
     return str(status.st_uid) == place.name and not os.access(place.path, os.R_OK)
 
 
-def find(place: Place) -> Found | None:
+def find(place: StoragePath) -> Found | None:
     """None unless the path is a `local`, or a user's, a root's or an attempt's folder in one."""
     if not (place.is_local and hasattr(os, "getuid") and os.path.isdir(place.path)):
         return None
-    place = locate(os.path.realpath(place.path), watch=place.watch)
+    place = locate(os.path.realpath(place.path), deadline=place.deadline)
     if catalog.parse_attempt(place.name):
         return Found([place.parent], place.name) if _is_roots_folder(place.parent) else None
     if _is_roots_folder(place):
@@ -93,7 +93,7 @@ def find(place: Place) -> Found | None:
     return Found(folders or [], others=tuple(others)) if others or folders is not None else None
 
 
-def root_of(folder: Place) -> str | None:
+def root_of(folder: StoragePath) -> str | None:
     """The URL that the job gave. None if it was killed before it had noted that."""
     try:
         return os.fsdecode((folder / ROOT_NOTE).read(_LONGEST_URL)) or None
@@ -101,7 +101,7 @@ def root_of(folder: Place) -> str | None:
         return None
 
 
-def ranks_in(listed: Listed) -> tuple[list[int], list[int]]:
+def ranks_in(listed: ListedAttempt) -> tuple[list[int], list[int]]:
     """The ranks whose shards are here, and those with files that do not fit the commit record."""
     names = listed.place.list()
     named = {rank for rank in map(catalog.rank_of, names) if rank is not None}
@@ -112,7 +112,7 @@ def ranks_in(listed: Listed) -> tuple[list[int], list[int]]:
     return whole, sorted(named & absent)
 
 
-def check_can_be_read(place: Place) -> Place:
+def check_can_be_read(place: StoragePath) -> StoragePath:
     """Refuse a part of the fast tier, unless it is one commit with every rank's shard."""
     if (found := find(place)) is None:
         return place
@@ -135,13 +135,13 @@ def check_can_be_read(place: Place) -> Place:
     return place
 
 
-def check_is_outside(place: Place) -> None:
+def check_is_outside(place: StoragePath) -> None:
     """Refuse any part of the fast tier, for a command that works on roots alone."""
     if found := find(place):
         raise UsageError(f"{_what_it_is(place, found)} This command works on a root.")
 
 
-def _what_it_is(place: Place, found: Found) -> str:
+def _what_it_is(place: StoragePath, found: Found) -> str:
     roots = [root for root in map(root_of, found.folders) if root]
     of = f" of the root {roots[0]}" if len(roots) == 1 else ""
     if found.only:

@@ -11,16 +11,16 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.cli import terminal
 from shardkeep.cli.checkup import MIB, ROUNDS, Checkup
-from shardkeep.common.threads import Crew, ensuring, in_crew
+from shardkeep.common.threads import DaemonThreadPool, ensuring, in_crew
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.local_tier.backend import survey_cluster
 from shardkeep.local_tier.node import Node, machine
-from shardkeep.local_tier.topology import Cluster
+from shardkeep.local_tier.topology import Topology
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.local import LocalPath
 
 Row = dict[str, Any]
 
@@ -46,7 +46,7 @@ class TierCheckup:
         describe = functools.partial(_describe, cluster)
         self.nodes = list(channel.agree("room", lambda: (machine(), node.free_bytes()), describe))
         self._check_room(cluster)
-        chunk, peers = Buffer(_CHUNK_BYTES), peer_links.Links(channel)
+        chunk, peers = Buffer(_CHUNK_BYTES), peer_links.PeerLinks(channel)
         chunk.tensor.fill_(1)
 
         def measure() -> None:
@@ -56,7 +56,7 @@ class TierCheckup:
 
         ensuring(peers.close, measure)
 
-    def _check_room(self, cluster: Cluster) -> None:
+    def _check_room(self, cluster: Topology) -> None:
         for number, row in enumerate(self.nodes):
             needed = (2 * len(cluster.held_by(number)) + len(row["ranks"])) * self._nbytes
             if row["free_bytes"] < needed:
@@ -74,12 +74,12 @@ class TierCheckup:
     def _write(self, chunk: Buffer) -> None:
         """Over the last round's file, as a fast save would. As a spare, `clean` knows it."""
         file = self._node.spare_for(catalog.shard_name(self._channel.rank, 0))
-        assert isinstance(file, LocalPlace)
-        with file.draft_over(file, self._nbytes) as draft:
+        assert isinstance(file, LocalPath)
+        with file.open_atomic_over(file, self._nbytes) as draft:
             for at, data in self._chunks(chunk):
                 draft.write_at(data, at)
 
-    def _exchange(self, cluster: Cluster, peers: peer_links.Links, chunk: Buffer) -> None:
+    def _exchange(self, cluster: Topology, peers: peer_links.PeerLinks, chunk: Buffer) -> None:
         """Over the links that the second copies take."""
         channel = self._channel
         if (receiver := cluster.receivers.get(channel.rank)) is None:
@@ -97,8 +97,8 @@ class TierCheckup:
 
         def move() -> None:
             moves = [send, *(functools.partial(receive, sender) for sender in senders)]
-            crew = Crew("doctor", len(moves), channel.watch)
-            in_crew(crew, lambda it: it(), moves, "trying the links between nodes")
+            workers = DaemonThreadPool("doctor", len(moves), channel.deadline)
+            in_crew(workers, lambda it: it(), moves, "trying the links between nodes")
 
         def troubles_of(step: Callable[[], None]) -> list[tuple[int, str]]:
             step()
@@ -136,7 +136,7 @@ class TierCheckup:
             self._node.leave()
 
 
-def _describe(cluster: Cluster, reports: Sequence[tuple[str, int]]) -> list[Row]:
+def _describe(cluster: Topology, reports: Sequence[tuple[str, int]]) -> list[Row]:
     machines, free = zip(*(reports[ranks[0]] for ranks in cluster.members), strict=True)
     return [
         {

@@ -8,18 +8,18 @@ from typing import Any
 
 from shardkeep.cli import local_folders, terminal
 from shardkeep.cli.local_folders import Found
-from shardkeep.common.schema import Progress, Source, Step
+from shardkeep.common.schema import ProgressCallback, Source, Step
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from shardkeep.offline import loading
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Listed
+from shardkeep.shard_io.catalog import ListedAttempt
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 Row = dict[str, Any]
 
 
-def _check(progress: Progress | None, source: Source) -> Row:
+def _check(progress: ProgressCallback | None, source: Source) -> Row:
     status = "intact" if source.verify(progress) else "complete"
     return {"path": source.checkpoint.path, "status": status, "problem": None}
 
@@ -29,7 +29,7 @@ def _check_choice(step: Step, *, every: bool) -> None:
         raise UsageError("Pass --all or --step, not both.")
 
 
-def of(source: Place, step: Step, *, every: bool) -> Iterator[Row]:
+def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
     _check_choice(step, every=every)
     committed = [listed.place for listed in catalog.candidates(source, None)] if every else []
     for place in reversed(committed or [source]):
@@ -45,7 +45,7 @@ def of(source: Place, step: Step, *, every: bool) -> Iterator[Row]:
         yield row
 
 
-def on_node(source: Place, found: Found, step: Step, *, every: bool) -> Iterator[Row]:
+def on_node(source: StoragePath, found: Found, step: Step, *, every: bool) -> Iterator[Row]:
     """The same for what a node holds of each root's fast commits."""
     _check_choice(step, every=every)
     if step == "best":
@@ -56,7 +56,7 @@ def on_node(source: Place, found: Found, step: Step, *, every: bool) -> Iterator
         for listed in commits if every else commits[-1:]:
             ranks, problems = _check_held(listed)
             # A live job removes the record before it writes over the shards.
-            if catalog.look(listed.place).committed:
+            if catalog.read_commit(listed.place).committed:
                 count += 1
                 verdict = {"status": "damaged" if problems else "intact", "ranks": ranks}
                 yield {"path": listed.place.url, "problem": "\n".join(problems) or None} | verdict
@@ -67,7 +67,7 @@ def on_node(source: Place, found: Found, step: Step, *, every: bool) -> Iterator
         )
 
 
-def _check_held(listed: Listed) -> tuple[list[int], list[str]]:
+def _check_held(listed: ListedAttempt) -> tuple[list[int], list[str]]:
     """The ranks whose shards are here, and what is wrong with each file."""
     if not (commit := listed.commit):
         return [], [str(listed.damage)]

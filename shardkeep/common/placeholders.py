@@ -11,7 +11,7 @@ from shardkeep.common.schema import ITEM_SIZES, Box, Encoded, Shape
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Stored:
+class StoredTensor:
     """Stands for a tensor that has not been read. One object in two places is a tie."""
 
     dtype: str
@@ -27,7 +27,7 @@ class Stored:
 
 
 class Inline(NamedTuple):
-    """The handle of a `Stored` for a small array that lay inside a plain value."""
+    """The handle of a `StoredTensor` for a small array that lay inside a plain value."""
 
     dtype: str
     shape: Shape
@@ -35,7 +35,7 @@ class Inline(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """The handle of a `Stored` that is put together from boxes of others."""
+    """The handle of a `StoredTensor` that is put together from boxes of others."""
 
     parts: Sequence[tuple[Box, Any, Shape]]
     """A box of this tensor, the handle of the one that has it, and where it begins in that."""

@@ -30,15 +30,15 @@ from shardkeep.common.schema import (
     PARTIAL,
     TENSOR,
     VALUE,
+    AbandonedRange,
     Box,
     Claim,
     Commit,
-    Gap,
+    Entry,
     Index,
     Layout,
     Manifest,
-    Node,
-    RecordedRules,
+    RecordedPolicy,
     Shard,
 )
 from shardkeep.errors import CorruptCheckpointError, NewerFormatError, UsageError
@@ -52,6 +52,7 @@ _SEAL = struct.Struct(">BQ")  # A msgpack uint64, so that the whole record is ms
 _MOST_NOTE_BYTES = 16 << 20
 _LAST_DATE = 2.5e11
 _PARENT = re.compile(rb"\xa6parent\xd9(.)(step-[-0-9a-f]+)", re.DOTALL)
+_STORED_KEYS = {"abandoned_ranges": "gaps", "branch_points": "turns"}
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -134,12 +135,12 @@ def _names(values: Any) -> tuple[str, ...]:
     return tuple(_typed(name, str) for name in _typed(values, tuple))
 
 
-def _gaps(values: Any) -> tuple[Gap, ...]:
+def _gaps(values: Any) -> tuple[AbandonedRange, ...]:
     pairs = (_typed(gap, tuple) for gap in _typed(values, tuple))
     return tuple((_typed(after, str, type(None)), _typed(before, str)) for after, before in pairs)
 
 
-def _rules(value: Any) -> RecordedRules:
+def _rules(value: Any) -> RecordedPolicy:
     last, every, best = _typed(value, tuple)
     for count in (last, every):
         if count is not None:
@@ -151,8 +152,12 @@ def _rules(value: Any) -> RecordedRules:
     return last, every, best
 
 
+def _with_stored_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    return {_STORED_KEYS.get(name, name): value for name, value in fields.items()}
+
+
 def encode_claim(claim: Claim) -> bytes:
-    fields = asdict(claim)
+    fields = _with_stored_keys(asdict(claim))
     if claim.uses_nodes is None:
         del fields["uses_nodes"]
     return _seal("claim", fields)
@@ -196,7 +201,9 @@ def checked_metadata(metadata: Any) -> dict[str, Any]:
 
 
 def encode_commit(commit: Commit) -> bytes:
-    return _seal("commit", {**vars(commit), "metadata": json.dumps(commit.metadata)})
+    return _seal(
+        "commit", _with_stored_keys(vars(commit)) | {"metadata": json.dumps(commit.metadata)}
+    )
 
 
 def decode_commit(data: bytes, where: str) -> Commit:
@@ -221,7 +228,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             manifest_size=_count(f["manifest_size"], MAX_RECORD_BYTES + 1),
             manifest_checksum=_count(f["manifest_checksum"], 1 << 64),
             shards=tuple(shard(*entry) for entry in _typed(f["shards"], tuple)),
-            gaps=None if f.get("gaps") is None else _gaps(f["gaps"]),
+            abandoned_ranges=None if f.get("gaps") is None else _gaps(f["gaps"]),
             rules=None if f.get("rules") is None else _rules(f["rules"]),
             damaged=_names(f.get("damaged", ())),
             format=f["format"],
@@ -237,8 +244,8 @@ def legible_parent(data: bytes) -> str | None:
 
 
 def encode_index(index: Index) -> bytes:
-    extents = [0] * (3 * len(index.nodes))
-    extents[::3], extents[1::3], extents[2::3] = index.nodes, index.offsets, index.lengths
+    extents = [0] * (3 * len(index.entries))
+    extents[::3], extents[1::3], extents[2::3] = index.entries, index.offsets, index.lengths
     fields = {
         "block_size": index.block_size,
         "checksums": _words(index.checksums),
@@ -255,7 +262,7 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         sums = _typed(f["checksums"], bytes)
         _require(len(sums) == 8 * -(-data_size // block_size), "its checksums do not fit the data")
         flat = _counts(f["extents"])
-        nodes, offsets, lengths = flat[::3], flat[1::3], flat[2::3]
+        entries, offsets, lengths = flat[::3], flat[1::3], flat[2::3]
         _require(len(flat) % 3 == 0, "an extent is cut short")
         ends = map(operator.add, offsets, lengths)
         _require(all(map(operator.le, ends, (*offsets[1:], data_size))), "a leaf is out of place")
@@ -263,7 +270,7 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         checksums = struct.unpack(f"<{len(sums) // 8}Q", sums)
         pairs = (_typed(pair, tuple) for pair in _typed(f.get("unsaved", ()), tuple))
         unsaved = tuple((_typed(name, str), _count(number, 1 << 64)) for name, number in pairs)
-        return Index(block_size, checksums, nodes, offsets, lengths, unsaved)
+        return Index(block_size, checksums, entries, offsets, lengths, unsaved)
 
     return _unseal("index", data, where, build)
 
@@ -274,18 +281,18 @@ def _words(numbers: Sequence[int]) -> bytes:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     masks: dict[int, int] = {}
-    nodes = [
-        (*node[:6], masks.setdefault(node.holders, len(masks)), node.layout, node.tie)
-        for node in manifest.nodes
+    entries = [
+        (*entry[:6], masks.setdefault(entry.holders, len(masks)), entry.layout, entry.tie)
+        for entry in manifest.entries
     ]
     return _seal(
         "manifest",
         {
-            "format": 2 if manifest.nodes[0].flags & NEEDS_FORMAT_2 else 1,
+            "format": 2 if manifest.entries[0].flags & NEEDS_FORMAT_2 else 1,
             "world_size": manifest.world_size,
             "holders": [mask.to_bytes((mask.bit_length() + 7) // 8, "little") for mask in masks],
             "layouts": [[(rank, *box) for rank, box in layout] for layout in manifest.layouts],
-            "nodes": nodes,
+            "nodes": entries,
         },
     )
 
@@ -308,13 +315,13 @@ def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
             tuple((_count(r, world_size), Box(_counts(o), _counts(n))) for r, o, n in layout)
             for layout in f["layouts"]
         ]
-        _require(set(map(len, f["nodes"])) == {len(Node._fields)}, "a node is malformed")
+        _require(set(map(len, f["nodes"])) == {len(Entry._fields)}, "a node is malformed")
         columns = list(zip(*f["nodes"], strict=True))
         columns[6] = tuple(map(masks.__getitem__, _counts(columns[6])))
         _check_tree(*columns)
-        nodes = list(map(tuple.__new__, itertools.repeat(Node), zip(*columns, strict=True)))
-        _check_leaves(nodes, columns, layouts)
-        return Manifest(world_size, nodes, layouts)
+        entries = list(map(tuple.__new__, itertools.repeat(Entry), zip(*columns, strict=True)))
+        _check_leaves(entries, columns, layouts)
+        return Manifest(world_size, entries, layouts)
 
     return _unseal("manifest", data, where, build)
 
@@ -343,40 +350,40 @@ def _check_tree(*columns: tuple[Any, ...]) -> None:
 
 
 def _check_leaves(
-    nodes: Sequence[Node], columns: Sequence[tuple[Any, ...]], layouts: Sequence[Layout]
+    entries: Sequence[Entry], columns: Sequence[tuple[Any, ...]], layouts: Sequence[Layout]
 ) -> None:
     kinds, details = columns[2], columns[4]  # CONTAINER is 0, so `kinds` selects the leaves.
     sizes = itertools.chain.from_iterable(itertools.compress(details, kinds))
     _require(_types(sizes) <= {int}, "a number is out of range")
     # Most leaves differ only in their parent and key, so one can be checked for all of them.
     leaves = set(itertools.compress(zip(*columns[2:], strict=True), kinds))
-    containers = itertools.compress(nodes, map(operator.not_, kinds))
+    containers = itertools.compress(entries, map(operator.not_, kinds))
     tiled = set()
-    for node in [*(Node(0, "", *fields) for fields in leaves), *containers]:
-        if node.tie != -1:
-            other = nodes[_count(node.tie, len(nodes))]
+    for entry in [*(Entry(0, "", *fields) for fields in leaves), *containers]:
+        if entry.tie != -1:
+            other = entries[_count(entry.tie, len(entries))]
             _require(
-                node.kind == TENSOR and other[2:5] == node[2:5] and other.tie == -1,
+                entry.kind == TENSOR and other[2:5] == entry[2:5] and other.tie == -1,
                 "a tie leads nowhere",
             )
-            _require(other.holders == node.holders, "a tie leads to other ranks")
+            _require(other.holders == entry.holders, "a tie leads to other ranks")
             continue
-        if node.kind == CONTAINER:
-            _require(node.layout == -1, "a container has a layout")
+        if entry.kind == CONTAINER:
+            _require(entry.layout == -1, "a container has a layout")
             continue
-        shape = _counts(node.detail)
-        if node.kind == TENSOR:
-            _require(node.type in ITEM_SIZES, f"{node.type!r} is not a dtype")
+        shape = _counts(entry.detail)
+        if entry.kind == TENSOR:
+            _require(entry.type in ITEM_SIZES, f"{entry.type!r} is not a dtype")
             _require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
             _require(math.prod(n or 1 for n in shape) < 1 << 58, "a tensor is too large")
         else:
             _require(not shape, "a value has a shape")
-        cover = node.layout, shape, node.flags & (DIFFERS | PARTIAL)
-        if node.layout != -1 and cover not in tiled:
+        cover = entry.layout, shape, entry.flags & (DIFFERS | PARTIAL)
+        if entry.layout != -1 and cover not in tiled:
             tiled.add(cover)
-            written = [box for _, box in layouts[_count(node.layout, len(layouts))]]
-            distinct = list(set(written)) if node.flags & DIFFERS else written
-            is_inside = node.flags & PARTIAL and all(boxes.inside(it, shape) for it in distinct)
+            written = [box for _, box in layouts[_count(entry.layout, len(layouts))]]
+            distinct = list(set(written)) if entry.flags & DIFFERS else written
+            is_inside = entry.flags & PARTIAL and all(boxes.inside(it, shape) for it in distinct)
             _require(
                 is_inside or boxes.tiles(distinct, shape), "a tensor is not covered exactly once"
             )

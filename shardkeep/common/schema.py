@@ -87,7 +87,7 @@ OWN_MEMORY = ".data"
 """The part that has the elements of a subclass which wraps no other tensor."""
 
 
-class Node(NamedTuple):
+class Entry(NamedTuple):
     """One place in the tree. A list of nodes starts with the root and has parents first.
 
     Where ranks disagree on what is at a place, several nodes have the same parent and key, and
@@ -119,7 +119,7 @@ class Manifest:
     """The tree of a checkpoint, and who wrote which part of it."""
 
     world_size: int
-    nodes: Sequence[Node]
+    entries: Sequence[Entry]
     layouts: Sequence[Layout] = ()
 
 
@@ -127,7 +127,7 @@ WHOLE = -1
 """Stands for the piece of a leaf that a rank has all of."""
 
 
-class Pieces(NamedTuple):
+class LocalShards(NamedTuple):
     """What one rank has of its tensors. Ranks mostly have the same nodes, and differ in this."""
 
     distinct: Sequence[tuple[tuple[Box, ...], bool]]
@@ -138,12 +138,12 @@ class Pieces(NamedTuple):
     """Pairs of a node and the earlier node that has the same memory."""
 
 
-class Duty(NamedTuple):
+class WriteItem(NamedTuple):
     """Boxes of one leaf that a rank is to write or to fingerprint."""
 
     local: int
     """The leaf's index among the rank's own nodes."""
-    node: int
+    entry: int
     """Its index in the manifest."""
     boxes: tuple[Box, ...] | None
     """None stands for all that the rank has."""
@@ -167,10 +167,10 @@ Part = Union["Tensor", bytes, Encoded]
 
 
 @dataclass(frozen=True)
-class Items:
+class WriteBatch:
     """The memory behind some duties, as columns. An item is the bytes of one duty's boxes."""
 
-    nodes: NDArray[int64]
+    entries: NDArray[int64]
     sizes: NDArray[int64]
     addresses: NDArray[int64]
     """Where the bytes lie, if they are one stretch of host memory; otherwise 0."""
@@ -180,7 +180,7 @@ class Items:
     """Every device that an item may be on."""
     parts: Callable[[int], Sequence[Part]]
     """The item at a position, box by box. This works for any item, and is slower."""
-    unsaved: Unsaved = ()
+    unsaved: BufferFingerprints = ()
     """What goes into the shard's index beside them."""
 
 
@@ -192,7 +192,7 @@ class Shard(NamedTuple):
     index_checksum: int
 
 
-Unsaved = Sequence[tuple[str, int]]
+BufferFingerprints = Sequence[tuple[str, int]]
 """The name and the fingerprint of each non-persistent buffer that a rank had."""
 
 
@@ -202,22 +202,22 @@ class Index:
 
     block_size: int
     checksums: Sequence[int]
-    nodes: Sequence[int]
+    entries: Sequence[int]
     offsets: Sequence[int]
     lengths: Sequence[int]
     """These three are the columns of the leaves' extents, by rising offset."""
-    unsaved: Unsaved = ()
+    unsaved: BufferFingerprints = ()
 
 
-Gap = tuple[str | None, str]
+AbandonedRange = tuple[str | None, str]
 """The names of two attempts, between which none is on a line. None lies below all attempts."""
-Turn = tuple[int, tuple[Gap, ...]]
+BranchPoint = tuple[int, tuple[AbandonedRange, ...]]
 """The number of a job's first attempt after it opened or resumed, and the gaps from then on."""
-RecordedRules = tuple[int | None, int | None, tuple[str, str, int] | None]
+RecordedPolicy = tuple[int | None, int | None, tuple[str, str, int] | None]
 """`keep_last`, `keep_every` and `keep_best`."""
 
 
-def spelled_rules(rules: RecordedRules) -> str:
+def describe_policy(rules: RecordedPolicy) -> str:
     options = zip(("keep_last", "keep_every", "keep_best"), rules, strict=True)
     return ", ".join(f"{name}={rule}" for name, rule in options if rule) or "no rule"
 
@@ -239,7 +239,7 @@ class Claim:
     created: float
     fixed: bool
     """True if made by `save`, whose path holds one checkpoint; False for a Checkpointer."""
-    turns: tuple[Turn, ...] = ()
+    branch_points: tuple[BranchPoint, ...] = ()
     """The latest few. They tell the line of a commit whose own record is damaged."""
     damaged: tuple[str, ...] = ()
     """The names of the root's checkpoints that are known to be damaged."""
@@ -262,9 +262,9 @@ class Commit:
     manifest_size: int
     manifest_checksum: int
     shards: tuple[Shard, ...]
-    gaps: tuple[Gap, ...] | None = None
+    abandoned_ranges: tuple[AbandonedRange, ...] | None = None
     """The gaps in its line. This and `rules` are None if the first release wrote it."""
-    rules: RecordedRules | None = None
+    rules: RecordedPolicy | None = None
     damaged: tuple[str, ...] = ()
     format: int = 1
     """That of its manifest, so that an older release refuses it before it reads any further."""
@@ -301,7 +301,7 @@ class Checkpoint:
         return self.path
 
 
-class Read(NamedTuple):
+class ReadItem(NamedTuple):
     """A request to copy one box of a stored tensor into `target`, which has the box's size.
 
     The target may have any dtype, strides and device.
@@ -312,14 +312,14 @@ class Read(NamedTuple):
     target: Tensor
 
 
-Fill = Callable[[Sequence[Read]], None]
+Fill = Callable[[Sequence[ReadItem]], None]
 """Carries out reads, and returns when all are done. Several threads may call it at once."""
 
 
-class Bulk(NamedTuple):
+class BulkRead(NamedTuple):
     """Reads of the same box from many tensors of one dtype and shape, with no conversion."""
 
-    nodes: Sequence[int]
+    entries: Sequence[int]
     rank: int
     """Whose copy to read where several ranks stored one."""
     box: Box
@@ -328,7 +328,7 @@ class Bulk(NamedTuple):
     """The targets' addresses, if each is one stretch of host memory."""
 
 
-Progress = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 """Is told the bytes done so far, and the total."""
 
 
@@ -359,7 +359,7 @@ class Source(Protocol):
         lenient: bool = False,
         streams: bool = False,
     ) -> Any:
-        """The plain tree, with a `Stored` for each tensor.
+        """The plain tree, with a `StoredTensor` for each tensor.
 
         `entries` picks the top-level keys that are needed; the others may be left out. A lenient
         tree is only for looking at: it has what could not be loaded too, and gives no warning.
@@ -369,13 +369,13 @@ class Source(Protocol):
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         """The encoded value for each `(node, rank)`: that rank's copy, if it stored one."""
 
-    def handle(self, node: int, rank: int) -> Any:
-        """What a `Read` calls that rank's copy of a tensor in the manifest."""
+    def handle(self, entry: int, rank: int) -> Any:
+        """What a `ReadItem` calls that rank's copy of a tensor in the manifest."""
 
-    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         """Carry out the reads. Several threads may call this at once."""
 
-    def unsaved(self, rank: int | None) -> Unsaved:
+    def unsaved(self, rank: int | None) -> BufferFingerprints:
         """What that rank, and those whose shards have been read, noted of their other buffers."""
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
@@ -384,7 +384,7 @@ class Source(Protocol):
         Ours are whole paths. Another tool's lack the path to the model.
         """
 
-    def verify(self, progress: Progress | None) -> bool:
+    def verify(self, progress: ProgressCallback | None) -> bool:
         """Read everything, and raise on damage. True if all that was read had a checksum."""
 
     def close(self) -> None: ...
@@ -398,12 +398,12 @@ def ranks_in(holders: int) -> Iterator[int]:
         holders ^= lowest
 
 
-def path_of(nodes: Sequence[Node], index: int) -> str:
+def path_of(entries: Sequence[Entry], index: int) -> str:
     """A node's place as messages give it, such as `model/lm_head.weight`."""
     keys = []
     while index > 0:
-        keys.append(nodes[index].key)
-        index = nodes[index].parent
+        keys.append(entries[index].key)
+        index = entries[index].parent
     return join_path(keys[::-1])
 
 

@@ -49,7 +49,7 @@ class Clock:
         return now - skipped
 
 
-class Watch:
+class Deadline:
     """One job's timeout, and its count of signs of life, which heartbeats carry to other ranks.
 
     One that is `beside` another counts that one's signs of life as well.
@@ -59,7 +59,7 @@ class Watch:
         self,
         timeout: float = DEFAULT_TIMEOUT,
         clock: Clock | None = None,
-        beside: Watch | None = None,
+        beside: Deadline | None = None,
     ) -> None:
         self._beside = beside
         self.timeout = timeout
@@ -182,13 +182,13 @@ def ensuring(clean_up: Callable[[], object], call: Callable[[], T]) -> T:
         raise
 
 
-class Crew:
+class DaemonThreadPool:
     """Up to `size` threads, started as they are needed. Whoever makes a crew closes it."""
 
-    def __init__(self, name: str, size: int, watch: Watch) -> None:
+    def __init__(self, name: str, size: int, deadline: Deadline) -> None:
         self.name = name
         self.size = size
-        self.watch = watch
+        self.deadline = deadline
         self.last_progress = 0.0
         self.stalled = False
         self.trouble = ""
@@ -212,21 +212,21 @@ class Crew:
 
     def result(self, task: Task[T], doing: str) -> T:
         """Wait for a task for as long as the crew makes progress."""
-        now = self.watch.clock.now
+        now = self.deadline.clock.now
         began = now()
         while not task.is_done:
-            self.watch.quiet_since = since = max(began, self.last_progress)
-            if now() - since > self.watch.patience:
-                self.stalled = self.watch.stalled = True
+            self.deadline.quiet_since = since = max(began, self.last_progress)
+            if now() - since > self.deadline.patience:
+                self.stalled = self.deadline.stalled = True
                 raise StalledError(
                     errno.ETIMEDOUT,
-                    f"No progress for {self.watch.timeout:g} s while {doing}{self.trouble}. "
+                    f"No progress for {self.deadline.timeout:g} s while {doing}{self.trouble}. "
                     "Check the storage, or raise `timeout` if it is only slow.",
                 )
-            self.watch.tick()
-            task.wait(self.watch.interval)
-            self.watch.longest_quiet = max(self.watch.longest_quiet, now() - since)
-        self.watch.quiet_since = None
+            self.deadline.tick()
+            task.wait(self.deadline.interval)
+            self.deadline.longest_quiet = max(self.deadline.longest_quiet, now() - since)
+        self.deadline.quiet_since = None
         return task.take()
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any], doing: str) -> list[T]:
@@ -255,9 +255,11 @@ class Crew:
     def _patience(self) -> float:
         """Someone who has pressed Ctrl-C is not kept waiting for storage that is stuck."""
         interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
-        return min(self.watch.patience, _PATIENCE_WHEN_INTERRUPTED if interrupted else float("inf"))
+        return min(
+            self.deadline.patience, _PATIENCE_WHEN_INTERRUPTED if interrupted else float("inf")
+        )
 
-    def __enter__(self) -> Crew:
+    def __enter__(self) -> DaemonThreadPool:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -265,7 +267,7 @@ class Crew:
 
 
 class _Worker(threading.Thread):
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: DaemonThreadPool) -> None:
         super().__init__(name=f"shardkeep-{crew.name}", daemon=True)
         self.crew = crew
 
@@ -273,11 +275,13 @@ class _Worker(threading.Thread):
         while (task := self.crew.tasks.get()) is not None:
             task.run()
             del task  # An idle thread keeps no result alive.
-            self.crew.last_progress = self.crew.watch.clock.now()
+            self.crew.last_progress = self.crew.deadline.clock.now()
         self.crew.tasks.put(None)  # The same signal ends the next thread.
 
 
-def in_crew(crew: Crew, function: Callable[[Any], T], items: Iterable[Any], doing: str) -> list[T]:
+def in_crew(
+    crew: DaemonThreadPool, function: Callable[[Any], T], items: Iterable[Any], doing: str
+) -> list[T]:
     """`crew.map`, and then close it. Ctrl-C could land just where a `with` is left."""
     return ensuring(crew.close, lambda: crew.map(function, items, doing))
 
@@ -296,11 +300,11 @@ def note_trouble(error: Exception | None) -> None:
         thread.crew.trouble = f" (the last error was {error!r})" if error else ""
 
 
-def bounded(function: Callable[[], T], watch: Watch, doing: str) -> T:
+def bounded(function: Callable[[], T], deadline: Deadline, doing: str) -> T:
     """Make a call, and give up on it after the timeout."""
     if isinstance(threading.current_thread(), _Worker):
         result = function()  # This thread's owner already enforces the deadline.
-        watch.tick()
+        deadline.tick()
         return result
-    crew = Crew("call", 1, watch)
+    crew = DaemonThreadPool("call", 1, deadline)
     return ensuring(crew.close, lambda: crew.result(crew.submit(function), doing))

@@ -18,7 +18,7 @@ _SLOW_FACTOR = 2.0
 _SLOW_SECONDS = 3.0
 
 
-class Stopwatch:
+class PhaseTimer:
     """The phases of one call on one rank. Each is also a range in torch's profiler."""
 
     def __init__(self, call: str) -> None:
@@ -42,7 +42,7 @@ class Stopwatch:
         self.seconds[name] = self.seconds.get(name, 0.0) + seconds
 
 
-class Effort(NamedTuple):
+class RankStats(NamedTuple):
     """What one rank did for a save, without its waits for other ranks."""
 
     nbytes: int
@@ -74,15 +74,15 @@ def slowest(seconds: Sequence[float]) -> int:
     return max(range(len(seconds)), key=seconds.__getitem__)
 
 
-def straggler(efforts: Sequence[Effort]) -> Straggler | None:
+def straggler(efforts: Sequence[RankStats]) -> Straggler | None:
     """The ranks that took much longer than is usual, and than their share of bytes explains."""
-    usual = Effort._make(map(statistics.median_low, zip(*efforts, strict=True)))
+    usual = RankStats._make(map(statistics.median_low, zip(*efforts, strict=True)))
 
-    def expected(effort: Effort) -> Effort:
+    def expected(effort: RankStats) -> RankStats:
         share = max(1.0, effort.nbytes / max(1, usual.nbytes))
         return usual._replace(copying=usual.copying * share, writing=usual.writing * share)
 
-    def is_slow(effort: Effort) -> bool:
+    def is_slow(effort: RankStats) -> bool:
         fair = expected(effort).seconds
         return effort.seconds > max(_SLOW_FACTOR * fair, fair + _SLOW_SECONDS)
 

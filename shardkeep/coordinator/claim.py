@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import Claim, Commit, Gap, Turn
-from shardkeep.common.threads import Watch
-from shardkeep.coordinator.retention import Rules
+from shardkeep.common.schema import AbandonedRange, BranchPoint, Claim, Commit
+from shardkeep.common.threads import Deadline
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.errors import CheckpointError, StorageError, SupersededError, UsageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, history, lineages
 from shardkeep.shard_io.catalog.marks import NO_ROOM
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 _MOST_TURNS = 4
 _MOST_DAMAGED = 64
@@ -38,14 +38,16 @@ class _Glance(NamedTuple):
     """The record that tells what the root is used for."""
 
     @classmethod
-    def at(cls, root: Place) -> _Glance:
+    def at(cls, root: StoragePath) -> _Glance:
         # Attempts are listed first: a live job's claim is older than them, and so cannot be missed.
         listing = root.list()
         is_checkpoint = catalog.COMMIT in listing or catalog.MANIFEST in listing
         return cls(is_checkpoint, catalog.attempts_in(listing), catalog.claims(root))
 
-    def with_records(self, root: Place) -> _Glance:
-        records = (catalog.look(root / str(attempt)).commit for attempt in self.attempts[::-1])
+    def with_records(self, root: StoragePath) -> _Glance:
+        records = (
+            catalog.read_commit(root / str(attempt)).commit for attempt in self.attempts[::-1]
+        )
         newest = next(filter(None, records), None)
         mark = newest or (catalog.read_claim(root, self.claims[-1]) if self.claims else None)
         return self._replace(newest=newest, mark=mark)
@@ -57,7 +59,9 @@ class Standing:
     One that `looks_ahead` keeps what it saw, for the pause of a first save that must not read.
     """
 
-    def __init__(self, root: Place, rules: Rules, *, fixed: bool, looks_ahead: bool) -> None:
+    def __init__(
+        self, root: StoragePath, rules: RetentionPolicy, *, fixed: bool, looks_ahead: bool
+    ) -> None:
         catalog.check_is_folder(root)
         glance = _Glance.at(root)
         claims = glance.claims
@@ -85,7 +89,7 @@ class Standing:
         if looks_ahead:
             with contextlib.suppress(CheckpointError):  # `begin` reads them again, and reports it.
                 self._glance = glance.with_records(root)
-        self._turns: tuple[Turn, ...] = ((0, ()),) if fixed else ()
+        self._turns: tuple[BranchPoint, ...] = ((0, ()),) if fixed else ()
         self._turn_is_due = not fixed
         self._resumed: Commit | None = None
         self._expects_newest = False
@@ -94,14 +98,14 @@ class Standing:
         """Whether each checkpoint that this job has read since its last save was damaged."""
 
     @property
-    def gaps(self) -> tuple[Gap, ...]:
+    def abandoned_ranges(self) -> tuple[AbandonedRange, ...]:
         """The gaps in the line of the job's latest attempt."""
         return self._turns[-1][1]
 
     @contextlib.contextmanager
-    def under(self, watch: Watch) -> Iterator[None]:
+    def with_deadline(self, deadline: Deadline) -> Iterator[None]:
         """Reach the root under another watch, while no other thread commits."""
-        own, self.root = self.root, self.root.under(watch)
+        own, self.root = self.root, self.root.with_deadline(deadline)
         try:
             yield
         finally:
@@ -151,7 +155,7 @@ class Standing:
 
     def _check_not_overtaken(self, attempts: Iterable[Attempt]) -> None:
         unseen = self._unseen(attempts)
-        records = zip(unseen, catalog.look_at_all(self.root, unseen), strict=True)
+        records = zip(unseen, catalog.read_commits(self.root, unseen), strict=True)
         self.refuse_if_overtaken(attempt for attempt, listed in records if listed.committed)
 
     def name_attempt(self, step: int) -> Attempt:
@@ -202,7 +206,7 @@ class Standing:
         if not self._claim_is_current:
             self._put_claim(self.root)
 
-    def _put_claim(self, root: Place) -> None:
+    def _put_claim(self, root: StoragePath) -> None:
         who = socket.gethostname(), os.getpid(), time.time()
         claim = Claim(*who, self.fixed, self._turns, self.damaged, self.uses_nodes)
         (root / catalog.CLAIMS / str(self.id)).write(records.encode_claim(claim))
@@ -217,7 +221,7 @@ class Standing:
         if not self.uses_nodes:
             self.uses_nodes, self._claim_is_current = True, False
 
-    def leave_nodes(self, root: Place) -> None:
+    def leave_nodes(self, root: StoragePath) -> None:
         """Say in the claim that no save is on the nodes alone, unless the root has been emptied."""
         did, self.uses_nodes = self.uses_nodes, False
         if did and self._claimed and self.id in catalog.claims(root):
@@ -228,7 +232,7 @@ class Standing:
         if self.fixed:
             _earlier_saves[os.getpid(), self.root.url] = attempt
 
-    def check_claims(self, root: Place | None = None) -> list[JobId]:
+    def check_claims(self, root: StoragePath | None = None) -> list[JobId]:
         """The claims in the root. Raises `SupersededError` if one is higher than this job's.
 
         A thread with a watch of its own passes the root as it reaches it.
@@ -265,8 +269,10 @@ class Standing:
         """
         self._claim_is_current = False
         if self._turn_is_due:
-            gaps = lineages.gaps_of(first, self._resumed_line(attempts), attempts)
-            self._turns = (*self._turns, (first.number, tuple(gaps)))[-_MOST_TURNS:]
+            abandoned_ranges = lineages.abandoned_ranges_of(
+                first, self._resumed_line(attempts), attempts
+            )
+            self._turns = (*self._turns, (first.number, tuple(abandoned_ranges)))[-_MOST_TURNS:]
         known = dict.fromkeys(self.damaged, True) | self._findings
         self.damaged = tuple(filter(known.get, map(str, attempts)))[-_MOST_DAMAGED:]
         self._turn_is_due, self._findings = False, {}
@@ -275,8 +281,8 @@ class Standing:
         tip = catalog.parse_attempt(self._resumed.name) if self._resumed else None
         if not (tip and self._resumed):
             return set()
-        if self._resumed.gaps is None:  # The first release's records give only parents.
-            known = history.descents(self.root, catalog.look_at_all(self.root, attempts))
+        if self._resumed.abandoned_ranges is None:  # The first release's records give only parents.
+            known = history.descents(self.root, catalog.read_commits(self.root, attempts))
         else:
             known = dict.fromkeys(attempts, lineages.Descent())
         return set(lineages.follow(tip, known | {tip: history.descent_of(tip, self._resumed)}))
@@ -316,7 +322,7 @@ class Standing:
             )
 
 
-def _identity(root: Place, glance: _Glance, fixed: bool) -> tuple[JobId, int]:
+def _identity(root: StoragePath, glance: _Glance, fixed: bool) -> tuple[JobId, int]:
     """The job's id, and the number of its first attempt."""
     jobs = [*glance.claims, *(attempt.job for attempt in glance.attempts)]
     earlier = _earlier_saves.pop((os.getpid(), root.url), None) if fixed else None

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Commit
 from shardkeep.coordinator.claim import Standing
-from shardkeep.coordinator.retention import Kept, Rules
+from shardkeep.coordinator.retention import Kept, RetentionPolicy
 from shardkeep.errors import CheckpointError, some
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, Listed, lineages
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, lineages
+from shardkeep.shard_io.storage.base import StoragePath
 
 _RECENT = 8
 
@@ -40,15 +40,15 @@ class Ledger:
         """The runs in which this job has committed, so that its rules are their last."""
         self._spared: set[Attempt] = set()
         """What a warning has just named. It outlasts one commit, so that the user can act."""
-        self._unfinished: Rules | None = self._rules if standing.fixed else None
+        self._unfinished: RetentionPolicy | None = self._rules if standing.fixed else None
         """The rules that an earlier job was to apply after the commit that this job continues."""
 
-    def on(self, root: Place) -> Ledger:
+    def on(self, root: StoragePath) -> Ledger:
         """Reach the root through this place from now on, which has the calling thread's watch."""
         self._root = root
         return self
 
-    def adopt(self, rules: Rules) -> None:
+    def adopt(self, rules: RetentionPolicy) -> None:
         """Apply a framework's variant of the job's rules. Its saves need not have a score."""
         self._rules, self._warned_of_metric = rules, True
 
@@ -131,18 +131,18 @@ class Ledger:
         `committed` says whether `newest` has. The result is the error of one that could not be
         read or removed. Of a large root it reads the newest few, and those that may be due to go.
         """
-        root, known = self._root, dict[Attempt, Listed]()
+        root, known = self._root, dict[Attempt, ListedAttempt]()
         order = [*(attempt for attempt in catalog.attempts(root) if attempt < newest), newest]
         unread = [a for a in order[:-1] if a not in self._counted and a not in self._undeleted]
         mine = [attempt for attempt in order if self._may_count(attempt)]
         doubtful = {mine[i] for i in self._rules.worth_reading([it.step for it in mine])}
         failures: list[CheckpointError] = []
 
-        def examine(folder: Place) -> None:
+        def examine(folder: StoragePath) -> None:
             attempt = catalog.parse_attempt(folder.name)
             assert attempt is not None
             try:
-                known[attempt] = listed = catalog.look(folder)
+                known[attempt] = listed = catalog.read_commit(folder)
                 commit = listed.commit
                 # A checkpoint that lacks a file is not counted, so it displaces no intact one.
                 counts = commit and self._counts(attempt, commit)
@@ -172,7 +172,7 @@ class Ledger:
 
     def _is_down(self) -> bool:
         """After a failure: whether it came only at a deadline, as the next one would."""
-        return self._root.watch.longest_quiet > self._root.watch.timeout / 4
+        return self._root.deadline.longest_quiet > self._root.deadline.timeout / 4
 
     def _may_count(self, attempt: Attempt) -> bool:
         """As far as its name tells."""
@@ -198,7 +198,7 @@ class Ledger:
 
     def _marked(self, checkpoints: Mapping[Attempt, Kept]) -> list[Kept]:
         """The checkpoints, each with what the job now knows about it."""
-        abandoned = lineages.within(self._standing.gaps, checkpoints)
+        abandoned = lineages.within(self._standing.abandoned_ranges, checkpoints)
         damaged = set(map(catalog.parse_attempt, self._standing.damaged))
         return [
             Kept(kept.step, kept.metrics, attempt in abandoned, attempt in damaged)
@@ -248,18 +248,22 @@ class Ledger:
         if self._rules.keep_all or self._resumed is None or self._standing.run in self._runs_saved:
             return
         attempts, run = catalog.attempts(self._root), self._standing.run
-        records = (catalog.look(self._root / str(attempt)).commit for attempt in attempts[::-1])
+        records = (
+            catalog.read_commit(self._root / str(attempt)).commit for attempt in attempts[::-1]
+        )
         newest = next((commit for commit in records if commit and commit.run == run), None)
         if newest is None:
             return
-        earlier = Rules(*newest.rules) if newest.rules else None
+        earlier = RetentionPolicy(*newest.rules) if newest.rules else None
         self._unfinished = earlier if newest.name == self._standing.parent else None
         if newest.rules == self._rules.recorded:
             return
 
         commits = {
             attempt: it.commit
-            for attempt, it in zip(attempts, catalog.look_at_all(self._root, attempts), strict=True)
+            for attempt, it in zip(
+                attempts, catalog.read_commits(self._root, attempts), strict=True
+            )
             if it.commit and it.commit.run == run and it.commit.name == str(attempt)
         }
         kept = self._marked({a: Kept(it.step, it.metrics) for a, it in commits.items()})

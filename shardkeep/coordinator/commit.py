@@ -15,7 +15,7 @@ from typing import Any
 from shardkeep.common import records
 from shardkeep.common.schema import Commit, Shard
 from shardkeep.coordinator.claim import Standing
-from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -27,7 +27,7 @@ from shardkeep.errors import (
 )
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 _VISIBLE_WITHIN = 5.0
 
@@ -42,7 +42,7 @@ class Proposal:
     manifest: bytes
     metrics: dict[str, Any]
     metadata: dict[str, Any]
-    rules: Rules | None = None
+    rules: RetentionPolicy | None = None
     """Those of the job that made the save, if that is another."""
 
 
@@ -72,7 +72,7 @@ def commit(
             publish()
             standing.check_claims()
             if not standing.is_found:
-                _until(lambda: catalog.look(folder).commit is not None, folder, "give back")
+                _until(lambda: catalog.read_commit(folder).commit is not None, folder, "give back")
         except SupersededError:
             raise
         except Exception as error:
@@ -82,13 +82,13 @@ def commit(
 
 
 @contextlib.contextmanager
-def _drafted(place: Place, data: bytes) -> Iterator[Callable[[], None]]:
+def _drafted(place: StoragePath, data: bytes) -> Iterator[Callable[[], None]]:
     """Yield the call that makes a file appear. On a disk, removing its draft prevents that."""
     if not place.is_local:
         yield lambda: place.write(data)
         return
     place.follows_link = False
-    draft = place.draft(0)
+    draft = place.open_atomic(0)
     try:
         draft.write_at(data, 0)
         yield draft.publish
@@ -134,7 +134,7 @@ def verdict(error: CheckpointError, *, bound: bool, answered: bool) -> Verdict:
     return Verdict.KEEP if may_stand else Verdict.WITHDRAW
 
 
-def unknown_outcome(folder: Place, error: BaseException) -> OutcomeUnknownError:
+def unknown_outcome(folder: StoragePath, error: BaseException) -> OutcomeUnknownError:
     return OutcomeUnknownError(
         f"{folder} may or may not have committed: {error} Nothing was deleted. "
         "Save again, or see whether `shardkeep.checkpoints` lists it."
@@ -157,7 +157,7 @@ def record_of(
         manifest_size=len(proposal.manifest),
         manifest_checksum=records.checksum(proposal.manifest),
         shards=tuple(votes),
-        gaps=standing.gaps,
+        abandoned_ranges=standing.abandoned_ranges,
         rules=(proposal.rules or standing.rules).recorded,
         damaged=standing.damaged,
         format=records.format_of(proposal.manifest),
@@ -176,7 +176,7 @@ def record_of(
 
 def _check_visible(
     standing: Standing,
-    folder: Place,
+    folder: StoragePath,
     votes: Sequence[Shard],
     name_ranks: Callable[[Sequence[int]], str],
 ) -> None:
@@ -191,7 +191,7 @@ def _check_visible(
     )
 
 
-def _until(is_found: Callable[[], bool], folder: Place, verb: str) -> None:
+def _until(is_found: Callable[[], bool], folder: StoragePath, verb: str) -> None:
     """A job's first commit counts only if a reader would find it. Some clients hide new names."""
     if not any(is_found() for _ in _looks(folder)):
         raise StorageError(
@@ -200,11 +200,11 @@ def _until(is_found: Callable[[], bool], folder: Place, verb: str) -> None:
         )
 
 
-def _looks(folder: Place) -> Iterator[None]:
+def _looks(folder: StoragePath) -> Iterator[None]:
     """Yield once for each look at what was just written, for as long as it may take to show."""
-    now = folder.watch.clock.now
-    give_up = now() + min(_VISIBLE_WITHIN, folder.watch.timeout / 2)
+    now = folder.deadline.clock.now
+    give_up = now() + min(_VISIBLE_WITHIN, folder.deadline.timeout / 2)
     yield
     while now() <= give_up:
-        time.sleep(min(0.2, folder.watch.interval))
+        time.sleep(min(0.2, folder.deadline.interval))
         yield

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from shardkeep.common import timings
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Checkpoint, Commit, Shard
-from shardkeep.common.timings import Effort, Stopwatch
+from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator import commit
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.commit import Proposal, Verdict
@@ -20,7 +20,7 @@ from shardkeep.coordinator.session import Job
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 _PHASES = ("pause", "wait", "walk", "copy", "write")
 _PHASES_OF_THE_TIER = ("send", "flush")
@@ -31,7 +31,7 @@ class Vote(NamedTuple):
     """Those that this rank has made durable, by the rank that saved each."""
     damaged: Sequence[str]
     """The checkpoints whose files this rank meant to link, and found damaged."""
-    effort: Effort
+    effort: RankStats
 
 
 class Receipt(NamedTuple):
@@ -47,17 +47,17 @@ class Receipt(NamedTuple):
     slowest_rank: int
 
     @classmethod
-    def of(cls, folder: Place, record: Commit, efforts: Sequence[Effort]) -> Receipt:
+    def of(cls, folder: StoragePath, record: Commit, efforts: Sequence[RankStats]) -> Receipt:
         nbytes = catalog.describe(folder, record).nbytes
         notes = record.parent, record.metrics, json.dumps(record.metadata)
         slowest = timings.slowest([effort.seconds for effort in efforts])
         return cls(record.step, len(record.shards), record.created, nbytes, *notes, slowest)
 
-    def checkpoint(self, folder: Place, stopwatch: Stopwatch, voted_at: float) -> Checkpoint:
-        seconds = stopwatch.seconds
+    def checkpoint(self, folder: StoragePath, timer: PhaseTimer, voted_at: float) -> Checkpoint:
+        seconds = timer.seconds
         spent = {name: seconds.get(name, 0.0) for name in _PHASES}
         spent |= {name: seconds[name] for name in _PHASES_OF_THE_TIER if name in seconds}
-        spent |= {"commit": time.monotonic() - voted_at, "total": stopwatch.elapsed()}
+        spent |= {"commit": time.monotonic() - voted_at, "total": timer.elapsed()}
         return Checkpoint(
             step=self.step,
             path=folder.url,
@@ -97,7 +97,7 @@ def vote_and_commit(
     proposal: Proposal | None,
     write: Callable[[Callable[[], None]], Vote],
     withdraw: Callable[[], None],
-    stopwatch: Stopwatch,
+    timer: PhaseTimer,
     *,
     prunes: bool = True,
 ) -> Landed:
@@ -130,13 +130,13 @@ def vote_and_commit(
     def decide(messages: Sequence[Any]) -> Receipt:
         nonlocal record
         assert proposal is not None
-        votes = [Vote(shards, damaged, Effort(*it)) for shards, damaged, it in messages]
+        votes = [Vote(shards, damaged, RankStats(*it)) for shards, damaged, it in messages]
         for name in {name for it in votes for name in it.damaged}:
             job.lead.standing.found(name, damaged=True)
         by_rank = {rank: Shard(*shard) for it in votes for rank, shard in it.shards.items()}
         shards, efforts = [by_rank[r] for r in range(len(by_rank))], [it.effort for it in votes]
         warn_of_stragglers(job, attempt, efforts)
-        with stopwatch.phase("record"):
+        with timer.phase("record"):
             record = commit.commit(job.lead.standing, proposal, shards, channel.name, bind)
         return Receipt.of(folder, record, efforts)
 
@@ -150,16 +150,16 @@ def vote_and_commit(
         verdict = commit.verdict(error, bound=bound, answered=channel.was_answered)
         if verdict is Verdict.UNKNOWN:
             raise commit.unknown_outcome(folder, error) from error
-        if verdict is Verdict.WITHDRAW and not folder.watch.stalled:
+        if verdict is Verdict.WITHDRAW and not folder.deadline.stalled:
             withdraw()
         raise
     retention = None
     if record:
         retention = functools.partial(job.lead.committed, attempt, record, prunes=prunes)
-    return Landed(receipt.checkpoint(folder, stopwatch, voted_at), retention)
+    return Landed(receipt.checkpoint(folder, timer, voted_at), retention)
 
 
-def warn_of_stragglers(job: Job, attempt: Attempt, efforts: Sequence[Effort]) -> None:
+def warn_of_stragglers(job: Job, attempt: Attempt, efforts: Sequence[RankStats]) -> None:
     """A rank that stays slow is named once, and again if it has been well in between."""
     slow = timings.straggler(efforts)
     now = {(rank, slow.phase) for rank in slow.ranks} if slow else set()

@@ -9,19 +9,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardkeep.common import threads
-from shardkeep.common.threads import Task, Watch
+from shardkeep.common.threads import Deadline, Task
 from shardkeep.errors import StorageError, log
 
 T = TypeVar("T")
 
 
 class Janitor:
-    """Runs chores one after another. They reach the storage under `watch`, which is not the job's,
+    """Runs chores one after another. They reach the storage under `deadline`, which is not the job's,
     so that their progress hides no stalled save, and their stalls shorten no save's deadline.
     """
 
-    def __init__(self, job_watch: Watch) -> None:
-        self.watch = Watch(job_watch.timeout, job_watch.clock)
+    def __init__(self, job_watch: Deadline) -> None:
+        self.deadline = Deadline(job_watch.timeout, job_watch.clock)
         self._job_watch = job_watch
         self._chores: queue.SimpleQueue[Task[None] | None] = queue.SimpleQueue()
         self._last: Task[None] | None = None
@@ -46,9 +46,9 @@ class Janitor:
 
     def finish(self) -> None:
         """Wait for the chores so far. Each of their storage calls has a deadline."""
-        while self._last and not self._last.wait(self.watch.interval):
+        while self._last and not self._last.wait(self.deadline.interval):
             self._job_watch.tick()
-            self._job_watch.quiet_since = self.watch.quiet_since
+            self._job_watch.quiet_since = self.deadline.quiet_since
         self._job_watch.quiet_since = None
 
     def close(self) -> None:
@@ -58,7 +58,7 @@ class Janitor:
             self._thread.join()
 
     def _do(self, chore: Callable[[], None]) -> None:
-        self.watch.stalled, self.watch.longest_quiet = False, 0.0
+        self.deadline.stalled, self.deadline.longest_quiet = False, 0.0
         try:
             chore()
         except Exception:  # Nobody takes a chore's result.

@@ -32,10 +32,10 @@ from shardkeep.common.schema import (
     VALUE,
     WHOLE,
     Box,
-    Duty,
+    Entry,
     Layout,
     Manifest,
-    Node,
+    WriteItem,
     path_of,
     ranks_in,
 )
@@ -49,7 +49,7 @@ _SHARED_FLAGS = NEEDS_FORMAT_2 | ORDER
 
 
 class RankState(NamedTuple):
-    """Which of the structures one rank has, and then the fields of its `Pieces`."""
+    """Which of the structures one rank has, and then the fields of its `LocalShards`."""
 
     structure: int
     pieces: Sequence[tuple[tuple[Box, ...], bool]]
@@ -72,35 +72,35 @@ class Geometry:
 class Survey:
     """All that stays the same from save to save, as long as the ranks' structures do."""
 
-    nodes: list[Node]
+    entries: list[Entry]
     geometries: dict[int, Geometry]
     """For each leaf that has bytes of its own and that the ranks have not declared their own."""
     structure_of: list[int]
     shared: list[NDArray[np.intp]]
     """For each structure, its nodes that other ranks may have too, and that need fingerprints."""
     columns: list[NDArray[np.intp]]
-    """For each structure, those nodes' indexes in `nodes`."""
+    """For each structure, those nodes' indexes in `entries`."""
 
 
-def survey(structures: Sequence[Sequence[Node]], states: Sequence[RankState]) -> Survey:
+def survey(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) -> Survey:
     """Unite the ranks' trees, and prove that every tensor is covered exactly once."""
     masks = [0] * len(structures)
     for rank, state in enumerate(states):
         masks[state.structure] |= 1 << rank
-    nodes, ids = _unite(structures, masks)
-    geometries = _geometries(nodes, ids, states)
-    _tie(nodes, ids, states, geometries)
-    compared = np.zeros(len(nodes), dtype=bool)
+    entries, ids = _unite(structures, masks)
+    geometries = _geometries(entries, ids, states)
+    _tie(entries, ids, states, geometries)
+    compared = np.zeros(len(entries), dtype=bool)
     compared[[i for i, geometry in geometries.items() if geometry.leaders is not None]] = True
     shared = [np.flatnonzero(compared[mine]) for mine in ids]
     columns = [mine[chosen] for mine, chosen in zip(ids, shared, strict=True)]
-    return Survey(nodes, geometries, [h.structure for h in states], shared, columns)
+    return Survey(entries, geometries, [h.structure for h in states], shared, columns)
 
 
 def _unite(
-    structures: Sequence[Sequence[Node]], masks: Sequence[int]
-) -> tuple[list[Node], list[NDArray[np.intp]]]:
-    nodes: list[Node] = []
+    structures: Sequence[Sequence[Entry]], masks: Sequence[int]
+) -> tuple[list[Entry], list[NDArray[np.intp]]]:
+    entries: list[Entry] = []
     holders: list[int] = []
     known: dict[tuple[Any, ...], int] = {}
     ids = []
@@ -118,75 +118,75 @@ def _unite(
             order = tuple(own_keys.get(len(mine), ())) if flags & PER_RANK else ()
             strict = flags & ~_SHARED_FLAGS
             identity = (parent, key, kind, name, () if versions else detail, strict, order)
-            index = known.setdefault(identity, len(nodes))
-            if index == len(nodes):
-                nodes.append(Node(parent, key, kind, name, detail, flags))
+            index = known.setdefault(identity, len(entries))
+            if index == len(entries):
+                entries.append(Entry(parent, key, kind, name, detail, flags))
                 holders.append(0)
-            elif versions and detail != nodes[index].detail:
-                merged = tuple(dict(nodes[index].detail + detail).items())
-                nodes[index] = nodes[index]._replace(detail=merged)
-            if flags != strict and not nodes[index].flags & _SHARED_FLAGS:
-                nodes[index] = nodes[index]._replace(flags=flags)
+            elif versions and detail != entries[index].detail:
+                merged = tuple(dict(entries[index].detail + detail).items())
+                entries[index] = entries[index]._replace(detail=merged)
+            if flags != strict and not entries[index].flags & _SHARED_FLAGS:
+                entries[index] = entries[index]._replace(flags=flags)
             holders[index] |= mask
             mine.append(index)
         ids.append(np.array(mine, dtype=np.intp))
-    nodes = [Node(*node[:6], mask) for node, mask in zip(nodes, holders, strict=True)]
+    entries = [Entry(*entry[:6], mask) for entry, mask in zip(entries, holders, strict=True)]
     if len(structures) > 1:
-        _check_kinds(nodes)
+        _check_kinds(entries)
         # Where some ranks' pieces are composites, the plain pieces of the others cover only a part.
-        mixed = {node[:2] for node in nodes if node[2:4] == (CONTAINER, PIECES)}
-        for index, node in enumerate(nodes if mixed else ()):
-            if node.kind == TENSOR and node[:2] in mixed:
-                nodes[index] = node._replace(flags=node.flags | PARTIAL)
-    return nodes, ids
+        mixed = {entry[:2] for entry in entries if entry[2:4] == (CONTAINER, PIECES)}
+        for index, entry in enumerate(entries if mixed else ()):
+            if entry.kind == TENSOR and entry[:2] in mixed:
+                entries[index] = entry._replace(flags=entry.flags | PARTIAL)
+    return entries, ids
 
 
-def _kind_of(node: Node) -> str:
-    if (node.kind, node.type) == (CONTAINER, PIECES):
-        return "a sharded {} tensor of shape {}".format(*node.detail)
-    if node.kind == TENSOR:
-        sharded = f"a sharded {node.type} tensor of shape {node.detail}"
-        return sharded if node.flags & SHARDED else "a tensor"
-    return "a plain value" if (node.kind, node.type) == (VALUE, "scalar") else "a container"
+def _kind_of(entry: Entry) -> str:
+    if (entry.kind, entry.type) == (CONTAINER, PIECES):
+        return "a sharded {} tensor of shape {}".format(*entry.detail)
+    if entry.kind == TENSOR:
+        sharded = f"a sharded {entry.type} tensor of shape {entry.detail}"
+        return sharded if entry.flags & SHARDED else "a tensor"
+    return "a plain value" if (entry.kind, entry.type) == (VALUE, "scalar") else "a container"
 
 
-def _check_kinds(nodes: Sequence[Node]) -> None:
-    first: dict[tuple[int, Any], Node] = {}
-    for index, node in enumerate(nodes):
-        if (node.kind, node.type) == (VALUE, "none") and not node.flags & PER_RANK:
+def _check_kinds(entries: Sequence[Entry]) -> None:
+    first: dict[tuple[int, Any], Entry] = {}
+    for index, entry in enumerate(entries):
+        if (entry.kind, entry.type) == (VALUE, "none") and not entry.flags & PER_RANK:
             continue
-        other = first.setdefault((node.parent, node.key), node)
-        one, two = ("a PerRank" if n.flags & PER_RANK else _kind_of(n) for n in (other, node))
+        other = first.setdefault((entry.parent, entry.key), entry)
+        one, two = ("a PerRank" if n.flags & PER_RANK else _kind_of(n) for n in (other, entry))
         if one != two:
             raise StateMismatchError(
-                f"{path_of(nodes, index)} is {one} on rank {next(ranks_in(other.holders))} but "
-                f"{two} on rank {next(ranks_in(node.holders))}. Nothing was written. Make the "
+                f"{path_of(entries, index)} is {one} on rank {next(ranks_in(other.holders))} but "
+                f"{two} on rank {next(ranks_in(entry.holders))}. Nothing was written. Make the "
                 "ranks agree, or wrap it in shardkeep.PerRank on all of them."
             )
 
 
 def _geometries(
-    nodes: Sequence[Node], ids: Sequence[NDArray[np.intp]], states: Sequence[RankState]
+    entries: Sequence[Entry], ids: Sequence[NDArray[np.intp]], states: Sequence[RankState]
 ) -> dict[int, Geometry]:
-    table = np.full((len(states), len(nodes)), _ABSENT, dtype=np.int32)
+    table = np.full((len(states), len(entries)), _ABSENT, dtype=np.int32)
     for rank, state in enumerate(states):
         table[rank, ids[state.structure]] = np.frombuffer(state.piece_of, dtype="<i4")
     by_node = np.ascontiguousarray(table.T)
     known: dict[tuple[Any, ...], Geometry] = {}
     found = {}
-    for index, node in enumerate(nodes):
-        if node.kind != CONTAINER and not node.flags & DIFFERS:
-            key = (node.detail, node.flags & PARTIAL, by_node[index].tobytes())
+    for index, entry in enumerate(entries):
+        if entry.kind != CONTAINER and not entry.flags & DIFFERS:
+            key = (entry.detail, entry.flags & PARTIAL, by_node[index].tobytes())
             if key not in known:
-                known[key] = _geometry(nodes, index, by_node[index].tolist(), states)
+                known[key] = _geometry(entries, index, by_node[index].tolist(), states)
             found[index] = known[key]
     return found
 
 
 def _geometry(
-    nodes: Sequence[Node], index: int, piece_of: list[int], states: Sequence[RankState]
+    entries: Sequence[Entry], index: int, piece_of: list[int], states: Sequence[RankState]
 ) -> Geometry:
-    shape = nodes[index].detail
+    shape = entries[index].detail
     whole = ((boxes.whole(shape),) if 0 not in shape else (), False)
     alike: dict[tuple[tuple[Box, ...], bool], list[int]] = defaultdict(list)
     for rank, piece in enumerate(piece_of):
@@ -200,12 +200,12 @@ def _geometry(
             replicas[Box(*box)] = replicas.get(box, ()) + tuple(ranks)
         if held and not trusted and len(ranks) > 1:
             leaders[ranks], compare = ranks[0], True
-    if not (nodes[index].flags & PARTIAL or boxes.tiles(list(replicas), shape)):
+    if not (entries[index].flags & PARTIAL or boxes.tiles(list(replicas), shape)):
         held_by = some(
             f"rank {ranks[0]} has {box.size} at {box.offset}" for box, ranks in replicas.items()
         )
         raise StateMismatchError(
-            f"The pieces of {path_of(nodes, index)} do not cover its shape {shape} exactly once: "
+            f"The pieces of {path_of(entries, index)} do not cover its shape {shape} exactly once: "
             f"{held_by or 'no rank has any'}. Nothing was written. Check the offsets, and that "
             "every rank with a piece takes part in the save."
         )
@@ -214,7 +214,7 @@ def _geometry(
 
 
 def _tie(
-    nodes: list[Node],
+    entries: list[Entry],
     ids: Sequence[NDArray[np.intp]],
     states: Sequence[RankState],
     geometries: dict[int, Geometry],
@@ -226,10 +226,12 @@ def _tie(
             votes[int(ids[structure][alias]), int(ids[structure][first])] += count
     for (alias, first), count in votes.items():
         geometry = geometries.get(first)
-        needed = geometry.occupied if geometry else nodes[first].holders.bit_count()
-        same = nodes[alias].holders == nodes[first].holders and geometries.get(alias) is geometry
+        needed = geometry.occupied if geometry else entries[first].holders.bit_count()
+        same = (
+            entries[alias].holders == entries[first].holders and geometries.get(alias) is geometry
+        )
         if same and count == needed:
-            nodes[alias] = nodes[alias]._replace(tie=first)
+            entries[alias] = entries[alias]._replace(tie=first)
             geometries.pop(alias, None)
 
 
@@ -259,10 +261,10 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
     team_ids: dict[frozenset[tuple[int, ...]], int] = {}
     tensors: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for index, geometry in survey.geometries.items():
-        node = survey.nodes[index]
-        size = math.prod(node.detail) * ITEM_SIZES[node.type] if node.kind == TENSOR else 0
+        entry = survey.entries[index]
+        size = math.prod(entry.detail) * ITEM_SIZES[entry.type] if entry.kind == TENSOR else 0
         if index in differ:
-            if node.flags & SHARDED:
+            if entry.flags & SHARDED:
                 chosen[index] = (geometry, None)
         elif size < _TINY_BYTES:  # Kept together, so that a reader opens few shards for them.
             chosen[index] = (geometry, (0,))
@@ -276,14 +278,14 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
             chosen[index] = (survey.geometries[index], replicas)
 
     numbers: dict[tuple[Geometry, tuple[int, ...] | None], int] = {}
-    nodes = []
-    for index, node in enumerate(survey.nodes):
+    entries = []
+    for index, entry in enumerate(survey.entries):
         if index in chosen:
-            node = node._replace(layout=numbers.setdefault(chosen[index], len(numbers)))
+            entry = entry._replace(layout=numbers.setdefault(chosen[index], len(numbers)))
         if index in differ:
-            node = node._replace(flags=node.flags | DIFFERS)
-        nodes.append(node)
-    return Manifest(len(survey.structure_of), nodes, [_layout(*choice) for choice in numbers])
+            entry = entry._replace(flags=entry.flags | DIFFERS)
+        entries.append(entry)
+    return Manifest(len(survey.structure_of), entries, [_layout(*choice) for choice in numbers])
 
 
 def _balance(
@@ -310,19 +312,19 @@ def _layout(geometry: Geometry, replicas: tuple[int, ...] | None) -> Layout:
     )
 
 
-def duties(manifest: Manifest, rank: int, mine: Sequence[Node]) -> list[Duty]:
+def duties(manifest: Manifest, rank: int, mine: Sequence[Entry]) -> list[WriteItem]:
     """What a rank writes. `mine` is its own nodes."""
-    held = {(n.parent, n.key): i for i, n in enumerate(manifest.nodes) if n.holders >> rank & 1}
+    held = {(n.parent, n.key): i for i, n in enumerate(manifest.entries) if n.holders >> rank & 1}
     my_boxes = [tuple(box for r, box in layout if r == rank) for layout in manifest.layouts]
     ids: list[int] = []
     found = []
     for local, own in enumerate(mine):
         ids.append(held[ids[own.parent] if local else -1, own.key])
-        node = manifest.nodes[ids[-1]]
-        if node.kind != CONTAINER and node.tie < 0 and 0 not in node.detail:
-            to_write = my_boxes[node.layout] if node.layout >= 0 else (boxes.whole(node.detail),)
+        entry = manifest.entries[ids[-1]]
+        if entry.kind != CONTAINER and entry.tie < 0 and 0 not in entry.detail:
+            to_write = my_boxes[entry.layout] if entry.layout >= 0 else (boxes.whole(entry.detail),)
             if to_write:
-                found.append(Duty(local, ids[-1], to_write))
+                found.append(WriteItem(local, ids[-1], to_write))
     return found
 
 
@@ -330,11 +332,11 @@ def warnings(manifest: Manifest) -> list[str]:
     """Name the parameters that ranks should share, and do not."""
     seen: set[tuple[int, Any]] = set()
     names = []
-    for index, node in enumerate(manifest.nodes):
-        if node.flags & (PARAMETER | PER_RANK) == PARAMETER:
-            if node.flags & DIFFERS or (node.parent, node.key) in seen:
-                names.append(path_of(manifest.nodes, index))
-            seen.add((node.parent, node.key))
+    for index, entry in enumerate(manifest.entries):
+        if entry.flags & (PARAMETER | PER_RANK) == PARAMETER:
+            if entry.flags & DIFFERS or (entry.parent, entry.key) in seen:
+                names.append(path_of(manifest.entries, index))
+            seen.add((entry.parent, entry.key))
     if not names:
         return []
     return [

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from shardkeep.common import records
-from shardkeep.common.schema import Node, Pieces
+from shardkeep.common.schema import Entry, LocalShards
 from shardkeep.coordinator import plan
 from shardkeep.errors import UnsupportedStateError, UsageError, some
 
@@ -34,7 +34,7 @@ class Described(NamedTuple):
 
     structure: bytes | None
     """The rank's packed nodes, if it is one of the speakers."""
-    pieces: Pieces
+    pieces: LocalShards
 
 
 class Answer(NamedTuple):
@@ -50,7 +50,7 @@ class Answer(NamedTuple):
     """Whether the ranks may write at once. If not, a round behind training clears the way."""
 
 
-def digests_of(structure: bytes, pieces: Pieces) -> Digests:
+def digests_of(structure: bytes, pieces: LocalShards) -> Digests:
     return Digests(xxhash.xxh3_128_digest(structure), xxhash.xxh3_128_digest(records.pack(pieces)))
 
 
@@ -102,7 +102,7 @@ class Planner:
             plan.RankState(numbers.setdefault(digests.structure, len(numbers)), *it.pieces)
             for digests, it in zip(self._digests, described, strict=True)
         ]
-        structures: list[Sequence[Node]]
+        structures: list[Sequence[Entry]]
         structures = [records.unpack(it.structure) for it in described if it.structure]
         self._survey = survey = plan.survey(structures, ranks)
         self._differ = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from shardkeep.common.schema import RecordedRules, score, spelled_rules
+from shardkeep.common.schema import RecordedPolicy, describe_policy, score
 from shardkeep.errors import UsageError
 
 _LARGEST_COUNT = (1 << 63) - 1
@@ -25,7 +25,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Rules:
+class RetentionPolicy:
     last: int | None = None
     every: int | None = None
     best: tuple[str, str, int] | None = None
@@ -45,10 +45,10 @@ class Rules:
                 )
 
     def __str__(self) -> str:
-        return spelled_rules(self.recorded)
+        return describe_policy(self.recorded)
 
     @property
-    def recorded(self) -> RecordedRules:
+    def recorded(self) -> RecordedPolicy:
         """The rules in the plain types, and within the range, that a commit record holds."""
 
         def plain(count: int) -> int:
@@ -68,7 +68,7 @@ class Rules:
         """The positions that no rule keeps, of checkpoints given oldest first."""
         if self.keep_all:
             return []
-        keep = Rules(self.last or 1, self.every, self.best)._chosen(checkpoints)
+        keep = RetentionPolicy(self.last or 1, self.every, self.best)._chosen(checkpoints)
         return [i for i in range(len(checkpoints)) if i not in keep]
 
     def worth_reading(self, steps: Sequence[int]) -> list[int]:
@@ -86,13 +86,13 @@ class Rules:
         ]
         return [*doubtful, *range(newest, len(steps))] if doubtful and not self.keep_all else []
 
-    def overdue(self, earlier: Rules, checkpoints: Sequence[Kept]) -> list[int]:
+    def overdue(self, earlier: RetentionPolicy, checkpoints: Sequence[Kept]) -> list[int]:
         """The positions on the line that the earlier rules were to delete, and these would too."""
         both = set(earlier.expired(checkpoints)).intersection(self.expired(checkpoints))
         return sorted(i for i in both if not checkpoints[i].abandoned)
 
     def endangered(
-        self, earlier: Rules | None, checkpoints: Sequence[Kept], step: int
+        self, earlier: RetentionPolicy | None, checkpoints: Sequence[Kept], step: int
     ) -> list[int]:
         """The positions that the earlier rules kept, and that these may delete sooner.
 
@@ -109,10 +109,10 @@ class Rules:
             last = None
         if best and self.best and tuple(best[:2]) == tuple(self.best[:2]):
             best = best if best[2] > self.best[2] else None
-        kept = Rules(last, None, best)._chosen(checkpoints)
+        kept = RetentionPolicy(last, None, best)._chosen(checkpoints)
         at_stake = set(range(len(checkpoints))) if earlier.keep_all else kept
-        milestones = Rules(every=self.every)._chosen(checkpoints)
-        dropped = Rules(every=earlier.every)._chosen(checkpoints) - milestones
+        milestones = RetentionPolicy(every=self.every)._chosen(checkpoints)
+        dropped = RetentionPolicy(every=earlier.every)._chosen(checkpoints) - milestones
         # A milestone gives way to a later save of its step, so only those before `step` are safe.
         safe = {i for i in milestones if checkpoints[i].step < step}
         return sorted((at_stake - safe) | dropped)

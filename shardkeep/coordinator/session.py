@@ -11,12 +11,12 @@ from shardkeep.coordinator.cleanup import Ledger
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.janitor import Janitor
 from shardkeep.coordinator.planner import Planner
-from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM
-from shardkeep.shard_io.storage.base import Place
-from shardkeep.shard_io.write.pool import Pool
+from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.write.pool import StagingPool
 from shardkeep.shard_io.write.reuse import Reuse
 
 
@@ -27,13 +27,15 @@ class Coordinator:
     looks at the root and writes the claim in the pause, so that `save` itself raises a refusal.
     """
 
-    def __init__(self, root: Place, rules: Rules, *, fixed: bool, is_eager: bool) -> None:
+    def __init__(
+        self, root: StoragePath, rules: RetentionPolicy, *, fixed: bool, is_eager: bool
+    ) -> None:
         self.standing = Standing(root, rules, fixed=fixed, looks_ahead=not is_eager)
         self.planner = Planner(self._begin)
-        self.janitor = Janitor(root.watch)
+        self.janitor = Janitor(root.deadline)
         self._ledger = Ledger(self.standing)
         self._is_eager = is_eager
-        self._root_of_chores = root.under(self.janitor.watch)
+        self._root_of_chores = root.with_deadline(self.janitor.deadline)
         self._newest: Attempt | None = None
 
     def _begin(self, step: int) -> str:
@@ -94,10 +96,10 @@ class Coordinator:
 
 @dataclass(frozen=True)
 class Job:
-    root: Place
+    root: StoragePath
     channel: Channel
     process_group: Any
-    pool: Pool
+    pool: StagingPool
     reuse: Reuse | None
     coordinator: Coordinator | None
     has_tier: bool = False

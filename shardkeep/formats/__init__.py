@@ -20,9 +20,9 @@ from shardkeep.formats import (
 from shardkeep.formats.foreign import COPY_AGAIN, File, FilePart, ForeignReader, parsing
 from shardkeep.formats.pickles import require_plain
 from shardkeep.formats.safetensors_file import INDEX_SUFFIX, SUFFIX
-from shardkeep.formats.slabs import Progress
+from shardkeep.formats.slabs import ProgressCallback
 from shardkeep.formats.zip_layout import LOCAL_MAGIC
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 __all__ = [
     "INDEX",
@@ -45,10 +45,10 @@ _MODEL_FILES = ("model" + SUFFIX, INDEX, "pytorch_model.bin", "pytorch_model.bin
 def write(
     tree: Any,
     fill: Fill,
-    destination: Place,
+    destination: StoragePath,
     *,
     metadata: dict[str, Any],
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     unshared: bool = False,
     original: ForeignReader | None = None,
 ) -> None:
@@ -83,19 +83,19 @@ def write(
         )
 
 
-def holds_only_tensors(destination: Place) -> bool:
+def holds_only_tensors(destination: StoragePath) -> bool:
     """Whether `write` gives that destination safetensors."""
     return destination.name.lower().endswith((SUFFIX, INDEX_SUFFIX)) or bool(
         _is_folder(destination)
     )
 
 
-def is_for_transformers(destination: Place) -> bool:
+def is_for_transformers(destination: StoragePath) -> bool:
     """Whether `write` gives that destination a name that `from_pretrained` looks for."""
     return destination.name in _MODEL_FILES or bool(_is_folder(destination))
 
 
-def _is_folder(place: Place) -> bool | None:
+def _is_folder(place: StoragePath) -> bool | None:
     """None if nothing is there."""
     try:
         return place.stat().is_folder
@@ -103,7 +103,7 @@ def _is_folder(place: Place) -> bool | None:
         return None
 
 
-def open_foreign(place: Place) -> ForeignReader | None:
+def open_foreign(place: StoragePath) -> ForeignReader | None:
     """Open another tool's checkpoint; None if nothing is there, or a folder that holds none.
 
     What its pickle would have to run code for is a `Refused` in the tree: see `require_plain`.
@@ -137,7 +137,7 @@ def _open_dcp(foreign: ForeignReader) -> Any:
         return tree | {key: value for key, value in rest.items() if key not in tree}
 
 
-def _entry_of(folder: Place) -> Place | None:
+def _entry_of(folder: StoragePath) -> StoragePath | None:
     """The file from which a folder's checkpoint is read."""
     names = [name for name, entry in folder.list().items() if not entry.is_folder]
     for name in (dcp_reader.METADATA, *_MODEL_FILES):
@@ -183,7 +183,7 @@ def _open_file(foreign: ForeignReader, file: File, *, listed: bool) -> tuple[str
     raise CorruptCheckpointError(f"{file.place} {problem}")
 
 
-def _open_index(foreign: ForeignReader, index: Place, text: bytes) -> tuple[str, Any]:
+def _open_index(foreign: ForeignReader, index: StoragePath, text: bytes) -> tuple[str, Any]:
     with parsing(index):
         homes = json_text.parse(text, foreign.budget)["weight_map"]
         names: dict[str, list[str]] = {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardkeep.common import boxes, tensor_bytes
-from shardkeep.common.placeholders import Coded, Stored, Tagged
+from shardkeep.common.placeholders import Coded, StoredTensor, Tagged
 from shardkeep.common.schema import OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS
 from shardkeep.errors import UnsupportedStateError
 
@@ -30,7 +30,7 @@ class Instance(NamedTuple):
 
 
 class StorageOf(NamedTuple):
-    tensor: Stored
+    tensor: StoredTensor
     dtype: str
     """That of its elements, which may be a quantized one."""
 
@@ -38,7 +38,7 @@ class StorageOf(NamedTuple):
 class Rebuilt(NamedTuple):
     """The function that rebuilds a dense tensor, or with `gives_args` the arguments for that."""
 
-    tensor: Stored
+    tensor: StoredTensor
     gives_args: bool
 
 

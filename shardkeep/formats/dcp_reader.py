@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Refused, Stored, Tagged
+from shardkeep.common.placeholders import Refused, StoredTensor, Tagged
 from shardkeep.common.schema import COMPOSITES, ITEM_SIZES, PIECES, Box, Shape
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.formats import limits, trees, weights
@@ -34,7 +34,7 @@ from shardkeep.formats.unpickler import Unpickler
 
 METADATA = ".metadata"
 
-Items = dict[tuple[str, str | None], Extent]
+WriteBatch = dict[tuple[str, str | None], Extent]
 """Where each value and each box lies, by name and offset. A value has no offset.
 
 An offset is spelled out, because a file could choose tuples of ints that all have one hash.
@@ -48,7 +48,7 @@ def _load(budget: Budget, item: Extent) -> Any:
 def _find(budget: Budget, item: Extent, name: str, dtype: str, box: Box) -> Located:
     inner = _load(budget, item)
     with parsing(item.file.place):
-        if not isinstance(inner, Stored) or (inner.dtype, inner.shape) != (dtype, box.size):
+        if not isinstance(inner, StoredTensor) or (inner.dtype, inner.shape) != (dtype, box.size):
             raise ValueError(f"it does not agree with {METADATA} on {name}")
     located: Located = inner.handle[0].find()
     return located
@@ -63,7 +63,7 @@ def _name(value: Any, budget: Budget) -> str:
     return value
 
 
-def _items(foreign: ForeignReader, storage_data: dict[Any, Any]) -> Items:
+def _items(foreign: ForeignReader, storage_data: dict[Any, Any]) -> WriteBatch:
     budget = foreign.budget
     names = sorted({_name(info.state["relative_path"], budget) for info in storage_data.values()})
     if not all(map(is_plain_name, names)):
@@ -116,14 +116,14 @@ def _tiling(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[Box]:
     raise ValueError(f"the pieces of {name} do not cover it exactly once")
 
 
-def _tensor(name: str, fields: dict[str, Any], items: Items, budget: Budget) -> Any:
+def _tensor(name: str, fields: dict[str, Any], items: WriteBatch, budget: Budget) -> Any:
     properties, shape = fields["properties"].state, budget.shape(fields["size"])
     kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if not isinstance(kind, torch.dtype | Pickled):
         raise ValueError(f"{name} has an unknown dtype")
     if (dtype := _name(str(kind), budget).removeprefix("torch.")) not in ITEM_SIZES:
         return Refused(f"a tensor of {kind}")
-    tensor = Stored(dtype, shape, [])
+    tensor = StoredTensor(dtype, shape, [])
     # This comes before the boxes are hashed: in a vast tensor, a file could make them collide.
     budget.check(limits.TENSOR_BYTES, tensor.nbytes)
     for box in _tiling(name, fields["chunks"], shape, budget):
@@ -132,7 +132,9 @@ def _tensor(name: str, fields: dict[str, Any], items: Items, budget: Budget) -> 
     return tensor
 
 
-def _with_composites(foreign: ForeignReader, found: dict[str, Any], items: Items) -> dict[str, Any]:
+def _with_composites(
+    foreign: ForeignReader, found: dict[str, Any], items: WriteBatch
+) -> dict[str, Any]:
     """`.metadata` does not say which tensors are subclasses, and only a piece's own pickle does.
 
     Pieces of one dtype, shape and length are of one kind, so one of each is opened.
@@ -146,7 +148,7 @@ def _with_composites(foreign: ForeignReader, found: dict[str, Any], items: Items
         item = items[name, str(it.box.offset)]
         return f"{it.dtype} {it.box.size} {item.stop - item.start}"
 
-    pieces = [(name, it) for name, t in found.items() if type(t) is Stored for it in t.handle]
+    pieces = [(name, it) for name, t in found.items() if type(t) is StoredTensor for it in t.handle]
     samples = {kind(name, it): items[name, str(it.box.offset)] for name, it in pieces}
     looks = dict(zip(samples, foreign.each(look, list(samples.values())), strict=True))
     odd = {key for key, it in looks.items() if type(it) is Refused or _is_composite(it)}

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from shardkeep.common.placeholders import Coded, Refused, Stored, Tagged
+from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import MAX_DEPTH, OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS
 from shardkeep.errors import CheckpointError
 from shardkeep.formats import known_values, limits, pickles, trees, weights
@@ -48,7 +48,10 @@ class Finisher:
     """`tensor` gives what stands for a view, and `content` reads a small one's bytes."""
 
     def __init__(
-        self, tensor: Callable[[View], Stored], content: Callable[[View], bytes], budget: Budget
+        self,
+        tensor: Callable[[View], StoredTensor],
+        content: Callable[[View], bytes],
+        budget: Budget,
     ) -> None:
         self._tensor, self._content, self._budget = tensor, content, budget
         self._done: dict[int, tuple[Any, Any]] = {}
@@ -272,7 +275,7 @@ class Finisher:
 
     def _parts(self, names: Iterable[str], views: Iterable[Any], depth: int) -> dict[str, Any]:
         parts = dict(zip(names, (self.finish(it, depth) for it in views), strict=False))
-        require(all(type(part) is Stored for part in parts.values()))
+        require(all(type(part) is StoredTensor for part in parts.values()))
         return parts
 
     def _sparse(self, layout: str, data: Any, depth: int) -> Tagged:
@@ -313,14 +316,14 @@ class Finisher:
             detail = str(base.args[1]).removeprefix("torch."), self._budget.shape(base.args[2])
         if it.qualname == "DTensor":
             whole = self.finish(dict(pairs)["_local_tensor"], depth)
-            is_whole = type(whole) is Stored and whole.shape == detail[1]
+            is_whole = type(whole) is StoredTensor and whole.shape == detail[1]
             return whole if is_whole else Refused("one rank's piece of a DTensor")
         self._in_subclass += 1
         try:
             made = self._tagged(SUBCLASS, (*detail, it.qualname, it.module), pairs, depth)
         finally:
             self._in_subclass -= 1
-        require(any(type(part) in (Stored, Tagged) for part in made.values()))
+        require(any(type(part) in (StoredTensor, Tagged) for part in made.values()))
         return made
 
 

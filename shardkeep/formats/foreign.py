@@ -14,22 +14,22 @@ from typing import Any, NamedTuple
 from zlib_ng import zlib_ng
 
 from shardkeep.common import boxes, tensor_bytes
-from shardkeep.common.placeholders import Stored
-from shardkeep.common.schema import Box, Read, Shape
+from shardkeep.common.placeholders import StoredTensor
+from shardkeep.common.schema import Box, ReadItem, Shape
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, some, warn
 from shardkeep.formats import trees
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.slabs import Progress
+from shardkeep.formats.slabs import ProgressCallback
 from shardkeep.formats.zip_layout import Added
 from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
-from shardkeep.shard_io.storage.base import Entry, Place
+from shardkeep.shard_io.storage.base import FileInfo, StoragePath
 
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
 
 
 @contextlib.contextmanager
-def parsing(place: Place) -> Iterator[None]:
+def parsing(place: StoragePath) -> Iterator[None]:
     """Report a failure to make sense of a file as damage, unless this process ran short."""
     try:
         yield
@@ -83,7 +83,7 @@ class Extent:
 class File:
     """A file as a `ranges.Stream`."""
 
-    def __init__(self, place: Place, entry: Entry) -> None:
+    def __init__(self, place: StoragePath, entry: FileInfo) -> None:
         self.place = place
         self.size = entry.size
         self._entry = entry
@@ -219,9 +219,9 @@ class StoredBox:
 
 
 class ForeignReader:
-    """Reads the files of one checkpoint. A `Stored` in the tree has its boxes for a handle."""
+    """Reads the files of one checkpoint. A `StoredTensor` in the tree has its boxes for a handle."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: StoragePath) -> None:
         self.place = place
         self.budget = Budget(place)
         self.format = ""
@@ -240,14 +240,14 @@ class ForeignReader:
         """What `verify` warns of."""
         self.checksums = False
         """Whether `verify` found a checksum for all that it read."""
-        self._ranges = RangeReader(place.watch, local=place.is_local)
+        self._ranges = RangeReader(place.deadline, local=place.is_local)
         self._finding = threading.Lock()
 
     @property
     def nbytes(self) -> int:
         return sum(file.size for file in self.files)
 
-    def open(self, place: Place) -> File:
+    def open(self, place: StoragePath) -> File:
         try:
             entry = place.stat()
         except FileNotFoundError:
@@ -262,7 +262,7 @@ class ForeignReader:
         """Run many small reads, in parallel where waiting for them is what takes the time."""
         size = 2048 if self.place.is_local else max(1, min(16, len(items) // 16))
         batches = [items[at : at + size] for at in range(0, len(items), size)]
-        done = self._ranges.crew.map(
+        done = self._ranges.workers.map(
             lambda batch: [function(item) for item in batch], batches, f"reading {self.place}"
         )
         return [result for batch in done for result in batch]
@@ -274,7 +274,7 @@ class ForeignReader:
                 stored.found = found
         return [stored.found for stored in stored_boxes if stored.found]
 
-    def fill(self, reads: Sequence[Read]) -> None:
+    def fill(self, reads: Sequence[ReadItem]) -> None:
         wanted = [
             (stored, common, target if common == box else target[boxes.slices(common, box)])
             for stored_boxes, box, target in reads
@@ -294,7 +294,7 @@ class ForeignReader:
         self._raise_for({extent for extent, _, _ in found})
 
     def _stored_boxes(self) -> list[tuple[trees.Path, StoredBox]]:
-        tensors = ((path, s) for path, s in trees.leaves(self.tree) if isinstance(s, Stored))
+        tensors = ((path, s) for path, s in trees.leaves(self.tree) if isinstance(s, StoredTensor))
         return [(path, stored) for path, tensor in tensors for stored in tensor.handle]
 
     def _raise_for(self, extents: Collection[Extent]) -> None:
@@ -317,7 +317,7 @@ class ForeignReader:
             + f" torch.load would not notice, and return wrong values. {COPY_AGAIN}"
         )
 
-    def verify(self, progress: Progress | None = None) -> None:
+    def verify(self, progress: ProgressCallback | None = None) -> None:
         """Read every tensor, and check every checksum that the format has."""
         found = [
             located.extent for located in self._find([stored for _, stored in self._stored_boxes()])

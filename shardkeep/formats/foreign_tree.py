@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardkeep.common import boxes, tensor_bytes, torch_private
-from shardkeep.common.placeholders import Coded, Inline, Refused, Stored, Tagged
+from shardkeep.common.placeholders import Coded, Inline, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import COMPOSITES, PIECES, Fill
 from shardkeep.errors import CheckpointError, warn
 from shardkeep.state import problems
@@ -25,7 +25,7 @@ class Exporter:
         self._fill = fill
         self._lenient = lenient
         self._path: list[Any] = []
-        self._arrays: dict[int, Stored] = {}
+        self._arrays: dict[int, StoredTensor] = {}
 
     def _where(self) -> str:
         return "/".join(map(str, self._path)) or "state"
@@ -85,5 +85,5 @@ class Exporter:
             return made
         name, shape = tensor_bytes.DTYPE_NAMES[made.dtype], tuple(made.shape)
         order = boxes.order_of(shape, item.strides) if type(item) is np.ndarray else ()
-        stored = Stored(name, shape, Inline(name, shape, tensor_bytes.to_bytes(made)), order)
+        stored = StoredTensor(name, shape, Inline(name, shape, tensor_bytes.to_bytes(made)), order)
         return self._arrays.setdefault(id(item), stored)

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import LARGE_BYTES
 
 LONGEST_INT_BITS = 255 * 8 - 1
@@ -45,7 +45,7 @@ def named(module: str, name: str) -> bytes:
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-def column(items: Sequence[Any], tensor: Callable[[Stored], bytes]) -> Iterable[bytes] | None:
+def column(items: Sequence[Any], tensor: Callable[[StoredTensor], bytes]) -> Iterable[bytes] | None:
     """Each item's opcodes, if they are numbers, short strings, tensors or like rows of those.
 
     Nothing is memoized, so an object that is among them twice is loaded as two.
@@ -66,7 +66,7 @@ def column(items: Sequence[Any], tensor: Callable[[Stored], bytes]) -> Iterable[
         return (pickle.dumps(number, 2)[2:-1] for number in items)
     if kind is str and max(map(len, items)) < LARGE_BYTES:
         return map({value: text(value) for value in set(items)}.__getitem__, items)
-    if kind is Stored:
+    if kind is StoredTensor:
         return map(tensor, items)
     if kind not in _BRACKETS or len(set(map(len, items))) > 1 or len(items[0]) > _MOST_COLUMNS:
         return None

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep.common.placeholders import Refused, Stored
+from shardkeep.common.placeholders import Refused, StoredTensor
 from shardkeep.common.schema import OURS, PER_RANK, TENSOR, Key, Source
 from shardkeep.errors import StateMismatchError, some, warn
 from shardkeep.state import problems
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved, schedulers
 from shardkeep.state.subclasses import saved as composites
 from shardkeep.state.values import containers
@@ -29,7 +29,7 @@ def plain_tree(
 ) -> Any:
     """`Source.tree`, worked out from the source's manifest."""
     tree, builder = (
-        SavedTree(source, None, lenient=lenient),
+        ManifestTree(source, None, lenient=lenient),
         _Builder(streams=streams, lenient=lenient),
     )
     tops = tree.children(0)
@@ -48,26 +48,26 @@ class _Builder:
         self.decoder = Decoder(streams=streams)
         self._lenient = lenient
         self._classes = containers.safe_classes()
-        self._straightened: dict[Stored, tuple[Stored, str]] = {}
+        self._straightened: dict[StoredTensor, tuple[StoredTensor, str]] = {}
         self._collided: list[str] = []
 
-    def entry(self, tree: SavedTree, index: int) -> Any:
+    def entry(self, tree: ManifestTree, index: int) -> Any:
         return problems.built(lambda: self.visit(tree, index), lambda: tree.path(index))
 
-    def visit(self, tree: SavedTree, index: int) -> Any:
-        node = tree.nodes[index]
-        if node.flags & PER_RANK and tree.rank is None:
+    def visit(self, tree: ManifestTree, index: int) -> Any:
+        entry = tree.entries[index]
+        if entry.flags & PER_RANK and tree.rank is None:
             return [self._own(tree.as_rank(rank), index) for rank in range(tree.world_size)]
         if tree.is_composite(index):
             return self._composite(tree, index)
-        if node.kind == TENSOR:
+        if entry.kind == TENSOR:
             return self._tensor(tree, index)
         built = self._scheduler(tree, index) or saved.build(
             tree, index, self.decoder, lambda child: self.visit(tree, child)
         )
         return self.noted(tree, index, built)
 
-    def _composite(self, tree: SavedTree, index: int) -> Any:
+    def _composite(self, tree: ManifestTree, index: int) -> Any:
         try:
             return composites.whole(tree, index, self._classes)
         except StateMismatchError:
@@ -75,7 +75,7 @@ class _Builder:
                 return Refused("a tensor subclass in pieces that cannot be joined")
             raise
 
-    def _tensor(self, tree: SavedTree, index: int) -> Stored:
+    def _tensor(self, tree: ManifestTree, index: int) -> StoredTensor:
         stored = tree.stored(index)
         is_far = stored.order[:1] not in ((), (0,)) and stored.nbytes > _MOST_TURNED_BYTES
         if not (is_far and self.decoder.streams and tree.source.format == OURS):
@@ -85,24 +85,24 @@ class _Builder:
         )
         return self._straightened[stored][0]
 
-    def _own(self, tree: SavedTree, index: int) -> Any:
+    def _own(self, tree: ManifestTree, index: int) -> Any:
         own = next(filter(tree.holds, tree.variants(index)), None)
         return None if own is None else self.visit(tree, own)
 
-    def _scheduler(self, tree: SavedTree, index: int) -> Any:
+    def _scheduler(self, tree: ManifestTree, index: int) -> Any:
         """A scheduler's lists must fit the exported groups, which may join those of stages."""
-        node = tree.nodes[index]
-        if node.type != "dict" or not node.detail or tree.rank is not None:
+        entry = tree.entries[index]
+        if entry.type != "dict" or not entry.detail or tree.rank is not None:
             return None
         at: int | None = 0
-        for key in node.detail:  # The detail is the path of its optimizer.
+        for key in entry.detail:  # The detail is the path of its optimizer.
             at = tree.child(at, key) if at is not None and isinstance(key, Key) else None
-        if at is None or tree.nodes[at].flags & PER_RANK:
+        if at is None or tree.entries[at].flags & PER_RANK:
             return None
         groups = optimizer.groups if (optimizer := saved.read(tree, at, self.decoder)) else []
         return schedulers.regrouped(tree, index, self.decoder, groups, saved.merged(groups))
 
-    def noted(self, tree: SavedTree, index: int, built: Any) -> Any:
+    def noted(self, tree: ManifestTree, index: int, built: Any) -> Any:
         """Note where the keys lie that the decoder has just had to merge."""
         while self.decoder.collided:
             self._collided.append(f"{self.decoder.collided.pop()!r} in {tree.path(index)}")

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ITEM_SIZES, Fill
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.formats import json_text, limits, slabs, trees
-from shardkeep.formats.slabs import Content, Progress
+from shardkeep.formats.slabs import Content, ProgressCallback
 from shardkeep.formats.trees import AnyTensor
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -60,7 +60,7 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
     first: dict[Hashable, str] = {}
     values: list[trees.Path] = []
     for path, leaf in trees.leaves(tree):
-        if not isinstance(leaf, Stored | torch.Tensor):
+        if not isinstance(leaf, StoredTensor | torch.Tensor):
             values += [] if trees.children(leaf) == [] else [path]
             continue
         name, dtype = ".".join(map(str, path)) or "tensor", trees.dtype_name(leaf)
@@ -73,7 +73,7 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
         else:
             if (kept := first.setdefault(trees.identity(leaf), name)) == name:
                 tensors[name] = (
-                    dataclasses.replace(leaf, order=()) if isinstance(leaf, Stored) else leaf
+                    dataclasses.replace(leaf, order=()) if isinstance(leaf, StoredTensor) else leaf
                 )
             else:
                 ties[name] = kept
@@ -127,10 +127,10 @@ def _parts(
 def write(
     tree: Any,
     fill: Fill,
-    destination: Place,
+    destination: StoragePath,
     *,
     metadata: dict[str, Any],
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> None:
     slabs.write(_parts(*_named(tree), metadata), fill, destination, progress)
 
@@ -147,7 +147,7 @@ def _grouped(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor]]:
     return groups
 
 
-def _listed_in(index: Place) -> set[str]:
+def _listed_in(index: StoragePath) -> set[str]:
     try:
         listing = json_text.parse(index.read(limits.JSON_BYTES.base), limits.Budget(index))
         return {name for name in listing["weight_map"].values() if isinstance(name, str)}
@@ -155,7 +155,7 @@ def _listed_in(index: Place) -> set[str]:
         return set()
 
 
-def _remove(folder: Place, names: Iterable[str]) -> None:
+def _remove(folder: StoragePath, names: Iterable[str]) -> None:
     for name in names:
         with contextlib.suppress(CheckpointError):
             (folder / name).remove()
@@ -164,10 +164,10 @@ def _remove(folder: Place, names: Iterable[str]) -> None:
 def write_folder(
     tree: Any,
     fill: Fill,
-    index: Place,
+    index: StoragePath,
     *,
     metadata: dict[str, Any],
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> None:
     """The files take names that are free, and the index then switches to them in one step."""
     folder, stem = index.parent, index.name[: -len(INDEX_SUFFIX)]
@@ -180,7 +180,12 @@ def write_folder(
 
 
 def replace(
-    tensors: dict[str, Stored], fill: Fill, single: Place, progress: Progress, *, splits: bool
+    tensors: dict[str, StoredTensor],
+    fill: Fill,
+    single: StoragePath,
+    progress: ProgressCallback,
+    *,
+    splits: bool,
 ) -> None:
     """Write one file, or if it `splits` and is large several, in place of either older form."""
     index = single.parent / (single.name.removesuffix(SUFFIX) + INDEX_SUFFIX)
@@ -194,7 +199,7 @@ def replace(
         _remove_parts(index, older)
 
 
-def _remove_parts(index: Place, names: Iterable[str]) -> None:
+def _remove_parts(index: StoragePath, names: Iterable[str]) -> None:
     """An index may name any file. Only those that are named as its parts are removed."""
     stem = re.escape(index.name[: -len(INDEX_SUFFIX)])
     ours = re.compile(rf"{stem}(-[0-9a-f]{{8}})?-\d+-of-\d+\{SUFFIX}")
@@ -202,7 +207,11 @@ def _remove_parts(index: Place, names: Iterable[str]) -> None:
 
 
 def _write_files(
-    tree: Any, fill: Fill, index: Place, metadata: dict[str, Any], progress: Progress | None
+    tree: Any,
+    fill: Fill,
+    index: StoragePath,
+    metadata: dict[str, Any],
+    progress: ProgressCallback | None,
 ) -> None:
     folder, stem = index.parent, index.name[: -len(INDEX_SUFFIX)]
     present, older = folder.list(), _listed_in(index)

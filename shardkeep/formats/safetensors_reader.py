@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.formats import json_text, limits
 from shardkeep.formats.foreign import File, FilePart, ForeignReader, Located, StoredBox, parsing
@@ -18,7 +18,7 @@ _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 def _stored(
     budget: Budget, file: File, data_start: int, name: str, entry: dict[str, Any]
-) -> Stored:
+) -> StoredTensor:
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise UnsupportedStateError(
             f"{name} in {file.place} has the dtype {entry['dtype']}, which torch lacks."
@@ -28,13 +28,13 @@ def _stored(
         shape = (*shape[:-1], shape[-1] // 2)
     extent = file.extent(data_start + start, stop - start)
     find = functools.partial(Located, extent, 0, boxes.row_major_strides(shape))
-    stored = Stored(dtype, shape, [StoredBox(boxes.whole(shape), dtype, find)])
+    stored = StoredTensor(dtype, shape, [StoredBox(boxes.whole(shape), dtype, find)])
     if stored.nbytes != stop - start:
         raise ValueError(f"the shape of {name} does not fit its bytes")
     return stored
 
 
-def open_file(foreign: ForeignReader, file: File) -> dict[str, Stored]:
+def open_file(foreign: ForeignReader, file: File) -> dict[str, StoredTensor]:
     part, budget = FilePart(file, 0, file.size), foreign.budget
     length = int.from_bytes(part.at(0, 8), "little")
     with parsing(file.place):

@@ -11,11 +11,11 @@ import torch
 from zlib_ng import zlib_ng
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Stored
-from shardkeep.common.schema import Box, Fill, Progress, Read
-from shardkeep.common.threads import Crew, Task
+from shardkeep.common.placeholders import StoredTensor
+from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 SLAB_BYTES = 16 << 20
 _READING = 2
@@ -47,8 +47,8 @@ class Streamed:
             buffer, self._left = buffer[count:], self._left[count:]
 
 
-Content = bytes | Late | Streamed | Stored | torch.Tensor
-"""One stretch of the file that is being written. A `Stored` is written in its own order."""
+Content = bytes | Late | Streamed | StoredTensor | torch.Tensor
+"""One stretch of the file that is being written. A `StoredTensor` is written in its own order."""
 
 
 class _Slice(NamedTuple):
@@ -87,7 +87,7 @@ def _gather(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
             buffer.take(at, part, start, stop)
         elif isinstance(part, torch.Tensor):
             buffer.take(at, part.detach(), start, stop)
-        elif isinstance(part, Stored):
+        elif isinstance(part, StoredTensor):
             dtype = tensor_bytes.dtype_of(part.dtype)
             item = dtype.itemsize
             shape = tuple(part.shape[d] for d in part.order) or part.shape
@@ -98,7 +98,7 @@ def _gather(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
                 if back:
                     target = target.permute(back)
                     box = Box(tuple(box.offset[d] for d in back), tuple(target.shape))
-                reads.append(Read(part.handle, box, target))
+                reads.append(ReadItem(part.handle, box, target))
                 at += box.volume * item
     if reads:
         fill(reads)
@@ -115,7 +115,9 @@ def _seal(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
             crcs.append(zlib_ng.crc32(buffer.view[at : at + stop - start], before))
 
 
-def write(parts: Sequence[Content], fill: Fill, place: Place, progress: Progress | None) -> None:
+def write(
+    parts: Sequence[Content], fill: Fill, place: StoragePath, progress: ProgressCallback | None
+) -> None:
     """Publish the parts as one file. A tensor must begin at a multiple of its element's size.
 
     Empty tensors get no CRC.
@@ -144,10 +146,10 @@ def write(parts: Sequence[Content], fill: Fill, place: Place, progress: Progress
         return writing.popleft()[1]
 
     with contextlib.ExitStack() as stack:
-        draft = stack.enter_context(place.draft(total))
-        readers = stack.enter_context(Crew("gather", _READING, place.watch))
+        draft = stack.enter_context(place.open_atomic(total))
+        readers = stack.enter_context(DaemonThreadPool("gather", _READING, place.deadline))
         writers = stack.enter_context(
-            Crew("export", _WRITING if place.is_local else 1, place.watch)
+            DaemonThreadPool("export", _WRITING if place.is_local else 1, place.deadline)
         )
         stack.callback(lambda: readers.settle(task[0] for task in reading))
         stack.callback(lambda: writers.settle(task[0] for task in writing))

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from shardkeep.common import boxes, tensor_bytes
-from shardkeep.common.placeholders import Blob, Coded, Inline, Refused, Stored, Tagged
+from shardkeep.common.placeholders import Blob, Coded, Inline, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES, LARGE_BYTES, Fill, Shape
 from shardkeep.errors import CheckpointError, UnsupportedStateError, warn
 from shardkeep.formats import composite_opcodes, opcodes, slabs, trees, zip_layout
 from shardkeep.formats.composite_opcodes import Call, Global, Instance, Rebuilt, StorageOf
 from shardkeep.formats.pickle_stream import PickleStream, TooLong
-from shardkeep.formats.slabs import Content, Progress
+from shardkeep.formats.slabs import Content, ProgressCallback
 from shardkeep.formats.trees import AnyTensor
 from shardkeep.formats.zip_layout import Added
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 METADATA_RECORD = "metadata.json"
 STORAGE_CLASSES = {
@@ -81,7 +81,7 @@ class _Pickler(pickle._Pickler):
         self._unshared = unshared
         self._pools: dict[str, tuple[bytearray, bytes]] = {}
         """By dtype, the storage that small arrays are being added to, and its opcodes."""
-        self._inline: dict[Stored, bytes] = {}
+        self._inline: dict[StoredTensor, bytes] = {}
         self._keys: dict[Hashable, int] = {}
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
@@ -93,7 +93,7 @@ class _Pickler(pickle._Pickler):
             self.memoize(obj)  # type: ignore[attr-defined]
         elif kind is list and self._unshared and len(obj) >= 8:
             self._save_rows(obj)
-        elif kind is Stored or (isinstance(obj, torch.Tensor) and self._is_ordinary(obj)):
+        elif kind is StoredTensor or (isinstance(obj, torch.Tensor) and self._is_ordinary(obj)):
             self._save_tensor(obj)
         elif kind is Tagged or kind is Coded:
             self.save(composite_opcodes.reduced(obj))
@@ -169,7 +169,7 @@ class _Pickler(pickle._Pickler):
         self.memoize(tensor)  # type: ignore[attr-defined]
 
     def _tensor(self, tensor: AnyTensor) -> bytes:
-        if type(tensor) is Stored:
+        if type(tensor) is StoredTensor:
             dtype, shape, handle, order = tensor.dtype, tensor.shape, tensor.handle, tensor.order
             is_small = type(handle) is Inline and 0 < len(handle.data) < LARGE_BYTES
             if is_small and handle.dtype == dtype and not order:
@@ -183,7 +183,7 @@ class _Pickler(pickle._Pickler):
         storage = self._storage(tensor, STORAGE_CLASSES.get(dtype), ITEM_SIZES[dtype])
         return before + storage + opcodes.numbers(0) + after
 
-    def _pooled(self, tensor: Stored) -> bytes:
+    def _pooled(self, tensor: StoredTensor) -> bytes:
         """Small arrays share storages, since a zip record for each would cost far more than it."""
         dtype, data = tensor.dtype, tensor.handle.data
         pool, storage = self._pools.get(dtype) or (None, b"")
@@ -213,10 +213,10 @@ class _Pickler(pickle._Pickler):
 def write(
     tree: Any,
     fill: Fill,
-    destination: Place,
+    destination: StoragePath,
     *,
     metadata: dict[str, Any],
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     plain: bool = False,
     unshared: bool = False,
     top: str = "archive/",

@@ -17,7 +17,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.formats import json_text, limits
@@ -68,7 +68,7 @@ def _tree(
     loaded: Any, extent_of: Callable[[Storage], Extent], budget: Budget
 ) -> tuple[Any, list[str]]:
     """The tree, and the classes of the objects that it has as data."""
-    made: dict[tuple[str, str], Stored] = {}
+    made: dict[tuple[str, str], StoredTensor] = {}
 
     def content(view: View) -> bytes:
         extent = extent_of(view.storage)
@@ -77,7 +77,7 @@ def _tree(
             raise CorruptCheckpointError(f"{extent.file.place} is damaged in {extent.name}.")
         return data
 
-    def stored(view: View) -> Stored:
+    def stored(view: View) -> StoredTensor:
         def find() -> Located:
             skip = view.first * ITEM_SIZES[view.dtype]
             return Located(extent_of(view.storage), skip, view.strides)
@@ -88,7 +88,7 @@ def _tree(
             budget.spend(limits.READS, _extra_reads(view))
             box = StoredBox(boxes.whole(view.shape), view.dtype, find)
             order = boxes.order_of(view.shape, view.strides)
-            made[same] = Stored(view.dtype, view.shape, [box], order)
+            made[same] = StoredTensor(view.dtype, view.shape, [box], order)
         return made[same]
 
     finisher = Finisher(stored, content, budget)

@@ -1,4 +1,4 @@
-"""Plain Python trees whose tensors are real, or `Stored` placeholders."""
+"""Plain Python trees whose tensors are real, or `StoredTensor` placeholders."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from shardkeep.common.placeholders import Stored, Tagged
+from shardkeep.common.placeholders import StoredTensor, Tagged
 
 Path = tuple[Any, ...]
-AnyTensor = Stored | torch.Tensor
+AnyTensor = StoredTensor | torch.Tensor
 
 
 def children(tree: Any) -> list[tuple[Any, Any]] | None:
@@ -72,7 +72,7 @@ def dtype_name(tensor: AnyTensor) -> str:
 
 def identity(tensor: AnyTensor) -> Hashable:
     """What tied tensors have in common. It holds for as long as the tensor lives."""
-    if isinstance(tensor, Stored) or not tensor.data_ptr():
+    if isinstance(tensor, StoredTensor) or not tensor.data_ptr():
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), view

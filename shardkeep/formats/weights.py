@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardkeep.common.placeholders import Coded, Refused, Stored, Tagged
+from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.formats import limits
 from shardkeep.formats.limits import Budget
@@ -142,7 +142,7 @@ def charge(tree: Any, budget: Budget) -> None:
                 inner = weigh(item, depth + 1)
                 values, text, inner_paths = values + inner.values, text + inner.text, inner.paths
                 height, flat = max(height, inner.height), False
-            elif kind is Stored:
+            elif kind is StoredTensor:
                 tensors[id(item)], flat = item.nbytes, False
                 values += _STRUCTURE
             else:

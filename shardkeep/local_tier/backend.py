@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 
 from shardkeep.common import arguments
 from shardkeep.common.schema import Checkpoint, Step
-from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Watch
-from shardkeep.common.timings import Stopwatch
+from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Deadline
+from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.committing import Landed
 from shardkeep.coordinator.session import Job
 from shardkeep.errors import CheckpointError, CheckpointWarning, UsageError, log, some, warn
-from shardkeep.local_tier.claim_watcher import Lookout
+from shardkeep.local_tier.claim_watcher import ClaimWatcher
 from shardkeep.local_tier.commit import FastCommits
-from shardkeep.local_tier.flush import Stored
+from shardkeep.local_tier.flush import StoredTensor
 from shardkeep.local_tier.flushes import Flushes
 from shardkeep.local_tier.node import Node, machine
 from shardkeep.local_tier.select import TierFinder
-from shardkeep.local_tier.topology import Cluster, Seat, cluster_of
+from shardkeep.local_tier.topology import RankLocation, Topology, topology_of
 from shardkeep.saving.failure_policy import Tolerance
 from shardkeep.saving.pending import running_future
 from shardkeep.saving.prepare import Agreed
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId
-from shardkeep.shard_io.write.shard_writer import Handover
+from shardkeep.shard_io.write.shard_writer import ChunkQueue
 
 
 class Course(NamedTuple):
@@ -41,16 +41,16 @@ class Course(NamedTuple):
     """That of a durable save. It has failed already if the flush is skipped."""
 
 
-def survey_cluster(channel: Channel, node: Node) -> Cluster:
+def survey_cluster(channel: Channel, node: Node) -> Topology:
     """The round in which the ranks learn which of them share a node."""
 
-    def seat() -> Seat:
-        return Seat(node.token(), machine(), socket.gethostname(), node.local.url)
+    def seat() -> RankLocation:
+        return RankLocation(node.token(), machine(), socket.gethostname(), node.local.url)
 
     def decide(seats: Sequence[Any]) -> tuple[Any, ...]:
-        return dataclasses.astuple(cluster_of([Seat(*it) for it in seats]))
+        return dataclasses.astuple(topology_of([RankLocation(*it) for it in seats]))
 
-    cluster = Cluster(*channel.agree("nodes", seat, decide))
+    cluster = Topology(*channel.agree("nodes", seat, decide))
     alone = (
         f"This job has one node ({cluster.names[0]}), so a fast save has no second copy. It "
         "survives the loss of the job's processes, but not that of `local` or of the machine."
@@ -64,15 +64,15 @@ class Tier:
     """Fast saves go through `job`, and flushes through `behind`, which has its own channel."""
 
     def __init__(
-        self, job: Job, behind: Job, node: Node, cluster: Cluster, max_failures: int
+        self, job: Job, behind: Job, node: Node, cluster: Topology, max_failures: int
     ) -> None:
         tolerance = None
         if max_failures:
             missed = "is saved only on the nodes"
-            tolerance = Tolerance(max_failures, job.channel, behind.root.watch, missed)
+            tolerance = Tolerance(max_failures, job.channel, behind.root.deadline, missed)
         self.flushes = Flushes(behind, tolerance)
         self._job, self._node, self._cluster = job, node, cluster
-        self._lookout = Lookout(job.lead.standing) if job.coordinator else None
+        self._lookout = ClaimWatcher(job.lead.standing) if job.coordinator else None
         self._commits = FastCommits(job, node, cluster, self._lookout)
         self._own: JobId | None = None
         """Known to every rank once the job has saved."""
@@ -118,12 +118,12 @@ class Tier:
         return Course(has_ended and not is_resting and (flushes.is_owed or misses_claim), None)
 
     def persist(
-        self, course: Course, agreed: Agreed, handover: Handover, stopwatch: Stopwatch
+        self, course: Course, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer
     ) -> Landed:
         """The work of a save's flight. It ends with the fast commit, and sets the flush going."""
         asked = course.future if course.is_flushed else None
         try:
-            outcome = self._commits.commit(agreed, handover, stopwatch, is_durable=bool(asked))
+            outcome = self._commits.commit(agreed, chunk_queue, timer, is_durable=bool(asked))
         except BaseException as error:
             if asked:
                 asked.set_exception(error)
@@ -131,7 +131,7 @@ class Tier:
         self._own = agreed.attempt.job
         self.flushes.saved(outcome.stored)
         if course.is_flushed:
-            self.flushes.start(stopwatch, asked)
+            self.flushes.start(timer, asked)
         if not (keeper := self._commits.keeper):
             return Landed(outcome.checkpoint, None)
         kept = self._commits.last, self.flushes.needed
@@ -140,7 +140,7 @@ class Tier:
     def finder(self, step: Step) -> TierFinder:
         """Begin a resume. What it may leave behind is flushed first."""
 
-        def resumed(attempt: Attempt | None, adopted: Stored | None) -> None:
+        def resumed(attempt: Attempt | None, adopted: StoredTensor | None) -> None:
             self._commits.resumed(attempt, is_newest=step is None)
             self.flushes.resumed(adopted)
 
@@ -158,7 +158,7 @@ class Tier:
         """Unless the job leaves on an error, flush its newest save. `conclude` raises a failure."""
         channel, flushes = self._job.channel, self.flushes
         flushes.take_for_close()
-        if channel.watch.is_leaving or channel.broken or not flushes.is_due_at_close:
+        if channel.deadline.is_leaving or channel.broken or not flushes.is_due_at_close:
             return
         try:
             if flushes.unflushed and self._may_flush(flushes.unflushed):
@@ -166,7 +166,7 @@ class Tier:
         except (CheckpointError, CheckpointWarning) as error:
             flushes.give_up(error)
 
-    def _may_flush(self, stored: Stored) -> bool:
+    def _may_flush(self, stored: StoredTensor) -> bool:
         """Another job's save is flushed only while it is the newest, and nobody else has come.
 
         The flush claims the root and goes on top. It would stop a live job, or bury later steps.
@@ -206,11 +206,11 @@ class Tier:
     def conclude(self) -> None:
         """If the root has the newest save, say so in the claim, and on a clean close clear up."""
         job, keeper, flushes = self._job, self._commits.keeper, self.flushes
-        is_leaving = job.channel.watch.is_leaving
+        is_leaving = job.channel.deadline.is_leaving
         if job.coordinator and (flushes.has_settled or not self._commits.has_recorded):
-            brief = Watch(min(PATIENCE_WHEN_LEAVING, job.root.watch.timeout))
+            brief = Deadline(min(PATIENCE_WHEN_LEAVING, job.root.deadline.timeout))
             try:
-                job.coordinator.standing.leave_nodes(job.root.under(brief))
+                job.coordinator.standing.leave_nodes(job.root.with_deadline(brief))
             except CheckpointError as error:
                 log.warning("Nothing is lost, but a later resume may fear so: %s", error)
         ours = self._own or self._flushed_for

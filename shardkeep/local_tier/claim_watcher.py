@@ -7,7 +7,7 @@ import threading
 import time
 
 from shardkeep.common import threads
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.claim import Standing
 from shardkeep.errors import CheckpointError, SupersededError
 
@@ -15,12 +15,12 @@ _PERIOD = 2.0
 _LONGEST_WAIT = 1.0
 
 
-class Lookout:
+class ClaimWatcher:
     def __init__(self, standing: Standing) -> None:
         self.misses_claim = False
         """Whether the last look found that someone has emptied the root."""
         self._standing = standing
-        self._watch = Watch(standing.root.watch.timeout)
+        self._watch = Deadline(standing.root.deadline.timeout)
         self._period = min(_PERIOD, self._watch.timeout / 4)
         self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._looked = threading.Condition()
@@ -40,7 +40,7 @@ class Lookout:
             self._thread = thread
 
     def _run(self) -> None:
-        standing, root = self._standing, self._standing.root.under(self._watch)
+        standing, root = self._standing, self._standing.root.with_deadline(self._watch)
         while not standing.superseded and self._sleep():
             began, self._watch.stalled = time.monotonic(), False
             try:

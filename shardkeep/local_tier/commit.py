@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Checkpoint, Shard
-from shardkeep.common.timings import Effort, Stopwatch
+from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator import commit, committing
 from shardkeep.coordinator.comm import peer_links, shared_warnings
 from shardkeep.coordinator.committing import Receipt
@@ -23,19 +23,19 @@ from shardkeep.errors import (
     SupersededError,
     log,
 )
-from shardkeep.local_tier.claim_watcher import Lookout
-from shardkeep.local_tier.flush import Stored
+from shardkeep.local_tier.claim_watcher import ClaimWatcher
+from shardkeep.local_tier.flush import StoredTensor
 from shardkeep.local_tier.node import Node, SpareSink
-from shardkeep.local_tier.node_leader import Keeper
+from shardkeep.local_tier.node_leader import NodeLeader
 from shardkeep.local_tier.replicate import CutOffError, Exchange
-from shardkeep.local_tier.topology import Cluster
+from shardkeep.local_tier.topology import Topology
 from shardkeep.saving import prepare
 from shardkeep.saving.prepare import Agreed
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, Listed
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM
-from shardkeep.shard_io.storage.base import Place
-from shardkeep.shard_io.write.shard_writer import Handover, Written
+from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.write.shard_writer import ChunkQueue, Written
 
 
 class _Trouble(NamedTuple):
@@ -50,7 +50,7 @@ class _Trouble(NamedTuple):
 
 class Outcome(NamedTuple):
     checkpoint: Checkpoint
-    stored: Stored
+    stored: StoredTensor
     is_committed: bool
     """If not, each shard lies only on its own node, for a flush to take."""
 
@@ -58,10 +58,12 @@ class Outcome(NamedTuple):
 class FastCommits:
     """Every rank has one. Only the coordinator has a `lookout`."""
 
-    def __init__(self, job: Job, node: Node, cluster: Cluster, lookout: Lookout | None) -> None:
+    def __init__(
+        self, job: Job, node: Node, cluster: Topology, lookout: ClaimWatcher | None
+    ) -> None:
         number = cluster.node_of[job.channel.rank]
         is_keeper = cluster.members[number][0] == job.channel.rank
-        self.keeper = Keeper(node, cluster, number) if is_keeper else None
+        self.keeper = NodeLeader(node, cluster, number) if is_keeper else None
         self.last: Attempt | None = None
         """The job's last fast commit, or the checkpoint that it has resumed since."""
         self.has_recorded = False
@@ -75,7 +77,7 @@ class FastCommits:
         self.last, self._is_begun, self._has_resumed_newest = attempt, False, is_newest
 
     def commit(
-        self, agreed: Agreed, handover: Handover, stopwatch: Stopwatch, *, is_durable: bool
+        self, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer, *, is_durable: bool
     ) -> Outcome:
         """A failure on any rank is raised on all. If `is_durable`, a second copy may be lacking."""
         channel, attempt = self._job.channel, agreed.attempt
@@ -84,10 +86,10 @@ class FastCommits:
             try:
                 if not self._is_begun:
                     self._begin(attempt)
-                own, effort = self._write(agreed, handover, stopwatch)
+                own, effort = self._write(agreed, chunk_queue, timer)
             finally:
-                handover.stop()
-            with stopwatch.phase("send"):
+                chunk_queue.stop()
+            with timer.phase("send"):
                 copies, record, receipt = self._copy(agreed, folder, own, effort, is_durable)
             voted_at = time.monotonic()
             if record:
@@ -102,11 +104,11 @@ class FastCommits:
                     "Nothing was deleted, and the next resume will tell."
                 ) from error
             may_stand = is_recording and isinstance(error, RankLostError | SupersededError)
-            if self.keeper and not (may_stand or folder.watch.stalled):
+            if self.keeper and not (may_stand or folder.deadline.stalled):
                 self.keeper.drop(attempt)
             raise
-        stored = Stored(attempt, folder, agreed.proposal, {channel.rank: own.shard}, copies)
-        return Outcome(receipt.checkpoint(folder, stopwatch, voted_at), stored, bool(record))
+        stored = StoredTensor(attempt, folder, agreed.proposal, {channel.rank: own.shard}, copies)
+        return Outcome(receipt.checkpoint(folder, timer, voted_at), stored, bool(record))
 
     def _agree(self, topic: str, report: Any, decide: Any = lambda _: None) -> Any:
         def rescue(error: CheckpointError) -> CheckpointError:
@@ -120,7 +122,7 @@ class FastCommits:
 
         return self._job.channel.agree(topic, report, decide, rescue)
 
-    def _by_keepers(self, topic: str, duty: Callable[[Keeper], Any], *decide: Any) -> Any:
+    def _by_keepers(self, topic: str, duty: Callable[[NodeLeader], Any], *decide: Any) -> Any:
         return self._agree(topic, lambda: duty(self.keeper) if self.keeper else None, *decide)
 
     def _begin(self, attempt: Attempt) -> None:
@@ -153,8 +155,8 @@ class FastCommits:
         lead = job.coordinator
         if lead:
             lead.standing.enter_nodes()
-        with lead.standing.under(job.root.watch) if lead else contextlib.nullcontext():
-            self._by_keepers("commits", Keeper.commits, refuse_if_overtaken)
+        with lead.standing.with_deadline(job.root.deadline) if lead else contextlib.nullcontext():
+            self._by_keepers("commits", NodeLeader.commits, refuse_if_overtaken)
             committing.clear_way(job, attempt)
             stale, notices = self._by_keepers("arrive", lambda it: it.arrive(attempt), judge)
         if notices:
@@ -169,7 +171,7 @@ class FastCommits:
             return []
         is_damaged = self._job.lead.standing.has_found_damaged
 
-        def has_intact(later: list[Listed]) -> bool:
+        def has_intact(later: list[ListedAttempt]) -> bool:
             return any(it.commit and not is_damaged(it.place.name) for it in later)
 
         if has_intact(catalog.scan(self._job.root, among=newest.__le__, enough=has_intact)):
@@ -181,10 +183,10 @@ class FastCommits:
         ]
 
     def _write(
-        self, agreed: Agreed, handover: Handover, stopwatch: Stopwatch
-    ) -> tuple[Written, Effort]:
+        self, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer
+    ) -> tuple[Written, RankStats]:
         job, attempt = self._job, agreed.attempt
-        done: list[tuple[Written, Effort]] = []
+        done: list[tuple[Written, RankStats]] = []
 
         def store_manifest() -> None:
             if self.keeper:
@@ -193,13 +195,13 @@ class FastCommits:
         def write() -> tuple[int, _Trouble | None]:
             try:
                 sink = SpareSink(self._node, self._node.begin(attempt), job.channel.rank)
-                written, effort = prepare.write(job, sink, handover, stopwatch, store_manifest)
+                written, effort = prepare.write(job, sink, chunk_queue, timer, store_manifest)
             except StorageError as error:
                 if error.errno not in NO_ROOM:
                     raise
                 return agreed.nbytes, self._trouble(error)
             finally:
-                handover.stop()
+                chunk_queue.stop()
             done.append((written, effort))
             return agreed.nbytes, None
 
@@ -212,13 +214,13 @@ class FastCommits:
         return done[0]
 
     def _copy(
-        self, agreed: Agreed, folder: Place, own: Written, effort: Effort, is_durable: bool
+        self, agreed: Agreed, folder: StoragePath, own: Written, effort: RankStats, is_durable: bool
     ) -> tuple[dict[int, Shard], bytes | None, Receipt]:
         """The shards that this rank was sent, and the record unless some copy has failed."""
         job = self._job
         copies: dict[int, Shard] = {}
 
-        def copy() -> tuple[Shard, Effort, _Trouble | None]:
+        def copy() -> tuple[Shard, RankStats, _Trouble | None]:
             try:
                 copies.update(self._exchange.run(folder, own))
             except CheckpointError as error:
@@ -241,7 +243,7 @@ class FastCommits:
                     f"Step {agreed.attempt.step} has no second copy on the nodes, and is safe only "
                     f"once the root has it. {failure.strerror or failure}"
                 )
-            efforts = [Effort(*it) for _, it, _ in reports]
+            efforts = [RankStats(*it) for _, it, _ in reports]
             committing.warn_of_stragglers(job, agreed.attempt, efforts)
             shards = [Shard(*it) for it, _, _ in reports]
             record, encoded = commit.record_of(job.lead.standing, agreed.proposal, shards)
@@ -258,7 +260,7 @@ class FastCommits:
         return copies, record, Receipt(*receipt)
 
     def _record(self, attempt: Attempt, record: bytes) -> None:
-        def store(keeper: Keeper) -> _Trouble | None:
+        def store(keeper: NodeLeader) -> _Trouble | None:
             try:
                 keeper.store_record(attempt, record)
             except StorageError as error:

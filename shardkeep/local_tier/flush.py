@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Shard
-from shardkeep.common.timings import Effort, Stopwatch
+from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator import committing
 from shardkeep.coordinator.commit import Proposal
 from shardkeep.coordinator.committing import Landed, Vote
@@ -16,16 +16,16 @@ from shardkeep.coordinator.session import Job
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.transfer import Transfer
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A save on the nodes, as one rank would flush it. No later save changes any of this."""
 
     attempt: Attempt
-    folder: Place
+    folder: StoragePath
     """On this rank's node."""
     proposal: Proposal | None
     """Only the coordinator has one."""
@@ -37,13 +37,13 @@ class Stored:
 
 
 def flush(
-    job: Job, stored: Stored, stopwatch: Stopwatch, *, is_retry: bool, prunes: bool
+    job: Job, stored: StoredTensor, timer: PhaseTimer, *, is_retry: bool, prunes: bool
 ) -> Landed:
     """`job` is the one for flushes, with a channel and a watch that no fast save touches.
 
     A name serves one try of one job, so a retry and an adopted save get a new one.
     """
-    channel, source = job.channel, stored.folder.under(job.root.watch)
+    channel, source = job.channel, stored.folder.with_deadline(job.root.deadline)
     prunes = prunes and not stored.is_adopted
     transfers: list[Transfer] = []
     moved: dict[int, Shard] = {}
@@ -69,7 +69,7 @@ def flush(
 
     def move(rank: int, shard: Shard) -> None:
         transfers.append(Transfer(source, {rank: shard}, job.root / str(attempt)))
-        with stopwatch.phase("flush"):
+        with timer.phase("flush"):
             moved.update(transfers[-1].run())
 
     def move_duty() -> tuple[list[int], list[int]]:
@@ -93,7 +93,7 @@ def flush(
 
     again = channel.agree("moved", move_duty, replaceable)
     nbytes = sum(sum(shard.file_sizes) for shard in moved.values())
-    effort = Effort(nbytes, 0.0, 0.0, stopwatch.seconds.get("flush", 0.0))
+    effort = RankStats(nbytes, 0.0, 0.0, timer.seconds.get("flush", 0.0))
 
     def vote(prepare: Callable[[], None]) -> Vote:
         if hopeless := [rank for rank in failures if rank not in again]:
@@ -112,6 +112,4 @@ def flush(
         for transfer in transfers:
             transfer.withdraw()
 
-    return committing.vote_and_commit(
-        job, attempt, proposal, vote, withdraw, stopwatch, prunes=prunes
-    )
+    return committing.vote_and_commit(job, attempt, proposal, vote, withdraw, timer, prunes=prunes)

@@ -7,10 +7,10 @@ import time
 from concurrent.futures import Future
 
 from shardkeep.common.schema import Checkpoint
-from shardkeep.common.timings import Stopwatch
+from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.session import Job
 from shardkeep.errors import CheckpointError, RankLostError, SupersededError, warn
-from shardkeep.local_tier.flush import Stored, flush
+from shardkeep.local_tier.flush import StoredTensor, flush
 from shardkeep.saving.failure_policy import Tolerance
 from shardkeep.saving.pending import Flight, running_future
 from shardkeep.saving.queue import Lane
@@ -26,14 +26,14 @@ class Flushes:
         self.lane: Lane[Flight] = Lane(job, tolerance)
         self.is_owed = True
         """Whether the next save is flushed even if it is not durable."""
-        self.unflushed: Stored | None = None
+        self.unflushed: StoredTensor | None = None
         """The newest save, until the root is known to have it."""
         self.has_settled = False
         """Whether the root has the newest save, and that is this job's doing."""
-        self._flushing: Stored | None = None
+        self._flushing: StoredTensor | None = None
         self._was_asked = False
         self._last_tried: Attempt | None = None
-        self._hopeless: Stored | None = None
+        self._hopeless: StoredTensor | None = None
         self._failure: Exception | None = None
         self._failures, self._rests_until = 0, 0.0
 
@@ -51,10 +51,10 @@ class Flushes:
         """The attempts whose files a flush reads, or may yet read."""
         return {it.attempt for it in (self._flushing, self.unflushed) if it}
 
-    def saved(self, stored: Stored | None) -> None:
+    def saved(self, stored: StoredTensor | None) -> None:
         self.unflushed, self.has_settled = stored, False
 
-    def resumed(self, adopted: Stored | None) -> None:
+    def resumed(self, adopted: StoredTensor | None) -> None:
         """Without a flush, losing the nodes after a rollback would resume the abandoned branch."""
         if adopted or self.unflushed:
             self.saved(adopted)
@@ -67,7 +67,7 @@ class Flushes:
         return future
 
     def start(
-        self, stopwatch: Stopwatch, future: Future[Checkpoint] | None, *, prunes: bool = True
+        self, timer: PhaseTimer, future: Future[Checkpoint] | None, *, prunes: bool = True
     ) -> None:
         """Flush the newest save. With no `future` nobody has asked, and a failure is a warning."""
         stored, job = self.unflushed, self.lane.job
@@ -76,7 +76,7 @@ class Flushes:
             flush,
             job,
             stored,
-            stopwatch,
+            timer,
             is_retry=stored.attempt == self._last_tried,
             prunes=prunes,
         )
@@ -119,7 +119,7 @@ class Flushes:
 
         Retention waits, or it could delete the very step that the job is going back to.
         """
-        self.start(Stopwatch("save"), running_future() if must else None, prunes=False)
+        self.start(PhaseTimer("save"), running_future() if must else None, prunes=False)
         self.take_outcome(is_last=must)
 
     def take_for_close(self) -> None:
@@ -136,7 +136,7 @@ class Flushes:
         return self.unflushed is not None and self.unflushed is not self._hopeless
 
     def flush_for_close(self) -> None:
-        self.start(Stopwatch("save"), running_future())
+        self.start(PhaseTimer("save"), running_future())
         self.take_for_close()
 
     def give_up(self, error: Exception) -> None:

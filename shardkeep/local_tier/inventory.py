@@ -9,28 +9,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import Gap
+from shardkeep.common.schema import AbandonedRange
 from shardkeep.errors import CorruptCheckpointError, StorageError
 from shardkeep.local_tier.node import Node, locked, unlock
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, MissingFileError
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 
-class Gist(NamedTuple):
+class CommitSummary(NamedTuple):
     """What the choice needs of a commit record. The record itself grows with the ranks."""
 
     run: str
     parent: str | None
-    gaps: Sequence[Gap]
+    abandoned_ranges: Sequence[AbandonedRange]
     world_size: int
 
 
 class Found(NamedTuple):
     """An attempt that has a record on some node."""
 
-    gist: Gist
+    gist: CommitSummary
     tellers: Sequence[int]
     """The nodes that have its record."""
     holders: Sequence[Sequence[int]]
@@ -45,7 +45,7 @@ def _name_of(file: int) -> str:
     return catalog.MANIFEST if file == MANIFEST_FILE else catalog.shard_name(file, 0)
 
 
-def _files_in(folder: Place) -> list[int]:
+def _files_in(folder: StoragePath) -> list[int]:
     files = (
         MANIFEST_FILE if it == catalog.MANIFEST else catalog.rank_of(it) for it in folder.list()
     )
@@ -59,22 +59,24 @@ def report_of(node: Node) -> tuple[dict[str, bytes], list[Any]]:
         for name in map(str, node.attempts()):
             folder, gist = node.folder / name, None
             with contextlib.suppress(StorageError):
-                commit = catalog.look(folder).commit
+                commit = catalog.read_commit(folder).commit
                 if commit and commit.name == name:
                     kept[name] = records.encode_commit(commit)
-                    gist = Gist(commit.run, commit.parent, commit.gaps or (), len(commit.shards))
+                    gist = CommitSummary(
+                        commit.run, commit.parent, commit.abandoned_ranges or (), len(commit.shards)
+                    )
                 report.append((name, gist, _files_in(folder)))
     return kept, report
 
 
 def added_up(reports: Sequence[Sequence[Any]]) -> dict[Attempt, Found]:
     """From each node's report, newest first."""
-    gists: dict[str, dict[int, Gist]] = defaultdict(dict)
+    gists: dict[str, dict[int, CommitSummary]] = defaultdict(dict)
     files: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for node, report in enumerate(reports):
         for name, gist, held in report:
             if gist:
-                gists[name][node] = Gist(*gist)
+                gists[name][node] = CommitSummary(*gist)
             for file in held:
                 files[name][file].append(node)
     found = {}
@@ -89,8 +91,8 @@ def added_up(reports: Sequence[Sequence[Any]]) -> dict[Attempt, Found]:
 class OpenFiles:
     """A node's files of one attempt, held open so that an earlier job cannot take them away."""
 
-    def __init__(self, folder: Place, files: Sequence[int]) -> None:
-        self._places: Mapping[int, Place] = {file: folder / _name_of(file) for file in files}
+    def __init__(self, folder: StoragePath, files: Sequence[int]) -> None:
+        self._places: Mapping[int, StoragePath] = {file: folder / _name_of(file) for file in files}
         self._open: dict[int, int] = {}
         for file, place in self._places.items():
             with contextlib.suppress(StorageError):

@@ -27,8 +27,8 @@ from shardkeep.errors import StorageError, UsageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM
-from shardkeep.shard_io.storage.base import Draft, Place
-from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
+from shardkeep.shard_io.storage.local import LocalPath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.write.arrangement import File
 from shardkeep.shard_io.write.sinks import FileSink
@@ -44,7 +44,7 @@ def machine() -> str:
     return socket.gethostname()
 
 
-def digest_of(root: Place) -> str:
+def digest_of(root: StoragePath) -> str:
     where = os.path.realpath(root.path) if root.is_local else f"{root.service}/{root.path}"
     return xxhash.xxh3_64_hexdigest(os.fsencode(where))
 
@@ -52,14 +52,14 @@ def digest_of(root: Place) -> str:
 class Node:
     """Making one touches no file. Several ranks, and several jobs, may use a node at once."""
 
-    def __init__(self, local: PathLike, root: Place) -> None:
+    def __init__(self, local: PathLike, root: StoragePath) -> None:
         if "://" in str(local) and not str(local).startswith("file://"):
             raise UsageError(
                 f"`local` is a directory on each node's own disk or tmpfs, not a URL like {local}."
             )
         if not hasattr(os, "getuid"):
             raise UsageError("`local` needs Linux or macOS. Leave it out.")
-        self.local = locate(local, watch=root.watch)
+        self.local = locate(local, deadline=root.deadline)
         is_on_disk = root.is_local and pathlib.Path(os.path.realpath(self.local.path))
         if is_on_disk and is_on_disk.is_relative_to(os.path.realpath(root.path)):
             raise UsageError(
@@ -105,7 +105,7 @@ class Node:
 
         self._user.call("create", make)
 
-    def begin(self, attempt: Attempt) -> Place:
+    def begin(self, attempt: Attempt) -> StoragePath:
         """Make an attempt's directory, and all above it: someone may have emptied `local`."""
         folder, note = self.folder / str(attempt), self.folder / ROOT_NOTE
         self._make_private()
@@ -141,7 +141,7 @@ class Node:
     def attempts(self) -> list[Attempt]:
         return catalog.attempts(self.folder)
 
-    def spare_for(self, name: str) -> Place:
+    def spare_for(self, name: str) -> StoragePath:
         return self.folder / SPARE / name
 
     def retire(self, attempt: Attempt, *, but: Collection[str] = ()) -> None:
@@ -183,7 +183,7 @@ class Node:
         return self.local.call("look up", lambda: shutil.disk_usage(self.local.path).free)
 
 
-def locked(place: Place, *, is_shared: bool) -> int | None:
+def locked(place: StoragePath, *, is_shared: bool) -> int | None:
     """Open a file or folder for reading, with a lock. None if another lock is in the way."""
 
     def lock() -> int | None:
@@ -212,7 +212,7 @@ def unlock(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def is_occupied(folder: Place) -> bool:
+def is_occupied(folder: StoragePath) -> bool:
     """Whether a live job uses a root's folder on this node."""
     if (descriptor := locked(folder, is_shared=False)) is None:
         return bool(folder.list())
@@ -223,16 +223,16 @@ def is_occupied(folder: Place) -> bool:
 class SpareSink(FileSink):
     """A shard on a node, which takes the place of the spare that has its name."""
 
-    def __init__(self, node: Node, folder: Place, rank: int) -> None:
+    def __init__(self, node: Node, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
         self._node = node
 
-    def _draft(self, file: File) -> Draft:
-        assert isinstance(file.place, LocalPlace)
-        return file.place.draft_over(self._node.spare_for(file.place.name), file.size)
+    def _open_atomic(self, file: File) -> AtomicWriter:
+        assert isinstance(file.place, LocalPath)
+        return file.place.open_atomic_over(self._node.spare_for(file.place.name), file.size)
 
 
-def _clear(folder: Place) -> None:
+def _clear(folder: StoragePath) -> None:
     names = folder.list()
     folder.remove_files(ours := [name for name in names if catalog.is_ours(name)])
     if len(ours) == len(names):

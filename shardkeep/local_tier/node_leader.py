@@ -12,13 +12,13 @@ from shardkeep.common import records
 from shardkeep.common.background import warn_or_log
 from shardkeep.errors import CheckpointError, StorageError, SupersededError, some
 from shardkeep.local_tier.node import Node
-from shardkeep.local_tier.topology import Cluster
+from shardkeep.local_tier.topology import Topology
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId
 
 
-class Keeper:
-    def __init__(self, node: Node, cluster: Cluster, number: int) -> None:
+class NodeLeader:
+    def __init__(self, node: Node, cluster: Topology, number: int) -> None:
         self._node = node
         self._held = cluster.held_by(number)
         self._own_files = {catalog.shard_name(rank, 0) for rank in cluster.members[number]}

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shardkeep.common.schema import Shard
-from shardkeep.common.threads import Crew, Task, ensuring
+from shardkeep.common.threads import DaemonThreadPool, Task, ensuring
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.comm.peer_links import Links
+from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.errors import CheckpointError
 from shardkeep.local_tier.node import Node, SpareSink
-from shardkeep.local_tier.topology import Cluster
+from shardkeep.local_tier.topology import Topology
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.write.arrangement import File
 from shardkeep.shard_io.write.shard_writer import Written
 
@@ -51,14 +51,14 @@ class _Incoming(NamedTuple):
 class Exchange:
     """One rank's part. Its links and its buffers last from save to save."""
 
-    def __init__(self, channel: Channel, node: Node, cluster: Cluster) -> None:
-        self.links = Links(channel)
-        self._rank, self._watch, self._node = channel.rank, channel.watch, node
+    def __init__(self, channel: Channel, node: Node, cluster: Topology) -> None:
+        self.links = PeerLinks(channel)
+        self._rank, self._watch, self._node = channel.rank, channel.deadline, node
         self._receiver = cluster.receivers.get(channel.rank)
         self._senders = [rank for rank, to in cluster.receivers.items() if to == channel.rank]
         self._buffers: queue.SimpleQueue[Buffer] = queue.SimpleQueue()
 
-    def run(self, folder: Place, own: Written) -> dict[int, Shard]:
+    def run(self, folder: StoragePath, own: Written) -> dict[int, Shard]:
         """Send this rank's shard, and make those that it is sent durable. Returns those.
 
         All ranks call it after the same round. After a failure on any, all drop their links.
@@ -66,7 +66,9 @@ class Exchange:
         if (receiver := self._receiver) is None:
             return {}
         doing = f"copying {folder} between nodes"
-        sending, receiving = (Crew(name, _THREADS, self._watch) for name in ("send", "receive"))
+        sending, receiving = (
+            DaemonThreadPool(name, _THREADS, self._watch) for name in ("send", "receive")
+        )
         sends: list[Task[None]] = []
         receipts: list[Task[None]] = []
         incoming: list[_Incoming] = []
@@ -101,9 +103,9 @@ class Exchange:
                 sending.result(task, doing)
 
         def stop() -> None:
-            for crew, tasks in ((sending, sends), (receiving, receipts)):
-                crew.settle(tasks)
-                crew.close()
+            for workers, tasks in ((sending, sends), (receiving, receipts)):
+                workers.settle(tasks)
+                workers.close()
             for it in incoming:
                 it.sink.discard()
 
@@ -115,7 +117,9 @@ class Exchange:
             failures.clear()
         return {it.sender: it.shard for it in incoming}
 
-    def _sends(self, receiver: int, folder: Place, written: Written) -> Iterator[tuple[Any, ...]]:
+    def _sends(
+        self, receiver: int, folder: StoragePath, written: Written
+    ) -> Iterator[tuple[Any, ...]]:
         """The steps that send a shard. What the pool no longer holds is read from its file."""
         own = written.shard
         index = Record.index(folder, own, self._rank).read()
@@ -143,7 +147,7 @@ class Exchange:
             else:
                 yield send_from_file, offset
 
-    def _greet(self, sender: int, folder: Place) -> _Incoming:
+    def _greet(self, sender: int, folder: StoragePath) -> _Incoming:
         def receive(size: int, tag: int) -> memoryview:
             data = memoryview(bytearray(size))
             self._require(sender, self.links.receive(sender, data, tag))

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 from shardkeep.common.schema import Step
 from shardkeep.coordinator.commit import Proposal
-from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.coordinator.session import Job
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
 from shardkeep.local_tier import inventory
-from shardkeep.local_tier.flush import Stored
+from shardkeep.local_tier.flush import StoredTensor
 from shardkeep.local_tier.inventory import Found, OpenFiles
 from shardkeep.local_tier.node import Node
-from shardkeep.local_tier.topology import Cluster
+from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.routes import Holdings
 from shardkeep.restoring.select import Asking, Finder, Offer
-from shardkeep.restoring.shared_reads import Copies, Relay
+from shardkeep.restoring.shared_reads import Copies, SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, Listed, lineages
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lineages
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 _MOST_RESTARTS = 100
 _ADVICE = "If its nodes still have their files, start this job there, before it saves."
@@ -49,9 +49,9 @@ class TierFinder(Finder):
         job: Job,
         step: Step,
         node: Node,
-        cluster: Cluster,
+        cluster: Topology,
         expected: Attempt | None,
-        resumed: Callable[[Attempt | None, Stored | None], None],
+        resumed: Callable[[Attempt | None, StoredTensor | None], None],
     ) -> None:
         super().__init__(job.channel, job.root, step, job)
         self._node, self._cluster, self._resumed = node, cluster, resumed
@@ -104,7 +104,9 @@ class TierFinder(Finder):
         counted = {a: it for a, it in found.items() if self._has_footing(a, it, top)}
         offer, chosen = None, None
         for attempt, it in counted.items():
-            is_abandoned = any(lineages.within(o.gist.gaps, [attempt]) for o in counted.values())
+            is_abandoned = any(
+                lineages.within(o.gist.abandoned_ranges, [attempt]) for o in counted.values()
+            )
             is_sound = it.is_whole and attempt not in self._damage
             is_above = floor is None or attempt > floor
             if is_sound and is_above and not (is_abandoned and self._step is None):
@@ -119,49 +121,55 @@ class TierFinder(Finder):
             )
         offer = offer and offer._replace(damage=[*self._damage.values(), *offer.damage])
         notices = self._of_losses(counted, chosen, claims, floor or chosen)
-        if self._tried and self._chooser.damage:
-            damage = next(iter(self._chooser.damage.values()))
+        if self._tried and self._selector.damage:
+            damage = next(iter(self._selector.damage.values()))
             notices.append(f"The nodes' copy was read in place of the root's. {damage}")
         return offer, notices
 
-    def _newest_in_root(self) -> Listed | None:
+    def _newest_in_root(self) -> ListedAttempt | None:
         with contextlib.suppress(CheckpointNotFoundError):
-            return next(iter(self._chooser.candidates()), None)
+            return next(iter(self._selector.candidates()), None)
         return None
 
-    def _has_footing(self, attempt: Attempt, found: Found, top: Listed | None) -> bool:
+    def _has_footing(self, attempt: Attempt, found: Found, top: ListedAttempt | None) -> bool:
         """Whether the checkpoint that a fast commit follows, or a later one of its run, stands."""
         if (parent := catalog.parse_attempt(found.gist.parent or "")) is None:
             return True
 
-        def will_do(listed: Listed) -> bool:
+        def will_do(listed: ListedAttempt) -> bool:
             named = catalog.parse_attempt(listed.place.name)
             if named is None or named < parent or not listed.committed:
                 return False
             is_of_run = listed.commit is not None and listed.commit.run == found.gist.run
             return is_of_run or named == parent or named.job == attempt.job
 
-        def any_will_do(window: list[Listed]) -> bool:
+        def any_will_do(window: list[ListedAttempt]) -> bool:
             return any(map(will_do, window))
 
         return (top is not None and will_do(top)) or any_will_do(
             catalog.scan(self._place, among=lambda it: it >= parent, enough=any_will_do)
         )
 
-    def _from_nodes(self, attempt: Attempt, found: Found, top: Listed | None) -> Offer:
+    def _from_nodes(self, attempt: Attempt, found: Found, top: ListedAttempt | None) -> Offer:
         """The offer of a commit that only the nodes have. A flush may have ended since it began."""
         parent, named = found.gist.parent, catalog.parse_attempt(top.place.name if top else "")
         is_of_run = top and top.commit and top.commit.run == found.gist.run
-        is_below = named and named < attempt and not lineages.within(found.gist.gaps, [named])
+        is_below = (
+            named and named < attempt and not lineages.within(found.gist.abandoned_ranges, [named])
+        )
         # A user may delete a damaged twin, so it serves only if its own parent has been pruned.
-        is_orphan = named == attempt and parent and not catalog.look(self._place / parent).committed
+        is_orphan = (
+            named == attempt and parent and not catalog.read_commit(self._place / parent).committed
+        )
         if is_orphan or (is_of_run and is_below):
             parent = str(named)
         self._tried = attempt, found
         on_nodes = OnNodes(found.holders, found.tellers[0], parent)
         return Offer(str(attempt), b"", (), False, True, on_nodes)
 
-    def _from_either(self, counted: dict[Attempt, Found], top: Listed | None) -> Offer | None:
+    def _from_either(
+        self, counted: dict[Attempt, Found], top: ListedAttempt | None
+    ) -> Offer | None:
         """The root's choice, with whatever the nodes have of it. They may mend its newest, too."""
         attempt = catalog.parse_attempt(top.place.name) if top else None
         twin = counted.get(attempt) if attempt and attempt not in self._damage else None
@@ -220,7 +228,7 @@ class TierFinder(Finder):
         unknown = list(itertools.takewhile(lambda job: job not in known, claims[::-1]))[::-1]
         return self._of_lost_steps(unknown, floor, _ADVICE)
 
-    def relay(self, offer: Offer) -> Relay | None:
+    def relay(self, offer: Offer) -> SharedReader | None:
         if not offer.on_nodes:
             return super().relay(offer)
         holders, teller, _ = offer.on_nodes
@@ -229,11 +237,11 @@ class TierFinder(Finder):
         opened = OpenFiles(self._node.folder / offer.name, mine)
         holdings, names = Holdings(self._cluster.node_of, holders), self._cluster.names
         under = self._folder_of(offer).url.removesuffix(offer.name)
-        return Relay(
+        return SharedReader(
             self._channel, Copies(holdings, names, teller is None, opened.read, opened.close, under)
         )
 
-    def _folder_of(self, offer: Offer) -> Place:
+    def _folder_of(self, offer: Offer) -> StoragePath:
         is_in_root = not offer.on_nodes or offer.on_nodes.teller is None
         return super()._folder_of(offer) if is_in_root else self._node.folder / offer.name
 
@@ -246,13 +254,13 @@ class TierFinder(Finder):
         is_adopted = attempt and on_nodes and on_nodes.teller is not None
         self._resumed(attempt, self._adopted(on_nodes, source) if is_adopted else None)
 
-    def _adopted(self, on_nodes: OnNodes, source: CheckpointSource) -> Stored:
+    def _adopted(self, on_nodes: OnNodes, source: CheckpointSource) -> StoredTensor:
         commit, rank = source.commit, self._channel.rank
         attempt, proposal = catalog.parse_attempt(commit.name), None
         assert attempt is not None
         if rank == 0:
             manifest, notes = source.reader.encoded_manifest, (commit.metrics, commit.metadata)
-            rules = Rules(*commit.rules or (None, None, None))
+            rules = RetentionPolicy(*commit.rules or (None, None, None))
             proposal = Proposal(attempt, commit.run, on_nodes.parent, manifest, *notes, rules)
 
         def shards(copy: int) -> dict[int, Any]:
@@ -264,4 +272,4 @@ class TierFinder(Finder):
                     mine[file] = commit.shards[file]
             return mine
 
-        return Stored(attempt, source.folder, proposal, shards(0), shards(1), is_adopted=True)
+        return StoredTensor(attempt, source.folder, proposal, shards(0), shards(1), is_adopted=True)

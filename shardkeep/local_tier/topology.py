@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardkeep.errors import UsageError, some
 
 
-class Seat(NamedTuple):
+class RankLocation(NamedTuple):
     """What a rank knows of where it runs."""
 
     token: str
@@ -21,7 +21,7 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cluster:
+class Topology:
     """Nodes are numbered in the order of their lowest ranks."""
 
     node_of: Sequence[int]
@@ -54,8 +54,8 @@ class Cluster:
         return [r for r, own in enumerate(self.node_of) if node in (own, self.partners[own])]
 
 
-def cluster_of(seats: Sequence[Seat]) -> Cluster:
-    by_token: dict[str, list[Seat]] = defaultdict(list)
+def topology_of(seats: Sequence[RankLocation]) -> Topology:
+    by_token: dict[str, list[RankLocation]] = defaultdict(list)
     for seat in seats:
         by_token[seat.token].append(seat)
     for sharers in by_token.values():
@@ -67,7 +67,7 @@ def cluster_of(seats: Sequence[Seat]) -> Cluster:
             )
     numbers = {token: number for number, token in enumerate(by_token)}
     firsts = [sharers[0] for sharers in by_token.values()]
-    return Cluster(
+    return Topology(
         [numbers[seat.token] for seat in seats],
         partners_of([seat.machine for seat in firsts]),
         [f"{seat.local} on {seat.host}" for seat in firsts],

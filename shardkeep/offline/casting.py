@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from shardkeep.common import devices, tensor_bytes
-from shardkeep.common.placeholders import Stored, Tagged
-from shardkeep.common.schema import ITEM_SIZES, Fill, Read
+from shardkeep.common.placeholders import StoredTensor, Tagged
+from shardkeep.common.schema import ITEM_SIZES, Fill, ReadItem
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.formats import trees
 from shardkeep.formats.safetensors_file import PACKED
@@ -47,7 +47,7 @@ def _floating(dtype: Name) -> str:
 class _Watched:
     """The handle of a tensor that is cast to a smaller range. Threads only append to `counts`."""
 
-    saved: Stored
+    saved: StoredTensor
     path: str
     counts: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
     """For each read: the elements that are too large, that become 0, and that were not 0."""
@@ -61,7 +61,7 @@ class Cast:
         self._choose = dtype if callable(dtype) else lambda path: name
         self._is_needed = dtype is not None
         self._watched: list[_Watched] = []
-        self._made: dict[tuple[Stored, str], Stored] = {}
+        self._made: dict[tuple[StoredTensor, str], StoredTensor] = {}
 
     def of(self, item: Any, path: trees.Path = ()) -> Any:
         if not self._is_needed:
@@ -73,14 +73,14 @@ class Cast:
             return Tagged(item.tag, (part.dtype, *item.detail[1:]), item | {name: part})
         if (items := trees.children(item)) is not None:
             return trees.rebuilt(item, [(k, self.of(child, (*path, k))) for k, child in items])
-        if not isinstance(item, Stored) or item.dtype not in _CAST:
+        if not isinstance(item, StoredTensor) or item.dtype not in _CAST:
             return item
         if path[-1:] == ("step",) and not item.shape:  # bfloat16 counts only to 256.
             return item
         chosen = self._choose(trees.spelled(path))
         return item if chosen is None else self._converted(item, _floating(chosen), path)
 
-    def _converted(self, tensor: Stored, dtype: str, path: trees.Path) -> Stored:
+    def _converted(self, tensor: StoredTensor, dtype: str, path: trees.Path) -> StoredTensor:
         if (tensor, dtype) not in self._made:
             handle = tensor.handle
             if _largest(dtype) < _largest(tensor.dtype):
@@ -88,7 +88,7 @@ class Cast:
             self._made[tensor, dtype] = dataclasses.replace(tensor, dtype=dtype, handle=handle)
         return self._made[tensor, dtype]
 
-    def fill(self, fill: Fill, reads: Sequence[Read]) -> None:
+    def fill(self, fill: Fill, reads: Sequence[ReadItem]) -> None:
         wide = {
             at: torch.empty(
                 box.size, dtype=tensor_bytes.dtype_of(it.saved.dtype), device=devices.HOST
@@ -98,7 +98,7 @@ class Cast:
         }
         fill(
             [
-                Read(read.handle.saved.handle, read.box, wide[at]) if at in wide else read
+                ReadItem(read.handle.saved.handle, read.box, wide[at]) if at in wide else read
                 for at, read in enumerate(reads)
             ]
         )

@@ -6,18 +6,18 @@ import functools
 from typing import Any
 
 from shardkeep.common import arguments
-from shardkeep.common.schema import Checkpoint, Progress, Step
+from shardkeep.common.schema import Checkpoint, ProgressCallback, Step
 from shardkeep.common.threads import ensuring
 from shardkeep.coordinator import commit as two_phases
 from shardkeep.coordinator.claim import Standing
 from shardkeep.coordinator.commit import Proposal
-from shardkeep.coordinator.retention import Rules
+from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog.leases import Hold
-from shardkeep.shard_io.catalog.selector import Choice, Chooser, none_of_ours
+from shardkeep.shard_io.catalog.leases import Lease
+from shardkeep.shard_io.catalog.selector import CheckpointSelector, Choice, none_of_ours
 from shardkeep.shard_io.read.shard_stream import Record
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.transfer import Transfer
 
@@ -30,7 +30,7 @@ def copy(
     storage_options: dict[str, Any] | None = None,
     root_storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Checkpoint:
     """Stream one checkpoint into a root, checking every byte, and commit it there as the newest.
 
@@ -59,23 +59,25 @@ def copy(
         UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root.
     """
 
-    def end(path: PathLike) -> Place:
+    def end(path: PathLike) -> StoragePath:
         is_local = isinstance(path, str) and path.startswith("file://")
         return locate(path, storage_options, None if is_local else filesystem)
 
     place = end(source)
     target = end(root) if root_storage_options is None else locate(root, root_storage_options)
-    chooser = Chooser(place, arguments.wanted_step(step), falls_back=False)
-    while choice := chooser.choose():
-        hold = Hold(choice.folder, choice.commit)
+    selector = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False)
+    while choice := selector.choose():
+        hold = Lease(choice.folder, choice.commit)
         try:
             return ensuring(hold.release, functools.partial(_copy, choice, hold, target, progress))
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-            chooser.reject(str(error))
+            selector.reject(str(error))
     raise none_of_ours(place, "copied")
 
 
-def _copy(choice: Choice, hold: Hold, root: Place, progress: Progress | None) -> Checkpoint:
+def _copy(
+    choice: Choice, hold: Lease, root: StoragePath, progress: ProgressCallback | None
+) -> Checkpoint:
     old = choice.commit
     try:
         hold.take()
@@ -109,17 +111,17 @@ def _copy(choice: Choice, hold: Hold, root: Place, progress: Progress | None) ->
     return catalog.describe(folder, record)
 
 
-def _standing(choice: Choice, root: Place) -> Standing:
+def _standing(choice: Choice, root: StoragePath) -> Standing:
     """In its own root the copy continues the checkpoint, and hands on the rules of the last job.
 
     Anywhere else it begins a run, so that no job which resumes it prunes what was there before.
     """
     # The source may be a link, or have been renamed.
     names = filter(catalog.parse_attempt, (choice.commit.name, choice.folder.name))
-    own = next((it for it in names if catalog.look(root / it).commit == choice.commit), None)
+    own = next((it for it in names if catalog.read_commit(root / it).commit == choice.commit), None)
     newest = catalog.candidates(root, None, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
-    standing = Standing(root, Rules(*recorded or ()), fixed=False, looks_ahead=False)
+    standing = Standing(root, RetentionPolicy(*recorded or ()), fixed=False, looks_ahead=False)
     if own:
         standing.resumed(own, choice.commit, choice.commit.name)
     return standing

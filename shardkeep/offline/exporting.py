@@ -12,8 +12,8 @@ from typing import Any
 from shardkeep import formats
 from shardkeep.common import records
 from shardkeep.common.gc_pause import without_collector
-from shardkeep.common.placeholders import Stored, Tagged
-from shardkeep.common.schema import OURS, Checkpoint, Progress, Source
+from shardkeep.common.placeholders import StoredTensor, Tagged
+from shardkeep.common.schema import OURS, Checkpoint, ProgressCallback, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some, warn
 from shardkeep.formats import trees
 from shardkeep.formats.safetensors_file import INDEX_SUFFIX
@@ -23,7 +23,7 @@ from shardkeep.offline.loading import with_source
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, rule_for
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.subclasses.flatten import only_part
@@ -43,7 +43,7 @@ def export(
     metadata: dict[str, Any] | None = None,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> None:
     """Write what `load` would give, in constant memory. It appears only when it is complete.
 
@@ -125,7 +125,7 @@ def with_origin(
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
 
 
-def _replaces(original: formats.ForeignReader, target: Place) -> bool:
+def _replaces(original: formats.ForeignReader, target: StoragePath) -> bool:
     """Whether the export takes the place of its source. Raises if that would lose something."""
     if not any(file.place.is_same_file(target) for file in original.files):
         return False
@@ -141,9 +141,9 @@ def _replaces(original: formats.ForeignReader, target: Place) -> bool:
     raise UsageError(f"{problem}. Nothing was changed. Export it under another name.")
 
 
-def _warn_of_names(tree: Any, target: Place) -> None:
+def _warn_of_names(tree: Any, target: StoragePath) -> None:
     """transformers gives random values to each weight whose name it does not find."""
-    paths = [path for path, leaf in trees.leaves(tree) if isinstance(leaf, Stored)]
+    paths = [path for path, leaf in trees.leaves(tree) if isinstance(leaf, StoredTensor)]
     names = [".".join(map(str, path)) for path in paths]
     if odd := [name for name in names if _ADAPTER_NAMES.search(name)]:
         cause = "an adapter's names"
@@ -159,7 +159,7 @@ def _warn_of_names(tree: Any, target: Place) -> None:
     )
 
 
-def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> Place:
+def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> StoragePath:
     """`filesystem` serves both ends of an export, except one that says it is local."""
     is_local = isinstance(path, str) and path.startswith("file://")
     return locate(path, storage_options, None if is_local else filesystem)

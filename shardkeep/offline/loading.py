@@ -11,16 +11,16 @@ import torch
 
 from shardkeep.common import arguments, boxes, devices, tensor_bytes
 from shardkeep.common.gc_pause import without_collector
-from shardkeep.common.placeholders import Stored, Tagged
-from shardkeep.common.schema import Checkpoint, Progress, Read, Source, Step
+from shardkeep.common.placeholders import StoredTensor, Tagged
+from shardkeep.common.schema import Checkpoint, ProgressCallback, ReadItem, Source, Step
 from shardkeep.errors import CorruptCheckpointError, warn
 from shardkeep.formats import trees
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, rule_for
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog.selector import Chooser
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog.selector import CheckpointSelector
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state import problems
 from shardkeep.state.subclasses import unflatten
@@ -29,20 +29,20 @@ from shardkeep.state.values import containers
 T = TypeVar("T")
 
 
-def with_source(place: Place, step: Step, use: Callable[[Source], T]) -> T:
+def with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
     """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
     return without_collector(lambda: _with_source(place, step, use))
 
 
-def _with_source(place: Place, step: Step, use: Callable[[Source], T]) -> T:
-    chooser = Chooser(place, arguments.wanted_step(step), falls_back=False)
-    while choice := chooser.choose():
+def _with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
+    selector = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False)
+    while choice := selector.choose():
         try:
             with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
-                ours.checkpoint = catalog.describe(*choice, pinned=chooser.is_pinned)
+                ours.checkpoint = catalog.describe(*choice, pinned=selector.is_pinned)
                 return use(ours)
         except CorruptCheckpointError as error:
-            chooser.reject(str(error))
+            selector.reject(str(error))
     with contextlib.closing(sources.foreign(place)) as theirs:
         return use(theirs)
 
@@ -85,11 +85,11 @@ def load(
 
     def read(opened: Source) -> Any:
         part = sources.selected(sources.renamed(opened, rule, wanted), wanted)
-        made: dict[Stored, torch.Tensor] = {}
+        made: dict[StoredTensor, torch.Tensor] = {}
 
         composites: list[tuple[torch.Tensor, Callable[[], str]]] = []
 
-        def allocate(leaf: Stored) -> torch.Tensor:
+        def allocate(leaf: StoredTensor) -> torch.Tensor:
             if leaf not in made:
                 where = functools.partial(_path_of, leaf, part.content)
                 made[leaf] = tensor_bytes.empty(
@@ -99,7 +99,7 @@ def load(
 
         def real(leaf: Any) -> Any:
             if type(leaf) is not Tagged:
-                return allocate(leaf) if isinstance(leaf, Stored) else leaf
+                return allocate(leaf) if isinstance(leaf, StoredTensor) else leaf
             where = functools.partial(_path_of, leaf, part.content)
             build = functools.partial(unflatten.together, leaf, allocate, classes, devices.HOST)
             composites.append((problems.built(build, where), where))
@@ -107,7 +107,7 @@ def load(
 
         classes = containers.safe_classes()
         tree = trees.mapped(part.content, real)
-        part.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
+        part.fill([ReadItem(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
         for tensor, where in composites:
             problems.built(functools.partial(unflatten.check, tensor), where)
         return tree
@@ -115,8 +115,8 @@ def load(
     return with_source(locate(source, storage_options, filesystem), step, read)
 
 
-def _path_of(wanted: Stored | Tagged, tree: Any) -> str:
-    first = next(leaf for _, leaf in trees.leaves(wanted) if isinstance(leaf, Stored))
+def _path_of(wanted: StoredTensor | Tagged, tree: Any) -> str:
+    first = next(leaf for _, leaf in trees.leaves(wanted) if isinstance(leaf, StoredTensor))
     path = next(path for path, leaf in trees.leaves(tree) if leaf is first)
     inner = next(path for path, leaf in trees.leaves(wanted) if leaf is first)
     return trees.spelled(path[: len(path) - len(inner)])
@@ -128,7 +128,7 @@ def verify(
     step: Step = None,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Checkpoint:
     """Read every byte of a checkpoint, of a root its newest, and check every checksum.
 

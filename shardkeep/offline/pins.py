@@ -20,9 +20,9 @@ from shardkeep.errors import (
 )
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import leases, marks
-from shardkeep.shard_io.catalog.leases import Hold, UndecidedError
-from shardkeep.shard_io.catalog.selector import Chooser, none_of_ours
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog.leases import Lease, UndecidedError
+from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
 _LONGEST_SLEEP = 5.0
@@ -53,7 +53,7 @@ def pin(
         CheckpointError: A job stopped in the middle of deleting it, and might go on.
     """
     place = locate(source, storage_options, filesystem)
-    choice = Chooser(place, arguments.wanted_step(step), falls_back=False).choose()
+    choice = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False).choose()
     if choice is None:
         raise none_of_ours(place, "pinned")
     leases.protect(choice.folder, choice.commit, marks.PIN, b"")
@@ -77,7 +77,7 @@ def unpin(
         The checkpoint.
     """
     place, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
-    found = Chooser(place, wanted, falls_back=False).candidates()
+    found = CheckpointSelector(place, wanted, falls_back=False).candidates()
     if isinstance(wanted, int):
         twins = catalog.scan(place, among=lambda attempt: attempt.step == wanted)
         found = [it for it in reversed(twins) if it.commit and marks.is_pinned(it.place)] or found
@@ -122,7 +122,7 @@ def follow(
 
 
 class _Follower:
-    def __init__(self, root: Place, timeout: float) -> None:
+    def __init__(self, root: StoragePath, timeout: float) -> None:
         self._root, self._timeout = root, timeout
         self._passed: set[str] = set()
         """The names of the attempts that have had their turn."""
@@ -144,7 +144,7 @@ class _Follower:
                 if failure is None:
                     warn(f"Still following {self._root}, though it cannot be read now: {error}")
                 failure = error
-            self._root.watch.stalled = False
+            self._root.deadline.stalled = False
             if (idle := looked - idle_since) < 0:
                 continue  # More may have come while the caller was busy.
             if idle >= self._timeout:
@@ -165,7 +165,7 @@ class _Follower:
             if listed.damage and listed.place.name not in self._passed:
                 warn(f"Passed over a checkpoint: {listed.damage}")
             elif listed.commit and listed.place.name not in self._passed:
-                hold = Hold(listed.place, listed.commit)
+                hold = Lease(listed.place, listed.commit)
                 try:
                     if self._stands(listed, hold):
                         yield from catalog.described(self._root, [listed])
@@ -173,9 +173,9 @@ class _Follower:
                     hold.release()
             self._passed.add(listed.place.name)
 
-    def _stands(self, listed: catalog.Listed, hold: Hold) -> bool:
+    def _stands(self, listed: catalog.ListedAttempt, hold: Lease) -> bool:
         """Take the hold, if that can be done. False if the checkpoint is gone or incomplete."""
-        if not catalog.look(listed.place).committed:
+        if not catalog.read_commit(listed.place).committed:
             return False
         try:
             try:
@@ -190,7 +190,7 @@ class _Follower:
         except CheckpointNotFoundError:
             return False
         except CorruptCheckpointError as error:
-            if catalog.look(listed.place).committed:
+            if catalog.read_commit(listed.place).committed:
                 warn(f"Passed over a checkpoint: {error}")
             return False
         return True

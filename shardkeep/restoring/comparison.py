@@ -78,10 +78,12 @@ def _origins(mine: Match, indexes: Iterable[int], *, descend: bool) -> Iterator[
 
 def checked(mine: Match) -> Checked:
     source, found = mine.tree.source, mine.findings
-    is_as_saved = _original(source) is source and len(mine.tree.nodes) == len(source.manifest.nodes)
+    is_as_saved = _original(source) is source and len(mine.tree.entries) == len(
+        source.manifest.entries
+    )
 
     def mask(indexes: Iterable[int], descend: bool = True) -> bytes:
-        bits = np.zeros(len(_original(source).manifest.nodes), dtype=bool)
+        bits = np.zeros(len(_original(source).manifest.entries), dtype=bool)
         bits[list(indexes if is_as_saved else _origins(mine, indexes, descend=descend))] = True
         return np.packbits(bits).tobytes()
 
@@ -133,12 +135,12 @@ def _takes_all(mine: Match, taken: Any) -> bool:
 def _paths(mine: Match, origins: list[int]) -> Iterator[str]:
     """Their new paths, if this rank has them."""
     source = mine.tree.source
-    new = {_origin(source, i): i for i in range(len(source.manifest.nodes))} if origins else {}
+    new = {_origin(source, i): i for i in range(len(source.manifest.entries))} if origins else {}
     for origin in origins:
         yield (
             mine.tree.path(new[origin])
             if origin in new
-            else path_of(_original(source).manifest.nodes, origin)
+            else path_of(_original(source).manifest.entries, origin)
         )
 
 

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardkeep.common.schema import CONTAINER, PER_RANK, TENSOR, Key, Manifest, Node, join_path
+from shardkeep.common.schema import CONTAINER, PER_RANK, TENSOR, Entry, Key, Manifest, join_path
 from shardkeep.errors import UsageError, some
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers import saved
 from shardkeep.state.values import containers
@@ -120,15 +120,15 @@ class _Unit(NamedTuple):
     chain: Chain
     above: tuple[int, ...]
     """The containers that it lies in, from the root on."""
-    node: int
+    entry: int
 
 
-def _units(tree: SavedTree, chain: Chain = (), above: tuple[int, ...] = (0,)) -> Iterator[_Unit]:
+def _units(tree: ManifestTree, chain: Chain = (), above: tuple[int, ...] = (0,)) -> Iterator[_Unit]:
     for key, index in tree.children(above[-1]).items():
-        node, inside = tree.nodes[index], tree.children(index)
+        entry, inside = tree.entries[index], tree.children(index)
         if key == containers.METADATA:
             continue
-        is_one = _is_optimizer(inside) or node.flags & PER_RANK or tree.is_composite(index)
+        is_one = _is_optimizer(inside) or entry.flags & PER_RANK or tree.is_composite(index)
         if is_one or not inside or len(tree.variants(index)) > 1:
             yield _Unit((*chain, key), above, index)
         else:
@@ -157,12 +157,12 @@ def _clash(one: str, two: str, path: str) -> UsageError:
 class Renamed:
     """A manifest with the new names, and where each of its units came from."""
 
-    def __init__(self, tree: SavedTree, rule: Rule, *, drops_state: bool) -> None:
+    def __init__(self, tree: ManifestTree, rule: Rule, *, drops_state: bool) -> None:
         self._tree = tree
         self._drops_state = drops_state
         self.origins: list[int | None] = []
         """For each node, the one that it was; None for a container that was made anew."""
-        self._nodes: list[Node] = []
+        self._nodes: list[Entry] = []
         self._places: dict[Chain, int] = {}
         self._holds: dict[int, str] = {}
         """For each new container and unit, the saved path that put it there."""
@@ -178,8 +178,8 @@ class Renamed:
         kept = [(u, p) for u, p in zip(units, new_paths, strict=True) if p is not None]
         self._originals = {u.chain[:n]: at for u in units for n, at in enumerate(u.above)}
         self._known = {*self._originals, *(unit.chain for unit in units)}
-        self._optimizers = [u for u, _ in kept if _is_optimizer(tree.children(u.node))]
-        self._tensors = [p for u, p in kept if tree.nodes[u.node].kind == TENSOR]
+        self._optimizers = [u for u, _ in kept if _is_optimizer(tree.children(u.entry))]
+        self._tensors = [p for u, p in kept if tree.entries[u.entry].kind == TENSOR]
         self._owners: dict[str, list[Chain]] = defaultdict(list)
         """For each short name, the units that have it and are kept."""
         sources: dict[str, str] = {}
@@ -199,18 +199,18 @@ class Renamed:
         self._finish()
         self.manifest = Manifest(tree.world_size, self._nodes, tree.source.manifest.layouts)
 
-    def _add(self, node: Node, origin: int | None) -> int:
-        self._nodes.append(node)
+    def _add(self, entry: Entry, origin: int | None) -> int:
+        self._nodes.append(entry)
         self.origins.append(origin)
         return len(self._nodes) - 1
 
     def _in_order(self, moves: list[tuple[_Unit, Chain]]) -> list[tuple[_Unit, Chain]]:
         """Entries keep their order, except that a sequence has its items by their new positions."""
-        nodes, ranks = self._tree.nodes, dict[Chain, int]()
+        entries, ranks = self._tree.entries, dict[Chain, int]()
         sequences = {
             chain
             for chain, at in self._originals.items()
-            if nodes[at].type in (*containers.SEQUENCES, "namedtuple")
+            if entries[at].type in (*containers.SEQUENCES, "namedtuple")
         }
 
         def rank(chain: Chain) -> int:
@@ -223,14 +223,14 @@ class Renamed:
         return sorted(moves, key=lambda it: [rank(it[1][: n + 1]) for n in range(len(it[1]))])
 
     def _begin(self, moves: list[tuple[_Unit, Chain]]) -> None:
-        old = self._tree.nodes
+        old = self._tree.entries
         if bare := [unit for unit, chain in moves if not chain]:
-            if len(moves) > 1 or old[bare[0].node].kind != CONTAINER:
+            if len(moves) > 1 or old[bare[0].entry].kind != CONTAINER:
                 raise UsageError(
                     f"{join_path(bare[0].chain)} would be the whole state, which must be a dict. "
                     "Give it a name with `rename=`, or read it with `load`."
                 )
-            self._add(old[bare[0].node]._replace(parent=-1, key=""), bare[0].node)
+            self._add(old[bare[0].entry]._replace(parent=-1, key=""), bare[0].entry)
             return
         tops = {u.above[-len(chain)] if len(chain) <= len(u.above) else 0 for u, chain in moves}
         self._likes[0] = like = tops.pop() if len(tops) == 1 else 0
@@ -239,8 +239,8 @@ class Renamed:
             self._place(unit, chain)
 
     def _place(self, unit: _Unit, chain: Chain) -> None:
-        old, path, parent = self._tree.nodes, join_path(unit.chain), 0
-        holders = sum(old[at].holders for at in self._tree.variants(unit.node))
+        old, path, parent = self._tree.entries, join_path(unit.chain), 0
+        holders = sum(old[at].holders for at in self._tree.variants(unit.entry))
         for depth, key in enumerate(chain, 1):
             self._nodes[parent] = self._nodes[parent]._replace(
                 holders=self._nodes[parent].holders | holders
@@ -249,13 +249,13 @@ class Renamed:
             if known is not None and (depth == len(chain) or known not in self._likes):
                 raise _clash(self._holds[known], path, join_path(chain[:depth]))
             if depth == len(chain):
-                for at in self._tree.variants(unit.node):
+                for at in self._tree.variants(unit.entry):
                     known = self._add(old[at]._replace(parent=parent, key=key), at)
             elif known is None:
                 height = len(chain) - depth
                 aligned = unit.above[-height] if height <= len(unit.above) else None
                 like = aligned or self._originals.get(chain[:depth])
-                made = Node(parent, key, CONTAINER, "dict", holders=0)
+                made = Entry(parent, key, CONTAINER, "dict", holders=0)
                 made = made if like is None else old[like]._replace(parent=parent, key=key)
                 known = self._add(made, None)
                 self._likes[known] = -1 if like is None else like
@@ -281,35 +281,35 @@ class Renamed:
 
     def _finish(self) -> None:
         """Add what lies inside the units, and mend what refers to other nodes."""
-        old, nodes = self._tree.nodes, self._nodes
+        old, entries = self._tree.entries, self._nodes
         for new, like in self._likes.items():
             if (extra := self._tree.child(like, containers.METADATA)) is not None and like >= 0:
                 self._add(old[extra]._replace(parent=new), extra)
         new_of = {origin: new for new, origin in enumerate(self.origins) if origin is not None}
         inside = set(new_of.values())
-        for index, node in enumerate(old):
-            if index not in new_of and new_of.get(node.parent) in inside:
-                new_of[index] = self._add(node._replace(parent=new_of[node.parent]), index)
+        for index, entry in enumerate(old):
+            if index not in new_of and new_of.get(entry.parent) in inside:
+                new_of[index] = self._add(entry._replace(parent=new_of[entry.parent]), index)
                 inside.add(new_of[index])
         keys = defaultdict(set)
-        for new, node in enumerate(nodes):
-            keys[node.parent].add(node.key)
-            if node.tie >= 0 and node.tie in new_of:
-                nodes[new] = node._replace(tie=new_of[node.tie])
-            elif node.tie >= 0:  # The node that has its bytes was dropped, so it takes them over.
-                new_of[node.tie], self.origins[new] = new, node.tie
-                nodes[new] = old[node.tie]._replace(parent=node.parent, key=node.key)
+        for new, entry in enumerate(entries):
+            keys[entry.parent].add(entry.key)
+            if entry.tie >= 0 and entry.tie in new_of:
+                entries[new] = entry._replace(tie=new_of[entry.tie])
+            elif entry.tie >= 0:  # The node that has its bytes was dropped, so it takes them over.
+                new_of[entry.tie], self.origins[new] = new, entry.tie
+                entries[new] = old[entry.tie]._replace(parent=entry.parent, key=entry.key)
         for new in self._likes:
-            nodes[new] = self._mended(nodes[new], keys[new], self._versions[new])
+            entries[new] = self._mended(entries[new], keys[new], self._versions[new])
 
-    def _mended(self, node: Node, keys: set[Key], versions: dict[str, bytes]) -> Node:
-        if node.type == "OrderedDict":
-            return node._replace(detail=tuple((dict(node.detail) | versions).items()))
-        if node.type == "dict":  # A scheduler has the path of its optimizer there.
-            return node._replace(detail=self._chains.get(node.detail, ()))
-        if node.type in containers.SEQUENCES and keys != set(range(len(keys))):
-            return node._replace(type="dict", detail=())
-        return node
+    def _mended(self, entry: Entry, keys: set[Key], versions: dict[str, bytes]) -> Entry:
+        if entry.type == "OrderedDict":
+            return entry._replace(detail=tuple((dict(entry.detail) | versions).items()))
+        if entry.type == "dict":  # A scheduler has the path of its optimizer there.
+            return entry._replace(detail=self._chains.get(entry.detail, ()))
+        if entry.type in containers.SEQUENCES and keys != set(range(len(keys))):
+            return entry._replace(type="dict", detail=())
+        return entry
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
         """`Source.parameter_name`. A short name that several models have follows the one moved."""
@@ -331,7 +331,9 @@ class Renamed:
 
         Our own optimizers have whole paths. A name that the model lacks is a mismatch anyway.
         """
-        if all(self._tree.nodes[it.node].type == containers.OPTIMIZER for it in self._optimizers):
+        if all(
+            self._tree.entries[it.entry].type == containers.OPTIMIZER for it in self._optimizers
+        ):
             return False
         taken = any(new in self._shorts.get(new or "", ()) for new in moved)
         return len(self._optimizers) > 1 or len(moved) > 1 or taken
@@ -352,7 +354,7 @@ class Renamed:
             return []
 
         def is_numbered(unit: _Unit) -> bool:
-            found = saved.read(self._tree, unit.node, Decoder())
+            found = saved.read(self._tree, unit.entry, Decoder())
             listed = [it for group in found.groups for it in group.parameters] if found else []
             if found and found.is_ours:
                 return exports

@@ -15,7 +15,7 @@ from shardkeep.common.devices import Moves
 from shardkeep.common.gc_pause import without_collector
 from shardkeep.common.schema import Checkpoint, Commit, Source, Step
 from shardkeep.common.threads import ensuring
-from shardkeep.common.timings import Stopwatch
+from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.session import Job
@@ -31,7 +31,7 @@ from shardkeep.restoring.comparison import Checked, Differences
 from shardkeep.restoring.renaming import Rename, rule_for, selecting
 from shardkeep.restoring.select import Finder, Offer
 from shardkeep.shard_io.catalog import MissingFileError
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state import prepared_loaders
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
@@ -50,7 +50,7 @@ class Request:
     """The arguments of one restore."""
 
     channel: Channel
-    place: Place
+    place: StoragePath
     state: Any
     step: Step
     strict: bool
@@ -82,7 +82,7 @@ def run(request: Request) -> Checkpoint | None:
 
 def _restore(request: Request) -> Restored:
     """Restore the newest checkpoint, or if that is damaged the newest intact one on its line."""
-    channel, stopwatch = request.channel, Stopwatch("restore")
+    channel, timer = request.channel, PhaseTimer("restore")
     if request.job and request.job.reuse:
         request.job.reuse.forget_files()  # They may be the very files that turn out damaged.
     prepared_loaders.follow_all(request.state)  # Even if there turns out to be nothing to restore.
@@ -97,7 +97,7 @@ def _restore(request: Request) -> Restored:
     failure, missed = None, False
     spoiled: set[int] = set()
     while True:
-        with stopwatch.phase("choose"):
+        with timer.phase("choose"):
             offer = finder.ask(failure, missed_a_file=missed)
         if offer is None and failure:
             raise CheckpointNotFoundError(
@@ -109,7 +109,7 @@ def _restore(request: Request) -> Restored:
             finder.finish()
             return Restored(None, [*finder.notices, *warnings])
         try:
-            restored = _restore_from(request, finder, offer, live, spoiled, stopwatch)
+            restored = _restore_from(request, finder, offer, live, spoiled, timer)
             break
         except CorruptCheckpointError as error:
             if offer is None:
@@ -133,7 +133,7 @@ def _restore_from(
     offer: Offer | None,
     live: Callable[[Any], Captured],
     spoiled: set[int],
-    stopwatch: Stopwatch,
+    timer: PhaseTimer,
 ) -> Restored:
     """One try. `spoiled` has the addresses of the tensors that damaged checkpoints have filled."""
     channel = request.channel
@@ -183,7 +183,7 @@ def _restore_from(
 
     def rounds() -> Restored:
         shares = offer is not None and not offer.on_nodes and indexes.are_shared(channel)
-        with stopwatch.phase("match"):
+        with timer.phase("match"):
             if shares:
                 indexes.share_for_values(channel, source_of_offer)
             answer = agree_on_reads("check", check, compare)
@@ -202,14 +202,14 @@ def _restore_from(
             channel.agree("settle", lambda: comparison.settle(mine, differences))
 
         try:
-            with stopwatch.phase("read"):
+            with timer.phase("read"):
                 if shares:
                     indexes.share_for_tensors(channel, source_of_offer(), mine)
                 agree_on_reads("read", read)
         except CorruptCheckpointError:
             spoiled.update(mine.overwritten())
             raise
-        with stopwatch.phase("apply"):
+        with timer.phase("apply"):
             slowest = channel.agree("apply", apply, timings.slowest)
         if offer:
             finder.restored(
@@ -230,7 +230,7 @@ def _restore_from(
             unexpected=differences.unexpected,
             mismatched=tuple(path for path, _ in differences.mismatched),
             pinned=offer is not None and offer.is_pinned,
-            timings=stopwatch.seconds | {"total": stopwatch.elapsed(), "slowest_rank": slowest},
+            timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": slowest},
         )
         return Restored(checkpoint, warnings)
 

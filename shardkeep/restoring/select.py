@@ -12,12 +12,12 @@ from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.session import Job
 from shardkeep.errors import UsageError, some
 from shardkeep.restoring import shared_reads
-from shardkeep.restoring.shared_reads import Relay
+from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, other_tools
-from shardkeep.shard_io.catalog.selector import Chooser
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog.selector import CheckpointSelector
+from shardkeep.shard_io.storage.base import StoragePath
 
 
 class Asking(NamedTuple):
@@ -47,11 +47,11 @@ class Offer(NamedTuple):
 class Finder:
     """Finds checkpoints in one place. `job` is the one that resumes, and so goes on from there."""
 
-    def __init__(self, channel: Channel, place: Place, step: Step, job: Job | None) -> None:
+    def __init__(self, channel: Channel, place: StoragePath, step: Step, job: Job | None) -> None:
         self.notices: Sequence[str] = ()
         """The warnings that go with the last answer."""
         self._channel, self._place, self._step, self._job = channel, place, step, job
-        self._chooser = Chooser(place, step, falls_back=True)
+        self._selector = CheckpointSelector(place, step, falls_back=True)
 
     def ask(self, failure: str | None, *, missed_a_file: bool) -> Offer | None:
         """The next checkpoint to try, after the `failure` of the last. None if there is none."""
@@ -64,7 +64,7 @@ class Finder:
                 return self._choose(askings)
             finally:  # The job may go on after a resume that has failed.
                 if self._job:
-                    for url in self._chooser.damage:
+                    for url in self._selector.damage:
                         self._job.lead.standing.found(posixpath.basename(url), damaged=True)
 
         offer, self.notices = self._channel.agree(
@@ -87,17 +87,17 @@ class Finder:
     def _reject(self, askings: Sequence[Asking]) -> None:
         if failure := askings[0].failure:
             missed = any(it.missed_a_file for it in askings)
-            self._chooser.reject(failure, missing_elsewhere=missed)
+            self._selector.reject(failure, missing_elsewhere=missed)
 
     def _from_root(self) -> Offer | None:
-        if (choice := self._chooser.choose()) is None:
+        if (choice := self._selector.choose()) is None:
             return None
         folder, commit = choice
         return Offer(
             "" if folder.url == self._place.url else folder.name,
             records.encode_commit(commit),
-            list(self._chooser.damage.values()),
-            self._chooser.is_pinned,
+            list(self._selector.damage.values()),
+            self._selector.is_pinned,
             shared_reads.pays(self._channel, self._place, catalog.describe(folder, commit).nbytes),
         )
 
@@ -128,19 +128,19 @@ class Finder:
             "`shardkeep.restore`."
         ]
 
-    def relay(self, offer: Offer) -> Relay | None:
+    def relay(self, offer: Offer) -> SharedReader | None:
         """What the ranks read through, if they read together. The caller closes it."""
-        return Relay(self._channel, None) if offer.shares_reads else None
+        return SharedReader(self._channel, None) if offer.shares_reads else None
 
-    def open(self, offer: Offer, through: Relay | None) -> CheckpointSource:
+    def open(self, offer: Offer, through: SharedReader | None) -> CheckpointSource:
         folder = self._folder_of(offer)
         return CheckpointSource(folder, records.decode_commit(offer.record, folder.url), through)
 
-    def _folder_of(self, offer: Offer) -> Place:
+    def _folder_of(self, offer: Offer) -> StoragePath:
         return self._place / offer.name if offer.name else self._place
 
     def newest_seen(self) -> Attempt | None:
-        return self._chooser.newest_seen
+        return self._selector.newest_seen
 
     def finish(self) -> None:
         """Tell the job whether its next save may abandon commits that it has not seen."""

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 from shardkeep.common.threads import ensuring
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.comm.peer_links import Links
+from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, log
 from shardkeep.restoring import routes
 from shardkeep.restoring.routes import ROOT, Holdings, Part, Plan, Range
-from shardkeep.shard_io.read.ranges import Errand, RangeReader, Request, Step
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.read.ranges import RangeReader, ReadContext, Request, Step
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import is_networked
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ LEAST_BYTES = 16 << 20
 _MOST_FRUITLESS = 3
 
 
-def pays(channel: Channel, root: Place, nbytes: int) -> bool:
+def pays(channel: Channel, root: StoragePath, nbytes: int) -> bool:
     """Whether ranks should share what they read. A machine reads its own disk faster than that."""
     if channel.size == 1 or nbytes < LEAST_BYTES:
         return False
@@ -76,16 +76,16 @@ class _Report(NamedTuple):
     has_progressed: bool
 
 
-class Relay(RangeReader):
+class SharedReader(RangeReader):
     """Every rank makes one for the same checkpoint, between the same two rounds."""
 
     def __init__(self, channel: Channel, copies: Copies | None) -> None:
-        super().__init__(channel.watch, local=False)
+        super().__init__(channel.deadline, local=False)
         self.has_copies = copies is not None
         self._bad_copies: dict[int, str] = {}
         """For each node whose copy of something was passed over, why."""
         self._channel, self._copies = channel, copies
-        self._links = Links(channel)
+        self._links = PeerLinks(channel)
         self._is_together = False
         self._is_alone = False
         """Whether the links have failed, and the root does in their place."""
@@ -109,7 +109,7 @@ class Relay(RangeReader):
             raise failure
         while (planned := self._ask({}, is_done=True)) is not None:
             try:
-                self._carry(planned, {}, Errand("serving other ranks", set()))
+                self._carry(planned, {}, ReadContext("serving other ranks", set()))
             except CheckpointError as error:
                 failure = failure or error
 
@@ -120,20 +120,20 @@ class Relay(RangeReader):
 
         return report
 
-    def carry_out(self, requests: Iterable[Request], errand: Errand) -> None:
+    def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
         wants = {_range_of(request): _Want(request) for request in requests}
         is_large = sum(stop - start for _, start, stop in wants) >= LEAST_BYTES // 4
         while wants:
             # What has failed in the root is read once more, by this rank, for the error's sake.
             again = [wants.pop(it).request for it in list(wants) if ROOT in wants[it].failed]
-            super().carry_out(again, errand)
+            super().carry_out(again, context)
             needs_peer = [it for it, want in wants.items() if self._source(it, want) is None]
             planned: Plan | None = None
             if self._is_together and (needs_peer or (is_large and not self._is_alone)):
                 planned = self._ask(wants, is_done=False)
             elif needs_peer:
-                raise StorageError(f"Only other nodes have the files for {errand.doing}.")
-            self._carry(planned or Plan([], b""), wants, errand)
+                raise StorageError(f"Only other nodes have the files for {context.doing}.")
+            self._carry(planned or Plan([], b""), wants, context)
             wants, is_large = {it: want for it, want in wants.items() if not want.is_met}, False
 
     def _source(self, wanted: Range, want: _Want) -> int | None:
@@ -189,7 +189,7 @@ class Relay(RangeReader):
         holdings = self._copies.holdings if self._copies else None
         return bool(troubles), routes.plan([it.wants for it in reports], holdings, self._turn)
 
-    def _carry(self, planned: Plan, wants: dict[Range, _Want], errand: Errand) -> None:
+    def _carry(self, planned: Plan, wants: dict[Range, _Want], context: ReadContext) -> None:
         """Do this rank's parts of the plan, and then read what it can read alone."""
         parts = routes.parts_of(self._channel.rank, planned)
         peers = {peer for part in parts for peer in (part.parent, *part.children)}
@@ -205,7 +205,7 @@ class Relay(RangeReader):
             return Step(size, functools.partial(self._move, part, want), request)
 
         self._links.connect(peer for peer in peers if peer is not None)
-        self.run(map(step, parts), errand, on_failure=self._links.cut)
+        self.run(map(step, parts), context, on_failure=self._links.cut)
 
     def _move(self, part: Part, want: _Want | None, buffer: memoryview) -> bool:
         """Get a range and pass it on. True if this rank wants it, and it is intact."""

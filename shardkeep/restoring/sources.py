@@ -16,22 +16,22 @@ import torch
 
 from shardkeep import formats
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Inline, Joined, Stored
+from shardkeep.common.placeholders import Inline, Joined, StoredTensor
 from shardkeep.common.schema import (
     COMPOSITES,
     OURS,
     TENSOR,
     Box,
-    Bulk,
+    BufferFingerprints,
+    BulkRead,
     Checkpoint,
     Commit,
     Encoded,
     Fill,
     Manifest,
-    Progress,
-    Read,
+    ProgressCallback,
+    ReadItem,
     Source,
-    Unsaved,
     join_path,
     path_of,
 )
@@ -43,9 +43,9 @@ from shardkeep.restoring.renaming import Renamed, Rule
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.read.shard_reader import ShardReader
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state.capture import capture
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.snapshot import describe, snapshot_of
 from shardkeep.state.values.decoding import REFUSED
 
@@ -55,7 +55,7 @@ MEMORY = "memory"
 Entries = Callable[[list[Any]], list[Any]]
 
 
-def _from_storage(reads: Sequence[Read]) -> list[Read]:
+def _from_storage(reads: Sequence[ReadItem]) -> list[ReadItem]:
     """Carry out the reads of what is in memory already, and return those that are left."""
     others = []
     for read in reads:
@@ -72,12 +72,12 @@ def _from_storage(reads: Sequence[Read]) -> list[Read]:
     return others
 
 
-def _joined_reads(handle: Joined, wanted: Box, target: torch.Tensor) -> Iterator[Read]:
+def _joined_reads(handle: Joined, wanted: Box, target: torch.Tensor) -> Iterator[ReadItem]:
     for box, inner, origin in handle.parts:
         if common := boxes.intersect(box, wanted):
             at = zip(common.offset, box.offset, origin, strict=True)
             there = Box(tuple(a - b + c for a, b, c in at), common.size)
-            yield Read(inner, there, target[boxes.slices(common, wanted)])
+            yield ReadItem(inner, there, target[boxes.slices(common, wanted)])
 
 
 class CheckpointSource:
@@ -85,7 +85,9 @@ class CheckpointSource:
 
     format = OURS
 
-    def __init__(self, folder: Place, commit: Commit, ranges: RangeReader | None = None) -> None:
+    def __init__(
+        self, folder: StoragePath, commit: Commit, ranges: RangeReader | None = None
+    ) -> None:
         self.folder, self.commit = folder, commit
         self.checkpoint = catalog.describe(folder, commit)
         self.reader = ShardReader(folder, commit, ranges)
@@ -97,19 +99,19 @@ class CheckpointSource:
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         return self.reader.values(leaves)
 
-    def handle(self, node: int, rank: int) -> Any:
-        return node, rank
+    def handle(self, entry: int, rank: int) -> Any:
+        return entry, rank
 
-    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         self.reader.fill(_from_storage(reads), bulk)
 
-    def unsaved(self, rank: int | None) -> Unsaved:
+    def unsaved(self, rank: int | None) -> BufferFingerprints:
         return self.reader.unsaved(rank)
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
         return name
 
-    def verify(self, progress: Progress | None) -> bool:
+    def verify(self, progress: ProgressCallback | None) -> bool:
         self.reader.verify(progress)
         return True
 
@@ -134,8 +136,8 @@ class TreeSource:
     checkpoint: Checkpoint
     content: Any
     read: Fill
-    """It is given a `Stored`'s own handle, unless that is of something in memory."""
-    check: Callable[[Progress | None], bool]
+    """It is given a `StoredTensor`'s own handle, unless that is of something in memory."""
+    check: Callable[[ProgressCallback | None], bool]
     release: Callable[[], None]
     reader: formats.ForeignReader | None = None
     """Of another tool's checkpoint."""
@@ -158,27 +160,27 @@ class TreeSource:
         return self.content
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        return [self._nodes.encoded[node] for node, _ in leaves]
+        return [self._nodes.encoded[entry] for entry, _ in leaves]
 
-    def handle(self, node: int, rank: int) -> Any:
-        return self._nodes.handles[node]
+    def handle(self, entry: int, rank: int) -> Any:
+        return self._nodes.handles[entry]
 
-    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         one_by_one = [
-            Read(self.handle(node, many.rank), many.box, target)
+            ReadItem(self.handle(entry, many.rank), many.box, target)
             for many in bulk
-            for node, target in zip(many.nodes, many.targets, strict=True)
+            for entry, target in zip(many.entries, many.targets, strict=True)
         ]
         if left := _from_storage([*reads, *one_by_one]):
             self.read(left)
 
-    def unsaved(self, rank: int | None) -> Unsaved:
+    def unsaved(self, rank: int | None) -> BufferFingerprints:
         return ()
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
         return name
 
-    def verify(self, progress: Progress | None) -> bool:
+    def verify(self, progress: ProgressCallback | None) -> bool:
         return self.check(progress)
 
     def close(self) -> None:
@@ -187,9 +189,9 @@ class TreeSource:
 
 def _nodes_of(tree: Any) -> _Nodes:
     snapshot = snapshot_of(capture(tree, 1))
-    nodes, ties = describe(snapshot.outline).nodes, dict(snapshot.outline.ties)
+    entries, ties = describe(snapshot.outline).entries, dict(snapshot.outline.ties)
     handles: dict[int, Any] = {}
-    first_with: dict[Stored, int] = {}
+    first_with: dict[StoredTensor, int] = {}
     for index, (_, _, kind, number, _, _) in enumerate(snapshot.outline.rows):
         if kind != TENSOR:
             continue
@@ -202,14 +204,14 @@ def _nodes_of(tree: Any) -> _Nodes:
             handles[index] = piece.views[0] if piece.views else None
         else:
             raise UsageError(
-                f"{path_of(nodes, index)} is sharded, and this process has only part of it. "
+                f"{path_of(entries, index)} is sharded, and this process has only part of it. "
                 "Save a checkpoint on every rank, and export that."
             )
     for index, first in ties.items():
-        nodes[index] = nodes[index]._replace(tie=first)
+        entries[index] = entries[index]._replace(tie=first)
     # Other threads will read the tensors, and they have streams of their own.
     devices.synchronize({form.device for form in snapshot.outline.forms})
-    return _Nodes(Manifest(1, nodes), snapshot.encoded, handles)
+    return _Nodes(Manifest(1, entries), snapshot.encoded, handles)
 
 
 class RenamedSource:
@@ -218,7 +220,7 @@ class RenamedSource:
     def __init__(self, inner: Source, rule: Rule, *, drops_state: bool = True) -> None:
         """With `drops_state`, a parameter that is dropped leaves its optimizer too."""
         self.inner = inner
-        self._renamed = Renamed(SavedTree(inner, None), rule, drops_state=drops_state)
+        self._renamed = Renamed(ManifestTree(inner, None), rule, drops_state=drops_state)
         self.format, self.checkpoint = inner.format, inner.checkpoint
         self.manifest, self.origins = self._renamed.manifest, self._renamed.origins
         self.unsaved, self.verify, self.close = inner.unsaved, inner.verify, inner.close
@@ -226,7 +228,7 @@ class RenamedSource:
     def warn_of_positions(self, entries: Entries | None = None) -> None:
         """`entries` chooses what goes into a plain tree. A restore has none."""
         chains = self._renamed.numbered_optimizers(exports=entries is not None)
-        tops = entries(list(SavedTree(self, None).children(0))) if chains and entries else None
+        tops = entries(list(ManifestTree(self, None).children(0))) if chains and entries else None
         if paths := [join_path(it) for it in chains if tops is None or it[0] in tops]:
             warn(
                 f"`rename` makes parameters trade places, but the state in {some(paths)} goes by "
@@ -234,8 +236,8 @@ class RenamedSource:
                 "order, or drop it with None."
             )
 
-    def _origin(self, node: int) -> int:
-        origin = self.origins[node]
+    def _origin(self, entry: int) -> int:
+        origin = self.origins[entry]
         assert origin is not None
         return origin
 
@@ -243,17 +245,17 @@ class RenamedSource:
         return plain_tree(self, entries, lenient=lenient, streams=streams)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        return self.inner.values([(self._origin(node), rank) for node, rank in leaves])
+        return self.inner.values([(self._origin(entry), rank) for entry, rank in leaves])
 
-    def handle(self, node: int, rank: int) -> Any:
-        return self.inner.handle(self._origin(node), rank)
+    def handle(self, entry: int, rank: int) -> Any:
+        return self.inner.handle(self._origin(entry), rank)
 
-    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         self.inner.fill(reads, self.as_saved(bulk))
 
-    def as_saved(self, bulk: Sequence[Bulk]) -> list[Bulk]:
+    def as_saved(self, bulk: Sequence[BulkRead]) -> list[BulkRead]:
         """The same reads, of the inner source's nodes."""
-        return [it._replace(nodes=[*map(self._origin, it.nodes)]) for it in bulk]
+        return [it._replace(entries=[*map(self._origin, it.entries)]) for it in bulk]
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
         inner = self.inner.parameter_name(name, is_path=is_path)
@@ -267,8 +269,8 @@ def renamed(source: Source, rule: Rule | None, wanted: Selection | None = None) 
     made = RenamedSource(source, rule)
     made.warn_of_positions(wanted.entries if wanted else None)
     # An entry is built whole, so what is refused in it must go unless the paths ask for it.
-    nodes, starts = made.manifest.nodes, tuple((wanted and wanted.paths) or ())
-    refused = {path_of(nodes, at) for at, node in enumerate(nodes) if node.type == REFUSED}
+    entries, starts = made.manifest.entries, tuple((wanted and wanted.paths) or ())
+    refused = {path_of(entries, at) for at, entry in enumerate(entries) if entry.type == REFUSED}
     if not (unwanted := {path for path in refused if starts and not path.startswith(starts)}):
         return made
     return RenamedSource(
@@ -294,13 +296,13 @@ def selected(source: Source, wanted: Selection, *, lenient: bool = False) -> Tre
     )
 
 
-def foreign(place: Place) -> TreeSource:
+def foreign(place: StoragePath) -> TreeSource:
     """Another tool's checkpoint."""
     reader = formats.open_foreign(place)
     if reader is None:
         raise catalog.nothing_at(place)
 
-    def verify(progress: Progress | None) -> bool:
+    def verify(progress: ProgressCallback | None) -> bool:
         reader.verify(progress)
         return reader.checksums
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from shardkeep.common import arguments
 from shardkeep.common.schema import Checkpoint
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import OutcomeUnknownError, StorageError, warn
 from shardkeep.saving.pending import Flight
-from shardkeep.shard_io.write.shard_writer import Handover
+from shardkeep.shard_io.write.shard_writer import ChunkQueue
 
 _LEAST_SECONDS = 0.5
 _FIRST_SECONDS = 5.0
@@ -28,7 +28,7 @@ class Tolerance:
     """
 
     def __init__(
-        self, max_failures: int, channel: Channel, watch: Watch, missed: str = "was not saved"
+        self, max_failures: int, channel: Channel, deadline: Deadline, missed: str = "was not saved"
     ) -> None:
         self.channel = channel
         self._missed = missed
@@ -37,7 +37,7 @@ class Tolerance:
         self.insists = False
         """Whether the next save waits for the storage for as long as the timeout."""
         self._max_failures = max_failures
-        self._watch = watch
+        self._watch = deadline
         self._failures = 0
         self._is_down = False
         """Whether a save has been skipped or has failed since the last commit."""
@@ -92,7 +92,7 @@ class Tolerance:
     def begin(self) -> None:
         self.unreported, self.insists, self._watch.longest_quiet = None, False, 0.0
 
-    def handover(self) -> Handover:
+    def chunk_queue(self) -> ChunkQueue:
         """For a save that begins. A copy that has to wait gives up if the storage is down.
 
         It does not if its failure would end the job, since waiting can then only do better.
@@ -100,7 +100,7 @@ class Tolerance:
         insists = self.insists or self._failures >= self._max_failures
         self.begin()
         limit = self.patience * (1 if self._is_down else 2)
-        return Handover(
+        return ChunkQueue(
             lambda: not insists and self._watch.quiet() > limit,
             self.patience,
             follows_failure=self._failures > 0,

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from shardkeep.common import threads, timings
-from shardkeep.common.schema import Checkpoint, Items
-from shardkeep.common.timings import Stopwatch
+from shardkeep.common.schema import Checkpoint, WriteBatch
+from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.committing import Landed
 from shardkeep.coordinator.session import Job
 from shardkeep.errors import CheckpointError, log, release_frames
 from shardkeep.saving.prepare import stage
-from shardkeep.shard_io.write.shard_writer import Handover
+from shardkeep.shard_io.write.shard_writer import ChunkQueue
 
 
 def running_future() -> Future[Checkpoint]:
@@ -107,14 +107,14 @@ class Save(Flight):
         job: Job,
         step: int,
         work: Callable[[], Landed],
-        handover: Handover,
-        stopwatch: Stopwatch,
+        chunk_queue: ChunkQueue,
+        timer: PhaseTimer,
     ) -> None:
         super().__init__(job, step, work, running_future())
-        self._handover, self._stopwatch = handover, stopwatch
+        self._handover, self._stopwatch = chunk_queue, timer
         self._is_copied = False
 
-    def begin(self, items: Items) -> None:
+    def begin(self, items: WriteBatch) -> None:
         """Start the thread, and stage. A failure here is reported by the vote, like any other."""
         try:
             self._start()

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardkeep.common import arguments, devices, records
-from shardkeep.common.schema import Duty, Items, Unsaved
+from shardkeep.common.schema import BufferFingerprints, WriteBatch, WriteItem
 from shardkeep.common.threads import ensuring
-from shardkeep.common.timings import Effort, Stopwatch
+from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator import committing, plan, planner
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.commit import Proposal
@@ -23,15 +23,15 @@ from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.write import arrangement, fingerprint, sinks, stager
 from shardkeep.shard_io.write.arrangement import Bundle, Group
-from shardkeep.shard_io.write.shard_writer import Handover, Staging, Written, write_shard
+from shardkeep.shard_io.write.shard_writer import ChunkQueue, Staging, Written, write_shard
 from shardkeep.shard_io.write.sinks import Sink
 from shardkeep.state.buffer_fingerprints import noted
 from shardkeep.state.capture import capture
 from shardkeep.state.snapshot import (
     CopyList,
     Description,
-    Outline,
     Snapshot,
+    Structure,
     copy_list,
     describe,
     items_of,
@@ -43,7 +43,7 @@ from shardkeep.state.snapshot import (
 class Routine:
     """What a rank worked out for one save, and uses again while its state has the same outline."""
 
-    outline: Outline
+    outline: Structure
     description: Description
     digests: Digests
     compared: CopyList
@@ -60,7 +60,7 @@ class Request(NamedTuple):
     metrics: dict[str, Any]
     metadata: dict[str, Any]
     warnings: list[str]
-    unsaved: Unsaved
+    unsaved: BufferFingerprints
 
 
 class Agreed(NamedTuple):
@@ -80,12 +80,12 @@ class Opened:
     """A save that all ranks have agreed on. It refers to the tensors, and ends with the pause."""
 
     agreed: Agreed
-    items: Items
+    items: WriteBatch
     routine: Routine
 
 
 def open_save(
-    job: Job, last: Routine | None, given: tuple[Any, Any, Any, Any], stopwatch: Stopwatch
+    job: Job, last: Routine | None, given: tuple[Any, Any, Any, Any], timer: PhaseTimer
 ) -> Opened:
     """Agree on the attempt and the plan. If this raises, it does on every rank.
 
@@ -94,7 +94,7 @@ def open_save(
     channel = job.channel
 
     def look() -> tuple[tuple[Request, Routine], Opening]:
-        with stopwatch.phase("walk"):
+        with timer.phase("walk"):
             return look_at(_request(*given, channel.size))
 
     def look_at(request: Request) -> tuple[tuple[Request, Routine], Opening]:
@@ -114,7 +114,7 @@ def open_save(
         routine, answer = _describe(job, request.snapshot, routine, channel.rank in answer.speakers)
     if answer.manifest:
         manifest = records.decode_manifest(answer.manifest, "The new manifest", channel.size)
-        duties = plan.duties(manifest, channel.rank, routine.description.nodes)
+        duties = plan.duties(manifest, channel.rank, routine.description.entries)
         written = copy_list(routine.outline, duties)
         routine = dataclasses.replace(routine, written=written, manifest=answer.manifest)
         warnings = [*plan.warnings(manifest), *warnings]
@@ -149,9 +149,9 @@ def _request(step: Any, state: Any, metrics: Any, metadata: Any, world_size: int
     )
 
 
-def _unplanned(outline: Outline) -> Routine:
+def _unplanned(outline: Structure) -> Routine:
     description, nothing = describe(outline), copy_list(outline, ())
-    digests = planner.digests_of(records.pack(description.nodes), description.pieces)
+    digests = planner.digests_of(records.pack(description.entries), description.pieces)
     return Routine(outline, description, digests, nothing, nothing, b"")
 
 
@@ -159,14 +159,14 @@ def _describe(
     job: Job, snapshot: Snapshot, routine: Routine, speaks: bool
 ) -> tuple[Routine, Answer]:
     """The two further rounds that a save takes if the state of any rank is new."""
-    nodes, pieces = routine.description
+    entries, pieces = routine.description
     masks = job.channel.agree(
         "describe",
-        lambda: Described(records.pack(nodes) if speaks else None, pieces),
+        lambda: Described(records.pack(entries) if speaks else None, pieces),
         lambda messages: job.lead.planner.describe(messages),
     )
     shared = planner.shared_nodes(masks, routine.digests)
-    compared = copy_list(routine.outline, (Duty(node, node, None) for node in shared))
+    compared = copy_list(routine.outline, (WriteItem(entry, entry, None) for entry in shared))
     reply = job.channel.agree(
         "compare",
         lambda: _fingerprints(snapshot, compared),
@@ -180,14 +180,14 @@ def _fingerprints(snapshot: Snapshot, compared: CopyList) -> bytes:
     return struct.pack(f"<{len(numbers)}Q", *numbers)
 
 
-def stage(job: Job, items: Items, handover: Handover) -> None:
+def stage(job: Job, items: WriteBatch, chunk_queue: ChunkQueue) -> None:
     """Copy this rank's share into the pool, and hand it over. Afterwards the tensors may change."""
     pool, total = job.pool, int(items.sizes.sum())
     # Linked files bring their checksums along, so with reuse the block size must not change.
     block_size = pool.block_size if job.reuse else pool.block_for(total, len(items.sizes))
     order = arrangement.small_first(items.sizes, block_size)
-    groups = job.reuse.groups(items, order, handover.patience) if job.reuse else [Group(order)]
-    arranged = arrangement.arrange(items.nodes, items.sizes, groups, block_size)
+    groups = job.reuse.groups(items, order, chunk_queue.patience) if job.reuse else [Group(order)]
+    arranged = arrangement.arrange(items.entries, items.sizes, groups, block_size)
 
     fresh = [region for region in arranged.regions if not region.is_linked]
     is_for_disk = job.has_tier or job.root.is_local
@@ -196,39 +196,39 @@ def stage(job: Job, items: Items, handover: Handover) -> None:
     for device in queued:
         slots.buffer.pin_for(device)
     at_once = bool(queued) or pool.cores > 2
-    handover.send(Staging(arranged, slots.size, slots.how_many(), at_once, items.unsaved))
+    chunk_queue.send(Staging(arranged, slots.size, slots.how_many(), at_once, items.unsaved))
 
     def hand_over() -> None:
-        for chunk in stager.chunks(items, fresh, slots, queued, handover.wait_for_slot):
-            handover.send(chunk)
-            job.root.watch.tick()
+        for chunk in stager.chunks(items, fresh, slots, queued, chunk_queue.wait_for_slot):
+            chunk_queue.send(chunk)
+            job.root.deadline.tick()
 
     # After a failure, copies that are still queued must not land in a later save's chunks.
     ensuring(lambda: devices.Marker(queued).wait(), hand_over)
 
 
 def write(
-    job: Job, sink: Sink, handover: Handover, stopwatch: Stopwatch, meanwhile: Callable[[], None]
-) -> tuple[Written, Effort]:
+    job: Job, sink: Sink, chunk_queue: ChunkQueue, timer: PhaseTimer, meanwhile: Callable[[], None]
+) -> tuple[Written, RankStats]:
     """Write what is handed over, as this rank's shard."""
     began = time.monotonic()
-    with stopwatch.phase("write"):
-        written = write_shard(sink, handover, job.pool, meanwhile)
+    with timer.phase("write"):
+        written = write_shard(sink, chunk_queue, job.pool, meanwhile)
     # The writer began beside the copy, which counts as writing only where it had to wait.
-    overlap = max(0.0, handover.ended_at - began - handover.waited)
-    stopwatch.add("write", -min(overlap, stopwatch.seconds["write"]))
-    stopwatch.add("copy", -handover.waited)
-    spent = (stopwatch.seconds[phase] for phase in ("walk", "copy", "write"))
-    return written, Effort(sum(written.shard.file_sizes), *spent)
+    overlap = max(0.0, chunk_queue.ended_at - began - chunk_queue.waited)
+    timer.add("write", -min(overlap, timer.seconds["write"]))
+    timer.add("copy", -chunk_queue.waited)
+    spent = (timer.seconds[phase] for phase in ("walk", "copy", "write"))
+    return written, RankStats(sum(written.shard.file_sizes), *spent)
 
 
-def persist(job: Job, agreed: Agreed, handover: Handover, stopwatch: Stopwatch) -> Landed:
+def persist(job: Job, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer) -> Landed:
     """Write what is handed over to the root, and commit. A failure on any rank is raised on all."""
     sink = sinks.sink_for(job.root / str(agreed.attempt), job.channel.rank)
     bundles: list[Bundle] = []
 
     def vote(prepare: Callable[[], None]) -> Vote:
-        written, effort = write(job, sink, handover, stopwatch, prepare)
+        written, effort = write(job, sink, chunk_queue, timer, prepare)
         bundles.extend(written.bundles)
         damaged = job.reuse.damaged if job.reuse else []
         return Vote({job.channel.rank: written.shard}, damaged, effort)
@@ -237,10 +237,10 @@ def persist(job: Job, agreed: Agreed, handover: Handover, stopwatch: Stopwatch) 
         if not agreed.is_clear:
             committing.clear_way(job, agreed.attempt)
         landed = committing.vote_and_commit(
-            job, agreed.attempt, agreed.proposal, vote, sink.withdraw, stopwatch
+            job, agreed.attempt, agreed.proposal, vote, sink.withdraw, timer
         )
     finally:
-        handover.stop()
+        chunk_queue.stop()
     if job.reuse:
         job.reuse.committed(bundles)
     return landed

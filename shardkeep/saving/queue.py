@@ -34,8 +34,8 @@ class Lane(Generic[F]):
     def take_outcome(self, *, is_last: bool = False) -> None:
         """Wait for the flight, but not for retention, and raise its failure."""
         self.finish()
-        watch, tolerance = self.job.root.watch, self.tolerance
-        watch.stalled, watch.quiet_since = False, None
+        deadline, tolerance = self.job.root.deadline, self.tolerance
+        deadline.stalled, deadline.quiet_since = False, None
         flight, self.flight = self.flight, None
         if flight is None or flight.was_reported:
             return

@@ -7,12 +7,12 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
-from shardkeep.common.schema import Progress, Shard
-from shardkeep.common.threads import Crew, Task, ensuring
+from shardkeep.common.schema import ProgressCallback, Shard
+from shardkeep.common.threads import DaemonThreadPool, Task, ensuring
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.write import sinks
 from shardkeep.shard_io.write.arrangement import File
 
@@ -26,10 +26,10 @@ class Transfer:
 
     def __init__(
         self,
-        source: Place,
+        source: StoragePath,
         shards: Mapping[int, Shard],
-        folder: Place,
-        progress: Progress | None = None,
+        folder: StoragePath,
+        progress: ProgressCallback | None = None,
     ) -> None:
         self.source_has_failed = False
         """Whether it was damaged or unreadable, so that another copy might do."""
@@ -37,14 +37,16 @@ class Transfer:
         self._progress = progress or (lambda done, total: None)
         self._done, self._total = 0, sum(sum(it.file_sizes) for it in shards.values())
         self._doing = f"copying {source} to {folder}"
-        self._crew = Crew("copy", _CHUNKS_AT_ONCE, folder.watch)
+        self._workers = DaemonThreadPool("copy", _CHUNKS_AT_ONCE, folder.deadline)
         self._moving: deque[Task[int]] = deque()
         self._sinks: list[sinks.Sink] = []
 
     def run(self) -> dict[int, Shard]:
         """The shards as they now lie, by rank."""
         room = Buffer(_CHUNKS_AT_ONCE * _CHUNK_BYTES).view
-        return ensuring(self._crew.close, lambda: {r: self._shard(r, room) for r in self._shards})
+        return ensuring(
+            self._workers.close, lambda: {r: self._shard(r, room) for r in self._shards}
+        )
 
     def withdraw(self) -> None:
         """As `Sink.withdraw`, for all that has been moved."""
@@ -62,17 +64,17 @@ class Transfer:
             for number, move in enumerate(self._moves(stream, sink, room)):
                 if len(self._moving) == _CHUNKS_AT_ONCE:
                     self._finish_oldest()
-                self._moving.append(self._crew.submit(move, number % _CHUNKS_AT_ONCE))
+                self._moving.append(self._workers.submit(move, number % _CHUNKS_AT_ONCE))
             while self._moving:
                 self._finish_oldest()
             if not sink.files and self._folder.is_local:
                 sink.add(0)
-            sink.finish(index, self._crew)
+            sink.finish(index, self._workers)
             self._count(len(index))
             return shard._replace(file_sizes=tuple(file.size for file in sink.files))
 
         def stop() -> None:
-            self._crew.settle(self._moving)
+            self._workers.settle(self._moving)
             sink.discard()
 
         return ensuring(stop, move_all)
@@ -107,7 +109,7 @@ class Transfer:
             raise
 
     def _finish_oldest(self) -> None:
-        self._count(self._crew.result(self._moving[0], self._doing))
+        self._count(self._workers.result(self._moving[0], self._doing))
         self._moving.popleft()
 
     def _count(self, nbytes: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardkeep.common import records, tensor_bytes
-from shardkeep.common.schema import Unsaved
+from shardkeep.common.schema import BufferFingerprints
 from shardkeep.state.modules import ModuleState
 
 _MOST_ELEMENTS = 4096
@@ -60,12 +60,12 @@ def _found(modules: Modules) -> list[tuple[tuple[Any, ...], str, int]]:
     return [(path, name, number) for (path, name, _), number in zip(named, numbers, strict=True)]
 
 
-def noted(modules: Modules) -> Unsaved:
+def noted(modules: Modules) -> BufferFingerprints:
     """A name lacks the path to its model, which may be another when it is restored."""
     return tuple({(name, number): None for _, name, number in _found(modules)})
 
 
-def differing(modules: Modules, saved: Unsaved) -> list[str]:
+def differing(modules: Modules, saved: BufferFingerprints) -> list[str]:
     """The paths of the buffers that the saving job had too, with other values."""
     names, known = {name for name, _ in saved}, set(saved)
     return [

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import tensor_bytes, torch_private
-from shardkeep.common.placeholders import Refused, Stored
+from shardkeep.common.placeholders import Refused, StoredTensor
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
 from shardkeep.state import generators, prepared_loaders, shards
@@ -34,7 +34,7 @@ from shardkeep.state.modules import ModuleState, joined_entries
 from shardkeep.state.optimizers import by_name, members, omissions, schedulers
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.problems import Refusal
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 from shardkeep.state.state_dicts import Answers
 from shardkeep.state.subclasses.live import Describer, require_known
 from shardkeep.state.values import buffer_list, containers, decoding, encoding
@@ -207,7 +207,7 @@ class _Walk:
             self._path = path
             self._link(stateful, by_groups.get(members.groups_of(stateful.schedules)))
 
-    def _cut(self, live: Dense, piece: Piece) -> None:
+    def _cut(self, live: Dense, piece: LocalShard) -> None:
         """Let a tensor stand for a piece of a larger one."""
         self._tensors[live.number] = piece
 
@@ -220,12 +220,14 @@ class _Walk:
             return self._branch(value, containers.Split("dict", (), value.items()))
         if isinstance(value, _TENSORS):
             return self._tensor(value)
-        if isinstance(value, Piece):
+        if isinstance(value, LocalShard):
             if self._own:
                 raise Refusal("an FSDP1 parameter inside PerRank", "Leave out the PerRank.")
             return self._dense(value, value)
-        if isinstance(value, Stored):
-            piece = Piece(tensor_bytes.dtype_of(value.dtype), value.shape, (), (), stored=value)
+        if isinstance(value, StoredTensor):
+            piece = LocalShard(
+                tensor_bytes.dtype_of(value.dtype), value.shape, (), (), stored=value
+            )
             return self._dense(value, piece)
         if type(value) is Refused:
             return Plain(value, buffer_list.joined((decoding.REFUSED, value.name)))

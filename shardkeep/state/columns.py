@@ -16,15 +16,15 @@ from shardkeep.common import tensor_bytes, torch_private
 from shardkeep.common.schema import Box, Shape
 from shardkeep.errors import CheckpointError
 from shardkeep.state import shards
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 from shardkeep.state.subclasses.flatten import is_composite
 
 _BARE = (torch.Tensor, torch.nn.Parameter)
 _ABOVE_ANY_OFFSET = 1 << 40
-_NOTHING = Piece(torch.uint8, (0,), (), ())
+_NOTHING = LocalShard(torch.uint8, (0,), (), ())
 
 
-class Form(NamedTuple):
+class TensorMetadata(NamedTuple):
     """All that there is to know about a piece, except its address and its values."""
 
     dtype: str
@@ -49,17 +49,19 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
-def form_of(piece: Piece) -> Form:
+def form_of(piece: LocalShard) -> TensorMetadata:
     name = tensor_bytes.DTYPE_NAMES[piece.dtype]
     facts = name, piece.shape, piece.boxes, piece.sharded, piece.trusted
     if not piece.views:
-        return Form(*facts, None, False, True, 0, piece.stored.order if piece.stored else ())
+        return TensorMetadata(
+            *facts, None, False, True, 0, piece.stored.order if piece.stored else ()
+        )
     first, last = piece.views[0], piece.views[-1]
     steps = zip(last.shape, last.stride(), strict=True)
     end = last.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * last.itemsize
     is_flat = len(piece.views) == 1 and tensor_bytes.is_flat(first)
     reach, order = end - first.data_ptr(), tensor_bytes.order_of(first)
-    return Form(
+    return TensorMetadata(
         *facts, first.device, is_flat, piece.is_fillable(), reach, order, piece.may_overlap_itself()
     )
 
@@ -71,15 +73,15 @@ class Columns:
         self.composites: list[int] = []
         """The numbers of the tensors that are made of others. Here they have no elements."""
         self._restoring = restoring
-        self.forms: list[Form] = []
+        self.forms: list[TensorMetadata] = []
         self.form_numbers: list[int] = []
         self.addresses: list[int] = []
         """Where the first element lies; 0 if this rank has none."""
         self.cutter = shards.Cutter(world_size)
-        self._memory: list[torch.Tensor | Piece] = []
+        self._memory: list[torch.Tensor | LocalShard] = []
         self._storages: list[Any] = []
         """They keep the addresses valid, even if someone gives a parameter other `data`."""
-        self._numbers: dict[Form, int] = {}
+        self._numbers: dict[TensorMetadata, int] = {}
         self._by_looks: dict[Hashable, int] = {}
 
     def __len__(self) -> int:
@@ -117,7 +119,7 @@ class Columns:
                 keep(local.untyped_storage())
 
     def _add_slowly(self, value: Any, looks: Hashable) -> None:
-        if isinstance(value, Piece):
+        if isinstance(value, LocalShard):
             piece = value
         elif is_composite(value):
             piece, looks = _NOTHING, None
@@ -142,17 +144,17 @@ class Columns:
         found = {it.device for it in self.forms if it.device and it.device.type != "cpu"}
         return sorted(found, key=lambda device: device.index or 0)
 
-    def form(self, number: int) -> Form:
+    def form(self, number: int) -> TensorMetadata:
         return self.forms[self.form_numbers[number]]
 
     def first_views(self, numbers: Iterable[int]) -> list[Any]:
         """The memory of each tensor's first box. It may require a gradient."""
         memories = map(self._memory.__getitem__, numbers)
-        return [memory.views[0] if type(memory) is Piece else memory for memory in memories]
+        return [memory.views[0] if type(memory) is LocalShard else memory for memory in memories]
 
-    def piece(self, number: int) -> Piece:
+    def piece(self, number: int) -> LocalShard:
         memory, form = self._memory[number], self.form(number)
-        if isinstance(memory, Piece):
+        if isinstance(memory, LocalShard):
             return memory
         if form.boxes and memory.data_ptr() != self.addresses[number]:
             raise CheckpointError(
@@ -160,4 +162,4 @@ class Columns:
                 "other threads and signal handlers away from the state until the call returns."
             )
         views = (memory.detach() if memory.requires_grad else memory,) if form.boxes else ()
-        return Piece(memory.dtype, form.shape, form.boxes, views, form.sharded, form.trusted)
+        return LocalShard(memory.dtype, form.shape, form.boxes, views, form.sharded, form.trusted)

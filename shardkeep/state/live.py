@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep.common.schema import NUMPY, Encoded, Key, Shape
 from shardkeep.common.torch_private import base_of
 from shardkeep.state.modules import ModuleState
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 from shardkeep.state.values.containers import Classes
 
 
@@ -80,7 +80,7 @@ class NamedParameter:
     shape: Shape
     """Empty for a lazy parameter too."""
     local_shape: Shape = ()
-    cut: Callable[[torch.Tensor], Piece] | None = None
+    cut: Callable[[torch.Tensor], LocalShard] | None = None
     """If it is sharded outside DTensor: the piece that state of `local_shape` stands for."""
     is_held: bool = True
     """False if the optimizer on this rank has no element of it."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import (
     COMPOSITES,
     CONTAINER,
@@ -25,9 +25,9 @@ from shardkeep.common.schema import (
     VALUE,
     Box,
     Encoded,
+    Entry,
     Key,
-    Node,
-    Read,
+    ReadItem,
     Source,
     order_in,
     path_of,
@@ -42,7 +42,7 @@ Copy = tuple[int, int]
 """The node that stores a leaf's bytes, and the rank whose copy of them is meant."""
 
 
-class SavedTree:
+class ManifestTree:
     """`rank` is the reader's if its job is as large as the one that saved, and otherwise None.
 
     A lenient tree gives the lowest rank's copy even of a parameter on which the ranks differed.
@@ -50,7 +50,7 @@ class SavedTree:
 
     def __init__(self, source: Source, rank: int | None, *, lenient: bool = False) -> None:
         self.source = source
-        self.nodes = list(source.manifest.nodes)
+        self.entries = list(source.manifest.entries)
         """The manifest's, and then any that `group` has added."""
         self.lost_keys = source.format == DCP
         self.rank = rank
@@ -61,22 +61,22 @@ class SavedTree:
         self.variants_of: dict[int, list[int]] = {}
         """For each node that shares its place with others, all the nodes of that place."""
         self._lenient = lenient
-        self._stored: dict[Copy, Stored] = {}
+        self._stored: dict[Copy, StoredTensor] = {}
         self._picked: dict[int, int] = {}
         self._encoded: dict[Copy, bytes | Encoded] = {}
         self._below: dict[int, dict[Key, int]] = defaultdict(dict)
-        for index, node in enumerate(self.nodes):
-            if (first := self._below[node.parent].setdefault(node.key, index)) != index:
+        for index, entry in enumerate(self.entries):
+            if (first := self._below[entry.parent].setdefault(entry.key, index)) != index:
                 self.variants_of[index] = self.variants_of.setdefault(first, [first])
                 self.variants_of[index].append(index)
 
-    def as_rank(self, rank: int) -> SavedTree:
+    def as_rank(self, rank: int) -> ManifestTree:
         """The tree as that rank would read it. What it notes for warnings, this one has too."""
         other = copy.copy(self)
         other.rank = rank
         return other
 
-    def quiet(self) -> SavedTree:
+    def quiet(self) -> ManifestTree:
         """The tree for a look that leads to no warning."""
         other = copy.copy(self)
         other.borrowed, other._lenient = {}, True
@@ -84,37 +84,41 @@ class SavedTree:
 
     def group(self, parent: int, key: Key, children: dict[Key, int]) -> int:
         """Add a dict that holds some of the nodes, where a source has them spread out."""
-        self.nodes.append(Node(parent, key, CONTAINER, "dict", holders=self.nodes[parent].holders))
-        self._below[len(self.nodes) - 1] = children
-        return len(self.nodes) - 1
+        self.entries.append(
+            Entry(parent, key, CONTAINER, "dict", holders=self.entries[parent].holders)
+        )
+        self._below[len(self.entries) - 1] = children
+        return len(self.entries) - 1
 
     def in_manifest(self, indexes: Iterable[int]) -> Iterator[int]:
         """The nodes, with what it holds in place of each that `group` has added."""
-        count = len(self.source.manifest.nodes)
+        count = len(self.source.manifest.entries)
         for index in indexes:
             yield from (index,) if index < count else self.in_manifest(self._below[index].values())
 
     def is_composite(self, index: int) -> bool:
         """Whether it is a tensor made of several, or on some ranks it was."""
-        node = self.nodes[index]
-        return bool(node.flags & PARTIAL) if node.kind == TENSOR else node.type in COMPOSITES
+        entry = self.entries[index]
+        return bool(entry.flags & PARTIAL) if entry.kind == TENSOR else entry.type in COMPOSITES
 
     @functools.cached_property
     def tensors(self) -> dict[str, int]:
         """The node of each tensor and composite, by its path."""
         paths = [""]
-        for node in self.source.manifest.nodes[1:]:
-            paths.append(f"{paths[node.parent]}{node.key!s}/")
+        for entry in self.source.manifest.entries[1:]:
+            paths.append(f"{paths[entry.parent]}{entry.key!s}/")
         pairs = reversed(list(enumerate(paths)))
-        return {p[:-1]: i for i, p in pairs if self.nodes[i].kind == TENSOR or self.is_composite(i)}
+        return {
+            p[:-1]: i for i, p in pairs if self.entries[i].kind == TENSOR or self.is_composite(i)
+        }
 
-    def stored(self, index: int) -> Stored:
+    def stored(self, index: int) -> StoredTensor:
         """What stands for the reader's copy of a tensor. It is the same object for a tie."""
-        node, identity = self.nodes[index], self.identity(index)
+        entry, identity = self.entries[index], self.identity(index)
         if identity not in self._stored:
             handle = self.source.handle(*self.copy_of(index))
-            order = order_in(node.flags, len(node.detail))
-            self._stored[identity] = Stored(node.type, node.detail, handle, order)
+            order = order_in(entry.flags, len(entry.detail))
+            self._stored[identity] = StoredTensor(entry.type, entry.detail, handle, order)
         return self._stored[identity]
 
     def identity(self, index: int) -> Copy:
@@ -123,21 +127,21 @@ class SavedTree:
         That is `copy_of`, except for scalar optimizer state in checkpoints of 0.2.0 and earlier.
         Those tied the step counters of all the parameters that FSDP1 had flattened together.
         """
-        node, (stored, rank) = self.nodes[index], self.copy_of(index)
-        if node.tie >= 0 and not node.detail:
-            above = node
+        entry, (stored, rank) = self.entries[index], self.copy_of(index)
+        if entry.tie >= 0 and not entry.detail:
+            above = entry
             for _ in ("the parameter's state", "`state`", "the optimizer"):
-                above = self.nodes[max(above.parent, 0)]
+                above = self.entries[max(above.parent, 0)]
             if above.type == containers.OPTIMIZER and above.detail != containers.EXACT_TIES:
                 return index, rank
         return stored, rank
 
     def path(self, index: int) -> str:
-        return path_of(self.nodes, index)
+        return path_of(self.entries, index)
 
     def holds(self, index: int) -> bool:
         """Whether the reader is one of the ranks that saved this node."""
-        return self.is_among(self.nodes[index].holders)
+        return self.is_among(self.entries[index].holders)
 
     def is_among(self, holders: int) -> bool:
         return self.rank is not None and bool(holders >> self.rank & 1)
@@ -160,32 +164,32 @@ class SavedTree:
         return None if first is None else min(self.variants(first), key=self._preference)
 
     def _preference(self, index: int) -> tuple[bool, bool, int]:
-        node = self.nodes[index]
-        return not self.holds(index), node.type == "none", node.holders & -node.holders
+        entry = self.entries[index]
+        return not self.holds(index), entry.type == "none", entry.holders & -entry.holders
 
     def content(self, index: int) -> dict[Key, int]:
         """The children that make up a container taken whole: the reader's own, or the union."""
-        node, children = self.nodes[index], self.children(index)
+        entry, children = self.entries[index], self.children(index)
         if self.holds(index):
             return {key: child for key, child in children.items() if self.holds(child)}
         if len(self.variants(index)) > 1:
             self.borrowed[index] = None
-        if node.type not in containers.SEQUENCES:
+        if entry.type not in containers.SEQUENCES:
             return children
-        lowest = node.holders & -node.holders
-        first = {key: c for key, c in children.items() if self.nodes[c].holders & lowest}
+        lowest = entry.holders & -entry.holders
+        first = {key: c for key, c in children.items() if self.entries[c].holders & lowest}
         if len(first) < len(children):
             self.borrowed[index] = None
         return first
 
     def copy_of(self, index: int, *, own: bool = True) -> Copy:
         """Which copy of a leaf to read. `own` is False if the reader has other boxes than then."""
-        node = self.nodes[index]
-        stored = node.tie if node.tie >= 0 else index
+        entry = self.entries[index]
+        stored = entry.tie if entry.tie >= 0 else index
         if self.holds(index) and own:
             return stored, self.rank or 0
-        if self.nodes[stored].flags & DIFFERS or len(self.variants(index)) > 1:
-            if node.flags & PARAMETER and not self._lenient:
+        if self.entries[stored].flags & DIFFERS or len(self.variants(index)) > 1:
+            if entry.flags & PARAMETER and not self._lenient:
                 raise StateMismatchError(
                     f"The parameter {self.path(index)} differed between the {self.world_size} "
                     "ranks that saved it, so it has no single value. Nothing was changed. Restore "
@@ -193,10 +197,10 @@ class SavedTree:
                     "shardkeep.Sharded, or wrap it in shardkeep.PerRank."
                 )
             self.borrowed[index] = None
-        return stored, next(ranks_in(node.holders))
+        return stored, next(ranks_in(entry.holders))
 
-    def read(self, which: Copy, box: Box, target: torch.Tensor) -> Read:
-        return Read(self.source.handle(*which), box, target)
+    def read(self, which: Copy, box: Box, target: torch.Tensor) -> ReadItem:
+        return ReadItem(self.source.handle(*which), box, target)
 
     @property
     def world_size(self) -> int:
@@ -209,17 +213,20 @@ class SavedTree:
 
     def _values_under(self, indexes: Iterable[int], all_ranks: bool) -> Iterator[Copy]:
         for index in indexes:
-            node = self.nodes[index]
-            if node.kind == TENSOR or (
-                node.flags & PER_RANK and not (all_ranks or self.holds(index))
+            entry = self.entries[index]
+            if entry.kind == TENSOR or (
+                entry.flags & PER_RANK and not (all_ranks or self.holds(index))
             ):
                 continue
-            if node.kind == CONTAINER:
+            if entry.kind == CONTAINER:
                 yield from self._values_under(self.children(index).values(), all_ranks)
-            elif node.flags & PER_RANK and all_ranks:
-                yield from ((index, rank) for rank in ranks_in(node.holders))
+            elif entry.flags & PER_RANK and all_ranks:
+                yield from ((index, rank) for rank in ranks_in(entry.holders))
             else:
-                yield index, (self.rank or 0) if self.holds(index) else next(ranks_in(node.holders))
+                yield (
+                    index,
+                    (self.rank or 0) if self.holds(index) else next(ranks_in(entry.holders)),
+                )
 
     def value(self, index: int, decoder: Decoder) -> Any:
         which = self.copy_of(index)
@@ -230,55 +237,55 @@ class SavedTree:
 
     def by_rank(self, index: int, live: Any) -> int:
         """If the node is what an export makes of a `PerRank(live)`, how many ranks; or else 0."""
-        node = self.nodes[index]
-        if node.flags & PER_RANK or self.world_size > 1 or node.type not in ("list", "container"):
+        entry = self.entries[index]
+        if entry.flags & PER_RANK or self.world_size > 1 or entry.type not in ("list", "container"):
             return 0
-        if node.kind == VALUE:
+        if entry.kind == VALUE:
             items = self.value(index, Decoder())
             lists = [type(item) is list for item in items] if type(items) is list else []
         else:
-            below = (self.nodes[child] for child in self.children(index).values())
+            below = (self.entries[child] for child in self.children(index).values())
             lists = [item.type in ("list", "container") for item in below]
         return len(lists) if type(live) is not list or all(lists) else 0
 
     def pick(self, index: int, position: int) -> int:
         """The node of a list's item. A list that is one value stands for that item from now on."""
-        if self.nodes[index].kind == CONTAINER:
+        if self.entries[index].kind == CONTAINER:
             return self.children(index)[position]
         self._picked[index] = position
         return index
 
     def assemble(self, index: int, items: Iterable[tuple[Key, Any]], decoder: Decoder) -> Any:
-        node = self.nodes[index]
+        entry = self.entries[index]
         pairs = [(k if type(k) is str else decoder.key(k), item) for k, item in items]
-        if node.type == "dict" and len(built := dict(pairs)) == len(pairs):
+        if entry.type == "dict" and len(built := dict(pairs)) == len(pairs):
             return built
         return problems.built(
-            lambda: decoder.container(node.type, node.detail, pairs), lambda: self.path(index)
+            lambda: decoder.container(entry.type, entry.detail, pairs), lambda: self.path(index)
         )
 
     def allocate(self, index: int, device: torch.device) -> torch.Tensor:
         """A tensor with the node's shape and dtype, yet to be filled."""
-        node = self.nodes[index]
-        order = order_in(node.flags, len(node.detail))
-        return tensor_bytes.empty(node.detail, node.type, device, lambda: self.path(index), order)
+        entry = self.entries[index]
+        order = order_in(entry.flags, len(entry.detail))
+        return tensor_bytes.empty(entry.detail, entry.type, device, lambda: self.path(index), order)
 
     def build(self, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
         """A value, or a container whose items come from `child`."""
-        node = self.nodes[index]
-        if node.kind == VALUE:
+        entry = self.entries[index]
+        if entry.kind == VALUE:
             return self.value(index, decoder)
         items = [(key, child(inner)) for key, inner in self.content(index).items()]
         return self.assemble(index, items, decoder)
 
     def read_now(self, index: int, decoder: Decoder) -> Any:
         """A small subtree with real tensors, before anything else is read."""
-        node = self.nodes[index]
-        if node.kind != TENSOR:
+        entry = self.entries[index]
+        if entry.kind != TENSOR:
             return self.build(index, decoder, lambda child: self.read_now(child, decoder))
         tensor = self.allocate(index, devices.HOST)
-        self.source.fill([self.read(self.copy_of(index), boxes.whole(node.detail), tensor)])
-        return tensor.numpy() if node.flags & NUMPY and decoder.classes is not None else tensor
+        self.source.fill([self.read(self.copy_of(index), boxes.whole(entry.detail), tensor)])
+        return tensor.numpy() if entry.flags & NUMPY and decoder.classes is not None else tensor
 
     def warnings(self) -> list[str]:
         found = []

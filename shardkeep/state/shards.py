@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, torch_private
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box, Shape
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.markers import Sharded
@@ -20,7 +20,7 @@ Stretches = list[tuple[int, int]]
 """Along one dimension, the (start, length) of each stretch that the local tensor joins."""
 
 
-class Piece(NamedTuple):
+class LocalShard(NamedTuple):
     """What this rank has of a tensor: some boxes, and a view of the memory of each."""
 
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     sharded: bool = False
     trusted: bool = False
     """Whether the layout itself declares all the replicas, so that they need no comparing."""
-    stored: Stored | None = None
+    stored: StoredTensor | None = None
     """For a tensor in another tool's file, which has no memory here: what stands for it."""
 
     def memory(self) -> Hashable:
@@ -120,26 +120,28 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def whole(tensor: torch.Tensor) -> Piece:
+def whole(tensor: torch.Tensor) -> LocalShard:
     shape = tuple(tensor.shape)
     if 0 in shape:
-        return Piece(tensor.dtype, shape, (), ())
-    return Piece(tensor.dtype, shape, (Box((0,) * len(shape), shape),), (tensor,))
+        return LocalShard(tensor.dtype, shape, (), ())
+    return LocalShard(tensor.dtype, shape, (Box((0,) * len(shape), shape),), (tensor,))
 
 
-def by_hand(piece: Sharded) -> Piece:
+def by_hand(piece: Sharded) -> LocalShard:
     local = dense(piece.local)
     if not local.numel():
-        return Piece(local.dtype, piece.shape, (), (), True)
-    return Piece(local.dtype, piece.shape, (Box(piece.offset, tuple(local.shape)),), (local,), True)
+        return LocalShard(local.dtype, piece.shape, (), (), True)
+    return LocalShard(
+        local.dtype, piece.shape, (Box(piece.offset, tuple(local.shape)),), (local,), True
+    )
 
 
-def flat(local: torch.Tensor, shape: Shape, first: int) -> Piece:
+def flat(local: torch.Tensor, shape: Shape, first: int) -> LocalShard:
     """A 1-D tensor that holds the flattened tensor's elements from `first` on."""
     found = tuple(boxes.flat_range(shape, first, first + len(local)))
     parts = local.split([box.volume for box in found]) if found else ()
     views = [part.view(box.size) for part, box in zip(parts, found, strict=True)]
-    return Piece(local.dtype, shape, found, views, True)
+    return LocalShard(local.dtype, shape, found, views, True)
 
 
 def local_part(value: Any) -> Any:
@@ -192,7 +194,7 @@ class Cutter:
         self._world_size = world_size
         self._known: dict[Hashable, _Cut] = {}
 
-    def piece(self, value: Any) -> Piece:
+    def piece(self, value: Any) -> LocalShard:
         if isinstance(value, DTensor):
             return self.of_dtensor(value, torch_private.local_tensor(value))
         if isinstance(value, Sharded):
@@ -201,7 +203,7 @@ class Cutter:
             held = [shard for shard in value.local_shards() if shard.tensor.numel()]
             found = [Box(tuple(s.metadata.shard_offsets), tuple(s.tensor.shape)) for s in held]
             views = [dense(shard.tensor) for shard in held]
-            return Piece(value.dtype, tuple(value.size()), tuple(found), views, True)
+            return LocalShard(value.dtype, tuple(value.size()), tuple(found), views, True)
         return whole(dense(value))
 
     def _cut_of(self, dtensor: DTensor) -> _Cut:
@@ -214,7 +216,7 @@ class Cutter:
     def boxes_of(self, dtensor: DTensor) -> tuple[Box, ...]:
         return self._cut_of(dtensor).boxes
 
-    def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> Piece:
+    def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> LocalShard:
         """`memory` is its local tensor, or another that is laid out like that."""
         local, cut = dense(memory), self._cut_of(dtensor)
         shape = tuple(torch_private.spec(dtensor).shape)
@@ -225,7 +227,7 @@ class Cutter:
                 "Give `from_local` the true `shape` and `stride`, or use shardkeep.Sharded.",
             )
         views = (local,) if len(cut.boxes) == 1 else [local[i] for i in cut.indexes]
-        return Piece(local.dtype, shape, cut.boxes, views, True, cut.trusted)
+        return LocalShard(local.dtype, shape, cut.boxes, views, True, cut.trusted)
 
     def _cut(self, spec: Any, shape: Shape) -> _Cut:
         coordinate = spec.mesh.get_coordinate()

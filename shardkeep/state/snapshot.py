@@ -30,32 +30,32 @@ from shardkeep.common.schema import (
     VALUE,
     WHOLE,
     Box,
-    Duty,
     Encoded,
-    Items,
+    Entry,
     Key,
-    Node,
+    LocalShards,
     Part,
-    Pieces,
+    WriteBatch,
+    WriteItem,
     order_flags,
 )
 from shardkeep.state.capture import Captured
-from shardkeep.state.columns import Columns, Form
+from shardkeep.state.columns import Columns, TensorMetadata
 from shardkeep.state.live import Branch, Dense, Live, Optim, Own, Plain, Stateful
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import REFUSED
 
 Row = tuple[int, Key, int, Any, tuple[Any, ...], int]
-"""The first six fields of a `Node`, except that a tensor has its number in place of its type."""
+"""The first six fields of a `Entry`, except that a tensor has its number in place of its type."""
 
 _NOT_CONTIGUOUS = -1
 
 
-class Outline(NamedTuple):
+class Structure(NamedTuple):
     """Everything about a state that decides its nodes, and which stretches of memory to copy."""
 
     rows: list[Row]
-    forms: list[Form]
+    forms: list[TensorMetadata]
     form_numbers: list[int]
     ties: tuple[tuple[int, int], ...]
     """Pairs of a node and the earlier node that has the same memory."""
@@ -65,7 +65,7 @@ class Outline(NamedTuple):
 class Snapshot:
     """It refers to the tensors and does not copy them, so it must not outlive the pause."""
 
-    outline: Outline
+    outline: Structure
     columns: Columns
     encoded: dict[int, bytes | Encoded]
     """The bytes of each node that is a plain value."""
@@ -78,7 +78,7 @@ def snapshot_of(captured: Captured) -> Snapshot:
     if containers.needs_format_2(captured.classes):
         rows[0] = (*rows[0][:5], rows[0][5] | NEEDS_FORMAT_2)
     columns = captured.columns
-    outline = Outline(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
+    outline = Structure(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
     return Snapshot(outline, columns, encoded)
 
 
@@ -142,12 +142,12 @@ def _ties(rows: Sequence[Row], columns: Columns) -> tuple[tuple[int, int], ...]:
 class Description(NamedTuple):
     """What a rank tells the coordinator of its state."""
 
-    nodes: list[Node]
-    pieces: Pieces
+    entries: list[Entry]
+    pieces: LocalShards
 
 
-def describe(outline: Outline) -> Description:
-    nodes, piece_of = [], []
+def describe(outline: Structure) -> Description:
+    entries, piece_of = [], []
     distinct: dict[tuple[tuple[Box, ...], bool], int] = {}
     for parent, key, kind, name, detail, flags in outline.rows:
         piece = WHOLE
@@ -159,18 +159,18 @@ def describe(outline: Outline) -> Description:
                 piece = distinct.setdefault((form.boxes, form.trusted), len(distinct))
             elif form.device is not None and form.device.type != "cpu":
                 flags |= ON_DEVICE
-        nodes.append(Node(parent, key, kind, name, detail, flags))
+        entries.append(Entry(parent, key, kind, name, detail, flags))
         piece_of.append(piece)
     packed = struct.pack(f"<{len(piece_of)}i", *piece_of)
-    return Description(nodes, Pieces(tuple(distinct), packed, outline.ties))
+    return Description(entries, LocalShards(tuple(distinct), packed, outline.ties))
 
 
 @dataclass(frozen=True)
 class CopyList:
     """Some boxes of some leaves, as columns. It serves every snapshot with the same outline."""
 
-    duties: Sequence[Duty]
-    nodes: NDArray[np.int64]
+    duties: Sequence[WriteItem]
+    entries: NDArray[np.int64]
     sizes: NDArray[np.int64]
     """In bytes; 0 for a plain value, whose size changes from save to save."""
     numbers: NDArray[np.int64]
@@ -181,25 +181,25 @@ class CopyList:
     """The positions of the plain values."""
 
 
-def copy_list(outline: Outline, duties: Iterable[Duty]) -> CopyList:
+def copy_list(outline: Structure, duties: Iterable[WriteItem]) -> CopyList:
     duties, table, values = list(duties), [], []
     stretches: dict[Hashable, tuple[int, int]] = {}
-    for position, (local, node, wanted) in enumerate(duties):
+    for position, (local, entry, wanted) in enumerate(duties):
         _, _, kind, number, _, _ = outline.rows[local]
         if kind != TENSOR:
             values.append(position)
-            table.append((node, 0, 0, _NOT_CONTIGUOUS))
+            table.append((entry, 0, 0, _NOT_CONTIGUOUS))
             continue
         key = outline.form_numbers[number], wanted
         if key not in stretches:
             stretches[key] = _stretch(outline.forms[key[0]], wanted)
         size, skip = stretches[key]
-        table.append((node, size, number, skip))
-    nodes, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T
-    return CopyList(duties, nodes, sizes, numbers, skips, values)
+        table.append((entry, size, number, skip))
+    entries, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T
+    return CopyList(duties, entries, sizes, numbers, skips, values)
 
 
-def _stretch(form: Form, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
+def _stretch(form: TensorMetadata, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
     """The size of those boxes of a piece, and where they begin in its memory."""
     wanted, item = form.boxes if wanted is None else wanted, ITEM_SIZES[form.dtype]
     size = sum(math.prod(box.size) for box in wanted) * item
@@ -207,7 +207,7 @@ def _stretch(form: Form, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
     return size, _NOT_CONTIGUOUS if first is None else first * item
 
 
-def items_of(snapshot: Snapshot, wanted: CopyList) -> Items:
+def items_of(snapshot: Snapshot, wanted: CopyList) -> WriteBatch:
     """What the list names, at the addresses that it has in this snapshot."""
 
     def parts(position: int) -> Sequence[Part]:
@@ -222,4 +222,4 @@ def items_of(snapshot: Snapshot, wanted: CopyList) -> Items:
     starts = np.array(snapshot.columns.addresses or [0], dtype=np.uint64).view(np.int64)
     addresses = np.where(wanted.skips == _NOT_CONTIGUOUS, 0, starts[wanted.numbers] + wanted.skips)
     devices = {form.device for form in snapshot.outline.forms if form.device is not None}
-    return Items(wanted.nodes, sizes, addresses, wanted.values, devices, parts)
+    return WriteBatch(wanted.entries, sizes, addresses, wanted.values, devices, parts)

@@ -273,6 +273,6 @@ def test_malformed_facts_about_the_line_are_damage(parts, wrong):
 @pytest.mark.parametrize("turns", [1, [[0]], [[-1, []]], [[0, [[1, 2]]]]])
 def test_a_claim_with_malformed_turns_is_damaged(turns):
     claim = {"record": "claim", "format": 1, "host": "", "pid": 1, "created": 0.0, "fixed": False}
-    assert records.decode_claim(seal(msgpack.packb(claim)), "claim").turns == ()
+    assert records.decode_claim(seal(msgpack.packb(claim)), "claim").branch_points == ()
     with pytest.raises(CorruptCheckpointError):
         records.decode_claim(seal(msgpack.packb(claim | {"turns": turns})), "claim")

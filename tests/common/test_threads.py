@@ -5,25 +5,25 @@ import time
 
 import pytest
 
-from shardkeep.common.threads import Crew, StalledError, Watch, bounded
+from shardkeep.common.threads import DaemonThreadPool, Deadline, StalledError, bounded
 
 
 def test_a_call_that_never_returns_is_given_up_on():
     never = threading.Event()
     with pytest.raises(StalledError, match="while reading it"):
-        bounded(never.wait, Watch(0.05), "reading it")
+        bounded(never.wait, Deadline(0.05), "reading it")
     never.set()
 
 
 def test_the_deadline_bounds_silence_and_not_length():
-    watch = Watch(1)
+    deadline = Deadline(1)
 
     def slow():
         for _ in range(30):
-            bounded(lambda: time.sleep(0.05), watch, "one part")
+            bounded(lambda: time.sleep(0.05), deadline, "one part")
         return "done"
 
-    assert bounded(slow, watch, "all parts") == "done"
+    assert bounded(slow, deadline, "all parts") == "done"
 
 
 def test_after_an_error_no_task_is_still_running_and_no_thread_is_left():
@@ -38,17 +38,17 @@ def test_after_an_error_no_task_is_still_running_and_no_thread_is_left():
         time.sleep(0.05)
         ended.append(number)
 
-    with Crew("trial", 2, Watch()) as crew:
+    with DaemonThreadPool("trial", 2, Deadline()) as workers:
         with pytest.raises(KeyError):
-            crew.map(task, range(1000), "trying")
+            workers.map(task, range(1000), "trying")
         assert sorted(begun) == sorted(ended) and len(begun) < 999
     assert "shardkeep-trial" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_after_a_stall_a_call_is_given_up_on_sooner():
-    never, watch = threading.Event(), Watch(1)
+    never, deadline = threading.Event(), Deadline(1)
     with pytest.raises(StalledError):
-        bounded(never.wait, watch, "writing")
+        bounded(never.wait, deadline, "writing")
     with pytest.raises(StalledError):
-        bounded(lambda: never.wait(0.9), watch, "clearing up")
+        bounded(lambda: never.wait(0.9), deadline, "clearing up")
     never.set()

@@ -9,7 +9,7 @@ import torch
 
 import shardkeep
 from shardkeep.common import timings
-from shardkeep.common.timings import Effort
+from shardkeep.common.timings import RankStats
 from tests.support import faults
 from tests.support.faults import Objects, blank, state_of
 
@@ -100,10 +100,10 @@ def test_a_slow_rank_is_named_once_with_its_host_and_its_phase(monkeypatch, phas
 
 
 def test_a_rank_is_slow_only_beyond_what_its_share_and_noise_explain():
-    usual = Effort(1000, 0.1, 1, 10)
+    usual = RankStats(1000, 0.1, 1, 10)
     assert timings.straggler([usual]) is None
     assert timings.straggler([usual, usual._replace(writing=15)]) is None
-    assert timings.straggler([usual, usual, Effort(5000, 0.1, 5, 50)]) is None
-    assert timings.straggler([Effort(9, 0, 0, 0.01), Effort(9, 0, 0, 1)]) is None
+    assert timings.straggler([usual, usual, RankStats(5000, 0.1, 5, 50)]) is None
+    assert timings.straggler([RankStats(9, 0, 0, 0.01), RankStats(9, 0, 0, 1)]) is None
     slow = [usual._replace(writing=35), usual, usual, usual, usual._replace(copying=40)]
     assert timings.straggler(slow) == ([4, 0], "copying its state", 40, 1)

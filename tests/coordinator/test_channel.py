@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm import channel, heartbeats, store_client
 from tests.support import faults
 from tests.support.faults import restored, state_of
@@ -18,7 +18,7 @@ from tests.support.ranks import Group
 
 
 def joined(group=None, timeout=60):
-    return contextlib.closing(channel.join(group, True, Watch(timeout)))
+    return contextlib.closing(channel.join(group, True, Deadline(timeout)))
 
 
 def test_messages_over_the_stores_limit_travel_both_ways_and_leave_no_key(ranks):
@@ -91,7 +91,7 @@ def test_keys_that_a_dead_job_left_in_the_store_mislead_nobody():
             store.set("shardkeep/hellos", "1:stale\n7:larger\n")
             store.add("shardkeep/hello-count", 2)
         planted.wait()
-        abandoned = channel.join(group, True, Watch(60))
+        abandoned = channel.join(group, True, Deadline(60))
         abandoned.agree("round", lambda: "old", list)
         with contextlib.closing(abandoned), joined(group) as link:
             return link.agree("round", lambda: rank, list)
@@ -208,7 +208,7 @@ def counted(size, job):
     store, requests = dist.HashStore(), [[] for _ in range(size)]
 
     def run(rank):
-        link = channel.Channel(Counting(store, requests[rank]), rank, size, Watch(300))
+        link = channel.Channel(Counting(store, requests[rank]), rank, size, Deadline(300))
         with contextlib.closing(link):
             return job(link, requests[rank])
 
@@ -234,7 +234,7 @@ def test_a_store_may_carry_out_the_start_of_a_long_request_twice(monkeypatch):
         self._store.multi_set(keys, values)
 
     def job(link, _):
-        link.watch.timeout = 10
+        link.deadline.timeout = 10
         counts = [link.agree("count", lambda: 1, sum) for _ in range(4)]
         return counts, link.agree("keys", decide=lambda _: link.end.link.call(number_of_keys))
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from shardkeep import StateMismatchError, UsageError
 from shardkeep.common import records
-from shardkeep.common.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Node
+from shardkeep.common.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Entry
 from shardkeep.coordinator import plan
 from shardkeep.coordinator.planner import Answer, Planner
 
-ROOT = Node(-1, "", CONTAINER, "dict")
+ROOT = Entry(-1, "", CONTAINER, "dict")
 
 
 def holding(pieces, structure=0, ties=(), trusted=True):
@@ -24,7 +24,7 @@ def holding(pieces, structure=0, ties=(), trusted=True):
 
 
 def tensors(shapes, flags=0):
-    return [ROOT] + [Node(0, f"t{i}", TENSOR, "float32", s, flags) for i, s in enumerate(shapes)]
+    return [ROOT] + [Entry(0, f"t{i}", TENSOR, "float32", s, flags) for i, s in enumerate(shapes)]
 
 
 def rows(shape, index, count):
@@ -65,7 +65,7 @@ def test_every_element_is_written_once_by_a_rank_that_holds_it(shapes, shards, r
 def test_replicated_bytes_are_spread_evenly(shapes, size):
     survey = plan.survey([tensors(shapes)], [holding([None] * len(shapes))] * size)
     manifest, shares = plan.place(survey, frozenset()), Counter()
-    for node in manifest.nodes[1:]:
+    for node in manifest.entries[1:]:
         for rank, box in manifest.layouts[node.layout]:
             shares[rank] += box.volume
     assert sum(shares.values()) == sum(a * b for a, b in shapes)
@@ -88,7 +88,7 @@ def test_a_gap_or_an_overlap_is_refused_by_name(second):
 
 
 def test_a_path_that_is_of_another_kind_on_another_rank_is_refused():
-    structures = [tensors([(2,)]), [ROOT, Node(0, "t0", VALUE, "scalar")]]
+    structures = [tensors([(2,)]), [ROOT, Entry(0, "t0", VALUE, "scalar")]]
     with pytest.raises(StateMismatchError, match="t0 is a tensor on rank 0 but a plain value on"):
         plan.survey(structures, [holding([None], 0), holding([None], 1)])
 
@@ -98,7 +98,7 @@ def test_only_ranks_with_the_same_piece_are_compared():
     survey = plan.survey([tensors([(4, 2)] * 2, SHARDED)], held)
     prints = [struct.pack("<2Q", *pair) for pair in [(1, 5), (2, 6), (1, 5), (2, 7)]]
     differ = plan.differing(survey, prints)
-    first, second = plan.place(survey, differ).nodes[1:]
+    first, second = plan.place(survey, differ).entries[1:]
     assert (first.flags & DIFFERS, second.flags & DIFFERS) == (0, DIFFERS)
 
 
@@ -111,7 +111,7 @@ def test_what_one_rank_alone_holds_needs_no_fingerprint():
 @pytest.mark.parametrize(("second_rank", "tie"), [(((2, 1),), 1), ((), -1)])
 def test_a_tie_stands_only_if_every_holder_sees_it(second_rank, tie):
     held = [holding([None, None], ties=((2, 1),)), holding([None, None], ties=second_rank)]
-    assert plan.survey([tensors([(2,), (2,)])], held).nodes[2].tie == tie
+    assert plan.survey([tensors([(2,), (2,)])], held).entries[2].tie == tie
 
 
 def test_an_unchanged_structure_is_answered_in_one_round_without_a_manifest():

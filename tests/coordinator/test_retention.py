@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardkeep
-from shardkeep.coordinator.retention import Kept, Rules
+from shardkeep.coordinator.retention import Kept, RetentionPolicy
 
 counts = st.integers(1, 4)
 scores = st.sampled_from([0, 1, 2.5, -1.0, math.inf, -math.inf, math.nan, None, "good"])
@@ -17,7 +17,7 @@ histories = st.lists(
     max_size=15,
 )
 bests = st.tuples(st.just("loss"), st.sampled_from(["min", "max"]), counts)
-rules = st.builds(Rules, st.none() | counts, st.none() | counts, st.none() | bests)
+rules = st.builds(RetentionPolicy, st.none() | counts, st.none() | counts, st.none() | bests)
 seeded = settings(derandomize=True, deadline=None, database=None)
 
 
@@ -29,14 +29,14 @@ def kept(rule, history):
 @given(rules, histories)
 def test_the_newest_is_always_kept_and_with_no_rule_all_are(rule, history):
     assert len(history) - 1 in kept(rule, history)
-    assert Rules().expired(history) == []
+    assert RetentionPolicy().expired(history) == []
 
 
 @seeded
 @given(counts, counts, bests, histories)
 def test_what_any_rule_keeps_is_kept_and_no_more(last, every, best, history):
-    alone = [Rules(last=last), Rules(every=every), Rules(best=best)]
-    assert kept(Rules(last, every, best), history) == set().union(
+    alone = [RetentionPolicy(last=last), RetentionPolicy(every=every), RetentionPolicy(best=best)]
+    assert kept(RetentionPolicy(last, every, best), history) == set().union(
         *(kept(r, history) for r in alone)
     )
     assert sorted(kept(alone[0], history)) == list(range(len(history)))[-last:]
@@ -53,7 +53,7 @@ def test_the_best_are_kept_and_nan_never_wins(best, history):
         numbers = [v for v in values if isinstance(v, int | float) and v == v]
         return sorted(numbers, reverse=best[1] == "max")[: best[2]]
 
-    survivors = kept(Rules(best=best), history)
+    survivors = kept(RetentionPolicy(best=best), history)
     assert ranked(survivors) == ranked(range(len(history)))
     assert all(ranked([i]) for i in survivors - {len(history) - 1})
     places = {(history[i].step, history[i].metrics.get("loss")) for i in survivors}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import shardkeep
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
 from shardkeep.coordinator.comm import endpoints, heartbeats
-from shardkeep.shard_io.write.pool import Pool
+from shardkeep.shard_io.write.pool import StagingPool
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, outcome, restored, state_of, steps_in, which
 from tests.support.ranks import Group
@@ -359,8 +359,8 @@ def test_a_save_with_a_slow_rank_still_commits_when_training_raises(tmp_path, mo
         time.sleep(3 * (threading.current_thread() in slow))
         return real(pool, *args, **options)
 
-    slow, real = [], Pool.reserve
-    monkeypatch.setattr(Pool, "reserve", reserve)
+    slow, real = [], StagingPool.reserve
+    monkeypatch.setattr(StagingPool, "reserve", reserve)
     for module in (endpoints, heartbeats):
         monkeypatch.setattr(module, "PATIENCE_WHEN_LEAVING", 1.6)
     assert faults.in_threads(2, job) == [1, 1]

@@ -8,8 +8,8 @@ import torch
 
 from shardkeep import formats
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Stored
-from shardkeep.common.schema import ITEM_SIZES, Read
+from shardkeep.common.placeholders import StoredTensor
+from shardkeep.common.schema import ITEM_SIZES, ReadItem
 from shardkeep.formats import trees
 from shardkeep.shard_io.storage.paths import locate
 
@@ -69,13 +69,15 @@ def assert_same(got, want, path="state"):
 
 
 def placeholders(tree):
-    """The tree with a `Stored` for each tensor, which `fill` reads."""
+    """The tree with a `StoredTensor` for each tensor, which `fill` reads."""
     seen = {}
 
     def change(leaf):
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        return seen.setdefault(id(leaf), Stored(trees.dtype_name(leaf), tuple(leaf.shape), leaf))
+        return seen.setdefault(
+            id(leaf), StoredTensor(trees.dtype_name(leaf), tuple(leaf.shape), leaf)
+        )
 
     return trees.mapped(tree, change)
 
@@ -98,10 +100,10 @@ def read(path, options=None):
         made = {
             leaf: torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype))
             for _, leaf in trees.leaves(foreign.tree)
-            if isinstance(leaf, Stored)
+            if isinstance(leaf, StoredTensor)
         }
-        foreign.fill([Read(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
-        return trees.mapped(foreign.tree, lambda x: made[x] if isinstance(x, Stored) else x)
+        foreign.fill([ReadItem(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
+        return trees.mapped(foreign.tree, lambda x: made[x] if isinstance(x, StoredTensor) else x)
 
 
 def flip(path, marker):

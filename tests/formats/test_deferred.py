@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardkeep import UnsupportedStateError
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box
 from shardkeep.launch._core import lazy_tensors, view_expressions
 
@@ -28,7 +28,7 @@ class Source:
 
     def defer(self, tensor):
         name = str(tensor.dtype).removeprefix("torch.")
-        return lazy_tensors.of(Stored(name, tuple(tensor.shape), tensor), self.reader)
+        return lazy_tensors.of(StoredTensor(name, tuple(tensor.shape), tensor), self.reader)
 
 
 def operations(shape):

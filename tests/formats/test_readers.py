@@ -22,9 +22,9 @@ from shardkeep import (
     UnsupportedStateError,
     formats,
 )
-from shardkeep.common.schema import Box, Read
+from shardkeep.common.schema import Box, ReadItem
 from shardkeep.formats import safetensors_file, torch_file
-from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.local import LocalPath
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
     assert_same,
@@ -188,10 +188,10 @@ def test_a_file_that_is_replaced_between_reads_is_an_error_not_a_mixture(tmp_pat
     os.utime(data_file(tmp_path / "a"), (1e9, 1e9))
     half = torch.empty(5000)
     with opened(tmp_path / "a") as foreign:
-        foreign.fill([Read(foreign.tree["w"].handle, Box((0,), (5000,)), half)])
+        foreign.fill([ReadItem(foreign.tree["w"].handle, Box((0,), (5000,)), half)])
         os.replace(data_file(tmp_path / "b"), data_file(tmp_path / "a"))
         with pytest.raises(CorruptCheckpointError, match="while being read"):
-            foreign.fill([Read(foreign.tree["w"].handle, Box((5000,), (5000,)), half)])
+            foreign.fill([ReadItem(foreign.tree["w"].handle, Box((5000,), (5000,)), half)])
         with pytest.raises(CorruptCheckpointError, match="while being read"):
             foreign.verify()
 
@@ -200,13 +200,13 @@ def test_a_file_that_is_replaced_between_reads_is_an_error_not_a_mixture(tmp_pat
 def test_a_box_is_read_without_the_rest(tmp_path, monkeypatch, save):
     weight = torch.randn(2000, 1000)
     save({"w": weight}, tmp_path / "a")
-    sizes, real = [], LocalPlace._read_into
+    sizes, real = [], LocalPath._read_into
     monkeypatch.setattr(
-        LocalPlace, "_read_into", lambda *args: sizes.append(len(args[1])) or real(*args)
+        LocalPath, "_read_into", lambda *args: sizes.append(len(args[1])) or real(*args)
     )
     target = torch.empty(7, 100, dtype=torch.float64).T
     with opened(tmp_path / "a") as foreign:
-        foreign.fill([Read(foreign.tree["w"].handle, Box((900, 5), (100, 7)), target)])
+        foreign.fill([ReadItem(foreign.tree["w"].handle, Box((900, 5), (100, 7)), target)])
     assert torch.equal(target, weight[900:1000, 5:12].double())
     assert sum(sizes) < weight.nbytes / 10
 

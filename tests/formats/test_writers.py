@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError, formats
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.formats import safetensors_file, slabs
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
@@ -84,7 +84,7 @@ def test_metadata_is_a_json_record(tmp_path):
 
 
 def test_more_records_than_a_plain_zip_counts(tmp_path):
-    write([Stored("uint8", (0,), None) for _ in range(66_000)], tmp_path / "a.pt")
+    write([StoredTensor("uint8", (0,), None) for _ in range(66_000)], tmp_path / "a.pt")
     with zipfile.ZipFile(tmp_path / "a.pt") as archive:
         assert len(archive.namelist()) == 66_003
     assert torch.PyTorchFileReader(str(tmp_path / "a.pt")).has_record("data/65999")
@@ -176,7 +176,7 @@ def test_a_failed_write_leaves_the_older_export_alone(request, tmp_path, monkeyp
         if any(read.handle == "b" and read.box.offset[0] > 20 << 20 for read in reads):
             raise StorageError(errno.EIO, "no more")
 
-    tree = {"a": Stored("uint8", (99,), "a"), "b": Stored("uint8", (60 << 20,), "b")}
+    tree = {"a": StoredTensor("uint8", (99,), "a"), "b": StoredTensor("uint8", (60 << 20,), "b")}
     with pytest.raises(StorageError, match="no more"):
         formats.write(tree, failing, locate(f"{folder}/{name}", options), metadata={})
     assert locate(folder, options).list() == before

@@ -19,7 +19,7 @@ from shardkeep import (
     UsageError,
 )
 from shardkeep.formats import safetensors_file
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from tests.support import architectures as zoo
 from tests.support import needs
 
@@ -265,7 +265,7 @@ def test_a_failed_export_leaves_the_older_model_or_no_config(llama, tmp_path, mo
     def fail(place, data):
         raise StorageError("The disk is full.")
 
-    monkeypatch.setattr(Place, "write", fail)
+    monkeypatch.setattr(StoragePath, "write", fail)
     with pytest.raises(StorageError):
         export_pretrained(tmp_path / "run", folder, llama)
     assert not (folder / "config.json").exists()

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import shardkeep
-from shardkeep.coordinator.comm.peer_links import Links
+from shardkeep.coordinator.comm.peer_links import PeerLinks
 from tests.support import faults
 from tests.support.nodes import kinds
 
@@ -24,19 +24,19 @@ def test_a_block_that_is_spoiled_on_its_way_to_the_partner_fails_the_save(site, 
         me.save(3)
 
     site.crash_after("ab", [1, 2])
-    receive = Links.receive
+    receive = PeerLinks.receive
     with monkeypatch.context() as patch:
-        patch.setattr(Links, "receive", spoiling)
+        patch.setattr(PeerLinks, "receive", spoiling)
         errors = site.job("ab", body)
     assert all("fails its checksum" in str(it) for it in errors) and site.resumed("ab") == (1, 2)
 
 
 def test_the_link_that_failed_first_is_named_and_not_those_that_it_took_along(site, monkeypatch):
-    def pair(self, prefix, peer, store, real=Links._pair):
+    def pair(self, prefix, peer, store, real=PeerLinks._pair):
         is_cut = (self._channel.rank, peer) == (2, 1)
         return RuntimeError("no route") if is_cut else real(self, prefix, peer, store)
 
-    monkeypatch.setattr(Links, "_pair", pair)
+    monkeypatch.setattr(PeerLinks, "_pair", pair)
     errors = site.job("abc", lambda me: me.save(1).result(), timeout=4)
     assert all(re.search(r"between ranks 1 .*2 .*failed: no route", str(it)) for it in errors)
 

@@ -13,7 +13,7 @@ import shardkeep
 from shardkeep.coordinator.cleanup import Ledger
 from shardkeep.local_tier import claim_watcher, inventory
 from shardkeep.local_tier.select import TierFinder
-from shardkeep.restoring.shared_reads import Relay
+from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.shard_io.transfer import Transfer
 from tests.support import faults
 from tests.support.nodes import Rank, share_of, until
@@ -189,7 +189,7 @@ class Zombie:
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "resumed"), [(TierFinder, "relay", 5), (Relay, "together", 2)]
+    ("owner", "name", "resumed"), [(TierFinder, "relay", 5), (SharedReader, "together", 2)]
 )
 def test_a_zombie_that_moves_on_during_a_resume_has_overtaken_it(
     site, monkeypatch, owner, name, resumed
@@ -224,7 +224,7 @@ def test_a_zombie_is_stopped_and_takes_nothing_from_its_successor(site, nodes):
 
 def test_a_job_that_was_frozen_looks_at_the_claims_before_it_acknowledges(tmp_path):
     def zombie(rank, root, local):
-        claim_watcher.Lookout._sleep = lambda self: (
+        claim_watcher.ClaimWatcher._sleep = lambda self: (
             self._wakes.get()
         )  # It has not woken by itself yet.
         with shardkeep.Checkpointer(root, local=local / str(rank), timeout=4) as checkpointer:
@@ -279,8 +279,8 @@ def test_a_rank_that_has_all_it_needs_goes_on_sending(site, monkeypatch):
         return together(self, lambda: (time.sleep(0.3 * self._channel.rank), work())[1])
 
     site.crash_after("ab", [1, 2])
-    together = Relay.together
-    monkeypatch.setattr(Relay, "together", late)
+    together = SharedReader.together
+    monkeypatch.setattr(SharedReader, "together", late)
     assert site.resumed("bcd") == (1, 2)
 
 

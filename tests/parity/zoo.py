@@ -320,7 +320,7 @@ class Phase(enum.Enum):
 
 
 @dataclasses.dataclass
-class Progress:
+class ProgressCallback:
     phase: Phase
     recent: collections.deque
 
@@ -364,7 +364,7 @@ def extra_state_that_grows():
 @state(export=PLAIN, load=PLAIN, strategy=NO_INSTANCE)
 def extra_state_with_classes():
     def make(calls):
-        return Config(at=Progress(Phase(1 + calls % 2), collections.deque([calls], 3)))
+        return Config(at=ProgressCallback(Phase(1 + calls % 2), collections.deque([calls], 3)))
 
     return Run(Noting(make, lambda it: it.at.recent[-1] + (it.at.phase is None)))
 

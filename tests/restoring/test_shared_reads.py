@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardkeep
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.restoring import routes, shared_reads
@@ -114,8 +114,8 @@ def test_a_block_that_is_spoiled_between_ranks_never_reaches_the_state(monkeypat
         buffer[5] ^= 1
         return has_worked
 
-    receive, store = peer_links.Links.receive, Store()
-    monkeypatch.setattr(peer_links.Links, "receive", spoil)
+    receive, store = peer_links.PeerLinks.receive, Store()
+    monkeypatch.setattr(peer_links.PeerLinks, "receive", spoil)
     assert store.restore(3) == [2] * 3
 
 
@@ -129,7 +129,7 @@ def test_ranks_that_cannot_reach_each_other_read_for_themselves(monkeypatch, cap
 
 def test_a_connection_that_never_answers_is_not_blamed_on_the_store(monkeypatch, caplog):
     store, given_up = Store(), threading.Event()
-    monkeypatch.setattr(peer_links.Links, "_pair", lambda *_: given_up.wait(60))
+    monkeypatch.setattr(peer_links.PeerLinks, "_pair", lambda *_: given_up.wait(60))
     try:
         assert store.restore(2) == [2] * 2
     finally:
@@ -141,7 +141,7 @@ def test_a_rank_that_dies_while_it_shares_is_an_error_on_the_others(tmp_path):
     def restore(rank):
         shared_reads.is_networked, shared_reads.LEAST_BYTES = lambda path: True, 1 << 20
         if rank == 1:
-            peer_links.Links.send = lambda *_: os._exit(1)
+            peer_links.PeerLinks.send = lambda *_: os._exit(1)
         return type(faults.outcome(shardkeep.restore, tmp_path, {"w": weights(0)}, timeout=3))
 
     shardkeep.save({"w": weights(1)}, tmp_path)
@@ -151,7 +151,7 @@ def test_a_rank_that_dies_while_it_shares_is_an_error_on_the_others(tmp_path):
 
 
 def test_ranks_on_one_machine_read_its_own_disk_for_themselves(tmp_path):
-    channel, disk, nbytes = Channel(None, 0, 1, Watch()), locate(tmp_path), 1 << 30
+    channel, disk, nbytes = Channel(None, 0, 1, Deadline()), locate(tmp_path), 1 << 30
     channel.size = channel.ranks_on_host = 4
     store = locate("run", filesystem=Objects({}))
     assert not shared_reads.pays(channel, disk, nbytes) and shared_reads.pays(

@@ -15,7 +15,7 @@ from torch.distributed.tensor import init_device_mesh
 import shardkeep
 from shardkeep import CheckpointNotFoundError, UnsupportedStateError
 from shardkeep.formats import safetensors_file
-from shardkeep.shard_io.storage.local import LocalPlace
+from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same
 from tests.support import needs
 
@@ -112,9 +112,9 @@ def test_distilgpt2_goes_from_the_hub_through_fsdp2_and_back(tmp_path, ranks, mo
         for module in (*model.transformer.h, model):
             fully_shard(module, mesh=mesh)
         model.to_empty(device="cpu")
-        sizes, real = [], LocalPlace._read_into
+        sizes, real = [], LocalPath._read_into
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(LocalPlace, "_read_into", lambda *a: sizes.append(len(a[1])) or real(*a))
+            patch.setattr(LocalPath, "_read_into", lambda *a: sizes.append(len(a[1])) or real(*a))
             # The hub's file still has the causal masks, which the model no longer keeps.
             with pytest.warns(shardkeep.CheckpointWarning, match="attn.bias"):
                 restored = shardkeep.restore(weights, {"model": model}, strict=False)

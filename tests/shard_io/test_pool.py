@@ -11,7 +11,7 @@ import torch
 import shardkeep
 from shardkeep.shard_io.write import pool as pools
 from shardkeep.shard_io.write import stager
-from shardkeep.shard_io.write.pool import Pool
+from shardkeep.shard_io.write.pool import StagingPool
 from tests.support import needs
 from tests.support.faults import outcome, refuse
 from tests.support.ranks import Group
@@ -21,7 +21,7 @@ M_ARENA_MAX = -8
 
 
 def test_the_pool_holds_the_shard_and_is_used_again():
-    pool = Pool(None, 1)
+    pool = StagingPool(None, 1)
     buffer, _ = pool.reserve(40 * MIB, 1, local=True)
     assert buffer.size >= 40 * MIB
     assert buffer.address % 4096 == 0
@@ -31,13 +31,13 @@ def test_the_pool_holds_the_shard_and_is_used_again():
 @pytest.mark.parametrize("local", [True, False])
 @pytest.mark.parametrize("cap", [4096, 100_000, 3 * MIB, 128 * MIB])
 def test_the_pool_stays_within_its_cap(cap, local):
-    buffer, chunk = Pool(cap, 1).reserve(1 << 40, 1, local=local)
+    buffer, chunk = StagingPool(cap, 1).reserve(1 << 40, 1, local=local)
     assert chunk <= buffer.size <= cap
 
 
 def test_the_ranks_of_a_host_share_half_of_its_free_memory(monkeypatch):
     monkeypatch.setattr(pools, "free_bytes", lambda: 800 * MIB)
-    assert 90 * MIB < Pool(None, 4).reserve(1 << 40, 1, local=True)[0].size <= 100 * MIB
+    assert 90 * MIB < StagingPool(None, 4).reserve(1 << 40, 1, local=True)[0].size <= 100 * MIB
 
 
 def test_batching_small_tensors_leaves_the_bytes_as_they_are():

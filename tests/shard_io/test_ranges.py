@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.shard_io.read import ranges
 
 
@@ -25,7 +25,7 @@ class Stream:
 @pytest.fixture
 def read(monkeypatch):
     monkeypatch.setattr(ranges, "WINDOW_BYTES", 1024)
-    reader = ranges.RangeReader(Watch(), local=True)
+    reader = ranges.RangeReader(Deadline(), local=True)
 
     def read(stream, views, dtype=torch.float32):
         targets = [torch.zeros(view.shape, dtype=dtype) for view in views]

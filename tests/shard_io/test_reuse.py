@@ -82,13 +82,13 @@ def test_what_cannot_be_linked_is_written(tmp_path, monkeypatch, harm):
 
 def test_an_object_store_copies_on_the_server(bucket, monkeypatch):
     url, options = bucket
-    state, uploaded, write = lora(), [], remote.RemotePlace._write
+    state, uploaded, write = lora(), [], remote.RemotePath._write
     with shardkeep.Checkpointer(
         url, keep_last=1, reuse_unchanged=True, storage_options=options
     ) as checkpointer:
         train_and_save(checkpointer, state, [1, 2])
         monkeypatch.setattr(
-            remote.RemotePlace,
+            remote.RemotePath,
             "_write",
             lambda it, data: uploaded.append(len(data)) or write(it, data),
         )

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardkeep.common import devices
-from shardkeep.common.schema import Items
+from shardkeep.common.schema import WriteBatch
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.write import arrangement, stager
 from shardkeep.shard_io.write.arrangement import Bundle, Group
@@ -29,7 +29,9 @@ def items_of(leaves):
         parts.append(ways.get(kind, [view]))
         addresses.append(view.data_ptr() if kind == "flat" else 0)
     columns = (range(len(leaves)), [size for _, size in leaves], addresses)
-    return Items(*(np.array(c, dtype=np.int64) for c in columns), [], set(), parts.__getitem__), raw
+    return WriteBatch(
+        *(np.array(c, dtype=np.int64) for c in columns), [], set(), parts.__getitem__
+    ), raw
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -38,7 +40,7 @@ def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_c
     items, raw = items_of(leaves)
     order = arrangement.small_first(items.sizes, 4096)
     groups = [Group(order[:bundled], Bundle(())), Group(order[bundled:])]
-    arranged = arrangement.arrange(items.nodes, items.sizes, groups, 8192)
+    arranged = arrangement.arrange(items.entries, items.sizes, groups, 8192)
     slots = Slots(Buffer(4096 * slot_count), 4096)
     slots.buffer.tensor.fill_(255)
     chunks = stager.chunks(items, arranged.regions, slots, [], lambda: None)
@@ -67,7 +69,7 @@ def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch):
     marked, arrived, yielded = [], [], 0
     monkeypatch.setattr(devices, "Marker", Marker)
     items, _ = items_of([("flat", 9000)] * 6)
-    arranged = arrangement.arrange(items.nodes, items.sizes, [Group(np.arange(6))], 4096)
+    arranged = arrangement.arrange(items.entries, items.sizes, [Group(np.arange(6))], 4096)
     slots = Slots(Buffer(4096 * 8), 4096)
     for _ in stager.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
         assert arrived == list(range(yielded := yielded + 1))

@@ -119,7 +119,7 @@ def test_an_optimizers_own_state_dict_and_hooks_have_the_effect_that_they_have_i
 
 
 def test_sharded_state_in_a_list_is_sharded_again(ranks, tmp_path):
-    class Listed(torch.optim.SGD):
+    class ListedAttempt(torch.optim.SGD):
         def step(self):
             for p in self.param_groups[0]["params"]:
                 self.state[p].setdefault("sums", [torch.zeros_like(p)])[0].add_(p.grad)
@@ -128,7 +128,7 @@ def test_sharded_state_in_a_list_is_sharded_again(ranks, tmp_path):
         return [layouts.full(entry["sums"][0]) for entry in trainer.optimizer.state.values()]
 
     def run(rank):
-        first, second = (Trainer(seed, fully_shard, Listed) for seed in range(2))
+        first, second = (Trainer(seed, fully_shard, ListedAttempt) for seed in range(2))
         shardkeep.save(first.train().parts, tmp_path)
         shardkeep.restore(tmp_path, second.parts)
         assert_same(sums(second.train()), sums(first.train()))

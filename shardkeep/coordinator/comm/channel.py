@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shardkeep import errors
 from shardkeep.common.records import pack, unpack
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm.endpoints import Hub, Spoke
 from shardkeep.coordinator.comm.heartbeats import Listener
 from shardkeep.errors import CheckpointError, RankLostError, StorageError, UsageError, some
@@ -27,14 +27,14 @@ _IF_UNDER_WAY = (
 )
 
 
-def join(process_group: Any, collective: bool, watch: Watch) -> Channel:
+def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
     """The channel of the job that this process belongs to."""
     import torch.distributed as dist
 
     if not collective:
         if process_group is not None:
             raise UsageError("Pass `process_group` or `collective=False`, not both.")
-        return Channel(None, 0, 1, watch)
+        return Channel(None, 0, 1, deadline)
     if process_group is None and dist.is_available() and dist.is_initialized():
         process_group = dist.group.WORLD
     if process_group is None:
@@ -44,14 +44,14 @@ def join(process_group: Any, collective: bool, watch: Watch) -> Channel:
                 "process would take itself for rank 0. Call `init_process_group` first, or pass "
                 "`collective=False` if this process is to act alone."
             )
-        return Channel(None, 0, 1, watch)
+        return Channel(None, 0, 1, deadline)
     if not isinstance(process_group, dist.ProcessGroup):
         raise UsageError(
             "`process_group` is not a group that this rank is in. Only its members make the call."
         )
     size = process_group.size()
     store = process_group.get_group_store() if size > 1 else None
-    return Channel(store, process_group.rank(), size, watch)
+    return Channel(store, process_group.rank(), size, deadline)
 
 
 class Channel:
@@ -61,10 +61,10 @@ class Channel:
     deadline of its own, shows so in its heartbeat; the others wait for as long as that changes.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, watch: Watch) -> None:
+    def __init__(self, store: Any, rank: int, size: int, deadline: Deadline) -> None:
         self.rank = rank
         self.size = size
-        self.watch = watch
+        self.deadline = deadline
         self.host = socket.gethostname()
         self.ranks_on_host = 1
         self.broken: CheckpointError | None = None
@@ -80,9 +80,9 @@ class Channel:
         if size == 1:
             return
         self.end = end = (
-            Spoke(store, rank, size, watch, self._listener)
+            Spoke(store, rank, size, deadline, self._listener)
             if rank
-            else Hub(store, size, watch, self._listener)
+            else Hub(store, size, deadline, self._listener)
         )
         try:
             end.open()
@@ -113,7 +113,7 @@ class Channel:
         From now on, no rank waits long for one that shows no sign of life. A round with live ranks
         still takes as long as it needs.
         """
-        self.watch.is_leaving = True
+        self.deadline.is_leaving = True
         if self.end:
             self.end.hurry()
 
@@ -223,7 +223,7 @@ class Channel:
 
     def _listener(self) -> Listener:
         hint = _IF_UNDER_WAY if self._all_have_come else _IF_ABSENT
-        return Listener(self.rank, self.watch, self.name, hint)
+        return Listener(self.rank, self.deadline, self.name, hint)
 
     def close(self) -> None:
         """Leave. Safe to call again."""

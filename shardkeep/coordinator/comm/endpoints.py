@@ -15,10 +15,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Task, Watch, ensuring
+from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Deadline, Task, ensuring
 from shardkeep.coordinator.comm import store_client
 from shardkeep.coordinator.comm.heartbeats import GONE, Beat, Heart, Listener, beat_interval
-from shardkeep.coordinator.comm.store_client import StoreLink, peek
+from shardkeep.coordinator.comm.store_client import StoreClient, peek
 from shardkeep.errors import RankLostError
 
 T = TypeVar("T")
@@ -50,9 +50,9 @@ class End(ABC):
     """`listen` makes the listener for one wait, which raises once a rank counts as lost."""
 
     def __init__(
-        self, store: Any, rank: int, size: int, watch: Watch, listen: Callable[[], Listener]
+        self, store: Any, rank: int, size: int, deadline: Deadline, listen: Callable[[], Listener]
     ) -> None:
-        self.rank, self.size, self.watch = rank, size, watch
+        self.rank, self.size, self.deadline = rank, size, deadline
         self.in_round = False
         self._listen = listen
         self._prefix = ""
@@ -60,9 +60,9 @@ class End(ABC):
         self._heart: Heart | None = None
         self._wait: tuple[Task[Any], str] | None = None
         """The blocking call under way, and the key that ends it."""
-        self.link = StoreLink(store, watch)
+        self.link = StoreClient(store, deadline)
         try:
-            self._waiter = StoreLink(store, watch)
+            self._waiter = StoreClient(store, deadline)
         except BaseException:
             self.link.close()
             raise
@@ -87,12 +87,12 @@ class End(ABC):
         """Make a call that blocks until `key` is set. `look` is given the time about once a
         second. It raises to give up, and says True once the call has nothing left to wait for.
         """
-        now, interval = self.watch.clock.now, beat_interval(self.watch)
+        now, interval = self.deadline.clock.now, beat_interval(self.deadline)
         task, looked = self._waiter.begin(call), now()
         self._wait = task, key
-        while not task.wait(self.watch.interval):
+        while not task.wait(self.deadline.interval):
             if self.rank == 0:
-                self.watch.tick()
+                self.deadline.tick()
             if now() - looked >= 0.9 * interval and look(looked := now()):
                 break
         result = self._waiter.result(task)
@@ -148,8 +148,10 @@ class End(ABC):
 class Hub(End):
     """Rank 0's end. The number of its requests in a round hardly grows with the ranks."""
 
-    def __init__(self, store: Any, size: int, watch: Watch, listen: Callable[[], Listener]) -> None:
-        super().__init__(store, 0, size, watch, listen)
+    def __init__(
+        self, store: Any, size: int, deadline: Deadline, listen: Callable[[], Listener]
+    ) -> None:
+        super().__init__(store, 0, size, deadline, listen)
         self._prefix = f"shardkeep/{secrets.token_hex(8)}"
         self._answer_parts = 0
         self._echoed: dict[int, bytes] = {}
@@ -162,7 +164,7 @@ class Hub(End):
             self.link.call(lambda store: store.set(self.key("beat"), beat))
 
         self.link.call(lambda store: store.set(_KNOCK, ""))
-        self._heart = Heart(send, self.watch, lambda: self.in_round)
+        self._heart = Heart(send, self.deadline, lambda: self.in_round)
 
     def fall_silent(self) -> None:
         self._is_broken = True
@@ -198,13 +200,13 @@ class Hub(End):
                 self.link.call(lambda store: store.set(wake, ""))
             return not absent
 
-        looked = self.watch.clock.now()
+        looked = self.deadline.clock.now()
         while (reports := self._block(wake, receive, look)) is None:
-            time.sleep(min(self.size * 1e-5, self.watch.interval))  # Knocks may come in crowds.
-            self.watch.tick()
+            time.sleep(min(self.size * 1e-5, self.deadline.interval))  # Knocks may come in crowds.
+            self.deadline.tick()
             if round_ > 1:
                 self.link.call(lambda store: store.delete_key(wake))
-            if (now := self.watch.clock.now()) - looked > 2 * beat_interval(self.watch):
+            if (now := self.deadline.clock.now()) - looked > 2 * beat_interval(self.deadline):
                 look(looked := now)
         return reports
 
@@ -245,9 +247,9 @@ class Hub(End):
 
     def _leave(self) -> int:
         """This process may host the Store, so it first lets the others read the last answer."""
-        now, all_left = self.watch.clock.now, self.key("all-left")
-        is_brief = self._is_broken or self.watch.is_leaving
-        began, longest = now(), _LINGER if is_brief else min(_LONGEST_LINGER, self.watch.timeout)
+        now, all_left = self.deadline.clock.now, self.key("all-left")
+        is_brief = self._is_broken or self.deadline.is_leaving
+        began, longest = now(), _LINGER if is_brief else min(_LONGEST_LINGER, self.deadline.timeout)
 
         def has_unread(store: Any) -> bool:
             gone = (rank for rank, beat in self._hear(store).items() if beat.progress == GONE)
@@ -292,7 +294,7 @@ class Spoke(End):
 
         self._prefix, self._woken_by = self._block(echo, greet, look), echo
         # While it waits for an answer, nobody listens to this rank's pulse.
-        self._heart = Heart(self._send, self.watch, lambda: self.in_round and not self._wait)
+        self._heart = Heart(self._send, self.deadline, lambda: self.in_round and not self._wait)
 
     def _append(self, store: Any, log: str, text: bytes = b"") -> None:
         store.append(log, b"%d:%s\n" % (self.rank, text))

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Watch, start
+from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Deadline, start
 from shardkeep.errors import RankLostError, log
 
 WARN_AFTER = 30.0
@@ -35,29 +35,29 @@ class Beat(NamedTuple):
 _UNHEARD = Beat()
 
 
-def beat_interval(watch: Watch) -> float:
+def beat_interval(deadline: Deadline) -> float:
     """How often a rank sends its beat, and looks at another's. Each is a request to the Store."""
-    return min(1.0, watch.timeout / 10)
+    return min(1.0, deadline.timeout / 10)
 
 
 class Heart:
     """A thread that sends this rank's beat whenever it has changed, and `GONE` when it stops."""
 
     def __init__(
-        self, send: Callable[[bytes], object], watch: Watch, in_round: Callable[[], bool]
+        self, send: Callable[[bytes], object], deadline: Deadline, in_round: Callable[[], bool]
     ) -> None:
-        self._send, self._watch, self._in_round = send, watch, in_round
+        self._send, self._watch, self._in_round = send, deadline, in_round
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="shardkeep-heartbeat", daemon=True)
         start(self._thread)
 
     def _run(self) -> None:
-        watch, pulse = self._watch, 0
-        sent = b"%d 0" % watch.signs_of_life
+        deadline, pulse = self._watch, 0
+        sent = b"%d 0" % deadline.signs_of_life
         with contextlib.suppress(RankLostError):
             while not self._is_stopped():
                 pulse += self._in_round()
-                beat = b"%d %d%s" % (watch.signs_of_life, pulse, _LEAVING * watch.is_leaving)
+                beat = b"%d %d%s" % (deadline.signs_of_life, pulse, _LEAVING * deadline.is_leaving)
                 if beat != sent:
                     self._send(sent := beat)
             self._send(GONE)
@@ -82,10 +82,10 @@ class Listener:
     """
 
     def __init__(
-        self, rank: int, watch: Watch, name: Callable[[Sequence[int]], str], hint: str
+        self, rank: int, deadline: Deadline, name: Callable[[Sequence[int]], str], hint: str
     ) -> None:
-        self._rank, self._watch, self._name, self._hint = rank, watch, name, hint
-        self._began = watch.clock.now()
+        self._rank, self._watch, self._name, self._hint = rank, deadline, name, hint
+        self._began = deadline.clock.now()
         self._last: dict[int, tuple[Beat, float, float]] = {}
         """Each rank's beat, and when its progress and its pulse last changed."""
         self._has_warned = False

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.comm.store_client import StoreLink
+from shardkeep.coordinator.comm.store_client import StoreClient
 from shardkeep.errors import RankLostError
 
 ADVICE = (
@@ -28,7 +28,7 @@ _UNUSED_TAG = (1 << 31) - 1
 _SOURCE_LINE = re.compile(r"^\[[^\]]*\]\s*|\. This is typically.*", re.DOTALL)
 
 
-class Links:
+class PeerLinks:
     """One rank's links. Several threads may send and receive at once, under different tags.
 
     No call raises because a peer has died or is cut off. It returns False, as does every later
@@ -40,9 +40,9 @@ class Links:
         """Why each link that has failed did so."""
         self._channel = channel
         self._pairs: dict[int, Any] = {}
-        self._store: StoreLink | None = None
+        self._store: StoreClient | None = None
         # A round follows a link's failure, and the two together must not take much over a timeout.
-        self._patience = channel.watch.timeout / 4
+        self._patience = channel.deadline.timeout / 4
 
     def connect(self, peers: Iterable[int]) -> None:
         """Make the links that are missing. Each peer does so too, after the same round."""
@@ -71,7 +71,7 @@ class Links:
                 self._fail(peer, made)
             else:
                 self._pairs[peer] = made
-            self._channel.watch.tick()
+            self._channel.deadline.tick()
 
     def _pair(self, prefix: str, peer: int, store: Any) -> Any:
         """The group, or why there is none. It may return long after it was given up."""
@@ -102,7 +102,7 @@ class Links:
                 work.wait(timedelta(seconds=self._patience))
             except RuntimeError as error:
                 return self._fail(peer, error)
-            self._channel.watch.tick()
+            self._channel.deadline.tick()
             return True
 
         pair = self._pairs.get(peer)

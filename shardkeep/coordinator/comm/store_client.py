@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from shardkeep.common.threads import Crew, StalledError, Task, Watch
+from shardkeep.common.threads import DaemonThreadPool, Deadline, StalledError, Task
 from shardkeep.errors import RankLostError, UsageError
 
 T = TypeVar("T")
@@ -18,17 +18,17 @@ _ABSENT = b"\xffabsent"
 _CLOSED = object()
 
 
-class StoreLink:
+class StoreClient:
     """Calls go through a thread of their own, because a Store's timeout does not fire when its
     host is frozen, and through a client of their own, because a call holds up others on the same.
     """
 
-    def __init__(self, store: Any, watch: Watch) -> None:
+    def __init__(self, store: Any, deadline: Deadline) -> None:
         # If this process hosts the Store, holding the original keeps it up for the clones, even
         # after `destroy_process_group`.
         self._original = store
         # Waiting for the Store is no sign of life, so it is not counted on the job's watch.
-        self._crew = Crew("store", 1, Watch(watch.timeout, watch.clock))
+        self._workers = DaemonThreadPool("store", 1, Deadline(deadline.timeout, deadline.clock))
         self._client: Any = None
         try:
             self._client = self.call(lambda _: _cloned(store))
@@ -36,9 +36,9 @@ class StoreLink:
             self.close()
             raise
 
-    def another(self) -> StoreLink:
+    def another(self) -> StoreClient:
         """A further connection to the same Store."""
-        return StoreLink(self._original, self._crew.watch)
+        return StoreClient(self._original, self._workers.deadline)
 
     def call(self, function: Callable[[Any], T]) -> T:
         """Call `function` with the Store."""
@@ -46,13 +46,13 @@ class StoreLink:
 
     def begin(self, function: Callable[[Any], T]) -> Task[T]:
         """Start a call. It has no deadline until someone asks for its `result`."""
-        if self._client is _CLOSED or self._crew.stalled:
+        if self._client is _CLOSED or self._workers.stalled:
             raise self._lost("does not answer")
-        return self._crew.submit(function, self._client)
+        return self._workers.submit(function, self._client)
 
     def result(self, task: Task[T]) -> T:
         try:
-            return self._crew.result(task, "calling the Store")
+            return self._workers.result(task, "calling the Store")
         except (StalledError, RuntimeError) as error:
             why = "does not answer" if isinstance(error, StalledError) else "has gone"
             raise self._lost(why) from error
@@ -67,15 +67,15 @@ class StoreLink:
 
     def hurry(self, seconds: float) -> None:
         """From now on, wait no longer than this for the Store."""
-        self._crew.watch.timeout = min(seconds, self._crew.watch.timeout)
+        self._workers.deadline.timeout = min(seconds, self._workers.deadline.timeout)
 
     def give_up(self) -> None:
         """Make no further call, and do not wait for the one under way."""
-        self._crew.stalled = True
+        self._workers.stalled = True
 
     def close(self) -> None:
         self._client = _CLOSED
-        self._crew.close()
+        self._workers.close()
         self._original = None
 
 

@@ -11,20 +11,20 @@ from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import devices
 from shardkeep.common.records import checked_metadata
 from shardkeep.common.schema import Checkpoint
-from shardkeep.common.threads import DEFAULT_TIMEOUT, Watch
+from shardkeep.common.threads import DEFAULT_TIMEOUT, Deadline
 from shardkeep.coordinator.comm.channel import Channel, join
-from shardkeep.coordinator.comm.store_client import StoreLink
+from shardkeep.coordinator.comm.store_client import StoreClient
 from shardkeep.formats import torch_file
 from shardkeep.formats.trees import leaves, mapped, spelled
 from shardkeep.launch._core.entries import Entries, entries_of
 from shardkeep.launch._core.replacing import (
-    draft_for,
     export_over,
     forget_listings,
     publish,
     remove_dcp,
     remove_if_uncommitted,
     remove_root,
+    temp_path_for,
 )
 from shardkeep.restoring import restore
 from shardkeep.shard_io import catalog
@@ -35,10 +35,9 @@ __all__ = [
     "DEFAULT_TIMEOUT",
     "Channel",
     "Entries",
-    "StoreLink",
+    "StoreClient",
     "checked_metadata",
     "decide",
-    "draft_for",
     "entries_of",
     "export_over",
     "forget_listings",
@@ -55,6 +54,7 @@ __all__ = [
     "side_channel",
     "spelled",
     "store_link",
+    "temp_path_for",
     "without_wrappers",
     "world_size",
     "write_torch_file",
@@ -94,15 +94,17 @@ def side_channel(checkpointer: Checkpointer) -> Channel:
     """A further channel between the same ranks, for use beside saves. Every rank opens it."""
     job = checkpointer._job
     alone = job.channel.size == 1
-    return join(None if alone else job.process_group, not alone, Watch(job.root.watch.timeout))
+    return join(
+        None if alone else job.process_group, not alone, Deadline(job.root.deadline.timeout)
+    )
 
 
-def store_link(checkpointer: Checkpointer) -> StoreLink:
+def store_link(checkpointer: Checkpointer) -> StoreClient:
     """A connection to the Store that the ranks share; in a job of one rank, to a private one."""
     job = checkpointer._job
     group: Any = job.process_group or dist.group.WORLD
     store = group.get_group_store() if job.channel.size > 1 else dist.HashStore()
-    return StoreLink(store, job.root.watch)
+    return StoreClient(store, job.root.deadline)
 
 
 def kind_of(
@@ -130,7 +132,7 @@ def load_with_types(source: PathLike, moves: devices.Moves, *, without: str) -> 
     """`load`, but with each value as it was saved instead of a plain equivalent."""
     place = locate(source)
     keys = [key for key in entries_of(source).keys if key != without]
-    state, channel = dict.fromkeys(keys), join(None, False, place.watch)
+    state, channel = dict.fromkeys(keys), join(None, False, place.deadline)
     restore.run(restore.Request(channel, place, state, None, True, True, moves=moves))
     return state
 

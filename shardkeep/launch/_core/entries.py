@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardkeep.common.schema import OURS, SHARDED, Source
 from shardkeep.offline.loading import with_source
 from shardkeep.shard_io.storage.paths import PathLike, locate
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.values.decoding import REFUSED, Decoder
 
 
@@ -30,17 +30,17 @@ def entries_of(source: PathLike) -> Entries:
 
 
 def _entries(source: Source) -> Entries:
-    nodes, decoder = source.manifest.nodes, Decoder()
-    keys = [*map(decoder.key, SavedTree(source, None).children(0))]
+    entries, decoder = source.manifest.entries, Decoder()
+    keys = [*map(decoder.key, ManifestTree(source, None).children(0))]
     ranks = source.checkpoint.world_size if source.format == OURS else None
     found = Entries(keys, set(), set(), set(), ranks)
     top: list[Any] = [None]
-    for node in nodes[1:]:
-        top.append(top[node.parent] if node.parent else decoder.key(node.key))
-        if node.flags & SHARDED:
+    for entry in entries[1:]:
+        top.append(top[entry.parent] if entry.parent else decoder.key(entry.key))
+        if entry.flags & SHARDED:
             found.sharded.add(top[-1])
-        if node.type == REFUSED:
+        if entry.type == REFUSED:
             found.refused.add(top[-1])
-        if node.key == "param_groups" and nodes[node.parent].parent == 0:
+        if entry.key == "param_groups" and entries[entry.parent].parent == 0:
             found.optimizers.add(top[-1])
     return found

@@ -41,7 +41,7 @@ class Slot(NamedTuple):
         setattr(self.twin_owner, self.attribute, value)
 
 
-class Twin:
+class MetaModel:
     """`model` is the twin. It has the ties of the original."""
 
     def __init__(self, original: nn.Module) -> None:

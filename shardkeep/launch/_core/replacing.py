@@ -34,7 +34,7 @@ def remove_if_uncommitted(root: PathLike, storage_options: Any = None) -> None:
             catalog.delete_root(place)
 
 
-def draft_for(path: str, storage_options: Any = None) -> str | None:
+def temp_path_for(path: str, storage_options: Any = None) -> str | None:
     """A hidden name beside a path on a disk, for a folder that is not yet whole."""
     folder, name = os.path.split(path.rstrip("/"))
     if not locate(path, storage_options).is_local or len(os.fsencode(name)) > _LONGEST_NAME:

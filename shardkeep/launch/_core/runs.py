@@ -11,13 +11,13 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm import shared_warnings
-from shardkeep.coordinator.retention import Kept, Rules
+from shardkeep.coordinator.retention import Kept, RetentionPolicy
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedStateError
 from shardkeep.restoring import sources
 from shardkeep.restoring.restore import Request, run
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import history, lineages
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
 from shardkeep.state.markers import trainable_with
 from shardkeep.state.names import without_wrappers
@@ -59,7 +59,9 @@ def announce(checkpointer: Checkpointer, warnings: Sequence[str]) -> None:
     )
 
 
-def place_of(checkpointer: Checkpointer, path: str | None, storage_options: Any = None) -> Place:
+def place_of(
+    checkpointer: Checkpointer, path: str | None, storage_options: Any = None
+) -> StoragePath:
     """The root, or a path. One in the root, or a link to one, is reached as the root is."""
     root = checkpointer._job.root
     if path is None or path.rstrip("/") == root.url:
@@ -69,20 +71,20 @@ def place_of(checkpointer: Checkpointer, path: str | None, storage_options: Any 
         return root / name
     protocol, is_url, _ = path.partition("://")
     is_alike = is_url and root.url.startswith(f"{protocol}://")
-    place = locate(path, storage_options if is_alike else None, None, root.watch)
+    place = locate(path, storage_options if is_alike else None, None, root.deadline)
     if not place.is_local:
         return place
     real, home = os.path.realpath(place.path), root.is_local and os.path.realpath(root.path)
     if os.path.dirname(real) == home:
         return root / os.path.basename(real)
-    return root if real == home else locate(real, watch=root.watch)
+    return root if real == home else locate(real, deadline=root.deadline)
 
 
-def local_path(place: Place) -> str | None:
+def local_path(place: StoragePath) -> str | None:
     return place.path if place.is_local else None
 
 
-def listed(place: Place) -> list[tuple[int | None, Checkpoint | None]]:
+def listed(place: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:
     """The commits in a root, or the one that a place is, newest first, each with its step.
 
     One whose record is damaged is None.
@@ -96,7 +98,7 @@ def listed(place: Place) -> list[tuple[int | None, Checkpoint | None]]:
 
 def restore(
     checkpointer: Checkpointer,
-    place: Place,
+    place: StoragePath,
     state: dict[str, Any],
     entries: Callable[[dict[str, Any]], Iterable[str]],
     *,
@@ -120,7 +122,7 @@ def restore(
     raise catalog.nothing_at(place)
 
 
-def latest_line(checkpointer: Checkpointer, tip: Place | None = None) -> list[Checkpoint]:
+def latest_line(checkpointer: Checkpointer, tip: StoragePath | None = None) -> list[Checkpoint]:
     """On rank 0: a checkpoint, by default the job's last, and those it continues, newest first."""
     job = checkpointer._job
     root, name = (tip.parent, tip.name) if tip else (job.root, job.lead.standing.parent)
@@ -136,7 +138,7 @@ def latest_line(checkpointer: Checkpointer, tip: Place | None = None) -> list[Ch
 def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
     """What is wrong with another tool's file or folder, as far as its format can show."""
     try:
-        place = locate(path, watch=checkpointer._job.root.watch)
+        place = locate(path, deadline=checkpointer._job.root.deadline)
         with contextlib.closing(sources.foreign(place)) as source:
             if "safetensors" not in source.format:  # Those have no checksums.
                 source.verify(None)
@@ -148,7 +150,7 @@ def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _BestCounts(Rules):
+class _BestCounts(RetentionPolicy):
     """The best checkpoint takes one of the `last` places, though never that of the newest."""
 
     def expired(self, checkpoints: Sequence[Kept]) -> list[int]:
@@ -156,7 +158,7 @@ class _BestCounts(Rules):
         last, best = self.last, self.ranked(checkpoints, sound)[:1]
         if last and best and best[0] not in sound[-last:]:
             last = max(last - 1, 1)
-        return Rules(last, self.every, self.best).expired(checkpoints)
+        return RetentionPolicy(last, self.every, self.best).expired(checkpoints)
 
 
 def count_the_best(checkpointer: Checkpointer) -> None:

@@ -19,8 +19,8 @@ from typing import Protocol
 import torch
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Stored
-from shardkeep.common.schema import Box, Fill, Read, Shape
+from shardkeep.common.placeholders import StoredTensor
+from shardkeep.common.schema import Box, Fill, ReadItem, Shape
 
 STEP_BYTES = 32 << 20
 """How much is asked of the recipes at a time, which bounds their scratch memory."""
@@ -31,11 +31,11 @@ class Work:
     """What it takes to fill some targets: the reads, and then the copies, in order."""
 
     reader: Reader
-    reads: list[Read] = field(default_factory=list)
+    reads: list[ReadItem] = field(default_factory=list)
     copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
-class Recipe(Protocol):
+class ViewExpression(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
@@ -54,17 +54,17 @@ def _scratch(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 class AsStored:
     dtype: torch.dtype
     shape: Shape
-    stored: Stored
+    stored: StoredTensor
 
     def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
-        work.reads.append(Read(self.stored.handle, box, target))
+        work.reads.append(ReadItem(self.stored.handle, box, target))
 
 
 @dataclass(frozen=True)
 class Converted:
     dtype: torch.dtype
     shape: Shape
-    inner: Recipe
+    inner: ViewExpression
 
     def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
         values = _scratch(box.size, self.inner.dtype)
@@ -76,7 +76,7 @@ class Converted:
 class Sliced:
     dtype: torch.dtype
     shape: Shape
-    inner: Recipe
+    inner: ViewExpression
     dim: int
     start: int
 
@@ -92,7 +92,7 @@ def _moved(box: Box, dim: int, by: int) -> Box:
 class Permuted:
     dtype: torch.dtype
     shape: Shape
-    inner: Recipe
+    inner: ViewExpression
     dims: Shape
 
     def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
@@ -105,7 +105,7 @@ class Permuted:
 class Concatenated:
     dtype: torch.dtype
     shape: Shape
-    parts: tuple[Recipe, ...]
+    parts: tuple[ViewExpression, ...]
     dim: int
 
     def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
@@ -123,7 +123,7 @@ class Reshaped:
 
     dtype: torch.dtype
     shape: Shape
-    inner: Recipe
+    inner: ViewExpression
 
     def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
         cover: list[tuple[int, int]] = []
@@ -197,7 +197,7 @@ class Reader:
         self._computing = threading.RLock()
         self._last: dict[Computed, torch.Tensor] = {}
 
-    def fill(self, reads: Iterable[Read]) -> None:
+    def fill(self, reads: Iterable[ReadItem]) -> None:
         """A `Fill` whose handles are recipes."""
         work, size = Work(self), 0
         for recipe, box, target in reads:
@@ -215,10 +215,10 @@ class Reader:
         for target, values in work.copies:
             tensor_bytes.copy(target, values)
 
-    def read(self, recipe: Recipe, box: Box | None = None) -> torch.Tensor:
+    def read(self, recipe: ViewExpression, box: Box | None = None) -> torch.Tensor:
         box = box or boxes.whole(recipe.shape)
         values = _scratch(box.size, recipe.dtype)
-        self.fill([Read(recipe, box, values)])
+        self.fill([ReadItem(recipe, box, values)])
         return values
 
     def computed(self, recipe: Computed) -> torch.Tensor:
@@ -230,7 +230,7 @@ class Reader:
                     self._last = {recipe: recipe.compute()}
             return self._last[recipe]
 
-    def are_equal(self, one: Recipe, two: Recipe) -> bool:
+    def are_equal(self, one: ViewExpression, two: ViewExpression) -> bool:
         """Whether they have the same bits."""
         if one == two or (one.dtype, one.shape) != (two.dtype, two.shape):
             return one == two

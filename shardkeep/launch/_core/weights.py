@@ -1,6 +1,6 @@
 """What an adapter needs to take weights through another library's conversions, in bounded memory.
 
-The library's code runs on a `Twin` of the model and on `Deferred` tensors. Only then is anything
+The library's code runs on a `MetaModel` of the model and on `LazyTensor` tensors. Only then is anything
 read: by each rank the boxes that it holds, or by an export one slab after another.
 """
 
@@ -17,23 +17,23 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Stored, Tagged
-from shardkeep.common.schema import OURS, Read, Source
-from shardkeep.common.threads import Task, Watch, ensuring, start
+from shardkeep.common.placeholders import StoredTensor, Tagged
+from shardkeep.common.schema import OURS, ReadItem, Source
+from shardkeep.common.threads import Deadline, Task, ensuring, start
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.errors import UnsupportedStateError, UsageError, some
 from shardkeep.formats import safetensors_file, trees
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.launch._core import lazy_tensors
-from shardkeep.launch._core.lazy_tensors import Deferred
-from shardkeep.launch._core.meta_model import Slot, Twin
+from shardkeep.launch._core.lazy_tensors import LazyTensor
+from shardkeep.launch._core.meta_model import MetaModel, Slot
 from shardkeep.launch._core.view_expressions import STEP_BYTES, Reader
 from shardkeep.offline import exporting
 from shardkeep.offline.casting import Cast, Dtype, floating
 from shardkeep.restoring import sources
-from shardkeep.shard_io.catalog.selector import Chooser
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog.selector import CheckpointSelector
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state import shards
 from shardkeep.state.names import without_wrappers
@@ -41,14 +41,14 @@ from shardkeep.state.problems import Refusal
 from shardkeep.state.subclasses.flatten import only_part
 
 __all__ = [
-    "Deferred",
     "Dtype",
     "Folder",
+    "LazyTensor",
+    "MetaModel",
     "Only",
     "Saved",
     "Slot",
     "Targets",
-    "Twin",
     "collectively",
     "floating",
     "in_progress",
@@ -95,7 +95,9 @@ def _saved(source: Source, wanted: Selection, dtype: Dtype) -> Saved:
         without_wrappers(".".join(map(str, path))): leaf
         for path, leaf in trees.leaves(trees.mapped(tree, _dense))
     }
-    tensors: Tensors = {name: made(it) for name, it in leaves.items() if isinstance(it, Stored)}
+    tensors: Tensors = {
+        name: made(it) for name, it in leaves.items() if isinstance(it, StoredTensor)
+    }
     composites = frozenset(name for name, it in leaves.items() if it is Tagged)
     return Saved(where, tensors, cast, reader, composites)
 
@@ -125,14 +127,14 @@ def _ordinary_tensors() -> Iterator[None]:
 
 def newest(path: PathLike) -> str | None:
     """The checkpoint that `load` would read there, if that is one of Shardkeep's."""
-    choice = Chooser(locate(path), None, falls_back=False).choose()
+    choice = CheckpointSelector(locate(path), None, falls_back=False).choose()
     return choice.folder.url if choice else None
 
 
-def open_weights(path: PathLike, watch: Watch, stack: contextlib.ExitStack) -> Saved:
+def open_weights(path: PathLike, deadline: Deadline, stack: contextlib.ExitStack) -> Saved:
     """Another tool's state dict, or the "model" of a checkpoint. The stack closes it."""
-    place = locate(path, watch=watch)
-    choice = Chooser(place, None, falls_back=False).choose()
+    place = locate(path, deadline=deadline)
+    choice = CheckpointSelector(place, None, falls_back=False).choose()
     source: Source = sources.CheckpointSource(*choice) if choice else sources.foreign(place)
     stack.callback(source.close)
     return _saved(source, Selection("model" if source.format == OURS else None), None)
@@ -142,7 +144,7 @@ def read_file(path: PathLike) -> bytes:
     return _read_whole(locate(path))
 
 
-def _read_whole(place: Place) -> bytes:
+def _read_whole(place: StoragePath) -> bytes:
     return place.read(place.stat().size)
 
 
@@ -178,7 +180,7 @@ class Folder:
 
         for name, tensors in weights.items():
             tree = {
-                key: Stored(trees.dtype_name(it), tuple(it.shape), lazy_tensors.recipe_of(it))
+                key: StoredTensor(trees.dtype_name(it), tuple(it.shape), lazy_tensors.recipe_of(it))
                 for key, it in tensors.items()
             }
             place = self._place / name
@@ -199,7 +201,7 @@ class Folder:
 
 def collectively(call: Callable[[Channel, contextlib.ExitStack], list[str]]) -> None:
     """Run one collective call over the default group, and give the warnings that it returns."""
-    channel = join(None, True, Watch())
+    channel = join(None, True, Deadline())
 
     def rounds() -> None:
         with _ordinary_tensors(), contextlib.ExitStack() as stack:
@@ -209,13 +211,13 @@ def collectively(call: Callable[[Channel, contextlib.ExitStack], list[str]]) -> 
 
 
 @contextlib.contextmanager
-def in_progress(watch: Watch) -> Iterator[None]:
+def in_progress(deadline: Deadline) -> Iterator[None]:
     """Keep the other ranks waiting during a long call that has deadlines of its own."""
     done = Task(lambda: None)
 
     def tick() -> None:
-        while not done.wait(watch.interval):
-            watch.tick()
+        while not done.wait(deadline.interval):
+            deadline.tick()
 
     try:
         start(threading.Thread(target=tick, name="shardkeep-tick", daemon=True))
@@ -235,7 +237,7 @@ class Targets:
         self._replacements = {
             live: torch.empty_like(live.detach(), device=device) for live in names if live.is_meta
         }
-        self._pieces: dict[torch.Tensor, shards.Piece] = {}
+        self._pieces: dict[torch.Tensor, shards.LocalShard] = {}
         for live, name in names.items():
             try:
                 self._pieces[live] = cutter.piece(self._replacements.get(live, live))
@@ -244,14 +246,14 @@ class Targets:
 
     def fill(self, values: dict[torch.Tensor, torch.Tensor]) -> None:
         """Give each of the model's tensors its boxes of a whole one, which may be deferred."""
-        reads: dict[Reader, list[Read]] = {}
+        reads: dict[Reader, list[ReadItem]] = {}
         devices.finish_callers_work()
         for live, value in values.items():
             piece = self._pieces[live]
             for box, view in zip(piece.boxes, piece.views, strict=True):
-                if isinstance(value, Deferred):
+                if isinstance(value, LazyTensor):
                     recipe = lazy_tensors.recipe_of(value.to(piece.dtype))
-                    reads.setdefault(value.reader, []).append(Read(recipe, box, view))
+                    reads.setdefault(value.reader, []).append(ReadItem(recipe, box, view))
                 else:
                     tensor_bytes.copy(view, value[boxes.slices(box)])
         for reader, wanted in reads.items():

@@ -22,7 +22,7 @@ from transformers.utils import (
 from shardkeep import Checkpoint
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.launch._core import weights
-from shardkeep.launch._core.weights import Saved, Twin
+from shardkeep.launch._core.weights import MetaModel, Saved
 from shardkeep.launch.huggingface.twins import (
     base_of,
     configs_in,
@@ -107,7 +107,7 @@ def _sparing(dtype: weights.Dtype, base: Any) -> weights.Dtype:
     return lambda path: None if spared.search(path) else asked
 
 
-def _ties(twin: Twin) -> dict[str, int]:
+def _ties(twin: MetaModel) -> dict[str, int]:
     """For each name in the state dict, a number that it shares with those it is tied to."""
     ties = {name: id(it) for name, it in twin.model.state_dict(keep_vars=True).items()}
     # `to_empty` unties a model, but its config still says what is tied.
@@ -115,7 +115,7 @@ def _ties(twin: Twin) -> dict[str, int]:
     return ties | {name: ties[first] for name, first in declared if first in ties}
 
 
-def _install(twin: Twin, ties: dict[str, int], saved: Saved) -> Tensors:
+def _install(twin: MetaModel, ties: dict[str, int], saved: Saved) -> Tensors:
     """Give the twin the checkpoint's tensors. In the state dict, any that it lacks is on `meta`."""
     state: Tensors = twin.model.state_dict(keep_vars=True)
     state = {name: it for name, it in state.items() if isinstance(it, torch.Tensor)}
@@ -160,11 +160,11 @@ def _owners(name: str) -> list[str]:
     return [name[:at] for at, letter in enumerate(name) if letter == "."]
 
 
-def _shapes(twin: Twin) -> dict[str, torch.Size]:
+def _shapes(twin: MetaModel) -> dict[str, torch.Size]:
     return {name: it.shape for name, it in twin.model.state_dict().items() if torch.is_tensor(it)}
 
 
-def _whole_model(twin: Twin, base: Any, saved: Saved) -> _Contents:
+def _whole_model(twin: MetaModel, base: Any, saved: Saved) -> _Contents:
     if is_quantized(base):
         raise UnsupportedStateError(
             "The model is quantized, and only its quantizer knows how to store it. Restore the "
@@ -205,7 +205,7 @@ def _write_configs(base: Any, path: str) -> None:
         base.save_pretrained(path, state_dict={})
 
 
-def _adapters(twin: Twin, saved: Saved) -> _Contents:
+def _adapters(twin: MetaModel, saved: Saved) -> _Contents:
     """A `PeftModel` writes all its adapters. After `add_adapter`, a model writes the active one."""
     top: Any = twin.model
     shapes, found = _shapes(twin), _install(twin, _ties(twin), saved)
@@ -232,7 +232,9 @@ def _adapters(twin: Twin, saved: Saved) -> _Contents:
     return _Contents(files, lambda path: _write_adapter_configs(top, homes, path))
 
 
-def _warn_of_trained(twin: Twin, found: Tensors, files: dict[str, Tensors], saved: Saved) -> None:
+def _warn_of_trained(
+    twin: MetaModel, found: Tensors, files: dict[str, Tensors], saved: Saved
+) -> None:
     top: Any = twin.model
     written = {id(it) for tensors in files.values() for it in tensors.values()}
     trained = [it.name for it in twin.slots(top) if it.live.requires_grad and it.name in found]

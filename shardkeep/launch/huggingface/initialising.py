@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from shardkeep.errors import UnsupportedStateError, some
-from shardkeep.launch._core.weights import Deferred, Slot, Targets, Twin
+from shardkeep.launch._core.weights import LazyTensor, MetaModel, Slot, Targets
 
 BATCH_BYTES = 128 << 20
 """New tensors are made whole on the host, so many at a time."""
@@ -33,7 +33,7 @@ class Adapters(NamedTuple):
     """For each tensor of a module in `modules_to_save`, the one that it starts as a copy of."""
 
 
-def take_out_adapters(twin: Twin, base: Any) -> Adapters:
+def take_out_adapters(twin: MetaModel, base: Any) -> Adapters:
     """Put the layers that PEFT has wrapped back in the twin, under their published names."""
     if "peft" not in sys.modules:
         return Adapters([], [], {})
@@ -101,7 +101,7 @@ def initialise(
     values = {slot: slot.value for slot in tensors}
     groups: dict[torch.Tensor, list[Slot]] = {}
     for slot, value in values.items():
-        if not isinstance(value, Deferred):
+        if not isinstance(value, LazyTensor):
             groups.setdefault(value, []).append(slot)
     hollow = {slot: _hollow(value) for slot, value in values.items()}
     unset: list[Slot] = []

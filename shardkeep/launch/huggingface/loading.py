@@ -22,7 +22,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from shardkeep import Checkpoint
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some
 from shardkeep.launch._core import Channel, weights
-from shardkeep.launch._core.weights import Deferred, Slot, Targets
+from shardkeep.launch._core.weights import LazyTensor, Slot, Targets
 from shardkeep.launch.huggingface import hub, initialising
 from shardkeep.launch.huggingface.initialising import Adapters
 from shardkeep.launch.huggingface.twins import (
@@ -76,12 +76,12 @@ def _load(
     plans: list[tuple[_Plan, hub.Files, Targets]] = []
 
     def choose(_: object) -> Any:
-        with weights.in_progress(channel.watch):
+        with weights.in_progress(channel.deadline):
             return hub.pin(_name_of(source)), torch.get_rng_state().numpy().tobytes()
 
     def check() -> None:
         twin, base = twin_of(model, to_load=True)
-        with weights.in_progress(channel.watch):
+        with weights.in_progress(channel.deadline):
             files = hub.fetch(_name_of(source), hub.Pinned(*pinned), type(base.config).extra_files)
         if is_quantized(base) or files.config.get("quantization_config"):
             raise UnsupportedStateError(
@@ -90,14 +90,14 @@ def _load(
             )
         stored: dict[str, torch.Tensor] = {}
         for path in files.weights:
-            stored |= weights.open_weights(path, channel.watch, stack).tensors
+            stored |= weights.open_weights(path, channel.deadline, stack).tensors
         plan = _plan(twin, base, stored, _name_of(source))
         named = {tensor: slot.name for slot, tensor in plan.tensors.items()}
         plans.append((plan, files, Targets(named, channel.size)))
 
     def read() -> None:
         plan, _, targets = plans[0]
-        with weights.in_progress(channel.watch), initialising.drawing_from(seed):
+        with weights.in_progress(channel.deadline), initialising.drawing_from(seed):
             unset = initialising.initialise(plan.base, plan.adapters, plan.tensors, targets)
         loaded = {it: slot.value for slot, it in plan.tensors.items() if _is_loaded(slot)}
         targets.fill(loaded)
@@ -118,10 +118,10 @@ def _name_of(source: Any) -> str:
 
 
 def _is_loaded(slot: Slot) -> bool:
-    return isinstance(slot.value, Deferred)
+    return isinstance(slot.value, LazyTensor)
 
 
-def _plan(twin: weights.Twin, base: Any, stored: dict[str, torch.Tensor], name: str) -> _Plan:
+def _plan(twin: weights.MetaModel, base: Any, stored: dict[str, torch.Tensor], name: str) -> _Plan:
     adapters = initialising.take_out_adapters(twin, base)
     slots = twin.slots(base)
     conversions: Any = get_model_conversion_mapping(base)

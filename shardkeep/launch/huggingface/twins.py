@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import set_tqdm_hook
 
 from shardkeep.errors import UsageError
-from shardkeep.launch._core.weights import Twin
+from shardkeep.launch._core.weights import MetaModel
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -25,11 +25,11 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if is_peft_model(model) else model
 
 
-def twin_of(model: nn.Module, *, to_load: bool = False) -> tuple[Twin, Any]:
+def twin_of(model: nn.Module, *, to_load: bool = False) -> tuple[MetaModel, Any]:
     """The twin, which has configs of its own, and the transformers model that it is or adapts."""
     if to_load and isinstance(model, nn.Module):
         model.state_dict()  # This makes FSDP2 put back its sharded parameters.
-    twin = Twin(model)
+    twin = MetaModel(model)
     top: Any = twin.model
     base = base_of(top)
     if not isinstance(base, PreTrainedModel):

@@ -117,7 +117,7 @@ def save_together(
 
     # Lightning takes whatever is called `last.ckpt` for a checkpoint, even if its save was killed.
     # So on a disk a new directory gets its name only once it has committed.
-    draft = _core.draft_for(target.path, storage_options)
+    draft = _core.temp_path_for(target.path, storage_options)
     if draft and target.is_new and strategy._renames:
         save_to(draft)
         if on_rank_0(strategy, lambda: _core.publish(draft, target.path)):

@@ -9,8 +9,8 @@ from datetime import datetime, timezone
 from typing import NamedTuple, TypeVar
 
 from shardkeep.common import records
-from shardkeep.common.schema import Checkpoint, Claim, Commit, Shard, spelled_rules
-from shardkeep.common.threads import Crew, in_crew
+from shardkeep.common.schema import Checkpoint, Claim, Commit, Shard, describe_policy
+from shardkeep.common.threads import DaemonThreadPool, in_crew
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -19,7 +19,7 @@ from shardkeep.errors import (
     some,
 )
 from shardkeep.shard_io.catalog import marks
-from shardkeep.shard_io.storage.base import DRAFT_NAME, Entry, Place
+from shardkeep.shard_io.storage.base import TEMP_NAME, FileInfo, StoragePath
 
 T = TypeVar("T")
 
@@ -76,23 +76,23 @@ def rank_of(name: str) -> int | None:
     return int(match[1]) if (match := _SHARD.fullmatch(name)) else None
 
 
-def attempts(root: Place) -> list[Attempt]:
+def attempts(root: StoragePath) -> list[Attempt]:
     """Every attempt in the root, committed or not, oldest first."""
     return attempts_in(root.list())
 
 
-def attempts_in(listing: Mapping[str, Entry]) -> list[Attempt]:
+def attempts_in(listing: Mapping[str, FileInfo]) -> list[Attempt]:
     folders = (name for name, entry in listing.items() if entry.is_folder)
     return sorted(filter(None, map(parse_attempt, folders)))
 
 
-def claims(root: Place) -> list[JobId]:
+def claims(root: StoragePath) -> list[JobId]:
     """Every job that has claimed the root, lowest first."""
     matches = filter(None, map(_JOB.fullmatch, (root / CLAIMS).list()))
     return sorted(JobId(int(match[1]), match[2]) for match in matches)
 
 
-def read_claim(root: Place, job: JobId) -> Claim | None:
+def read_claim(root: StoragePath, job: JobId) -> Claim | None:
     """What a claim says, or None if it is gone or damaged. Its name alone still counts."""
     place = root / CLAIMS / str(job)
     try:
@@ -102,10 +102,10 @@ def read_claim(root: Place, job: JobId) -> Claim | None:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedAttempt:
     """A directory, and what its commit record says. With neither, it has not committed."""
 
-    place: Place
+    place: StoragePath
     commit: Commit | None = None
     damage: CorruptCheckpointError | None = None
     legible_parent: str | None = None
@@ -126,7 +126,7 @@ class Listed:
         return self.commit
 
 
-def describe(place: Place, commit: Commit, *, pinned: bool = False) -> Checkpoint:
+def describe(place: StoragePath, commit: Commit, *, pinned: bool = False) -> Checkpoint:
     return Checkpoint(
         step=commit.step,
         path=place.url,
@@ -140,60 +140,68 @@ def describe(place: Place, commit: Commit, *, pinned: bool = False) -> Checkpoin
     )
 
 
-def look(folder: Place) -> Listed:
+def read_commit(folder: StoragePath) -> ListedAttempt:
     """Read a directory's commit record. Only a definite "not found" means that there is none."""
     place = folder / COMMIT
     try:
         data = place.read(records.MAX_RECORD_BYTES)
     except FileNotFoundError:
-        return Listed(folder)
+        return ListedAttempt(folder)
     try:
-        return Listed(folder, records.decode_commit(data, place.url))
+        return ListedAttempt(folder, records.decode_commit(data, place.url))
     except CorruptCheckpointError as error:
-        return Listed(folder, damage=error, legible_parent=records.legible_parent(data))
+        return ListedAttempt(folder, damage=error, legible_parent=records.legible_parent(data))
 
 
-def for_each(root: Place, function: Callable[[Place], T], folders: Iterable[Place]) -> list[T]:
+def for_each(
+    root: StoragePath, function: Callable[[StoragePath], T], folders: Iterable[StoragePath]
+) -> list[T]:
     """Ask about many directories of a root; on a store, side by side."""
-    crew = Crew("list", 1 if root.is_local else _THREADS, root.watch)
-    return in_crew(crew, function, folders, f"reading {root}")
+    workers = DaemonThreadPool("list", 1 if root.is_local else _THREADS, root.deadline)
+    return in_crew(workers, function, folders, f"reading {root}")
 
 
-def look_at_all(root: Place, which: Iterable[Attempt]) -> list[Listed]:
-    return for_each(root, look, [root / str(attempt) for attempt in which])
+def read_commits(root: StoragePath, which: Iterable[Attempt]) -> list[ListedAttempt]:
+    return for_each(root, read_commit, [root / str(attempt) for attempt in which])
 
 
-def described(root: Place, found: Iterable[Listed]) -> list[Checkpoint]:
+def described(root: StoragePath, found: Iterable[ListedAttempt]) -> list[Checkpoint]:
     """The checkpoints among these, each with whether it is pinned."""
     commits = [(listed.place, listed.commit) for listed in found if listed.commit]
     pins = for_each(root, marks.is_pinned, [place for place, _ in commits])
     return [describe(*it, pinned=pinned) for it, pinned in zip(commits, pins, strict=True)]
 
 
-Enough = Callable[[list[Listed]], bool]
+Enough = Callable[[list[ListedAttempt]], bool]
 
 
-def has_commit(found: list[Listed]) -> bool:
+def has_commit(found: list[ListedAttempt]) -> bool:
     return any(listed.committed for listed in found)
 
 
-def look_down(
-    root: Place, order: Sequence[Attempt], enough: Enough | None, known: dict[Attempt, Listed]
+def _read_newest(
+    root: StoragePath,
+    order: Sequence[Attempt],
+    enough: Enough | None,
+    known: dict[Attempt, ListedAttempt],
 ) -> Sequence[Attempt]:
     """Read records into `known` from the newest down, until they are `enough`. Returns those."""
     count = 1 if enough else len(order)
     while True:
         window = order[-count:]
         new = [attempt for attempt in window if attempt not in known]
-        known.update(zip(new, look_at_all(root, new), strict=True))
+        known.update(zip(new, read_commits(root, new), strict=True))
         if count >= len(order) or (enough and enough([known[attempt] for attempt in window])):
             return window
         count += max(1, count // 4)
 
 
 def scan(
-    source: Place, *, among: Callable[[Attempt], bool] | None = None, enough: Enough | None = None
-) -> list[Listed]:
+    source: StoragePath,
+    *,
+    among: Callable[[Attempt], bool] | None = None,
+    enough: Enough | None = None,
+) -> list[ListedAttempt]:
     """The attempts in a root, oldest first; or the source itself, if it is a checkpoint.
 
     `among` picks attempts by name. With `enough`, no more of the older ones are read than it needs.
@@ -204,17 +212,17 @@ def scan(
     second listing shows any attempt that the first was too early for.
     """
     listing = source.list()
-    if COMMIT in listing and (itself := look(source)).committed:
+    if COMMIT in listing and (itself := read_commit(source)).committed:
         return [itself]
-    now = source.watch.clock.now
-    give_up = now() + source.watch.timeout
-    known: dict[Attempt, Listed] = {}
+    now = source.deadline.clock.now
+    give_up = now() + source.deadline.timeout
+    known: dict[Attempt, ListedAttempt] = {}
     listed = list(filter(among, attempts_in(listing)))
     while now() < give_up:
-        window = look_down(source, listed, enough, known)
+        window = _read_newest(source, listed, enough, known)
         for attempt in window:
             if not known[attempt].committed:
-                known[attempt] = look(known[attempt].place)
+                known[attempt] = read_commit(known[attempt].place)
         again = list(filter(among, attempts(source)))
         if set(again) <= set(listed):
             return [known[attempt] for attempt in window]
@@ -222,7 +230,9 @@ def scan(
     raise StorageError(f"{source} changes faster than it can be listed. Name one checkpoint in it.")
 
 
-def candidates(source: Place, step: int | None, enough: Enough | None = None) -> list[Listed]:
+def candidates(
+    source: StoragePath, step: int | None, enough: Enough | None = None
+) -> list[ListedAttempt]:
     """The commits to choose from, newest first. With a step, only its newest commit."""
     if step is None:
         return [listed for listed in reversed(scan(source, enough=enough)) if listed.committed]
@@ -245,17 +255,17 @@ def _pruning(newest: Commit) -> str:
         return ": a later `shardkeep.save` to that path has replaced it."
     if newest.rules and not any(newest.rules):
         return ""
-    rules = f" ({spelled_rules(newest.rules)})" if newest.rules else ""
+    rules = f" ({describe_policy(newest.rules)})" if newest.rules else ""
     return f" by retention{rules}. `shardkeep.pin` and `shardkeep.follow` keep a checkpoint."
 
 
-def last_to_use_nodes(root: Place, jobs: Sequence[JobId]) -> Claim | None:
+def last_to_use_nodes(root: StoragePath, jobs: Sequence[JobId]) -> Claim | None:
     """The claim of the highest of these jobs that may have saves which only its nodes hold."""
     found = (read_claim(root, job) for job in reversed(jobs))
     return next((claim for claim in found if claim and claim.uses_nodes), None)
 
 
-def have_left_nodes(root: Place, jobs: Sequence[JobId]) -> bool:
+def have_left_nodes(root: StoragePath, jobs: Sequence[JobId]) -> bool:
     """Whether each of these jobs says that it has no save in hand. One without `local` cannot.
 
     A claim that found no room is empty, and its job has written nothing else.
@@ -265,13 +275,13 @@ def have_left_nodes(root: Place, jobs: Sequence[JobId]) -> bool:
     return all(claim and claim.uses_nodes is False for claim in found)
 
 
-def _is_on_node(folder: Place) -> bool:
+def _is_on_node(folder: StoragePath) -> bool:
     """Whether it is an attempt's directory in the `local` of a fast tier."""
     is_named_so = parse_attempt(folder.name) and _ON_NODE.search(folder.parent.path)
     return bool(folder.is_local and is_named_so) and NODE_TOKEN in folder.parent.parent.list()
 
 
-def nothing_at(source: Place) -> CheckpointNotFoundError:
+def nothing_at(source: StoragePath) -> CheckpointNotFoundError:
     if _is_on_node(source):
         return CheckpointNotFoundError(f"{source} has been replaced or removed. {_OF_A_NODE}")
     names = source.list()
@@ -289,7 +299,7 @@ def nothing_at(source: Place) -> CheckpointNotFoundError:
     return CheckpointNotFoundError(f"There is no checkpoint at {source}. Check the path.")
 
 
-def check_is_folder(root: Place) -> None:
+def check_is_folder(root: StoragePath) -> None:
     """A resume would take a file or a broken link for a new root, and training would restart."""
     try:
         if not root.stat().is_folder:
@@ -303,7 +313,7 @@ def check_is_folder(root: Place) -> None:
 
 
 def absent_files(
-    folder: Place, shards: Iterable[Shard], listed: Mapping[str, Entry] | None = None
+    folder: StoragePath, shards: Iterable[Shard], listed: Mapping[str, FileInfo] | None = None
 ) -> dict[str, int]:
     """The shard files that are not there at the size their rank wrote, each with that rank."""
     listing = folder.list() if listed is None else listed
@@ -328,7 +338,9 @@ class MissingFileError(CorruptCheckpointError):
     """A file is absent. That is damage only if the commit record still stands."""
 
 
-def check_files(folder: Place, commit: Commit, listing: Mapping[str, Entry] | None = None) -> None:
+def check_files(
+    folder: StoragePath, commit: Commit, listing: Mapping[str, FileInfo] | None = None
+) -> None:
     """Raise unless every shard file is there, at the size that was committed."""
     if absent := absent_files(folder, commit.shards, listing):
         if _is_on_node(folder):
@@ -341,11 +353,11 @@ def check_files(folder: Place, commit: Commit, listing: Mapping[str, Entry] | No
 
 def is_ours(name: str) -> bool:
     """Whether a file in an attempt's directory is one that Shardkeep writes."""
-    name = draft[1] if (draft := DRAFT_NAME.fullmatch(name)) else name
+    name = draft[1] if (draft := TEMP_NAME.fullmatch(name)) else name
     return name in (MANIFEST, COMMIT) or bool(_SHARD.fullmatch(name)) or marks.is_mark(name)
 
 
-def prevent_commit(folder: Place) -> bool:
+def prevent_commit(folder: StoragePath) -> bool:
     """Stop an attempt of a job that has been replaced from committing. False if it is too late.
 
     A job that has passed its last check of the claims holds a draft of the record, and cannot
@@ -354,13 +366,17 @@ def prevent_commit(folder: Place) -> bool:
     if folder.is_link():
         return False
     for name in folder.list():
-        if (draft := DRAFT_NAME.fullmatch(name)) and draft[1] == COMMIT:
+        if (draft := TEMP_NAME.fullmatch(name)) and draft[1] == COMMIT:
             (folder / name).remove()
-    return not look(folder).committed
+    return not read_commit(folder).committed
 
 
 def delete(
-    folder: Place, *, committed: bool, may_commit: bool = False, notices: set[str] | None = None
+    folder: StoragePath,
+    *,
+    committed: bool,
+    may_commit: bool = False,
+    notices: set[str] | None = None,
 ) -> bool:
     """Remove an attempt. False if it stays, for its pin, a hold or a commit that has just landed.
 
@@ -399,7 +415,7 @@ def delete(
     return True
 
 
-def delete_root(root: Place) -> bool:
+def delete_root(root: StoragePath) -> bool:
     """Remove every attempt and claim in a root, and then the root if nothing else is in it.
 
     False if a pin or a hold has kept a checkpoint, and so the claims as well.

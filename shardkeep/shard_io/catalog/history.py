@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from shardkeep.common.schema import Commit, score
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, Listed, lineages
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lineages
 from shardkeep.shard_io.catalog.lineages import Descent
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 
 def descent_of(attempt: Attempt, commit: Commit) -> Descent:
     if commit.fixed:  # Each save to a fixed path stands for all the earlier ones.
-        return Descent(gaps=())
-    if commit.gaps is None and commit.parent is None:
+        return Descent(abandoned_ranges=())
+    if commit.abandoned_ranges is None and commit.parent is None:
         return Descent(((None, str(attempt)),), run=commit.run)
-    return Descent(commit.gaps, catalog.parse_attempt(commit.parent or ""), commit.run)
+    return Descent(commit.abandoned_ranges, catalog.parse_attempt(commit.parent or ""), commit.run)
 
 
-def descents(root: Place, found: Iterable[Listed]) -> dict[Attempt, Descent]:
+def descents(root: StoragePath, found: Iterable[ListedAttempt]) -> dict[Attempt, Descent]:
     """The origin of each commit. Where its record is damaged, its job's claim tells."""
     commits = {
         a: it for it in found if it.committed and (a := catalog.parse_attempt(it.place.name))
@@ -28,13 +28,13 @@ def descents(root: Place, found: Iterable[Listed]) -> dict[Attempt, Descent]:
     jobs = {attempt.job for attempt, listed in commits.items() if not listed.commit}
     claims = {job: catalog.read_claim(root, job) for job in jobs}
 
-    def descent(attempt: Attempt, listed: Listed) -> Descent:
+    def descent(attempt: Attempt, listed: ListedAttempt) -> Descent:
         if listed.commit:
             return descent_of(attempt, listed.commit)
         claim = claims[attempt.job]
-        for number, gaps in reversed(claim.turns if claim else ()):
+        for number, abandoned_ranges in reversed(claim.branch_points if claim else ()):
             if number <= attempt.number:
-                return Descent(gaps)
+                return Descent(abandoned_ranges)
         # No checksum vouches for this name, so it counts only if it is that of an older commit.
         parent = catalog.parse_attempt(listed.legible_parent or "")
         return Descent(parent=parent if parent and parent in commits and parent < attempt else None)
@@ -42,7 +42,7 @@ def descents(root: Place, found: Iterable[Listed]) -> dict[Attempt, Descent]:
     return {attempt: descent(attempt, listed) for attempt, listed in commits.items()}
 
 
-def fallbacks(root: Place, found: Sequence[Listed]) -> list[Listed]:
+def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
     """Of a root's commits, the newest and then those that may stand in for it, in that order."""
     if len(found) < 2:
         return list(found)
@@ -52,17 +52,25 @@ def fallbacks(root: Place, found: Sequence[Listed]) -> list[Listed]:
     return [by_name[str(attempt)] for attempt in dict.fromkeys(order)]
 
 
-def known_damage(root: Place, claims: Sequence[JobId], newest: Commit | None) -> tuple[str, ...]:
+def known_damage(
+    root: StoragePath, claims: Sequence[JobId], newest: Commit | None
+) -> tuple[str, ...]:
     """The names of the checkpoints that jobs have found damaged. `newest` is the newest record.
 
     Each job hands on the whole list, in its claim and in its commits, so the latest word counts.
     """
-    spoke = catalog.parse_attempt(newest.name) if newest and newest.gaps is not None else None
+    spoke = (
+        catalog.parse_attempt(newest.name)
+        if newest and newest.abandoned_ranges is not None
+        else None
+    )
     for job in reversed(claims):
         if spoke and job < spoke.job:
             break
         claim = catalog.read_claim(root, job)
-        if claim and claim.turns:  # A claim without turns is the first release's, with no list.
+        if (
+            claim and claim.branch_points
+        ):  # A claim without turns is the first release's, with no list.
             return claim.damaged
     return newest.damaged if newest else ()
 
@@ -76,7 +84,7 @@ class Judged(NamedTuple):
     damaged: set[str]
 
 
-def judge(root: Place, found: Sequence[Listed]) -> Judged:
+def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> Judged:
     """`found` is all that a scan of the root has given."""
     commits = {listed.place.name: listed.commit for listed in found if listed.commit}
     newest = next(reversed(commits.values()), None)

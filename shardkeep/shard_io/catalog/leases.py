@@ -16,19 +16,19 @@ from shardkeep.common.schema import Commit
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import marks
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 DECIDED_WITHIN = 10.0
 """How long a job that has announced a deletion is given to carry it out or to take it back."""
 _RENEWALS_IN_A_LEASE = 10
-_taken: set[Hold] = set()
+_taken: set[Lease] = set()
 
 
 class UndecidedError(CheckpointError):
     """The mark stands, but a job that has not seen it may yet delete the checkpoint."""
 
 
-def protect(folder: Place, commit: Commit, name: str, content: bytes) -> None:
+def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> None:
     """Write a mark. Once this has returned, no retention deletes the checkpoint while it counts.
 
     A mark is not taken back while the checkpoint stands, since another call may rely on it.
@@ -36,13 +36,13 @@ def protect(folder: Place, commit: Commit, name: str, content: bytes) -> None:
     try:
         (folder / name).write(content)
     except StorageError:
-        if catalog.look(folder).committed:
+        if catalog.read_commit(folder).committed:
             raise
-    now = folder.watch.clock.now
+    now = folder.deadline.clock.now
     give_up = now() + DECIDED_WITHIN
     while True:
         names = folder.list()
-        if not catalog.look(folder).committed:
+        if not catalog.read_commit(folder).committed:
             _withdraw(folder, name)
             raise CheckpointNotFoundError(
                 f"{folder} was pruned by retention just now, so it is too late to keep it."
@@ -57,7 +57,7 @@ def protect(folder: Place, commit: Commit, name: str, content: bytes) -> None:
         time.sleep(0.05)
 
 
-def _withdraw(folder: Place, name: str) -> None:
+def _withdraw(folder: StoragePath, name: str) -> None:
     """Writing the mark may have made the directory of a deleted checkpoint again."""
     with contextlib.suppress(CheckpointError):
         (folder / name).remove()
@@ -65,10 +65,10 @@ def _withdraw(folder: Place, name: str) -> None:
             folder.remove_folder()
 
 
-class Hold:
+class Lease:
     """A lease on one checkpoint, which a thread renews from `take` until `release`."""
 
-    def __init__(self, folder: Place, commit: Commit) -> None:
+    def __init__(self, folder: StoragePath, commit: Commit) -> None:
         self._folder, self._commit = folder, commit
         self._name = marks.new_hold()
         self._pid = os.getpid()

@@ -10,25 +10,25 @@ import bisect
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from shardkeep.common.schema import Gap
+from shardkeep.common.schema import AbandonedRange
 from shardkeep.shard_io.catalog import Attempt, parse_attempt
 
-MOST_GAPS = 64
+MAX_ABANDONED_RANGES = 64
 """A record holds this many of the newest gaps. What lies in older ones counts as on the line."""
 
 
 class Descent(NamedTuple):
     """What is known about the origin of one checkpoint. None stands for "not known"."""
 
-    gaps: tuple[Gap, ...] | None = None
+    abandoned_ranges: tuple[AbandonedRange, ...] | None = None
     parent: Attempt | None = None
     run: str | None = None
 
 
-def within(gaps: Iterable[Gap], attempts: Iterable[Attempt]) -> set[Attempt]:
+def within(abandoned_ranges: Iterable[AbandonedRange], attempts: Iterable[Attempt]) -> set[Attempt]:
     """Those of the attempts that lie in one of the gaps."""
     order, found = sorted(attempts), set[Attempt]()
-    for after, before in gaps:
+    for after, before in abandoned_ranges:
         low, high = parse_attempt(after or ""), parse_attempt(before)
         if high and (low or after is None):
             start = bisect.bisect_right(order, low) if low else 0
@@ -54,14 +54,16 @@ def follow(tip: Attempt, known: Mapping[Attempt, Descent], *, guess: bool = True
             continue
         line.append(attempt)
         nearest, run = descent.parent or attempt, run or descent.run
-        if descent.gaps is not None:
-            left = within(descent.gaps, older)
+        if descent.abandoned_ranges is not None:
+            left = within(descent.abandoned_ranges, older)
             rest = [it for it in reversed(older) if it not in left]
             return line + [it for it in rest if not run or known[it].run in (run, None)]
     return line
 
 
-def gaps_of(first: Attempt, line: Collection[Attempt], others: Iterable[Attempt]) -> list[Gap]:
+def abandoned_ranges_of(
+    first: Attempt, line: Collection[Attempt], others: Iterable[Attempt]
+) -> list[AbandonedRange]:
     """The gaps of a line that goes on with `first`. Of the older, only those that hold `others`.
 
     The gap just before `first` is always there, since a replaced job may yet commit in it.
@@ -70,5 +72,5 @@ def gaps_of(first: Attempt, line: Collection[Attempt], others: Iterable[Attempt]
     ends = {bisect.bisect_left(order, it) for it in others if it < first and it not in line}
     return [
         (str(order[end - 1]) if end else None, str(order[end]))
-        for end in sorted(ends | {len(order) - 1})[-MOST_GAPS:]
+        for end in sorted(ends | {len(order) - 1})[-MAX_ABANDONED_RANGES:]
     ]

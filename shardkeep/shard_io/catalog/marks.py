@@ -14,7 +14,7 @@ import time
 from collections.abc import Collection
 
 from shardkeep.errors import CheckpointError, StorageError
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 PIN = "pinned"
@@ -47,7 +47,7 @@ def is_condemned(names: Collection[str]) -> bool:
     return any(map(_NOTICE.fullmatch, names))
 
 
-def is_pinned(folder: Place) -> bool:
+def is_pinned(folder: StoragePath) -> bool:
     try:
         (folder / PIN).stat()
     except FileNotFoundError:
@@ -55,7 +55,7 @@ def is_pinned(folder: Place) -> bool:
     return True
 
 
-def is_protected(folder: Place, names: Collection[str]) -> bool:
+def is_protected(folder: StoragePath, names: Collection[str]) -> bool:
     """Whether a directory with these names in it has a pin, or a hold that has not run out."""
 
     def is_running(hold: str) -> bool:
@@ -67,7 +67,9 @@ def is_protected(folder: Place, names: Collection[str]) -> bool:
     return PIN in names or any(map(is_running, filter(_HOLD.fullmatch, names)))
 
 
-def condemn(notice: Place, *, heeds_marks: bool, final: Collection[str] = ()) -> set[str] | None:
+def condemn(
+    notice: StoragePath, *, heeds_marks: bool, final: Collection[str] = ()
+) -> set[str] | None:
     """Announce a deletion. Returns the names in the directory, or None if it is protected.
 
     `final` names notices that the caller has written and will never take back. One of those will

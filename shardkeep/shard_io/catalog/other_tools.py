@@ -8,7 +8,7 @@ from collections import deque
 
 from shardkeep.errors import StorageError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 _MOST_LISTINGS = 24
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt)[-_]?[0-9]+|global_step[0-9]+|[^.].*\.ckpt")
@@ -24,7 +24,7 @@ _LIKELY_FOLDER = re.compile(
 )
 
 
-def checkpoints_in(root: Place) -> list[str]:
+def checkpoints_in(root: StoragePath) -> list[str]:
     """The paths in a root, if any, that are plainly other tools'. It takes only a few listings."""
     waiting = deque([("", True)])
     for _ in range(_MOST_LISTINGS):
@@ -45,7 +45,7 @@ def checkpoints_in(root: Place) -> list[str]:
     return []
 
 
-def _names(folder: Place) -> tuple[list[str], list[str]]:
+def _names(folder: StoragePath) -> tuple[list[str], list[str]]:
     """A folder's files, and its folders that are not Shardkeep's. Empty if it cannot be listed."""
     entries = {}
     with contextlib.suppress(StorageError):

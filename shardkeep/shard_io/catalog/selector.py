@@ -15,19 +15,19 @@ from shardkeep.errors import (
     warn,
 )
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Listed, history, marks, other_tools
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.catalog import ListedAttempt, history, marks, other_tools
+from shardkeep.shard_io.storage.base import StoragePath
 
 _MOST_RESTARTS = 100
 _MOST_NAMED = 16
 
 
 class Choice(NamedTuple):
-    folder: Place
+    folder: StoragePath
     commit: Commit
 
 
-def none_of_ours(source: Place, done: str) -> CheckpointError:
+def none_of_ours(source: StoragePath, done: str) -> CheckpointError:
     """The error of a call that takes only Shardkeep's checkpoints, if the source has none."""
     try:
         is_file = not source.stat().is_folder
@@ -41,7 +41,7 @@ def none_of_ours(source: Place, done: str) -> CheckpointError:
     return catalog.nothing_at(source)
 
 
-class Chooser:
+class CheckpointSelector:
     """Offers the newest commit, that of a step or the best, and another each time that one fails.
 
     A checkpoint fails if it is damaged, or if a live job deletes it while it is being read. After
@@ -49,7 +49,7 @@ class Chooser:
     `falls_back`, and otherwise ends in an error that names the older ones on that line.
     """
 
-    def __init__(self, source: Place, step: Step, *, falls_back: bool) -> None:
+    def __init__(self, source: StoragePath, step: Step, *, falls_back: bool) -> None:
         self.damage: dict[str, str] = {}
         """What was wrong with each checkpoint that was passed over, by its URL."""
         self.is_pinned = False
@@ -57,9 +57,9 @@ class Chooser:
         self._source = source
         self._step = step
         self._falls_back = falls_back
-        self._found: list[Listed] = []
-        self._chosen = Listed(source)
-        self._best: Listed | None = None
+        self._found: list[ListedAttempt] = []
+        self._chosen = ListedAttempt(source)
+        self._best: ListedAttempt | None = None
         self._restarts = 0
 
     def choose(self) -> Choice | None:
@@ -83,25 +83,25 @@ class Chooser:
         """The highest commit at the last choice, whether or not it was intact."""
         return catalog.parse_attempt(self._found[0].place.name) if self._found else None
 
-    def candidates(self) -> list[Listed]:
+    def candidates(self) -> list[ListedAttempt]:
         """Commits, newest first, with no more of the older ones than the next choice needs."""
         if self._step == "best":
             self._best = self._best or self._find_best()
             return [self._best]
         return catalog.candidates(self._source, self._step, self._is_enough)
 
-    def _is_enough(self, window: list[Listed]) -> bool:
+    def _is_enough(self, window: list[ListedAttempt]) -> bool:
         found = [listed for listed in reversed(window) if listed.committed]
         if not (untried := self._next(found)) or not self.damage:
             return bool(untried)
         # Only records with gaps tell a line without the older ones.
         commits = [listed.commit for listed in found if listed.commit]
-        return bool(commits) and all(commit.gaps is not None for commit in commits)
+        return bool(commits) and all(commit.abandoned_ranges is not None for commit in commits)
 
-    def _next(self, found: list[Listed]) -> list[Listed]:
+    def _next(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
         return self._untried(history.fallbacks(self._source, found) if self.damage else found)
 
-    def _find_best(self) -> Listed:
+    def _find_best(self) -> ListedAttempt:
         found = [listed for listed in catalog.scan(self._source) if listed.committed]
         if found and found[0].place.url == self._source.url:
             raise UsageError(f'{self._source} is one checkpoint. For step="best", pass its root.')
@@ -121,7 +121,7 @@ class Chooser:
         folder, commit = self._chosen.place, self._chosen.commit
         listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
         whole_here = listed_here and commit and not catalog.absent_files(folder, commit.shards)
-        if not catalog.look(folder).committed:
+        if not catalog.read_commit(folder).committed:
             self._start_over()
         elif whole_here:
             raise StorageError(
@@ -136,15 +136,15 @@ class Chooser:
             hint = f" Older checkpoints, newest first: {names}." if older else ""
             raise CorruptCheckpointError(f"{failure}{hint}")
 
-    def _untried(self, found: list[Listed]) -> list[Listed]:
+    def _untried(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
         return [listed for listed in found if listed.place.url not in self.damage]
 
-    def _older(self) -> list[Listed]:
+    def _older(self) -> list[ListedAttempt]:
         found = catalog.candidates(self._source, None, lambda window: len(window) >= _MOST_NAMED)
         line = history.fallbacks(self._source, found)
         return [listed for listed in line if listed.place.url != self._chosen.place.url]
 
-    def _twins(self) -> list[Listed]:
+    def _twins(self) -> list[ListedAttempt]:
         """The earlier saves of the step that was asked for, newest first."""
         if not isinstance(step := self._step, int):
             return []

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardkeep.common import devices, tensor_bytes
 from shardkeep.common.schema import Shape
-from shardkeep.common.threads import Crew, Task, Watch, ensuring
+from shardkeep.common.threads import DaemonThreadPool, Deadline, Task, ensuring
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
@@ -132,7 +132,7 @@ class Step(NamedTuple):
     request: Request | None
 
 
-class Errand(NamedTuple):
+class ReadContext(NamedTuple):
     """What the steps of one read have in common."""
 
     doing: str
@@ -177,10 +177,10 @@ class RangeReader:
     has_copies = False
     """Whether it has other sources than the streams' own, so that records must go through it."""
 
-    def __init__(self, watch: Watch, *, local: bool) -> None:
+    def __init__(self, deadline: Deadline, *, local: bool) -> None:
         threads = _LOCAL_THREADS if local else _REMOTE_THREADS
         self._is_tight = address_space_left() < TIGHT_BYTES
-        self.crew = Crew("read", 1 if self._is_tight else threads, watch)
+        self.workers = DaemonThreadPool("read", 1 if self._is_tight else threads, deadline)
         self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if local else WINDOW_BYTES
         self._spare: list[Buffer] = []
 
@@ -201,23 +201,26 @@ class RangeReader:
         size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
-        self.carry_out(requests, Errand(doing, devices.with_queues(used)))
+        self.carry_out(requests, ReadContext(doing, devices.with_queues(used)))
 
-    def carry_out(self, requests: Iterable[Request], errand: Errand) -> None:
+    def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
         steps = (Step(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
-        self.run(steps, errand)
+        self.run(steps, context)
 
     def run(
-        self, steps: Iterable[Step], errand: Errand, on_failure: Callable[[], None] = lambda: None
+        self,
+        steps: Iterable[Step],
+        context: ReadContext,
+        on_failure: Callable[[], None] = lambda: None,
     ) -> None:
         """Begin the steps in order. `on_failure` must end any that wait for something else."""
-        doing, queued = errand
+        doing, queued = context
         sending: deque[tuple[devices.Marker, Buffer]] = deque()
         begun: deque[tuple[Task[tuple[Buffer, bool]], Request | None]] = deque()
         ended: list[None] = []
 
         def deliver_oldest() -> None:
-            buffer, is_filled = self.crew.result(begun[0][0], doing)
+            buffer, is_filled = self.workers.result(begun[0][0], doing)
             if (request := begun.popleft()[1]) and is_filled:
                 _deliver(buffer, request)
             # Copies to a device are only queued, and read the buffer until their marker is passed.
@@ -234,13 +237,13 @@ class RangeReader:
                 on_failure()
             devices.Marker(queued).wait()
             take_back(0)
-            self.crew.settle(task for task, _ in begun)
+            self.workers.settle(task for task, _ in begun)
 
         def read_all() -> None:
             for size, fetch, request in steps:
-                if len(begun) == self.crew.size + _WAITING_REQUESTS:
+                if len(begun) == self.workers.size + _WAITING_REQUESTS:
                     deliver_oldest()
-                begun.append((self.crew.submit(self._fetch, size, fetch), request))
+                begun.append((self.workers.submit(self._fetch, size, fetch), request))
             while begun:
                 deliver_oldest()
             ended.append(None)
@@ -258,7 +261,7 @@ class RangeReader:
         return buffer, fetch(buffer.view[:size])
 
     def close(self) -> None:
-        self.crew.close()
+        self.workers.close()
         self._spare = []
 
 

@@ -24,13 +24,13 @@ from shardkeep.common.schema import (
     TENSOR,
     VALUE,
     Box,
-    Bulk,
+    BufferFingerprints,
+    BulkRead,
     Commit,
     Encoded,
-    Progress,
-    Read,
+    ProgressCallback,
+    ReadItem,
     Shape,
-    Unsaved,
     ranks_in,
 )
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
@@ -38,7 +38,7 @@ from shardkeep.shard_io import catalog
 from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
 from shardkeep.shard_io.read.shard_stream import ANY, Record, ShardStream
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 _FETCHED_BYTES = 4 << 20
 """How much of the shortest plain values is read at one go. The others stream."""
@@ -106,19 +106,21 @@ class _Overlap(NamedTuple):
 
 
 class ShardReader:
-    """A `Read`'s handle is `(node, rank)`: the rank whose copy to use where copies differ."""
+    """A `ReadItem`'s handle is `(node, rank)`: the rank whose copy to use where copies differ."""
 
-    def __init__(self, folder: Place, commit: Commit, reader: RangeReader | None = None) -> None:
+    def __init__(
+        self, folder: StoragePath, commit: Commit, reader: RangeReader | None = None
+    ) -> None:
         self._folder = folder
         self._commit = commit
-        self._ranges = reader or RangeReader(folder.watch, local=folder.is_local)
+        self._ranges = reader or RangeReader(folder.deadline, local=folder.is_local)
         self._doing = f"reading {folder}"
         place, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
         data = self._through_ranges([record])[0] if self._ranges.has_copies else record.read()
         self.manifest = records.decode_manifest(data, place.url, len(commit.shards))
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
-        tensors = (n for n in self.manifest.nodes if n.kind == TENSOR and n.tie < 0)
+        tensors = (n for n in self.manifest.entries if n.kind == TENSOR and n.tie < 0)
         stored = Counter(n[3:5] for n in tensors if not n.flags & PARTIAL)
         sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
         if sum(sizes) > self._stored_bytes:
@@ -134,7 +136,7 @@ class ShardReader:
     def adopt(self, rank: int, index: bytes) -> None:
         """Take a shard's index, which has been read and checked already."""
         shard = self._commit.shards[rank]
-        self._shards[rank] = ShardStream(self._folder, shard, rank, index, self.manifest.nodes)
+        self._shards[rank] = ShardStream(self._folder, shard, rank, index, self.manifest.entries)
 
     def _index(self, rank: int) -> Record:
         return Record.index(self._folder, self._commit.shards[rank], rank)
@@ -156,19 +158,19 @@ class ShardReader:
                 return self._index(rank).read()
             return None
 
-        found = zip(ranks, self._ranges.crew.map(read, ranks, self._doing), strict=True)
+        found = zip(ranks, self._ranges.workers.map(read, ranks, self._doing), strict=True)
         return {rank: index for rank, index in found if index}
 
     def writers_of_values(self, rank: int | None) -> set[int]:
         """The shards with the plain values of that rank, or of a rank of another world size."""
-        ways = {n[5:8]: at for at, n in enumerate(self.manifest.nodes) if n.kind == VALUE}
+        ways = {n[5:8]: at for at, n in enumerate(self.manifest.entries) if n.kind == VALUE}
         return {
             self._find(at, next(ranks_in(holders)) if rank is None else rank, Box((), ()))[0].rank
             for (flags, holders, _), at in ways.items()
             if (not flags & PER_RANK if rank is None else holders >> rank & 1)
         }
 
-    def writers_of(self, reads: Sequence[Read], bulk: Sequence[Bulk]) -> set[int]:
+    def writers_of(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead]) -> set[int]:
         """The shards that `fill` would read."""
         return {overlap.rank for _, overlaps in self._planned(reads, bulk) for overlap in overlaps}
 
@@ -184,26 +186,26 @@ class ShardReader:
                 self.adopt(rank, index)
             return
         with self._lock:
-            self._ranges.crew.map(open_one, self.unopened(unopened), self._doing)
+            self._ranges.workers.map(open_one, self.unopened(unopened), self._doing)
 
-    def unsaved(self, rank: int | None) -> Unsaved:
+    def unsaved(self, rank: int | None) -> BufferFingerprints:
         """`Source.unsaved`. An index that no tensor needed is no reason to fail a restore."""
         with contextlib.suppress(CheckpointError):
             self._open([rank or 0])
         return [pair for shard in self._shards.values() for pair in shard.unsaved]
 
     def _written(self, index: int) -> Sequence[tuple[int, Box]]:
-        node = self.manifest.nodes[index]
-        if node.layout >= 0:
-            return self.manifest.layouts[node.layout]
-        return [(rank, boxes.whole(node.detail)) for rank in ranks_in(node.holders)]
+        entry = self.manifest.entries[index]
+        if entry.layout >= 0:
+            return self.manifest.layouts[entry.layout]
+        return [(rank, boxes.whole(entry.detail)) for rank in ranks_in(entry.holders)]
 
     def _find(self, index: int, prefer: int, wanted: Box) -> list[_Overlap]:
-        node = self.manifest.nodes[index]
-        if node.layout < 0:
-            rank = prefer if node.holders >> prefer & 1 else next(ranks_in(node.holders))
-            return _overlaps([(rank, boxes.whole(node.detail))], rank, wanted)
-        key = (node.layout, node.detail, prefer if node.flags & DIFFERS else -1, wanted)
+        entry = self.manifest.entries[index]
+        if entry.layout < 0:
+            rank = prefer if entry.holders >> prefer & 1 else next(ranks_in(entry.holders))
+            return _overlaps([(rank, boxes.whole(entry.detail))], rank, wanted)
+        key = (entry.layout, entry.detail, prefer if entry.flags & DIFFERS else -1, wanted)
         found = self._overlaps.get(key)
         if found is None:
             if len(self._overlaps) > 4096:  # An export asks for ever new boxes.
@@ -215,10 +217,10 @@ class ShardReader:
         """The encoded value for each `(node, rank)`. Long ones are read only as they are used."""
         by_rank: dict[int, list[int]] = defaultdict(list)
         writers: dict[Any, int] = {}
-        for position, (node, rank) in enumerate(wanted):
-            way = self.manifest.nodes[node][5:8], rank  # Its flags, holders and layout.
+        for position, (entry, rank) in enumerate(wanted):
+            way = self.manifest.entries[entry][5:8], rank  # Its flags, holders and layout.
             if way not in writers:
-                writers[way] = self._find(node, rank, Box((), ()))[0].rank
+                writers[way] = self._find(entry, rank, Box((), ()))[0].rank
             by_rank[writers[way]].append(position)
         self._open(by_rank)
         found: dict[int, _Value] = {}
@@ -241,7 +243,7 @@ class ShardReader:
             for at, value in sorted(found.items())
         ]
 
-    def fill(self, reads: Sequence[Read], bulk: Sequence[Bulk] = ()) -> None:
+    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         """Carry out the reads, in one pass over the shards."""
         planned = self._planned(reads, bulk)
         self._open(overlap.rank for _, overlaps in planned for overlap in overlaps)
@@ -253,25 +255,25 @@ class ShardReader:
         self._ranges.read(spans, self._doing)
 
     def _planned(
-        self, reads: Sequence[Read], bulk: Sequence[Bulk]
-    ) -> list[tuple[Bulk, list[_Overlap]]]:
+        self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead]
+    ) -> list[tuple[BulkRead, list[_Overlap]]]:
         alike = [*self._gathered(reads), *(part for many in bulk for part in self._split(many))]
-        return [(many, self._find(many.nodes[0], many.rank, many.box)) for many in alike]
+        return [(many, self._find(many.entries[0], many.rank, many.box)) for many in alike]
 
-    def _gathered(self, reads: Sequence[Read]) -> Iterator[Bulk]:
+    def _gathered(self, reads: Sequence[ReadItem]) -> Iterator[BulkRead]:
         """Put together the reads that want the same box of tensors that were stored alike."""
         groups: dict[Any, tuple[list[int], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
         for (index, rank), box, target in reads:
-            nodes, targets = groups[rank, box, self.manifest.nodes[index][3:]]
-            nodes.append(index)
+            entries, targets = groups[rank, box, self.manifest.entries[index][3:]]
+            entries.append(index)
             targets.append(target)
-        for (rank, box, _), (nodes, targets) in groups.items():
-            yield Bulk(nodes, rank, box, targets, None)
+        for (rank, box, _), (entries, targets) in groups.items():
+            yield BulkRead(entries, rank, box, targets, None)
 
-    def _split(self, bulk: Bulk) -> Iterator[Bulk]:
+    def _split(self, bulk: BulkRead) -> Iterator[BulkRead]:
         """Tensors of one shape may have been written by different ranks."""
-        nodes = self.manifest.nodes
-        ways = [nodes[index][6:8] for index in bulk.nodes]  # Their holders and their layouts.
+        entries = self.manifest.entries
+        ways = [entries[index][6:8] for index in bulk.entries]  # Their holders and their layouts.
         if len(set(ways)) == 1:
             yield bulk
             return
@@ -279,16 +281,16 @@ class ShardReader:
         for position, way in enumerate(ways):
             groups[way].append(position)
         for positions in groups.values():
-            some_nodes = [bulk.nodes[at] for at in positions]
+            some_nodes = [bulk.entries[at] for at in positions]
             targets = [bulk.targets[at] for at in positions]
             addresses = bulk.addresses and [bulk.addresses[at] for at in positions]
-            yield Bulk(some_nodes, bulk.rank, bulk.box, targets, addresses)
+            yield BulkRead(some_nodes, bulk.rank, bulk.box, targets, addresses)
 
-    def _spans(self, bulk: Bulk, overlap: _Overlap) -> Iterable[Span]:
+    def _spans(self, bulk: BulkRead, overlap: _Overlap) -> Iterable[Span]:
         """What one rank's shard has of the wanted box, for tensors that were all stored alike."""
-        dtype = tensor_bytes.dtype_of(self.manifest.nodes[bulk.nodes[0]].type)
+        dtype = tensor_bytes.dtype_of(self.manifest.entries[bulk.entries[0]].type)
         item = dtype.itemsize
-        starts, _ = self._shards[overlap.rank].extents(bulk.nodes, overlap.total * item)
+        starts, _ = self._shards[overlap.rank].extents(bulk.entries, overlap.total * item)
         starts = starts + overlap.first * item
         if bulk.addresses and overlap.run:
             skip, count = overlap.run
@@ -300,18 +302,18 @@ class ShardReader:
             for start, part in zip(starts.tolist(), parts, strict=True)
         )
 
-    def verify(self, progress: Progress | None) -> None:
+    def verify(self, progress: ProgressCallback | None) -> None:
         """Read every byte. The error names every damaged shard."""
         problems, done = [], 0
         totals: dict[int, dict[int, int]] = {r: {} for r in range(self.manifest.world_size)}
-        for index, node in enumerate(self.manifest.nodes):
+        for index, entry in enumerate(self.manifest.entries):
             for rank, box in (
-                self._written(index) if node.kind != CONTAINER and node.tie < 0 else ()
+                self._written(index) if entry.kind != CONTAINER and entry.tie < 0 else ()
             ):
-                if node.kind != TENSOR:
+                if entry.kind != TENSOR:
                     totals[rank][index] = ANY
                 elif box.volume:
-                    size = box.volume * ITEM_SIZES[node.type]
+                    size = box.volume * ITEM_SIZES[entry.type]
                     totals[rank][index] = totals[rank].get(index, 0) + size
         for rank, lengths in totals.items():
             try:

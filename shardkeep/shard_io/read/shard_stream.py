@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep.common import records
-from shardkeep.common.schema import Commit, Node, Shard, path_of
+from shardkeep.common.schema import Commit, Entry, Shard, path_of
 from shardkeep.errors import CorruptCheckpointError, some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import MissingFileError
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 ANY = -1
 """The length of a plain value, which the manifest does not give."""
@@ -24,7 +24,7 @@ Origin = tuple[int, int]
 """Where a stream begins, however it is cut into files: in which rank's shard, and at which byte."""
 
 
-def _read_exactly(place: Place, buffer: memoryview, offset: int) -> None:
+def _read_exactly(place: StoragePath, buffer: memoryview, offset: int) -> None:
     try:
         count = place.read_into(buffer, offset)
     except FileNotFoundError:
@@ -36,18 +36,20 @@ def _read_exactly(place: Place, buffer: memoryview, offset: int) -> None:
 class Record:
     """The manifest or an index, as a stream of one block."""
 
-    def __init__(self, place: Place, offset: int, size: int, checksum: int, origin: Origin) -> None:
+    def __init__(
+        self, place: StoragePath, offset: int, size: int, checksum: int, origin: Origin
+    ) -> None:
         self.size = self.block_size = size
         self.origin = origin
         self._place, self._offset, self._checksum = place, offset, checksum
 
     @classmethod
-    def manifest(cls, folder: Place, commit: Commit) -> Record:
+    def manifest(cls, folder: StoragePath, commit: Commit) -> Record:
         place = folder / catalog.MANIFEST
         return cls(place, 0, commit.manifest_size, commit.manifest_checksum, (MANIFEST_FILE, 0))
 
     @classmethod
-    def index(cls, folder: Place, shard: Shard, rank: int) -> Record:
+    def index(cls, folder: StoragePath, shard: Shard, rank: int) -> Record:
         sizes, size, checksum = shard
         last = folder / catalog.shard_name(rank, len(sizes) - 1)
         return cls(last, sizes[-1] - size, size, checksum, (rank, sum(sizes) - size))
@@ -72,14 +74,19 @@ class Record:
 
 
 class ShardStream:
-    """One rank's files as a stream. `data` is its index, and `nodes` name what damage hits."""
+    """One rank's files as a stream. `data` is its index, and `entries` name what damage hits."""
 
     def __init__(
-        self, folder: Place, shard: Shard, rank: int, data: bytes, nodes: Sequence[Node] = ()
+        self,
+        folder: StoragePath,
+        shard: Shard,
+        rank: int,
+        data: bytes,
+        entries: Sequence[Entry] = (),
     ) -> None:
         sizes, index_size, _ = shard
         self.origin: Origin = rank, 0
-        self._tree = nodes
+        self._tree = entries
         self._place = lambda number: folder / catalog.shard_name(rank, number)
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1] - index_size
@@ -88,7 +95,7 @@ class ShardStream:
         self.block_size, self.unsaved = index.block_size, index.unsaved
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
-        extents = np.array((index.nodes, index.offsets, index.lengths), dtype=np.int64)
+        extents = np.array((index.entries, index.offsets, index.lengths), dtype=np.int64)
         self._nodes, self._offsets, self._lengths = extents[
             :, np.argsort(extents[0], kind="stable")
         ]
@@ -112,21 +119,21 @@ class ShardStream:
                 raise self._damage(offset + at)
 
     def _damage(self, start: int) -> CorruptCheckpointError:
-        nodes, number = self._tree, self._file_at(start)
+        entries, number = self._tree, self._file_at(start)
         ends = self._offsets + self._lengths
         inside = self._nodes[(self._offsets < start + self.block_size) & (start < ends)]
-        names = [path_of(nodes, node) for node in inside.tolist() if node < len(nodes)]
-        holds = f" It holds {some(names, 20) or 'only padding'}." if nodes else ""
+        names = [path_of(entries, entry) for entry in inside.tolist() if entry < len(entries)]
+        holds = f" It holds {some(names, 20) or 'only padding'}." if entries else ""
         return CorruptCheckpointError(
             f"{self._place(number)} is damaged: the block at byte {start - self._starts[number]} "
             f"fails its checksum.{holds}"
         )
 
     def extents(
-        self, nodes: Sequence[int], lengths: int | Sequence[int]
+        self, entries: Sequence[int], lengths: int | Sequence[int]
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The leaves' offsets and lengths. `lengths` is what the manifest implies, or `ANY`."""
-        wanted, implied = np.array(nodes, dtype=np.int64), np.array(lengths, dtype=np.int64)
+        wanted, implied = np.array(entries, dtype=np.int64), np.array(lengths, dtype=np.int64)
         at = np.searchsorted(self._nodes, wanted, side="right") - 1
         wrong = at < 0
         if not wrong.any():
@@ -134,6 +141,6 @@ class ShardStream:
         if wrong.any():
             raise CorruptCheckpointError(
                 f"The index in {self.last} is damaged: it does not agree with the manifest on "
-                f"{path_of(self._tree, nodes[int(wrong.argmax())])}."
+                f"{path_of(self._tree, entries[int(wrong.argmax())])}."
             )
         return self._offsets[at], self._lengths[at]

@@ -1,1 +1,1 @@
-"""Disks and object stores behind one interface, `Place`."""
+"""Disks and object stores behind one interface, `StoragePath`."""

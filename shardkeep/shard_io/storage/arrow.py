@@ -9,28 +9,28 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.shard_io.storage.azure import check_name
-from shardkeep.shard_io.storage.base import Bytes, Entry, Place
-from shardkeep.shard_io.storage.remote import RemotePlace, seconds
-from shardkeep.shard_io.storage.streams import StreamDraft
+from shardkeep.shard_io.storage.base import Bytes, FileInfo, StoragePath
+from shardkeep.shard_io.storage.remote import RemotePath, seconds
+from shardkeep.shard_io.storage.streams import StreamWriter
 
 _ABSENT = re.compile(r"No such (file or )?directory|Cannot use file .* as a directory")
 _LEAST_BATCH = 8
 
 
-class ArrowPlace(RemotePlace):
+class ArrowPath(RemotePath):
     """A file system with folders and an atomic rename, such as HDFS."""
 
-    def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
-        super().__init__(path, url, watch)
+    def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
+        super().__init__(path, url, deadline)
         self.fs = fs
 
     def _client_options(self) -> dict[str, Any]:
         """pyarrow shows them only in what it would pickle."""
         return next((it for it in self.fs.__reduce__()[1] if isinstance(it, dict)), {})
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         try:
             return {info.base_name: _entry(info) for info in self._select(self.path)}
         except NotADirectoryError:
@@ -41,7 +41,7 @@ class ArrowPlace(RemotePlace):
 
         return self.fs.get_file_info(FileSelector(path, **options))
 
-    def _stat(self) -> Entry:
+    def _stat(self) -> FileInfo:
         info = self.fs.get_file_info(self.path)
         if info.type.name == "NotFound":
             raise FileNotFoundError(self.path)
@@ -55,12 +55,12 @@ class ArrowPlace(RemotePlace):
         return len(data)
 
     def _upload(self, data: memoryview) -> None:
-        self._draft(len(data)).write_whole(data)
+        self._open_atomic(len(data)).write_whole(data)
 
-    def _draft(self, size: int) -> StreamDraft:
+    def _open_atomic(self, size: int) -> StreamWriter:
         self._make_parent(self.path)
-        path = self._draft_path()
-        return StreamDraft(
+        path = self._temp_path()
+        return StreamWriter(
             self, self._create(path), lambda: self._rename(path), lambda: self.fs.delete_file(path)
         )
 
@@ -73,7 +73,7 @@ class ArrowPlace(RemotePlace):
     def _make_parent(self, path: str) -> None:
         self.fs.create_dir(posixpath.dirname(path))
 
-    def _duplicate(self, to: Place) -> None:
+    def _duplicate(self, to: StoragePath) -> None:
         self._make_parent(to.path)
         self.fs.copy_file(self.path, to.path)
 
@@ -104,14 +104,14 @@ class ArrowPlace(RemotePlace):
                 raise
 
 
-class _ObjectPlace(ArrowPlace):
+class _ArrowObjectPath(ArrowPath):
     """An object store, as pyarrow's S3 client shows it."""
 
     @property
     def bucket(self) -> str:
         return self.path.partition("/")[0]
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         try:
             return super()._list()
         except OSError as error:
@@ -131,15 +131,17 @@ class _ObjectPlace(ArrowPlace):
         return self.path != self.bucket  # pyarrow would delete the bucket itself.
 
 
-class _GcsPlace(_ObjectPlace):
-    def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
+class _ArrowGcsPath(_ArrowObjectPath):
+    def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
         # By default this client retries for 15 minutes, with pauses of up to five. A call would
         # miss the store's return, and would go on long after it has been given up on.
         rebuild, (options,) = fs.__reduce__()
-        super().__init__(rebuild(options | {"retry_time_limit": timedelta(0, 1)}), path, url, watch)
+        super().__init__(
+            rebuild(options | {"retry_time_limit": timedelta(0, 1)}), path, url, deadline
+        )
         self._patient = fs
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         # A plain listing leaves out every folder that has no marker object.
         try:
             found = self._select(self.path, recursive=True)
@@ -152,7 +154,7 @@ class _GcsPlace(_ObjectPlace):
         entries = {}
         for info in found:
             name, below, _ = info.path[len(self.path) + 1 :].partition("/")
-            entries[name] = Entry(0, True, None) if below else _entry(info)
+            entries[name] = FileInfo(0, True, None) if below else _entry(info)
         return entries
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
@@ -168,14 +170,14 @@ class _GcsPlace(_ObjectPlace):
         return fs.open_output_stream(path, compression=None)
 
 
-class _AzurePlace(_ObjectPlace):
+class _ArrowAzurePath(_ArrowObjectPath):
     """Opening a blob makes it appear, empty. So it is written under another name, and copied."""
 
-    def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
+    def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
         check_name(path, url)
-        super().__init__(fs, path, url, watch)
+        super().__init__(fs, path, url, deadline)
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         with contextlib.suppress(FileNotFoundError):
             return super()._list()
         try:
@@ -188,19 +190,19 @@ class _AzurePlace(_ObjectPlace):
             raise self._no_bucket(self.bucket)
         return {}
 
-    def _stat(self) -> Entry:
+    def _stat(self) -> FileInfo:
         try:
             return super()._stat()
         except FileNotFoundError:
             if not self._list():  # pyarrow overlooks the folder `run` if there is a `run-2`.
                 raise
-            return Entry(0, True, None)
+            return FileInfo(0, True, None)
 
     def write_unread(self, data: Bytes) -> None:
-        self.call("write", lambda: _ObjectPlace._upload(self, memoryview(data)))
+        self.call("write", lambda: _ArrowObjectPath._upload(self, memoryview(data)))
 
     def _upload(self, data: memoryview) -> None:
-        ArrowPlace._upload(self, data)
+        ArrowPath._upload(self, data)
 
     def _rename(self, draft: str) -> None:
         self.fs.copy_file(draft, self.path)
@@ -208,14 +210,14 @@ class _AzurePlace(_ObjectPlace):
             self.fs.delete_file(draft)
 
 
-_OBJECT_STORES = {"s3": _ObjectPlace, "gcs": _GcsPlace, "abfs": _AzurePlace}
+_OBJECT_STORES = {"s3": _ArrowObjectPath, "gcs": _ArrowGcsPath, "abfs": _ArrowAzurePath}
 
 
-def arrow_place(fs: Any, path: str, url: str, watch: Watch) -> ArrowPlace:
+def arrow_place(fs: Any, path: str, url: str, deadline: Deadline) -> ArrowPath:
     if kind := _OBJECT_STORES.get(fs.type_name):
-        return kind(fs, re.sub(r"^\w+://", "", path).strip("/"), url, watch)
-    return ArrowPlace(fs, re.sub(r"^\w+://[^/]*", "", path).rstrip("/"), url, watch)
+        return kind(fs, re.sub(r"^\w+://", "", path).strip("/"), url, deadline)
+    return ArrowPath(fs, re.sub(r"^\w+://[^/]*", "", path).rstrip("/"), url, deadline)
 
 
-def _entry(info: Any) -> Entry:
-    return Entry(info.size or 0, info.type.name == "Directory", seconds(info.mtime))
+def _entry(info: Any) -> FileInfo:
+    return FileInfo(info.size or 0, info.type.name == "Directory", seconds(info.mtime))

@@ -9,10 +9,10 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from shardkeep.common.threads import Watch, check_wanted
+from shardkeep.common.threads import Deadline, check_wanted
 from shardkeep.errors import UsageError
-from shardkeep.shard_io.storage.base import Draft, Entry, Place
-from shardkeep.shard_io.storage.buckets import FOLDER, BucketPlace, Page, PartsDraft
+from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
+from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
 from shardkeep.shard_io.storage.remote import seconds, status_of
 
 T = TypeVar("T")
@@ -31,12 +31,12 @@ def check_name(path: str, url: str) -> None:
         )
 
 
-class AzurePlace(BucketPlace):
+class AzurePath(BucketPath):
     _batch_size = 256
 
-    def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
+    def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
         check_name(path, url)
-        super().__init__(fs, path, url, watch)
+        super().__init__(fs, path, url, deadline)
 
     def ask(self, request: Callable[[Any], Awaitable[T]]) -> T:
         """Make a request of the container's client."""
@@ -68,7 +68,7 @@ class AzurePlace(BucketPlace):
 
         return self.ask(request)
 
-    def _head(self) -> Entry:
+    def _head(self) -> FileInfo:
         return _entry(self.ask_blob("get_blob_properties"))
 
     def _get(self, offset: int, size: int) -> bytes:
@@ -92,15 +92,15 @@ class AzurePlace(BucketPlace):
         self.ask_blob("stage_block", name, bytes(data))
         return name
 
-    def _draft(self, size: int) -> Draft:
-        return _AzureDraft(self, size)
+    def _open_atomic(self, size: int) -> AtomicWriter:
+        return _AzureWriter(self, size)
 
-    def _duplicate(self, to: Place) -> None:
-        assert isinstance(to, AzurePlace)
+    def _duplicate(self, to: StoragePath) -> None:
+        assert isinstance(to, AzurePath)
         source = self.fs.service_client.get_blob_client(self.bucket, self.key).url
         status = to.ask_blob("start_copy_from_url", source)["copy_status"]
         while status == "pending":
-            time.sleep(self.watch.interval)
+            time.sleep(self.deadline.interval)
             check_wanted()
             status = to.ask_blob("get_blob_properties").copy.status
         if status != "success":
@@ -124,10 +124,10 @@ class AzurePlace(BucketPlace):
             self._remove(False)
 
 
-class _AzureDraft(PartsDraft):
-    _place: AzurePlace
+class _AzureWriter(MultipartWriter):
+    _place: AzurePath
 
-    def __init__(self, place: AzurePlace, size: int) -> None:
+    def __init__(self, place: AzurePath, size: int) -> None:
         super().__init__(place, size)
         self._blocks: list[str] = []
 
@@ -150,8 +150,8 @@ def _plain_boundary(request: Any) -> None:
     http.data = http.data.replace(boundary.encode(), plain.encode())
 
 
-def _entry(blob: Any) -> Entry:
+def _entry(blob: Any) -> FileInfo:
     marks = {name.lower(): value for name, value in (blob.get("metadata") or {}).items()}
     if blob.get("size") is None or "true" in (marks.get("hdi_isfolder"), marks.get("is_directory")):
         return FOLDER
-    return Entry(blob.size, False, seconds(blob.last_modified))
+    return FileInfo(blob.size, False, seconds(blob.last_modified))

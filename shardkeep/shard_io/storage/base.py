@@ -17,13 +17,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from shardkeep.common.threads import Crew, Watch, bounded, check_wanted, in_crew, note_trouble
+from shardkeep.common.threads import (
+    DaemonThreadPool,
+    Deadline,
+    bounded,
+    check_wanted,
+    in_crew,
+    note_trouble,
+)
 from shardkeep.errors import CheckpointError, StorageError, log
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
 
-DRAFT_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+TEMP_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 _LONGEST_PAUSE = 3.0
 _DELETERS = 16
 _ADVICE = {
@@ -35,7 +42,7 @@ _ADVICE = {
 }
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     """What a listing says about one name."""
 
     size: int
@@ -43,7 +50,7 @@ class Entry(NamedTuple):
     modified: float | None
 
 
-class Draft(ABC):
+class AtomicWriter(ABC):
     """A file that is being written, and has its name only once `publish` returns.
 
     As a context manager it publishes on success and discards on any exception.
@@ -61,7 +68,7 @@ class Draft(ABC):
     def discard(self) -> None:
         """Drop what was written. Never raises."""
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> AtomicWriter:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
@@ -75,7 +82,7 @@ class Draft(ABC):
             self.discard()
 
 
-class Place(ABC):
+class StoragePath(ABC):
     """A path on some storage. Names are never patterns, and listings are never cached.
 
     Reading what is not there raises FileNotFoundError; every other failure is a StorageError. So
@@ -89,15 +96,15 @@ class Place(ABC):
     _batch_size = 1
     """How many files one request can remove."""
 
-    def __init__(self, path: str, url: str, watch: Watch) -> None:
+    def __init__(self, path: str, url: str, deadline: Deadline) -> None:
         self.path = path
         self.url = url
-        self.watch = watch
+        self.deadline = deadline
 
     def __str__(self) -> str:
         return self.url
 
-    def __truediv__(self, name: str) -> Place:
+    def __truediv__(self, name: str) -> StoragePath:
         return self._moved(posixpath.join(self.path, name), posixpath.join(self.url, name))
 
     @property
@@ -110,31 +117,31 @@ class Place(ABC):
         return os.path.basename(self.path)
 
     @property
-    def parent(self) -> Place:
+    def parent(self) -> StoragePath:
         return self._moved(os.path.dirname(self.path), os.path.dirname(self.url))
 
-    def under(self, watch: Watch) -> Place:
+    def with_deadline(self, deadline: Deadline) -> StoragePath:
         """The same place, for work whose progress and stalls count on another watch."""
         other = copy.copy(self)
-        other.watch = watch
+        other.deadline = deadline
         return other
 
-    def _moved(self, path: str, url: str) -> Place:
+    def _moved(self, path: str, url: str) -> StoragePath:
         other = copy.copy(self)
         other.path, other.url = path, url
         return other
 
-    def _draft_path(self) -> str:
+    def _temp_path(self) -> str:
         return (self.parent / f".{self.name[:48]}.{secrets.token_hex(4)}.tmp").path
 
-    def list(self) -> dict[str, Entry]:
+    def list(self) -> dict[str, FileInfo]:
         """The names in this folder; none if it does not exist or is a file."""
         try:
             return self.call("list", self._list, reading=True)
         except FileNotFoundError:
             return {}
 
-    def stat(self) -> Entry:
+    def stat(self) -> FileInfo:
         return self.call("look up", self._stat, reading=True)
 
     def read(self, size: int, offset: int = 0) -> bytes:
@@ -155,11 +162,11 @@ class Place(ABC):
         """`write`, for a file that nobody reads until this returns. It may appear bit by bit."""
         self.write(data)
 
-    def draft(self, size: int) -> Draft:
+    def open_atomic(self, size: int) -> AtomicWriter:
         """Begin a file of at most `size` bytes, with any folders that it needs."""
-        return self.call("create", lambda: self._draft(size))
+        return self.call("create", lambda: self._open_atomic(size))
 
-    def duplicate(self, to: Place) -> None:
+    def duplicate(self, to: StoragePath) -> None:
         """Give this file a second name, without moving its bytes where the storage can."""
         self.call("link or copy", lambda: self._duplicate(to))
 
@@ -176,8 +183,8 @@ class Place(ABC):
         """
         names, size = sorted(names), self._batch_size
         batches = [names[at : at + size] for at in range(0, len(names), size)]
-        crew = Crew("delete", 1 if self.is_local else _DELETERS, self.watch)
-        in_crew(crew, self._remove_batch, batches, f"deleting from {self}")
+        workers = DaemonThreadPool("delete", 1 if self.is_local else _DELETERS, self.deadline)
+        in_crew(workers, self._remove_batch, batches, f"deleting from {self}")
 
     def _remove_batch(self, names: Sequence[str]) -> None:
         for name in names:
@@ -193,7 +200,7 @@ class Place(ABC):
         with contextlib.suppress(FileNotFoundError):
             self.call("remove", self._remove_folder, reading=True)
 
-    def is_same_file(self, other: Place) -> bool:
+    def is_same_file(self, other: StoragePath) -> bool:
         if self.is_local and other.is_local and os.path.exists(other.path):
             return os.path.samefile(self.path, other.path)
         return self.url == other.url
@@ -220,7 +227,7 @@ class Place(ABC):
         An error that may pass is retried for as long as the timeout. A thread that has been given
         up on makes no further call, except one that `clears_up`.
         """
-        watch, now = self.watch, self.watch.clock.now
+        deadline, now = self.deadline, self.deadline.clock.now
 
         def attempts() -> T:
             first_failure = math.inf
@@ -241,17 +248,17 @@ class Place(ABC):
                         raise self._failure(verb, error) from error
                     # The last try comes just before this thread's owner would call it a stall.
                     first_failure = min(first_failure, now())
-                    left = first_failure + watch.patience - watch.interval / 2 - now()
+                    left = first_failure + deadline.patience - deadline.interval / 2 - now()
                     if left <= 0:
-                        watch.stalled = True  # Clearing up must not take as long again.
+                        deadline.stalled = True  # Clearing up must not take as long again.
                         raise self._failure(verb, error) from error
                     note_trouble(error)
                     if tries == 3:
                         log.warning("Still trying to %s %s: %r", verb, self, error)
-                    time.sleep(min(left, _pause(tries, watch.timeout)))
+                    time.sleep(min(left, _pause(tries, deadline.timeout)))
             raise AssertionError("unreachable")
 
-        return bounded(attempts, watch, f"trying to {verb} {self}")
+        return bounded(attempts, deadline, f"trying to {verb} {self}")
 
     def _failure(self, verb: str, error: Exception) -> StorageError:
         number = getattr(error, "errno", None)
@@ -265,10 +272,10 @@ class Place(ABC):
         """Whether another try is both safe and worth making."""
 
     @abstractmethod
-    def _list(self) -> dict[str, Entry]: ...
+    def _list(self) -> dict[str, FileInfo]: ...
 
     @abstractmethod
-    def _stat(self) -> Entry: ...
+    def _stat(self) -> FileInfo: ...
 
     @abstractmethod
     def _read_into(self, buffer: memoryview, offset: int) -> int: ...
@@ -277,10 +284,10 @@ class Place(ABC):
     def _write(self, data: Bytes) -> None: ...
 
     @abstractmethod
-    def _draft(self, size: int) -> Draft: ...
+    def _open_atomic(self, size: int) -> AtomicWriter: ...
 
     @abstractmethod
-    def _duplicate(self, to: Place) -> None: ...
+    def _duplicate(self, to: StoragePath) -> None: ...
 
     @abstractmethod
     def _remove(self, durable: bool) -> None: ...

@@ -16,23 +16,23 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from shardkeep.common.threads import Watch, check_wanted
+from shardkeep.common.threads import Deadline, check_wanted
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.base import Bytes, Draft, Entry
-from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePlace, status_of
+from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo
+from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePath, status_of
 
 T = TypeVar("T")
-Page = tuple[dict[str, Entry], str | None]
+Page = tuple[dict[str, FileInfo], str | None]
 """Some entries of a listing by their whole keys, and the token that asks for the next ones."""
 
-FOLDER = Entry(0, True, None)
+FOLDER = FileInfo(0, True, None)
 _PART_UNIT = 8 << 20
 _MOST_PARTS = 9000
 
 
-class BucketPlace(RemotePlace):
-    def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
-        super().__init__(path, url, watch)
+class BucketPath(RemotePath):
+    def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
+        super().__init__(path, url, deadline)
         if fs.asynchronous:  # Its loop is the caller's, and may not be running.
             fs = type(fs)(*fs.storage_args, **fs.storage_options | {"asynchronous": False})
         self.fs = fs
@@ -57,17 +57,17 @@ class BucketPlace(RemotePlace):
         loop = self.fs.loop
         future = asyncio.run_coroutine_threadsafe(request(), loop)
         try:
-            while not concurrent.futures.wait([future], self.watch.interval).done:
+            while not concurrent.futures.wait([future], self.deadline.interval).done:
                 check_wanted()
             return future.result()
         finally:
             future.cancel()
             del future  # Otherwise an error and this frame would form a cycle.
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         entries, token = self._page_or_refusal(None, None)
         while token:
-            self.watch.tick()
+            self.deadline.tick()
             more, token = self._page_or_refusal(token, None)
             entries |= more
         start = len(self.prefix)
@@ -79,7 +79,7 @@ class BucketPlace(RemotePlace):
         except FileNotFoundError as error:
             raise self._no_bucket(self.bucket) from error
 
-    def _stat(self) -> Entry:
+    def _stat(self) -> FileInfo:
         with contextlib.suppress(FileNotFoundError):
             if self.key:
                 return self._head()
@@ -130,7 +130,7 @@ class BucketPlace(RemotePlace):
         """One page of this folder's listing. FileNotFoundError means that there is no bucket."""
 
     @abstractmethod
-    def _head(self) -> Entry: ...
+    def _head(self) -> FileInfo: ...
 
     @abstractmethod
     def _get(self, offset: int, size: int) -> bytes: ...
@@ -188,10 +188,10 @@ class Body:
         return bytes(data[at : at + size])
 
 
-class PartsDraft(Draft):
+class MultipartWriter(AtomicWriter):
     """An upload in parts, each of which can be retried. The store shows nothing until the end."""
 
-    def __init__(self, place: BucketPlace, size: int) -> None:
+    def __init__(self, place: BucketPath, size: int) -> None:
         self._place = place
         self._part_size = _PART_UNIT * max(1, -(-size // (_PART_UNIT * _MOST_PARTS)))
         self._pending = bytearray()

@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
-from shardkeep.shard_io.storage.base import Bytes, Draft, Entry, Place
-from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPlace, Page, PartsDraft
+from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
+from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPath, MultipartWriter, Page
 from shardkeep.shard_io.storage.remote import status_of
 
 _OBJECT = "b/{}/o/{}"
@@ -18,7 +18,7 @@ _BYTES = "application/octet-stream"
 _BOUNDARY = "shardkeep-batch"
 
 
-class GcsPlace(BucketPlace):
+class GcsPath(BucketPath):
     _batch_size = 100
 
     def ask(self, method: str, address: str, *names: str, **options: Any) -> Any:
@@ -37,7 +37,7 @@ class GcsPlace(BucketPlace):
         entries |= {file["name"]: _entry(file) for file in page.get("items", ())}
         return entries, page.get("nextPageToken")
 
-    def _head(self) -> Entry:
+    def _head(self) -> FileInfo:
         return _entry(json.loads(self.ask("GET", _OBJECT, self.bucket, self.key)[1]))
 
     def _get(self, offset: int, size: int) -> bytes:
@@ -59,11 +59,11 @@ class GcsPlace(BucketPlace):
         headers, _ = self.ask("POST", self._address("upload"), uploadType="resumable", json=about)
         return headers["Location"]
 
-    def _draft(self, size: int) -> Draft:
-        return _GcsDraft(self, size)
+    def _open_atomic(self, size: int) -> AtomicWriter:
+        return _GcsWriter(self, size)
 
-    def _duplicate(self, to: Place) -> None:
-        assert isinstance(to, GcsPlace)
+    def _duplicate(self, to: StoragePath) -> None:
+        assert isinstance(to, GcsPath)
         address = f"{_OBJECT}/rewriteTo/{_OBJECT}"
         names = self.bucket, self.key, to.bucket, to.key
         state: dict[str, Any] = {}
@@ -93,10 +93,10 @@ class GcsPlace(BucketPlace):
         return [key for key, status in replies if status >= 300 and status != 404]
 
 
-class _GcsDraft(PartsDraft):
-    _place: GcsPlace
+class _GcsWriter(MultipartWriter):
+    _place: GcsPath
 
-    def __init__(self, place: GcsPlace, size: int) -> None:
+    def __init__(self, place: GcsPath, size: int) -> None:
         super().__init__(place, size)
         self._address = ""
 
@@ -132,7 +132,7 @@ class _GcsDraft(PartsDraft):
             self._place.ask("DELETE", self._address)
 
 
-def _entry(file: dict[str, Any]) -> Entry:
+def _entry(file: dict[str, Any]) -> FileInfo:
     time = file.get("updated", "").replace("Z", "+00:00")
     modified = datetime.fromisoformat(time).timestamp() if time else None
-    return Entry(int(file["size"]), False, modified)
+    return FileInfo(int(file["size"]), False, modified)

@@ -10,10 +10,10 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from shardkeep.common.threads import Watch
-from shardkeep.shard_io.storage.base import Entry, Place
-from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePlace, seconds
-from shardkeep.shard_io.storage.streams import StreamDraft
+from shardkeep.common.threads import Deadline
+from shardkeep.shard_io.storage.base import FileInfo, StoragePath
+from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePath, seconds
+from shardkeep.shard_io.storage.streams import StreamWriter
 
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "memory"}
 """These have no folders, and `pipe_file` makes an object appear whole."""
@@ -21,13 +21,13 @@ _LEAST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCKS = 9000
 
 
-class GenericPlace(RemotePlace):
-    def __init__(self, fs: Any, path: str, url: str, watch: Watch) -> None:
-        super().__init__(path, url, watch)
+class GenericPath(RemotePath):
+    def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
+        super().__init__(path, url, deadline)
         self.fs = fs
         self.has_folders = not protocols_of(fs) & _OBJECT_STORES
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         self.fs.invalidate_cache()
         try:
             found = self.fs.ls(self.path, detail=True)
@@ -39,7 +39,7 @@ class GenericPlace(RemotePlace):
             if (name := info["name"].strip("/")) != self.path.strip("/")
         }
 
-    def _stat(self) -> Entry:
+    def _stat(self) -> FileInfo:
         self.fs.invalidate_cache()
         return _entry(self.fs.info(self.path))
 
@@ -66,15 +66,15 @@ class GenericPlace(RemotePlace):
 
     def _upload(self, data: memoryview) -> None:
         if self.has_folders:
-            self._draft(len(data)).write_whole(data)
+            self._open_atomic(len(data)).write_whole(data)
         else:
             self.fs.pipe_file(self.path, _copied(data))
 
-    def _draft(self, size: int) -> StreamDraft:
+    def _open_atomic(self, size: int) -> StreamWriter:
         self._make_parent(self.path)
-        path, block = self._draft_path(), max(_LEAST_BLOCK_BYTES, -(-size // _MOST_BLOCKS))
+        path, block = self._temp_path(), max(_LEAST_BLOCK_BYTES, -(-size // _MOST_BLOCKS))
         stream = self.fs.open(path, "wb", block_size=block)
-        return StreamDraft(self, stream, lambda: self._rename(path), lambda: self.fs.rm_file(path))
+        return StreamWriter(self, stream, lambda: self._rename(path), lambda: self.fs.rm_file(path))
 
     def _rename(self, draft: str) -> None:
         if self.has_folders and type(self.fs).mv is not AbstractFileSystem.mv:
@@ -87,7 +87,7 @@ class GenericPlace(RemotePlace):
         if self.has_folders:  # On an object store this call would create a mistyped bucket.
             self.fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
-    def _duplicate(self, to: Place) -> None:
+    def _duplicate(self, to: StoragePath) -> None:
         self._make_parent(to.path)
         self.fs.cp_file(self.path, to.path)
 
@@ -113,7 +113,7 @@ def _copied(data: memoryview) -> bytes:
     return copy.getvalue()
 
 
-def _entry(info: dict[str, Any]) -> Entry:
+def _entry(info: dict[str, Any]) -> FileInfo:
     keys = ("mtime", "LastModified", "last_modified", "created")
     modified = next((info[key] for key in keys if info.get(key) is not None), None)
-    return Entry(info.get("size") or 0, info["type"] == "directory", seconds(modified))
+    return FileInfo(info.get("size") or 0, info["type"] == "directory", seconds(modified))

@@ -13,7 +13,7 @@ import threading
 
 from shardkeep.common.threads import check_wanted
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.base import Bytes, Draft, Entry, Place
+from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
 
 PAGE = 4096
 _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
@@ -32,7 +32,7 @@ def is_networked(path: str) -> bool:
     return False
 
 
-class LocalPlace(Place):
+class LocalPath(StoragePath):
     is_local = True
 
     def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
@@ -40,7 +40,7 @@ class LocalPlace(Place):
         # success the next time, so only reads are tried again.
         return reading and tries < 4 and getattr(error, "errno", None) in _PASSING
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, FileInfo]:
         entries = {}
         with contextlib.suppress(NotADirectoryError), os.scandir(self.path) as found:
             for entry in found:
@@ -49,10 +49,10 @@ class LocalPlace(Place):
                 except OSError:
                     # A broken link, a name that has just gone, or a fault. It may be a checkpoint,
                     # so it must not drop out of sight: whoever cares will ask for it by name.
-                    entries[entry.name] = Entry(0, True, None)
+                    entries[entry.name] = FileInfo(0, True, None)
         return entries
 
-    def _stat(self) -> Entry:
+    def _stat(self) -> FileInfo:
         try:
             return _entry(os.stat(self.path))
         except NotADirectoryError:
@@ -94,31 +94,31 @@ class LocalPlace(Place):
         return done
 
     def _write(self, data: Bytes) -> None:
-        with _LocalDraft(self, 0) as draft:
+        with _LocalWriter(self, 0) as draft:
             draft.write_at(data, 0)
 
-    def _draft(self, size: int) -> Draft:
+    def _open_atomic(self, size: int) -> AtomicWriter:
         path = os.path.realpath(self.path) if self.follows_link else self.path
-        draft = _LocalDraft(self._moved(path, self.url), size)
+        draft = _LocalWriter(self._moved(path, self.url), size)
         with contextlib.suppress(OSError):  # A private file that is replaced stays private.
             if stat.S_ISREG(mode := os.stat(self.path).st_mode):
                 os.chmod(draft.path, mode & 0o777)
         return draft
 
-    def draft_over(self, spare: Place, size: int) -> Draft:
+    def open_atomic_over(self, spare: StoragePath, size: int) -> AtomicWriter:
         """`draft`, in the blocks of a spare file if that is there and no reader has locked it.
 
         On tmpfs, fresh pages cost several times as much as the write itself.
         """
-        return self.call("create", lambda: _LocalDraft(self, size, spare.path))
+        return self.call("create", lambda: _LocalWriter(self, size, spare.path))
 
-    def _duplicate(self, to: Place) -> None:
+    def _duplicate(self, to: StoragePath) -> None:
         _make_folders(to.parent.path)
         check_wanted()
         try:
             os.link(self.path, to.path)
         except OSError:  # No hard links here, or no more of them for this file.
-            with open(self.path, "rb") as source, _LocalDraft(to, 0) as draft:
+            with open(self.path, "rb") as source, _LocalWriter(to, 0) as draft:
                 offset = 0
                 while data := source.read(4 << 20):
                     draft.write_at(data, offset)
@@ -144,10 +144,10 @@ class LocalPlace(Place):
         self.call("write", sync_parents)
 
 
-class _LocalDraft(Draft):
-    def __init__(self, place: Place, size: int, spare: str | None = None) -> None:
+class _LocalWriter(AtomicWriter):
+    def __init__(self, place: StoragePath, size: int, spare: str | None = None) -> None:
         self._place = place
-        self.path = place._draft_path()
+        self.path = place._temp_path()
         self._lock = threading.Lock()
         self._writing = 0
         self._end = 0
@@ -256,8 +256,8 @@ def _take_over(spare: str, path: str) -> int | None:
     return None
 
 
-def _entry(status: os.stat_result) -> Entry:
-    return Entry(status.st_size, stat.S_ISDIR(status.st_mode), status.st_mtime)
+def _entry(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, stat.S_ISDIR(status.st_mode), status.st_mtime)
 
 
 def _direct_part(buffer: memoryview, offset: int) -> int:

@@ -14,15 +14,15 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.arrow import arrow_place
-from shardkeep.shard_io.storage.azure import AzurePlace
-from shardkeep.shard_io.storage.base import Place
-from shardkeep.shard_io.storage.gcs import GcsPlace
-from shardkeep.shard_io.storage.generic import GenericPlace, protocols_of
-from shardkeep.shard_io.storage.local import LocalPlace
-from shardkeep.shard_io.storage.s3 import S3Place
+from shardkeep.shard_io.storage.azure import AzurePath
+from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.gcs import GcsPath
+from shardkeep.shard_io.storage.generic import GenericPath, protocols_of
+from shardkeep.shard_io.storage.local import LocalPath
+from shardkeep.shard_io.storage.s3 import S3Path
 
 PathLike = str | os.PathLike[str]
 
@@ -33,7 +33,7 @@ _EXTRAS = {
     **dict.fromkeys(["gs", "gcs"], "gcs"),
     **dict.fromkeys(["az", "abfs", "abfss"], "azure"),
 }
-_CLIENTS: dict[str, Any] = {"s3fs": S3Place, "gcsfs": GcsPlace, "adlfs": AzurePlace}
+_CLIENTS: dict[str, Any] = {"s3fs": S3Path, "gcsfs": GcsPath, "adlfs": AzurePath}
 _BUCKET = re.compile(rf"(?:\w+::)*(?:{'|'.join(_EXTRAS)}|memory)://[^/]*")
 """A URL as far as its bucket. What follows is a name, though clients would parse `#` or `?`."""
 _SCHEME_AND_BUCKET = re.compile(r"(?:\w+::|[\w+.-]+://)+[^/]*")
@@ -48,13 +48,13 @@ def locate(
     path: PathLike,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
-    watch: Watch | None = None,
-) -> Place:
+    deadline: Deadline | None = None,
+) -> StoragePath:
     """Resolve `path` now, so that a later `chdir` changes nothing."""
-    watch = watch or Watch()
+    deadline = deadline or Deadline()
     given: Any = path
     if hasattr(given, "filesystem") and isinstance(getattr(given, "path", None), str):
-        return locate(given.path, None, given.filesystem, watch)  # Ray Train's Checkpoint.
+        return locate(given.path, None, given.filesystem, deadline)  # Ray Train's Checkpoint.
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"Expected a path or a URL, as a str or a PathLike, but got {path!r}.")
@@ -73,20 +73,20 @@ def locate(
     if fs is None or type(fs) is LocalFileSystem:
         bare = re.sub(r"^(file|local)://(localhost(?=/))?", "", inner)
         local = _absolute(bare if bare == inner else _unquoted(bare))
-        return LocalPlace(local, local if filesystem is None else text.rstrip("/"), watch)
+        return LocalPath(local, local if filesystem is None else text.rstrip("/"), deadline)
     shown = text if text.endswith("://") else text.rstrip("/")
-    return _remote(fs, inner, shown, watch)
+    return _remote(fs, inner, shown, deadline)
 
 
-def _remote(fs: Any, path: str, url: str, watch: Watch) -> Place:
+def _remote(fs: Any, path: str, url: str, deadline: Deadline) -> StoragePath:
     if not isinstance(fs, fsspec.AbstractFileSystem):
-        return arrow_place(fs, path, url, watch)
+        return arrow_place(fs, path, url, deadline)
     names_version = getattr(fs, "version_aware", False) and _VERSION.search(path)
     if names_version or not (kind := _place_for_client(fs)):
-        return GenericPlace(fs, fs._strip_protocol(path).rstrip("/"), url, watch)
+        return GenericPath(fs, fs._strip_protocol(path).rstrip("/"), url, deadline)
     if bucket := _SCHEME_AND_BUCKET.match(path):
         path = fs._strip_protocol(bucket[0]).rstrip("/") + path[bucket.end() :]
-    return kind(fs, path.strip("/"), url, watch)
+    return kind(fs, path.strip("/"), url, deadline)
 
 
 def _place_for_client(fs: Any) -> Any:

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from shardkeep.errors import StorageError
-from shardkeep.shard_io.storage.base import Bytes, Place
+from shardkeep.shard_io.storage.base import Bytes, StoragePath
 
 PIECE_BYTES = 1 << 20
 """The most that is copied at once. A copy holds the GIL, and so keeps training waiting."""
@@ -38,7 +38,7 @@ _PASSING_CODES = re.compile(
 _ADDRESSES = ("endpoint_url", "endpoint_override", "account_name", "host")
 
 
-class RemotePlace(Place):
+class RemotePath(StoragePath):
     is_local = False
     fs: Any
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-from shardkeep.shard_io.storage.base import Draft, Entry, Place
-from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPlace, Page, PartsDraft
+from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
+from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPath, MultipartWriter, Page
 from shardkeep.shard_io.storage.remote import seconds
 
 
-class S3Place(BucketPlace):
+class S3Path(BucketPath):
     _batch_size = 1000
 
     @property
@@ -30,12 +30,12 @@ class S3Place(BucketPlace):
         page = self.ask("list_objects_v2", **where, ContinuationToken=token, MaxKeys=most)
         entries = {folder["Prefix"]: FOLDER for folder in page.get("CommonPrefixes", ())}
         for file in page.get("Contents", ()):
-            entries[file["Key"]] = Entry(file["Size"], False, seconds(file.get("LastModified")))
+            entries[file["Key"]] = FileInfo(file["Size"], False, seconds(file.get("LastModified")))
         return entries, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
-    def _head(self) -> Entry:
+    def _head(self) -> FileInfo:
         found = self.ask("head_object", Key=self.key)
-        return Entry(found["ContentLength"], False, seconds(found.get("LastModified")))
+        return FileInfo(found["ContentLength"], False, seconds(found.get("LastModified")))
 
     def _get(self, offset: int, size: int) -> bytes:
         async def get() -> bytes:
@@ -52,11 +52,11 @@ class S3Place(BucketPlace):
         with Body(data) as body:
             self.ask("put_object", Key=self.key, Body=body)
 
-    def _draft(self, size: int) -> Draft:
-        return _S3Draft(self, size)
+    def _open_atomic(self, size: int) -> AtomicWriter:
+        return _S3Writer(self, size)
 
-    def _duplicate(self, to: Place) -> None:
-        assert isinstance(to, S3Place)
+    def _duplicate(self, to: StoragePath) -> None:
+        assert isinstance(to, S3Path)
         self.ask("copy_object", Key=to.key, CopySource={"Bucket": self.bucket, "Key": self.key})
 
     def _remove(self, durable: bool) -> None:
@@ -67,10 +67,10 @@ class S3Place(BucketPlace):
         return [it["Key"] for it in self.ask("delete_objects", Delete=batch).get("Errors", ())]
 
 
-class _S3Draft(PartsDraft):
-    _place: S3Place
+class _S3Writer(MultipartWriter):
+    _place: S3Path
 
-    def __init__(self, place: S3Place, size: int) -> None:
+    def __init__(self, place: S3Path, size: int) -> None:
         super().__init__(place, size)
         self._upload: dict[str, str] = {}
         self._parts: dict[int, dict[str, str]] = {}

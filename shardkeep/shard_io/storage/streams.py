@@ -9,19 +9,23 @@ from typing import Any
 
 from shardkeep.common.threads import check_wanted
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.base import Bytes, Draft, Place
+from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, StoragePath
 
 _WRITE_BYTES = 8 << 20
 
 
-class StreamDraft(Draft):
+class StreamWriter(AtomicWriter):
     """`stream` is open under a temporary name, which `rename` changes and `remove` removes.
 
     A stream's state after an error is unknown, so no call on it is tried again here.
     """
 
     def __init__(
-        self, place: Place, stream: Any, rename: Callable[[], None], remove: Callable[[], None]
+        self,
+        place: StoragePath,
+        stream: Any,
+        rename: Callable[[], None],
+        remove: Callable[[], None],
     ) -> None:
         self._place = place
         self._stream = stream

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 
 ALIGNMENT = 16
 """Every leaf begins at a multiple of this in its shard: the size of the widest element."""
@@ -19,7 +19,7 @@ Content = tuple[int, int, int]
 
 
 class File(NamedTuple):
-    place: Place
+    place: StoragePath
     size: int
 
 
@@ -67,7 +67,7 @@ def small_first(sizes: NDArray[np.int64], block_size: int) -> NDArray[np.intp]:
 
 
 def arrange(
-    nodes: NDArray[np.int64], sizes: NDArray[np.int64], groups: Sequence[Group], block_size: int
+    entries: NDArray[np.int64], sizes: NDArray[np.int64], groups: Sequence[Group], block_size: int
 ) -> Arrangement:
     """One region for each group. A bundle fills whole blocks, so that it can stand anywhere."""
     regions, offsets, start = [], [], 0
@@ -79,4 +79,4 @@ def arrange(
         offsets.append(start + regions[-1].offsets)
         start += size
     order = np.concatenate([group.items for group in groups])
-    return Arrangement(block_size, regions, (nodes[order], np.concatenate(offsets), sizes[order]))
+    return Arrangement(block_size, regions, (entries[order], np.concatenate(offsets), sizes[order]))

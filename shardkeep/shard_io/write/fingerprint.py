@@ -11,7 +11,7 @@ import torch
 import xxhash
 
 from shardkeep.common import boxes, tensor_bytes
-from shardkeep.common.schema import Encoded, Items, Part
+from shardkeep.common.schema import Encoded, Part, WriteBatch
 from shardkeep.shard_io.write import device_fingerprint
 
 _SLAB_BYTES = 16 << 20
@@ -19,7 +19,7 @@ _SMALL_BYTES = 1 << 15
 _SCRATCH_BYTES = 1 << 20
 
 
-def of_items(items: Items) -> list[int]:
+def of_items(items: WriteBatch) -> list[int]:
     """One number for each item: the same that `fingerprints` gives for its parts."""
     addresses, sizes = items.addresses.tolist(), items.sizes.tolist()
     others = iter(

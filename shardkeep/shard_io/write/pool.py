@@ -45,7 +45,7 @@ class _Refused(Exception):
         self.size = size
 
 
-class Pool:
+class StagingPool:
     """One buffer, kept from save to save: copying into fresh pages is several times slower."""
 
     def __init__(self, cap: int | None, ranks_on_host: int) -> None:

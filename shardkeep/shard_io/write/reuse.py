@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from shardkeep.common import records
 from shardkeep.common.background import warn_or_log
-from shardkeep.common.schema import Items
-from shardkeep.common.threads import Crew, Watch, in_crew
+from shardkeep.common.schema import WriteBatch
+from shardkeep.common.threads import DaemonThreadPool, Deadline, in_crew
 from shardkeep.errors import StorageError, some
-from shardkeep.shard_io.storage.base import Place
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.write import fingerprint
 from shardkeep.shard_io.write.arrangement import Bundle, Content, Group
 
@@ -40,10 +40,12 @@ class Reuse:
         self.damaged: list[str] = []
         """The checkpoints that a check has found damaged, until the coordinator has been told."""
 
-    def groups(self, items: Items, order: NDArray[np.intp], patience: float | None) -> list[Group]:
+    def groups(
+        self, items: WriteBatch, order: NDArray[np.intp], patience: float | None
+    ) -> list[Group]:
         """The bundles to link, then those to write, then a last group of whatever has changed."""
         prints = fingerprint.of_items(items)
-        contents = list(zip(items.nodes.tolist(), items.sizes.tolist(), prints, strict=True))
+        contents = list(zip(items.entries.tolist(), items.sizes.tolist(), prints, strict=True))
         left = {contents[at]: at for at in order[~np.isin(order, items.values)].tolist()}
         seen, self._seen = self._seen, set(left)
         # The bundles are forgotten until the save commits, so a link that fails is tried only once.
@@ -89,7 +91,7 @@ def _is_intact(bundle: Bundle) -> bool | None:
     block = sum(file.size for file in bundle.files) // len(bundle.checksums)
     stride, folder = -(-_READ_BYTES // block) * block, bundle.files[0].place.parent
 
-    def checksums(part: tuple[Place, int, int]) -> list[int]:
+    def checksums(part: tuple[StoragePath, int, int]) -> list[int]:
         place, offset, size = part
         buffer = memoryview(mmap.mmap(-1, size))  # It is aligned, so the read bypasses the cache.
         data = buffer[: place.read_into(buffer, offset)]
@@ -101,8 +103,8 @@ def _is_intact(bundle: Bundle) -> bool | None:
         for offset in range(0, size, stride)
     ]
     try:
-        crew = Crew("check", _READERS, folder.watch)
-        found = in_crew(crew, checksums, parts, f"checking {folder}")
+        workers = DaemonThreadPool("check", _READERS, folder.deadline)
+        found = in_crew(workers, checksums, parts, f"checking {folder}")
     except (OSError, MemoryError):
         return None
     if [checksum for sums in found for checksum in sums] == list(bundle.checksums):
@@ -123,7 +125,7 @@ def _standing(bundles: Sequence[Bundle], patience: float | None) -> Iterator[Bun
     """
     folder = bundles[0].files[0].place.parent
     if patience:
-        folder.watch = Watch(patience)
+        folder.deadline = Deadline(patience)
     try:
         listing = folder.list()
     except StorageError:

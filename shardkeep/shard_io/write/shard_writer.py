@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import Index, Shard, Unsaved
-from shardkeep.common.threads import Crew, Task
+from shardkeep.common.schema import BufferFingerprints, Index, Shard
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.shard_io.write.arrangement import Arrangement, Bundle, File, Region
-from shardkeep.shard_io.write.pool import Pool
+from shardkeep.shard_io.write.pool import StagingPool
 from shardkeep.shard_io.write.sinks import Sink
 
 _SUMMING_THREADS = 4
@@ -28,14 +28,14 @@ class Staging(NamedTuple):
     slot_count: int
     at_once: bool
     """Whether writing and summing during the copy would leave the copy as fast as it is."""
-    unsaved: Unsaved = ()
+    unsaved: BufferFingerprints = ()
 
 
 class WriterFailedError(CheckpointError):
     """No slot will come free. The writer's own error is the one to report."""
 
 
-class Handover:
+class ChunkQueue:
     """From the caller to the writer: a `Staging`, then the chunks, then the end; slots go back.
 
     Each call is a single step, so that Ctrl-C cannot leave either side waiting for the other.
@@ -103,24 +103,24 @@ class Written(NamedTuple):
 
 
 def write_shard(
-    sink: Sink, handover: Handover, pool: Pool, meanwhile: Callable[[], None]
+    sink: Sink, chunk_queue: ChunkQueue, pool: StagingPool, meanwhile: Callable[[], None]
 ) -> Written:
     """Write what is handed over, and return once it is durable.
 
     `meanwhile` is called when the copy has ended, while the last chunks are on their way.
     """
-    staging: Staging = handover.receive()
+    staging: Staging = chunk_queue.receive()
     # Each thread takes address space, and the commit needs some too.
-    writers = Crew("write", 1 if pool.is_tight else sink.threads, sink.folder.watch)
-    summers = Crew(
-        "sum", 1 if pool.is_tight else min(_SUMMING_THREADS, pool.cores), sink.folder.watch
+    writers = DaemonThreadPool("write", 1 if pool.is_tight else sink.threads, sink.folder.deadline)
+    summers = DaemonThreadPool(
+        "sum", 1 if pool.is_tight else min(_SUMMING_THREADS, pool.cores), sink.folder.deadline
     )
     work = _Work(sink, writers, summers, staging.slot_count)
     try:
         # A write that is stuck keeps its whole pool, so each save of an outage would cost another.
-        if handover.follows_failure:
+        if chunk_queue.follows_failure:
             sink.folder.list()
-        regions = list(_submit(staging, handover, work))
+        regions = list(_submit(staging, chunk_queue, work))
         meanwhile()
         work.finish()
         arrangement, bundles = staging.arrangement, []
@@ -130,14 +130,14 @@ def write_shard(
             checksums += own
             if region.bundle:
                 bundles.append(Bundle(region.bundle.contents, files, own))
-        nodes, offsets, lengths = (column.tolist() for column in arrangement.extents)
+        entries, offsets, lengths = (column.tolist() for column in arrangement.extents)
         index = records.encode_index(
-            Index(arrangement.block_size, checksums, nodes, offsets, lengths, staging.unsaved)
+            Index(arrangement.block_size, checksums, entries, offsets, lengths, staging.unsaved)
         )
         sink.finish(index, work.writers)
         in_pool = {chunk.offset: chunk.data for chunk in work.last}
     finally:
-        handover.stop()
+        chunk_queue.stop()
         if not work.close():
             pool.retire()
         sink.discard()
@@ -146,7 +146,7 @@ def write_shard(
 
 
 def _submit(
-    staging: Staging, handover: Handover, work: _Work
+    staging: Staging, chunk_queue: ChunkQueue, work: _Work
 ) -> Iterator[tuple[Region, list[File], list[int]]]:
     """Start on each chunk as it comes. Yield each region, its files, and a list for its sums."""
     arrangement, chunk_size, slot_count, at_once, _ = staging
@@ -163,17 +163,17 @@ def _submit(
         for start in range(0, region.size, chunk_size):
             number, offset = divmod(start, files[0].size)
             work.add(
-                _Chunk(files[number], offset, handover.receive(), arrangement.block_size, sums)
+                _Chunk(files[number], offset, chunk_queue.receive(), arrangement.block_size, sums)
             )
             to_come, in_slots = to_come - 1, in_slots + 1
             if at_once:
                 work.begin()
             if in_slots == slot_count and to_come:
                 work.finish_oldest()
-                handover.free_slot()
+                chunk_queue.free_slot()
                 in_slots -= 1
         yield region, files, sums
-    handover.receive()  # The end, or the reason why the caller did not get there.
+    chunk_queue.receive()  # The end, or the reason why the caller did not get there.
     work.begin()
 
 
@@ -188,7 +188,9 @@ class _Chunk(NamedTuple):
 class _Work:
     """The tasks of one shard. Chunks finish in order, and each then adds its sums to its list."""
 
-    def __init__(self, sink: Sink, writers: Crew, summers: Crew, slot_count: int) -> None:
+    def __init__(
+        self, sink: Sink, writers: DaemonThreadPool, summers: DaemonThreadPool, slot_count: int
+    ) -> None:
         self.last: deque[_Chunk] = deque(maxlen=slot_count)
         self.sink = sink
         self.writers = writers
@@ -233,8 +235,8 @@ class _Work:
         self._summers.settle(summing for _, summing, _ in self._begun)
         self._held.clear()  # An error's traceback may keep this object for long.
         self.last.clear()
-        for crew in (self.writers, self._summers):
-            crew.close()
+        for workers in (self.writers, self._summers):
+            workers.close()
         return not self.writers.stalled
 
 

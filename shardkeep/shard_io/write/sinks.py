@@ -6,10 +6,10 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 
-from shardkeep.common.threads import Crew
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.storage.base import Draft, Place
+from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
 from shardkeep.shard_io.write.arrangement import File
 
 UPLOADS = 8
@@ -21,7 +21,7 @@ class Sink(ABC):
 
     threads: int
 
-    def __init__(self, folder: Place, rank: int) -> None:
+    def __init__(self, folder: StoragePath, rank: int) -> None:
         self.folder = folder
         self.files: list[File] = []
         self._rank = rank
@@ -40,7 +40,7 @@ class Sink(ABC):
     def write(self, file: File, offset: int, data: memoryview) -> None: ...
 
     @abstractmethod
-    def finish(self, index: bytes, crew: Crew) -> None:
+    def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
         """End the stream with the index, and make every file durable under its name."""
 
     @abstractmethod
@@ -57,9 +57,9 @@ class FileSink(Sink):
 
     threads = 4
 
-    def __init__(self, folder: Place, rank: int) -> None:
+    def __init__(self, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
-        self._drafts: dict[str, Draft] = {}
+        self._drafts: dict[str, AtomicWriter] = {}
         self._lock = threading.Lock()
 
     def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
@@ -68,17 +68,17 @@ class FileSink(Sink):
     def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
             if file.place.name not in self._drafts:
-                self._drafts[file.place.name] = self._draft(file)
+                self._drafts[file.place.name] = self._open_atomic(file)
         self._drafts[file.place.name].write_at(data, offset)
 
-    def _draft(self, file: File) -> Draft:
-        return file.place.draft(file.size)
+    def _open_atomic(self, file: File) -> AtomicWriter:
+        return file.place.open_atomic(file.size)
 
-    def finish(self, index: bytes, crew: Crew) -> None:
+    def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
         last, doing = self.files[-1], f"writing to {self.folder}"
-        crew.result(crew.submit(self.write, last, last.size, index), doing)
+        workers.result(workers.submit(self.write, last, last.size, index), doing)
         self.files[-1] = last._replace(size=last.size + len(index))
-        crew.map(lambda draft: draft.publish(), self._drafts.values(), doing)
+        workers.map(lambda draft: draft.publish(), self._drafts.values(), doing)
         self._drafts.clear()
 
     def discard(self) -> None:
@@ -108,7 +108,7 @@ class ObjectSink(Sink):
     def write(self, file: File, offset: int, data: memoryview) -> None:
         file.place.write_unread(data)
 
-    def finish(self, index: bytes, crew: Crew) -> None:
+    def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
         self.add(len(index)).place.write_unread(index)
 
     def discard(self) -> None:
@@ -118,5 +118,5 @@ class ObjectSink(Sink):
         """The coordinator sees every object, and removes them all."""
 
 
-def sink_for(folder: Place, rank: int) -> Sink:
+def sink_for(folder: StoragePath, rank: int) -> Sink:
     return FileSink(folder, rank) if folder.is_local else ObjectSink(folder, rank)

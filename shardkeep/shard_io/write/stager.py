@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardkeep.common import devices, tensor_bytes
-from shardkeep.common.schema import Items, Part
+from shardkeep.common.schema import Part, WriteBatch
 from shardkeep.shard_io.buffers import PARALLEL_COPY_BYTES, Buffer
 from shardkeep.shard_io.write.arrangement import ALIGNMENT, Region
 from shardkeep.shard_io.write.pool import Slots
@@ -21,7 +21,7 @@ _SMALL_BYTES = 256 << 10
 
 
 def chunks(
-    items: Items,
+    items: WriteBatch,
     regions: Iterable[Region],
     slots: Slots,
     queued_on: Collection[torch.device],
@@ -52,7 +52,9 @@ def chunks(
     yield from arrived(keep=0)
 
 
-def _copy(items: Items, region: Region, start: int, stop: int, buffer: Buffer, slot: int) -> None:
+def _copy(
+    items: WriteBatch, region: Region, start: int, stop: int, buffer: Buffer, slot: int
+) -> None:
     """Copy bytes `start` to `stop` of a region into the buffer at `slot`."""
     first, last = np.searchsorted(region.offsets, (start + 1, stop))
     positions, begins = region.items[first - 1 : last], region.offsets[first - 1 : last]

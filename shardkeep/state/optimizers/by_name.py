@@ -19,7 +19,7 @@ from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.members import numbers, options
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.problems import Refusal
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers
 
 SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
@@ -30,7 +30,7 @@ def branch(
     optim: Optim,
     names: ParameterNames,
     expand: Callable[[list[Any], Any], Live],
-    cut: Callable[[Dense, Piece], None] | None,
+    cut: Callable[[Dense, LocalShard], None] | None,
 ) -> Branch:
     """What is stored for the optimizer. This also fills its members' `groups`, and its `unnamed`.
 
@@ -100,7 +100,7 @@ def _with_own_scalars(entry: Any) -> Any:
     return own
 
 
-def _cut_like(named: NamedParameter, entry: Live, cut: Callable[[Dense, Piece], None]) -> None:
+def _cut_like(named: NamedParameter, entry: Live, cut: Callable[[Dense, LocalShard], None]) -> None:
     """State that is shaped like this rank's part of a sharded parameter is sharded alike."""
     for key, child in entry.children.items() if isinstance(entry, Branch) else ():
         is_tensor = isinstance(child, Dense) and key not in SCALAR_STATE

@@ -18,7 +18,7 @@ from shardkeep.state.live import Member, NamedParameter
 from shardkeep.state.markers import Sharded
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.problems import Refusal
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 
 Path = tuple[Any, ...]
 
@@ -143,7 +143,7 @@ class ParameterNames:
         return found or [NamedParameter([], 0, _shape(parameter))]
 
 
-def _cut_like(piece: Sharded, tensor: torch.Tensor) -> Piece:
+def _cut_like(piece: Sharded, tensor: torch.Tensor) -> LocalShard:
     return shards.by_hand(Sharded(tensor, piece.shape, piece.offset))
 
 
@@ -152,7 +152,7 @@ def _named_in_flat(part: FlatPart, order: int) -> NamedParameter:
         return NamedParameter([], order, part.shape)
     start, size = (part.offset, len(part.shard)) if part.is_flat else (0, part.length)
 
-    def cut(tensor: torch.Tensor) -> Piece:
+    def cut(tensor: torch.Tensor) -> LocalShard:
         local = shards.dense(tensor)[start : start + part.length]
         return shards.flat(local, part.shape, part.first)
 

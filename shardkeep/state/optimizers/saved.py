@@ -12,7 +12,7 @@ from shardkeep.common.records import unpack
 from shardkeep.common.schema import CONTAINER, Key, Shape
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.state import problems
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
@@ -88,22 +88,22 @@ def flat_groups(keys: Iterable[Any]) -> dict[str, list[str]]:
     return dict(found)
 
 
-def _unflattened(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer:
+def _unflattened(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer:
     children: dict[Any, int] = tree.children(index)
     groups: dict[Hashable, Group] = {}
     settings = flat_groups(children)
     for name, names in settings.items():
-        nodes = {option: children[f"{FLAT_GROUPS}{name}.{option}"] for option in sorted(names)}
-        options = {k: tree.read_now(at, decoder) for k, at in nodes.items() if k != "param_names"}
-        new = Group([], options, len(groups), len(groups), tree.nodes[index].holders)
+        entries = {option: children[f"{FLAT_GROUPS}{name}.{option}"] for option in sorted(names)}
+        options = {k: tree.read_now(at, decoder) for k, at in entries.items() if k != "param_names"}
+        new = Group([], options, len(groups), len(groups), tree.entries[index].holders)
         groups.setdefault(_comparable(options), new).parameters.append(Parameter(name))
-    entries: dict[str, dict[str, int]] = defaultdict(dict)
+    by_parameter: dict[str, dict[str, int]] = defaultdict(dict)
     for key, at in children.items():
         if key.startswith(FLAT_STATE):
             rest = name = key.removeprefix(FLAT_STATE)
             while name not in settings and "." in name:
                 name = name.rpartition(".")[0]
-            entries[name][rest[len(name) + 1 :]] = at
+            by_parameter[name][rest[len(name) + 1 :]] = at
 
     def nested(key: str, flat: dict[str, int]) -> int:
         below: dict[str, dict[str, int]] = defaultdict(dict)
@@ -112,18 +112,20 @@ def _unflattened(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimize
         inside = {k: it[""] if "" in it else nested(f"{key}.{k}", it) for k, it in below.items()}
         return tree.group(index, key, dict(inside.items()))
 
-    state: dict[Key, int] = {name: nested(FLAT_STATE + name, it) for name, it in entries.items()}
+    state: dict[Key, int] = {
+        name: nested(FLAT_STATE + name, it) for name, it in by_parameter.items()
+    }
     return SavedOptimizer(list(groups.values()), state, {}, False, True)
 
 
-def read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
+def read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
     """None unless the node is an optimizer: ours, a stock state dict, or DCP's form of one."""
     if is_flat(tree.children(index)):
         return _renamed(_unflattened(tree, index, decoder), tree)
     return (found := _read(tree, index, decoder)) and _renamed(found, tree)
 
 
-def _renamed(saved: SavedOptimizer, tree: SavedTree) -> SavedOptimizer:
+def _renamed(saved: SavedOptimizer, tree: ManifestTree) -> SavedOptimizer:
     """The state follows its parameter under `rename=`."""
 
     def new(name: Any) -> Any:
@@ -144,9 +146,9 @@ def _renamed(saved: SavedOptimizer, tree: SavedTree) -> SavedOptimizer:
     return saved._replace(state=state)
 
 
-def _read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
-    node, rest = tree.nodes[index], tree.children(index)
-    is_ours = node.type == containers.OPTIMIZER
+def _read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
+    entry, rest = tree.entries[index], tree.children(index)
+    is_ours = entry.type == containers.OPTIMIZER
     try:
         state, listed = rest.pop("state", None), rest.pop("param_groups")
         if is_ours:
@@ -158,7 +160,11 @@ def _read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | Non
             groups = [
                 _group(g, (i, i), tree, index) for i, g in enumerate(tree.read_now(listed, decoder))
             ]
-        if state is not None and tree.nodes[state].kind != CONTAINER and tree.value(state, decoder):
+        if (
+            state is not None
+            and tree.entries[state].kind != CONTAINER
+            and tree.value(state, decoder)
+        ):
             return None
     except (CheckpointError, OSError, RecursionError):
         raise
@@ -169,7 +175,7 @@ def _read(tree: SavedTree, index: int, decoder: Decoder) -> SavedOptimizer | Non
     return SavedOptimizer(groups, {} if state is None else tree.children(state), rest, is_ours)
 
 
-def _group(options: dict[str, Any], place: Any, tree: SavedTree, index: int) -> Group:
+def _group(options: dict[str, Any], place: Any, tree: ManifestTree, index: int) -> Group:
     listed = options.pop("params")
     if isinstance(listed, bytes):
         parameters = [Parameter(key, tuple(shape), dtype) for key, shape, dtype in unpack(listed)]
@@ -180,7 +186,7 @@ def _group(options: dict[str, Any], place: Any, tree: SavedTree, index: int) -> 
     if labels := options.pop("param_names", None):
         parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
     position, number = map(int, place)
-    return Group(parameters, options, position, number, tree.nodes[index].holders)
+    return Group(parameters, options, position, number, tree.entries[index].holders)
 
 
 def merged(groups: Iterable[Group]) -> list[Group]:
@@ -265,15 +271,15 @@ def _numbered_before(name: str, other: str, placed: dict[Key, Parameter]) -> boo
     return False
 
 
-def build(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
-    """`SavedTree.build`, with an optimizer in the numbered form that torch takes."""
-    if tree.nodes[index].kind == CONTAINER and tree.nodes[index].type == containers.OPTIMIZER:
+def build(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+    """`ManifestTree.build`, with an optimizer in the numbered form that torch takes."""
+    if tree.entries[index].kind == CONTAINER and tree.entries[index].type == containers.OPTIMIZER:
         return _numbered(tree, index, decoder, child)
     built = tree.build(index, decoder, child)
     return _with_new_names(built, tree) if type(built) is dict else built
 
 
-def _with_new_names(built: dict[Any, Any], tree: SavedTree) -> dict[Any, Any]:
+def _with_new_names(built: dict[Any, Any], tree: ManifestTree) -> dict[Any, Any]:
     """If this is another tool's optimizer, its state follows its parameters under `rename=`."""
 
     def new(name: Any) -> Any:
@@ -305,7 +311,7 @@ def _with_new_names(built: dict[Any, Any], tree: SavedTree) -> dict[Any, Any]:
     return built | {"state": {new(key): entry for key, entry in state.items()}}
 
 
-def _numbered(tree: SavedTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+def _numbered(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
     """The state dict that a plain optimizer over the plain model would have."""
     saved = read(tree, index, decoder)
     if saved is None:

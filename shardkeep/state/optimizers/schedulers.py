@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim.swa_utils import SWALR
 
 from shardkeep.common.schema import CONTAINER, ranks_in
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers.saved import Group, same_options
 from shardkeep.state.problems import Refusal
 from shardkeep.state.values.decoding import Decoder
@@ -81,7 +81,7 @@ def in_saved_order(groups: Sequence[Group], wanted: Sequence[Group | None]) -> b
 
 
 def regrouped(
-    tree: SavedTree,
+    tree: ManifestTree,
     index: int,
     decoder: Decoder,
     groups: Sequence[Group],
@@ -93,7 +93,7 @@ def regrouped(
     A group that was not saved keeps its `live` items. The result is None if the saved state is
     to be taken as it is: either it fits already, or it cannot be regrouped and the tree warns.
     """
-    holders = tree.nodes[index].holders
+    holders = tree.entries[index].holders
     ranks = [_rank_among(tree, g.holders & holders) if g else None for g in wanted]
     usual = _rank_among(tree, holders)
     complete = tree.holds(index) or len(groups) == len(wanted)
@@ -118,11 +118,11 @@ def regrouped(
         tree.misplaced[tree.path(index)] = None
         return None
     for name, child in tree.children(index).items():
-        if name not in (*_BY_GROUP, _NESTED) and tree.nodes[child].kind != CONTAINER:
+        if name not in (*_BY_GROUP, _NESTED) and tree.entries[child].kind != CONTAINER:
             tree.copy_of(child)  # Asking makes the tree note a value on which the ranks differed.
     return state
 
 
-def _rank_among(tree: SavedTree, holders: int) -> int | None:
+def _rank_among(tree: ManifestTree, holders: int) -> int | None:
     mine = tree.rank is not None and holders >> tree.rank & 1
     return tree.rank if mine else next(ranks_in(holders), None)

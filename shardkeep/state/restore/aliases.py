@@ -10,7 +10,7 @@ from shardkeep.common.schema import NUMPY
 from shardkeep.state.capture import Captured
 from shardkeep.state.columns import Columns
 from shardkeep.state.live import Branch, Dense, Live, Own, Stateful
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 
 
 class Aliases:
@@ -28,11 +28,11 @@ class Aliases:
         self.overlapping = {
             pieces[number].memory(): pieces[number] for number in overlapping | folded
         }
-        """By `Piece.memory()`, views that may share elements with one that they are not tied to."""
+        """By `LocalShard.memory()`, views that may share elements with one that they are not tied to."""
         pinned = _pinned(live.root) if self.shared else ()
         self._pinned: set[Hashable] = {pieces[n].memory() for n in pinned if n in pieces}
 
-    def is_spare(self, piece: Piece) -> bool:
+    def is_spare(self, piece: LocalShard) -> bool:
         """Whether filling it with something else would change no other part of the state."""
         memory = piece.memory()
         return memory not in self._pinned and memory not in self.overlapping

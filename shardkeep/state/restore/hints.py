@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 from shardkeep.common.schema import TENSOR, Shape
 from shardkeep.errors import some
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.subclasses.saved import shape_at
 
 _SAMPLES = 32
 _SEPARATOR = re.compile("[./]")
 
 
-def _tensors(tree: SavedTree, index: int, prefix: str) -> Iterator[tuple[str, Shape]]:
+def _tensors(tree: ManifestTree, index: int, prefix: str) -> Iterator[tuple[str, Shape]]:
     for key, at in tree.children(index).items():
-        if tree.nodes[at].kind == TENSOR or tree.is_composite(at):
+        if tree.entries[at].kind == TENSOR or tree.is_composite(at):
             yield f"{prefix}{key!s}", shape_at(tree, at)
         else:
             yield from _tensors(tree, at, f"{prefix}{key!s}/")
@@ -31,7 +31,7 @@ def _beginnings(saved: str, live: str) -> Iterator[tuple[str, str]]:
             yield one, two
 
 
-def hint(tree: SavedTree, live: dict[str, Shape], whole: str) -> tuple[str, bool]:
+def hint(tree: ManifestTree, live: dict[str, Shape], whole: str) -> tuple[str, bool]:
     """Sentences with names from both sides, and whether they end in an option that fits.
 
     `live` has the shape at each path. `whole` is the beginning that they have in a state with

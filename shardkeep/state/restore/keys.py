@@ -16,7 +16,7 @@ from shardkeep.state.live import (
     is_plain,
     is_state_dict,
 )
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.saved import Group, Parameter
@@ -31,7 +31,7 @@ Listed = tuple[Group, Parameter]
 Detail = tuple[Any, ...]
 
 
-def of_top(live: Live, tree: SavedTree, decoder: Decoder) -> tuple[Live, Keys | None]:
+def of_top(live: Live, tree: ManifestTree, decoder: Decoder) -> tuple[Live, Keys | None]:
     """What the saved root is matched against, and the entries that the state asks for.
 
     The entries are None if the whole root goes to one object. So it does for a bare module, and
@@ -59,11 +59,11 @@ def of_top(live: Live, tree: SavedTree, decoder: Decoder) -> tuple[Live, Keys | 
     return live, entries
 
 
-def _is_tensor(tree: SavedTree, index: int) -> bool:
-    return tree.nodes[index].kind == TENSOR or tree.is_composite(index)
+def _is_tensor(tree: ManifestTree, index: int) -> bool:
+    return tree.entries[index].kind == TENSOR or tree.is_composite(index)
 
 
-def respelled(saved: Keys, live: Branch, tree: SavedTree, decoder: Decoder) -> Keys:
+def respelled(saved: Keys, live: Branch, tree: ManifestTree, decoder: Decoder) -> Keys:
     """A container's saved keys, with the types of the live ones if the source has lost those."""
     if not tree.lost_keys or live.tag in containers.SEQUENCES:
         return saved
@@ -72,7 +72,7 @@ def respelled(saved: Keys, live: Branch, tree: SavedTree, decoder: Decoder) -> K
     return {own.get(spell(key), spell(key)): index for key, index in saved.items()}
 
 
-def of_module(live: Branch, tree: SavedTree, index: int) -> Keys:
+def of_module(live: Branch, tree: ManifestTree, index: int) -> Keys:
     """A state dict that someone took from a wrapped model has the wrappers in its names."""
     saved = tree.children(index)
     saved.pop(containers.METADATA, None)
@@ -85,14 +85,16 @@ def of_module(live: Branch, tree: SavedTree, index: int) -> Keys:
     return renamed if len(renamed) == len(saved) else saved
 
 
-def of_object(live: Branch, tree: SavedTree, index: int, world_size: int) -> tuple[Keys, list[int]]:
+def of_object(
+    live: Branch, tree: ManifestTree, index: int, world_size: int
+) -> tuple[Keys, list[int]]:
     """The keys that a container in an object's state gets back, and the nodes left to other ranks.
 
     As a rule a rank gets back the keys that it saved. But keys that only some ranks had, such as a
     stage's layers, may have moved to other ranks. Then the live dict says which are this rank's.
     """
     own = tree.content(index)
-    if tree.nodes[index].type in containers.SEQUENCES or is_plain(live):
+    if tree.entries[index].type in containers.SEQUENCES or is_plain(live):
         return own, []
     everything = tree.children(index)
     partial = {key for key, i in everything.items() if _only_some_ranks_had(tree, i)}
@@ -104,19 +106,19 @@ def of_object(live: Branch, tree: SavedTree, index: int, world_size: int) -> tup
     return mine, [everything[key] for key in partial - mine.keys()]
 
 
-def may_be_another_ranks(live: Branch, tree: SavedTree, index: int) -> bool:
+def may_be_another_ranks(live: Branch, tree: ManifestTree, index: int) -> bool:
     """Whether a saved item that the live container lacks could be another pipeline stage's."""
-    node = tree.nodes[index]
-    if tree.nodes[node.parent].type not in ("dict", "OrderedDict") or type(node.key) is bytes:
+    entry = tree.entries[index]
+    if tree.entries[entry.parent].type not in ("dict", "OrderedDict") or type(entry.key) is bytes:
         return False
-    if node.key == containers.METADATA or (node.flags & DIFFERS and not tree.is_composite(index)):
+    if entry.key == containers.METADATA or (entry.flags & DIFFERS and not tree.is_composite(index)):
         return False
-    return is_state_dict(live) or (node.kind != VALUE and not is_data(live))
+    return is_state_dict(live) or (entry.kind != VALUE and not is_data(live))
 
 
-def _only_some_ranks_had(tree: SavedTree, index: int) -> bool:
-    holders = sum(tree.nodes[variant].holders for variant in tree.variants(index))
-    return holders != tree.nodes[tree.nodes[index].parent].holders
+def _only_some_ranks_had(tree: ManifestTree, index: int) -> bool:
+    holders = sum(tree.entries[variant].holders for variant in tree.variants(index))
+    return holders != tree.entries[tree.entries[index].parent].holders
 
 
 def is_resizable(key: Key, modules: Iterable[ModuleState]) -> bool:

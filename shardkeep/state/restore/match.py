@@ -10,9 +10,9 @@ from shardkeep.common.devices import Moves
 from shardkeep.common.schema import Key, Source
 from shardkeep.state import buffer_fingerprints
 from shardkeep.state.capture import Captured
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.restore.changes import Changes
-from shardkeep.state.restore.mismatches import Findings
+from shardkeep.state.restore.mismatches import Mismatches
 from shardkeep.state.restore.optimizers import OptimizerMatch
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.targets import Targets
@@ -23,10 +23,10 @@ from shardkeep.state.restore.walk import Walk
 class Match:
     """What a restore will read, what it will then change, and what does not fit."""
 
-    tree: SavedTree
+    tree: ManifestTree
     targets: Targets
     changes: Changes
-    findings: Findings
+    findings: Mismatches
     _live: Captured
     _rebuilder: Rebuilder
     _optimizers: list[OptimizerMatch]
@@ -75,7 +75,7 @@ def match(
     live: Captured, saved: Source, rank: int, world_size: int, *, moves: Moves = (None, None)
 ) -> Match:
     """Work out this rank's part of a restore. It reads plain values, and changes nothing."""
-    tree = SavedTree(saved, rank if world_size == saved.manifest.world_size else None)
+    tree = ManifestTree(saved, rank if world_size == saved.manifest.world_size else None)
     rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves), Changes()
     walk = Walk(live, rebuilder, changes, rank, world_size)
     optimizers = walk.through(live.root)

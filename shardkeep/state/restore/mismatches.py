@@ -8,7 +8,7 @@ from shardkeep.errors import some
 
 
 @dataclass(frozen=True)
-class Findings:
+class Mismatches:
     """How one rank's state and a checkpoint differ. The ranks put theirs together."""
 
     missing: list[str] = field(default_factory=list)
@@ -24,7 +24,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Caveats:
+class RestoreWarnings:
     """Where a restore that succeeds gives something other than just what was saved."""
 
     lossy: list[str] = field(default_factory=list)

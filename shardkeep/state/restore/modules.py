@@ -15,7 +15,7 @@ from shardkeep.state.restore.rebuild import Rebuilder
 
 
 class Plan(NamedTuple):
-    nodes: keys.Keys
+    entries: keys.Keys
     migration: Migration | None
 
 
@@ -35,29 +35,29 @@ class Modules:
     def _plan(self, live: Stateful, index: int) -> Plan:
         tree, entries = self._tree, live.inner
         assert isinstance(entries, Branch)
-        if tree.nodes[index].kind != CONTAINER or tree.is_composite(index):
+        if tree.entries[index].kind != CONTAINER or tree.is_composite(index):
             return Plan({}, None)
-        nodes = self._without_frozen(live, keys.of_module(entries, tree, index), index)
-        if found := migration(live, nodes, tree, index):
+        saved_entries = self._without_frozen(live, keys.of_module(entries, tree, index), index)
+        if found := migration(live, saved_entries, tree, index):
             here, there = self._prefixes[id(live.modules[0])], f"{tree.path(index)}/" * bool(index)
             moved = ((name, key) for name, key in found.moves.items() if name != key)
             self._rebuilder.former |= {here + name: f"{there}{key!s}" for name, key in moved}
             self._rebuilder.resized |= {here + name: it for name, it in found.resized.items()}
-        elif nodes and nodes.keys().isdisjoint(entries.children):
+        elif saved_entries and saved_entries.keys().isdisjoint(entries.children):
             self._note_stranger(live)
-        return Plan(nodes, found)
+        return Plan(saved_entries, found)
 
-    def _without_frozen(self, live: Stateful, nodes: keys.Keys, index: int) -> keys.Keys:
+    def _without_frozen(self, live: Stateful, entries: keys.Keys, index: int) -> keys.Keys:
         """A `Trainable` passes over the rest of a whole model.
 
         What another `Trainable` saved has been trained, so there the rest is unexpected.
         """
         left = set().union(*(module.left_out for module in live.modules))
-        is_whole = not self._tree.nodes[index].flags & PARTIAL
+        is_whole = not self._tree.entries[index].flags & PARTIAL
         for parameters in (module.parameters for module in live.modules) if left else ():
-            saved = {id(it) for name, it in parameters.items() if name in nodes}
+            saved = {id(it) for name, it in parameters.items() if name in entries}
             is_whole &= all(id(it) in saved for name, it in parameters.items() if name in left)
-        return {key: at for key, at in nodes.items() if key not in left} if is_whole else nodes
+        return {key: at for key, at in entries.items() if key not in left} if is_whole else entries
 
     def note_strangers(self, root: Branch, entries: keys.Keys) -> None:
         """The same for the modules that have no entry at all, if no other module has one."""

@@ -37,7 +37,7 @@ def _names(value: Any) -> list[list[str]] | None:
 def converted(live: Branch, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
     """The live form with the saved content; None unless both are optimizers, in two forms."""
     tree = rebuilder.tree
-    if tree.nodes[index].kind != CONTAINER or (groups := _names(live.value)) is None:
+    if tree.entries[index].kind != CONTAINER or (groups := _names(live.value)) is None:
         return None
     stored, is_flat = saved.read(tree, index, rebuilder.decoder), saved.is_flat(live.value)
     if stored is None:
@@ -96,7 +96,7 @@ class _Conversion:
 
         def add(key: str, index: int) -> None:
             tree = self._rebuilder.tree
-            if key in live.children or tree.nodes[index].type != "dict":
+            if key in live.children or tree.entries[index].type != "dict":
                 result[key] = self._item(live.children.get(key), index)
                 given.add(key)
                 return

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common import tensor_bytes, torch_private
-from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key, Node
+from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Entry, Key
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.errors import some
 from shardkeep.state import shards
@@ -91,7 +91,7 @@ class OptimizerMatch:
         self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
         """By position, the first saved group that has no parameter."""
         self._reuses = False
-        self._pieces: dict[int, shards.Piece] = {}
+        self._pieces: dict[int, shards.LocalShard] = {}
         """By the `id` of a parameter."""
         self._made: dict[Hashable, torch.Tensor] = {}
         """State that was one tensor in two places is one again."""
@@ -155,15 +155,15 @@ class OptimizerMatch:
         paths: dict[int, list[str]] = {}
         for path, index in self._tree.tensors.items():
             parts = self._tree.children(index).values()  # A composite is tied if its parts are.
-            first = next((at for at in parts if self._tree.nodes[at].kind == TENSOR), index)
-            tie = self._tree.nodes[first].tie
+            first = next((at for at in parts if self._tree.entries[at].kind == TENSOR), index)
+            tie = self._tree.entries[first].tie
             paths.setdefault(first if tie < 0 else tie, []).append(path)
         return {path: tied for tied in paths.values() for path in tied}
 
-    def _saved_parameter(self, named: NamedParameter) -> Node | None:
+    def _saved_parameter(self, named: NamedParameter) -> Entry | None:
         """The node of the parameter itself, if the source has it under the live name."""
         tensors = self._tree.tensors
-        return next((self._tree.nodes[tensors[n]] for n in named.names if n in tensors), None)
+        return next((self._tree.entries[tensors[n]] for n in named.names if n in tensors), None)
 
     def _dtype(self, parameter: Any, named: NamedParameter, index: int) -> torch.dtype:
         """The saved one, unless the state follows a cast of its parameter.
@@ -171,24 +171,24 @@ class OptimizerMatch:
         Another tool's file does not say what the optimizer had. There the state is cast as in
         `load_state_dict`, except that an optimizer from outside torch keeps wider state.
         """
-        name = self._tree.nodes[index].type
+        name = self._tree.entries[index].type
         dtype, was = tensor_bytes.dtype_of(name), self._matches[named][1].dtype
         if was is not None or dtype is parameter.dtype:
             return parameter.dtype if name == was else dtype
         if not (dtype.is_floating_point and parameter.dtype.is_floating_point):
             return dtype
-        node, is_narrower = self._saved_parameter(named), dtype.itemsize <= parameter.itemsize
+        entry, is_narrower = self._saved_parameter(named), dtype.itemsize <= parameter.itemsize
         is_narrower &= dtype.itemsize > 1
         return (
             parameter.dtype
-            if is_narrower or self._is_torchs or (node and node.type == name)
+            if is_narrower or self._is_torchs or (entry and entry.type == name)
             else dtype
         )
 
     def _composite(self, parameter: Any, named: NamedParameter, index: int) -> Any:
         """State that was a subclass only because its parameter was one follows the parameter."""
-        node = self._saved_parameter(named)
-        unwraps = bool(node and node.kind == CONTAINER) and not is_composite(parameter)
+        entry = self._saved_parameter(named)
+        unwraps = bool(entry and entry.kind == CONTAINER) and not is_composite(parameter)
         self._rebuilder.take(index)
         composites = self._rebuilder.composites
         return composites.like(parameter, index, unwraps=unwraps, is_own=self._is_own)
@@ -196,10 +196,10 @@ class OptimizerMatch:
     def _saved_shape(self, parameter: Parameter, named: NamedParameter) -> tuple[int, ...]:
         if parameter.shape is not None:
             return parameter.shape
-        entry = self._tree.children(self.saved.state.get(parameter.key, -2))
+        saved_state = self._tree.children(self.saved.state.get(parameter.key, -2))
         shaped = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
-        nodes = (self._tree.nodes[entry[key]] for key in shaped if key in entry)
-        return next((node.detail for node in nodes if node.kind == TENSOR), named.shape)
+        entries = (self._tree.entries[saved_state[key]] for key in shaped if key in saved_state)
+        return next((entry.detail for entry in entries if entry.kind == TENSOR), named.shape)
 
     def _take(self, parameter: Parameter) -> int | None:
         index = self.saved.state.get(parameter.key)
@@ -266,7 +266,7 @@ class OptimizerMatch:
             what = ("has other state than its neighbours", "shares a flat parameter with them")
             self._findings.mismatched[self._tree.path(first)] = what
             return current
-        if self._tree.nodes[first].kind != CONTAINER or is_lazy(parameter):
+        if self._tree.entries[first].kind != CONTAINER or is_lazy(parameter):
             return self._rebuilder.value(first)
         items, olds = [], current if isinstance(current, dict) else {}
         for key, index in wanted.items():
@@ -275,7 +275,7 @@ class OptimizerMatch:
                 items.append((key, self._composite(parameter, first_named, index)))
             elif not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
                 items.append((key, old))
-            elif self._tree.nodes[index].kind == TENSOR:
+            elif self._tree.entries[index].kind == TENSOR:
                 sources = {named: found[key] for named, found in children.items()}
                 items.append((key, self._tensor(parameter, key, sources, old)))
             else:
@@ -284,7 +284,7 @@ class OptimizerMatch:
 
     def _fills_in_place(self, old: Any, parameter: Any, named: NamedParameter, index: int) -> bool:
         """Plan to read into the tensor that the optimizer has, if a bulk read can."""
-        live, shape = self._in_state.get(id(old)), self._tree.nodes[index].detail
+        live, shape = self._in_state.get(id(old)), self._tree.entries[index].detail
         if live is None or shape not in ((), named.shape):
             return False
         if self._matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
@@ -312,15 +312,15 @@ class OptimizerMatch:
 
     def _nested(self, parameter: Any, named: NamedParameter, index: int) -> Any:
         """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
-        node = self._tree.nodes[index]
+        entry = self._tree.entries[index]
         if self._tree.is_composite(index):
             return self._composite(parameter, named, index)
-        if isinstance(parameter, DTensor) and node.kind == CONTAINER:
+        if isinstance(parameter, DTensor) and entry.kind == CONTAINER:
             child = functools.partial(self._nested, parameter, named)
             return build(self._tree, index, self._rebuilder.decoder, child)
-        if isinstance(parameter, DTensor) and node.kind == TENSOR and not node.flags & NUMPY:
+        if isinstance(parameter, DTensor) and entry.kind == TENSOR and not entry.flags & NUMPY:
             shape = tuple(shards.local_part(parameter).shape) if self._is_own else named.shape
-            if node.detail == shape:
+            if entry.detail == shape:
                 return self._tensor(parameter, "", {named: index}, None)
         return self._rebuilder.value(index)
 
@@ -329,8 +329,8 @@ class OptimizerMatch:
     ) -> torch.Tensor:
         """State with the saved dtype, laid out as the optimizer itself would have made it."""
         named, index = next(iter(sources.items()))
-        node, targets = self._tree.nodes[index], self._rebuilder.targets
-        scalar = not node.detail and not node.flags & SHARDED
+        entry, targets = self._tree.entries[index], self._rebuilder.targets
+        scalar = not entry.detail and not entry.flags & SHARDED
         scalar &= key in SCALAR_STATE or bool(named.shape)
         if scalar:
             tensor = targets.fresh(index, None)
@@ -339,14 +339,14 @@ class OptimizerMatch:
                     targets.fill(shards.whole(tensor), other)
             return tensor
         dtype = self._dtype(parameter, named, index)
-        is_as_saved = DTYPE_NAMES.get(parameter.dtype) == node.type and node.detail == named.shape
+        is_as_saved = DTYPE_NAMES.get(parameter.dtype) == entry.type and entry.detail == named.shape
         if old is None and is_as_saved and not named.cut and parameter.layout is torch.strided:
             made = self._like(parameter, index)
             if made is not None:
                 return made
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(shards.local_part(parameter).shape) if not named.cut else shape
-        is_shaped = node.detail == (local if self._is_own else named.shape)
+        is_shaped = entry.detail == (local if self._is_own else named.shape)
         is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
         tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
         if is_shaped:
@@ -372,11 +372,11 @@ class OptimizerMatch:
             self._made[tie] = tensor
             return tensor
         if len(sources) > 1:
-            what = (f"has shape {node.detail}", "belongs to a flat parameter")
+            what = (f"has shape {entry.detail}", "belongs to a flat parameter")
             self._findings.mismatched[self._tree.path(index)] = what
         if tie not in self._made:
             self._made[tie] = tensor_bytes.empty(
-                node.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)
+                entry.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)
             )
             targets.fill(shards.whole(self._made[tie]), index)
         tensor = self._made[tie]

@@ -12,13 +12,13 @@ from shardkeep.common.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARD
 from shardkeep.state import shards
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import Branch
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import aliases
-from shardkeep.state.restore.mismatches import Caveats, Findings
+from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
 from shardkeep.state.restore.subclasses import Composites
 from shardkeep.state.restore.targets import Targets
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers, decoding
 from shardkeep.state.values.decoding import Decoder
 
@@ -27,11 +27,11 @@ class Rebuilder:
     """What every part of one match shares. Tensors that it makes hold nothing until the read."""
 
     def __init__(
-        self, live: Captured, tree: SavedTree, world_size: int, *, moves: devices.Moves
+        self, live: Captured, tree: ManifestTree, world_size: int, *, moves: devices.Moves
     ) -> None:
         self.tree = tree
-        self.findings = Findings()
-        self.caveats = Caveats()
+        self.findings = Mismatches()
+        self.caveats = RestoreWarnings()
         self.targets = Targets(live, tree, self.findings, self.caveats)
         self._classes = containers.safe_classes() | live.classes
         self.decoder = Decoder(self._classes)
@@ -50,9 +50,9 @@ class Rebuilder:
         return aliases.spare_arrays(self._live)
 
     def is_own(self, index: int) -> bool:
-        return bool(self.tree.nodes[index].flags & PER_RANK)
+        return bool(self.tree.entries[index].flags & PER_RANK)
 
-    def piece(self, tensor: Any, index: int) -> Piece:
+    def piece(self, tensor: Any, index: int) -> LocalShard:
         """A tensor's piece. For a node that each rank saved for itself, that is its local part."""
         cutter = self._live.columns.cutter
         return cutter.piece(shards.local_part(tensor) if self.is_own(index) else tensor)
@@ -69,33 +69,33 @@ class Rebuilder:
         """Whatever was saved at the node; None if it is other ranks' own."""
         if not self.take(index):
             return None
-        node = self.tree.nodes[index]
+        entry = self.tree.entries[index]
         if self.tree.is_composite(index):
             return self.composite(index, None)
-        if node.kind != TENSOR:
+        if entry.kind != TENSOR:
             decoder = self._decoder_with(own_classes or {})
             built = saved.build(self.tree, index, decoder, self.value)
             self.note_lacking(decoder, index)
             return built
         tensor = self.tensor(index, None)
-        if node.flags & PARAMETER and not node.flags & NUMPY and node.tie < 0:
+        if entry.flags & PARAMETER and not entry.flags & NUMPY and entry.tie < 0:
             return torch.nn.Parameter(tensor, tensor.is_floating_point())
         return tensor
 
     def tensor(self, index: int, device: torch.device | None) -> Any:
         """A whole tensor or array. With no `device`, it goes to the kind that it was saved from."""
-        node = self.tree.nodes[index]
-        if node.flags & SHARDED and self._world_size > 1:
+        entry = self.tree.entries[index]
+        if entry.flags & SHARDED and self._world_size > 1:
             self.caveats.gathered.append(self.tree.path(index))
-        if node.flags & NUMPY:
+        if entry.flags & NUMPY:
             return self.targets.fresh(index, devices.HOST).numpy()
-        return self.targets.fresh(index, device or self._moves[bool(node.flags & ON_DEVICE)])
+        return self.targets.fresh(index, device or self._moves[bool(entry.flags & ON_DEVICE)])
 
     def composite(self, index: int, device: torch.device | None) -> Any:
         """`tensor` for a composite."""
         flags = 0
         for at in (index, *self.tree.children(index).values()):
-            flags |= self.tree.nodes[at].flags
+            flags |= self.tree.entries[at].flags
         if flags & SHARDED and self._world_size > 1:
             self.caveats.gathered.append(self.tree.path(index))
         return self.composites.fresh(

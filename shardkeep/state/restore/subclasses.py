@@ -9,13 +9,13 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, tensor_bytes, torch_private
-from shardkeep.common.placeholders import Stored, Tagged
+from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import QUANTIZED, SPARSE, SUBCLASS, TENSOR, Box
 from shardkeep.state import problems, shards
-from shardkeep.state.manifest_tree import SavedTree
-from shardkeep.state.restore.mismatches import Caveats, Findings
+from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
 from shardkeep.state.restore.targets import Targets
-from shardkeep.state.shards import Cutter, Piece
+from shardkeep.state.shards import Cutter, LocalShard
 from shardkeep.state.subclasses import cutting, saved, unflatten
 from shardkeep.state.subclasses.cutting import Uncuttable
 from shardkeep.state.subclasses.flatten import (
@@ -36,10 +36,10 @@ class Composites:
 
     def __init__(
         self,
-        tree: SavedTree,
+        tree: ManifestTree,
         targets: Targets,
-        findings: Findings,
-        caveats: Caveats,
+        findings: Mismatches,
+        caveats: RestoreWarnings,
         cutter: Cutter,
         classes: Classes,
     ) -> None:
@@ -55,7 +55,7 @@ class Composites:
         return self._built(saved.whole(self._tree, index, self._classes), index, device)
 
     def _built(self, content: Any, index: int, device: torch.device) -> Any:
-        def make(part: Stored) -> torch.Tensor:
+        def make(part: StoredTensor) -> torch.Tensor:
             where = functools.partial(self._tree.path, index)
             tensor = tensor_bytes.empty(part.shape, part.dtype, device, where, part.order)
             self._targets.fill_from(shards.whole(tensor), part, index)
@@ -72,30 +72,30 @@ class Composites:
     def _mismatch(self, index: int, there: str, here: str) -> None:
         self._findings.mismatched[self._tree.path(index)] = there, here
 
-    def _part(self, index: int, held: tuple[Box, ...] | None) -> Tagged | Stored | None:
+    def _part(self, index: int, held: tuple[Box, ...] | None) -> Tagged | StoredTensor | None:
         try:
             return saved.part(self._tree, index, held, self._classes)
         except Uncuttable as error:
             self._mismatch(index, "is a tensor subclass", f"is laid out otherwise, and {error},")
             return None
 
-    def _dense(self, index: int, held: tuple[Box, ...] | None) -> Stored | None:
+    def _dense(self, index: int, held: tuple[Box, ...] | None) -> StoredTensor | None:
         """The saved elements as one dense tensor, if that is all that there is to these boxes."""
         tree = self._tree
         if not tree.is_composite(index):
             return tree.stored(index)
         if held and (plain := saved.is_plain_in(tree, index, held)) is not None:
             return tree.quiet().stored(plain)
-        if tree.nodes[index].type != SUBCLASS and tree.source.manifest.world_size > 1:
+        if tree.entries[index].type != SUBCLASS and tree.source.manifest.world_size > 1:
             return None
         try:
             whole = saved.part(tree, index, None, self._classes)
         except Uncuttable:
             return None
         name = only_part(whole)
-        return whole if isinstance(whole, Stored) else whole[name] if name else None
+        return whole if isinstance(whole, StoredTensor) else whole[name] if name else None
 
-    def _memory(self, tensor: Any, parts: Tagged | None) -> Piece | None:
+    def _memory(self, tensor: Any, parts: Tagged | None) -> LocalShard | None:
         """The live elements as a piece of one dense tensor, if that is all that there is."""
         if parts is None:
             return self._cutter.piece(tensor)
@@ -117,7 +117,7 @@ class Composites:
             return tensor, []
         if memory and memory.is_fillable() and (dense := self._dense(index, memory.boxes)):
             self._targets.fill_from(memory, dense, index)
-            if parts is None or self._tree.nodes[index].type != SUBCLASS:
+            if parts is None or self._tree.entries[index].type != SUBCLASS:
                 return tensor, []
             whole = saved.whole(self._tree, index, self._classes)
             assert isinstance(whole, Tagged)
@@ -137,7 +137,7 @@ class Composites:
     def _into(self, tensor: Any, content: Any, index: int) -> list[Change]:
         parts, changes = apart(tensor, {}), []
         for name, part in content.items():
-            if isinstance(part, Stored):
+            if isinstance(part, StoredTensor):
                 self._targets.fill_from(self._cutter.piece(parts[name]), part, index)
             elif is_tensor(part):
                 changes += self._into(parts[name], part, index)
@@ -180,7 +180,7 @@ class Composites:
             held = None
         else:
             held = (boxes.whole(shape),) if is_own else self._held(parameter)
-        is_mixed = any(self._tree.nodes[at].kind == TENSOR for at in self._tree.variants(index))
+        is_mixed = any(self._tree.entries[at].kind == TENSOR for at in self._tree.variants(index))
         dense = self._dense(index, held) if unwraps or (is_mixed and held) else None
         if held == ():
             made = torch.empty(mine.shape, dtype=parameter.dtype, device=mine.device)
@@ -207,7 +207,7 @@ def _fits(parts: Tagged, content: Any) -> bool:
     return names == {name for name, part in parts.items() if is_tensor(part)} and all(
         _fits(apart(parts[name], {}), part)
         if is_composite(parts[name])
-        else isinstance(part, Stored)
+        else isinstance(part, StoredTensor)
         and (part.shape, tensor_bytes.dtype_of(part.dtype))
         == (parts[name].shape, parts[name].dtype)
         and shards.whole(parts[name]).is_fillable()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Stored
+from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import (
     DIFFERS,
     NUMPY,
@@ -20,18 +20,18 @@ from shardkeep.common.schema import (
     PER_RANK,
     TENSOR,
     Box,
-    Bulk,
-    Read,
+    BulkRead,
+    ReadItem,
 )
 from shardkeep.common.tensor_bytes import to_bytes
 from shardkeep.errors import StateMismatchError
 from shardkeep.state import problems
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import Dense
-from shardkeep.state.manifest_tree import Copy, SavedTree
+from shardkeep.state.manifest_tree import Copy, ManifestTree
 from shardkeep.state.restore.aliases import Aliases
-from shardkeep.state.restore.mismatches import Caveats, Findings
-from shardkeep.state.shards import Piece
+from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
+from shardkeep.state.shards import LocalShard
 
 _COMPARE_ELEMENTS = 1 << 20
 
@@ -63,9 +63,9 @@ class BulkReads:
     saved with one value and no tie. In most states, nearly every tensor is.
     """
 
-    def __init__(self, live: Captured, tree: SavedTree, shared: set[int]) -> None:
+    def __init__(self, live: Captured, tree: ManifestTree, shared: set[int]) -> None:
         self._columns = live.columns
-        self._nodes = tree.nodes
+        self._nodes = tree.entries
         self._rank = tree.rank or 0
         self._shared = shared
         self._fitting = [
@@ -74,8 +74,10 @@ class BulkReads:
         ]
         """For each form, the kind, type and detail of a node that fits it."""
         by_rank = PER_RANK | DIFFERS
-        special = [i for i, node in enumerate(tree.nodes) if node.flags & by_rank or node.tie >= 0]
-        self._special = {*special, *(tree.nodes[i].tie for i in special), *tree.variants_of}
+        special = [
+            i for i, entry in enumerate(tree.entries) if entry.flags & by_rank or entry.tie >= 0
+        ]
+        self._special = {*special, *(tree.entries[i].tie for i in special), *tree.variants_of}
         self._live: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._fresh: dict[tuple[Any, Box], list[tuple[int, torch.Tensor]]] = defaultdict(list)
 
@@ -103,34 +105,34 @@ class BulkReads:
         """Where the live tensors begin that will be filled."""
         return (self._columns.addresses[n] for pairs in self._live.values() for _, n in pairs)
 
-    def __iter__(self) -> Iterator[Bulk]:
+    def __iter__(self) -> Iterator[BulkRead]:
         columns = self._columns
         for number, pairs in self._live.items():
-            (nodes, numbers), form = zip(*pairs, strict=True), columns.forms[number]
+            (entries, numbers), form = zip(*pairs, strict=True), columns.forms[number]
             addresses = [columns.addresses[n] for n in numbers] if form.is_flat else None
             targets = columns.first_views(numbers)
-            yield Bulk(nodes, self._rank, form.boxes[0], targets, addresses)
+            yield BulkRead(entries, self._rank, form.boxes[0], targets, addresses)
         for (_, box), made in self._fresh.items():
-            nodes, tensors = zip(*made, strict=True)
+            entries, tensors = zip(*made, strict=True)
             addresses = [tensor.data_ptr() for tensor in tensors]
-            yield Bulk(nodes, self._rank, box, tensors, addresses)
+            yield BulkRead(entries, self._rank, box, tensors, addresses)
 
 
 class Targets:
     """Gives each stretch of memory to one saved tensor, and collects the reads."""
 
     def __init__(
-        self, live: Captured, tree: SavedTree, findings: Findings, caveats: Caveats
+        self, live: Captured, tree: ManifestTree, findings: Mismatches, caveats: RestoreWarnings
     ) -> None:
         self._tree = tree
         self._findings = findings
         self._caveats = caveats
         self._aliases = Aliases(live)
         self._accelerators = live.columns.accelerators()
-        self.reads: list[Read] = []
+        self.reads: list[ReadItem] = []
         self.bulk = BulkReads(live, tree, self._aliases.shared)
         self._claimed: dict[Hashable, tuple[int, Copy, int]] = {}
-        """By `Piece.memory()`: the node that fills it, which copy, and its address."""
+        """By `LocalShard.memory()`: the node that fills it, which copy, and its address."""
         self._parameters: dict[Copy, int] = {}
         self._made: dict[Copy, torch.Tensor] = {}
         self._lent: dict[int, torch.Tensor] = {}
@@ -143,21 +145,21 @@ class Targets:
         claimed = (address for _, _, address in self._claimed.values())
         return {*self.bulk.addresses(), *claimed, *self._parts}
 
-    def is_free(self, piece: Piece) -> bool:
+    def is_free(self, piece: LocalShard) -> bool:
         return piece.memory() not in self._claimed
 
-    def is_spare(self, piece: Piece) -> bool:
+    def is_spare(self, piece: LocalShard) -> bool:
         """Whether a live tensor that need not keep its identity may be filled all the same."""
         return self.is_free(piece) and self._aliases.is_spare(piece) and piece.is_fillable()
 
-    def will_hold(self, piece: Piece, index: int) -> bool:
+    def will_hold(self, piece: LocalShard, index: int) -> bool:
         claim = self._claimed.get(piece.memory())
         return claim is not None and claim[1] == self._tree.copy_of(index)
 
-    def fill(self, piece: Piece, index: int, *, is_parameter: bool = False) -> None:
+    def fill(self, piece: LocalShard, index: int, *, is_parameter: bool = False) -> None:
         """Plan to fill the piece, which has the node's shape."""
         tree = self._tree
-        node = tree.nodes[index]
+        entry = tree.entries[index]
         if not piece.views:
             return
         which = tree.copy_of(index, own=self._has_own_boxes(piece, index))
@@ -168,22 +170,22 @@ class Targets:
                 what = f"differs from {tree.path(first)}"
                 self._findings.mismatched[tree.path(index)] = (what, "is tied to it")
             return
-        if tensor_bytes.dtype_of(node.type) is not piece.dtype:
+        if tensor_bytes.dtype_of(entry.type) is not piece.dtype:
             self.cast(index, piece.dtype)
-        if is_parameter and node.flags & PARAMETER:
+        if is_parameter and entry.flags & PARAMETER:
             other = self._parameters.setdefault(which, index)
             if other != index:
                 self._caveats.untied.append(f"{tree.path(other)} and {tree.path(index)}")
         for box, view in zip(piece.boxes, piece.views, strict=True):
             self.reads.append(tree.read(which, box, view))
 
-    def fill_from(self, piece: Piece, stored: Stored, index: int) -> None:
+    def fill_from(self, piece: LocalShard, stored: StoredTensor, index: int) -> None:
         """Plan to fill the piece from a part of the composite at that node."""
         saved = tensor_bytes.dtype_of(stored.dtype)
         if saved is not piece.dtype and not _keeps_every_value(saved, piece.dtype):
             self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {piece.dtype})")
         for box, view in zip(piece.boxes, piece.views, strict=True):
-            self.reads.append(Read(stored.handle, box, view))
+            self.reads.append(ReadItem(stored.handle, box, view))
         self._parts.update(view.data_ptr() for view in piece.views[:1])
 
     def check_later(self, check: Callable[[], None], index: int) -> None:
@@ -191,16 +193,16 @@ class Targets:
 
     def cast(self, index: int, dtype: torch.dtype) -> None:
         """Note that a node will end up in a tensor of another dtype."""
-        saved = tensor_bytes.dtype_of(self._tree.nodes[index].type)
+        saved = tensor_bytes.dtype_of(self._tree.entries[index].type)
         if not _keeps_every_value(saved, dtype):
             self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
 
-    def reuse(self, piece: Piece, index: int) -> None:
+    def reuse(self, piece: LocalShard, index: int) -> None:
         """Let a live, whole tensor serve as the fresh one for a node and its ties."""
         self._made.setdefault(self._tree.copy_of(index), piece.views[0])
         self.fill(piece, index)
 
-    def lend(self, piece: Piece, index: int) -> None:
+    def lend(self, piece: LocalShard, index: int) -> None:
         """Note that an object will be handed its own memory as the saved value."""
         if piece.views:
             self._lent[index] = piece.views[0].detach()
@@ -225,33 +227,33 @@ class Targets:
 
     def fresh(self, index: int, device: torch.device | None) -> torch.Tensor:
         """A new whole tensor that will be filled; the same one again for a tie."""
-        node, which = self._tree.nodes[index], self._tree.copy_of(index)
+        entry, which = self._tree.entries[index], self._tree.copy_of(index)
         if device is None:
-            device = self.device_for(node.flags)
+            device = self.device_for(entry.flags)
         identity = self._tree.identity(index)
         if identity not in self._made:
             self._made[identity] = tensor = self._tree.allocate(index, device)
-            box = boxes.whole(node.detail)
-            if 0 not in node.detail and not self.bulk.add_fresh(tensor, box, index):
+            box = boxes.whole(entry.detail)
+            if 0 not in entry.detail and not self.bulk.add_fresh(tensor, box, index):
                 self.reads.append(self._tree.read(which, box, tensor))
         return self._made[identity]
 
-    def _has_own_boxes(self, piece: Piece, index: int) -> bool:
-        node = self._tree.nodes[index]
-        node = self._tree.nodes[node.tie] if node.tie >= 0 else node
-        if not node.flags & DIFFERS:
+    def _has_own_boxes(self, piece: LocalShard, index: int) -> bool:
+        entry = self._tree.entries[index]
+        entry = self._tree.entries[entry.tie] if entry.tie >= 0 else entry
+        if not entry.flags & DIFFERS:
             return True
-        if node.layout < 0:
+        if entry.layout < 0:
             return piece.boxes == (boxes.whole(piece.shape),)
-        layout = self._tree.source.manifest.layouts[node.layout]
+        layout = self._tree.source.manifest.layouts[entry.layout]
         return {box for rank, box in layout if rank == self._tree.rank} == set(piece.boxes)
 
-    def _equal(self, piece: Piece, one: Copy, two: Copy) -> bool:
+    def _equal(self, piece: LocalShard, one: Copy, two: Copy) -> bool:
         """Other tools, and pipeline stages, store a tied weight twice. Equal copies will do."""
         pairs = zip(self._slabs(piece, one), self._slabs(piece, two), strict=True)
         return all(to_bytes(first) == to_bytes(second) for (_, first), (_, second) in pairs)
 
-    def _slabs(self, piece: Piece, which: Copy) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _slabs(self, piece: LocalShard, which: Copy) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Small parts of a live piece, each with what was saved for it."""
         for box, view in zip(piece.boxes, piece.views, strict=True):
             for start in range(0, box.volume, _COMPARE_ELEMENTS):

@@ -56,7 +56,7 @@ from shardkeep.state.restore.optimizers import OptimizerMatch, settings_of_anoth
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.refill import Refiller
 from shardkeep.state.restore.schedulers import Schedulers
-from shardkeep.state.shards import Piece
+from shardkeep.state.shards import LocalShard
 from shardkeep.state.subclasses.flatten import local
 from shardkeep.state.subclasses.saved import shape_at
 from shardkeep.state.values import containers
@@ -127,9 +127,9 @@ class Walk:
         return self._targets.is_free(piece)  # Otherwise it is tied to a tensor that is filled.
 
     def _mismatch(self, live: Live, index: int, here: str) -> Any:
-        node = self._tree.nodes[index]
-        there = ("is a container", "is a plain value", "is a tensor")[node.kind]
-        if node.type == REFUSED:
+        entry = self._tree.entries[index]
+        there = ("is a container", "is a plain value", "is a tensor")[entry.kind]
+        if entry.type == REFUSED:
             there = "is an object that only running the pickle could rebuild"
         elif self._tree.is_composite(index):
             there = "is a tensor"
@@ -139,25 +139,25 @@ class Walk:
     def _pinned(self, live: Live, index: int, scope: Scope) -> Any:
         if not self._rebuilder.take(index):
             return live.value
-        node = self._tree.nodes[index]
+        entry = self._tree.entries[index]
         if isinstance(live, Own):
             return self._own(live, index, scope, self._pinned)
         if isinstance(live, Stateful):
             return self._stateful(live, index, scope)
         if isinstance(live, Dense) and not live.flags & NUMPY:
             return self._in_place(live, index, scope)
-        if isinstance(live, Branch) and not is_plain(live) and node.type != containers.OPTIMIZER:
-            if node.kind != CONTAINER or self._tree.is_composite(index):
+        if isinstance(live, Branch) and not is_plain(live) and entry.type != containers.OPTIMIZER:
+            if entry.kind != CONTAINER or self._tree.is_composite(index):
                 return self._mismatch(live, index, "holds tensors")
-            nodes = self._respelled(self._tree.children(index), live)
+            entries = self._respelled(self._tree.children(index), live)
             if containers.METADATA not in live.children:
-                nodes.pop(containers.METADATA, None)
-            return self._pinned_branch(live, index, nodes, scope)
+                entries.pop(containers.METADATA, None)
+            return self._pinned_branch(live, index, entries, scope)
         new = self._loose(live, index, scope._replace(in_value=True))
         return self._refiller.refill(live.value, new)
 
-    def _respelled(self, nodes: keys.Keys, live: Branch) -> keys.Keys:
-        return keys.respelled(nodes, live, self._tree, self._rebuilder.decoder)
+    def _respelled(self, entries: keys.Keys, live: Branch) -> keys.Keys:
+        return keys.respelled(entries, live, self._tree, self._rebuilder.decoder)
 
     def _own(
         self, live: Own, index: int, scope: Scope, visit: Callable[[Live, int, Scope], Any]
@@ -174,8 +174,8 @@ class Walk:
             self._changes.add(setattr, live.value, "value", new)
         return live.value
 
-    def _pinned_branch(self, live: Branch, index: int, nodes: keys.Keys, scope: Scope) -> Any:
-        replaced = self._pinned_children(live, index, nodes, scope)
+    def _pinned_branch(self, live: Branch, index: int, entries: keys.Keys, scope: Scope) -> Any:
+        replaced = self._pinned_children(live, index, entries, scope)
         if replaced and isinstance(live.value, tuple):
             items = (replaced.get(key, child.value) for key, child in live.children.items())
             return tuple.__new__(type(live.value), items)
@@ -189,13 +189,13 @@ class Walk:
         return live.value
 
     def _pinned_children(
-        self, live: Branch, index: int, nodes: keys.Keys, scope: Scope, *, of_module: bool = False
+        self, live: Branch, index: int, entries: keys.Keys, scope: Scope, *, of_module: bool = False
     ) -> dict[Key, Any]:
         """Match each live child, and return those items that get another object."""
         replaced = {}
         add_to_bulk, taken = self._targets.bulk.add, self._findings.taken
         for key, child in live.children.items():
-            at = nodes.get(key)
+            at = entries.get(key)
             if at is None:
                 path = join_path([self._tree.path(index), key] if index else [key])
                 self._absent.append((path, child))
@@ -208,12 +208,14 @@ class Walk:
             new = (self._loose if is_loose else self._pinned)(child, at, scope)
             if new is not child.value:
                 replaced[key] = new
-        self._findings.passed_over.update(nodes[key] for key in nodes.keys() - live.children.keys())
+        self._findings.passed_over.update(
+            entries[key] for key in entries.keys() - live.children.keys()
+        )
         return replaced
 
     def _in_place(self, live: Dense, index: int, scope: Scope) -> Any:
-        node = self._tree.nodes[index]
-        if node.kind != TENSOR and not self._tree.is_composite(index):
+        entry = self._tree.entries[index]
+        if entry.kind != TENSOR and not self._tree.is_composite(index):
             return self._mismatch(live, index, "is a tensor")
         if is_lazy(live.value):
             if not scope.modules:
@@ -226,12 +228,12 @@ class Walk:
         piece = self._columns.piece(live.number)
         if self._rebuilder.is_own(index):
             piece = self._rebuilder.piece(live.value, index)
-        if node.detail != piece.shape:
+        if entry.detail != piece.shape:
             # A module may resize a buffer that is only a placeholder on one of the two sides.
-            is_placeholder = min(math.prod(node.detail), math.prod(piece.shape)) <= 1
-            if is_placeholder and not piece.sharded and keys.is_resizable(node.key, scope.modules):
+            is_placeholder = min(math.prod(entry.detail), math.prod(piece.shape)) <= 1
+            if is_placeholder and not piece.sharded and keys.is_resizable(entry.key, scope.modules):
                 return self._targets.fresh(index, live.value.device)
-            shapes = (f"has shape {node.detail}", str(piece.shape))
+            shapes = (f"has shape {entry.detail}", str(piece.shape))
             self._findings.mismatched[self._tree.path(index)] = shapes
         elif piece.is_fillable():
             self._targets.fill(piece, index, is_parameter=bool(live.flags & PARAMETER))
@@ -253,16 +255,16 @@ class Walk:
         return live.value if new is tensor else new
 
     def _stateful(self, live: Stateful, index: int, scope: Scope) -> Any:
-        node, before = self._tree.nodes[index], len(self._findings.mismatched)
-        if live.schedules and node.kind == CONTAINER:
+        entry, before = self._tree.entries[index], len(self._findings.mismatched)
+        if live.schedules and entry.kind == CONTAINER:
             self._schedulers.waiting.append((live, index))
             return live.value
         if live.modules:
-            if node.kind != CONTAINER or self._tree.is_composite(index):
+            if entry.kind != CONTAINER or self._tree.is_composite(index):
                 return self._mismatch(live, index, "is a module")
             self._module(live, index, scope._replace(modules=live.modules))
             return live.value
-        if node.type in ("none", "scalar") and isinstance(live.inner.value, dict):
+        if entry.type in ("none", "scalar") and isinstance(live.inner.value, dict):
             is_optimizer = isinstance(live.inner, Optim)
             what = "an optimizer" if is_optimizer else "an object with a state dict"
             return self._mismatch(live, index, f"is {what}")
@@ -275,17 +277,17 @@ class Walk:
         return live.value
 
     def _module(self, live: Stateful, index: int, scope: Scope) -> None:
-        entries, node = live.inner, self._tree.nodes[index]
+        entries, entry = live.inner, self._tree.entries[index]
         assert isinstance(entries, Branch)
-        nodes, migration = self._modules.plan(live, index)
-        versions, load = node.detail if node.type == "OrderedDict" else (), None
+        saved_entries, migration = self._modules.plan(live, index)
+        versions, load = entry.detail if entry.type == "OrderedDict" else (), None
         if migration is None:
-            replaced = self._pinned_children(entries, index, nodes, scope, of_module=True)
+            replaced = self._pinned_children(entries, index, saved_entries, scope, of_module=True)
             items = [(key, replaced.get(key, it.value)) for key, it in entries.children.items()]
             versions = keys.other_versions(versions, entries.detail)
         else:
             self._findings.passed_over.update(
-                at for k, at in nodes.items() if k not in migration.given
+                at for k, at in saved_entries.items() if k not in migration.given
             )
             items, load = (
                 self._migrated(entries, index, migration, scope),
@@ -316,7 +318,7 @@ class Walk:
         """The saved value. `of_module` says that it is an item of a module's state dict."""
         if not self._rebuilder.take(index):
             return live.value
-        node = self._tree.nodes[index]
+        entry = self._tree.entries[index]
         if isinstance(live, Own):
             return self._own(live, index, scope, self._loose)
         if isinstance(live, Stateful):
@@ -324,28 +326,28 @@ class Walk:
         if isinstance(live, Optim):
             return self._optimizer(live, index)
         is_composite = self._tree.is_composite(index)
-        if isinstance(live, Dense) and (node.kind == TENSOR or is_composite):
+        if isinstance(live, Dense) and (entry.kind == TENSOR or is_composite):
             return self._loose_tensor(live, index, scope, of_module)
         if isinstance(live, Dense) and (
             self._columns.form(live.number).sharded or isinstance(live.value, DTensor)
         ):
             return self._mismatch(live, index, "is a sharded tensor")
-        if isinstance(live, Branch) and node.kind == CONTAINER and not is_composite:
+        if isinstance(live, Branch) and entry.kind == CONTAINER and not is_composite:
             visit = functools.partial(self._loose, scope=scope)
             if (named := converted(live, index, self._rebuilder, visit)) is not None:
                 return named
-            if node.type != containers.OPTIMIZER:
+            if entry.type != containers.OPTIMIZER:
                 return self._loose_branch(live, index, scope)
         new = self._rebuilder.value(index, live.classes if isinstance(live, Plain) else None)
         return dcp_losses.like(new, live.value) if self._tree.lost_keys else new
 
     def _loose_branch(self, live: Branch, index: int, scope: Scope) -> Any:
         tree = self._tree
-        nodes, of_other_ranks = keys.of_object(live, tree, index, self._world_size)
-        nodes = self._respelled(nodes, live)
+        entries, of_other_ranks = keys.of_object(live, tree, index, self._world_size)
+        entries = self._respelled(entries, live)
         self._findings.passed_over.update(of_other_ranks)
         items, undecided, of_module = [], [], is_state_dict(live)
-        for key, at in nodes.items():
+        for key, at in entries.items():
             if (child := live.children.get(key)) is not None:
                 self._findings.guided.update(tree.variants(at))
                 items.append((key, self._loose(child, at, scope, of_module=of_module)))
@@ -355,7 +357,7 @@ class Walk:
             else:
                 items.append((key, self._rebuilder.value(at)))
         for key, child in live.children.items():
-            if key in nodes or key == containers.METADATA:
+            if key in entries or key == containers.METADATA:
                 continue
             if (
                 tree.lost_keys
@@ -367,14 +369,14 @@ class Walk:
                 self._absent.append((join_path([tree.path(index), key]), child))
                 items.append((key, child.value))
         is_as_live = (
-            tree.lost_keys and tree.nodes[index].type == "dict" and isinstance(live.value, dict)
+            tree.lost_keys and tree.entries[index].type == "dict" and isinstance(live.value, dict)
         )
         built = self._rebuilder.container(index, items, live.value, live if is_as_live else None)
         self.undecided += [(built, key, at) for key, at in undecided]
         return built
 
     def _loose_tensor(self, live: Dense, index: int, scope: Scope, of_module: bool) -> Any:
-        node, piece = self._tree.nodes[index], self._columns.piece(live.number)
+        entry, piece = self._tree.entries[index], self._columns.piece(live.number)
         if not is_data(live) or piece.sharded:
             self._targets.lend(piece, index)
             return self._in_place(live, index, scope)
@@ -382,32 +384,32 @@ class Walk:
             return self._rebuilder.composite(
                 index, getattr(live.value, "device", None) if not live.flags & NUMPY else None
             )
-        if of_module and not live.parts and DTYPE_NAMES[piece.dtype] != node.type:
+        if of_module and not live.parts and DTYPE_NAMES[piece.dtype] != entry.type:
             self._targets.cast(index, piece.dtype)
         is_large = bool(piece.views) and piece.views[0].nbytes >= _LEAST_REUSED_BYTES
         if (is_large or (scope.in_value and piece.views)) and self._fits(live, piece, index):
             if self._targets.will_hold(piece, index):
                 return live.value
-            may_fill = scope.in_value or (node.tie < 0 and (of_module or owns_its_memory(live)))
+            may_fill = scope.in_value or (entry.tie < 0 and (of_module or owns_its_memory(live)))
             if may_fill and self._targets.is_spare(piece):
                 self._targets.reuse(piece, index)
                 self._targets.lend(piece, index)
                 return live.value
         return self._rebuilder.tensor(index, piece.views[0].device if piece.views else None)
 
-    def _fits(self, live: Dense, piece: Piece, index: int) -> bool:
+    def _fits(self, live: Dense, piece: LocalShard, index: int) -> bool:
         """Whether the live object, once filled, would be just like the saved one."""
-        node, is_array = self._tree.nodes[index], live.flags & NUMPY
+        entry, is_array = self._tree.entries[index], live.flags & NUMPY
         # An array that torch could not view was copied, and filling the copy is of no use.
         if is_array and live.value.ctypes.data != piece.views[0].data_ptr():
             return False
         order = order_flags(self._columns.form(live.number).order)
         here = DTYPE_NAMES[piece.dtype], piece.shape, is_array | order
-        return here == (node.type, node.detail, node.flags & (NUMPY | ORDER))
+        return here == (entry.type, entry.detail, entry.flags & (NUMPY | ORDER))
 
     def _optimizer(self, live: Optim, index: int) -> Any:
         stored = None
-        if self._tree.nodes[index].kind == CONTAINER:
+        if self._tree.entries[index].kind == CONTAINER:
             stored = saved.read(self._tree, index, self._rebuilder.decoder)
         if stored is None:
             return self._mismatch(live, index, "is an optimizer")

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Joined, Stored, Tagged
-from shardkeep.common.schema import SUBCLASS, Box, Fill, Read, Shape
+from shardkeep.common.placeholders import Joined, StoredTensor, Tagged
+from shardkeep.common.schema import SUBCLASS, Box, Fill, ReadItem, Shape
 from shardkeep.state.problems import Unbuildable
 from shardkeep.state.subclasses.flatten import apart, is_tensor, only_part, resized, shape_of
 from shardkeep.state.subclasses.unflatten import together
@@ -36,7 +36,7 @@ class SavedPiece(NamedTuple):
     boxes: tuple[Box, ...]
     axes: Axes | None
     """For the one dimension that was sharded, if the rank found them out."""
-    content: Tagged | Stored
+    content: Tagged | StoredTensor
 
 
 def _slice(tensor: torch.Tensor, dim: int, start: int, stop: int) -> tuple[Tagged, Axes]:
@@ -96,15 +96,15 @@ def sharded_dimension(held: Sequence[Box], shape: Shape) -> int | None:
 
 
 def _skeleton(saved: Tagged, classes: Mapping[str, Any]) -> torch.Tensor:
-    def make(part: Stored) -> torch.Tensor:
+    def make(part: StoredTensor) -> torch.Tensor:
         return torch.empty(part.shape, dtype=tensor_bytes.dtype_of(part.dtype), device=_META)
 
     return together(saved, make, classes, _META)
 
 
-def _window(part: Stored, box: Box) -> Stored:
+def _window(part: StoredTensor, box: Box) -> StoredTensor:
     handle = Joined([(boxes.whole(box.size), part.handle, box.offset)])
-    return Stored(part.dtype, box.size, handle, part.order)
+    return StoredTensor(part.dtype, box.size, handle, part.order)
 
 
 def _along(shape: Shape, axis: int, start: int, length: int) -> Box:
@@ -136,7 +136,7 @@ def cut(saved: Tagged, box: Box, classes: Mapping[str, Any]) -> Tagged:
 
 def joined(
     pieces: Sequence[SavedPiece], shape: Shape, fill: Fill, classes: Callable[[], Mapping[str, Any]]
-) -> Tagged | Stored:
+) -> Tagged | StoredTensor:
     """The whole composite. Only parts that every piece has a copy of are read, to compare them."""
     if any(len(piece.boxes) > 1 for piece in pieces):
         raise Uncuttable("a rank had several boxes of it")
@@ -169,15 +169,20 @@ def joined(
     return resized(one, shape, whole)
 
 
-def _put_together(shape: Shape, parts: Sequence[tuple[Box, Stored]]) -> Stored:
+def _put_together(shape: Shape, parts: Sequence[tuple[Box, StoredTensor]]) -> StoredTensor:
     first = parts[0][1]
     handle = Joined([(box, part.handle, (0,) * len(shape)) for box, part in parts])
-    return Stored(first.dtype, shape, handle, first.order)
+    return StoredTensor(first.dtype, shape, handle, first.order)
 
 
 def _joined_part(
-    held: Sequence[Box], dim: int, fill: Fill, name: str, parts: list[Stored], axis: int | None
-) -> Stored:
+    held: Sequence[Box],
+    dim: int,
+    fill: Fill,
+    name: str,
+    parts: list[StoredTensor],
+    axis: int | None,
+) -> StoredTensor:
     first = parts[0]
     if axis is None:
         if len({(it.dtype, it.shape, _bytes_of(it, fill)) for it in parts}) > 1:
@@ -196,7 +201,7 @@ def _joined_part(
     return _put_together(_along(first.shape, axis, 0, length).size, placed)
 
 
-def _bytes_of(part: Stored, fill: Fill) -> bytes:
+def _bytes_of(part: StoredTensor, fill: Fill) -> bytes:
     tensor = tensor_bytes.empty(part.shape, part.dtype, devices.HOST, lambda: "a tensor's part")
-    fill([Read(part.handle, boxes.whole(part.shape), tensor)])
+    fill([ReadItem(part.handle, boxes.whole(part.shape), tensor)])
     return tensor_bytes.to_bytes(tensor)

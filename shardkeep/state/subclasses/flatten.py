@@ -17,7 +17,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
-from shardkeep.common.placeholders import Coded, Stored, Tagged
+from shardkeep.common.placeholders import Coded, StoredTensor, Tagged
 from shardkeep.common.schema import MAX_DEPTH, OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS, Shape
 from shardkeep.state.problems import Refusal
 from shardkeep.state.values import containers, encoding
@@ -52,7 +52,7 @@ def name_of(constant: torch.dtype | torch.layout) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def shape_of(composite: Tagged | Stored) -> Shape:
+def shape_of(composite: Tagged | StoredTensor) -> Shape:
     """Every composite's detail begins with its dtype and its shape."""
     return composite.detail[1] if isinstance(composite, Tagged) else composite.shape
 
@@ -159,18 +159,18 @@ def _without_classes(value: Any) -> Any:
 
 
 def is_tensor(part: Any) -> bool:
-    return isinstance(part, torch.Tensor | Stored) or (
+    return isinstance(part, torch.Tensor | StoredTensor) or (
         isinstance(part, Tagged) and part.tag in (SUBCLASS, SPARSE, QUANTIZED)
     )
 
 
-def only_part(composite: Tagged | Stored) -> str | None:
+def only_part(composite: Tagged | StoredTensor) -> str | None:
     """For a subclass that is just one dense tensor of its own shape and dtype, that part's name."""
     if not isinstance(composite, Tagged) or composite.tag != SUBCLASS:
         return None
     names = [name for name, part in composite.items() if is_tensor(part)]
     part = composite[names[0]] if len(names) == 1 else None
-    if not isinstance(part, torch.Tensor | Stored) or is_composite(part):
+    if not isinstance(part, torch.Tensor | StoredTensor) or is_composite(part):
         return None
     here = str(part.dtype).removeprefix("torch."), tuple(part.shape)
     return names[0] if here == composite.detail[:2] else None

@@ -1,4 +1,4 @@
-"""A stored composite, as a `Tagged` with a `Stored` for each of its tensors."""
+"""A stored composite, as a `Tagged` with a `StoredTensor` for each of its tensors."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Stored, Tagged
+from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import COMPOSITES, PIECES, TENSOR, Box, Fill, ranks_in
 from shardkeep.errors import StateMismatchError
 from shardkeep.state import problems
-from shardkeep.state.manifest_tree import SavedTree
+from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.subclasses import cutting
 from shardkeep.state.subclasses.cutting import SavedPiece, Uncuttable
 from shardkeep.state.subclasses.flatten import shape_of
@@ -19,13 +19,15 @@ from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
 
-def _symbolic(tree: SavedTree, index: int) -> Any:
-    node = tree.nodes[index]
-    if node.kind == TENSOR:
+def _symbolic(tree: ManifestTree, index: int) -> Any:
+    entry = tree.entries[index]
+    if entry.kind == TENSOR:
         return tree.stored(index)
-    if node.type in COMPOSITES:
+    if entry.type in COMPOSITES:
         children = tree.content(index).items()
-        return Tagged(node.type, node.detail, ((key, _symbolic(tree, at)) for key, at in children))
+        return Tagged(
+            entry.type, entry.detail, ((key, _symbolic(tree, at)) for key, at in children)
+        )
     return tree.build(index, Decoder({}, symbolic=True), lambda at: _symbolic(tree, at))
 
 
@@ -34,36 +36,36 @@ def _piece(entry: Mapping[str, Any]) -> SavedPiece:
     return SavedPiece(tuple(Box(*box) for box in held), axes, entry[PIECE])
 
 
-def _pieces(tree: SavedTree, index: int) -> list[SavedPiece]:
+def _pieces(tree: ManifestTree, index: int) -> list[SavedPiece]:
     """Of one of our checkpoints, each rank has a copy of the container's two children."""
     found: list[SavedPiece] = []
     for at in tree.variants(index):
-        node = tree.nodes[at]
-        if node.kind == TENSOR:
-            if tree.source.manifest.layouts[node.layout]:
+        entry = tree.entries[at]
+        if entry.kind == TENSOR:
+            if tree.source.manifest.layouts[entry.layout]:
                 raise Uncuttable("its pieces are not all of one subclass")
         elif tree.child(at, PIECE) is None:
             found += map(_piece, _symbolic(tree, at).values())
         else:
-            found += (_piece(_symbolic(tree.as_rank(r), at)) for r in ranks_in(node.holders))
+            found += (_piece(_symbolic(tree.as_rank(r), at)) for r in ranks_in(entry.holders))
     return found
 
 
-def _is_in_pieces(tree: SavedTree, index: int) -> bool:
-    return any(tree.nodes[at].type == PIECES for at in tree.variants(index))
+def _is_in_pieces(tree: ManifestTree, index: int) -> bool:
+    return any(tree.entries[at].type == PIECES for at in tree.variants(index))
 
 
-def shape_at(tree: SavedTree, index: int) -> tuple[int, ...]:
+def shape_at(tree: ManifestTree, index: int) -> tuple[int, ...]:
     """The whole shape of a composite, or of a tensor."""
-    node = tree.nodes[index]
-    return node.detail if node.kind == TENSOR else node.detail[1]
+    entry = tree.entries[index]
+    return entry.detail if entry.kind == TENSOR else entry.detail[1]
 
 
-def is_plain_in(tree: SavedTree, index: int, held: tuple[Box, ...]) -> int | None:
+def is_plain_in(tree: ManifestTree, index: int, held: tuple[Box, ...]) -> int | None:
     """Where ranks' pieces were of both kinds: the node of the plain ones, if it has these boxes."""
     for at in tree.variants(index):
-        if (node := tree.nodes[at]).kind == TENSOR and node.layout >= 0:
-            written = {box for _, box in tree.source.manifest.layouts[node.layout]}
+        if (entry := tree.entries[at]).kind == TENSOR and entry.layout >= 0:
+            written = {box for _, box in tree.source.manifest.layouts[entry.layout]}
             common = (boxes.intersect(one, two) for one in written for two in held)
             if sum(box.volume for box in common if box) == sum(box.volume for box in held):
                 return at
@@ -71,11 +73,11 @@ def is_plain_in(tree: SavedTree, index: int, held: tuple[Box, ...]) -> int | Non
 
 
 def part(
-    tree: SavedTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
-) -> Tagged | Stored:
+    tree: ManifestTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
+) -> Tagged | StoredTensor:
     """What a rank that has these boxes holds of it; with None, the whole. See `Uncuttable`."""
 
-    def find() -> Tagged | Stored:
+    def find() -> Tagged | StoredTensor:
         if not _is_in_pieces(tree, index):
             whole = _symbolic(tree, index)
         else:
@@ -103,17 +105,17 @@ def _refusal(path: str, error: Uncuttable) -> StateMismatchError:
     )
 
 
-def whole(tree: SavedTree, index: int, classes: Mapping[str, Any]) -> Tagged | Stored:
+def whole(tree: ManifestTree, index: int, classes: Mapping[str, Any]) -> Tagged | StoredTensor:
     try:
         return part(tree, index, None, classes)
     except Uncuttable as error:
         raise _refusal(tree.path(index), error) from None
 
 
-def of_chunks(chunks: Tagged, fill: Fill, path: Callable[[], str]) -> Tagged | Stored:
+def of_chunks(chunks: Tagged, fill: Fill, path: Callable[[], str]) -> Tagged | StoredTensor:
     """`whole` for another tool's tree, in which the container lists the pieces."""
 
-    def join() -> Tagged | Stored:
+    def join() -> Tagged | StoredTensor:
         pieces = list(map(_piece, chunks.values()))
         return cutting.joined(pieces, shape_of(chunks), fill, containers.safe_classes)
 

@@ -14,17 +14,17 @@ from typing import Any
 import torch
 
 from shardkeep.common import boxes, tensor_bytes, torch_private
-from shardkeep.common.placeholders import Coded, Stored, Tagged
+from shardkeep.common.placeholders import Coded, StoredTensor, Tagged
 from shardkeep.common.schema import OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS
 from shardkeep.state.problems import Unbuildable, needing
 from shardkeep.state.subclasses.flatten import INTEGERS, apart, name_of, only_part
 from shardkeep.state.values import containers
 
-Make = Callable[[Stored], torch.Tensor]
+Make = Callable[[StoredTensor], torch.Tensor]
 
 
 def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.device) -> Any:
-    """The object for a composite or any part of one. `make` gives the memory for a `Stored`."""
+    """The object for a composite or any part of one. `make` gives the memory for a `StoredTensor`."""
     kind = type(value)
 
     def built(part: Any) -> Any:
@@ -33,7 +33,7 @@ def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.d
     def each(items: Any) -> dict[Any, Any]:
         return {built(key): built(item) for key, item in items}
 
-    if kind is Stored:
+    if kind is StoredTensor:
         return make(value)
     if kind in (list, tuple):
         return kind(each(enumerate(value)).values())

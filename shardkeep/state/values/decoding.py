@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkeep.common.placeholders import Coded, Inline, Stored, Tagged
+from shardkeep.common.placeholders import Coded, Inline, StoredTensor, Tagged
 from shardkeep.common.records import unpack
 from shardkeep.common.schema import ITEM_SIZES, MAX_DEPTH, Key
 from shardkeep.state.problems import Unbuildable, built, needing
@@ -207,7 +207,7 @@ class Decoder:
                 raise ValueError("an array's bytes do not fit its shape")
             array = np.ndarray(shape, dtype, content)
             if self.classes is None:
-                array = Stored(name, array.shape, Inline(name, shape, content))
+                array = StoredTensor(name, array.shape, Inline(name, shape, content))
             else:
                 array = array.copy()
             self.arrays[number] = array

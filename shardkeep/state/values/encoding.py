@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from shardkeep.common.placeholders import Coded, Refused, Stored, Tagged
+from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import COMPOSITES, LARGE_BYTES, MAX_DEPTH, Encoded, Key
 from shardkeep.state.markers import PerRank, Sharded, Stages, Trainable
 from shardkeep.state.problems import Refusal
@@ -25,7 +25,7 @@ from shardkeep.state.values.codecs import IN_FORMAT_2, fields_of, type_name
 from shardkeep.state.values.containers import Classes
 
 _SIMPLE = {type(None), bool, int, float, str}
-_NODES = (torch.Tensor, Stored, Refused, PerRank, Sharded, Stages, Trainable)
+_NODES = (torch.Tensor, StoredTensor, Refused, PerRank, Sharded, Stages, Trainable)
 _BATCH = 1024
 _LEAST_ROWS = 8
 _MOST_COLUMNS = 128

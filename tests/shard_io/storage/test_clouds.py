@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 import shardkeep
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import clouds, loopback
 from tests.support.faults import restored, run_job, steps_in
@@ -32,7 +32,7 @@ def only(*clients):
 
 def place(bucket, name, timeout=60):
     options = bucket.options
-    arguments = options.get("storage_options"), options.get("filesystem"), Watch(timeout)
+    arguments = options.get("storage_options"), options.get("filesystem"), Deadline(timeout)
     return locate(f"{bucket.url}/{name}", *arguments)
 
 
@@ -179,13 +179,13 @@ def test_a_file_never_shows_before_it_is_whole(cloud):
     with cloud.behind(look) as watched:
         file = place(watched, "file")
         file.write(b"old")
-        with pytest.raises(ZeroDivisionError), file.draft(len(data)) as draft:
+        with pytest.raises(ZeroDivisionError), file.open_atomic(len(data)) as draft:
             draft.write_at(data, 0)
             raise ZeroDivisionError
         del draft
         gc.collect()
         assert objects(cloud) == ["file"] and file.read(9) == b"old"
-        with file.draft(len(data)) as draft:
+        with file.open_atomic(len(data)) as draft:
             draft.write_at(data, 0)
         assert file.read(10 << 20) == data
         file.write(data[:-1])
@@ -204,7 +204,7 @@ def test_each_part_of_an_export_is_tried_again(cloud, fault):
         is_last = cloud.protocol == "gs" and fault == "lose" and len(requests) > 4
         return fault if len(requests) % 2 and not is_last else None
 
-    with cloud.behind(every_other) as flaky, place(flaky, "file").draft(len(data)) as draft:
+    with cloud.behind(every_other) as flaky, place(flaky, "file").open_atomic(len(data)) as draft:
         draft.write_at(data, 0)
     assert len(requests) >= 5 and cloud.fsspec().cat_file(f"{cloud.name}/file") == data
 
@@ -236,7 +236,7 @@ def test_an_outage_ends_in_an_error_and_then_the_store_works_again(cloud, outage
                 (root / "lost").write(b"data")
         finally:
             back.set()
-        root.watch = Watch(60)
+        root.deadline = Deadline(60)
         (root / "file").write(b"data")
         assert (root / "file").read(9) == b"data"
 

@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 
 import shardkeep
-from shardkeep.common.threads import Watch
+from shardkeep.common.threads import Deadline
 from shardkeep.shard_io.storage import base
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults, needs, s3
@@ -75,7 +75,7 @@ def test_an_upload_that_fails_is_aborted_and_leaves_the_old_file(bucket):
     url, options = bucket
     file = locate(f"{url}/model.pt", options)
     file.write(b"old")
-    with pytest.raises(ZeroDivisionError), file.draft(20 << 20) as draft:
+    with pytest.raises(ZeroDivisionError), file.open_atomic(20 << 20) as draft:
         draft.write_at(bytes(9 << 20), 0)
         assert uploads_begun(url, options)
         raise ZeroDivisionError
@@ -198,7 +198,7 @@ def test_throttling_is_waited_out_for_as_long_as_the_timeout(monkeypatch):
         def through(verb, path, act):
             return act() if clock.seconds >= end else faults.refuse(errno.EBUSY)
 
-        return locate("file", None, Objects(objects, through), Watch(600, clock))
+        return locate("file", None, Objects(objects, through), Deadline(600, clock))
 
     objects = {}
     monkeypatch.setattr(base, "time", types.SimpleNamespace(sleep=sleep))
@@ -223,5 +223,5 @@ def test_a_stall_in_the_middle_of_retries_names_their_cause():
         released.wait(60)
 
     with pytest.raises(shardkeep.StorageError, match=r"No progress .*SlowDown"):
-        locate("file", None, Objects({}, through), Watch(1)).write(b"data")
+        locate("file", None, Objects({}, through), Deadline(1)).write(b"data")
     released.set()
