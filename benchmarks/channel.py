@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch.distributed as dist
 
 from benchmarks.timing import table, target
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm.channel import Channel
 from tests.support import loopback
 

@@ -14,10 +14,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
-from shardkeep.common import arguments
-from shardkeep.common.gc_pause import without_collector
+from shardkeep.common import arguments, signals
+from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
+from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import Checkpoint, Step, WriteBatch
-from shardkeep.common.threads import DEFAULT_TIMEOUT, Deadline, ensuring
+from shardkeep.common.threads import ensuring
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.retention import RetentionPolicy
@@ -98,7 +99,7 @@ class Checkpointer:
         # With a tier, the root is the flushes' business, and fast saves must not hide its stalls.
         root_watch = deadline = Deadline(arguments.checked_timeout(timeout))
         if local is not None:
-            deadline = Deadline(root_watch.timeout, beside=root_watch)
+            deadline = root_watch.dependent()
         place = locate(root, storage_options, filesystem, deadline)
         node = None if local is None else Node(local, place)
         channels: list[Channel] = []
@@ -123,7 +124,7 @@ class Checkpointer:
             channel, tolerance = another_channel(deadline), None
             channel.agree("open", lambda: (max_failures, node is not None), take_standing)
             if max_failures:
-                beside = another_channel(Deadline(deadline.timeout, beside=deadline))
+                beside = another_channel(deadline.dependent())
                 tolerance = Tolerance(max_failures, beside, deadline)
             pool = StagingPool(staging_bytes and int(staging_bytes), channel.ranks_on_host)
             reuse = Reuse() if reuse_unchanged else None
@@ -213,7 +214,8 @@ class Checkpointer:
                     return skipped
                 lane.take_outcome()
                 course = tier.course_of(step, durable) if tier else None
-            return without_collector(lambda: pause(course))
+            with gc_paused():
+                return pause(course)
 
         return self._call(wait_then_pause)
 
@@ -390,7 +392,8 @@ class Checkpointer:
             if self._caller.get(None) is ticket:
                 self._caller.clear()
 
-        return ensuring(leave, enter)
+        with signals.deferred():
+            return ensuring(leave, enter)
 
 
 def _is_failure(error: BaseException | None) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import arguments
+from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.schema import Checkpoint, Step
-from shardkeep.common.threads import DEFAULT_TIMEOUT, Deadline, ensuring
+from shardkeep.common.threads import ensuring
 from shardkeep.coordinator.comm.channel import join
 from shardkeep.formats.selection import Only
 from shardkeep.restoring.renaming import Rename

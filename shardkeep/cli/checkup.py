@@ -13,7 +13,7 @@ import torch
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import devices
-from shardkeep.common.threads import DaemonThreadPool, in_crew
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.buffers import Buffer
@@ -87,8 +87,8 @@ class Checkup:
             files[at].read_into(buffer.view[at : at + _CHUNK_BYTES], 0)
 
         def each(move: Callable[[int], None]) -> None:
-            workers = DaemonThreadPool("doctor", _THREADS, self._scratch.deadline)
-            in_crew(workers, move, starts, f"trying {self._scratch}")
+            with DaemonThreadPool("doctor", _THREADS, self._scratch.deadline) as workers:
+                workers.map(move, starts, f"trying {self._scratch}")
 
         for _ in range(ROUNDS):
             self.together("copy", copy)

@@ -21,7 +21,8 @@ from shardkeep.cli import terminal, tier_checkup
 from shardkeep.cli.checkup import MIB, Checkup
 from shardkeep.cli.tier_checkup import TierCheckup
 from shardkeep.common import devices
-from shardkeep.common.threads import Deadline, ensuring
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import ensuring
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, UsageError
 from shardkeep.local_tier.node import Node

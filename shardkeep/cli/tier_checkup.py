@@ -11,7 +11,7 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.cli import terminal
 from shardkeep.cli.checkup import MIB, ROUNDS, Checkup
-from shardkeep.common.threads import DaemonThreadPool, ensuring, in_crew
+from shardkeep.common.threads import DaemonThreadPool, ensuring
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import CheckpointError, StorageError
@@ -97,8 +97,8 @@ class TierCheckup:
 
         def move() -> None:
             moves = [send, *(functools.partial(receive, sender) for sender in senders)]
-            workers = DaemonThreadPool("doctor", len(moves), channel.deadline)
-            in_crew(workers, lambda it: it(), moves, "trying the links between nodes")
+            with DaemonThreadPool("doctor", len(moves), channel.deadline) as workers:
+                workers.map(lambda it: it(), moves, "trying the links between nodes")
 
         def troubles_of(step: Callable[[], None]) -> list[tuple[int, str]]:
             step()

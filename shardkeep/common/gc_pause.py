@@ -1,21 +1,19 @@
-"""Pauses Python's cyclic collector for the length of a call."""
+"""Pauses Python's cyclic garbage collector for the length of a call."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Callable
-from typing import TypeVar
-
-from shardkeep.common.threads import ensuring
-
-T = TypeVar("T")
+from collections.abc import Iterator
 
 
-def without_collector(call: Callable[[], T]) -> T:
-    """A large state makes many short-lived objects, which would set off full collections."""
-
-    def paused() -> T:
-        gc.disable()
-        return call()
-
-    return ensuring(gc.enable, paused) if gc.isenabled() else call()
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """A large state makes many short-lived objects, which would trigger full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,19 +1,15 @@
-"""Threads for calls that may never return, and the deadline that their owner holds them to.
+"""Daemon threads for calls that may never return, such as those to storage.
 
-These are plain daemon threads. An executor would refuse work once the main thread has ended,
-and would make the interpreter wait for a stuck call for ever.
-
-Ctrl-C can land between any two lines of the main thread. Events, conditions and futures are
-written in Python, and an interrupt inside one can leave its lock held or turn into a
-RuntimeError. So the owner's side of everything here uses only operations that are one step in C.
+`concurrent.futures` does not fit. Its executors refuse work once the main thread has ended, when a
+script's last save must still finish, and they make the interpreter wait for a stuck call for ever.
 """
 
 from __future__ import annotations
 
-import _thread
 import errno
 import functools
 import itertools
+import math
 import queue
 import sys
 import threading
@@ -21,81 +17,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+from shardkeep.common import signals
+from shardkeep.common.deadline import Deadline
 from shardkeep.errors import StorageError
 
 T = TypeVar("T")
-DEFAULT_TIMEOUT = 300.0
-PATIENCE_WHEN_LEAVING = 5.0
-"""How long a job that is leaving on an error waits for a rank that shows no sign of life."""
-_PATIENCE_WHEN_INTERRUPTED = 1.0
 
-
-class Clock:
-    """Seconds in which this process ran. Whoever waits reads it at short intervals.
-
-    A longer gap between two readings means that the process was suspended, or that some call held
-    the GIL. Nothing could be seen to make progress then, so that time counts against nobody.
-    """
-
-    def __init__(self, longest_gap: float) -> None:
-        self._longest_gap = longest_gap
-        self._last = time.monotonic(), 0.0
-
-    def now(self) -> float:
-        read_at, skipped = self._last
-        now = time.monotonic()
-        skipped += max(0.0, now - read_at - self._longest_gap)
-        self._last = now, skipped
-        return now - skipped
-
-
-class Deadline:
-    """One job's timeout, and its count of signs of life, which heartbeats carry to other ranks.
-
-    One that is `beside` another counts that one's signs of life as well.
-    """
-
-    def __init__(
-        self,
-        timeout: float = DEFAULT_TIMEOUT,
-        clock: Clock | None = None,
-        beside: Deadline | None = None,
-    ) -> None:
-        self._beside = beside
-        self.timeout = timeout
-        self.interval = min(0.5, timeout / 10)
-        self.clock = clock or Clock(2 * self.interval)
-        self.ticks = 0
-        self.stalled = False
-        """Set by a stall, until the job's next call."""
-        self.is_leaving = False
-        """Set when the program is on its way out because of an error."""
-        self.quiet_since: float | None = None
-        """When the call that is being waited for last made progress. Retrying is no progress."""
-        self.longest_quiet = 0.0
-
-    @property
-    def signs_of_life(self) -> int:
-        return self.ticks + (self._beside.signs_of_life if self._beside else 0)
-
-    def quiet(self) -> float:
-        since = self.quiet_since
-        return 0.0 if since is None else self.clock.now() - since
-
-    @property
-    def patience(self) -> float:
-        """How long a call may make no progress.
-
-        It is shorter after a stall, because clearing up takes many calls that may each stall too.
-        """
-        return self.timeout / 10 if self.stalled else self.timeout
-
-    def tick(self) -> None:
-        """Note progress, or a wait that has its own deadline."""
-        self.ticks += 1
-        thread = threading.current_thread()
-        if isinstance(thread, _Worker):
-            thread.crew.last_progress = self.clock.now()
+_SIGNAL_POLL_SECONDS = 0.05
+_TIMEOUT_WHEN_INTERRUPTED = 1.0
 
 
 class StalledError(StorageError):
@@ -103,96 +32,83 @@ class StalledError(StorageError):
 
 
 class Task(Generic[T]):
-    """A call that runs at most once, in some thread, while one other thread waits for it."""
+    """A call that runs at most once, in one thread, while one other thread waits for it.
+
+    Unlike a `Future` it lets go of its outcome once that is taken. A kept error would form a
+    reference cycle with its traceback, and so keep tensors and buffers alive.
+    """
 
     def __init__(self, call: Callable[[], T]) -> None:
         self.is_done = False
-        self._call = [call]
-        self._fate: dict[None, str] = {}
+        self._call: Callable[[], T] | None = call
+        self._is_cancelled = False
         self._outcome: Any = None
-        self._failed = False
-        self._latch = threading.Lock()
-        self._latch.acquire()
-
-    @property
-    def has_begun(self) -> bool:
-        return self._fate.get(None) == "run"
+        self._has_failed = False
+        self._claimed = threading.Lock()  # Taken by whichever comes first, `run` or `cancel`.
+        self._finished = threading.Lock()
+        self._finished.acquire()
 
     def cancel(self) -> bool:
         """Make sure that the call never begins. False if it already has."""
-        return self._fate.setdefault(None, "cancel") == "cancel"
+        self._is_cancelled = self._is_cancelled or self._claimed.acquire(blocking=False)
+        return self._is_cancelled
 
     def run(self) -> None:
-        """Make the call, unless it was cancelled or another thread has taken it."""
-        if self._fate.setdefault(None, "run") != "run":
+        """Make the call, unless it was cancelled."""
+        if not self._claimed.acquire(blocking=False):
             return
-        try:
-            call = self._call.pop()
-        except IndexError:
-            return
+        call, self._call = self._call, None
+        assert call is not None
         try:
             self._outcome = call()
         except BaseException as error:
-            self._outcome, self._failed = error, True
+            self._outcome, self._has_failed = error, True
         del call
         self.is_done = True
-        self._latch.release()
+        self._finished.release()
         del self  # An error's traceback holds this frame, and must not lead back to the error.
 
-    def wait(self, seconds: float = -1) -> bool:
-        """Whether the call has ended, after waiting that long for it; by default, for ever."""
-        return self.is_done or self._latch.acquire(timeout=seconds) or self.is_done
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Wait up to `seconds`, and return whether the call has ended. Signals are delivered."""
+        give_up = time.monotonic() + seconds
+        while not self.is_done:
+            signals.deliver()
+            left = max(0.0, give_up - time.monotonic())
+            if self._finished.acquire(timeout=min(left, _SIGNAL_POLL_SECONDS)) or not left:
+                break
+        return self.is_done
 
     def take(self) -> T:
-        """The result or the error of a call that has ended. The task then lets go of it."""
+        """Return the result of a call that has ended, or raise its error."""
         outcome, self._outcome = self._outcome, None
-        if not self._failed:
+        if not self._has_failed:
             return outcome
         try:
             raise outcome
         finally:
-            # Otherwise the error and this frame would form a cycle, and keep its callers alive.
             del outcome
 
 
 def start(thread: threading.Thread) -> None:
-    """Start a thread. `Thread.start` waits on an event, so a helper thread makes that call."""
-    starting = Task(thread.start)
     try:
-        _thread.start_new_thread(starting.run, ())
-        starting.wait()
-        starting.take()
+        thread.start()
     except RuntimeError as error:
         advice = "Cannot start a thread. Raise the limit on processes, or free memory."
         raise StorageError(errno.EAGAIN, advice) from error
 
 
-def ensuring(clean_up: Callable[[], object], call: Callable[[], T]) -> T:
-    """`try: call() finally: clean_up()`, even if Ctrl-C lands in the clean-up or just before it.
-
-    The clean-up may thus run twice, and must be safe to repeat.
-    """
-    try:
-        try:
-            return call()
-        finally:
-            clean_up()
-    except (KeyboardInterrupt, SystemExit):
-        clean_up()
-        raise
-
-
 class DaemonThreadPool:
-    """Up to `size` threads, started as they are needed. Whoever makes a crew closes it."""
+    """Up to `size` threads, started as needed. Waiting for a task is bounded by `deadline`."""
 
     def __init__(self, name: str, size: int, deadline: Deadline) -> None:
         self.name = name
         self.size = size
         self.deadline = deadline
         self.last_progress = 0.0
-        self.stalled = False
-        self.trouble = ""
-        """Why a task is trying a call again, if one is."""
+        self.is_abandoned = False
+        """Whether the owner has given up on a task that may still be running."""
+        self.retry_reason = ""
+        """Why a task is retrying a call, if one is."""
         self.tasks: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
         self._submitted = itertools.count()
         self._workers: list[_Worker] = []
@@ -211,53 +127,59 @@ class DaemonThreadPool:
         return task
 
     def result(self, task: Task[T], doing: str) -> T:
-        """Wait for a task for as long as the crew makes progress."""
-        now = self.deadline.clock.now
+        """Wait for a task for as long as any thread of the pool makes progress."""
+        deadline, now = self.deadline, self.deadline.clock.now
+        signals.deliver()
         began = now()
         while not task.is_done:
-            self.deadline.quiet_since = since = max(began, self.last_progress)
-            if now() - since > self.deadline.patience:
-                self.stalled = self.deadline.stalled = True
+            deadline.stalled_since = since = max(began, self.last_progress)
+            if now() - since > deadline.limit:
+                self.is_abandoned = deadline.has_expired = True
                 raise StalledError(
                     errno.ETIMEDOUT,
-                    f"No progress for {self.deadline.timeout:g} s while {doing}{self.trouble}. "
+                    f"No progress for {deadline.timeout:g} s while {doing}{self.retry_reason}. "
                     "Check the storage, or raise `timeout` if it is only slow.",
                 )
-            self.deadline.tick()
-            task.wait(self.deadline.interval)
-            self.deadline.longest_quiet = max(self.deadline.longest_quiet, now() - since)
-        self.deadline.quiet_since = None
+            note_progress(deadline)  # This wait is bounded, so other ranks should keep waiting.
+            task.wait(deadline.interval)
+            deadline.longest_stall = max(deadline.longest_stall, now() - since)
+        deadline.stalled_since = None
         return task.take()
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any], doing: str) -> list[T]:
         """Run a task for each item. Short of a stall, none is still running on return or error."""
         tasks: list[Task[T]] = []
-
-        def run_all() -> list[T]:
+        try:
             tasks.extend(self.submit(function, item) for item in items)
             return [self.result(task, doing) for task in tasks]
+        finally:
+            self.drain(tasks)
 
-        return ensuring(lambda: self.settle(tasks), run_all)
-
-    def settle(self, tasks: Iterable[Task[Any]]) -> None:
-        """Drop those of the tasks that have not begun, and wait for the others."""
-        for task in [task for task in tasks if not task.cancel()]:
-            self.stalled = self.stalled or not task.wait(self._patience())
+    def drain(self, tasks: Iterable[Task[Any]]) -> None:
+        """Cancel those of the tasks that have not begun, and wait for the others."""
+        running = [task for task in tasks if not task.cancel()]
+        has_drained = False
+        try:
+            timeout = self._clean_up_timeout()
+            has_drained = not self.is_abandoned and all(task.wait(timeout) for task in running)
+        finally:
+            self.is_abandoned = not has_drained
 
     def close(self) -> None:
         """End the threads, without waiting for one that has stalled. Safe to call again."""
         self.tasks.put(None)
         for worker in self._workers:
-            if not self.stalled:
-                worker.join(self._patience())
-                self.stalled = worker.is_alive()
+            give_up = time.monotonic() + self._clean_up_timeout()
+            while worker.is_alive() and not self.is_abandoned:
+                worker.join(_SIGNAL_POLL_SECONDS)
+                if worker.is_alive():
+                    signals.deliver()
+                    self.is_abandoned = time.monotonic() > give_up
 
-    def _patience(self) -> float:
+    def _clean_up_timeout(self) -> float:
         """Someone who has pressed Ctrl-C is not kept waiting for storage that is stuck."""
-        interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
-        return min(
-            self.deadline.patience, _PATIENCE_WHEN_INTERRUPTED if interrupted else float("inf")
-        )
+        is_interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt | SystemExit)
+        return min(self.deadline.limit, _TIMEOUT_WHEN_INTERRUPTED if is_interrupted else math.inf)
 
     def __enter__(self) -> DaemonThreadPool:
         return self
@@ -267,44 +189,54 @@ class DaemonThreadPool:
 
 
 class _Worker(threading.Thread):
-    def __init__(self, crew: DaemonThreadPool) -> None:
-        super().__init__(name=f"shardkeep-{crew.name}", daemon=True)
-        self.crew = crew
+    def __init__(self, pool: DaemonThreadPool) -> None:
+        super().__init__(name=f"shardkeep-{pool.name}", daemon=True)
+        self.pool = pool
 
     def run(self) -> None:
-        while (task := self.crew.tasks.get()) is not None:
+        while (task := self.pool.tasks.get()) is not None:
             task.run()
             del task  # An idle thread keeps no result alive.
-            self.crew.last_progress = self.crew.deadline.clock.now()
-        self.crew.tasks.put(None)  # The same signal ends the next thread.
+            self.pool.last_progress = self.pool.deadline.clock.now()
+        self.pool.tasks.put(None)  # The same sentinel ends the next thread.
 
 
-def in_crew(
-    crew: DaemonThreadPool, function: Callable[[Any], T], items: Iterable[Any], doing: str
-) -> list[T]:
-    """`crew.map`, and then close it. Ctrl-C could land just where a `with` is left."""
-    return ensuring(crew.close, lambda: crew.map(function, items, doing))
-
-
-def check_wanted() -> None:
-    """Raise in a thread whose owner has given up on it, so that its task takes no further step."""
+def _current_pool() -> DaemonThreadPool | None:
     thread = threading.current_thread()
-    if isinstance(thread, _Worker) and thread.crew.stalled:
+    return thread.pool if isinstance(thread, _Worker) else None
+
+
+def note_progress(deadline: Deadline) -> None:
+    """Tell other ranks, and the thread that waits for this one, that the work is not stuck."""
+    deadline.progress.advance()
+    if pool := _current_pool():
+        pool.last_progress = deadline.clock.now()
+
+
+def raise_if_abandoned() -> None:
+    """Stop a task whose owner has given up on it, so that it has no further effect."""
+    if (pool := _current_pool()) and pool.is_abandoned:
         raise StalledError(errno.ETIMEDOUT, "The call was given up on.")
 
 
-def note_trouble(error: Exception | None) -> None:
-    """Say why this thread tries a call again, so that a stall can name it. None clears it."""
-    thread = threading.current_thread()
-    if isinstance(thread, _Worker):
-        thread.crew.trouble = f" (the last error was {error!r})" if error else ""
+def note_retry(error: Exception | None) -> None:
+    """Record why this thread retries a call, for the message of a timeout. None clears it."""
+    if pool := _current_pool():
+        pool.retry_reason = f" (the last error was {error!r})" if error else ""
 
 
 def bounded(function: Callable[[], T], deadline: Deadline, doing: str) -> T:
-    """Make a call, and give up on it after the timeout."""
-    if isinstance(threading.current_thread(), _Worker):
+    """Make a call in another thread, and give up on it if it stalls."""
+    if _current_pool():
         result = function()  # This thread's owner already enforces the deadline.
-        deadline.tick()
+        note_progress(deadline)
         return result
-    crew = DaemonThreadPool("call", 1, deadline)
-    return ensuring(crew.close, lambda: crew.result(crew.submit(function), doing))
+    with DaemonThreadPool("call", 1, deadline) as pool:
+        return pool.result(pool.submit(function), doing)
+
+
+def ensuring(clean_up: Callable[[], object], call: Callable[[], T]) -> T:
+    try:
+        return call()
+    finally:
+        clean_up()

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from shardkeep.common import records
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import AbandonedRange, BranchPoint, Claim, Commit
-from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.retention import RetentionPolicy
 from shardkeep.errors import CheckpointError, StorageError, SupersededError, UsageError
 from shardkeep.shard_io import catalog

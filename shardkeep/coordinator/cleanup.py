@@ -172,7 +172,7 @@ class Ledger:
 
     def _is_down(self) -> bool:
         """After a failure: whether it came only at a deadline, as the next one would."""
-        return self._root.deadline.longest_quiet > self._root.deadline.timeout / 4
+        return self._root.deadline.longest_stall > self._root.deadline.timeout / 4
 
     def _may_count(self, attempt: Attempt) -> bool:
         """As far as its name tells."""

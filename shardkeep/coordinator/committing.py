@@ -150,7 +150,7 @@ def vote_and_commit(
         verdict = commit.verdict(error, bound=bound, answered=channel.was_answered)
         if verdict is Verdict.UNKNOWN:
             raise commit.unknown_outcome(folder, error) from error
-        if verdict is Verdict.WITHDRAW and not folder.deadline.stalled:
+        if verdict is Verdict.WITHDRAW and not folder.deadline.has_expired:
             withdraw()
         raise
     retention = None

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardkeep.common import threads
-from shardkeep.common.threads import Deadline, Task
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import Task, note_progress
 from shardkeep.errors import StorageError, log
 
 T = TypeVar("T")
 
 
 class Janitor:
-    """Runs chores one after another. They reach the storage under `deadline`, which is not the job's,
+    """Runs chores one after another. They use their own `deadline`,
     so that their progress hides no stalled save, and their stalls shorten no save's deadline.
     """
 
@@ -47,9 +48,9 @@ class Janitor:
     def finish(self) -> None:
         """Wait for the chores so far. Each of their storage calls has a deadline."""
         while self._last and not self._last.wait(self.deadline.interval):
-            self._job_watch.tick()
-            self._job_watch.quiet_since = self.deadline.quiet_since
-        self._job_watch.quiet_since = None
+            note_progress(self._job_watch)
+            self._job_watch.stalled_since = self.deadline.stalled_since
+        self._job_watch.stalled_since = None
 
     def close(self) -> None:
         """End the thread once its chores are done. Safe to call again."""
@@ -58,7 +59,7 @@ class Janitor:
             self._thread.join()
 
     def _do(self, chore: Callable[[], None]) -> None:
-        self.deadline.stalled, self.deadline.longest_quiet = False, 0.0
+        self.deadline.has_expired, self.deadline.longest_stall = False, 0.0
         try:
             chore()
         except Exception:  # Nobody takes a chore's result.

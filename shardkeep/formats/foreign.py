@@ -219,7 +219,7 @@ class StoredBox:
 
 
 class ForeignReader:
-    """Reads the files of one checkpoint. A `StoredTensor` in the tree has its boxes for a handle."""
+    """Reads the files of one checkpoint. A `StoredTensor`'s handle lists its boxes."""
 
     def __init__(self, place: StoragePath) -> None:
         self.place = place

@@ -151,8 +151,8 @@ def write(
         writers = stack.enter_context(
             DaemonThreadPool("export", _WRITING if place.is_local else 1, place.deadline)
         )
-        stack.callback(lambda: readers.settle(task[0] for task in reading))
-        stack.callback(lambda: writers.settle(task[0] for task in writing))
+        stack.callback(lambda: readers.drain(task[0] for task in reading))
+        stack.callback(lambda: writers.drain(task[0] for task in writing))
         for slab in _cut(parts):
             if len(reading) == _READING:
                 send_oldest()

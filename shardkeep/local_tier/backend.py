@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from shardkeep.common import arguments
+from shardkeep.common.deadline import TIMEOUT_WHEN_LEAVING, Deadline
 from shardkeep.common.schema import Checkpoint, Step
-from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Deadline
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
@@ -208,7 +208,7 @@ class Tier:
         job, keeper, flushes = self._job, self._commits.keeper, self.flushes
         is_leaving = job.channel.deadline.is_leaving
         if job.coordinator and (flushes.has_settled or not self._commits.has_recorded):
-            brief = Deadline(min(PATIENCE_WHEN_LEAVING, job.root.deadline.timeout))
+            brief = Deadline(min(TIMEOUT_WHEN_LEAVING, job.root.deadline.timeout))
             try:
                 job.coordinator.standing.leave_nodes(job.root.with_deadline(brief))
             except CheckpointError as error:

@@ -7,7 +7,7 @@ import threading
 import time
 
 from shardkeep.common import threads
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.claim import Standing
 from shardkeep.errors import CheckpointError, SupersededError
 
@@ -42,7 +42,7 @@ class ClaimWatcher:
     def _run(self) -> None:
         standing, root = self._standing, self._standing.root.with_deadline(self._watch)
         while not standing.superseded and self._sleep():
-            began, self._watch.stalled = time.monotonic(), False
+            began, self._watch.has_expired = time.monotonic(), False
             try:
                 self.misses_claim = standing.id not in standing.check_claims(root)
             except SupersededError:

@@ -104,7 +104,7 @@ class FastCommits:
                     "Nothing was deleted, and the next resume will tell."
                 ) from error
             may_stand = is_recording and isinstance(error, RankLostError | SupersededError)
-            if self.keeper and not (may_stand or folder.deadline.stalled):
+            if self.keeper and not (may_stand or folder.deadline.has_expired):
                 self.keeper.drop(attempt)
             raise
         stored = StoredTensor(attempt, folder, agreed.proposal, {channel.rank: own.shard}, copies)

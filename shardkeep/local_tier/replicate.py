@@ -104,7 +104,7 @@ class Exchange:
 
         def stop() -> None:
             for workers, tasks in ((sending, sends), (receiving, receipts)):
-                workers.settle(tasks)
+                workers.drain(tasks)
                 workers.close()
             for it in incoming:
                 it.sink.discard()

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shardkeep import formats
-from shardkeep.common import records
-from shardkeep.common.gc_pause import without_collector
+from shardkeep.common import records, signals
+from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, Checkpoint, ProgressCallback, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some, warn
@@ -120,7 +120,8 @@ def with_origin(
     if isinstance(source, str | os.PathLike):
         with_source(_end(source, storage_options, filesystem), step, use)
     elif step is None:
-        without_collector(lambda: use(sources.in_memory(source)))
+        with signals.deferred(), gc_paused():
+            use(sources.in_memory(source))
     else:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
 

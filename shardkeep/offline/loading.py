@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep.common import arguments, boxes, devices, tensor_bytes
-from shardkeep.common.gc_pause import without_collector
+from shardkeep.common import arguments, boxes, devices, signals, tensor_bytes
+from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import Checkpoint, ProgressCallback, ReadItem, Source, Step
 from shardkeep.errors import CorruptCheckpointError, warn
@@ -31,7 +31,8 @@ T = TypeVar("T")
 
 def with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
     """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
-    return without_collector(lambda: _with_source(place, step, use))
+    with signals.deferred(), gc_paused():
+        return _with_source(place, step, use)
 
 
 def _with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:

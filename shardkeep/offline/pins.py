@@ -144,7 +144,7 @@ class _Follower:
                 if failure is None:
                     warn(f"Still following {self._root}, though it cannot be read now: {error}")
                 failure = error
-            self._root.deadline.stalled = False
+            self._root.deadline.has_expired = False
             if (idle := looked - idle_since) < 0:
                 continue  # More may have come while the caller was busy.
             if idle >= self._timeout:

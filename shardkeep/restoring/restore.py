@@ -12,7 +12,7 @@ import torch
 
 from shardkeep.common import records, timings
 from shardkeep.common.devices import Moves
-from shardkeep.common.gc_pause import without_collector
+from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import Checkpoint, Commit, Source, Step
 from shardkeep.common.threads import ensuring
 from shardkeep.common.timings import PhaseTimer
@@ -71,7 +71,8 @@ def run(request: Request) -> Checkpoint | None:
     """The whole call, with its warnings."""
 
     def rounds() -> Checkpoint | None:
-        restored = without_collector(lambda: _restore(request))
+        with gc_paused():
+            restored = _restore(request)
         shared_warnings.announce(request.channel, restored.warnings)
         return restored.checkpoint
 

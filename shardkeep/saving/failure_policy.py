@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from shardkeep.common import arguments
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Checkpoint
-from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import OutcomeUnknownError, StorageError, warn
 from shardkeep.saving.pending import Flight
@@ -64,7 +64,7 @@ class Tolerance:
             if flight is None or flight.ends_within(seconds):
                 return True, False
             patience = min(_LOOK_SECONDS, self.patience) if self._is_down else self.patience
-            return False, self._watch.quiet() >= patience
+            return False, self._watch.stall_seconds() >= patience
 
         def decide(reports: list[Any]) -> tuple[bool, str]:
             stuck = [rank for rank, (_, is_stuck) in enumerate(reports) if is_stuck]
@@ -90,7 +90,7 @@ class Tolerance:
         return future
 
     def begin(self) -> None:
-        self.unreported, self.insists, self._watch.longest_quiet = None, False, 0.0
+        self.unreported, self.insists, self._watch.longest_stall = None, False, 0.0
 
     def chunk_queue(self) -> ChunkQueue:
         """For a save that begins. A copy that has to wait gives up if the storage is down.
@@ -101,7 +101,7 @@ class Tolerance:
         self.begin()
         limit = self.patience * (1 if self._is_down else 2)
         return ChunkQueue(
-            lambda: not insists and self._watch.quiet() > limit,
+            lambda: not insists and self._watch.stall_seconds() > limit,
             self.patience,
             follows_failure=self._failures > 0,
         )
@@ -113,14 +113,14 @@ class Tolerance:
 
     def committed(self) -> None:
         self._failures, self._is_down = 0, False
-        self._longest_calls.append(self._watch.longest_quiet)
+        self._longest_calls.append(self._watch.longest_stall)
 
     def excuses(self, step: int, failure: BaseException) -> bool:
         """Count a failed save. If it may pass, give the warning."""
         if not isinstance(failure, StorageError | OutcomeUnknownError):
             return False
         self._failures, self._is_down = self._failures + 1, True
-        if self._usual < (longest := self._watch.longest_quiet) < self._watch.timeout / 2:
+        if self._usual < (longest := self._watch.longest_stall) < self._watch.timeout / 2:
             # The call did end. The storage may have become slow, and every save would be given up.
             self._longest_calls.clear()
             self._longest_calls.append(longest)

@@ -42,6 +42,7 @@ class Flight:
         """Whether the caller has already had the failure."""
         self._job, self._work, self._noun = job, work, noun
         self._task = threads.Task(self._run)
+        self._has_begun = False
         self._threads: list[threading.Thread] = []
 
     def take_off(self) -> None:
@@ -49,12 +50,14 @@ class Flight:
         try:
             self._start()
         except CheckpointError:
+            self._has_begun = True
             self._task.run()
 
     def _start(self) -> None:
         thread = threading.Thread(target=self._task.run, name="shardkeep-save", daemon=True)
         self._threads.append(thread)
         threads.start(thread)
+        self._has_begun = True
 
     def _run(self) -> None:
         job = self._job
@@ -83,7 +86,7 @@ class Flight:
             afterwards()
 
     def ends_within(self, seconds: float) -> bool:
-        if not self._task.has_begun:  # Ctrl-C may have come before the take-off.
+        if not self._has_begun:  # Ctrl-C may have come before the take-off.
             self.take_off()
         return self._task.wait(seconds)
 
@@ -93,7 +96,7 @@ class Flight:
 
     def finish(self) -> None:
         """Wait until the outcome is known. Every wait has a deadline."""
-        self.ends_within(-1)
+        self.ends_within(float("inf"))
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
@@ -137,7 +140,7 @@ class Save(Flight):
     def _end_pause(self, failure: BaseException | None) -> None:
         """Safe to call again: only the first end counts, and only one thread runs the task."""
         self._handover.end(None if self._is_copied else failure)
-        if failure and not self._task.has_begun:
+        if failure and not self._has_begun:
             self.take_off()
 
     def finish(self) -> None:

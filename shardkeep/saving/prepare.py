@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shardkeep.common import arguments, devices, records
 from shardkeep.common.schema import BufferFingerprints, WriteBatch, WriteItem
-from shardkeep.common.threads import ensuring
+from shardkeep.common.threads import ensuring, note_progress
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator import committing, plan, planner
 from shardkeep.coordinator.comm import shared_warnings
@@ -201,7 +201,7 @@ def stage(job: Job, items: WriteBatch, chunk_queue: ChunkQueue) -> None:
     def hand_over() -> None:
         for chunk in stager.chunks(items, fresh, slots, queued, chunk_queue.wait_for_slot):
             chunk_queue.send(chunk)
-            job.root.deadline.tick()
+            note_progress(job.root.deadline)
 
     # After a failure, copies that are still queued must not land in a later save's chunks.
     ensuring(lambda: devices.Marker(queued).wait(), hand_over)

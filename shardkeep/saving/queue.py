@@ -35,7 +35,7 @@ class Lane(Generic[F]):
         """Wait for the flight, but not for retention, and raise its failure."""
         self.finish()
         deadline, tolerance = self.job.root.deadline, self.tolerance
-        deadline.stalled, deadline.quiet_since = False, None
+        deadline.has_expired, deadline.stalled_since = False, None
         flight, self.flight = self.flight, None
         if flight is None or flight.was_reported:
             return

@@ -74,7 +74,7 @@ class Transfer:
             return shard._replace(file_sizes=tuple(file.size for file in sink.files))
 
         def stop() -> None:
-            self._workers.settle(self._moving)
+            self._workers.drain(self._moving)
             sink.discard()
 
         return ensuring(stop, move_all)

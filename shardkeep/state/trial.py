@@ -11,7 +11,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardkeep.common import torch_private
-from shardkeep.common.threads import ensuring
 
 T = TypeVar("T")
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -69,7 +68,10 @@ def instead_of(root: nn.Module, hollow: nn.Module, copies: Copies, call: Callabl
         for module, attributes, _ in pairs:
             object.__setattr__(module, "__dict__", attributes)
 
-    return ensuring(put_back, swapped)
+    try:
+        return swapped()
+    finally:
+        put_back()
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from shardkeep.common.threads import DaemonThreadPool, Deadline, StalledError, bounded
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import DaemonThreadPool, StalledError, bounded
 
 
 def test_a_call_that_never_returns_is_given_up_on():

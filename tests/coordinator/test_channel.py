@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import channel, heartbeats, store_client
 from tests.support import faults
 from tests.support.faults import restored, state_of

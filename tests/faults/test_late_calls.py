@@ -11,7 +11,7 @@ import torch
 
 import shardkeep
 from shardkeep import CorruptCheckpointError
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage import paths
 from tests.support import faults
 from tests.support.faults import Objects, blank, outcome, state_of, which

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardkeep
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.restoring import routes, shared_reads

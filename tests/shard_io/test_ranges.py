@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.read import ranges
 
 

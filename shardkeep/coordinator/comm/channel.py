@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from shardkeep import errors
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.records import pack, unpack
-from shardkeep.common.threads import Deadline
 from shardkeep.coordinator.comm.endpoints import Hub, Spoke
 from shardkeep.coordinator.comm.heartbeats import Listener
 from shardkeep.errors import CheckpointError, RankLostError, StorageError, UsageError, some

@@ -15,7 +15,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Deadline, Task, ensuring
+from shardkeep.common.deadline import TIMEOUT_WHEN_LEAVING, Deadline
+from shardkeep.common.threads import Task, ensuring, note_progress
 from shardkeep.coordinator.comm import store_client
 from shardkeep.coordinator.comm.heartbeats import GONE, Beat, Heart, Listener, beat_interval
 from shardkeep.coordinator.comm.store_client import StoreClient, peek
@@ -76,7 +77,7 @@ class End(ABC):
 
     def hurry(self) -> None:
         for link in (self.link, self._waiter):
-            link.hurry(PATIENCE_WHEN_LEAVING)
+            link.hurry(TIMEOUT_WHEN_LEAVING)
 
     def fall_silent(self) -> None:
         """Tell the other end that this one takes part in no further round."""
@@ -92,7 +93,7 @@ class End(ABC):
         self._wait = task, key
         while not task.wait(self.deadline.interval):
             if self.rank == 0:
-                self.deadline.tick()
+                note_progress(self.deadline)
             if now() - looked >= 0.9 * interval and look(looked := now()):
                 break
         result = self._waiter.result(task)
@@ -203,7 +204,7 @@ class Hub(End):
         looked = self.deadline.clock.now()
         while (reports := self._block(wake, receive, look)) is None:
             time.sleep(min(self.size * 1e-5, self.deadline.interval))  # Knocks may come in crowds.
-            self.deadline.tick()
+            note_progress(self.deadline)
             if round_ > 1:
                 self.link.call(lambda store: store.delete_key(wake))
             if (now := self.deadline.clock.now()) - looked > 2 * beat_interval(self.deadline):

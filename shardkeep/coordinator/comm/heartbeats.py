@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from shardkeep.common.threads import PATIENCE_WHEN_LEAVING, Deadline, start
+from shardkeep.common.deadline import TIMEOUT_WHEN_LEAVING, Deadline
+from shardkeep.common.threads import start
 from shardkeep.errors import RankLostError, log
 
 WARN_AFTER = 30.0
@@ -53,11 +54,11 @@ class Heart:
 
     def _run(self) -> None:
         deadline, pulse = self._watch, 0
-        sent = b"%d 0" % deadline.signs_of_life
+        sent = b"%d 0" % deadline.progress.count
         with contextlib.suppress(RankLostError):
             while not self._is_stopped():
                 pulse += self._in_round()
-                beat = b"%d %d%s" % (deadline.signs_of_life, pulse, _LEAVING * deadline.is_leaving)
+                beat = b"%d %d%s" % (deadline.progress.count, pulse, _LEAVING * deadline.is_leaving)
                 if beat != sent:
                     self._send(sent := beat)
             self._send(GONE)
@@ -102,7 +103,7 @@ class Listener:
         grace = 4 * self._watch.interval if self._rank else 0
         self._check(missing, 1, now - grace, self._watch.timeout)
         if self._watch.is_leaving or any(beat.is_leaving for beat in beats.values()):
-            self._check(missing, 2, now - grace, PATIENCE_WHEN_LEAVING)
+            self._check(missing, 2, now - grace, TIMEOUT_WHEN_LEAVING)
         late = [rank for rank in missing if now - self._last[rank][1] > WARN_AFTER]
         if late and not self._has_warned:
             self._has_warned, named = True, self._name(late)

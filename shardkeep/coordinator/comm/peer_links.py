@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardkeep.common.threads import note_progress
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.store_client import StoreClient
 from shardkeep.errors import RankLostError
@@ -71,7 +72,7 @@ class PeerLinks:
                 self._fail(peer, made)
             else:
                 self._pairs[peer] = made
-            self._channel.deadline.tick()
+            note_progress(self._channel.deadline)
 
     def _pair(self, prefix: str, peer: int, store: Any) -> Any:
         """The group, or why there is none. It may return long after it was given up."""
@@ -102,7 +103,7 @@ class PeerLinks:
                 work.wait(timedelta(seconds=self._patience))
             except RuntimeError as error:
                 return self._fail(peer, error)
-            self._channel.deadline.tick()
+            note_progress(self._channel.deadline)
             return True
 
         pair = self._pairs.get(peer)

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from shardkeep.common.threads import DaemonThreadPool, Deadline, StalledError, Task
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import DaemonThreadPool, StalledError, Task
 from shardkeep.errors import RankLostError, UsageError
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class StoreClient:
 
     def begin(self, function: Callable[[Any], T]) -> Task[T]:
         """Start a call. It has no deadline until someone asks for its `result`."""
-        if self._client is _CLOSED or self._workers.stalled:
+        if self._client is _CLOSED or self._workers.is_abandoned:
             raise self._lost("does not answer")
         return self._workers.submit(function, self._client)
 
@@ -71,7 +72,7 @@ class StoreClient:
 
     def give_up(self) -> None:
         """Make no further call, and do not wait for the one under way."""
-        self._workers.stalled = True
+        self._workers.is_abandoned = True
 
     def close(self) -> None:
         self._client = _CLOSED

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import devices
+from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.records import checked_metadata
 from shardkeep.common.schema import Checkpoint
-from shardkeep.common.threads import DEFAULT_TIMEOUT, Deadline
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.comm.store_client import StoreClient
 from shardkeep.formats import torch_file

@@ -1,6 +1,6 @@
 """What an adapter needs to take weights through another library's conversions, in bounded memory.
 
-The library's code runs on a `MetaModel` of the model and on `LazyTensor` tensors. Only then is anything
+The library's code runs on a `MetaModel` and on `LazyTensor`s. Only then is anything
 read: by each rank the boxes that it holds, or by an export one slab after another.
 """
 
@@ -17,9 +17,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, ReadItem, Source
-from shardkeep.common.threads import Deadline, Task, ensuring, start
+from shardkeep.common.threads import Task, ensuring, note_progress, start
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.errors import UnsupportedStateError, UsageError, some
@@ -217,7 +218,7 @@ def in_progress(deadline: Deadline) -> Iterator[None]:
 
     def tick() -> None:
         while not done.wait(deadline.interval):
-            deadline.tick()
+            note_progress(deadline)
 
     try:
         start(threading.Thread(target=tick, name="shardkeep-tick", daemon=True))

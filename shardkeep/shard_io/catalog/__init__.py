@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from shardkeep.common import records
 from shardkeep.common.schema import Checkpoint, Claim, Commit, Shard, describe_policy
-from shardkeep.common.threads import DaemonThreadPool, in_crew
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -157,8 +157,8 @@ def for_each(
     root: StoragePath, function: Callable[[StoragePath], T], folders: Iterable[StoragePath]
 ) -> list[T]:
     """Ask about many directories of a root; on a store, side by side."""
-    workers = DaemonThreadPool("list", 1 if root.is_local else _THREADS, root.deadline)
-    return in_crew(workers, function, folders, f"reading {root}")
+    with DaemonThreadPool("list", 1 if root.is_local else _THREADS, root.deadline) as workers:
+        return workers.map(function, folders, f"reading {root}")
 
 
 def read_commits(root: StoragePath, which: Iterable[Attempt]) -> list[ListedAttempt]:

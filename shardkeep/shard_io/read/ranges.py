@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from shardkeep.common import devices, tensor_bytes
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Shape
-from shardkeep.common.threads import DaemonThreadPool, Deadline, Task, ensuring
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
@@ -140,6 +141,12 @@ class ReadContext(NamedTuple):
     """The devices to which copies are only queued."""
 
 
+_Begun = deque[tuple[Task[tuple[Buffer, bool]], Request | None]]
+"""The steps in flight, oldest first."""
+_Sending = deque[tuple[devices.Marker, Buffer]]
+"""The buffers that a device may still be copying from."""
+
+
 def _read(request: Request, buffer: memoryview) -> bool:
     request.stream.read_blocks(buffer, request.start)
     if request.checked_early:
@@ -214,41 +221,35 @@ class RangeReader:
         on_failure: Callable[[], None] = lambda: None,
     ) -> None:
         """Begin the steps in order. `on_failure` must end any that wait for something else."""
-        doing, queued = context
-        sending: deque[tuple[devices.Marker, Buffer]] = deque()
-        begun: deque[tuple[Task[tuple[Buffer, bool]], Request | None]] = deque()
-        ended: list[None] = []
-
-        def deliver_oldest() -> None:
-            buffer, is_filled = self.workers.result(begun[0][0], doing)
-            if (request := begun.popleft()[1]) and is_filled:
-                _deliver(buffer, request)
-            # Copies to a device are only queued, and read the buffer until their marker is passed.
-            sending.append((devices.Marker(queued), buffer))
-            take_back(_SENDING_BUFFERS if queued else 0)
-
-        def take_back(leave: int) -> None:
-            while len(sending) > leave:
-                sending[0][0].wait()
-                self._spare.append(sending.popleft()[1])
-
-        def finish() -> None:
-            if not ended:
-                on_failure()
-            devices.Marker(queued).wait()
-            take_back(0)
-            self.workers.settle(task for task, _ in begun)
-
-        def read_all() -> None:
+        sending: _Sending = deque()
+        begun: _Begun = deque()
+        try:
             for size, fetch, request in steps:
                 if len(begun) == self.workers.size + _WAITING_REQUESTS:
-                    deliver_oldest()
+                    self._deliver_oldest(begun, sending, context)
                 begun.append((self.workers.submit(self._fetch, size, fetch), request))
             while begun:
-                deliver_oldest()
-            ended.append(None)
+                self._deliver_oldest(begun, sending, context)
+        except BaseException:
+            on_failure()
+            raise
+        finally:
+            devices.Marker(context.queued).wait()
+            self._recycle(sending, keep=0)
+            self.workers.drain(task for task, _ in begun)
 
-        ensuring(finish, read_all)
+    def _deliver_oldest(self, begun: _Begun, sending: _Sending, context: ReadContext) -> None:
+        buffer, is_filled = self.workers.result(begun[0][0], context.doing)
+        if (request := begun.popleft()[1]) and is_filled:
+            _deliver(buffer, request)
+        # Copies to a device are only queued, and read the buffer until their marker is passed.
+        sending.append((devices.Marker(context.queued), buffer))
+        self._recycle(sending, keep=_SENDING_BUFFERS if context.queued else 0)
+
+    def _recycle(self, sending: _Sending, *, keep: int) -> None:
+        while len(sending) > keep:
+            sending[0][0].wait()
+            self._spare.append(sending.popleft()[1])
 
     def _fetch(self, size: int, fetch: Callable[[memoryview], bool]) -> tuple[Buffer, bool]:
         try:

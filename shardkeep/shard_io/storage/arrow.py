@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.azure import check_name
 from shardkeep.shard_io.storage.base import Bytes, FileInfo, StoragePath
 from shardkeep.shard_io.storage.remote import RemotePath, seconds

@@ -9,7 +9,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from shardkeep.common.threads import Deadline, check_wanted
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
 from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
@@ -101,7 +102,7 @@ class AzurePath(BucketPath):
         status = to.ask_blob("start_copy_from_url", source)["copy_status"]
         while status == "pending":
             time.sleep(self.deadline.interval)
-            check_wanted()
+            raise_if_abandoned()
             status = to.ask_blob("get_blob_properties").copy.status
         if status != "success":
             raise OSError(errno.EIO, f"the copy on the server ended as {status}")

@@ -17,13 +17,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.threads import (
     DaemonThreadPool,
-    Deadline,
     bounded,
-    check_wanted,
-    in_crew,
-    note_trouble,
+    note_retry,
+    raise_if_abandoned,
 )
 from shardkeep.errors import CheckpointError, StorageError, log
 
@@ -183,8 +182,10 @@ class StoragePath(ABC):
         """
         names, size = sorted(names), self._batch_size
         batches = [names[at : at + size] for at in range(0, len(names), size)]
-        workers = DaemonThreadPool("delete", 1 if self.is_local else _DELETERS, self.deadline)
-        in_crew(workers, self._remove_batch, batches, f"deleting from {self}")
+        with DaemonThreadPool(
+            "delete", 1 if self.is_local else _DELETERS, self.deadline
+        ) as workers:
+            workers.map(self._remove_batch, batches, f"deleting from {self}")
 
     def _remove_batch(self, names: Sequence[str]) -> None:
         for name in names:
@@ -234,10 +235,10 @@ class StoragePath(ABC):
             for tries in itertools.count(1):
                 try:
                     if not clears_up:
-                        check_wanted()
+                        raise_if_abandoned()
                     result = function()
                     if tries > 1:
-                        note_trouble(None)
+                        note_retry(None)
                     return result
                 except CheckpointError:
                     raise
@@ -248,11 +249,11 @@ class StoragePath(ABC):
                         raise self._failure(verb, error) from error
                     # The last try comes just before this thread's owner would call it a stall.
                     first_failure = min(first_failure, now())
-                    left = first_failure + deadline.patience - deadline.interval / 2 - now()
+                    left = first_failure + deadline.limit - deadline.interval / 2 - now()
                     if left <= 0:
-                        deadline.stalled = True  # Clearing up must not take as long again.
+                        deadline.has_expired = True  # Clearing up must not take as long again.
                         raise self._failure(verb, error) from error
-                    note_trouble(error)
+                    note_retry(error)
                     if tries == 3:
                         log.warning("Still trying to %s %s: %r", verb, self, error)
                     time.sleep(min(left, _pause(tries, deadline.timeout)))

@@ -16,7 +16,8 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from shardkeep.common.threads import Deadline, check_wanted
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import note_progress, raise_if_abandoned
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo
 from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePath, status_of
@@ -58,7 +59,7 @@ class BucketPath(RemotePath):
         future = asyncio.run_coroutine_threadsafe(request(), loop)
         try:
             while not concurrent.futures.wait([future], self.deadline.interval).done:
-                check_wanted()
+                raise_if_abandoned()
             return future.result()
         finally:
             future.cancel()
@@ -67,7 +68,7 @@ class BucketPath(RemotePath):
     def _list(self) -> dict[str, FileInfo]:
         entries, token = self._page_or_refusal(None, None)
         while token:
-            self.deadline.tick()
+            note_progress(self.deadline)
             more, token = self._page_or_refusal(token, None)
             entries |= more
         start = len(self.prefix)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.base import FileInfo, StoragePath
 from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePath, seconds
 from shardkeep.shard_io.storage.streams import StreamWriter

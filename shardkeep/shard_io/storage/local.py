@@ -11,7 +11,7 @@ import stat
 import sys
 import threading
 
-from shardkeep.common.threads import check_wanted
+from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
 
@@ -114,7 +114,7 @@ class LocalPath(StoragePath):
 
     def _duplicate(self, to: StoragePath) -> None:
         _make_folders(to.parent.path)
-        check_wanted()
+        raise_if_abandoned()
         try:
             os.link(self.path, to.path)
         except OSError:  # No hard links here, or no more of them for this file.
@@ -153,7 +153,7 @@ class _LocalWriter(AtomicWriter):
         self._end = 0
         self._direct: int | None = None
         _make_folders(place.parent.path)
-        check_wanted()
+        raise_if_abandoned()
         taken = _take_over(spare, self.path) if spare else None
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
         self._plain = os.open(self.path, flags, 0o666) if taken is None else taken
@@ -214,7 +214,7 @@ class _LocalWriter(AtomicWriter):
             with self._lock:
                 self._writing -= 1
         self._close()
-        check_wanted()
+        raise_if_abandoned()
         os.replace(self.path, self._place.path)
         _sync_folder(self._place.parent.path)
 
@@ -306,7 +306,7 @@ def _make_folders(path: str) -> None:
     if parent == path or os.path.isdir(path):
         return
     _make_folders(parent)
-    check_wanted()
+    raise_if_abandoned()
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
     _sync_folder(parent)

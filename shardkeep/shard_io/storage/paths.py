@@ -14,7 +14,7 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.arrow import arrow_place
 from shardkeep.shard_io.storage.azure import AzurePath

@@ -7,7 +7,7 @@ import errno
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep.common.threads import check_wanted
+from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, StoragePath
 
@@ -66,7 +66,7 @@ class StreamWriter(AtomicWriter):
 
     def _finish(self) -> None:
         self._stream.close()
-        check_wanted()
+        raise_if_abandoned()
         self._rename()
 
     def _drop(self) -> None:

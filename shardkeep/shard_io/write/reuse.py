@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from shardkeep.common import records
 from shardkeep.common.background import warn_or_log
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import WriteBatch
-from shardkeep.common.threads import DaemonThreadPool, Deadline, in_crew
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import StorageError, some
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.write import fingerprint
@@ -103,8 +104,8 @@ def _is_intact(bundle: Bundle) -> bool | None:
         for offset in range(0, size, stride)
     ]
     try:
-        workers = DaemonThreadPool("check", _READERS, folder.deadline)
-        found = in_crew(workers, checksums, parts, f"checking {folder}")
+        with DaemonThreadPool("check", _READERS, folder.deadline) as workers:
+            found = workers.map(checksums, parts, f"checking {folder}")
     except (OSError, MemoryError):
         return None
     if [checksum for sums in found for checksum in sums] == list(bundle.checksums):

@@ -231,13 +231,13 @@ class _Work:
 
     def close(self) -> bool:
         """Stop. False if a write is stuck, and may go on reading its chunk."""
-        self.writers.settle([*self._links, *(write for write, _, _ in self._begun)])
-        self._summers.settle(summing for _, summing, _ in self._begun)
+        self.writers.drain([*self._links, *(write for write, _, _ in self._begun)])
+        self._summers.drain(summing for _, summing, _ in self._begun)
         self._held.clear()  # An error's traceback may keep this object for long.
         self.last.clear()
         for workers in (self.writers, self._summers):
             workers.close()
-        return not self.writers.stalled
+        return not self.writers.is_abandoned
 
 
 def _checksums(data: memoryview, block: int) -> list[int]:

@@ -28,7 +28,7 @@ class Aliases:
         self.overlapping = {
             pieces[number].memory(): pieces[number] for number in overlapping | folded
         }
-        """By `LocalShard.memory()`, views that may share elements with one that they are not tied to."""
+        """By `LocalShard.memory()`, views that may overlap one that they are not tied to."""
         pinned = _pinned(live.root) if self.shared else ()
         self._pinned: set[Hashable] = {pieces[n].memory() for n in pinned if n in pieces}
 

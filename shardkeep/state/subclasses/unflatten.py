@@ -24,7 +24,7 @@ Make = Callable[[StoredTensor], torch.Tensor]
 
 
 def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.device) -> Any:
-    """The object for a composite or any part of one. `make` gives the memory for a `StoredTensor`."""
+    """The object for a composite or any part of one. `make` allocates a `StoredTensor`."""
     kind = type(value)
 
     def built(part: Any) -> Any:

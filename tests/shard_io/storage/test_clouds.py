@@ -13,7 +13,7 @@ import fsspec
 import pytest
 
 import shardkeep
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import clouds, loopback
 from tests.support.faults import restored, run_job, steps_in

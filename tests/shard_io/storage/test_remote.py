@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 
 import shardkeep
-from shardkeep.common.threads import Deadline
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage import base
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults, needs, s3
