@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,9 +19,6 @@ from shardkeep.common import boxes, devices, tensor_bytes
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, ReadItem, Source
-from shardkeep.common.threads import Task, ensuring, note_progress, start
-from shardkeep.coordinator.comm import shared_warnings
-from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.errors import UnsupportedStateError, UsageError, some
 from shardkeep.formats import safetensors_file, trees
 from shardkeep.formats.selection import Only, Selection
@@ -50,9 +46,7 @@ __all__ = [
     "Saved",
     "Slot",
     "Targets",
-    "collectively",
     "floating",
-    "in_progress",
     "newest",
     "open_weights",
     "read_file",
@@ -115,12 +109,12 @@ def with_weights(
 ) -> None:
     """Call `use` on the state dict that `export` would write with these arguments."""
     wanted = Selection(only)
-    with _ordinary_tensors():
+    with ordinary_tensors():
         exporting.with_origin(source, step, lambda opened: use(_saved(opened, wanted, dtype)))
 
 
 @contextlib.contextmanager
-def _ordinary_tensors() -> Iterator[None]:
+def ordinary_tensors() -> Iterator[None]:
     """A tensor that is made in inference mode could be no parameter, and could never train."""
     with torch.inference_mode(False), torch.no_grad():
         yield
@@ -198,33 +192,6 @@ class Folder:
 
     def has(self, name: str) -> bool:
         return name in self._place.list()
-
-
-def collectively(call: Callable[[Channel, contextlib.ExitStack], list[str]]) -> None:
-    """Run one collective call over the default group, and give the warnings that it returns."""
-    channel = join(None, True, Deadline())
-
-    def rounds() -> None:
-        with _ordinary_tensors(), contextlib.ExitStack() as stack:
-            shared_warnings.announce(channel, call(channel, stack))
-
-    ensuring(channel.close, lambda: channel.run_call(rounds))
-
-
-@contextlib.contextmanager
-def in_progress(deadline: Deadline) -> Iterator[None]:
-    """Keep the other ranks waiting during a long call that has deadlines of its own."""
-    done = Task(lambda: None)
-
-    def tick() -> None:
-        while not done.wait(deadline.interval):
-            note_progress(deadline)
-
-    try:
-        start(threading.Thread(target=tick, name="shardkeep-tick", daemon=True))
-        yield
-    finally:
-        done.run()
 
 
 class Targets:

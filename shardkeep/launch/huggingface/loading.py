@@ -21,7 +21,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from shardkeep import Checkpoint
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some
-from shardkeep.launch._core import Channel, weights
+from shardkeep.launch._core import Channel, collective, weights
 from shardkeep.launch._core.weights import LazyTensor, Slot, Targets
 from shardkeep.launch.huggingface import hub, initialising
 from shardkeep.launch.huggingface.initialising import Adapters
@@ -67,7 +67,7 @@ def load_pretrained(source: str | os.PathLike[str] | Checkpoint, model: nn.Modul
             to one of the model's tensors.
         CheckpointError: Any other that `shardkeep.restore` raises.
     """
-    weights.collectively(lambda channel, stack: _load(source, model, channel, stack))
+    collective.collectively(lambda channel, stack: _load(source, model, channel, stack))
 
 
 def _load(
@@ -76,12 +76,12 @@ def _load(
     plans: list[tuple[_Plan, hub.Files, Targets]] = []
 
     def choose(_: object) -> Any:
-        with weights.in_progress(channel.deadline):
+        with collective.in_progress(channel.deadline):
             return hub.pin(_name_of(source)), torch.get_rng_state().numpy().tobytes()
 
     def check() -> None:
         twin, base = twin_of(model, to_load=True)
-        with weights.in_progress(channel.deadline):
+        with collective.in_progress(channel.deadline):
             files = hub.fetch(_name_of(source), hub.Pinned(*pinned), type(base.config).extra_files)
         if is_quantized(base) or files.config.get("quantization_config"):
             raise UnsupportedStateError(
@@ -97,7 +97,7 @@ def _load(
 
     def read() -> None:
         plan, _, targets = plans[0]
-        with weights.in_progress(channel.deadline), initialising.drawing_from(seed):
+        with collective.in_progress(channel.deadline), initialising.drawing_from(seed):
             unset = initialising.initialise(plan.base, plan.adapters, plan.tensors, targets)
         loaded = {it: slot.value for slot, it in plan.tensors.items() if _is_loaded(slot)}
         targets.fill(loaded)
