@@ -38,8 +38,8 @@ from shardkeep.common.schema import (
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.formats.foreign_tree import Exporter
 from shardkeep.formats.plain_tree import plain_tree
-from shardkeep.formats.selection import Selection
-from shardkeep.restoring.renaming import Renamed, Rule
+from shardkeep.formats.selection import Only, Selection
+from shardkeep.restoring.renaming import Rename, Renamed, Rule, rule_for, selecting
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.read.shard_reader import ShardReader
@@ -276,6 +276,16 @@ def renamed(source: Source, rule: Rule | None, wanted: Selection | None = None) 
     return RenamedSource(
         made, lambda paths: [None if it in unwanted else it for it in paths], drops_state=False
     )
+
+
+def for_restore(source: Source, *, only: Only, rename: Rename) -> Source:
+    """The source as a restore sees it: first renamed, then reduced to what `only=` names."""
+    wanted = Selection(only)
+    source = renamed(source, rule_for(rename, wanted.single))
+    if wanted.paths is None:
+        return source
+    rule = selecting(wanted.paths, unwraps=wanted.is_single)
+    return RenamedSource(source, rule, drops_state=False)
 
 
 def narrowed(source: Source, wanted: Selection, *, lenient: bool, streams: bool) -> Any:
