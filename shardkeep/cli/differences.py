@@ -14,7 +14,7 @@ from shardkeep.common import boxes, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem, Step
 from shardkeep.formats import trees
-from shardkeep.formats.safetensors_file import PACKED
+from shardkeep.formats.safetensors.writer import PACKED
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.offline import loading
 from shardkeep.restoring.sources import TreeSource, selected

@@ -7,21 +7,18 @@ from typing import Any
 
 from shardkeep.common.schema import DCP, Fill
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
-from shardkeep.formats import (
-    dcp_reader,
-    json_text,
-    limits,
-    safetensors_file,
-    safetensors_reader,
-    torch_file,
-    torch_reader,
-    weights,
-)
-from shardkeep.formats.foreign import COPY_AGAIN, File, FilePart, ForeignReader, parsing
-from shardkeep.formats.pickles import require_plain
-from shardkeep.formats.safetensors_file import INDEX_SUFFIX, SUFFIX
+from shardkeep.formats import json_text, limits
+from shardkeep.formats.dcp import reader as dcp_reader
+from shardkeep.formats.files import COPY_AGAIN, File, FilePart, ForeignReader, parsing
+from shardkeep.formats.safetensors import reader as safetensors_reader
+from shardkeep.formats.safetensors import writer as safetensors_file
+from shardkeep.formats.safetensors.writer import INDEX_SUFFIX, SUFFIX
 from shardkeep.formats.slabs import ProgressCallback
-from shardkeep.formats.zip_layout import LOCAL_MAGIC
+from shardkeep.formats.torch_file import reader as torch_reader
+from shardkeep.formats.torch_file import writer as torch_file
+from shardkeep.formats.torch_file.zip_layout import LOCAL_MAGIC
+from shardkeep.formats.unpickling import costs
+from shardkeep.formats.unpickling.allow_list import require_plain
 from shardkeep.shard_io.storage.base import StoragePath
 
 __all__ = [
@@ -118,7 +115,7 @@ def open_foreign(place: StoragePath) -> ForeignReader | None:
             foreign.format, foreign.tree = DCP, _open_dcp(foreign)
         else:
             foreign.format, foreign.tree = _open_file(foreign, foreign.open(entry), listed=False)
-        weights.charge(foreign.tree, foreign.budget)
+        costs.charge(foreign.tree, foreign.budget)
     except BaseException:
         foreign.close()
         raise
@@ -132,7 +129,7 @@ def _open_dcp(foreign: ForeignReader) -> Any:
         return tree
     _, rest = _open_file(foreign, foreign.open(place), listed=True)
     with parsing(place):
-        if not isinstance(rest, dict) or any(map(weights.may_collide, rest)):
+        if not isinstance(rest, dict) or any(map(costs.may_collide, rest)):
             raise ValueError("it does not hold entries by name")
         return tree | {key: value for key, value in rest.items() if key not in tree}
 
@@ -196,7 +193,7 @@ def _open_index(foreign: ForeignReader, index: StoragePath, text: bytes) -> tupl
         for name, keys in names.items():
             kind, part = _open_file(foreign, foreign.open(index.parent / name), listed=True)
             # Merging the files would compare keys of one hash with no budget to stop it.
-            if not isinstance(part, dict) or any(map(weights.may_collide, part)):
+            if not isinstance(part, dict) or any(map(costs.may_collide, part)):
                 raise ValueError(f"{name} does not hold entries by name")
             if absent := [key for key in keys if key not in part]:
                 raise ValueError(f"{name} lacks {some(absent)}")

@@ -15,7 +15,7 @@ from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES, Fill, ReadItem
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.formats import trees
-from shardkeep.formats.safetensors_file import PACKED
+from shardkeep.formats.safetensors.writer import PACKED
 from shardkeep.state.subclasses.flatten import only_part
 
 Name = torch.dtype | str

@@ -16,7 +16,7 @@ from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, Checkpoint, ProgressCallback, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some, warn
 from shardkeep.formats import trees
-from shardkeep.formats.safetensors_file import INDEX_SUFFIX
+from shardkeep.formats.safetensors.writer import INDEX_SUFFIX
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.offline.casting import Cast, Dtype
 from shardkeep.offline.loading import with_source

@@ -8,7 +8,7 @@ import zipfile
 import torch
 import torch.distributed.checkpoint as dcp
 
-from shardkeep.formats.torch_reader import LEGACY_MAGIC
+from shardkeep.formats.torch_file.reader import LEGACY_MAGIC
 
 
 def pickled(value):

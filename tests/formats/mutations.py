@@ -7,7 +7,7 @@ import pickletools
 import random
 import zipfile
 
-from shardkeep.formats.pickles import ALLOWED
+from shardkeep.formats.unpickling.allow_list import ALLOWED
 from tests.formats import capped
 from tests.formats.crafted import pickled, put, safetensors, unzipped, zipped
 

@@ -13,7 +13,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError
-from shardkeep.formats import limits, unpickler
+from shardkeep.formats import limits
+from shardkeep.formats.unpickling import unpickler
 from tests.formats import capped
 from tests.formats.crafted import (
     dcp_files,

@@ -23,7 +23,8 @@ from shardkeep import (
     formats,
 )
 from shardkeep.common.schema import Box, ReadItem
-from shardkeep.formats import safetensors_file, torch_file
+from shardkeep.formats.safetensors import writer as safetensors_file
+from shardkeep.formats.torch_file import writer as torch_file
 from shardkeep.shard_io.storage.local import LocalPath
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (

@@ -15,7 +15,8 @@ import torch
 
 from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError, formats
 from shardkeep.common.placeholders import StoredTensor
-from shardkeep.formats import safetensors_file, slabs
+from shardkeep.formats import slabs
+from shardkeep.formats.safetensors import writer as safetensors_file
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
     assert_same,

@@ -18,7 +18,7 @@ from shardkeep import (
     UnsupportedStateError,
     UsageError,
 )
-from shardkeep.formats import safetensors_file
+from shardkeep.formats.safetensors import writer as safetensors_file
 from shardkeep.shard_io.storage.base import StoragePath
 from tests.support import architectures as zoo
 from tests.support import needs

@@ -14,7 +14,7 @@ from torch.distributed.tensor import init_device_mesh
 
 import shardkeep
 from shardkeep import CheckpointNotFoundError, UnsupportedStateError
-from shardkeep.formats import safetensors_file
+from shardkeep.formats.safetensors import writer as safetensors_file
 from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same
 from tests.support import needs

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError, cli
-from shardkeep.formats import pickle_stream
+from shardkeep.formats.torch_file import pickle_stream
 from shardkeep.shard_io.write import fingerprint
 from shardkeep.state.values import buffer_list, encoding
 from tests.state.test_values import CLASSES, VALUES, Holder

@@ -14,7 +14,7 @@ from shardkeep.common.records import checked_metadata
 from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.comm.store_client import StoreClient
-from shardkeep.formats import torch_file
+from shardkeep.formats.torch_file import writer as torch_file
 from shardkeep.formats.trees import leaves, mapped, spelled
 from shardkeep.launch._core.entries import Entries, entries_of
 from shardkeep.launch._core.replacing import (

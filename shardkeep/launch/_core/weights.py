@@ -20,7 +20,8 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, ReadItem, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some
-from shardkeep.formats import safetensors_file, trees
+from shardkeep.formats import trees
+from shardkeep.formats.safetensors import writer as safetensors_file
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.launch._core import lazy_tensors
 from shardkeep.launch._core.lazy_tensors import LazyTensor

@@ -9,9 +9,9 @@ from shardkeep.common import boxes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.formats import json_text, limits
-from shardkeep.formats.foreign import File, FilePart, ForeignReader, Located, StoredBox, parsing
+from shardkeep.formats.files import File, FilePart, ForeignReader, Located, StoredBox, parsing
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.safetensors_file import CODES, NOTES, PACKED
+from shardkeep.formats.safetensors.writer import CODES, NOTES, PACKED
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 

@@ -20,7 +20,6 @@ from shardkeep.errors import CheckpointError, CorruptCheckpointError, some, warn
 from shardkeep.formats import trees
 from shardkeep.formats.limits import Budget
 from shardkeep.formats.slabs import ProgressCallback
-from shardkeep.formats.zip_layout import Added
 from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
 from shardkeep.shard_io.storage.base import FileInfo, StoragePath
@@ -234,7 +233,7 @@ class ForeignReader:
         self.converted: list[str] = []
         """The classes of the objects in its pickle that were read as something plainer."""
         self.top = ""
-        self.added: Callable[[], list[Added]] = list
+        self.added: Callable[[], list[Any]] = list
         """A torch zip's top folder, and the records that someone has added to it."""
         self.remarks: list[str] = []
         """What `verify` warns of."""

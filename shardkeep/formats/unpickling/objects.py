@@ -17,11 +17,12 @@ import torch
 from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import MAX_DEPTH, OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS
 from shardkeep.errors import CheckpointError
-from shardkeep.formats import known_values, limits, pickles, trees, weights
-from shardkeep.formats.known_values import coded, require
+from shardkeep.formats import limits, trees
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.pickled import Made, Pickled
-from shardkeep.formats.pickles import View
+from shardkeep.formats.unpickling import allow_list, costs, known_values
+from shardkeep.formats.unpickling.allow_list import View
+from shardkeep.formats.unpickling.known_values import coded, require
+from shardkeep.formats.unpickling.pickled import Made, Pickled
 
 _SCALARS = {
     type(None), bool, int, float, complex, str, bytes, bytearray,
@@ -105,13 +106,13 @@ class Finisher:
         if set(map(type, keys)) <= {str}:
             return keys
         try:
-            for key in filter(weights.may_collide, keys):
-                self._budget.spend(limits.STEPS, weights.key_steps(key, self._budget) - 1)
+            for key in filter(costs.may_collide, keys):
+                self._budget.spend(limits.STEPS, costs.key_steps(key, self._budget) - 1)
             made = [self.finish(key, depth) for key in keys]
             if any(type(key) not in _SCALARS for key in keys):
-                self._budget.spend(limits.STEPS, weights.size_of(made, self._budget))
+                self._budget.spend(limits.STEPS, costs.size_of(made, self._budget))
                 made = list(map(hashable, made))
-            self._budget.spend(limits.STEPS, weights.comparisons(made) >> 4)
+            self._budget.spend(limits.STEPS, costs.comparisons(made) >> 4)
         except CheckpointError:
             raise
         except (ValueError, TypeError):
@@ -132,7 +133,7 @@ class Finisher:
 
     def _object(self, it: Pickled, depth: int) -> Any:
         self._open.add(key := id(it))
-        weights.charge_object(it, self._budget)
+        costs.charge_object(it, self._budget)
         if it.state is it:  # A dict that is its own `__dict__` has nothing but its items.
             it.state = None
         it = _without_copyreg(it)
@@ -141,7 +142,7 @@ class Finisher:
             self.converted[it.name] = None
         try:
             if it.name in known_values.VALUES:
-                weights.charge_value(it, self._budget)
+                costs.charge_value(it, self._budget)
                 return known_values.VALUES[it.name](it)
             if (made := self._of_torch(it, depth)) is not None:
                 return made
@@ -224,7 +225,7 @@ class Finisher:
                 has_data = any(type(part) in (View, int, float) for part in inside)
                 require(name.startswith("__") or (name.startswith("_") and not has_data))
             elif type(it) in _SCALARS and it is not items[name]:
-                self._budget.spend(limits.TEXT, weights.text_size(it))
+                self._budget.spend(limits.TEXT, costs.text_size(it))
                 require(type(it) is type(items[name]) and (it == items[name] or it != it))
 
     def _state_dict(self, state: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -264,7 +265,7 @@ class Finisher:
         if it.name in _OLD_VARIABLES:
             return self.finish((it.args or it.state)[0], depth)
         if _OLD_TENSOR.fullmatch(it.name):
-            return self.finish(pickles.view(self._budget, it.state, None, False), depth)
+            return self.finish(allow_list.view(self._budget, it.state, None, False), depth)
         if it.name == "torch._C.Generator":
             view = it.state[2]
             require(type(view) is View and view.storage.nbytes <= _MOST_GENERATOR_BYTES)
@@ -287,7 +288,10 @@ class Finisher:
         return Tagged(SPARSE, (parts["values"].dtype, self._budget.shape(shape), layout), parts)
 
     def _quantized(self, args: Any, depth: int) -> Tagged:
-        view, (_, scale, zero_point, *axis) = pickles.view(self._budget, args, None, False), args[4]
+        view, (_, scale, zero_point, *axis) = (
+            allow_list.view(self._budget, args, None, False),
+            args[4],
+        )
         require(type(view) is View and view.storage.quantized)
         parts = self._parts(["integers"], [view], depth)
         if axis:

@@ -21,8 +21,7 @@ from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.formats import json_text, limits
-from shardkeep.formats.finishing import Finisher
-from shardkeep.formats.foreign import (
+from shardkeep.formats.files import (
     COPY_AGAIN,
     Extent,
     File,
@@ -34,11 +33,12 @@ from shardkeep.formats.foreign import (
     require_apart,
 )
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.pickles import Storage, View
 from shardkeep.formats.slabs import Streamed
-from shardkeep.formats.torch_file import METADATA_RECORD
-from shardkeep.formats.unpickler import Unpickler
-from shardkeep.formats.zip_layout import LOCAL_HEADER, LOCAL_MAGIC, ZIP64_FROM, Added
+from shardkeep.formats.torch_file.writer import METADATA_RECORD
+from shardkeep.formats.torch_file.zip_layout import LOCAL_HEADER, LOCAL_MAGIC, ZIP64_FROM, Added
+from shardkeep.formats.unpickling.allow_list import Storage, View
+from shardkeep.formats.unpickling.objects import Finisher
+from shardkeep.formats.unpickling.unpickler import Unpickler
 from shardkeep.shard_io.read.ranges import WINDOW_BYTES
 
 LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardkeep.common.placeholders import Blob
-from shardkeep.formats import opcodes
 from shardkeep.formats.slabs import Streamed
+from shardkeep.formats.torch_file import opcodes
 
 _MOST_TEXT_BYTES = (1 << 32) - 1
 _CHUNK_BYTES = 1 << 20

@@ -14,7 +14,7 @@ from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.formats import limits
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.pickled import Pickled
+from shardkeep.formats.unpickling.pickled import Pickled
 
 _NESTED_KEYS = {tuple, frozenset, torch.Size}
 _HELD = {*_NESTED_KEYS, Tagged}

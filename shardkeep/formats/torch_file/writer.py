@@ -16,27 +16,17 @@ from shardkeep.common import boxes, tensor_bytes
 from shardkeep.common.placeholders import Blob, Coded, Inline, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES, LARGE_BYTES, Fill, Shape
 from shardkeep.errors import CheckpointError, UnsupportedStateError, warn
-from shardkeep.formats import composite_opcodes, opcodes, slabs, trees, zip_layout
-from shardkeep.formats.composite_opcodes import Call, Global, Instance, Rebuilt, StorageOf
-from shardkeep.formats.pickle_stream import PickleStream, TooLong
+from shardkeep.formats import slabs, trees
 from shardkeep.formats.slabs import Content, ProgressCallback
+from shardkeep.formats.torch_file import opcodes, tensor_opcodes, zip_layout
+from shardkeep.formats.torch_file.pickle_stream import PickleStream, TooLong
+from shardkeep.formats.torch_file.tensor_opcodes import Call, Global, Instance, Rebuilt, StorageOf
+from shardkeep.formats.torch_file.zip_layout import Added
 from shardkeep.formats.trees import AnyTensor
-from shardkeep.formats.zip_layout import Added
+from shardkeep.formats.unpickling.allow_list import QUANTIZED_CLASSES, STORAGE_CLASSES
 from shardkeep.shard_io.storage.base import StoragePath
 
 METADATA_RECORD = "metadata.json"
-STORAGE_CLASSES = {
-    "float64": "DoubleStorage", "float32": "FloatStorage", "float16": "HalfStorage",
-    "bfloat16": "BFloat16Storage", "int64": "LongStorage", "int32": "IntStorage",
-    "int16": "ShortStorage", "int8": "CharStorage", "uint8": "ByteStorage", "bool": "BoolStorage",
-    "complex64": "ComplexFloatStorage", "complex128": "ComplexDoubleStorage",
-}  # fmt: skip
-"""Newer dtypes have no class of their own, and lie in untyped storage."""
-
-QUANTIZED_CLASSES = {
-    "qint8": "QInt8Storage", "quint8": "QUInt8Storage", "qint32": "QInt32Storage",
-    "quint4x2": "QUInt4x2Storage", "quint2x4": "QUInt2x4Storage",
-}  # fmt: skip
 _BATCH = 1000
 _ALIGNMENT = 64
 _POOL_BYTES = 64 << 10
@@ -96,7 +86,7 @@ class _Pickler(pickle._Pickler):
         elif kind is StoredTensor or (isinstance(obj, torch.Tensor) and self._is_ordinary(obj)):
             self._save_tensor(obj)
         elif kind is Tagged or kind is Coded:
-            self.save(composite_opcodes.reduced(obj))
+            self.save(tensor_opcodes.reduced(obj))
             self.memoize(obj)  # type: ignore[attr-defined]
         elif kind in (Global, Call, Instance, StorageOf, Rebuilt):
             self._save_step(obj)
@@ -117,7 +107,7 @@ class _Pickler(pickle._Pickler):
 
     def _save_step(self, step: Global | Call | Instance | StorageOf | Rebuilt) -> None:
         if isinstance(step, Global):
-            outer, _, name = composite_opcodes.checked(step).name.rpartition(".")
+            outer, _, name = tensor_opcodes.checked(step).name.rpartition(".")
             inner = Call(Global("getattr", "__builtin__"), (Global(outer, step.module), name))
             self.save(inner) if outer else self.write(opcodes.named(step.module, name))
         elif isinstance(step, StorageOf):

@@ -17,8 +17,8 @@ from shardkeep.common import boxes
 from shardkeep.common.placeholders import Refused, StoredTensor, Tagged
 from shardkeep.common.schema import COMPOSITES, ITEM_SIZES, PIECES, Box, Shape
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
-from shardkeep.formats import limits, trees, weights
-from shardkeep.formats.foreign import (
+from shardkeep.formats import limits, trees
+from shardkeep.formats.files import (
     Extent,
     FilePart,
     ForeignReader,
@@ -28,9 +28,10 @@ from shardkeep.formats.foreign import (
     require_apart,
 )
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.pickled import Pickled
-from shardkeep.formats.torch_reader import Archive
-from shardkeep.formats.unpickler import Unpickler
+from shardkeep.formats.torch_file.reader import Archive
+from shardkeep.formats.unpickling import costs
+from shardkeep.formats.unpickling.pickled import Pickled
+from shardkeep.formats.unpickling.unpickler import Unpickler
 
 METADATA = ".metadata"
 
@@ -193,7 +194,7 @@ def _nested(leaves: list[tuple[trees.Path, Any]], budget: Budget, depth: int = 0
         # A stock optimizer state: DCP spelled its parameters' numbers as text, if it had any.
         state = inside.get("state", {})
         params = (p for group in inside["param_groups"] for p in group["params"])
-        numbers = {str(p): p for p in params if type(p) is int and not weights.may_collide(p)}
+        numbers = {str(p): p for p in params if type(p) is int and not costs.may_collide(p)}
         inside["state"] = {numbers.get(key, key): value for key, value in state.items()}
     return inside
 
@@ -202,7 +203,7 @@ def _is_optimizer(entries: dict[Any, Any], budget: Budget) -> bool:
     """A config may have a `param_groups` too."""
     if not isinstance(groups := entries.get("param_groups"), list):
         return False
-    weights.charge(groups, budget)
+    costs.charge(groups, budget)
     return isinstance(entries.get("state", {}), dict) and all(
         isinstance(group, dict) and type(group.get("params")) in (list, tuple) for group in groups
     )

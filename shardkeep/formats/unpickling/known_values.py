@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from shardkeep.common.placeholders import Coded
-from shardkeep.formats import weights
-from shardkeep.formats.pickled import Pickled
+from shardkeep.formats.unpickling import costs
+from shardkeep.formats.unpickling.pickled import Pickled
 
 UNKNOWN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _DTYPE = re.compile(r"[biufcSUVMm][0-9]{1,7}")
@@ -37,7 +37,7 @@ def coded(tag: str, fields: Any) -> Coded:
     level, count, size = [fields], 0, 0
     while level:
         count += len(level)
-        size += sum(map(weights.text_size, level))
+        size += sum(map(costs.text_size, level))
         inner = [it for it in level if type(it) in (tuple, list, dict)]
         require(count + sum(map(len, inner)) <= _MOST_FIELDS)
         require(all(type(it) in _FIELDS for it in level))

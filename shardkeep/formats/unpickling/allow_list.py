@@ -16,10 +16,23 @@ import torch
 from shardkeep.common.placeholders import Refused
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.errors import UnsupportedStateError, some
-from shardkeep.formats import limits, trees, weights
+from shardkeep.formats import limits, trees
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.pickled import Made, Pickled
-from shardkeep.formats.torch_file import QUANTIZED_CLASSES, STORAGE_CLASSES
+from shardkeep.formats.unpickling import costs
+from shardkeep.formats.unpickling.pickled import Made, Pickled
+
+STORAGE_CLASSES = {
+    "float64": "DoubleStorage", "float32": "FloatStorage", "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage", "int64": "LongStorage", "int32": "IntStorage",
+    "int16": "ShortStorage", "int8": "CharStorage", "uint8": "ByteStorage", "bool": "BoolStorage",
+    "complex64": "ComplexFloatStorage", "complex128": "ComplexDoubleStorage",
+}  # fmt: skip
+"""Newer dtypes have no class of their own, and lie in untyped storage."""
+
+QUANTIZED_CLASSES = {
+    "qint8": "QInt8Storage", "quint8": "QUInt8Storage", "qint32": "QInt32Storage",
+    "quint4x2": "QUInt4x2Storage", "quint2x4": "QUInt2x4Storage",
+}  # fmt: skip
 
 
 def require_plain(tree: Any, where: object) -> None:
@@ -124,7 +137,7 @@ def _of_scalars(make: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(budget: Budget, *args: Any) -> Any:
         if not all(type(arg) in (str, bytes, int, float) for arg in args):
             raise ValueError("a plain value is spelled in an unknown way")
-        budget.spend(limits.TEXT, sum(map(weights.text_size, args)))
+        budget.spend(limits.TEXT, sum(map(costs.text_size, args)))
         return make(*args)
 
     return stand_in

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, ClassVar
 
 from shardkeep.common.schema import ITEM_SIZES
-from shardkeep.formats import limits, pickles, weights
+from shardkeep.formats import limits
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.pickled import Made, Pickled
-from shardkeep.formats.pickles import Storage
+from shardkeep.formats.unpickling import allow_list, costs
+from shardkeep.formats.unpickling.allow_list import Storage
+from shardkeep.formats.unpickling.pickled import Made, Pickled
 
 _BATCH = 1024
 """How many instructions, or steps, may pass before the budget hears of them."""
@@ -80,9 +81,9 @@ class Unpickler(pickle._Unpickler):
             self._unpaid = 0
 
     def find_class(self, module: str, name: str) -> Any:
-        self._budget.spend(limits.TEXT, weights.text_size(module) + weights.text_size(name))
+        self._budget.spend(limits.TEXT, costs.text_size(module) + costs.text_size(name))
         named = Pickled(module, name)
-        return pickles.ALLOWED.get(named.name, named)
+        return allow_list.ALLOWED.get(named.name, named)
 
     def _decode_string(self, data: bytes) -> str | bytes:
         """Python 2 had one type for text and for bytes, such as those of a NumPy array."""
@@ -100,12 +101,12 @@ class Unpickler(pickle._Unpickler):
         if type(dtype) is not str or type(key) not in (str, int):
             raise ValueError("a storage is of an unknown kind")
         quantized, dtype = (
-            dtype if dtype in pickles.INTEGERS else None,
-            pickles.INTEGERS.get(dtype, dtype),
+            dtype if dtype in allow_list.INTEGERS else None,
+            allow_list.INTEGERS.get(dtype, dtype),
         )
         if dtype not in ITEM_SIZES:
             raise ValueError("a storage is of an unknown kind")
-        self._pay(weights.text_size(key))
+        self._pay(costs.text_size(key))
         count, first = self._budget.counts([count, window[0][1] if any(window) else 0])
         storage = Storage(str(key), dtype, count, quantized, first)
         if self.storages.setdefault(storage.key, storage).nbytes != storage.nbytes:
@@ -151,8 +152,8 @@ class Unpickler(pickle._Unpickler):
     def _admit(self, target: Any, keys: Iterable[Any]) -> None:
         """Pay for putting keys into a dict or a set: for each hash, and for each comparison."""
         for key in keys:
-            if weights.may_collide(key):
-                steps = weights.key_steps(key, self._budget)
+            if costs.may_collide(key):
+                steps = costs.key_steps(key, self._budget)
                 slot = hash(key) ^ id(target)
                 self._pay(steps + steps * self._hashes[slot] // 4)
                 self._hashes[slot] += 1
@@ -213,9 +214,9 @@ class Unpickler(pickle._Unpickler):
         if isinstance(function, Pickled):
             return function.making(Made.CALLED, args)
         self._pay(len(args))
-        if function is pickles.parameter_with_attributes and _has_users_attributes(args):
+        if function is allow_list.parameter_with_attributes and _has_users_attributes(args):
             self.left_out["a parameter with attributes"] = None
-        if function is pickles.tensor_with_attributes:
+        if function is allow_list.tensor_with_attributes:
             made = function(self._call, *args)
             is_subclass = isinstance(made, Pickled) and made.made is Made.TENSOR
             if not is_subclass and _has_users_attributes(args):

@@ -1,0 +1,1 @@
+"""safetensors files, and Hugging Face's folders of them."""
