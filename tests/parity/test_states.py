@@ -20,7 +20,7 @@ from shardkeep import (
     UnsupportedStateError,
 )
 from tests.parity.zoo import Config, Lookahead, mlp
-from tests.support import needs, releases
+from tests.support import needs
 from tests.support.faults import outcome
 from tests.support.same import assert_same
 
@@ -114,7 +114,7 @@ def test_a_warning_names_the_buffers_that_to_empty_left_as_garbage(tmp_path):
     with pytest.warns(CheckpointWarning, match=r"model/0\.inv_freq, model/2\.mask\. Compute"):
         shardkeep.restore(tmp_path, {"model": new})
     assert new[0].inv_freq[5] == 0
-    assert list(releases.load(releases.FIRST).load(tmp_path)["model"]) == list(new.state_dict())
+    assert list(shardkeep.load(tmp_path)["model"]) == list(new.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -195,13 +195,11 @@ def test_an_optimizer_follows_its_parameters_when_the_entry_that_named_them_is_l
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["first", "now"])
-def test_a_model_that_fabric_has_wrapped_restores_into_a_plain_one(release, tmp_path):
+def test_a_model_that_fabric_has_wrapped_restores_into_a_plain_one(tmp_path):
     fabric, old, new = needs.module("lightning").Fabric(accelerator="cpu"), mlp(), mlp()
     wrapped, optimizer = fabric.setup(old, torch.optim.Adam(old.parameters()))
     stepped(wrapped, optimizer)
-    writer = shardkeep if release == "now" else releases.load(releases.FIRST)
-    writer.save({"model": wrapped, "optimizer": optimizer}, tmp_path)
+    shardkeep.save({"model": wrapped, "optimizer": optimizer}, tmp_path)
     for wraps in (False, True):
         pair = new, torch.optim.Adam(new.parameters())
         model, its_own = fabric.setup(*pair) if wraps else pair

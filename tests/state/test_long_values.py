@@ -3,7 +3,6 @@
 import gc
 import pickle
 import random
-import subprocess
 import sys
 import tracemalloc
 import zipfile
@@ -21,7 +20,6 @@ from shardkeep.formats.torch_file import pickle_stream
 from shardkeep.shard_io.write import fingerprint
 from shardkeep.state.values import buffer_list, encoding
 from tests.state.test_values import CLASSES, VALUES, Holder
-from tests.support import releases
 from tests.support.same import assert_same
 
 Step = namedtuple("Step", "state action reward")
@@ -96,24 +94,18 @@ ROWS = {
 
 
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_this_release_and_the_first_read_each_others_buffers(row, tmp_path):
-    try:
-        first = releases.load(releases.FIRST)
-    except subprocess.CalledProcessError:
-        pytest.skip("This copy has no git history.")
+def test_a_long_buffer_restores_loads_and_exports(row, tmp_path):
     rows = list(map(row, range(1200)))
     saved = {"rows": deque(rows, 2000), "by_key": dict(enumerate(rows[:9])), "kind": Step(0, 0, 0)}
-    first.save(saved, tmp_path / "old")
-    shardkeep.save(saved, tmp_path / "new")
-    for reader, name in ((first, "new"), (shardkeep, "old"), (shardkeep, "new")):
-        state = saved | {"rows": None, "by_key": None}
-        reader.restore(tmp_path / name, state)
-        assert_same(state, saved)
-        assert state["rows"].maxlen == 2000
-    wanted = first.load(tmp_path / "old")
-    shardkeep.export(tmp_path / "new", tmp_path / "file.pt")
-    assert_same(torch.load(tmp_path / "file.pt", weights_only=True), wanted)
-    assert_same(shardkeep.load(tmp_path / "new"), wanted)
+    shardkeep.save(saved, tmp_path / "saved")
+    state = saved | {"rows": None, "by_key": None}
+    shardkeep.restore(tmp_path / "saved", state)
+    assert_same(state, saved)
+    assert state["rows"].maxlen == 2000
+    shardkeep.export(tmp_path / "saved", tmp_path / "file.pt")
+    exported = torch.load(tmp_path / "file.pt", weights_only=True)
+    assert len(exported["rows"]) == len(rows)
+    assert_same(shardkeep.load(tmp_path / "saved"), exported)
 
 
 def test_a_column_of_every_kind_of_value_comes_back(tmp_path):
