@@ -309,15 +309,9 @@ def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
     return overrides or bool(optimizer._optimizer_state_dict_post_hooks)
 
 
-def is_idle_loader(value: Any) -> bool:
-    """Asking a StatefulDataLoader for its state before it is iterated would begin its epoch."""
-    loader = is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
-    return loader and value._iterator is None
-
-
-def loader_iterator(loader: Any) -> tuple[bool, bool]:
-    """Whether a DataLoader keeps an iterator; and whether a stateful one has yet to use that."""
-    return loader._iterator is not None, getattr(loader, "_initial_iter_for_state_dict", False)
+def has_iterator(loader: Any) -> bool:
+    """Whether a DataLoader keeps an iterator between two calls of `iter`."""
+    return loader._iterator is not None
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -32,7 +32,7 @@ from shardkeep.restoring.renaming import Rename, rule_for, selecting
 from shardkeep.restoring.select import Finder, Offer
 from shardkeep.shard_io.catalog import MissingFileError
 from shardkeep.shard_io.storage.base import StoragePath
-from shardkeep.state import prepared_loaders
+from shardkeep.state import handlers
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
 
@@ -86,7 +86,7 @@ def _restore(request: Request) -> Restored:
     channel, timer = request.channel, PhaseTimer("restore")
     if request.job and request.job.reuse:
         request.job.reuse.forget_files()  # They may be the very files that turn out damaged.
-    prepared_loaders.follow_all(request.state)  # Even if there turns out to be nothing to restore.
+    handlers.before_restore(request.state)  # Even if there turns out to be nothing to restore.
     finder = request.finder or Finder(channel, request.place, request.step, request.job)
 
     # The state is walked once, inside a round, so that an error in it reaches every rank.

@@ -16,7 +16,7 @@ from shardkeep.common import tensor_bytes, torch_private
 from shardkeep.common.placeholders import Refused, StoredTensor
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
-from shardkeep.state import generators, prepared_loaders, shards
+from shardkeep.state import generators, handlers, shards
 from shardkeep.state.columns import Columns
 from shardkeep.state.live import (
     Branch,
@@ -35,7 +35,7 @@ from shardkeep.state.optimizers import by_name, members, omissions, schedulers
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import LocalShard
-from shardkeep.state.state_dicts import Answers
+from shardkeep.state.state_dicts import StateDicts
 from shardkeep.state.subclasses.live import Describer, require_known
 from shardkeep.state.values import buffer_list, containers, decoding, encoding
 
@@ -87,7 +87,7 @@ class _Walk:
         self._classes: containers.Classes = {}
         self._warnings: list[str] = []
         self._arrays: list[Any] = []
-        self._answers = Answers(world_size, restoring=restoring)
+        self._answers = StateDicts(world_size, restoring=restoring)
         self._columns = Columns(world_size, restoring=restoring)
         self._describer = Describer(self._columns.cutter)
         self._generators: list[tuple[Own, list[Any]]] = []
@@ -107,7 +107,7 @@ class _Walk:
             raise UsageError(
                 f'The state must be a dict, such as {{"model": model}}, not {type(state).__name__}.'
             )
-        self._answers.ask_ahead(dict(split.items) if split else state)
+        self._answers.call_all(dict(split.items) if split else state)
         try:
             root = self._branch(state, split) if split else self.expand(state)
             self._replace_unsharded()
@@ -253,8 +253,8 @@ class _Walk:
             load = functools.partial(members.load_each, stages)
             return Stateful(value, self._optimizer(None, stages), load)
         if decoding.is_stateful(value):
-            is_loader = prepared_loaders.is_prepared(value)
-            return self._loader(value) if is_loader else self._object(value)
+            is_per_rank = handlers.of(value).is_per_rank and not self._own
+            return self._per_rank_object(value) if is_per_rank else self._object(value)
         if isinstance(value, dict) and (member := self._nearby.owner(value)):
             return self._optimizer(value, [member])
         return self._plain_or_branch(value)
@@ -348,7 +348,9 @@ class _Walk:
         (state, nearby), before = self._ask(value, self._answers.of_object), len(self._optimizers)
         outer, self._nearby = self._nearby, nearby
         encoding.descend(value, self._above)
-        stateful = Stateful(value, self.expand(state), value.load_state_dict)
+        load = handlers.of(value).load_state_dict
+        load = functools.partial(load, value) if load else value.load_state_dict
+        stateful = Stateful(value, self.expand(state), load)
         self._above.pop()
         self._nearby = outer
         steps = isinstance(getattr(value, "optimizer", None), torch.optim.Optimizer)
@@ -356,13 +358,12 @@ class _Walk:
             return self._scheduler(stateful, (value,))
         return stateful
 
-    def _loader(self, value: Any) -> Live:
-        """A loader of Accelerate's is each rank's own, with or without a `PerRank`."""
-        position, outer, self._own = prepared_loaders.position_of(value), self._own, True
-        state = {} if self._restoring else self._ask(position, type(position).state_dict)
-        stateful = Stateful(value, self.expand(state), position.load_state_dict)
-        self._own = outer
-        return stateful if outer else Own(value, stateful)
+    def _per_rank_object(self, value: Any) -> Own:
+        """Walk an object whose handler makes it per-rank state, as if it were in a `PerRank`."""
+        self._own = True
+        stateful = self._object(value)
+        self._own = False
+        return Own(value, stateful)
 
     def _scheduler(self, stateful: Stateful, parts: tuple[Any, ...]) -> Stateful:
         if isinstance(stateful.inner, Branch) and stateful.inner.tag == "dict" and not self._own:

@@ -16,7 +16,7 @@ from shardkeep.common import torch_private
 from shardkeep.common.tensor_bytes import to_bytes
 from shardkeep.common.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 from shardkeep.errors import some, warn
-from shardkeep.state import shards
+from shardkeep.state import handlers, shards
 from shardkeep.state.guard import guarding
 from shardkeep.state.markers import Sharded
 from shardkeep.state.names import without_wrappers
@@ -216,7 +216,7 @@ class ModuleState:
         if saving and (strays := self._strays()):
             return [
                 f"The module gives {paths(strays)} in its state dict and cannot load them, as "
-                "4-bit bitsandbytes layers do. It will restore only into a model that has the "
+                "some 4-bit layers do. It will restore only into a model that has the "
                 "same values there. For frozen weights, save `shardkeep.Trainable(model)` instead."
             ]
         return []
@@ -237,8 +237,7 @@ class ModuleState:
     def _frozen_to_hand_over(self) -> dict[Any, Any]:
         """What a `Trainable` leaves out, and loading code may count on. It gets the live ones."""
         stock = _is_stock(self._module, "load_state_dict")
-        # bitsandbytes refuses its own scales once a layer has run.
-        packed = {p for p, it in self._inside if type(it).__module__.startswith("bitsandbytes.")}
+        packed = {p for p, it in self._inside if handlers.of(it).rejects_frozen_entries}
         return {
             name: self._raw[key]
             for name, key in (self._keys.items() if self.left_out else ())

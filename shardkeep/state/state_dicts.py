@@ -6,89 +6,83 @@ come first, and in a job of several ranks in an order that does not depend on ho
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from shardkeep.common import torch_private
-from shardkeep.state import prepared_loaders
+from shardkeep.common import signals
+from shardkeep.common.schema import MAX_DEPTH
+from shardkeep.state import handlers, traversal
 from shardkeep.state.markers import RNG, PerRank, kept_by, parts_of
 from shardkeep.state.modules import Kept, ModuleState
 from shardkeep.state.optimizers import members, schedulers
 from shardkeep.state.values import decoding
 
-_INERT = {type(None), bool, int, float, str, bytes, torch.Tensor, torch.nn.Parameter, DTensor}
-_MOST_ITEMS = 1024
-"""A longer container is taken for data, unless it begins with an object that has state."""
-_MOST_LEVELS = 8
 
+class StateDicts:
+    """The results of those calls, each kept until the walk of the state takes it.
 
-class Answers:
-    """Each answer is given out once. What was not asked ahead is asked when the walk gets there."""
+    An object that is in the state twice is called again when the walk reaches its second place.
+    """
 
     def __init__(self, world_size: int, *, restoring: bool) -> None:
-        self._sorts = world_size > 1
+        self._sorts_keys = world_size > 1
         self._restoring = restoring
-        self._held: dict[tuple[int, Kept], tuple[Any, Any]] = {}
-        """By `id` and what a `Trainable` keeps: the object, and its answer or its exception."""
+        self._results: dict[tuple[int, Kept], Any] = {}
+        """By the object's `id` and `kept_by`: its result, or the exception that it raised."""
+        self._visited: dict[int, Any] = {}
+        """By `id`. The references keep the `id`s unique."""
 
-    def ask_ahead(self, value: Any, levels: int = _MOST_LEVELS) -> None:
-        first, kept = parts_of(value)[0], kept_by(value)
-        if isinstance(first, torch.nn.Module):
-            for module in parts_of(value):
-                self._hold(module, kept, lambda it: ModuleState(it, kept))
-        elif isinstance(value, RNG) or members.is_zero(value) or not levels:
-            pass
-        elif prepared_loaders.is_prepared(value):
-            pass  # The walk asks its position instead.
+    def call_all(self, value: Any, depth: int = 0) -> None:
+        """Call every `state_dict` in the value, and every one in what those calls return."""
+        if id(value) in self._visited or depth > MAX_DEPTH:  # The walk refuses such a depth.
+            return
+        self._visited[id(value)] = value
+        parts = parts_of(value)
+        if isinstance(parts[0], torch.nn.Module):
+            for module in parts:
+                self._call(module, kept_by(value))
         elif isinstance(value, PerRank):
-            self.ask_ahead(value.value, levels - 1)
-        elif decoding.is_stateful(value):
-            answer = self._hold(value, None, self._ask_object)
-            if type(answer) is tuple and not isinstance(value, torch.optim.Optimizer):
-                self.ask_ahead(answer[0], levels - 1)
-        elif isinstance(value, dict | list | tuple):
-            for item in self._worth_asking(value):
-                self.ask_ahead(item, levels - 1)
+            self.call_all(value.value, depth)
+        elif not decoding.is_stateful(value):
+            for item in traversal.items_with_objects(value, sort_keys=self._sorts_keys):
+                self.call_all(item, depth + 1)
+        elif not _is_called_by_the_walk(value):
+            result = self._call(value, None)
+            if type(result) is tuple and not isinstance(value, torch.optim.Optimizer):
+                self.call_all(result[0], depth + 1)
 
-    def _worth_asking(self, container: Any) -> list[Any]:
-        items = container.values() if isinstance(container, dict) else container
-        if len(items) > _MOST_ITEMS and not decoding.is_stateful(next(iter(items))):
-            return []
-        if _INERT.issuperset(map(type, items)):
-            return []
-        if self._sorts and isinstance(container, dict):
-            items = [item for _, item in sorted(container.items(), key=lambda pair: str(pair[0]))]
-        return [item for item in items if type(item) not in _INERT]
-
-    def _hold(self, value: Any, kept: Kept, ask: Callable[[Any], Any]) -> Any:
-        if (key := (id(value), kept)) in self._held:
-            return None
-        try:
-            answer = ask(value)
-        except Exception as error:  # The walk raises it, since that knows the path.
-            answer = error
-        self._held[key] = value, answer
-        return answer
-
-    def _take(self, value: Any, kept: Kept) -> Any:
-        _, answer = self._held.pop((id(value), kept), (None, None))
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+    def _call(self, value: Any, kept: Kept) -> Any:
+        key = id(value), kept
+        if key not in self._results:
+            try:
+                self._results[key] = self._read(value, kept)
+            except Exception as error:  # The walk raises it, because the walk knows the path.
+                self._results[key] = error
+        return self._results[key]
 
     def of_module(self, module: torch.nn.Module, kept: Kept) -> ModuleState:
-        return self._take(module, kept) or ModuleState(module, kept)
+        return self._take(module, kept)
 
     def of_object(self, value: Any) -> tuple[Any, members.Nearby]:
-        """Its state, and the optimizers whose state dicts may be in that."""
-        return self._take(value, None) or self._ask_object(value)
+        """The object's state, and the optimizers whose state dicts may be in that state."""
+        return self._take(value, None)
 
-    def _ask_object(self, value: Any) -> tuple[Any, members.Nearby]:
-        nearby = members.Nearby(value)
-        if torch_private.is_idle_loader(value) and (self._restoring or value.next_iter_state):
-            return value.next_iter_state or {}, nearby
-        with nearby.listening():
-            return schedulers.state_of(value), nearby
+    def _take(self, value: Any, kept: Kept) -> Any:
+        result = self._results.pop((id(value), kept), None) or self._read(value, kept)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _read(self, value: Any, kept: Kept) -> Any:
+        if isinstance(value, torch.nn.Module):
+            return ModuleState(value, kept)
+        handler, nearby = handlers.of(value), members.Nearby(value)
+        read = (self._restoring and handler.template) or handler.state_dict or schedulers.state_of
+        with nearby.listening(), signals.interruptible():
+            return read(value), nearby
+
+
+def _is_called_by_the_walk(value: Any) -> bool:
+    """Whether the object is read late: it reads generators, or ZeRO's call would need a gather."""
+    return isinstance(value, RNG) or handlers.of(value).is_per_rank or members.is_zero(value)

@@ -18,6 +18,7 @@ from torch.torch_version import TorchVersion
 
 from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import COMPOSITES, LARGE_BYTES, MAX_DEPTH, Encoded, Key
+from shardkeep.state import handlers
 from shardkeep.state.markers import PerRank, Sharded, Stages, Trainable
 from shardkeep.state.problems import Refusal
 from shardkeep.state.values import buffer_list, containers, decoding
@@ -250,8 +251,8 @@ class Encoder:
 def _one_line(value: Any) -> str | None:
     """How to make a refused object plain, if it is of a kind that has a known way."""
     kind = type(value)
-    if kind.__module__.startswith("omegaconf."):
-        call = "OmegaConf.to_container(x, resolve=True)"
+    if known := handlers.of(value).to_plain:
+        call = known
     elif methods := [m for m in ("model_dump", "to_dict") if callable(getattr(kind, m, None))]:
         call = f"x.{methods[0]}()"
     elif containers.split(value, {}) or isinstance(value, set | frozenset):

@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import functools
 import random
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -24,38 +23,14 @@ import xxhash
 
 from shardkeep.common import torch_private
 from shardkeep.errors import StateMismatchError, warn
-from shardkeep.state.markers import PerRank
+from shardkeep.launch._core.integrations import torchdata
+from shardkeep.state import handlers
 from shardkeep.state.problems import Refusal
 
 _DRAWS = 2
 """The loader fetches one batch ahead, so the last two fetches made the last and the next batch."""
 _REPLAYED = _DRAWS + 1
 """How many batches a seek leaves to go through. The first of them comes with another."""
-_MOST_LEVELS = 8
-_MOST_ITEMS = 1024
-
-
-def is_prepared(value: Any) -> bool:
-    module: Any = sys.modules.get("accelerate.data_loader")
-    return module is not None and issubclass(
-        type(value), module.DataLoaderShard | module.DataLoaderDispatcher
-    )
-
-
-def follow_all(value: Any, levels: int = _MOST_LEVELS) -> None:
-    """Follow the loaders in a state's containers, and in the attributes of its objects."""
-    if "accelerate.data_loader" not in sys.modules or not levels:
-        return
-    if is_prepared(value):
-        position_of(value)
-    elif isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
-        for item in value.values() if isinstance(value, dict) else value:
-            follow_all(item, levels - 1)
-    elif isinstance(value, PerRank):
-        follow_all(value.value, levels - 1)
-    elif callable(getattr(type(value), "state_dict", None)):
-        for item in filter(is_prepared, getattr(value, "__dict__", {}).values()):
-            position_of(item)
 
 
 @dataclasses.dataclass
@@ -219,12 +194,13 @@ def _replay(loader: Any, begin: Any, saved: dict[str, Any]) -> tuple[_Pass, Iter
 
 
 def _start_of(loader: Any) -> dict[str, Any]:
-    has_iterator, is_unused = torch_private.loader_iterator(loader.base_dataloader)
+    base = loader.base_dataloader
+    has_iterator = torch_private.has_iterator(base)
     return {
         "epoch": loader.iteration,
         "generators": [it.get_state().numpy().tobytes() for it in _own_generators(loader)],
         "has_workers": has_iterator and loader.persistent_workers,
-        "was_made_ahead": is_unused,
+        "was_made_ahead": loader.use_stateful_dataloader and torchdata.has_unused_iterator(base),
     }
 
 
@@ -236,7 +212,7 @@ def _prime(loader: Any, start: dict[str, Any], seek: Any) -> bool:
     seeks = bool(seek) and _can_seek(loader) and not (is_drawn or start["has_workers"])
     if loader.use_stateful_dataloader and (seeks or not is_ahead):
         base.load_state_dict(seek if seeks else {})
-    has_iterator, _ = torch_private.loader_iterator(base)
+    has_iterator = torch_private.has_iterator(base)
     if not has_iterator and (start["has_workers"] or (is_ahead and loader.use_stateful_dataloader)):
         own = _start_of(loader)
         with _keeping_global():
@@ -325,3 +301,20 @@ def _digests(last: list[tuple[torch.Tensor, int]]) -> list[str | None]:
         return xxhash.xxh3_64_hexdigest(sample.view(torch.uint8).numpy().tobytes())
 
     return [digest(it) if torch_private.version(it) == version else None for it, version in last]
+
+
+def _template(loader: Any) -> dict[str, Any]:
+    """A restore needs nothing of the present position, which may be unknown."""
+    position_of(loader)
+    return {}
+
+
+_HANDLER = handlers.Handler(
+    state_dict=lambda loader: position_of(loader).state_dict(),
+    template=_template,
+    load_state_dict=lambda loader, state: position_of(loader).load_state_dict(state),
+    before_restore=position_of,
+    is_per_rank=True,
+)
+handlers.register("accelerate", "DataLoaderShard", _HANDLER)
+handlers.register("accelerate", "DataLoaderDispatcher", _HANDLER)

@@ -1,0 +1,105 @@
+"""Lets an integration say how to save and restore a type of another library.
+
+The integration for a library is the module of the same name in `launch/_core/integrations/`. It is
+a plugin: it is imported when one of the library's types is first met, and then calls `register`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pathlib
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardkeep.state import traversal
+from shardkeep.state.markers import PerRank
+
+_PLUGIN_PACKAGE = "shardkeep.launch._core.integrations"
+
+
+@dataclass(frozen=True)
+class Handler:
+    """What differs for one type. Each function takes the instance first, and may be left out."""
+
+    state_dict: Callable[[Any], Any] | None = None
+    """Called at a save, in place of the object's own method."""
+    template: Callable[[Any], Any] | None = None
+    """Called at a restore, in place of `state_dict`, for the structure to match against."""
+    load_state_dict: Callable[[Any, Any], object] | None = None
+    before_restore: Callable[[Any], object] | None = None
+    """Called when a restore begins, even if there is no checkpoint to restore."""
+    is_per_rank: bool = False
+    """Whether the object is saved as if it were wrapped in `PerRank`."""
+    rejects_frozen_entries: bool = False
+    """For a module: whether its loading code must not be given what a `Trainable` leaves out."""
+    to_plain: str | None = None
+    """For a type that is refused: an expression in `x` that converts it, for the error message."""
+
+
+DEFAULT = Handler()
+_registered: dict[tuple[str, str | None], Handler] = {}
+
+
+def register(package: str, class_name: str | None, handler: Handler) -> None:
+    """Use the handler for a class and its subclasses. None stands for every class of the package.
+
+    The class is given by name, so that an integration need not import the library.
+    """
+    _registered[package, class_name] = handler
+
+
+def of(value: object) -> Handler:
+    """The handler of the value's nearest base class that has one, or else `DEFAULT`."""
+    kind: type = type(value)
+    return _for_type(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_type(kind: type) -> Handler:
+    for base in kind.__mro__:
+        package = str(base.__module__).partition(".")[0]
+        if package in _plugins():
+            importlib.import_module(f"{_PLUGIN_PACKAGE}.{package}")
+            for name in (base.__name__, None):
+                if (package, name) in _registered:
+                    return _registered[package, name]
+    return DEFAULT
+
+
+@functools.cache
+def _plugins() -> frozenset[str]:
+    """The libraries that have an integration. Listing the folder imports nothing."""
+    folder = pathlib.Path(__file__).parents[2].joinpath(*_PLUGIN_PACKAGE.split("."))
+    return frozenset(module.name for module in pkgutil.iter_modules([str(folder)]))
+
+
+def before_restore(state: Any) -> None:
+    """Call `Handler.before_restore` for the objects in a state, and for their attributes."""
+    if _plugins().isdisjoint(sys.modules):
+        return
+    waiting, seen = [state], {}
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, PerRank):
+            waiting.append(value.value)
+        elif _notify(value):
+            continue
+        elif callable(getattr(type(value), "state_dict", None)):
+            for attribute in list(getattr(value, "__dict__", {}).values()):
+                _notify(attribute)
+        else:
+            waiting += traversal.items_with_objects(value)
+
+
+def _notify(value: Any) -> bool:
+    """Call the value's `before_restore` handler, and return whether it has one."""
+    if function := of(value).before_restore:
+        function(value)
+    return function is not None
