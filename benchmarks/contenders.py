@@ -16,7 +16,6 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import shardkeep
-from tests.support import releases
 
 CHUNK = 8 << 20
 THREADS = 4
@@ -90,14 +89,6 @@ def failing_job(root, **options):
     with contextlib.suppress(_Failed), shardkeep.Checkpointer(root, **options) as checkpointer:
         yield checkpointer
         raise _Failed
-
-
-class FirstRelease(Shardkeep):
-    name = f"Shardkeep at {releases.FIRST[:7]}"
-
-    def __init__(self, workload, folder):
-        self.state = workload.state
-        self.checkpointer = releases.load(releases.FIRST).Checkpointer(folder)
 
 
 class DCP:

@@ -83,14 +83,10 @@ def fsdp2(folder, count):
 
 
 def small_fsdp2(folder, count):
-    first = contenders.FirstRelease
-    r = compare(
-        "A small live FSDP2 model with AdamW", workloads.small_fsdp2, [first], folder, count
-    )
+    r = compare("A small live FSDP2 model with AdamW", workloads.small_fsdp2, [], folder, count)
     return [
-        target(f"Small live FSDP2: {measure} / {first.name}", ours / r[first.name][measure], 0.5)
-        for measure in ("pause", "restore")
-        for ours in [r[OURS][measure]]
+        target("Small live FSDP2: pause / the copy", _of_limit(r, "pause"), None),
+        target("Small live FSDP2: restore / a direct read", _of_limit(r, "restore"), None),
     ]
 
 

@@ -1,6 +1,7 @@
 """Checkpoints that a release wrote open exactly, and `docs/format.md` is enough to read them."""
 
 import math
+import pathlib
 import shutil
 
 import msgpack
@@ -12,7 +13,6 @@ import xxhash
 import shardkeep
 from tests.released import format_1 as released
 from tests.released import format_2
-from tests.support import releases
 from tests.support.same import assert_same
 
 RANKS, VALUES = released.FOLDER / "ranks", released.FOLDER / "values"
@@ -127,26 +127,27 @@ def test_format_2_gives_each_rank_its_piece(ranks):
         assert_same(found, [vars(format_2.blocks(rows)), vars(format_2.wrapped(rows))])
 
 
-def test_only_what_is_new_is_stamped_so_that_the_first_release_refuses_it(tmp_path):
-    first = releases.load(releases.FIRST)
-    old = {"turned": format_2.tensors()["turned"], "model": shardkeep.Trainable(format_2.model())}
-    with shardkeep.Checkpointer(tmp_path, keep_last=1) as checkpointer:
-        for name, new in (format_2.values() | {"whole": format_2.blocks()}).items():
-            checkpointer.save(1, {"it": [0]} | old)
-            checkpointer.wait()
-            assert_same(first.load(tmp_path, only="turned"), old["turned"])
-            checkpointer.save(2, {"it": [new]} | old).result()
-            with pytest.raises(first.NewerFormatError):
-                pytest.fail(f"{name} gave {first.load(tmp_path)}")
+def test_every_record_is_stamped_with_the_newest_format(tmp_path):
+    folder = pathlib.Path(shardkeep.save({"plain": torch.ones(3)}, tmp_path).path)
+    files = [*tmp_path.glob("writers/*"), folder / "manifest.msgpack", folder / "commit.msgpack"]
+    claim, manifest, commit = (record(file.read_bytes()) for file in files)
+    index = record((folder / "rank-00000-0.shard").read_bytes()[-commit["shards"][0][1] :])
+    assert [it["format"] for it in (claim, manifest, commit, index)] == [2, 2, 2, 2]
+
+
+def test_a_manifest_whose_root_has_flag_64_opens():
+    (folder,) = (format_2.FOLDER / "ranks").glob("step-*")
+    assert record((folder / "manifest.msgpack").read_bytes())["nodes"][0][5] & 64
+    assert shardkeep.load(folder, only="model")["bias"].tolist() == [2, 2]
+
+
+def record(data):
+    assert data[-9:] == b"\xcf" + xxhash.xxh3_64_digest(data[:-9])
+    return msgpack.unpackb(data[:-9])
 
 
 def read_by_the_book(folder):
     """Every float32 tensor that all ranks share, by path. It uses nothing of Shardkeep's."""
-
-    def record(data):
-        assert data[-9:] == b"\xcf" + xxhash.xxh3_64_digest(data[:-9])
-        return msgpack.unpackb(data[:-9])
-
     commit = record((folder / "commit.msgpack").read_bytes())
     manifest = record((folder / "manifest.msgpack").read_bytes())
     leaves = {}

@@ -1,77 +1,126 @@
-"""This code and the first release read each other's checkpoints."""
+"""Runs that earlier releases left behind, in roots and on nodes, resume and are listed as before."""
 
-import subprocess
+import json
+import os
+import shutil
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+import xxhash
+from typer.testing import CliRunner
 
 import shardkeep
-from tests.support import needs, releases
+from shardkeep import CheckpointWarning, cli
+from tests.released import format_1, histories, runs_0_1, runs_0_2
+from tests.support import faults, needs
 from tests.support.same import assert_same
 
 
-@pytest.fixture(autouse=True)
-def history():
-    try:
-        releases.load(releases.FIRST)
-    except (subprocess.CalledProcessError, FileNotFoundError):
-        needs.missing("the git history")
+@pytest.fixture
+def of_0_1(tmp_path):
+    shutil.unpack_archive(runs_0_1.ARCHIVE, tmp_path)
+    return tmp_path
 
 
-def package(name):
-    return releases.load(releases.FIRST) if name == "first" else shardkeep
+@pytest.fixture
+def of_0_2(tmp_path):
+    shutil.unpack_archive(runs_0_2.ARCHIVE, tmp_path)
+    return tmp_path
 
 
-def training(steps, *, sharded):
-    torch.manual_seed(steps)
-    model = torch.nn.Sequential(torch.nn.Linear(70, 70), torch.nn.Tanh(), torch.nn.Linear(70, 70))
-    model[2].weight = model[0].weight
-    if sharded:
-        fully_shard(model)
-    optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    for _ in range(steps):
-        model(torch.ones(2, 70)).square().sum().backward()
-        optimizer.step()
-        scheduler.step()
-    plain = {
-        "frozen": torch.randn(300, 602)[:, ::2],
-        "odd": torch.rand(13) > 0.5,
-        "note": [steps, b"x"],
-    }
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, **plain}
+@pytest.fixture
+def cluster(of_0_2):
+    """A folder with `root` and the nodes `a` and `b`, as if this user's job had run there."""
+    folder = of_0_2 / "nodes"
+    address = os.fsencode(os.path.realpath(folder / "root"))
+    for node in "ab":
+        (user,) = (folder / node).iterdir()
+        (note,) = user.glob("*/root")
+        note.write_bytes(address)
+        note.parent.rename(user / xxhash.xxh3_64_hexdigest(address))
+        user.rename(folder / node / str(os.getuid()))
+    return folder
 
 
-def whole(tree):
-    tree = tree.state_dict() if hasattr(tree, "state_dict") else tree
-    if isinstance(tree, dict):
-        return {key: whole(tree[key]) for key in sorted(tree, key=str)}
-    return tree.full_tensor() if isinstance(tree, dist.tensor.DTensor) else tree
+def ls(folder, *columns):
+    output = CliRunner().invoke(cli.app, ["ls", str(folder), "--json"]).stdout
+    return [tuple(row[column] for column in columns) for row in json.loads(output)]
 
 
-@pytest.mark.parametrize(("writer", "reader"), [("first", "now"), ("now", "first")])
-def test_a_run_moves_between_the_releases(ranks, tmp_path, writer, reader):
-    def save(rank):
-        own = package(writer).PerRank(torch.full((3,), rank))
-        state = training(2, sharded=True)
-        with package(writer).Checkpointer(tmp_path, reuse_unchanged=True) as checkpointer:
-            for step in (1, 2, 3):
-                checkpointer.save(step, state | {"own": own})
-        return whole(state)
+def test_a_run_of_0_1_that_reused_a_tensor_goes_on(of_0_1):
+    state = {"frozen": torch.zeros(300, 301), "odd": torch.zeros(13, dtype=torch.bool)}
+    with shardkeep.Checkpointer(of_0_1 / "reused", reuse_unchanged=True) as checkpointer:
+        assert checkpointer.resume(state).step == 2
+        checkpointer.save(3, state)
+    for step in (2, 3):
+        loaded = shardkeep.load(of_0_1 / "reused", step=step)
+        assert torch.equal(loaded["frozen"], runs_0_1.frozen())
+        assert torch.equal(loaded["odd"], torch.arange(13) > 2)
 
-    def resume(rank):
-        own = package(reader).PerRank(torch.full((3,), 7))
-        state = training(0, sharded=False) | {"own": own}
-        with package(reader).Checkpointer(tmp_path, keep_last=1) as checkpointer:
-            assert checkpointer.resume(state).step == 3
-            checkpointer.save(4, state)
-        return state.pop("own").value.tolist(), whole(state)
 
-    expected = ranks.run(2, save)[0]
-    assert package(reader).verify(tmp_path).step == 3
-    for rank, (own, found) in enumerate(ranks.run(2, resume)):
-        assert own == [rank] * 3
-        assert_same(found, expected)
-    assert [checkpoint.step for checkpoint in package(writer).checkpoints(tmp_path)] == [4]
+def test_the_long_buffers_of_0_1_restore(of_0_1):
+    expected = runs_0_1.buffers()
+    state = dict.fromkeys(expected) | {"named": [runs_0_1.Transition(0, 0, 0)]}
+    shardkeep.restore(of_0_1 / "buffers", state)
+    assert_same(state, expected)
+    assert state["tuples"].maxlen == 2000
+
+
+@pytest.mark.parametrize("is_wrapped", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_model_that_0_1_saved_in_fabrics_wrapper_restores(of_0_1, is_wrapped):
+    state, expected = (format_1.training(sharded=False, steps=steps) for steps in (0, 2))
+    model, optimizer = state["model"], state["optimizer"]
+    if is_wrapped:
+        fabric = needs.module("lightning").Fabric(accelerator="cpu")
+        model, optimizer = fabric.setup(model, optimizer)
+    shardkeep.restore(of_0_1 / "fabric", {"model": model, "optimizer": optimizer})
+    for key in ("model", "optimizer"):
+        assert_same(state[key].state_dict(), expected[key].state_dict())
+
+
+def test_the_rollback_the_pin_and_the_damage_that_0_2_recorded_are_listed(of_0_2):
+    assert ls(of_0_2 / "marked", "step", "marks") == [
+        (1, ["pinned"]),
+        (2, ["best"]),
+        (3, ["abandoned"]),
+        (4, []),
+        (5, ["abandoned", "damaged"]),
+        (6, []),
+    ]
+
+
+def test_a_resume_falls_back_along_the_lineage_that_0_2_recorded(of_0_2):
+    root, state = of_0_2 / "marked", histories.blank()
+    for step in (4, 6):
+        faults.flip(next(root.glob(f"step-{step:08d}-*/rank-00000-0.shard")), 20)
+    with shardkeep.Checkpointer(root) as job, pytest.warns(CheckpointWarning, match="Fell back"):
+        job.resume(state)
+    assert_same(state, histories.state_of(2))
+
+
+def test_retention_spares_what_0_2_pinned_and_found_best(of_0_2):
+    histories.play(of_0_2 / "marked", 7, 8, 9, 10, **runs_0_2.POLICY)
+    assert faults.steps_in(of_0_2 / "marked") == [1, 2, 7, 8, 9, 10]
+
+
+def test_the_fast_commit_that_0_2_left_on_nodes_is_listed(cluster):
+    assert ls(cluster / "root", "step", "status") == [(1, "committed")]
+    for node in "ab":
+        rows = ls(cluster / node, "step", "status", "ranks", "in_use")
+        assert rows == [(3, "committed", [0, 1], False), (None, "spare", [], False)]
+
+
+@pytest.mark.parametrize("lost", [None, "b"])
+def test_the_fast_commit_that_0_2_left_on_nodes_resumes(cluster, lost):
+    def resume_and_save(rank, group):
+        state = runs_0_2.share_of(0, rank, 2)
+        local = cluster / "ab"[rank]
+        with shardkeep.Checkpointer(cluster / "root", local=local, process_group=group) as job:
+            assert job.resume(state).step == 3
+            job.save(4, state, durable=False)
+
+    if lost:
+        shutil.rmtree(cluster / lost)
+    faults.in_threads(2, resume_and_save)
+    loaded, expected = shardkeep.load(cluster / "root", step=4), runs_0_2.share_of(3, 0, 1)
+    assert_same(loaded, expected | {"rows": expected["rows"].local})

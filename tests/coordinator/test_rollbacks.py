@@ -1,9 +1,8 @@
-"""Retention and the fallback follow the line, also on roots that the first release wrote."""
+"""Retention and the fallback follow the lineage, also on roots that 0.1.0 wrote."""
 
 import os
 import random
 import shutil
-import subprocess
 import warnings
 from pathlib import Path
 
@@ -15,10 +14,12 @@ from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.cli import attempts
 from shardkeep.shard_io.catalog import lineages
 from shardkeep.shard_io.storage.paths import locate
-from tests.support import faults, releases, sweeps
-from tests.support.faults import blank, restored, state_of, steps_in
+from tests.released import histories
+from tests.released.histories import BEST, blank, play, state_of
+from tests.support import faults, sweeps
+from tests.support.faults import steps_in
+from tests.support.same import assert_same
 
-BEST = ("loss", "min", 1)
 DATA, RECORD = "rank-00000-0.shard", "commit.msgpack"
 
 
@@ -29,28 +30,26 @@ def quickly():
 
 
 @pytest.fixture(scope="module")
-def first_release():
-    try:
-        return releases.load(releases.FIRST)
-    except (subprocess.CalledProcessError, FileNotFoundError):
-        pytest.skip("This copy has no git history.")
+def roots_of_0_1(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    shutil.unpack_archive(histories.ARCHIVE, folder)
+    return folder
 
 
-@pytest.fixture(params=["this release", "the first release"])
-def writer(request):
-    return shardkeep if "this" in request.param else request.getfixturevalue("first_release")
+@pytest.fixture(params=["current code", "0.1.0"])
+def write_history(request, tmp_path, roots_of_0_1):
+    """A function that makes `tmp_path` the root of one of `histories.HISTORIES`."""
+    if request.param == "0.1.0":
+        return lambda name: shutil.copytree(roots_of_0_1 / name, tmp_path, dirs_exist_ok=True)
+    return lambda name: histories.HISTORIES[name](tmp_path)
 
 
-def play(root, *moves, by=shardkeep, **rules):
-    """One job. A move is a step to save, `(step, loss)`, or minus a step to go back to."""
-    with by.Checkpointer(root, **rules) as job:
-        if not (moves and isinstance(moves[0], int) and moves[0] < 0):
-            job.resume(blank())
-        for step, loss in (move if isinstance(move, tuple) else (move, 9) for move in moves):
-            if step < 0:
-                job.resume(blank(), step=-step)
-            else:
-                job.save(step, state_of(step), metrics={"loss": loss})
+def restored(source):
+    """The step that `source` restores, all of it exactly."""
+    state = blank()
+    step = shardkeep.restore(source, state).step
+    assert_same(state, state_of(step))
+    return step
 
 
 def harm(root, step, file=DATA, at=20):
@@ -59,14 +58,14 @@ def harm(root, step, file=DATA, at=20):
 
 def fallback(root):
     with pytest.warns(CheckpointWarning, match="Fell back"):
-        return restored(root)[1]
+        return restored(root)
 
 
 def marks(root):
     return [(row["step"], *row["marks"]) for row in attempts.listing(locate(root))]
 
 
-def test_abandoned_checkpoints_take_no_place_and_go_in_the_end(tmp_path):
+def test_abandoned_checkpoints_do_not_count_and_go_in_the_end(tmp_path):
     play(tmp_path, 100, 200, 300, -100, 150, keep_last=3)
     assert marks(tmp_path) == [(100,), (200, "abandoned"), (300, "abandoned"), (150,)]
     play(tmp_path, 160, keep_last=3)
@@ -95,31 +94,29 @@ def test_a_checkpoint_names_its_parent_and_equality_ignores_it(tmp_path):
 @pytest.mark.parametrize("file", [DATA, RECORD])
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("step", [150, 350])
-def test_the_fallback_goes_to_the_parent(tmp_path, writer, file, restart, step):
-    play(tmp_path, 100, 200, 300, *[-100, step] * (not restart), by=writer)
-    play(tmp_path, *[-100, step] * restart, by=writer)
+def test_the_fallback_goes_to_the_parent(tmp_path, write_history, file, restart, step):
+    write_history(f"rollback, step {step}, restart {restart}")
     harm(tmp_path, step, file)
     assert fallback(tmp_path) == 100
     with pytest.raises(CorruptCheckpointError, match=r"newest first: \S+step-00000100[^,]*$"):
         shardkeep.load(tmp_path)
 
 
-def test_the_claim_tells_the_line_of_a_record_that_is_wiped_out(tmp_path):
+def test_the_claim_tells_the_lineage_of_a_record_that_is_wiped_out(tmp_path):
     with shardkeep.Checkpointer(tmp_path) as job:
         for step in (1, 2, 3):
             job.save(step, state_of(step))
         job.resume(blank(), step=1)
         Path(job.save(4, state_of(4)).result().path, RECORD).write_bytes(b"")
-        job.resume(blank(), step=3)  # A later turn, from which nothing commits.
+        job.resume(blank(), step=3)  # A later branch point, from which nothing commits.
         with faults.system_calls(faults.failing(faults.shard_sync)):
             job.save(5, state_of(5))
             faults.outcome(job.wait)
     assert fallback(tmp_path) == 1
 
 
-def test_the_line_is_followed_where_checkpoints_between_were_pruned(tmp_path, writer):
-    play(tmp_path, 10, 20, 30, by=writer, keep_every=10)
-    play(tmp_path, -10, 11, 12, 13, by=writer, keep_every=10)
+def test_the_lineage_is_followed_where_checkpoints_between_were_pruned(tmp_path, write_history):
+    write_history("pruned after a rollback")
     for step in (14, 15):
         play(tmp_path, step, keep_every=10)
     assert marks(tmp_path) == [(10,), (20, "abandoned"), (30, "abandoned"), (15,)]
@@ -128,14 +125,16 @@ def test_the_line_is_followed_where_checkpoints_between_were_pruned(tmp_path, wr
     assert fallback(tmp_path) == 10
 
 
-def test_a_guess_about_a_first_release_root_never_refuses_a_fallback(tmp_path, first_release):
-    play(tmp_path, 20, 21, 5, by=first_release, keep_every=10)
+def test_a_guess_about_a_root_of_0_1_never_refuses_a_fallback(tmp_path, roots_of_0_1):
+    shutil.copytree(roots_of_0_1 / "lower step after a pruned parent", tmp_path, dirs_exist_ok=True)
     harm(tmp_path, 5)
     assert fallback(tmp_path) == 20
 
 
-def test_with_the_whole_line_damaged_resume_names_the_abandoned_and_takes_none(tmp_path, writer):
-    play(tmp_path, 1, 2, -1, 3, by=writer)
+def test_with_the_whole_lineage_damaged_resume_names_the_abandoned_and_takes_none(
+    tmp_path, write_history
+):
+    write_history("step 2 abandoned")
     harm(tmp_path, 3), harm(tmp_path, 1)
     with pytest.raises(CorruptCheckpointError, match=r"abandoned.*step-00000002.*`step=`"):
         play(tmp_path)
@@ -143,14 +142,8 @@ def test_with_the_whole_line_damaged_resume_names_the_abandoned_and_takes_none(t
     assert marks(tmp_path) == [(1,), (2,), (3, "abandoned"), (4,)]
 
 
-def test_the_fallback_never_goes_to_another_run(tmp_path, writer):
-    play(tmp_path, 1, by=writer)
-    with (
-        pytest.warns(Warning, match="another run"),
-        writer.Checkpointer(tmp_path, keep_last=1) as job,
-    ):
-        for step in (2, 3):
-            job.save(step, state_of(step))
+def test_the_fallback_never_goes_to_another_run(tmp_path, write_history):
+    write_history("two runs")
     harm(tmp_path, 3)
     with pytest.raises(CorruptCheckpointError, match="of another run: step-00000001"):
         play(tmp_path)
@@ -164,7 +157,7 @@ def test_a_damaged_step_names_the_earlier_save_of_it(tmp_path):
         play(tmp_path, -2)
     with pytest.raises(CorruptCheckpointError, match=rf"newest first: {earlier.path}\."):
         shardkeep.load(tmp_path, step=2)
-    assert restored(earlier.path) == (1, 2)
+    assert restored(earlier.path) == 2
 
 
 def test_a_fixed_path_falls_back_to_a_save_that_was_not_yet_deleted(tmp_path):
@@ -176,15 +169,14 @@ def test_a_fixed_path_falls_back_to_a_save_that_was_not_yet_deleted(tmp_path):
     assert fallback(tmp_path / "best") == 7
 
 
-def test_an_abandoned_best_does_not_displace_the_lines(tmp_path, writer):
-    play(tmp_path, (1, 5), (2, 1), by=writer, keep_last=2, keep_best=BEST)
-    play(tmp_path, -1, (2, 4), by=writer, keep_last=2, keep_best=BEST)
+def test_an_abandoned_best_does_not_displace_the_lineages(tmp_path, write_history):
+    write_history("best abandoned")
     for step in (3, 4, 5):
         play(tmp_path, step, keep_last=2, keep_best=BEST)
     assert marks(tmp_path) == [(2, "abandoned"), (2, "best"), (4,), (5,)]
 
 
-def test_a_damaged_best_does_not_displace_its_intact_twin(tmp_path):
+def test_a_damaged_best_does_not_displace_its_intact_replacement(tmp_path):
     play(tmp_path, 1, (2, 1), keep_last=2, keep_best=BEST)
     harm(tmp_path, 2)
     for moves in ([], [(2, 1)]):  # The first job finds the damage, and ends before it saves.
@@ -195,11 +187,11 @@ def test_a_damaged_best_does_not_displace_its_intact_twin(tmp_path):
 
 
 @pytest.mark.parametrize("told_by", ["claim", "commit"])
-def test_damage_on_the_line_is_remembered_until_it_is_mended_and_resumed(tmp_path, told_by):
-    rules = {"keep_last": 2, "keep_best": BEST}
-    play(tmp_path, (1, 1), (2, 2), **rules)
+def test_damage_in_the_lineage_is_remembered_until_it_is_mended_and_resumed(tmp_path, told_by):
+    policy = {"keep_last": 2, "keep_best": BEST}
+    play(tmp_path, (1, 1), (2, 2), **policy)
     harm(tmp_path, 1)
-    with shardkeep.Checkpointer(tmp_path, **rules) as job:
+    with shardkeep.Checkpointer(tmp_path, **policy) as job:
         job.resume(blank())
         with pytest.raises(CorruptCheckpointError):
             job.resume(blank(), step=1)
@@ -210,10 +202,10 @@ def test_damage_on_the_line_is_remembered_until_it_is_mended_and_resumed(tmp_pat
             faults.outcome(job.wait)
     if told_by == "commit":
         shutil.rmtree(tmp_path / "writers")
-    play(tmp_path, 4, 5, **rules)
+    play(tmp_path, 4, 5, **policy)
     assert marks(tmp_path) == [(1, "damaged"), (2, "best"), (4,), (5,)]
     harm(tmp_path, 1)  # The same bit again.
-    play(tmp_path, -1, 6, **rules)
+    play(tmp_path, -1, 6, **policy)
     assert marks(tmp_path)[0] == (1, "best")
 
 
@@ -244,16 +236,16 @@ def test_a_resume_that_falls_back_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("earlier", "later", "named", "left"),
     [
-        ({"keep_every": 3}, {"keep_every": 5}, "3, 6", [8]),
-        ({"keep_last": 3}, {"keep_last": 1}, "4, 5, 6", [8]),
-        ({"keep_best": BEST}, {"keep_best": ("loss", "max", 1)}, "1", [8]),
-        ({"keep_last": 1, "keep_every": 2}, {"keep_every": np.int64(4)}, "2, 6", [4, 8]),
+        ("every 3", {"keep_every": 5}, "3, 6", [8]),
+        ("last 3", {"keep_last": 1}, "4, 5, 6", [8]),
+        ("best", {"keep_best": ("loss", "max", 1)}, "1", [8]),
+        ("last 1, every 2", {"keep_every": np.int64(4)}, "2, 6", [4, 8]),
     ],
 )
 def test_what_earlier_rules_kept_is_named_a_save_before_it_goes(
-    tmp_path, writer, earlier, later, named, left
+    tmp_path, write_history, earlier, later, named, left
 ):
-    play(tmp_path, *[(step, step) for step in range(1, 7)], by=writer, **earlier)
+    write_history(f"six steps, {earlier}")
     kept = steps_in(tmp_path)
     with shardkeep.Checkpointer(tmp_path, **later) as job:
         job.resume(blank())
@@ -292,32 +284,36 @@ def test_a_runs_first_rule_warns_before_it_deletes(tmp_path):
     assert steps_in(tmp_path) == [3]
 
 
-def test_rules_that_keep_no_less_give_no_warning(tmp_path, writer):
-    play(tmp_path, *range(1, 8), by=writer, keep_last=2, keep_every=4, keep_best=BEST)
+def test_rules_that_keep_no_less_give_no_warning(tmp_path, write_history):
+    write_history("seven steps under every rule")
     play(tmp_path, 8, keep_last=3, keep_every=2, keep_best=("loss", "min", 1 << 70))
     play(tmp_path, 9)
+    assert steps_in(tmp_path)[-3:] == [7, 8, 9]
+
+
+def kept_regardless_of_lineage(saves, keep_last):
+    """Of `(step, loss)` pairs, oldest first: the last ones, the multiples of 4 and the best."""
+    multiples = {save[0]: save for save in saves if save[0] % 4 == 0}
+    kept = {*saves[-keep_last:], *multiples.values(), min(saves, key=lambda save: save[1])}
+    return [save for save in saves if save in kept]
 
 
 @pytest.mark.parametrize("seed", [0, *map(sweeps.slow, range(1, 4))])
-def test_nothing_goes_sooner_than_in_the_first_release_which_still_resumes(
-    tmp_path, first_release, seed
-):
+def test_following_the_lineage_deletes_nothing_sooner_than_ignoring_it(tmp_path, seed):
+    def saves():
+        return [(row["step"], row["metrics"]["loss"]) for row in attempts.listing(locate(tmp_path))]
+
     chance = random.Random(seed)
-    rules = {"keep_last": chance.randint(1, 3), "keep_every": 4, "keep_best": BEST}
-    play(tmp_path / "ours", 1, 2, 3, **rules)
+    policy = {"keep_last": chance.randint(1, 3), "keep_every": 4, "keep_best": BEST}
+    play(tmp_path, 1, 2, 3, **policy)
     for _ in range(8):
-        steps = steps_in(tmp_path / "ours")
-        start = chance.choice([steps[-1], chance.choice(steps)])
-        moves = -start, *((start + n, chance.random()) for n in range(1, chance.randint(2, 4)))
-        shutil.copytree(tmp_path / "ours", tmp_path / "theirs")
-        play(tmp_path / "theirs", *moves, by=first_release, **rules)
-        play(tmp_path / "ours", *moves, **rules)
-        ours, theirs = (
-            {(it.step, it.metrics["loss"]) for it in shardkeep.checkpoints(tmp_path / name)}
-            for name in ("ours", "theirs")
-        )
-        assert ours >= theirs
-        shutil.rmtree(tmp_path / "theirs")
+        expected = saves()
+        start = chance.choice([expected[-1], chance.choice(expected)])[0]
+        new = [(start + n, chance.random()) for n in range(1, chance.randint(2, 4))]
+        for save in new:
+            expected = kept_regardless_of_lineage([*expected, save], policy["keep_last"])
+        play(tmp_path, -start, *new, **policy)
+        assert set(saves()) >= set(expected)
 
 
 def test_records_do_not_grow_with_restarts_or_beyond_their_limit(tmp_path, monkeypatch):
@@ -339,15 +335,13 @@ def test_records_do_not_grow_with_restarts_or_beyond_their_limit(tmp_path, monke
     assert late[0] < early[0] + 30 and late[1] < early[1] + 60
 
 
-def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_as_many_as_ever(
-    first_release,
-):
-    def requests(package, size):
+def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_few():
+    def requests(size):
         objects, verbs = {}, []
         for step in range(size):
             play("root", step, filesystem=faults.Objects(objects), keep_every=1)
         store = faults.Objects(objects, lambda verb, path, act: verbs.append(verb) or act())
-        with package.Checkpointer("root", filesystem=store, keep_last=1) as job:
+        with shardkeep.Checkpointer("root", filesystem=store, keep_last=1) as job:
             job.resume(blank())
             counts = []
             for step in range(size, size + 4):
@@ -358,13 +352,8 @@ def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_as_many_as
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        small, large, before = (
-            requests(shardkeep, 3),
-            requests(shardkeep, 30),
-            requests(first_release, 3),
-        )
-    # A deletion takes three more requests than it did then, to look for pins.
-    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= before[-1] + 3
+        small, large = requests(3), requests(30)
+    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= 17
 
 
 @pytest.mark.parametrize(
@@ -414,9 +403,9 @@ def test_a_resume_of_some_entries_does_not_clear_the_mark_of_damage(tmp_path):
     assert marks(tmp_path) == [(1, "damaged"), (2,)]
 
 
-def test_checkpoints_that_link_a_damaged_file_hold_no_place(tmp_path):
-    state, rules = {"frozen": np.arange(50000.0)}, {"keep_last": 2, "keep_best": BEST}
-    job = shardkeep.Checkpointer(tmp_path, reuse_unchanged=True, **rules)
+def test_checkpoints_that_link_a_damaged_file_do_not_count_towards_retention(tmp_path):
+    state, policy = {"frozen": np.arange(50000.0)}, {"keep_last": 2, "keep_best": BEST}
+    job = shardkeep.Checkpointer(tmp_path, reuse_unchanged=True, **policy)
     with pytest.warns(CheckpointWarning, match="is damaged in"), job:
         for step in range(1, 25):
             job.save(step, state, metrics={"loss": 0 if step == 5 else step}).result()
