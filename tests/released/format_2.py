@@ -23,7 +23,7 @@ class Rounding(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class ViewExpression:
+class Recipe:
     rounding: Rounding
 
 
@@ -35,7 +35,7 @@ class Blocks(torch.Tensor):
 
     def __init__(self, codes, scale=None, table=None):
         self.codes, self.scale, self.table = codes, scale, table
-        self.recipe = ViewExpression(Rounding.NEAREST)
+        self.recipe = Recipe(Rounding.NEAREST)
 
     def __tensor_flatten__(self):
         return ["codes"] if self.scale is None else ["codes", "scale", "table"], None
@@ -48,7 +48,7 @@ class Blocks(torch.Tensor):
         return Blocks(it.codes[args[2] : args[3]], it.scale[args[2] : args[3]], it.table)
 
 
-CLASSES = [Blocks, ViewExpression, Rounding]
+CLASSES = [Blocks, Recipe, Rounding]
 
 
 class Config(dict):
