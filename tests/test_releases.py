@@ -1,4 +1,4 @@
-"""Runs that earlier releases left behind, in roots and on nodes, resume and are listed as before."""
+"""Runs that earlier releases left in roots and on nodes resume, and are listed as before."""
 
 import json
 import os
