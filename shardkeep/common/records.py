@@ -1,4 +1,6 @@
-"""Records as bytes. Whatever is decoded here has been checked, so readers may trust its shape.
+"""Encodes and decodes the stored records: claims, commit records, manifests and shard indexes.
+
+The decoders validate every field, so that readers may trust the structure of what they return.
 
 `docs/format.md` is the specification.
 """
@@ -26,7 +28,6 @@ from shardkeep.common.schema import (
     FORMAT_VERSION,
     ITEM_SIZES,
     MAX_DEPTH,
-    NEEDS_FORMAT_2,
     PARTIAL,
     TENSOR,
     VALUE,
@@ -48,9 +49,10 @@ T = TypeVar("T")
 MAX_RECORD_BYTES = 1 << 28
 MAX_BLOCK_BYTES = 1 << 23
 MAX_DIMENSIONS = 64
-_SEAL = struct.Struct(">BQ")  # A msgpack uint64, so that the whole record is msgpack.
-_MOST_NOTE_BYTES = 16 << 20
-_LAST_DATE = 2.5e11
+_TRAILER = struct.Struct(">BQ")
+"""The checksum that ends a record. It is a msgpack uint64, so the whole record is valid msgpack."""
+_MAX_METADATA_BYTES = 16 << 20
+_MAX_TIMESTAMP = 2.5e11
 _PARENT = re.compile(rb"\xa6parent\xd9(.)(step-[-0-9a-f]+)", re.DOTALL)
 _STORED_KEYS = {"abandoned_ranges": "gaps", "branch_points": "turns"}
 
@@ -64,8 +66,8 @@ def pack(value: Any) -> bytes:
 def unpack(data: bytes) -> Any:
     """Decode msgpack, with tuples for arrays. No declared length may exceed that of the data."""
     if len(data) > 512:
-        # Arrays are allocated as declared, and nested ones can each declare all of the data.
-        # Skipping allocates nothing, and proves that the items are really there.
+        # msgpack allocates an array at its declared length, and each of many nested arrays can
+        # declare the whole input. Skipping allocates nothing, and proves that the items exist.
         walker = msgpack.Unpacker(max_buffer_size=len(data))
         walker.feed(data)
         try:
@@ -77,15 +79,15 @@ def unpack(data: bytes) -> Any:
     )
 
 
-def _seal(record: str, fields: dict[str, Any]) -> bytes:
-    body = pack({"record": record, "format": 1, **fields})
-    return body + _SEAL.pack(0xCF, checksum(body))
+def _encode_record(record: str, fields: dict[str, Any]) -> bytes:
+    body = pack({"record": record, **fields, "format": FORMAT_VERSION})
+    return body + _TRAILER.pack(0xCF, checksum(body))
 
 
-def _unseal(record: str, data: bytes, where: str, build: Callable[[dict[str, Any]], T]) -> T:
-    body, seal = data[: -_SEAL.size], data[-_SEAL.size :]
+def _decode_record(record: str, data: bytes, where: str, build: Callable[[dict[str, Any]], T]) -> T:
+    body, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :]
     try:
-        _require(seal == _SEAL.pack(0xCF, checksum(body)), "its checksum is wrong")
+        _require(trailer == _TRAILER.pack(0xCF, checksum(body)), "its checksum is wrong")
         fields = unpack(body)
         _require(fields["record"] == record, f"it is not a {record} record")
         if _count(fields["format"], least=1) > FORMAT_VERSION:
@@ -115,7 +117,7 @@ def _count(value: Any, below: int = 1 << 63, least: int = 0) -> int:
 
 
 def _counts(values: Any) -> tuple[int, ...]:
-    """`_count` for each, in a few calls however many there are."""
+    """Validate each value as `_count` does, without a Python call for each."""
     if _typed(values, tuple):
         _require(_types(values) == {int}, "a number is out of range")
         _require(min(values) >= 0 and max(values) < 1 << 63, "a number is out of range")
@@ -127,7 +129,7 @@ def _types(values: Iterable[Any]) -> set[type]:
 
 
 def _time(value: Any) -> float:
-    _require(0 <= _typed(value, float) < _LAST_DATE, "a time is out of range")
+    _require(0 <= _typed(value, float) < _MAX_TIMESTAMP, "a time is out of range")
     return value
 
 
@@ -135,19 +137,19 @@ def _names(values: Any) -> tuple[str, ...]:
     return tuple(_typed(name, str) for name in _typed(values, tuple))
 
 
-def _gaps(values: Any) -> tuple[AbandonedRange, ...]:
-    pairs = (_typed(gap, tuple) for gap in _typed(values, tuple))
+def _abandoned_ranges(values: Any) -> tuple[AbandonedRange, ...]:
+    pairs = (_typed(pair, tuple) for pair in _typed(values, tuple))
     return tuple((_typed(after, str, type(None)), _typed(before, str)) for after, before in pairs)
 
 
-def _rules(value: Any) -> RecordedPolicy:
+def _retention_policy(value: Any) -> RecordedPolicy:
     last, every, best = _typed(value, tuple)
     for count in (last, every):
         if count is not None:
             _count(count, least=1)
     if best is not None:
         metric, mode, count = _typed(best, tuple)
-        _require(mode in ("min", "max"), "a rule is malformed")
+        _require(mode in ("min", "max"), "the retention policy is malformed")
         best = _typed(metric, str), mode, _count(count, least=1)
     return last, every, best
 
@@ -160,23 +162,27 @@ def encode_claim(claim: Claim) -> bytes:
     fields = _with_stored_keys(asdict(claim))
     if claim.uses_nodes is None:
         del fields["uses_nodes"]
-    return _seal("claim", fields)
+    return _encode_record("claim", fields)
 
 
 def decode_claim(data: bytes, where: str) -> Claim:
     def build(f: dict[str, Any]) -> Claim:
-        host, fixed = _typed(f["host"], str), _typed(f["fixed"], bool)
-        pairs = (_typed(turn, tuple) for turn in _typed(f.get("turns", ()), tuple))
-        turns = tuple((_count(number), _gaps(gaps)) for number, gaps in pairs)
-        uses_nodes = _typed(f["uses_nodes"], bool) if "uses_nodes" in f else None
-        news = _names(f.get("damaged", ())), uses_nodes
-        return Claim(host, _count(f["pid"]), _time(f["created"]), fixed, turns, *news)
+        pairs = (_typed(pair, tuple) for pair in _typed(f.get("turns", ()), tuple))
+        return Claim(
+            host=_typed(f["host"], str),
+            pid=_count(f["pid"]),
+            created=_time(f["created"]),
+            fixed=_typed(f["fixed"], bool),
+            branch_points=tuple((_count(n), _abandoned_ranges(ranges)) for n, ranges in pairs),
+            damaged=_names(f.get("damaged", ())),
+            uses_nodes=_typed(f["uses_nodes"], bool) if "uses_nodes" in f else None,
+        )
 
-    return _unseal("claim", data, where, build)
+    return _decode_record("claim", data, where, build)
 
 
 def checked_metadata(metadata: Any) -> dict[str, Any]:
-    """A copy of the metadata as JSON will give it back."""
+    """Validate a save's `metadata`, and return it as a round trip through JSON leaves it."""
 
     def check_keys(value: Any, depth: int = 1) -> None:
         _require(depth <= MAX_DEPTH, f"it nests deeper than {MAX_DEPTH}")
@@ -191,8 +197,8 @@ def checked_metadata(metadata: Any) -> dict[str, Any]:
             raise TypeError(f"it is a {type(metadata).__name__}")
         text = json.dumps(metadata or {})
         check_keys(metadata or {})
-        if len(text) > _MOST_NOTE_BYTES:
-            raise ValueError(f"it takes more than {_MOST_NOTE_BYTES >> 20} MiB")
+        if len(text) > _MAX_METADATA_BYTES:
+            raise ValueError(f"it takes more than {_MAX_METADATA_BYTES >> 20} MiB")
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
             f"`metadata` must be a dict that JSON can hold, but {error}. Put the rest in the state."
@@ -201,7 +207,7 @@ def checked_metadata(metadata: Any) -> dict[str, Any]:
 
 
 def encode_commit(commit: Commit) -> bytes:
-    return _seal(
+    return _encode_record(
         "commit", _with_stored_keys(vars(commit)) | {"metadata": json.dumps(commit.metadata)}
     )
 
@@ -228,17 +234,16 @@ def decode_commit(data: bytes, where: str) -> Commit:
             manifest_size=_count(f["manifest_size"], MAX_RECORD_BYTES + 1),
             manifest_checksum=_count(f["manifest_checksum"], 1 << 64),
             shards=tuple(shard(*entry) for entry in _typed(f["shards"], tuple)),
-            abandoned_ranges=None if f.get("gaps") is None else _gaps(f["gaps"]),
-            rules=None if f.get("rules") is None else _rules(f["rules"]),
+            abandoned_ranges=None if f.get("gaps") is None else _abandoned_ranges(f["gaps"]),
+            rules=None if f.get("rules") is None else _retention_policy(f["rules"]),
             damaged=_names(f.get("damaged", ())),
-            format=f["format"],
         )
 
-    return _unseal("commit", data, where, build)
+    return _decode_record("commit", data, where, build)
 
 
 def legible_parent(data: bytes) -> str | None:
-    """What a damaged commit record seems to name as its parent. Nothing has checked it."""
+    """Search a damaged commit record for its parent's name. No checksum covers the result."""
     match = _PARENT.search(data, 0, 1024)
     return match[2][: match[1][0]].decode() if match else None
 
@@ -248,10 +253,10 @@ def encode_index(index: Index) -> bytes:
     extents[::3], extents[1::3], extents[2::3] = index.entries, index.offsets, index.lengths
     fields = {
         "block_size": index.block_size,
-        "checksums": _words(index.checksums),
+        "checksums": _pack_uint64s(index.checksums),
         "extents": extents,
     }
-    return _seal("index", fields | {"unsaved": index.unsaved} if index.unsaved else fields)
+    return _encode_record("index", fields | {"unsaved": index.unsaved} if index.unsaved else fields)
 
 
 def decode_index(data: bytes, where: str, data_size: int) -> Index:
@@ -272,10 +277,10 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         unsaved = tuple((_typed(name, str), _count(number, 1 << 64)) for name, number in pairs)
         return Index(block_size, checksums, entries, offsets, lengths, unsaved)
 
-    return _unseal("index", data, where, build)
+    return _decode_record("index", data, where, build)
 
 
-def _words(numbers: Sequence[int]) -> bytes:
+def _pack_uint64s(numbers: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(numbers)}Q", *numbers)
 
 
@@ -285,25 +290,15 @@ def encode_manifest(manifest: Manifest) -> bytes:
         (*entry[:6], masks.setdefault(entry.holders, len(masks)), entry.layout, entry.tie)
         for entry in manifest.entries
     ]
-    return _seal(
+    return _encode_record(
         "manifest",
         {
-            "format": 2 if manifest.entries[0].flags & NEEDS_FORMAT_2 else 1,
             "world_size": manifest.world_size,
             "holders": [mask.to_bytes((mask.bit_length() + 7) // 8, "little") for mask in masks],
             "layouts": [[(rank, *box) for rank, box in layout] for layout in manifest.layouts],
             "nodes": entries,
         },
     )
-
-
-def format_of(record: bytes) -> int:
-    """The format of a record that this release has encoded. It is the second key."""
-    reader = msgpack.Unpacker()
-    reader.feed(record[:64])
-    reader.read_map_header()
-    *_, version = (reader.unpack() for _ in range(4))
-    return version
 
 
 def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
@@ -323,11 +318,11 @@ def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
         _check_leaves(entries, columns, layouts)
         return Manifest(world_size, entries, layouts)
 
-    return _unseal("manifest", data, where, build)
+    return _decode_record("manifest", data, where, build)
 
 
 def _check_tree(*columns: tuple[Any, ...]) -> None:
-    """It takes each field of all the nodes at once, since a manifest may have very many."""
+    """Validate the tree's structure, column by column since a manifest may have many entries."""
     parents, keys, kinds, names, details, flags, holders, layouts, ties = columns
     _require(
         _types(keys) <= {str, int, bytes}

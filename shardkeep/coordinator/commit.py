@@ -160,7 +160,6 @@ def record_of(
         abandoned_ranges=standing.abandoned_ranges,
         rules=(proposal.rules or standing.rules).recorded,
         damaged=standing.damaged,
-        format=records.format_of(proposal.manifest),
     )
     encoded = records.encode_commit(record)
     try:
