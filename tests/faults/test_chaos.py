@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.chaos import namespaces
-from benchmarks.chaos.nodes import judge, reference
-from benchmarks.chaos.nodes.faults import FAULTS, local_full
-from benchmarks.chaos.nodes.journal import ROOT
+from tests.chaos import namespaces
+from tests.chaos.nodes import judge, reference
+from tests.chaos.nodes.faults import FAULTS, local_full
+from tests.chaos.nodes.journal import ROOT
 from tests.support import needs, s3
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has torch")
@@ -31,7 +31,7 @@ def table_of(*arguments):
 @forks
 @pytest.mark.slow
 def test_the_chaos_trial_finds_no_fault_in_us_and_does_in_the_others():
-    rows = table_of("benchmarks.chaos", "--trials=3", "--s3=1", "--others=1")
+    rows = table_of("tests.chaos", "--trials=3", "--s3=1", "--others=1")
     assert all("exact" in rows[name][0] for name in ("kill", "two jobs", "zombie"))
     assert rows["flipped bit"][0] == rows["truncation"][0] == "3 fell back"
     assert rows["rollback"] == ["3 fell back", "", "", ""]
@@ -43,7 +43,7 @@ def test_the_chaos_trial_finds_no_fault_in_us_and_does_in_the_others():
 def test_the_tier_meets_each_fault_once_and_the_trial_finds_its_controls():
     if not s3.minio():
         needs.missing("MinIO")
-    rows = table_of("benchmarks.chaos.nodes", f"--trials={len(FAULTS)}", "--timeout=10")
+    rows = table_of("tests.chaos.nodes", f"--trials={len(FAULTS)}", "--timeout=10")
     outcomes = {name: cells[0].removeprefix("1 ") for name, cells in rows.items()}
     assert outcomes["control: all nodes wiped in secret"] == judge.LOST
     assert outcomes["control: one wrong bit saved"] == judge.WRONG

@@ -8,10 +8,10 @@ import warnings
 
 import torch
 
-from benchmarks.chaos import namespaces
-from benchmarks.chaos.jobs import Hang, Job, Journal
-from benchmarks.chaos.subjects import TIMEOUT, whole_state
 from shardkeep import CheckpointWarning
+from tests.chaos import namespaces
+from tests.chaos.jobs import Hang, Job, Journal
+from tests.chaos.subjects import TIMEOUT, whole_state
 from tests.support import s3
 
 EXACT, FELL_BACK = "exact", "fell back"

@@ -18,13 +18,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.chaos import namespaces
-from benchmarks.chaos.jobs import FORK, Hang
-from benchmarks.chaos.nodes import judge, reference
-from benchmarks.chaos.nodes.chain import Chain
-from benchmarks.chaos.nodes.cluster import Cluster, warm_session
-from benchmarks.chaos.nodes.faults import CONTROLS, FAULTS, NOT_RUN, ONE_LOSS
-from benchmarks.chaos.nodes.jobs import Failure
+from tests.chaos import namespaces
+from tests.chaos.jobs import FORK, Hang
+from tests.chaos.nodes import judge, reference
+from tests.chaos.nodes.chain import Chain
+from tests.chaos.nodes.cluster import Cluster, warm_session
+from tests.chaos.nodes.faults import CONTROLS, FAULTS, NOT_RUN, ONE_LOSS
+from tests.chaos.nodes.jobs import Failure
 from tests.support import loopback, s3
 
 TRIALS_ON_ONE_ROOT = 20
@@ -32,7 +32,7 @@ GOES_ON = judge.LOSSLESS | {judge.FELL_BACK, NOT_RUN}
 
 
 def parse():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos.nodes", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.nodes", description=__doc__)
     names = [fault.__name__ for fault in FAULTS]
     parser.add_argument("--trials", type=int, default=500, help="shared evenly among the faults")
     parser.add_argument("--seed", type=int, default=0)

@@ -1,4 +1,4 @@
-"""Cut the link between two of three nodes: `python -m benchmarks.chaos.nodes.links`.
+"""Cut the link between two of three nodes: `python -m tests.chaos.nodes.links`.
 
 Each node is a network namespace with a port on one bridge, where the root's MinIO listens too. A
 cut drops the packets between two ports and no others. It all lies inside private namespaces, and
@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 
 import shardkeep
-from benchmarks.chaos import namespaces
-from benchmarks.chaos.jobs import FORK
-from benchmarks.chaos.nodes import judge, reference
-from benchmarks.chaos.nodes.chain import Chain
-from benchmarks.chaos.nodes.cluster import NODES, Cluster
-from benchmarks.chaos.nodes.jobs import FOR_EVER
+from tests.chaos import namespaces
+from tests.chaos.jobs import FORK
+from tests.chaos.nodes import judge, reference
+from tests.chaos.nodes.chain import Chain
+from tests.chaos.nodes.cluster import NODES, Cluster
+from tests.chaos.nodes.jobs import FOR_EVER
 from tests.support import loopback
 
 BRIDGE = "10.77.0.254"

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.chaos import trials
-from benchmarks.chaos.jobs import FORK, PATIENCE
-from benchmarks.chaos.subjects import SUBJECTS
+from tests.chaos import trials
+from tests.chaos.jobs import FORK, PATIENCE
+from tests.chaos.subjects import SUBJECTS
 from tests.support import loopback, s3
 
 OURS = "shardkeep"
@@ -27,7 +27,7 @@ HARMLESS = {trials.EXACT, trials.FELL_BACK, trials.NOT_RUN}
 
 
 def parse():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--trials", type=int, default=165, help="of ours, for each disk fault")
     parser.add_argument("--s3", type=int, default=20, help="of ours, for each S3 fault")
     parser.add_argument("--others", type=int, default=20, help="of each other way, for each fault")

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
-from benchmarks.chaos.jobs import FORK, PATIENCE, Hang
-from benchmarks.chaos.nodes import reference
-from benchmarks.chaos.nodes.journal import of
+from tests.chaos.jobs import FORK, PATIENCE, Hang
+from tests.chaos.nodes import reference
+from tests.chaos.nodes.journal import of
 
 FOR_EVER = 1 << 30
 POLL = 0.02

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from benchmarks.chaos.subjects import whole_state
+from tests.chaos.subjects import whole_state
 
 PATIENCE = 90
 FORK = multiprocessing.get_context("fork")

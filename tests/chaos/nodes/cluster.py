@@ -13,8 +13,8 @@ import urllib.request
 import aiobotocore.session
 import botocore.session
 
-from benchmarks.chaos import namespaces
-from benchmarks.chaos.jobs import PATIENCE
+from tests.chaos import namespaces
+from tests.chaos.jobs import PATIENCE
 from tests.support import loopback, s3
 
 NODES = (0, 1, 2)

@@ -7,11 +7,11 @@ import math
 import signal
 import time
 
-from benchmarks.chaos.nodes import judge
-from benchmarks.chaos.nodes.chain import JOB_FAILED
-from benchmarks.chaos.nodes.cluster import NODES, order
-from benchmarks.chaos.nodes.jobs import FOR_EVER, Failure
-from benchmarks.chaos.nodes.journal import ROOT
+from tests.chaos.nodes import judge
+from tests.chaos.nodes.chain import JOB_FAILED
+from tests.chaos.nodes.cluster import NODES, order
+from tests.chaos.nodes.jobs import FOR_EVER, Failure
+from tests.chaos.nodes.journal import ROOT
 
 NOT_RUN = "not run"
 UNFENCED = "UNFENCED"

@@ -1,7 +1,7 @@
 """Whether a resume kept the promises, as a pure function of the journal."""
 
-from benchmarks.chaos.nodes import reference
-from benchmarks.chaos.nodes.journal import ROOT, of
+from tests.chaos.nodes import reference
+from tests.chaos.nodes.journal import ROOT, of
 
 EXACT = "exact"
 """Bit for bit a state that was saved, and none that was acknowledged is newer."""

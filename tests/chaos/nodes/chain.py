@@ -4,10 +4,10 @@ import dataclasses
 import random
 import time
 
-from benchmarks.chaos.nodes import judge
-from benchmarks.chaos.nodes.cluster import NODES
-from benchmarks.chaos.nodes.jobs import FOR_EVER, Failure, Job, Plan
-from benchmarks.chaos.nodes.journal import Journal
+from tests.chaos.nodes import judge
+from tests.chaos.nodes.cluster import NODES
+from tests.chaos.nodes.jobs import FOR_EVER, Failure, Job, Plan
+from tests.chaos.nodes.journal import Journal
 
 JOB_FAILED = "JOB FAILED"
 """A job ended although nothing should have stopped it, or with the wrong error."""

@@ -1,1 +1,0 @@
-"""Real jobs under real faults: `python -m benchmarks.chaos`."""

@@ -1,1 +1,0 @@
-"""The chaos trial of the fast tier, on three nodes: `python -m benchmarks.chaos.nodes`."""

@@ -1,0 +1,1 @@
+"""Real jobs under real faults: `python -m tests.chaos`."""
