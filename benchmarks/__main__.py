@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import channel, cuda, growth, operating, scale, speed, tier, timing, uploads
-from tests.support import loopback
+from harness import loopback
 
 SECTIONS = {
     section.__name__: section

@@ -12,9 +12,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch.distributed as dist
 
 from benchmarks.timing import table, target
+from harness import loopback
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm.channel import Channel
-from tests.support import loopback
 
 SIZES = (256, 1024)
 CLIENTS_IN_A_PROCESS = 64

@@ -19,7 +19,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import loopback, s3
+from harness import loopback, s3
 
 COLUMNS = 1 << 15
 STAGING_BYTES = 128 << 20

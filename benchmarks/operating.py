@@ -14,7 +14,7 @@ import torch
 
 import shardkeep
 from benchmarks.timing import table, target
-from tests.support import s3
+from harness import s3
 
 STEP_SECONDS = 0.05
 STEPS_BETWEEN_SAVES = 40

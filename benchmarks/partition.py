@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
-from tests.support.torchrun import Agent
+from harness.torchrun import Agent
 
 TIMEOUT = 10
 ADDRESSES = ("10.77.0.1", "10.77.0.2")

@@ -11,9 +11,9 @@ import time
 
 import torch.distributed as dist
 
+from harness import loopback
 from shardkeep import Checkpointer
 from shardkeep.launch.preemption import Preemption
-from tests.support import loopback
 
 CHECKS = 200_000
 

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 from benchmarks.memory import measured
-from tests.support import loopback
+from harness import loopback
 
 LIMIT_MIB = 256
 OPERATIONS = {

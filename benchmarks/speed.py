@@ -17,8 +17,8 @@ from benchmarks import contenders, memory, timing, workloads
 from benchmarks.contenders import DCP, Hardware, RemoteDCP, Shardkeep, TorchSave, TunedDCP
 from benchmarks.latency import delayed
 from benchmarks.timing import table, target
-from tests.support import s3
-from tests.support.ranks import Group
+from harness import s3
+from harness.ranks import Group
 
 LIMIT, OURS = Hardware.name, Shardkeep.name
 charted = {}

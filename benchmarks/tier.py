@@ -21,8 +21,8 @@ from benchmarks.contenders import CHUNK, failing_job
 from benchmarks.latency import delayed
 from benchmarks.speed import on_ranks
 from benchmarks.timing import slowest, table, target, timed
-from tests.support import s3
-from tests.support.ranks import Group
+from harness import s3
+from harness.ranks import Group
 
 DELAY = 0.05
 BUCKET = "s3://tier"

@@ -18,8 +18,8 @@ import torch
 import transformers
 
 import shardkeep
+from harness import loopback
 from shardkeep.launch.huggingface import ShardkeepTrainer
-from tests.support import loopback
 
 TARGET = 0.25
 SAVES = 3

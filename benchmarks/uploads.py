@@ -7,8 +7,8 @@ import time
 from urllib.parse import urlsplit
 
 from benchmarks import timing
+from harness import clouds, s3
 from shardkeep.shard_io.storage.paths import locate
-from tests.support import clouds, s3
 
 SIZE = 64 << 20
 

@@ -7,8 +7,8 @@ import uuid
 import fsspec
 import pytest
 
-from tests.support import clouds, gpu, loopback, s3
-from tests.support.ranks import Groups
+from harness import clouds, gpu, loopback, s3
+from harness.ranks import Groups
 
 loopback.apply()
 

@@ -8,8 +8,8 @@ import pytest
 import typer
 
 import shardkeep
+from harness import needs
 from shardkeep import cli
-from tests.support import needs
 
 PATHS = "storage_options=None, filesystem=None"
 RANKS = "process_group=None, collective=True"

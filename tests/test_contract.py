@@ -12,7 +12,7 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
-from tests.support import clouds, needs
+from harness import clouds, needs
 from tests.support.faults import blank, restored, run_job, state_of, steps_in, which
 
 CLOUDS = [

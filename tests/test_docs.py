@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import shardkeep
+from harness.torchrun import REPOSITORY, Agent
 from shardkeep import cli
 from tests.support.same import assert_same
-from tests.support.torchrun import REPOSITORY, Agent
 
 README = REPOSITORY / "README.md"
 TUTORIAL = REPOSITORY / "docs/tutorial.md"

@@ -10,9 +10,10 @@ import xxhash
 from typer.testing import CliRunner
 
 import shardkeep
+from harness import needs
 from shardkeep import CheckpointWarning, cli
 from tests.released import format_1, histories, runs_0_1, runs_0_2
-from tests.support import faults, needs
+from tests.support import faults
 from tests.support.same import assert_same
 
 

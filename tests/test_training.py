@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 import shardkeep
 from examples.gpt import GPT, loss_on_a_batch, text
-from tests.support import needs
-from tests.support.ranks import Group
+from harness import needs
+from harness.ranks import Group
 
 pytestmark = pytest.mark.slow
 

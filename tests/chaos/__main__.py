@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
+from harness import loopback, s3
 from tests.chaos import trials
 from tests.chaos.jobs import FORK, PATIENCE
 from tests.chaos.subjects import SUBJECTS
-from tests.support import loopback, s3
 
 OURS = "shardkeep"
 HARMLESS = {trials.EXACT, trials.FELL_BACK, trials.NOT_RUN}

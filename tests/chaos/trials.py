@@ -8,11 +8,11 @@ import warnings
 
 import torch
 
+from harness import s3
 from shardkeep import CheckpointWarning
 from tests.chaos import namespaces
 from tests.chaos.jobs import Hang, Job, Journal
 from tests.chaos.subjects import TIMEOUT, whole_state
-from tests.support import s3
 
 EXACT, FELL_BACK = "exact", "fell back"
 UNREADABLE, STALE, WRONG, HANG = "unreadable", "silently stale", "silently wrong", "hang"

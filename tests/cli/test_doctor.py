@@ -8,9 +8,10 @@ import time
 import pytest
 from typer.testing import CliRunner
 
+from harness import loopback, torchrun
 from shardkeep import Checkpointer, UsageError, cli
 from shardkeep.cli import checkup, doctor
-from tests.support import faults, loopback, torchrun
+from tests.support import faults
 
 
 def run(*arguments):

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import shardkeep
+from harness.ranks import Group
 from shardkeep.cli import local_folders
 from shardkeep.shard_io.storage.paths import locate
 from tests.cli.test_cli import run  # noqa: F401
 from tests.formats.samples import flip
 from tests.support import nodes
-from tests.support.ranks import Group
 
 # ruff: noqa: F811
 _jobs = []

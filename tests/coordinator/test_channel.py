@@ -10,11 +10,11 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
+from harness.ranks import Group
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import channel, heartbeats, store_client
 from tests.support import faults
 from tests.support.faults import restored, state_of
-from tests.support.ranks import Group
 
 
 def joined(group=None, timeout=60):

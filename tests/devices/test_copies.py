@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import shardkeep
+from harness import gpu
+from harness.gpu import simulator
 from shardkeep.shard_io.write import stager
 from shardkeep.shard_io.write.fingerprint import fingerprints, on_device
-from tests.support import faults, gpu
-from tests.support.gpu import simulator
+from tests.support import faults
 from tests.support.same import assert_same
 
 MIB = 1 << 20

@@ -8,8 +8,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 
 import shardkeep
-from tests.support import gpu, needs
-from tests.support.gpu import simulator
+from harness import gpu, needs
+from harness.gpu import simulator
 from tests.support.same import assert_same
 
 

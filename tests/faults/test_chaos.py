@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness import needs, s3
 from tests.chaos import namespaces
 from tests.chaos.nodes import judge, reference
 from tests.chaos.nodes.faults import FAULTS, local_full
 from tests.chaos.nodes.journal import ROOT
-from tests.support import needs, s3
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has torch")
 

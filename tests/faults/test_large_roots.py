@@ -10,10 +10,11 @@ import fsspec
 import pytest
 
 import shardkeep
+from harness import s3
 from shardkeep.common import records
 from shardkeep.coordinator import commit
 from shardkeep.shard_io import catalog
-from tests.support import faults, s3
+from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in, which
 
 

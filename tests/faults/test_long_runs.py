@@ -10,7 +10,8 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep
-from tests.support import faults, needs
+from harness import needs
+from tests.support import faults
 
 
 def holdings():

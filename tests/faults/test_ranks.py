@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from harness.ranks import Group
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
 from shardkeep.coordinator.comm import endpoints, heartbeats
 from shardkeep.shard_io.write.pool import StagingPool
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, outcome, restored, state_of, steps_in, which
-from tests.support.ranks import Group
 
 RANK_1 = f"rank 1 (on {socket.gethostname()})"
 TIMEOUT = 3

@@ -16,11 +16,12 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import shardkeep
+from harness import needs
 from tests.formats import mutations
 from tests.formats.crafted import dcp_files, saved, unzipped, zipped
 from tests.formats.samples import values
 from tests.released import format_1
-from tests.support import needs, sweeps
+from tests.support import sweeps
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is",

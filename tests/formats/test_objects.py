@@ -12,9 +12,9 @@ from torch import nn
 from typer.testing import CliRunner
 
 import shardkeep
+from harness import needs
 from shardkeep import CheckpointWarning, UnsupportedStateError, UsageError, cli
 from tests.released.format_1 import Phase
-from tests.support import needs
 from tests.support.same import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::DeprecationWarning")

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
+from harness import needs
 from shardkeep import (
     CheckpointError,
     CheckpointWarning,
@@ -38,7 +39,7 @@ from tests.formats.samples import (
     values,
     write,
 )
-from tests.support import needs, sweeps
+from tests.support import sweeps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

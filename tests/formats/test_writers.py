@@ -13,6 +13,7 @@ import fsspec
 import pytest
 import torch
 
+from harness import needs
 from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError, formats
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.formats import slabs
@@ -28,7 +29,6 @@ from tests.formats.samples import (
     values,
     write,
 )
-from tests.support import needs
 
 
 def assert_valid_zip(path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.ranks import Group
+from harness.ranks import Group
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import shardkeep
-from tests.support import accelerate_ranks, needs
-from tests.support.ranks import Group
+from harness import needs
+from harness.ranks import Group
+from tests.support import accelerate_ranks
 
 pytestmark = pytest.mark.slow
 accelerate = needs.module("accelerate")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import torchrun
+from harness import torchrun
 
 
 def test_the_package_imports_no_framework():

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import shardkeep
-from tests.support import needs, torchrun
-from tests.support.ranks import Group
+from harness import needs, torchrun
+from harness.ranks import Group
 
 needs.module("lightning")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardkeep
-from tests.support import needs
+from harness import needs
 
 lightning = needs.module("lightning")
 needs.module("pytorch_lightning")

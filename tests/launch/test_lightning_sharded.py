@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
-from tests.support import needs
-from tests.support.ranks import Group
+from harness import needs
+from harness.ranks import Group
 
 lightning = needs.module("lightning")
 

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from harness.ranks import Group
 from shardkeep import Checkpointer
 from shardkeep.launch.preemption import Preemption
-from tests.support.ranks import Group
 
 
 def until_exit(root, work, **options):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import shardkeep
+from harness import needs
 from shardkeep import (
     CheckpointNotFoundError,
     CheckpointWarning,
@@ -21,7 +22,6 @@ from shardkeep import (
 from shardkeep.formats.safetensors import writer as safetensors_file
 from shardkeep.shard_io.storage.base import StoragePath
 from tests.support import architectures as zoo
-from tests.support import needs
 
 transformers, peft = needs.module("transformers"), needs.module("peft")
 

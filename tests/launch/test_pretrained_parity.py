@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import shardkeep
+from harness import needs, torchrun
 from tests.support import architectures as zoo
-from tests.support import needs, torchrun
 
 needs.module("transformers")
 

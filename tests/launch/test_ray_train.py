@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shardkeep
-from tests.support import clouds, needs, torchrun
+from harness import clouds, needs, torchrun
 
 ray = needs.module("ray")
 needs.module("ray.train.torch")

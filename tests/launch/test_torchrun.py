@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardkeep
-from tests.support import loopback, torchrun
+from harness import loopback, torchrun
 
 pytestmark = pytest.mark.slow
 

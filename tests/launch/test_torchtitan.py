@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import shardkeep
-from tests.support.torchrun import REPOSITORY
+from harness.torchrun import REPOSITORY
 
 FLAT = dcp_state.StateDictOptions(flatten_optimizer_state_dict=True)
 

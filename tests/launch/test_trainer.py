@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import shardkeep
-from tests.support import faults, needs, torchrun
+from harness import needs, torchrun
+from tests.support import faults
 
 pytestmark = pytest.mark.slow
 transformers = needs.module("transformers")

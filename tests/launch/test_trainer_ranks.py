@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from tests.support import needs
-from tests.support.ranks import Group, RankFailed
+from harness import needs
+from harness.ranks import Group, RankFailed
 
 pytestmark = pytest.mark.slow
 transformers = needs.module("transformers")

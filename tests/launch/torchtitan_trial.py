@@ -21,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import schedules
 
 import shardkeep
-from tests.support.torchrun import REPOSITORY
+from harness.torchrun import REPOSITORY
 
 STEPS = 9
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardkeep
+from harness.ranks import Group
 from shardkeep.coordinator.cleanup import Ledger
 from shardkeep.local_tier import claim_watcher, inventory
 from shardkeep.local_tier.select import TierFinder
@@ -17,7 +18,6 @@ from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.shard_io.transfer import Transfer
 from tests.support import faults
 from tests.support.nodes import Rank, share_of, until
-from tests.support.ranks import Group
 
 WHOLE = {"commit.msgpack", "manifest.msgpack", "rank-00000-0.shard", "rank-00001-0.shard"}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from harness import needs
 from tests.parity.zoo import Run, mlp, state
-from tests.support import needs
 
 state = functools.partial(state, slow=True)
 GROWS = "DCP fills only what a fresh object has"

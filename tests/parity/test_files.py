@@ -15,10 +15,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import shardkeep
+from harness import needs
 from shardkeep import CheckpointWarning, StateMismatchError, UnsupportedStateError, UsageError
 from tests.parity.zoo import Config, mlp
 from tests.released import format_1
-from tests.support import needs
 from tests.support.same import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

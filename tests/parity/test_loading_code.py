@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import shardkeep
+from harness import needs
 from shardkeep import CheckpointWarning, StateMismatchError, Trainable
 from tests.parity.test_zoo import goes_on, stock
 from tests.parity.zoo import Run, mlp
-from tests.support import needs
 from tests.support.same import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::shardkeep.errors.CheckpointWarning")

@@ -22,10 +22,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 import shardkeep
+from harness import needs
+from harness.ranks import RankFailed
 from shardkeep import CheckpointWarning, StateMismatchError, Trainable
 from tests.parity.zoo import mlp
-from tests.support import needs
-from tests.support.ranks import RankFailed
 from tests.support.same import assert_same, by_key, warned
 
 

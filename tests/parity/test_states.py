@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import shardkeep
+from harness import needs
 from shardkeep import (
     CheckpointError,
     CheckpointWarning,
@@ -20,7 +21,6 @@ from shardkeep import (
     UnsupportedStateError,
 )
 from tests.parity.zoo import Config, Lookahead, mlp
-from tests.support import needs
 from tests.support.faults import outcome
 from tests.support.same import assert_same
 

@@ -9,9 +9,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import shardkeep
+from harness import needs
 from tests.parity import libraries  # noqa: F401  (It adds to the zoo.)
 from tests.parity.zoo import ZOO
-from tests.support import needs
 from tests.support.same import assert_same
 
 STEPS = 3

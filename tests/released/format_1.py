@@ -20,7 +20,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
-from tests.support.ranks import Group
+from harness.ranks import Group
 
 FOLDER = pathlib.Path(__file__).parent / "format-1"
 Point = namedtuple("Point", "x y")

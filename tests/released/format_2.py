@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import shardkeep
-from tests.support.ranks import Group
+from harness.ranks import Group
 
 FOLDER = pathlib.Path(__file__).parent / "format-2"
 

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardkeep
+from harness.ranks import Group
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
@@ -18,7 +19,6 @@ from shardkeep.restoring import routes, shared_reads
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults
 from tests.support.faults import Objects
-from tests.support.ranks import Group
 
 ELEMENTS = 3 << 20
 

@@ -13,11 +13,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
 import shardkeep
+from harness import needs
 from shardkeep import CheckpointNotFoundError, UnsupportedStateError
 from shardkeep.formats.safetensors import writer as safetensors_file
 from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same
-from tests.support import needs
 
 
 def network(seed, sharded_over=0):

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import shardkeep
+from harness import needs
+from harness.ranks import Group
 from shardkeep.shard_io.write import pool as pools
 from shardkeep.shard_io.write import stager
 from shardkeep.shard_io.write.pool import StagingPool
-from tests.support import needs
 from tests.support.faults import outcome, refuse
-from tests.support.ranks import Group
 
 MIB = 1 << 20
 M_ARENA_MAX = -8

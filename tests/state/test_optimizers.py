@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import shardkeep
+from harness import gpu
 from shardkeep import CheckpointWarning, StateMismatchError
-from tests.support import gpu, layouts
+from tests.support import layouts
 from tests.support.same import assert_same, by_key
 
 KINDS = {

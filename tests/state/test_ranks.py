@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import shardkeep
+from harness import needs
 from shardkeep import CheckpointWarning, PerRank, StateMismatchError, UnsupportedStateError
-from tests.support import layouts, needs
+from tests.support import layouts
 from tests.support.same import assert_same, warned
 
 

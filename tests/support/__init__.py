@@ -1,1 +1,1 @@
-"""What tests and benchmarks share: servers, processes and settings."""
+"""What several test files share: states, reference results and injected faults."""

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.functional import mse_loss
 
 import shardkeep
-from tests.support.gpu import DEVICE
+from harness.gpu import DEVICE
 from tests.support.same import by_key
 
 LAYERS = 4

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch
 
+from harness import loopback, s3
 from tests.chaos import namespaces
 from tests.chaos.jobs import FORK, Hang
 from tests.chaos.nodes import judge, reference
@@ -25,7 +26,6 @@ from tests.chaos.nodes.chain import Chain
 from tests.chaos.nodes.cluster import Cluster, warm_session
 from tests.chaos.nodes.faults import CONTROLS, FAULTS, NOT_RUN, ONE_LOSS
 from tests.chaos.nodes.jobs import Failure
-from tests.support import loopback, s3
 
 TRIALS_ON_ONE_ROOT = 20
 GOES_ON = judge.LOSSLESS | {judge.FELL_BACK, NOT_RUN}

@@ -13,9 +13,9 @@ import urllib.request
 import aiobotocore.session
 import botocore.session
 
+from harness import loopback, s3
 from tests.chaos import namespaces
 from tests.chaos.jobs import PATIENCE
-from tests.support import loopback, s3
 
 NODES = (0, 1, 2)
 BUCKET = "chaos"

@@ -16,13 +16,13 @@ from pathlib import Path
 import torch
 
 import shardkeep
+from harness import loopback
 from tests.chaos import namespaces
 from tests.chaos.jobs import FORK
 from tests.chaos.nodes import judge, reference
 from tests.chaos.nodes.chain import Chain
 from tests.chaos.nodes.cluster import NODES, Cluster
 from tests.chaos.nodes.jobs import FOR_EVER
-from tests.support import loopback
 
 BRIDGE = "10.77.0.254"
 TIMEOUT = 5

@@ -13,9 +13,9 @@ import fsspec
 import pytest
 
 import shardkeep
+from harness import clouds, loopback
 from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.paths import locate
-from tests.support import clouds, loopback
 from tests.support.faults import restored, run_job, steps_in
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import shardkeep
+from harness import clouds, loopback
 from shardkeep.shard_io.storage.paths import locate
-from tests.support import clouds, loopback
 from tests.support.faults import restored, run_job, state_of
 
 

@@ -13,10 +13,11 @@ from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
 
 import shardkeep
+from harness import needs, s3
 from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage import base
 from shardkeep.shard_io.storage.paths import locate
-from tests.support import faults, needs, s3
+from tests.support import faults
 from tests.support.faults import Objects, restored, run_job, state_of, steps_in
 
 

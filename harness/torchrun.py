@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import loopback
+from harness import loopback
 
-REPOSITORY = Path(__file__).parents[2]
+REPOSITORY = Path(__file__).parents[1]
 
 
 def environment():

@@ -13,14 +13,14 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from tests.support import loopback
+from harness import loopback
 
 KEY = loopback.SETTINGS["AWS_ACCESS_KEY_ID"]
 SECRET = loopback.SETTINGS["AWS_SECRET_ACCESS_KEY"]
 
 
 def minio():
-    installed = Path(__file__).parents[2] / ".tools/bin/minio"
+    installed = Path(__file__).parents[1] / ".tools/bin/minio"
     return str(installed) if installed.exists() else shutil.which("minio")
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import fsspec
 
-from tests.support import loopback, needs, s3
+from harness import loopback, needs, s3
 
 CLIENTS = ["s3", "gs", "az", "pyarrow s3", "pyarrow gs", "pyarrow az"]
 _ACCOUNT, _ACCOUNT_KEY = "shardkeep", base64.b64encode(b"a key for tests").decode()
 _LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
-_TOOLS = Path(__file__).parents[2] / ".tools"
+_TOOLS = Path(__file__).parents[1] / ".tools"
 AZURITE = _TOOLS / "azurite/node_modules/.bin/azurite-blob"
 # The emulator answers one request at a time, and by default lets only five wait.
 _GCS_EMULATOR = """

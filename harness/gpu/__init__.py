@@ -16,7 +16,7 @@ IS_SIMULATED = KIND == "simulated"
 DEVICE = "cuda" if KIND else "cpu"
 
 if IS_SIMULATED:
-    from tests.support.gpu import simulator
+    from harness.gpu import simulator
 
     simulator.install()
 

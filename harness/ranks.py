@@ -11,12 +11,12 @@ import warnings
 
 import cloudpickle
 
-from tests.support import gpu, loopback
+from harness import gpu, loopback
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        "tests.support.gpu",
+        "harness.gpu",
         "torch",
         "torch.distributed.fsdp",
         "torch.distributed.tensor",
