@@ -32,6 +32,16 @@ def steps_lost(ends, acknowledged):
     """The mean over time, and the most, from the first acknowledgement to the last.
 
     `ends[n]` is when step n ended. `acknowledged` pairs a time with the step that was then safe.
+    A save of every step loses one step until it is acknowledged:
+
+    >>> ends = range(13)
+    >>> steps_lost(ends, [(step + 0.25, step) for step in range(12)])
+    (0.25, 1)
+
+    A slow save of every fourth step loses its own duration and half the interval:
+
+    >>> steps_lost(ends, [(step + 2, step) for step in (0, 4, 8)])
+    (3.5, 5)
     """
     times = [when for when, _ in acknowledged]
     instants = sorted({*times, *(end for end in ends if times[0] < end < times[-1])})

@@ -1,17 +1,29 @@
-"""The arithmetic behind figures that the benchmarks derive rather than time."""
+"""The benchmarks run, and the figures that they derive rather than time are computed correctly."""
+
+import subprocess
+import sys
 
 import pytest
 
-from benchmarks.lost_steps import steps_lost
-
-ENDS = [float(second) for second in range(13)]
+from harness import torchrun
 
 
-def test_a_save_of_every_step_loses_one_until_it_is_acknowledged():
-    acknowledged = [(step + 0.25, step) for step in range(12)]
-    assert steps_lost(ENDS, acknowledged) == (pytest.approx(0.25), 1)
+def output_of(*arguments):
+    command = [sys.executable, *arguments]
+    options = {"cwd": torchrun.REPOSITORY, "env": torchrun.environment()}
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
-def test_a_slow_save_loses_its_own_duration_and_half_the_interval():
-    acknowledged = [(step + 2.0, step) for step in (0, 4, 8)]
-    assert steps_lost(ENDS, acknowledged) == (pytest.approx((2 + 3 + 4 + 5) / 4), 5)
+def test_the_examples_of_lost_steps_hold():
+    script = "import doctest, benchmarks.lost_steps as it; print(*doctest.testmod(it))"
+    assert output_of("-c", script) == "0 3\n"  # The numbers of failed and of tried examples.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+def test_a_section_runs_and_prints_its_table(tmp_path):
+    options = "--only=small_fsdp2", "--rounds=1", f"--folder={tmp_path}"
+    output = output_of("-m", "benchmarks", *options)
+    assert "| Shardkeep |" in output and "| Small live FSDP2: pause" in output
