@@ -204,14 +204,13 @@ def test_a_mount_that_cannot_rename_a_directory_is_saved_to_in_place(tmp_path, m
     assert len(refused) == 1
 
 
-def test_a_strategy_with_optimizers_is_pickled_and_a_first_release_pickle_saves(tmp_path):
+def test_a_strategy_with_optimizers_saves_after_it_is_pickled(tmp_path):
     strategy = ShardkeepStrategy(metadata={"by": "us"}, parallel_devices=[CPU])
     strategy.cluster_environment = LightningEnvironment()
     strategy.optimizers = [torch.optim.AdamW([torch.ones(1)])]
-    del strategy._plugin, strategy._options, strategy.checkpoint_io._max_failures
-    twin = pickle.loads(pickle.dumps(strategy))
-    Trainer(accelerator="cpu", strategy=twin, logger=False)
-    twin.save_checkpoint({"n": 1}, tmp_path / "last.ckpt")
+    unpickled = pickle.loads(pickle.dumps(strategy))
+    Trainer(accelerator="cpu", strategy=unpickled, logger=False)
+    unpickled.save_checkpoint({"n": 1}, tmp_path / "last.ckpt")
     assert shardkeep.verify(tmp_path / "last.ckpt").metadata == {"by": "us"}
 
 

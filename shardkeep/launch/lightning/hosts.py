@@ -136,14 +136,6 @@ class Hosted(_Strategy):
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
         return _blank, (type(self) if self._made_from is None else self._made_from,), state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles have the plugin under Lightning's name alone."""
-        state = {"_plugin": state.get("_checkpoint_io"), "_options": {}} | state
-        if stock := getattr(super(), "__setstate__", None):  # Fabric's strategies have none.
-            stock(state)
-        else:
-            self.__dict__ = state
-
 
 def _check_parallelize_fn(host: Host, options: dict[str, Any]) -> None:
     if host.is_fabric != ("parallelize_fn" in options):

@@ -39,8 +39,6 @@ class ShardkeepIO(TorchCheckpointIO):
             warning instead of an error. It then goes on as if it had not tried them.
     """
 
-    _max_failures = 0  # For a plugin that was pickled before it had the option.
-
     def __init__(self, metadata: Metadata = None, *, max_failures: int = 0) -> None:
         super().__init__()
         self._metadata = metadata if callable(metadata) else checked_metadata(metadata)
