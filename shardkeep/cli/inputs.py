@@ -26,15 +26,7 @@ def metadata(argument: str) -> dict[str, Any]:
         )
     except OSError as error:
         raise UsageError(f"Cannot read the metadata in {argument}: {error.strerror}.") from error
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{argument} is neither UTF-8 nor UTF-16: line {line} has the byte "
-            f"0x{data[error.start]:02x}. Save it as UTF-8."
-        ) from error
-    return _json_object(text.lstrip("\ufeff"), argument)
+    return _json_object(data, argument)
 
 
 def _mistake(error: json.JSONDecodeError) -> str:
@@ -52,7 +44,7 @@ def _mistake(error: json.JSONDecodeError) -> str:
     return f"at line {error.lineno}, column {error.colno}, {cause}"
 
 
-def _json_object(text: str, where: str) -> dict[str, Any]:
+def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, count in Counter(k for k, _ in pairs).items() if count > 1]:
             raise ValueError(f"it gives {some(repeated)} more than once")
@@ -60,6 +52,8 @@ def _json_object(text: str, where: str) -> dict[str, Any]:
 
     try:
         value = json.loads(text, object_pairs_hook=without_repeats)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{where} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from error
     except json.JSONDecodeError as error:
         raise UsageError(f"{where} is not valid JSON: {_mistake(error)}.") from error
     except (ValueError, RecursionError) as error:

@@ -11,7 +11,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -29,9 +29,10 @@ class OutputError(BaseException):
 class Output:
     """Standard output, whose failures are told apart from those of the storage."""
 
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: Any) -> None:
         # If standard output is closed, a read-only file stands in for it, so every write fails.
         self._stream = stream or open(os.devnull)  # noqa: SIM115
+        self._stream.reconfigure(errors="backslashreplace")  # As Python does for standard error.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -59,7 +60,7 @@ def escaped(text: object) -> str:
 
 
 def say(line: object = "") -> None:
-    print(_encodable(escaped(line), sys.stdout))
+    print(escaped(line))
 
 
 def complain(kind: str, message: object) -> None:
@@ -67,12 +68,7 @@ def complain(kind: str, message: object) -> None:
     first, *rest = re.split(r"(?<=\.)\n", str(message))  # One line for each damaged file.
     with contextlib.suppress(OSError):  # The exit status must still tell what happened.
         for line in (f"{kind}: {first}", *(f"  {line}" for line in rest)) if sys.stderr else ():
-            print(_encodable(escaped(line), sys.stderr), file=sys.stderr)
-
-
-def _encodable(text: str, stream: Any) -> str:
-    encoding = stream.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+            print(escaped(line), file=sys.stderr)
 
 
 def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> None:

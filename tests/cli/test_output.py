@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import shardkeep
 from tests.support.faults import run_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
@@ -37,3 +38,12 @@ def test_output_that_cannot_be_written_is_one_line_and_a_failure(tmp_path, to, r
 @pytest.mark.parametrize("to", ["2>/dev/full", "2>&-"])
 def test_the_status_stands_if_the_error_cannot_be_written(tmp_path, to):
     assert run(["ls", tmp_path / "absent"], to)[0] == 3
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(tmp_path):
+    shardkeep.save({"größe": 1}, tmp_path / "root")
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert run(["show", tmp_path / "root"], f">{tmp_path}/out", env=ascii_only) == (0, "")
+    assert r"gr\xf6\xdfe" in (tmp_path / "out").read_text("ascii")
+    status, errors = run(["ls", tmp_path / "größe"], env=ascii_only)
+    assert status == 3 and r"gr\xf6\xdfe" in errors

@@ -379,3 +379,22 @@ def test_an_adapter_that_transformers_added_is_what_it_saves(llama, tmp_path):
     export_pretrained({"model": shardkeep.Trainable(model)}, tmp_path / "ours", model)
     zoo.assert_equal_folders(tmp_path / "ours", tmp_path / "stock")
     assert json.loads((tmp_path / "ours/adapter_config.json").read_text())["peft_type"] == "LORA"
+
+
+def test_an_unreachable_hub_is_not_taken_for_a_missing_file(llama, tmp_path, monkeypatch):
+    hub = needs.module("huggingface_hub")
+
+    def from_the_cache(name, file, revision):
+        if not (path := tmp_path / "source" / file).exists():
+            raise hub.errors.LocalEntryNotFoundError("No connection.")
+        return path
+
+    (tmp_path / "source/generation_config.json").unlink()
+    model = zoo.on_meta(LLAMA, tmp_path / "source")
+    monkeypatch.setattr(hub, "hf_hub_download", from_the_cache)
+    monkeypatch.setattr(hub, "is_offline_mode", lambda: False)
+    with pytest.raises(shardkeep.StorageError, match=r"generation_config.*HF_HUB_OFFLINE=1"):
+        load_pretrained("someone/llama", model)
+    monkeypatch.setattr(hub, "is_offline_mode", lambda: True)
+    load_pretrained("someone/llama", model)
+    assert torch.equal(model.lm_head.weight, llama.lm_head.weight)

@@ -85,32 +85,27 @@ def _json(path: str | None) -> dict[str, Any]:
 
 
 def _download(name: str, file: str, revision: str | None) -> str | None:
-    """The file's place in the hub's cache, or None if the model has no such file."""
+    """Return the file's path in the hub's cache, or None if the model has no such file."""
     try:
-        if revision and (
-            known := huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-        ):
-            return known if isinstance(known, str) else None
         return os.fspath(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except errors.HFValidationError:
         raise CheckpointNotFoundError(f"{name} does not exist.") from None
-    except errors.LocalEntryNotFoundError as error:
-        if not revision:
-            raise _not_found(name, error) from error
-        # A mirror may answer with a bare 404. Offline, the cache stands for the model.
-        answer = getattr(error.__cause__, "response", None)
-        if getattr(answer, "status_code", None) == 404 or huggingface_hub.is_offline_mode():
-            return None
-        raise StorageError(f"Could not download {file} of {name}: {error}") from error
-    except errors.EntryNotFoundError:
-        return None
-    except errors.RepositoryNotFoundError as error:
-        raise _not_found(name, error) from error
     except Exception as error:
-        raise StorageError(f"Could not download {file} of {name}: {error}") from error
+        is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.RepositoryNotFoundError) or (is_uncached and not revision):
+            raise CheckpointNotFoundError(
+                f"{name} is neither a folder here nor a model that the hub will give: {error}"
+            ) from error
+        if _is_missing_file(error):
+            return None
+        remedy = " To use the cache alone, set HF_HUB_OFFLINE=1." if is_uncached else ""
+        raise StorageError(f"Could not download {file} of {name}: {error}{remedy}") from error
 
 
-def _not_found(name: str, error: Exception) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(
-        f"{name} is neither a folder here nor a model that the hub will give: {error}"
-    )
+def _is_missing_file(error: Exception) -> bool:
+    """An unreachable hub must not pass for a missing file, or an optional one would be skipped."""
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return isinstance(error, errors.EntryNotFoundError)
+    # huggingface_hub raises this error both for a failed connection and for a mirror's 404.
+    response = getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None) == 404 or huggingface_hub.is_offline_mode()

@@ -188,10 +188,10 @@ class ShardkeepTrainerMixin(_Trainer):
             changed, self.state = vars(self.state), state
         vars(state).update({k: v for k, v in changed.items() if k != "best_model_checkpoint"})
         if (text := files.pop(TRAINER_STATE_NAME, None)) and self.is_world_process_zero():
-            named, real = (
-                json.dumps(it).encode() for it in (str(folder), state.best_model_checkpoint)
-            )
-            files[TRAINER_STATE_NAME] = text.replace(named, real)
+            saved = json.loads(text)
+            if saved["best_model_checkpoint"] == str(folder):
+                saved["best_model_checkpoint"] = state.best_model_checkpoint
+            files[TRAINER_STATE_NAME] = json.dumps(saved).encode()
 
         if call.frozen is None:
             stored = runs.agree(
