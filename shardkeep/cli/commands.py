@@ -1,0 +1,396 @@
+"""The `shardkeep` command. A subcommand imports torch only if it reads a tree."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import traceback
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from shardkeep import errors
+from shardkeep.cli import attempts, fast_saves, followed, inputs, local_folders, terminal
+from shardkeep.common.schema import Checkpoint
+from shardkeep.offline import pins
+from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.paths import locate
+
+DIFFERENT = SLOW = 1
+_FAULT = 70
+_PIPE_CLOSED = 141
+"""What a shell reports for a program that SIGPIPE has ended."""
+EXIT_CODES = {
+    errors.UsageError: 2,
+    errors.CheckpointNotFoundError: 3,
+    errors.CorruptCheckpointError: 4,
+    errors.StorageError: 5,
+    errors.CheckpointError: 6,
+}
+
+app = typer.Typer(
+    help="Inspect, verify, compare and export checkpoints: Shardkeep's, torch files, safetensors "
+    "and DCP directories, on disk or at a URL.",
+    epilog="Exit status: 0 done, 1 different or slow, 2 wrong usage, 3 not found, 4 damaged, "
+    "5 storage failed, 6 unsupported.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Root = Annotated[str, typer.Argument(help="The folder or URL that a job saves to.")]
+RootOrLocal = Annotated[str, typer.Argument(help="A root, or a node's `local` directory.")]
+Source = Annotated[str, typer.Argument(help="A root, one checkpoint, or another tool's.")]
+Ours = Annotated[str, typer.Argument(help="A root, or one checkpoint in it.")]
+Step = Annotated[
+    str | None, typer.Option(metavar="N|best", help="This step of a root, not the newest.")
+]
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Just this entry, such as model. May be repeated."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Storage = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--storage-option",
+        "-o",
+        metavar="KEY=VALUE",
+        help="An fsspec option, such as endpoint_url=http://host:9000. May be repeated.",
+    ),
+]
+
+
+def _selection(only: list[str] | None) -> str | list[str] | None:
+    return only[0] if only and len(only) == 1 else only or None
+
+
+def _readable(source: str, options: dict[str, Any]) -> StoragePath:
+    return local_folders.check_can_be_read(locate(source, options))
+
+
+def _check_is_root(path: str, options: dict[str, Any]) -> None:
+    local_folders.check_is_outside(locate(path, options))
+
+
+@app.command()
+def ls(root: RootOrLocal, as_json: Json = False, storage: Storage = None) -> None:
+    """List a root's checkpoints and unfinished attempts, or a node's fast saves, oldest first."""
+    place = locate(root, inputs.storage_options(storage))
+    if found := local_folders.find(place):
+        rows = fast_saves.listing(found)
+        terminal.say_json(rows) if as_json else fast_saves.print_listing(place, rows)
+        fast_saves.mention_other_users(found)
+    else:
+        rows = attempts.listing(place)
+        terminal.say_json(rows) if as_json else attempts.print_listing(place, rows)
+
+
+@app.command()
+def show(
+    source: Source,
+    step: Step = None,
+    only: Only = None,
+    depth: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Levels of the tree to print.")
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Print the metadata and the tree, with shapes, dtypes and layouts. Reads no tensor."""
+    from shardkeep.cli import contents
+    from shardkeep.offline import loading
+
+    place = _readable(source, inputs.storage_options(storage))
+    summary = loading.with_source(
+        place, inputs.step(step), lambda opened: contents.summary(opened, _selection(only), depth)
+    )
+    terminal.say_json(summary) if as_json else contents.print_summary(summary)
+
+
+@app.command()
+def verify(
+    source: Source,
+    step: Step = None,
+    every: Annotated[bool, typer.Option("--all", help="Every checkpoint of a root.")] = False,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Read every byte of a checkpoint, and name any damaged file and the tensors in it."""
+    from shardkeep.cli import verdicts
+
+    rows = []
+    place, wanted = locate(source, inputs.storage_options(storage)), inputs.step(step)
+    if found := local_folders.find(place):
+        checked = verdicts.on_node(place, found, wanted, every=every)
+    else:
+        checked = verdicts.of(place, wanted, every=every)
+    for row in checked:
+        rows.append(row)
+        if not as_json:
+            verdicts.print_verdict(row)
+    if as_json:
+        terminal.say_json(rows)
+    if any(row["problem"] for row in rows):
+        raise typer.Exit(EXIT_CODES[errors.CorruptCheckpointError])
+
+
+@app.command()
+def export(
+    source: Source,
+    destination: Annotated[
+        str,
+        typer.Argument(
+            help="NAME.safetensors; FOLDER/ for Hugging Face's layout; any other for a torch file."
+        ),
+    ],
+    step: Step = None,
+    only: Only = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OLD=NEW", help="Paths that begin with OLD begin with NEW. May be repeated."
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast floating tensors, such as to bfloat16.")
+    ] = None,
+    metadata: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Add this JSON object: a file, - for stdin, or {...}."),
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Write one file that needs no Shardkeep, in constant memory. It appears only when whole."""
+    rules = inputs.renames(rename)
+    added = None if metadata is None else inputs.metadata(metadata)
+    options = inputs.storage_options(storage)
+    _readable(source, options)
+    from shardkeep.offline import exporting
+
+    with terminal.progress("Exporting") as progress:
+        exporting.export(
+            source,
+            destination,
+            step=inputs.step(step),
+            only=_selection(only),
+            rename=rules,
+            dtype=dtype,
+            metadata=added,
+            storage_options=options,
+            progress=progress,
+        )
+    terminal.say_json({"path": destination}) if as_json else terminal.say(f"Wrote {destination}")
+
+
+@app.command()
+def diff(
+    first: Source,
+    second: Annotated[str | None, typer.Argument(help="By default, the first again.")] = None,
+    step: Step = None,
+    only: Only = None,
+    second_step: Annotated[
+        str | None, typer.Option(metavar="N|best", help="--step for the second.")
+    ] = None,
+    second_only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="For the second, instead of --only; / for all of it."),
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Say which keys differ, and by how much. The exit status is 1 if any do."""
+    if second is None and step == second_step and not second_only:
+        raise errors.UsageError("Name a second source, or two steps with --step and --second-step.")
+    from shardkeep.cli import differences
+
+    options = inputs.storage_options(storage)
+    other = None if second_only == ["/"] else _selection(second_only or only)
+    rows, same = differences.between(
+        differences.Side(_readable(first, options), inputs.step(step), _selection(only)),
+        differences.Side(_readable(second or first, options), inputs.step(second_step), other),
+    )
+    if as_json:
+        terminal.say_json({"differences": rows, "same": same})
+    else:
+        differences.print_differences(rows, same)
+    raise typer.Exit(DIFFERENT if rows else 0)
+
+
+def _report(done: str, checkpoint: Checkpoint, as_json: bool) -> None:
+    facts = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
+    terminal.say_json(facts) if as_json else terminal.say(f"{done} {checkpoint.path}")
+
+
+@app.command()
+def pin(source: Ours, step: Step = None, as_json: Json = False, storage: Storage = None) -> None:
+    """Keep a checkpoint from retention, until it is unpinned."""
+    options = inputs.storage_options(storage)
+    _check_is_root(source, options)
+    pinned = pins.pin(source, step=inputs.step(step), storage_options=options)
+    _report("Pinned", pinned, as_json)
+
+
+@app.command()
+def unpin(source: Ours, step: Step = None, as_json: Json = False, storage: Storage = None) -> None:
+    """Give a checkpoint back to retention."""
+    options = inputs.storage_options(storage)
+    _check_is_root(source, options)
+    unpinned = pins.unpin(source, step=inputs.step(step), storage_options=options)
+    _report("Unpinned", unpinned, as_json)
+
+
+@app.command()
+def follow(
+    root: Root,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="End after this long with nothing new.")
+    ] = None,
+    run: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]",
+            help="Run this for each checkpoint, with its path added, and hold it meanwhile.",
+        ),
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Print the path of each checkpoint in a root, and then of each new one."""
+    seconds = None if timeout is None else inputs.seconds(timeout)
+    options = inputs.storage_options(storage)
+    _check_is_root(root, options)
+    checkpoints = pins.follow(root, timeout=seconds, storage_options=options)
+    raise typer.Exit(followed.show_and_run(checkpoints, run or [], as_json=as_json))
+
+
+@app.command()
+def cp(
+    source: Ours,
+    root: Annotated[str, typer.Argument(help="The folder or URL to commit the copy in.")],
+    step: Step = None,
+    as_json: Json = False,
+    storage: Storage = None,
+    root_storage: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--root-storage-option", metavar="KEY=VALUE", help="For ROOT, in place of those."
+        ),
+    ] = None,
+) -> None:
+    """Copy a checkpoint into a root, as its newest: a fork, a backup or a rollback.
+
+    It checks every byte, appears only when whole, and stops a job that is saving to ROOT.
+    """
+    wanted, options = inputs.step(step), inputs.storage_options(storage)
+    root_options = inputs.storage_options(root_storage) if root_storage else None
+    _readable(source, options)
+    _check_is_root(root, options if root_options is None else root_options)
+    from shardkeep.offline import copying
+
+    with terminal.progress("Copying") as progress:
+        copied = copying.copy(
+            source,
+            root,
+            step=wanted,
+            storage_options=options,
+            root_storage_options=root_options,
+            progress=progress,
+        )
+    _report("Committed", copied, as_json)
+
+
+@app.command()
+def clean(
+    root: RootOrLocal,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove them, not just list.")] = False,
+    idle: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a job's last attempt must lie unchanged.")
+    ] = "24h",
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Find what saves and exports that never finished left behind, or a dead job left on a node.
+
+    It never removes a checkpoint from a root. From a `local` directory it removes fast commits
+    too, which loses the steps that the root lacks.
+    """
+    place = locate(root, inputs.storage_options(storage))
+    if found := local_folders.find(place):
+        rows = fast_saves.clean(found, inputs.seconds(idle), delete=delete)
+        terminal.say_json(rows) if as_json else fast_saves.print_cleaning(rows)
+        fast_saves.mention_other_users(found)
+    else:
+        rows = attempts.clean(place, inputs.seconds(idle), delete=delete)
+        terminal.say_json(rows) if as_json else attempts.print_cleaning(rows)
+
+
+@app.command("doctor")
+def examine(
+    root: Annotated[str, typer.Argument(help="The folder or URL that a job would save to.")] = ".",
+    size: Annotated[
+        int, typer.Option(min=1, max=1 << 16, metavar="MIB", help="Of the state on each rank.")
+    ] = 256,
+    local: Annotated[
+        str | None,
+        typer.Option(
+            "--local",
+            "--local-dir",
+            metavar="DIR",
+            help="Try fast saves too, with this as the node's `local`. Under torchrun, write "
+            "--local-dir: it takes --local for one of its own options.",
+        ),
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Save, restore and time a made-up state, and say what is wrong or slow. Use torchrun too."""
+    from shardkeep.cli import doctor
+
+    show = terminal.say_json if as_json else doctor.print_report
+    report = doctor.run(root, inputs.storage_options(storage), size, show, local)
+    if report["error"]:
+        raise typer.Exit(
+            _exit_code(getattr(errors, report["error"]["kind"], errors.CheckpointError))
+        )
+    raise typer.Exit(SLOW if report["slow"] else 0)
+
+
+def _exit_code(error: type[Exception]) -> int:
+    return next(code for kind, code in EXIT_CODES.items() if issubclass(error, kind))
+
+
+def _terminate(number: int, _: Any) -> None:
+    sys.exit(128 + number)  # As an exception, so that an export removes its draft.
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    warnings.simplefilter("always", errors.CheckpointWarning)
+    warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
+    with contextlib.redirect_stdout(terminal.Output(sys.stdout)):
+        try:
+            _run()
+        except terminal.OutputError as failure:
+            if isinstance(failure.error, BrokenPipeError):
+                sys.exit(_PIPE_CLOSED)
+            reason = failure.error.strerror or "it is closed"
+            terminal.complain("error", f"Cannot write to standard output: {reason}.")
+            sys.exit(EXIT_CODES[errors.StorageError])
+
+
+def _run() -> None:
+    try:
+        app(prog_name="shardkeep")
+    except errors.CheckpointError as error:
+        terminal.complain("error", error)
+        sys.exit(_exit_code(type(error)))
+    except Exception:  # Python's own status for this would be 1, which here means "different".
+        traceback.print_exc()
+        sys.exit(_FAULT)
+    finally:
+        sys.stdout.flush()
