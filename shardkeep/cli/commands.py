@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from shardkeep import errors
-from shardkeep.cli import attempts, fast_saves, followed, inputs, local_folders, terminal
+from shardkeep.cli import attempts, fast_saves, following, inputs, local_folders, terminal
 from shardkeep.common.schema import Checkpoint
 from shardkeep.offline import pins
 from shardkeep.shard_io.storage.base import StoragePath
@@ -265,7 +265,7 @@ def follow(
     options = inputs.storage_options(storage)
     _check_is_root(root, options)
     checkpoints = pins.follow(root, timeout=seconds, storage_options=options)
-    raise typer.Exit(followed.show_and_run(checkpoints, run or [], as_json=as_json))
+    raise typer.Exit(following.show_and_run(checkpoints, run or [], as_json=as_json))
 
 
 @app.command()

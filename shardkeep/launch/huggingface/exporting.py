@@ -23,7 +23,7 @@ from shardkeep import Checkpoint
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.launch._core import weights
 from shardkeep.launch._core.weights import MetaModel, Saved
-from shardkeep.launch.huggingface.twins import (
+from shardkeep.launch.huggingface.meta_models import (
     base_of,
     configs_in,
     is_peft_model,

@@ -25,7 +25,7 @@ from shardkeep.launch._core import Channel, collective, weights
 from shardkeep.launch._core.weights import LazyTensor, Slot, Targets
 from shardkeep.launch.huggingface import hub, initialising
 from shardkeep.launch.huggingface.initialising import Adapters
-from shardkeep.launch.huggingface.twins import (
+from shardkeep.launch.huggingface.meta_models import (
     configs_in,
     is_quantized,
     twin_of,

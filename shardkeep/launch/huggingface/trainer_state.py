@@ -14,7 +14,7 @@ from transformers.utils import is_peft_available
 from shardkeep import RNG
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface.twins import base_of, twin_of
+from shardkeep.launch.huggingface.meta_models import base_of, twin_of
 
 
 def has_adapters(model: torch.nn.Module) -> bool:

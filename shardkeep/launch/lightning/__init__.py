@@ -6,7 +6,7 @@ from typing import Any
 
 from shardkeep.errors import UsageError
 from shardkeep.launch.lightning.fabric import FabricReplicated, FabricSharded
-from shardkeep.launch.lightning.hosts import DDPStrategy, ModelParallelStrategy
+from shardkeep.launch.lightning.packages import DDPStrategy, ModelParallelStrategy
 from shardkeep.launch.lightning.plugin import Metadata, ShardkeepIO
 from shardkeep.launch.lightning.trainer import Replicated, Sharded
 

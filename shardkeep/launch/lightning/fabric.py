@@ -8,7 +8,7 @@ from typing import Any
 import shardkeep
 from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
-from shardkeep.launch.lightning.hosts import Hosted
+from shardkeep.launch.lightning.packages import Hosted
 
 Filters = Mapping[str, Callable[[str, Any], bool]] | None
 

@@ -14,7 +14,7 @@ from typing import Any
 from shardkeep.errors import CheckpointError, OutcomeUnknownError, StorageError, UsageError, warn
 from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
-from shardkeep.launch.lightning.hosts import Host, Hosted
+from shardkeep.launch.lightning.packages import Host, Hosted
 
 _SAVES = ("_save_topk_checkpoint", "_save_last_checkpoint")
 

@@ -13,8 +13,8 @@ from shardkeep.common.arguments import checked_count
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.launch import _core
 from shardkeep.launch._core import checked_metadata
-from shardkeep.launch.lightning import directories, failures, hosts
-from shardkeep.launch.lightning.hosts import TorchCheckpointIO
+from shardkeep.launch.lightning import directories, failures, packages
+from shardkeep.launch.lightning.packages import TorchCheckpointIO
 from shardkeep.offline import loading
 
 Metadata = dict[str, Any] | Callable[[dict[str, Any]], dict[str, Any]] | None
@@ -44,7 +44,7 @@ class ShardkeepIO(TorchCheckpointIO):
         self._metadata = metadata if callable(metadata) else checked_metadata(metadata)
         self._max_failures = checked_count("max_failures", max_failures)
         self._warned: set[str] = set()
-        for host in hosts.imported():
+        for host in packages.imported():
             host.part("plugins.CheckpointIO").register(ShardkeepIO)
             _watch_strategies(host)
 
@@ -88,7 +88,7 @@ class ShardkeepIO(TorchCheckpointIO):
 
 
 @functools.cache
-def _watch_strategies(host: hosts.Host) -> None:
+def _watch_strategies(host: packages.Host) -> None:
     """Lightning never tells a plugin which strategy has it, so the strategies' setter must."""
     base = host.part("strategies.Strategy")
     stock = base.checkpoint_io
@@ -100,7 +100,7 @@ def _watch_strategies(host: hosts.Host) -> None:
     base.checkpoint_io = stock.setter(set_plugin)
 
 
-def _attach(given: Any, strategy: Any, host: hosts.Host) -> None:
+def _attach(given: Any, strategy: Any, host: packages.Host) -> None:
     plugin = given if isinstance(given, ShardkeepIO) else getattr(given, "checkpoint_io", None)
     if not isinstance(plugin, ShardkeepIO):
         return
@@ -121,7 +121,7 @@ def _attach(given: Any, strategy: Any, host: hosts.Host) -> None:
 
 def _remedy_for_bypass(strategy: Any) -> str | None:
     """None if the strategy saves through its plugin, or is one of ours."""
-    if isinstance(strategy, hosts.Hosted):
+    if isinstance(strategy, packages.Hosted):
         return None
     kinds = {kind.__name__ for kind in type(strategy).__mro__}
     if "ModelParallelStrategy" in kinds and strategy._save_distributed_checkpoint:

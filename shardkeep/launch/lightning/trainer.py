@@ -14,7 +14,7 @@ import shardkeep
 from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
 from shardkeep.launch.lightning.directories import GENERATORS
-from shardkeep.launch.lightning.hosts import Hosted
+from shardkeep.launch.lightning.packages import Hosted
 
 _MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
 _FOR_CONSTRUCTORS = ("hyper_parameters", "hparams_type")
