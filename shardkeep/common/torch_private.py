@@ -6,7 +6,7 @@ import copy
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,6 @@ WRAPPER_ATTRIBUTES = {
 EXTRA_STATE = "_extra_state"
 _STATES = "_module_state_mapping"
 _Parameter = torch.nn.Parameter
-_COPYING_LOADS = (torch.nn.Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -147,8 +146,8 @@ def quantized(dtype: torch.dtype, device: torch.device, parts: dict[str, Any]) -
     return tensor.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
 
 
-def without_fabric(module: torch.nn.Module) -> Any:
-    """Fabric's wrapper has the model twice: as it was given, and as it runs."""
+def running_module(module: torch.nn.Module) -> Any:
+    """Of a wrapper that holds a model twice, as it was given and as it runs, the latter."""
     inside = module._modules
     return inside.get("_forward_module", module) if "_original_module" in inside else module
 
@@ -191,7 +190,8 @@ def non_persistent_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return {name: b for name, b in module._buffers.items() if b is not None and name in skip}
 
 
-def _is_from(function: Any, package: str) -> bool:
+def is_from(function: Any, package: str | tuple[str, ...]) -> bool:
+    """Whether the name of the module that defines it has this prefix, or one of these."""
     return str(getattr(function, "__module__", "")).startswith(package)
 
 
@@ -200,9 +200,7 @@ def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str
     kinds = {
         kind
         for kind in {type(module) for _, module in modules}
-        if not (
-            _is_from(kind.state_dict, "torch.") and _is_from(kind._save_to_state_dict, "torch.")
-        )
+        if not (is_from(kind.state_dict, "torch.") and is_from(kind._save_to_state_dict, "torch."))
     }
     return [
         name
@@ -210,7 +208,7 @@ def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str
         if type(module) in kinds
         or (
             module._state_dict_hooks
-            and not all(_is_from(hook, "torch.") for hook in module._state_dict_hooks.values())
+            and not all(is_from(hook, "torch.") for hook in module._state_dict_hooks.values())
         )
     ]
 
@@ -218,81 +216,76 @@ def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str
 def is_quantized_layer(module: torch.nn.Module) -> bool:
     """Whether it is one of torch's, which have packed weights in the place of parameters."""
     packs = hasattr(module, "_packed_params") or hasattr(module, "_all_weight_values")
-    return packs and _is_from(type(module), "torch.ao.")
+    return packs and is_from(type(module), "torch.ao.")
 
 
-def has_own_loading(module: torch.nn.Module) -> bool:
-    return not _is_from(type(module)._load_from_state_dict, "torch.nn.")
+def loading_code(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """What `load_state_dict` runs for this module, apart from `Module`'s own copying.
+
+    The first list has the functions that are given the state dict: an override of
+    `_load_from_state_dict`, and the pre-hooks. The second has the post-hooks.
+    """
+    method = vars(module).get("_load_from_state_dict") or type(module)._load_from_state_dict
+    before = [] if method is torch.nn.Module._load_from_state_dict else [method]
+    for hook in module._load_state_dict_pre_hooks.values():
+        before.append(hook.hook if isinstance(hook, torch.nn.modules.module._WrappedHook) else hook)
+    return before, list(module._load_state_dict_post_hooks.values())
 
 
-def loads_by_copying(modules: Iterable[torch.nn.Module]) -> bool:
-    """Whether loading a state dict into these runs no code that looks at its tensors."""
-    for module in modules:
-        if type(module)._load_from_state_dict not in _COPYING_LOADS:
-            return False
-        if "_load_from_state_dict" in vars(module):
-            return False
-        # A wrapped pre-hook has the hook's `__module__`. FSDP2's hooks only reshard and pad.
-        for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
-            if hooks and not all(_is_from(h, "torch.distributed.fsdp.") for h in hooks.values()):
-                return False
-    return True
+def fills_in_batch_count(module: torch.nn.Module) -> bool:
+    """Whether it keeps its `num_batches_tracked` if a state dict before version 2 lacks that."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
-def runs_code_before_copying(module: torch.nn.Module) -> bool:
-    overrides = type(module)._load_from_state_dict not in _COPYING_LOADS
-    return (
-        overrides
-        or "_load_from_state_dict" in vars(module)
-        or bool(module._load_state_dict_pre_hooks)
-    )
+def has_weight_norm_hook(module: torch.nn.Module) -> bool:
+    """Whether it has the hook that renames the `_g` and `_v` keys of the old `weight_norm`."""
+    names = (getattr(function, "__name__", None) for function in loading_code(module)[0])
+    return "_weight_norm_compat_hook" in names
 
 
-def takes_only_its_tensors(module: torch.nn.Module) -> bool:
-    """Whether it loads as a bare Module does, which takes no other keys and no other shapes."""
-    stock = type(module)._load_from_state_dict is torch.nn.Module._load_from_state_dict
-    return stock and loads_by_copying([module])
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone that takes no memory until one of the two is written to."""
+    return torch._lazy_clone(tensor)
 
 
-def hollow_copy(root: torch.nn.Module, stand_in: Callable[[Any], Any]) -> torch.nn.Module:
-    """A copy of a model with a stand-in for each tensor, on which its loading code can be tried."""
+def loads_as_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether no override or pre-hook sees the state dict that the optimizer is given."""
+    is_stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
+    is_stock &= "load_state_dict" not in vars(optimizer)
+    return is_stock and not optimizer._optimizer_load_state_dict_pre_hooks
+
+
+def copy_modules(root: torch.nn.Module, replace: Callable[[Any], Any]) -> torch.nn.Module:
+    """A copy of a module tree, with `replace(tensor)` for each parameter and buffer.
+
+    Other attributes are shared, except that containers are copied and bound methods are bound to
+    the copies. FSDP2's load hooks are left out, because they would act on the original.
+    """
     copies = {id(module): object.__new__(type(module)) for module in root.modules()}
-
-    def rebound(hook: Any) -> Any:
-        if isinstance(hook, torch.nn.modules.module._WrappedHook):
-            owner = copies.get(id(hook.module())) if hook.with_module else None
-            return type(hook)(rebound(hook.hook), owner)
-        owner = copies.get(id(getattr(hook, "__self__", None)))
-        return hook if owner is None else types.MethodType(hook.__func__, owner)
-
-    def lenient(hook: Any) -> Any:
-        """A post hook may compute with the loaded values, which this copy lacks."""
-
-        def call(*arguments: Any) -> None:
-            try:
-                hook(*arguments)
-            except Exception as error:
-                if "meta" not in str(error).lower():
-                    raise
-
-        return call
-
     for module in root.modules():
-        own = vars(copies[id(module)])
-        for name, it in vars(module).items():
+        attributes = vars(copies[id(module)])
+        for name, value in vars(module).items():
             if name in ("_parameters", "_buffers"):
-                own[name] = {key: t if t is None else stand_in(t) for key, t in it.items()}
+                attributes[name] = {key: t if t is None else replace(t) for key, t in value.items()}
             elif name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
-                hooks = (h for h in it.values() if not _is_from(h, "torch.distributed.fsdp."))
-                bound = map(rebound, hooks)
-                own[name] = dict(enumerate(map(lenient, bound) if "post" in name else bound))
-            elif isinstance(it, torch.Tensor):
-                own[name] = stand_in(it)
+                hooks = (h for h in value.values() if not is_from(h, "torch.distributed.fsdp."))
+                attributes[name] = dict(enumerate(_rebound(hook, copies) for hook in hooks))
+            elif type(value) in (list, dict, set, OrderedDict):
+                attributes[name] = value.copy()
             else:
-                own[name] = it.copy() if type(it) in (list, dict, set, OrderedDict) else rebound(it)
-        own["_modules"] = {key: copies.get(id(child)) for key, child in module._modules.items()}
-        own["set_extra_state"] = lambda state: None
+                attributes[name] = _rebound(value, copies)
+        attributes["_modules"] = {key: copies.get(id(it)) for key, it in module._modules.items()}
     return copies[id(root)]
+
+
+def _rebound(function: Any, copies: dict[int, torch.nn.Module]) -> Any:
+    """The hook or method, bound to the copy of its module. Anything else is returned as it is."""
+    if isinstance(function, torch.nn.modules.module._WrappedHook):
+        owner = copies.get(id(function.module())) if function.with_module else None
+        return type(function)(_rebound(function.hook, copies), owner)
+    if isinstance(function, types.MethodType) and id(function.__self__) in copies:
+        return types.MethodType(function.__func__, copies[id(function.__self__)])
+    return function
 
 
 def without_memory(kind: Any, shape: Shape, dtype: torch.dtype, device: torch.device) -> Any:

@@ -406,7 +406,7 @@ class _Walk:
             for name in state.parameters:
                 if isinstance(child := branch.children.get(name), Dense):
                     child.flags |= PARAMETER
-        return Stateful(value, branch, lambda loaded: [s.load(loaded) for s in states], (*states,))
+        return Stateful(value, branch, None, modules=tuple(states))
 
 
 def _joined(*keys: Any) -> str:

@@ -55,7 +55,8 @@ class Stateful:
 
     value: Any
     inner: Live
-    load: Callable[[Any], object]
+    load: Callable[[Any], object] | None
+    """None for a module, whose loading depends on the checkpoint; see `ModuleLoader`."""
     modules: tuple[ModuleState, ...] = ()
     """For a module, itself; or each stage."""
     schedules: tuple[Any, ...] = ()

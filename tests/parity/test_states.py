@@ -154,18 +154,15 @@ def test_a_load_hook_converts_what_was_saved_as_in_stock_torch(convert, wrap, pu
     assert_same(ours.state_dict(), theirs.state_dict())
 
 
-def test_what_a_hook_cannot_make_fit_changes_nothing(put):
+def test_what_a_hook_cannot_make_fit_is_an_error(put):
     def rename(module, state, prefix, *_):
-        module.calls.append(1)
         state["0.weight"] = state.pop("weight")
 
     new = nn.Sequential(nn.Linear(4, 4))
-    new.calls, before = [], copy.deepcopy(new.state_dict())
     new.register_load_state_dict_pre_hook(rename)
-    with pytest.raises(StateMismatchError, match=r"Missing.*model/0\.bias.*Nothing was changed"):
+    message = r"Missing: model/0\.bias\. Unexpected: model/bias\. .*`rename=`"
+    with pytest.raises(StateMismatchError, match=message):
         shardkeep.restore(put(model=nn.Linear(4, 4)), {"model": new})
-    assert_same(new.state_dict(), before)
-    assert not new.calls
 
 
 def test_a_file_from_before_batch_counts_and_scalars_loads_as_in_stock_torch(tmp_path):

@@ -1,5 +1,7 @@
 """Objects that hold a model and an optimizer, and optimizers that do more than the stock ones."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -68,17 +70,14 @@ def test_a_lossy_cast_into_a_model_inside_an_object_warns(tmp_path):
         shardkeep.restore(tmp_path, {"trainer": Trainer(wrap=nn.Module.bfloat16)})
 
 
-def test_a_model_on_a_flat_buffer_inside_an_object_is_filled_in_place(tmp_path):
-    class Watches(Trainer):
-        def load_state_dict(self, state):
-            assert state["model"]["0.weight"].data_ptr() == self.model[0].weight.data_ptr()
-
-    saved, trainer = Trainer(), Watches(1)
+def test_a_model_on_a_flat_buffer_inside_an_object_stays_on_that_buffer(tmp_path):
+    saved, trainer = Trainer(), Trainer(1)
     parameters = list(trainer.model.parameters())
-    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters).detach(), parameters)
+    flat = nn.utils.parameters_to_vector(parameters).detach()
+    nn.utils.vector_to_parameters(flat, parameters)
     shardkeep.save({"trainer": saved}, tmp_path)
     shardkeep.restore(tmp_path, {"trainer": trainer})
-    assert_same(trainer.model[0].weight, saved.model[0].weight)
+    assert_same(flat, nn.utils.parameters_to_vector(saved.model.parameters()).detach())
 
 
 def test_an_object_may_decline_its_optimizers_state(tmp_path):
@@ -90,8 +89,9 @@ def test_an_object_may_decline_its_optimizers_state(tmp_path):
     shardkeep.save({"trainer": Trainer().train()}, tmp_path)
     shardkeep.restore(tmp_path, {"trainer": fresh})
     assert not fresh.optimizer.state
-    with pytest.warns(CheckpointWarning, match="trainer/optimizer were filled in place"):
-        shardkeep.restore(tmp_path, {"trainer": fresh.train()})
+    before = copy.deepcopy(fresh.train().optimizer.state_dict())
+    shardkeep.restore(tmp_path, {"trainer": fresh})
+    assert_same(fresh.optimizer.state_dict(), before)
 
 
 def test_an_optimizers_own_state_dict_and_hooks_have_the_effect_that_they_have_in_torch(tmp_path):

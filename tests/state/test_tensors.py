@@ -198,24 +198,14 @@ def test_an_object_gets_new_tensors_where_its_old_ones_are_views_of_others(tmp_p
     assert_same([vars(tracker), live], [saved, weight])
 
 
-def test_an_object_that_resets_its_tensor_before_copying_into_it_is_a_warning(tmp_path):
-    class Resets(Tracker):
-        def load_state_dict(self, state):
-            self.rows.zero_().copy_(state["rows"])
-
-    shardkeep.save({"buffer": Resets(rows=torch.ones(5000))}, tmp_path)
-    with pytest.warns(CheckpointWarning, match="buffer/rows was restored in place, and then"):
-        shardkeep.restore(tmp_path, {"buffer": Resets(rows=torch.zeros(5000))})
-
-
-def test_an_objects_large_tensors_are_filled_in_place_and_others_take_the_saved_form(tmp_path):
+def test_an_object_gets_fresh_tensors_with_the_saved_shapes_and_dtypes(tmp_path):
     saved = {"large": torch.randn(5000), "grown": torch.arange(7), "new": torch.ones(1)}
     shardkeep.save({"tracker": Tracker(**saved)}, tmp_path)
     large = torch.zeros(5000)
     tracker = Tracker(large=large, grown=torch.zeros(0))
     shardkeep.restore(tmp_path, {"tracker": tracker})
     assert_same(vars(tracker), saved)
-    assert tracker.large is large
+    assert not large.any()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import enum
 import itertools
 import pathlib
 import random
+import re
 import struct
 import threading
 import types
@@ -194,8 +195,8 @@ def test_meaningless_bytes_give_a_value_or_are_called_damage(data, classes):
         decoding.loads(pack(data), decoding.Decoder(classes))
     except CorruptCheckpointError as error:
         assert "damaged" in str(error)
-    except UnsupportedStateError as error:  # Any word may be a device that some package adds.
-        assert "the device" in str(error)
+    except UnsupportedStateError as error:  # Any word may name something on another host.
+        assert re.search("the device|the time zone|no constant|NumPy's dtype", str(error))
 
 
 def test_a_class_that_the_state_lacks_is_never_imported_and_its_value_is_plain_data(tmp_path):

@@ -5,14 +5,13 @@ A library's own code can run on that twin and change it freely, with no memory a
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from shardkeep.common import torch_private
 from shardkeep.errors import UsageError
-from shardkeep.state.trial import stand_in
 
 
 class Slot(NamedTuple):
@@ -52,17 +51,12 @@ class MetaModel:
                 "FSDP1 has flattened this model's parameters. Pass one that it has not wrapped, "
                 "or shard it with `fully_shard`."
             )
-        made: dict[int, Any] = {}
-
-        def hollow(tensor: torch.Tensor) -> Any:
-            return made.setdefault(id(tensor), stand_in(tensor))
-
-        copy = torch_private.hollow_copy(original, hollow)
+        tensors = (*original.parameters(), *original.buffers())
+        on_meta = {id(tensor): _on_meta(tensor) for tensor in tensors}
+        copy = torch_private.copy_modules(original, lambda tensor: on_meta[id(tensor)])
         self.originals = dict(zip(copy.modules(), original.modules(), strict=True))
         """For each module of the twin, the model's."""
-        for module, source in self.originals.items():
-            # A plain attribute is small, and the library may need its values.
-            vars(module).update((k, v) for k, v in vars(source).items() if torch.is_tensor(v))
+        for module in self.originals:
             if torch_private.is_a(module, "torch.distributed.fsdp", "FSDPModule"):
                 object.__setattr__(module, "__class__", type(module).__bases__[-1])
             children = torch_private.children(module)
@@ -87,6 +81,13 @@ class MetaModel:
                 if tensor is not None
             ]
         return found
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        return type(tensor)(device="meta")  # type: ignore[call-arg]
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(empty, False) if torch_private.is_parameter(tensor) else empty
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

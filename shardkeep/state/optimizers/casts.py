@@ -22,8 +22,6 @@ class Uncast:
         self._optimizer = optimizer
         self._given: dict[torch.Tensor, dict[Any, Any]] = {}
         self._is_stock = type(optimizer).load_state_dict is Optimizer.load_state_dict
-        self.was_skipped = self._is_stock
-        """Whether its `load_state_dict` is known not to have been called."""
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -37,7 +35,6 @@ class Uncast:
 
     def _hold_back(self, optimizer: Optimizer, numbered: dict[str, Any]) -> dict[str, Any]:
         """Leave out the tensors that would be copied only to be thrown away."""
-        self.was_skipped = False
         state = dict(numbered["state"])
         for live, saved in zip(optimizer.param_groups, numbered["param_groups"], strict=False):
             for parameter, number in zip(live["params"], saved["params"], strict=False):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardkeep.common import torch_private
+from shardkeep.common import signals, torch_private
 from shardkeep.state.live import Member, NamedParameter, Optim
 from shardkeep.state.problems import Refusal
 
@@ -27,7 +27,8 @@ def member(optimizer: Any) -> Member:
     stepper = getattr(optimizer, "optim", None) if is_zero(optimizer) else optimizer
     if not isinstance(stepper, Optimizer):
         raise Refusal("a ZeRO optimizer with `overlap_with_ddp`", "Turn that option off.")
-    numbered = stepper.state_dict()
+    with signals.interruptible():
+        numbered = stepper.state_dict()
     if not _is_numbered_state_of(numbered, stepper):
         raise Refusal("a Stages with an optimizer of unknown form", "Pass a list instead.")
     return Member(optimizer, stepper, numbered)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim.swa_utils import SWALR
 
+from shardkeep.common import signals
 from shardkeep.common.schema import CONTAINER, ranks_in
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers.saved import Group, same_options
@@ -56,7 +57,8 @@ def state_of(owner: Any) -> Any:
 
 def joined(stages: Sequence[Any]) -> dict[str, Any]:
     """The state of one scheduler over the groups of all the stages."""
-    states = [state_of(stage) for stage in stages]
+    with signals.interruptible():
+        states = [state_of(stage) for stage in stages]
     counts = [len(stage.optimizer.param_groups) for stage in stages]
     if not _alike(states):
         raise Refusal("a Stages of schedulers with different schedules", "Pass a list instead.")

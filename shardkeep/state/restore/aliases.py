@@ -32,7 +32,7 @@ class Aliases:
         pinned = _pinned(live.root) if self.shared else ()
         self._pinned: set[Hashable] = {pieces[n].memory() for n in pinned if n in pieces}
 
-    def is_spare(self, piece: LocalShard) -> bool:
+    def can_overwrite(self, piece: LocalShard) -> bool:
         """Whether filling it with something else would change no other part of the state."""
         memory = piece.memory()
         return memory not in self._pinned and memory not in self.overlapping
@@ -101,13 +101,3 @@ def _pinned(live: Live) -> Iterator[int]:
             yield from _pinned(child)
     elif isinstance(live, Own) or (isinstance(live, Stateful) and live.modules):
         yield from _pinned(live.inner)
-
-
-def owns_its_memory(live: Dense) -> bool:
-    """False for a view of something larger, such as a dataset, which may not be in the state."""
-    if live.flags & NUMPY:
-        base = live.value.base
-        return base is None or getattr(base, "nbytes", None) == live.value.nbytes
-    storage = live.value.untyped_storage()
-    # Memory that torch cannot resize is borrowed, as from NumPy, and its extent is unknown.
-    return storage.nbytes() == live.value.nbytes and storage.resizable()

@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from shardkeep.common import signals
 from shardkeep.errors import CheckpointError
 from shardkeep.state.live import Stateful
 from shardkeep.state.markers import RNG
+from shardkeep.state.restore import parameter_identity
 
 
 class Changes:
@@ -26,8 +28,22 @@ class Changes:
         """For a generator, since another object's `load_state_dict` may draw from it."""
         self._last.append(functools.partial(change, *arguments))
 
-    def load(self, live: Stateful, state: Any, path: str, load: Any = None) -> None:
-        change = functools.partial(_load, load or live.load, state, path)
+    def load(
+        self,
+        live: Stateful,
+        state: Any,
+        path: str,
+        *,
+        function: Callable[[Any], object] | None = None,
+        parameter_owners: Sequence[Any] = (),
+    ) -> None:
+        """Queue the call that gives an object its state: `live.load`, unless `function` is given.
+
+        `parameter_owners` are the objects whose loading code may replace their parameters.
+        """
+        load = function or live.load
+        assert load is not None
+        change = functools.partial(_load, load, state, path, parameter_owners)
         if isinstance(live.value, RNG):
             self.add_last(change)
         else:
@@ -48,14 +64,7 @@ class Changes:
             for prefix in _prefixes(path):
                 first.setdefault(prefix, position)
 
-        def place(change: tuple[str | None, object]) -> list[float]:
-            return (
-                []
-                if change[0] is None
-                else [*map(first.__getitem__, _prefixes(change[0])), math.inf]
-            )
-
-        self._queue.sort(key=place)
+        self._queue.sort(key=lambda change: _position(change[0], first))
 
     def apply(self, contexts: Iterable[contextlib.AbstractContextManager[None]]) -> None:
         with contextlib.ExitStack() as stack:
@@ -70,9 +79,17 @@ def _prefixes(path: str) -> list[str]:
     return ["/".join(keys[: count + 1]) for count in range(len(keys))]
 
 
-def _load(load: Callable[[Any], object], state: Any, path: str) -> None:
+def _position(path: str | None, first: dict[str, int]) -> list[float]:
+    """A sort key that puts plain changes first, and an object after everything inside it."""
+    return [] if path is None else [*(first[prefix] for prefix in _prefixes(path)), math.inf]
+
+
+def _load(
+    load: Callable[[Any], object], state: Any, path: str, parameter_owners: Sequence[Any]
+) -> None:
     try:
-        load(state)
+        with parameter_identity.kept(parameter_owners), signals.interruptible():
+            load(state)
     except Exception as error:
         raise CheckpointError(
             f"`load_state_dict` of {path} raised {type(error).__name__}: {error}\nThe state is "

@@ -17,7 +17,6 @@ from shardkeep.state.live import (
     is_state_dict,
 )
 from shardkeep.state.manifest_tree import ManifestTree
-from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.saved import Group, Parameter
 from shardkeep.state.restore import dcp_losses
@@ -119,12 +118,6 @@ def may_be_another_ranks(live: Branch, tree: ManifestTree, index: int) -> bool:
 def _only_some_ranks_had(tree: ManifestTree, index: int) -> bool:
     holders = sum(tree.entries[variant].holders for variant in tree.variants(index))
     return holders != tree.entries[tree.entries[index].parent].holders
-
-
-def is_resizable(key: Key, modules: Iterable[ModuleState]) -> bool:
-    """Whether a saved key names a buffer that its module may resize as it loads."""
-    names = key, without_wrappers(str(key))
-    return any(name in module.resizable for module in modules for name in names)
 
 
 def other_versions(saved: Detail, live: Detail) -> Detail:

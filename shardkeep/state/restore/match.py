@@ -8,11 +8,12 @@ from typing import Any
 
 from shardkeep.common.devices import Moves
 from shardkeep.common.schema import Key, Source
+from shardkeep.errors import StateMismatchError
 from shardkeep.state import buffer_fingerprints
 from shardkeep.state.capture import Captured
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.restore.changes import Changes
-from shardkeep.state.restore.mismatches import Mismatches
+from shardkeep.state.restore.mismatches import LoadReport, Mismatches
 from shardkeep.state.restore.optimizers import OptimizerMatch
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.targets import Targets
@@ -53,12 +54,26 @@ class Match:
         """Fill the tensors, live and fresh."""
         self.targets.read()
 
+    @property
+    def report(self) -> LoadReport:
+        """What custom loading code did not take. It is complete once `apply` has run."""
+        return self._rebuilder.report
+
     def apply(self) -> None:
-        """Hand each object its state, and put plain values in their places."""
-        uncasts = [uncast.hooked() for match in self._optimizers for uncast in match.uncasts]
-        self.changes.apply([self.targets.watching_lent(), *uncasts])
-        halves = (match.path for match in self._optimizers if match.is_half_restored())
-        self._rebuilder.caveats.half_restored.extend(halves)
+        """Hand each object its state, and put plain values in their places.
+
+        Raises:
+            StateMismatchError: The match is strict, and custom loading code has reported keys.
+                This comes after every load, since the other ranks' loads may run collectives.
+        """
+        self.changes.apply(uncast.hooked() for it in self._optimizers for uncast in it.uncasts)
+        for optimizer in self._optimizers:
+            optimizer.check_resized_parameters()
+        if self.report.is_strict and (problems := self.report.explain()):
+            raise StateMismatchError(
+                f"{problems} The rest was restored. Map or drop those entries with `rename=`, or "
+                "pass strict=False."
+            )
         if any(state.unsaved() for _, state in self._live.modules):
             noted = self.tree.source.unsaved(self.tree.rank)
             self._rebuilder.caveats.unsaved.extend(
@@ -68,15 +83,27 @@ class Match:
     def warnings(self, world_size: int) -> list[str]:
         """What to tell the user, once `apply` has run."""
         caveats = self._rebuilder.caveats.warnings(world_size)
+        if problems := self.report.explain():
+            caveats.append(f"{problems} The rest was restored.")
         return [*self._live.warnings, *self.tree.warnings(), *caveats]
 
 
 def match(
-    live: Captured, saved: Source, rank: int, world_size: int, *, moves: Moves = (None, None)
+    live: Captured,
+    saved: Source,
+    rank: int,
+    world_size: int,
+    *,
+    moves: Moves = (None, None),
+    strict: bool = True,
 ) -> Match:
-    """Work out this rank's part of a restore. It reads plain values, and changes nothing."""
+    """Work out this rank's part of a restore. It reads plain values, and changes nothing.
+
+    `strict` decides only whether `Match.apply` raises or warns for the keys that custom loading
+    code reports.
+    """
     tree = ManifestTree(saved, rank if world_size == saved.manifest.world_size else None)
-    rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves), Changes()
+    rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves, strict=strict), Changes()
     walk = Walk(live, rebuilder, changes, rank, world_size)
     optimizers = walk.through(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.

@@ -23,6 +23,30 @@ class Mismatches:
     """For each module with no key in the checkpoint: what to say, and whether an option fits."""
 
 
+@dataclass
+class LoadReport:
+    """The paths that custom loading code did not take. They are known only once that has run."""
+
+    is_strict: bool
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    details: list[str] = field(default_factory=list)
+    """Sentences on those of `mismatched` whose shapes are known."""
+
+    def explain(self) -> str:
+        """Empty if everything was taken."""
+        kinds = {
+            "Missing": self.missing,
+            "Unexpected": self.unexpected,
+            "Of another shape": self.mismatched,
+        }
+        found = [f"{kind}: {some(paths, 10)}." for kind, paths in kinds.items() if paths]
+        if not found:
+            return ""
+        return " ".join(["A module's own loading code has run.", *found, *self.details[:1]])
+
+
 @dataclass(frozen=True)
 class RestoreWarnings:
     """Where a restore that succeeds gives something other than just what was saved."""
@@ -34,10 +58,8 @@ class RestoreWarnings:
     """Per-rank state that stays as it was, with the number of ranks that saved it."""
     lacking: dict[str, str] = field(default_factory=dict)
     """Values that come back as plain data, with the classes that the live state lacks."""
-    altered: list[str] = field(default_factory=list)
-    """Tensors that their object changed as it loaded. This and the rest are known only then."""
-    half_restored: list[str] = field(default_factory=list)
     unsaved: list[str] = field(default_factory=list)
+    """Non-persistent buffers that differ from the saving job's. They are known after the load."""
 
     def warnings(self, world_size: int) -> list[str]:
         lacking = [f"{path} ({kinds})" for path, kinds in self.lacking.items()]
@@ -48,11 +70,6 @@ class RestoreWarnings:
                 "Precision may be lost in casting {}. Use the saved dtype for an exact restore.",
             ),
             (
-                self.altered,
-                "{} was restored in place, and then changed by its object's `load_state_dict`. If "
-                "that resets the tensor before copying into it, make it stop.",
-            ),
-            (
                 self.untied,
                 "{} were tied when saved, and are not here. Each has the saved value; tie them "
                 "again, or they will drift apart.",
@@ -61,11 +78,6 @@ class RestoreWarnings:
                 list(self.left),
                 "Not restored, and left as it was: {}. It is each rank's own, saved by "
                 f"{savers} ranks, and this job has {world_size}.",
-            ),
-            (
-                self.half_restored,
-                "The tensors of {} were filled in place, and then its object did not load it. For "
-                "a fresh optimizer, clear its `state`.",
             ),
             (
                 self.unsaved,

@@ -73,8 +73,15 @@ class OptimizerMatch:
     """Pairs a live optimizer's parameters with saved ones, and builds the state dict to load."""
 
     def __init__(
-        self, rebuilder: Rebuilder, optim: Optim, index: int, saved: SavedOptimizer
+        self,
+        rebuilder: Rebuilder,
+        optim: Optim,
+        index: int,
+        saved: SavedOptimizer,
+        *,
+        reuses_state: bool,
     ) -> None:
+        """`reuses_state` allows reading into the tensors that the optimizer already has."""
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
         self._findings = rebuilder.findings
@@ -82,6 +89,8 @@ class OptimizerMatch:
         self.path = self._tree.path(index)
         self._is_own = rebuilder.is_own(index)
         self._is_torchs = type(optim.members[0].stepper).__module__.startswith("torch.optim.")
+        self._expected_shapes: list[tuple[str, Member, torch.Tensor, tuple[int, ...]]] = []
+        """The parameters whose state fits only if their module resizes them as it loads."""
         self._matches = self._match(optim)
         self.continued: list[Group | None] = []
         """For each live group, the saved one whose settings it gets."""
@@ -90,16 +99,23 @@ class OptimizerMatch:
         self.uncasts = [Uncast(it) for one in optim.members for it in members.within(one.stepper)]
         self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
         """By position, the first saved group that has no parameter."""
-        self._reuses = False
+        self._reuses_state = reuses_state
         self._pieces: dict[int, shards.LocalShard] = {}
         """By the `id` of a parameter."""
         self._made: dict[Hashable, torch.Tensor] = {}
         """State that was one tensor in two places is one again."""
         self._in_state = {id(live.value): live for live in _state_tensors(optim)}
 
-    def is_half_restored(self) -> bool:
-        """After loading: whether its tensors were filled, and its owner then declined the rest."""
-        return self._reuses and all(uncast.was_skipped for uncast in self.uncasts)
+    def check_resized_parameters(self) -> None:
+        """After the loads: drop and report the state of parameters that kept another shape."""
+        report = self._rebuilder.report
+        for path, member, parameter, shape in self._expected_shapes:
+            if tuple(parameter.shape) != shape:
+                member.stepper.state.pop(parameter, None)
+                report.mismatched.append(path)
+                report.details.append(
+                    f"{path} has shape {shape}, but its parameter has {tuple(parameter.shape)}."
+                )
 
     def _match(self, optim: Optim) -> dict[NamedParameter, keys.Listed]:
         """By name; and by position where one side has no names, if both have as many."""
@@ -111,9 +127,8 @@ class OptimizerMatch:
         live = [named for *_, named in members.positions(optim)]
         groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
         matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
-        lazy = {named for *_, it, named in members.positions(optim) if is_lazy(it)}
         used = {parameter.key for _, parameter in matches.values()}
-        for position, named in enumerate(live):
+        for position, (member, _, tensor, named) in enumerate(members.positions(optim)):
             if named not in matches and alike:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not named.names):
@@ -121,9 +136,13 @@ class OptimizerMatch:
             name = f"{self.path}/state/{named.names[0] if named.names else position}"
             if named not in matches:
                 self._findings.missing.append(name)
-            elif named in lazy or self._takes_the_saved_shape(named, matches[named][1]):
-                pass
-            elif (shape := self._saved_shape(matches[named][1], named)) != named.shape:
+                continue
+            if is_lazy(tensor):
+                continue
+            shape = self._saved_shape(matches[named][1], named)
+            if shape in map(self._rebuilder.saved_shapes.get, named.names):
+                self._expected_shapes.append((name, member, tensor, shape))
+            elif shape != named.shape:
                 self._findings.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
                 self._take(matches.pop(named)[1])
         in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
@@ -132,14 +151,6 @@ class OptimizerMatch:
             self._findings.mismatched[self.path] = what
             return {}
         return matches
-
-    def _takes_the_saved_shape(self, named: NamedParameter, saved: Parameter) -> bool:
-        resized = self._rebuilder.resized
-        return bool(resized) and any(
-            resized[name] == self._saved_shape(saved, named)
-            for name in named.names
-            if name in resized
-        )
 
     def _saved_as(self, named: NamedParameter) -> Iterator[str]:
         """The state is stored under one name of a parameter, which this state may not have."""
@@ -287,11 +298,11 @@ class OptimizerMatch:
         live, shape = self._in_state.get(id(old)), self._tree.entries[index].detail
         if live is None or shape not in ((), named.shape):
             return False
+        if not (self._reuses_state or isinstance(old, DTensor)):
+            return False
         if self._matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
             return False  # The model has been cast, and its state may have to follow.
-        fills = self._rebuilder.targets.bulk.add(live, index)
-        self._reuses |= fills
-        return fills
+        return self._rebuilder.targets.bulk.add(live, index)
 
     def _like(self, parameter: Any, index: int) -> torch.Tensor | None:
         """`empty_like`, read in bulk, with no detour through DTensor. None if that cannot be."""
@@ -355,10 +366,11 @@ class OptimizerMatch:
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
             if (
                 reusable
+                and (self._reuses_state or is_sharded)
                 and not is_composite(old)
-                and targets.is_spare(self._rebuilder.piece(old, index))
+                and targets.can_overwrite(self._rebuilder.piece(old, index))
             ):
-                tensor, self._reuses = old, True
+                tensor = old
             else:
                 make = (
                     functools.partial(torch.zeros, shape, dtype=dtype, device=parameter.device)

@@ -15,7 +15,7 @@ from shardkeep.state.live import Branch
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import aliases
-from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
+from shardkeep.state.restore.mismatches import LoadReport, Mismatches, RestoreWarnings
 from shardkeep.state.restore.subclasses import Composites
 from shardkeep.state.restore.targets import Targets
 from shardkeep.state.shards import LocalShard
@@ -27,20 +27,27 @@ class Rebuilder:
     """What every part of one match shares. Tensors that it makes hold nothing until the read."""
 
     def __init__(
-        self, live: Captured, tree: ManifestTree, world_size: int, *, moves: devices.Moves
+        self,
+        live: Captured,
+        tree: ManifestTree,
+        world_size: int,
+        *,
+        moves: devices.Moves,
+        strict: bool,
     ) -> None:
         self.tree = tree
         self.findings = Mismatches()
         self.caveats = RestoreWarnings()
+        self.report = LoadReport(strict)
         self.targets = Targets(live, tree, self.findings, self.caveats)
         self._classes = containers.safe_classes() | live.classes
         self.decoder = Decoder(self._classes)
         shared = self.targets, self.findings, self.caveats, live.columns.cutter, self._classes
         self.composites = Composites(tree, *shared)
         self.former: dict[str, str] = {}
-        """For a parameter that its module has renamed, the path under which it was saved."""
-        self.resized: dict[str, tuple[int, ...]] = {}
-        """For a parameter that its module will resize as it loads, the shape that it will have."""
+        """By path, for the parameters of `weight_norm`, the path under which each was saved."""
+        self.saved_shapes: dict[str, tuple[int, ...]] = {}
+        """By path, the saved shape of each parameter that custom loading code may resize to it."""
         self._moves = moves
         self.newer: decoding.Newer = {}
         self._live = live
@@ -82,21 +89,25 @@ class Rebuilder:
             return torch.nn.Parameter(tensor, tensor.is_floating_point())
         return tensor
 
-    def tensor(self, index: int, device: torch.device | None) -> Any:
+    def tensor(
+        self, index: int, device: torch.device | None, *, is_whole_here: bool = False
+    ) -> Any:
         """A whole tensor or array. With no `device`, it goes to the kind that it was saved from."""
         entry = self.tree.entries[index]
-        if entry.flags & SHARDED and self._world_size > 1:
+        if entry.flags & SHARDED and self._world_size > 1 and not is_whole_here:
             self.caveats.gathered.append(self.tree.path(index))
         if entry.flags & NUMPY:
             return self.targets.fresh(index, devices.HOST).numpy()
         return self.targets.fresh(index, device or self._moves[bool(entry.flags & ON_DEVICE)])
 
-    def composite(self, index: int, device: torch.device | None) -> Any:
+    def composite(
+        self, index: int, device: torch.device | None, *, is_whole_here: bool = False
+    ) -> Any:
         """`tensor` for a composite."""
         flags = 0
         for at in (index, *self.tree.children(index).values()):
             flags |= self.tree.entries[at].flags
-        if flags & SHARDED and self._world_size > 1:
+        if flags & SHARDED and self._world_size > 1 and not is_whole_here:
             self.caveats.gathered.append(self.tree.path(index))
         return self.composites.fresh(
             index, device or self._moves[bool(flags & ON_DEVICE)] or self.targets.device_for(flags)

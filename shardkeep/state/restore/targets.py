@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -47,13 +46,6 @@ def _keeps_every_value(saved: torch.dtype, live: torch.dtype) -> bool:
         return torch.finfo(live).eps * torch.iinfo(saved).max <= 2
     one, two = torch.iinfo(saved), torch.iinfo(live)
     return two.min <= one.min and one.max <= two.max
-
-
-def _sample(view: torch.Tensor) -> bytes | None:
-    """A few elements from all over the tensor; None if its memory has been freed."""
-    if not view.untyped_storage().nbytes():
-        return None
-    return to_bytes(view[tuple(slice(None, None, -(-n // 8)) for n in view.shape)])
 
 
 class BulkReads:
@@ -135,7 +127,7 @@ class Targets:
         """By `LocalShard.memory()`: the node that fills it, which copy, and its address."""
         self._parameters: dict[Copy, int] = {}
         self._made: dict[Copy, torch.Tensor] = {}
-        self._lent: dict[int, torch.Tensor] = {}
+        self._reused: dict[Copy, Any] = {}
         self._parts: set[int] = set()
         """The addresses of the parts of composites."""
         self._checks: list[tuple[Callable[[], None], int]] = []
@@ -148,9 +140,9 @@ class Targets:
     def is_free(self, piece: LocalShard) -> bool:
         return piece.memory() not in self._claimed
 
-    def is_spare(self, piece: LocalShard) -> bool:
+    def can_overwrite(self, piece: LocalShard) -> bool:
         """Whether a live tensor that need not keep its identity may be filled all the same."""
-        return self.is_free(piece) and self._aliases.is_spare(piece) and piece.is_fillable()
+        return self.is_free(piece) and self._aliases.can_overwrite(piece) and piece.is_fillable()
 
     def will_hold(self, piece: LocalShard, index: int) -> bool:
         claim = self._claimed.get(piece.memory())
@@ -197,27 +189,15 @@ class Targets:
         if not _keeps_every_value(saved, dtype):
             self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
 
-    def reuse(self, piece: LocalShard, index: int) -> None:
-        """Let a live, whole tensor serve as the fresh one for a node and its ties."""
-        self._made.setdefault(self._tree.copy_of(index), piece.views[0])
+    def reuse(self, piece: LocalShard, index: int, array: Any) -> None:
+        """Plan to fill the live array of a plain value, which then serves the entry's ties too."""
+        self._reused.setdefault(self._tree.copy_of(index), array)
         self.fill(piece, index)
 
-    def lend(self, piece: LocalShard, index: int) -> None:
-        """Note that an object will be handed its own memory as the saved value."""
-        if piece.views:
-            self._lent[index] = piece.views[0].detach()
-
-    @contextlib.contextmanager
-    def watching_lent(self) -> Iterator[None]:
-        """Notice if an object changes a tensor that it was lent, while it loads its state.
-
-        An object that zeroes its tensor and then copies the saved one into it has zeroed both.
-        """
-        before = {index: _sample(view) for index, view in self._lent.items()}
-        yield
-        for index, view in self._lent.items():
-            if _sample(view) not in (before[index], None):
-                self._caveats.altered.append(self._tree.path(index))
+    def reused(self, index: int) -> Any:
+        """The live array that will be filled from this entry or from a tie of it; or None."""
+        is_array = self._reused and self._tree.entries[index].flags & NUMPY
+        return self._reused.get(self._tree.copy_of(index)) if is_array else None
 
     def device_for(self, flags: int) -> torch.device:
         """Where a new tensor goes: if it was saved from a device, to the state's device."""

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ from shardkeep.common.schema import (
     order_flags,
 )
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
-from shardkeep.common.torch_private import EXTRA_STATE
+from shardkeep.common.torch_private import EXTRA_STATE, loads_as_stock
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
     Branch,
@@ -47,10 +46,9 @@ from shardkeep.state.markers import RNG, PerRank, Sharded, Stages
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import dcp_losses, keys
-from shardkeep.state.restore.aliases import owns_its_memory
 from shardkeep.state.restore.changes import Changes
-from shardkeep.state.restore.migration import Migration
-from shardkeep.state.restore.modules import Modules
+from shardkeep.state.restore.module_loading import ModuleLoader
+from shardkeep.state.restore.modules import ModulePlanner
 from shardkeep.state.restore.named_optimizers import converted
 from shardkeep.state.restore.optimizers import OptimizerMatch, settings_of_another_kind
 from shardkeep.state.restore.rebuild import Rebuilder
@@ -62,9 +60,6 @@ from shardkeep.state.subclasses.saved import shape_at
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import REFUSED
 
-_LEAST_REUSED_BYTES = 4096
-"""An object gets fresh tensors, as from `torch.load`; from this size on, its own are filled."""
-
 
 class Scope(NamedTuple):
     """What encloses the place that is being matched."""
@@ -75,6 +70,8 @@ class Scope(NamedTuple):
     """Whether it is inside a `PerRank`."""
     in_value: bool = False
     """Whether it is inside a plain value that will be refilled."""
+    is_stock: bool = False
+    """Whether it is the state of an optimizer that runs none of the user's code as it loads."""
 
 
 class Walk:
@@ -84,7 +81,7 @@ class Walk:
         self, live: Captured, rebuilder: Rebuilder, changes: Changes, rank: int, world_size: int
     ) -> None:
         self._columns = live.columns
-        self._modules = Modules(live, rebuilder)
+        self._modules = ModulePlanner(live, rebuilder)
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
         self._findings = rebuilder.findings
@@ -95,6 +92,8 @@ class Walk:
         # What is put off until the whole tree has been seen.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
         self._schedulers = Schedulers(rebuilder)
+        self._fresh_parameters = 0
+        """How many parameters have been given a fresh tensor so far."""
         self._absent: list[tuple[str, Live]] = []
         self.undecided: list[tuple[dict[Any, Any], Key, int]] = []
         """Items of an object's state that it has no key for, and that may be another rank's."""
@@ -111,7 +110,7 @@ class Walk:
                 if isinstance(child := root.children[key], Stateful) and child.modules:
                     self._modules.plan(child, index)
             self._pinned_branch(root, 0, entries, Scope())
-            self._modules.note_strangers(root, entries)
+            self._modules.note_unmatched_modules(root, entries)
         loose = functools.partial(self._loose, scope=Scope())
         self._schedulers.match(self._optimizers, loose, self._changes)
         self._findings.missing.extend(path for path, live in self._absent if self._is_lost(live))
@@ -175,7 +174,7 @@ class Walk:
         return live.value
 
     def _pinned_branch(self, live: Branch, index: int, entries: keys.Keys, scope: Scope) -> Any:
-        replaced = self._pinned_children(live, index, entries, scope)
+        replaced = self._pinned_children(live.children, index, entries, scope)
         if replaced and isinstance(live.value, tuple):
             items = (replaced.get(key, child.value) for key, child in live.children.items())
             return tuple.__new__(type(live.value), items)
@@ -189,12 +188,18 @@ class Walk:
         return live.value
 
     def _pinned_children(
-        self, live: Branch, index: int, entries: keys.Keys, scope: Scope, *, of_module: bool = False
+        self,
+        children: dict[Key, Live],
+        index: int,
+        entries: keys.Keys,
+        scope: Scope,
+        *,
+        of_module: bool = False,
     ) -> dict[Key, Any]:
         """Match each live child, and return those items that get another object."""
         replaced = {}
         add_to_bulk, taken = self._targets.bulk.add, self._findings.taken
-        for key, child in live.children.items():
+        for key, child in children.items():
             at = entries.get(key)
             if at is None:
                 path = join_path([self._tree.path(index), key] if index else [key])
@@ -208,9 +213,7 @@ class Walk:
             new = (self._loose if is_loose else self._pinned)(child, at, scope)
             if new is not child.value:
                 replaced[key] = new
-        self._findings.passed_over.update(
-            entries[key] for key in entries.keys() - live.children.keys()
-        )
+        self._findings.passed_over.update(entries[key] for key in entries.keys() - children.keys())
         return replaced
 
     def _in_place(self, live: Dense, index: int, scope: Scope) -> Any:
@@ -229,9 +232,9 @@ class Walk:
         if self._rebuilder.is_own(index):
             piece = self._rebuilder.piece(live.value, index)
         if entry.detail != piece.shape:
-            # A module may resize a buffer that is only a placeholder on one of the two sides.
-            is_placeholder = min(math.prod(entry.detail), math.prod(piece.shape)) <= 1
-            if is_placeholder and not piece.sharded and keys.is_resizable(entry.key, scope.modules):
+            # `load_state_dict` fills a tensor with no dimensions from one of shape (1,) too.
+            is_loaded = any(entry.key in module.raw_names for module in scope.modules)
+            if is_loaded and (entry.detail, piece.shape, piece.sharded) == ((1,), (), False):
                 return self._targets.fresh(index, live.value.device)
             shapes = (f"has shape {entry.detail}", str(piece.shape))
             self._findings.mismatched[self._tree.path(index)] = shapes
@@ -270,49 +273,61 @@ class Walk:
             return self._mismatch(live, index, f"is {what}")
         if not isinstance(live.value, RNG | torch.optim.Optimizer | Stages):
             self._schedulers.may_be_hidden = True
-        state = self._loose(live.inner, index, scope)
+        fresh_parameters = self._fresh_parameters
+        state = self._loose(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
         if len(self._findings.mismatched) > before and state is live.inner.value:
             return live.value
-        self._changes.load(live, state, self._tree.path(index))
+        owners = [live.value] if self._fresh_parameters > fresh_parameters else []
+        self._changes.load(live, state, self._tree.path(index), parameter_owners=owners)
         return live.value
 
     def _module(self, live: Stateful, index: int, scope: Scope) -> None:
-        entries, entry = live.inner, self._tree.entries[index]
-        assert isinstance(entries, Branch)
-        saved_entries, migration = self._modules.plan(live, index)
-        versions, load = entry.detail if entry.type == "OrderedDict" else (), None
-        if migration is None:
-            replaced = self._pinned_children(entries, index, saved_entries, scope, of_module=True)
-            items = [(key, replaced.get(key, it.value)) for key, it in entries.children.items()]
-            versions = keys.other_versions(versions, entries.detail)
-        else:
-            self._findings.passed_over.update(
-                at for k, at in saved_entries.items() if k not in migration.given
-            )
-            items, load = (
-                self._migrated(entries, index, migration, scope),
-                live.modules[0].load_as_saved,
-            )
-        if (extra := self._tree.child(index, containers.METADATA)) is not None:
-            items.append((containers.METADATA, self._rebuilder.value(extra)))
-        state = containers.plain("OrderedDict", versions, items)
-        self._changes.load(live, state, self._tree.path(index), load)
+        state_dict, entry = live.inner, self._tree.entries[index]
+        assert isinstance(state_dict, Branch)
+        plan, fresh_parameters = self._modules.plan(live, index), self._fresh_parameters
+        children, entries = state_dict.children, plan.entries
+        if self._world_size > 1:  # Another rank's custom loading code must not be given these.
+            self._findings.guided.update(entries[key] for key in children if key in entries)
+        if delegated := plan.fresh | plan.absent | plan.extra.keys():
+            children = {key: it for key, it in children.items() if key not in delegated}
+            entries = {key: at for key, at in entries.items() if key not in delegated}
+        replaced = self._pinned_children(children, index, entries, scope, of_module=True)
+        items = []
+        for key, child in state_dict.children.items():
+            if key in plan.fresh:
+                items.append((key, self._fresh_entry(key, child, plan.entries[key], scope)))
+            elif key not in plan.absent:
+                items.append((key, replaced.get(key, child.value)))
+        undecided = plan.extra if self._world_size > 1 else {}
+        for key, at in plan.extra.items():
+            items.append((key, None if key in undecided else self._rebuilder.value(at)))
+        if (metadata := self._tree.child(index, containers.METADATA)) is not None:
+            items.append((containers.METADATA, self._rebuilder.value(metadata)))
+        versions = entry.detail if entry.type == "OrderedDict" else ()
+        state = containers.plain(
+            "OrderedDict", keys.other_versions(versions, state_dict.detail), items
+        )
+        self.undecided += [(state, key, at) for key, at in undecided.items()]
+        path, report = self._tree.path(index), self._rebuilder.report
+        has_versions = bool(versions) or metadata is not None
+        loader = ModuleLoader(
+            live.modules, f"{path}/" * bool(index), report, has_versions=has_versions
+        )
+        may_assign = self._fresh_parameters > fresh_parameters or any(
+            module.custom_loading.reads_entries for module in live.modules
+        )
+        owners = [module.module for module in live.modules] if may_assign else []
+        self._changes.load(live, state, path, function=loader.load, parameter_owners=owners)
 
-    def _migrated(
-        self, entries: Branch, index: int, migration: Migration, scope: Scope
-    ) -> list[tuple[Key, Any]]:
-        """The saved items. One that the module only moves is its own tensor, already filled."""
-        items: dict[Key, Any] = {}
-        for name, key in migration.moves.items():
-            child, at = entries.children.get(name), migration.given.get(key)
-            is_tensor = isinstance(child, Dense) and not is_lazy(child.value)
-            if child and at and is_tensor and shape_at(self._tree, at) == child.value.shape:
-                items.setdefault(key, self._pinned(child, at, scope))
-        for name in migration.missing:
-            path = join_path([self._tree.path(index), name] if index else [name])
-            self._absent.append((path, entries.children.get(name) or Plain(None, b"")))
-        value = self._rebuilder.value
-        return [(k, items[k] if k in items else value(at)) for k, at in migration.given.items()]
+    def _fresh_entry(self, key: Key, live: Live, index: int, scope: Scope) -> Any:
+        """A new value for an entry of a module's state dict, whatever its saved shape is."""
+        is_tensor = self._tree.entries[index].kind == TENSOR or self._tree.is_composite(index)
+        is_tensor &= not str(key).endswith(EXTRA_STATE)
+        if not (isinstance(live, Dense) and is_tensor) or is_lazy(live.value):
+            return self._loose(live, index, scope)
+        if not self._rebuilder.take(index):
+            return live.value
+        return self._fresh_tensor(live, index, will_be_cast=True)
 
     def _loose(self, live: Live, index: int, scope: Scope, *, of_module: bool = False) -> Any:
         """The saved value. `of_module` says that it is an item of a module's state dict."""
@@ -324,7 +339,7 @@ class Walk:
         if isinstance(live, Stateful):
             return self._stateful(live, index, scope)
         if isinstance(live, Optim):
-            return self._optimizer(live, index)
+            return self._optimizer(live, index, reuses_state=scope.is_stock)
         is_composite = self._tree.is_composite(index)
         if isinstance(live, Dense) and (entry.kind == TENSOR or is_composite):
             return self._loose_tensor(live, index, scope, of_module)
@@ -376,26 +391,48 @@ class Walk:
         return built
 
     def _loose_tensor(self, live: Dense, index: int, scope: Scope, of_module: bool) -> Any:
-        entry, piece = self._tree.entries[index], self._columns.piece(live.number)
-        if not is_data(live) or piece.sharded:
-            self._targets.lend(piece, index)
+        """A fresh tensor, as from `torch.load`. Only a sharded one is filled in place."""
+        if self._columns.form(live.number).sharded or isinstance(live.value, DTensor | Sharded):
             return self._in_place(live, index, scope)
+        if scope.in_value and (array := self._reused_array(live, index)) is not None:
+            return array
+        if is_data(live):
+            return self._fresh_tensor(live, index, will_be_cast=of_module)
+        if is_lazy(live.value) or shape_at(self._tree, index) != tuple(live.value.shape):
+            return self._in_place(live, index, scope)  # This reports the mismatch.
+        self._fresh_parameters += 1
+        tensor = self._fresh_tensor(live, index, will_be_cast=True)
+        if type(tensor) is not torch.Tensor:
+            return tensor
+        is_trained = live.value.requires_grad and (
+            tensor.is_floating_point() or tensor.is_complex()
+        )
+        if isinstance(live.value, torch.nn.Parameter):
+            return torch.nn.Parameter(tensor, is_trained)
+        return tensor.detach().requires_grad_(is_trained)
+
+    def _fresh_tensor(self, live: Dense, index: int, *, will_be_cast: bool) -> Any:
+        """A new tensor on the live one's device, into which it is copied if `will_be_cast`."""
+        device = None if live.flags & NUMPY else live.value.device
+        # A tensor that the state holds whole is not gathered by accident, so it needs no warning.
+        is_whole_here = shape_at(self._tree, index) == tuple(live.value.shape)
         if self._tree.is_composite(index):
-            return self._rebuilder.composite(
-                index, getattr(live.value, "device", None) if not live.flags & NUMPY else None
-            )
-        if of_module and not live.parts and DTYPE_NAMES[piece.dtype] != entry.type:
-            self._targets.cast(index, piece.dtype)
-        is_large = bool(piece.views) and piece.views[0].nbytes >= _LEAST_REUSED_BYTES
-        if (is_large or (scope.in_value and piece.views)) and self._fits(live, piece, index):
+            return self._rebuilder.composite(index, device, is_whole_here=is_whole_here)
+        dtype = self._columns.piece(live.number).dtype
+        if will_be_cast and not live.parts and DTYPE_NAMES[dtype] != self._tree.entries[index].type:
+            self._targets.cast(index, dtype)
+        return self._rebuilder.tensor(index, device, is_whole_here=is_whole_here)
+
+    def _reused_array(self, live: Dense, index: int) -> Any:
+        """The live array of a plain value, if the read can go straight into it; or else None."""
+        piece = self._columns.piece(live.number)
+        if piece.views and not self._tree.is_composite(index) and self._fits(live, piece, index):
             if self._targets.will_hold(piece, index):
                 return live.value
-            may_fill = scope.in_value or (entry.tie < 0 and (of_module or owns_its_memory(live)))
-            if may_fill and self._targets.is_spare(piece):
-                self._targets.reuse(piece, index)
-                self._targets.lend(piece, index)
+            if self._targets.can_overwrite(piece):
+                self._targets.reuse(piece, index, live.value)
                 return live.value
-        return self._rebuilder.tensor(index, piece.views[0].device if piece.views else None)
+        return self._targets.reused(index)
 
     def _fits(self, live: Dense, piece: LocalShard, index: int) -> bool:
         """Whether the live object, once filled, would be just like the saved one."""
@@ -407,7 +444,7 @@ class Walk:
         here = DTYPE_NAMES[piece.dtype], piece.shape, is_array | order
         return here == (entry.type, entry.detail, entry.flags & (NUMPY | ORDER))
 
-    def _optimizer(self, live: Optim, index: int) -> Any:
+    def _optimizer(self, live: Optim, index: int, *, reuses_state: bool) -> Any:
         stored = None
         if self._tree.entries[index].kind == CONTAINER:
             stored = saved.read(self._tree, index, self._rebuilder.decoder)
@@ -416,7 +453,16 @@ class Walk:
         if foreign := settings_of_another_kind(live, stored):
             self._findings.mismatched[self._tree.path(index)] = foreign
             return live.value
-        match = OptimizerMatch(self._rebuilder, live, index, stored)
+        match = OptimizerMatch(self._rebuilder, live, index, stored, reuses_state=reuses_state)
         self._optimizers[tuple(id(member.optimizer) for member in live.members)] = match
         numbered = [match.numbered(member) for member in live.members]
         return numbered if live.value is None else numbered[0]
+
+
+def _is_stock_optimizer(live: Stateful) -> bool:
+    """Whether the object is an optimizer, and only torch's code will see the state that it gets."""
+    optim = live.inner
+    if not isinstance(optim, Optim):
+        return False
+    is_itself = optim.value is None or live.value is optim.members[0].optimizer
+    return is_itself and all(loads_as_stock(member.stepper) for member in optim.members)
