@@ -1,4 +1,7 @@
-"""Every use of a private name in torch. A new torch release can break only this module."""
+"""Every use of a private name in torch. A new torch release can break only this module.
+
+It must break loudly, so `getattr` has a default only for marks that torch sets on some instances.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +23,17 @@ WRAPPER_ATTRIBUTES = {
 }  # fmt: skip
 """Under these names compile, activation checkpointing, FSDP1 and Fabric hold what they wrap."""
 EXTRA_STATE = "_extra_state"
-_STATES = "_module_state_mapping"
+_MAY_LACK_SHARD_ORDER = torch.__version__ < "2.10"
 _Parameter = torch.nn.Parameter
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
     """`isinstance`, without the import: until a module is loaded, its classes have no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def is_sharded_tensor(value: Any) -> bool:
-    return is_a(value, "torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+    return is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -55,8 +58,7 @@ def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
     placements, shape = spec.placements, spec.tensor_meta.shape
     if len(placements) == 1 and type(placements[0]) is Shard:  # Comparing placements is slow.
         return dtensor._local_tensor, (id(spec.mesh), placements[0].dim, shape)
-    order = getattr(spec, "shard_order", None)
-    return dtensor._local_tensor, (id(spec.mesh), placements, shape, order)
+    return dtensor._local_tensor, (id(spec.mesh), placements, shape, _shard_order(spec))
 
 
 def like(dtensor: Any, local: torch.Tensor) -> Any:
@@ -87,8 +89,15 @@ def split_factor(placement: Any) -> int | None:
     return {"Shard": 1}.get(name) if name != "_StridedShard" else int(placement.split_factor)
 
 
+def _shard_order(dtensor_spec: Any) -> Any:
+    """Before torch had this attribute, a dimension was always sharded in the mesh's order."""
+    if _MAY_LACK_SHARD_ORDER and not hasattr(dtensor_spec, "shard_order"):
+        return None
+    return dtensor_spec.shard_order
+
+
 def shards_in_mesh_order(dtensor_spec: Any) -> bool:
-    order = getattr(dtensor_spec, "shard_order", None) or ()
+    order = _shard_order(dtensor_spec) or ()
     return all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
 
 
@@ -154,17 +163,29 @@ def running_module(module: torch.nn.Module) -> Any:
 
 def unsharded_copies() -> dict[int, tuple[Any, Any, Any]]:
     """By `storage_id`, each temporary parameter of FSDP2, with the sharded one and their module."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return {}
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    # An instance has this attribute only after its first all-gather, so the class is asked.
+    if "_unsharded_param" not in FSDPParam.__annotations__:
+        raise AttributeError(f"FSDPParam of torch {torch.__version__} has no `_unsharded_param`.")
     found = {}
-    known = getattr(sys.modules.get("torch.distributed._composable_state"), _STATES, {})
-    for module, reference in list(known.items()):
-        state = reference()
-        groups = getattr(state, "_fsdp_param_groups", None) or [
-            getattr(state, "_fsdp_param_group", None)
-        ]
-        for parameter in (p for group in groups if group for p in group.fsdp_params):
-            if type(whole := getattr(parameter, "_unsharded_param", None)) is _Parameter:
-                found[storage_id(whole)] = whole, parameter.sharded_param, module
+    for module, reference in list(_module_state_mapping.items()):
+        if isinstance(state := reference(), FSDPState):
+            for parameter in (p for group in _fsdp_groups(state) for p in group.fsdp_params):
+                if type(whole := getattr(parameter, "_unsharded_param", None)) is _Parameter:
+                    found[storage_id(whole)] = whole, parameter.sharded_param, module
     return found
+
+
+def _fsdp_groups(state: Any) -> list[Any]:
+    """Older releases of torch have at most one group of parameters for a module."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
