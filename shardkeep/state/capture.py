@@ -196,7 +196,7 @@ class _Walk:
         for optim, path, own in self._optimizers:
             self._path, self._own = path, own
             optim.by_name = by_name.branch(
-                optim, names, self._expand_at, None if own else self._cut
+                optim, names, self._expand_at, None if own else self._cut, self._modules
             )
             self._warnings += omissions.of(optim, _joined(*path), self._modules, self._places)
         by_groups: dict[Hashable, tuple[Optim, list[Any]]] = {}

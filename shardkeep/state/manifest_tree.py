@@ -60,7 +60,7 @@ class ManifestTree:
         """Schedulers' lists that could not follow their optimizer's groups into another order."""
         self.variants_of: dict[int, list[int]] = {}
         """For each node that shares its place with others, all the nodes of that place."""
-        self._lenient = lenient
+        self.is_lenient = lenient
         self._stored: dict[Copy, StoredTensor] = {}
         self._picked: dict[int, int] = {}
         self._encoded: dict[Copy, bytes | Encoded] = {}
@@ -79,7 +79,7 @@ class ManifestTree:
     def quiet(self) -> ManifestTree:
         """The tree for a look that leads to no warning."""
         other = copy.copy(self)
-        other.borrowed, other._lenient = {}, True
+        other.borrowed, other.is_lenient = {}, True
         return other
 
     def group(self, parent: int, key: Key, children: dict[Key, int]) -> int:
@@ -189,7 +189,7 @@ class ManifestTree:
         if self.holds(index) and own:
             return stored, self.rank or 0
         if self.entries[stored].flags & DIFFERS or len(self.variants(index)) > 1:
-            if entry.flags & PARAMETER and not self._lenient:
+            if entry.flags & PARAMETER and not self.is_lenient:
                 raise StateMismatchError(
                     f"The parameter {self.path(index)} differed between the {self.world_size} "
                     "ranks that saved it, so it has no single value. Nothing was changed. Restore "

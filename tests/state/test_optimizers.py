@@ -281,20 +281,86 @@ def test_without_strict_a_new_parameter_keeps_the_state_that_it_has(tmp_path):
     assert_same(moments(second)["2.bias"], kept)
 
 
-@pytest.mark.parametrize("order", [(0, 2, 4, 1, 3, 5), (0, 5, 1, 4, 2, 3)])
-def test_interleaved_stages_export_their_parameters_in_the_models_order(order, tmp_path):
-    names = ["embed", *(f"layers.{i}" for i in range(12)), "norm", "head"]
-    cuts = [0, 1, 4, 9, 12, 13, 15]
-    stages = [nn.ModuleDict({"layers": nn.ModuleDict()}) for _ in order]
-    for stage, index in zip(stages, order, strict=True):
-        for name in names[cuts[index] : cuts[index + 1]]:
-            home = stage.layers if "." in name else stage
-            home[name.removeprefix("layers.")] = nn.Linear(1, 1, bias=False)
-    optimizers = [torch.optim.SGD(stage.parameters()) for stage in stages]
-    state = {"model": shardkeep.Stages(*stages), "optimizer": shardkeep.Stages(*optimizers)}
-    shardkeep.save(state, tmp_path)
-    (group,) = shardkeep.load(tmp_path, only="optimizer")["param_groups"]
-    assert group["param_names"] == [f"{name}.weight" for name in names]
+LAYERS = ["stem", "down", "mid", "up"]
+
+
+def stage(names, *, keeps_names=False, seed=0):
+    """A model with only these layers. The others are deleted, or else set to None."""
+    torch.manual_seed(seed)
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in LAYERS})
+    for name in set(LAYERS) - set(names):
+        model.__setitem__(name, None) if keeps_names else model.pop(name)
+    return model
+
+
+def trained_stages(*models, one_optimizer=False):
+    lists = [list(model.parameters()) for model in models]
+    lists = [[it for each in lists for it in each]] if one_optimizer else lists
+    optimizers = [torch.optim.SGD(parameters, lr=0, momentum=0.9) for parameters in lists]
+    for optimizer, parameters in zip(optimizers, lists, strict=True):
+        sum(it.square().sum() for it in parameters).backward()
+        optimizer.step()
+    return {"model": shardkeep.Stages(*models), "optimizer": shardkeep.Stages(*optimizers)}
+
+
+def whole_model_state():
+    (optimizer,) = trained_stages(stage(LAYERS))["optimizer"].parts
+    return optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("one_optimizer", [False, True])
+@pytest.mark.parametrize("keeps_names", [False, True])
+def test_interleaved_stages_export_only_if_their_order_is_stored(
+    keeps_names, one_optimizer, ranks, tmp_path
+):
+    def save(rank):
+        models = [stage([name], keeps_names=keeps_names) for name in LAYERS[rank::2]]
+        shardkeep.save(trained_stages(*models, one_optimizer=one_optimizer), tmp_path)
+
+    ranks.run(2, save)
+    if keeps_names:
+        for rename in (None, {"model/": "net/"}):
+            loaded = shardkeep.load(tmp_path, only="optimizer", rename=rename)
+            assert_same(loaded["state"], whole_model_state())
+    else:
+        with pytest.raises(StateMismatchError, match=r"optimizer .* in which order .*`only=`"):
+            shardkeep.export(tmp_path, tmp_path / "all.pt")
+        assert shardkeep.load(tmp_path, only="model").keys() == stage(LAYERS).state_dict().keys()
+    optimizer = torch.optim.SGD((model := stage(LAYERS, seed=1)).parameters())
+    shardkeep.restore(tmp_path, {"model": model, "optimizer": optimizer})
+    assert_same(optimizer.state_dict()["state"], whole_model_state())
+
+
+def test_one_stage_on_each_rank_exports_in_the_order_of_the_ranks(ranks, tmp_path):
+    def save(rank):
+        shardkeep.save(trained_stages(stage(LAYERS[2 * rank :][:2])), tmp_path / "adjacent")
+        layers = nn.ModuleDict({str(i): nn.Linear(2, 2) for i in (rank, rank + 2)})
+        shardkeep.save(trained_stages(layers), tmp_path / "apart")
+
+    ranks.run(2, save)
+    loaded = shardkeep.load(tmp_path / "adjacent", only="optimizer")
+    assert_same(loaded["state"], whole_model_state())
+    with pytest.raises(StateMismatchError, match="in which order"):
+        shardkeep.load(tmp_path / "apart", only="optimizer")
+
+
+def test_a_torch_file_may_have_moments_of_another_shape_than_their_parameter(tmp_path):
+    class LowRank(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter]["exp_avg"] = torch.rand(1, len(parameter))
+
+    first, second = (
+        {"model": (model := nn.Linear(3, 4)), "optimizer": LowRank(model.parameters())}
+        for _ in range(2)
+    )
+    first["optimizer"].step()
+    torch.save({key: part.state_dict() for key, part in first.items()}, tmp_path / "a.pt")
+    shardkeep.restore(tmp_path / "a.pt", second)
+    assert_same(second["optimizer"].state_dict(), first["optimizer"].state_dict())
 
 
 class Several:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from shardkeep.common.records import pack
 from shardkeep.common.schema import Key
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.live import Branch, Dense, Live, NamedParameter, Optim, Plain
+from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.members import numbers, options
-from shardkeep.state.optimizers.parameters import ParameterNames
+from shardkeep.state.optimizers.parameters import ParameterNames, Path
+from shardkeep.state.optimizers.saved import LAYERS
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers
@@ -31,6 +33,7 @@ def branch(
     names: ParameterNames,
     expand: Callable[[list[Any], Any], Live],
     cut: Callable[[Dense, LocalShard], None] | None,
+    modules: Sequence[tuple[Path, ModuleState]],
 ) -> Branch:
     """What is stored for the optimizer. This also fills its members' `groups`, and its `unnamed`.
 
@@ -71,6 +74,8 @@ def branch(
                 k: expand(["param_groups", g, k], v) for k, v in settings.items()
             }
             children["params"] = Plain(None, pack(packed))
+            if layers := _layers(modules, listed):
+                children[LAYERS] = Plain(None, pack(layers))
             groups[key] = Branch(None, "dict", (), children)
         known = set(number_of.values())
         others = {k: v for k, v in one.numbered.items() if k not in ("state", "param_groups")}
@@ -84,6 +89,20 @@ def branch(
         "param_groups": Branch(None, "dict", (), groups),
     }
     return Branch(None, containers.OPTIMIZER, containers.EXACT_TIES, {**parts, **rest})
+
+
+def _layers(modules: Sequence[tuple[Path, ModuleState]], listed: list[Any]) -> bytes | None:
+    """What `stage_order` needs to know of a group's modules; None if there is nothing to know."""
+    paths = [path for path, _ in modules]
+    has_stages = len(set(paths)) < len(paths)
+    siblings: dict[tuple[str, tuple[str, ...]], None] = {}
+    for path, state in modules:
+        for prefix, module in state.with_absent_children.items():
+            start = "".join(f"{key!s}/" for key in path) + prefix
+            if any(str(name).startswith(start) for name, _, _ in listed):
+                names = (*torch_private.own_parameters(module), *torch_private.children(module))
+                siblings[start, names] = None
+    return pack((has_stages, list(siblings))) if has_stages or siblings else None
 
 
 def _with_own_scalars(entry: Any) -> Any:

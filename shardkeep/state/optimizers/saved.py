@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep.common.records import unpack
 from shardkeep.common.schema import CONTAINER, Key, Shape
-from shardkeep.errors import CheckpointError, CorruptCheckpointError
+from shardkeep.errors import CheckpointError, CorruptCheckpointError, StateMismatchError, some
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.optimizers import stage_order
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
 FLAT_STATE, FLAT_GROUPS = "state.", "param_groups."
+LAYERS = "._layers"
+"""The key of an extra item in a stored group, which has what is known of the layers' order."""
 
 
 class Parameter(NamedTuple):
@@ -28,6 +30,8 @@ class Parameter(NamedTuple):
     dtype: str | None = None
     label: str | None = None
     """Its entry in the group's `param_names`, if there are any."""
+    stored_key: Key | None = None
+    """The key that it had before `rename=`, if that was another."""
 
 
 @dataclasses.dataclass
@@ -41,6 +45,12 @@ class Group:
     number: int
     """Among the groups of all the stages on its ranks."""
     holders: int
+    is_of_several_stages: bool = False
+    """Whether its ranks each had more than one pipeline stage."""
+    siblings: Sequence[tuple[str, Sequence[str]]] = ()
+    """For modules with layers set to None: their path, and the names of all their children."""
+    is_ordered: bool = True
+    """False if `merged` has joined it from several stages, whose order is unknown."""
 
 
 class SavedOptimizer(NamedTuple):
@@ -142,7 +152,9 @@ def _renamed(saved: SavedOptimizer, tree: ManifestTree) -> SavedOptimizer:
             elif (key, label) == (it.key, it.label):
                 group.parameters.append(it)
             else:
-                group.parameters.append(it._replace(key=key, label=label or it.label))
+                group.parameters.append(
+                    it._replace(key=key, label=label or it.label, stored_key=it.key)
+                )
     return saved._replace(state=state)
 
 
@@ -186,26 +198,52 @@ def _group(options: dict[str, Any], place: Any, tree: ManifestTree, index: int) 
     if labels := options.pop("param_names", None):
         parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
     position, number = map(int, place)
-    return Group(parameters, options, position, number, tree.entries[index].holders)
+    has_stages, siblings = unpack(options.pop(LAYERS)) if LAYERS in options else (False, ())
+    return Group(
+        parameters,
+        options,
+        position,
+        number,
+        holders=tree.entries[index].holders,
+        is_of_several_stages=has_stages or number != position,
+        siblings=siblings,
+    )
 
 
 def merged(groups: Iterable[Group]) -> list[Group]:
     """Join the groups that different pipeline stages have in place of one plain optimizer's."""
+    groups = list(groups)
+    are_in_order = not any(group.is_of_several_stages for group in groups)
     result = []
     seen: set[Key] = set()
     for parts in _joined(groups):
-        first = parts[0]
-        # In a V-shaped pipeline the first rank also has the last stage. If that has no numbered
-        # layer to sort it by, as when it is only the head, it is moved to the end.
-        parts[1:] = sorted(parts[1:], key=lambda g: g.holders == first.holders and _unnumbered(g))
-        lists = [group.parameters for group in parts]
-        listed = _in_model_order(lists) if len(parts) > 1 else first.parameters
-        ordered = [parameter for parameter in listed if parameter.key not in seen]
-        seen.update(parameter.key for parameter in ordered)
-        if len(parts) > 1:  # The order was inferred, so list the names for whoever checks it.
-            ordered = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in ordered]
-        result.append(dataclasses.replace(first, parameters=ordered))
+        listed, is_ordered = parts[0].parameters, True
+        if len(parts) > 1:
+            ordered = _in_model_order(parts, are_in_order=are_in_order)
+            is_ordered = ordered is not None
+            listed = ordered or list({p.key: p for it in parts for p in it.parameters}.values())
+            # The names let whoever loads the export check the order.
+            listed = [p._replace(label=p.label or str(p.key).rpartition("/")[2]) for p in listed]
+        listed = [parameter for parameter in listed if parameter.key not in seen]
+        seen.update(parameter.key for parameter in listed)
+        result.append(dataclasses.replace(parts[0], parameters=listed, is_ordered=is_ordered))
     return result
+
+
+def _in_model_order(parts: list[Group], *, are_in_order: bool) -> list[Parameter] | None:
+    """The parameters of several stages' groups as one list; None if their order is unknown."""
+    by_name: dict[stage_order.Name, Parameter] = {}
+    stages, siblings = [], defaultdict(list)
+    for group in sorted(parts, key=lambda it: it.holders & -it.holders):  # By their lowest rank.
+        named = {stage_order.split(p.stored_key or p.key): p for p in group.parameters}
+        stages.append(list(named))
+        by_name = named | by_name
+        for path, names in group.siblings:
+            siblings[stage_order.split(path)].append(names)
+    order = stage_order.merge(stages, siblings, are_in_order=are_in_order)
+    if order is None or len(order) != len({p.key for it in parts for p in it.parameters}):
+        return None
+    return [by_name[name] for name in order]
 
 
 def _joined(groups: Iterable[Group]) -> list[list[Group]]:
@@ -237,38 +275,6 @@ def _joined(groups: Iterable[Group]) -> list[list[Group]]:
         joined[chosen].append(group)
         ranks[chosen, start] |= group.holders
     return joined
-
-
-def _unnumbered(group: Group) -> bool:
-    return not any(re.search("[0-9]", str(parameter.key)) for parameter in group.parameters)
-
-
-def _in_model_order(lists: list[list[Parameter]]) -> list[Parameter]:
-    """Merge the stages' lists in the order of the stages, but with layer 2 before layer 10."""
-    queues = [list(reversed(parameters)) for parameters in lists if parameters]
-    ordered: dict[Key, Parameter] = {}
-    while queues:
-        chosen = queues[0]
-        for queue in queues[1:]:
-            if _numbered_before(str(queue[-1].key), str(chosen[-1].key), ordered):
-                chosen = queue
-        ordered.setdefault(chosen[-1].key, chosen[-1])
-        for queue in queues:
-            while queue and queue[-1].key in ordered:
-                queue.pop()
-        queues = [queue for queue in queues if queue]
-    return list(ordered.values())
-
-
-def _numbered_before(name: str, other: str, placed: dict[Key, Parameter]) -> bool:
-    ours, theirs = re.split(r"([0-9]+)", name), re.split(r"([0-9]+)", other)
-    for i, (a, b) in enumerate(zip(ours, theirs, strict=False)):
-        if a != b and i % 2:
-            return int(a) < int(b)
-        if a != b:  # A list of layers that has begun is finished before what follows it.
-            last = str(next(reversed(placed), ""))
-            return i + 1 < len(ours) and last.startswith("".join(ours[: i + 1]))
-    return False
 
 
 def build(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
@@ -321,6 +327,8 @@ def _numbered(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[
     count = 0
     mine = [group for group in saved.groups if tree.is_among(group.holders)]
     for group in merged(mine or saved.groups):
+        if not (group.is_ordered or tree.is_lenient):
+            raise _unknown_order(tree.path(index), group)
         # A parameter that is listed twice has its last number in both places, as in torch.
         number_of = {p.key: number for number, p in enumerate(group.parameters, count)}
         numbers = [number_of[parameter.key] for parameter in group.parameters]
@@ -335,3 +343,13 @@ def _numbered(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[
     if isinstance(other := rest.pop("other_state", None), dict):
         state.update(other)
     return {"state": state, "param_groups": groups, **rest}
+
+
+def _unknown_order(path: str, group: Group) -> StateMismatchError:
+    return StateMismatchError(
+        f"{path} was saved by pipeline stages, and the checkpoint does not say in which order the "
+        f"whole model has {some(str(it.key) for it in group.parameters)}. A stock optimizer's "
+        "state dict goes by that order, so none was made. Restore it into the whole model and its "
+        "optimizer, which goes by name, and save those; or leave it out with `only=`. Stages that "
+        "set the other stages' layers to None, and do not delete them, store their order."
+    )

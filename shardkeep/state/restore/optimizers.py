@@ -35,6 +35,8 @@ from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.subclasses.flatten import is_composite
 
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
+_SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
+"""In the optimizers of `torch.optim`, these have the shape of their parameter."""
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
 
 
@@ -89,6 +91,7 @@ class OptimizerMatch:
         self.path = self._tree.path(index)
         self._is_own = rebuilder.is_own(index)
         self._is_torchs = type(optim.members[0].stepper).__module__.startswith("torch.optim.")
+        self._has_torchs_step = torch_private.is_from(optim.members[0].stepper.step, "torch.optim.")
         self._expected_shapes: list[tuple[str, Member, torch.Tensor, tuple[int, ...]]] = []
         """The parameters whose state fits only if their module resizes them as it loads."""
         self._matches = self._match(optim)
@@ -124,6 +127,7 @@ class OptimizerMatch:
         flat = [(g, p) for g in ordered for p in g.parameters]
         sizes = [len(pairs) for one in optim.members for pairs in one.groups]
         alike = sizes == [len(group.parameters) for group in ordered]
+        alike &= all(group.is_ordered for group in ordered)
         live = [named for *_, named in members.positions(optim)]
         groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
         matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
@@ -205,12 +209,21 @@ class OptimizerMatch:
         return composites.like(parameter, index, unwraps=unwraps, is_own=self._is_own)
 
     def _saved_shape(self, parameter: Parameter, named: NamedParameter) -> tuple[int, ...]:
+        """The shape of the parameter that the state was saved for; the live one if it is unknown.
+
+        Our checkpoints store it. Another tool's file may have the parameter itself. The state tells
+        it only for torch's own algorithms: others keep moments of any shape, such as low-rank ones.
+        """
         if parameter.shape is not None:
             return parameter.shape
-        saved_state = self._tree.children(self.saved.state.get(parameter.key, -2))
-        shaped = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
-        entries = (self._tree.entries[saved_state[key]] for key in shaped if key in saved_state)
-        return next((entry.detail for entry in entries if entry.kind == TENSOR), named.shape)
+        if self._has_torchs_step:
+            state = self._tree.children(self.saved.state.get(parameter.key, -2))
+            for key in _SHAPED_LIKE_PARAMETER:
+                if key in state and self._tree.entries[state[key]].kind == TENSOR:
+                    return self._tree.entries[state[key]].detail
+            return named.shape
+        entry = self._saved_parameter(named)
+        return entry.detail if entry and entry.kind == TENSOR else named.shape
 
     def _take(self, parameter: Parameter) -> int | None:
         index = self.saved.state.get(parameter.key)
