@@ -22,7 +22,6 @@ from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
-    NEEDS_FORMAT_2,
     ON_DEVICE,
     PER_RANK,
     SHARDED,
@@ -75,8 +74,6 @@ def snapshot_of(captured: Captured) -> Snapshot:
     rows: list[Row] = []
     encoded: dict[int, bytes | Encoded] = {}
     _flatten(captured.root, -1, "", 0, rows, encoded)
-    if containers.needs_format_2(captured.classes):
-        rows[0] = (*rows[0][:5], rows[0][5] | NEEDS_FORMAT_2)
     columns = captured.columns
     outline = Structure(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
     return Snapshot(outline, columns, encoded)

@@ -59,7 +59,6 @@ def shape_of(composite: Tagged | StoredTensor) -> Shape:
 
 def apart(tensor: torch.Tensor, classes: Classes) -> Tagged:
     """Its parts, with a stand-in for each object that needs a class."""
-    containers.note_format_2(classes)
     kind, detail = type(tensor), (name_of(tensor.dtype), tuple(tensor.shape))
     if torch_private.overrides_dispatch(kind):
         return Tagged(SUBCLASS, (*detail, *_named(kind, classes)), _wrapped(tensor, classes))

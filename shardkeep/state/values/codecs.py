@@ -245,7 +245,6 @@ CODECS = {
         (np.random.RandomState,), lambda g: _numpy_state(g.get_state(legacy=False)), _random_state
     ),
 }
-IN_FORMAT_2 = {"slice", "constant", "BytesIO"}
 _TAGS = {kind: tag for tag, codec in CODECS.items() for kind in codec.types}
 
 RESEEDERS: dict[type, Callable[[Any, Any], object]] = {

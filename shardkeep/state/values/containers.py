@@ -34,7 +34,6 @@ METADATA = "._metadata"
 _SCALARS = (type(None), bool, int, float, str)
 _FROZEN = (TypeError, AttributeError, NotImplementedError)
 """How a subclass of dict says that it cannot be changed."""
-_FORMAT_2 = "<format 2>"
 _FACTORY = ".default_factory"
 """After the name of a subclass of `defaultdict`, this names the factory of its live instances."""
 _FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
@@ -44,15 +43,6 @@ Classes = dict[str, dict[int, Any]]
 
 Nothing else is ever called, but for what the program has registered as safe with torch.
 """
-
-
-def note_format_2(classes: Classes) -> None:
-    """Note, among what a walk has met, a tag that format 1 lacks."""
-    classes.setdefault(_FORMAT_2, {})
-
-
-def needs_format_2(classes: Classes) -> bool:
-    return _FORMAT_2 in classes
 
 
 def needed_names(classes: Classes) -> list[str]:
@@ -101,7 +91,6 @@ def split(value: Any, classes: Classes) -> Split | None:
         fields = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
         return Split("dataclass", (remember(kind, classes),), fields.items())
     if isinstance(value, dict) and has_only_items(value, getattr(value, "__dict__", {})):
-        note_format_2(classes)
         if isinstance(value, defaultdict) and (factory := value.default_factory):
             known = classes.setdefault(kind.__qualname__ + _FACTORY, {})
             known.setdefault(id(getattr(factory, "__code__", factory)), factory)
@@ -149,7 +138,6 @@ def split_state_dict(value: Mapping[Any, Any], classes: Classes) -> Split:
             others[prefix] = entry
     if not others:
         return Split("OrderedDict", tuple(detail), value.items())
-    note_format_2(classes)
     return Split("OrderedDict", tuple(detail), [*value.items(), (METADATA, others)])
 
 

@@ -22,7 +22,7 @@ from shardkeep.state import handlers
 from shardkeep.state.markers import PerRank, Sharded, Stages, Trainable
 from shardkeep.state.problems import Refusal
 from shardkeep.state.values import buffer_list, containers, decoding
-from shardkeep.state.values.codecs import IN_FORMAT_2, fields_of, type_name
+from shardkeep.state.values.codecs import fields_of, type_name
 from shardkeep.state.values.containers import Classes
 
 _SIMPLE = {type(None), bool, int, float, str}
@@ -104,8 +104,6 @@ class Encoder:
             name, member, module = value.fields
             return "enum", name, self.tree(member), module
         if coded := fields_of(value):
-            if coded[0] in IN_FORMAT_2:
-                containers.note_format_2(self._classes)
             return coded[0], Encoder(self._classes).tree(coded[1])
         if kind is TorchVersion:
             return str(value)
