@@ -1,5 +1,52 @@
-"""The `shardkeep` command."""
+"""The `shardkeep` command's entry point, which turns errors and signals into exit statuses.
 
-from shardkeep.cli.commands import app, main
+The subcommands are in `commands`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import traceback
+import warnings
+from typing import Any
+
+from shardkeep import errors
+from shardkeep.cli import exit_codes, terminal
+from shardkeep.cli.commands import app
 
 __all__ = ["app", "main"]
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    warnings.simplefilter("always", errors.CheckpointWarning)
+    warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
+    with contextlib.redirect_stdout(terminal.Output(sys.stdout)):
+        try:
+            _run_subcommand()
+        except terminal.OutputError as failure:
+            if isinstance(failure.error, BrokenPipeError):
+                sys.exit(exit_codes.PIPE_CLOSED)
+            reason = failure.error.strerror or "it is closed"
+            terminal.complain("error", f"Cannot write to standard output: {reason}.")
+            sys.exit(exit_codes.of_error(errors.StorageError))
+
+
+def _run_subcommand() -> None:
+    try:
+        app(prog_name="shardkeep")
+    except errors.CheckpointError as error:
+        terminal.complain("error", error)
+        sys.exit(exit_codes.of_error(type(error)))
+    except Exception:
+        traceback.print_exc()
+        sys.exit(exit_codes.INTERNAL_ERROR)
+    finally:
+        sys.stdout.flush()
+
+
+def _exit_on_signal(number: int, _: Any) -> None:
+    """Exit by raising `SystemExit`, so that an export removes its temporary file."""
+    sys.exit(128 + number)

@@ -1,4 +1,4 @@
-"""`ls` and `clean`: what a root holds, and what in it is left over. Neither imports torch."""
+"""`ls` and `clean`: list a root's attempts, and remove its leftovers. Neither imports torch."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _scan(root: StoragePath) -> list[ListedAttempt]:
 
 
 def usage(folder: StoragePath) -> tuple[int, float | None]:
-    """The bytes in a directory, and when anything in it last changed."""
+    """Return the bytes in a directory, and the time at which anything in it last changed."""
     entries = list(folder.list().values())
     nbytes = sum(entry.size for entry in entries if not entry.is_folder)
     with contextlib.suppress(FileNotFoundError):
@@ -42,14 +42,14 @@ def usage(folder: StoragePath) -> tuple[int, float | None]:
 
 def _marks(root: StoragePath, found: list[ListedAttempt]) -> dict[str, set[str]]:
     """For each mark, the names of the checkpoints that have it."""
-    judged = history.judge(root, found)
+    assessment = history.judge(root, found)
     pinned = {posixpath.basename(it.path) for it in catalog.described(root, found) if it.pinned}
-    best = {judged.best} if judged.best else set()
+    best = {assessment.best} if assessment.best else set()
     return {
         "best": best,
         "pinned": pinned,
-        "abandoned": judged.abandoned,
-        "damaged": judged.damaged,
+        "abandoned": assessment.abandoned,
+        "damaged": assessment.damaged,
     }
 
 
@@ -78,20 +78,20 @@ def print_listing(root: StoragePath, rows: list[Row]) -> None:
     if not rows:
         terminal.say(f"{root} holds no Shardkeep checkpoint. `shardkeep show` opens other tools'.")
         return
-    lines: list[tuple[object, ...]] = [
+    table: list[tuple[object, ...]] = [
         ("STEP", "AGE", "SIZE", "RANKS", "STATUS", "NAME", "METRICS")
     ]
     for row in rows:
         step, ranks = ("-" if row[key] is None else row[key] for key in ("step", "world_size"))
         size = terminal.size(row["nbytes"])
         status = ",".join(dict.fromkeys([row["status"], *row["marks"]]))
-        lines.append((step, age(row), size, ranks, status, row["name"], metrics(row["metrics"])))
-    terminal.table(lines, right=range(4))
+        table.append((step, age(row), size, ranks, status, row["name"], metrics(row["metrics"])))
+    terminal.table(table, right=range(4))
 
 
 def age(row: Row) -> str:
-    born = row["created"] and datetime.fromisoformat(row["created"]).timestamp()
-    return terminal.duration(time.time() - born) if born else "-"
+    created = row["created"] and datetime.fromisoformat(row["created"]).timestamp()
+    return terminal.duration(time.time() - created) if created else "-"
 
 
 def metrics(values: dict[str, Any]) -> str:
@@ -99,7 +99,7 @@ def metrics(values: dict[str, Any]) -> str:
 
 
 def _is_running(pid: int) -> bool:
-    if os.name != "posix":  # Elsewhere `kill` has no harmless signal.
+    if os.name != "posix":  # On Windows, `os.kill` would end the process.
         return False
     try:
         os.kill(pid, 0)
@@ -110,52 +110,70 @@ def _is_running(pid: int) -> bool:
     return True
 
 
-def _by_idleness(changed: float | None, idle: float) -> tuple[bool, str]:
+def _is_idle(changed: float | None, idle: float) -> tuple[bool, str]:
+    """Whether something has been unchanged for `idle` seconds, and the reason to print."""
     if changed is None:
         return idle == 0, "the storage does not say when it last changed"
-    quiet = max(0.0, time.time() - changed)
-    doubt = "" if quiet >= idle else ", so it may still be being written (see --idle)"
-    return quiet >= idle, f"unchanged for {terminal.duration(quiet)}{doubt}"
+    idle_seconds = max(0.0, time.time() - changed)
+    caveat = "" if idle_seconds >= idle else ", so it may still be being written (see --idle)"
+    return idle_seconds >= idle, f"unchanged for {terminal.duration(idle_seconds)}{caveat}"
 
 
-def _verdict(
+def _is_leftover(
     root: StoragePath, attempt: Attempt, others: list[Attempt], changed: float | None, idle: float
 ) -> tuple[bool, str]:
-    """Whether an uncommitted attempt can go, and why."""
+    """Whether an uncommitted attempt can be removed, and the reason to print."""
     claim = catalog.read_claim(root, attempt.job)
     if claim and any(other.job == attempt.job and other > attempt for other in others):
         return True, "its job went on to a later save"  # A job has one save in flight at a time.
-    # A pid that is absent proves nothing: another container may have this host's name.
+    # A missing pid does not prove that the job is dead: another container may share the host name.
     if claim and claim.host == socket.gethostname() and _is_running(claim.pid):
         return False, f"its job may still be writing it: process {claim.pid} is running"
-    return _by_idleness(changed, idle)
+    return _is_idle(changed, idle)
 
 
 def clean(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
-    """Uncommitted attempts, and the drafts of exports that were killed."""
+    """Report uncommitted attempts and the temporary files of killed exports, or remove them."""
+    return _clean_attempts(root, idle, delete=delete) + _clean_temp_files(root, idle, delete=delete)
+
+
+def _clean_attempts(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
     rows = []
-
-    def judged(place: StoragePath, nbytes: int, leftover: bool, reason: str) -> bool:
-        action = ("removed" if delete else "would remove") if leftover else "kept"
-        facts = {"path": place.url, "name": place.name, "nbytes": nbytes}
-        rows.append(facts | {"action": action, "reason": reason})
-        return leftover and delete
-
-    found = {catalog.parse_attempt(listed.place.name): listed for listed in _scan(root)}
-    attempts = [attempt for attempt in found if attempt]
+    listed = {catalog.parse_attempt(it.place.name): it for it in _scan(root)}
+    attempts = [attempt for attempt in listed if attempt]
     for attempt in attempts:
-        if not found[attempt].committed:
-            folder = found[attempt].place
-            nbytes, changed = usage(folder)
-            if judged(folder, nbytes, *_verdict(root, attempt, attempts, changed, idle)):
-                catalog.delete(folder, committed=False)
-                if folder.list():
-                    rows[-1] |= {"action": "kept", "reason": "it holds other files, or committed"}
-    for name, entry in sorted(root.list().items()):
-        is_draft = TEMP_NAME.fullmatch(name) and not entry.is_folder and not catalog.is_ours(name)
-        if is_draft and judged(root / name, entry.size, *_by_idleness(entry.modified, idle)):
-            (root / name).remove()
+        if listed[attempt].committed:
+            continue
+        folder = listed[attempt].place
+        nbytes, changed = usage(folder)
+        is_leftover, reason = _is_leftover(root, attempt, attempts, changed, idle)
+        if is_leftover and delete:
+            catalog.delete(folder, committed=False)
+            if folder.list():
+                is_leftover, reason = False, "it holds other files, or committed"
+        rows.append(_cleaning_row(folder, nbytes, reason, is_leftover=is_leftover, delete=delete))
     return rows
+
+
+def _clean_temp_files(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
+    rows = []
+    for name, entry in sorted(root.list().items()):
+        if not TEMP_NAME.fullmatch(name) or entry.is_folder or catalog.is_ours(name):
+            continue
+        file = root / name
+        is_leftover, reason = _is_idle(entry.modified, idle)
+        if is_leftover and delete:
+            file.remove()
+        rows.append(_cleaning_row(file, entry.size, reason, is_leftover=is_leftover, delete=delete))
+    return rows
+
+
+def _cleaning_row(
+    location: StoragePath, nbytes: int, reason: str, *, is_leftover: bool, delete: bool
+) -> Row:
+    action = ("removed" if delete else "would remove") if is_leftover else "kept"
+    row = {"path": location.url, "name": location.name, "nbytes": nbytes}
+    return row | {"action": action, "reason": reason}
 
 
 def print_cleaning(rows: list[Row]) -> None:

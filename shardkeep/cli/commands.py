@@ -1,34 +1,28 @@
-"""The `shardkeep` command. A subcommand imports torch only if it reads a tree."""
+"""The subcommands: their arguments, their help, and the module that each one calls.
+
+Importing torch takes seconds, so the modules that need it are imported inside the subcommands.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import sys
-import traceback
-import warnings
 from typing import Annotated, Any
 
 import typer
 
 from shardkeep import errors
-from shardkeep.cli import attempts, fast_saves, following, inputs, local_folders, terminal
+from shardkeep.cli import (
+    attempts,
+    exit_codes,
+    fast_saves,
+    following,
+    inputs,
+    local_folders,
+    terminal,
+)
 from shardkeep.common.schema import Checkpoint
 from shardkeep.offline import pins
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
-
-DIFFERENT = SLOW = 1
-_FAULT = 70
-_PIPE_CLOSED = 141
-"""What a shell reports for a program that SIGPIPE has ended."""
-EXIT_CODES = {
-    errors.UsageError: 2,
-    errors.CheckpointNotFoundError: 3,
-    errors.CorruptCheckpointError: 4,
-    errors.StorageError: 5,
-    errors.CheckpointError: 6,
-}
 
 app = typer.Typer(
     help="Inspect, verify, compare and export checkpoints: Shardkeep's, torch files, safetensors "
@@ -44,7 +38,7 @@ app = typer.Typer(
 Root = Annotated[str, typer.Argument(help="The folder or URL that a job saves to.")]
 RootOrLocal = Annotated[str, typer.Argument(help="A root, or a node's `local` directory.")]
 Source = Annotated[str, typer.Argument(help="A root, one checkpoint, or another tool's.")]
-Ours = Annotated[str, typer.Argument(help="A root, or one checkpoint in it.")]
+OwnSource = Annotated[str, typer.Argument(help="A root, or one checkpoint in it.")]
 Step = Annotated[
     str | None, typer.Option(metavar="N|best", help="This step of a root, not the newest.")
 ]
@@ -65,10 +59,11 @@ Storage = Annotated[
 
 
 def _selection(only: list[str] | None) -> str | list[str] | None:
+    """Turn `--only` into `only=`. One path selects that entry itself, not a tree around it."""
     return only[0] if only and len(only) == 1 else only or None
 
 
-def _readable(source: str, options: dict[str, Any]) -> StoragePath:
+def _locate_readable(source: str, options: dict[str, Any]) -> StoragePath:
     return local_folders.check_can_be_read(locate(source, options))
 
 
@@ -79,14 +74,14 @@ def _check_is_root(path: str, options: dict[str, Any]) -> None:
 @app.command()
 def ls(root: RootOrLocal, as_json: Json = False, storage: Storage = None) -> None:
     """List a root's checkpoints and unfinished attempts, or a node's fast saves, oldest first."""
-    place = locate(root, inputs.storage_options(storage))
-    if found := local_folders.find(place):
-        rows = fast_saves.listing(found)
-        terminal.say_json(rows) if as_json else fast_saves.print_listing(place, rows)
-        fast_saves.mention_other_users(found)
+    location = locate(root, inputs.storage_options(storage))
+    if local_contents := local_folders.find(location):
+        rows = fast_saves.listing(local_contents)
+        terminal.say_json(rows) if as_json else fast_saves.print_listing(location, rows)
+        fast_saves.mention_other_users(local_contents)
     else:
-        rows = attempts.listing(place)
-        terminal.say_json(rows) if as_json else attempts.print_listing(place, rows)
+        rows = attempts.listing(location)
+        terminal.say_json(rows) if as_json else attempts.print_listing(location, rows)
 
 
 @app.command()
@@ -104,9 +99,11 @@ def show(
     from shardkeep.cli import contents
     from shardkeep.offline import loading
 
-    place = _readable(source, inputs.storage_options(storage))
+    location = _locate_readable(source, inputs.storage_options(storage))
     summary = loading.with_source(
-        place, inputs.step(step), lambda opened: contents.summary(opened, _selection(only), depth)
+        location,
+        inputs.step(step),
+        lambda opened: contents.summary(opened, _selection(only), depth),
     )
     terminal.say_json(summary) if as_json else contents.print_summary(summary)
 
@@ -123,11 +120,11 @@ def verify(
     from shardkeep.cli import verdicts
 
     rows = []
-    place, wanted = locate(source, inputs.storage_options(storage)), inputs.step(step)
-    if found := local_folders.find(place):
-        checked = verdicts.on_node(place, found, wanted, every=every)
+    location, wanted = locate(source, inputs.storage_options(storage)), inputs.step(step)
+    if local_contents := local_folders.find(location):
+        checked = verdicts.on_node(location, local_contents, wanted, every=every)
     else:
-        checked = verdicts.of(place, wanted, every=every)
+        checked = verdicts.of(location, wanted, every=every)
     for row in checked:
         rows.append(row)
         if not as_json:
@@ -135,7 +132,7 @@ def verify(
     if as_json:
         terminal.say_json(rows)
     if any(row["problem"] for row in rows):
-        raise typer.Exit(EXIT_CODES[errors.CorruptCheckpointError])
+        raise typer.Exit(exit_codes.of_error(errors.CorruptCheckpointError))
 
 
 @app.command()
@@ -166,10 +163,10 @@ def export(
     storage: Storage = None,
 ) -> None:
     """Write one file that needs no Shardkeep, in constant memory. It appears only when whole."""
-    rules = inputs.renames(rename)
-    added = None if metadata is None else inputs.metadata(metadata)
+    renames = inputs.renames(rename)
+    added_metadata = None if metadata is None else inputs.metadata(metadata)
     options = inputs.storage_options(storage)
-    _readable(source, options)
+    _locate_readable(source, options)
     from shardkeep.offline import exporting
 
     with terminal.progress("Exporting") as progress:
@@ -178,9 +175,9 @@ def export(
             destination,
             step=inputs.step(step),
             only=_selection(only),
-            rename=rules,
+            rename=renames,
             dtype=dtype,
-            metadata=added,
+            metadata=added_metadata,
             storage_options=options,
             progress=progress,
         )
@@ -211,37 +208,43 @@ def diff(
     options = inputs.storage_options(storage)
     other = None if second_only == ["/"] else _selection(second_only or only)
     rows, same = differences.between(
-        differences.Side(_readable(first, options), inputs.step(step), _selection(only)),
-        differences.Side(_readable(second or first, options), inputs.step(second_step), other),
+        differences.Side(_locate_readable(first, options), inputs.step(step), _selection(only)),
+        differences.Side(
+            _locate_readable(second or first, options), inputs.step(second_step), other
+        ),
     )
     if as_json:
         terminal.say_json({"differences": rows, "same": same})
     else:
         differences.print_differences(rows, same)
-    raise typer.Exit(DIFFERENT if rows else 0)
+    raise typer.Exit(exit_codes.DIFFERENT if rows else 0)
 
 
-def _report(done: str, checkpoint: Checkpoint, as_json: bool) -> None:
-    facts = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
-    terminal.say_json(facts) if as_json else terminal.say(f"{done} {checkpoint.path}")
+def _print_checkpoint(verb: str, checkpoint: Checkpoint, as_json: bool) -> None:
+    fields = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
+    terminal.say_json(fields) if as_json else terminal.say(f"{verb} {checkpoint.path}")
 
 
 @app.command()
-def pin(source: Ours, step: Step = None, as_json: Json = False, storage: Storage = None) -> None:
-    """Keep a checkpoint from retention, until it is unpinned."""
+def pin(
+    source: OwnSource, step: Step = None, as_json: Json = False, storage: Storage = None
+) -> None:
+    """Protect a checkpoint from deletion by retention, until it is unpinned."""
     options = inputs.storage_options(storage)
     _check_is_root(source, options)
     pinned = pins.pin(source, step=inputs.step(step), storage_options=options)
-    _report("Pinned", pinned, as_json)
+    _print_checkpoint("Pinned", pinned, as_json)
 
 
 @app.command()
-def unpin(source: Ours, step: Step = None, as_json: Json = False, storage: Storage = None) -> None:
-    """Give a checkpoint back to retention."""
+def unpin(
+    source: OwnSource, step: Step = None, as_json: Json = False, storage: Storage = None
+) -> None:
+    """Remove a checkpoint's pin, so that retention may delete it again."""
     options = inputs.storage_options(storage)
     _check_is_root(source, options)
     unpinned = pins.unpin(source, step=inputs.step(step), storage_options=options)
-    _report("Unpinned", unpinned, as_json)
+    _print_checkpoint("Unpinned", unpinned, as_json)
 
 
 @app.command()
@@ -254,7 +257,8 @@ def follow(
         list[str] | None,
         typer.Argument(
             metavar="[-- COMMAND...]",
-            help="Run this for each checkpoint, with its path added, and hold it meanwhile.",
+            help="Run this for each checkpoint, with its path added. Retention "
+            "spares the checkpoint meanwhile.",
         ),
     ] = None,
     as_json: Json = False,
@@ -270,16 +274,14 @@ def follow(
 
 @app.command()
 def cp(
-    source: Ours,
+    source: OwnSource,
     root: Annotated[str, typer.Argument(help="The folder or URL to commit the copy in.")],
     step: Step = None,
     as_json: Json = False,
     storage: Storage = None,
     root_storage: Annotated[
         list[str] | None,
-        typer.Option(
-            "--root-storage-option", metavar="KEY=VALUE", help="For ROOT, in place of those."
-        ),
+        typer.Option("--root-storage-option", metavar="KEY=VALUE", help="For ROOT, instead of -o."),
     ] = None,
 ) -> None:
     """Copy a checkpoint into a root, as its newest: a fork, a backup or a rollback.
@@ -288,7 +290,7 @@ def cp(
     """
     wanted, options = inputs.step(step), inputs.storage_options(storage)
     root_options = inputs.storage_options(root_storage) if root_storage else None
-    _readable(source, options)
+    _locate_readable(source, options)
     _check_is_root(root, options if root_options is None else root_options)
     from shardkeep.offline import copying
 
@@ -301,7 +303,7 @@ def cp(
             root_storage_options=root_options,
             progress=progress,
         )
-    _report("Committed", copied, as_json)
+    _print_checkpoint("Committed", copied, as_json)
 
 
 @app.command()
@@ -309,28 +311,28 @@ def clean(
     root: RootOrLocal,
     delete: Annotated[bool, typer.Option("--delete", help="Remove them, not just list.")] = False,
     idle: Annotated[
-        str, typer.Option(metavar="TIME", help="How long a job's last attempt must lie unchanged.")
+        str, typer.Option(metavar="TIME", help="How long an attempt must have been unchanged.")
     ] = "24h",
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """Find what saves and exports that never finished left behind, or a dead job left on a node.
+    """Find the leftovers of unfinished saves and exports, or of a dead job on a node.
 
     It never removes a checkpoint from a root. From a `local` directory it removes fast commits
     too, which loses the steps that the root lacks.
     """
-    place = locate(root, inputs.storage_options(storage))
-    if found := local_folders.find(place):
-        rows = fast_saves.clean(found, inputs.seconds(idle), delete=delete)
+    location = locate(root, inputs.storage_options(storage))
+    if local_contents := local_folders.find(location):
+        rows = fast_saves.clean(local_contents, inputs.seconds(idle), delete=delete)
         terminal.say_json(rows) if as_json else fast_saves.print_cleaning(rows)
-        fast_saves.mention_other_users(found)
+        fast_saves.mention_other_users(local_contents)
     else:
-        rows = attempts.clean(place, inputs.seconds(idle), delete=delete)
+        rows = attempts.clean(location, inputs.seconds(idle), delete=delete)
         terminal.say_json(rows) if as_json else attempts.print_cleaning(rows)
 
 
 @app.command("doctor")
-def examine(
+def run_doctor(
     root: Annotated[str, typer.Argument(help="The folder or URL that a job would save to.")] = ".",
     size: Annotated[
         int, typer.Option(min=1, max=1 << 16, metavar="MIB", help="Of the state on each rank.")
@@ -354,43 +356,6 @@ def examine(
     show = terminal.say_json if as_json else doctor.print_report
     report = doctor.run(root, inputs.storage_options(storage), size, show, local)
     if report["error"]:
-        raise typer.Exit(
-            _exit_code(getattr(errors, report["error"]["kind"], errors.CheckpointError))
-        )
-    raise typer.Exit(SLOW if report["slow"] else 0)
-
-
-def _exit_code(error: type[Exception]) -> int:
-    return next(code for kind, code in EXIT_CODES.items() if issubclass(error, kind))
-
-
-def _terminate(number: int, _: Any) -> None:
-    sys.exit(128 + number)  # As an exception, so that an export removes its draft.
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
-    warnings.simplefilter("always", errors.CheckpointWarning)
-    warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
-    with contextlib.redirect_stdout(terminal.Output(sys.stdout)):
-        try:
-            _run()
-        except terminal.OutputError as failure:
-            if isinstance(failure.error, BrokenPipeError):
-                sys.exit(_PIPE_CLOSED)
-            reason = failure.error.strerror or "it is closed"
-            terminal.complain("error", f"Cannot write to standard output: {reason}.")
-            sys.exit(EXIT_CODES[errors.StorageError])
-
-
-def _run() -> None:
-    try:
-        app(prog_name="shardkeep")
-    except errors.CheckpointError as error:
-        terminal.complain("error", error)
-        sys.exit(_exit_code(type(error)))
-    except Exception:  # Python's own status for this would be 1, which here means "different".
-        traceback.print_exc()
-        sys.exit(_FAULT)
-    finally:
-        sys.stdout.flush()
+        error_type = getattr(errors, report["error"]["kind"], errors.CheckpointError)
+        raise typer.Exit(exit_codes.of_error(error_type))
+    raise typer.Exit(exit_codes.SLOW if report["slow"] else 0)

@@ -17,18 +17,18 @@ from shardkeep.shard_io.catalog import ListedAttempt, marks
 from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
 
 
-def _row(place: StoragePath, status: str, listed: ListedAttempt | None = None) -> Row:
+def _row(location: StoragePath, status: str, listed: ListedAttempt | None = None) -> Row:
     commit = listed and listed.commit
-    nbytes, changed = attempts.usage(place)
-    whole, wrong = local_folders.ranks_in(listed) if listed else ([], [])
+    nbytes, changed = attempts.usage(location)
+    complete_ranks, damaged_ranks = local_folders.ranks_in(listed) if listed else ([], [])
     created = commit.created if commit else changed
     return {
         "step": listed and listed.step,
-        "path": place.url,
-        "name": place.name,
-        "status": "damaged" if wrong else status,
+        "path": location.url,
+        "name": location.name,
+        "status": "damaged" if damaged_ranks else status,
         "nbytes": nbytes,
-        "ranks": whole,
+        "ranks": complete_ranks,
         "world_size": commit and len(commit.shards),
         "parent": commit and commit.parent,
         "metrics": dict(commit.metrics) if commit else {},
@@ -36,23 +36,23 @@ def _row(place: StoragePath, status: str, listed: ListedAttempt | None = None) -
     }
 
 
-def _rows(found: Found, folder: StoragePath) -> Iterator[Row]:
+def _rows(contents: Found, folder: StoragePath) -> Iterator[Row]:
     root = {"root": local_folders.root_of(folder), "in_use": is_occupied(folder)}
-    for listed in found.attempts(folder):
+    for listed in contents.attempts(folder):
         status = "committed" if listed.commit else "damaged" if listed.damage else "unfinished"
         yield root | _row(listed.place, status, listed)
     spare = folder / SPARE
-    if not found.only and not spare.is_link() and spare.list():
+    if not contents.only and not spare.is_link() and spare.list():
         yield root | _row(spare, "spare")
 
 
-def listing(found: Found) -> list[Row]:
-    """Root by root, and oldest first."""
-    return [row for folder in found.folders for row in _rows(found, folder)]
+def listing(contents: Found) -> list[Row]:
+    """Return a row for each attempt on the node, grouped by root and oldest first."""
+    return [row for folder in contents.folders for row in _rows(contents, folder)]
 
 
 def _by_root(rows: list[Row]) -> Iterator[list[Row]]:
-    """Prints a heading before it yields each root's rows."""
+    """Yield the rows of each root, after printing a heading for them."""
     for folder, grouped in itertools.groupby(rows, lambda row: os.path.dirname(row["path"])):
         group = list(grouped)
         job = "a job uses them" if group[0]["in_use"] else "no job uses them"
@@ -65,11 +65,13 @@ def _shards(ranks: Sequence[int], world_size: int | None) -> str:
     return (terminal.spans(ranks) or "-") + (f" of {world_size}" if world_size else "")
 
 
-def print_listing(place: StoragePath, rows: list[Row]) -> None:
+def print_listing(location: StoragePath, rows: list[Row]) -> None:
     if not rows:
-        terminal.say(f"{place} is a `local` directory, or a folder in one, with no save of yours.")
+        terminal.say(
+            f"{location} is a `local` directory, or a folder in one, with no save of yours."
+        )
     for group in _by_root(rows):
-        lines = [
+        table = [
             (
                 "-" if row["step"] is None else row["step"],
                 attempts.age(row),
@@ -82,7 +84,7 @@ def print_listing(place: StoragePath, rows: list[Row]) -> None:
             for row in group
         ]
         header = ("STEP", "AGE", "SIZE", "SHARDS", "STATUS", "NAME", "METRICS")
-        terminal.table([header, *lines], right=range(3))
+        terminal.table([header, *table], right=range(3))
     if any(row["status"] == "committed" and not row["in_use"] for row in rows):
         terminal.say(
             "A fast commit may hold steps that the root lacks. A job with the same root and "
@@ -90,65 +92,71 @@ def print_listing(place: StoragePath, rows: list[Row]) -> None:
         )
 
 
-def mention_other_users(found: Found) -> None:
-    for folder in found.others:
-        terminal.complain("note", f"{folder} is another user's, and counts only if it is named.")
+def mention_other_users(contents: Found) -> None:
+    for folder in contents.others:
+        terminal.complain("note", f"{folder} is another user's. Pass its path to include it.")
 
 
-def _verdict(folder: StoragePath, idle: float) -> tuple[bool, str]:
-    """One for all of a root's files, since a job that is alive may need the oldest of them."""
+def _is_leftover(folder: StoragePath, idle: float) -> tuple[bool, str]:
+    """Whether a root's files on this node can be removed, and the reason to print.
+
+    The answer covers all of them, since a job that is alive may need even the oldest.
+    """
     if is_occupied(folder):
         return False, "a running job uses them"
     inside = [folder / name for name, entry in folder.list().items() if entry.is_folder]
     times = [attempts.usage(it)[1] for it in (folder, *inside)]
-    quiet = max(0.0, time.time() - max(filter(None, times), default=time.time()))
-    unchanged = f"unchanged for {terminal.duration(quiet)}"
-    if quiet < idle:
+    idle_seconds = max(0.0, time.time() - max(filter(None, times), default=time.time()))
+    unchanged = f"unchanged for {terminal.duration(idle_seconds)}"
+    if idle_seconds < idle:
         return False, f"{unchanged}, so its job may yet be restarted (see --idle)"
     return True, unchanged
 
 
-def _remove(place: StoragePath) -> bool:
-    """The commit record goes first. False if files that are not ours keep the directory."""
-    names = place.list()
+def _remove(location: StoragePath) -> bool:
+    """Remove an attempt, its commit record first. Return False if it holds unrelated files."""
+    names = location.list()
     ours = {name for name, entry in names.items() if catalog.is_ours(name) and not entry.is_folder}
-    place.remove_files(ours & {catalog.COMMIT})
-    place.remove_files(ours)
-    if place.list():
+    location.remove_files(ours & {catalog.COMMIT})
+    location.remove_files(ours)
+    if location.list():
         return False
-    place.remove_folder()
+    location.remove_folder()
     return True
 
 
 def _remove_if_empty(folder: StoragePath) -> None:
-    """While anything else is there, the note must stay to say which root it is of."""
+    """Remove a root's folder if it holds nothing but the file with the root's URL."""
     spare = folder / SPARE
     if not spare.is_link() and os.path.isdir(spare.path) and not spare.list():
         spare.remove_folder()
     names = folder.list()
-    plain = {draft[1] if (draft := TEMP_NAME.fullmatch(name)) else name for name in names}
+    plain = {temp[1] if (temp := TEMP_NAME.fullmatch(name)) else name for name in names}
     if plain <= {ROOT_NOTE} and not any(entry.is_folder for entry in names.values()):
         folder.remove_folder(names)
 
 
-def clean(found: Found, idle: float, *, delete: bool) -> list[Row]:
-    """Unlike in a root, commits go too. The node's token stays, as a new job may have read it."""
+def clean(contents: Found, idle: float, *, delete: bool) -> list[Row]:
+    """Report a dead job's files on this node, or remove them, including its fast commits.
+
+    The node's token is kept, because a new job may already have read it.
+    """
     rows = []
-    for folder in found.folders:
-        # Listed first, so that nothing of a job that arrives after the verdict is among them.
-        listed = list(_rows(found, folder))
-        is_over, reason = _verdict(folder, idle)
+    for folder in contents.folders:
+        # List before checking for a running job, so that a job that starts later loses no file.
+        listed = list(_rows(contents, folder))
+        is_leftover, reason = _is_leftover(folder, idle)
         for row in listed:
-            place = folder / row["name"]
-            verdict = {"action": "removed" if delete else "would remove", "reason": reason}
-            if not is_over:
-                verdict["action"] = "kept"
-            elif marks.is_protected(place, place.list()):
-                verdict = {"action": "kept", "reason": "it has a pin or a hold"}
-            elif delete and not _remove(place):
-                verdict["reason"] += "; the directory stays, as it holds other files"
-            rows.append(row | verdict)
-        if is_over and delete:
+            location = folder / row["name"]
+            outcome = {"action": "removed" if delete else "would remove", "reason": reason}
+            if not is_leftover:
+                outcome["action"] = "kept"
+            elif marks.is_protected(location, location.list()):
+                outcome = {"action": "kept", "reason": "it has a pin or a lease"}
+            elif delete and not _remove(location):
+                outcome["reason"] += "; the directory stays, as it holds other files"
+            rows.append(row | outcome)
+        if is_leftover and delete:
             _remove_if_empty(folder)
     return rows
 
@@ -163,11 +171,11 @@ def print_cleaning(rows: list[Row]) -> None:
         )
         for row in group:
             if row["action"] != "kept" and row["status"] == "committed":
-                terminal.say(_loss(row))
+                terminal.say(_describe_loss(row))
     attempts.print_outcome(rows)
 
 
-def _loss(row: Row) -> str:
+def _describe_loss(row: Row) -> str:
     parent = catalog.parse_attempt(row["parent"] or "")
     had = f"step {parent.step}" if parent else "no checkpoint of its run"
     advice = " To keep them, resume the job and let it close." * (row["action"] != "removed")

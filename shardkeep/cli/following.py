@@ -1,4 +1,4 @@
-"""`follow`: a line for each checkpoint, and a command that runs while it is held."""
+"""`follow`: print each checkpoint, and run a command on it while a lease protects it."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from shardkeep.errors import UsageError
 
 
 def show_and_run(checkpoints: Iterator[Checkpoint], command: list[str], *, as_json: bool) -> int:
-    """The exit status: that of the first command to fail, which ends the following."""
+    """Stop at the first command that fails, and return its exit status. Otherwise return 0."""
     for checkpoint in checkpoints:
-        facts = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
-        terminal.say(json.dumps(facts) if as_json else checkpoint.path)
+        fields = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
+        terminal.say(json.dumps(fields) if as_json else checkpoint.path)
         sys.stdout.flush()
         try:
             status = subprocess.call([*command, checkpoint.path]) if command else 0

@@ -1,4 +1,4 @@
-"""From what someone typed, or saved in an editor, to values."""
+"""Parses the values of command-line options, and explains what is wrong with a bad one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def metadata(argument: str) -> dict[str, Any]:
-    """A JSON object: in a file, on standard input for `-`, or written out."""
+    """Parse a JSON object that is given as a file's path, as `-` for standard input, or inline."""
     if argument.lstrip().startswith("{"):
         return _json_object(argument, "--metadata")
     try:
@@ -29,7 +29,7 @@ def metadata(argument: str) -> dict[str, Any]:
     return _json_object(data, argument)
 
 
-def _mistake(error: json.JSONDecodeError) -> str:
+def _explain(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
     if not before and not after:
         return "it is empty"
@@ -45,17 +45,17 @@ def _mistake(error: json.JSONDecodeError) -> str:
 
 
 def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, count in Counter(k for k, _ in pairs).items() if count > 1]:
             raise ValueError(f"it gives {some(repeated)} more than once")
         return dict(pairs)
 
     try:
-        value = json.loads(text, object_pairs_hook=without_repeats)
+        value = json.loads(text, object_pairs_hook=refuse_duplicate_keys)
     except UnicodeDecodeError as error:
         raise UsageError(f"{where} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from error
     except json.JSONDecodeError as error:
-        raise UsageError(f"{where} is not valid JSON: {_mistake(error)}.") from error
+        raise UsageError(f"{where} is not valid JSON: {_explain(error)}.") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{where} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
@@ -64,7 +64,7 @@ def _json_object(text: str | bytes, where: str) -> dict[str, Any]:
 
 
 def storage_options(pairs: list[str] | None) -> dict[str, Any]:
-    """`KEY=VALUE` pairs. A value is text unless it is true, false, null or a JSON object."""
+    """Parse `KEY=VALUE` pairs. A value is text unless it is true, false, null or a JSON object."""
     options: dict[str, Any] = {}
     for pair in pairs or ():
         key, equals, text = pair.partition("=")
@@ -79,16 +79,16 @@ def storage_options(pairs: list[str] | None) -> dict[str, Any]:
 
 
 def renames(pairs: list[str] | None) -> dict[str, str | None]:
-    """`OLD=NEW` pairs. Either side may be empty, and `OLD=None` drops the entries."""
-    rules: dict[str, str | None] = {}
+    """Parse `OLD=NEW` pairs. Either side may be empty, and `OLD=None` drops the entries."""
+    renames: dict[str, str | None] = {}
     for pair in pairs or ():
         old, equals, new = pair.partition("=")
-        if not equals or old in rules:
+        if not equals or old in renames:
             raise UsageError(
                 f"Expected OLD=NEW, such as model/old.=model/new., once for each OLD, not {pair!r}."
             )
-        rules[old] = None if new == "None" else new
-    return rules
+        renames[old] = None if new == "None" else new
+    return renames
 
 
 def step(text: str | None) -> Step:

@@ -1,4 +1,7 @@
-"""Tells the folders of the fast tier from roots, and reads what a node holds. Imports no torch."""
+"""Recognises a node's `local` directory, as opposed to a root, and finds what it holds.
+
+`local_tier/node.py` describes the layout. This module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from shardkeep.shard_io.storage.paths import locate
 
 _USER = re.compile(r"[0-9]{1,10}")
 _DIGEST = re.compile(r"[0-9a-f]{16}")
-_LONGEST_URL = 1 << 13
+_MAX_URL_BYTES = 1 << 13
 
 HOW_TO_KEEP = (
     "To use its steps, resume the job with the same root and `local`. A save with `durable=True`, "
@@ -26,83 +29,90 @@ HOW_TO_KEEP = (
 
 @dataclass(frozen=True)
 class Found:
-    """What lies under a path that is a `local` directory or a part of one."""
+    """The contents of a path that is a `local` directory, or a folder inside one."""
 
     folders: list[StoragePath]
-    """One for each root."""
+    """The folder of each root that has fast saves on this node."""
     only: str | None = None
     """The attempt's name, if the path is one attempt."""
     others: tuple[StoragePath, ...] = ()
-    """Other users' folders, which count only if the path is one of them."""
+    """Other users' folders. They are included only if the path names one of them."""
 
     def attempts(self, folder: StoragePath) -> list[ListedAttempt]:
-        """Oldest first. What a link leads to is not this node's."""
-        places = [folder / str(it) for it in catalog.attempts(folder)]
+        """List a root's attempts, oldest first. Links are skipped, as they may lead anywhere."""
+        locations = [folder / str(it) for it in catalog.attempts(folder)]
         return [
-            catalog.read_commit(place)
-            for place in places
-            if self.only in (None, place.name) and not place.is_link()
+            catalog.read_commit(location)
+            for location in locations
+            if self.only in (None, location.name) and not location.is_link()
         ]
 
 
-def _is_roots_folder(place: StoragePath) -> bool:
-    """A root may have any name, but a root that holds a checkpoint has claims too."""
+def _is_roots_folder(location: StoragePath) -> bool:
+    """Whether this is the folder `<local>/<user>/<digest>` of one root's fast saves.
+
+    A real root could have such a name too, but it would contain a folder of claims.
+    """
     return (
-        bool(_DIGEST.fullmatch(place.name) and _USER.fullmatch(place.parent.name))
-        and not os.path.lexists((place / catalog.CLAIMS).path)
-        and os.path.isdir(place.path)
-        and any(os.path.isfile(it.path) for it in (place / ROOT_NOTE, place.parent / TOKEN))
+        bool(_DIGEST.fullmatch(location.name) and _USER.fullmatch(location.parent.name))
+        and not os.path.lexists((location / catalog.CLAIMS).path)
+        and os.path.isdir(location.path)
+        and any(os.path.isfile(it.path) for it in (location / ROOT_NOTE, location.parent / TOKEN))
     )
 
 
-def _in_users_folder(place: StoragePath) -> list[StoragePath] | None:
-    """The roots' folders, or None if this is not a user's folder."""
-    if not _USER.fullmatch(place.name) or not os.access(place.path, os.R_OK | os.X_OK):
+def _in_users_folder(location: StoragePath) -> list[StoragePath] | None:
+    """Return the roots' folders in `<local>/<user>`, or None if this is not such a folder."""
+    if not _USER.fullmatch(location.name) or not os.access(location.path, os.R_OK | os.X_OK):
         return None
-    inside = (place / name for name in sorted(place.list()))
+    inside = (location / name for name in sorted(location.list()))
     folders = [it for it in inside if _is_roots_folder(it) and not it.is_link()]
-    return folders if folders or os.path.isfile((place / TOKEN).path) else None
+    return folders if folders or os.path.isfile((location / TOKEN).path) else None
 
 
-def _is_closed_users_folder(place: StoragePath) -> bool:
+def _is_unreadable_users_folder(location: StoragePath) -> bool:
     try:
-        status = os.lstat(place.path)
+        status = os.lstat(location.path)
     except OSError:
         return False
-    return str(status.st_uid) == place.name and not os.access(place.path, os.R_OK)
+    return str(status.st_uid) == location.name and not os.access(location.path, os.R_OK)
 
 
-def find(place: StoragePath) -> Found | None:
-    """None unless the path is a `local`, or a user's, a root's or an attempt's folder in one."""
-    if not (place.is_local and hasattr(os, "getuid") and os.path.isdir(place.path)):
+def find(location: StoragePath) -> Found | None:
+    """Return None unless the path is a `local`, or a user's, root's or attempt's folder in one."""
+    if not (location.is_local and hasattr(os, "getuid") and os.path.isdir(location.path)):
         return None
-    place = locate(os.path.realpath(place.path), deadline=place.deadline)
-    if catalog.parse_attempt(place.name):
-        return Found([place.parent], place.name) if _is_roots_folder(place.parent) else None
-    if _is_roots_folder(place):
-        return Found([place])
-    if (folders := _in_users_folder(place)) is not None:
+    location = locate(os.path.realpath(location.path), deadline=location.deadline)
+    if catalog.parse_attempt(location.name):
+        return (
+            Found([location.parent], location.name) if _is_roots_folder(location.parent) else None
+        )
+    if _is_roots_folder(location):
+        return Found([location])
+    if (folders := _in_users_folder(location)) is not None:
         return Found(folders)
-    names = place.list()
+    names = location.list()
     if catalog.CLAIMS in names or catalog.COMMIT in names or catalog.attempts_in(names):
         return None
-    mine = place / str(os.getuid())
-    users = (place / name for name in sorted(names) if _USER.fullmatch(name) and name != mine.name)
-    others = [it for it in users if _is_closed_users_folder(it) or _in_users_folder(it)]
+    mine = location / str(os.getuid())
+    users = (
+        location / name for name in sorted(names) if _USER.fullmatch(name) and name != mine.name
+    )
+    others = [it for it in users if _is_unreadable_users_folder(it) or _in_users_folder(it)]
     folders = _in_users_folder(mine)
     return Found(folders or [], others=tuple(others)) if others or folders is not None else None
 
 
 def root_of(folder: StoragePath) -> str | None:
-    """The URL that the job gave. None if it was killed before it had noted that."""
+    """Return the root's URL, or None if the job was killed before it had recorded it."""
     try:
-        return os.fsdecode((folder / ROOT_NOTE).read(_LONGEST_URL)) or None
+        return os.fsdecode((folder / ROOT_NOTE).read(_MAX_URL_BYTES)) or None
     except FileNotFoundError:
         return None
 
 
 def ranks_in(listed: ListedAttempt) -> tuple[list[int], list[int]]:
-    """The ranks whose shards are here, and those with files that do not fit the commit record."""
+    """Return the ranks whose shards are whole here, and those that contradict the commit record."""
     names = listed.place.list()
     named = {rank for rank in map(catalog.rank_of, names) if rank is not None}
     if not listed.commit:
@@ -112,41 +122,41 @@ def ranks_in(listed: ListedAttempt) -> tuple[list[int], list[int]]:
     return whole, sorted(named & absent)
 
 
-def check_can_be_read(place: StoragePath) -> StoragePath:
-    """Refuse a part of the fast tier, unless it is one commit with every rank's shard."""
-    if (found := find(place)) is None:
-        return place
+def check_can_be_read(location: StoragePath) -> StoragePath:
+    """Refuse a path in a `local` directory, unless it is one commit with every rank's shard."""
+    if (found := find(location)) is None:
+        return location
     listed = found.attempts(found.folders[0]) if found.only else []
     if not listed:
-        raise UsageError(f"{_what_it_is(place, found)} {HOW_TO_KEEP}")
+        raise UsageError(f"{_describe(location, found)} {HOW_TO_KEEP}")
     if listed[0].damage:
-        return place
+        return location
     if not (commit := listed[0].commit):
         raise UsageError(
-            f"{_what_it_is(place, found)} This node has no commit record for it. {HOW_TO_KEEP}"
+            f"{_describe(location, found)} This node has no commit record for it. {HOW_TO_KEEP}"
         )
     here = sorted({rank for ranks in ranks_in(listed[0]) for rank in ranks})
     if len(here) < len(commit.shards):
         raise UsageError(
-            f"{_what_it_is(place, found)} This node holds {len(here)} of its "
+            f"{_describe(location, found)} This node holds {len(here)} of its "
             f"{terminal.counted(len(commit.shards), 'shard')}, as a node keeps only its own "
             f"ranks' and its partner's. {HOW_TO_KEEP}"
         )
-    return place
+    return location
 
 
-def check_is_outside(place: StoragePath) -> None:
-    """Refuse any part of the fast tier, for a command that works on roots alone."""
-    if found := find(place):
-        raise UsageError(f"{_what_it_is(place, found)} This command works on a root.")
+def check_is_outside(location: StoragePath) -> None:
+    """Refuse any path in a `local` directory, for a command that works only on roots."""
+    if found := find(location):
+        raise UsageError(f"{_describe(location, found)} This command works on a root.")
 
 
-def _what_it_is(place: StoragePath, found: Found) -> str:
+def _describe(location: StoragePath, found: Found) -> str:
     roots = [root for root in map(root_of, found.folders) if root]
     of = f" of the root {roots[0]}" if len(roots) == 1 else ""
     if found.only:
-        return f"{place} lies in a `local` directory: it is one node's part of a fast save{of}."
+        return f"{location} lies in a `local` directory: it is one node's part of a fast save{of}."
     return (
-        f"{place} is not a root but a `local` directory, or a folder in one, where a node keeps "
+        f"{location} is not a root but a `local` directory, or a folder in one, where a node keeps "
         f"its part of the fast saves{of}. `ls`, `verify` and `clean` work on it."
     )

@@ -1,4 +1,7 @@
-"""All that the command prints. Stored text is escaped here, so no file controls the terminal."""
+"""Formats and prints the command's output.
+
+Control characters are escaped here, so that text stored in a file cannot control the terminal.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class OutputError(BaseException):
 
 
 class Output:
-    """Standard output, whose failures are told apart from those of the storage."""
+    """Wraps standard output, so that a failed write is not taken for a storage error."""
 
     def __init__(self, stream: Any) -> None:
         # If standard output is closed, a read-only file stands in for it, so every write fails.
@@ -64,6 +67,7 @@ def say(line: object = "") -> None:
 
 
 def complain(kind: str, message: object) -> None:
+    """Print an error, a warning or a note to standard error."""
     sys.stdout.flush()
     first, *rest = re.split(r"(?<=\.)\n", str(message))  # One line for each damaged file.
     with contextlib.suppress(OSError):  # The exit status must still tell what happened.
@@ -72,9 +76,10 @@ def complain(kind: str, message: object) -> None:
 
 
 def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> None:
-    """Columns that line up and are never cut or wrapped, so that `grep` sees whole names.
+    """Print aligned columns. Cells are never cut or wrapped, so that `grep` sees whole names.
 
-    Rows may end early. The last cell of a row widens no column unless it is set to the right.
+    `right` lists the right-aligned columns. Rows may have fewer cells than others. A row's last
+    cell does not widen its column, unless that column is right-aligned.
     """
     cells = [[escaped(cell) for cell in row] for row in rows]
     widths: defaultdict[int, int] = defaultdict(int)
@@ -83,8 +88,11 @@ def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> Non
             if i < len(row) - 1 or i in right:
                 widths[i] = max(widths[i], cell_len(cell))
     for row in cells:
-        padded = [(cell, " " * (widths[i] - cell_len(cell))) for i, cell in enumerate(row)]
-        say("  ".join(g + c if i in right else c + g for i, (c, g) in enumerate(padded)).rstrip())
+        padded = []
+        for i, cell in enumerate(row):
+            padding = " " * (widths[i] - cell_len(cell))
+            padded.append(padding + cell if i in right else cell + padding)
+        say("  ".join(padded).rstrip())
 
 
 def say_json(value: Any) -> None:
@@ -116,7 +124,7 @@ def duration(seconds: float) -> str:
 
 
 def spans(numbers: Sequence[int]) -> str:
-    """Rising numbers in short, as in `0-7,16`."""
+    """Format ascending numbers as ranges, such as `0-7,16`."""
     runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     found = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in found)
@@ -128,7 +136,7 @@ def counted(count: int, noun: str) -> str:
 
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A bar on standard error, if that is a terminal."""
+    """Yield a callback that draws a progress bar on standard error, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
