@@ -73,11 +73,12 @@ def export_pretrained(
     destination = weights.Folder(folder)
 
     def write(saved: Saved) -> None:
-        twin, base = twin_of(model)  # Afresh, since this is called again if the source is deleted.
-        if is_peft_model(twin.model) or getattr(base, "_hf_peft_config_loaded", False):
-            contents = _adapters(twin, saved)
+        # Make a new meta model each time: this is called again if retention deletes the source.
+        meta_model, base = twin_of(model)
+        if is_peft_model(meta_model.model) or getattr(base, "_hf_peft_config_loaded", False):
+            contents = _adapters(meta_model, saved)
         else:
-            contents = _whole_model(twin, base, saved)
+            contents = _whole_model(meta_model, base, saved)
         small = _small_files(contents)
         if destination.has(_MODEL_CARD):
             small.pop(_MODEL_CARD, None)
@@ -85,43 +86,48 @@ def export_pretrained(
         splits = SAFE_WEIGHTS_NAME in contents.files
         destination.write(contents.files, small, saved, seals=seals, splits=splits)
 
-    weights.with_weights(source, step, only, _sparing(dtype, twin_of(model)[1]), write)
+    weights.with_weights(
+        source, step, only, _dtype_with_exceptions(dtype, twin_of(model)[1]), write
+    )
 
 
 def _small_files(contents: _Contents) -> dict[str, bytes]:
-    """The libraries write only to a local folder."""
+    """Return the config files by name. The libraries can write them only to a local folder."""
     with tempfile.TemporaryDirectory() as scratch:
         contents.write_configs(scratch)
         files = [it for it in Path(scratch).rglob("*") if it.suffix != ".safetensors"]
         return {it.relative_to(scratch).as_posix(): it.read_bytes() for it in files if it.is_file()}
 
 
-def _sparing(dtype: weights.Dtype, base: Any) -> weights.Dtype:
-    """`from_pretrained` leaves some modules in float32, whatever dtype it is asked for."""
+def _dtype_with_exceptions(dtype: weights.Dtype, base: Any) -> weights.Dtype:
+    """Exempt from the cast those modules that `from_pretrained` always keeps in float32."""
     if dtype is None or callable(dtype):
         return dtype
     asked = weights.floating(dtype)
     if not (plan := base._get_dtype_plan(asked)):
         return asked
-    spared = build_glob_alternation(list(plan))[0]
-    return lambda path: None if spared.search(path) else asked
+    in_float32 = build_glob_alternation(list(plan))[0]
+    return lambda path: None if in_float32.search(path) else asked
 
 
-def _ties(twin: MetaModel) -> dict[str, int]:
-    """For each name in the state dict, a number that it shares with those it is tied to."""
-    ties = {name: id(it) for name, it in twin.model.state_dict(keep_vars=True).items()}
+def _ties(meta_model: MetaModel) -> dict[str, int]:
+    """Map each name in the state dict to an id, which tied names have in common."""
+    ties = {name: id(it) for name, it in meta_model.model.state_dict(keep_vars=True).items()}
     # `to_empty` unties a model, but its config still says what is tied.
-    declared = vars(twin.model).get("all_tied_weights_keys", {}).items()
+    declared = vars(meta_model.model).get("all_tied_weights_keys", {}).items()
     return ties | {name: ties[first] for name, first in declared if first in ties}
 
 
-def _install(twin: MetaModel, ties: dict[str, int], saved: Saved) -> Tensors:
-    """Give the twin the checkpoint's tensors. In the state dict, any that it lacks is on `meta`."""
-    state: Tensors = twin.model.state_dict(keep_vars=True)
+def _install(meta_model: MetaModel, ties: dict[str, int], saved: Saved) -> Tensors:
+    """Put the checkpoint's lazy tensors into the meta model, and return its state dict.
+
+    A tensor that the checkpoint lacks stays on `meta`.
+    """
+    state: Tensors = meta_model.model.state_dict(keep_vars=True)
     state = {name: it for name, it in state.items() if isinstance(it, torch.Tensor)}
     by_tie = {ties[name]: saved.tensors[name] for name in state if name in saved.tensors}
     found = {k: saved.tensors.get(k, by_tie.get(ties[k], it)) for k, it in state.items()}
-    for slot in twin.slots(twin.model):
+    for slot in meta_model.slots(meta_model.model):
         if slot.name in found:
             slot.put(found[slot.name])
     return found
@@ -130,7 +136,7 @@ def _install(twin: MetaModel, ties: dict[str, int], saved: Saved) -> Tensors:
 def _require(
     names: Collection[str], found: Tensors, shapes: dict[str, torch.Size], saved: Saved
 ) -> None:
-    """`from_pretrained` would make up a weight that the folder lacks."""
+    """Refuse a missing or misshapen weight, which `from_pretrained` would initialise at random."""
     saved.require_dense(names)
     if absent := [name for name in names if found[name].is_meta]:
         others = [name for name in saved.tensors if name not in found]
@@ -140,48 +146,53 @@ def _require(
             "is built like the one that was saved, with its adapters if it had any, and name "
             "its entry with `only=`."
         )
-    if odd := [name for name in names if found[name].shape != shapes[name]]:
-        more = f" (and {len(odd) - 1} more: {some(odd[1:])})" if odd[1:] else ""
+    if mismatched := [name for name in names if found[name].shape != shapes[name]]:
+        more = (
+            f" (and {len(mismatched) - 1} more: {some(mismatched[1:])})" if mismatched[1:] else ""
+        )
         raise StateMismatchError(
-            f"{odd[0]} has shape {tuple(found[odd[0]].shape)} in {saved.where} but "
-            f"{tuple(shapes[odd[0]])} in the model{more}. Nothing was written. Build the model "
-            "from the config that was trained."
+            f"{mismatched[0]} has shape {tuple(found[mismatched[0]].shape)} in {saved.where} but "
+            f"{tuple(shapes[mismatched[0]])} in the model{more}. Nothing was written. Build the "
+            "model from the config that was trained."
         )
 
 
-def _warn_of_others(found: Tensors, saved: Saved) -> None:
-    """What lies under a weight's own name are its scales, which a quantized model keeps."""
+def _warn_of_unexpected(found: Tensors, saved: Saved) -> None:
+    """Warn of saved tensors that the model lacks, except a weight's quantization scales."""
     others = [name for name in saved.tensors if name not in found]
-    if others := [it for it in others if found.keys().isdisjoint(_owners(it))]:
+    if others := [it for it in others if found.keys().isdisjoint(_prefixes(it))]:
         warn(f"{saved.where} has {some(others)}, which the model lacks. That is left out.")
 
 
-def _owners(name: str) -> list[str]:
+def _prefixes(name: str) -> list[str]:
     return [name[:at] for at, letter in enumerate(name) if letter == "."]
 
 
-def _shapes(twin: MetaModel) -> dict[str, torch.Size]:
-    return {name: it.shape for name, it in twin.model.state_dict().items() if torch.is_tensor(it)}
+def _shapes(meta_model: MetaModel) -> dict[str, torch.Size]:
+    return {
+        name: it.shape for name, it in meta_model.model.state_dict().items() if torch.is_tensor(it)
+    }
 
 
-def _whole_model(twin: MetaModel, base: Any, saved: Saved) -> _Contents:
+def _whole_model(meta_model: MetaModel, base: Any, saved: Saved) -> _Contents:
     if is_quantized(base):
         raise UnsupportedStateError(
             "The model is quantized, and only its quantizer knows how to store it. Restore the "
             "checkpoint into it, and call its `save_pretrained`."
         )
-    shapes, ties = _shapes(twin), _ties(twin)
-    found = _install(twin, ties, saved)
+    shapes, ties = _shapes(meta_model), _ties(meta_model)
+    found = _install(meta_model, ties, saved)
     state = {name: it for name, it in found.items() if name not in base._keys_to_ignore_on_save}
     _require(state, found, shapes, saved)
-    _warn_of_others(found, saved)
+    _warn_of_unexpected(found, saved)
     state = revert_weight_conversion(base, _without_ties(state, ties, base))
     return _Contents({SAFE_WEIGHTS_NAME: state}, lambda path: _write_configs(base, path))
 
 
 def _without_ties(state: Tensors, ties: dict[str, int], base: Any) -> Tensors:
-    """transformers sees ties by their memory, so it is shown one small tensor for each weight.
+    """Drop the duplicates of tied weights, as `save_pretrained` does.
 
+    transformers detects ties by shared memory, so it is given a small placeholder for each weight.
     Weights that the model ties are kept apart if they differ in the checkpoint.
     """
     first: dict[int, str] = {}
@@ -192,12 +203,12 @@ def _without_ties(state: Tensors, ties: dict[str, int], base: Any) -> Tensors:
         tokens[name] = tokens[other] if is_tied else torch.empty(1, device="cpu")
     try:
         return {name: state[name] for name in remove_tied_weights_from_state_dict(tokens, base)}
-    except RuntimeError:  # A tie that the class does not declare opens only under every name.
+    except RuntimeError:  # The class does not declare this tie, so every name must be stored.
         return state
 
 
 def _write_configs(base: Any, path: str) -> None:
-    """`save_pretrained` itself writes them, with the code of a custom model, on whichever rank."""
+    """Let `save_pretrained` write the configs and a custom model's code, on any rank."""
     for config in configs_in(base.config):
         config.dtype = config.dtype and base.dtype
     base.should_save_on_this_rank = lambda is_main_process: True
@@ -205,10 +216,10 @@ def _write_configs(base: Any, path: str) -> None:
         base.save_pretrained(path, state_dict={})
 
 
-def _adapters(twin: MetaModel, saved: Saved) -> _Contents:
+def _adapters(meta_model: MetaModel, saved: Saved) -> _Contents:
     """A `PeftModel` writes all its adapters. After `add_adapter`, a model writes the active one."""
-    top: Any = twin.model
-    shapes, found = _shapes(twin), _install(twin, _ties(twin), saved)
+    top: Any = meta_model.model
+    shapes, found = _shapes(meta_model), _install(meta_model, _ties(meta_model), saved)
     is_wrapped = is_peft_model(top)
     active = top.active_adapters if is_wrapped else top.active_adapters()
     if not is_wrapped and len(active) > 1:
@@ -217,27 +228,31 @@ def _adapters(twin: MetaModel, saved: Saved) -> _Contents:
         top.prompt_tokens[adapter] = torch.arange(len(tokens), device="cpu")
     prefix = "" if is_wrapped else "base_model.model."
     files: dict[str, Tensors] = {}
-    homes: dict[str, str] = {}
+    subfolders: dict[str, str] = {}
     for adapter in top.peft_config if is_wrapped else active:
         own = _weights_of(top, adapter, found)
         if adapter not in active and all(found[name].is_meta for name in own):
             warn(f"{saved.where} has nothing of the adapter {adapter!r}, so that is left out.")
             continue
         _require(own, found, shapes, saved)
-        homes[adapter] = f"{adapter}/" if is_wrapped and adapter != "default" else ""
+        subfolders[adapter] = f"{adapter}/" if is_wrapped and adapter != "default" else ""
         state = _adapter_state(top, adapter, found, saved)
-        files[homes[adapter] + ADAPTER_SAFE_WEIGHTS_NAME] = {prefix + k: state[k] for k in state}
-    _warn_of_others(found, saved)
-    _warn_of_trained(twin, found, files, saved)
-    return _Contents(files, lambda path: _write_adapter_configs(top, homes, path))
+        files[subfolders[adapter] + ADAPTER_SAFE_WEIGHTS_NAME] = {
+            prefix + k: state[k] for k in state
+        }
+    _warn_of_unexpected(found, saved)
+    _warn_of_trained_outside_adapters(meta_model, found, files, saved)
+    return _Contents(files, lambda path: _write_adapter_configs(top, subfolders, path))
 
 
-def _warn_of_trained(
-    twin: MetaModel, found: Tensors, files: dict[str, Tensors], saved: Saved
+def _warn_of_trained_outside_adapters(
+    meta_model: MetaModel, found: Tensors, files: dict[str, Tensors], saved: Saved
 ) -> None:
-    top: Any = twin.model
+    top: Any = meta_model.model
     written = {id(it) for tensors in files.values() for it in tensors.values()}
-    trained = [it.name for it in twin.slots(top) if it.live.requires_grad and it.name in found]
+    trained = [
+        it.name for it in meta_model.slots(top) if it.live.requires_grad and it.name in found
+    ]
     others = [name for name in trained if top.peft_config.keys().isdisjoint(name.split("."))]
     if lost := [it for it in others if it in saved.tensors and id(found[it]) not in written]:
         warn(
@@ -247,7 +262,7 @@ def _warn_of_trained(
 
 
 def _weights_of(top: Any, adapter: str, found: Tensors) -> list[str]:
-    """The names in the model's state dict of what an adapter is made from."""
+    """Return the names in the model's state dict of the tensors that make up an adapter."""
     from peft import get_peft_model_state_dict
 
     prompt = [name for name in found if name.startswith(f"prompt_encoder.{adapter}.")]
@@ -255,7 +270,7 @@ def _weights_of(top: Any, adapter: str, found: Tensors) -> list[str]:
         return prompt
     state = get_peft_model_state_dict(top, dict(found), adapter, save_embedding_layers=False)
     taken = set(map(id, state.values()))
-    # What PEFT has computed, as when AdaLoRA drops ranks, can be traced only by its name.
+    # A tensor that PEFT computes, as when AdaLoRA drops ranks, can be traced only by its name.
     if {id(it) for it in state.values() if it.is_meta} - set(map(id, found.values())):
         return [name for name in found if adapter in name.split(".")]
     own = [name for name, it in found.items() if id(it) in taken]
@@ -275,16 +290,16 @@ def _adapter_state(top: Any, adapter: str, found: Tensors, saved: Saved) -> Tens
     return {name: it for name, it in state.items() if not it.is_meta}
 
 
-def _write_adapter_configs(top: Any, homes: dict[str, str], path: str) -> None:
+def _write_adapter_configs(top: Any, subfolders: dict[str, str], path: str) -> None:
     base = base_of(top)
     if base is not top:
         top.create_or_update_model_card(path)
     elif base.can_generate():
         base.generation_config.save_pretrained(path)
-    for adapter, home in homes.items():
+    for adapter, subfolder in subfolders.items():
         config, kind = top.peft_config[adapter], None
         if base is not top:
             config.inference_mode = True
             if config.task_type is None:  # `AutoPeftModel` then has no other way to find the class.
                 kind = {"base_model_class": type(base).__name__, "parent_library": base.__module__}
-        config.save_pretrained(os.path.join(path, home), auto_mapping_dict=kind)
+        config.save_pretrained(os.path.join(path, subfolder), auto_mapping_dict=kind)

@@ -23,12 +23,12 @@ _WEIGHTS = (
     utils.WEIGHTS_NAME,
     utils.WEIGHTS_INDEX_NAME,
 )
-"""In the order in which `from_pretrained` looks for them."""
+"""The names of weight files, in the order in which `from_pretrained` looks for them."""
 _IF_ADAPTER = "If it is a PEFT adapter, load its base model, and then the adapter with PEFT."
 
 
 class Pinned(NamedTuple):
-    """Rank 0's choice, so that all ranks read one version of a source that may change."""
+    """The version of a source that rank 0 chose, so that all ranks read the same one."""
 
     checkpoint: str | None = None
     """One file of weights, or a checkpoint of Shardkeep's."""
@@ -42,10 +42,11 @@ class Files(NamedTuple):
 
 
 def pin(source: str) -> Pinned:
+    """Choose the checkpoint or the hub revision that `source` refers to at this moment."""
     if (kind := _core.kind_of(source, follow_link=True)) == "file":
         return Pinned(checkpoint=source)
     if kind:
-        # A Trainer's folder has checkpoints as well, and `from_pretrained` reads the model.
+        # An `output_dir` may hold a model and checkpoints. Like `from_pretrained`, take the model.
         is_model = any(_core.kind_of(posixpath.join(source, name)) for name in _WEIGHTS)
         return Pinned(checkpoint=None if is_model else weights.newest(source))
     if not (config := _download(source, utils.CONFIG_NAME, None)):
@@ -54,7 +55,7 @@ def pin(source: str) -> Pinned:
 
 
 def fetch(source: str, pinned: Pinned, extra_files: Sequence[str]) -> Files:
-    """`extra_files` hold further weights of some classes, and need not exist."""
+    """Find or download the files. `extra_files` names optional files with further weights."""
     if pinned.checkpoint:
         return Files([pinned.checkpoint], {}, {})
 

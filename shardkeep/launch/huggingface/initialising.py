@@ -1,6 +1,6 @@
-"""Values for what no file holds: a new head, non-persistent buffers and new adapters.
+"""Initialises the tensors that no file holds: a new head, non-persistent buffers, new adapters.
 
-The libraries' own initialisers run on the twin, where only the tensors in question have memory.
+The libraries' own initialisers run on the meta model, in which only those tensors get memory.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from shardkeep.errors import UnsupportedStateError, some
 from shardkeep.launch._core.weights import LazyTensor, MetaModel, Slot, Targets
 
 BATCH_BYTES = 128 << 20
-"""New tensors are made whole on the host, so many at a time."""
+"""New tensors are initialised unsharded on the host, in batches of about this many bytes."""
 _UNSET = 0xA5
-"""Each byte of a tensor before its initialiser runs. One that keeps them all has none."""
+"""The byte that fills a new tensor. If all of them are left, no initialiser has set the tensor."""
 
 
 class Adapters(NamedTuple):
@@ -28,35 +28,37 @@ class Adapters(NamedTuple):
 
     slots: list[Slot]
     resets: list[Callable[[], None]]
-    """These initialise the `slots`."""
+    """The functions that initialise the `slots`."""
     copies: dict[Slot, Slot]
     """For each tensor of a module in `modules_to_save`, the one that it starts as a copy of."""
 
 
-def take_out_adapters(twin: MetaModel, base: Any) -> Adapters:
-    """Put the layers that PEFT has wrapped back in the twin, under their published names."""
+def take_out_adapters(meta_model: MetaModel, base: Any) -> Adapters:
+    """Remove PEFT's wrappers from the meta model, so that its layers have their published names."""
     if "peft" not in sys.modules:
         return Adapters([], [], {})
     from peft.tuners.lora import LoraLayer
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
-    everything = twin.slots(twin.model)
+    everything = meta_model.slots(meta_model.model)
     resets: list[Callable[[], None]] = []
     copies: dict[Slot, Slot] = {}
     plain: set[nn.Module] = set()
 
-    def inner(module: Any) -> Any:
+    def unwrapped(module: Any) -> Any:
         if isinstance(module, ModulesToSaveWrapper):
             for copy in module.modules_to_save.values():
-                pairs = zip(twin.slots(copy), twin.slots(module.original_module), strict=True)
+                pairs = zip(
+                    meta_model.slots(copy), meta_model.slots(module.original_module), strict=True
+                )
                 copies.update(pairs)
-            return inner(module.original_module)
+            return unwrapped(module.original_module)
         if isinstance(module, LoraLayer) and not module.lora_variant:
-            ways = {name: base.peft_config[name].init_lora_weights for name in module.r}
-            if all(way in (True, "gaussian") for way in ways.values()):
+            methods = {name: base.peft_config[name].init_lora_weights for name in module.r}
+            if all(method in (True, "gaussian") for method in methods.values()):
                 resets.extend(
-                    functools.partial(module.reset_lora_parameters, *it) for it in ways.items()
+                    functools.partial(module.reset_lora_parameters, *it) for it in methods.items()
                 )
                 plain.update(
                     it
@@ -64,16 +66,16 @@ def take_out_adapters(twin: MetaModel, base: Any) -> Adapters:
                     for it in getattr(module, name).modules()
                 )
         layer: Any = module
-        return inner(layer.base_layer) if isinstance(module, BaseTunerLayer) else module
+        return unwrapped(layer.base_layer) if isinstance(module, BaseTunerLayer) else module
 
     def strip(module: nn.Module) -> None:
         for name, child in list(module.named_children()):
-            setattr(module, name, inner(child))
+            setattr(module, name, unwrapped(child))
             strip(getattr(module, name))
 
     strip(base)
-    settled = {*base.modules(), *(slot.twin_owner for slot in copies)}
-    added = [slot for slot in everything if slot.twin_owner not in settled]
+    known = {*base.modules(), *(slot.twin_owner for slot in copies)}
+    added = [slot for slot in everything if slot.twin_owner not in known]
     if others := [slot.name for slot in added if slot.twin_owner not in plain]:
         raise UnsupportedStateError(
             f"Only plain LoRA adapters can be initialised here, and the model has {some(others, 2)}"
@@ -84,7 +86,7 @@ def take_out_adapters(twin: MetaModel, base: Any) -> Adapters:
 
 @contextlib.contextmanager
 def drawing_from(state: bytes) -> Iterator[None]:
-    """Draw what rank 0 draws. A rank whose generator was in another state gets that back."""
+    """Use rank 0's random state. A rank that had a different one gets it back afterwards."""
     own, shared = torch.get_rng_state(), torch.frombuffer(bytearray(state), dtype=torch.uint8)
     torch.set_rng_state(shared)
     try:
@@ -97,16 +99,16 @@ def drawing_from(state: bytes) -> Iterator[None]:
 def initialise(
     base: Any, adapters: Adapters, tensors: dict[Slot, torch.Tensor], targets: Targets
 ) -> list[str]:
-    """Fill the model's tensors for which the twin has nothing. The result is any warning."""
+    """Initialise the tensors for which nothing was loaded, and return any warning."""
     values = {slot: slot.value for slot in tensors}
     groups: dict[torch.Tensor, list[Slot]] = {}
     for slot, value in values.items():
         if not isinstance(value, LazyTensor):
             groups.setdefault(value, []).append(slot)
-    hollow = {slot: _hollow(value) for slot, value in values.items()}
+    placeholders = {slot: _placeholder(value) for slot, value in values.items()}
     unset: list[Slot] = []
     for batch in _batches(list(groups.values())):
-        for slot, value in hollow.items():
+        for slot, value in placeholders.items():
             slot.put(value)
         made = _run_initialisers(base, adapters, batch)
         for group, value in zip(batch, made, strict=True):
@@ -117,9 +119,9 @@ def initialise(
         del made, value
     for slot, value in values.items():
         slot.put(value)
-    if hopeless := [slot.name for slot in unset if slot.live.is_meta]:
+    if on_meta := [slot.name for slot in unset if slot.live.is_meta]:
         raise UnsupportedStateError(
-            f"Nothing gives a value to {some(hopeless)}: the source lacks that, and the model's "
+            f"Nothing gives a value to {some(on_meta)}: the source lacks that, and the model's "
             "`_init_weights` does not set it. Set it there, or assign it before this call."
         )
     if not unset:
@@ -130,8 +132,8 @@ def initialise(
     ]
 
 
-def _hollow(like: torch.Tensor) -> torch.Tensor:
-    """transformers' initialisers pass over a tensor with this mark."""
+def _placeholder(like: torch.Tensor) -> torch.Tensor:
+    """Return a meta tensor with the attribute that makes transformers' initialisers skip it."""
     made = nn.Parameter(torch.empty(like.shape, dtype=like.dtype, device="meta"), False)
     made = made if isinstance(like, nn.Parameter) else made.detach()  # type: ignore[assignment]
     vars(made)["_is_hf_initialized"] = True
@@ -152,9 +154,14 @@ def _batches(groups: list[list[Slot]]) -> list[list[list[Slot]]]:
 
 
 def _run_initialisers(base: Any, adapters: Adapters, batch: list[list[Slot]]) -> list[torch.Tensor]:
-    """Tied slots are a group. As in `from_pretrained`, the one that others are tied to decides."""
-    leaders = [min(group, key=lambda it: it.name in base.all_tied_weights_keys) for group in batch]
-    for slot in leaders:
+    """Return one value for each group of tied slots.
+
+    As in `from_pretrained`, it comes from the initialiser of the slot that the others are tied to.
+    """
+    primaries = [
+        min(group, key=lambda it: it.name in base.all_tied_weights_keys) for group in batch
+    ]
+    for slot in primaries:
         made = torch.empty(slot.value.shape, dtype=slot.value.dtype, device="cpu")
         made.view(-1).view(torch.uint8).fill_(_UNSET)
         slot.put(made)
@@ -164,7 +171,7 @@ def _run_initialisers(base: Any, adapters: Adapters, batch: list[list[Slot]]) ->
         base.initialize_weights()
         for reset in adapters.resets:
             reset()
-    return [slot.value.detach() for slot in leaders]
+    return [slot.value.detach() for slot in primaries]
 
 
 def _is_set(value: torch.Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""The twin of a transformers or PEFT model, on which those libraries' own functions run."""
+"""Copies a transformers or PEFT model to the meta device, without its wrappers and sharding.
+
+Those libraries' own functions can then run on the copy, with no memory and no collective.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from shardkeep.launch._core.weights import MetaModel
 
 
 def is_peft_model(model: nn.Module) -> bool:
-    """Until peft has been imported, its classes have no instances."""
+    """This does not import peft. If nothing else has, there can be no `PeftModel`."""
     return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
@@ -26,11 +29,11 @@ def base_of(model: Any) -> Any:
 
 
 def twin_of(model: nn.Module, *, to_load: bool = False) -> tuple[MetaModel, Any]:
-    """The twin, which has configs of its own, and the transformers model that it is or adapts."""
+    """Return a meta model with copies of the configs, and the transformers model inside it."""
     if to_load and isinstance(model, nn.Module):
         model.state_dict()  # This makes FSDP2 put back its sharded parameters.
-    twin = MetaModel(model)
-    top: Any = twin.model
+    meta_model = MetaModel(model)
+    top: Any = meta_model.model
     base = base_of(top)
     if not isinstance(base, PreTrainedModel):
         raise UsageError(
@@ -39,24 +42,30 @@ def twin_of(model: nn.Module, *, to_load: bool = False) -> tuple[MetaModel, Any]
         )
     copied: dict[int, Any] = {}
     for module in top.modules():
-        own = vars(module)
-        for name in own.keys() & {"config", "generation_config", "peft_config", "_peft_config"}:
-            own[name] = _copy(own[name], copied)
-        own.pop("_tp_info", None)  # It would make PEFT gather from the other ranks.
-    for config in getattr(top, "peft_config", {}).values():  # By this, PEFT sees a resize.
+        attributes = vars(module)
+        for name in attributes.keys() & {
+            "config",
+            "generation_config",
+            "peft_config",
+            "_peft_config",
+        }:
+            attributes[name] = _copy_config(attributes[name], copied)
+        attributes.pop("_tp_info", None)  # It would make PEFT gather from the other ranks.
+    # PEFT detects a resized embedding by comparing with the base model that this name refers to.
+    for config in getattr(top, "peft_config", {}).values():
         config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
-    return twin, base
+    return meta_model, base
 
 
-def _copy(config: Any, copied: dict[int, Any]) -> Any:
-    """Without its sharding, which would make transformers gather from the other ranks."""
+def _copy_config(config: Any, copied: dict[int, Any]) -> Any:
+    """Leave out `distributed_config`, which would make transformers gather from other ranks."""
     if (sharding := getattr(config, "distributed_config", None)) is not None:
         copied[id(sharding)] = None
     return copy.deepcopy(config, copied)
 
 
 def configs_in(config: Any) -> Iterator[Any]:
-    """The config, and those of its parts."""
+    """Yield the config, and the configs of its submodels."""
     yield config
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
@@ -70,7 +79,7 @@ def is_quantized(model: Any) -> bool:
 
 @contextlib.contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """On a twin no weight moves, so transformers' bars would report work that is not done."""
+    """Hide transformers' progress bars, since no weight is read or written on a meta model."""
     before = set_tqdm_hook(lambda make, args, named: make(*args, **named | {"disable": True}))
     try:
         yield

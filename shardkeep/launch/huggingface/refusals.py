@@ -1,4 +1,4 @@
-"""What the Trainer cannot do on Shardkeep, found before any training is done."""
+"""Checks that refuse an unsupported Trainer, or warn of it, before any training is done."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from transformers.utils import is_sagemaker_mp_enabled
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.errors import UsageError, some, warn
 
-_HOOKS = {
+_REQUIRED_METHODS = {
     "_validate_args": (),
     "_get_output_dir": ("trial",),
     "_save_checkpoint": ("model", "trial"),
@@ -38,7 +38,7 @@ _HOOKS = {
     "create_accelerator_and_postprocess": (),
 }
 """The Trainer's methods that the mixin overrides or calls, with their parameters."""
-_REPLACED = (
+_BYPASSED_METHODS = (
     *("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"),
     *("_load_from_checkpoint", "_load_best_model", "save_model", "_save"),
 )
@@ -50,7 +50,10 @@ _UPLOADERS = {
 
 
 def check_transformers() -> None:
-    """An override of a method that the Trainer no longer calls would silently do nothing."""
+    """Refuse a transformers whose Trainer has changed, or no longer calls, a required method.
+
+    The mixin's override of such a method would silently do nothing.
+    """
     methods = {
         name: inspect.unwrap(method)
         for name, method in inspect.getmembers(transformers.Trainer, inspect.isfunction)
@@ -58,7 +61,7 @@ def check_transformers() -> None:
     used = {name for method in methods.values() for name in method.__code__.co_names}
     moved = [
         name
-        for name, parameters in _HOOKS.items()
+        for name, parameters in _REQUIRED_METHODS.items()
         if name not in used.intersection(methods)
         or tuple(inspect.signature(methods[name]).parameters)[1:] != parameters
     ]
@@ -72,17 +75,19 @@ def check_transformers() -> None:
         )
 
 
-def check_class(kind: type, mixin: type) -> None:
-    order = kind.__mro__
+def check_class(cls: type, mixin: type) -> None:
+    order = cls.__mro__
     if transformers.Trainer not in order[order.index(mixin) :]:
         raise UsageError(
-            f"{kind.__name__} must have the mixin before a Trainer, as in "
-            f"`class {kind.__name__}({mixin.__name__}, SFTTrainer)`."
+            f"{cls.__name__} must have the mixin before a Trainer, as in "
+            f"`class {cls.__name__}({mixin.__name__}, SFTTrainer)`."
         )
-    ahead = order[: order.index(mixin)]
-    between = order[order.index(mixin) + 1 : order.index(transformers.Trainer)]
-    unused = [f"{it.__name__}._save" for it in ahead if "_save" in vars(it)]
-    unused += [f"{it.__name__}.{n}" for it in between for n in _REPLACED if n in vars(it)]
+    before_mixin = order[: order.index(mixin)]
+    after_mixin = order[order.index(mixin) + 1 : order.index(transformers.Trainer)]
+    unused = [f"{it.__name__}._save" for it in before_mixin if "_save" in vars(it)]
+    unused += [
+        f"{it.__name__}.{n}" for it in after_mixin for n in _BYPASSED_METHODS if n in vars(it)
+    ]
     if unused:
         warn(
             f"Shardkeep's checkpoints do not call {some(unused)}. They hold the model, the "
@@ -105,11 +110,11 @@ def check_options(options: Any) -> dict[str, Any]:
 
 
 def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
-    """This runs before Accelerate starts, and `check_engine` after."""
+    """Check the `TrainingArguments`. This runs before Accelerate starts, `check_engine` after."""
     if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
-        raise _of_engine("DeepSpeed")
+        raise _engine_error("DeepSpeed")
     if is_sagemaker_mp_enabled():
-        raise _of_engine("SageMaker's model parallelism")
+        raise _engine_error("SageMaker's model parallelism")
     if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
         raise UsageError(
             "ShardkeepTrainer does not push its checkpoints to the Hub. Use `hub_strategy` "
@@ -132,11 +137,14 @@ def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
 
 def check_engine(accelerator: Any) -> None:
     if engine := _ENGINES.get(accelerator.distributed_type.name):
-        raise _of_engine(engine)
+        raise _engine_error(engine)
 
 
 def check_ties(model: Any, *, speaks: bool) -> None:
-    """FSDP2 pads a weight once for each group that it is in, and only the last copy trains."""
+    """Warn of a tied weight that is sharded unevenly.
+
+    FSDP2 pads such a weight once for each group that it is in, and only the last copy trains.
+    """
     first: dict[int, str] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         other = first.setdefault(id(weight), name)
@@ -154,7 +162,7 @@ def check_ties(model: Any, *, speaks: bool) -> None:
                 return
 
 
-def _of_engine(name: str) -> UsageError:
+def _engine_error(name: str) -> UsageError:
     return UsageError(
         f"ShardkeepTrainer cannot save a run under {name}, which keeps the training state in a "
         "form of its own. Use DDP or FSDP2, or transformers' own Trainer."

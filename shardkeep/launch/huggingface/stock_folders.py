@@ -13,13 +13,13 @@ import safetensors
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
-_OURS = "step-"
+_OUR_PREFIX = "step-"
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp*", "adapter_model.*")
 _UNFINISHED = "checkpoint-is-incomplete.txt"
 
 Check = Callable[[str], str | None]
-"""Says what is wrong with one file of tensors, or one DCP directory."""
+"""A function that describes the damage in one file of tensors or one DCP directory, if any."""
 
 
 def step_of(path: str | Path) -> int | None:
@@ -28,26 +28,26 @@ def step_of(path: str | Path) -> int | None:
 
 
 def _is_our_link(path: Path) -> bool:
-    return path.is_symlink() and Path(os.readlink(path)).name.startswith(_OURS)
+    return path.is_symlink() and Path(os.readlink(path)).name.startswith(_OUR_PREFIX)
 
 
-def within(output_dir: str) -> list[Path]:
-    """Stock Trainer's folders, whole or not, from the highest step down."""
+def find_all(output_dir: str) -> list[Path]:
+    """List the folders that transformers' own Trainer wrote, whole or not, highest step first."""
     named = (it for it in Path(output_dir).glob("checkpoint-*") if step_of(it) is not None)
     folders = (it for it in named if it.is_dir() and not _is_our_link(it))
     return sorted(folders, key=lambda it: step_of(it) or 0, reverse=True)
 
 
 def written_at(folder: Path) -> float:
-    """When stock Trainer ended the save, or 0 if it never did."""
+    """Return the time at which stock Trainer finished the save, or 0 if it never did."""
     try:
         return (folder / TRAINER_STATE_NAME).stat().st_mtime
     except (FileNotFoundError, NotADirectoryError):
         return 0
 
 
-def flaw(folder: Path, check: Check) -> str | None:
-    """Why a folder is not whole. Nothing marks one that is, so every part is looked at."""
+def damage_in(folder: Path, check: Check) -> str | None:
+    """Say why a folder cannot be resumed. It has no commit marker, so every file is checked."""
 
     def find(*patterns: str) -> list[Path]:
         return sorted(it for pattern in patterns for it in folder.glob(pattern))
@@ -74,7 +74,7 @@ def flaw(folder: Path, check: Check) -> str | None:
 
 
 def weight_names(folder: Path) -> set[str]:
-    """The names of a model's tensors in a folder, if they are in safetensors."""
+    """Return the names of the tensors in a folder's safetensors files."""
     names: set[str] = set()
     for path in folder.glob("model*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
@@ -83,7 +83,7 @@ def weight_names(folder: Path) -> set[str]:
 
 
 def link(output_dir: str, step: int, checkpoint: str) -> None:
-    """Let `get_last_checkpoint` find a checkpoint of ours, where the file system has links."""
+    """Link `checkpoint-N` to our checkpoint, for `get_last_checkpoint`, if links are possible."""
     path = Path(output_dir, f"checkpoint-{step}")
     with contextlib.suppress(OSError):
         if _is_our_link(path):

@@ -1,4 +1,8 @@
-"""Goes around the methods of a Trainer's subclass, which the mixin could only come behind."""
+"""Wraps a Trainer subclass's `_save_checkpoint` and `_load_from_checkpoint`.
+
+A subclass's override runs before any method of the mixin, so the mixin cannot set up the temporary
+folder for it by overriding. Each class is therefore wrapped when it is defined.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,15 @@ def wrap(cls: Any) -> None:
 
 
 def may_read_early(cls: Any) -> bool:
-    """Whether it can look into the checkpoint's folder before there is an optimizer to restore."""
+    """Whether the class could read the checkpoint's folder before the optimizer exists."""
     return cls._inner_training_loop is not transformers.Trainer._inner_training_loop
 
 
 def _method(cls: Any, name: str) -> Callable[..., None]:
-    """An inherited one is looked up at each call, since a later class may put another between."""
+    """Return the class's own method, or else a function that calls the inherited one.
+
+    That function uses `super()` at each call, because a later subclass may change the MRO.
+    """
 
     def inherited(self: Any, *args: Any, **kwargs: Any) -> None:
         getattr(super(cls, self), name)(*args, **kwargs)
@@ -30,7 +37,7 @@ def _method(cls: Any, name: str) -> Callable[..., None]:
 
 
 def _in_shardkeep(save: Callable[..., None]) -> Callable[..., None]:
-    """Of several `_save_checkpoint` that call each other, the outermost saves."""
+    """Where several `_save_checkpoint` call each other, only the outermost starts a save."""
 
     @functools.wraps(save)
     def _save_checkpoint(self: Any, model: Any, trial: Any = None) -> None:
@@ -43,7 +50,7 @@ def _in_shardkeep(save: Callable[..., None]) -> Callable[..., None]:
 
 
 def _after_the_restore(load: Callable[..., None]) -> Callable[..., None]:
-    """The Trainer calls `_load_from_checkpoint` before the weights and the files are there."""
+    """Skip the Trainer's first call, which comes before the weights and files are restored."""
 
     @functools.wraps(load)
     def _load_from_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:

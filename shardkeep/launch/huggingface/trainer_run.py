@@ -16,25 +16,26 @@ from shardkeep.launch._core import runs
 from shardkeep.launch.huggingface import stock_folders
 
 BEST = "best_metric"
-"""The metric of the checkpoints that compete for being the best."""
+"""The metric that `keep_best` ranks by. Only the checkpoints that compete have it."""
 METADATA = "trainer"
 AUTO = "auto"
-"""As `resume_from_checkpoint`: True if there is any checkpoint, and False otherwise."""
+"""A value of `resume_from_checkpoint`: resume if there is any checkpoint, or else start anew."""
 
 
-class Start(NamedTuple):
+class ResumePoint(NamedTuple):
     """What a run resumes from."""
 
     path: str
     is_stock: bool
+    """Whether it is a `checkpoint-N` folder that transformers' own Trainer wrote."""
     step: int | None = None
     batch_size: int | None = None
     frozen: Sequence[str] = ()
-    """The frozen weights that it holds beside its adapters."""
+    """The names of the frozen weights that the checkpoint stores beside its adapters."""
 
 
-class Run:
-    """It owns the Checkpointer. Every rank makes the same calls."""
+class RunCheckpoints:
+    """Owns the Checkpointer of one `train()`. Every rank must make the same calls."""
 
     def __init__(self, args: Any, folder: str, options: Mapping[str, Any]) -> None:
         """`folder` is `output_dir`, or a trial's folder in that."""
@@ -46,7 +47,7 @@ class Run:
         self._is_higher_better = bool(args.greater_is_better)
         if args.metric_for_best_model:
             options["keep_best"] = BEST, "max" if self._is_higher_better else "min", 1
-        if not self._limit:  # Keep all: any other rule on its own would delete the rest.
+        if not self._limit:  # Keep every step, since `keep_best` alone would delete the others.
             options["keep_every"] = 1 if args.metric_for_best_model else None
         root = folder if root is None else root
         self.checkpointer = Checkpointer(root, keep_last=self._limit, **options)
@@ -55,12 +56,12 @@ class Run:
         self.lost_best = False
         """Whether the save of a best model has failed, under `max_failures`."""
         self._folder = folder
-        self._leads = args.process_index == 0
+        self._is_rank_0 = args.process_index == 0
         self._storage_options = options.get("storage_options")
         self._root = runs.place_of(self.checkpointer, None)
 
-    def find(self, wanted: Any) -> Start | None:
-        """Where `resume_from_checkpoint` leads, as rank 0 sees it. None is a new run."""
+    def find(self, wanted: Any) -> ResumePoint | None:
+        """Resolve `resume_from_checkpoint` on rank 0, for all ranks. None means a new run."""
         if wanted is None or wanted is False:
             return None
         wanted = wanted.path if isinstance(wanted, Checkpoint) else wanted
@@ -70,62 +71,62 @@ class Run:
             )
         path = None if wanted in (True, AUTO) else os.fspath(wanted)
 
-        def look(_: object) -> tuple[Start | None, list[str]]:
+        def find_on_rank_0(_: object) -> tuple[ResumePoint | None, list[str]]:
             warnings: list[str] = []
             is_new = wanted == AUTO and not (
-                runs.listed(self._root) or stock_folders.within(self._folder)
+                runs.listed(self._root) or stock_folders.find_all(self._folder)
             )
             return None if is_new else self._find(path, warnings), warnings
 
-        start, warnings = runs.agree(self.checkpointer, "find", None, look)
+        start, warnings = runs.agree(self.checkpointer, "find", None, find_on_rank_0)
         runs.announce(self.checkpointer, warnings)
-        return Start(*start) if start else None
+        return ResumePoint(*start) if start else None
 
-    def _find(self, path: str | None, warnings: list[str]) -> Start:
+    def _find(self, path: str | None, warnings: list[str]) -> ResumePoint:
         if path and os.path.realpath(path) == os.path.realpath(self._folder):
             path = None
-        place = self._place(path)
-        commits, folder = runs.listed(place), runs.local_path(place) if path else self._folder
+        location = self._locate(path)
+        commits, folder = runs.listed(location), runs.local_path(location) if path else self._folder
         if path and folder and not commits and (step := stock_folders.step_of(path)) is not None:
-            # Stock Trainer's name for a step, where there is no link of that name.
-            above = os.path.dirname(os.path.abspath(path))
-            is_here = os.path.realpath(above) == os.path.realpath(self._folder)
-            root = self._root if is_here else self._place(above)
-            twins = [it for at, it in runs.listed(root) if at == step]
-            if twins and not self._is_stock_newer(Path(folder), twins[0]):
-                return _start(root.url, step, twins)
+            # The path is `checkpoint-N` but not a link of ours, so look for step N in its parent.
+            parent = os.path.dirname(os.path.abspath(path))
+            is_output_dir = os.path.realpath(parent) == os.path.realpath(self._folder)
+            root = self._root if is_output_dir else self._locate(parent)
+            of_step = [it for at, it in runs.listed(root) if at == step]
+            if of_step and not self._is_stock_newer(Path(folder), of_step[0]):
+                return _resume_point(root.url, step, of_step)
         if path and folder and not commits and _is_one_checkpoint(Path(folder)):
-            if flaw := self._flaw(Path(folder)):
+            if problem := self._damage_in(Path(folder)):
                 raise CorruptCheckpointError(
-                    f"{flaw} Pass `resume_from_checkpoint=True` for the newest whole checkpoint."
+                    f"{problem} Pass `resume_from_checkpoint=True` for the newest whole checkpoint."
                 )
-            return Start(folder, True)
+            return ResumePoint(folder, True)
 
-        stock, flaws = stock_folders.within(folder) if folder else [], []
-        if commits:  # The run may have gone back to stock Trainer since.
+        stock, problems = stock_folders.find_all(folder) if folder else [], []
+        if commits:  # Consider only stock folders that were written after our newest checkpoint.
             step, newest = commits[0]
             later = (it for it in stock if (stock_folders.step_of(it) or 0) > (step or 0))
             stock = [it for it in later if self._is_stock_newer(it, newest)]
-        start = _start(place.url, None, [it for _, it in commits]) if commits else None
+        start = _resume_point(location.url, None, [it for _, it in commits]) if commits else None
         for candidate in stock:
-            if not (flaw := self._flaw(candidate)):
-                start = Start(str(candidate), True)
+            if not (problem := self._damage_in(candidate)):
+                start = ResumePoint(str(candidate), True)
                 break
-            flaws.append(flaw)
+            problems.append(problem)
         if start is None:  # Callers of stock Trainer expect a ValueError, which this is.
             raise UsageError(
-                " ".join([f"No valid checkpoint found in {place}.", *flaws[:3]])
+                " ".join([f"No valid checkpoint found in {location}.", *problems[:3]])
                 + " Check the path, or leave out `resume_from_checkpoint` to begin a new run."
             )
-        if flaws:
-            warnings.append(f"Fell back to {start.path}, past damage: {' '.join(flaws[:3])}")
+        if problems:
+            warnings.append(f"Fell back to {start.path}, past damage: {' '.join(problems[:3])}")
         return start
 
-    def _place(self, path: str | None) -> Any:
+    def _locate(self, path: str | None) -> Any:
         return runs.place_of(self.checkpointer, path, self._storage_options)
 
-    def _flaw(self, folder: Path) -> str | None:
-        return stock_folders.flaw(folder, lambda part: runs.damage_in(self.checkpointer, part))
+    def _damage_in(self, folder: Path) -> str | None:
+        return stock_folders.damage_in(folder, lambda part: runs.damage_in(self.checkpointer, part))
 
     @staticmethod
     def _is_stock_newer(folder: Path, ours: Checkpoint | None) -> bool:
@@ -140,7 +141,7 @@ class Run:
         step: int | None = None,
         continues: bool,
     ) -> Checkpoint:
-        """Of the `optional` entries, those are restored that the checkpoint was saved with."""
+        """Restore all of `needed`, and those entries of `optional` that the checkpoint has."""
 
         def entries(metadata: dict[str, Any]) -> list[str]:
             if METADATA not in metadata:
@@ -150,23 +151,23 @@ class Run:
                 )
             return [*needed, *(name for name in optional if name in metadata[METADATA]["entries"])]
 
-        place, state = self._place(path), needed | optional
+        location, state = self._locate(path), needed | optional
         return runs.restore(
-            self.checkpointer, place, state, entries, step=step, continues=continues
+            self.checkpointer, location, state, entries, step=step, continues=continues
         )
 
     def is_same_size(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.world_size == _core.world_size(self.checkpointer)
 
-    def files_of(self, start: Start) -> dict[str, bytes]:
-        """The small files alone, ahead of the restore."""
+    def files_of(self, start: ResumePoint) -> dict[str, bytes]:
+        """Read only the checkpoint's small files, ahead of the full restore."""
         files: dict[str, bytes] = {}
         read = self.restore(start.path, {"files": files}, {}, step=start.step, continues=False)
-        return self.unite(files, read)
+        return self.merge_files(files, read)
 
-    def unite(self, files: dict[str, bytes], checkpoint: Checkpoint) -> dict[str, bytes]:
-        """All the ranks' files, as a shared folder would have shown them."""
-        if not self.is_same_size(checkpoint):  # Each rank has been given them all already.
+    def merge_files(self, files: dict[str, bytes], checkpoint: Checkpoint) -> dict[str, bytes]:
+        """Return the files of all ranks, as a shared folder would have shown them."""
+        if not self.is_same_size(checkpoint):  # The restore gave every rank all the files.
             return files
 
         def union(reports: list[dict[str, bytes]]) -> dict[str, bytes]:
@@ -178,61 +179,65 @@ class Run:
         self,
         step: int,
         state: dict[str, Any],
+        *,
         metrics: dict[str, Any],
         metadata: dict[str, Any],
         on_best: Callable[[str], None] | None,
     ) -> None:
-        """`on_best` is for a best model. It gets the path once, and only if, the save commits."""
+        """For a best model, pass `on_best`. It is called with the path if the save commits."""
 
-        def settle(future: Future[Checkpoint]) -> None:
+        def on_done(future: Future[Checkpoint]) -> None:
             if future.cancelled() or future.exception():
                 self.lost_best |= on_best is not None
                 return
             path = future.result().path
             if on_best:
                 on_best(path)
-            if self._leads and self._root.is_local:
+            if self._is_rank_0 and self._root.is_local:
                 stock_folders.remove_dead_links(self._folder)
-                stock_folders.link(self._folder, step, self._place(path).path)
+                stock_folders.link(self._folder, step, self._locate(path).path)
 
         future = self.checkpointer.save(step, state, metrics=metrics, metadata={METADATA: metadata})
-        future.add_done_callback(settle)
+        future.add_done_callback(on_done)
 
     def best(
-        self, known: str | None, step: int | None, tip: Checkpoint | None = None
+        self, recorded: str | None, step: int | None, newest: Checkpoint | None = None
     ) -> str | None:
-        """The best checkpoint that `tip`, or else the last save, continues.
+        """Return the best checkpoint in the lineage of `newest`, by default of the last save.
 
-        The Trainer's own word is the path `known`, and the best model's `step`. The path counts
-        if it is a stock folder or in another root, and the line has nothing of that step.
+        `recorded` and `step` are the Trainer's `best_model_checkpoint` and `best_global_step`.
+        `recorded` wins if it is a stock folder or lies in another root, and the lineage has no
+        checkpoint of that step.
         """
 
         def choose(_: object) -> str | None:
-            line = runs.latest_line(self.checkpointer, self._place(tip.path) if tip else None)
-            scored = [it for it in reversed(line) if it.metrics.get(BEST) is not None]
-            is_beaten = any(it.step == step or it.path == known for it in scored)
-            if known and not is_beaten and self._stands(known):
-                return known
+            lineage = runs.latest_line(
+                self.checkpointer, self._locate(newest.path) if newest else None
+            )
+            scored = [it for it in reversed(lineage) if it.metrics.get(BEST) is not None]
+            is_in_lineage = any(it.step == step or it.path == recorded for it in scored)
+            if recorded and not is_in_lineage and self._exists(recorded):
+                return recorded
             pick = max if self._is_higher_better else min
             return pick(scored, key=lambda it: it.metrics[BEST]).path if scored else None
 
         self.checkpointer.wait()
         return runs.agree(self.checkpointer, "best", None, choose)
 
-    def _stands(self, path: str) -> bool:
-        return is_stock(path) or bool(runs.listed(self._place(path)))
+    def _exists(self, path: str) -> bool:
+        return is_stock(path) or bool(runs.listed(self._locate(path)))
 
     def drop_all_but_best(self) -> None:
         if self._limit == 1:
             checkpointer = self.checkpointer
             runs.agree(checkpointer, "trim", None, lambda _: runs.keep_only_the_best(checkpointer))
 
-    def __enter__(self) -> Run:
+    def __enter__(self) -> RunCheckpoints:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.checkpointer.__exit__(kind, error, traceback)
-        if self._leads:
+        if self._is_rank_0:
             stock_folders.remove_dead_links(self._folder)
 
 
@@ -241,13 +246,13 @@ def is_stock(path: str) -> bool:
 
 
 def _is_one_checkpoint(folder: Path) -> bool:
-    """An `output_dir` may have a trainer_state.json as well, from `save_state`."""
+    """Tell a checkpoint from an `output_dir`, in which `save_state` leaves the same JSON file."""
     is_named = stock_folders.step_of(folder) is not None and folder.is_dir()
-    return is_named or (is_stock(str(folder)) and not stock_folders.within(str(folder)))
+    return is_named or (is_stock(str(folder)) and not stock_folders.find_all(str(folder)))
 
 
-def _start(path: str, step: int | None, checkpoints: list[Checkpoint | None]) -> Start:
-    """What must be known before the restore is taken from the newest whole record."""
+def _resume_point(path: str, step: int | None, checkpoints: list[Checkpoint | None]) -> ResumePoint:
+    """Take what must be known before the restore from the newest intact commit record."""
     newest = next(filter(None, checkpoints), None)
-    noted = newest.metadata.get(METADATA, {}) if newest else {}
-    return Start(path, False, step, noted.get("batch_size"), noted.get("frozen", ()))
+    metadata = newest.metadata.get(METADATA, {}) if newest else {}
+    return ResumePoint(path, False, step, metadata.get("batch_size"), metadata.get("frozen", ()))

@@ -29,7 +29,10 @@ def has_adapters(model: torch.nn.Module) -> bool:
 
 
 def weights(trainer: Any, frozen: Iterable[str]) -> dict[str, Any]:
-    """Of a model with adapters: what trains, all adapters, and the `frozen` weights by name."""
+    """Return the model's entry for a save or a restore.
+
+    With adapters, it covers only the trainable weights, all adapters and the names in `frozen`.
+    """
     model = trainer.model
     if not has_adapters(_unwrapped(trainer)):
         return {"model": model}
@@ -41,7 +44,7 @@ def _unwrapped(trainer: Any) -> Any:
 
 
 def _adapter_names(model: torch.nn.Module) -> list[str]:
-    """A frozen one is not in the base model either, and may be random, as LoRA-FA's are."""
+    """Name all adapter weights. A frozen one must be saved too, as LoRA-FA's are random."""
     return [
         runs.without_wrappers(f"{path}.{name}")
         for path, layer in model.named_modules()
@@ -52,10 +55,10 @@ def _adapter_names(model: torch.nn.Module) -> list[str]:
 
 
 def stored_by_peft(trainer: Any) -> list[str]:
-    """The names of the base model's frozen weights that PEFT stores with an adapter.
+    """Name the base model's frozen weights that PEFT stores with an adapter.
 
     The new rows of a resized embedding are random, and are in no base model. PEFT may ask the
-    hub for the size that it had, so one rank calls this, once.
+    hub for the embedding's original size, so only one rank calls this, and only once.
     """
     model = _unwrapped(trainer)
     if not has_adapters(model) or not isinstance(base_of(model), PreTrainedModel):
@@ -64,7 +67,8 @@ def stored_by_peft(trainer: Any) -> list[str]:
 
     top: Any = twin_of(model)[0].model
     state = top.state_dict()
-    # PEFT's rule is one for all methods, but some of them would compute with the twin's values.
+    # PEFT selects these weights alike for all adapter types, but some types would also compute
+    # with the tensors, which are on `meta`. So each adapter is presented to it as a LoRA.
     for adapter, config in top.peft_config.items():
         own = vars(config)
         top.peft_config[adapter] = LoraConfig(
@@ -82,7 +86,7 @@ def stored_by_peft(trainer: Any) -> list[str]:
 
 
 def progress(trainer: Any) -> dict[str, Any]:
-    """All that `save_only_model` leaves out."""
+    """Return the entries that `save_only_model` leaves out."""
     entries = {
         "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
@@ -93,7 +97,7 @@ def progress(trainer: Any) -> dict[str, Any]:
 
 
 def metrics_of(state: Any) -> dict[str, float]:
-    """The single numbers that were logged at this step."""
+    """Return the scalar metrics that were logged at the current step."""
     metrics: dict[str, float] = {}
     for logged in reversed(state.log_history):
         if logged.get("step") != state.global_step:

@@ -14,7 +14,10 @@ _NOT_FOR_THE_HUB = ["*step-????????*-*-*/*", "*writers/[0-9]*-*"]
 
 @contextlib.contextmanager
 def without_checkpoints() -> Iterator[None]:
-    """The Trainer uploads all of `output_dir` but `checkpoint-*`, and takes no further patterns."""
+    """Patch the Trainer's Hub client, so that its uploads ignore Shardkeep's files.
+
+    The Trainer uploads all of `output_dir` except `checkpoint-*`, and takes no other patterns.
+    """
     module: Any = transformers.trainer
     stock = module.hf_api
 

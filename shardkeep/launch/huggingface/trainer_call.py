@@ -1,0 +1,46 @@
+"""What `ShardkeepTrainerMixin` remembers between the methods that one `train()` calls."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardkeep.launch.huggingface.trainer_run import ResumePoint, RunCheckpoints
+
+
+@dataclasses.dataclass
+class TrainCall:
+    """The state of one call of `train`, or of one save outside such a call."""
+
+    run: RunCheckpoints
+    resume_folder: Path
+    """A temporary folder that the Trainer is given as `resume_from_checkpoint`."""
+    start: ResumePoint | None = None
+    """Set only when the run resumes from a checkpoint of Shardkeep's."""
+    loader: Any = None
+    prepared: Any = None
+    """The result of `_prepare_for_training`, which a resume calls earlier than the Trainer."""
+    rng_state: dict[str, Any] | None = None
+    """The restored generators. The Trainer sets them only after it has skipped its batches."""
+    output_dir_override: str | None = None
+    frozen: list[str] | None = None
+    """The names of the frozen weights that are saved beside adapters. The first save sets them."""
+    early_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    """The files that were read before the restore, for a subclass that needs them that early."""
+    is_restored: bool = False
+    is_saving: bool = False
+    was_preempted: bool = False
+
+    @contextlib.contextmanager
+    def temporary_output_dir(self, *, is_saving: bool) -> Iterator[Path]:
+        """Make the Trainer's `_get_output_dir` return an empty, temporary folder."""
+        with tempfile.TemporaryDirectory(prefix="shardkeep-") as folder:
+            self.output_dir_override, self.is_saving = folder, is_saving
+            try:
+                yield Path(folder)
+            finally:
+                self.output_dir_override, self.is_saving = None, False

@@ -1,0 +1,91 @@
+"""Resumes a Trainer from a checkpoint of Shardkeep's.
+
+The live objects are restored in place. The checkpoint's small files are written to a temporary
+folder, from which the Trainer reads them as it would from a `checkpoint-N` of its own.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import transformers
+from transformers.trainer import TRAINER_STATE_NAME
+
+import shardkeep
+from shardkeep.errors import CorruptCheckpointError, UsageError, some
+from shardkeep.launch._core import runs
+from shardkeep.launch.huggingface import subclasses, trainer_state
+from shardkeep.launch.huggingface.trainer_call import TrainCall
+from shardkeep.launch.huggingface.trainer_run import METADATA, ResumePoint
+
+
+def write_early_files(trainer: Any, call: TrainCall, start: ResumePoint) -> None:
+    """Write the files that are read before there is an optimizer to restore into."""
+    # `auto_find_batch_size` reads the batch size from this file.
+    state = transformers.TrainerState(train_batch_size=start.batch_size)
+    state.save_to_json(str(call.resume_folder / TRAINER_STATE_NAME))
+    if subclasses.may_read_early(type(trainer)):
+        call.early_files = call.run.files_of(start)
+        call.early_files.pop(TRAINER_STATE_NAME, None)
+        trainer_state.write_files(call.resume_folder, call.early_files)
+
+
+def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
+    """Restore the live objects, write the small files, and return the best checkpoint's path."""
+    files: dict[str, bytes] = {}
+    needed = trainer_state.weights(trainer, start.frozen) | {"files": files}
+    progress = trainer_state.progress(trainer)
+    checkpoint = call.run.restore(start.path, needed, progress, step=start.step, continues=True)
+    if "rng" in checkpoint.metadata[METADATA]["entries"] and call.run.is_same_size(checkpoint):
+        call.rng_state = shardkeep.RNG().state_dict()
+
+    files = call.run.merge_files(files, checkpoint)
+    _check_files(trainer, call, files, checkpoint)
+    saved = json.loads(files[TRAINER_STATE_NAME])
+    recorded_best, saved["best_model_checkpoint"] = saved["best_model_checkpoint"], None
+    trainer_state.write_files(
+        call.resume_folder, files | {TRAINER_STATE_NAME: json.dumps(saved).encode()}
+    )
+    best = call.run.best(recorded_best, saved["best_global_step"], checkpoint)
+
+    warnings = _warnings(trainer, checkpoint, progress)
+    if recorded_best and not best:
+        warnings.append(f"The best checkpoint so far, {recorded_best}, is gone.")
+    runs.announce(call.run.checkpointer, warnings)
+    return best
+
+
+def _check_files(
+    trainer: Any, call: TrainCall, files: dict[str, bytes], checkpoint: shardkeep.Checkpoint
+) -> None:
+    # The early files are from another checkpoint if the restore fell back to an older one.
+    if stale := [name for name, data in call.early_files.items() if files.get(name) != data]:
+        raise CorruptCheckpointError(
+            f"{type(trainer).__name__} may have read {some(stale)} from a checkpoint that then "
+            f"proved damaged. Resume again, with `resume_from_checkpoint={checkpoint.path!r}`."
+        )
+    if TRAINER_STATE_NAME not in files:
+        raise UsageError(
+            f"{checkpoint.path} holds no {TRAINER_STATE_NAME}. The `_save_checkpoint` of the "
+            "class that saved it must call that of `super()`."
+        )
+
+
+def _warnings(trainer: Any, checkpoint: shardkeep.Checkpoint, wanted: Iterable[str]) -> list[str]:
+    """Describe why training will not continue exactly as the saved run would have."""
+    metadata, warnings = checkpoint.metadata[METADATA], []
+    if lacking := [name for name in wanted if name not in metadata["entries"]]:
+        warnings.append(
+            f"{checkpoint.path} was saved without {', '.join(lacking)}, as `save_only_model` "
+            "does, so training goes on with fresh ones."
+        )
+    before, now = metadata["total_batch_size"], trainer.get_total_train_batch_size(trainer.args)
+    if before != now:
+        warnings.append(
+            f"A step took {before} samples until {checkpoint.path}, and takes {now} now. The "
+            "Trainer finds its position in the data by the step, so it will skip or repeat "
+            "samples. Change the batch size or `gradient_accumulation_steps` to match."
+        )
+    return warnings
