@@ -1,4 +1,4 @@
-"""For Lightning and Fabric: a plugin that streams one file, and strategies that write in shares."""
+"""For Lightning and Fabric: a plugin that streams one file, and strategies that write shards."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class ShardkeepStrategy(Replicated, DDPStrategy):
         **options: For `DDPStrategy`.
     """
 
-    _stock = "DDPStrategy"
-    _for_trainer, _for_fabric = Replicated, FabricReplicated
+    _base_name = "DDPStrategy"
+    _trainer_mixin, _fabric_mixin = Replicated, FabricReplicated
 
     def __init__(self, *, metadata: Metadata = None, max_failures: int = 0, **options: Any) -> None:
         super().__init__(**options)
-        self._adopt(ShardkeepIO(metadata, max_failures=max_failures), options)
+        self._install_plugin(ShardkeepIO(metadata, max_failures=max_failures), options)
 
 
 class ShardkeepModelParallelStrategy(Sharded, ModelParallelStrategy):
@@ -37,8 +37,8 @@ class ShardkeepModelParallelStrategy(Sharded, ModelParallelStrategy):
         **options: For `ModelParallelStrategy`. Fabric's needs a `parallelize_fn`.
     """
 
-    _stock = "ModelParallelStrategy"
-    _for_trainer, _for_fabric = Sharded, FabricSharded
+    _base_name = "ModelParallelStrategy"
+    _trainer_mixin, _fabric_mixin = Sharded, FabricSharded
 
     def __init__(self, *, metadata: Metadata = None, max_failures: int = 0, **options: Any) -> None:
         if not options.get("save_distributed_checkpoint", True):
@@ -48,4 +48,4 @@ class ShardkeepModelParallelStrategy(Sharded, ModelParallelStrategy):
             )
         for_trainer = {name: it for name, it in options.items() if name != "parallelize_fn"}
         super().__init__(**for_trainer)
-        self._adopt(ShardkeepIO(metadata, max_failures=max_failures), options)
+        self._install_plugin(ShardkeepIO(metadata, max_failures=max_failures), options)

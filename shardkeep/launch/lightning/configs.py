@@ -1,4 +1,4 @@
-"""Hydra's configs, which are OmegaConf's, as plain data that opens without either package."""
+"""Converts OmegaConf configs, which Hydra uses, to plain data that opens without either package."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep.launch import _core
 
 TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
-"""Where Lightning puts the class of hyperparameters that are a config."""
+"""The entries in which Lightning stores the class of hyperparameters that are a config."""
 
 
 def with_plain_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def with_plain_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
     result = dict(checkpoint)
     for key, entry in checkpoint.items():
         if key in TYPE_KEYS and isinstance(entry, type):
-            result[key] = entry.__name__  # For a name, Lightning builds an `AttributeDict`.
+            result[key] = entry.__name__  # Given a name, Lightning builds an `AttributeDict`.
         elif any(isinstance(leaf, omegaconf.Container) for _, leaf in _core.leaves(entry)):
             result[key] = _core.mapped(entry, plain)
     return result

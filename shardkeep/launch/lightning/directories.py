@@ -22,37 +22,37 @@ GENERATORS = "shardkeep_rng"
 
 
 class Target(NamedTuple):
-    """Where a save goes. All ranks have the same."""
+    """The destination of a save. It is the same on all ranks."""
 
     path: str
     must_be_file: bool
-    """A directory cannot take the place of a file or a link atomically."""
-    is_private: bool
-    """Whether the other ranks cannot be expected to see it."""
+    """True if a file or a link is there, since a directory cannot replace one atomically."""
+    is_per_worker: bool
+    """True if each Ray worker named its own folder, so other ranks may not see rank 0's path."""
     is_new: bool
 
 
 def on_rank_0(strategy: Any, work: Callable[[], T]) -> T:
-    """Give every rank the result of a call on rank 0, or its error."""
+    """Call `work` on rank 0, and return its result, or raise its error, on every rank."""
     result = failure = None
     if strategy.is_global_zero:
         try:
             result = work()
         except CheckpointError as error:
             failure = error
-    result, told = strategy.broadcast((result, failure))
-    if told:
-        raise failure or told
+    result, shared_failure = strategy.broadcast((result, failure))
+    if shared_failure:
+        raise failure or shared_failure
     return result
 
 
-def is_one(path: Any) -> bool:
+def is_directory(path: Any) -> bool:
     on_web = str(path).startswith(("http://", "https://"))
     return not on_web and _core.kind_of(path, follow_link=True) == "folder"
 
 
-def agreed(strategy: Any, path: Any) -> tuple[str, bool]:
-    """Rank 0's path, since a name may hold a metric that ranks disagree on.
+def common_path(strategy: Any, path: Any) -> tuple[str, bool]:
+    """Return rank 0's path, since a file name may contain a metric that ranks disagree on.
 
     The second result says whether each worker of Ray Train named a folder of its own instead, as
     `RayTrainReportCallback` does.
@@ -63,9 +63,9 @@ def agreed(strategy: Any, path: Any) -> tuple[str, bool]:
 
 
 def target_of(strategy: Any, path: Any, storage_options: Any) -> Target:
-    common, is_private = agreed(strategy, path)
+    common, is_per_worker = common_path(strategy, path)
     kind = on_rank_0(strategy, lambda: _core.kind_of(common, storage_options))
-    return Target(common, is_private or kind == "file", is_private, kind is None)
+    return Target(common, is_per_worker or kind == "file", is_per_worker, kind is None)
 
 
 def save(
@@ -95,14 +95,14 @@ def save(
         ) from error
 
 
-def save_together(
+def save_collectively(
     strategy: Any,
     state: dict[str, Any],
     target: Target,
     metadata: dict[str, Any],
     storage_options: Any,
 ) -> None:
-    """Every rank calls it. It returns once the checkpoint has committed."""
+    """Save on every rank, and return once the checkpoint has committed."""
     if target.must_be_file:
         _save_through_directory(strategy, state, target, metadata, storage_options)
         return
@@ -117,13 +117,13 @@ def save_together(
 
     # Lightning takes whatever is called `last.ckpt` for a checkpoint, even if its save was killed.
     # So on a disk a new directory gets its name only once it has committed.
-    draft = _core.temp_path_for(target.path, storage_options)
-    if draft and target.is_new and strategy._renames:
-        save_to(draft)
-        if on_rank_0(strategy, lambda: _core.publish(draft, target.path)):
+    temp_path = _core.temp_path_for(target.path, storage_options)
+    if temp_path and target.is_new and strategy._can_rename:
+        save_to(temp_path)
+        if on_rank_0(strategy, lambda: _core.publish(temp_path, target.path)):
             return
-        strategy._renames = False
-        on_rank_0(strategy, lambda: _core.remove_root(draft))
+        strategy._can_rename = False
+        on_rank_0(strategy, lambda: _core.remove_root(temp_path))
     save_to(target.path)
     _core.forget_listings(target.path, storage_options)
     # Stock Lightning would go on opening the checkpoint that this one has replaced.
@@ -137,9 +137,9 @@ def _save_through_directory(
     metadata: dict[str, Any],
     storage_options: Any,
 ) -> None:
-    """Make one file without a gather: the ranks save beside it, and rank 0 exports that."""
+    """Write one file without a gather: save to a temporary directory, and export on rank 0."""
     (folder, name), filesystem = posixpath.split(target.path), None
-    if target.is_private:
+    if target.is_per_worker:
         storage = sys.modules["ray.train"].get_context().get_storage()
         folder, filesystem = storage.experiment_fs_path, storage.storage_filesystem
     else:
@@ -148,13 +148,13 @@ def _save_through_directory(
             "is slow. Once there is a newer checkpoint, remove it, and it will become a directory.",
             speaks=strategy.is_global_zero,
         )
-    shares = posixpath.join(folder, f".{name}.shares")
+    shards = posixpath.join(folder, f".{name}.shares")
 
     def export() -> None:
         try:
-            _core.export_over(shares, target.path, filesystem, storage_options)
+            _core.export_over(shards, target.path, filesystem, storage_options)
         finally:
-            _core.remove_root(shares, filesystem, storage_options)
+            _core.remove_root(shards, filesystem, storage_options)
 
-    save(state, shares, metadata, storage_options, collective=True, filesystem=filesystem)
+    save(state, shards, metadata, storage_options, collective=True, filesystem=filesystem)
     on_rank_0(strategy, export)

@@ -1,4 +1,4 @@
-"""What the two strategies do under Fabric, whose `save` and `load` are given live objects."""
+"""The strategies' save and load under Fabric, whose `save` and `load` are given live objects."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any
 import shardkeep
 from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
-from shardkeep.launch.lightning.packages import Hosted
+from shardkeep.launch.lightning.packages import PortableStrategy
 
 Filters = Mapping[str, Callable[[str, Any], bool]] | None
 
 
-class FabricSharded(Hosted):
-    """A rank writes and reads only what it holds."""
+class FabricSharded(PortableStrategy):
+    """FSDP2 and tensor parallelism. Each rank writes and reads only its own shards."""
 
     @property
     def checkpoint_io(self) -> Any:
-        """Fabric's own model-parallel strategy raises here."""
+        """Return the plugin. Fabric's own model-parallel strategy raises an error here."""
         return self._plugin
 
     @checkpoint_io.setter
@@ -37,9 +37,15 @@ class FabricSharded(Hosted):
         self, target: directories.Target, state: dict[str, Any], options: Any, filters: Filters
     ) -> None:
         if filters:
-            cut = self._convert_stateful_objects_in_state({k: state[k] for k in filters}, filters)
-            state = {key: cut.get(key, {}) if key in filters else it for key, it in state.items()}
-        directories.save_together(self, state, target, self._plugin._metadata_of(state), options)
+            filtered = self._convert_stateful_objects_in_state(
+                {k: state[k] for k in filters}, filters
+            )
+            state = {
+                key: filtered.get(key, {}) if key in filters else it for key, it in state.items()
+            }
+        directories.save_collectively(
+            self, state, target, self._plugin._metadata_of(state), options
+        )
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
@@ -51,7 +57,7 @@ class FabricSharded(Hosted):
             return {}
         saved = directories.on_rank_0(self, lambda: _core.entries_of(source))
         rest = [key for key in saved.keys if key not in (state or {})]
-        if state and self._stock == "ModelParallelStrategy":
+        if state and self._base_name == "ModelParallelStrategy":
             rest = [key for key in rest if key not in saved.sharded | saved.optimizers]
         everything = dict.fromkeys(rest) | (state or {})
         shardkeep.restore(source, everything, strict=strict)
@@ -75,5 +81,5 @@ class FabricReplicated(FabricSharded):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
     ) -> dict[str, Any]:
-        reader: Any = super() if directories.is_one(path) else super(FabricSharded, self)
+        reader: Any = super() if directories.is_directory(path) else super(FabricSharded, self)
         return reader.load_checkpoint(path, state, strict=strict, weights_only=weights_only)

@@ -1,8 +1,9 @@
-"""`max_failures`: a `ModelCheckpoint` whose save fails goes on as if it had not tried it.
+"""Implements `max_failures`, under which a `ModelCheckpoint` goes on after a failed save.
 
-The callback notes a checkpoint as its best before it saves, and afterwards deletes the one before
-and moves the link `last.ckpt`. So a failure is never hidden from it. The error stops it half-way,
-and is caught outside, where its notes are put back. Every other caller gets the error.
+The callback records a checkpoint as its best before it saves. After the save it deletes the
+previous one and moves the link `last.ckpt`. Hiding a failure from it would therefore lose a good
+checkpoint. Instead the error interrupts the callback, and a wrapper around the callback catches it
+and resets the callback's attributes. Every other caller of a save gets the error.
 """
 
 from __future__ import annotations
@@ -14,54 +15,56 @@ from typing import Any
 from shardkeep.errors import CheckpointError, OutcomeUnknownError, StorageError, UsageError, warn
 from shardkeep.launch import _core
 from shardkeep.launch.lightning import directories
-from shardkeep.launch.lightning.packages import Host, Hosted
+from shardkeep.launch.lightning.packages import Package, PortableStrategy
 
-_SAVES = ("_save_topk_checkpoint", "_save_last_checkpoint")
+_SAVE_METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint")
 
 
-def tolerate(strategy: Any, host: Host, most: int) -> None:
-    """Let the callbacks of the Trainer that will use this strategy outlive `most` failures."""
-    stock = host.part("callbacks.ModelCheckpoint")
-    if moved := [name for name in _SAVES if not hasattr(stock, name)]:
+def tolerate(strategy: Any, package: Package, max_failures: int) -> None:
+    """Make the `ModelCheckpoint`s of this strategy's Trainer tolerate failed saves."""
+    stock = package.get("callbacks.ModelCheckpoint")
+    if moved := [name for name in _SAVE_METHODS if not hasattr(stock, name)]:
         raise UsageError(
-            f"`max_failures` does not work with this release of {host.package}, whose "
+            f"`max_failures` does not work with this release of {package.name}, whose "
             f"ModelCheckpoint has no `{moved[0]}`. Leave it out, or install Lightning 2.6."
         )
-    strategy.setup = functools.partial(_setup, strategy, stock, most)
-    if not isinstance(strategy, Hosted):
-        strategy.save_checkpoint = functools.partial(_save_or_tell_all, strategy)
+    strategy.setup = functools.partial(_setup, strategy, stock, max_failures)
+    if not isinstance(strategy, PortableStrategy):
+        strategy.save_checkpoint = functools.partial(_save_and_share_error, strategy)
 
 
-def _setup(strategy: Any, stock: Any, most: int, trainer: Any) -> None:
+def _setup(strategy: Any, stock: Any, max_failures: int, trainer: Any) -> None:
     type(strategy).setup(strategy, trainer)
     for callback in trainer.callbacks if trainer.state.fn == "fit" else ():
         if isinstance(callback, stock):
-            streak = _Streak(callback, most)
-            vars(callback).update({name: functools.partial(streak.save, name) for name in _SAVES})
-            vars(callback)["on_train_end"] = streak.end
+            counter = _FailureCounter(callback, max_failures)
+            vars(callback).update(
+                {name: functools.partial(counter.save, name) for name in _SAVE_METHODS}
+            )
+            vars(callback)["on_train_end"] = counter.end
             if type(callback).file_exists is stock.file_exists:
                 vars(callback)["file_exists"] = _exists
 
 
 def _exists(filepath: Any, trainer: Any) -> bool:
-    """The callback asks this before a save, so in an outage it is the first call to fail."""
+    """Replace the callback's `file_exists`, which is the first call to fail in an outage."""
     kind = functools.partial(_core.kind_of, filepath, follow_link=True)
     return directories.on_rank_0(trainer.strategy, kind) is not None
 
 
-def _save_or_tell_all(strategy: Any, *arguments: Any, **options: Any) -> None:
-    """A stock strategy calls the plugin on rank 0 alone, but all ranks must go back alike."""
+def _save_and_share_error(strategy: Any, *arguments: Any, **options: Any) -> None:
+    """A stock strategy calls the plugin only on rank 0, but every rank must see its error."""
     save = functools.partial(type(strategy).save_checkpoint, strategy, *arguments, **options)
     if not strategy.is_global_zero:
         save()
     directories.on_rank_0(strategy, save)
 
 
-class _Streak:
-    """The saves of one callback that have failed in a row."""
+class _FailureCounter:
+    """Wraps the saves of one callback, and counts those that have failed in a row."""
 
-    def __init__(self, callback: Any, most: int) -> None:
-        self._callback, self._most = callback, most
+    def __init__(self, callback: Any, max_failures: int) -> None:
+        self._callback, self._most = callback, max_failures
         self._count = 0
         self._last: tuple[int, CheckpointError] | None = None
 
@@ -74,7 +77,7 @@ class _Streak:
             getattr(type(callback), method)(callback, trainer, *arguments)
         except (StorageError, OutcomeUnknownError) as error:
             if self._is_saved(before):
-                # What failed is the callback's last step, the removal, which rank 0 takes alone.
+                # Only the removal of an older checkpoint failed, which rank 0 performs alone.
                 warn(f"Step {step} is saved, but an older checkpoint is left behind: {error}")
                 self._count, self._last = 0, None
                 return
@@ -92,11 +95,11 @@ class _Streak:
                 self._count, self._last = 0, None
 
     def _is_saved(self, before: dict[str, Any]) -> bool:
-        notes = ("_last_global_step_saved", "_last_checkpoint_saved")
-        return any(getattr(self._callback, name) != before[name] for name in notes)
+        fields = ("_last_global_step_saved", "_last_checkpoint_saved")
+        return any(getattr(self._callback, name) != before[name] for name in fields)
 
     def end(self, trainer: Any, module: Any) -> None:
-        """No later save will make up for the last one."""
+        """Raise the last save's error at the end of training, as no later save makes up for it."""
         type(self._callback).on_train_end(self._callback, trainer, module)
         if self._last:
             raise self._last[1]

@@ -1,8 +1,9 @@
 """Lets one strategy serve `lightning`, `pytorch_lightning`, Fabric and Ray Train.
 
-Each of these hosts has its own strategy classes, and takes no other's. Ours begin as subclasses
-of one host's. They pass for the others' too, until the Trainer or the Fabric hands them an
-accelerator. Its class shows the host, and the strategy then becomes a subclass of that host's.
+Each of these packages has its own strategy classes, and accepts no other's. Shardkeep's strategies
+are defined as subclasses of one package's, and registered as virtual subclasses of the others'.
+When a Trainer or a Fabric assigns the accelerator, its class shows which package is in use. If that
+is another one, the strategy's `__class__` is replaced by a generated subclass of that package's.
 """
 
 from __future__ import annotations
@@ -16,43 +17,48 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from shardkeep.errors import UsageError, warn
 
 
-class Host(NamedTuple):
-    package: str
+class Package(NamedTuple):
+    """One of the packages that contain Lightning's or Fabric's classes."""
+
+    name: str
 
     @property
     def is_fabric(self) -> bool:
-        return self.package.endswith("fabric")
+        return self.name.endswith("fabric")
 
-    def part(self, path: str) -> Any:
-        """A class of this package, such as `strategies.DDPStrategy`."""
-        return operator.attrgetter(path)(importlib.import_module(self.package))
+    def get(self, path: str) -> Any:
+        """Return a class of this package, such as `strategies.DDPStrategy`."""
+        return operator.attrgetter(path)(importlib.import_module(self.name))
 
 
 # A Trainer's accelerators are subclasses of Fabric's, so the Trainers come first.
-_HOSTS = [
-    *map(Host, ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"))
+_PACKAGES = [
+    Package("lightning.pytorch"),
+    Package("pytorch_lightning"),
+    Package("lightning.fabric"),
+    Package("lightning_fabric"),
 ]
 
 
-def imported() -> list[Host]:
-    return [host for host in _HOSTS if sys.modules.get(host.package)]
+def imported() -> list[Package]:
+    return [package for package in _PACKAGES if sys.modules.get(package.name)]
 
 
-def _first_host() -> Host:
-    """A package that the program uses already, or else one that is installed."""
-    for host in (*imported(), *_HOSTS):
+def _default_package() -> Package:
+    """Return a package that the program has imported already, or else one that is installed."""
+    for package in (*imported(), *_PACKAGES):
         try:
-            if not host.is_fabric and host.part("Trainer"):
-                return host
+            if not package.is_fabric and package.get("Trainer"):
+                return package
         except ModuleNotFoundError as error:
-            if error.name not in (host.package, host.package.partition(".")[0]):  # A broken one.
-                raise
+            if error.name not in (package.name, package.name.partition(".")[0]):
+                raise  # The package is installed, but one of its dependencies is missing.
     raise ImportError(
         "shardkeep.launch.lightning needs Lightning: pip install 'shardkeep[lightning]'"
     )
 
 
-_FIRST = _first_host()
+_DEFAULT = _default_package()
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins import TorchCheckpointIO
@@ -60,37 +66,43 @@ if TYPE_CHECKING:
 
     _Strategy = Any
 else:
-    TorchCheckpointIO = _FIRST.part("plugins.TorchCheckpointIO")
-    DDPStrategy = _FIRST.part("strategies.DDPStrategy")
-    ModelParallelStrategy = _FIRST.part("strategies.ModelParallelStrategy")
+    TorchCheckpointIO = _DEFAULT.get("plugins.TorchCheckpointIO")
+    DDPStrategy = _DEFAULT.get("strategies.DDPStrategy")
+    ModelParallelStrategy = _DEFAULT.get("strategies.ModelParallelStrategy")
     _Strategy = object
 
-__all__ = ["DDPStrategy", "Host", "Hosted", "ModelParallelStrategy", "TorchCheckpointIO"]
+__all__ = [
+    "DDPStrategy",
+    "ModelParallelStrategy",
+    "Package",
+    "PortableStrategy",
+    "TorchCheckpointIO",
+]
 
 
-class Hosted(_Strategy):
-    """The part of a strategy that follows its host. It goes before the host's class."""
+class PortableStrategy(_Strategy):
+    """A mixin that adapts a strategy to the package in use. List it before Lightning's class."""
 
-    _stock: ClassVar[str]
-    """The name of the class that every host has for this strategy."""
-    _for_trainer: ClassVar[type]
-    _for_fabric: ClassVar[type]
-    _made_from: ClassVar[tuple[type[Hosted], Host, bool] | None] = None
-    """In a class that `_class_for` made, its arguments."""
-    _renames = True
+    _base_name: ClassVar[str]
+    """The name of the class that each package has for this strategy, such as `DDPStrategy`."""
+    _trainer_mixin: ClassVar[type]
+    _fabric_mixin: ClassVar[type]
+    _generated_from: ClassVar[tuple[type[PortableStrategy], Package, bool] | None] = None
+    """In a class that `_class_for` generated, the arguments of that call."""
+    _can_rename = True
     """False once the storage has refused to rename a directory."""
 
-    # A Fabric and a Trainer each look at one of these before they hand over the accelerator.
+    # A Fabric and a Trainer each read one of these before they assign the accelerator.
     _precision: Any = None
     _precision_plugin: Any = None
 
-    def _adopt(self, plugin: Any, options: dict[str, Any]) -> None:
+    def _install_plugin(self, plugin: Any, options: dict[str, Any]) -> None:
         if options.get("checkpoint_io") is not None:
             warn(f"{type(self).__name__} writes its checkpoints itself, without `checkpoint_io`.")
         self._checkpoint_io = self._plugin = plugin
         self._options = options
-        for host in imported():
-            host.part(f"strategies.{self._stock}").register(type(self))
+        for package in imported():
+            package.get(f"strategies.{self._base_name}").register(type(self))
 
     @property
     def accelerator(self) -> Any:
@@ -98,32 +110,34 @@ class Hosted(_Strategy):
 
     @accelerator.setter
     def accelerator(self, accelerator: Any) -> None:
-        kinds = {it: it.part("accelerators.Accelerator") for it in imported()}
-        host = next((it for it, kind in kinds.items() if isinstance(accelerator, kind)), _FIRST)
-        if self._stock == "ModelParallelStrategy":
-            _check_parallelize_fn(host, self._options)
-        if host.part(f"strategies.{self._stock}") not in type(self).__mro__:
-            self._move_to(host)
+        accelerator_types = {it: it.get("accelerators.Accelerator") for it in imported()}
+        package = next(
+            (it for it, cls in accelerator_types.items() if isinstance(accelerator, cls)), _DEFAULT
+        )
+        if self._base_name == "ModelParallelStrategy":
+            _check_parallelize_fn(package, self._options)
+        if package.get(f"strategies.{self._base_name}") not in type(self).__mro__:
+            self._rebase_onto(package)
         self._accelerator = accelerator
 
-    def _move_to(self, host: Host) -> None:
-        kind: Any = type(self)
-        if "_stock" not in vars(kind) or self._made_from:
+    def _rebase_onto(self, package: Package) -> None:
+        cls: Any = type(self)
+        if "_base_name" not in vars(cls) or self._generated_from:
             raise UsageError(
-                f"{kind.__name__} is built on another package than {host.package}. Make a new "
+                f"{cls.__name__} is built on another package than {package.name}. Make a new "
                 "strategy for each Trainer. A subclass of Shardkeep's strategies works only with "
                 "the Trainer of the package that was imported before `shardkeep.launch.lightning`."
             )
-        self.__class__ = _class_for(kind, host, False)
-        host.part(f"strategies.{self._stock}").__init__(self, **self._options)
+        self.__class__ = _class_for(cls, package, False)
+        package.get(f"strategies.{self._base_name}").__init__(self, **self._options)
         self._checkpoint_io = self._plugin
 
     def _configure_launcher(self) -> None:
-        """This is the last call from the constructor of a Trainer."""
-        is_rays = any(kind.__name__ == "RayDDPStrategy" for kind in type(self).__mro__)
-        if self._in_ray and not is_rays and not self._made_from:
-            kind: Any = type(self)
-            self.__class__ = _class_for(kind, _FIRST, True)
+        """Become a Ray strategy under Ray Train. A Trainer's constructor calls this last."""
+        is_rays = any(cls.__name__ == "RayDDPStrategy" for cls in type(self).__mro__)
+        if self._in_ray and not is_rays and not self._generated_from:
+            cls: Any = type(self)
+            self.__class__ = _class_for(cls, _DEFAULT, True)
         super()._configure_launcher()
 
     @property
@@ -132,13 +146,13 @@ class Hosted(_Strategy):
         return ray is not None and isinstance(self.cluster_environment, ray.RayLightningEnvironment)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Lightning pickles a strategy for the processes that it spawns."""
+        """Pickle a generated class by its arguments. Lightning pickles a strategy to spawn."""
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _blank, (type(self) if self._made_from is None else self._made_from,), state
+        return _new_instance, (self._generated_from or type(self),), state
 
 
-def _check_parallelize_fn(host: Host, options: dict[str, Any]) -> None:
-    if host.is_fabric != ("parallelize_fn" in options):
+def _check_parallelize_fn(package: Package, options: dict[str, Any]) -> None:
+    if package.is_fabric != ("parallelize_fn" in options):
         raise UsageError(
             "With Fabric, pass the strategy a `parallelize_fn=`. With a Trainer, pass none, and "
             "shard the model in its `configure_model`."
@@ -146,24 +160,24 @@ def _check_parallelize_fn(host: Host, options: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _class_for(kind: Any, host: Host, in_ray: bool) -> type[Any]:
+def _class_for(cls: Any, package: Package, in_ray: bool) -> type[Any]:
     members: dict[str, Any] = {
-        "__module__": kind.__module__,
-        "_stock": kind._stock,
-        "_made_from": (kind, host, in_ray),
+        "__module__": cls.__module__,
+        "_base_name": cls._base_name,
+        "_generated_from": (cls, package, in_ray),
     }
     if in_ray:
         ray = importlib.import_module("ray.train.lightning").RayDDPStrategy
-        if kind._stock == "DDPStrategy":
-            return type(kind.__name__, (kind, ray), members)
+        if cls._base_name == "DDPStrategy":
+            return type(cls.__name__, (cls, ray), members)
         # Ray has no such strategy, and `prepare_trainer` takes only its own. They differ from
         # Lightning's in that they ask Ray for the device.
-        made = type(kind.__name__, (kind,), members | {"root_device": ray.root_device})
-        return ray.register(made)
-    ours = kind._for_fabric if host.is_fabric else kind._for_trainer
-    made = type(kind.__name__, (ours, host.part(f"strategies.{kind._stock}")), members)
-    return kind.register(made)
+        generated = type(cls.__name__, (cls,), members | {"root_device": ray.root_device})
+        return ray.register(generated)
+    mixin = cls._fabric_mixin if package.is_fabric else cls._trainer_mixin
+    generated = type(cls.__name__, (mixin, package.get(f"strategies.{cls._base_name}")), members)
+    return cls.register(generated)
 
 
-def _blank(kind: Any) -> Any:
-    return object.__new__(_class_for(*kind) if isinstance(kind, tuple) else kind)
+def _new_instance(cls: Any) -> Any:
+    return object.__new__(_class_for(*cls) if isinstance(cls, tuple) else cls)

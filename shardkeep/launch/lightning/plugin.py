@@ -19,7 +19,7 @@ from shardkeep.offline import loading
 
 Metadata = dict[str, Any] | Callable[[dict[str, Any]], dict[str, Any]] | None
 
-# What `torch.load` builds under `weights_only`.
+# The types that `torch.load` accepts under `weights_only`.
 _MAPPINGS = (dict, OrderedDict, Counter)
 _LEAVES = (
     type(None), bool, int, float, complex, str, bytes, bytearray,
@@ -44,9 +44,9 @@ class ShardkeepIO(TorchCheckpointIO):
         self._metadata = metadata if callable(metadata) else checked_metadata(metadata)
         self._max_failures = checked_count("max_failures", max_failures)
         self._warned: set[str] = set()
-        for host in packages.imported():
-            host.part("plugins.CheckpointIO").register(ShardkeepIO)
-            _watch_strategies(host)
+        for package in packages.imported():
+            package.get("plugins.CheckpointIO").register(ShardkeepIO)
+            _watch_strategies(package)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -54,13 +54,15 @@ class ShardkeepIO(TorchCheckpointIO):
         """Write the file. A link at `path` is replaced, as it may lead to the best checkpoint."""
         metadata = self._metadata_of(checkpoint)
         if _core.kind_of(path, storage_options) == "folder":
-            # A file cannot take a directory's place atomically.
+            # A file cannot replace a directory atomically, so save into the directory.
             directories.save(checkpoint, path, metadata, storage_options, collective=False)
             _core.remove_dcp(path, storage_options)
             return
         _core.write_torch_file(checkpoint, path, storage_options, metadata)
         _core.forget_listings(path, storage_options)
-        if new := [key for key in _pickled(checkpoint, (), set()) if key not in self._warned]:
+        if new := [
+            key for key in _pickled_objects(checkpoint, (), set()) if key not in self._warned
+        ]:
             self._warned.update(new)
             warn(
                 f"{path} holds pickled objects, so loading it needs `weights_only=False`: "
@@ -69,7 +71,7 @@ class ShardkeepIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Read a file as Lightning does, or a directory that a strategy wrote."""
-        if not directories.is_one(path):
+        if not directories.is_directory(path):
             if not args:  # Lightning's default is a function, which torch refuses for a subclass.
                 kwargs.setdefault("map_location", "cpu")
             return super().load_checkpoint(path, *args, **kwargs)
@@ -78,7 +80,7 @@ class ShardkeepIO(TorchCheckpointIO):
         return _core.load_with_types(source, _devices(where), without=directories.GENERATORS)
 
     def remove_checkpoint(self, path: Any) -> None:
-        """Unlike fsspec's `rm`, never take the name for a pattern."""
+        """Remove a checkpoint. Unlike fsspec's `rm`, this never treats the name as a glob."""
         _core.remove(path)
         _core.forget_listings(path)
 
@@ -88,19 +90,19 @@ class ShardkeepIO(TorchCheckpointIO):
 
 
 @functools.cache
-def _watch_strategies(host: packages.Host) -> None:
-    """Lightning never tells a plugin which strategy has it, so the strategies' setter must."""
-    base = host.part("strategies.Strategy")
+def _watch_strategies(package: packages.Package) -> None:
+    """Patch the setter of `checkpoint_io`, since nothing else tells a plugin its strategy."""
+    base = package.get("strategies.Strategy")
     stock = base.checkpoint_io
 
     def set_plugin(strategy: Any, plugin: Any) -> None:
-        _attach(plugin, strategy, host)
+        _attach(plugin, strategy, package)
         stock.fset(strategy, plugin)
 
     base.checkpoint_io = stock.setter(set_plugin)
 
 
-def _attach(given: Any, strategy: Any, host: packages.Host) -> None:
+def _attach(given: Any, strategy: Any, package: packages.Package) -> None:
     plugin = given if isinstance(given, ShardkeepIO) else getattr(given, "checkpoint_io", None)
     if not isinstance(plugin, ShardkeepIO):
         return
@@ -111,17 +113,17 @@ def _attach(given: Any, strategy: Any, host: packages.Host) -> None:
         )
     if not plugin._max_failures:
         return
-    if host.is_fabric or plugin is not given:
+    if package.is_fabric or plugin is not given:
         raise UsageError(
             "`max_failures` needs a Trainer, and a plugin that no other wraps. With Fabric, "
             "catch `shardkeep.StorageError` from `fabric.save`, or use a `shardkeep.Checkpointer`."
         )
-    failures.tolerate(strategy, host, plugin._max_failures)
+    failures.tolerate(strategy, package, plugin._max_failures)
 
 
 def _remedy_for_bypass(strategy: Any) -> str | None:
-    """None if the strategy saves through its plugin, or is one of ours."""
-    if isinstance(strategy, packages.Hosted):
+    """Return advice for a strategy that would save without its plugin, or else None."""
+    if isinstance(strategy, packages.PortableStrategy):
         return None
     kinds = {kind.__name__ for kind in type(strategy).__mro__}
     if "ModelParallelStrategy" in kinds and strategy._save_distributed_checkpoint:
@@ -132,7 +134,10 @@ def _remedy_for_bypass(strategy: Any) -> str | None:
 
 
 def _devices(map_location: Any) -> tuple[torch.device | None, torch.device | None]:
-    """A checkpoint has no device numbers, so a dict or function is asked about the current one."""
+    """Return the devices for tensors that were saved from the host and from a GPU.
+
+    A checkpoint stores no device index, so `map_location` is asked about the current GPU.
+    """
     current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda:0"
     return _device(map_location, "cpu"), _device(map_location, current)
 
@@ -146,18 +151,18 @@ def _device(map_location: Any, saved_on: str) -> torch.device | None:
     return None if map_location is None else torch.device(map_location)
 
 
-def _pickled(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[str]:
-    """Name what is in the tree beyond tensors and plain values."""
+def _pickled_objects(value: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[str]:
+    """Yield the path and type of each object that is neither a tensor nor a plain value."""
     kind = type(value)
     if kind in _LEAVES or id(value) in seen:
         return
     seen.add(id(value))
     if kind in _MAPPINGS:
         for key, item in value.items():
-            yield from _pickled(key, path, seen)
-            yield from _pickled(item, (*path, key), seen)
+            yield from _pickled_objects(key, path, seen)
+            yield from _pickled_objects(item, (*path, key), seen)
     elif kind in (list, tuple, set):
         for index, item in enumerate(value):
-            yield from _pickled(item, (*path, index), seen)
+            yield from _pickled_objects(item, (*path, index), seen)
     else:
         yield f"{_core.spelled(path)} (a {kind.__name__})"
