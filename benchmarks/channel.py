@@ -15,9 +15,11 @@ from benchmarks.timing import table, target
 from harness import loopback
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.messages import Round
 
 SIZES = (256, 1024)
 CLIENTS_IN_A_PROCESS = 64
+COUNT = Round[bytes, int]("count")
 ROUNDS = 10
 IDLE_SECONDS = 5
 REPORT = bytes(200)
@@ -74,11 +76,20 @@ def _clients(port, ranks, size, between_processes, results):
 
         def rounds():
             for _ in range(ROUNDS):
-                assert link.agree("count", lambda: REPORT, len) == size
+                with link.round(COUNT) as count:
+                    if reports := count.gather(REPORT):
+                        count.broadcast(len(reports))
+                assert count.answer == size
 
-        link = phase("open", lambda: Channel(Counting(store, counts), rank, size, Deadline(300)))
+        def idle():
+            with link.round(COUNT) as count:
+                if count.gather(REPORT[:0]):
+                    time.sleep(IDLE_SECONDS)
+
+        link = Channel(rank, size, Deadline(300))
+        phase("open", lambda: link.connect(Counting(store, counts)))
         phase("rounds", rounds)
-        phase("idle", lambda: link.agree("idle", decide=lambda _: time.sleep(IDLE_SECONDS)))
+        phase("idle", idle)
         phase("close", link.close)
         return rank, phases
 

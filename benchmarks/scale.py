@@ -8,10 +8,16 @@ import numpy as np
 
 from benchmarks.timing import table, target
 from shardkeep.common.records import pack, unpack
-from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Entry, Shard
-from shardkeep.coordinator import commit
-from shardkeep.coordinator.retention import RetentionPolicy
-from shardkeep.coordinator.session import Coordinator
+from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Entry
+from shardkeep.common.timings import PhaseTimer
+from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
+from shardkeep.coordinator.commit_record import Proposal
+from shardkeep.coordinator.coordinator import Coordinator
+from shardkeep.coordinator.planner import SaveRequest, StateDescription
+from shardkeep.coordinator.retention_policy import RetentionPolicy
+from shardkeep.coordinator.session import Session
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.paths import locate
 
@@ -45,24 +51,36 @@ def coordinate(folder, size, shards, saves):
     structure = _structure(shards)
     pieces = [_pieces(rank, size, shards) for rank in range(size)]
     digests = [(b"structure", str(rank).encode()) for rank in range(size)]
-    lead = Coordinator(locate(folder), RetentionPolicy(), fixed=False, is_eager=True)
-    standing, planner, manifest = lead.standing, lead.planner, None
-    seconds, shared = [], None
+    root = locate(folder)
+    coordinator = Coordinator(root, RetentionPolicy(), fixed=False, claims_in_pause=True)
+    session, planner = Session(root, Channel(0, 1, root.deadline), coordinator), coordinator.planner
+    seconds, shared, manifest = [], None, None
 
-    def round_(decide, reports):
+    def round_(report_type, decide, reports):
         messages = list(map(pack, reports))
         began = time.perf_counter()
-        answer = decide(list(map(unpack, messages)))
+        answer = decide(Round[report_type, None]("").decode_reports(list(map(unpack, messages))))
         pack(answer)
         seconds[-1] += time.perf_counter() - began
         return answer
 
-    def decide(votes):
-        proposal = commit.Proposal(attempt, standing.run, standing.parent, manifest, {}, {})
-        commit.prepare(standing, proposal)
-        record = commit.commit(standing, proposal, [Shard(*v) for v in votes], str, lambda: None)
-        lead.committed(attempt, record)
-        lead.janitor.finish()
+    def describe(descriptions):
+        return list(dict.fromkeys(planner.describe(descriptions)))
+
+    def compare(prints):
+        return coordinator.begin_attempt(root, step), planner.compare(prints)
+
+    def open_(requests):
+        return None if planner.open(requests) else compare([it.fingerprints for it in requests])
+
+    def commit(votes):
+        lineage = coordinator.lineage
+        proposal = Proposal(attempt, lineage.run, lineage.parent, manifest, {}, {})
+        coordinator.claim.confirm(root)
+        (root / str(attempt) / catalog.MANIFEST).write(manifest)
+        two_phases = TwoPhaseCommit(session, attempt, proposal, PhaseTimer("save"))
+        two_phases._start_retention(two_phases._commit(proposal, votes), prunes=True)
+        coordinator.retention.wait()
 
     def fingerprints(rank):  # One in a hundred differs from rank to rank.
         return (np.arange(shared, dtype="<u8") % 100 == 0).astype("<u8").__mul__(rank).tobytes()
@@ -70,17 +88,19 @@ def coordinate(folder, size, shards, saves):
     for step in range(saves):
         seconds.append(0.0)
         prints = [None if shared is None else fingerprints(rank) for rank in range(size)]
-        answer = round_(planner.open, [(step, *both) for both in zip(digests, prints, strict=True)])
-        if answer.speakers:
+        requests = [(step, *both) for both in zip(digests, prints, strict=True)]
+        if (decision := round_(SaveRequest, open_, requests)) is None:
             described = [(None if r else structure, pieces[r]) for r in range(size)]
-            (mask,) = round_(planner.describe, described).values()
+            (mask,) = round_(StateDescription, describe, described)
             shared = int(np.unpackbits(np.frombuffer(mask, np.uint8)).sum())
-            answer = round_(planner.compare, list(map(fingerprints, range(size))))
-        attempt, manifest = catalog.parse_attempt(answer.attempt), answer.manifest or manifest
-        (folder / answer.attempt).mkdir()
+            decision = round_(bytes, compare, list(map(fingerprints, range(size))))
+        attempt, manifest = decision[0], decision[1] or manifest
+        (folder / str(attempt)).mkdir()
         for rank in range(size):
-            (folder / answer.attempt / catalog.shard_name(rank, 0)).write_bytes(b"stand-in")
-        round_(decide, [((8,), 8, 0)] * size)
+            (folder / str(attempt) / catalog.shard_name(rank, 0)).write_bytes(b"stand-in")
+        votes = [({rank: ((8,), 8, 0)}, (8, 0.0, 0.0, 0.0), ()) for rank in range(size)]
+        round_(WriteResult, commit, votes)
+    coordinator.retention.close()
     return seconds[0], statistics.median(seconds[1:]), len(manifest)
 
 

@@ -1,43 +1,30 @@
-"""The Checkpointer: the collective calls over the steps of a run."""
+"""The Checkpointer: the collective calls that save and resume the steps of a run."""
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  (Its exit hook must be older than ours.)
+import concurrent.futures.thread  # noqa: F401  (Its exit hook must be registered before ours.)
 import contextlib
 import functools
 import os
 import secrets
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from shardkeep.common import arguments, signals
 from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.gc_pause import gc_paused
-from shardkeep.common.schema import Checkpoint, Step, WriteBatch
-from shardkeep.common.threads import ensuring
+from shardkeep.common.schema import Checkpoint, Step
 from shardkeep.common.timings import PhaseTimer
-from shardkeep.coordinator.comm.channel import Channel, join
-from shardkeep.coordinator.retention import RetentionPolicy
-from shardkeep.coordinator.session import Coordinator, Job
+from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.errors import CheckpointError, UsageError, log
-from shardkeep.local_tier.backend import Course, Tier, survey_cluster
-from shardkeep.local_tier.node import Node
-from shardkeep.restoring import restore
+from shardkeep.open_root import OpenRoot, SaveOptions, open_root
 from shardkeep.restoring.renaming import Rename
-from shardkeep.saving import prepare
-from shardkeep.saving.failure_policy import Tolerance
-from shardkeep.saving.pending import Save
-from shardkeep.saving.queue import Lane
+from shardkeep.restoring.restore import RestoreOptions, restore
 from shardkeep.shard_io.storage.paths import PathLike, locate
-from shardkeep.shard_io.write.pool import LEAST_BYTES, StagingPool
-from shardkeep.shard_io.write.reuse import Reuse
-from shardkeep.shard_io.write.shard_writer import ChunkQueue
-
-T = TypeVar("T")
 
 _open: set[Checkpointer] = set()
 
@@ -71,8 +58,6 @@ class Checkpointer:
         StorageError: The root cannot be listed, or `local` cannot be written.
     """
 
-    _fixed = False
-
     def __init__(
         self,
         root: PathLike,
@@ -90,61 +75,33 @@ class Checkpointer:
         process_group: Any = None,
         collective: bool = True,
     ) -> None:
-        rules = RetentionPolicy(keep_last, keep_every, keep_best)
-        if staging_bytes is not None and not arguments.is_number(staging_bytes, LEAST_BYTES):
-            raise UsageError(f"`staging_bytes` must be at least {LEAST_BYTES}, or None.")
-        max_failures = arguments.checked_count("max_failures", max_failures)
-        if local is not None and reuse_unchanged:
-            raise UsageError("`local` cannot be combined with `reuse_unchanged`. Leave one out.")
-        # With a tier, the root is the flushes' business, and fast saves must not hide its stalls.
-        root_watch = deadline = Deadline(arguments.checked_timeout(timeout))
-        if local is not None:
-            deadline = root_watch.dependent()
-        place = locate(root, storage_options, filesystem, deadline)
-        node = None if local is None else Node(local, place)
-        channels: list[Channel] = []
-        coordinator = None
+        options = SaveOptions(
+            retention=RetentionPolicy(keep_last, keep_every, keep_best),
+            staging_bytes=staging_bytes,
+            max_failures=arguments.checked_count("max_failures", max_failures),
+            reuse_unchanged=reuse_unchanged,
+            local=local,
+        )
+        deadline = Deadline(arguments.checked_timeout(timeout))
+        with signals.deferred():
+            path = locate(root, storage_options, filesystem, deadline)
+            self._adopt(open_root(path, options, process_group, collective))
 
-        def another_channel(its_watch: Deadline) -> Channel:
-            channels.append(join(process_group, collective, its_watch))
-            return channels[-1]
+    @classmethod
+    def _around(cls, opened: OpenRoot) -> Checkpointer:
+        """A Checkpointer for a root that is already open, as `shardkeep.save` needs."""
+        checkpointer = cls.__new__(cls)
+        checkpointer._adopt(opened)
+        return checkpointer
 
-        def take_standing(reports: list[Any]) -> None:
-            nonlocal coordinator
-            limits, have_nodes = map(set, zip(*reports, strict=True))
-            if len(limits) > 1:
-                raise UsageError("Every rank must pass the same `max_failures`.")
-            if len(have_nodes) > 1:
-                raise UsageError("Every rank must pass `local`, or none. The paths may differ.")
-            is_eager = self._fixed or (place.is_local and not max_failures and not node)
-            home = place.with_deadline(root_watch)
-            coordinator = Coordinator(home, rules, fixed=self._fixed, is_eager=is_eager)
-
-        try:
-            channel, tolerance = another_channel(deadline), None
-            channel.agree("open", lambda: (max_failures, node is not None), take_standing)
-            if max_failures:
-                beside = another_channel(deadline.dependent())
-                tolerance = Tolerance(max_failures, beside, deadline)
-            pool = StagingPool(staging_bytes and int(staging_bytes), channel.ranks_on_host)
-            reuse = Reuse() if reuse_unchanged else None
-            job = Job(place, channel, process_group, pool, reuse, coordinator, node is not None)
-            self._tier: Tier | None = None
-            if node:
-                cluster, home = survey_cluster(channel, node), place.with_deadline(root_watch)
-                behind = Job(home, another_channel(root_watch), None, pool, None, coordinator)
-                self._tier = Tier(job, behind, node, cluster, max_failures)
-        except BaseException:
-            for opened in reversed(channels):
-                opened.close()
-            raise
-        self._job = job
-        self._lane: Lane[Save] = Lane(job, tolerance)
+    def _adopt(self, opened: OpenRoot) -> None:
+        self._session, self._queue, self._backend = opened.session, opened.queue, opened.backend
+        self._preparer, self._stager = opened.preparer, opened.stager
+        self._process_group, self._resources = opened.process_group, opened.resources
         self._pid = os.getpid()
-        self._mark = f"_shardkeep_{secrets.token_hex(8)}"
+        self._call_lock = threading.Lock()
+        self._exception_mark = f"_shardkeep_{secrets.token_hex(8)}"
         self._disregard_exception()
-        self._caller: dict[None, object] = {}
-        self._routine: prepare.Routine | None = None
         _open.add(self)
 
     def save(
@@ -181,43 +138,24 @@ class Checkpointer:
             RankLostError: Some rank has died, or did not make the call.
             CheckpointError: The save before this one failed, or a `state_dict` raised.
         """
-        job, lane, tier, timer = self._job, self._lane, self._tier, PhaseTimer("save")
-
-        def open_flight(course: Course | None) -> tuple[Save, WriteBatch]:
-            # If opening fails half-way, other ranks may have a newer plan than this one's.
-            last, self._routine = self._routine, None
-            with timer.phase("open"):
-                opened = prepare.open_save(job, last, (step, state, metrics, metadata), timer)
-            self._routine, agreed = opened.routine, opened.agreed
-            chunk_queue = lane.tolerance.chunk_queue() if lane.tolerance else ChunkQueue()
-            work = functools.partial(prepare.persist, job, agreed, chunk_queue, timer)
-            if tier and course:
-                work = functools.partial(tier.persist, course, agreed, chunk_queue, timer)
-            lane.flight = Save(job, agreed.attempt.step, work, chunk_queue, timer)
-            return lane.flight, opened.items
-
-        def pause(course: Course | None) -> Future[Checkpoint]:
-            try:
-                flight, items = job.channel.run_call(lambda: open_flight(course))
-                flight.begin(items)
-            except (KeyboardInterrupt, SystemExit) as interrupt:
-                if lane.flight:
-                    lane.flight.abandon(interrupt)
-                raise
-            return (course and course.future) or flight.future
-
-        def wait_then_pause() -> Future[Checkpoint]:
-            if not (tier or arguments.checked_flag("durable", durable)):
-                raise UsageError("`durable=False` saves to the nodes. Pass `local=` when you open.")
+        timer = PhaseTimer("save")
+        with self._call():
             with timer.phase("wait"):
-                if skipped := lane.skipped(step):
+                if skipped := self._queue.skip_if_storage_is_down(step):
                     return skipped
-                lane.take_outcome()
-                course = tier.course_of(step, durable) if tier else None
+                self._queue.report()
+                flush = self._backend.plan_flush(step, durable)
             with gc_paused():
-                return pause(course)
-
-        return self._call(wait_then_pause)
+                with self._session.channel.call(), timer.phase("open"):
+                    save, batch = self._preparer.prepare(
+                        step, state, metrics=metrics, metadata=metadata, timer=timer
+                    )
+                persist = functools.partial(self._backend.persist, save, flush)
+                with self._queue.submit(save.attempt.step, persist) as (future, chunks):
+                    with timer.phase("copy"):
+                        self._stager.stage(batch, chunks)
+                    timer.add("pause", timer.elapsed())
+            return flush.future or future
 
     def resume(
         self,
@@ -249,16 +187,13 @@ class Checkpointer:
             RankLostError: Some rank has died, or did not make the call.
             CheckpointError: The last save failed, or a `load_state_dict` raised.
         """
-        job, tier = self._job, self._tier
-
-        def wait_then_restore() -> Checkpoint | None:
+        with self._call():
             self._wait()
-            wanted = arguments.wanted_step(step)
-            given = job.channel, job.root, state, wanted, strict, False, job, rename
-            finder = tier.finder(wanted) if tier else None
-            return restore.run(restore.Request(*given, finder=finder))
-
-        return self._call(wait_then_restore)
+            candidates = self._backend.begin_resume(arguments.wanted_step(step))
+            if self._stager.reuse:
+                self._stager.reuse.forget_files()  # They may be the very files that are damaged.
+            options = RestoreOptions(strict=strict, rename=rename)
+            return restore(self._session.channel, candidates, state, options)
 
     def wait(self) -> None:
         """Finish the save in flight, if there is one, and the flush and retention that follow it.
@@ -270,9 +205,9 @@ class Checkpointer:
                 failure is raised by one call only.
         """
         if self in _open:
-            if self._lane.tolerance:
-                self._lane.tolerance.insists = True
-            self._call(self._wait)
+            with self._call():
+                self._queue.policy.must_wait = True
+                self._wait()
 
     def close(self) -> None:
         """Finish the save in flight, and let go of threads and memory. Safe to call again.
@@ -288,35 +223,17 @@ class Checkpointer:
         if self not in _open or os.getpid() != self._pid:
             return
         if _is_failure(self._exception()):
-            self._hurry()
-        job, tolerance, tier = self._job, self._lane.tolerance, self._tier
-
-        def release() -> None:
-            self._routine = None
-            job.pool.release()
-            if job.coordinator:
-                job.coordinator.janitor.close()
-            if tier:
-                tier.release()
-            if tolerance:
-                tolerance.close(hurries=job.channel.deadline.is_leaving)
-            job.channel.close()
+            self._session.channel.hurry()
+        with self._call():
+            self._join_and_flush()  # If this is interrupted, the save goes on, and the exit waits.
             _open.discard(self)
-
-        def report() -> None:
-            try:
-                self._lane.take_outcome(is_last=True)
-                if tolerance and tolerance.unreported:
-                    raise tolerance.unreported
-            finally:
-                if tier:
-                    tier.conclude()
-
-        def wait_then_release() -> None:
-            self._finish_all()  # If this is interrupted, the save goes on, and the exit waits.
-            ensuring(release, report)
-
-        self._call(wait_then_release)
+            with self._resources:
+                try:
+                    self._queue.report(is_last=True)
+                    if self._queue.policy.unreported:
+                        raise self._queue.policy.unreported
+                finally:
+                    self._backend.finish()
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -325,75 +242,65 @@ class Checkpointer:
         if error is None:
             self._disregard_exception()
         else:
-            vars(error).pop(self._mark, None)
+            vars(error).pop(self._exception_mark, None)
         try:
             self.close()
         except CheckpointError as failure:
-            # Another error goes on, unless it is an exit that would report success.
+            # The block's own error goes on, unless it is an exit that would report success.
             if not _is_failure(error):
                 raise
             if failure is not error:
                 log.error("The last save failed as well: %s", failure)
 
-    def _disregard_exception(self) -> None:
-        """A whole run may be inside an `except`. To hold its exception would keep its frames."""
-        if (error := sys.exc_info()[1]) is not None:
-            vars(error)[self._mark] = True
-
-    def _exception(self) -> BaseException | None:
-        """The one that is on its way out of this job, as far as can be told."""
-        error = sys.exc_info()[1]
-        return None if error is None or self._mark in vars(error) else error
-
-    def _hurry(self) -> None:
-        self._job.channel.hurry()
-        if self._tier:
-            self._tier.hurry()
-
-    def _finish(self) -> None:
-        self._lane.finish()
-        if self._tier:
-            self._tier.flushes.lane.finish()
-        if self._job.coordinator:
-            self._job.coordinator.janitor.finish()
-
-    def _finish_all(self) -> None:
-        """`_finish`, at the job's end."""
-        self._finish()
-        if self._tier:
-            self._tier.flush_last()
-            self._finish()
-
-    def _wait(self) -> None:
-        self._finish()
-        self._lane.take_outcome()
-        if self._tier:
-            self._tier.flushes.take_outcome()
-
-    def _call(self, call: Callable[[], T]) -> T:
-        """Make one of this Checkpointer's calls, unless another is under way."""
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[None]:
+        """Guard one public call: only one runs at a time, and signal handlers are deferred."""
         if os.getpid() != self._pid:
             raise UsageError("This Checkpointer belongs to the process that forked this one.")
         if self not in _open:
             raise UsageError("This Checkpointer is closed. Open another.")
-        ticket = object()
-
-        def enter() -> T:
-            lanes = (self._lane, *([self._tier.flushes.lane] if self._tier else ()))
-            in_callback = any(lane.is_current_thread() for lane in lanes)
-            if in_callback or self._caller.setdefault(None, ticket) is not ticket:
+        with signals.deferred():
+            in_callback = self._queue.is_background_thread() or self._backend.is_background_thread()
+            if in_callback or not self._call_lock.acquire(blocking=False):
                 raise UsageError(
                     "This Checkpointer is in the middle of another call. Call it from the training "
                     "loop, not from a signal handler, a future's callback or a second thread."
                 )
-            return call()
+            try:
+                yield
+            finally:
+                self._call_lock.release()
 
-        def leave() -> None:
-            if self._caller.get(None) is ticket:
-                self._caller.clear()
+    def _join(self) -> None:
+        """Wait for all background work: the save, then its flush, then retention."""
+        self._queue.join()
+        self._backend.join()
+        if self._session.coordinator:
+            self._session.coordinator.retention.wait()
 
-        with signals.deferred():
-            return ensuring(leave, enter)
+    def _wait(self) -> None:
+        self._join()
+        self._queue.report()
+        self._backend.report()
+
+    def _join_and_flush(self) -> None:
+        """Wait for pending saves, then flush the newest one to the root."""
+        self._join()
+        self._backend.flush_for_close()
+        self._join()
+
+    def _exception(self) -> BaseException | None:
+        """The exception that is ending this job, if any."""
+        error = sys.exc_info()[1]
+        return None if error is None or self._exception_mark in vars(error) else error
+
+    def _disregard_exception(self) -> None:
+        """A whole run may sit inside an `except` block, whose exception does not end this job.
+
+        It is marked and not stored, because storing it would keep its frames alive.
+        """
+        if (error := sys.exc_info()[1]) is not None:
+            vars(error)[self._exception_mark] = True
 
 
 def _is_failure(error: BaseException | None) -> bool:
@@ -402,16 +309,15 @@ def _is_failure(error: BaseException | None) -> bool:
 
 
 def _finish_saves() -> None:
-    """A script that ends without `close` still commits its last save, or hears why not."""
-    for checkpointer in list(_open):
-        if checkpointer._pid == os.getpid():
-            # An uncaught exception has ended the program, unless that has a prompt.
-            if _is_failure(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
-                checkpointer._hurry()
-            checkpointer._finish()
-            if checkpointer._tier:
-                with contextlib.suppress(CheckpointError):  # `close` tries again, and reports it.
-                    checkpointer._call(checkpointer._finish_all)
+    """Commit the last save of a script that ends without `close`."""
+    # An uncaught exception has ended the program, unless the program has an interactive prompt.
+    has_failed = _is_failure(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1")
+    for checkpointer in [it for it in _open if it._pid == os.getpid()]:
+        if has_failed:
+            checkpointer._session.channel.hurry()
+        checkpointer._join()
+        with contextlib.suppress(CheckpointError), checkpointer._call():  # `close` reports it.
+            checkpointer._join_and_flush()
 
 
 def _close_all() -> None:
@@ -419,7 +325,7 @@ def _close_all() -> None:
         try:
             checkpointer.close()
         except CheckpointError as error:
-            log.error("The last save to %s failed: %s", checkpointer._job.root, error)
+            log.error("The last save to %s failed: %s", checkpointer._session.root, error)
 
 
 # The last save finishes in threading's exit hook. An `atexit` hook would be too late, since

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.common import arguments
+from shardkeep.common import arguments, signals
 from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.schema import Checkpoint, Step
-from shardkeep.common.threads import ensuring
 from shardkeep.coordinator.comm.channel import join
+from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.formats.selection import Only
+from shardkeep.open_root import SaveOptions, open_root
+from shardkeep.restoring import restore as restoring
 from shardkeep.restoring.renaming import Rename
-from shardkeep.restoring.restore import Request, run
+from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
-_BLOCKING_STAGING_BYTES = 128 << 20
-
-
-class _FixedPath(Checkpointer):
-    _fixed = True
+_FIXED_PATH = SaveOptions(RetentionPolicy(last=1), staging_bytes=128 << 20, fixed=True)
+"""The caller waits for the write anyway, so a small pool costs no time."""
 
 
 def save(
@@ -51,18 +51,13 @@ def save(
         CheckpointError: Any that `Checkpointer.save` or its future raises.
         UsageError: `path` is the root of a Checkpointer.
     """
-    with _FixedPath(
-        path,
-        keep_last=1,
-        staging_bytes=_BLOCKING_STAGING_BYTES,
-        timeout=timeout,
-        storage_options=storage_options,
-        filesystem=filesystem,
-        process_group=process_group,
-        collective=collective,
-    ) as checkpointer:
-        future = checkpointer.save(step, state, metadata=metadata)
-    return future.result()
+    deadline = Deadline(arguments.checked_timeout(timeout))
+    with signals.deferred():
+        root = locate(path, storage_options, filesystem, deadline)
+        opened = open_root(root, _FIXED_PATH, process_group, collective)
+        with Checkpointer._around(opened) as checkpointer:
+            future = checkpointer.save(step, state, metadata=metadata)
+        return future.result()
 
 
 def restore(
@@ -97,10 +92,12 @@ def restore(
         CheckpointError: Any other that `Checkpointer.resume` raises.
     """
     deadline = Deadline(arguments.checked_timeout(timeout))
-    place = locate(source, storage_options, filesystem, deadline)
-    wanted = arguments.wanted_step(step)
-    channel = join(process_group, collective, deadline)
-    request = Request(channel, place, state, wanted, strict, True, None, rename, only)
-    checkpoint = ensuring(channel.close, lambda: run(request))
+    options = restoring.RestoreOptions(strict=strict, rename=rename, only=only, takes_foreign=True)
+    with signals.deferred():
+        path = locate(source, storage_options, filesystem, deadline)
+        wanted = arguments.wanted_step(step)
+        with contextlib.closing(join(process_group, collective, deadline)) as channel:
+            candidates = RootCandidates(channel, path, wanted)
+            checkpoint = restoring.restore(channel, candidates, state, options)
     assert checkpoint is not None
     return checkpoint

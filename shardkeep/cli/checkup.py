@@ -51,9 +51,10 @@ class Checkup:
         self.facts[name] = min(seconds, self.facts.get(name, seconds))
 
     def together(self, name: str, step: Callable[[], object]) -> None:
-        self._channel.agree(name, lambda: self.timed(name, step))
+        with self._channel.all_or_none(name):
+            self.timed(name, step)
 
-    def _allocate(self) -> tuple[Buffer, None]:
+    def _allocate(self) -> Buffer:
         try:
             buffer = Buffer(self._count * MIB)
             self._tensors = [self._expected(number) for number in range(self._count)]
@@ -62,11 +63,12 @@ class Checkup:
                 f"Cannot make a state of {self._count:,} MiB on {self._device}: {error}. "
                 "Free some memory, or pass a smaller --size."
             ) from error
-        return buffer, None
+        return buffer
 
     def measure_hardware(self) -> None:
         """A copy into warm memory, a write with fsync and a read, with no checksums."""
-        buffer, _ = self._channel.agree_keeping("allocate", self._allocate, lambda _: None)
+        with self._channel.all_or_none("allocate"):
+            buffer = self._allocate()
         for device in devices.with_queues([self._device]):
             buffer.pin_for(device)
             self.facts["pinned"] = buffer.is_pinned
@@ -80,8 +82,8 @@ class Checkup:
 
         def write(at: int) -> None:
             data = buffer.view[at : at + _CHUNK_BYTES]
-            with files[at].open_atomic(len(data)) as draft:
-                draft.write_at(data, 0)
+            with files[at].open_atomic(len(data)) as writer:
+                writer.write_at(data, 0)
 
         def read(at: int) -> None:
             files[at].read_into(buffer.view[at : at + _CHUNK_BYTES], 0)
@@ -96,7 +98,8 @@ class Checkup:
             self.together("read", functools.partial(each, read))
         if self._scratch.is_local:
             self.facts["direct_io"] = _reads_directly(files[0].path, buffer)
-        self._channel.agree("remove", lambda: each(lambda at: files[at].remove()))
+        with self._channel.all_or_none("remove"):
+            each(lambda at: files[at].remove())
 
     def state(self) -> dict[str, Any]:
         rank, size = self._channel.rank, self._channel.size
@@ -124,14 +127,14 @@ class Checkup:
         for tensor in (*self._tensors, state["replicated"]):
             tensor.zero_()
         state["own"].value = None
-        self._channel.agree("ready")
+        self._channel.barrier("ready")
         resume()
         self.facts["exact"] = self.facts.get("exact", True) and (
             all(torch.equal(it, self._expected(n)) for n, it in enumerate(self._tensors))
             and state["replicated"].tolist() == list(range(999))
             and state["own"].value == self._channel.rank
         )
-        self._channel.agree("ready")
+        self._channel.barrier("ready")
 
 
 def _reads_directly(path: str, buffer: Buffer) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import secrets
 import statistics
@@ -22,8 +23,8 @@ from shardkeep.cli.checkup import MIB, Checkup
 from shardkeep.cli.tier_checkup import TierCheckup
 from shardkeep.common import devices
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.threads import ensuring
 from shardkeep.coordinator.comm.channel import Channel, join
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, UsageError
 from shardkeep.local_tier.node import Node
 from shardkeep.shard_io import catalog
@@ -52,6 +53,11 @@ _STEPS = {
     "exchange": "exchange",
 }
 
+_NAME = Round[bool, str]("name")
+"""From whether each rank has `--local`, to the name of the scratch folder."""
+_UNSEEN = Round[Sequence[int], str]("see")
+_FACTS = Round[dict[str, Any], Facts]("facts")
+
 
 def run(
     root: str,
@@ -71,7 +77,7 @@ def run(
         if channel.rank == 0:
             show(report)
             sys.stdout.flush()
-        channel.agree("shown")
+        channel.barrier("shown")
         return report
     finally:
         channel.close()
@@ -105,53 +111,48 @@ def _report(
     size: int,
     local: str | None,
 ) -> Report:
-    name = channel.agree("name", decide=lambda _: f"shardkeep-doctor-{secrets.token_hex(4)}")
-    scratch, device = place / name, _device()
-    checkup, error = Checkup(channel, scratch, device, size), None
-    absent = list(_absent_folders(place))
-
-    def on_node() -> tuple[TierCheckup | None, bool]:
-        if local is None:
-            return None, False
-        Node(local, place)  # It refuses what a job with this root could not use.
-        return TierCheckup(channel, checkup, Node(local, scratch / "fast"), size), True
-
+    with channel.round(_NAME) as naming:
+        if have_local := naming.gather(local is not None):
+            if len(set(have_local)) > 1:
+                raise UsageError("Pass --local on every node, or on none. The paths may differ.")
+            naming.broadcast(f"shardkeep-doctor-{secrets.token_hex(4)}")
+    scratch, device = place / naming.answer, _device()
+    checkup, tier, error = Checkup(channel, scratch, device, size), None, None
     # No rank makes a folder until this round has shown that all have seen which ones were there.
-    tier, _ = channel.agree_keeping("look", on_node, _check_all_or_none)
+    with channel.all_or_none("look"):
+        absent = list(_absent_folders(place))
+        if local is not None:
+            Node(local, place)  # It refuses what a job with this root could not use.
+            tier = TierCheckup(channel, checkup, Node(local, scratch / "fast"), size)
 
-    def opened(run: str, local: str | None = None) -> Checkpointer:
-        path = f"{root.rstrip('/')}/{name}/{run}"
-        return Checkpointer(
-            path, local=local, keep_last=1, timeout=TIMEOUT, storage_options=options
-        )
-
-    def examine() -> None:
+    url = f"{root.rstrip('/')}/{naming.answer}"
+    open_run = functools.partial(
+        Checkpointer, keep_last=1, timeout=TIMEOUT, storage_options=options
+    )
+    try:
         _check_is_shared(channel, scratch)
         checkup.measure_hardware()
-        with opened("run") as job:
-            checkup.save_and_restore(job)
+        with open_run(f"{url}/run") as checkpointer:
+            checkup.save_and_restore(checkpointer)
         if tier:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This job has one node")  # The report says so.
                 tier.measure_hardware()
-                with opened("fast", local) as job:
-                    tier.save_and_restore(job)
-            channel.agree("closed")  # Until then, another rank's close may need the files.
-
-    def remove() -> None:
-        _remove(scratch, absent)
-        if tier:
-            tier.remove()
-
-    try:
-        ensuring(remove, examine)
+                with open_run(f"{url}/fast", local=local) as checkpointer:
+                    tier.save_and_restore(checkpointer)
+            channel.barrier("closed")  # Until then, another rank's close may need the files.
     except CheckpointError as failure:
         if channel.broken:
             raise
         error = failure
-    mine = checkup.facts | {"host": channel.host, "device": str(device)}
-    ranks = channel.agree("facts", lambda: mine, list)
-    channel.agree("left", remove)  # Another rank may have been writing.
+    finally:
+        _remove(scratch, absent, tier)
+    with channel.round(_FACTS) as sharing:
+        if facts := sharing.gather(checkup.facts | {"host": channel.host, "device": str(device)}):
+            sharing.broadcast(facts)
+    ranks = sharing.answer
+    with channel.all_or_none("left"):
+        _remove(scratch, absent, tier)  # Once more, since another rank may have been writing.
     if error is None and (wrong := [r for r, it in enumerate(ranks) if not it["exact"]]):
         error = CorruptCheckpointError(
             f"What {channel.name(wrong)} restored is not what was saved, though every checksum "
@@ -168,11 +169,6 @@ def _report(
     }
 
 
-def _check_all_or_none(have_local: Sequence[bool]) -> None:
-    if len(set(have_local)) > 1:
-        raise UsageError("Pass --local on every node, or on none. The paths may differ.")
-
-
 def _absent_folders(place: StoragePath) -> Iterator[StoragePath]:
     """Those that a scratch folder in a new root would leave behind, innermost first."""
     while place.is_local and not os.path.lexists(place.path):
@@ -182,30 +178,34 @@ def _absent_folders(place: StoragePath) -> Iterator[StoragePath]:
 
 def _check_is_shared(channel: Channel, scratch: StoragePath) -> None:
     """Rank 0 must see every rank's file, and every rank its file."""
-    channel.agree("mark", lambda: (scratch / f"seen-{channel.rank}").write(b"1"))
-
-    def unseen() -> list[int]:
-        wanted, now = range(1 if channel.rank else channel.size), scratch.deadline.clock.now
-        give_up = now() + _VISIBLE_WITHIN
-        while True:
-            names = scratch.list()
-            if not (absent := [r for r in wanted if f"seen-{r}" not in names]) or now() > give_up:
-                return [channel.rank] if absent and channel.rank else absent
-            time.sleep(scratch.deadline.interval)
-
-    def named(found: Sequence[Sequence[int]]) -> str:
-        ranks = sorted({rank for ranks in found for rank in ranks})
-        return channel.name(ranks) if ranks else ""
-
-    if apart := channel.agree("see", unseen, named):
+    with channel.all_or_none("mark"):
+        (scratch / f"seen-{channel.rank}").write(b"1")
+    with channel.round(_UNSEEN) as looking:
+        if reports := looking.gather(_ranks_apart(channel, scratch)):
+            ranks = sorted({rank for report in reports for rank in report})
+            looking.broadcast(channel.name(ranks) if ranks else "")
+    if apart := looking.answer:
         raise StorageError(
             f"{scratch.parent} is not shared: rank 0 and {apart} do not see each "
             "other's files there. Use a file system that all nodes mount, or an object store."
         )
 
 
-def _remove(scratch: StoragePath, made: Sequence[StoragePath]) -> None:
+def _ranks_apart(channel: Channel, scratch: StoragePath) -> list[int]:
+    """On rank 0, the ranks whose file it cannot see. Any other rank checks rank 0's file."""
+    wanted, now = range(1 if channel.rank else channel.size), scratch.deadline.clock.now
+    give_up = now() + _VISIBLE_WITHIN
+    while True:
+        names = scratch.list()
+        if not (absent := [r for r in wanted if f"seen-{r}" not in names]) or now() > give_up:
+            return [channel.rank] if absent and channel.rank else absent
+        time.sleep(scratch.deadline.interval)
+
+
+def _remove(scratch: StoragePath, made: Sequence[StoragePath], tier: TierCheckup | None) -> None:
     """Each rank removes what it sees, since they may not see the same."""
+    if tier:
+        tier.remove()
     for run in ("run", "fast"):
         with contextlib.suppress(CheckpointError):
             catalog.delete_root(scratch / run)

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.cli import terminal
 from shardkeep.cli.checkup import MIB, ROUNDS, Checkup
-from shardkeep.common.threads import DaemonThreadPool, ensuring
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CheckpointError, StorageError
-from shardkeep.local_tier.backend import survey_cluster
 from shardkeep.local_tier.node import Node, machine
-from shardkeep.local_tier.topology import Topology
+from shardkeep.local_tier.topology import Topology, discover_topology
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.local import LocalPath
@@ -29,6 +29,9 @@ _SHARES = 5
 """Of a node's own share: two saves of its own, two of its partner's, and one under a flush."""
 _WARM_UP = 2
 """Fast saves before one can write over the files of another."""
+
+_ROOM = Round[tuple[str, int], Sequence[Row]]("room")
+_LINKS = Round[dict[int, str], None]("links")
 
 
 class TierCheckup:
@@ -42,23 +45,22 @@ class TierCheckup:
     def measure_hardware(self) -> None:
         """Find the nodes and their room, and time a write there and an exchange with no checks."""
         channel, node = self._channel, self._node
-        cluster = survey_cluster(channel, node)
-        describe = functools.partial(_describe, cluster)
-        self.nodes = list(channel.agree("room", lambda: (machine(), node.free_bytes()), describe))
-        self._check_room(cluster)
-        chunk, peers = Buffer(_CHUNK_BYTES), peer_links.PeerLinks(channel)
+        topology = discover_topology(channel, node)
+        with channel.round(_ROOM) as describing:
+            if reports := describing.gather((machine(), node.free_bytes())):
+                describing.broadcast(_describe(topology, reports))
+        self.nodes = list(describing.answer)
+        self._check_room(topology)
+        chunk = Buffer(_CHUNK_BYTES)
         chunk.tensor.fill_(1)
-
-        def measure() -> None:
+        with contextlib.closing(peer_links.PeerLinks(channel)) as peers:
             for _ in range(ROUNDS):
                 self._checkup.together("local_write", lambda: self._write(chunk))
-                self._exchange(cluster, peers, chunk)
+                self._exchange(topology, peers, chunk)
 
-        ensuring(peers.close, measure)
-
-    def _check_room(self, cluster: Topology) -> None:
+    def _check_room(self, topology: Topology) -> None:
         for number, row in enumerate(self.nodes):
-            needed = (2 * len(cluster.held_by(number)) + len(row["ranks"])) * self._nbytes
+            needed = (2 * len(topology.held_by(number)) + len(row["ranks"])) * self._nbytes
             if row["free_bytes"] < needed:
                 raise StorageError(
                     errno.ENOSPC,
@@ -75,17 +77,17 @@ class TierCheckup:
         """Over the last round's file, as a fast save would. As a spare, `clean` knows it."""
         file = self._node.spare_for(catalog.shard_name(self._channel.rank, 0))
         assert isinstance(file, LocalPath)
-        with file.open_atomic_over(file, self._nbytes) as draft:
+        with file.open_atomic_over(file, self._nbytes) as writer:
             for at, data in self._chunks(chunk):
-                draft.write_at(data, at)
+                writer.write_at(data, at)
 
-    def _exchange(self, cluster: Topology, peers: peer_links.PeerLinks, chunk: Buffer) -> None:
+    def _exchange(self, topology: Topology, peers: peer_links.PeerLinks, chunk: Buffer) -> None:
         """Over the links that the second copies take."""
         channel = self._channel
-        if (receiver := cluster.receivers.get(channel.rank)) is None:
+        if (receiver := topology.receivers.get(channel.rank)) is None:
             self._checkup.facts["exchange"] = 0.0
             return
-        senders = [rank for rank, to in cluster.receivers.items() if to == channel.rank]
+        senders = [rank for rank, to in topology.receivers.items() if to == channel.rank]
 
         def send() -> None:
             for at, data in self._chunks(chunk):
@@ -100,21 +102,16 @@ class TierCheckup:
             with DaemonThreadPool("doctor", len(moves), channel.deadline) as workers:
                 workers.map(lambda it: it(), moves, "trying the links between nodes")
 
-        def troubles_of(step: Callable[[], None]) -> list[tuple[int, str]]:
-            step()
-            return list(peers.trouble.items())
-
-        def judge(reports: Sequence[Sequence[tuple[int, str]]]) -> None:
-            for rank, troubles in enumerate(reports):
-                for peer, why in troubles:
-                    between = channel.name(sorted((rank, peer)))
-                    raise StorageError(
-                        f"The link between {between} failed: {why}. {peer_links.ADVICE}"
-                    )
-
         connect = functools.partial(peers.connect, [receiver, *senders])
         for step in (connect, functools.partial(self._checkup.timed, "exchange", move)):
-            channel.agree("links", functools.partial(troubles_of, step), judge)
+            with channel.round(_LINKS) as trying:
+                step()
+                for rank, failures in enumerate(trying.gather(peers.failures)):
+                    for peer, why in failures.items():
+                        between = channel.name(sorted((rank, peer)))
+                        raise StorageError(
+                            f"The link between {between} failed: {why}. {peer_links.ADVICE}"
+                        )
 
     def save_and_restore(self, checkpointer: Checkpointer) -> None:
         state = self._checkup.state()
@@ -125,7 +122,7 @@ class TierCheckup:
 
             self._checkup.timed("safe", save)
             checkpointer.wait()
-            self._channel.agree("ready")
+            self._channel.barrier("ready")
         self._checkup.restore(state, lambda: checkpointer.resume(state))
 
     def remove(self) -> None:
@@ -136,17 +133,17 @@ class TierCheckup:
             self._node.leave()
 
 
-def _describe(cluster: Topology, reports: Sequence[tuple[str, int]]) -> list[Row]:
-    machines, free = zip(*(reports[ranks[0]] for ranks in cluster.members), strict=True)
+def _describe(topology: Topology, reports: Sequence[tuple[str, int]]) -> list[Row]:
+    machines, free = zip(*(reports[ranks[0]] for ranks in topology.members), strict=True)
     return [
         {
-            "name": cluster.names[node],
-            "ranks": cluster.members[node],
+            "name": topology.names[node],
+            "ranks": topology.members[node],
             "partner": None if partner == node else partner,
             "partner_is_on_same_machine": partner != node and machines[partner] == machines[node],
             "free_bytes": free[node],
         }
-        for node, partner in enumerate(cluster.partners)
+        for node, partner in enumerate(topology.partners)
     ]
 
 

@@ -66,7 +66,6 @@ class Deadline:
         self.stalled_since: float | None = None
         """When the call that is being waited for last made progress. A retry is not progress."""
         self.longest_stall = 0.0
-        self.is_leaving = False
 
     @property
     def limit(self) -> float:

@@ -201,6 +201,47 @@ class _Worker(threading.Thread):
         self.pool.tasks.put(None)  # The same sentinel ends the next thread.
 
 
+class SerialExecutor:
+    """Runs calls one after another in a daemon thread. Each call enforces its own deadlines."""
+
+    def __init__(self, name: str) -> None:
+        self._name = f"shardkeep-{name}"
+        self._tasks: queue.SimpleQueue[Task[None] | None] = queue.SimpleQueue()
+        self._last: Task[None] | None = None
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._last is not None and not self._last.is_done
+
+    def submit(self, call: Callable[[], None]) -> None:
+        """If no thread can be started, the call is made here."""
+        task = Task(call)
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+            try:
+                start(thread)
+            except StorageError:
+                return task.run()
+            self._thread = thread
+        self._last = task
+        self._tasks.put(task)
+
+    def wait(self, seconds: float) -> bool:
+        """Wait up to `seconds`, and return whether all the calls so far have ended."""
+        return self._last is None or self._last.wait(seconds)
+
+    def close(self) -> None:
+        """End the thread once its calls are done. Safe to call again."""
+        self._tasks.put(None)
+        if self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while (task := self._tasks.get()) is not None:
+            task.run()
+
+
 def _current_pool() -> DaemonThreadPool | None:
     thread = threading.current_thread()
     return thread.pool if isinstance(thread, _Worker) else None
@@ -233,10 +274,3 @@ def bounded(function: Callable[[], T], deadline: Deadline, doing: str) -> T:
         return result
     with DaemonThreadPool("call", 1, deadline) as pool:
         return pool.result(pool.submit(function), doing)
-
-
-def ensuring(clean_up: Callable[[], object], call: Callable[[], T]) -> T:
-    try:
-        return call()
-    finally:
-        clean_up()

@@ -6,11 +6,12 @@ import contextlib
 import logging
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.profiler import record_function
 
+from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import log
 
@@ -74,25 +75,46 @@ def slowest(seconds: Sequence[float]) -> int:
     return max(range(len(seconds)), key=seconds.__getitem__)
 
 
-def straggler(efforts: Sequence[RankStats]) -> Straggler | None:
+def straggler(by_rank: Sequence[RankStats]) -> Straggler | None:
     """The ranks that took much longer than is usual, and than their share of bytes explains."""
-    usual = RankStats._make(map(statistics.median_low, zip(*efforts, strict=True)))
+    usual = RankStats._make(map(statistics.median_low, zip(*by_rank, strict=True)))
 
-    def expected(effort: RankStats) -> RankStats:
-        share = max(1.0, effort.nbytes / max(1, usual.nbytes))
+    def expected(stats: RankStats) -> RankStats:
+        share = max(1.0, stats.nbytes / max(1, usual.nbytes))
         return usual._replace(copying=usual.copying * share, writing=usual.writing * share)
 
-    def is_slow(effort: RankStats) -> bool:
-        fair = expected(effort).seconds
-        return effort.seconds > max(_SLOW_FACTOR * fair, fair + _SLOW_SECONDS)
+    def is_slow(stats: RankStats) -> bool:
+        fair = expected(stats).seconds
+        return stats.seconds > max(_SLOW_FACTOR * fair, fair + _SLOW_SECONDS)
 
-    slow = [rank for rank, effort in enumerate(efforts) if is_slow(effort)]
+    slow = [rank for rank, stats in enumerate(by_rank) if is_slow(stats)]
     if not slow:
         return None
-    slow.sort(key=lambda rank: -efforts[rank].seconds)
-    worst, fair = efforts[slow[0]], expected(efforts[slow[0]])
+    slow.sort(key=lambda rank: -by_rank[rank].seconds)
+    worst, fair = by_rank[slow[0]], expected(by_rank[slow[0]])
     phase = max(_DOING, key=lambda name: getattr(worst, name) - getattr(fair, name))
     return Straggler(slow, _DOING[phase], getattr(worst, phase), getattr(usual, phase))
+
+
+class StragglerLog:
+    """Warns of a slow rank once, and again only if it has been fast in between."""
+
+    def __init__(self) -> None:
+        self._slow_last_time: set[tuple[int, str]] = set()
+
+    def warn_of_new(
+        self, step: int, stats: Sequence[RankStats], name: Callable[[Sequence[int]], str]
+    ) -> None:
+        """`stats` is by rank, and `name` spells ranks for a message."""
+        slow, known = straggler(stats), self._slow_last_time
+        self._slow_last_time = {(rank, slow.phase) for rank in slow.ranks} if slow else set()
+        if slow and not self._slow_last_time <= known:
+            others = f" Also slow: {name(slow.ranks[1:])}." if slow.ranks[1:] else ""
+            warn_or_log(
+                f"The save of step {step} waited for {name(slow.ranks[:1])}, which spent "
+                f"{slow.seconds:.1f} s {slow.phase}, where most ranks took {slow.usual:.1f} s."
+                f"{others} Check that host's disk, network and load."
+            )
 
 
 def attributes(checkpoint: Checkpoint) -> dict[str, Any]:

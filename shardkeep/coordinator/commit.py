@@ -1,205 +1,235 @@
-"""The two phases of a commit, and the abort, as the coordinator carries them out on storage.
+"""The two-phase commit in a root. Saves, flushes and copies all go through it.
 
-`docs/protocol.md` says why each step is in this order. Nothing here talks to other ranks.
+`docs/protocol.md` says why the steps are in this order.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from shardkeep.common import records
 from shardkeep.common.schema import Commit, Shard
-from shardkeep.coordinator.claim import Standing
-from shardkeep.coordinator.retention import RetentionPolicy
+from shardkeep.common.timings import PhaseTimer, RankStats
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.commit_record import CommitSummary, Proposal, SaveResult, build_record
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import (
     CheckpointError,
-    CorruptCheckpointError,
     OutcomeUnknownError,
     RankLostError,
     StorageError,
     SupersededError,
-    UsageError,
 )
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
 
 _VISIBLE_WITHIN = 5.0
 
 
-@dataclass(frozen=True)
-class Proposal:
-    """What a save will commit. It is fixed in the pause, so no later call can change it."""
+class WriteResult(NamedTuple):
+    """A rank's vote: the files that it has made durable."""
 
-    attempt: Attempt
-    run: str
-    parent: str | None
-    manifest: bytes
-    metrics: dict[str, Any]
-    metadata: dict[str, Any]
-    rules: RetentionPolicy | None = None
-    """Those of the job that made the save, if that is another."""
+    shards: Mapping[int, Shard]
+    """By the rank that saved each. In a flush or a copy, that need not be this rank."""
+    stats: RankStats
+    damaged: Sequence[str] = ()
+    """The checkpoints whose files this rank meant to link, and found damaged."""
 
 
-def prepare(standing: Standing, proposal: Proposal) -> None:
-    """The coordinator's part of the first phase, in which every rank makes its shard durable."""
-    standing.uphold_claim()
-    (standing.root / str(proposal.attempt) / catalog.MANIFEST).write(proposal.manifest)
+class Participant(Protocol):
+    """Writes one rank's files into an attempt's directory."""
+
+    def start(self) -> None:
+        """Begin to write. The coordinator then writes the manifest, beside what is in flight."""
+
+    def finish(self) -> WriteResult:
+        """Return once every file is durable."""
+
+    def close(self) -> None:
+        """Stop writing, after `finish` or after an error."""
+
+    def withdraw(self) -> None:
+        """Remove the files of an attempt that is known not to commit."""
 
 
-def commit(
-    standing: Standing,
-    proposal: Proposal,
-    votes: Sequence[Shard],
-    name_ranks: Callable[[Sequence[int]], str],
-    beginning: Callable[[], None],
-) -> Commit:
-    """The second phase. `beginning` is called just before the commit record can appear."""
-    folder = standing.root / str(proposal.attempt)
-    record, encoded = record_of(standing, proposal, votes)
-    _check_visible(standing, folder, votes, name_ranks)
-    if not standing.is_found:
-        _until(lambda: proposal.attempt in catalog.attempts(standing.root), folder, "list")
-    with _drafted(folder / catalog.COMMIT, encoded) as publish:
-        standing.check_claims()
-        beginning()
+_VOTE = Round[WriteResult, CommitSummary]("commit")
+
+
+class TwoPhaseCommit:
+    """One rank's part in committing one attempt. Only the coordinator has a `proposal`."""
+
+    def __init__(
+        self, session: Session, attempt: Attempt, proposal: Proposal | None, timer: PhaseTimer
+    ) -> None:
+        self._session, self._attempt, self._proposal = session, attempt, proposal
+        self._root, self._folder, self._timer = session.root, session.root / str(attempt), timer
+        self._can_veto = True
+        """Until a follower has voted, or the coordinator has begun to publish the record."""
+
+    def run(self, participant: Participant, *, prunes: bool = True) -> SaveResult:
+        """Collective. A failure on any rank is raised on all. With `prunes`, retention follows."""
+        proposal, record = self._proposal, None
+        voting = self._session.channel.round(_VOTE, on_error=self._abort)
         try:
-            publish()
-            standing.check_claims()
-            if not standing.is_found:
-                _until(lambda: catalog.read_commit(folder).commit is not None, folder, "give back")
-        except SupersededError:
+            with voting:
+                # Phase 1: every rank makes its files durable, and votes.
+                with contextlib.closing(participant):
+                    participant.start()
+                    if proposal:
+                        self._session.leader.claim.confirm(self._root)
+                        (self._folder / catalog.MANIFEST).write(proposal.manifest)
+                    vote = participant.finish()
+                self._can_veto, voted_at = proposal is not None, time.monotonic()
+                votes = voting.gather(vote)
+                # Phase 2: the coordinator publishes the commit record.
+                if proposal:
+                    record = self._commit(proposal, votes)
+                    stats = [it.stats for it in votes]
+                    voting.broadcast(CommitSummary.of(self._folder, record, stats))
+        except CheckpointError as error:
+            action = after_failure(error, can_veto=self._can_veto, answered=voting.was_answered)
+            if action is AfterFailure.UNKNOWN:
+                raise _unknown_outcome(self._folder, error) from error
+            if action is AfterFailure.WITHDRAW and not self._root.deadline.has_expired:
+                participant.withdraw()
             raise
-        except Exception as error:
-            raise unknown_outcome(folder, error) from error
-    standing.committed(proposal.attempt)
-    return record
+        except (KeyboardInterrupt, SystemExit) as interrupt:  # `copy` commits on the main thread.
+            if proposal:
+                self._abort(CheckpointError(repr(interrupt)))
+            raise
+        checkpoint = voting.answer.to_checkpoint(self._folder, self._timer, voted_at)
+        retention = functools.partial(self._start_retention, record, prunes) if record else None
+        return SaveResult(checkpoint, clean_up=retention)
 
+    def _commit(self, proposal: Proposal, votes: Sequence[WriteResult]) -> Commit:
+        """On rank 0, with every vote in."""
+        coordinator, root = self._session.leader, self._root
+        shards = self._tally(votes)
+        with self._timer.phase("record"):
+            record, encoded = build_record(coordinator, proposal, shards)
+            self._check_shards_visible(shards)
+            if not coordinator.has_read_back:
+                self._check_attempt_listed()
+            with _prepared_record(self._folder / catalog.COMMIT, encoded) as prepared:
+                coordinator.claim.check(root)
+                self._can_veto = False
+                try:
+                    prepared.publish()
+                    # A later job may have removed the shards since the first check. It wrote its
+                    # claim before it did so, and so this check finds it.
+                    coordinator.claim.check(root)
+                    if not coordinator.has_read_back:
+                        self._check_record_readable()
+                except SupersededError:
+                    raise
+                except Exception as error:
+                    raise _unknown_outcome(self._folder, error) from error
+        coordinator.note_commit(root, self._attempt)
+        return record
 
-@contextlib.contextmanager
-def _drafted(place: StoragePath, data: bytes) -> Iterator[Callable[[], None]]:
-    """Yield the call that makes a file appear. On a disk, removing its draft prevents that."""
-    if not place.is_local:
-        yield lambda: place.write(data)
-        return
-    place.follows_link = False
-    draft = place.open_atomic(0)
-    try:
-        draft.write_at(data, 0)
-        yield draft.publish
-    except BaseException:
-        draft.discard()
-        raise
-
-
-def abort(
-    standing: Standing, attempt: Attempt, error: CheckpointError, *, begun: bool
-) -> CheckpointError:
-    """Remove a failed attempt, unless its commit record was begun. Return the error to report."""
-    folder = standing.root / str(attempt)
-    with contextlib.suppress(CheckpointError):
-        standing.check_claims()  # A successor's clean-up may be what made the attempt fail.
-    if not begun:
+    def _abort(self, error: CheckpointError) -> CheckpointError:
+        """On rank 0: remove the attempt, unless it may have committed. Returns what to raise."""
+        coordinator = self._session.leader
+        coordinator.retention.note_abort(self._root, coordinator.lineage, self._attempt, error)
         with contextlib.suppress(CheckpointError):
-            catalog.delete(folder, committed=False)
-    elif not isinstance(error, OutcomeUnknownError):
-        error = unknown_outcome(folder, error)  # On any other error the ranks would withdraw.
-    return standing.superseded or error
+            coordinator.claim.check(self._root)  # A later job's clean-up may be the cause.
+        if self._can_veto:
+            with contextlib.suppress(CheckpointError):
+                catalog.delete(self._folder, committed=False)
+        elif not isinstance(error, OutcomeUnknownError):
+            error = _unknown_outcome(self._folder, error)  # Otherwise the ranks would withdraw.
+        return coordinator.claim.superseded or error
+
+    def _tally(self, votes: Sequence[WriteResult]) -> list[Shard]:
+        """Take note of what the votes report, and return the shards in order."""
+        session = self._session
+        for name in {name for vote in votes for name in vote.damaged}:
+            session.leader.note_damage(name)
+        stats = [vote.stats for vote in votes]
+        session.stragglers.warn_of_new(self._attempt.step, stats, session.channel.name)
+        by_rank = {rank: shard for vote in votes for rank, shard in vote.shards.items()}
+        return [by_rank[rank] for rank in range(len(by_rank))]
+
+    def _start_retention(self, record: Commit, prunes: bool) -> None:
+        coordinator = self._session.leader
+        coordinator.retention.note_commit(coordinator.lineage, self._attempt, record, prunes=prunes)
+
+    def _check_shards_visible(self, shards: Sequence[Shard]) -> None:
+        for _ in _polls(self._folder):
+            if not (absent := catalog.absent_files(self._folder, shards)):
+                return
+            self._session.leader.claim.check(self._root)
+        writers = self._session.channel.name(sorted(set(absent.values())))
+        raise StorageError(
+            f"{self._root} is not shared, or something removes files from it: rank 0 cannot "
+            f"see what {writers} wrote there. Use a file system that all nodes mount, or an "
+            "object store."
+        )
+
+    # A job's first commit counts only if a resume would find it. Some clients hide new names.
+
+    def _check_attempt_listed(self) -> None:
+        if not any(self._attempt in catalog.attempts(self._root) for _ in _polls(self._folder)):
+            raise _hidden(self._folder, "list")
+
+    def _check_record_readable(self) -> None:
+        if not any(catalog.read_commit(self._folder).commit for _ in _polls(self._folder)):
+            raise _hidden(self._folder, "give back")
 
 
-class Verdict(enum.Enum):
-    """What a rank does when the commit round has ended in an error."""
+class AfterFailure(enum.Enum):
+    """What a rank does when the commit has ended in an error."""
 
     WITHDRAW = "The attempt cannot commit: remove this rank's files, and raise the error."
     KEEP = "The attempt may stand, and the error allows for that: keep the files, and raise it."
     UNKNOWN = "The attempt may stand: keep the files, and raise OutcomeUnknownError."
 
 
-def verdict(error: CheckpointError, *, bound: bool, answered: bool) -> Verdict:
-    """`answered` says that the error is the coordinator's answer, and not the lack of one.
-
-    A rank is `bound` once it can no longer prevent the commit: the coordinator when it has begun
-    the commit record, and any other rank when it has voted.
-    """
-    if not bound:
-        return Verdict.WITHDRAW
+def after_failure(error: CheckpointError, *, can_veto: bool, answered: bool) -> AfterFailure:
+    """`answered` says that the error is the coordinator's answer, and not the lack of one."""
+    if can_veto:
+        return AfterFailure.WITHDRAW
     if not answered:
-        return Verdict.UNKNOWN
+        return AfterFailure.UNKNOWN
     may_stand = isinstance(error, OutcomeUnknownError | SupersededError | RankLostError)
-    return Verdict.KEEP if may_stand else Verdict.WITHDRAW
+    return AfterFailure.KEEP if may_stand else AfterFailure.WITHDRAW
 
 
-def unknown_outcome(folder: StoragePath, error: BaseException) -> OutcomeUnknownError:
-    return OutcomeUnknownError(
-        f"{folder} may or may not have committed: {error} Nothing was deleted. "
-        "Save again, or see whether `shardkeep.checkpoints` lists it."
-    )
+class _Upload(NamedTuple):
+    """On an object store nothing can be prepared. The record appears with a single request."""
+
+    path: StoragePath
+    data: bytes
+
+    def publish(self) -> None:
+        self.path.write(self.data)
 
 
-def record_of(
-    standing: Standing, proposal: Proposal, votes: Sequence[Shard]
-) -> tuple[Commit, bytes]:
-    """The commit record and its bytes, which are known to read back."""
-    record = Commit(
-        name=str(proposal.attempt),
-        step=proposal.attempt.step,
-        run=proposal.run,
-        parent=proposal.parent,
-        fixed=standing.fixed,
-        created=time.time(),
-        metrics=proposal.metrics,
-        metadata=proposal.metadata,
-        manifest_size=len(proposal.manifest),
-        manifest_checksum=records.checksum(proposal.manifest),
-        shards=tuple(votes),
-        abandoned_ranges=standing.abandoned_ranges,
-        rules=(proposal.rules or standing.rules).recorded,
-        damaged=standing.damaged,
-    )
-    encoded = records.encode_commit(record)
+@contextlib.contextmanager
+def _prepared_record(path: StoragePath, data: bytes) -> Iterator[AtomicWriter | _Upload]:
+    """On a disk the record first goes into a temporary file, which a later job can remove.
+
+    That lets the later job stop this commit, and so delete the shards safely.
+    """
+    if not path.is_local:
+        yield _Upload(path, data)
+        return
+    path.follows_link = False
+    writer = path.open_atomic(0)
     try:
-        records.decode_commit(encoded[: records.MAX_RECORD_BYTES], "The commit record")
-    except CorruptCheckpointError as error:
-        raise UsageError(
-            f"The save is beyond the format's limits, and was not committed: its commit record and "
-            f"each rank's index may take {records.MAX_RECORD_BYTES >> 20} MiB. Pass fewer "
-            "`metrics`, or a larger `staging_bytes`."
-        ) from error
-    return record, encoded
+        writer.write_at(data, 0)
+        yield writer
+    except BaseException:
+        writer.discard()
+        raise
 
 
-def _check_visible(
-    standing: Standing,
-    folder: StoragePath,
-    votes: Sequence[Shard],
-    name_ranks: Callable[[Sequence[int]], str],
-) -> None:
-    for _ in _looks(folder):
-        if not (absent := catalog.absent_files(folder, votes)):
-            return
-        standing.check_claims()
-    raise StorageError(
-        f"{standing.root} is not shared, or something removes files from it: rank 0 cannot "
-        f"see what {name_ranks(sorted(set(absent.values())))} wrote there. Use a file "
-        "system that all nodes mount, or an object store."
-    )
-
-
-def _until(is_found: Callable[[], bool], folder: StoragePath, verb: str) -> None:
-    """A job's first commit counts only if a reader would find it. Some clients hide new names."""
-    if not any(is_found() for _ in _looks(folder)):
-        raise StorageError(
-            f"The storage took {folder} but does not {verb} it, so no resume would find it. Reach "
-            "the root through another file system, or turn off this one's caches."
-        )
-
-
-def _looks(folder: StoragePath) -> Iterator[None]:
+def _polls(folder: StoragePath) -> Iterator[None]:
     """Yield once for each look at what was just written, for as long as it may take to show."""
     now = folder.deadline.clock.now
     give_up = now() + min(_VISIBLE_WITHIN, folder.deadline.timeout / 2)
@@ -207,3 +237,17 @@ def _looks(folder: StoragePath) -> Iterator[None]:
     while now() <= give_up:
         time.sleep(min(0.2, folder.deadline.interval))
         yield
+
+
+def _hidden(folder: StoragePath, verb: str) -> StorageError:
+    return StorageError(
+        f"The storage took {folder} but does not {verb} it, so no resume would find it. Reach "
+        "the root through another file system, or turn off this one's caches."
+    )
+
+
+def _unknown_outcome(folder: StoragePath, error: BaseException) -> OutcomeUnknownError:
+    return OutcomeUnknownError(
+        f"{folder} may or may not have committed: {error} Nothing was deleted. "
+        "Save again, or see whether `shardkeep.checkpoints` lists it."
+    )

@@ -21,7 +21,6 @@ from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
     ITEM_SIZES,
-    NEEDS_FORMAT_2,
     ORDER,
     PARAMETER,
     PARTIAL,
@@ -44,8 +43,8 @@ from shardkeep.errors import StateMismatchError, some
 _ABSENT = -2
 _TINY_BYTES = 1024
 _LEAST_PART_BYTES = 1 << 14
-_SHARED_FLAGS = NEEDS_FORMAT_2 | ORDER
-"""Ranks may differ in these and yet share a node. An empty piece, for one, shows no order."""
+_SHARED_FLAGS = ORDER
+"""Ranks may differ in these and yet share an entry. An empty shard has no memory format."""
 
 
 class RankState(NamedTuple):
@@ -59,31 +58,32 @@ class RankState(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """How the ranks hold a leaf. Leaves that are held alike share one."""
+    """Which ranks hold which boxes of a leaf. Leaves that are sharded alike share one."""
 
     replicas: dict[Box, tuple[int, ...]]
-    leaders: NDArray[np.int32] | None
+    """For each box, the ranks that hold it."""
+    reference_rank: NDArray[np.int32] | None
     """For each rank, the lowest one that should have the same bytes; None if none need checking."""
     occupied: int
     """How many ranks hold any element."""
 
 
 @dataclass(frozen=True)
-class Survey:
-    """All that stays the same from save to save, as long as the ranks' structures do."""
+class MergedState:
+    """The union of the ranks' states. It holds from save to save, while their structures do."""
 
     entries: list[Entry]
     geometries: dict[int, Geometry]
-    """For each leaf that has bytes of its own and that the ranks have not declared their own."""
+    """For each leaf that is neither tied to another nor declared per-rank."""
     structure_of: list[int]
     shared: list[NDArray[np.intp]]
-    """For each structure, its nodes that other ranks may have too, and that need fingerprints."""
+    """For each structure, its entries that other ranks may have too, and that need fingerprints."""
     columns: list[NDArray[np.intp]]
-    """For each structure, those nodes' indexes in `entries`."""
+    """For each structure, the indexes of those entries in `entries`."""
 
 
-def survey(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) -> Survey:
-    """Unite the ranks' trees, and prove that every tensor is covered exactly once."""
+def merge(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) -> MergedState:
+    """Merge the ranks' trees, and check that every tensor is covered exactly once."""
     masks = [0] * len(structures)
     for rank, state in enumerate(states):
         masks[state.structure] |= 1 << rank
@@ -91,10 +91,12 @@ def survey(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) -
     geometries = _geometries(entries, ids, states)
     _tie(entries, ids, states, geometries)
     compared = np.zeros(len(entries), dtype=bool)
-    compared[[i for i, geometry in geometries.items() if geometry.leaders is not None]] = True
+    compared[[i for i, geometry in geometries.items() if geometry.reference_rank is not None]] = (
+        True
+    )
     shared = [np.flatnonzero(compared[mine]) for mine in ids]
     columns = [mine[chosen] for mine, chosen in zip(ids, shared, strict=True)]
-    return Survey(entries, geometries, [h.structure for h in states], shared, columns)
+    return MergedState(entries, geometries, [h.structure for h in states], shared, columns)
 
 
 def _unite(
@@ -106,7 +108,7 @@ def _unite(
     ids = []
     for structure, mask in zip(structures, masks, strict=True):
         mine: list[int] = []
-        # A rank's own containers are shared only by ranks with the same keys in the same order.
+        # Per-rank containers are shared only by ranks with the same keys in the same order.
         own_keys: dict[int, list[Any]] = defaultdict(list)
         for parent, key, _, _, _, flags, *_ in structure:
             if flags & PER_RANK:
@@ -133,7 +135,7 @@ def _unite(
     entries = [Entry(*entry[:6], mask) for entry, mask in zip(entries, holders, strict=True)]
     if len(structures) > 1:
         _check_kinds(entries)
-        # Where some ranks' pieces are composites, the plain pieces of the others cover only a part.
+        # Where some ranks' shards are tensor subclasses, the others' plain shards cover only part.
         mixed = {entry[:2] for entry in entries if entry[2:4] == (CONTAINER, PIECES)}
         for index, entry in enumerate(entries if mixed else ()):
             if entry.kind == TENSOR and entry[:2] in mixed:
@@ -171,14 +173,14 @@ def _geometries(
     table = np.full((len(states), len(entries)), _ABSENT, dtype=np.int32)
     for rank, state in enumerate(states):
         table[rank, ids[state.structure]] = np.frombuffer(state.piece_of, dtype="<i4")
-    by_node = np.ascontiguousarray(table.T)
+    by_entry = np.ascontiguousarray(table.T)
     known: dict[tuple[Any, ...], Geometry] = {}
     found = {}
     for index, entry in enumerate(entries):
         if entry.kind != CONTAINER and not entry.flags & DIFFERS:
-            key = (entry.detail, entry.flags & PARTIAL, by_node[index].tobytes())
+            key = (entry.detail, entry.flags & PARTIAL, by_entry[index].tobytes())
             if key not in known:
-                known[key] = _geometry(entries, index, by_node[index].tolist(), states)
+                known[key] = _geometry(entries, index, by_entry[index].tolist(), states)
             found[index] = known[key]
     return found
 
@@ -193,13 +195,13 @@ def _geometry(
         if piece != _ABSENT:
             alike[whole if piece == WHOLE else states[rank].pieces[piece]].append(rank)
     replicas: dict[Box, tuple[int, ...]] = {}
-    leaders = np.arange(len(states), dtype=np.int32)
+    reference_rank = np.arange(len(states), dtype=np.int32)
     compare = False
-    for (held, trusted), ranks in alike.items():
+    for (held, is_declared), ranks in alike.items():
         for box in held:
             replicas[Box(*box)] = replicas.get(box, ()) + tuple(ranks)
-        if held and not trusted and len(ranks) > 1:
-            leaders[ranks], compare = ranks[0], True
+        if held and not is_declared and len(ranks) > 1:
+            reference_rank[ranks], compare = ranks[0], True
     if not (entries[index].flags & PARTIAL or boxes.tiles(list(replicas), shape)):
         held_by = some(
             f"rank {ranks[0]} has {box.size} at {box.offset}" for box, ranks in replicas.items()
@@ -210,7 +212,7 @@ def _geometry(
             "every rank with a piece takes part in the save."
         )
     occupied = sum(len(ranks) for (held, _), ranks in alike.items() if held)
-    return Geometry(replicas, leaders if compare else None, occupied)
+    return Geometry(replicas, reference_rank if compare else None, occupied)
 
 
 def _tie(
@@ -235,33 +237,33 @@ def _tie(
             geometries.pop(alias, None)
 
 
-def differing(survey: Survey, fingerprints: Sequence[bytes]) -> frozenset[int]:
+def differing(merged: MergedState, fingerprints: Sequence[bytes]) -> frozenset[int]:
     """The leaves on which ranks that should hold the same bytes do not."""
-    if len(survey.shared) == 1 and len(set(fingerprints)) == 1:
+    if len(merged.shared) == 1 and len(set(fingerprints)) == 1:
         return frozenset()
-    wanted = np.unique(np.concatenate(survey.columns))
-    positions = [np.searchsorted(wanted, columns) for columns in survey.columns]
+    wanted = np.unique(np.concatenate(merged.columns))
+    positions = [np.searchsorted(wanted, columns) for columns in merged.columns]
     table = np.zeros((len(fingerprints), len(wanted)), dtype=np.uint64)
     for rank, data in enumerate(fingerprints):
-        table[rank, positions[survey.structure_of[rank]]] = np.frombuffer(data, dtype="<u8")
+        table[rank, positions[merged.structure_of[rank]]] = np.frombuffer(data, dtype="<u8")
     groups: dict[Geometry, list[int]] = defaultdict(list)
     for position in np.flatnonzero((table != table[0]).any(axis=0)).tolist():
-        groups[survey.geometries[int(wanted[position])]].append(position)
+        groups[merged.geometries[int(wanted[position])]].append(position)
     found: list[int] = []
     for geometry, chosen in groups.items():
         part = table[:, chosen]
-        found += wanted[chosen][(part != part[geometry.leaders]).any(axis=0)].tolist()
+        found += wanted[chosen][(part != part[geometry.reference_rank]).any(axis=0)].tolist()
     return frozenset(found)
 
 
-def place(survey: Survey, differ: frozenset[int]) -> Manifest:
+def assign_writers(merged: MergedState, differ: frozenset[int]) -> Manifest:
     """Choose a writer for every box, spreading replicated bytes evenly over their holders."""
     chosen: dict[int, tuple[Geometry, tuple[int, ...] | None]] = {}
-    teams: dict[Geometry, int] = {}
-    team_ids: dict[frozenset[tuple[int, ...]], int] = {}
+    replica_sets: dict[Geometry, int] = {}
+    set_ids: dict[frozenset[tuple[int, ...]], int] = {}
     tensors: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for index, geometry in survey.geometries.items():
-        entry = survey.entries[index]
+    for index, geometry in merged.geometries.items():
+        entry = merged.entries[index]
         size = math.prod(entry.detail) * ITEM_SIZES[entry.type] if entry.kind == TENSOR else 0
         if index in differ:
             if entry.flags & SHARDED:
@@ -269,23 +271,23 @@ def place(survey: Survey, differ: frozenset[int]) -> Manifest:
         elif size < _TINY_BYTES:  # Kept together, so that a reader opens few shards for them.
             chosen[index] = (geometry, (0,))
         else:
-            if geometry not in teams:
-                team = frozenset(geometry.replicas.values())
-                teams[geometry] = team_ids.setdefault(team, len(team_ids))
-            tensors[teams[geometry]].append((size, index))
-    for team, number in team_ids.items():
-        for index, replicas in _balance(tensors[number], min(map(len, team), default=1)):
-            chosen[index] = (survey.geometries[index], replicas)
+            if geometry not in replica_sets:
+                replica_set = frozenset(geometry.replicas.values())
+                replica_sets[geometry] = set_ids.setdefault(replica_set, len(set_ids))
+            tensors[replica_sets[geometry]].append((size, index))
+    for replica_set, number in set_ids.items():
+        for index, replicas in _balance(tensors[number], min(map(len, replica_set), default=1)):
+            chosen[index] = (merged.geometries[index], replicas)
 
     numbers: dict[tuple[Geometry, tuple[int, ...] | None], int] = {}
     entries = []
-    for index, entry in enumerate(survey.entries):
+    for index, entry in enumerate(merged.entries):
         if index in chosen:
             entry = entry._replace(layout=numbers.setdefault(chosen[index], len(numbers)))
         if index in differ:
             entry = entry._replace(flags=entry.flags | DIFFERS)
         entries.append(entry)
-    return Manifest(len(survey.structure_of), entries, [_layout(*choice) for choice in numbers])
+    return Manifest(len(merged.structure_of), entries, [_layout(*choice) for choice in numbers])
 
 
 def _balance(
@@ -312,8 +314,8 @@ def _layout(geometry: Geometry, replicas: tuple[int, ...] | None) -> Layout:
     )
 
 
-def duties(manifest: Manifest, rank: int, mine: Sequence[Entry]) -> list[WriteItem]:
-    """What a rank writes. `mine` is its own nodes."""
+def write_items(manifest: Manifest, rank: int, mine: Sequence[Entry]) -> list[WriteItem]:
+    """What a rank writes. `mine` are the entries of its own state."""
     held = {(n.parent, n.key): i for i, n in enumerate(manifest.entries) if n.holders >> rank & 1}
     my_boxes = [tuple(box for r, box in layout if r == rank) for layout in manifest.layouts]
     ids: list[int] = []

@@ -1,8 +1,8 @@
-"""The coordinator's side of the rounds that open a save, and the messages of those rounds."""
+"""Keeps the plan of who writes what from save to save, and makes a new one when a state changes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,115 +15,97 @@ from shardkeep.errors import UnsupportedStateError, UsageError, some
 
 
 class Digests(NamedTuple):
-    structure: bytes
-    """Of a rank's nodes."""
-    pieces: bytes
+    """Hashes that show whether a rank's state still has the structure that was planned for."""
+
+    entries: bytes
+    local_shards: bytes
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], local_shards: LocalShards) -> Digests:
+        return cls(*(xxhash.xxh3_128_digest(records.pack(it)) for it in (entries, local_shards)))
 
 
-class Opening(NamedTuple):
-    """Every rank's first message."""
+class SaveRequest(NamedTuple):
+    """Every rank's first report in a save."""
 
     step: int
     digests: Digests
     fingerprints: bytes | None
-    """Of the leaves that other ranks may have too; None if the rank has no plan for this state."""
+    """Of the leaves that other ranks may have too. None if the rank has no plan for this state."""
 
 
-class Described(NamedTuple):
-    """Every rank's second message, if the coordinator has asked for one."""
+class StateDescription(NamedTuple):
+    """Every rank's second report, if any rank's structure is new."""
 
-    structure: bytes | None
-    """The rank's packed nodes, if it is one of the speakers."""
-    pieces: LocalShards
-
-
-class Answer(NamedTuple):
-    """Either the attempt's name, or the ranks that must first describe their structure."""
-
-    attempt: str | None = None
-    manifest: bytes | None = None
-    """None if it is the same as in the last save."""
-    speakers: Sequence[int] = ()
-    notices: Sequence[str] = ()
-    """The coordinator's warnings, which every rank gives."""
-    is_clear: bool = True
-    """Whether the ranks may write at once. If not, a round behind training clears the way."""
+    entries: bytes | None
+    """The rank's packed entries. Only one representative of each distinct structure sends them."""
+    local_shards: tuple[Any, ...]
+    """The fields of a `LocalShards`, left as plain tuples because there can be very many."""
 
 
-def digests_of(structure: bytes, pieces: LocalShards) -> Digests:
-    return Digests(xxhash.xxh3_128_digest(structure), xxhash.xxh3_128_digest(records.pack(pieces)))
-
-
-def shared_nodes(masks: dict[bytes, bytes], digests: Digests) -> list[int]:
-    """From the answer to `describe`, the nodes that a rank with this structure fingerprints."""
-    return np.flatnonzero(np.unpackbits(np.frombuffer(masks[digests.structure], np.uint8))).tolist()
+def entries_in(mask: bytes) -> list[int]:
+    """The entries that an answer of `Planner.describe` names."""
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8))).tolist()
 
 
 class Planner:
-    """Each method takes every rank's message, and returns the answer.
+    """Runs on rank 0. Each method takes every rank's report.
 
-    A save takes one round, `open`. If any rank's state is new, `describe` and `compare` follow.
+    A save calls `open` and then `compare`. `describe` comes between if a structure is new.
     """
 
-    def __init__(self, begin: Callable[[int], str]) -> None:
-        """`begin` is given the step once the ranks agree on it, and names the attempt."""
-        self._begin = begin
-        self._step = 0
+    def __init__(self) -> None:
         self._digests: list[Digests] = []
-        self._survey: plan.Survey | None = None
+        self._merged: plan.MergedState | None = None
         self._planned_for: list[Digests] = []
-        self._differ: frozenset[int] | None = None
+        self._differing: frozenset[int] | None = None
 
-    def open(self, messages: Sequence[Any]) -> Answer:
-        openings = [Opening(*message) for message in messages]
-        self._step = step = openings[0].step
-        if odd := [
-            f"rank {r} passed {it.step}" for r, it in enumerate(openings) if it.step != step
-        ]:
+    def open(self, requests: Sequence[SaveRequest]) -> list[int]:
+        """Returns the ranks that must describe their structure. None do if the plan still holds."""
+        step = requests[0].step
+        odd = [f"rank {r} passed {it.step}" for r, it in enumerate(requests) if it.step != step]
+        if odd:
             raise UsageError(
                 f"Every rank must save the same step, but rank 0 passed {step} and "
                 f"{some(odd)}. Nothing was written."
             )
-        self._digests = [Digests(*opening.digests) for opening in openings]
-        fingerprints = [it.fingerprints for it in openings if it.fingerprints is not None]
-        if self._digests == self._planned_for and len(fingerprints) == len(openings):
-            return self.compare(fingerprints)
+        self._digests = [request.digests for request in requests]
+        all_have_plan = all(request.fingerprints is not None for request in requests)
+        if all_have_plan and self._digests == self._planned_for:
+            return []
         self._planned_for = []
-        speakers: dict[bytes, int] = {}  # Only one rank is asked for each distinct structure.
+        representatives: dict[bytes, int] = {}
         for rank, digests in enumerate(self._digests):
-            speakers.setdefault(digests.structure, rank)
-        return Answer(speakers=list(speakers.values()))
+            representatives.setdefault(digests.entries, rank)
+        return list(representatives.values())
 
-    def describe(self, messages: Sequence[Any]) -> dict[bytes, bytes]:
-        """For each structure's digest, a bit mask of the nodes that need fingerprints."""
-        described = [Described(*message) for message in messages]
+    def describe(self, descriptions: Sequence[StateDescription]) -> list[bytes]:
+        """Returns, for each rank, a bit mask of those of its entries that it must fingerprint."""
         numbers: dict[bytes, int] = {}
         ranks = [
-            plan.RankState(numbers.setdefault(digests.structure, len(numbers)), *it.pieces)
-            for digests, it in zip(self._digests, described, strict=True)
+            plan.RankState(numbers.setdefault(digests.entries, len(numbers)), *it.local_shards)
+            for digests, it in zip(self._digests, descriptions, strict=True)
         ]
-        structures: list[Sequence[Entry]]
-        structures = [records.unpack(it.structure) for it in described if it.structure]
-        self._survey = survey = plan.survey(structures, ranks)
-        self._differ = None
-        masks = {}
-        for digest, structure, shared in zip(numbers, structures, survey.shared, strict=True):
+        structures = [records.unpack(it.entries) for it in descriptions if it.entries]
+        self._merged, self._differing = plan.merge(structures, ranks), None
+        masks = []
+        for structure, shared in zip(structures, self._merged.shared, strict=True):
             mask = np.zeros(len(structure), dtype=bool)
             mask[shared] = True
-            masks[digest] = np.packbits(mask).tobytes()
-        return masks
+            masks.append(np.packbits(mask).tobytes())
+        return [masks[rank.structure] for rank in ranks]
 
-    def compare(self, fingerprints: Sequence[bytes]) -> Answer:
-        assert self._survey is not None
-        attempt = self._begin(self._step)
-        differ = plan.differing(self._survey, fingerprints)
-        if differ == self._differ:
-            return Answer(attempt)
-        manifest = records.encode_manifest(plan.place(self._survey, differ))
+    def compare(self, fingerprints: Sequence[bytes]) -> bytes | None:
+        """Find the replicas that differ. Returns the manifest, or None if it is the last save's."""
+        assert self._merged is not None
+        differing = plan.differing(self._merged, fingerprints)
+        if differing == self._differing:
+            return None
+        manifest = records.encode_manifest(plan.assign_writers(self._merged, differing))
         if len(manifest) > records.MAX_RECORD_BYTES:
             raise UnsupportedStateError(
                 f"The state has too many parts: its manifest takes {len(manifest) >> 20} MiB. "
                 "Nothing was written. Stack small tensors into larger ones."
             )
-        self._differ, self._planned_for = differ, self._digests
-        return Answer(attempt, manifest)
+        self._differing, self._planned_for = differing, self._digests
+        return manifest

@@ -1,119 +1,54 @@
-"""What one rank has for as long as a Checkpointer is open."""
+"""What one rank has for as long as a root is open for saving."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from shardkeep.common.schema import Commit
-from shardkeep.coordinator.claim import Standing
-from shardkeep.coordinator.cleanup import Ledger
+from shardkeep.common.timings import StragglerLog
+from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.janitor import Janitor
-from shardkeep.coordinator.planner import Planner
-from shardkeep.coordinator.retention import RetentionPolicy
-from shardkeep.errors import CheckpointError
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.coordinator import Coordinator
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import StoragePath
-from shardkeep.shard_io.write.pool import StagingPool
-from shardkeep.shard_io.write.reuse import Reuse
 
-
-class Coordinator:
-    """What rank 0 has in addition.
-
-    The ledger belongs to the janitor's thread while that is busy. If `is_eager`, a job's first save
-    looks at the root and writes the claim in the pause, so that `save` itself raises a refusal.
-    """
-
-    def __init__(
-        self, root: StoragePath, rules: RetentionPolicy, *, fixed: bool, is_eager: bool
-    ) -> None:
-        self.standing = Standing(root, rules, fixed=fixed, looks_ahead=not is_eager)
-        self.planner = Planner(self._begin)
-        self.janitor = Janitor(root.deadline)
-        self._ledger = Ledger(self.standing)
-        self._is_eager = is_eager
-        self._root_of_chores = root.with_deadline(self.janitor.deadline)
-        self._newest: Attempt | None = None
-
-    def _begin(self, step: int) -> str:
-        attempt = self.standing.name_attempt(step)
-        if self._is_eager and not self.janitor.is_busy:
-            self.clear_way(attempt)
-        return str(attempt)
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether the ranks may write. On a disk, they need the room that retention is making."""
-        if self.janitor.is_busy:
-            return self.standing.is_ready and not self.standing.root.is_local
-        return self.standing.is_ready and (self._is_eager or self._ledger.is_ready)
-
-    def clear_way(self, attempt: Attempt) -> None:
-        """Before any file of an attempt is written."""
-        self.standing.begin(attempt)
-        if self.standing.root.is_local or not self.janitor.is_busy:
-            self.idle_ledger().begin(attempt)
-        self.standing.write_claim()  # A full disk may have had no room for it until now.
-
-    def committed(self, attempt: Attempt, commit: Commit, *, prunes: bool = True) -> None:
-        """Set retention going. If it has fallen behind, one pass serves several commits.
-
-        Unless it `prunes`, the commit is only counted, for the pass after the next one.
-        """
-
-        def chore() -> None:
-            ledger = self._ledger.on(self._root_of_chores)
-            ledger.count(attempt, commit)
-            if attempt == self._newest:
-                ledger.tidy(attempt)
-
-        self._newest = attempt if prunes else None
-        self.janitor.later(chore)
-
-    def aborted(self, attempt: Attempt, error: CheckpointError) -> None:
-        if getattr(error, "errno", None) in NO_ROOM:
-            self.idle_ledger().make_room(attempt)
-        if self.janitor.is_busy:
-            self.janitor.later(lambda: self._ledger.aborted(attempt))
-        else:
-            self._ledger.aborted(attempt)
-
-    def resumed(self, name: str, commit: Commit, parent: str | None, *, in_full: bool) -> None:
-        """`Standing.resumed`. The root's copy may have been read in full, and so be intact."""
-        if in_full:
-            self.standing.found(name, damaged=False)
-        self.standing.resumed(name, commit, parent)
-        self.idle_ledger().resumed(name)
-
-    def idle_ledger(self) -> Ledger:
-        """The ledger for the calling thread, once the janitor is done with it."""
-        self.janitor.finish()
-        return self._ledger.on(self.standing.root)
+_CLAIM = Round[None, Sequence[str]]("claim")
 
 
 @dataclass(frozen=True)
-class Job:
+class Session:
+    """A root and the ranks that write to it. `root` and `channel` share one deadline."""
+
     root: StoragePath
     channel: Channel
-    process_group: Any
-    pool: StagingPool
-    reuse: Reuse | None
     coordinator: Coordinator | None
-    has_tier: bool = False
+    """Only rank 0 has one."""
     warned: set[str] = field(default_factory=set)
-    """The warnings that a save has given, and that later ones do not repeat."""
-    stragglers: set[tuple[int, str]] = field(default_factory=set)
-    """On rank 0, the ranks that were slow in the last save, each with its phase."""
+    """The warnings that a save has given, and that later saves do not repeat."""
+    stragglers: StragglerLog = field(default_factory=StragglerLog)
 
     @property
-    def lead(self) -> Coordinator:
-        """The coordinator, for code that runs on rank 0 alone, such as a round's `decide`."""
+    def leader(self) -> Coordinator:
+        """The coordinator, for code that runs on rank 0 alone."""
         assert self.coordinator is not None
         return self.coordinator
 
-    def new_notices(self) -> list[str]:
-        """On rank 0, the coordinator's warnings that the ranks have not given yet."""
-        return [notice for notice in self.lead.standing.notices if notice not in self.warned]
+    def new_warnings(self) -> list[str]:
+        """On rank 0: the coordinator's warnings that the ranks have not given yet."""
+        return [warning for warning in self.leader.warnings if warning not in self.warned]
+
+    def warn_once(self, warnings: Sequence[str]) -> None:
+        """Collective: give the warnings that are new. If a filter raises one, every rank stops."""
+        new = [warning for warning in warnings if warning not in self.warned]
+        shared_warnings.announce_or_stop(self.channel, new)
+        self.warned.update(new)
+
+    def claim_root(self, attempt: Attempt) -> None:
+        """Collective: wait until the coordinator has claimed the root and made room."""
+        with self.channel.round(_CLAIM) as claiming:
+            if claiming.gather(None):
+                self.leader.claim_root(self.root, attempt)
+                claiming.broadcast(self.new_warnings())
+        if claiming.answer:
+            self.warn_once(claiming.answer)

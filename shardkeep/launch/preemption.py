@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.schema import Checkpoint
@@ -25,6 +25,18 @@ _POLL = 0.1
 _USUAL_POLLS_A_SECOND, _MOST_POLLS_A_SECOND = 80, 2000
 """For all ranks together. The first holds until each rank polls the Store only once a second."""
 _LINGER = 5.0
+
+
+class _Status(NamedTuple):
+    checks_passed: int
+    signal_number: int
+    """0 if this rank has had no signal."""
+    is_closed: bool
+
+
+_OPEN = _core.Round[None, str]("preemption")
+_AGREE = _core.Round[_Status, tuple[int | None, int]]("signal")
+"""The answer is the number of the `check` that saves, and the signal to exit on."""
 
 
 class Preemption:
@@ -43,7 +55,7 @@ class Preemption:
 
     # Ranks may be at different steps, or inside a collective, so a thread on each rank agrees on
     # its behalf. After a signal, at the time for a save, or on `close`, the thread sets a key in
-    # the Store, called the bell. Each thread that sees the bell reports how many calls of `check`
+    # the Store. Each thread that sees that key reports how many calls of `check`
     # its rank has passed, and blocks the next call until rank 0 answers. The answer is the first
     # call that no rank has passed, and that call saves. The threads never wait for a training
     # loop, so a blocked `check` cannot keep them from agreeing.
@@ -62,26 +74,27 @@ class Preemption:
         self._period = minutes * 60
         self._pid = os.getpid()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in a signal handler.
-        self._notice = 0
-        self._turn = threading.Condition()
+        self._signal = 0
+        self._changed = threading.Condition()
         self._passed = 0
-        self._held = False
+        self._is_agreeing = False
         self._listening = True
         self._closed = False
         self._abandoned = False
         self._failure: Exception | None = None
         self._due: dict[int, int] = {}
         """By the number of each `check` that is to save: the signal to exit on, or 0 to go on."""
-        self._earlier: dict[int, Any] = {}
+        self._earlier_handlers: dict[int, Any] = {}
         with contextlib.ExitStack() as undo:
             undo.callback(self._put_handlers_back)
             self._take_handlers(signals)
             self._channel = channel = _core.side_channel(checkpointer)
             undo.callback(channel.close)
-            self._bell = channel.agree(
-                "preemption", decide=lambda _: f"shardkeep/bell/{secrets.token_hex(8)}"
-            )
-            self._link = _core.store_link(checkpointer)
+            with channel.round(_OPEN) as opening:
+                if opening.gather(None):
+                    opening.broadcast(f"shardkeep/preemption/{secrets.token_hex(8)}")
+            self._key_prefix = opening.answer
+            self._store = _core.store_client(checkpointer)
             undo.pop_all()
         self._next_save = time.monotonic() + self._period
         self._thread = threading.Thread(target=self._run, name="shardkeep-preemption", daemon=True)
@@ -113,35 +126,35 @@ class Preemption:
                 signal's number.
             CheckpointError: Any that `Checkpointer.save` raises.
         """
-        with self._turn:
+        with self._changed:
             if self._closed:
                 raise UsageError("This Preemption is closed. Open another.")
-            while self._listening and (self._held or self._notice):
-                self._turn.wait()  # The thread's own waits have deadlines.
+            while self._listening and (self._is_agreeing or self._signal):
+                self._changed.wait()  # The thread's own waits have deadlines.
             if self._failure:
                 raise self._failure
             self._passed += 1
-            notice = self._due.pop(self._passed, None)
-            if notice is None and not save:
+            signal_number = self._due.pop(self._passed, None)
+            if signal_number is None and not save:
                 return None
-            if is_durable := notice is not None or durable:
+            if is_durable := signal_number is not None or durable:
                 self._next_save = math.inf
         if not is_durable:
             notes: dict[str, Any] = {"metrics": metrics, "metadata": metadata}
             return self._checkpointer.save(step, state, durable=durable, **notes)
         try:
-            if notice:
+            if signal_number:
                 self._finish_earlier_save(step)
             future = self._checkpointer.save(step, state, metrics=metrics, metadata=metadata)
         finally:
             self._next_save = time.monotonic() + self._period
-        if not notice:
+        if not signal_number:
             return future
         self._checkpointer.wait()
         saved = future.result()  # Under `max_failures`, a failure has been only a warning so far.
         if self._channel.rank == 0:
-            log.warning("Leaving on signal %d. Saved %s", notice, saved.path)
-        raise SystemExit(128 + notice)
+            log.warning("Leaving on signal %d. Saved %s", signal_number, saved.path)
+        raise SystemExit(128 + signal_number)
 
     def _finish_earlier_save(self, step: int) -> None:
         """The process is about to exit, so its last save is neither skipped nor held back."""
@@ -172,7 +185,7 @@ class Preemption:
     def _take_handlers(self, signals: Iterable[int]) -> None:
         try:
             for number in set(signals):
-                self._earlier[number] = signal.signal(number, self._handle)
+                self._earlier_handlers[number] = signal.signal(number, self._handle)
         except (OSError, TypeError, ValueError) as error:
             raise UsageError(
                 f"Cannot handle the signals {signals!r}: {error}. Make the Preemption on the main "
@@ -180,14 +193,14 @@ class Preemption:
             ) from error
 
     def _put_handlers_back(self) -> None:
-        for number, handler in self._earlier.items():
+        for number, handler in self._earlier_handlers.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: Any) -> None:
-        earlier = self._earlier.get(number)
+        earlier = self._earlier_handlers.get(number)
         if os.getpid() == self._pid:
-            self._notice = self._notice or int(number)
+            self._signal = self._signal or int(number)
             self._wake.put(None)
         elif number == signal.SIGTERM and earlier == signal.SIG_DFL:
             # A forked child has inherited this handler, and `terminate` must still end it.
@@ -199,48 +212,49 @@ class Preemption:
     def _run(self) -> None:
         try:
             for round_ in itertools.count():
-                bell = f"{self._bell}/{round_}"
-                if not (self._listen(bell) and self._agree(bell)):
+                key = f"{self._key_prefix}/{round_}"
+                if not (self._listen(key) and self._agree(key)):
                     break
         except Exception as error:
             self._failure = error
         finally:
-            with self._turn:
+            with self._changed:
                 self._listening = False
-                self._turn.notify_all()
+                self._changed.notify_all()
             self._channel.close()
-            self._link.close()
+            self._store.close()
 
-    def _listen(self, bell: str) -> bool:
-        """Wait until some rank sets the bell. False if this rank is leaving on an exception."""
+    def _listen(self, key: str) -> bool:
+        """Wait until some rank sets the key. False if this rank is leaving on an exception."""
         size = self._channel.size
         pause = max(_POLL, min(1, size / _USUAL_POLLS_A_SECOND), size / _MOST_POLLS_A_SECOND)
         while not self._abandoned:
             is_time = self._channel.rank == 0 and time.monotonic() >= self._next_save
-            if self._notice or self._closed or is_time:
-                self._link.call(lambda store: store.set(bell, ""))
-            if self._link.call(lambda store: store.check([bell])):
+            if self._signal or self._closed or is_time:
+                self._store.call(lambda store: store.set(key, ""))
+            if self._store.call(lambda store: store.check([key])):
                 return True
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=pause)
         return False
 
-    def _agree(self, bell: str) -> bool:
+    def _agree(self, key: str) -> bool:
         """Agree on which `check` saves. False once a rank has closed or has had a signal."""
-
-        def decide(reports: list[Any]) -> tuple[int | None, int]:
-            self._link.call(lambda store: store.delete_key(bell))
-            passed, notices, closed = zip(*reports, strict=True)
-            return None if any(closed) else max(passed) + 1, max(notices)
-
-        with self._turn:
-            self._held = True
-            report = self._passed, self._notice, self._closed
-        due, notice = self._channel.agree("notice", lambda: report, decide)
-        with self._turn:
+        with self._changed:
+            self._is_agreeing = True
+            status = _Status(self._passed, self._signal, self._closed)
+        with self._channel.round(_AGREE) as agreeing:
+            if statuses := agreeing.gather(status):
+                self._store.call(lambda store: store.delete_key(key))
+                is_closing = any(it.is_closed for it in statuses)
+                first_open = max(it.checks_passed for it in statuses) + 1
+                highest = max(it.signal_number for it in statuses)
+                agreeing.broadcast((None if is_closing else first_open, highest))
+        due, signal_number = agreeing.answer
+        with self._changed:
             if due is not None:
-                self._due[due] = notice
+                self._due[due] = signal_number
             self._next_save = math.inf
-            self._held = False
-            self._turn.notify_all()
-        return due is not None and not notice
+            self._is_agreeing = False
+            self._changed.notify_all()
+        return due is not None and not signal_number

@@ -1,1 +1,1 @@
-"""The fast tier: saves that commit on the nodes, with a copy on a peer, before the root."""
+"""The local tier: saves that commit on the nodes, with a copy on a partner, before the root."""

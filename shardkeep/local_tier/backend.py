@@ -1,164 +1,186 @@
-"""What a Checkpointer with `local` does in addition, call by call."""
+"""The `Backend` of a Checkpointer with `local`: commit on the nodes, and flush to the root."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import socket
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from shardkeep.common import arguments
 from shardkeep.common.deadline import TIMEOUT_WHEN_LEAVING, Deadline
-from shardkeep.common.schema import Checkpoint, Step
-from shardkeep.common.timings import PhaseTimer
+from shardkeep.common.schema import Step
 from shardkeep.coordinator.comm import shared_warnings
-from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.committing import Landed
-from shardkeep.coordinator.session import Job
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.commit_record import SaveResult
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError, CheckpointWarning, UsageError, log, some, warn
-from shardkeep.local_tier.claim_watcher import ClaimWatcher
-from shardkeep.local_tier.commit import FastCommits
-from shardkeep.local_tier.flush import StoredTensor
-from shardkeep.local_tier.flushes import Flushes
-from shardkeep.local_tier.node import Node, machine
-from shardkeep.local_tier.select import TierFinder
-from shardkeep.local_tier.topology import RankLocation, Topology, topology_of
-from shardkeep.saving.failure_policy import Tolerance
+from shardkeep.local_tier.commit import FastCommitter
+from shardkeep.local_tier.flush import SaveOnNodes
+from shardkeep.local_tier.flush_scheduler import FlushScheduler
+from shardkeep.local_tier.node import Node
+from shardkeep.local_tier.node_leader import NodeLeader
+from shardkeep.local_tier.select import NodeCandidates
+from shardkeep.local_tier.topology import discover_topology
+from shardkeep.restoring.select import Candidates
+from shardkeep.saving.backend import FlushPlan
+from shardkeep.saving.failure_policy import FailurePolicy
 from shardkeep.saving.pending import running_future
-from shardkeep.saving.prepare import Agreed
+from shardkeep.saving.prepare import PreparedSave
+from shardkeep.saving.stage import Stager
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId
-from shardkeep.shard_io.write.shard_writer import ChunkQueue
+from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.write.chunk_queue import ChunkQueue
 
 
-class Course(NamedTuple):
-    """What becomes of one save after its fast commit."""
-
-    is_flushed: bool
-    future: Future[Checkpoint] | None
-    """That of a durable save. It has failed already if the flush is skipped."""
+class _RankStatus(NamedTuple):
+    is_durable: bool
+    has_flush_ended: bool
 
 
-def survey_cluster(channel: Channel, node: Node) -> Topology:
-    """The round in which the ranks learn which of them share a node."""
-
-    def seat() -> RankLocation:
-        return RankLocation(node.token(), machine(), socket.gethostname(), node.local.url)
-
-    def decide(seats: Sequence[Any]) -> tuple[Any, ...]:
-        return dataclasses.astuple(topology_of([RankLocation(*it) for it in seats]))
-
-    cluster = Topology(*channel.agree("nodes", seat, decide))
-    alone = (
-        f"This job has one node ({cluster.names[0]}), so a fast save has no second copy. It "
-        "survives the loss of the job's processes, but not that of `local` or of the machine."
-    )
-    if len(cluster.partners) == 1:
-        shared_warnings.announce_or_stop(channel, [alone])
-    return cluster
+class _JobStatus(NamedTuple):
+    has_flush_ended: bool
+    is_backing_off: bool
+    is_claim_missing: bool
+    warnings: Sequence[str]
 
 
-class Tier:
-    """Fast saves go through `job`, and flushes through `behind`, which has its own channel."""
+class _Adoption(NamedTuple):
+    """What rank 0 finds out about another job's fast commit that this job has resumed."""
+
+    is_in_root: bool
+    is_unclaimed: bool
+
+
+_PLAN_FLUSH = Round[_RankStatus, _JobStatus]("save to the nodes")
+_ADOPT = Round[bool, _Adoption]("adopt")
+
+
+class LocalTierBackend:
+    """Fast commits use `session`. Flushes have a session of their own, on another stream.
+
+    `root` has the flushes' deadline.
+    """
 
     def __init__(
-        self, job: Job, behind: Job, node: Node, cluster: Topology, max_failures: int
+        self, session: Session, stager: Stager, node: Node, root: StoragePath, max_failures: int
     ) -> None:
-        tolerance = None
-        if max_failures:
-            missed = "is saved only on the nodes"
-            tolerance = Tolerance(max_failures, job.channel, behind.root.deadline, missed)
-        self.flushes = Flushes(behind, tolerance)
-        self._job, self._node, self._cluster = job, node, cluster
-        self._lookout = ClaimWatcher(job.lead.standing) if job.coordinator else None
-        self._commits = FastCommits(job, node, cluster, self._lookout)
-        self._own: JobId | None = None
-        """Known to every rank once the job has saved."""
-        self._flushed_for: JobId | None = None
+        channel = session.channel
+        self._session, self._node = session, node
+        self._topology = discover_topology(channel, node)
+        self._node_leader = NodeLeader.of_rank(channel.rank, node, self._topology)
+        self._commits = FastCommitter(session, stager, node, self._topology, self._node_leader)
+        flush_session = Session(
+            root, channel.open_stream("flush", root.deadline), session.coordinator
+        )
+        policy = FailurePolicy(max_failures, channel, root.deadline, "is saved only on the nodes")
+        self._flushes = FlushScheduler(flush_session, policy)
+        self._own_job: JobId | None = None
+        """This job's id. Every rank knows it once the job has saved."""
+        self._adopted_job: JobId | None = None
         """The earlier job whose last save this one has flushed."""
-        if job.coordinator:
-            job.lead.standing.uses_nodes = False
-        if self._commits.keeper:
-            self._commits.keeper.occupy()
+        if session.coordinator:
+            session.coordinator.claim.uses_nodes = False
+        if self._node_leader:
+            self._node_leader.occupy()
 
-    def course_of(self, step: int, durable: Any) -> Course:
-        """The first round of a save, where all ranks hear alike how the last flush has ended."""
-        channel, flushes = self._job.channel, self.flushes
-        flight = flushes.lane.flight
-
-        def report() -> tuple[bool, bool]:
-            arguments.checked_step(step)
-            return arguments.checked_flag("durable", durable), not flight or flight.ends_within(0)
-
-        def decide(reports: Sequence[Any]) -> tuple[bool, bool, bool, list[str]]:
-            assert self._lookout is not None
-            if odd := [rank for rank, it in enumerate(reports) if it[0] != reports[0][0]]:
-                raise UsageError(
-                    f"Every rank must pass the same `durable`, but rank 0 passed {reports[0][0]} "
-                    f"and rank {some(odd)} did not. Nothing was written."
-                )
-            has_ended, lookout = all(it[1] for it in reports), self._lookout
-            return has_ended, flushes.is_resting, lookout.misses_claim, lookout.news()
-
-        def rounds() -> list[bool]:
-            *facts, news = channel.agree("save", report, decide)
-            if news:
-                shared_warnings.announce_or_stop(channel, news)
-            return facts
-
-        has_ended, is_resting, misses_claim = channel.run_call(rounds)
-        if durable and not has_ended and (skipped := flushes.skipped(step)):
-            return Course(False, skipped)
-        if durable or has_ended:
-            flushes.take_outcome()
+    def plan_flush(self, step: int, durable: Any) -> FlushPlan:
+        """The first round of a save. All ranks hear in it how the last flush has ended."""
+        channel, flushes = self._session.channel, self._flushes
+        with channel.call():
+            with channel.round(_PLAN_FLUSH) as planning:
+                arguments.checked_step(step)
+                durable = arguments.checked_flag("durable", durable)
+                if statuses := planning.gather(_RankStatus(durable, flushes.has_ended())):
+                    planning.broadcast(self._combine(statuses))
+            status = planning.answer
+            if status.warnings:
+                shared_warnings.announce_or_stop(channel, status.warnings)
+        if durable and not status.has_flush_ended and (skipped := flushes.skip_if_down(step)):
+            return FlushPlan(is_flushed=False, future=skipped)
+        if durable or status.has_flush_ended:
+            flushes.report()
         if durable:
-            return Course(True, running_future())
-        return Course(has_ended and not is_resting and (flushes.is_owed or misses_claim), None)
+            return FlushPlan(is_flushed=True, future=running_future())
+        is_possible = status.has_flush_ended and not status.is_backing_off
+        return FlushPlan(is_possible and (flushes.is_owed or status.is_claim_missing))
 
-    def persist(
-        self, course: Course, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer
-    ) -> Landed:
-        """The work of a save's flight. It ends with the fast commit, and sets the flush going."""
-        asked = course.future if course.is_flushed else None
+    def _combine(self, statuses: Sequence[_RankStatus]) -> _JobStatus:
+        is_durable, watcher = statuses[0].is_durable, self._commits.claim_watcher
+        if odd := [rank for rank, it in enumerate(statuses) if it.is_durable != is_durable]:
+            raise UsageError(
+                f"Every rank must pass the same `durable`, but rank 0 passed {is_durable} "
+                f"and rank {some(odd)} did not. Nothing was written."
+            )
+        assert watcher is not None
+        return _JobStatus(
+            has_flush_ended=all(status.has_flush_ended for status in statuses),
+            is_backing_off=self._flushes.is_backing_off,
+            is_claim_missing=watcher.is_claim_missing,
+            warnings=watcher.take_warnings(),
+        )
+
+    def persist(self, save: PreparedSave, flush: FlushPlan, chunks: ChunkQueue) -> SaveResult:
+        """Make the fast commit, and start its flush if it has one."""
+        future = flush.future if flush.is_flushed else None
         try:
-            outcome = self._commits.commit(agreed, chunk_queue, timer, is_durable=bool(asked))
+            checkpoint, on_nodes = self._commits.commit(save, chunks, is_durable=bool(future))
         except BaseException as error:
-            if asked:
-                asked.set_exception(error)
+            if future:
+                future.set_exception(error)
             raise
-        self._own = agreed.attempt.job
-        self.flushes.saved(outcome.stored)
-        if course.is_flushed:
-            self.flushes.start(timer, asked)
-        if not (keeper := self._commits.keeper):
-            return Landed(outcome.checkpoint, None)
-        kept = self._commits.last, self.flushes.needed
-        return Landed(outcome.checkpoint, functools.partial(keeper.tidy, self._own, *kept))
+        self._own_job = save.attempt.job
+        self._flushes.note_newest(on_nodes)
+        if flush.is_flushed:
+            self._flushes.start(save.timer, future)
+        clean_up = None
+        if self._node_leader:
+            clean_up = functools.partial(
+                self._node_leader.remove_obsolete,
+                self._own_job,
+                committed=self._commits.last,
+                unflushed=self._flushes.needed,
+            )
+        return SaveResult(checkpoint, clean_up, is_durable=False)
 
-    def finder(self, step: Step) -> TierFinder:
-        """Begin a resume. What it may leave behind is flushed first."""
+    def begin_resume(self, step: Step) -> Candidates:
+        """First flush the newest save, since the resume may leave it behind."""
+        newest = self._flushes.unflushed
+        if newest and (not newest.is_adopted or step is not None) and self._may_flush(newest):
+            self._flushes.flush_for_resume(must_succeed=step is not None)
+            if self._session.coordinator:
+                self._session.coordinator.retention.wait()
+        if self._node_leader:
+            self._node_leader.occupy()
+        return NodeCandidates(
+            self._session,
+            step,
+            self._node,
+            self._topology,
+            expected=self._commits.last if self._flushes.unflushed else None,
+            on_restored=functools.partial(self._note_resume, is_newest=step is None),
+        )
 
-        def resumed(attempt: Attempt | None, adopted: StoredTensor | None) -> None:
-            self._commits.resumed(attempt, is_newest=step is None)
-            self.flushes.resumed(adopted)
+    def _note_resume(
+        self, attempt: Attempt | None, adopted: SaveOnNodes | None, *, is_newest: bool
+    ) -> None:
+        self._commits.note_resume(attempt, is_newest=is_newest)
+        self._flushes.note_resume(adopted)
 
-        stored = self.flushes.unflushed
-        if stored and (not stored.is_adopted or step is not None) and self._may_flush(stored):
-            self.flushes.flush_for_resume(must=step is not None)
-            if self._job.coordinator:
-                self._job.coordinator.janitor.finish()
-        if keeper := self._commits.keeper:
-            keeper.occupy()
-        expected = self._commits.last if self.flushes.unflushed else None
-        return TierFinder(self._job, step, self._node, self._cluster, expected, resumed)
+    def join(self) -> None:
+        self._flushes.queue.join()
 
-    def flush_last(self) -> None:
-        """Unless the job leaves on an error, flush its newest save. `conclude` raises a failure."""
-        channel, flushes = self._job.channel, self.flushes
-        flushes.take_for_close()
-        if channel.deadline.is_leaving or channel.broken or not flushes.is_due_at_close:
+    def report(self) -> None:
+        self._flushes.report()
+
+    def is_background_thread(self) -> bool:
+        return self._flushes.queue.is_background_thread()
+
+    def flush_for_close(self) -> None:
+        """A job that is exiting on an error does not flush, since a rank may be dead."""
+        channel, flushes = self._session.channel, self._flushes
+        flushes.report_for_close()
+        if channel.is_leaving or channel.broken or not flushes.is_due_at_close:
             return
         try:
             if flushes.unflushed and self._may_flush(flushes.unflushed):
@@ -166,73 +188,68 @@ class Tier:
         except (CheckpointError, CheckpointWarning) as error:
             flushes.give_up(error)
 
-    def _may_flush(self, stored: StoredTensor) -> bool:
-        """Another job's save is flushed only while it is the newest, and nobody else has come.
+    def _may_flush(self, save: SaveOnNodes) -> bool:
+        """Another job's save is flushed only while it is the newest, and no other job has come.
 
-        The flush claims the root and goes on top. It would stop a live job, or bury later steps.
+        The flush claims the root and becomes its newest checkpoint. It would otherwise stop a live
+        job, or bury later steps.
         """
-        job, keeper, attempt = self._job, self._commits.keeper, stored.attempt
-
-        def decide(are_alone: Sequence[bool]) -> tuple[bool, bool]:
-            standing, claims = job.lead.standing, catalog.claims(job.root)
-            later = (it for it in catalog.scan(job.root, among=attempt.__le__) if it.committed)
-            is_in_root = not all(standing.has_found_damaged(it.place.name) for it in later)
-            since = [other for other in claims if attempt.job < other != standing.id]
-            is_last = attempt.job in claims and claims[-1] <= standing.id
-            is_free = all(are_alone) and is_last and catalog.have_left_nodes(job.root, since)
-            return is_in_root, is_free
-
-        def look() -> tuple[bool, bool]:
-            return job.channel.agree(
-                "adopt", lambda: not keeper or keeper.is_left_alone(attempt), decide
-            )
-
-        if attempt.job == self._own:
+        attempt, channel, leader = save.attempt, self._session.channel, self._node_leader
+        if attempt.job == self._own_job:
             return True
-        is_in_root, is_free = job.channel.run_call(look)
-        if is_free and not is_in_root:
-            self._flushed_for = attempt.job
+        with channel.call(), channel.round(_ADOPT) as adopting:
+            if are_alone := adopting.gather(not leader or leader.is_alone_with(attempt)):
+                adopting.broadcast(self._judge_adoption(attempt, all(are_alone)))
+        if adopting.answer.is_unclaimed and not adopting.answer.is_in_root:
+            self._adopted_job = attempt.job
             return True
-        self.flushes.saved(None)
-        if not is_in_root:
+        self._flushes.note_newest(None)
+        if not adopting.answer.is_in_root:
             warn(
                 f"Step {attempt.step} was resumed from the nodes, and is not flushed to the root, "
                 "because another job still runs there, or has come since. If this job is the one "
                 "that trains, let it save.",
-                speaks=job.channel.rank == 0,
+                speaks=channel.rank == 0,
             )
         return False
 
-    def conclude(self) -> None:
-        """If the root has the newest save, say so in the claim, and on a clean close clear up."""
-        job, keeper, flushes = self._job, self._commits.keeper, self.flushes
-        is_leaving = job.channel.deadline.is_leaving
-        if job.coordinator and (flushes.has_settled or not self._commits.has_recorded):
-            brief = Deadline(min(TIMEOUT_WHEN_LEAVING, job.root.deadline.timeout))
+    def _judge_adoption(self, attempt: Attempt, is_alone_on_nodes: bool) -> _Adoption:
+        root, coordinator = self._session.root, self._session.leader
+        own, claims = coordinator.claim.id, catalog.claims(root)
+        later = (it for it in catalog.scan(root, among=attempt.__le__) if it.committed)
+        is_in_root = not all(coordinator.lineage.is_damaged(it.place.name) for it in later)
+        jobs_since = [other for other in claims if attempt.job < other != own]
+        is_highest = attempt.job in claims and claims[-1] <= own
+        is_unclaimed = (
+            is_alone_on_nodes and is_highest and catalog.have_left_nodes(root, jobs_since)
+        )
+        return _Adoption(is_in_root, is_unclaimed)
+
+    def finish(self) -> None:
+        """If the root has the newest save, record that in the claim and empty the nodes."""
+        session, flushes, commits = self._session, self._flushes, self._commits
+        coordinator, is_leaving = session.coordinator, session.channel.is_leaving
+        if coordinator and (flushes.has_flushed_newest or not commits.may_have_committed):
+            brief = Deadline(min(TIMEOUT_WHEN_LEAVING, session.root.deadline.timeout))
             try:
-                job.coordinator.standing.leave_nodes(job.root.with_deadline(brief))
+                coordinator.claim.record_nodes_released(session.root.with_deadline(brief))
             except CheckpointError as error:
                 log.warning("Nothing is lost, but a later resume may fear so: %s", error)
-        ours = self._own or self._flushed_for
-        if flushes.has_settled and keeper and ours and not is_leaving:
-            keeper.clear(ours)
-        if flushes.unflushed and self._commits.last and job.coordinator:
+        job = self._own_job or self._adopted_job
+        if flushes.has_flushed_newest and self._node_leader and job and not is_leaving:
+            self._node_leader.remove_all(job)
+        if flushes.unflushed and commits.last and coordinator:
             log.warning(
                 "Step %d is on the nodes, and the root may lack it, because %s. A resume with the "
                 "same `local` takes it%s.",
-                self._commits.last.step,
+                commits.last.step,
                 "an exception is being handled" if is_leaving else "its flush has failed",
-                ", unless the later job has saved" if job.lead.standing.superseded else "",
+                ", unless the later job has saved" if coordinator.claim.superseded else "",
             )
-        flushes.raise_failure()
+        flushes.raise_failure_at_close()
 
-    def hurry(self) -> None:
-        self.flushes.lane.job.channel.hurry()
-
-    def release(self) -> None:
-        """Safe to call again."""
-        if self._lookout:
-            self._lookout.close()
-        self._commits.close()
-        self._node.vacate()
-        self.flushes.lane.job.channel.close()
+    def close(self) -> None:
+        try:
+            self._commits.close()
+        finally:
+            self._node.vacate()

@@ -1,4 +1,4 @@
-"""The coordinator's thread that looks at the root's claims, so that no fast save has to."""
+"""A thread on rank 0 that polls the root's claims, so that no fast save waits for the root."""
 
 from __future__ import annotations
 
@@ -8,52 +8,53 @@ import time
 
 from shardkeep.common import threads
 from shardkeep.common.deadline import Deadline
-from shardkeep.coordinator.claim import Standing
+from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.errors import CheckpointError, SupersededError
+from shardkeep.shard_io.storage.base import StoragePath
 
 _PERIOD = 2.0
 _LONGEST_WAIT = 1.0
 
 
 class ClaimWatcher:
-    def __init__(self, standing: Standing) -> None:
-        self.misses_claim = False
-        """Whether the last look found that someone has emptied the root."""
-        self._standing = standing
-        self._watch = Deadline(standing.root.deadline.timeout)
-        self._period = min(_PERIOD, self._watch.timeout / 4)
+    def __init__(self, root: StoragePath, claim: WriterClaim) -> None:
+        self.is_claim_missing = False
+        """Whether the last poll found that someone has emptied the root."""
+        self._root, self._claim = root.with_deadline(Deadline(root.deadline.timeout)), claim
+        self._period = min(_PERIOD, root.deadline.timeout / 4)
         self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._looked = threading.Condition()
-        self._began = self._ended = time.monotonic()
-        """Of the last look that had an answer."""
-        self._is_overdue = self._is_down = False
-        self._trouble = ""
-        self._news: list[str] = []
+        """True asks for a poll now, and False ends the thread."""
+        self._polled = threading.Condition()
+        self._poll_began = self._poll_ended = time.monotonic()
+        """Of the last poll that got an answer."""
+        self._is_overdue = self._has_warned = False
+        self._last_error = ""
+        self._warnings: list[str] = []
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """The job's claim has just been seen to be the highest."""
-        self._began = self._ended = time.monotonic()
+        """Call it right after the job's claim has been seen to be the highest."""
+        self._poll_began = self._poll_ended = time.monotonic()
         if self._thread is None:
-            thread = threading.Thread(target=self._run, name="shardkeep-lookout", daemon=True)
+            thread = threading.Thread(target=self._run, name="shardkeep-claims", daemon=True)
             threads.start(thread)
             self._thread = thread
 
     def _run(self) -> None:
-        standing, root = self._standing, self._standing.root.with_deadline(self._watch)
-        while not standing.superseded and self._sleep():
-            began, self._watch.has_expired = time.monotonic(), False
+        while not self._claim.superseded and self._sleep():
+            began = time.monotonic()
+            self._root.deadline.reset()
             try:
-                self.misses_claim = standing.id not in standing.check_claims(root)
+                self.is_claim_missing = self._claim.id not in self._claim.check(self._root)
             except SupersededError:
                 pass
             except CheckpointError as error:
-                self._trouble = f" {error}"
+                self._last_error = f" {error}"
                 continue
-            with self._looked:
-                self._began, self._ended, self._trouble = began, time.monotonic(), ""
-                self._is_overdue = self._is_down = False
-                self._looked.notify_all()
+            with self._polled:
+                self._poll_began, self._poll_ended, self._last_error = began, time.monotonic(), ""
+                self._is_overdue = self._has_warned = False
+                self._polled.notify_all()
 
     def _sleep(self) -> bool:
         try:
@@ -64,35 +65,34 @@ class ClaimWatcher:
     def check(self, *, afresh: bool = False) -> None:
         """Raise if a later job has claimed the root.
 
-        If the last look is old, as in a job that was frozen, a new one is waited for, but briefly,
-        and only once while the root is silent.
+        If the last poll is old, as in a job that was frozen, this waits briefly for a new one. It
+        does so only once while the root does not answer.
         """
         since = time.monotonic() - (0 if afresh else 2 * self._period)
-        with self._looked:
-            if self._thread and self._began < since and not self._is_overdue:
+        with self._polled:
+            if self._thread and self._poll_began < since and not self._is_overdue:
                 self._wakes.put(True)
-                self._is_overdue = not self._looked.wait_for(
-                    lambda: self._began >= since or self._standing.superseded, _LONGEST_WAIT
+                self._is_overdue = not self._polled.wait_for(
+                    lambda: self._poll_began >= since or self._claim.superseded, _LONGEST_WAIT
                 )
-            silence = time.monotonic() - self._ended
-            if self._is_overdue and silence > 3 * self._period and not self._is_down:
-                self._is_down = True
-                self._news.append(
-                    f"{self._standing.root} has not answered for {silence:.0f} s. Fast saves go "
-                    f"on, but only the nodes have them, and no job can resume until it answers."
-                    f"{self._trouble}"
+            silence = time.monotonic() - self._poll_ended
+            if self._is_overdue and silence > 3 * self._period and not self._has_warned:
+                self._has_warned = True
+                self._warnings.append(
+                    f"{self._root} has not answered for {silence:.0f} s. Fast saves go on, but "
+                    "only the nodes have them, and no job can resume until it answers."
+                    f"{self._last_error}"
                 )
-        if self._standing.superseded:
-            raise self._standing.superseded
+        if self._claim.superseded:
+            raise self._claim.superseded
 
-    def news(self) -> list[str]:
-        """Each warning is given out once."""
-        news, self._news = self._news, []
-        return news
+    def take_warnings(self) -> list[str]:
+        with self._polled:
+            warnings, self._warnings = self._warnings, []
+        return warnings
 
     def close(self) -> None:
-        """Safe to call again."""
         self._wakes.put(False)
-        self._watch.timeout = 0  # A look under way is given up.
+        self._root.deadline.timeout = 0  # This makes a poll that is under way give up.
         if self._thread:
-            self._thread.join(2 * self._watch.interval)
+            self._thread.join(2 * self._root.deadline.interval)

@@ -1,20 +1,24 @@
-"""The rounds of a fast commit: write, copy to the partner, and store the record on every node."""
+"""A fast commit: write to the node, copy to its partner, and store the record on every node.
+
+"A fast commit" in `docs/protocol.md` says why each step is safe.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Checkpoint, Shard
-from shardkeep.common.timings import PhaseTimer, RankStats
-from shardkeep.coordinator import commit, committing
+from shardkeep.common.timings import RankStats
 from shardkeep.coordinator.comm import peer_links, shared_warnings
-from shardkeep.coordinator.committing import Receipt
-from shardkeep.coordinator.session import Job
+from shardkeep.coordinator.comm.channel import OpenRound
+from shardkeep.coordinator.comm.messages import Answer, Report, Round
+from shardkeep.coordinator.commit_record import CommitSummary, build_record
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import (
     CheckpointError,
     OutcomeUnknownError,
@@ -24,293 +28,333 @@ from shardkeep.errors import (
     log,
 )
 from shardkeep.local_tier.claim_watcher import ClaimWatcher
-from shardkeep.local_tier.flush import StoredTensor
+from shardkeep.local_tier.flush import SaveOnNodes
 from shardkeep.local_tier.node import Node, SpareSink
 from shardkeep.local_tier.node_leader import NodeLeader
-from shardkeep.local_tier.replicate import CutOffError, Exchange
+from shardkeep.local_tier.replicate import LinkError, Replicator
 from shardkeep.local_tier.topology import Topology
-from shardkeep.saving import prepare
-from shardkeep.saving.prepare import Agreed
+from shardkeep.saving.prepare import PreparedSave
+from shardkeep.saving.stage import StagedShard, Stager
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import StoragePath
-from shardkeep.shard_io.write.shard_writer import ChunkQueue, Written
+from shardkeep.shard_io.write.chunk_queue import ChunkQueue
+from shardkeep.shard_io.write.shard_writer import WrittenShard
 
 
-class _Trouble(NamedTuple):
-    """A failure that a rank reports as data, since the coordinator knows more about it."""
+class _Problem(NamedTuple):
+    """A failure that a rank reports as data, because rank 0 can explain it better."""
 
     text: str
-    number: int | None = None
+    errno: int | None = None
     free_bytes: int = 0
     peer: int | None = None
-    """At the other end of a link that has failed."""
+    """The rank at the other end of a link that has failed."""
 
 
-class Outcome(NamedTuple):
-    checkpoint: Checkpoint
-    stored: StoredTensor
-    is_committed: bool
-    """If not, each shard lies only on its own node, for a flush to take."""
+class _Arrival(NamedTuple):
+    stale_jobs: Sequence[JobId]
+    """Jobs that have files on the nodes, but no claim in the root."""
+    warnings: Sequence[str]
 
 
-class FastCommits:
-    """Every rank has one. Only the coordinator has a `lookout`."""
+class _WriteReport(NamedTuple):
+    nbytes: int
+    problem: _Problem | None
+
+
+class _Vote(NamedTuple):
+    shard: Shard
+    stats: RankStats
+    problem: _Problem | None
+
+
+class _Decision(NamedTuple):
+    summary: CommitSummary
+    is_replicated: bool
+    record: bytes | None
+    """Only node leaders get it, and only if every shard has its second copy."""
+
+
+_COMMITS = Round[Sequence[Attempt], None]("commits")
+_ARRIVE = Round[Mapping[str, bool], _Arrival]("arrive")
+_SWEEP = Round[None, None]("sweep")
+_WRITE = Round[_WriteReport, None]("write")
+_REPLICATE = Round[_Vote, _Decision | None]("copy")
+"""The answer is None if the ranks are to try again over new links."""
+_RECORD = Round[_Problem | None, None]("record")
+
+
+class FastCommitter:
+    """Every rank has one. Only the lowest rank of each node has a `node_leader`."""
 
     def __init__(
-        self, job: Job, node: Node, cluster: Topology, lookout: ClaimWatcher | None
+        self,
+        session: Session,
+        stager: Stager,
+        node: Node,
+        topology: Topology,
+        node_leader: NodeLeader | None,
     ) -> None:
-        number = cluster.node_of[job.channel.rank]
-        is_keeper = cluster.members[number][0] == job.channel.rank
-        self.keeper = NodeLeader(node, cluster, number) if is_keeper else None
         self.last: Attempt | None = None
         """The job's last fast commit, or the checkpoint that it has resumed since."""
-        self.has_recorded = False
-        """Whether any fast commit of this job may stand."""
-        self._job, self._node, self._cluster, self._lookout = job, node, cluster, lookout
-        self._exchange = Exchange(job.channel, node, cluster)
-        self._is_begun = self._has_resumed_newest = False
-        self._shares: Sequence[int] = ()
+        self.may_have_committed = False
+        """Whether any node may have a commit record of this job."""
+        self.claim_watcher = None
+        if session.coordinator:
+            self.claim_watcher = ClaimWatcher(session.root, session.coordinator.claim)
+        self._session, self._stager, self._node = session, stager, node
+        self._topology, self._node_leader = topology, node_leader
+        self._replicator = Replicator(session.channel, node, topology)
+        self._has_claimed_nodes = self._has_resumed_newest = False
+        self._shard_sizes: Sequence[int] = ()
 
-    def resumed(self, attempt: Attempt | None, *, is_newest: bool) -> None:
-        self.last, self._is_begun, self._has_resumed_newest = attempt, False, is_newest
+    def note_resume(self, attempt: Attempt | None, *, is_newest: bool) -> None:
+        self.last, self._has_claimed_nodes, self._has_resumed_newest = attempt, False, is_newest
 
     def commit(
-        self, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer, *, is_durable: bool
-    ) -> Outcome:
-        """A failure on any rank is raised on all. If `is_durable`, a second copy may be lacking."""
-        channel, attempt = self._job.channel, agreed.attempt
-        folder, is_recording = self._node.folder / str(attempt), False
+        self, save: PreparedSave, chunks: ChunkQueue, *, is_durable: bool
+    ) -> tuple[Checkpoint, SaveOnNodes]:
+        """Collective. A failure on any rank is raised on all.
+
+        A durable save may do without its second copies. It then has no fast commit, and each shard
+        lies only on its own node, for the flush to take.
+        """
+        attempt, folder = save.attempt, self._node.folder / str(save.attempt)
+        recording = None
         try:
-            try:
-                if not self._is_begun:
-                    self._begin(attempt)
-                own, effort = self._write(agreed, chunk_queue, timer)
-            finally:
-                chunk_queue.stop()
-            with timer.phase("send"):
-                copies, record, receipt = self._copy(agreed, folder, own, effort, is_durable)
+            if not self._has_claimed_nodes:
+                self._claim_nodes(attempt)
+            written, stats = self._write(save, chunks)
+            with save.timer.phase("send"):
+                copies, decision = self._replicate(save, folder, written, stats, is_durable)
             voted_at = time.monotonic()
-            if record:
-                is_recording = self.has_recorded = True
-                self._record(attempt, record)
+            if decision.is_replicated:
+                recording, self.may_have_committed = self._round(_RECORD), True
+                with recording:
+                    if problems := recording.gather(self._store_record(attempt, decision.record)):
+                        self._raise_if_any(problems)
                 self.last = attempt
         except CheckpointError as error:
-            self._exchange.links.start_over()
-            if is_recording and not channel.was_answered:
+            self._replicator.links.reset()
+            if recording and not recording.was_answered:
                 raise OutcomeUnknownError(
                     f"Step {attempt.step} may or may not have committed on the nodes: {error} "
                     "Nothing was deleted, and the next resume will tell."
                 ) from error
-            may_stand = is_recording and isinstance(error, RankLostError | SupersededError)
-            if self.keeper and not (may_stand or folder.deadline.has_expired):
-                self.keeper.drop(attempt)
+            may_stand = recording and isinstance(error, RankLostError | SupersededError)
+            if self._node_leader and not (may_stand or folder.deadline.has_expired):
+                self._node_leader.remove_failed(attempt)
             raise
-        stored = StoredTensor(attempt, folder, agreed.proposal, {channel.rank: own.shard}, copies)
-        return Outcome(receipt.checkpoint(folder, timer, voted_at), stored, bool(record))
+        own = {self._session.channel.rank: written.shard}
+        checkpoint = decision.summary.to_checkpoint(folder, save.timer, voted_at)
+        return checkpoint, SaveOnNodes(attempt, folder, save.proposal, own, copies)
 
-    def _agree(self, topic: str, report: Any, decide: Any = lambda _: None) -> Any:
-        def rescue(error: CheckpointError) -> CheckpointError:
-            """A successor's sweep may be what made the round fail."""
-            assert self._lookout is not None
-            try:
-                self._lookout.check(afresh=True)
-            except SupersededError as superseded:
-                return superseded
-            return error
+    def _claim_nodes(self, attempt: Attempt) -> None:
+        """At a job's first save, and its first after a resume: claim the root, then make room."""
+        session, node_leader = self._session, self._node_leader
+        with self._round(_COMMITS) as listing:
+            if by_rank := listing.gather(node_leader.commits() if node_leader else ()):
+                self._refuse_if_overtaken({it for commits in by_rank for it in commits})
+                session.leader.claim.uses_nodes = True
+        session.claim_root(attempt)
+        with self._round(_ARRIVE) as arriving:
+            if listings := arriving.gather(node_leader.arrive(attempt) if node_leader else {}):
+                arriving.broadcast(self._judge_arrival(attempt, listings))
+        if arriving.answer.warnings:
+            shared_warnings.announce_or_stop(session.channel, arriving.answer.warnings)
+        with self._round(_SWEEP):
+            if node_leader:
+                node_leader.sweep(attempt, arriving.answer.stale_jobs, resumed=self.last)
+        self._has_claimed_nodes = True
 
-        return self._job.channel.agree(topic, report, decide, rescue)
+    def _refuse_if_overtaken(self, commits: set[Attempt]) -> None:
+        root = self._session.root
+        claims = catalog.claims(root) if commits else []
+        self._session.leader.refuse_if_overtaken(root, (it for it in commits if it.job in claims))
 
-    def _by_keepers(self, topic: str, duty: Callable[[NodeLeader], Any], *decide: Any) -> Any:
-        return self._agree(topic, lambda: duty(self.keeper) if self.keeper else None, *decide)
+    def _judge_arrival(self, attempt: Attempt, listings: Sequence[Mapping[str, bool]]) -> _Arrival:
+        root, claim = self._session.root, self._session.leader.claim
+        others = {
+            (it, has_record)
+            for listing in listings
+            for name, has_record in listing.items()
+            if (it := catalog.parse_attempt(name)) and it.job != attempt.job
+        }
+        claim.confirm(root)
+        assert self.claim_watcher is not None
+        self.claim_watcher.start()
+        # The claims are listed after the nodes, so that no later job's files count as stale.
+        stale = {it.job for it, _ in others}.difference(claim.check(root) if others else ())
+        commits = [it for it, has_record in others if has_record and it.job not in stale]
+        return _Arrival(list(stale), self._warn_if_not_resumed(max(commits, default=None)))
 
-    def _begin(self, attempt: Attempt) -> None:
-        """Claim the root, and then make room on the nodes."""
-        job = self._job
-
-        def judge(reports: Sequence[Mapping[str, bool] | None]) -> tuple[list[JobId], list[str]]:
-            # The claims are listed after the nodes, so that no later job's files count as stale.
-            held = {
-                (it, has_record)
-                for report in reports
-                for name, has_record in (report or {}).items()
-                if (it := catalog.parse_attempt(name)) and it.job != attempt.job
-            }
-            standing = job.lead.standing
-            standing.uphold_claim()
-            assert self._lookout is not None
-            self._lookout.start()
-            stale = {it.job for it, _ in held}.difference(standing.check_claims() if held else ())
-            commits = [it for it, has_record in held if has_record and it.job not in stale]
-            return list(stale), self._of_passed_over(max(commits, default=None))
-
-        def refuse_if_overtaken(reports: Sequence[Sequence[str] | None]) -> None:
-            names = {name for report in reports for name in report or ()}
-            claims = catalog.claims(job.root) if names else []
-            commits = filter(None, map(catalog.parse_attempt, names))
-            job.lead.standing.refuse_if_overtaken(it for it in commits if it.job in claims)
-
-        # It is this save that waits for the root here, so `max_failures` must see a stall.
-        lead = job.coordinator
-        if lead:
-            lead.standing.enter_nodes()
-        with lead.standing.with_deadline(job.root.deadline) if lead else contextlib.nullcontext():
-            self._by_keepers("commits", NodeLeader.commits, refuse_if_overtaken)
-            committing.clear_way(job, attempt)
-            stale, notices = self._by_keepers("arrive", lambda it: it.arrive(attempt), judge)
-        if notices:
-            shared_warnings.announce_or_stop(job.channel, notices)
-        gone = {JobId(*it) for it in stale}
-        self._by_keepers("sweep", lambda keeper: keeper.sweep(attempt, gone, self.last))
-        self._is_begun = True
-
-    def _of_passed_over(self, newest: Attempt | None) -> list[str]:
+    def _warn_if_not_resumed(self, newest: Attempt | None) -> list[str]:
         """The warning for an earlier job's fast commit that this job has not looked at."""
         if newest is None or self._has_resumed_newest or (self.last and newest <= self.last):
             return []
-        is_damaged = self._job.lead.standing.has_found_damaged
-
-        def has_intact(later: list[ListedAttempt]) -> bool:
-            return any(it.commit and not is_damaged(it.place.name) for it in later)
-
-        if has_intact(catalog.scan(self._job.root, among=newest.__le__, enough=has_intact)):
-            return []  # It was flushed, perhaps under a new name, or has been outranked.
+        since = catalog.scan(self._session.root, among=newest.__le__, enough=self._has_intact)
+        if self._has_intact(since):
+            return []  # It was flushed, perhaps under a new name, or a later commit replaces it.
         return [
             f"The nodes hold step {newest.step} of an earlier job, which the root lacks. This job "
             "has not resumed it, and removes it with its first commit. To go on from it, call "
             "`resume`, with no `step`, before the first save."
         ]
 
-    def _write(
-        self, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer
-    ) -> tuple[Written, RankStats]:
-        job, attempt = self._job, agreed.attempt
-        done: list[tuple[Written, RankStats]] = []
+    def _has_intact(self, found: list[ListedAttempt]) -> bool:
+        lineage = self._session.leader.lineage
+        return any(it.commit and not lineage.is_damaged(it.place.name) for it in found)
 
-        def store_manifest() -> None:
-            if self.keeper:
-                self.keeper.store_manifest(attempt, agreed.manifest)
-
-        def write() -> tuple[int, _Trouble | None]:
+    def _write(self, save: PreparedSave, chunks: ChunkQueue) -> tuple[WrittenShard, RankStats]:
+        """Each rank makes its shard durable on its node, and each node leader the manifest."""
+        rank, problem = self._session.channel.rank, None
+        with self._round(_WRITE) as writing:
             try:
-                sink = SpareSink(self._node, self._node.begin(attempt), job.channel.rank)
-                written, effort = prepare.write(job, sink, chunk_queue, timer, store_manifest)
+                sink = SpareSink(self._node, self._node.begin(save.attempt), rank)
+                shard = StagedShard(rank, sink, chunks, self._stager, save.timer)
+                with contextlib.closing(shard):
+                    shard.start()
+                    if self._node_leader:
+                        self._node_leader.store_manifest(save.attempt, save.manifest)
+                    stats = shard.finish().stats
             except StorageError as error:
                 if error.errno not in NO_ROOM:
                     raise
-                return agreed.nbytes, self._trouble(error)
+                problem = self._describe(error)
             finally:
-                chunk_queue.stop()
-            done.append((written, effort))
-            return agreed.nbytes, None
+                chunks.stop()
+            if reports := writing.gather(_WriteReport(save.nbytes, problem)):
+                self._shard_sizes = [report.nbytes for report in reports]
+                self._raise_if_any([report.problem for report in reports])
+        return shard.written, stats
 
-        def decide(reports: Sequence[Any]) -> None:
-            self._shares, troubles = zip(*reports, strict=True)
-            if failure := self._failure(troubles):
-                raise failure
-
-        self._agree("write", write, decide)
-        return done[0]
-
-    def _copy(
-        self, agreed: Agreed, folder: StoragePath, own: Written, effort: RankStats, is_durable: bool
-    ) -> tuple[dict[int, Shard], bytes | None, Receipt]:
-        """The shards that this rank was sent, and the record unless some copy has failed."""
-        job = self._job
+    def _replicate(
+        self,
+        save: PreparedSave,
+        folder: StoragePath,
+        written: WrittenShard,
+        stats: RankStats,
+        is_durable: bool,
+    ) -> tuple[dict[int, Shard], _Decision]:
+        """Send each shard to the partner node, and vote. Returns the shards that this rank got."""
         copies: dict[int, Shard] = {}
-
-        def copy() -> tuple[Shard, RankStats, _Trouble | None]:
-            try:
-                copies.update(self._exchange.run(folder, own))
-            except CheckpointError as error:
-                return own.shard, effort, self._trouble(error)
-            return own.shard, effort, None
-
-        def decide(reports: Sequence[Any]) -> tuple[bytes | None, Receipt] | None:
-            assert agreed.proposal is not None and self._lookout is not None
-            troubles = [trouble for _, _, trouble in reports]
-            failure = self._failure(troubles)
-            is_of_links = all(_Trouble(*it).peer is not None for it in troubles if it)
-            if failure and may_retry and is_of_links:
-                log.warning("%s Trying once more.", failure.strerror or failure)
-                return None
-            if failure and not is_durable:
-                raise failure
-            self._lookout.check(afresh=failure is not None)
-            if failure:
-                warn_or_log(
-                    f"Step {agreed.attempt.step} has no second copy on the nodes, and is safe only "
-                    f"once the root has it. {failure.strerror or failure}"
-                )
-            efforts = [RankStats(*it) for _, it, _ in reports]
-            committing.warn_of_stragglers(job, agreed.attempt, efforts)
-            shards = [Shard(*it) for it, _, _ in reports]
-            record, encoded = commit.record_of(job.lead.standing, agreed.proposal, shards)
-            return None if failure else encoded, Receipt.of(folder, record, efforts)
-
-        # A link waits for only part of the timeout, and a disk at either end may pause for all.
+        # A link waits for only a part of the timeout, and a disk at either end may pause for all
+        # of it. So a fast save gets a second try.
         may_retry = not is_durable
-        while (answer := self._agree("copy", copy, decide)) is None:
-            self._exchange.links.start_over()
+        while True:
+            with self._round(_REPLICATE) as voting:
+                problem = None
+                try:
+                    copies |= self._replicator.run(folder, written)
+                except CheckpointError as error:
+                    problem = self._describe(error)
+                if votes := voting.gather(_Vote(written.shard, stats, problem)):
+                    if may_retry and self._is_worth_retrying(votes):
+                        voting.broadcast(None)
+                    else:
+                        voting.scatter(self._decide(save, folder, votes, is_durable))
+            if not (voting.answer and voting.answer.is_replicated):
+                self._replicator.links.reset()
+            if voting.answer:
+                return copies, voting.answer
             may_retry = False
-        record, receipt = answer
-        if not record:
-            self._exchange.links.start_over()
-        return copies, record, Receipt(*receipt)
 
-    def _record(self, attempt: Attempt, record: bytes) -> None:
-        def store(keeper: NodeLeader) -> _Trouble | None:
-            try:
-                keeper.store_record(attempt, record)
-            except StorageError as error:
-                if error.errno not in NO_ROOM:
-                    raise
-                return self._trouble(error)
-            return None
+    def _is_worth_retrying(self, votes: Sequence[_Vote]) -> bool:
+        problems = [vote.problem for vote in votes]
+        error = self._explain(problems)
+        if error is None or any(it.peer is None for it in problems if it):
+            return False
+        log.warning("%s Trying once more.", error.strerror or error)
+        return True
 
-        def decide(troubles: Sequence[Any]) -> None:
-            if failure := self._failure(troubles):
-                raise failure
+    def _decide(
+        self, save: PreparedSave, folder: StoragePath, votes: Sequence[_Vote], is_durable: bool
+    ) -> list[_Decision]:
+        """On rank 0: the answer for each rank."""
+        session, step = self._session, save.attempt.step
+        assert save.proposal is not None and self.claim_watcher is not None
+        error = self._explain([vote.problem for vote in votes])
+        if error and not is_durable:
+            raise error
+        self.claim_watcher.check(afresh=error is not None)
+        if error:
+            warn_or_log(
+                f"Step {step} has no second copy on the nodes, and is safe only "
+                f"once the root has it. {error.strerror or error}"
+            )
+        stats = [vote.stats for vote in votes]
+        session.stragglers.warn_of_new(step, stats, session.channel.name)
+        record, encoded = build_record(session.leader, save.proposal, [it.shard for it in votes])
+        plain = _Decision(CommitSummary.of(folder, record, stats), not error, None)
+        decisions, with_record = [plain] * len(votes), plain._replace(record=encoded)
+        for ranks in () if error else self._topology.members:
+            decisions[ranks[0]] = with_record
+        return decisions
 
-        self._by_keepers("record", store, decide)
+    def _store_record(self, attempt: Attempt, record: bytes | None) -> _Problem | None:
+        try:
+            if self._node_leader and record:
+                self._node_leader.store_record(attempt, record)
+        except StorageError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            return self._describe(error)
+        return None
 
-    def _trouble(self, error: CheckpointError) -> _Trouble:
-        if isinstance(error, CutOffError):
-            return _Trouble(error.why, peer=error.peer)
+    def _round(self, kind: Round[Report, Answer]) -> OpenRound[Report, Answer]:
+        return self._session.channel.round(kind, on_error=self._blame_later_job)
+
+    def _blame_later_job(self, error: CheckpointError) -> CheckpointError:
+        """A later job's sweep of the nodes may be what made the round fail."""
+        assert self.claim_watcher is not None
+        try:
+            self.claim_watcher.check(afresh=True)
+        except SupersededError as superseded:
+            return superseded
+        return error
+
+    def _describe(self, error: CheckpointError) -> _Problem:
+        if isinstance(error, LinkError):
+            return _Problem(error.why, peer=error.peer)
         number = getattr(error, "errno", None)
         text = getattr(error, "strerror", None) or str(error)
-        return _Trouble(text, number, self._node.free_bytes() if number in NO_ROOM else 0)
+        return _Problem(text, number, self._node.free_bytes() if number in NO_ROOM else 0)
 
-    def _failure(self, messages: Sequence[Any]) -> StorageError | None:
-        """The error for what the ranks have reported. A link may have failed for another cause."""
-        troubles = [(rank, _Trouble(*it)) for rank, it in enumerate(messages) if it]
-        if not troubles:
+    def _raise_if_any(self, problems: Sequence[_Problem | None]) -> None:
+        if error := self._explain(problems):
+            raise error
+
+    def _explain(self, problems: Sequence[_Problem | None]) -> StorageError | None:
+        """The error for the most likely cause among the ranks' problems. Links fail in its wake."""
+        reported = [(rank, problem) for rank, problem in enumerate(problems) if problem]
+        if not reported:
             return None
-        name, cluster = self._job.channel.name, self._cluster
-        rank, it = min(
-            troubles, key=lambda t: (t[1].peer is not None, t[1].text in peer_links.CONSEQUENCES)
+        name, topology = self._session.channel.name, self._topology
+        rank, cause = min(
+            reported, key=lambda it: (it[1].peer is not None, it[1].text in peer_links.CONSEQUENCES)
         )
-        if it.peer is not None:
-            between = name(sorted((rank, it.peer)))
+        if cause.peer is not None:
+            ends = name(sorted((rank, cause.peer)))
             return StorageError(
-                f"The link between {between} failed: {it.text}. {peer_links.ADVICE}"
+                f"The link between {ends} failed: {cause.text}. {peer_links.ADVICE}"
             )
-        if it.number not in NO_ROOM:
-            text = f"On {name([rank])}, a copy between nodes failed: {it.text}"
-            return StorageError(it.number or errno.EIO, text)
-        node = cluster.node_of[rank]
-        own, held = (
-            sum(self._shares[r] for r in ranks)
-            for ranks in (cluster.members[node], cluster.held_by(node))
-        )
+        if cause.errno not in NO_ROOM:
+            text = f"On {name([rank])}, a copy between nodes failed: {cause.text}"
+            return StorageError(cause.errno or errno.EIO, text)
+        node = topology.node_of[rank]
+        own = sum(self._shard_sizes[it] for it in topology.members[node])
+        held = sum(self._shard_sizes[it] for it in topology.held_by(node))
         return StorageError(
-            it.number,
-            f"`local` ({cluster.names[node]}) is full, with {it.free_bytes:,} bytes free. This job "
-            f"needs {2 * held + own:,} bytes there: for two saves of {held:,}, and {own:,} under a "
-            "flush. No earlier save is lost. Free some room, see `shardkeep ls` for what dead jobs "
-            "have left, or choose another directory.",
+            cause.errno,
+            f"`local` ({topology.names[node]}) is full, with {cause.free_bytes:,} bytes free. This "
+            f"job needs {2 * held + own:,} bytes there: for two saves of {held:,}, and {own:,} "
+            "under a flush. No earlier save is lost. Free some room, see `shardkeep ls` for what "
+            "dead jobs have left, or choose another directory.",
         )
 
     def close(self) -> None:
-        self._exchange.close()
+        if self.claim_watcher:
+            self.claim_watcher.close()
+        self._replicator.close()

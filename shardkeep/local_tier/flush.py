@@ -1,115 +1,132 @@
-"""A flush: the files of a save go from the nodes to the root, and commit there as any save does."""
+"""A flush: a save's files go from the nodes to the root, and commit there as any save does."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Shard
 from shardkeep.common.timings import PhaseTimer, RankStats
-from shardkeep.coordinator import committing
-from shardkeep.coordinator.commit import Proposal
-from shardkeep.coordinator.committing import Landed, Vote
-from shardkeep.coordinator.session import Job
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
+from shardkeep.coordinator.commit_record import Proposal, SaveResult
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.transfer import Transfer
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    """A save on the nodes, as one rank would flush it. No later save changes any of this."""
+class SaveOnNodes:
+    """One rank's view of a save that lies on the nodes."""
 
     attempt: Attempt
     folder: StoragePath
     """On this rank's node."""
     proposal: Proposal | None
     """Only the coordinator has one."""
-    duty: Mapping[int, Shard]
-    standby: Mapping[int, Shard]
-    """Second copies, for when the first is damaged."""
+    primary: Mapping[int, Shard]
+    """The shards that this rank uploads, by the rank that saved each."""
+    backup: Mapping[int, Shard]
+    """The second copies that it uploads if the first are damaged."""
     is_adopted: bool = False
-    """Whether an earlier job saved it."""
+    """Whether an earlier job saved it, and this job has resumed it."""
+
+
+class _UploadReport(NamedTuple):
+    unreadable: Sequence[int]
+    backups: Sequence[int]
+
+
+_BEGIN = Round[None, Attempt]("flush")
+_UPLOADED = Round[_UploadReport, Sequence[int]]("uploaded")
+"""The answer names the shards that are to be uploaded from their second copy."""
 
 
 def flush(
-    job: Job, stored: StoredTensor, timer: PhaseTimer, *, is_retry: bool, prunes: bool
-) -> Landed:
-    """`job` is the one for flushes, with a channel and a watch that no fast save touches.
-
-    A name serves one try of one job, so a retry and an adopted save get a new one.
-    """
-    channel, source = job.channel, stored.folder.with_deadline(job.root.deadline)
-    prunes = prunes and not stored.is_adopted
-    transfers: list[Transfer] = []
-    moved: dict[int, Shard] = {}
-    failures: dict[int, CheckpointError] = {}
-
-    def clear(_: object) -> str:
-        standing, attempt = job.lead.standing, stored.attempt
-        if is_retry or stored.is_adopted:
-            attempt = standing.name_attempt(attempt.step)
-        standing.check_claims()
-        if stored.is_adopted:  # This job's rules apply from its own first save on.
-            standing.begin(attempt)
-            standing.write_claim()
-        else:
-            job.lead.clear_way(attempt)
-        return str(attempt)
-
-    attempt = catalog.parse_attempt(channel.agree("flush", decide=clear))
-    assert attempt is not None
-    proposal = stored.proposal and dataclasses.replace(
-        stored.proposal, attempt=attempt, parent=job.lead.standing.parent
+    session: Session, save: SaveOnNodes, timer: PhaseTimer, *, is_retry: bool, prunes: bool
+) -> SaveResult:
+    """Collective. `session` is the flushes' own, whose stream and deadline no fast save touches."""
+    channel, root = session.channel, session.root
+    with channel.round(_BEGIN) as beginning:
+        if beginning.gather(None):
+            coordinator, attempt = session.leader, save.attempt
+            if is_retry or save.is_adopted:  # A name serves one try of one job.
+                attempt = coordinator.claim.next_attempt(attempt.step)
+            coordinator.claim.check(root)
+            # This job's retention policy applies only from its own first save on.
+            coordinator.claim_root(root, attempt, makes_room=not save.is_adopted)
+            beginning.broadcast(attempt)
+    attempt = beginning.answer
+    proposal = save.proposal and dataclasses.replace(
+        save.proposal, attempt=attempt, parent=session.leader.lineage.parent
     )
 
-    def move(rank: int, shard: Shard) -> None:
-        transfers.append(Transfer(source, {rank: shard}, job.root / str(attempt)))
-        with timer.phase("flush"):
-            moved.update(transfers[-1].run())
+    upload = _Upload(save, root / str(attempt), timer)
+    with channel.round(_UPLOADED) as uploading:
+        if reports := uploading.gather(_UploadReport(upload.upload_primary(), list(save.backup))):
+            unreadable = {rank for report in reports for rank in report.unreadable}
+            backups = {rank for report in reports for rank in report.backups}
+            uploading.broadcast(sorted(unreadable & backups))
+    upload.from_backup = set(uploading.answer)
+    commit = TwoPhaseCommit(session, attempt, proposal, timer)
+    return commit.run(upload, prunes=prunes and not save.is_adopted)
 
-    def move_duty() -> tuple[list[int], list[int]]:
-        """The shards whose first copy cannot be read, and those whose second this rank has."""
-        damaged = []
-        for rank, shard in stored.duty.items():
+
+class _Upload:
+    """The commit's `Participant` for a flush."""
+
+    def __init__(self, save: SaveOnNodes, target: StoragePath, timer: PhaseTimer) -> None:
+        self.from_backup: set[int] = set()
+        """The shards, of any rank, whose second copy replaces a damaged first."""
+        self._save, self._target, self._timer = save, target, timer
+        self._source = save.folder.with_deadline(target.deadline)
+        self._transfers: list[Transfer] = []
+        self._uploaded: dict[int, Shard] = {}
+        self._errors: dict[int, CheckpointError] = {}
+        self._stats = RankStats(0, 0.0, 0.0, 0.0)
+
+    def upload_primary(self) -> list[int]:
+        """Returns the shards whose copy here cannot be read. Errors are raised by `start`."""
+        unreadable = []
+        for rank, shard in self._save.primary.items():
             try:
-                move(rank, shard)
+                self._upload(rank, shard)
             except CheckpointError as error:
-                failures[rank] = error
-                if not transfers[-1].source_has_failed:
+                self._errors[rank] = error
+                if not self._transfers[-1].source_has_failed:
                     break
-                damaged.append(rank)
-        return damaged, list(stored.standby)
+                unreadable.append(rank)
+        nbytes = sum(sum(shard.file_sizes) for shard in self._uploaded.values())
+        self._stats = RankStats(nbytes, 0.0, 0.0, self._timer.seconds.get("flush", 0.0))
+        return unreadable
 
-    def replaceable(reports: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[int]:
-        damaged, spare = (
-            {rank for it in column for rank in it} for column in zip(*reports, strict=True)
-        )
-        return sorted(damaged & spare)
-
-    again = channel.agree("moved", move_duty, replaceable)
-    nbytes = sum(sum(shard.file_sizes) for shard in moved.values())
-    effort = RankStats(nbytes, 0.0, 0.0, timer.seconds.get("flush", 0.0))
-
-    def vote(prepare: Callable[[], None]) -> Vote:
-        if hopeless := [rank for rank in failures if rank not in again]:
-            raise failures.pop(hopeless[-1])
-        while failures:
+    def start(self) -> None:
+        if lost := [rank for rank in self._errors if rank not in self.from_backup]:
+            raise self._errors.pop(lost[-1])
+        while self._errors:
             warn_or_log(
                 "A copy in `local` is bad, and the flush takes the partner's. Check that node's "
-                f"disk and memory. {failures.popitem()[1]}"
+                f"disk and memory. {self._errors.popitem()[1]}"
             )
-        for rank in stored.standby.keys() & set(again):
-            move(rank, stored.standby[rank])
-        prepare()
-        return Vote(moved, (), effort)
+        for rank in self._save.backup.keys() & self.from_backup:
+            self._upload(rank, self._save.backup[rank])
 
-    def withdraw() -> None:
-        for transfer in transfers:
+    def finish(self) -> WriteResult:
+        return WriteResult(self._uploaded, self._stats)
+
+    def close(self) -> None:
+        """Each transfer has already stopped its own threads."""
+
+    def withdraw(self) -> None:
+        for transfer in self._transfers:
             transfer.withdraw()
 
-    return committing.vote_and_commit(job, attempt, proposal, vote, withdraw, timer, prunes=prunes)
+    def _upload(self, rank: int, shard: Shard) -> None:
+        self._transfers.append(Transfer(self._source, {rank: shard}, self._target))
+        with self._timer.phase("flush"):
+            self._uploaded |= self._transfers[-1].run()

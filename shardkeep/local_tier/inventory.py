@@ -1,4 +1,4 @@
-"""What the nodes hold: each one's report, and the fast commits that the reports add up to."""
+"""What the nodes hold: each one's listing, and the fast commits that those add up to."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardkeep.common import records
 from shardkeep.common.schema import AbandonedRange
@@ -18,8 +18,8 @@ from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
 
 
-class CommitSummary(NamedTuple):
-    """What the choice needs of a commit record. The record itself grows with the ranks."""
+class RecordHeader(NamedTuple):
+    """What selection needs of a commit record. The record itself grows with the ranks."""
 
     run: str
     parent: str | None
@@ -27,12 +27,19 @@ class CommitSummary(NamedTuple):
     world_size: int
 
 
-class Found(NamedTuple):
+class AttemptOnNode(NamedTuple):
+    name: str
+    header: RecordHeader | None
+    """None if the node has no intact record of it."""
+    files: Sequence[int]
+    """The ranks whose shards are there, and `MANIFEST_FILE`."""
+
+
+class FastCommit(NamedTuple):
     """An attempt that has a record on some node."""
 
-    gist: CommitSummary
-    tellers: Sequence[int]
-    """The nodes that have its record."""
+    header: RecordHeader
+    record_holders: Sequence[int]
     holders: Sequence[Sequence[int]]
     """The nodes that have each shard, and last those that have the manifest."""
 
@@ -52,60 +59,60 @@ def _files_in(folder: StoragePath) -> list[int]:
     return [file for file in files if file is not None]
 
 
-def report_of(node: Node) -> tuple[dict[str, bytes], list[Any]]:
-    """A node's intact records by name, and its report. What it cannot read, it does not have."""
-    kept, report = {}, []
+def list_node(node: Node) -> tuple[dict[str, bytes], list[AttemptOnNode]]:
+    """A node's intact records by name, and its attempts. What cannot be read is left out."""
+    encoded, attempts = {}, []
     with contextlib.suppress(StorageError):
         for name in map(str, node.attempts()):
-            folder, gist = node.folder / name, None
+            folder, header = node.folder / name, None
             with contextlib.suppress(StorageError):
                 commit = catalog.read_commit(folder).commit
                 if commit and commit.name == name:
-                    kept[name] = records.encode_commit(commit)
-                    gist = CommitSummary(
-                        commit.run, commit.parent, commit.abandoned_ranges or (), len(commit.shards)
-                    )
-                report.append((name, gist, _files_in(folder)))
-    return kept, report
+                    encoded[name] = records.encode_commit(commit)
+                    ranges = commit.abandoned_ranges or ()
+                    header = RecordHeader(commit.run, commit.parent, ranges, len(commit.shards))
+                attempts.append(AttemptOnNode(name, header, _files_in(folder)))
+    return encoded, attempts
 
 
-def added_up(reports: Sequence[Sequence[Any]]) -> dict[Attempt, Found]:
-    """From each node's report, newest first."""
-    gists: dict[str, dict[int, CommitSummary]] = defaultdict(dict)
-    files: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for node, report in enumerate(reports):
-        for name, gist, held in report:
-            if gist:
-                gists[name][node] = CommitSummary(*gist)
-            for file in held:
-                files[name][file].append(node)
-    found = {}
-    for name, by_node in gists.items():
-        attempt, gist = catalog.parse_attempt(name), next(iter(by_node.values()))
+def combine(by_node: Sequence[Sequence[AttemptOnNode]]) -> dict[Attempt, FastCommit]:
+    """The fast commits that the nodes' listings add up to, newest first."""
+    headers: dict[str, dict[int, RecordHeader]] = defaultdict(dict)
+    holders: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for node, attempts in enumerate(by_node):
+        for it in attempts:
+            if it.header:
+                headers[it.name][node] = it.header
+            for file in it.files:
+                holders[it.name][file].append(node)
+    commits = {}
+    for name, header_by_node in headers.items():
+        attempt, header = catalog.parse_attempt(name), next(iter(header_by_node.values()))
         assert attempt is not None
-        holders = [files[name][file] for file in (*range(gist.world_size), MANIFEST_FILE)]
-        found[attempt] = Found(gist, list(by_node), holders)
-    return dict(sorted(found.items(), reverse=True))
+        files = (*range(header.world_size), MANIFEST_FILE)
+        by_file = [holders[name][file] for file in files]
+        commits[attempt] = FastCommit(header, list(header_by_node), by_file)
+    return dict(sorted(commits.items(), reverse=True))
 
 
 class OpenFiles:
     """A node's files of one attempt, held open so that an earlier job cannot take them away."""
 
     def __init__(self, folder: StoragePath, files: Sequence[int]) -> None:
-        self._places: Mapping[int, StoragePath] = {file: folder / _name_of(file) for file in files}
+        self._paths: Mapping[int, StoragePath] = {file: folder / _name_of(file) for file in files}
         self._open: dict[int, int] = {}
-        for file, place in self._places.items():
+        for file, path in self._paths.items():
             with contextlib.suppress(StorageError):
-                if (descriptor := locked(place, is_shared=True)) is not None:
+                if (descriptor := locked(path, is_shared=True)) is not None:
                     self._open[file] = descriptor
 
     def read(self, file: int, buffer: memoryview, offset: int) -> None:
-        place, descriptor = self._places[file], self._open.get(file)
+        path, descriptor = self._paths[file], self._open.get(file)
         if descriptor is None:
-            raise MissingFileError(f"{place} is missing, or cannot be opened.")
-        count = place.call("read", lambda: os.preadv(descriptor, [buffer], offset), reading=True)
+            raise MissingFileError(f"{path} is missing, or cannot be opened.")
+        count = path.call("read", lambda: os.preadv(descriptor, [buffer], offset), reading=True)
         if count < len(buffer):
-            raise CorruptCheckpointError(f"{place} is truncated.")
+            raise CorruptCheckpointError(f"{path} is truncated.")
 
     def close(self) -> None:
         while self._open:

@@ -1,12 +1,13 @@
 """A node: one `local` directory, and the files that it holds for one root.
 
-    <local>/<user>/node                  the token that the node is known by
-    <local>/<user>/<digest>/root         the root's URL, for whoever looks
+    <local>/<user>/node                  a random token that identifies the node
+    <local>/<user>/<digest>/root         the root's URL, for `shardkeep ls`
     <local>/<user>/<digest>/<attempt>/   the shards of the node's ranks and its partner's, the
                                          manifest and the commit record
-    <local>/<user>/<digest>/spare/       shards that are no longer needed, to be written over
+    <local>/<user>/<digest>/spare/       old shard files, which the next save overwrites, as that
+                                         is faster than writing new ones
 
-`<user>` is the number of the user, who alone may enter it.
+`<user>` is the user's numeric id, and only that user may enter the directory.
 """
 
 from __future__ import annotations
@@ -124,7 +125,7 @@ class Node:
                 self.vacate()
                 self._lock = new
                 return
-            time.sleep(0.01)  # Whoever looks has the lock for an instant.
+            time.sleep(0.01)  # `is_occupied` takes the lock for an instant.
 
     def vacate(self) -> None:
         descriptor, self._lock = self._lock, None
@@ -132,7 +133,7 @@ class Node:
             unlock(descriptor)
 
     def has_other_occupant(self) -> bool:
-        """Where locks have no effect, nobody can be ruled out."""
+        """On a file system without locks this is True, since nobody can be ruled out."""
         self.vacate()
         is_used = is_occupied(self.folder)
         self.occupy()
@@ -221,7 +222,7 @@ def is_occupied(folder: StoragePath) -> bool:
 
 
 class SpareSink(FileSink):
-    """A shard on a node, which takes the place of the spare that has its name."""
+    """Writes a shard on a node, over the spare file of the same name."""
 
     def __init__(self, node: Node, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
@@ -238,6 +239,8 @@ def _clear(folder: StoragePath) -> None:
     if len(ours) == len(names):
         try:
             folder.remove_folder()
-        except StorageError as error:  # A zombie has written here since, for the next tidy to find.
+        except (
+            StorageError
+        ) as error:  # A superseded job has just written here. It is removed later.
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise

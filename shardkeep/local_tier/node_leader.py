@@ -1,4 +1,4 @@
-"""What one rank does for its whole node: it makes room, stores the records, and clears up.
+"""What a node's lowest rank does for the whole node: store its records, and remove old files.
 
 `docs/protocol.md` says why each removal is safe.
 """
@@ -18,38 +18,46 @@ from shardkeep.shard_io.catalog import Attempt, JobId
 
 
 class NodeLeader:
-    def __init__(self, node: Node, cluster: Topology, number: int) -> None:
+    def __init__(self, node: Node, topology: Topology, number: int) -> None:
         self._node = node
-        self._held = cluster.held_by(number)
-        self._own_files = {catalog.shard_name(rank, 0) for rank in cluster.members[number]}
+        self._held = topology.held_by(number)
+        self._own_files = {catalog.shard_name(rank, 0) for rank in topology.members[number]}
         self._stale: set[JobId] = set()
         """The jobs that have left files here, and have no claim in the root."""
         self._has_warned = False
 
+    @classmethod
+    def of_rank(cls, rank: int, node: Node, topology: Topology) -> NodeLeader | None:
+        """None unless that rank leads its node."""
+        return cls(node, topology, topology.node_of[rank]) if topology.is_leader(rank) else None
+
     def arrive(self, attempt: Attempt) -> dict[str, bool]:
-        """Show earlier jobs that this one is here. Then list the attempts: has each a record?"""
-        with contextlib.suppress(StorageError):  # The sweep may make room, and the write tells.
+        """Make the attempt's directory, which tells earlier jobs of this one.
+
+        Returns the names of the node's attempts, each with whether it has a commit record.
+        """
+        with contextlib.suppress(StorageError):  # If no room is made, the write will fail.
             self._node.begin(attempt)
         self.occupy()
         return {str(it): self._has_record(it) for it in self._node.attempts()}
 
-    def commits(self) -> list[str]:
-        """The names of the attempts that have a commit record on this node."""
-        return [str(it) for it in self._node.attempts() if self._has_record(it)]
+    def commits(self) -> list[Attempt]:
+        """The attempts that have a commit record on this node."""
+        return [it for it in self._node.attempts() if self._has_record(it)]
 
     def _has_record(self, attempt: Attempt) -> bool:
         return catalog.COMMIT in (self._node.folder / str(attempt)).list()
 
     def occupy(self) -> None:
-        with contextlib.suppress(StorageError):  # It then looks as if no lock could be had.
+        with contextlib.suppress(StorageError):  # That is the same as having no locks.
             self._node.occupy()
 
-    def is_left_alone(self, adopted: Attempt) -> bool:
-        """Whether no other job runs here, and the one that made that commit has made no later."""
+    def is_alone_with(self, adopted: Attempt) -> bool:
+        """Whether no other job runs here, and `adopted` is its own job's last commit."""
         later = (it for it in self._node.attempts() if it.job == adopted.job and it > adopted)
         return not (self._node.has_other_occupant() or any(map(self._has_record, later)))
 
-    def sweep(self, attempt: Attempt, stale: Collection[JobId], resumed: Attempt | None) -> None:
+    def sweep(self, attempt: Attempt, stale: Collection[JobId], *, resumed: Attempt | None) -> None:
         """Before a job's first save, remove what no resume would take instead of `resumed`."""
         self._stale.update(stale)
         for it in self._node.attempts():
@@ -83,21 +91,23 @@ class NodeLeader:
                 "Keep other programs, such as a cleaner of temporary files, out of `local`."
             )
 
-    def drop(self, attempt: Attempt) -> None:
-        """Remove an attempt that has failed. It may have done so for want of room."""
-        with contextlib.suppress(CheckpointError):  # `tidy` tries again, and reports a failure.
+    def remove_failed(self, attempt: Attempt) -> None:
+        """Remove a failed attempt. The spares go too, since the disk may be full."""
+        with contextlib.suppress(CheckpointError):  # `remove_obsolete` tries again.
             self._node.remove(attempt)
             self._node.remove_spares()
 
-    def tidy(self, job: JobId, committed: Attempt | None, flushed: Collection[Attempt]) -> None:
-        """Remove the job's files, but for the last fast commit and what a flush may yet read.
+    def remove_obsolete(
+        self, job: JobId, *, committed: Attempt | None, unflushed: Collection[Attempt]
+    ) -> None:
+        """Remove the job's files, except its last fast commit and what a flush may yet read.
 
-        Earlier jobs' go once that commit is this job's.
+        The files of earlier jobs go once this job has a fast commit of its own.
         """
         try:
             for it in self._node.attempts():
                 if it.job == job and it != committed:
-                    self._node.retire(it, but=self._own_files if it in flushed else ())
+                    self._node.retire(it, but=self._own_files if it in unflushed else ())
                 elif committed and it.job < job and committed.job == job:
                     self._node.remove(it)
         except CheckpointError as error:
@@ -105,8 +115,8 @@ class NodeLeader:
                 warn_or_log(f"Could not tidy {self._node.folder}, and will try again: {error}")
             self._has_warned = True
 
-    def clear(self, job: JobId) -> None:
-        """The root has the job's last save: remove its files, and those of earlier jobs."""
+    def remove_all(self, job: JobId) -> None:
+        """Once the root has the job's last save: remove its files, and those of earlier jobs."""
         try:
             for it in self._node.attempts():
                 if it.job <= job:

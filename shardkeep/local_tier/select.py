@@ -1,275 +1,339 @@
-"""A resume with a fast tier: the highest commit that counts and is whole, wherever it lies."""
+"""The candidates of a resume with `local`: the nodes' fast commits, and the root's checkpoints.
+
+"Which fast commit counts" in `docs/protocol.md` has the rules.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shardkeep.common.schema import Step
-from shardkeep.coordinator.commit import Proposal
-from shardkeep.coordinator.retention import RetentionPolicy
-from shardkeep.coordinator.session import Job
+from shardkeep.common.schema import Commit, Shard, Step
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.commit_record import Proposal
+from shardkeep.coordinator.retention_policy import RetentionPolicy
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
 from shardkeep.local_tier import inventory
-from shardkeep.local_tier.flush import StoredTensor
-from shardkeep.local_tier.inventory import Found, OpenFiles
+from shardkeep.local_tier.flush import SaveOnNodes
+from shardkeep.local_tier.inventory import AttemptOnNode, FastCommit, OpenFiles
 from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.routes import Holdings
-from shardkeep.restoring.select import Asking, Finder, Offer
-from shardkeep.restoring.shared_reads import Copies, SharedReader
+from shardkeep.restoring.select import (
+    Candidate,
+    OnNodes,
+    Rejection,
+    RootCandidates,
+    Selected,
+    SelectRequest,
+    warn_of_steps_on_nodes,
+)
+from shardkeep.restoring.shared_reads import NodeCopies, SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lineages
+from shardkeep.shard_io.catalog.selector import MAX_RESTARTS
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
 
-_MOST_RESTARTS = 100
+FastCommits = dict[Attempt, FastCommit]
+"""Newest first."""
+
 _ADVICE = "If its nodes still have their files, start this job there, before it saves."
 
 
-class OnNodes(NamedTuple):
-    holders: Sequence[Sequence[int]]
-    teller: int | None
-    """The node that gives the record, if the root has none."""
-    parent: str | None
-    """The newest checkpoint of its line in the root."""
+class _Report(NamedTuple):
+    request: SelectRequest
+    on_node: Sequence[AttemptOnNode]
+    """Only node leaders list their node."""
 
 
-class TierFinder(Finder):
-    """`expected` is the job's last fast commit, if the root may lack it.
+_SELECT = Round[_Report, Selected]("restore")
+_RECORD = Round[bytes | None, bytes]("record")
 
-    `resumed` is told what has been restored, and how to flush it if the root lacks it.
+
+class NodeCandidates:
+    """Offers the newest usable fast commit, and otherwise what the root's selector chooses.
+
+    Args:
+        expected: The job's own last fast commit, if the root may lack it.
+        on_restored: Is told what has been restored, and how to flush it if the root lacks it.
     """
 
     def __init__(
         self,
-        job: Job,
+        session: Session,
         step: Step,
         node: Node,
-        cluster: Topology,
+        topology: Topology,
+        *,
         expected: Attempt | None,
-        resumed: Callable[[Attempt | None, StoredTensor | None], None],
+        on_restored: Callable[[Attempt | None, SaveOnNodes | None], None],
     ) -> None:
-        super().__init__(job.channel, job.root, step, job)
-        self._node, self._cluster, self._resumed = node, cluster, resumed
-        self._expected = expected
-        self._number = cluster.node_of[job.channel.rank]
-        self._is_keeper = cluster.members[self._number][0] == job.channel.rank
-        self._records: dict[str, bytes] = {}
-        self._tried: tuple[Attempt, Found] | None = None
-        """The last offer, if only the nodes have it."""
+        self.path = session.root
+        self._session, self._step, self._node, self._topology = session, step, node, topology
+        self._expected, self._on_restored = expected, on_restored
+        self._root = RootCandidates(session.channel, session.root, step, session.coordinator)
+        self._node_number = topology.node_of[session.channel.rank]
+        self._last_from_nodes: tuple[Attempt, FastCommit] | None = None
+        """The last candidate, if only the nodes have it."""
         self._damage: dict[Attempt, str] = {}
+        self._newest_seen: Attempt | None = None
         self._restarts = 0
-        self._newest_on_nodes: Attempt | None = None
 
-    def newest_seen(self) -> Attempt | None:
-        return max(filter(None, (super().newest_seen(), self._newest_on_nodes)), default=None)
+    def select(self, rejection: Rejection | None) -> Selected:
+        channel = self._session.channel
+        records: dict[str, bytes] = {}
+        on_node: list[AttemptOnNode] = []
+        with channel.round(_SELECT) as selecting:
+            if self._topology.is_leader(channel.rank) and self._step != "best":
+                records, on_node = inventory.list_node(self._node)
+            if reports := selecting.gather(_Report(SelectRequest(self._step, rejection), on_node)):
+                self._root.check_same_step([report.request for report in reports])
+                try:
+                    selecting.broadcast(self._choose(reports))
+                finally:
+                    self._root.record_damage()
+        candidate, warnings = selecting.answer
+        if candidate and candidate.on_nodes and not candidate.record:
+            is_holder = candidate.on_nodes.record_holder == self._node_number
+            with channel.round(_RECORD) as fetching:
+                if found := fetching.gather(records.get(candidate.name) if is_holder else None):
+                    fetching.broadcast(next(filter(None, found)))
+            candidate = candidate._replace(record=fetching.answer)
+        return Selected(candidate, warnings)
 
-    def ask(self, failure: str | None, *, missed_a_file: bool) -> Offer | None:
-        offer = super().ask(failure, missed_a_file=missed_a_file)
-        if offer is None or not offer.on_nodes:
-            return offer
-        name, on_nodes = offer.name, OnNodes(*offer.on_nodes)
-        record = offer.record or self._channel.agree(
-            "record",
-            lambda: self._records.get(name) if on_nodes.teller == self._number else None,
-            lambda messages: next(filter(None, messages)),
-        )
-        return offer._replace(record=record, on_nodes=on_nodes)
+    # From here to `shared_reader`, all runs on rank 0.
 
-    def _held(self) -> Any:
-        if not self._is_keeper or self._step == "best":
-            return ()
-        self._records, report = inventory.report_of(self._node)
-        return report
-
-    def _choose(self, askings: Sequence[Asking]) -> tuple[Offer | None, list[str]]:
-        found = inventory.added_up([askings[ranks[0]].held for ranks in self._cluster.members])
-        if self._tried:
-            self._reject_fast(*self._tried, askings[0].failure or "", found)
-        else:
-            self._reject(askings)
-        self._tried, claims = None, catalog.claims(self._place)
+    def _choose(self, reports: Sequence[_Report]) -> Selected:
+        found = inventory.combine([reports[ranks[0]].on_node for ranks in self._topology.members])
+        self._reject([report.request for report in reports], found)
+        claims = catalog.claims(self.path)
         found = {
-            attempt: it
-            for attempt, it in found.items()
+            attempt: commit
+            for attempt, commit in found.items()
             if attempt.job in claims and self._step in (None, attempt.step)
         }
         top = self._newest_in_root() if found else None
-        floor = catalog.parse_attempt(top.place.name) if top else None
-        self._newest_on_nodes = max(filter(None, (*found, floor)), default=None)
-        counted = {a: it for a, it in found.items() if self._has_footing(a, it, top)}
-        offer, chosen = None, None
-        for attempt, it in counted.items():
-            is_abandoned = any(
-                lineages.within(o.gist.abandoned_ranges, [attempt]) for o in counted.values()
-            )
-            is_sound = it.is_whole and attempt not in self._damage
-            is_above = floor is None or attempt > floor
-            if is_sound and is_above and not (is_abandoned and self._step is None):
-                offer, chosen = self._from_nodes(attempt, it, top), attempt
-                break
-        if offer is None and (offer := self._from_either(counted, top)):
-            chosen = catalog.parse_attempt(offer.name)
-        if offer is None and self._damage:
+        top_attempt = catalog.parse_attempt(top.place.name) if top else None
+        self._newest_seen = max(filter(None, (*found, top_attempt)), default=None)
+        valid = {a: it for a, it in found.items() if self._is_parent_in_root(a, it, top)}
+
+        candidate: Candidate | None
+        if attempt := self._newest_usable(valid, above=top_attempt):
+            candidate = self._from_nodes(attempt, valid[attempt], top)
+        else:
+            candidate = self._from_root(valid, top)
+        if candidate is None and self._damage:
             raise CorruptCheckpointError(
-                f"{self._place} has no checkpoint yet, and no fast commit is intact. "
+                f"{self.path} has no checkpoint yet, and no fast commit is intact. "
                 f"{' '.join(self._damage.values())} To start afresh, empty `local` on every node."
             )
-        offer = offer and offer._replace(damage=[*self._damage.values(), *offer.damage])
-        notices = self._of_losses(counted, chosen, claims, floor or chosen)
-        if self._tried and self._selector.damage:
-            damage = next(iter(self._selector.damage.values()))
-            notices.append(f"The nodes' copy was read in place of the root's. {damage}")
-        return offer, notices
+        chosen = catalog.parse_attempt(candidate.name) if candidate else None
+        warnings = self._warn_of_losses(valid, chosen, claims, top_attempt or chosen)
+        if self._last_from_nodes and (root_damage := list(self._root.selector.damage.values())):
+            warnings.append(f"The nodes' copy was read in place of the root's. {root_damage[0]}")
+        if candidate:
+            candidate = candidate._replace(damage=[*self._damage.values(), *candidate.damage])
+        return Selected(candidate, warnings)
 
-    def _newest_in_root(self) -> ListedAttempt | None:
-        with contextlib.suppress(CheckpointNotFoundError):
-            return next(iter(self._selector.candidates()), None)
-        return None
-
-    def _has_footing(self, attempt: Attempt, found: Found, top: ListedAttempt | None) -> bool:
-        """Whether the checkpoint that a fast commit follows, or a later one of its run, stands."""
-        if (parent := catalog.parse_attempt(found.gist.parent or "")) is None:
-            return True
-
-        def will_do(listed: ListedAttempt) -> bool:
-            named = catalog.parse_attempt(listed.place.name)
-            if named is None or named < parent or not listed.committed:
-                return False
-            is_of_run = listed.commit is not None and listed.commit.run == found.gist.run
-            return is_of_run or named == parent or named.job == attempt.job
-
-        def any_will_do(window: list[ListedAttempt]) -> bool:
-            return any(map(will_do, window))
-
-        return (top is not None and will_do(top)) or any_will_do(
-            catalog.scan(self._place, among=lambda it: it >= parent, enough=any_will_do)
-        )
-
-    def _from_nodes(self, attempt: Attempt, found: Found, top: ListedAttempt | None) -> Offer:
-        """The offer of a commit that only the nodes have. A flush may have ended since it began."""
-        parent, named = found.gist.parent, catalog.parse_attempt(top.place.name if top else "")
-        is_of_run = top and top.commit and top.commit.run == found.gist.run
-        is_below = (
-            named and named < attempt and not lineages.within(found.gist.abandoned_ranges, [named])
-        )
-        # A user may delete a damaged twin, so it serves only if its own parent has been pruned.
-        is_orphan = (
-            named == attempt and parent and not catalog.read_commit(self._place / parent).committed
-        )
-        if is_orphan or (is_of_run and is_below):
-            parent = str(named)
-        self._tried = attempt, found
-        on_nodes = OnNodes(found.holders, found.tellers[0], parent)
-        return Offer(str(attempt), b"", (), False, True, on_nodes)
-
-    def _from_either(
-        self, counted: dict[Attempt, Found], top: ListedAttempt | None
-    ) -> Offer | None:
-        """The root's choice, with whatever the nodes have of it. They may mend its newest, too."""
-        attempt = catalog.parse_attempt(top.place.name) if top else None
-        twin = counted.get(attempt) if attempt and attempt not in self._damage else None
-        try:
-            offer = self._from_root()
-        except CorruptCheckpointError:
-            if not (twin and twin.is_whole):
-                raise
-            offer = None
-        if not (attempt and twin):
-            return offer
-        if offer and offer.name == str(attempt):
-            return offer._replace(on_nodes=OnNodes(twin.holders, None, offer.name))
-        return self._from_nodes(attempt, twin, top) if twin.is_whole else offer
-
-    def _reject_fast(
-        self, attempt: Attempt, before: Found, failure: str, found: dict[Attempt, Found]
-    ) -> None:
-        """If a record has gone, an earlier job that still runs has moved on. That is no damage."""
-        if attempt in found and set(found[attempt].tellers) >= set(before.tellers):
-            self._damage[attempt] = failure
+    def _reject(self, requests: Sequence[SelectRequest], found: FastCommits) -> None:
+        """Note why the last candidate failed, if there was one."""
+        last, self._last_from_nodes = self._last_from_nodes, None
+        if last is None:
+            return self._root.reject(requests)
+        attempt, before = last
+        if attempt in found and set(found[attempt].record_holders) >= set(before.record_holders):
+            self._damage[attempt] = requests[0].rejection.reason if requests[0].rejection else ""
             return
+        # A record has gone, so an earlier job that still runs has replaced it. That is no damage.
         self._restarts += 1
-        if self._restarts >= _MOST_RESTARTS:
+        if self._restarts >= MAX_RESTARTS:
             raise StorageError(
                 f"A job that saves to {self._node.local} replaced {self._restarts} fast commits in "
                 "a row while they were being read. Stop that job."
             )
 
-    def _of_losses(
+    def _newest_in_root(self) -> ListedAttempt | None:
+        with contextlib.suppress(CheckpointNotFoundError):
+            return next(iter(self._root.selector.candidates()), None)
+        return None
+
+    def _is_parent_in_root(
+        self, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
+    ) -> bool:
+        """Whether the root has a fast commit's parent, or a later checkpoint of its run.
+
+        If not, the root was deleted and made again after that fast commit.
+        """
+        if (parent := catalog.parse_attempt(commit.header.parent or "")) is None:
+            return True
+        has_parent = functools.partial(_has_parent, attempt, commit, parent)
+        if top and has_parent([top]):
+            return True
+        return has_parent(catalog.scan(self.path, among=parent.__le__, enough=has_parent))
+
+    def _newest_usable(self, valid: FastCommits, *, above: Attempt | None) -> Attempt | None:
+        ranges = [it for commit in valid.values() for it in commit.header.abandoned_ranges]
+        abandoned = lineages.within(ranges, valid) if self._step is None else set()
+        for attempt, commit in valid.items():
+            is_intact = commit.is_whole and attempt not in self._damage
+            if is_intact and attempt not in abandoned and (above is None or attempt > above):
+                return attempt
+        return None
+
+    def _from_nodes(
+        self, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
+    ) -> Candidate:
+        """The candidate for a commit that is read from the nodes alone."""
+        header, newest = commit.header, catalog.parse_attempt(top.place.name if top else "")
+        parent = header.parent
+        # A flush may have ended since this commit began, and given it a newer parent in the root.
+        is_same_run = top and top.commit and top.commit.run == header.run
+        is_ancestor = (
+            newest and newest < attempt and not lineages.within(header.abandoned_ranges, [newest])
+        )
+        # The root may have a damaged copy of this very commit, which a user may well delete. So
+        # that copy serves as the parent only if the real parent has been pruned.
+        is_orphan = (
+            newest == attempt and parent and not catalog.read_commit(self.path / parent).committed
+        )
+        if is_orphan or (is_same_run and is_ancestor):
+            parent = str(newest)
+        self._last_from_nodes = attempt, commit
+        on_nodes = OnNodes(commit.holders, commit.record_holders[0], parent)
+        return Candidate(str(attempt), b"", (), False, shares_reads=True, on_nodes=on_nodes)
+
+    def _from_root(self, valid: FastCommits, top: ListedAttempt | None) -> Candidate | None:
+        """The root's choice. If the nodes have its newest checkpoint too, their copy helps."""
+        newest = catalog.parse_attempt(top.place.name) if top else None
+        copy = valid.get(newest) if newest and newest not in self._damage else None
+        try:
+            candidate = self._root.choose()
+        except CorruptCheckpointError:
+            if not (copy and copy.is_whole):
+                raise
+            candidate = None
+        if not (newest and copy):
+            return candidate
+        if candidate and candidate.name == str(newest):
+            return candidate._replace(on_nodes=OnNodes(copy.holders, None, candidate.name))
+        return self._from_nodes(newest, copy, top) if copy.is_whole else candidate
+
+    def _warn_of_losses(
         self,
-        counted: dict[Attempt, Found],
+        valid: FastCommits,
         chosen: Attempt | None,
         claims: Sequence[JobId],
-        floor: Attempt | None,
+        newest_in_root: Attempt | None,
     ) -> list[str]:
         if self._step is not None:
             return []
-        newer = {a: it for a, it in counted.items() if chosen is None or a > chosen}
-        if broken := [(a, it) for a, it in newer.items() if not it.is_whole]:
-            attempt, it = broken[0]
-            ranks = [rank for rank, nodes in enumerate(it.holders[:-1]) if not nodes]
-            lacks = f"the shards of rank {some(ranks)}" if ranks else "its manifest"
-            return [
-                f"Steps may be lost: step {attempt.step} was committed on the nodes, but no node "
-                f"of this job has {lacks}. {_ADVICE}"
-            ]
+        for attempt, commit in valid.items():
+            if (chosen is None or attempt > chosen) and not commit.is_whole:
+                ranks = [rank for rank, nodes in enumerate(commit.holders[:-1]) if not nodes]
+                lacks = f"the shards of rank {some(ranks)}" if ranks else "its manifest"
+                return [
+                    f"Steps may be lost: step {attempt.step} was committed on the nodes, but no "
+                    f"node of this job has {lacks}. {_ADVICE}"
+                ]
         last = self._expected
-        if last and last not in counted and (chosen is None or chosen < last):
+        if last and last not in valid and (chosen is None or chosen < last):
             return [
                 f"Steps may be lost: this job had step {last.step} on its nodes, and it is gone or "
                 "no longer counts. Keep other programs out of `local` and the root."
             ]
-        known = {attempt.job for attempt, it in counted.items() if it.is_whole}
-        known |= {self._job.lead.standing.id} if self._job else set()
+        known = {attempt.job for attempt, commit in valid.items() if commit.is_whole}
+        known.add(self._session.leader.claim.id)
         unknown = list(itertools.takewhile(lambda job: job not in known, claims[::-1]))[::-1]
-        return self._of_lost_steps(unknown, floor, _ADVICE)
+        return warn_of_steps_on_nodes(self.path, unknown, newest_in_root, _ADVICE)
 
-    def relay(self, offer: Offer) -> SharedReader | None:
-        if not offer.on_nodes:
-            return super().relay(offer)
-        holders, teller, _ = offer.on_nodes
-        files = (*range(len(holders) - 1), MANIFEST_FILE)
-        mine = [file for file in files if self._number in holders[file]]
-        opened = OpenFiles(self._node.folder / offer.name, mine)
-        holdings, names = Holdings(self._cluster.node_of, holders), self._cluster.names
-        under = self._folder_of(offer).url.removesuffix(offer.name)
-        return SharedReader(
-            self._channel, Copies(holdings, names, teller is None, opened.read, opened.close, under)
+    def shared_reader(self, candidate: Candidate) -> SharedReader | None:
+        if not (on_nodes := candidate.on_nodes):
+            return self._root.shared_reader(candidate)
+        files = (*range(len(on_nodes.holders) - 1), MANIFEST_FILE)
+        here = [file for file in files if self._node_number in on_nodes.holders[file]]
+        opened = OpenFiles(self._node.folder / candidate.name, here)
+        copies = NodeCopies(
+            holdings=Holdings(self._topology.node_of, on_nodes.holders),
+            names=self._topology.names,
+            is_in_root=on_nodes.record_holder is None,
+            read=opened.read,
+            close=opened.close,
+            path_prefix=self.folder(candidate).url.removesuffix(candidate.name),
         )
+        return SharedReader(self._session.channel, copies)
 
-    def _folder_of(self, offer: Offer) -> StoragePath:
-        is_in_root = not offer.on_nodes or offer.on_nodes.teller is None
-        return super()._folder_of(offer) if is_in_root else self._node.folder / offer.name
+    def folder(self, candidate: Candidate) -> StoragePath:
+        if _is_only_on_nodes(candidate):
+            return self._node.folder / candidate.name
+        return self._root.folder(candidate)
 
-    def restored(self, offer: Offer, source: CheckpointSource, *, in_full: bool) -> None:
-        attempt, on_nodes = catalog.parse_attempt(offer.name), offer.on_nodes
+    def note_restored(
+        self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
+    ) -> None:
+        on_nodes, coordinator = candidate.on_nodes, self._session.coordinator
         if not on_nodes:
-            super().restored(offer, source, in_full=in_full)
-        elif self._job and self._job.coordinator:
-            self._job.lead.resumed(offer.name, source.commit, on_nodes.parent, in_full=False)
-        is_adopted = attempt and on_nodes and on_nodes.teller is not None
-        self._resumed(attempt, self._adopted(on_nodes, source) if is_adopted else None)
+            self._root.note_restored(candidate, source, in_full=in_full)
+        elif coordinator:  # The root's copy was not read, so this says nothing about its damage.
+            coordinator.note_resume(candidate.name, source.commit, on_nodes.parent)
+        self._note_intent()
+        adopted = (
+            self._adopt(on_nodes, source) if on_nodes and _is_only_on_nodes(candidate) else None
+        )
+        self._on_restored(catalog.parse_attempt(candidate.name), adopted)
 
-    def _adopted(self, on_nodes: OnNodes, source: CheckpointSource) -> StoredTensor:
-        commit, rank = source.commit, self._channel.rank
-        attempt, proposal = catalog.parse_attempt(commit.name), None
+    def note_empty(self) -> None:
+        self._note_intent()
+
+    def _note_intent(self) -> None:
+        seen = (self._root.selector.newest_seen, self._newest_seen)
+        self._root.note_intent(max(filter(None, seen), default=None))
+
+    def _adopt(self, on_nodes: OnNodes, source: CheckpointSource) -> SaveOnNodes:
+        """Share out the flush of a fast commit that an earlier job made."""
+        commit, proposal = source.commit, None
+        attempt = catalog.parse_attempt(commit.name)
         assert attempt is not None
-        if rank == 0:
-            manifest, notes = source.reader.encoded_manifest, (commit.metrics, commit.metadata)
-            rules = RetentionPolicy(*commit.rules or (None, None, None))
-            proposal = Proposal(attempt, commit.run, on_nodes.parent, manifest, *notes, rules)
+        if self._session.coordinator:
+            proposal = Proposal(
+                attempt=attempt,
+                run=commit.run,
+                parent=on_nodes.parent,
+                manifest=source.reader.encoded_manifest,
+                metrics=commit.metrics,
+                metadata=commit.metadata,
+                policy=RetentionPolicy(*commit.rules or ()),
+            )
+        primary, backup = (self._shards_to_flush(commit, on_nodes, copy) for copy in (0, 1))
+        return SaveOnNodes(attempt, source.folder, proposal, primary, backup, is_adopted=True)
 
-        def shards(copy: int) -> dict[int, Any]:
-            """Those of which this rank flushes the first copy, or the second."""
-            mine, members = {}, self._cluster.members[self._number]
-            for file, nodes in enumerate(on_nodes.holders[:-1]):
-                is_here = copy < len(nodes) and nodes[(file + copy) % len(nodes)] == self._number
-                if is_here and members[file // len(nodes) % len(members)] == rank:
-                    mine[file] = commit.shards[file]
-            return mine
+    def _shards_to_flush(self, commit: Commit, on_nodes: OnNodes, copy: int) -> dict[int, Shard]:
+        """The shards whose first (0) or second (1) copy is this rank's to upload."""
+        mine, members = {}, self._topology.members[self._node_number]
+        for file, nodes in enumerate(on_nodes.holders[:-1]):
+            is_here = copy < len(nodes) and nodes[(file + copy) % len(nodes)] == self._node_number
+            if is_here and members[file // len(nodes) % len(members)] == self._session.channel.rank:
+                mine[file] = commit.shards[file]
+        return mine
 
-        return StoredTensor(attempt, source.folder, proposal, shards(0), shards(1), is_adopted=True)
+
+def _is_only_on_nodes(candidate: Candidate) -> bool:
+    return candidate.on_nodes is not None and candidate.on_nodes.record_holder is not None
+
+
+def _has_parent(
+    attempt: Attempt, commit: FastCommit, parent: Attempt, listed: list[ListedAttempt]
+) -> bool:
+    """Whether one of the listed is a fast commit's parent, or a later commit of its run or job."""
+    for it in listed:
+        other = catalog.parse_attempt(it.place.name)
+        if other and other >= parent and it.committed:
+            is_same_run = it.commit is not None and it.commit.run == commit.header.run
+            if is_same_run or other == parent or other.job == attempt.job:
+                return True
+    return False

@@ -1,26 +1,32 @@
-"""Which ranks share a node, and where each rank's second copy goes. All of it is pure."""
+"""Which ranks share a node, and where each rank's second copy goes."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import socket
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardkeep.coordinator.comm import shared_warnings
+from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import UsageError, some
+from shardkeep.local_tier.node import Node, machine
 
 
 class RankLocation(NamedTuple):
     """What a rank knows of where it runs."""
 
     token: str
+    """The same for all ranks that share one `local` directory."""
     machine: str
     host: str
     local: str
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Topology:
     """Nodes are numbered in the order of their lowest ranks."""
 
@@ -33,7 +39,7 @@ class Topology:
 
     @functools.cached_property
     def members(self) -> list[list[int]]:
-        """Each node's ranks. The first is its keeper, which writes its records and clears up."""
+        """Each node's ranks. The first is its leader, which stores its records and cleans up."""
         members: list[list[int]] = [[] for _ in self.partners]
         for rank, node in enumerate(self.node_of):
             members[node].append(rank)
@@ -49,17 +55,39 @@ class Topology:
             if partner != node
         }
 
+    def is_leader(self, rank: int) -> bool:
+        return self.members[self.node_of[rank]][0] == rank
+
     def held_by(self, node: int) -> list[int]:
         """The ranks whose shards a node holds."""
         return [r for r, own in enumerate(self.node_of) if node in (own, self.partners[own])]
 
 
-def topology_of(seats: Sequence[RankLocation]) -> Topology:
+_DISCOVER = Round[RankLocation, tuple[Any, ...]]("nodes")
+
+
+def discover_topology(channel: Channel, node: Node) -> Topology:
+    """Collective: learn which ranks share a node."""
+    with channel.round(_DISCOVER) as discovering:
+        location = RankLocation(node.token(), machine(), socket.gethostname(), node.local.url)
+        if locations := discovering.gather(location):
+            discovering.broadcast(dataclasses.astuple(topology_of(locations)))
+    topology = Topology(*discovering.answer)
+    if len(topology.partners) == 1:
+        warning = (
+            f"This job has one node ({topology.names[0]}), so a fast save has no second copy. It "
+            "survives the loss of the job's processes, but not that of `local` or of the machine."
+        )
+        shared_warnings.announce_or_stop(channel, [warning])
+    return topology
+
+
+def topology_of(locations: Sequence[RankLocation]) -> Topology:
     by_token: dict[str, list[RankLocation]] = defaultdict(list)
-    for seat in seats:
-        by_token[seat.token].append(seat)
+    for it in locations:
+        by_token[it.token].append(it)
     for sharers in by_token.values():
-        if len(hosts := {seat.machine: seat.host for seat in sharers}) > 1:
+        if len(hosts := {it.machine: it.host for it in sharers}) > 1:
             raise UsageError(
                 f"`local` ({sharers[0].local}) is shared by the machines {some(hosts.values())}, "
                 "so one loss could take both copies of a save. Choose a directory on each "
@@ -68,14 +96,14 @@ def topology_of(seats: Sequence[RankLocation]) -> Topology:
     numbers = {token: number for number, token in enumerate(by_token)}
     firsts = [sharers[0] for sharers in by_token.values()]
     return Topology(
-        [numbers[seat.token] for seat in seats],
-        partners_of([seat.machine for seat in firsts]),
-        [f"{seat.local} on {seat.host}" for seat in firsts],
+        [numbers[it.token] for it in locations],
+        partners_of([it.machine for it in firsts]),
+        [f"{it.local} on {it.host}" for it in firsts],
     )
 
 
 def partners_of(machines: Sequence[str]) -> list[int]:
-    """Each node pairs with the one half-way round, and if their number is odd, three form a ring.
+    """Pair each node with the one half-way round. If their number is odd, three form a ring.
 
     A machine's nodes are put side by side first. So a partner is on another machine unless one
     machine has more than half of the nodes.

@@ -1,17 +1,19 @@
-"""`copy`: a job of one save, whose bytes are those of a checkpoint that exists."""
+"""`copy`: a job of one rank and one save, whose bytes are those of an existing checkpoint."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from typing import Any
 
-from shardkeep.common import arguments
+from shardkeep.common import arguments, signals
 from shardkeep.common.schema import Checkpoint, ProgressCallback, Step
-from shardkeep.common.threads import ensuring
-from shardkeep.coordinator import commit as two_phases
-from shardkeep.coordinator.claim import Standing
-from shardkeep.coordinator.commit import Proposal
-from shardkeep.coordinator.retention import RetentionPolicy
+from shardkeep.common.timings import PhaseTimer, RankStats
+from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
+from shardkeep.coordinator.commit_record import Proposal
+from shardkeep.coordinator.coordinator import Coordinator
+from shardkeep.coordinator.retention_policy import RetentionPolicy
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog.leases import Lease
@@ -36,7 +38,7 @@ def copy(
 
     Into another root that is a fork or a backup. Into its own it is a rollback, which outlives a
     restart. A copy is a job, so one that is saving to `root` gets `SupersededError`. It deletes no
-    checkpoint, and holds its source against retention where it may write there.
+    checkpoint, and takes a lease on its source, against retention, if it may write there.
 
     Args:
         source: A root, or one checkpoint in it.
@@ -58,61 +60,65 @@ def copy(
         SupersededError: A job that opened `root` later has begun to save there.
         UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root.
     """
+    with signals.deferred():
+        origin = _locate(source, storage_options, filesystem)
+        if root_storage_options is None:
+            target = _locate(root, storage_options, filesystem)
+        else:
+            target = locate(root, root_storage_options)
+        selector = CheckpointSelector(origin, arguments.wanted_step(step), falls_back=False)
+        while choice := selector.choose():
+            lease = Lease(choice.folder, choice.commit)
+            try:
+                _take_if_possible(lease)
+                return _copy(choice, target, progress)
+            except (CorruptCheckpointError, CheckpointNotFoundError) as error:
+                failure = str(error)
+            finally:
+                lease.release()
+            selector.reject(failure)
+        raise none_of_ours(origin, "copied")
 
-    def end(path: PathLike) -> StoragePath:
-        is_local = isinstance(path, str) and path.startswith("file://")
-        return locate(path, storage_options, None if is_local else filesystem)
 
-    place = end(source)
-    target = end(root) if root_storage_options is None else locate(root, root_storage_options)
-    selector = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False)
-    while choice := selector.choose():
-        hold = Lease(choice.folder, choice.commit)
-        try:
-            return ensuring(hold.release, functools.partial(_copy, choice, hold, target, progress))
-        except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-            selector.reject(str(error))
-    raise none_of_ours(place, "copied")
+def _locate(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> StoragePath:
+    is_local = isinstance(path, str) and path.startswith("file://")
+    return locate(path, storage_options, None if is_local else filesystem)
 
 
-def _copy(
-    choice: Choice, hold: Lease, root: StoragePath, progress: ProgressCallback | None
-) -> Checkpoint:
-    old = choice.commit
+def _take_if_possible(lease: Lease) -> None:
+    """Without a lease the source may be pruned. The copy then fails, or takes a newer one."""
     try:
-        hold.take()
+        lease.take()
     except CheckpointNotFoundError:
         raise
     except CheckpointError:
-        pass  # Without a hold the source may go, and the copy then fails or takes a newer one.
-    manifest = Record.manifest(choice.folder, old).read()
-    standing = _standing(choice, root)
-    attempt = standing.name_attempt(old.step)
-    standing.begin(attempt)
-    standing.write_claim()
-    proposal = Proposal(attempt, standing.run, standing.parent, manifest, old.metrics, old.metadata)
-    folder, begun = root / str(attempt), False
+        pass
 
-    def beginning() -> None:
-        nonlocal begun
-        begun = True
 
+def _copy(choice: Choice, root: StoragePath, progress: ProgressCallback | None) -> Checkpoint:
+    original = choice.commit
+    manifest = Record.manifest(choice.folder, original).read()
+    coordinator = _coordinator_for(choice, root)
+    attempt = coordinator.claim.next_attempt(original.step)
+    coordinator.claim_root(root, attempt, makes_room=False)
+    lineage = coordinator.lineage
+    proposal = Proposal(
+        attempt, lineage.run, lineage.parent, manifest, original.metrics, original.metadata
+    )
+    session = Session(root, Channel(0, 1, root.deadline), coordinator)
+    shards = _CopiedShards(choice, root / str(attempt), progress)
     try:
-        two_phases.prepare(standing, proposal)
-        transfer = Transfer(choice.folder, dict(enumerate(old.shards)), folder, progress)
-        shards = list(transfer.run().values())
-        record = two_phases.commit(standing, proposal, shards, lambda _: "it", beginning)
-    except BaseException as error:
-        failure = error if isinstance(error, CheckpointError) else CheckpointError(repr(error))
-        reported = two_phases.abort(standing, attempt, failure, begun=begun)
-        if error is failure and reported is not error:
-            raise reported from error
+        result = TwoPhaseCommit(session, attempt, proposal, PhaseTimer("copy")).run(shards)
+    except CheckpointError:
+        if shards.callback_error:
+            raise shards.callback_error from None
         raise
-    return catalog.describe(folder, record)
+    # Retention is `result.clean_up`, which a copy never runs.
+    return dataclasses.replace(result.checkpoint, timings={})
 
 
-def _standing(choice: Choice, root: StoragePath) -> Standing:
-    """In its own root the copy continues the checkpoint, and hands on the rules of the last job.
+def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
+    """In its own root, the copy continues the checkpoint and records the last job's policy.
 
     Anywhere else it begins a run, so that no job which resumes it prunes what was there before.
     """
@@ -121,7 +127,36 @@ def _standing(choice: Choice, root: StoragePath) -> Standing:
     own = next((it for it in names if catalog.read_commit(root / it).commit == choice.commit), None)
     newest = catalog.candidates(root, None, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
-    standing = Standing(root, RetentionPolicy(*recorded or ()), fixed=False, looks_ahead=False)
+    policy = RetentionPolicy(*recorded or ())
+    coordinator = Coordinator(root, policy, fixed=False, claims_in_pause=True)
     if own:
-        standing.resumed(own, choice.commit, choice.commit.name)
-    return standing
+        coordinator.note_resume(own, choice.commit, choice.commit.name)
+    return coordinator
+
+
+class _CopiedShards:
+    """The commit's `Participant` for a copy."""
+
+    def __init__(
+        self, choice: Choice, target: StoragePath, progress: ProgressCallback | None
+    ) -> None:
+        self.callback_error: Exception | None = None
+        """What the user's `progress` has raised. The commit would report it as one of ours."""
+        shards = dict(enumerate(choice.commit.shards))
+        self._transfer = Transfer(choice.folder, shards, target, progress)
+
+    def start(self) -> None:
+        """The shards follow the manifest."""
+
+    def finish(self) -> WriteResult:
+        try:
+            return WriteResult(self._transfer.run(), RankStats(0, 0.0, 0.0, 0.0))
+        except Exception as error:
+            self.callback_error = None if isinstance(error, CheckpointError) else error
+            raise
+
+    def close(self) -> None:
+        """The transfer has already stopped its own threads."""
+
+    def withdraw(self) -> None:
+        """The coordinator is this process, and has removed the whole attempt."""

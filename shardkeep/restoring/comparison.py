@@ -24,7 +24,7 @@ class Masks(NamedTuple):
     undecided: bytes
 
 
-class Checked(NamedTuple):
+class RankComparison(NamedTuple):
     """One rank's findings."""
 
     missing: Sequence[str]
@@ -76,7 +76,7 @@ def _origins(mine: Match, indexes: Iterable[int], *, descend: bool) -> Iterator[
             yield from _origins(mine, mine.tree.children(index).values(), descend=True)
 
 
-def checked(mine: Match) -> Checked:
+def of_rank(mine: Match) -> RankComparison:
     source, found = mine.tree.source, mine.findings
     is_as_saved = _original(source) is source and len(mine.tree.entries) == len(
         source.manifest.entries
@@ -93,16 +93,17 @@ def checked(mine: Match) -> Checked:
     )
     fills = any(not mine.tree.children(i) or mine.tree.is_composite(i) for i in found.taken)
     mismatched = list(found.mismatched.items())
-    return Checked(found.missing, mismatched, found.strangers, mine.changes.loads, fills, masks)
+    return RankComparison(
+        found.missing, mismatched, found.strangers, mine.changes.loads, fills, masks
+    )
 
 
 def _members(mask: Any) -> list[int]:
     return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8))).tolist()
 
 
-def compare(mine: Match, messages: Sequence[Any]) -> Differences:
+def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     """A node is unexpected only if no rank takes it: pipeline stages pass over each other's."""
-    ranks = [Checked(*message) for message in messages]
     taken, passed_over, guided, undecided = (
         functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
         for masks in zip(*(it.masks for it in ranks), strict=True)

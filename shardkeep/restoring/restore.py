@@ -1,262 +1,261 @@
-"""The life of a restore: the coordinator chooses, then all ranks check, read and apply."""
+"""One restore, from top to bottom: select a checkpoint, check it, read it, and apply it."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from shardkeep.common import records, timings
 from shardkeep.common.devices import Moves
 from shardkeep.common.gc_pause import gc_paused
-from shardkeep.common.schema import Checkpoint, Commit, Source, Step
-from shardkeep.common.threads import ensuring
+from shardkeep.common.schema import Checkpoint, Commit, Source
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.session import Job
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     StateMismatchError,
     log,
 )
-from shardkeep.formats.selection import Only, Selection
-from shardkeep.restoring import comparison, indexes, sources
-from shardkeep.restoring.comparison import Checked, Differences
-from shardkeep.restoring.renaming import Rename, rule_for, selecting
-from shardkeep.restoring.select import Finder, Offer
+from shardkeep.formats.selection import Only
+from shardkeep.restoring import comparison, indexes, select, sources
+from shardkeep.restoring.comparison import Differences, RankComparison
+from shardkeep.restoring.renaming import Rename
+from shardkeep.restoring.select import Candidate, Candidates, Rejection
+from shardkeep.restoring.shared_reads import SharedReader
+from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io.catalog import MissingFileError
-from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state import handlers
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
 
-T = TypeVar("T")
-
-
-class Restored(NamedTuple):
-    checkpoint: Checkpoint | None
-    """None if the root holds no commit."""
-    warnings: list[str]
+_EMPTY = Round[None, Sequence[str]]("empty")
+_CHECK = Round[RankComparison, Differences]("check")
+_APPLY = Round[float, int]("apply")
+"""From each rank's seconds of work, to the slowest rank."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """The arguments of one restore."""
-
-    channel: Channel
-    place: StoragePath
-    state: Any
-    step: Step
-    strict: bool
-    takes_foreign: bool
-    """Whether a place with no commit is opened as another tool's checkpoint."""
-    job: Job | None = None
-    """The job that resumes, which goes on from the checkpoint and remembers any damage."""
+class RestoreOptions:
+    strict: bool = True
     rename: Rename = None
     only: Only = None
+    takes_foreign: bool = False
+    """Whether a path that has no commit is opened as another tool's checkpoint."""
     moves: Moves = (None, None)
-    entries: Callable[[Commit], tuple[Any, ...]] | None = None
-    """The keys of `state` to restore, where that depends on the checkpoint that is tried."""
-    finder: Finder | None = None
-    """By default, one that looks in `place` alone."""
+    keys_for: Callable[[Commit], tuple[Any, ...]] | None = None
+    """The keys of the state to restore, where that depends on the checkpoint that is tried."""
 
 
-def run(request: Request) -> Checkpoint | None:
-    """The whole call, with its warnings."""
-
-    def rounds() -> Checkpoint | None:
+def restore(
+    channel: Channel, candidates: Candidates, state: Any, options: RestoreOptions
+) -> Checkpoint | None:
+    """Collective: restore the first intact candidate. Returns None if there is no commit."""
+    # Modules load under `no_grad`, and Ctrl-C in the user's code could land just where that ends.
+    with torch.set_grad_enabled(torch.is_grad_enabled()), channel.call():
         with gc_paused():
-            restored = _restore(request)
-        shared_warnings.announce(request.channel, restored.warnings)
-        return restored.checkpoint
-
-    # Modules are loaded under `no_grad`, and Ctrl-C could land just where that is left.
-    keep_grad_mode = functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())
-    return ensuring(keep_grad_mode, lambda: request.channel.run_call(rounds))
-
-
-def _restore(request: Request) -> Restored:
-    """Restore the newest checkpoint, or if that is damaged the newest intact one on its line."""
-    channel, timer = request.channel, PhaseTimer("restore")
-    if request.job and request.job.reuse:
-        request.job.reuse.forget_files()  # They may be the very files that turn out damaged.
-    handlers.before_restore(request.state)  # Even if there turns out to be nothing to restore.
-    finder = request.finder or Finder(channel, request.place, request.step, request.job)
-
-    # The state is walked once, inside a round, so that an error in it reaches every rank.
-    @functools.cache
-    def live(keys: tuple[Any, ...] | None) -> Captured:
-        state = request.state if keys is None else {key: request.state[key] for key in keys}
-        return capture(state, channel.size, restoring=True)
-
-    failure, missed = None, False
-    spoiled: set[int] = set()
-    while True:
-        with timer.phase("choose"):
-            offer = finder.ask(failure, missed_a_file=missed)
-        if offer is None and failure:
-            raise CheckpointNotFoundError(
-                f"{request.place} was pruned or emptied while it was being read. `shardkeep.pin` "
-                "and `shardkeep.follow` keep a checkpoint from retention."
+            handlers.before_restore(state)  # Even if there turns out to be nothing to restore.
+            checkpoint, warnings = _Restore(channel, candidates, state, options).run()
+        if checkpoint and channel.rank == 0:
+            log.info(
+                "Restored step %d from %s: %.1f MB in %.2f s",
+                checkpoint.step,
+                checkpoint.path,
+                checkpoint.nbytes / 1e6,
+                checkpoint.timings["total"],
+                extra=timings.attributes(checkpoint),
             )
-        if offer is None and not request.takes_foreign:
-            warnings = channel.agree("look", decide=lambda _: finder.of_other_tools())
-            finder.finish()
-            return Restored(None, [*finder.notices, *warnings])
-        try:
-            restored = _restore_from(request, finder, offer, live, spoiled, timer)
-            break
-        except CorruptCheckpointError as error:
-            if offer is None:
-                raise
-            missed = channel.rank != 0 and channel.failed_with is MissingFileError
-            failure = str(error)
-    finder.finish()
-    if channel.rank == 0 and (checkpoint := restored.checkpoint):
-        log.info(
-            "Restored step %d from %s: %.1f MB in %.2f s",
-            *(checkpoint.step, checkpoint.path, checkpoint.nbytes / 1e6),
-            checkpoint.timings["total"],
-            extra=timings.attributes(checkpoint),
-        )
-    return restored
+        shared_warnings.announce(channel, warnings)
+    return checkpoint
 
 
-def _restore_from(
-    request: Request,
-    finder: Finder,
-    offer: Offer | None,
-    live: Callable[[Any], Captured],
-    spoiled: set[int],
-    timer: PhaseTimer,
-) -> Restored:
-    """One try. `spoiled` has the addresses of the tensors that damaged checkpoints have filled."""
-    channel = request.channel
-    relay = finder.relay(offer) if offer else None
-    opened: list[Source] = []
-    matched: list[Match] = []
+class _Restore:
+    """Every error in a round is raised on all ranks, so they all take the same path."""
 
-    own: list[float] = []
-    """The seconds of this rank's own work."""
+    def __init__(
+        self, channel: Channel, candidates: Candidates, state: Any, options: RestoreOptions
+    ) -> None:
+        self._channel, self._candidates = channel, candidates
+        self._state, self._options = state, options
+        self._timer = PhaseTimer("restore")
+        self._captured: dict[tuple[Any, ...] | None, Captured] = {}
+        self._filled_from_damaged: set[int] = set()
+        """The addresses of the tensors that a damaged checkpoint has overwritten."""
+        self._own_seconds = 0.0
+        self._missed_a_file = False
 
-    def timed(work: Callable[[], T]) -> T:
-        began = time.monotonic()
-        try:
-            return work()
-        finally:
-            own.append(time.monotonic() - began)
+    def run(self) -> tuple[Checkpoint | None, list[str]]:
+        """Try candidates until one is intact. Returns the checkpoint and the warnings."""
+        rejection = None
+        while True:
+            with self._timer.phase("choose"):
+                candidate, warnings = self._candidates.select(rejection)
+            if candidate is None and rejection:
+                raise CheckpointNotFoundError(
+                    f"{self._candidates.path} was pruned or emptied while it was being read. "
+                    "`shardkeep.pin` and `shardkeep.follow` keep a checkpoint from retention."
+                )
+            if candidate is None and not self._options.takes_foreign:
+                return None, [*warnings, *self._start_afresh()]
+            self._own_seconds, self._missed_a_file = 0.0, False
+            try:
+                checkpoint, more_warnings = self._restore(candidate)
+                return checkpoint, [*warnings, *more_warnings]
+            except CorruptCheckpointError as error:
+                if candidate is None:
+                    raise
+                rejection = Rejection(str(error), self._missed_a_file and self._channel.rank != 0)
 
-    def agree_on_reads(topic: str, work: Callable[[], Any], *decide: Any) -> Any:
-        report = functools.partial(timed, work)
-        return channel.agree(topic, relay.together(report) if relay else report, *decide)
+    def _restore(self, candidate: Candidate | None) -> tuple[Checkpoint, list[str]]:
+        """Restore one candidate. None stands for another tool's checkpoint at the path."""
+        channel, timer = self._channel, self._timer
+        reader = self._candidates.shared_reader(candidate) if candidate else None
+        shares_indexes = bool(candidate and not candidate.on_nodes) and indexes.are_shared(channel)
+        with contextlib.ExitStack() as stack:
+            if reader:
+                stack.callback(reader.close)
 
-    def source_of_offer() -> Any:
-        if not opened:
-            opened.append(finder.open(offer, relay) if offer else sources.foreign(request.place))
-        return opened[0]
+            # Check: match the live state against the manifest. Nothing is changed yet.
+            with timer.phase("match"):
+                source = None
+                if shares_indexes:
+                    with channel.all_or_none("open checkpoint"), self._own_work(None):
+                        source = self._open(candidate, reader, stack)
+                    indexes.share_for_values(channel, source)
+                with channel.round(_CHECK) as checking:
+                    with self._own_work(reader):
+                        live = self._capture(candidate)
+                        source = source or self._open(candidate, reader, stack)
+                        matched = self._match(live, source)
+                    if reports := checking.gather(comparison.of_rank(matched)):
+                        checking.broadcast(comparison.compare(matched, reports))
+            differences = checking.answer
+            where = f"step {source.checkpoint.step}" if candidate else source.checkpoint.path
+            mismatches = comparison.explain(where, differences)
+            self._raise_if_mismatched(mismatches, differences)
+            self._align_ranks(matched, differences)
 
-    def check() -> Checked:
-        keys = None
-        if request.entries and offer:
-            keys = request.entries(records.decode_commit(offer.record, request.place.url))
-        captured = live(keys)
-        source = _as_asked(source_of_offer(), request)
-        matched.append(match(captured, source, channel.rank, channel.size, moves=request.moves))
-        return comparison.checked(matched[0])
+            # Read: fill the tensors. Each block is verified before it is copied.
+            with timer.phase("read"), self._noting_damage(matched):
+                if shares_indexes:
+                    indexes.share_for_tensors(channel, source, matched)
+                with channel.all_or_none("read"), self._own_work(reader):
+                    self._read(matched, source, reader)
 
-    def compare(reports: list[Any]) -> Differences:
-        return comparison.compare(matched[0], reports)
+            # Apply: call `load_state_dict`, and put plain values in place.
+            with timer.phase("apply"), channel.round(_APPLY) as applying:
+                with self._own_work(None):
+                    matched.apply()
+                if seconds := applying.gather(self._own_seconds):
+                    applying.broadcast(timings.slowest(seconds))
+            if candidate:
+                assert isinstance(source, CheckpointSource)
+                in_full = differences.takes_all and not mismatches
+                self._candidates.note_restored(candidate, source, in_full=in_full)
 
-    def read() -> None:
-        _read(matched[0], spoiled)
-        if relay and relay.has_copies:  # The warnings need this index, which a peer may hold.
-            opened[0].unsaved(matched[0].tree.rank)
-
-    def apply() -> float:
-        timed(matched[0].apply)
-        return sum(own)
-
-    def rounds() -> Restored:
-        shares = offer is not None and not offer.on_nodes and indexes.are_shared(channel)
-        with timer.phase("match"):
-            if shares:
-                indexes.share_for_values(channel, source_of_offer)
-            answer = agree_on_reads("check", check, compare)
-        (source,), (mine,), differences = opened, matched, Differences(*answer)
-        where = f"step {source.checkpoint.step}" if offer else source.checkpoint.path
-        problems = comparison.explain(where, differences)
-        changed = "The state is undefined." if spoiled else "Nothing was changed."
-        if differences.hint and not differences.is_excusable:
-            raise StateMismatchError(f"{problems} {changed} {differences.hint}")
-        if problems and request.strict:
-            advice = f"{differences.hint} Pass strict=False to restore the rest."
-            raise StateMismatchError(f"{problems} {changed} {advice.lstrip()}")
-        if differences.order:
-            mine.changes.follow(differences.order)
-        if differences.elsewhere is not None:
-            channel.agree("settle", lambda: comparison.settle(mine, differences))
-
-        try:
-            with timer.phase("read"):
-                if shares:
-                    indexes.share_for_tensors(channel, source_of_offer(), mine)
-                agree_on_reads("read", read)
-        except CorruptCheckpointError:
-            spoiled.update(mine.overwritten())
-            raise
-        with timer.phase("apply"):
-            slowest = channel.agree("apply", apply, timings.slowest)
-        if offer:
-            finder.restored(
-                offer, source_of_offer(), in_full=differences.takes_all and not problems
-            )
-
-        warnings = [*finder.notices, *mine.warnings(channel.size)]
-        warnings += relay.warnings() if relay else []
-        if problems:
-            warnings.append(
-                f"{problems} {'The rest' if differences.fills else 'Nothing'} was restored."
-            )
-        if offer and offer.damage:
-            warnings.append(f"Fell back to {where}, past damage: {' '.join(offer.damage[:3])}")
+            warnings = [*matched.warnings(channel.size), *(reader.warnings() if reader else ())]
+        if mismatches:
+            what = "The rest" if differences.fills else "Nothing"
+            warnings.append(f"{mismatches} {what} was restored.")
+        if candidate and candidate.damage:
+            warnings.append(f"Fell back to {where}, past damage: {' '.join(candidate.damage[:3])}")
         checkpoint = dataclasses.replace(
             source.checkpoint,
             missing=differences.missing,
             unexpected=differences.unexpected,
             mismatched=tuple(path for path, _ in differences.mismatched),
-            pinned=offer is not None and offer.is_pinned,
-            timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": slowest},
+            pinned=candidate is not None and candidate.is_pinned,
+            timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": applying.answer},
         )
-        return Restored(checkpoint, warnings)
+        return checkpoint, warnings
 
-    def close() -> None:
-        for source in opened:
-            source.close()
-        if relay:
-            relay.close()
+    def _start_afresh(self) -> Sequence[str]:
+        with self._channel.round(_EMPTY) as looking:
+            if looking.gather(None):
+                looking.broadcast(select.warn_of_other_tools(self._candidates.path))
+        self._candidates.note_empty()
+        return looking.answer
 
-    return ensuring(close, rounds)
-
-
-def _as_asked(source: Source, request: Request) -> Source:
-    wanted = Selection(request.only)
-    source = sources.renamed(source, rule_for(request.rename, wanted.single))
-    if wanted.paths is None:
+    def _open(
+        self, candidate: Candidate | None, reader: SharedReader | None, stack: contextlib.ExitStack
+    ) -> Source:
+        source: Source
+        if candidate is None:
+            source = sources.foreign(self._candidates.path)
+        else:
+            folder = self._candidates.folder(candidate)
+            commit = records.decode_commit(candidate.record, folder.url)
+            source = CheckpointSource(folder, commit, reader)
+        stack.callback(source.close)
         return source
-    rule = selecting(wanted.paths, unwraps=wanted.is_single)
-    return sources.RenamedSource(source, rule, drops_state=False)
 
+    def _capture(self, candidate: Candidate | None) -> Captured:
+        """The live state. A fallback uses it again, so that each `state_dict` is called once."""
+        keys = None
+        if candidate and self._options.keys_for:
+            commit = records.decode_commit(candidate.record, self._candidates.path.url)
+            keys = self._options.keys_for(commit)
+        if keys not in self._captured:
+            state = self._state if keys is None else {key: self._state[key] for key in keys}
+            self._captured[keys] = capture(state, self._channel.size, restoring=True)
+        return self._captured[keys]
 
-def _read(mine: Match, spoiled: set[int]) -> None:
-    if spoiled and spoiled - mine.overwritten():
-        raise StateMismatchError(
-            "Part of the state was filled from a damaged checkpoint, and the older one does "
-            "not replace all of it. Build the state again, and restore with `step=`."
-        )
-    mine.read()
+    def _match(self, live: Captured, source: Source) -> Match:
+        options = self._options
+        wanted = sources.for_restore(source, only=options.only, rename=options.rename)
+        return match(live, wanted, self._channel.rank, self._channel.size, moves=options.moves)
+
+    def _raise_if_mismatched(self, mismatches: str, differences: Differences) -> None:
+        effect = "The state is undefined." if self._filled_from_damaged else "Nothing was changed."
+        if differences.hint and not differences.is_excusable:
+            raise StateMismatchError(f"{mismatches} {effect} {differences.hint}")
+        if mismatches and self._options.strict:
+            advice = f"{differences.hint} Pass strict=False to restore the rest."
+            raise StateMismatchError(f"{mismatches} {effect} {advice.lstrip()}")
+
+    def _align_ranks(self, matched: Match, differences: Differences) -> None:
+        """Adopt the common order of loading, and leave out what belongs to other ranks' objects."""
+        if differences.order:
+            matched.changes.follow(differences.order)
+        if differences.elsewhere is not None:
+            with self._channel.all_or_none("settle"):
+                comparison.settle(matched, differences)
+
+    def _read(self, matched: Match, source: Source, reader: SharedReader | None) -> None:
+        if self._filled_from_damaged and self._filled_from_damaged - matched.overwritten():
+            raise StateMismatchError(
+                "Part of the state was filled from a damaged checkpoint, and the older one does "
+                "not replace all of it. Build the state again, and restore with `step=`."
+            )
+        matched.read()
+        if reader and reader.has_copies:
+            # `apply` needs this rank's index, and only a peer may have it. So fetch it now.
+            source.unsaved(matched.tree.rank)
+
+    @contextlib.contextmanager
+    def _noting_damage(self, matched: Match) -> Iterator[None]:
+        try:
+            yield
+        except CorruptCheckpointError:
+            self._filled_from_damaged.update(matched.overwritten())
+            raise
+
+    @contextlib.contextmanager
+    def _own_work(self, reader: SharedReader | None) -> Iterator[None]:
+        """Time this rank's part of a round. With a `reader`, then serve the other ranks."""
+        with reader.serving() if reader else contextlib.nullcontext():
+            began = time.monotonic()
+            try:
+                yield
+            except MissingFileError:
+                self._missed_a_file = True
+                raise
+            finally:
+                self._own_seconds += time.monotonic() - began

@@ -1,15 +1,16 @@
-"""The first rounds of a restore, in which the ranks settle on a checkpoint, and its opening."""
+"""The first round of a restore, in which the coordinator selects a checkpoint for all ranks."""
 
 from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from shardkeep.common import records
 from shardkeep.common.schema import Step
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.session import Job
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.coordinator import Coordinator
 from shardkeep.errors import UsageError, some
 from shardkeep.restoring import shared_reads
 from shardkeep.restoring.shared_reads import SharedReader
@@ -20,139 +21,194 @@ from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
 
 
-class Asking(NamedTuple):
-    """Every rank's first message, and its message after each checkpoint that has failed."""
+class OnNodes(NamedTuple):
+    """Which nodes of the local tier have a checkpoint's files."""
 
-    step: Step
-    failure: str | None
-    missed_a_file: bool
-    held: Any
-    """What the rank's node has, with a fast tier."""
+    holders: Sequence[Sequence[int]]
+    """The nodes that have each shard, and last those that have the manifest."""
+    record_holder: int | None
+    """The node that supplies the commit record. None if the root has the checkpoint too."""
+    parent: str | None
+    """The newest checkpoint of its lineage in the root."""
 
 
-class Offer(NamedTuple):
-    """The checkpoint that the coordinator has chosen."""
+class Candidate(NamedTuple):
+    """A checkpoint that the ranks are to try."""
 
     name: str
-    """Of its directory in the source; empty if the source is that directory."""
+    """Of its directory in the source. It is empty if the source is that directory."""
     record: bytes
     damage: Sequence[str]
     """What was wrong with the newer ones."""
     is_pinned: bool
     shares_reads: bool
-    on_nodes: Any = None
-    """Which nodes have it, with a fast tier."""
+    on_nodes: OnNodes | None = None
 
 
-class Finder:
-    """Finds checkpoints in one place. `job` is the one that resumes, and so goes on from there."""
+class Selected(NamedTuple):
+    candidate: Candidate | None
+    """None if there is no commit at all."""
+    warnings: Sequence[str]
 
-    def __init__(self, channel: Channel, place: StoragePath, step: Step, job: Job | None) -> None:
-        self.notices: Sequence[str] = ()
-        """The warnings that go with the last answer."""
-        self._channel, self._place, self._step, self._job = channel, place, step, job
-        self._selector = CheckpointSelector(place, step, falls_back=True)
 
-    def ask(self, failure: str | None, *, missed_a_file: bool) -> Offer | None:
-        """The next checkpoint to try, after the `failure` of the last. None if there is none."""
+class Rejection(NamedTuple):
+    """Why the last candidate could not be restored."""
 
-        def decide(messages: Sequence[Any]) -> tuple[Offer | None, list[str]]:
-            askings = [Asking(*message) for message in messages]
-            if any(it.step != self._step for it in askings):
-                raise UsageError("Every rank must ask for the same step. Nothing was changed.")
-            try:
-                return self._choose(askings)
-            finally:  # The job may go on after a resume that has failed.
-                if self._job:
-                    for url in self._selector.damage:
-                        self._job.lead.standing.found(posixpath.basename(url), damaged=True)
+    reason: str
+    missed_a_file: bool
+    """Whether this rank, which is not rank 0, could not find one of its files."""
 
-        offer, self.notices = self._channel.agree(
-            "restore", lambda: Asking(self._step, failure, missed_a_file, self._held()), decide
-        )
-        return offer and Offer(*offer)
 
-    def _held(self) -> Any:
-        return None
+class SelectRequest(NamedTuple):
+    step: Step
+    rejection: Rejection | None
 
-    def _choose(self, askings: Sequence[Asking]) -> tuple[Offer | None, list[str]]:
-        self._reject(askings)
-        offer, standing = self._from_root(), self._job and self._job.lead.standing
-        if not standing or standing.has_claimed or self._step is not None:
-            return offer, []
-        advice = "To resume them, pass the `local` that it had, before this job saves."
-        floor = catalog.parse_attempt(offer.name) if offer else None
-        return offer, self._of_lost_steps(catalog.claims(self._place), floor, advice)
 
-    def _reject(self, askings: Sequence[Asking]) -> None:
-        if failure := askings[0].failure:
-            missed = any(it.missed_a_file for it in askings)
-            self._selector.reject(failure, missing_elsewhere=missed)
+class Candidates(Protocol):
+    """The checkpoints that one restore can choose from: a root's, or those and the nodes'."""
 
-    def _from_root(self) -> Offer | None:
-        if (choice := self._selector.choose()) is None:
+    @property
+    def path(self) -> StoragePath: ...
+
+    def select(self, rejection: Rejection | None) -> Selected:
+        """Collective: the first candidate, or the next one after a rejection."""
+
+    def shared_reader(self, candidate: Candidate) -> SharedReader | None:
+        """What the ranks read through, if they read together. The caller closes it."""
+
+    def folder(self, candidate: Candidate) -> StoragePath: ...
+
+    def note_restored(
+        self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
+    ) -> None:
+        """Every rank has applied all or part of the candidate."""
+
+    def note_empty(self) -> None:
+        """There was nothing to restore, so the job starts afresh."""
+
+
+_SELECT = Round[SelectRequest, Selected]("restore")
+
+
+class RootCandidates:
+    """The checkpoints at one path. Rank 0's `CheckpointSelector` picks among them.
+
+    In a resume, rank 0 passes the `coordinator` of the job that goes on from the checkpoint.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        path: StoragePath,
+        step: Step,
+        coordinator: Coordinator | None = None,
+        *,
+        is_named: bool = False,
+    ) -> None:
+        """`is_named` says that `path` is one checkpoint in the job's root, and not the root."""
+        self.path, self.step = path, step
+        self.selector = CheckpointSelector(path, step, falls_back=True)
+        self._channel, self._coordinator = channel, coordinator
+        self._is_rollback = is_named or step is not None
+
+    def select(self, rejection: Rejection | None) -> Selected:
+        with self._channel.round(_SELECT) as selecting:
+            if requests := selecting.gather(SelectRequest(self.step, rejection)):
+                self.check_same_step(requests)
+                try:
+                    self.reject(requests)
+                    candidate = self.choose()
+                finally:
+                    self.record_damage()
+                selecting.broadcast(Selected(candidate, self._warnings(candidate)))
+        return selecting.answer
+
+    def shared_reader(self, candidate: Candidate) -> SharedReader | None:
+        return SharedReader(self._channel, None) if candidate.shares_reads else None
+
+    def folder(self, candidate: Candidate) -> StoragePath:
+        return self.path / candidate.name if candidate.name else self.path
+
+    def note_restored(
+        self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
+    ) -> None:
+        if self._coordinator:
+            if in_full:  # A checkpoint that was recorded as damaged may have been repaired.
+                self._coordinator.note_damage(source.folder.name, is_damaged=False)
+            self._coordinator.note_resume(source.folder.name, source.commit, source.commit.name)
+        self.note_intent(self.selector.newest_seen)
+
+    def note_empty(self) -> None:
+        self.note_intent(self.selector.newest_seen)
+
+    # The rest runs on rank 0. The local tier builds its own selection from these steps.
+
+    def check_same_step(self, requests: Sequence[SelectRequest]) -> None:
+        if any(request.step != self.step for request in requests):
+            raise UsageError("Every rank must ask for the same step. Nothing was changed.")
+
+    def reject(self, requests: Sequence[SelectRequest]) -> None:
+        if rejection := requests[0].rejection:
+            missed = any(it.rejection and it.rejection.missed_a_file for it in requests)
+            self.selector.reject(rejection.reason, missing_elsewhere=missed)
+
+    def choose(self) -> Candidate | None:
+        if (choice := self.selector.choose()) is None:
             return None
         folder, commit = choice
-        return Offer(
-            "" if folder.url == self._place.url else folder.name,
-            records.encode_commit(commit),
-            list(self._selector.damage.values()),
-            self._selector.is_pinned,
-            shared_reads.pays(self._channel, self._place, catalog.describe(folder, commit).nbytes),
+        nbytes = catalog.describe(folder, commit).nbytes
+        return Candidate(
+            name="" if folder.url == self.path.url else folder.name,
+            record=records.encode_commit(commit),
+            damage=list(self.selector.damage.values()),
+            is_pinned=self.selector.is_pinned,
+            shares_reads=shared_reads.is_worthwhile(self._channel, self.path, nbytes),
         )
 
-    def _of_lost_steps(
-        self, jobs: Sequence[JobId], floor: Attempt | None, advice: str
-    ) -> list[str]:
-        """The warning for the root's last jobs, of which this one can see no whole fast commit.
+    def record_damage(self) -> None:
+        """Tell the job what the selector has found. It may go on after a resume that fails."""
+        if self._coordinator:
+            for url in self.selector.damage:
+                self._coordinator.note_damage(posixpath.basename(url))
 
-        Those before the job of `floor`, the root's newest checkpoint, have been dealt with.
-        """
-        recent = [job for job in jobs if floor is None or job >= floor.job]
-        claim = catalog.last_to_use_nodes(self._place, recent)
-        if claim is None:
+    def note_intent(self, newest_seen: Attempt | None) -> None:
+        """Tell the job whether its next save may abandon commits newer than `newest_seen`."""
+        if self._coordinator and self._is_rollback:
+            self._coordinator.note_rollback()
+        elif self._coordinator:
+            self._coordinator.note_newest_wanted(newest_seen)
+
+    def _warnings(self, candidate: Candidate | None) -> list[str]:
+        if not self._coordinator or self._coordinator.claim.exists or self.step is not None:
             return []
-        return [
-            f"Steps may be lost: another job in {self._place} (process {claim.pid} on "
-            f"{claim.host}) has saved to its nodes and has not closed, and none of those saves is "
-            f"whole on this job's nodes. That is no loss if it still runs. {advice}"
-        ]
+        newest = catalog.parse_attempt(candidate.name) if candidate else None
+        advice = "To resume them, pass the `local` that it had, before this job saves."
+        return warn_of_steps_on_nodes(self.path, catalog.claims(self.path), newest, advice)
 
-    def of_other_tools(self) -> list[str]:
-        """The warning for a root with no commit, if training seems to have saved there before."""
-        if not (found := other_tools.checkpoints_in(self._place)):
-            return []
-        return [
-            f"{self._place} holds no Shardkeep checkpoint, so nothing was resumed, but it seems to "
-            f"hold another tool's: {some(found)}. To start from one, pass its path to "
-            "`shardkeep.restore`."
-        ]
 
-    def relay(self, offer: Offer) -> SharedReader | None:
-        """What the ranks read through, if they read together. The caller closes it."""
-        return SharedReader(self._channel, None) if offer.shares_reads else None
+def warn_of_steps_on_nodes(
+    root: StoragePath, jobs: Sequence[JobId], newest: Attempt | None, advice: str
+) -> list[str]:
+    """The warning if one of `jobs` may have left steps on nodes that this job cannot reach.
 
-    def open(self, offer: Offer, through: SharedReader | None) -> CheckpointSource:
-        folder = self._folder_of(offer)
-        return CheckpointSource(folder, records.decode_commit(offer.record, folder.url), through)
+    Jobs older than that of `newest`, the root's newest checkpoint, have already been dealt with.
+    """
+    recent = [job for job in jobs if newest is None or job >= newest.job]
+    if (claim := catalog.last_to_use_nodes(root, recent)) is None:
+        return []
+    return [
+        f"Steps may be lost: another job in {root} (process {claim.pid} on "
+        f"{claim.host}) has saved to its nodes and has not closed, and none of those saves is "
+        f"whole on this job's nodes. That is no loss if it still runs. {advice}"
+    ]
 
-    def _folder_of(self, offer: Offer) -> StoragePath:
-        return self._place / offer.name if offer.name else self._place
 
-    def newest_seen(self) -> Attempt | None:
-        return self._selector.newest_seen
-
-    def finish(self) -> None:
-        """Tell the job whether its next save may abandon commits that it has not seen."""
-        if self._job and self._job.coordinator:
-            standing = self._job.lead.standing
-            if self._step is None and self._place.url == standing.root.url:
-                standing.expect_newest(self.newest_seen())
-            else:
-                standing.roll_back()
-
-    def restored(self, offer: Offer, source: CheckpointSource, *, in_full: bool) -> None:
-        """Every rank has applied all or part of the checkpoint."""
-        if self._job and self._job.coordinator:
-            commit = source.commit
-            self._job.lead.resumed(source.folder.name, commit, commit.name, in_full=in_full)
+def warn_of_other_tools(root: StoragePath) -> list[str]:
+    """The warning for a root with no commit, if training seems to have saved there before."""
+    if not (found := other_tools.checkpoints_in(root)):
+        return []
+    return [
+        f"{root} holds no Shardkeep checkpoint, so nothing was resumed, but it seems to "
+        f"hold another tool's: {some(found)}. To start from one, pass its path to "
+        "`shardkeep.restore`."
+    ]

@@ -1,30 +1,23 @@
-"""The life of a save. `open_save` and `stage` are the pause, and `persist` runs behind training."""
+"""The first part of the pause: capture the state, and agree on who writes which part of it."""
 
 from __future__ import annotations
 
 import dataclasses
 import struct
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardkeep.common import arguments, devices, records
-from shardkeep.common.schema import BufferFingerprints, WriteBatch, WriteItem
-from shardkeep.common.threads import ensuring, note_progress
-from shardkeep.common.timings import PhaseTimer, RankStats
-from shardkeep.coordinator import committing, plan, planner
-from shardkeep.coordinator.comm import shared_warnings
-from shardkeep.coordinator.commit import Proposal
-from shardkeep.coordinator.committing import Landed, Vote
-from shardkeep.coordinator.planner import Answer, Described, Digests, Opening
-from shardkeep.coordinator.session import Job
-from shardkeep.shard_io import catalog
+from shardkeep.common.schema import WriteBatch, WriteItem
+from shardkeep.common.timings import PhaseTimer
+from shardkeep.coordinator import plan, planner
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.commit_record import Proposal
+from shardkeep.coordinator.planner import Digests, SaveRequest, StateDescription
+from shardkeep.coordinator.session import Session
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.write import arrangement, fingerprint, sinks, stager
-from shardkeep.shard_io.write.arrangement import Bundle, Group
-from shardkeep.shard_io.write.shard_writer import ChunkQueue, Staging, Written, write_shard
-from shardkeep.shard_io.write.sinks import Sink
+from shardkeep.shard_io.write import fingerprint
 from shardkeep.state.buffer_fingerprints import noted
 from shardkeep.state.capture import capture
 from shardkeep.state.snapshot import (
@@ -40,207 +33,167 @@ from shardkeep.state.snapshot import (
 
 
 @dataclass(frozen=True)
-class Routine:
-    """What a rank worked out for one save, and uses again while its state has the same outline."""
-
-    outline: Structure
-    description: Description
-    digests: Digests
-    compared: CopyList
-    """The leaves that other ranks may have too, which are fingerprinted at every save."""
-    written: CopyList
-    manifest: bytes
-
-
-class Request(NamedTuple):
-    """The arguments of `save`, once they are checked and the state has been walked."""
-
-    step: int
-    snapshot: Snapshot
-    metrics: dict[str, Any]
-    metadata: dict[str, Any]
-    warnings: list[str]
-    unsaved: BufferFingerprints
-
-
-class Agreed(NamedTuple):
-    """What the ranks have agreed on for one save. It holds none of the tensors."""
+class PreparedSave:
+    """A save that all ranks have agreed on. It refers to no tensor, so it may outlive the pause."""
 
     attempt: Attempt
     proposal: Proposal | None
     """Only the coordinator has one."""
-    is_clear: bool
+    is_root_claimed: bool
+    """If not, the ranks must call `Session.claim_root` before they write."""
     manifest: bytes
     nbytes: int
     """This rank's share."""
+    timer: PhaseTimer
 
 
 @dataclass(frozen=True)
-class Opened:
-    """A save that all ranks have agreed on. It refers to the tensors, and ends with the pause."""
+class _CachedPlan:
+    """What a rank worked out for one save, and uses again while its state's structure is the same.
 
-    agreed: Agreed
-    items: WriteBatch
-    routine: Routine
-
-
-def open_save(
-    job: Job, last: Routine | None, given: tuple[Any, Any, Any, Any], timer: PhaseTimer
-) -> Opened:
-    """Agree on the attempt and the plan. If this raises, it does on every rank.
-
-    `given` is the step, the state, the metrics and the metadata.
+    It holds no tensor and no address, so it can neither go stale nor keep memory alive.
     """
-    channel = job.channel
 
-    def look() -> tuple[tuple[Request, Routine], Opening]:
-        with timer.phase("walk"):
-            return look_at(_request(*given, channel.size))
+    structure: Structure
+    description: Description
+    digests: Digests
+    to_compare: CopyList
+    """The leaves that other ranks may have too. They are fingerprinted at every save."""
+    to_write: CopyList
+    manifest: bytes
 
-    def look_at(request: Request) -> tuple[tuple[Request, Routine], Opening]:
-        # A new warning needs the rounds that come with a new plan.
-        is_known = job.warned.issuperset(request.warnings)
-        if last and is_known and last.outline == request.snapshot.outline:
-            prints = _fingerprints(request.snapshot, last.compared)
-            return (request, last), Opening(request.step, last.digests, prints)
-        unplanned = _unplanned(request.snapshot.outline)
-        return (request, unplanned), Opening(request.step, unplanned.digests, None)
-
-    (request, routine), reply = channel.agree_keeping(
-        "save", look, lambda messages: _with_notices(job, job.lead.planner.open(messages))
-    )
-    answer, warnings = Answer(*reply), request.warnings
-    if answer.speakers:
-        routine, answer = _describe(job, request.snapshot, routine, channel.rank in answer.speakers)
-    if answer.manifest:
-        manifest = records.decode_manifest(answer.manifest, "The new manifest", channel.size)
-        duties = plan.duties(manifest, channel.rank, routine.description.entries)
-        written = copy_list(routine.outline, duties)
-        routine = dataclasses.replace(routine, written=written, manifest=answer.manifest)
-        warnings = [*plan.warnings(manifest), *warnings]
-    if answer.manifest or answer.notices:
-        # Before anything is copied, so that a save which raises a warning does not commit.
-        new = [message for message in (*answer.notices, *warnings) if message not in job.warned]
-        shared_warnings.announce_or_stop(channel, new)
-        job.warned.update(new)
-
-    attempt, proposal = catalog.parse_attempt(answer.attempt or ""), None
-    assert attempt is not None
-    if job.coordinator:
-        standing, notes = job.coordinator.standing, (request.metrics, request.metadata)
-        proposal = Proposal(attempt, standing.run, standing.parent, routine.manifest, *notes)
-    items = items_of(request.snapshot, routine.written)
-    items = dataclasses.replace(items, unsaved=request.unsaved)
-    agreed = Agreed(attempt, proposal, answer.is_clear, routine.manifest, int(items.sizes.sum()))
-    return Opened(agreed, items, routine)
+    @classmethod
+    def empty(cls, structure: Structure) -> _CachedPlan:
+        description, nothing = describe(structure), copy_list(structure, ())
+        return cls(structure, description, Digests.of(*description), nothing, nothing, b"")
 
 
-def _with_notices(job: Job, answer: Answer) -> Answer:
-    return answer._replace(notices=job.new_notices(), is_clear=job.lead.is_clear)
+class _Decision(NamedTuple):
+    """The coordinator's go-ahead for a save."""
+
+    attempt: Attempt
+    manifest: bytes | None
+    """None if it is the same as in the last save."""
+    warnings: Sequence[str]
+    is_root_claimed: bool
 
 
-def _request(step: Any, state: Any, metrics: Any, metadata: Any, world_size: int) -> Request:
-    number = arguments.checked_step(step)
-    notes = arguments.checked_metrics(metrics), records.checked_metadata(metadata)
-    captured = capture(state, world_size)
-    devices.finish_callers_work()
-    return Request(
-        number, snapshot_of(captured), *notes, captured.warnings, noted(captured.modules)
-    )
+class _OpenAnswer(NamedTuple):
+    """A decision if the cached plan holds. Otherwise, the ranks that are to send their entries."""
+
+    decision: _Decision | None
+    representatives: Sequence[int]
 
 
-def _unplanned(outline: Structure) -> Routine:
-    description, nothing = describe(outline), copy_list(outline, ())
-    digests = planner.digests_of(records.pack(description.entries), description.pieces)
-    return Routine(outline, description, digests, nothing, nothing, b"")
+_OPEN = Round[SaveRequest, _OpenAnswer]("save")
+_DESCRIBE = Round[StateDescription, bytes]("describe")
+_COMPARE = Round[bytes, _Decision]("compare")
 
 
-def _describe(
-    job: Job, snapshot: Snapshot, routine: Routine, speaks: bool
-) -> tuple[Routine, Answer]:
-    """The two further rounds that a save takes if the state of any rank is new."""
-    entries, pieces = routine.description
-    masks = job.channel.agree(
-        "describe",
-        lambda: Described(records.pack(entries) if speaks else None, pieces),
-        lambda messages: job.lead.planner.describe(messages),
-    )
-    shared = planner.shared_nodes(masks, routine.digests)
-    compared = copy_list(routine.outline, (WriteItem(entry, entry, None) for entry in shared))
-    reply = job.channel.agree(
-        "compare",
-        lambda: _fingerprints(snapshot, compared),
-        lambda messages: _with_notices(job, job.lead.planner.compare(messages)),
-    )
-    return dataclasses.replace(routine, compared=compared), Answer(*reply)
+class SavePreparer:
+    """A save takes one round here. If any rank's structure is new, it takes five."""
 
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._cached: _CachedPlan | None = None
 
-def _fingerprints(snapshot: Snapshot, compared: CopyList) -> bytes:
-    numbers = fingerprint.of_items(items_of(snapshot, compared))
-    return struct.pack(f"<{len(numbers)}Q", *numbers)
+    def prepare(
+        self, step: Any, state: Any, *, metrics: Any, metadata: Any, timer: PhaseTimer
+    ) -> tuple[PreparedSave, WriteBatch]:
+        """Collective. Returns the save, and the memory that this rank is to copy for it."""
+        session, channel = self._session, self._session.channel
+        # If this call fails half-way, other ranks may have a newer plan than this one's.
+        cached, self._cached = self._cached, None
+        with channel.round(_OPEN) as opening:
+            with timer.phase("walk"):
+                step = arguments.checked_step(step)
+                metrics = arguments.checked_metrics(metrics)
+                metadata = records.checked_metadata(metadata)
+                captured = capture(state, channel.size)
+                devices.finish_callers_work()
+                snapshot, unsaved = snapshot_of(captured), noted(captured.modules)
+                # A new warning needs the rounds that follow a new plan.
+                has_warned = session.warned.issuperset(captured.warnings)
+                if cached and has_warned and cached.structure == snapshot.outline:
+                    fingerprints = _fingerprints(snapshot, cached.to_compare)
+                else:
+                    cached, fingerprints = _CachedPlan.empty(snapshot.outline), None
+            if requests := opening.gather(SaveRequest(step, cached.digests, fingerprints)):
+                opening.broadcast(self._answer(requests))
 
+        if (decision := opening.answer.decision) is None:
+            is_representative = channel.rank in opening.answer.representatives
+            cached, decision = self._replan(step, snapshot, cached, is_representative)
+        warnings = [*decision.warnings]
+        if decision.manifest:
+            cached, plan_warnings = self._adopt_manifest(cached, decision.manifest)
+            warnings += plan_warnings
+        if decision.manifest or decision.warnings:
+            # Before anything is copied, so that a save which raises a warning does not commit.
+            session.warn_once([*warnings, *captured.warnings])
 
-def stage(job: Job, items: WriteBatch, chunk_queue: ChunkQueue) -> None:
-    """Copy this rank's share into the pool, and hand it over. Afterwards the tensors may change."""
-    pool, total = job.pool, int(items.sizes.sum())
-    # Linked files bring their checksums along, so with reuse the block size must not change.
-    block_size = pool.block_size if job.reuse else pool.block_for(total, len(items.sizes))
-    order = arrangement.small_first(items.sizes, block_size)
-    groups = job.reuse.groups(items, order, chunk_queue.patience) if job.reuse else [Group(order)]
-    arranged = arrangement.arrange(items.entries, items.sizes, groups, block_size)
-
-    fresh = [region for region in arranged.regions if not region.is_linked]
-    is_for_disk = job.has_tier or job.root.is_local
-    slots = pool.reserve(sum(r.size for r in fresh), len(fresh), local=is_for_disk)
-    queued = devices.with_queues(items.devices)
-    for device in queued:
-        slots.buffer.pin_for(device)
-    at_once = bool(queued) or pool.cores > 2
-    chunk_queue.send(Staging(arranged, slots.size, slots.how_many(), at_once, items.unsaved))
-
-    def hand_over() -> None:
-        for chunk in stager.chunks(items, fresh, slots, queued, chunk_queue.wait_for_slot):
-            chunk_queue.send(chunk)
-            note_progress(job.root.deadline)
-
-    # After a failure, copies that are still queued must not land in a later save's chunks.
-    ensuring(lambda: devices.Marker(queued).wait(), hand_over)
-
-
-def write(
-    job: Job, sink: Sink, chunk_queue: ChunkQueue, timer: PhaseTimer, meanwhile: Callable[[], None]
-) -> tuple[Written, RankStats]:
-    """Write what is handed over, as this rank's shard."""
-    began = time.monotonic()
-    with timer.phase("write"):
-        written = write_shard(sink, chunk_queue, job.pool, meanwhile)
-    # The writer began beside the copy, which counts as writing only where it had to wait.
-    overlap = max(0.0, chunk_queue.ended_at - began - chunk_queue.waited)
-    timer.add("write", -min(overlap, timer.seconds["write"]))
-    timer.add("copy", -chunk_queue.waited)
-    spent = (timer.seconds[phase] for phase in ("walk", "copy", "write"))
-    return written, RankStats(sum(written.shard.file_sizes), *spent)
-
-
-def persist(job: Job, agreed: Agreed, chunk_queue: ChunkQueue, timer: PhaseTimer) -> Landed:
-    """Write what is handed over to the root, and commit. A failure on any rank is raised on all."""
-    sink = sinks.sink_for(job.root / str(agreed.attempt), job.channel.rank)
-    bundles: list[Bundle] = []
-
-    def vote(prepare: Callable[[], None]) -> Vote:
-        written, effort = write(job, sink, chunk_queue, timer, prepare)
-        bundles.extend(written.bundles)
-        damaged = job.reuse.damaged if job.reuse else []
-        return Vote({job.channel.rank: written.shard}, damaged, effort)
-
-    try:
-        if not agreed.is_clear:
-            committing.clear_way(job, agreed.attempt)
-        landed = committing.vote_and_commit(
-            job, agreed.attempt, agreed.proposal, vote, sink.withdraw, timer
+        proposal = None
+        if session.coordinator:
+            lineage = session.coordinator.lineage
+            proposal = Proposal(
+                decision.attempt, lineage.run, lineage.parent, cached.manifest, metrics, metadata
+            )
+        batch = dataclasses.replace(items_of(snapshot, cached.to_write), unsaved=unsaved)
+        self._cached = cached
+        save = PreparedSave(
+            attempt=decision.attempt,
+            proposal=proposal,
+            is_root_claimed=decision.is_root_claimed,
+            manifest=cached.manifest,
+            nbytes=int(batch.sizes.sum()),
+            timer=timer,
         )
-    finally:
-        chunk_queue.stop()
-    if job.reuse:
-        job.reuse.committed(bundles)
-    return landed
+        return save, batch
+
+    def _replan(
+        self, step: int, snapshot: Snapshot, cached: _CachedPlan, is_representative: bool
+    ) -> tuple[_CachedPlan, _Decision]:
+        """The coordinator merges the ranks' structures, and then compares their replicas."""
+        channel, (entries, local_shards) = self._session.channel, cached.description
+        with channel.round(_DESCRIBE) as describing:
+            packed = records.pack(entries) if is_representative else None
+            if descriptions := describing.gather(StateDescription(packed, local_shards)):
+                describing.scatter(self._session.leader.planner.describe(descriptions))
+        shared = (WriteItem(it, it, None) for it in planner.entries_in(describing.answer))
+        to_compare = copy_list(cached.structure, shared)
+        with channel.round(_COMPARE) as comparing:
+            if fingerprints := comparing.gather(_fingerprints(snapshot, to_compare)):
+                comparing.broadcast(self._decide(step, fingerprints))
+        return dataclasses.replace(cached, to_compare=to_compare), comparing.answer
+
+    def _adopt_manifest(self, cached: _CachedPlan, encoded: bytes) -> tuple[_CachedPlan, list[str]]:
+        """Work out this rank's writes under a new manifest, and the manifest's warnings."""
+        channel = self._session.channel
+        manifest = records.decode_manifest(encoded, "The new manifest", channel.size)
+        items = plan.write_items(manifest, channel.rank, cached.description.entries)
+        to_write = copy_list(cached.structure, items)
+        updated = dataclasses.replace(cached, to_write=to_write, manifest=encoded)
+        return updated, plan.warnings(manifest)
+
+    def _answer(self, requests: Sequence[SaveRequest]) -> _OpenAnswer:
+        """On rank 0."""
+        if representatives := self._session.leader.planner.open(requests):
+            return _OpenAnswer(None, representatives)
+        fingerprints = [request.fingerprints or b"" for request in requests]
+        return _OpenAnswer(self._decide(requests[0].step, fingerprints), ())
+
+    def _decide(self, step: int, fingerprints: Sequence[bytes]) -> _Decision:
+        """On rank 0."""
+        session, coordinator = self._session, self._session.leader
+        attempt = coordinator.begin_attempt(session.root, step)
+        manifest = coordinator.planner.compare(fingerprints)
+        is_claimed = coordinator.is_ready_to_write(session.root)
+        return _Decision(attempt, manifest, session.new_warnings(), is_claimed)
+
+    def forget_plan(self) -> None:
+        self._cached = None
+
+
+def _fingerprints(snapshot: Snapshot, leaves: CopyList) -> bytes:
+    numbers = fingerprint.of_items(items_of(snapshot, leaves))
+    return struct.pack(f"<{len(numbers)}Q", *numbers)

@@ -1,14 +1,15 @@
-"""Moves stored shards to another directory, on any storage, and checks every byte on the way."""
+"""Copies stored shards to another directory, on any storage, and checks every byte on the way."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from shardkeep.common import signals
 from shardkeep.common.schema import ProgressCallback, Shard
-from shardkeep.common.threads import DaemonThreadPool, Task, ensuring
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
@@ -22,83 +23,65 @@ _CHUNKS_AT_ONCE = 4
 
 
 class Transfer:
-    """Moves each rank's stream in chunks, and cuts it into the files that suit the new storage."""
+    """Copies shards in chunks, and cuts each into the files that suit the new storage."""
 
     def __init__(
         self,
         source: StoragePath,
         shards: Mapping[int, Shard],
-        folder: StoragePath,
+        target: StoragePath,
         progress: ProgressCallback | None = None,
     ) -> None:
+        """`source` and `target` are attempts' directories, and `shards` is by rank."""
         self.source_has_failed = False
-        """Whether it was damaged or unreadable, so that another copy might do."""
-        self._from, self._shards, self._folder = source, shards, folder
-        self._progress = progress or (lambda done, total: None)
+        """Whether the source was damaged or unreadable, so that another copy might do."""
+        self._source, self._shards, self._target = source, shards, target
+        self._progress = progress
         self._done, self._total = 0, sum(sum(it.file_sizes) for it in shards.values())
-        self._doing = f"copying {source} to {folder}"
-        self._workers = DaemonThreadPool("copy", _CHUNKS_AT_ONCE, folder.deadline)
-        self._moving: deque[Task[int]] = deque()
+        self._doing = f"copying {source} to {target}"
+        self._workers = DaemonThreadPool("copy", _CHUNKS_AT_ONCE, target.deadline)
+        self._running: deque[Task[int]] = deque()
         self._sinks: list[sinks.Sink] = []
 
     def run(self) -> dict[int, Shard]:
-        """The shards as they now lie, by rank."""
-        room = Buffer(_CHUNKS_AT_ONCE * _CHUNK_BYTES).view
-        return ensuring(
-            self._workers.close, lambda: {r: self._shard(r, room) for r in self._shards}
-        )
+        """Returns the new shards by rank, once they are durable."""
+        buffer = Buffer(_CHUNKS_AT_ONCE * _CHUNK_BYTES).view
+        with self._workers:
+            return {rank: self._copy_shard(rank, buffer) for rank in self._shards}
 
     def withdraw(self) -> None:
-        """As `Sink.withdraw`, for all that has been moved."""
+        """Remove all that has been copied."""
         for sink in self._sinks:
             sink.withdraw()
 
-    def _shard(self, rank: int, room: memoryview) -> Shard:
-        sink, shard = sinks.sink_for(self._folder, rank), self._shards[rank]
+    def _copy_shard(self, rank: int, buffer: memoryview) -> Shard:
+        sink, shard = sinks.sink_for(self._target, rank), self._shards[rank]
         self._sinks.append(sink)
-
-        def move_all() -> Shard:
+        with contextlib.ExitStack() as stack:
+            stack.callback(sink.discard)
+            stack.callback(self._workers.drain, self._running)
             with self._reading():
-                index = Record.index(self._from, shard, rank).read()
-                stream = ShardStream(self._from, shard, rank, index)
-            for number, move in enumerate(self._moves(stream, sink, room)):
-                if len(self._moving) == _CHUNKS_AT_ONCE:
+                index = Record.index(self._source, shard, rank).read()
+                stream = ShardStream(self._source, shard, rank, index)
+            for number, chunk in enumerate(_chunks(stream, sink)):
+                if len(self._running) == _CHUNKS_AT_ONCE:
                     self._finish_oldest()
-                self._moving.append(self._workers.submit(move, number % _CHUNKS_AT_ONCE))
-            while self._moving:
+                slot = buffer[number % _CHUNKS_AT_ONCE * _CHUNK_BYTES :][: chunk.size]
+                self._running.append(self._workers.submit(self._copy, stream, sink, chunk, slot))
+            while self._running:
                 self._finish_oldest()
-            if not sink.files and self._folder.is_local:
+            if not sink.files and self._target.is_local:
                 sink.add(0)
             sink.finish(index, self._workers)
-            self._count(len(index))
-            return shard._replace(file_sizes=tuple(file.size for file in sink.files))
+        self._count(len(index))
+        return shard._replace(file_sizes=tuple(file.size for file in sink.files))
 
-        def stop() -> None:
-            self._workers.drain(self._moving)
-            sink.discard()
-
-        return ensuring(stop, move_all)
-
-    def _moves(
-        self, stream: ShardStream, sink: sinks.Sink, room: memoryview
-    ) -> Iterator[Callable[[int], int]]:
-        chunk = _CHUNK_BYTES - _CHUNK_BYTES % stream.block_size
-
-        def move(file: File, offset: int, start: int, slot: int) -> int:
-            at = slot * _CHUNK_BYTES
-            data = room[at : at + min(chunk, file.size - offset)]
-            with self._reading():
-                stream.read_blocks(data, start + offset)
-                stream.check_blocks(data, start + offset)
-            sink.write(file, offset, data)
-            return len(data)
-
-        start = 0
-        for size in sink.file_sizes(stream.size, chunk) if stream.size else ():
-            file = sink.add(size)
-            for offset in range(0, size, chunk):
-                yield functools.partial(move, file, offset, start)
-            start += size
+    def _copy(self, stream: ShardStream, sink: sinks.Sink, chunk: _Chunk, slot: memoryview) -> int:
+        with self._reading():
+            stream.read_blocks(slot, chunk.stream_offset)
+            stream.check_blocks(slot, chunk.stream_offset)
+        sink.write(chunk.file, chunk.file_offset, slot)
+        return chunk.size
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -109,9 +92,28 @@ class Transfer:
             raise
 
     def _finish_oldest(self) -> None:
-        self._count(self._workers.result(self._moving[0], self._doing))
-        self._moving.popleft()
+        self._count(self._workers.result(self._running[0], self._doing))
+        self._running.popleft()
 
     def _count(self, nbytes: int) -> None:
         self._done += nbytes
-        self._progress(self._done, self._total)
+        if self._progress:
+            with signals.interruptible():
+                self._progress(self._done, self._total)
+
+
+class _Chunk(NamedTuple):
+    file: File
+    file_offset: int
+    stream_offset: int
+    size: int
+
+
+def _chunks(stream: ShardStream, sink: sinks.Sink) -> Iterator[_Chunk]:
+    """Cut a stream into chunks of whole blocks, and add the files for them to the sink."""
+    chunk_size, start = _CHUNK_BYTES - _CHUNK_BYTES % stream.block_size, 0
+    for file_size in sink.file_sizes(stream.size, chunk_size) if stream.size else ():
+        file = sink.add(file_size)
+        for offset in range(0, file_size, chunk_size):
+            yield _Chunk(file, offset, start + offset, min(chunk_size, file_size - offset))
+        start += file_size

@@ -125,7 +125,7 @@ def test_the_nodes_are_paired_and_their_links_timed(ranks, tmp_path):
 
 
 def _shared(patch, rank):
-    patch.setattr("shardkeep.local_tier.backend.machine", lambda: f"machine {rank}")
+    patch.setattr("shardkeep.local_tier.topology.machine", lambda: f"machine {rank}")
 
 
 def _full(patch, rank):
@@ -141,7 +141,11 @@ def _cut_off(patch, rank):
 
 def _damaged(patch, rank):
     stock = Checkpointer.resume
-    patch.setattr(Checkpointer, "resume", lambda job, state: job._tier or stock(job, state))
+    patch.setattr(
+        Checkpointer,
+        "resume",
+        lambda job, state: "fast" in job._session.root.url or stock(job, state),
+    )
 
 
 @pytest.mark.parametrize(

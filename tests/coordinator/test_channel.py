@@ -4,7 +4,9 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import pytest
 import torch.distributed as dist
@@ -13,12 +15,72 @@ import shardkeep
 from harness.ranks import Group
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import channel, heartbeats, store_client
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.shard_io.catalog import JobId
 from tests.support import faults
 from tests.support.faults import restored, state_of
 
 
 def joined(group=None, timeout=60):
     return contextlib.closing(channel.join(group, True, Deadline(timeout)))
+
+
+def agree(link, name, report=lambda: None, decide=lambda reports: None):
+    with link.round(Round[Any, Any](name)) as agreeing:
+        if reports := agreeing.gather(report()):
+            agreeing.broadcast(decide(reports))
+    return agreeing.answer
+
+
+class Point(NamedTuple):
+    rank: int
+    job: JobId | None
+
+
+def test_reports_and_answers_arrive_as_their_declared_types():
+    def job(rank, group):
+        kind = Round[Point, Mapping[str, Sequence[Point]]]("points")
+        with joined(group) as link, link.round(kind) as points:
+            if reports := points.gather(Point(rank, JobId(1, "a") if rank else None)):
+                assert reports[1].job.writer == "a"
+                points.broadcast({"all": reports})
+        return [(point.rank, point.job and point.job.epoch) for point in points.answer["all"]]
+
+    assert faults.in_threads(2, job) == [[(0, None), (1, 1)]] * 2
+
+
+def test_each_rank_gets_only_its_own_answer_and_no_key_is_left():
+    def job(rank, group):
+        with joined(group) as link:
+            for _ in range(2):
+                with link.round(Round[None, bytes]("own")) as own:
+                    if own.gather(None):
+                        own.scatter([b"leader", large, b"small", large])
+        return own.answer, group.get_group_store()
+
+    def keys_after(job):
+        answers, stores = zip(*faults.in_threads(4, job), strict=True)
+        return list(answers), stores[0].num_keys()
+
+    def only_joins(rank, group):
+        with joined(group):
+            return None, group.get_group_store()
+
+    large = bytes(9 << 20)
+    assert keys_after(job) == ([b"leader", large, b"small", large], keys_after(only_joins)[1])
+
+
+def test_streams_run_side_by_side_and_cost_one_connection_each():
+    def job(link, requests):
+        def count(stream):
+            return [agree(stream, "count", lambda: 1, sum) for _ in range(20)]
+
+        before = requests.count("clone")
+        streams = [link, *(link.open_stream(name, Deadline(60)) for name in "ab")]
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(count, streams)), before, requests.count("clone")
+
+    assert counted(3, job)[0] == [([[3] * 20] * 3, 2, 4)] * 3
 
 
 def test_messages_over_the_stores_limit_travel_both_ways_and_leave_no_key(ranks):
@@ -36,7 +98,7 @@ def test_messages_over_the_stores_limit_travel_both_ways_and_leave_no_key(ranks)
             pass
         before = keys()
         with joined() as link:
-            answer = link.agree("large", lambda: payload(rank), lambda got: got[1] + got[0])
+            answer = agree(link, "large", lambda: payload(rank), lambda got: got[1] + got[0])
         return answer == payload(1) + payload(0), keys() - before
 
     assert ranks.run(2, job) == [(True, 0)] * 2
@@ -48,7 +110,7 @@ def test_a_group_on_a_file_store_saves_and_resumes(tmp_path):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
         faults.run_job(tmp_path / "run", [1, 2], keep_last=1)
         with joined() as link:
-            size = link.agree("large", lambda: bytes(9 << 20), lambda got: sum(map(len, got)))
+            size = agree(link, "large", lambda: bytes(9 << 20), lambda got: sum(map(len, got)))
         state = faults.blank()
         shardkeep.restore(tmp_path / "run", state)
         return faults.which(state), size
@@ -92,9 +154,9 @@ def test_keys_that_a_dead_job_left_in_the_store_mislead_nobody():
             store.add("shardkeep/hello-count", 2)
         planted.wait()
         abandoned = channel.join(group, True, Deadline(60))
-        abandoned.agree("round", lambda: "old", list)
+        agree(abandoned, "round", lambda: "old", list)
         with contextlib.closing(abandoned), joined(group) as link:
-            return link.agree("round", lambda: rank, list)
+            return agree(link, "round", lambda: rank, list)
 
     planted = threading.Barrier(2)
     assert faults.in_threads(2, job) == [(0, 1)] * 2
@@ -108,12 +170,12 @@ def test_a_long_wait_warns_of_the_missing_rank_before_the_timeout(monkeypatch):
 
     def job(rank, group):
         with joined(group) as link:
-            link.agree("first")
+            agree(link, "first")
             if rank == 0:
                 monkeypatch.setattr(heartbeats, "WARN_AFTER", 0.1)
             else:
                 warned.wait(60)
-            return link.agree("second", lambda: rank, sum)
+            return agree(link, "second", lambda: rank, sum)
 
     messages, warned = [], threading.Event()
     monkeypatch.setattr(logging.getLogger("shardkeep"), "handlers", [Release()])
@@ -129,7 +191,7 @@ def test_damage_on_one_rank_does_not_hide_another_ranks_error():
             ]
 
         with joined(group) as link:
-            return faults.outcome(link.agree, "read", report)
+            return faults.outcome(agree, link, "read", report)
 
     for error in faults.in_threads(2, job):
         assert type(error) is shardkeep.StorageError and error.errno == 5
@@ -144,7 +206,7 @@ def test_a_ranks_own_error_is_shown_even_if_the_others_never_hear_of_it(failing)
             failed.wait(60)  # As in a collective that the other rank has skipped.
 
         with joined(group, timeout=1) as link:
-            error = faults.outcome(link.agree, "save", report)
+            error = faults.outcome(agree, link, "save", report)
             failed.set()
             return error
 
@@ -167,21 +229,21 @@ def test_a_rank_that_gives_up_leaves_its_report_for_rank_0_to_fetch(monkeypatch)
             left.wait(60)
         return real_collect(store, keys)
 
-    def hear(listener, beats, missing, now):
+    def check(monitor, beats, missing, now, is_leaving):
         if seen.is_set() and missing == [0]:
             raise KeyboardInterrupt
 
     def job(rank, group):
         with joined(group, timeout=5) as link:
             if rank == 0:
-                return faults.outcome(link.agree, "count", lambda: 1, sum)
+                return faults.outcome(agree, link, "count", lambda: 1, sum)
             with pytest.raises(KeyboardInterrupt):
-                link.agree("count", lambda: 2)
+                agree(link, "count", lambda: 2)
         left.set()
 
     seen, left, real_collect = threading.Event(), threading.Event(), store_client.collect
     monkeypatch.setattr(store_client, "collect", collect)
-    monkeypatch.setattr(heartbeats.Listener, "hear", hear)
+    monkeypatch.setattr(heartbeats.HeartbeatMonitor, "check", check)
     assert faults.in_threads(2, job) == [3, None]
 
 
@@ -192,6 +254,7 @@ class Counting:
         self._store, self._requests = store, requests
 
     def clone(self):
+        self._requests.append("clone")
         return Counting(self._store.clone(), self._requests)
 
     def __getattr__(self, name):
@@ -208,7 +271,8 @@ def counted(size, job):
     store, requests = dist.HashStore(), [[] for _ in range(size)]
 
     def run(rank):
-        link = channel.Channel(Counting(store, requests[rank]), rank, size, Deadline(300))
+        link = channel.Channel(rank, size, Deadline(300))
+        link.connect(Counting(store, requests[rank]))
         with contextlib.closing(link):
             return job(link, requests[rank])
 
@@ -218,7 +282,7 @@ def counted(size, job):
 
 def test_rank_0_makes_no_request_for_each_rank():
     def job(link, _):
-        return [link.agree("count", lambda: 1, sum) for _ in range(2)], link.ranks_on_host
+        return [agree(link, "count", lambda: 1, sum) for _ in range(2)], link.ranks_on_host
 
     results, requests = counted(150, job)
     assert results == [([150, 150], 150)] * 150
@@ -235,8 +299,10 @@ def test_a_store_may_carry_out_the_start_of_a_long_request_twice(monkeypatch):
 
     def job(link, _):
         link.deadline.timeout = 10
-        counts = [link.agree("count", lambda: 1, sum) for _ in range(4)]
-        return counts, link.agree("keys", decide=lambda _: link.end.link.call(number_of_keys))
+        counts = [agree(link, "count", lambda: 1, sum) for _ in range(4)]
+        return counts, agree(
+            link, "keys", decide=lambda _: link.endpoint.client.call(number_of_keys)
+        )
 
     def number_of_keys(store):
         return store.num_keys()
@@ -250,7 +316,7 @@ def test_a_store_may_carry_out_the_start_of_a_long_request_twice(monkeypatch):
 def test_a_waiting_rank_asks_about_once_a_second():
     def job(link, requests):
         before, began = len(requests), time.monotonic()
-        link.agree("slow", decide=lambda _: time.sleep(3))
+        agree(link, "slow", decide=lambda _: time.sleep(3))
         return len(requests) - before, time.monotonic() - began
 
     (_, (asked, seconds)), _ = counted(2, job)

@@ -10,17 +10,17 @@ from shardkeep import StateMismatchError, UsageError
 from shardkeep.common import records
 from shardkeep.common.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Entry
 from shardkeep.coordinator import plan
-from shardkeep.coordinator.planner import Answer, Planner
+from shardkeep.coordinator.planner import Digests, Planner, SaveRequest, StateDescription
 
 ROOT = Entry(-1, "", CONTAINER, "dict")
 
 
-def holding(pieces, structure=0, ties=(), trusted=True):
+def holding(pieces, structure=0, ties=(), is_declared=True):
     """`pieces` has, for each tensor, its boxes on this rank or None if it is whole."""
     distinct = list(dict.fromkeys(piece for piece in pieces if piece is not None))
     numbers = [-1] + [-1 if piece is None else distinct.index(piece) for piece in pieces]
     packed = struct.pack(f"<{len(numbers)}i", *numbers)
-    return plan.RankState(structure, [(piece, trusted) for piece in distinct], packed, ties)
+    return plan.RankState(structure, [(piece, is_declared) for piece in distinct], packed, ties)
 
 
 def tensors(shapes, flags=0):
@@ -36,7 +36,7 @@ def rows(shape, index, count):
 def hybrid(shapes, shards, replicas):
     ranks = range(shards * replicas)
     held = [holding([rows(shape, rank % shards, shards) for shape in shapes]) for rank in ranks]
-    return plan.place(plan.survey([tensors(shapes, SHARDED)], held), frozenset())
+    return plan.assign_writers(plan.merge([tensors(shapes, SHARDED)], held), frozenset())
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -49,7 +49,7 @@ def test_every_element_is_written_once_by_a_rank_that_holds_it(shapes, shards, r
     manifest = hybrid(shapes, shards, replicas)
     counts = [np.zeros(shape, int) for shape in shapes]
     for rank in range(shards * replicas):
-        for local, _, boxes in plan.duties(manifest, rank, tensors(shapes, SHARDED)):
+        for local, _, boxes in plan.write_items(manifest, rank, tensors(shapes, SHARDED)):
             ((first, _), (height, _)) = rows(shapes[local - 1], rank % shards, shards)[0]
             for (row, column), (down, across) in boxes:
                 assert first <= row <= row + down <= first + height
@@ -63,8 +63,8 @@ def test_every_element_is_written_once_by_a_rank_that_holds_it(shapes, shards, r
     [[(50_000, 768)], [(512, 512)] * 9, [(3, 1_000_003)], [(50_000, 768)] + [(768, 768)] * 40],
 )
 def test_replicated_bytes_are_spread_evenly(shapes, size):
-    survey = plan.survey([tensors(shapes)], [holding([None] * len(shapes))] * size)
-    manifest, shares = plan.place(survey, frozenset()), Counter()
+    merged = plan.merge([tensors(shapes)], [holding([None] * len(shapes))] * size)
+    manifest, shares = plan.assign_writers(merged, frozenset()), Counter()
     for node in manifest.entries[1:]:
         for rank, box in manifest.layouts[node.layout]:
             shares[rank] += box.volume
@@ -84,43 +84,46 @@ def test_the_manifest_grows_with_tensors_plus_ranks_not_their_product():
 def test_a_gap_or_an_overlap_is_refused_by_name(second):
     held = [holding([(Box((0, 0), (2, 2)),)]), holding([(second,)])]
     with pytest.raises(StateMismatchError, match=r"t0 do not cover its shape \(4, 2\)"):
-        plan.survey([tensors([(4, 2)], SHARDED)], held)
+        plan.merge([tensors([(4, 2)], SHARDED)], held)
 
 
 def test_a_path_that_is_of_another_kind_on_another_rank_is_refused():
     structures = [tensors([(2,)]), [ROOT, Entry(0, "t0", VALUE, "scalar")]]
     with pytest.raises(StateMismatchError, match="t0 is a tensor on rank 0 but a plain value on"):
-        plan.survey(structures, [holding([None], 0), holding([None], 1)])
+        plan.merge(structures, [holding([None], 0), holding([None], 1)])
 
 
 def test_only_ranks_with_the_same_piece_are_compared():
-    held = [holding([rows((4, 2), rank % 2, 2)] * 2, trusted=False) for rank in range(4)]
-    survey = plan.survey([tensors([(4, 2)] * 2, SHARDED)], held)
+    held = [holding([rows((4, 2), rank % 2, 2)] * 2, is_declared=False) for rank in range(4)]
+    merged = plan.merge([tensors([(4, 2)] * 2, SHARDED)], held)
     prints = [struct.pack("<2Q", *pair) for pair in [(1, 5), (2, 6), (1, 5), (2, 7)]]
-    differ = plan.differing(survey, prints)
-    first, second = plan.place(survey, differ).entries[1:]
+    differ = plan.differing(merged, prints)
+    first, second = plan.assign_writers(merged, differ).entries[1:]
     assert (first.flags & DIFFERS, second.flags & DIFFERS) == (0, DIFFERS)
 
 
 def test_what_one_rank_alone_holds_needs_no_fingerprint():
     structures = [tensors([(2,), (2,)]), tensors([(2,)])]
-    survey = plan.survey(structures, [holding([None, None], 0), holding([None], 1)])
-    assert [shared.tolist() for shared in survey.shared] == [[1], [1]]
+    merged = plan.merge(structures, [holding([None, None], 0), holding([None], 1)])
+    assert [shared.tolist() for shared in merged.shared] == [[1], [1]]
 
 
 @pytest.mark.parametrize(("second_rank", "tie"), [(((2, 1),), 1), ((), -1)])
 def test_a_tie_stands_only_if_every_holder_sees_it(second_rank, tie):
     held = [holding([None, None], ties=((2, 1),)), holding([None, None], ties=second_rank)]
-    assert plan.survey([tensors([(2,), (2,)])], held).entries[2].tie == tie
+    assert plan.merge([tensors([(2,), (2,)])], held).entries[2].tie == tie
 
 
 def test_an_unchanged_structure_is_answered_in_one_round_without_a_manifest():
-    planner, digests, prints = Planner(str), (b"structure", b"pieces"), bytes(8)
-    assert planner.open([(1, digests, None)] * 3) == Answer(speakers=[0])
+    def requests(step, fingerprints):
+        return [SaveRequest(step, Digests(b"entries", b"shards"), fingerprints)] * 3
+
+    planner, prints = Planner(), bytes(8)
+    assert planner.open(requests(1, None)) == [0]
     structure, held = records.pack(tensors([(2,)])), holding([None])[1:]
-    planner.describe([(structure, held), (None, held), (None, held)])
-    assert planner.compare([prints] * 3).manifest
-    assert planner.open([(2, digests, prints)] * 3) == Answer(attempt="2", manifest=None)
-    assert planner.open([(3, digests, prints)] * 2 + [(3, digests, b"12345678")]).manifest
+    planner.describe([StateDescription(it, held) for it in (structure, None, None)])
+    assert planner.compare([prints] * 3)
+    assert planner.open(requests(2, prints)) == [] and planner.compare([prints] * 3) is None
+    assert planner.open(requests(3, prints)) == [] and planner.compare([prints] * 2 + [b"12345678"])
     with pytest.raises(UsageError, match="rank 0 passed 4 and rank 2 passed 5"):
-        planner.open([(4, digests, prints)] * 2 + [(5, digests, prints)])
+        planner.open(requests(4, prints)[:2] + requests(5, prints)[:1])

@@ -7,12 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardkeep
-from shardkeep.coordinator.retention import Kept, RetentionPolicy
+from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
 
 counts = st.integers(1, 4)
 scores = st.sampled_from([0, 1, 2.5, -1.0, math.inf, -math.inf, math.nan, None, "good"])
 histories = st.lists(
-    st.builds(Kept, st.integers(0, 12), st.fixed_dictionaries({}, optional={"loss": scores})),
+    st.builds(
+        CheckpointInfo, st.integers(0, 12), st.fixed_dictionaries({}, optional={"loss": scores})
+    ),
     min_size=1,
     max_size=15,
 )
@@ -74,7 +76,7 @@ def test_pruning_after_each_commit_keeps_what_pruning_once_would(rule, history):
 @given(rules, histories, st.data())
 def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, history, data):
     marks = st.tuples(st.booleans(), st.booleans())
-    marked = [Kept(it.step, it.metrics, *data.draw(marks)) for it in history]
+    marked = [CheckpointInfo(it.step, it.metrics, *data.draw(marks)) for it in history]
     sound = [i for i, it in enumerate(marked) if not (it.abandoned or it.damaged)]
     on_line = [i for i, it in enumerate(marked) if not it.abandoned]
     assert kept(rule, marked) >= kept(rule, history)
@@ -85,7 +87,7 @@ def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, 
 @seeded
 @given(rules, rules, histories, histories, st.integers(0, 13))
 def test_whatever_new_rules_will_delete_sooner_is_endangered(earlier, later, past, future, step):
-    future = [Kept(it.step + step, it.metrics) for it in future]
+    future = [CheckpointInfo(it.step + step, it.metrics) for it in future]
     lost = kept(earlier, past + future) - kept(later, past + future)
     assert {i for i in lost if i < len(past)} <= set(later.endangered(earlier, past, step))
     assert later.endangered(later, past, step) == []

@@ -9,13 +9,13 @@ from shardkeep import (
     SupersededError,
     UsageError,
 )
-from shardkeep.coordinator.commit import Verdict, verdict
+from shardkeep.coordinator.commit import AfterFailure, after_failure
 
-WITHDRAW, KEEP, UNKNOWN = Verdict.WITHDRAW, Verdict.KEEP, Verdict.UNKNOWN
+WITHDRAW, KEEP, UNKNOWN = AfterFailure.WITHDRAW, AfterFailure.KEEP, AfterFailure.UNKNOWN
 
 
 @pytest.mark.parametrize(
-    ("error", "unbound", "bound_and_answered", "bound_and_unanswered"),
+    ("error", "can_veto", "voted_and_answered", "voted_and_unanswered"),
     [
         (StorageError, WITHDRAW, WITHDRAW, UNKNOWN),
         (UsageError, WITHDRAW, WITHDRAW, UNKNOWN),
@@ -25,9 +25,9 @@ WITHDRAW, KEEP, UNKNOWN = Verdict.WITHDRAW, Verdict.KEEP, Verdict.UNKNOWN
     ],
 )
 def test_files_are_withdrawn_only_if_the_attempt_cannot_commit(
-    error, unbound, bound_and_answered, bound_and_unanswered
+    error, can_veto, voted_and_answered, voted_and_unanswered
 ):
-    assert verdict(error(), bound=False, answered=False) is unbound
-    assert verdict(error(), bound=False, answered=True) is unbound
-    assert verdict(error(), bound=True, answered=True) is bound_and_answered
-    assert verdict(error(), bound=True, answered=False) is bound_and_unanswered
+    assert after_failure(error(), can_veto=True, answered=False) is can_veto
+    assert after_failure(error(), can_veto=True, answered=True) is can_veto
+    assert after_failure(error(), can_veto=False, answered=True) is voted_and_answered
+    assert after_failure(error(), can_veto=False, answered=False) is voted_and_unanswered

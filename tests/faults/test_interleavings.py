@@ -251,7 +251,7 @@ def test_jobs_that_roll_back_lose_no_commit_and_mislead_no_reader(jobs):
 def test_stale_listings_lose_no_commit_and_mix_no_state(jobs, monkeypatch):
     # A job ends if no listing shows its first commit. Four looks, with no sleep between them, leave
     # most jobs alive to meet a rival, where one look would end three in five.
-    monkeypatch.setattr(commit, "_looks", lambda folder: range(4))
+    monkeypatch.setattr(commit, "_polls", lambda folder: range(4))
     play(jobs, {"superseded": 20, "read": 100, "hidden": 5}, stale=0.6)
 
 

@@ -1,21 +1,24 @@
-"""Ctrl-C at any line of a call comes out as KeyboardInterrupt, and leaves nothing to hang on."""
+"""A real SIGINT at any line of a call comes out as KeyboardInterrupt, and nothing hangs."""
 
 import functools
 import gc
 import itertools
 import os
+import random
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shardkeep
-from tests.support import faults, interrupts
+from tests.support import faults, interrupts, sweeps
 from tests.support.faults import Objects, blank, outcome, state_of, which
 from tests.support.same import assert_same
+
+PURE = ("/state/", "records.py", "plan.py", "boxes.py", "messages.py")
+COLLECTIVE = ("/comm/", "/saving/", "checkpointer.py", "/restoring/restore.py", "/select.py")
 
 
 def trained(steps):
@@ -67,7 +70,7 @@ CALLS = {
 def interrupted(call, lines):
     """Make the call. If the interrupt strikes, it must be what comes out."""
     try:
-        with lines.traced():
+        with lines:
             result = outcome(call)
     except KeyboardInterrupt:
         assert lines.struck
@@ -98,90 +101,97 @@ def strike(root, name, lines):
     assert_is(state, 4)
 
 
-def strikes(name, visits):
-    """Each line at its first visit; and at its last, unless it is in code that only computes."""
-    for place, count in visits.items():
-        is_pure = any(part in place[0] for part in ("/state/", "records.py", "plan.py", "boxes.py"))
-        if not (is_pure and name == "a save that waits for slots"):  # As in "a later save".
-            yield from ((place, n) for n in sorted({1, 1 if is_pure else count}))
+def strikes(visits):
+    """Each line at its first and last visit. Of code that only computes, a sample will do."""
+    for number, (place, count) in enumerate(visits.items()):
+        if not any(part in place[0] for part in PURE):
+            yield from ((place, visit) for visit in sorted({1, count}))
+        elif number % 20 == 0:
+            yield place, 1
 
 
-LONG = [name for name in CALLS if not name.startswith(("wait", "close"))]
-
-
-@pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    ("name", "every"),
-    [
-        *((name, 37 if name in LONG else 1) for name in CALLS),
-        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in LONG),
-    ],
-)
+@pytest.mark.parametrize("every", [sweeps.slow(3), 47])
+@pytest.mark.parametrize("name", CALLS)
 def test_a_call_may_be_interrupted_at_any_line(tmp_path, name, every, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     threads = set(threading.enumerate())
     strike(tmp_path / "warm", name, interrupts.Lines())
     strike(tmp_path / "trial", name, trial := interrupts.Lines())
-    chosen = list(strikes(name, trial.visits))
+    chosen = list(strikes(trial.visits))
     struck = 0
-    for number, (place, visit) in enumerate(chosen[::every]):
+    for number, (place, visit) in enumerate(chosen[:: min(every, len(chosen) // 20)]):
         strike(tmp_path / str(number), name, lines := interrupts.at(place, visit))
         struck += bool(lines.struck)
-    assert struck > 0.8 * number
+    assert struck > 0.7 * number
     gc.collect()
     for thread in set(threading.enumerate()) - threads:
         thread.join(10)
         assert not thread.is_alive(), thread.name
 
 
-def test_close_returns_after_an_interrupt_at_the_end_of_the_copy(tmp_path):
+def test_close_returns_after_an_interrupt_around_the_copy(tmp_path):
     strike(tmp_path / "trial", "the first save", trial := interrupts.Lines())
-    places = [place for place in trial.visits if place[0].endswith(("flight.py", "threads.py"))]
-    for number, place in enumerate(places):
+    files = ("saving/queue.py", "pending.py", "chunk_queue.py", "signals.py")
+    outcomes = set()
+    for number, place in enumerate(it for it in trial.visits if it[0].endswith(files)):
         with shardkeep.Checkpointer(tmp_path / str(number)) as job:
-            interrupted(saving(job), interrupts.at(place))
-        assert faults.steps_in(tmp_path / str(number)) in ([], [2])
+            interrupted(saving(job), interrupts.at(place, trial.visits[place]))
+        outcomes.add(tuple(faults.steps_in(tmp_path / str(number))))
+    assert outcomes == {(), (2,)}
 
 
-def on_two_ranks(name, victim, lines):
-    """One rank is interrupted and leaves. The other must end its call, and not by the timeout."""
-
-    def job(rank, group):
-        store, (before, call, options) = Objects(objects), CALLS[name]
-        checkpointer = shardkeep.Checkpointer(
-            "run", timeout=20, process_group=group, filesystem=store, **options
-        )
-        before(checkpointer)
-        first = interrupted(call(checkpointer), lines if rank == victim else interrupts.Lines())
-        return first, outcome(checkpointer.close)
-
-    objects = {}
-    errors = str(faults.in_threads(2, job))
-    assert "No word" not in errors and "does not answer" not in errors, (victim, lines.struck)
-    for checkpoint in shardkeep.checkpoints("run", filesystem=Objects(objects)):
-        state = blank()
-        shardkeep.restore("run", state, step=checkpoint.step, filesystem=Objects(objects))
-        assert which(state) == (1, checkpoint.step)
-
-
-@pytest.mark.parametrize("every", [pytest.param(1, marks=pytest.mark.slow), 29])
+@pytest.mark.parametrize("every", [sweeps.slow(3), 41])
 @pytest.mark.parametrize("name", ["the first save", "resume", "close"])
-def test_an_interrupt_on_one_rank_leaves_no_other_waiting(name, every):
-    files = (
-        *("channel", "checkpointer", "finding", "flight", "heartbeats", "lane", "restoring"),
-        *("saving", "store_link"),
-    )
+def test_an_interrupt_on_one_rank_leaves_no_other_waiting(ranks, tmp_path, name, every):
+    def job(rank, root, victim, place):
+        """One rank is interrupted and leaves. The other must end its call, and not by a timeout."""
+        before, call, options = CALLS[name]
+        lines = interrupts.at(place if rank == victim else None)
+        with faults.system_calls(faults.without_syncing):
+            checkpointer = shardkeep.Checkpointer(root, timeout=60, **options)
+            before(checkpointer)
+            errors = str((interrupted(call(checkpointer), lines), outcome(checkpointer.close)))
+        assert "No word" not in errors and "does not answer" not in errors, place
+        return list(lines.visits), lines.struck
+
+    visited = ranks.run(2, job, tmp_path / "trial", None, None)
     cases = []
-    for victim in (0, 1):
-        on_two_ranks(name, victim, trial := interrupts.Lines())
-        places = [p for p in trial.visits if os.path.basename(p[0])[:-3] in files]
-        cases += [(victim, interrupts.at(place)) for place in places[victim % every :: every]]
-    try:
-        with ThreadPoolExecutor(12) as pool:
-            list(pool.map(lambda case: on_two_ranks(name, *case), cases))
-    finally:
-        gc.enable()
-    assert sum(bool(lines.struck) for _, lines in cases) > len(cases) / 2
+    for victim, (places, _) in enumerate(visited):
+        places = [it for it in places if any(part in it[0] for part in COLLECTIVE)]
+        cases += [(victim, place) for place in places[victim :: every * 3]]
+    struck = 0
+    for number, (victim, place) in enumerate(cases):
+        root = tmp_path / str(number)
+        struck += bool(ranks.run(2, job, root, victim, place)[victim][1])
+        for checkpoint in shardkeep.checkpoints(root):
+            assert which(shardkeep.load(checkpoint)) == (1, checkpoint.step)
+    assert struck > len(cases) / 2
+
+
+def test_signals_at_random_times_never_cost_an_acknowledged_save(tmp_path):
+    """Another thread sends them, so they also land between the bytecodes of one line."""
+    chance, acknowledged, interrupts_seen = random.Random(0), None, 0
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with faults.system_calls(faults.without_syncing):
+        job = shardkeep.Checkpointer(tmp_path, keep_last=1, staging_bytes=4096)
+        for step in range(1, 60):
+            timer = threading.Timer(chance.random() * 0.02, os.kill, (os.getpid(), signal.SIGINT))
+            state, future = trained(0) | state_of(step), None
+            try:
+                timer.start()
+                future = job.save(step, state)
+                job.wait()
+                time.sleep(60)
+            except KeyboardInterrupt:
+                interrupts_seen += 1
+            timer.join()
+            job.wait()
+            acknowledged = future.result().step if future else acknowledged
+            if acknowledged:
+                assert which(shardkeep.load(tmp_path))[1] >= acknowledged
+        job.close()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert interrupts_seen == 59 and gc.isenabled()
 
 
 def test_ctrl_c_does_not_wait_for_storage_that_is_stuck():

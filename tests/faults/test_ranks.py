@@ -16,7 +16,7 @@ import torch.distributed as dist
 import shardkeep
 from harness.ranks import Group
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
-from shardkeep.coordinator.comm import endpoints, heartbeats
+from shardkeep.coordinator.comm import endpoint, heartbeats
 from shardkeep.shard_io.write.pool import StagingPool
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, outcome, restored, state_of, steps_in, which
@@ -361,8 +361,8 @@ def test_a_save_with_a_slow_rank_still_commits_when_training_raises(tmp_path, mo
 
     slow, real = [], StagingPool.reserve
     monkeypatch.setattr(StagingPool, "reserve", reserve)
-    for module in (endpoints, heartbeats):
-        monkeypatch.setattr(module, "PATIENCE_WHEN_LEAVING", 1.6)
+    for module in (endpoint, heartbeats):
+        monkeypatch.setattr(module, "TIMEOUT_WHEN_LEAVING", 1.6)
     assert faults.in_threads(2, job) == [1, 1]
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import shardkeep
 from shardkeep.launch.preemption import Preemption
-from shardkeep.local_tier import backend, topology
+from shardkeep.local_tier import topology
 from tests.support import faults
 from tests.support.nodes import kinds, until
 
@@ -113,7 +113,7 @@ def test_what_cannot_work_is_refused(site, tmp_path, monkeypatch):
     assert site.job("ab", lambda me: me.save(1, np.bool_(True)).result().step) == [1, 1]
     with pytest.raises(shardkeep.UsageError, match="lies in the root"):
         shardkeep.Checkpointer(tmp_path, local=tmp_path / "inside")
-    monkeypatch.setattr(backend, "machine", lambda: str(threading.get_ident()))
+    monkeypatch.setattr(topology, "machine", lambda: str(threading.get_ident()))
     assert "is shared by the machines" in refusal("aab")
 
 

@@ -1,5 +1,6 @@
 """Orders of events in which a fast tier could lose data or hang."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -11,9 +12,9 @@ import torch
 
 import shardkeep
 from harness.ranks import Group
-from shardkeep.coordinator.cleanup import Ledger
+from shardkeep.coordinator.pruner import Pruner
 from shardkeep.local_tier import claim_watcher, inventory
-from shardkeep.local_tier.select import TierFinder
+from shardkeep.local_tier.select import NodeCandidates
 from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.shard_io.transfer import Transfer
 from tests.support import faults
@@ -84,8 +85,8 @@ def test_clean_up_in_the_root_leaves_the_flush_in_flight(site, monkeypatch):
         tidy(ledger, newest)
         gate.opened.set()
 
-    tidy, gate = Ledger.tidy, site.gate("put", "-2/manifest")
-    monkeypatch.setattr(Ledger, "tidy", late_tidy)
+    tidy, gate = Pruner.prune_after_commit, site.gate("put", "-2/manifest")
+    monkeypatch.setattr(Pruner, "prune_after_commit", late_tidy)
     site.job("ab", lambda me: [me.save(step, step != 2).result() for step in (1, 2, 3)])
     assert gate.reached.is_set() and site.in_root() == [(1, 1), (1, 3)]
 
@@ -127,7 +128,7 @@ def test_fast_saves_do_not_hide_a_flush_that_has_stalled(site):
 
 def test_fast_saves_do_not_hide_a_rank_that_is_stuck_in_a_flush(site, monkeypatch):
     def stuck(self):
-        assert 1 not in self._shards or "step-00000002" not in self._from.url or noticed.wait(90)
+        assert 1 not in self._shards or "step-00000002" not in self._source.url or noticed.wait(90)
         return run(self)
 
     def body(me):
@@ -189,7 +190,8 @@ class Zombie:
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "resumed"), [(TierFinder, "relay", 5), (SharedReader, "together", 2)]
+    ("owner", "name", "resumed"),
+    [(NodeCandidates, "shared_reader", 5), (SharedReader, "serving", 2)],
 )
 def test_a_zombie_that_moves_on_during_a_resume_has_overtaken_it(
     site, monkeypatch, owner, name, resumed
@@ -275,12 +277,15 @@ def test_a_second_node_that_dies_before_the_next_fast_commit_leads_to_the_root_l
 
 
 def test_a_rank_that_has_all_it_needs_goes_on_sending(site, monkeypatch):
-    def late(self, work):
-        return together(self, lambda: (time.sleep(0.3 * self._channel.rank), work())[1])
+    @contextlib.contextmanager
+    def late(self):
+        with serving(self):
+            time.sleep(0.3 * self._channel.rank)
+            yield
 
     site.crash_after("ab", [1, 2])
-    together = SharedReader.together
-    monkeypatch.setattr(SharedReader, "together", late)
+    serving = SharedReader.serving
+    monkeypatch.setattr(SharedReader, "serving", late)
     assert site.resumed("bcd") == (1, 2)
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import shardkeep
-from shardkeep.local_tier import flushes, node
+from shardkeep.local_tier import flush_scheduler, node
 from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults, interrupts, sweeps
 from tests.support.nodes import refusing_puts, train, until
@@ -120,7 +120,7 @@ def test_a_root_that_refuses_is_not_sent_every_save(site, monkeypatch, waits):
 
     steps, records = itertools.count(1), []
     site.through = faults.failing(refuses, errno.EACCES)
-    monkeypatch.setattr(flushes, "_FIRST_REST", 600)
+    monkeypatch.setattr(flush_scheduler, "_FIRST_BACKOFF_SECONDS", 600)
     assert site.job("a", body, crashes=True) == [None]
     assert len(records) == 2
 
@@ -197,7 +197,7 @@ def test_ctrl_c_while_a_flush_is_set_going_leaves_nothing_to_hang_on(tmp_path, c
         act = (
             job.close if call == "close" else functools.partial(job.resume, {"w": torch.tensor(0)})
         )
-        with contextlib.suppress(KeyboardInterrupt), lines.traced():
+        with contextlib.suppress(KeyboardInterrupt), lines:
             act()
         job.close()
         with shardkeep.Checkpointer(folder / "root", local=folder / "local") as successor:
@@ -205,7 +205,7 @@ def test_ctrl_c_while_a_flush_is_set_going_leaves_nothing_to_hang_on(tmp_path, c
 
     with faults.system_calls(faults.without_syncing):
         strike(tmp_path / "trial", trial := interrupts.Lines())
-        places = [it for it in trial.visits if it[0].endswith(("flight.py", "flushes.py"))]
+        places = [it for it in trial.visits if it[0].endswith(("queue.py", "flush_scheduler.py"))]
         for number, place in enumerate(places[::every]):
             strike(tmp_path / str(number), interrupts.at(place))
 

@@ -151,14 +151,16 @@ def test_a_rank_that_dies_while_it_shares_is_an_error_on_the_others(tmp_path):
 
 
 def test_ranks_on_one_machine_read_its_own_disk_for_themselves(tmp_path):
-    channel, disk, nbytes = Channel(None, 0, 1, Deadline()), locate(tmp_path), 1 << 30
+    channel, disk, nbytes = Channel(0, 1, Deadline()), locate(tmp_path), 1 << 30
     channel.size = channel.ranks_on_host = 4
     store = locate("run", filesystem=Objects({}))
-    assert not shared_reads.pays(channel, disk, nbytes) and shared_reads.pays(
+    assert not shared_reads.is_worthwhile(channel, disk, nbytes) and shared_reads.is_worthwhile(
         channel, store, nbytes
     )
     channel.ranks_on_host = 2
-    assert shared_reads.pays(channel, disk, nbytes) and not shared_reads.pays(channel, store, 1000)
+    assert shared_reads.is_worthwhile(channel, disk, nbytes) and not shared_reads.is_worthwhile(
+        channel, store, 1000
+    )
 
 
 @given(st.data())

@@ -1,6 +1,6 @@
-"""Ctrl-C at a chosen line of a call."""
+"""Sends a real SIGINT to this process at a chosen line of a call."""
 
-import contextlib
+import signal
 import sys
 import sysconfig
 from pathlib import Path
@@ -14,14 +14,17 @@ _WATCHED = tuple(
         str,
         [
             Path(shardkeep.__file__).parent,
-            *(_LIBRARY / name for name in ("threading.py", "queue.py", "concurrent")),
+            *(
+                _LIBRARY / name
+                for name in ("threading.py", "queue.py", "contextlib.py", "concurrent")
+            ),
         ],
     )
 )
 
 
 class Lines:
-    """Counts the lines that this thread runs, and raises KeyboardInterrupt before one of them."""
+    """Counts the lines that the main thread runs, and sends the signal before one of them."""
 
     def __init__(self, chosen=lambda place, visits: False):
         self._chosen = chosen
@@ -30,24 +33,27 @@ class Lines:
         self.struck = None
 
     def _trace(self, frame, event, _):
-        if not frame.f_code.co_filename.startswith(_WATCHED):
+        if self.struck or not frame.f_code.co_filename.startswith(_WATCHED):
             return None
         if event == "line":
             place = frame.f_code.co_filename, frame.f_lineno
             self.visits[place] = self.visits.get(place, 0) + 1
             if self._chosen(place, self.visits[place]):
                 self.struck = place
-                raise KeyboardInterrupt  # This also ends the tracing.
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGINT)
+                return None
         return self._trace
 
-    @contextlib.contextmanager
-    def traced(self):
-        before = sys.gettrace()
+    # Not `contextlib.contextmanager`, whose own lines would be struck.
+    def __enter__(self):
+        self._handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._tracer = sys.gettrace()
         sys.settrace(self._trace)
-        try:
-            yield self
-        finally:
-            sys.settrace(before)
+
+    def __exit__(self, *_):
+        sys.settrace(self._tracer)
+        signal.signal(signal.SIGINT, self._handler)
 
 
 def at(place, visit=1):

@@ -1,40 +1,70 @@
-"""Rounds between the ranks and the coordinator, over the c10d Store and never over collectives."""
+"""How ranks agree: in a round every rank reports, rank 0 decides, and every rank gets an answer.
+
+    with channel.round(TOTAL) as total:
+        count = count_things()                  # on every rank
+        if counts := total.gather(count):       # true on rank 0 only
+            total.broadcast(sum(counts))
+    print(total.answer)                         # on every rank
+
+If the block raises on any rank, it raises the same error on all of them. Rounds go through the c10d
+Store and never through collectives, so a background save cannot become entangled with training.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
-from shardkeep import errors
+import torch.distributed as dist
+
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.records import pack, unpack
-from shardkeep.coordinator.comm.endpoints import Hub, Spoke
-from shardkeep.coordinator.comm.heartbeats import Listener
-from shardkeep.errors import CheckpointError, RankLostError, StorageError, UsageError, some
+from shardkeep.coordinator.comm.follower import FollowerEndpoint
+from shardkeep.coordinator.comm.heartbeats import HeartbeatMonitor
+from shardkeep.coordinator.comm.leader import LeaderEndpoint
+from shardkeep.coordinator.comm.messages import Answer, Failure, Report, Round
+from shardkeep.coordinator.comm.store_client import StoreClient
+from shardkeep.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    RankLostError,
+    UsageError,
+    some,
+)
 
-T = TypeVar("T")
+ErrorHook = Callable[[CheckpointError], CheckpointError]
 
-_IF_ABSENT = (
+_HINT_IF_ABSENT = (
     "Either it has died or frozen, or it has not made the call, as happens when a call is under "
     "`if rank == 0`. See that rank's log."
 )
-_IF_UNDER_WAY = (
+_HINT_IF_UNDER_WAY = (
     "It had made the call, and has since died, been interrupted or cut off, or stood still, as in "
     "a `state_dict` that blocks or a call that holds the GIL. See that rank's log."
 )
 
 
-def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
-    """The channel of the job that this process belongs to."""
-    import torch.distributed as dist
+class _Hosts(NamedTuple):
+    """How many ranks each host has, in a form that does not grow with a uniform job."""
 
+    host_of_rank_0: str
+    usual_count: int
+    other_counts: Mapping[str, int]
+
+
+_HELLO = Round[str, _Hosts]("hello")
+
+
+def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
+    """Open a channel among the ranks that a caller's `process_group` and `collective` name."""
     if not collective:
         if process_group is not None:
             raise UsageError("Pass `process_group` or `collective=False`, not both.")
-        return Channel(None, 0, 1, deadline)
+        return Channel(0, 1, deadline)
     if process_group is None and dist.is_available() and dist.is_initialized():
         process_group = dist.group.WORLD
     if process_group is None:
@@ -44,201 +74,259 @@ def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
                 "process would take itself for rank 0. Call `init_process_group` first, or pass "
                 "`collective=False` if this process is to act alone."
             )
-        return Channel(None, 0, 1, deadline)
+        return Channel(0, 1, deadline)
     if not isinstance(process_group, dist.ProcessGroup):
         raise UsageError(
             "`process_group` is not a group that this rank is in. Only its members make the call."
         )
-    size = process_group.size()
-    store = process_group.get_group_store() if size > 1 else None
-    return Channel(store, process_group.rank(), size, deadline)
+    channel = Channel(process_group.rank(), process_group.size(), deadline)
+    if channel.size > 1:
+        channel.connect(process_group.get_group_store())
+    return channel
 
 
 class Channel:
-    """In a round every rank reports, rank 0 decides, and every rank gets the same answer.
+    """A sequence of rounds. One thread uses it at a time; `open_stream` gives one to another.
 
-    One thread uses a channel at a time. A rank that is working, or waiting on something with a
-    deadline of its own, shows so in its heartbeat; the others wait for as long as that changes.
+    A rank that is working, or waiting on something with a deadline of its own, shows that in its
+    heartbeat. The other ranks wait for it for as long as the heartbeat changes.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, deadline: Deadline) -> None:
+    def __init__(self, rank: int, size: int, deadline: Deadline) -> None:
         self.rank = rank
         self.size = size
         self.deadline = deadline
         self.host = socket.gethostname()
         self.ranks_on_host = 1
-        self.broken: CheckpointError | None = None
-        self.was_answered = False
-        """Whether the last round reached its end, be it with an error."""
-        self.failed_with: type[Exception] | None = None
-        """The class of the error, if this rank's own report raised one in the last round."""
-        self.end: Hub | Spoke | None = None
+        self.endpoint: LeaderEndpoint | FollowerEndpoint | None = None
+        """None in a job of one rank."""
+        self.broken: RankLostError | None = None
+        """Why the ranks are no longer in the same round. Every later round raises this."""
+        self.is_leaving = False
+        """Whether the program is exiting because of an error."""
         self._hosts = {rank: self.host}
-        """Only rank 0 knows them all."""
-        self._all_have_come: bool | None = None
-        """Whether every rank has joined the present call; None if nobody marks the calls."""
-        if size == 1:
-            return
-        self.end = end = (
-            Spoke(store, rank, size, deadline, self._listener)
-            if rank
-            else Hub(store, size, deadline, self._listener)
-        )
+        """By rank. Only rank 0 knows them all."""
+        self._all_joined_call: bool | None = None
+        """Whether the current `call` has completed a round. None until the first `call`."""
+        self._streams: list[Channel] = []
+        self._resources = contextlib.ExitStack()
+
+    def connect(self, store: Any) -> None:
+        """Meet the other ranks on a c10d Store."""
         try:
-            end.open()
-            self._hosts[0], usual, others = self.agree("hello", lambda: self.host, self._count)
-            self.ranks_on_host = others.get(self.host, usual)
+            client = StoreClient(store, self.deadline)
+            self._resources.callback(client.close)
+            self._open_endpoint(client, prefix=None)
+            with self.round(_HELLO) as hello:
+                if hosts := hello.gather(self.host):
+                    self._hosts = dict(enumerate(hosts))
+                    hello.broadcast(_count_ranks(hosts))
         except BaseException:
-            end.close()
+            self.close()
             raise
+        self._hosts[0] = hello.answer.host_of_rank_0
+        self.ranks_on_host = hello.answer.other_counts.get(self.host, hello.answer.usual_count)
 
-    def _count(self, hosts: list[str]) -> tuple[str, int, dict[str, int]]:
-        """Rank 0's host, the usual number of ranks on a host, and the hosts that have another."""
-        self._hosts, counts = dict(enumerate(hosts)), Counter(hosts)
-        ((usual, _),) = Counter(counts.values()).most_common(1)
-        return self.host, usual, {host: count for host, count in counts.items() if count != usual}
+    def open_stream(self, name: str, deadline: Deadline) -> Channel:
+        """An independent sequence of rounds among the same ranks, which closes with this one."""
+        stream = Channel(self.rank, self.size, deadline)
+        stream.ranks_on_host, stream._hosts = self.ranks_on_host, self._hosts
+        self._streams.append(stream)
+        self._resources.callback(stream.close)
+        if self.endpoint:
+            stream._open_endpoint(self.endpoint.client, self.endpoint.key("stream", name))
+        return stream
 
-    def run_call(self, call: Callable[[], T]) -> T:
-        """Make the rounds of one collective call. If it is interrupted, the others hear at once."""
-        self._all_have_come = False
+    def _open_endpoint(self, client: StoreClient, prefix: str | None) -> None:
+        kind = FollowerEndpoint if self.rank else LeaderEndpoint
+        self.endpoint = kind(client, self.rank, self.size, self.deadline)
+        self._resources.callback(self.endpoint.close)
+        self.endpoint.open(prefix, self.new_monitor())
+
+    def round(
+        self, kind: Round[Report, Answer], *, on_error: ErrorHook | None = None
+    ) -> OpenRound[Report, Answer]:
+        """A round, for a `with` block.
+
+        If the round fails, `on_error` runs on rank 0 before any other rank hears of the failure.
+        It returns the error that all ranks raise.
+        """
+        return OpenRound(self, kind, on_error)
+
+    def all_or_none(self, name: str) -> OpenRound[None, None]:
+        """A round with no messages: the block succeeds on every rank, or raises on every rank."""
+        return self.round(Round[None, None](name))
+
+    def barrier(self, name: str) -> None:
+        with self.all_or_none(name):
+            pass
+
+    @contextlib.contextmanager
+    def call(self) -> Iterator[None]:
+        """Group the rounds of one public call. If it is interrupted, other ranks hear at once."""
+        self._all_joined_call = False
         try:
-            return call()
+            yield
         except (KeyboardInterrupt, SystemExit) as interrupt:
-            self._break(interrupt, None)
+            self.mark_broken(interrupt)
             raise
 
     def hurry(self) -> None:
-        """The program is leaving on an error, perhaps because a rank has died.
+        """Note that the program is exiting on an error, perhaps because a rank has died.
 
-        From now on, no rank waits long for one that shows no sign of life. A round with live ranks
+        From now on, no rank waits long for one that shows no sign of life. A round among live ranks
         still takes as long as it needs.
         """
-        self.deadline.is_leaving = True
-        if self.end:
-            self.end.hurry()
+        self.is_leaving = True
+        if self.endpoint:
+            self.endpoint.hurry()
+        for stream in self._streams:
+            stream.hurry()
 
     def name(self, ranks: Sequence[int]) -> str:
-        """For a message. Only rank 0 can add every rank's host."""
+        """Spell ranks for a message, with their hosts where this rank knows them."""
         named = some(f"{r} (on {self._hosts[r]})" if r in self._hosts else r for r in ranks)
         return f"rank {named}" if len(ranks) == 1 else f"ranks {named}"
 
-    def agree(
-        self,
-        topic: str,
-        report: Callable[[], Any] = lambda: None,
-        decide: Callable[[list[Any]], Any] = lambda reports: None,
-        rescue: Callable[[CheckpointError], CheckpointError] = lambda error: error,
-    ) -> Any:
-        """Run `report` on every rank, then `decide` on rank 0, and return its result everywhere.
+    def new_monitor(self) -> HeartbeatMonitor:
+        hint = _HINT_IF_UNDER_WAY if self._all_joined_call else _HINT_IF_ABSENT
+        return HeartbeatMonitor(self.rank, self.deadline, self.name, hint)
 
-        If any of them raises, every rank raises the same error, which `rescue` may first replace
-        on rank 0. Reports and answers are what msgpack can carry; lists arrive as tuples.
-        """
-        if self.broken:
-            raise type(self.broken)(f"This job's ranks have lost touch. Earlier: {self.broken}")
-        cause: BaseException | None = None
-        self.was_answered, self.failed_with = False, None
-        end = self.end
-        try:
-            if end:
-                end.in_round = True
-            try:
-                message = pack((topic, None, report()))
-            except Exception as error:
-                cause, message = error, pack((topic, _flatten(error), None))
-                self.failed_with = type(error)
-            if isinstance(end, Spoke):
-                answer = end.ask(message)
-            else:
-                try:
-                    messages = [unpack(data) for data in (message, *(end.gather() if end else ()))]
-                    answer = pack((None, decide(self._reports(topic, messages))))
-                except Exception as error:
-                    cause = cause or error
-                    answer = pack((_flatten(rescue(_revive(_flatten(error)))), None))
-                if end:
-                    end.tell(answer)
-        except BaseException as error:  # The ranks are no longer in the same round.
-            self._break(error, cause)
-            raise
-        if end:
-            end.in_round = False
-        self.was_answered = True
-        if self._all_have_come is not None:
-            self._all_have_come = True
-        failure, result = unpack(answer)
-        if failure is None:
-            return result
-        shared = _revive(failure)
-        if isinstance(shared, RankLostError):
-            self._break(shared, cause)
-        raise shared from (cause.__cause__ if isinstance(cause, CheckpointError) else cause)
+    def mark_round_complete(self) -> None:
+        if self._all_joined_call is not None:
+            self._all_joined_call = True
 
-    def agree_keeping(
-        self,
-        topic: str,
-        work: Callable[[], tuple[T, Any]],
-        decide: Callable[[list[Any]], Any],
-        rescue: Callable[[CheckpointError], CheckpointError] = lambda error: error,
-    ) -> tuple[T, Any]:
-        """`agree`, where `work` gives something that this rank keeps, and then its report."""
-        kept: list[T] = []
-
-        def report() -> Any:
-            mine, message = work()
-            kept.append(mine)
-            return message
-
-        answer = self.agree(topic, report, decide, rescue)
-        return kept[0], answer
-
-    def _reports(self, topic: str, messages: list[Any]) -> list[Any]:
-        for rank, (theirs, _, _) in enumerate(messages):
-            if theirs != topic:
-                raise UsageError(
-                    f"Rank 0 is at `{topic}` but {self.name([rank])} is at `{theirs}`. "
-                    "Every rank must make the same calls in the same order."
-                )
-        failed = {rank: failure for rank, (_, failure, _) in enumerate(messages) if failure}
-        if not failed:
-            return [result for _, _, result in messages]
-        # Damage leads to a fallback, which must not hide another rank's error of another kind.
-        kind, text, number = min(failed.values(), key=lambda f: f[0] == "CorruptCheckpointError")
-        alike = [rank for rank, failure in failed.items() if failure[1] == text]
-        if len(alike) < self.size:
-            others = [rank for rank in failed if rank not in alike]
-            also = f" It also failed on {self.name(others)}." if others else ""
-            text = f"On {self.name(alike)}: {text}{also}"
-        raise _revive((kind, text, number))
-
-    def _break(self, error: BaseException, cause: BaseException | None) -> None:
-        if self.size > 1 and not self.broken:
-            lost = isinstance(error, RankLostError)
-            if lost and cause and not isinstance(cause, RankLostError):
-                # This rank's own failure may be why the others are silent: it left a collective.
-                error.args = (f"{error} Before that, this rank had failed: {cause}",)
-            self.broken = RankLostError(str(error) if lost else f"{error!r} on rank {self.rank}.")
-        if self.end and self.broken:
-            self.end.fall_silent()
-
-    def _listener(self) -> Listener:
-        hint = _IF_UNDER_WAY if self._all_have_come else _IF_ABSENT
-        return Listener(self.rank, self.deadline, self.name, hint)
+    def mark_broken(self, error: BaseException, own_error: BaseException | None = None) -> None:
+        """Take part in no further round, and let the other ranks know."""
+        if self.endpoint is None or self.broken:
+            return
+        is_lost = isinstance(error, RankLostError)
+        if is_lost and own_error and not isinstance(own_error, RankLostError):
+            # This rank's own failure may be why the others are silent: it skipped a collective.
+            error.args = (f"{error} Before that, this rank had failed: {own_error}",)
+        self.broken = RankLostError(str(error) if is_lost else f"{error!r} on rank {self.rank}.")
+        self.endpoint.abandon()
 
     def close(self) -> None:
-        """Leave. Safe to call again."""
-        if self.end:
-            self.end.close()
+        """Close the streams, and then this channel. Safe to call again."""
+        self._resources.close()
 
 
-def _flatten(error: BaseException) -> tuple[str, str, int | None]:
-    public = (k for k in type(error).__mro__ if k.__module__ == errors.__name__)
-    if (kind := next(public, None)) is None:
-        return CheckpointError.__name__, f"{type(error).__name__}: {error}", None
-    number = getattr(error, "errno", None)
-    return kind.__name__, getattr(error, "strerror", None) or str(error), number
+def _count_ranks(hosts: Sequence[str]) -> _Hosts:
+    counts = Counter(hosts)
+    ((usual, _),) = Counter(counts.values()).most_common(1)
+    return _Hosts(hosts[0], usual, {host: n for host, n in counts.items() if n != usual})
 
 
-def _revive(failure: Sequence[Any]) -> CheckpointError:
-    kind, text, number = failure
-    return StorageError(number, text) if number else getattr(errors, kind)(text)
+class OpenRound(Generic[Report, Answer]):
+    """One round in progress. Followers send their report, and wait, when the block ends."""
+
+    answer: Answer
+    """This rank's answer, once the block has ended."""
+
+    def __init__(
+        self, channel: Channel, kind: Round[Report, Answer], on_error: ErrorHook | None
+    ) -> None:
+        self.was_answered = False
+        """Whether rank 0's answer arrived, even if that answer was an error."""
+        self._channel, self._kind, self._on_error = channel, kind, on_error
+        self._report = pack((kind.name, None, None))
+        self._has_gathered = False
+        self._answers: bytes | list[bytes] = pack((None, None))
+
+    def gather(self, report: Report) -> list[Report]:
+        """Send a report. Rank 0 gets all the reports, by rank; other ranks get an empty list."""
+        self._report = pack((self._kind.name, None, report))
+        return [] if self._channel.rank else self._kind.decode_reports(self._collect())
+
+    def broadcast(self, answer: Answer) -> None:
+        """On rank 0: give every rank the same answer."""
+        self._answers = pack((None, answer))
+
+    def scatter(self, answers: Sequence[Answer]) -> None:
+        """On rank 0: give each rank its own answer. One object that recurs is sent only once."""
+        distinct = {id(answer): answer for answer in answers}
+        packed = {key: pack((None, answer)) for key, answer in distinct.items()}
+        self._answers = [packed[id(answer)] for answer in answers]
+
+    def __enter__(self) -> OpenRound[Report, Answer]:
+        if broken := self._channel.broken:
+            raise RankLostError(f"This job's ranks have lost touch. Earlier: {broken}")
+        if self._channel.endpoint:
+            self._channel.endpoint.open_rounds += 1
+        return self
+
+    def __exit__(self, kind: object, own_error: BaseException | None, traceback: object) -> None:
+        channel = self._channel
+        if own_error and (channel.broken or not isinstance(own_error, Exception)):
+            channel.mark_broken(own_error)
+            return
+        try:
+            if own_error and not self._has_gathered:
+                self._report = pack((self._kind.name, Failure.of(own_error), None))
+            if isinstance(channel.endpoint, FollowerEndpoint):
+                packed = channel.endpoint.exchange(self._report, channel.new_monitor())
+            else:
+                packed = self._send_answers(own_error)
+        except BaseException as error:
+            channel.mark_broken(error, own_error)
+            raise
+        if channel.endpoint:
+            channel.endpoint.open_rounds -= 1
+        self.was_answered = True
+        channel.mark_round_complete()
+        failure, answer = unpack(packed)
+        if failure is None:
+            self.answer = self._kind.decode_answer(answer)
+            return
+        shared = Failure(*failure).to_error()
+        if isinstance(shared, RankLostError):
+            channel.mark_broken(shared, own_error)
+        raise shared from (
+            own_error.__cause__ if isinstance(own_error, CheckpointError) else own_error
+        )
+
+    def _send_answers(self, error: BaseException | None) -> bytes:
+        """On rank 0: send the answers, or the round's error. Returns rank 0's own."""
+        failure = error and Failure.of(error)
+        if not self._has_gathered:
+            try:
+                self._collect()
+            except Exception as shared:
+                failure = Failure.of(shared)
+        if failure:
+            if self._on_error:
+                failure = Failure.of(self._on_error(failure.to_error()))
+            self._answers = pack((failure, None))
+        if isinstance(endpoint := self._channel.endpoint, LeaderEndpoint):
+            endpoint.answer(self._answers)
+        return self._answers if isinstance(self._answers, bytes) else self._answers[0]
+
+    def _collect(self) -> list[Any]:
+        """On rank 0: wait for all reports, and raise if any rank has failed."""
+        channel, self._has_gathered = self._channel, True
+        packed = [self._report]
+        if isinstance(channel.endpoint, LeaderEndpoint):
+            packed += channel.endpoint.gather(channel.new_monitor())
+        names, failures, reports = zip(*map(unpack, packed), strict=True)
+        for rank, name in enumerate(names):
+            if name != self._kind.name:
+                raise UsageError(
+                    f"Rank 0 is at `{self._kind.name}` but {channel.name([rank])} is at `{name}`. "
+                    "Every rank must make the same calls in the same order."
+                )
+        if failed := {rank: Failure(*it) for rank, it in enumerate(failures) if it}:
+            raise _combine(failed, channel).to_error()
+        return list(reports)
+
+
+def _combine(failed: Mapping[int, Failure], channel: Channel) -> Failure:
+    """One failure that stands for those of several ranks, and names them."""
+    # Damage leads to a fallback, which must not hide another rank's error of another kind.
+    first = min(failed.values(), key=lambda it: it.kind == CorruptCheckpointError.__name__)
+    alike = [rank for rank, failure in failed.items() if failure.text == first.text]
+    if len(alike) == channel.size:
+        return first
+    others = sorted(failed.keys() - alike)
+    also = f" It also failed on {channel.name(others)}." if others else ""
+    return first._replace(text=f"On {channel.name(alike)}: {first.text}{also}")

@@ -1,30 +1,32 @@
-"""How a rank shows that it lives, and how another rank judges that."""
+"""How a rank shows that it is alive, and how another rank decides that it is lost."""
 
 from __future__ import annotations
 
 import contextlib
-import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Protocol
 
+from shardkeep.common import threads
 from shardkeep.common.deadline import TIMEOUT_WHEN_LEAVING, Deadline
-from shardkeep.common.threads import start
 from shardkeep.errors import RankLostError, log
 
 WARN_AFTER = 30.0
 GONE = b"gone"
+"""The last heartbeat of a rank that takes part in no further round."""
 _LEAVING = b"!"
 
 
 class Beat(NamedTuple):
+    """One heartbeat. Only changes in its fields mean anything."""
+
     progress: bytes = b""
-    """It changes while the rank works, or waits on something that has a deadline of its own."""
+    """Changes while the rank works, or waits on something that has a deadline of its own."""
     pulse: bytes = b""
-    """It changes while the rank is in a round and its process runs at all."""
+    """Changes while the rank is in a round and its process runs at all."""
 
     @classmethod
-    def of(cls, data: bytes) -> Beat:
+    def parse(cls, data: bytes) -> Beat:
         progress, _, pulse = data.partition(b" ")
         return cls(progress, pulse)
 
@@ -33,51 +35,57 @@ class Beat(NamedTuple):
         return self.pulse.endswith(_LEAVING)
 
 
-_UNHEARD = Beat()
-
-
 def beat_interval(deadline: Deadline) -> float:
-    """How often a rank sends its beat, and looks at another's. Each is a request to the Store."""
+    """How often a rank sends its heartbeat, and reads another's. Each is a request to the Store."""
     return min(1.0, deadline.timeout / 10)
 
 
-class Heart:
-    """A thread that sends this rank's beat whenever it has changed, and `GONE` when it stops."""
+class _Sender(Protocol):
+    deadline: Deadline
+    is_leaving: bool
 
-    def __init__(
-        self, send: Callable[[bytes], object], deadline: Deadline, in_round: Callable[[], bool]
-    ) -> None:
-        self._send, self._watch, self._in_round = send, deadline, in_round
-        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
+    @property
+    def is_pulsing(self) -> bool: ...
+
+    def send_beat(self, beat: bytes) -> None: ...
+
+
+class HeartbeatSender:
+    """A thread that sends an endpoint's heartbeat whenever it changes, and `GONE` at the end."""
+
+    def __init__(self, endpoint: _Sender) -> None:
+        self._endpoint = endpoint
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="shardkeep-heartbeat", daemon=True)
-        start(self._thread)
+        threads.start(self._thread)
 
     def _run(self) -> None:
-        deadline, pulse = self._watch, 0
-        sent = b"%d 0" % deadline.progress.count
+        endpoint, progress, pulse = self._endpoint, self._endpoint.deadline.progress, 0
+        last_sent = b"%d 0" % progress.count
         with contextlib.suppress(RankLostError):
-            while not self._is_stopped():
-                pulse += self._in_round()
-                beat = b"%d %d%s" % (deadline.progress.count, pulse, _LEAVING * deadline.is_leaving)
-                if beat != sent:
-                    self._send(sent := beat)
-            self._send(GONE)
-
-    def _is_stopped(self) -> bool:
-        try:
-            return self._stops.get(timeout=beat_interval(self._watch)) is None
-        except queue.Empty:
-            return False
+            while not self._stop.wait(beat_interval(endpoint.deadline)):
+                pulse += endpoint.is_pulsing
+                beat = b"%d %d%s" % (progress.count, pulse, _LEAVING * endpoint.is_leaving)
+                if beat != last_sent:
+                    endpoint.send_beat(beat)
+                    last_sent = beat
+            endpoint.send_beat(GONE)
 
     def stop(self) -> None:
-        self._stops.put(None)
+        self._stop.set()
 
     def join(self) -> None:
         self._thread.join()
 
 
-class Listener:
-    """Follows other ranks' beats through one wait, and raises once one of them counts as lost.
+class _Observation(NamedTuple):
+    beat: Beat
+    progressed_at: float
+    pulsed_at: float
+
+
+class HeartbeatMonitor:
+    """Follows other ranks' heartbeats through one wait, and raises once a rank counts as lost.
 
     `name` spells ranks for a message, and `hint` says what may have become of them.
     """
@@ -85,30 +93,39 @@ class Listener:
     def __init__(
         self, rank: int, deadline: Deadline, name: Callable[[Sequence[int]], str], hint: str
     ) -> None:
-        self._rank, self._watch, self._name, self._hint = rank, deadline, name, hint
+        self._rank, self._deadline, self._name, self._hint = rank, deadline, name, hint
         self._began = deadline.clock.now()
-        self._last: dict[int, tuple[Beat, float, float]] = {}
-        """Each rank's beat, and when its progress and its pulse last changed."""
+        self._seen: dict[int, _Observation] = {}
         self._has_warned = False
 
-    def hear(self, beats: Mapping[int, Beat], missing: Sequence[int], now: float) -> None:
-        for rank in missing:
-            new = beats.get(rank, _UNHEARD)
-            old, progressed, pulsed = self._last.get(rank, (new, self._began, self._began))
-            progressed = now if new.progress != old.progress else progressed
-            self._last[rank] = new, progressed, now if new != old else pulsed
-        if gone := [rank for rank in missing if self._last[rank][0].progress == GONE]:
+    def check(
+        self, beats: Mapping[int, Beat], missing: Sequence[int], now: float, *, is_leaving: bool
+    ) -> None:
+        """`missing` are the ranks that are being waited for. `is_leaving` is about this rank."""
+        seen = {rank: self._observe(rank, beats.get(rank, Beat()), now) for rank in missing}
+        if gone := [rank for rank, it in seen.items() if it.beat.progress == GONE]:
             raise RankLostError(f"The call was abandoned by {self._name(gone)}. {self._hint}")
         # The other ranks wait a little longer than rank 0, so that it can name the lost one.
-        grace = 4 * self._watch.interval if self._rank else 0
-        self._check(missing, 1, now - grace, self._watch.timeout)
-        if self._watch.is_leaving or any(beat.is_leaving for beat in beats.values()):
-            self._check(missing, 2, now - grace, TIMEOUT_WHEN_LEAVING)
-        late = [rank for rank in missing if now - self._last[rank][1] > WARN_AFTER]
+        grace = 4 * self._deadline.interval if self._rank else 0
+        stalled = {rank: now - it.progressed_at for rank, it in seen.items()}
+        self._raise_if_silent(stalled, self._deadline.timeout, grace)
+        if is_leaving or any(beat.is_leaving for beat in beats.values()):
+            pulseless = {rank: now - it.pulsed_at for rank, it in seen.items()}
+            self._raise_if_silent(pulseless, TIMEOUT_WHEN_LEAVING, grace)
+        late = [rank for rank, seconds in stalled.items() if seconds > WARN_AFTER]
         if late and not self._has_warned:
             self._has_warned, named = True, self._name(late)
             log.warning("Rank %d is still waiting for %s. %s", self._rank, named, self._hint)
 
-    def _check(self, ranks: Sequence[int], sign: Literal[1, 2], now: float, limit: float) -> None:
-        if silent := [rank for rank in ranks if now - self._last[rank][sign] > limit]:
+    def _observe(self, rank: int, beat: Beat, now: float) -> _Observation:
+        last = self._seen.get(rank) or _Observation(beat, self._began, self._began)
+        self._seen[rank] = _Observation(
+            beat,
+            progressed_at=now if beat.progress != last.beat.progress else last.progressed_at,
+            pulsed_at=now if beat != last.beat else last.pulsed_at,
+        )
+        return self._seen[rank]
+
+    def _raise_if_silent(self, silences: Mapping[int, float], limit: float, grace: float) -> None:
+        if silent := [rank for rank, seconds in silences.items() if seconds > limit + grace]:
             raise RankLostError(f"No word from {self._name(silent)} for {limit:g} s. {self._hint}")

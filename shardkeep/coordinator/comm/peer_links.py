@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +23,7 @@ ADVICE = (
 )
 _GAVE_UP, _DID_NOT_COME = "this rank gave up", "the other rank did not come to connect"
 CONSEQUENCES = (_GAVE_UP, _DID_NOT_COME)
-"""Troubles that may follow from that of another link."""
+"""The reasons for which a link fails only because another one has."""
 _LONGEST_TO_CONNECT = 20.0
 _UNUSED_TAG = (1 << 31) - 1
 _SOURCE_LINE = re.compile(r"^\[[^\]]*\]\s*|\. This is typically.*", re.DOTALL)
@@ -37,31 +37,31 @@ class PeerLinks:
     """
 
     def __init__(self, channel: Channel) -> None:
-        self.trouble: dict[int, str] = {}
+        self.failures: dict[int, str] = {}
         """Why each link that has failed did so."""
         self._channel = channel
         self._pairs: dict[int, Any] = {}
         self._store: StoreClient | None = None
         # A round follows a link's failure, and the two together must not take much over a timeout.
-        self._patience = channel.deadline.timeout / 4
+        self._timeout = channel.deadline.timeout / 4
 
     def connect(self, peers: Iterable[int]) -> None:
         """Make the links that are missing. Each peer does so too, after the same round."""
-        rank, end = self._channel.rank, self._channel.end
+        rank, endpoint = self._channel.rank, self._channel.endpoint
 
-        def turn(peer: int) -> tuple[int, int, int]:
-            """All ranks go by this order, in which few wait for one another."""
+        def order(peer: int) -> tuple[int, int, int]:
+            """All ranks connect in this order, in which few wait for one another."""
             distance, low = abs(peer - rank), min(peer, rank)
             return distance, low // distance % 2, low
 
-        for peer in sorted(set(peers) - self._pairs.keys() - self.trouble.keys(), key=turn):
-            assert end is not None
-            if self.trouble:  # Each further link could take as long to fail.
-                self.trouble[peer] = _GAVE_UP
+        for peer in sorted(set(peers) - self._pairs.keys() - self.failures.keys(), key=order):
+            assert endpoint is not None
+            if self.failures:  # Each further link could take as long to fail.
+                self.failures[peer] = _GAVE_UP
                 continue
-            prefix = end.key_of_round("link", *sorted((rank, peer)))
-            self._store = self._store or end.link.another()
-            self._store.hurry(2 * self._patience)
+            prefix = endpoint.key_of_round("link", *sorted((rank, peer)))
+            self._store = self._store or endpoint.client.clone()
+            self._store.hurry(2 * self._timeout)
             try:
                 made = self._store.call(functools.partial(self._pair, prefix, peer))
             except RankLostError:
@@ -77,9 +77,9 @@ class PeerLinks:
     def _pair(self, prefix: str, peer: int, store: Any) -> Any:
         """The group, or why there is none. It may return long after it was given up."""
         mine, keys = int(self._channel.rank > peer), dist.PrefixStore(prefix, store)
-        patience = timedelta(seconds=min(self._patience, _LONGEST_TO_CONNECT))
+        timeout = timedelta(seconds=min(self._timeout, _LONGEST_TO_CONNECT))
         try:
-            made: Any = dist.ProcessGroupGloo(keys, mine, 2, patience)
+            made: Any = dist.ProcessGroupGloo(keys, mine, 2, timeout)
         except dist.DistStoreError:
             made = RuntimeError(_DID_NOT_COME)
         except (RuntimeError, AttributeError) as error:
@@ -91,49 +91,53 @@ class PeerLinks:
 
     def send(self, peers: Iterable[int], data: memoryview, tag: int) -> bool:
         """Returns once each of the peers has asked for the bytes, and they are on their way."""
-        waits = [self._begin("send", peer, data, tag) for peer in peers]
-        return all([wait() for wait in waits])  # noqa: C419  (Each must end before `data` changes.)
+        begun = [(peer, self._begin("send", peer, data, tag)) for peer in peers]
+        # Every send must end before `data` may change, so this does not stop at the first failure.
+        succeeded = [self._wait(peer, work) for peer, work in begun]
+        return all(succeeded)
 
     def receive(self, peer: int, buffer: memoryview, tag: int) -> bool:
-        return self._begin("recv", peer, buffer, tag)()
+        return self._wait(peer, self._begin("recv", peer, buffer, tag))
 
-    def _begin(self, verb: str, peer: int, data: memoryview, tag: int) -> Callable[[], bool]:
-        def wait() -> bool:
-            try:
-                work.wait(timedelta(seconds=self._patience))
-            except RuntimeError as error:
-                return self._fail(peer, error)
-            note_progress(self._channel.deadline)
-            return True
-
+    def _begin(self, verb: str, peer: int, data: memoryview, tag: int) -> Any:
+        """Start a transfer, and return gloo's handle for it. None if the link has failed."""
         pair = self._pairs.get(peer)
-        if pair is None or peer in self.trouble:
-            return lambda: False
+        if pair is None or peer in self.failures:
+            return None
         tensor = torch.frombuffer(data, dtype=torch.uint8)
         try:
-            work = getattr(pair, verb)([tensor], int(peer > self._channel.rank), tag)
+            return getattr(pair, verb)([tensor], int(peer > self._channel.rank), tag)
         except RuntimeError as error:
             self._fail(peer, error)
-            return lambda: False
-        return wait
+            return None
 
-    def _fail(self, peer: int, error: Exception) -> bool:
-        self.trouble.setdefault(peer, _SOURCE_LINE.sub("", str(error)).rstrip("."))
-        return False
+    def _wait(self, peer: int, work: Any) -> bool:
+        if work is None:
+            return False
+        try:
+            work.wait(timedelta(seconds=self._timeout))
+        except RuntimeError as error:
+            self._fail(peer, error)
+            return False
+        note_progress(self._channel.deadline)
+        return True
+
+    def _fail(self, peer: int, error: Exception) -> None:
+        self.failures.setdefault(peer, _SOURCE_LINE.sub("", str(error)).rstrip("."))
 
     def cut(self) -> None:
         """End every transfer on this rank's links, at both ends. Safe to call again."""
         for peer, pair in list(self._pairs.items()):
-            self.trouble.setdefault(peer, _GAVE_UP)
+            self.failures.setdefault(peer, _GAVE_UP)
             # A gloo group has no call that closes it, but a wait that runs out does so.
             with contextlib.suppress(RuntimeError):
                 nothing = [torch.empty(1, dtype=torch.uint8)]
                 work = pair.recv(nothing, int(peer > self._channel.rank), _UNUSED_TAG)
                 work.wait(timedelta(milliseconds=1))
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         """Drop all links. Every rank does so, after a round has told of a failure."""
-        self._pairs, self.trouble = {}, {}
+        self._pairs, self.failures = {}, {}
 
     def close(self) -> None:
         """Safe to call again."""

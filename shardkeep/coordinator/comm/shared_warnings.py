@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shardkeep.common import records
 from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import warn
 
-
-def _speakers(channel: Channel, messages: Sequence[str]) -> list[bool]:
-    """For each message, whether this is the lowest rank that has it."""
-
-    def lowest(reports: Sequence[Sequence[int]]) -> dict[int, int]:
-        return {key: rank for rank in reversed(range(len(reports))) for key in reports[rank]}
-
-    keys = [records.checksum(records.pack(message)) for message in messages]
-    speakers = channel.agree("warn", lambda: keys, lowest)
-    return [speakers[key] == channel.rank for key in keys]
+_WARN = Round[Sequence[int], Mapping[int, int]]("warn")
+"""From each rank's warnings, as checksums, to the lowest rank that has each."""
 
 
 def announce(channel: Channel, messages: Sequence[str]) -> None:
     """Give this rank's warnings. Every rank calls it, with or without any."""
-    for message, speaks in zip(messages, _speakers(channel, messages), strict=True):
-        warn(message, speaks=speaks)
+    _give(messages, _is_shown_here(channel, messages))
 
 
 def announce_or_stop(channel: Channel, messages: Sequence[str]) -> None:
-    """`announce`; and if a filter makes a warning an error on any rank, all of them raise it."""
-    speakers = _speakers(channel, messages)
+    """Like `announce`. If a filter makes a warning an error on any rank, all ranks raise it."""
+    is_shown = _is_shown_here(channel, messages)
+    with channel.all_or_none("warned"):
+        _give(messages, is_shown)
 
-    def give() -> None:
-        for message, speaks in zip(messages, speakers, strict=True):
-            warn(message, speaks=speaks)
 
-    channel.agree("warned", give)
+def _give(messages: Sequence[str], is_shown: Sequence[bool]) -> None:
+    for message, shows in zip(messages, is_shown, strict=True):
+        warn(message, speaks=shows)
+
+
+def _is_shown_here(channel: Channel, messages: Sequence[str]) -> list[bool]:
+    keys = [records.checksum(records.pack(message)) for message in messages]
+    with channel.round(_WARN) as lowest:
+        if reports := lowest.gather(keys):
+            ranks = reversed(range(channel.size))
+            lowest.broadcast({key: rank for rank in ranks for key in reports[rank]})
+    return [lowest.answer[key] == channel.rank for key in keys]

@@ -1,86 +1,53 @@
-"""Small records that many ranks need: one rank reads each, and the Store hands it round."""
+"""Passes numbered records from rank to rank through the Store, outside a round's messages."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from shardkeep.common.threads import ensuring
 from shardkeep.coordinator.comm import store_client
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.errors import RankLostError
 
 
-def share(
-    channel: Channel,
-    wanted: Callable[[], Collection[int]],
-    fetch: Callable[[Sequence[int]], Mapping[int, bytes]],
-    take: Callable[[int, bytes], None],
-) -> None:
-    """Records have numbers. Each that several ranks want is fetched once, and given to `take`.
+class SharedRecords:
+    """Numbered records in the Store. Each rank deletes its own when the `with` block ends."""
 
-    One that only a single rank wants, or that `fetch` leaves out, is left to whoever needs it.
-    """
-    if (end := channel.end) is None:
-        return
+    def __init__(self, channel: Channel) -> None:
+        assert channel.endpoint is not None
+        self._channel, self._endpoint = channel, channel.endpoint
+        self._posted: dict[int, int] = {}
+        """By number, the count of a record's parts."""
 
-    def want() -> tuple[Collection[int], bytes]:
-        numbers = wanted()
-        return numbers, _packed(numbers)
+    def post(self, records: Mapping[int, bytes]) -> None:
+        """Other ranks may fetch them after the next round."""
+        for number, data in records.items():
+            post = functools.partial(store_client.post, key=self._key(number), data=data)
+            self._posted[number] = self._endpoint.client.call(post)
+        # A reply shows that the Store has taken all that was sent before it.
+        self._endpoint.client.call(lambda store: store.check([self._endpoint.key("shared")]))
 
-    def popular(reports: Sequence[bytes]) -> bytes:
-        counts = np.bincount(np.concatenate([_unpacked(report) for report in reports]))
-        return _packed(np.flatnonzero(counts > 1).tolist())
+    def fetch(self, numbers: Sequence[int]) -> dict[int, bytes]:
+        """Records that are known to have been posted."""
+        keys = [self._key(number) for number in numbers]
+        found = self._endpoint.client.call(lambda store: store_client.collect(store, keys))
+        return dict(zip(numbers, found, strict=True))
 
-    mine, answer = channel.agree_keeping("want", want, popular)
-    if not len(numbers := _unpacked(answer)):
-        return
-    posted: dict[int, int] = {}
+    def _key(self, number: int) -> str:
+        return self._endpoint.key("shared", number)
 
-    def post() -> list[int]:
-        for number, data in fetch(numbers[channel.rank :: channel.size].tolist()).items():
-            posted[number] = end.link.call(_posting(end.key("shared", number), data))
-        # A reply shows that the Store has taken all that was sent before.
-        end.link.call(lambda store: store.check([end.key("shared")]))
-        return list(posted)
+    def __enter__(self) -> SharedRecords:
+        return self
 
-    def receive(there: bytes) -> None:
-        ours = sorted(set(_unpacked(there).tolist()).intersection(mine))
-        keys = [end.key("shared", number) for number in ours]
-        found = end.link.call(lambda store: store_client.collect(store, keys))
-        for number, data in zip(ours, found, strict=True):
-            take(number, data)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # If the ranks are not in step, one of them might still wait for a key that has gone.
+        is_interrupted = kind is not None and not issubclass(kind, Exception)
+        if not (self._channel.broken or is_interrupted):
+            with contextlib.suppress(RankLostError):
+                self._endpoint.client.call(self._delete)
 
-    def rounds() -> None:
-        there = channel.agree("post", post, lambda it: _packed([n for r in it for n in r]))
-        channel.agree("receive", lambda: receive(there))
-
-    def retract(store: Any) -> None:
-        for number, parts in posted.items():
-            store_client.retract(store, end.key("shared", number), parts)
-
-    def clear_up() -> None:
-        with contextlib.suppress(RankLostError):
-            if not channel.broken:  # Otherwise a rank might wait for a key that has gone.
-                end.link.call(retract)
-
-    ensuring(clear_up, rounds)
-
-
-def _posting(key: str, data: bytes) -> Callable[[Any], int]:
-    return lambda store: store_client.post(store, key, data)
-
-
-def _packed(numbers: Collection[int]) -> bytes:
-    """As runs, since a rank mostly wants neighbours or everything."""
-    order = np.array(sorted(numbers), dtype="<i4")
-    starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)
-    return np.stack([order[starts], np.diff(starts, append=len(order))], 1).astype("<i4").tobytes()
-
-
-def _unpacked(data: bytes) -> Any:
-    runs = np.frombuffer(data, "<i4").reshape(-1, 2)
-    return np.concatenate([np.empty(0, int), *(np.arange(at, at + n) for at, n in runs.tolist())])
+    def _delete(self, store: Any) -> None:
+        for number, parts in self._posted.items():
+            store_client.retract(store, self._key(number), parts)

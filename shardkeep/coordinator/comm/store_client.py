@@ -20,15 +20,17 @@ _CLOSED = object()
 
 
 class StoreClient:
-    """Calls go through a thread of their own, because a Store's timeout does not fire when its
-    host is frozen, and through a client of their own, because a call holds up others on the same.
+    """One connection to the Store, with a thread that makes its calls.
+
+    The thread is needed because a Store's own timeout does not fire when its host is frozen. The
+    connection is private because a blocking call would hold up training's calls on a shared one.
     """
 
     def __init__(self, store: Any, deadline: Deadline) -> None:
         # If this process hosts the Store, holding the original keeps it up for the clones, even
         # after `destroy_process_group`.
         self._original = store
-        # Waiting for the Store is no sign of life, so it is not counted on the job's watch.
+        # Waiting for the Store is no sign of life, so it gets a deadline of its own.
         self._workers = DaemonThreadPool("store", 1, Deadline(deadline.timeout, deadline.clock))
         self._client: Any = None
         try:
@@ -37,13 +39,16 @@ class StoreClient:
             self.close()
             raise
 
-    def another(self) -> StoreClient:
+    def clone(self) -> StoreClient:
         """A further connection to the same Store."""
         return StoreClient(self._original, self._workers.deadline)
 
     def call(self, function: Callable[[Any], T]) -> T:
         """Call `function` with the Store."""
         return self.result(self.begin(function))
+
+    def set(self, key: str, value: bytes = b"") -> None:
+        self.call(lambda store: store.set(key, value))
 
     def begin(self, function: Callable[[Any], T]) -> Task[T]:
         """Start a call. It has no deadline until someone asks for its `result`."""
@@ -106,8 +111,10 @@ def peek(store: Any, key: str) -> bytes | None:
 
 
 def set_all(store: Any, values: Mapping[str, bytes]) -> None:
-    """Set small values. A key may be set again after someone has seen it, but not after the next
-    request: a TCPStore that has only part of a request carries that out, and later starts over.
+    """Set many small values in few requests.
+
+    A key may be set a second time after someone has seen it, though not once the next request has
+    begun: a TCPStore carries out the part of a request that it has, and later starts over.
     """
     pairs = list(values.items())
     for at in range(0, len(pairs), _KEYS_PER_REQUEST):
@@ -128,6 +135,15 @@ def _whole(store: Any, key: str, head: bytes) -> bytes:
     return b"".join([head[2:], *(store.get(f"{key}/{number}") for number in range(1, count))])
 
 
+def message_head(store: Any, key: str) -> bytes:
+    """The first part of a message. It is empty if there is none."""
+    return (peek(store, key) or b"")[2:]
+
+
+def count_parts(store: Any, key: str) -> int:
+    return int.from_bytes((peek(store, key) or b"")[:2], "big")
+
+
 def message_at(store: Any, key: str) -> bytes | None:
     head = peek(store, key)
     return None if head is None else _whole(store, key, head)
@@ -141,5 +157,6 @@ def collect(store: Any, keys: Sequence[str]) -> list[bytes]:
 
 
 def retract(store: Any, key: str, parts: int) -> None:
+    """Delete a message."""
     for name in (*(f"{key}/{number}" for number in range(1, parts)), key):
         store.delete_key(name)

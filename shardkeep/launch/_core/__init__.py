@@ -8,11 +8,12 @@ from typing import Any
 import torch.distributed as dist
 
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.common import devices
+from shardkeep.common import devices, signals
 from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.records import checked_metadata
 from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm.channel import Channel, join
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.comm.store_client import StoreClient
 from shardkeep.formats.torch_file import writer as torch_file
 from shardkeep.formats.trees import leaves, mapped, spelled
@@ -27,6 +28,7 @@ from shardkeep.launch._core.replacing import (
     temp_path_for,
 )
 from shardkeep.restoring import restore
+from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.names import without_wrappers
@@ -35,6 +37,7 @@ __all__ = [
     "DEFAULT_TIMEOUT",
     "Channel",
     "Entries",
+    "Round",
     "StoreClient",
     "checked_metadata",
     "decide",
@@ -53,7 +56,7 @@ __all__ = [
     "remove_root",
     "side_channel",
     "spelled",
-    "store_link",
+    "store_client",
     "temp_path_for",
     "without_wrappers",
     "world_size",
@@ -62,13 +65,13 @@ __all__ = [
 
 
 def world_size(checkpointer: Checkpointer) -> int:
-    return checkpointer._job.channel.size
+    return checkpointer._session.channel.size
 
 
 def is_in_flight(checkpointer: Checkpointer, future: object) -> bool:
     """Whether the future that `save` has just returned is of a save that began, on any rank."""
-    flight = checkpointer._lane.flight
-    return flight is not None and flight.future is future
+    pending = checkpointer._queue.pending
+    return pending is not None and pending.future is future
 
 
 def decide(
@@ -78,33 +81,30 @@ def decide(
 
     It is collective, and no save may be in flight. The result is what msgpack can carry.
     """
-    job = checkpointer._job
-
-    def on_root(_: object) -> Any:
-        found = catalog.scan(job.root)
-        return on_rank_0([catalog.describe(it.place, it.commit) for it in found if it.commit])
-
-    def one_round() -> Any:
-        return job.channel.run_call(lambda: job.channel.agree(topic, decide=on_root))
-
-    return checkpointer._call(one_round)
+    session = checkpointer._session
+    with checkpointer._call(), session.channel.call():
+        with session.channel.round(Round[None, Any](topic)) as deciding:
+            if deciding.gather(None):
+                found = catalog.scan(session.root)
+                listed = [catalog.describe(it.place, it.commit) for it in found if it.commit]
+                deciding.broadcast(on_rank_0(listed))
+        return deciding.answer
 
 
 def side_channel(checkpointer: Checkpointer) -> Channel:
-    """A further channel between the same ranks, for use beside saves. Every rank opens it."""
-    job = checkpointer._job
-    alone = job.channel.size == 1
-    return join(
-        None if alone else job.process_group, not alone, Deadline(job.root.deadline.timeout)
-    )
+    """Collective: another channel between the same ranks, which may outlive the Checkpointer."""
+    session = checkpointer._session
+    is_alone = session.channel.size == 1
+    group = None if is_alone else checkpointer._process_group
+    return join(group, not is_alone, Deadline(session.root.deadline.timeout))
 
 
-def store_link(checkpointer: Checkpointer) -> StoreClient:
+def store_client(checkpointer: Checkpointer) -> StoreClient:
     """A connection to the Store that the ranks share; in a job of one rank, to a private one."""
-    job = checkpointer._job
-    group: Any = job.process_group or dist.group.WORLD
-    store = group.get_group_store() if job.channel.size > 1 else dist.HashStore()
-    return StoreClient(store, job.root.deadline)
+    session = checkpointer._session
+    group: Any = checkpointer._process_group or dist.group.WORLD
+    store = group.get_group_store() if session.channel.size > 1 else dist.HashStore()
+    return StoreClient(store, session.root.deadline)
 
 
 def kind_of(
@@ -133,7 +133,9 @@ def load_with_types(source: PathLike, moves: devices.Moves, *, without: str) -> 
     place = locate(source)
     keys = [key for key in entries_of(source).keys if key != without]
     state, channel = dict.fromkeys(keys), join(None, False, place.deadline)
-    restore.run(restore.Request(channel, place, state, None, True, True, moves=moves))
+    options = restore.RestoreOptions(takes_foreign=True, moves=moves)
+    with signals.deferred():
+        restore.restore(channel, RootCandidates(channel, place, None), state, options)
     return state
 
 

@@ -4,37 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from shardkeep.common import signals
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.threads import Task, ensuring, note_progress, start
-from shardkeep.coordinator.comm import shared_warnings
+from shardkeep.common.threads import note_progress, start
 from shardkeep.coordinator.comm.channel import Channel, join
-from shardkeep.launch._core.weights import ordinary_tensors
+from shardkeep.coordinator.comm.shared_warnings import announce
+
+__all__ = ["announce", "call", "in_progress"]
 
 
-def collectively(call: Callable[[Channel, contextlib.ExitStack], list[str]]) -> None:
-    """Run one collective call over the default group, and give the warnings that it returns."""
-    channel = join(None, True, Deadline())
-
-    def rounds() -> None:
-        with ordinary_tensors(), contextlib.ExitStack() as stack:
-            shared_warnings.announce(channel, call(channel, stack))
-
-    ensuring(channel.close, lambda: channel.run_call(rounds))
+@contextlib.contextmanager
+def call() -> Iterator[Channel]:
+    """A channel over the default process group, for the rounds of one call."""
+    with (
+        signals.deferred(),
+        contextlib.closing(join(None, True, Deadline())) as channel,
+        channel.call(),
+    ):
+        yield channel
 
 
 @contextlib.contextmanager
 def in_progress(deadline: Deadline) -> Iterator[None]:
-    """Keep the other ranks waiting during a long call that has deadlines of its own."""
-    done = Task(lambda: None)
+    """Keep the other ranks waiting during another library's long call, such as a download."""
+    done = threading.Event()
 
-    def tick() -> None:
+    def report_progress() -> None:
         while not done.wait(deadline.interval):
             note_progress(deadline)
 
+    start(threading.Thread(target=report_progress, name="shardkeep-progress", daemon=True))
     try:
-        start(threading.Thread(target=tick, name="shardkeep-tick", daemon=True))
-        yield
+        with signals.interruptible():
+            yield
     finally:
-        done.run()
+        done.set()

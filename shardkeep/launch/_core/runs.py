@@ -11,10 +11,13 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm import shared_warnings
-from shardkeep.coordinator.retention import Kept, RetentionPolicy
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedStateError
 from shardkeep.restoring import sources
-from shardkeep.restoring.restore import Request, run
+from shardkeep.restoring.restore import RestoreOptions
+from shardkeep.restoring.restore import restore as restore_from
+from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import history, lineages
 from shardkeep.shard_io.storage.base import StoragePath
@@ -45,25 +48,26 @@ def agree(
 
     No save may be in flight. Reports and the result are what msgpack can carry.
     """
-    channel = checkpointer._job.channel
-    return checkpointer._call(
-        lambda: channel.run_call(lambda: channel.agree(topic, lambda: report, decide))
-    )
+    channel = checkpointer._session.channel
+    with checkpointer._call(), channel.call():
+        with channel.round(Round[Any, Any](topic)) as agreeing:
+            if reports := agreeing.gather(report):
+                agreeing.broadcast(decide(reports))
+        return agreeing.answer
 
 
 def announce(checkpointer: Checkpointer, warnings: Sequence[str]) -> None:
     """Give this rank's warnings, so that each is shown once. No save may be in flight."""
-    channel = checkpointer._job.channel
-    checkpointer._call(
-        lambda: channel.run_call(lambda: shared_warnings.announce(channel, warnings))
-    )
+    channel = checkpointer._session.channel
+    with checkpointer._call(), channel.call():
+        shared_warnings.announce(channel, warnings)
 
 
 def place_of(
     checkpointer: Checkpointer, path: str | None, storage_options: Any = None
 ) -> StoragePath:
     """The root, or a path. One in the root, or a link to one, is reached as the root is."""
-    root = checkpointer._job.root
+    root = checkpointer._session.root
     if path is None or path.rstrip("/") == root.url:
         return root
     above, _, name = path.rstrip("/").rpartition("/")
@@ -109,23 +113,27 @@ def restore(
 
     If it `continues`, and the checkpoint is in the Checkpointer's root, this is a `resume`.
     """
-    job = checkpointer._job
-    is_own = continues and job.root.url in (place.url, place.parent.url)
-    is_own = is_own and (place.url == job.root.url or bool(catalog.parse_attempt(place.name)))
-    request = Request(
-        *(job.channel, place, state, step, True, False, job if is_own else None),
-        entries=lambda commit: tuple(entries(dict(commit.metadata))),
-    )
+    session = checkpointer._session
+    is_root = place.url == session.root.url
+    is_in_root = place.parent.url == session.root.url and bool(catalog.parse_attempt(place.name))
+    is_resume = continues and (is_root or is_in_root)
+    coordinator = session.coordinator if is_resume else None
+    candidates = RootCandidates(session.channel, place, step, coordinator, is_named=not is_root)
+    options = RestoreOptions(keys_for=lambda commit: tuple(entries(dict(commit.metadata))))
     checkpointer.wait()
-    if checkpoint := checkpointer._call(lambda: run(request)):
-        return checkpoint
-    raise catalog.nothing_at(place)
+    with checkpointer._call():
+        if is_resume and checkpointer._stager.reuse:
+            checkpointer._stager.reuse.forget_files()
+        checkpoint = restore_from(session.channel, candidates, state, options)
+    if checkpoint is None:
+        raise catalog.nothing_at(place)
+    return checkpoint
 
 
 def latest_line(checkpointer: Checkpointer, tip: StoragePath | None = None) -> list[Checkpoint]:
     """On rank 0: a checkpoint, by default the job's last, and those it continues, newest first."""
-    job = checkpointer._job
-    root, name = (tip.parent, tip.name) if tip else (job.root, job.lead.standing.parent)
+    session = checkpointer._session
+    root, name = (tip.parent, tip.name) if tip else (session.root, session.leader.lineage.parent)
     if not (attempt := catalog.parse_attempt(name or "")):
         return []
     found = {it.place.name: it for it in catalog.scan(root)}
@@ -138,7 +146,7 @@ def latest_line(checkpointer: Checkpointer, tip: StoragePath | None = None) -> l
 def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
     """What is wrong with another tool's file or folder, as far as its format can show."""
     try:
-        place = locate(path, deadline=checkpointer._job.root.deadline)
+        place = locate(path, deadline=checkpointer._session.root.deadline)
         with contextlib.closing(sources.foreign(place)) as source:
             if "safetensors" not in source.format:  # Those have no checksums.
                 source.verify(None)
@@ -153,7 +161,7 @@ def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
 class _BestCounts(RetentionPolicy):
     """The best checkpoint takes one of the `last` places, though never that of the newest."""
 
-    def expired(self, checkpoints: Sequence[Kept]) -> list[int]:
+    def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
         sound = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
         last, best = self.last, self.ranked(checkpoints, sound)[:1]
         if last and best and best[0] not in sound[-last:]:
@@ -163,21 +171,22 @@ class _BestCounts(RetentionPolicy):
 
 def count_the_best(checkpointer: Checkpointer) -> None:
     """Let `keep_last` count the best checkpoint too, and expect saves that have no score."""
-    if coordinator := checkpointer._job.coordinator:
-        rules = coordinator.standing.rules
-        coordinator.idle_ledger().adopt(_BestCounts(rules.last, rules.every, rules.best))
+    if coordinator := checkpointer._session.coordinator:
+        policy = coordinator.policy
+        pruner = coordinator.retention.borrow(checkpointer._session.root, coordinator.lineage)
+        pruner.replace_policy(_BestCounts(policy.last, policy.every, policy.best))
 
 
 def keep_only_the_best(checkpointer: Checkpointer) -> None:
     """On rank 0, after the job's last save: let the newest go too, if there is a better one."""
-    lead = checkpointer._job.lead
-    rules = lead.standing.rules
+    root, coordinator = checkpointer._session.root, checkpointer._session.leader
+    policy = coordinator.policy
 
-    def expired(checkpoints: list[Kept]) -> list[int]:
+    def expired(checkpoints: list[CheckpointInfo]) -> list[int]:
         sound = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
-        best = rules.ranked(checkpoints, sound)[:1]
+        best = policy.ranked(checkpoints, sound)[:1]
         others = (i for i in sound if best and i != best[0])
-        return [i for i in others if not rules.every or checkpoints[i].step % rules.every]
+        return [i for i in others if not policy.every or checkpoints[i].step % policy.every]
 
-    lead.standing.check_claims()
-    lead.idle_ledger().prune(expired)
+    coordinator.claim.check(root)
+    coordinator.retention.borrow(root, coordinator.lineage).prune(expired)

@@ -21,7 +21,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from shardkeep import Checkpoint
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some
-from shardkeep.launch._core import Channel, collective, weights
+from shardkeep.launch._core import Channel, Round, collective, weights
 from shardkeep.launch._core.weights import LazyTensor, Slot, Targets
 from shardkeep.launch.huggingface import hub, initialising
 from shardkeep.launch.huggingface.initialising import Adapters
@@ -33,6 +33,8 @@ from shardkeep.launch.huggingface.meta_models import (
 )
 
 _UNCHANGED = "Nothing was changed."
+_RESOLVE = Round[None, tuple[hub.Pinned, bytes]]("pretrained")
+"""Rank 0 answers with the source's revision, and the generator state for new weights."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,47 +69,47 @@ def load_pretrained(source: str | os.PathLike[str] | Checkpoint, model: nn.Modul
             to one of the model's tensors.
         CheckpointError: Any other that `shardkeep.restore` raises.
     """
-    collective.collectively(lambda channel, stack: _load(source, model, channel, stack))
+    with collective.call() as channel, weights.ordinary_tensors(), contextlib.ExitStack() as stack:
+        with channel.round(_RESOLVE) as resolving:
+            name = _name_of(source)
+            if resolving.gather(None):
+                with collective.in_progress(channel.deadline):
+                    revision = hub.pin(name)
+                resolving.broadcast((revision, torch.get_rng_state().numpy().tobytes()))
+        revision, seed = resolving.answer
+
+        with channel.all_or_none("check"):
+            plan, files = _open_and_plan(name, revision, model, channel, stack)
+            named = {tensor: slot.name for slot, tensor in plan.tensors.items()}
+            targets = Targets(named, channel.size)
+
+        with channel.all_or_none("read"):
+            with collective.in_progress(channel.deadline), initialising.drawing_from(seed):
+                unset = initialising.initialise(plan.base, plan.adapters, plan.tensors, targets)
+            targets.fill({it: slot.value for slot, it in plan.tensors.items() if _is_loaded(slot)})
+            plan.warnings.extend(unset)
+
+        with channel.all_or_none("apply"):
+            _apply(plan, files, targets, name)
+        collective.announce(channel, plan.warnings)
 
 
-def _load(
-    source: Any, model: nn.Module, channel: Channel, stack: contextlib.ExitStack
-) -> list[str]:
-    plans: list[tuple[_Plan, hub.Files, Targets]] = []
-
-    def choose(_: object) -> Any:
-        with collective.in_progress(channel.deadline):
-            return hub.pin(_name_of(source)), torch.get_rng_state().numpy().tobytes()
-
-    def check() -> None:
-        twin, base = twin_of(model, to_load=True)
-        with collective.in_progress(channel.deadline):
-            files = hub.fetch(_name_of(source), hub.Pinned(*pinned), type(base.config).extra_files)
-        if is_quantized(base) or files.config.get("quantization_config"):
-            raise UnsupportedStateError(
-                f"{_name_of(source)} or the model is quantized, and only its quantizer can load "
-                f"it. {_UNCHANGED} Use `from_pretrained`."
-            )
-        stored: dict[str, torch.Tensor] = {}
-        for path in files.weights:
-            stored |= weights.open_weights(path, channel.deadline, stack).tensors
-        plan = _plan(twin, base, stored, _name_of(source))
-        named = {tensor: slot.name for slot, tensor in plan.tensors.items()}
-        plans.append((plan, files, Targets(named, channel.size)))
-
-    def read() -> None:
-        plan, _, targets = plans[0]
-        with collective.in_progress(channel.deadline), initialising.drawing_from(seed):
-            unset = initialising.initialise(plan.base, plan.adapters, plan.tensors, targets)
-        loaded = {it: slot.value for slot, it in plan.tensors.items() if _is_loaded(slot)}
-        targets.fill(loaded)
-        plan.warnings.extend(unset)
-
-    pinned, seed = channel.agree("pretrained", decide=choose)
-    channel.agree("check", check)
-    channel.agree("read", read)
-    channel.agree("apply", lambda: _apply(*plans[0], _name_of(source)))
-    return plans[0][0].warnings
+def _open_and_plan(
+    name: str, revision: hub.Pinned, model: nn.Module, channel: Channel, stack: contextlib.ExitStack
+) -> tuple[_Plan, hub.Files]:
+    """Fetch and open the source's files, and match them against the model."""
+    twin, base = twin_of(model, to_load=True)
+    with collective.in_progress(channel.deadline):
+        files = hub.fetch(name, revision, type(base.config).extra_files)
+    if is_quantized(base) or files.config.get("quantization_config"):
+        raise UnsupportedStateError(
+            f"{name} or the model is quantized, and only its quantizer can load it. {_UNCHANGED} "
+            "Use `from_pretrained`."
+        )
+    stored: dict[str, torch.Tensor] = {}
+    for path in files.weights:
+        stored |= weights.open_weights(path, channel.deadline, stack).tensors
+    return _plan(twin, base, stored, name), files
 
 
 def _name_of(source: Any) -> str:

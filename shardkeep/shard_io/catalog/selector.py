@@ -18,7 +18,7 @@ from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import ListedAttempt, history, marks, other_tools
 from shardkeep.shard_io.storage.base import StoragePath
 
-_MOST_RESTARTS = 100
+MAX_RESTARTS = 100
 _MOST_NAMED = 16
 
 
@@ -173,7 +173,7 @@ class CheckpointSelector:
 
     def _start_over(self) -> None:
         self._restarts, self._best = self._restarts + 1, None
-        if self._restarts >= _MOST_RESTARTS:
+        if self._restarts >= MAX_RESTARTS:
             raise StorageError(
                 f"A job that saves to {self._source} deleted {self._restarts} checkpoints in a row "
                 "while they were being read. Stop that job, or have it keep more of them."

@@ -2,242 +2,157 @@
 
 from __future__ import annotations
 
-import queue
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import BufferFingerprints, Index, Shard
+from shardkeep.common.schema import Index, Shard
 from shardkeep.common.threads import DaemonThreadPool, Task
-from shardkeep.errors import CheckpointError, StorageError
-from shardkeep.shard_io.write.arrangement import Arrangement, Bundle, File, Region
+from shardkeep.shard_io.write.arrangement import Bundle, File, Region
+from shardkeep.shard_io.write.chunk_queue import ChunkQueue, ShardHeader
 from shardkeep.shard_io.write.pool import StagingPool
 from shardkeep.shard_io.write.sinks import Sink
 
-_SUMMING_THREADS = 4
-_LOOK_SECONDS = 0.1
+_CHECKSUM_THREADS = 4
 
 
-class Staging(NamedTuple):
-    """What the writer must know before the first chunk."""
-
-    arrangement: Arrangement
-    chunk_size: int
-    slot_count: int
-    at_once: bool
-    """Whether writing and summing during the copy would leave the copy as fast as it is."""
-    unsaved: BufferFingerprints = ()
-
-
-class WriterFailedError(CheckpointError):
-    """No slot will come free. The writer's own error is the one to report."""
-
-
-class ChunkQueue:
-    """From the caller to the writer: a `Staging`, then the chunks, then the end; slots go back.
-
-    Each call is a single step, so that Ctrl-C cannot leave either side waiting for the other.
-    """
-
-    def __init__(
-        self,
-        is_down: Callable[[], bool] = lambda: False,
-        patience: float | None = None,
-        *,
-        follows_failure: bool = False,
-    ) -> None:
-        """`is_down` says that the storage is not worth waiting for."""
-        self.follows_failure = follows_failure
-        self.patience = patience
-        """How long the pause may wait for an answer that it can do without, if there is a limit."""
-        self.waited = 0.0
-        """The seconds that the caller has waited for slots."""
-        self.ended_at = 0.0
-        self._is_down = is_down
-        self._sent: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._freed: queue.SimpleQueue[bool] = queue.SimpleQueue()
-
-    def send(self, message: Staging | memoryview) -> None:
-        self._sent.put(message)
-
-    def end(self, failure: BaseException | None) -> None:
-        """Say that the copy is over, and why if it failed. Only the first such call counts."""
-        self.ended_at = self.ended_at or time.monotonic()
-        self._sent.put(failure)
-
-    def wait_for_slot(self) -> None:
-        """This needs no deadline, because the writer's waits have one."""
-        began, freed = time.monotonic(), None
-        while freed is None:
-            try:
-                freed = self._freed.get(timeout=_LOOK_SECONDS)
-            except queue.Empty:
-                if self._is_down():
-                    raise StorageError(
-                        "The storage makes no progress, and the state does not fit into "
-                        "`staging_bytes`, so the save was given up to let training go on."
-                    ) from None
-        self.waited += time.monotonic() - began
-        if not freed:
-            raise WriterFailedError
-
-    def receive(self) -> Any:
-        if isinstance(message := self._sent.get(), BaseException):
-            raise message
-        return message
-
-    def free_slot(self) -> None:
-        self._freed.put(True)
-
-    def stop(self) -> None:
-        self._freed.put(False)
-
-
-class Written(NamedTuple):
+class WrittenShard(NamedTuple):
     shard: Shard
     bundles: list[Bundle]
     in_pool: dict[int, memoryview]
-    """The last chunks, by their offsets in their file. They hold until the next save begins."""
+    """The last chunks, by their offsets in their file. They are valid until the next save."""
 
 
-def write_shard(
-    sink: Sink, chunk_queue: ChunkQueue, pool: StagingPool, meanwhile: Callable[[], None]
-) -> Written:
-    """Write what is handed over, and return once it is durable.
-
-    `meanwhile` is called when the copy has ended, while the last chunks are on their way.
-    """
-    staging: Staging = chunk_queue.receive()
-    # Each thread takes address space, and the commit needs some too.
-    writers = DaemonThreadPool("write", 1 if pool.is_tight else sink.threads, sink.folder.deadline)
-    summers = DaemonThreadPool(
-        "sum", 1 if pool.is_tight else min(_SUMMING_THREADS, pool.cores), sink.folder.deadline
-    )
-    work = _Work(sink, writers, summers, staging.slot_count)
-    try:
-        # A write that is stuck keeps its whole pool, so each save of an outage would cost another.
-        if chunk_queue.follows_failure:
-            sink.folder.list()
-        regions = list(_submit(staging, chunk_queue, work))
-        meanwhile()
-        work.finish()
-        arrangement, bundles = staging.arrangement, []
-        checksums: list[int] = []
-        for region, files, sums in regions:
-            own = region.bundle.checksums if region.bundle and region.is_linked else sums
-            checksums += own
-            if region.bundle:
-                bundles.append(Bundle(region.bundle.contents, files, own))
-        entries, offsets, lengths = (column.tolist() for column in arrangement.extents)
-        index = records.encode_index(
-            Index(arrangement.block_size, checksums, entries, offsets, lengths, staging.unsaved)
-        )
-        sink.finish(index, work.writers)
-        in_pool = {chunk.offset: chunk.data for chunk in work.last}
-    finally:
-        chunk_queue.stop()
-        if not work.close():
-            pool.retire()
-        sink.discard()
-    sizes = tuple(file.size for file in sink.files)
-    return Written(Shard(sizes, len(index), records.checksum(index)), bundles, in_pool)
-
-
-def _submit(
-    staging: Staging, chunk_queue: ChunkQueue, work: _Work
-) -> Iterator[tuple[Region, list[File], list[int]]]:
-    """Start on each chunk as it comes. Yield each region, its files, and a list for its sums."""
-    arrangement, chunk_size, slot_count, at_once, _ = staging
-    fresh = [region for region in arrangement.regions if not region.is_linked]
-    to_come = sum(-(-region.size // chunk_size) for region in fresh)
-    # The pause matters most, so the work waits for its end unless slots must be used again.
-    at_once, in_slots = at_once or to_come > slot_count, 0
-    for region in arrangement.regions:
-        if region.bundle and region.is_linked:
-            yield region, [work.link(file) for file in region.bundle.files], []
-            continue
-        files = [work.sink.add(size) for size in work.sink.file_sizes(region.size, chunk_size)]
-        sums: list[int] = []
-        for start in range(0, region.size, chunk_size):
-            number, offset = divmod(start, files[0].size)
-            work.add(
-                _Chunk(files[number], offset, chunk_queue.receive(), arrangement.block_size, sums)
-            )
-            to_come, in_slots = to_come - 1, in_slots + 1
-            if at_once:
-                work.begin()
-            if in_slots == slot_count and to_come:
-                work.finish_oldest()
-                chunk_queue.free_slot()
-                in_slots -= 1
-        yield region, files, sums
-    chunk_queue.receive()  # The end, or the reason why the caller did not get there.
-    work.begin()
+class _WrittenRegion(NamedTuple):
+    region: Region
+    files: list[File]
+    checksums: list[int]
+    """It grows as the region's chunks finish."""
 
 
 class _Chunk(NamedTuple):
     file: File
     offset: int
     data: memoryview
-    block_size: int
-    sums: list[int]
+    checksums: list[int]
+    """Its region's list."""
 
 
-class _Work:
-    """The tasks of one shard. Chunks finish in order, and each then adds its sums to its list."""
+class ShardWriter:
+    """Call `start`, then `finish`, and in any case `close`. Chunks finish in order."""
 
-    def __init__(
-        self, sink: Sink, writers: DaemonThreadPool, summers: DaemonThreadPool, slot_count: int
-    ) -> None:
-        self.last: deque[_Chunk] = deque(maxlen=slot_count)
-        self.sink = sink
-        self.writers = writers
-        self._summers = summers
+    _header: ShardHeader
+
+    def __init__(self, sink: Sink, chunks: ChunkQueue, pool: StagingPool) -> None:
+        self._sink, self._chunks, self._pool = sink, chunks, pool
         self._doing = f"writing to {sink.folder}"
+        self._writers = DaemonThreadPool("write", sink.threads, sink.folder.deadline)
+        threads = min(_CHECKSUM_THREADS, pool.cores)
+        self._hashers = DaemonThreadPool("checksum", threads, sink.folder.deadline)
+        self._regions: list[_WrittenRegion] = []
         self._links: list[Task[None]] = []
-        self._held: deque[_Chunk] = deque()
-        self._begun: deque[tuple[Task[None], Task[list[int]], list[int]]] = deque()
+        self._waiting: deque[_Chunk] = deque()
+        self._running: deque[tuple[Task[None], Task[list[int]], list[int]]] = deque()
+        self._in_pool: deque[_Chunk] = deque()
+        self._chunks_to_come = 0
 
-    def link(self, old: File) -> File:
-        new = self.sink.add(old.size)
-        self._links.append(self.writers.submit(old.place.duplicate, new.place))
-        return new
+    def start(self) -> None:
+        """Take each chunk as it comes. Returns when the copy has ended, with writes in flight."""
+        self._header = header = self._chunks.get_header()
+        if self._pool.is_tight:  # Each thread takes address space, and the commit needs some too.
+            self._writers.size = self._hashers.size = 1
+        if self._chunks.limits.follows_failure:
+            # Probe the storage first. A stuck write keeps its whole pool alive, so each save of an
+            # outage would cost the memory of another.
+            self._sink.folder.list()
+        regions = header.arrangement.regions
+        fresh_sizes = [region.size for region in regions if not region.is_linked]
+        self._chunks_to_come = sum(-(-size // header.chunk_size) for size in fresh_sizes)
+        # The pause matters most, so writing waits for its end unless slots must be used again.
+        writes_at_once = header.overlaps_copy or self._chunks_to_come > header.slot_count
+        for region in regions:
+            if region.bundle and region.is_linked:
+                self._link_region(region, region.bundle)
+            else:
+                self._receive_region(region, writes_at_once)
+        self._chunks.wait_for_end()
+        self._submit_waiting()
 
-    def add(self, chunk: _Chunk) -> None:
-        self._held.append(chunk)
-        self.last.append(chunk)
+    def _link_region(self, region: Region, bundle: Bundle) -> None:
+        files = [self._sink.add(old.size) for old in bundle.files]
+        for old, new in zip(bundle.files, files, strict=True):
+            self._links.append(self._writers.submit(old.place.duplicate, new.place))
+        self._regions.append(_WrittenRegion(region, files, list(bundle.checksums)))
 
-    def begin(self) -> None:
-        """Start to write and to sum the chunks that have been added."""
-        while self._held:
-            file, offset, data, block_size, sums = self._held.popleft()
-            summing = self._summers.submit(_checksums, data, block_size)
-            write = self.writers.submit(self.sink.write, file, offset, data)
-            self._begun.append((write, summing, sums))
+    def _receive_region(self, region: Region, writes_at_once: bool) -> None:
+        chunk_size, slot_count = self._header.chunk_size, self._header.slot_count
+        files = [self._sink.add(size) for size in self._sink.file_sizes(region.size, chunk_size)]
+        self._regions.append(written := _WrittenRegion(region, files, []))
+        for start in range(0, region.size, chunk_size):
+            number, offset = divmod(start, files[0].size)
+            chunk = _Chunk(files[number], offset, self._chunks.get_chunk(), written.checksums)
+            self._chunks_to_come -= 1
+            self._waiting.append(chunk)
+            self._in_pool.append(chunk)
+            if writes_at_once:
+                self._submit_waiting()
+            if len(self._in_pool) == slot_count and self._chunks_to_come:
+                self._finish_oldest()
+                self._in_pool.popleft()
+                self._chunks.free_slot()
 
-    def finish_oldest(self) -> None:
-        write, summing, sums = self._begun[0]
-        self.writers.result(write, self._doing)
-        sums += self._summers.result(summing, self._doing)
-        self._begun.popleft()
+    def _submit_waiting(self) -> None:
+        block_size = self._header.arrangement.block_size
+        while self._waiting:
+            chunk = self._waiting.popleft()
+            hashing = self._hashers.submit(_checksums, chunk.data, block_size)
+            writing = self._writers.submit(self._sink.write, chunk.file, chunk.offset, chunk.data)
+            self._running.append((writing, hashing, chunk.checksums))
 
-    def finish(self) -> None:
-        while self._begun:
-            self.finish_oldest()
+    def _finish_oldest(self) -> None:
+        writing, hashing, checksums = self._running[0]
+        self._writers.result(writing, self._doing)
+        checksums += self._hashers.result(hashing, self._doing)
+        self._running.popleft()
+
+    def finish(self) -> WrittenShard:
+        """Wait for the writes, append the index, and return once the shard is durable."""
+        while self._running:
+            self._finish_oldest()
         for link in self._links:
-            self.writers.result(link, self._doing)
+            self._writers.result(link, self._doing)
+        arrangement = self._header.arrangement
+        checksums = [checksum for it in self._regions for checksum in it.checksums]
+        entries, offsets, lengths = (column.tolist() for column in arrangement.extents)
+        index = records.encode_index(
+            Index(
+                arrangement.block_size, checksums, entries, offsets, lengths, self._header.unsaved
+            )
+        )
+        self._sink.finish(index, self._writers)
+        file_sizes = tuple(file.size for file in self._sink.files)
+        return WrittenShard(
+            Shard(file_sizes, len(index), records.checksum(index)),
+            bundles=[
+                Bundle(it.region.bundle.contents, it.files, it.checksums)
+                for it in self._regions
+                if it.region.bundle
+            ],
+            in_pool={chunk.offset: chunk.data for chunk in self._in_pool},
+        )
 
-    def close(self) -> bool:
-        """Stop. False if a write is stuck, and may go on reading its chunk."""
-        self.writers.drain([*self._links, *(write for write, _, _ in self._begun)])
-        self._summers.drain(summing for _, summing, _ in self._begun)
-        self._held.clear()  # An error's traceback may keep this object for long.
-        self.last.clear()
-        for workers in (self.writers, self._summers):
-            workers.close()
-        return not self.writers.is_abandoned
+    def close(self) -> None:
+        """Stop all work, and drop whatever has not been finished."""
+        self._chunks.stop()
+        self._writers.drain([*self._links, *(writing for writing, _, _ in self._running)])
+        self._hashers.drain(hashing for _, hashing, _ in self._running)
+        for holder in (self._waiting, self._running, self._in_pool):
+            holder.clear()  # These refer to the pool.
+        self._writers.close()
+        self._hashers.close()
+        if self._writers.is_abandoned:  # A stuck write may still read its chunk.
+            self._pool.retire()
+        self._sink.discard()
 
 
 def _checksums(data: memoryview, block: int) -> list[int]:

@@ -1,0 +1,122 @@
+"""The record that turns an attempt into a checkpoint, and the summary that the ranks get of it."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
+
+from shardkeep.common import records, timings
+from shardkeep.common.schema import Checkpoint, Commit, Shard
+from shardkeep.common.timings import PhaseTimer, RankStats
+from shardkeep.coordinator.coordinator import Coordinator
+from shardkeep.coordinator.retention_policy import RetentionPolicy
+from shardkeep.errors import CorruptCheckpointError, UsageError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt
+from shardkeep.shard_io.storage.base import StoragePath
+
+_PHASES = ("pause", "wait", "walk", "copy", "write")
+_LOCAL_TIER_PHASES = ("send", "flush")
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What a save will commit. It is fixed in the pause, so that no later call can change it."""
+
+    attempt: Attempt
+    run: str
+    parent: str | None
+    manifest: bytes
+    metrics: dict[str, Any]
+    metadata: dict[str, Any]
+    policy: RetentionPolicy | None = None
+    """That of the job which made the save, if that is not the job which commits it."""
+
+
+def build_record(
+    coordinator: Coordinator, proposal: Proposal, shards: Sequence[Shard]
+) -> tuple[Commit, bytes]:
+    """The commit record, and its encoding, which is checked to decode again."""
+    lineage = coordinator.lineage
+    record = Commit(
+        name=str(proposal.attempt),
+        step=proposal.attempt.step,
+        run=proposal.run,
+        parent=proposal.parent,
+        fixed=coordinator.claim.fixed,
+        created=time.time(),
+        metrics=proposal.metrics,
+        metadata=proposal.metadata,
+        manifest_size=len(proposal.manifest),
+        manifest_checksum=records.checksum(proposal.manifest),
+        shards=tuple(shards),
+        abandoned_ranges=lineage.abandoned_ranges,
+        rules=(proposal.policy or coordinator.policy).recorded,
+        damaged=lineage.damaged,
+    )
+    encoded = records.encode_commit(record)
+    try:
+        records.decode_commit(encoded[: records.MAX_RECORD_BYTES], "The commit record")
+    except CorruptCheckpointError as error:
+        raise UsageError(
+            f"The save is beyond the format's limits, and was not committed: its commit record and "
+            f"each rank's index may take {records.MAX_RECORD_BYTES >> 20} MiB. Pass fewer "
+            "`metrics`, or a larger `staging_bytes`."
+        ) from error
+    return record, encoded
+
+
+class CommitSummary(NamedTuple):
+    """What every rank hears of a commit. The record itself grows with the number of ranks."""
+
+    step: int
+    world_size: int
+    created: float
+    nbytes: int
+    parent: str | None
+    metrics: dict[str, Any]
+    metadata_json: str
+    slowest_rank: int
+
+    @classmethod
+    def of(cls, folder: StoragePath, record: Commit, stats: Sequence[RankStats]) -> CommitSummary:
+        return cls(
+            step=record.step,
+            world_size=len(record.shards),
+            created=record.created,
+            nbytes=catalog.describe(folder, record).nbytes,
+            parent=record.parent,
+            metrics=record.metrics,
+            metadata_json=json.dumps(record.metadata),
+            slowest_rank=timings.slowest([it.seconds for it in stats]),
+        )
+
+    def to_checkpoint(self, folder: StoragePath, timer: PhaseTimer, voted_at: float) -> Checkpoint:
+        seconds = {name: timer.seconds.get(name, 0.0) for name in _PHASES}
+        seconds |= {it: timer.seconds[it] for it in _LOCAL_TIER_PHASES if it in timer.seconds}
+        seconds |= {"commit": time.monotonic() - voted_at, "total": timer.elapsed()}
+        return Checkpoint(
+            step=self.step,
+            path=folder.url,
+            metrics=self.metrics,
+            metadata=json.loads(self.metadata_json),
+            world_size=self.world_size,
+            nbytes=self.nbytes,
+            created=datetime.fromtimestamp(self.created, timezone.utc),
+            parent=self.parent,
+            timings=seconds | {"slowest_rank": self.slowest_rank},
+        )
+
+
+class SaveResult(NamedTuple):
+    """The outcome of a save that has committed."""
+
+    checkpoint: Checkpoint
+    clean_up: Callable[[], None] | None
+    """Removes what the commit has made obsolete. It is called once the caller has the result."""
+    is_durable: bool = True
+    """Whether it is in the root, and not only on the nodes."""

@@ -1,0 +1,179 @@
+"""What rank 0 has in addition: the job's claim, its lineage, the planner and retention."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from shardkeep.common.schema import Commit
+from shardkeep.coordinator.claim import WriterClaim
+from shardkeep.coordinator.lineage import Lineage
+from shardkeep.coordinator.planner import Planner
+from shardkeep.coordinator.retention import RetentionManager
+from shardkeep.coordinator.retention_policy import RetentionPolicy
+from shardkeep.coordinator.root_listing import RootListing
+from shardkeep.errors import CheckpointError, SupersededError, UsageError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt, history
+from shardkeep.shard_io.storage.base import StoragePath
+
+
+class Coordinator:
+    """Making one reads the root, and writes nothing.
+
+    Methods take the root as an argument, because each calling thread has its own deadline.
+
+    Args:
+        root: With the deadline of the work that may have to wait for retention.
+        policy: Which checkpoints the job keeps.
+        fixed: Whether the root is a path of `shardkeep.save`.
+        claims_in_pause: If True, the first save claims the root before it returns, so that `save`
+            itself raises a refusal. If False, no pause waits for the storage.
+    """
+
+    def __init__(
+        self, root: StoragePath, policy: RetentionPolicy, *, fixed: bool, claims_in_pause: bool
+    ) -> None:
+        catalog.check_is_folder(root)
+        listing = RootListing.read(root)
+        self.policy = policy
+        self.claim = WriterClaim(root, listing, fixed=fixed)
+        self.planner = Planner()
+        self.retention = RetentionManager(root, policy, self.claim)
+        self.lineage = Lineage(run=str(self.claim.id))
+        """Any thread may read it. It is only ever replaced, by `_update_lineage`."""
+        if fixed:  # Each save to a fixed path replaces all earlier ones, so none is abandoned.
+            self.lineage = Lineage(self.lineage.run, None, ((0, ()),), needs_branch_point=False)
+        self.warnings: list[str] = []
+        """What a save has found out about the root, for every rank to warn of."""
+        self.has_read_back = self.claim.is_continued
+        """Whether a commit of this job has been found in the way that a resume would find it."""
+        self._claims_in_pause = claims_in_pause
+        self._is_root_checked = False
+        self._lock = threading.Lock()
+        self._opening_listing: RootListing | None = None
+        """Lets the first pause refuse a wrong root without a request to the storage."""
+        if not claims_in_pause:
+            with contextlib.suppress(CheckpointError):  # `claim_root` reads it again, and raises.
+                self._opening_listing = listing.with_records(root)
+
+    def begin_attempt(self, root: StoragePath, step: int) -> Attempt:
+        """In the pause: name a save's attempt."""
+        if self._opening_listing and not self.claim.superseded:
+            try:
+                self._check_listing(root, self._opening_listing)
+            except UsageError:  # The root may have been put right since the job opened.
+                self._check_listing(root, RootListing.read(root).with_records(root))
+            self._opening_listing = None
+        attempt = self.claim.next_attempt(step)
+        if self._claims_in_pause and not self.retention.is_busy:
+            self.claim_root(root, attempt)
+        return attempt
+
+    def is_ready_to_write(self, root: StoragePath) -> bool:
+        """Whether the ranks may write their shards without a call of `claim_root` first."""
+        lineage = self.lineage
+        is_claimed = (
+            self._is_root_checked
+            and self.claim.is_current(lineage)
+            and lineage.is_recorded
+            and not lineage.wants_newest
+        )
+        if self.retention.is_busy:  # On a disk, the shards need the room that it is making.
+            return is_claimed and not root.is_local
+        return is_claimed and (self._claims_in_pause or self.retention.is_ready)
+
+    def claim_root(self, root: StoragePath, attempt: Attempt, *, makes_room: bool = True) -> None:
+        """Check the root, write the claim, and make room, before any file of `attempt` is written.
+
+        Clean-up removes only the attempts of jobs that have a claim, so the claim must come first.
+        """
+        attempts = None if self._is_root_checked else self._check_root(root)
+        self._check_not_overtaken(root, attempts)  # The claim would stop the job that is ahead.
+        if not self.lineage.is_recorded:
+            recorded = self.lineage.record(root, attempt, attempts or catalog.attempts(root))
+            self._update_lineage(**vars(recorded))
+        self.claim.write(root, self.lineage, may_be_empty=True)
+        self._check_not_overtaken(root, None)  # With the claim in place, no earlier job can commit.
+        self._update_lineage(wants_newest=False)
+        if makes_room and (root.is_local or not self.retention.is_busy):
+            self.warnings += self.retention.prepare(root, self.lineage, attempt)
+        self.claim.write(root, self.lineage)  # A full disk may have had no room for it until now.
+
+    def note_commit(self, root: StoragePath, attempt: Attempt) -> None:
+        self.has_read_back = True
+        self.claim.note_commit(root, attempt)
+        self._update_lineage(parent=str(attempt))
+
+    def note_damage(self, name: str, *, is_damaged: bool = True) -> None:
+        """Note what reading a checkpoint has shown. The next save records it."""
+        self._update_lineage(damage_reports={**self.lineage.damage_reports, name: is_damaged})
+
+    def note_resume(self, name: str, commit: Commit, parent: str | None) -> None:
+        """Continue from the checkpoint in the directory `name`.
+
+        `parent` is the newest of its lineage that the root has. That is the checkpoint itself,
+        unless only the nodes have it.
+        """
+        attempt = catalog.parse_attempt(name)
+        if attempt is None or attempt.job != self.claim.id:
+            self._is_root_checked = False
+        self.warnings = []
+        self._update_lineage(run=commit.run, parent=parent, resumed=commit, needs_branch_point=True)
+        self.retention.note_resume(attempt)
+
+    def note_newest_wanted(self, newest_seen: Attempt | None) -> None:
+        """A resume asked for the newest checkpoint, so the next save must not abandon a newer."""
+        # Once this job's claim is in place and checked, no earlier job can have overtaken it.
+        is_open = self.lineage.wants_newest or not self.claim.exists
+        self._update_lineage(wants_newest=is_open, newest_seen=newest_seen)
+
+    def note_rollback(self) -> None:
+        """A resume named its checkpoint, so the next save may abandon newer ones."""
+        self._update_lineage(wants_newest=False)
+
+    def refuse_if_overtaken(self, root: StoragePath, commits: Iterable[Attempt]) -> None:
+        """Raise if another job made one of these commits after this job's resume."""
+        if overtaking := self.lineage.unseen(commits, self.claim.id):
+            resumed = self.lineage.resumed
+            raise SupersededError(
+                f"Another job has committed step {max(overtaking).step} to {root} since this job "
+                f"resumed {f'step {resumed.step}' if resumed else 'no checkpoint'}. Saving would "
+                "abandon that progress, so nothing was saved. Stop this job if it is a duplicate. "
+                "Otherwise call `resume` again to go on from the newest checkpoint, or pass it a "
+                "`step=` to roll back on purpose."
+            )
+
+    def _check_not_overtaken(self, root: StoragePath, attempts: list[Attempt] | None) -> None:
+        if self.lineage.wants_newest:
+            listed = catalog.attempts(root) if attempts is None else attempts
+            unseen = self.lineage.unseen(listed, self.claim.id)
+            found = zip(unseen, catalog.read_commits(root, unseen), strict=True)
+            self.refuse_if_overtaken(root, (attempt for attempt, it in found if it.committed))
+
+    def _check_root(self, root: StoragePath) -> list[Attempt]:
+        """Check the root as it is now, and read what is known of damage. Returns its attempts."""
+        listing = RootListing.read(root).with_records(root)
+        self._check_listing(root, listing)
+        if listing.newest and not self.claim.fixed:
+            self._update_lineage(damaged=history.known_damage(root, listing.claims, listing.newest))
+        self._is_root_checked = True
+        return listing.attempts
+
+    def _check_listing(self, root: StoragePath, listing: RootListing) -> None:
+        listing.check_usable(root, self.claim.id, fixed=self.claim.fixed)
+        lineage = self.lineage
+        has_resumed = lineage.parent or lineage.resumed or lineage.wants_newest
+        if listing.newest and not (self.claim.fixed or has_resumed or self.warnings):
+            self.warnings.append(
+                f"{root} already holds step {listing.newest.step} of another run, and this job did "
+                "not resume. It starts a new run, which later resumes will continue; the old run's "
+                "checkpoints stay. Call `resume` first to continue the old run."
+            )
+
+    def _update_lineage(self, **changes: Any) -> None:
+        with self._lock:
+            self.lineage = dataclasses.replace(self.lineage, **changes)

@@ -1,0 +1,155 @@
+"""Which of a run's checkpoints to keep: pure functions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from shardkeep.common.schema import RecordedPolicy, describe_policy, score
+from shardkeep.errors import UsageError
+
+_LARGEST_COUNT = (1 << 63) - 1
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    step: int
+    metrics: dict[str, Any]
+    abandoned: bool = False
+    """Whether a rollback or a fallback has left it out of the current lineage."""
+    damaged: bool = False
+    """Whether a job has found damage in it."""
+
+
+@dataclass(frozen=True)
+class RetentionPolicy:
+    """`keep_last`, `keep_every` and `keep_best`. Methods take checkpoints oldest first."""
+
+    last: int | None = None
+    every: int | None = None
+    best: tuple[str, str, int] | None = None
+
+    def __post_init__(self) -> None:
+        for name, count in (("keep_last", self.last), ("keep_every", self.every)):
+            if count is not None and not _is_count(count):
+                raise UsageError(f"`{name}` must be an int of at least 1, or None, not {count!r}.")
+        match self.best:
+            case None:
+                pass
+            case (str(), "min" | "max", count) if _is_count(count):
+                pass
+            case _:
+                raise UsageError(
+                    f'`keep_best` must be (metric, "min" or "max", count), not {self.best!r}.'
+                )
+
+    def __str__(self) -> str:
+        return describe_policy(self.recorded)
+
+    @property
+    def recorded(self) -> RecordedPolicy:
+        """The rules in the plain types, and within the range, that a commit record holds."""
+
+        def plain(count: int) -> int:
+            return min(int(count), _LARGEST_COUNT)
+
+        best = (self.best[0], self.best[1], plain(self.best[2])) if self.best else None
+        return self.last and plain(self.last), self.every and plain(self.every), best
+
+    @property
+    def keep_all(self) -> bool:
+        return self.last is None and self.every is None and self.best is None
+
+    def score(self, checkpoint: CheckpointInfo) -> float | None:
+        return score(self.best, checkpoint.metrics)
+
+    def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
+        """The positions that no rule keeps, of checkpoints given oldest first."""
+        if self.keep_all:
+            return []
+        keep = RetentionPolicy(self.last or 1, self.every, self.best)._chosen(checkpoints)
+        return [i for i in range(len(checkpoints)) if i not in keep]
+
+    def worth_reading(self, steps: Sequence[int]) -> list[int]:
+        """Of attempts given by their steps, oldest first, the positions that retention must read.
+
+        An attempt whose step alone shows that it stays is left out. It then displaces no other
+        checkpoint, so leaving it out never deletes more.
+        """
+        newest = max(0, len(steps) - (self.last or 1))
+        saves = Counter(steps)
+        doubtful = [
+            i
+            for i, step in enumerate(steps[:newest])
+            if not (self.every and step % self.every == 0 and saves[step] == 1)
+        ]
+        return [*doubtful, *range(newest, len(steps))] if doubtful and not self.keep_all else []
+
+    def overdue(self, earlier: RetentionPolicy, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
+        """The positions in the lineage that both the earlier policy and this one delete."""
+        both = set(earlier.expired(checkpoints)).intersection(self.expired(checkpoints))
+        return sorted(i for i in both if not checkpoints[i].abandoned)
+
+    def endangered(
+        self, earlier: RetentionPolicy | None, checkpoints: Sequence[CheckpointInfo], step: int
+    ) -> list[int]:
+        """The positions that the earlier policy kept, and that this one may delete sooner.
+
+        `step` is that of the next save. An unknown earlier policy is taken to differ if the
+        lineage holds a checkpoint that this one would not have kept.
+        """
+        if earlier is None or self.keep_all:
+            if all(checkpoints[i].abandoned for i in self.expired(checkpoints)):
+                return []
+            soon = self.expired([*checkpoints, CheckpointInfo(step, {})])
+            return [i for i in soon if not checkpoints[i].abandoned]
+        last, best = earlier.last, earlier.best
+        if last and last <= (self.last or 1):
+            last = None
+        if best and self.best and tuple(best[:2]) == tuple(self.best[:2]):
+            best = best if best[2] > self.best[2] else None
+        kept = RetentionPolicy(last, None, best)._chosen(checkpoints)
+        at_stake = set(range(len(checkpoints))) if earlier.keep_all else kept
+        milestones = RetentionPolicy(every=self.every)._chosen(checkpoints)
+        dropped = RetentionPolicy(every=earlier.every)._chosen(checkpoints) - milestones
+        # A milestone gives way to a later save of its step, so only those before `step` are safe.
+        safe = {i for i in milestones if checkpoints[i].step < step}
+        return sorted((at_stake - safe) | dropped)
+
+    def ranked(self, checkpoints: Sequence[CheckpointInfo], among: Sequence[int]) -> list[int]:
+        """Those of the positions that have a score, best first. Of equals the older wins."""
+        scores = [(self.score(checkpoints[i]), i) for i in among]
+        return [i for _, i in sorted(pair for pair in scores if pair[0] is not None)]
+
+    def _chosen(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
+        """Apply the rules to three sets of checkpoints, and keep what any of them keeps.
+
+        The lineage's intact ones, so that abandoned and damaged ones do not count towards a rule.
+        The whole lineage, so that a damaged one which has been repaired is not lost. And all of
+        them, so that a rollback deletes nothing sooner.
+        """
+        everything = tuple(range(len(checkpoints)))
+        lineage = tuple(i for i in everything if not checkpoints[i].abandoned)
+        intact = tuple(i for i in lineage if not checkpoints[i].damaged)
+        keep: set[int] = set()
+        for among in {intact, lineage, everything}:
+            if self.last:
+                keep.update(among[-self.last :])
+            if self.every:  # Where a step was saved twice, the later save stands for it.
+                latest = {checkpoints[i].step: i for i in among}
+                keep.update(i for step, i in latest.items() if step % self.every == 0)
+            if self.best:
+                ranked = self.ranked(checkpoints, among)
+                # A rollback by `copy` duplicates a checkpoint. The pair counts as one.
+                distinct: dict[tuple[int, float | None], int] = {}
+                for i in ranked:
+                    distinct.setdefault((checkpoints[i].step, self.score(checkpoints[i])), i)
+                keep.update(ranked[: self.best[2]], list(distinct.values())[: self.best[2]])
+        return keep
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -1,0 +1,156 @@
+"""Tracks which save the root still lacks, starts its flush, and reports how that ended."""
+
+from __future__ import annotations
+
+import functools
+import time
+from concurrent.futures import Future
+
+from shardkeep.common.schema import Checkpoint
+from shardkeep.common.timings import PhaseTimer
+from shardkeep.coordinator.session import Session
+from shardkeep.errors import CheckpointError, RankLostError, SupersededError, warn
+from shardkeep.local_tier.flush import SaveOnNodes, flush
+from shardkeep.saving.failure_policy import FailurePolicy
+from shardkeep.saving.pending import running_future
+from shardkeep.saving.queue import SaveQueue
+from shardkeep.shard_io.catalog import Attempt
+
+_FIRST_BACKOFF_SECONDS = 10.0
+_LONGEST_BACKOFF_SECONDS = 900.0
+
+
+class FlushScheduler:
+    """Its state is the same on all ranks, because it changes only in collective calls.
+
+    The save's thread calls `note_newest` and `start`. The caller's thread makes the other calls,
+    and only once that save has ended.
+    """
+
+    def __init__(self, session: Session, policy: FailurePolicy) -> None:
+        self.queue = SaveQueue(session, policy, noun="flush")
+        self.is_owed = True
+        """Whether the next save is flushed even if it is not durable."""
+        self.unflushed: SaveOnNodes | None = None
+        """The newest save, until the root is known to have it."""
+        self.has_flushed_newest = False
+        self._session = session
+        self._flushing: SaveOnNodes | None = None
+        self._was_requested = False
+        """Whether the user has asked for the pending flush. If not, its failure is a warning."""
+        self._last_tried: Attempt | None = None
+        self._given_up: SaveOnNodes | None = None
+        self._failure_at_close: Exception | None = None
+        self._failures, self._backoff_until = 0, 0.0
+
+    @property
+    def is_backing_off(self) -> bool:
+        """Whether it is too soon to retry a flush that nobody has asked for. Ask it on rank 0.
+
+        Each try may upload the whole state, and leave it behind in the root.
+        """
+        pending = self.queue.pending
+        has_failed_again = bool(self._failures and pending and pending.error)
+        return has_failed_again or time.monotonic() < self._backoff_until
+
+    @property
+    def needed(self) -> set[Attempt]:
+        """The attempts whose files a flush reads, or may yet read."""
+        return {it.attempt for it in (self._flushing, self.unflushed) if it}
+
+    @property
+    def is_due_at_close(self) -> bool:
+        return self.unflushed is not None and self.unflushed is not self._given_up
+
+    def has_ended(self) -> bool:
+        """Whether no flush is running on this rank."""
+        return self.queue.pending is None or self.queue.pending.wait(0)
+
+    def note_newest(self, save: SaveOnNodes | None) -> None:
+        self.unflushed, self.has_flushed_newest = save, False
+
+    def note_resume(self, adopted: SaveOnNodes | None) -> None:
+        """The next save is flushed. Otherwise losing the nodes would undo a rollback."""
+        if adopted or self.unflushed:
+            self.note_newest(adopted)
+        self.is_owed, self._backoff_until = True, 0.0
+
+    def skip_if_down(self, step: int) -> Future[Checkpoint] | None:
+        """If a durable save's flush is skipped, the pending flush counts as requested instead."""
+        if future := self.queue.skip_if_storage_is_down(step):
+            self._was_requested = True
+        return future
+
+    def start(
+        self, timer: PhaseTimer, future: Future[Checkpoint] | None, *, prunes: bool = True
+    ) -> None:
+        """Flush the newest save. `future` is None if the user has not asked for that."""
+        save = self.unflushed
+        assert save is not None and self.queue.pending is None
+        is_retry = save.attempt == self._last_tried
+        self._flushing, self._last_tried = save, save.attempt
+        self._was_requested, self.is_owed = future is not None, False
+        work = functools.partial(
+            flush, self._session, save, timer, is_retry=is_retry, prunes=prunes
+        )
+        self.queue.submit_flush(save.attempt.step, work, future or running_future())
+
+    def report(self, *, is_last: bool = False, warns: bool = True) -> None:
+        """Wait for the pending flush, if there is one, and raise its failure or warn of it."""
+        if (pending := self.queue.pending) is None:
+            return
+        pending.join()
+        error, channel = pending.error, self._session.channel
+        self._note_outcome(has_failed=error is not None)
+        ends_job = channel.broken or isinstance(error, SupersededError | RankLostError)
+        is_warning = error is not None and not (self._was_requested or ends_job)
+        if is_warning:
+            pending.mark_reported()
+        self.queue.report(is_last=is_last)
+        if is_warning and warns:
+            warn(
+                f"Step {pending.step} is on the nodes, but could not be flushed to the root. A "
+                f"later save tries again. {error}",
+                speaks=channel.rank == 0,
+            )
+
+    def _note_outcome(self, *, has_failed: bool) -> None:
+        if has_failed:  # The first retry comes at once.
+            backoff = self._failures and _FIRST_BACKOFF_SECONDS * 2 ** min(self._failures - 1, 16)
+            self._backoff_until = time.monotonic() + min(backoff, _LONGEST_BACKOFF_SECONDS)
+            self.is_owed, self._failures = True, self._failures + 1
+        else:
+            self._failures, self._backoff_until = 0, 0.0
+            if self._flushing is self.unflushed:
+                self.unflushed, self.has_flushed_newest = None, True
+        self._flushing = None
+
+    def flush_for_resume(self, *, must_succeed: bool) -> None:
+        """Flush the newest save, and wait for that.
+
+        Retention does not follow, since it could delete the very step that the job goes back to.
+        """
+        self.start(PhaseTimer("save"), running_future() if must_succeed else None, prunes=False)
+        self.report(is_last=must_succeed)
+
+    def flush_for_close(self) -> None:
+        self.start(PhaseTimer("save"), running_future())
+        self.report_for_close()
+
+    def report_for_close(self) -> None:
+        """Like `report`, but a failure is kept for `raise_failure_at_close`."""
+        is_newest = self._flushing is self.unflushed
+        try:
+            self.report(is_last=is_newest, warns=False)
+        except CheckpointError as error:
+            self._failure_at_close = error
+            self._given_up = self.unflushed if is_newest else None
+
+    def give_up(self, error: Exception) -> None:
+        """Let the job close without its flush. `raise_failure_at_close` says why."""
+        self._failure_at_close, self._given_up = self._failure_at_close or error, self.unflushed
+
+    def raise_failure_at_close(self) -> None:
+        error, self._failure_at_close = self._failure_at_close, None
+        if error:
+            raise error
