@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardkeep.cli import attempts, terminal
@@ -12,36 +12,38 @@ from shardkeep.cli.differences import described
 from shardkeep.common.placeholders import Inline, Joined, StoredTensor
 from shardkeep.common.schema import DIFFERS, PER_RANK, SHARDED, Box, Source
 from shardkeep.formats import trees
+from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection
-from shardkeep.restoring.sources import CheckpointSource, selected
+from shardkeep.restoring.sources import CheckpointSource
 
 Row = dict[str, Any]
 
 
 def _tensors(tree: Any) -> list[StoredTensor]:
+    """The distinct tensors of a tree. Tied ones count once."""
     return list({leaf: None for _, leaf in trees.leaves(tree) if isinstance(leaf, StoredTensor)})
 
 
-def _cuts(pieces: Sequence[Box]) -> str:
-    counts = [len(set(starts)) for starts in zip(*(box.offset for box in pieces), strict=True)]
+def _sharding(shards: Sequence[Box]) -> str:
+    counts = [len(set(starts)) for starts in zip(*(box.offset for box in shards), strict=True)]
     cuts = [f"dim {d} in {count}" for d, count in enumerate(counts) if count > 1]
     return f"sharded: {', '.join(cuts)}" if cuts else "whole"
 
 
-def _layout(found: Source, tensor: StoredTensor) -> str:
+def _layout(source: Source, tensor: StoredTensor) -> str:
     """How the job that saved a tensor held it."""
     if type(tensor.handle) is Inline:
         return "in a plain value"
     if type(tensor.handle) is Joined:
-        return _cuts([box for box, _, _ in tensor.handle.parts])
-    if not isinstance(found, CheckpointSource):
-        return _cuts([stored.box for stored in tensor.handle])
-    manifest, (index, rank) = found.manifest, tensor.handle
+        return _sharding([box for box, _, _ in tensor.handle.parts])
+    if not isinstance(source, CheckpointSource):
+        return _sharding([stored.box for stored in tensor.handle])
+    manifest, (index, rank) = source.manifest, tensor.handle
     entry = manifest.entries[index]
     if entry.flags & PER_RANK:
         return f"rank {rank}'s own"
     if entry.flags & SHARDED and entry.layout >= 0:
-        return _cuts([box for _, box in manifest.layouts[entry.layout]])
+        return _sharding([box for _, box in manifest.layouts[entry.layout]])
     if entry.flags & DIFFERS:
         return "differs by rank"
     if entry.holders.bit_count() > 1:
@@ -49,36 +51,41 @@ def _layout(found: Source, tensor: StoredTensor) -> str:
     return f"on rank {rank}" if manifest.world_size > 1 else "whole"
 
 
-def summary(found: Source, only: Only, depth: int | None) -> Row:
-    tree = selected(found, Selection(only), lenient=True).content
-    rows: list[Row] = []
-    first: dict[StoredTensor, str] = {}
+def _rows(source: Source, item: Any, path: trees.Path, max_depth: int | None) -> Iterator[Row]:
+    """A row for an item, and rows for all that lies in it. A list of plain values is one row."""
+    name = str(path[-1]) if path else "state"
+    row: Row = {"path": trees.spelled(path), "name": name, "depth": max(1, len(path))}
+    if isinstance(item, StoredTensor):
+        row |= {"kind": "tensor", "dtype": item.dtype, "shape": item.shape, "nbytes": item.nbytes}
+        yield row | {"layout": _layout(source, item), "tensor": item}
+        return
+    children, tensors = trees.children(item), _tensors(item)
+    if not children or not (isinstance(item, dict) or tensors or _holds_dict(children)):
+        yield row | {"kind": "value", "value": described(item)}
+        return
+    if path:
+        nbytes = sum(tensor.nbytes for tensor in tensors)
+        yield row | {"kind": "container", "tensors": len(tensors), "nbytes": nbytes}
+    if max_depth is None or len(path) < max_depth:
+        for key, child in children:
+            yield from _rows(source, child, (*path, key), max_depth)
 
-    def visit(item: Any, path: trees.Path) -> None:
-        name = str(path[-1]) if path else "state"
-        row: Row = {"path": trees.spelled(path), "name": name, "depth": max(1, len(path))}
-        inside, tensors = trees.children(item), _tensors(item)
-        flat = not isinstance(item, dict) and not tensors and not _is_nested(inside)
-        if isinstance(item, StoredTensor):
-            row |= {"kind": "tensor", "dtype": item.dtype, "shape": item.shape}
-            tied = first.setdefault(item, row["path"]) != row["path"]
-            row |= {"nbytes": item.nbytes, "layout": _layout(found, item)}
-            rows.append(row | {"tied_to": first[item] if tied else None})
-        elif not inside or flat:
-            rows.append(row | {"kind": "value", "value": described(item)})
-        else:
-            nbytes = sum(tensor.nbytes for tensor in tensors)
-            if path:
-                rows.append(row | {"kind": "container", "tensors": len(tensors), "nbytes": nbytes})
-            for key, child in inside if depth is None or len(path) < depth else ():
-                visit(child, (*path, key))
 
-    visit(tree, ())
-    checkpoint, tensors = found.checkpoint, _tensors(tree)
-    ours = isinstance(found, CheckpointSource)
+def summary(source: Source, only: Only, depth: int | None) -> Row:
+    """Everything that `show` prints, in the form that `--json` gives."""
+    selection = Selection(only)
+    tree = selection.unwrap(plain_tree(source, selection, lenient=True))
+    rows = list(_rows(source, tree, (), depth))
+    first_rows: dict[StoredTensor, Row] = {}
+    for row in rows:
+        if row["kind"] == "tensor":
+            first = first_rows.setdefault(row.pop("tensor"), row)
+            row["tied_to"] = None if first is row else first["path"]
+    checkpoint, tensors = source.checkpoint, _tensors(tree)
+    ours = isinstance(source, CheckpointSource)
     return {
         "path": checkpoint.path,
-        "format": found.format,
+        "format": source.format,
         "step": checkpoint.step if ours else None,
         "created": checkpoint.created.isoformat() if ours else None,
         "world_size": checkpoint.world_size if ours else None,
@@ -91,8 +98,8 @@ def summary(found: Source, only: Only, depth: int | None) -> Row:
     }
 
 
-def _is_nested(inside: list[tuple[Any, Any]] | None) -> bool:
-    return any(isinstance(child, dict) for _, child in inside or ())
+def _holds_dict(children: list[tuple[Any, Any]]) -> bool:
+    return any(isinstance(child, dict) for _, child in children)
 
 
 def _cells(row: Row) -> tuple[str, ...]:
@@ -101,9 +108,9 @@ def _cells(row: Row) -> tuple[str, ...]:
         return name, row["value"]
     size = terminal.size(row["nbytes"])
     if row["kind"] == "container":
-        return (name + "/", terminal.counted(row["tensors"], "tensor"), size)[
-            : 3 if row["tensors"] else 1
-        ]
+        if not row["tensors"]:
+            return (name + "/",)
+        return name + "/", terminal.counted(row["tensors"], "tensor"), size
     layout = f"tied to {row['tied_to']}" if row["tied_to"] else row["layout"]
     return name, f"{row['dtype']} {list(row['shape'])}", size, layout
 

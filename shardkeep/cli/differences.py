@@ -2,49 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import reprlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from shardkeep.cli import terminal
-from shardkeep.common import boxes, tensor_bytes
+from shardkeep.common import boxes, signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem, Step
+from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem, Source, Step
 from shardkeep.formats import trees
-from shardkeep.formats.safetensors.writer import PACKED
+from shardkeep.formats.plain_tree import plain_tree
+from shardkeep.formats.safetensors.header import PACKED
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.offline import loading
-from shardkeep.restoring.sources import TreeSource, selected
 from shardkeep.shard_io.storage.base import StoragePath
 
 Row = dict[str, Any]
-T = TypeVar("T")
 
 _BATCH_ELEMENTS = 1 << 20
 _ABSENT = object()
 
 
 class Side(NamedTuple):
+    """One of the two checkpoints, as the command line names it."""
+
     place: StoragePath
     step: Step
     only: Only
 
 
-def _form(item: Any) -> Any:
-    """What a composite tensor is besides its parts, such as its class and its shape."""
+class _Opened(NamedTuple):
+    tree: Any
+    fill: Fill
+
+
+def _subclass_kind(item: Any) -> Any:
+    """What identifies a tensor subclass besides its parts, such as its class and its shape."""
     return (item.tag, item.detail[1:3]) if type(item) is Tagged else None
 
 
 def _pairs(first: Any, second: Any, path: trees.Path) -> Iterator[tuple[str, Any, Any]]:
+    """Walk both trees together. Yield the path and both items at each leaf or difference."""
     inside = trees.children(first), trees.children(second)
     if (
         inside[0] is None
         or inside[1] is None
         or isinstance(first, dict) != isinstance(second, dict)
-        or _form(first) != _form(second)
+        or _subclass_kind(first) != _subclass_kind(second)
     ):
         yield trees.spelled(path), first, second
         return
@@ -53,7 +61,7 @@ def _pairs(first: Any, second: Any, path: trees.Path) -> Iterator[tuple[str, Any
         yield from _pairs(left.get(key, _ABSENT), right.get(key, _ABSENT), (*path, key))
 
 
-class _Short(reprlib.Repr):
+class _ShortRepr(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxstring = self.maxother = 80
@@ -62,7 +70,7 @@ class _Short(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         return repr(x) if x.bit_length() <= 256 else f"<int of {x.bit_length()} bits>"
 
-    def repr_Stored(self, x: StoredTensor, level: int) -> str:
+    def repr_StoredTensor(self, x: StoredTensor, level: int) -> str:
         return f"<{described(x)}>"
 
 
@@ -74,18 +82,22 @@ def described(leaf: Any) -> str:
         return f"{kind[0] if kind else leaf.tag} {dtype} {list(shape)}"
     if isinstance(leaf, dict) and leaf:
         return f"{type(leaf).__name__} of {len(leaf):,}"
-    return _Short().repr(leaf)
+    return _ShortRepr().repr(leaf)
 
 
 def _same(first: Any, second: Any) -> bool:
-    if type(first) is not type(second) or _form(first) != _form(second):
+    if type(first) is not type(second) or _subclass_kind(first) != _subclass_kind(second):
         return False
+    if isinstance(first, torch.Tensor):  # One that was decoded from a value, like an RNG's state.
+        is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+        return is_alike and tensor_bytes.to_bytes(first) == tensor_bytes.to_bytes(second)
     return repr(first) == repr(second) if isinstance(first, float | complex) else first == second
 
 
 def _batches(
     tensors: list[tuple[Row, StoredTensor, StoredTensor]],
 ) -> Iterator[list[tuple[int, Box]]]:
+    """Cut the tensors into batches of bounded size. Each box comes with its tensor's position."""
     batch: list[tuple[int, Box]] = []
     room = _BATCH_ELEMENTS
     for index, (_, tensor, _) in enumerate(tensors):
@@ -112,7 +124,7 @@ def _read(wanted: list[tuple[StoredTensor, Box]], fill: Fill) -> list[torch.Tens
 
 
 def _measure(row: Row, first: torch.Tensor, second: torch.Tensor) -> None:
-    """With one dtype, elements differ if their bits do; with two, if their values do."""
+    """Add two chunks' differences to the row. Equal dtypes compare by bits, and others by value."""
     unequal = None
     if first.dtype == second.dtype:
         bits = first.view(torch.uint8), second.view(torch.uint8)
@@ -135,10 +147,10 @@ def _measure(row: Row, first: torch.Tensor, second: torch.Tensor) -> None:
 
 
 def _compare(
-    first: TreeSource, second: TreeSource, progress: ProgressCallback | None
+    first: _Opened, second: _Opened, progress: ProgressCallback | None
 ) -> tuple[list[Row], int]:
     rows, tensors = [], []
-    for path, a, b in _pairs(first.content, second.content, ()):
+    for path, a, b in _pairs(first.tree, second.tree, ()):
         row: Row = {"path": path, "kind": None}
         if a is _ABSENT or b is _ABSENT:
             row["kind"] = "only in second" if a is _ABSENT else "only in first"
@@ -162,6 +174,7 @@ def _compare(
             done += a.nbytes
         if progress:
             progress(done, total)
+        signals.deliver()
     for row, _, _ in tensors:
         row["kind"] = row["kind"] or ("elements" if row["differing"] else None)
     differences = [row for row in rows if row["kind"]]
@@ -170,13 +183,23 @@ def _compare(
 
 def between(first: Side, second: Side) -> tuple[list[Row], int]:
     """The differences, and the count of leaves that are the same."""
+    compare = functools.partial(_with_first, first, second)
+    return loading.with_source(first.place, first.step, compare)
 
-    def within(side: Side, use: Callable[[TreeSource], T]) -> T:
-        wanted = Selection(side.only)
-        return loading.with_source(side.place, side.step, lambda it: use(selected(it, wanted)))
 
+def _with_first(first: Side, second: Side, source: Source) -> tuple[list[Row], int]:
+    compare = functools.partial(_with_both, _open(first, source), second)
+    return loading.with_source(second.place, second.step, compare)
+
+
+def _with_both(first: _Opened, second: Side, source: Source) -> tuple[list[Row], int]:
     with terminal.progress("Comparing") as progress:
-        return within(first, lambda a: within(second, lambda b: _compare(a, b, progress)))
+        return _compare(first, _open(second, source), progress)
+
+
+def _open(side: Side, source: Source) -> _Opened:
+    selection = Selection(side.only)
+    return _Opened(selection.unwrap(plain_tree(source, selection)), source.fill)
 
 
 def _detail(row: Row) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from shardkeep.cli import local_folders, terminal
 from shardkeep.cli.local_folders import Found
-from shardkeep.common.schema import ProgressCallback, Source, Step
+from shardkeep.common.schema import ProgressCallback, Shard, Source, Step
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from shardkeep.offline import loading
 from shardkeep.shard_io import catalog
@@ -19,7 +19,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 Row = dict[str, Any]
 
 
-def _check(progress: ProgressCallback | None, source: Source) -> Row:
+def _verify(progress: ProgressCallback | None, source: Source) -> Row:
     status = "intact" if source.verify(progress) else "complete"
     return {"path": source.checkpoint.path, "status": status, "problem": None}
 
@@ -30,12 +30,13 @@ def _check_choice(step: Step, *, every: bool) -> None:
 
 
 def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
+    """Verify one checkpoint, or with `every` all of a root's, and yield a row for each."""
     _check_choice(step, every=every)
     committed = [listed.place for listed in catalog.candidates(source, None)] if every else []
     for place in reversed(committed or [source]):
         try:
             with terminal.progress("Verifying") as progress:
-                row = loading.with_source(place, step, functools.partial(_check, progress))
+                row = loading.with_source(place, step, functools.partial(_verify, progress))
         except CorruptCheckpointError as error:
             row = {"path": place.url, "status": "damaged", "problem": str(error)}
         except CheckpointNotFoundError:
@@ -46,7 +47,7 @@ def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
 
 
 def on_node(source: StoragePath, found: Found, step: Step, *, every: bool) -> Iterator[Row]:
-    """The same for what a node holds of each root's fast commits."""
+    """Verify the shards that a node's `local` directory holds of each root's fast commits."""
     _check_choice(step, every=every)
     if step == "best":
         raise UsageError(f"{source} is a `local` directory, and only a root has a best step.")
@@ -54,7 +55,7 @@ def on_node(source: StoragePath, found: Found, step: Step, *, every: bool) -> It
     for folder in found.folders:
         commits = [it for it in found.attempts(folder) if it.committed and step in (None, it.step)]
         for listed in commits if every else commits[-1:]:
-            ranks, problems = _check_held(listed)
+            ranks, problems = _check_local_copy(listed)
             # A live job removes the record before it writes over the shards.
             if catalog.read_commit(listed.place).committed:
                 count += 1
@@ -67,39 +68,42 @@ def on_node(source: StoragePath, found: Found, step: Step, *, every: bool) -> It
         )
 
 
-def _check_held(listed: ListedAttempt) -> tuple[list[int], list[str]]:
+def _check_local_copy(listed: ListedAttempt) -> tuple[list[int], list[str]]:
     """The ranks whose shards are here, and what is wrong with each file."""
     if not (commit := listed.commit):
         return [], [str(listed.damage)]
     folder, problems = listed.place, []
-    whole, wrong = local_folders.ranks_in(listed)
-
-    def check_shard(rank: int) -> None:
-        shard = commit.shards[rank]
-        stream = ShardStream(folder, shard, rank, Record.index(folder, shard, rank).read())
-        buffer = memoryview(bytearray(min(stream.block_size, stream.size)))
-        for offset in range(0, stream.size, stream.block_size):
-            stream.read_blocks(block := buffer[: stream.size - offset], offset)
-            stream.check_blocks(block, offset)
-
-    checks: list[Callable[[], object]] = [Record.manifest(folder, commit).read]
-    for check in checks + [functools.partial(check_shard, rank) for rank in whole]:
+    complete, wrong_size = local_folders.ranks_in(listed)
+    try:
+        Record.manifest(folder, commit).read()
+    except CorruptCheckpointError as error:
+        problems.append(str(error))
+    for rank in complete:
         try:
-            check()
+            _check_shard(folder, commit.shards[rank], rank)
         except CorruptCheckpointError as error:
             problems.append(str(error))
-    problems += [f"The shard of rank {rank} in {folder} has the wrong size." for rank in wrong]
-    if not (whole or wrong):
+    problems += [f"The shard of rank {rank} in {folder} has the wrong size." for rank in wrong_size]
+    if not (complete or wrong_size):
         problems.append(f"{folder} has a commit record, but no shard.")
-    return sorted(whole + wrong), problems
+    return sorted(complete + wrong_size), problems
+
+
+def _check_shard(folder: StoragePath, shard: Shard, rank: int) -> None:
+    stream = ShardStream(folder, shard, rank, Record.index(folder, shard, rank).read())
+    buffer = memoryview(bytearray(min(stream.block_size, stream.size)))
+    for offset in range(0, stream.size, stream.block_size):
+        block = buffer[: stream.size - offset]
+        stream.read_blocks(block, offset)
+        stream.check_blocks(block, offset)
 
 
 def print_verdict(row: Row) -> None:
-    caveat = ""
+    note = ""
     if row["status"] == "complete":
-        caveat = " (it has no checksums, so a changed value would go unnoticed)"
+        note = " (it has no checksums, so a changed value would go unnoticed)"
     elif row.get("ranks"):
-        caveat = f" (the shards on this node: {terminal.spans(row['ranks'])})"
-    terminal.say(f"{row['status']}  {row['path']}{caveat}")
+        note = f" (the shards on this node: {terminal.spans(row['ranks'])})"
+    terminal.say(f"{row['status']}  {row['path']}{note}")
     if row["problem"]:
         terminal.complain("error", row["problem"])

@@ -1,4 +1,4 @@
-"""What a tree holds in place of things that have not been read or built yet."""
+"""Stand-ins for tensors that have not been read yet, and objects that have not been built yet."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ class StoredTensor:
     dtype: str
     shape: Shape
     handle: Any
-    """What its source needs to find the bytes."""
+    """What its source needs to find the bytes: see `Source.handle`."""
     order: Shape = ()
-    """That of its dimensions in memory when it was saved, as for `order_flags`."""
+    """Its memory format: its dimensions from the outermost. Empty if it was contiguous."""
 
     @property
     def nbytes(self) -> int:
@@ -27,7 +27,7 @@ class StoredTensor:
 
 
 class Inline(NamedTuple):
-    """The handle of a `StoredTensor` for a small array that lay inside a plain value."""
+    """The handle of a `StoredTensor` for a NumPy array whose bytes are in memory."""
 
     dtype: str
     shape: Shape
@@ -38,11 +38,11 @@ class Joined(NamedTuple):
     """The handle of a `StoredTensor` that is put together from boxes of others."""
 
     parts: Sequence[tuple[Box, Any, Shape]]
-    """A box of this tensor, the handle of the one that has it, and where it begins in that."""
+    """For each part: its box in this tensor, another tensor's handle, and its offset in that."""
 
 
 class Tagged(dict[Any, Any]):
-    """Stands for a container, or a composite tensor, that has not been built."""
+    """Stands for a container or a tensor subclass, with the `type` and `detail` of its entry."""
 
     def __init__(self, tag: str, detail: tuple[Any, ...], items: Iterable[Any] = ()) -> None:
         super().__init__(items)
@@ -52,7 +52,7 @@ class Tagged(dict[Any, Any]):
 
 @dataclass(frozen=True, slots=True)
 class Coded:
-    """Stands for a plain value that has not been built: its tag and fields in the format."""
+    """Stands for a value such as a date or an enum, by its tag and fields in our value encoding."""
 
     tag: str
     fields: Any

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -337,57 +338,46 @@ OURS, DCP = "Shardkeep", "DCP"
 
 
 class Source(Protocol):
-    """Anything that can be read from: a checkpoint, another tool's files, or a part of either.
+    """Anything that can be read like a checkpoint: a manifest, with its values and tensors.
 
-    It can be seen as a manifest, which a restore matches against the live state, or as the plain
-    tree that an export holds.
+    It may be our own checkpoint, another tool's files, a live state, or a view of other sources.
+    A restore matches its manifest against the live state, and `load` builds a plain tree from it.
+    A class that inherits from this one gets defaults for `unsaved` and `parameter_name`.
     """
 
-    @property
-    def format(self) -> str: ...
+    format: str
+    checkpoint: Checkpoint
+    manifest: Manifest
 
-    @property
-    def checkpoint(self) -> Checkpoint: ...
-
-    @property
-    def manifest(self) -> Manifest: ...
-
-    def tree(
-        self,
-        entries: Callable[[list[Any]], list[Any]],
-        *,
-        lenient: bool = False,
-        streams: bool = False,
-    ) -> Any:
-        """The plain tree, with a `StoredTensor` for each tensor.
-
-        `entries` picks the top-level keys that are needed; the others may be left out. A lenient
-        tree is only for looking at: it has what could not be loaded too, and gives no warning.
-        With `streams`, a `Blob` may stand for large bytes.
-        """
-
+    @abstractmethod
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        """The encoded value for each `(node, rank)`: that rank's copy, if it stored one."""
+        """The encoded value for each `(entry, rank)`: that rank's copy, if it stored one."""
 
+    @abstractmethod
     def handle(self, entry: int, rank: int) -> Any:
-        """What a `ReadItem` calls that rank's copy of a tensor in the manifest."""
+        """An opaque reference to that rank's copy of a tensor, for use in a `ReadItem`."""
 
+    @abstractmethod
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         """Carry out the reads. Several threads may call this at once."""
 
-    def unsaved(self, rank: int | None) -> BufferFingerprints:
-        """What that rank, and those whose shards have been read, noted of their other buffers."""
-
-    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
-        """What a name in a stored optimizer has become; None if the parameter was dropped.
-
-        Ours are whole paths. Another tool's lack the path to the model.
-        """
-
+    @abstractmethod
     def verify(self, progress: ProgressCallback | None) -> bool:
         """Read everything, and raise on damage. True if all that was read had a checksum."""
 
+    @abstractmethod
     def close(self) -> None: ...
+
+    def unsaved(self, rank: int | None) -> BufferFingerprints:
+        """Fingerprints of the non-persistent buffers of that rank, and of every shard read."""
+        return ()
+
+    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
+        """A parameter's name in a stored optimizer, after `rename=`; None if it was dropped.
+
+        Our optimizers store full paths. Other tools store names relative to the model.
+        """
+        return name
 
 
 def ranks_in(holders: int) -> Iterator[int]:
@@ -399,7 +389,7 @@ def ranks_in(holders: int) -> Iterator[int]:
 
 
 def path_of(entries: Sequence[Entry], index: int) -> str:
-    """A node's place as messages give it, such as `model/lm_head.weight`."""
+    """An entry's path as messages give it, such as `model/lm_head.weight`."""
     keys = []
     while index > 0:
         keys.append(entries[index].key)

@@ -1,7 +1,7 @@
-"""How much another tool's checkpoint may ask of its reader.
+"""Limits on the time and memory that reading another tool's checkpoint may take.
 
-Sharing, compression and strides let a few bytes stand for any amount of data. So each cost has a
-limit, and the limits that real files can approach grow with what the files really hold.
+Shared references, compression and strides let a few bytes stand for any amount of data. So each
+cost has a limit. The limits that honest files can approach grow with the size of the files.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _MIB = 1 << 20
 
 
 class Limit(NamedTuple):
-    """At most `base` of `what`, plus a share for each pickle instruction and byte of the files."""
+    """At most `base` of `what`, plus an allowance for each pickle instruction and file byte."""
 
     what: str
     base: int
@@ -69,17 +69,17 @@ class Budget:
             self._instructions += instructions
             self._bytes += nbytes
 
-    def most(self, limit: Limit) -> int:
+    def maximum(self, limit: Limit) -> int:
         earned = limit.per_instruction * self._instructions + limit.per_byte * self._bytes
         return limit.base + int(earned)
 
     def check(self, limit: Limit, amount: int) -> None:
-        """Refuse one amount that is past the limit by itself."""
-        if amount > limit.base and amount > self.most(limit):
+        """Raise if this one amount exceeds the limit. It is not added to the total."""
+        if amount > limit.base and amount > self.maximum(limit):
             raise self.refusal(limit)
 
     def spend(self, limit: Limit, amount: int) -> None:
-        """Add to the checkpoint's total, before the cost is incurred."""
+        """Add to the checkpoint's total, and raise if that exceeds the limit. Call this first."""
         with self._lock:
             total = self._spent[limit.what] = self._spent[limit.what] + amount
         self.check(limit, total)
@@ -87,19 +87,21 @@ class Budget:
     def refusal(self, limit: Limit) -> UnsupportedStateError:
         scaled = " for a checkpoint of its size" if limit.per_instruction or limit.per_byte else ""
         return UnsupportedStateError(
-            f"{self._where} is past the limit of {self.most(limit):,} {limit.what}{scaled}. "
+            f"{self._where} is past the limit of {self.maximum(limit):,} {limit.what}{scaled}. "
             f"If you trust it, open it with the tool that wrote it, and {limit.remedy}."
         )
 
     def counts(self, values: Any) -> Shape:
-        """Sizes, strides or offsets from a file, once they are known to be few and small."""
-        self.check(DIMENSIONS, len(values))
-        if not all(type(n) is int and 0 <= n < 1 << 63 for n in values):
-            raise ValueError("a size or an offset is out of range")
+        """Validate a list of sizes, strides or offsets from a file."""
+        if len(values) > DIMENSIONS.base:
+            raise self.refusal(DIMENSIONS)
+        for n in values:
+            if type(n) is not int or not 0 <= n < 1 << 63:
+                raise ValueError("a size or an offset is out of range")
         return tuple(values)
 
     def shape(self, values: Any) -> Shape:
-        """A tensor's shape. Even an empty tensor needs strides that fit in 64 bits."""
+        """Validate a shape. Even an empty tensor needs strides that fit in 64 bits."""
         shape = self.counts(values)
         self.check(ELEMENTS, math.prod(filter(None, shape)))
         return shape

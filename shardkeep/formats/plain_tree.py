@@ -1,126 +1,211 @@
-"""What an export holds: a source's nodes as the plain objects that stock torch opens."""
+"""Builds the plain tree of any source: the data that `load` returns and the writers take.
+
+A plain tree has only what `torch.load(weights_only=True)` accepts, except for stand-ins: a
+`StoredTensor` for each tensor, and a `Tagged` for each sparse, quantized or subclassed tensor.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from shardkeep.common.placeholders import Refused, StoredTensor
-from shardkeep.common.schema import OURS, PER_RANK, TENSOR, Key, Source
-from shardkeep.errors import StateMismatchError, some, warn
+from shardkeep.common.schema import OURS, PER_RANK, TENSOR, VALUE, Key, Source, order_in
+from shardkeep.errors import StateMismatchError, UnsupportedStateError, some, warn
+from shardkeep.formats import trees
+from shardkeep.formats.contents import UNKNOWN_CLASS
+from shardkeep.formats.selection import Selected, Selection, is_atomic, narrow
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved, schedulers
-from shardkeep.state.subclasses import saved as composites
+from shardkeep.state.subclasses import saved as saved_subclasses
 from shardkeep.state.values import containers
-from shardkeep.state.values.decoding import Decoder
+from shardkeep.state.values.decoding import REFUSED, Decoder
 
-_MOST_TURNED_BYTES = 256 << 20
+_MAX_TRANSPOSED_BYTES = 256 << 20
 """Our shards are row-major, so each slab of a transposed tensor takes a pass over all of it."""
 
 
 def plain_tree(
-    source: Source,
-    entries: Callable[[list[Any]], list[Any]],
-    *,
-    lenient: bool = False,
-    streams: bool = False,
+    source: Source, selection: Selection, *, lenient: bool = False, streams: bool = False
 ) -> Any:
-    """`Source.tree`, worked out from the source's manifest."""
-    tree, builder = (
-        ManifestTree(source, None, lenient=lenient),
-        _Builder(streams=streams, lenient=lenient),
-    )
-    tops = tree.children(0)
-    wanted = set(entries(list(tops)))
-    tops = {key: top for key, top in tops.items() if key in wanted}
-    tree.fetch(tops.values(), all_ranks=True)
-    items = [(key, builder.entry(tree, top)) for key, top in tops.items()]
-    result = builder.noted(tree, 0, tree.assemble(0, items, builder.decoder))
-    for message in () if lenient else (*tree.warnings(), *builder.warnings()):
+    """The selected entries, each still at its full path. No tensor is read.
+
+    A `lenient` tree is only for display: it has a `Refused` for what cannot be loaded, and gives no
+    warnings. With `streams`, the tree is for a writer, and a `Blob` may stand for large bytes.
+    """
+    tree = ManifestTree(source, None, lenient=lenient)
+    selected = selection.resolve(tree, functools.partial(_keeps_its_keys, tree))
+    tree.fetch(selected.entries, all_ranks=True)
+    builder = _Builder(tree, lenient=lenient, streams=streams)
+    result = builder.build_selected(tree, selected, 0, ())
+    if lenient:
+        return result
+    if builder.has_refused:
+        _require_no_refused(result, source.checkpoint.path)
+    for message in (*tree.warnings(), *builder.warnings()):
         warn(message)
     return result
 
 
+def _keeps_its_keys(tree: ManifestTree, index: int) -> bool:
+    """Whether an entry becomes a dict with the keys that it has in the manifest.
+
+    Paths name the keys of the plain tree. So any other entry, such as an optimizer, whose state is
+    stored by name and exported by number, must be built before a path can be followed into it.
+    """
+    entry = tree.entries[index]
+    if is_atomic(tree, index) or entry.type in (*containers.SEQUENCES, "namedtuple"):
+        return False
+    is_scheduler = entry.type == "dict" and bool(entry.detail)
+    return not is_scheduler and bytes not in map(type, tree.children(index))
+
+
+def _require_no_refused(tree: Any, where: str) -> None:
+    """Raise for the objects of another tool's file that could not be read as data."""
+    if type(tree) is Refused and tree.name.startswith("__torch__."):
+        raise UnsupportedStateError(
+            f"{where} is a TorchScript archive, and only its code says which tensors are state. "
+            "If you trust it, take `torch.jit.load(path).state_dict()`."
+        )
+    refused = [
+        f"{trees.spelled(path)} ({leaf.name})"
+        for path, leaf in trees.leaves(tree)
+        if type(leaf) is Refused
+    ]
+    if refused:
+        raise UnsupportedStateError(
+            f"{where} holds objects that only running its pickle could rebuild: {some(refused)}. "
+            "Ask for the other entries with `only=`, drop these with `rename={path: None}`, or, if "
+            "you trust the file, open it with torch.load(weights_only=False). An enum is read "
+            "once your program has imported its class."
+        )
+
+
 class _Builder:
-    def __init__(self, *, streams: bool, lenient: bool) -> None:
-        self.decoder = Decoder(streams=streams)
+    """Its methods take the tree, because a `PerRank` is built from each rank's view of it."""
+
+    def __init__(self, tree: ManifestTree, *, lenient: bool, streams: bool) -> None:
+        self.has_refused = False
         self._lenient = lenient
+        self._streams = streams
+        self._decoder = Decoder(streams=streams)
         self._classes = containers.safe_classes()
-        self._straightened: dict[StoredTensor, tuple[StoredTensor, str]] = {}
-        self._collided: list[str] = []
+        self._has_one_rank = tree.world_size == 1
+        self._tie_targets = {entry.tie for entry in tree.entries}
+        self._contiguous: dict[StoredTensor, StoredTensor] = {}
+        # What the warnings will name.
+        self._made_contiguous: list[str] = []
+        self._merged_keys: list[str] = []
+        self._unknown_objects: list[str] = []
 
-    def entry(self, tree: ManifestTree, index: int) -> Any:
-        return problems.built(lambda: self.visit(tree, index), lambda: tree.path(index))
+    def build_selected(
+        self, tree: ManifestTree, selected: Selected, index: int, path: trees.Path
+    ) -> Any:
+        if index in selected.entries:
+            build = functools.partial(self._build, tree, index)
+            whole = problems.built(build, functools.partial(tree.path, index))
+            return narrow(whole, selected.entries[index], path)
+        items = [
+            (key, self.build_selected(tree, selected, child, (*path, key)))
+            for key, child in selected.containers[index].items()
+        ]
+        if (versions := tree.child(index, containers.METADATA)) is not None:
+            items.append((containers.METADATA, self._build(tree, versions)))
+        return tree.assemble(index, items, self._decoder)
 
-    def visit(self, tree: ManifestTree, index: int) -> Any:
+    def _build(self, tree: ManifestTree, index: int) -> Any:
         entry = tree.entries[index]
         if entry.flags & PER_RANK and tree.rank is None:
-            return [self._own(tree.as_rank(rank), index) for rank in range(tree.world_size)]
+            return [self._of_rank(tree.as_rank(rank), index) for rank in range(tree.world_size)]
         if tree.is_composite(index):
-            return self._composite(tree, index)
+            return self._subclass(tree, index)
         if entry.kind == TENSOR:
             return self._tensor(tree, index)
-        built = self._scheduler(tree, index) or saved.build(
-            tree, index, self.decoder, lambda child: self.visit(tree, child)
-        )
-        return self.noted(tree, index, built)
-
-    def _composite(self, tree: ManifestTree, index: int) -> Any:
+        if entry.type == REFUSED:
+            self.has_refused = True
+            return Refused(entry.detail[0])
+        if entry.detail[-1:] == (UNKNOWN_CLASS,):
+            name, module, _ = entry.detail
+            self._unknown_objects.append(f"{tree.path(index)} ({module}.{name})")
         try:
-            return composites.whole(tree, index, self._classes)
-        except StateMismatchError:
+            built = self._scheduler(tree, index) or saved.build(
+                tree, index, self._decoder, functools.partial(self._build, tree)
+            )
+        except UnsupportedStateError:
+            if self._lenient and entry.kind == VALUE:
+                return Refused("a value that cannot be built here")
+            raise
+        while self._decoder.collided:
+            self._merged_keys.append(f"{self._decoder.collided.pop()!r} in {tree.path(index)}")
+        return built
+
+    def _of_rank(self, tree: ManifestTree, index: int) -> Any:
+        own = next(filter(tree.holds, tree.variants(index)), None)
+        return None if own is None else self._build(tree, own)
+
+    def _subclass(self, tree: ManifestTree, index: int) -> Any:
+        try:
+            return saved_subclasses.whole(tree, index, self._classes)
+        except (StateMismatchError, UnsupportedStateError):
             if self._lenient:
                 return Refused("a tensor subclass in pieces that cannot be joined")
             raise
 
     def _tensor(self, tree: ManifestTree, index: int) -> StoredTensor:
-        stored = tree.stored(index)
-        is_far = stored.order[:1] not in ((), (0,)) and stored.nbytes > _MOST_TURNED_BYTES
-        if not (is_far and self.decoder.streams and tree.source.format == OURS):
+        entry = tree.entries[index]
+        if self._has_one_rank and entry.tie < 0 and index not in self._tie_targets:
+            # A shortcut: there is no copy to choose, and no other entry has the same tensor.
+            order = order_in(entry.flags, len(entry.detail))
+            stored = StoredTensor(entry.type, entry.detail, tree.source.handle(index, 0), order)
+        else:
+            stored = tree.stored(index)
+        if not (self._streams and stored.order and stored.order[0] != 0):
             return stored
-        self._straightened.setdefault(
-            stored, (dataclasses.replace(stored, order=()), tree.path(index))
-        )
-        return self._straightened[stored][0]
-
-    def _own(self, tree: ManifestTree, index: int) -> Any:
-        own = next(filter(tree.holds, tree.variants(index)), None)
-        return None if own is None else self.visit(tree, own)
+        if stored.nbytes <= _MAX_TRANSPOSED_BYTES or tree.source.format != OURS:
+            return stored
+        if stored not in self._contiguous:
+            self._contiguous[stored] = dataclasses.replace(stored, order=())
+            self._made_contiguous.append(tree.path(index))
+        return self._contiguous[stored]
 
     def _scheduler(self, tree: ManifestTree, index: int) -> Any:
-        """A scheduler's lists must fit the exported groups, which may join those of stages."""
+        """A scheduler's state with one list item for each exported group; None for other entries.
+
+        An export merges the groups of pipeline stages, so it may have fewer than were saved.
+        """
         entry = tree.entries[index]
         if entry.type != "dict" or not entry.detail or tree.rank is not None:
             return None
         at: int | None = 0
-        for key in entry.detail:  # The detail is the path of its optimizer.
+        for key in entry.detail:  # A scheduler's detail is the path of its optimizer.
             at = tree.child(at, key) if at is not None and isinstance(key, Key) else None
         if at is None or tree.entries[at].flags & PER_RANK:
             return None
-        groups = optimizer.groups if (optimizer := saved.read(tree, at, self.decoder)) else []
-        return schedulers.regrouped(tree, index, self.decoder, groups, saved.merged(groups))
-
-    def noted(self, tree: ManifestTree, index: int, built: Any) -> Any:
-        """Note where the keys lie that the decoder has just had to merge."""
-        while self.decoder.collided:
-            self._collided.append(f"{self.decoder.collided.pop()!r} in {tree.path(index)}")
-        return built
+        optimizer = saved.read(tree, at, self._decoder)
+        groups = optimizer.groups if optimizer else []
+        return schedulers.regrouped(tree, index, self._decoder, groups, saved.merged(groups))
 
     def warnings(self) -> list[str]:
-        found = []
-        if self._collided:
-            found.append(
+        messages = []
+        if self._merged_keys:
+            messages.append(
                 "Keys that differ only in type become one as plain data, and only the last item is "
-                f"kept: {some(self._collided)}. `restore` keeps them all."
+                f"kept: {some(self._merged_keys)}. `restore` keeps them all."
             )
-        if self._straightened:
-            found.append(
+        if self._made_contiguous:
+            messages.append(
                 "These lay transposed in memory, and are too large to be streamed so: "
-                f"{some(path for _, path in self._straightened.values())}. They are exported "
-                "contiguous, with the same values."
+                f"{some(self._made_contiguous)}. They are exported contiguous, with the same "
+                "values."
             )
-        if self.decoder.lacking:
-            found.append("An int too large for `weights_only` is given as a hexadecimal str.")
-        return found
+        if self._unknown_objects:
+            messages.append(
+                "These hold objects whose classes are not imported, so each object is given as the "
+                f"data that its pickle holds: {some(self._unknown_objects)}. That is its "
+                "attributes or fields, unless the class has a method such as `__getstate__`."
+            )
+        if self._decoder.lacking:
+            messages.append("An int too large for `weights_only` is given as a hexadecimal str.")
+        return messages

@@ -1,129 +1,173 @@
-"""What `only=` does to a plain tree."""
+"""What `only=` selects. `load`, `export`, `restore`, `show` and `diff` all resolve it here.
+
+A path joins keys with `/`. Its last part may also name a submodule, which selects the keys of a
+state dict that begin with that name and a dot.
+"""
 
 from __future__ import annotations
 
 import bisect
 import functools
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+from shardkeep.common import torch_private
+from shardkeep.common.schema import PER_RANK, Key, join_path
 from shardkeep.errors import UsageError, some
 from shardkeep.formats import trees
+from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.optimizers import saved
+from shardkeep.state.values import containers
 
 Only = str | int | Iterable[str | int] | None
 
 
-class Selection:
-    """One path, whose entry is taken out of its containers; or several, which stay in theirs.
+class Selected(NamedTuple):
+    """The part of a manifest that a selection names. Both dicts are keyed by an entry's index."""
 
-    A path joins keys with `/`. Its last part may also be a submodule: what comes before a dot in
-    the keys of a state dict.
+    containers: dict[int, dict[Key, int]]
+    """The containers that the paths lead through, each with its selected children."""
+    entries: dict[int, list[str]]
+    """The entries at which the walk ended, each with the paths that continue inside it.
+
+    An empty list selects the whole entry.
     """
 
+
+class Selection:
+    """One path, whose entry is taken out of its containers; or several, which stay in theirs."""
+
     def __init__(self, only: Only) -> None:
-        self.is_single = isinstance(only, str | int)
-        listed: Any = list(only) if isinstance(only, Iterable) and not self.is_single else [only]
+        self.is_single = is_single = isinstance(only, str | int)
+        listed: Any = list(only) if isinstance(only, Iterable) and not is_single else [only]
         if only is not None and not (listed and all(type(path) in (str, int) for path in listed)):
             raise UsageError(f'`only` must be a path such as "model", or several, not {only!r}.')
         self.paths = None if only is None else [str(path) for path in listed]
+        """None if everything is selected."""
+        self.single = str(only).removesuffix("/") if is_single else None
+        """The path, if it was given alone and not in a list."""
 
-    @property
-    def single(self) -> str | None:
-        return self.paths[0].removesuffix("/") if self.paths and self.is_single else None
+    def resolve(self, tree: ManifestTree, can_enter: Callable[[int], bool]) -> Selected:
+        """Follow the paths through the manifest, as far as `can_enter` allows for each entry."""
+        selected = Selected({}, {})
+        pending: list[tuple[int, list[str], trees.Path]] = [(0, self.paths or [], ())]
+        while pending:
+            index, paths, above = pending.pop()
+            if not (paths and can_enter(index)):
+                selected.entries[index] = paths
+                continue
+            children = tree.children(index)
+            children.pop(containers.METADATA, None)
+            rests = _match(list(children), paths, above, spell=_spell_manifest_key)
+            selected.containers[index] = {key: children[key] for key in rests}
+            pending += [(children[key], rests[key], (*above, key)) for key in reversed(rests)]
+        return selected
 
-    def entries(self, keys: Iterable[Any]) -> list[Any]:
-        """Those top-level keys that the paths lead into."""
-        keys = list(keys)
-        if self.paths is None:
-            return keys
-        names, wanted = _Names(keys), set()
-        for path in self.paths:
-            if not (found := [key for key, _ in names.ways(path)] + names.under(path)):
-                raise _absent(path, keys, ())
-            wanted.update(found)
-        return [key for key in keys if key in wanted]
-
-    def narrowed(self, tree: Any) -> Any:
-        """The tree without what is not wanted, and with every path as it was."""
-        return tree if self.paths is None else _keep(tree, self.paths, ())
-
-    def of(self, tree: Any) -> Any:
-        return (
-            _take(tree, self.paths[0], ()) if self.paths and self.is_single else self.narrowed(tree)
-        )
+    def unwrap(self, tree: Any) -> Any:
+        """Take the entry of a single path out of a plain tree that was built for this selection."""
+        path = self.paths[0] if self.paths and self.is_single else ""
+        while path:
+            leading = _KeyIndex([key for key, _ in trees.children(tree) or ()], str).leading(path)
+            if leading is None:
+                return _submodule(tree, path.removesuffix("/"))
+            key, path = leading
+            tree = tree[key]
+        return tree
 
 
-class _Names:
-    """A container's keys, indexed so that a path finds its own without a look at the others."""
+def is_atomic(tree: ManifestTree, index: int) -> bool:
+    """Whether an entry can be renamed or restored only as a whole.
 
-    def __init__(self, keys: Sequence[Any]) -> None:
+    That holds for a leaf, an optimizer, a `PerRank`, a tensor subclass, and a place at which the
+    ranks saved different things.
+    """
+    children = tree.children(index)
+    return (
+        not children
+        or is_optimizer(children)
+        or bool(tree.entries[index].flags & PER_RANK)
+        or tree.is_composite(index)
+        or len(tree.variants(index)) > 1
+    )
+
+
+def is_optimizer(children: dict[Key, int]) -> bool:
+    return {"state", "param_groups"} <= children.keys() or saved.is_flat(children)
+
+
+def narrow(value: Any, paths: list[str], above: trees.Path) -> Any:
+    """Follow the paths that continue inside an entry, once that has been built as plain data."""
+    if not paths:
+        return value
+    items = dict(trees.children(value) or ())
+    rests = _match(list(items), paths, above, spell=str)
+    kept = [(key, narrow(items[key], rest, (*above, key))) for key, rest in rests.items()]
+    if isinstance(value, dict) or len(kept) == len(items):
+        return trees.rebuilt(value, kept)
+    return dict(kept)  # Part of a list becomes a dict, so that each item keeps its index.
+
+
+def _match(
+    keys: Sequence[Any], paths: list[str], above: trees.Path, *, spell: Callable[[Any], str]
+) -> dict[Any, list[str]]:
+    """The keys of one container that the paths select, in order, each with the rest of its paths.
+
+    The list is empty where a path ends at the key. `above` is the container's own path.
+    """
+    index = _KeyIndex(keys, spell)
+    rests: dict[Any, list[str]] = {}
+    for path in paths:
+        if leading := index.leading(path):
+            rests.setdefault(leading[0], []).append(leading[1])
+        elif in_submodule := index.in_submodule(path.removesuffix("/")):
+            rests |= {key: [""] for key in in_submodule}
+        else:
+            where = trees.spelled(above) if above else "The checkpoint"
+            has = some(map(spell, keys), 20) if keys else "nothing inside"
+            raise UsageError(f"There is no {trees.spelled((*above, path))}. {where} has {has}.")
+    return {key: [] if "" in rests[key] else rests[key] for key in keys if key in rests}
+
+
+def _spell_manifest_key(key: Key) -> str:
+    return key if isinstance(key, str) else join_path([key])
+
+
+class _KeyIndex:
+    """A container's keys, indexed so that matching a path does not take a pass over all of them."""
+
+    def __init__(self, keys: Sequence[Any], spell: Callable[[Any], str]) -> None:
         self._keys = keys
-        self._spelled: dict[str, list[Any]] = {}
-        for key in keys:
-            self._spelled.setdefault(str(key), []).append(key)
+        self._by_spelling = {spell(key): key for key in reversed(keys)}
 
-    def ways(self, path: str) -> list[tuple[Any, str]]:
-        """Each key that the path begins with, longest first, and what is then left of the path.
-
-        A key may itself have slashes.
-        """
-        ends = [len(path), *(at for at in reversed(range(len(path))) if path[at] == "/")]
-        return [(key, path[end + 1 :]) for end in ends for key in self._spelled.get(path[:end], ())]
+    def leading(self, path: str) -> tuple[Any, str] | None:
+        """The longest key that begins the path, and the rest of it. Keys may contain slashes."""
+        end = len(path)
+        while end >= 0:
+            if path[:end] in self._by_spelling:
+                return self._by_spelling[path[:end]], path[end + 1 :]
+            end = path.rfind("/", 0, end)
+        return None
 
     @functools.cached_property
     def _sorted(self) -> list[str]:
         return sorted(key for key in self._keys if isinstance(key, str))
 
-    def under(self, module: str) -> list[str]:
-        """The keys of a submodule. They lie together, since a slash follows a dot in Unicode."""
-        first, last = (module.removesuffix("/") + end for end in "./")
-        keys = self._sorted
-        return keys[bisect.bisect_left(keys, first) : bisect.bisect_left(keys, last)]
+    def in_submodule(self, module: str) -> list[str]:
+        """The keys that begin with `module.`. They sort before `module/`, as `/` follows `.`."""
+        start, stop = (bisect.bisect_left(self._sorted, module + end) for end in "./")
+        return self._sorted[start:stop]
 
 
-def _is_under(key: Any, module: str) -> bool:
-    return isinstance(key, str) and key.startswith(module.removesuffix("/") + ".")
-
-
-def _absent(path: str, keys: Sequence[Any], above: trees.Path) -> UsageError:
-    there = f"has {some(keys, 20)}" if keys else "has nothing inside"
-    where = trees.spelled(above) if above else "The checkpoint"
-    return UsageError(f"There is no {trees.spelled((*above, path))}. {where} {there}.")
-
-
-def _take(tree: Any, path: str, above: trees.Path) -> Any:
-    items = trees.children(tree) or []
-    if ways := _Names([key for key, _ in items]).ways(path):
-        key, rest = ways[0]
-        child = tree[key]
-        return _take(child, rest, (*above, key)) if rest else child
-    skip = len(path.removesuffix("/")) + 1
-    module = OrderedDict((key[skip:], child) for key, child in items if _is_under(key, path))
-    if not module:
-        raise _absent(path, [key for key, _ in items], above)
-    if versions := getattr(tree, "_metadata", None):
-        inner = {key[skip:]: it for key, it in versions.items() if _is_under(f"{key}.", path)}
-        vars(module)["_metadata"] = OrderedDict(inner)
-    return module
-
-
-def _keep(tree: Any, paths: list[str], above: trees.Path) -> Any:
-    items = trees.children(tree) or []
-    wanted: dict[Any, list[str]] = {}
-    names = _Names([key for key, _ in items])
-    for path in paths:
-        if ways := names.ways(path):
-            wanted.setdefault(ways[0][0], []).append(ways[0][1])
-        elif under := names.under(path):
-            wanted |= {key: [""] for key in under}
-        else:
-            raise _absent(path, [key for key, _ in items], above)
-    kept = [
-        (key, child if "" in wanted[key] else _keep(child, wanted[key], (*above, key)))
-        for key, child in items
-        if key in wanted
-    ]
-    # Content of a list becomes a dict, so that each item keeps its index.
-    whole = isinstance(tree, dict) or len(kept) == len(items)
-    return trees.rebuilt(tree, kept) if whole else dict(kept)
+def _submodule(state_dict: dict[str, Any], module: str) -> OrderedDict[str, Any]:
+    """Remove a submodule's name from a state dict that has only the keys of that submodule."""
+    prefix = f"{module}."
+    result = OrderedDict((key.removeprefix(prefix), item) for key, item in state_dict.items())
+    if versions := torch_private.module_versions(state_dict):
+        inner = OrderedDict(
+            (name[len(prefix) :], version)
+            for name, version in versions.items()
+            if f"{name}.".startswith(prefix)
+        )
+        torch_private.set_module_versions(result, inner)
+    return result

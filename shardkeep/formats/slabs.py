@@ -1,8 +1,12 @@
-"""Writes a file of any size through a few slabs of memory, reading ahead and writing behind."""
+"""Writes a file of any size in constant memory.
+
+The file is cut into slabs of equal size. While some slabs are filled from the source, earlier ones
+are written, so reading and writing overlap.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +14,7 @@ from typing import NamedTuple
 import torch
 from zlib_ng import zlib_ng
 
-from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common import boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem
 from shardkeep.common.threads import DaemonThreadPool, Task
@@ -18,16 +22,16 @@ from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.base import StoragePath
 
 SLAB_BYTES = 16 << 20
-_READING = 2
-_WRITING = 2
+_SLABS_BEING_READ = 2
+_SLABS_BEING_WRITTEN = 2
 
 
-class Late(NamedTuple):
-    """Bytes that are known only once all before them have been read."""
+class AfterCrcs(NamedTuple):
+    """Bytes that depend on the CRCs of earlier parts, such as a zip directory."""
 
     nbytes: int
     render: Callable[[Sequence[int]], bytes]
-    """Is given the CRC-32 of each tensor and `Streamed` so far."""
+    """Makes the bytes from the CRC-32 of each tensor and each `Streamed` so far."""
 
 
 class Streamed:
@@ -38,7 +42,7 @@ class Streamed:
         self._chunks = chunks
         self._left = memoryview(b"")
 
-    def pour(self, buffer: memoryview) -> None:
+    def read_into(self, buffer: memoryview) -> None:
         """Fill the buffer with the next bytes."""
         while buffer:
             self._left = self._left or memoryview(next(self._chunks))
@@ -47,8 +51,8 @@ class Streamed:
             buffer, self._left = buffer[count:], self._left[count:]
 
 
-Content = bytes | Late | Streamed | StoredTensor | torch.Tensor
-"""One stretch of the file that is being written. A `StoredTensor` is written in its own order."""
+Content = bytes | AfterCrcs | Streamed | StoredTensor | torch.Tensor
+"""One part of the file that is being written. A `StoredTensor` keeps its memory format."""
 
 
 class _Slice(NamedTuple):
@@ -64,7 +68,7 @@ def size_of(part: Content) -> int:
     return len(part) if isinstance(part, bytes) else part.nbytes
 
 
-def _cut(parts: Sequence[Content]) -> Iterator[list[_Slice]]:
+def _slabs(parts: Sequence[Content]) -> Iterator[list[_Slice]]:
     slab: list[_Slice] = []
     used = 0
     for part in parts:
@@ -80,7 +84,8 @@ def _cut(parts: Sequence[Content]) -> Iterator[list[_Slice]]:
         yield slab
 
 
-def _gather(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
+def _fill_slab(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
+    """Copy in the bytes and the tensors. This runs on a reading thread, in any order."""
     reads = []
     for part, start, stop, at in slab:
         if isinstance(part, bytes):
@@ -91,26 +96,27 @@ def _gather(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:
             dtype = tensor_bytes.dtype_of(part.dtype)
             item = dtype.itemsize
             shape = tuple(part.shape[d] for d in part.order) or part.shape
-            back = sorted(range(len(part.order)), key=part.order.__getitem__)
+            inverse = sorted(range(len(part.order)), key=part.order.__getitem__)
             whole = [boxes.whole(shape)] if stop - start == part.nbytes else None
             for box in whole or boxes.flat_range(shape, start // item, stop // item):
                 target = buffer.typed(at, box.volume, dtype).view(box.size)
-                if back:
-                    target = target.permute(back)
-                    box = Box(tuple(box.offset[d] for d in back), tuple(target.shape))
+                if inverse:
+                    target = target.permute(inverse)
+                    box = Box(tuple(box.offset[d] for d in inverse), tuple(target.shape))
                 reads.append(ReadItem(part.handle, box, target))
                 at += box.volume * item
     if reads:
         fill(reads)
 
 
-def _seal(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
+def _finish_slab(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
+    """Add the parts that must be made in the file's order, and update the CRCs."""
     for part, start, stop, at in slab:
-        if isinstance(part, Late):
+        if isinstance(part, AfterCrcs):
             buffer.view[at : at + stop - start] = part.render(crcs)[start:stop]
         elif not isinstance(part, bytes):
             if isinstance(part, Streamed):
-                part.pour(buffer.view[at : at + stop - start])
+                part.read_into(buffer.view[at : at + stop - start])
             before = crcs.pop() if start else 0
             crcs.append(zlib_ng.crc32(buffer.view[at : at + stop - start], before))
 
@@ -118,47 +124,45 @@ def _seal(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
 def write(
     parts: Sequence[Content], fill: Fill, place: StoragePath, progress: ProgressCallback | None
 ) -> None:
-    """Publish the parts as one file. A tensor must begin at a multiple of its element's size.
+    """Write the parts as one atomic file. A tensor must begin at a multiple of its element's size.
 
     Empty tensors get no CRC.
     """
     total = sum(map(size_of, parts))
-    # The threads below do not share the caller's stream.
+    # The reading threads do not share the caller's device stream.
     devices.synchronize({part.device for part in parts if isinstance(part, torch.Tensor)})
     reading: deque[tuple[Task[None], list[_Slice], Buffer]] = deque()
     writing: deque[tuple[Task[None], Buffer]] = deque()
     crcs: list[int] = []
     doing, sent = f"writing {place}", 0
-
-    def send_oldest() -> None:
-        nonlocal sent
-        readers.result(reading[0][0], doing)
-        _, slab, buffer = reading.popleft()
-        _seal(slab, buffer, crcs)
-        data = buffer.view[: min(SLAB_BYTES, total - sent)]
-        writing.append((writers.submit(draft.write_at, data, sent), buffer))
-        sent += len(data)
-        if progress:
-            progress(sent, total)
-
-    def finish_oldest() -> Buffer:
-        writers.result(writing[0][0], doing)
-        return writing.popleft()[1]
-
-    with contextlib.ExitStack() as stack:
-        draft = stack.enter_context(place.open_atomic(total))
-        readers = stack.enter_context(DaemonThreadPool("gather", _READING, place.deadline))
-        writers = stack.enter_context(
-            DaemonThreadPool("export", _WRITING if place.is_local else 1, place.deadline)
-        )
-        stack.callback(lambda: readers.drain(task[0] for task in reading))
-        stack.callback(lambda: writers.drain(task[0] for task in writing))
-        for slab in _cut(parts):
-            if len(reading) == _READING:
-                send_oldest()
-            spare = finish_oldest() if len(writing) > _WRITING else Buffer(min(total, SLAB_BYTES))
-            reading.append((readers.submit(_gather, slab, spare, fill), slab, spare))
-        while reading:
-            send_oldest()
-        while writing:
-            finish_oldest()
+    slabs = _slabs(parts)
+    writer_count = _SLABS_BEING_WRITTEN if place.is_local else 1
+    with (
+        place.open_atomic(total) as file,
+        DaemonThreadPool("gather", _SLABS_BEING_READ, place.deadline) as readers,
+        DaemonThreadPool("export", writer_count, place.deadline) as writers,
+    ):
+        try:
+            while sent < total:
+                for slab in itertools.islice(slabs, _SLABS_BEING_READ - len(reading)):
+                    if len(writing) > _SLABS_BEING_WRITTEN:
+                        writers.result(writing[0][0], doing)
+                        _, buffer = writing.popleft()
+                    else:
+                        buffer = Buffer(min(total, SLAB_BYTES))
+                    reading.append((readers.submit(_fill_slab, slab, buffer, fill), slab, buffer))
+                readers.result(reading[0][0], doing)
+                _, slab, buffer = reading.popleft()
+                _finish_slab(slab, buffer, crcs)
+                data = buffer.view[: min(SLAB_BYTES, total - sent)]
+                writing.append((writers.submit(file.write_at, data, sent), buffer))
+                sent += len(data)
+                if progress:
+                    progress(sent, total)
+                signals.deliver()
+            while writing:
+                writers.result(writing[0][0], doing)
+                writing.popleft()
+        finally:  # After a failure, no thread may still use a buffer or the file.
+            writers.drain(task for task, _ in writing)
+            readers.drain(task for task, _, _ in reading)

@@ -1,4 +1,4 @@
-"""Plain Python trees whose tensors are real, or `StoredTensor` placeholders."""
+"""Walks over a plain tree: nested dicts, lists and tuples, with real or stored tensors."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of the tree with every leaf changed. Here a `Tagged` is a leaf."""
-    if type(tree) is Tagged:
+    if type(tree) is StoredTensor or type(tree) is Tagged:
         return change(tree)
     if type(tree) in (list, tuple):
         return type(tree)([mapped(child, change) for child in tree])
@@ -63,6 +63,7 @@ def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def spelled(path: Path) -> str:
+    """A path as messages give it, such as `model/lm_head.weight`."""
     return "/".join(map(str, path)) or "state"
 
 
@@ -71,7 +72,7 @@ def dtype_name(tensor: AnyTensor) -> str:
 
 
 def identity(tensor: AnyTensor) -> Hashable:
-    """What tied tensors have in common. It holds for as long as the tensor lives."""
+    """A key that is equal for tied tensors. It is valid for as long as the tensor is alive."""
     if isinstance(tensor, StoredTensor) or not tensor.data_ptr():
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())

@@ -10,29 +10,34 @@ from typing import Any
 
 import torch
 
-from shardkeep.common import devices, tensor_bytes
+from shardkeep.common import devices, signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES, Fill, ReadItem
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.formats import trees
-from shardkeep.formats.safetensors.writer import PACKED
+from shardkeep.formats.safetensors.header import PACKED
 from shardkeep.state.subclasses.flatten import only_part
 
 Name = torch.dtype | str
 Dtype = Name | Callable[[str], Name | None] | None
 
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_CAST = {"float16", "bfloat16", "float32", "float64"}
+_CASTABLE = {"float16", "bfloat16", "float32", "float64"}
 """Narrower floats are quantized, and mean nothing without their scales."""
-_MOST_VANISHED = 0.1
-"""A few of any weights are too small for float16. More than this share of them is a loss."""
+_MAX_UNDERFLOW_SHARE = 0.1
+"""Any weights have a few values that become 0 in float16. A larger share gets a warning."""
 
 
 def floating(dtype: Name) -> torch.dtype:
-    return tensor_bytes.dtype_of(_floating(dtype))
+    return tensor_bytes.dtype_of(_floating_name(dtype))
 
 
-def _floating(dtype: Name) -> str:
+def checked_dtype(dtype: Dtype) -> Dtype:
+    """Validate `dtype=`, so that a wrong one is refused before anything is opened."""
+    return dtype if dtype is None or callable(dtype) else _floating_name(dtype)
+
+
+def _floating_name(dtype: Name) -> str:
     name = str(dtype).lower().removeprefix("torch.")
     found = vars(torch).get(_SHORT_NAMES.get(name, name))
     name = str(found).removeprefix("torch.")
@@ -44,7 +49,7 @@ def _floating(dtype: Name) -> str:
 
 
 @dataclasses.dataclass(eq=False)
-class _Watched:
+class _Narrowed:
     """The handle of a tensor that is cast to a smaller range. Threads only append to `counts`."""
 
     saved: StoredTensor
@@ -54,47 +59,58 @@ class _Watched:
 
 
 class Cast:
-    """Tensors take on their new dtype as they are read."""
+    """Changes the dtypes in a plain tree. The values are converted as `fill` reads them."""
 
     def __init__(self, dtype: Dtype) -> None:
-        name = None if dtype is None or callable(dtype) else _floating(dtype)
-        self._choose = dtype if callable(dtype) else lambda path: name
-        self._is_needed = dtype is not None
-        self._watched: list[_Watched] = []
-        self._made: dict[tuple[StoredTensor, str], StoredTensor] = {}
+        self._dtype = checked_dtype(dtype)
+        self._narrowed: list[_Narrowed] = []
+        self._converted_tensors: dict[tuple[StoredTensor, str], StoredTensor] = {}
+        """By saved tensor and new dtype, so that tied tensors stay tied."""
 
-    def of(self, item: Any, path: trees.Path = ()) -> Any:
-        if not self._is_needed:
+    def apply(self, item: Any, path: trees.Path = ()) -> Any:
+        """A copy of the tree whose floating tensors have their new dtypes."""
+        if self._dtype is None:
             return item
-        if type(item) is Tagged:  # The parts of a composite fit together only as they are.
-            if not (name := only_part(item)):
+        if type(item) is Tagged:
+            name = only_part(item)
+            if not name:  # The parts of other subclasses fit together only in their own dtypes.
                 return item
-            part = self.of(item[name], path)
+            part = self.apply(item[name], path)
             return Tagged(item.tag, (part.dtype, *item.detail[1:]), item | {name: part})
         if (items := trees.children(item)) is not None:
-            return trees.rebuilt(item, [(k, self.of(child, (*path, k))) for k, child in items])
-        if not isinstance(item, StoredTensor) or item.dtype not in _CAST:
+            return trees.rebuilt(item, [(key, self.apply(it, (*path, key))) for key, it in items])
+        if not isinstance(item, StoredTensor) or item.dtype not in _CASTABLE:
             return item
         if path[-1:] == ("step",) and not item.shape:  # bfloat16 counts only to 256.
             return item
-        chosen = self._choose(trees.spelled(path))
-        return item if chosen is None else self._converted(item, _floating(chosen), path)
+        dtype = self._dtype_for(path)
+        return item if dtype is None else self._converted(item, dtype, path)
+
+    def _dtype_for(self, path: trees.Path) -> str | None:
+        if not callable(self._dtype):
+            return str(self._dtype)
+        with signals.interruptible():
+            chosen = self._dtype(trees.spelled(path))
+        return None if chosen is None else _floating_name(chosen)
 
     def _converted(self, tensor: StoredTensor, dtype: str, path: trees.Path) -> StoredTensor:
-        if (tensor, dtype) not in self._made:
+        if (tensor, dtype) not in self._converted_tensors:
             handle = tensor.handle
             if _largest(dtype) < _largest(tensor.dtype):
-                self._watched.append(handle := _Watched(tensor, trees.spelled(path)))
-            self._made[tensor, dtype] = dataclasses.replace(tensor, dtype=dtype, handle=handle)
-        return self._made[tensor, dtype]
+                self._narrowed.append(handle := _Narrowed(tensor, trees.spelled(path)))
+            self._converted_tensors[tensor, dtype] = dataclasses.replace(
+                tensor, dtype=dtype, handle=handle
+            )
+        return self._converted_tensors[tensor, dtype]
 
     def fill(self, fill: Fill, reads: Sequence[ReadItem]) -> None:
+        """Read through the source's `fill`, and count the values that a narrowing cast loses."""
         wide = {
             at: torch.empty(
                 box.size, dtype=tensor_bytes.dtype_of(it.saved.dtype), device=devices.HOST
             )
             for at, (it, box, _) in enumerate(reads)
-            if type(it) is _Watched
+            if type(it) is _Narrowed
         }
         fill(
             [
@@ -109,21 +125,21 @@ class Cast:
             if _loses_nothing(values, limits):
                 continue
             sizes = values.abs_().nan_to_num_(0, 0)
-            large = int((sizes >= _first_too_large(limits)).count_nonzero())
-            some_value = int(sizes.count_nonzero())
-            left = int((sizes > limits.smallest_normal * limits.eps / 2).count_nonzero())
-            handle.counts.append((large, some_value - left, some_value))
+            overflowed = int((sizes >= _first_too_large(limits)).count_nonzero())
+            nonzero = int(sizes.count_nonzero())
+            still_nonzero = int((sizes > limits.smallest_normal * limits.eps / 2).count_nonzero())
+            handle.counts.append((overflowed, nonzero - still_nonzero, nonzero))
 
     def warn(self) -> None:
-        """Once all is read."""
+        """Warn of the values that were lost. Call this once everything has been read."""
         losses = []
-        for it in self._watched:
-            large, vanished, some_value = map(sum, zip((0, 0, 0), *it.counts, strict=True))
-            if large:
-                losses.append(f"{it.path} ({large:,} too large)")
-            elif vanished > _MOST_VANISHED * some_value:
-                losses.append(f"{it.path} ({vanished:,} of {some_value:,} become 0)")
-        self._watched = []
+        for it in self._narrowed:
+            overflowed, underflowed, nonzero = map(sum, zip((0, 0, 0), *it.counts, strict=True))
+            if overflowed:
+                losses.append(f"{it.path} ({overflowed:,} too large)")
+            elif underflowed > _MAX_UNDERFLOW_SHARE * nonzero:
+                losses.append(f"{it.path} ({underflowed:,} of {nonzero:,} become 0)")
+        self._narrowed = []
         if losses:
             warn(
                 f"The cast destroys values in {some(losses, 10)}. Use bfloat16, or spare those "
@@ -132,14 +148,14 @@ class Cast:
 
 
 def _loses_nothing(values: torch.Tensor, limits: torch.finfo) -> bool:
-    """One pass settles the commonest cast: float32 to bfloat16 loses range only at the top."""
+    """A one-pass check for the commonest cast: from float32 to bfloat16, values only overflow."""
     if not values.numel() or limits.smallest_normal > torch.finfo(values.dtype).smallest_normal:
         return not values.numel()
     return all(abs(float(end)) <= limits.max for end in values.aminmax())
 
 
 def _first_too_large(limits: torch.finfo) -> float:
-    """Half a step above the largest value. A tensor compares in its own dtype, rounding this."""
+    """The smallest magnitude that rounds to infinity: half a step above the largest finite one."""
     return limits.max + limits.eps * 2.0 ** (math.frexp(limits.max)[1] - 2)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import posixpath
@@ -9,19 +10,19 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep import formats
 from shardkeep.common import records, signals
 from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import OURS, Checkpoint, ProgressCallback, Source
+from shardkeep.common.schema import Checkpoint, ProgressCallback, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some, warn
-from shardkeep.formats import trees
-from shardkeep.formats.safetensors.writer import INDEX_SUFFIX
+from shardkeep.formats import hub_layout, trees, writing
+from shardkeep.formats.foreign_source import ForeignSource
+from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection
-from shardkeep.offline.casting import Cast, Dtype
-from shardkeep.offline.loading import with_source
+from shardkeep.offline.casting import Cast, Dtype, checked_dtype
+from shardkeep.offline.loading import report_progress, with_source
 from shardkeep.restoring import sources
-from shardkeep.restoring.renaming import Rename, rule_for
+from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -65,47 +66,65 @@ def export(
         CheckpointError: Any that `load` raises. The destination is then as it was.
         UnsupportedStateError: The format of the destination cannot hold some value.
     """
-    wanted, added = Selection(only), records.checked_metadata(metadata)
-    rule = rule_for(rename, wanted.single)
-    Cast(dtype)  # A wrong dtype is refused before anything is opened.
-    target = _end(destination, storage_options, filesystem)
-    if os.fspath(destination).endswith(("/", os.sep)):
-        target /= formats.INDEX
-    if catalog.is_ours(target.name):
-        raise UsageError(f"{target.name} is the name of a checkpoint's own file. Choose another.")
+    selection = Selection(only)
+    request = _Request(
+        selection=selection,
+        metadata=records.checked_metadata(metadata),
+        rule=rule_for(rename, selection.single),
+        dtype=checked_dtype(dtype),
+        destination=_locate_destination(destination, storage_options, filesystem),
+        progress=progress,
+    )
+    with_origin(source, step, functools.partial(_export, request), storage_options, filesystem)
 
-    def write(opened: Source) -> None:
-        part, cast = sources.renamed(opened, rule, wanted), Cast(dtype)
-        original = opened.reader if isinstance(opened, sources.TreeSource) else None
-        in_place = original is not None and _replaces(original, target)
-        tree = wanted.of(cast.of(sources.narrowed(part, wanted, lenient=False, streams=True)))
-        is_torch_file = not formats.holds_only_tensors(target)
-        tree = tree if is_torch_file else trees.mapped(tree, _dense)
-        if formats.is_for_transformers(target):
-            _warn_of_names(tree, target)
 
-        def report(done: int, total: int) -> None:
-            if done == total:  # Before the file appears, so that a warning can still prevent that.
-                cast.warn()
-                if is_torch_file and not posixpath.splitext(target.name)[1]:
-                    warn(
-                        f"{target} has no suffix, and is written as one torch file. For a Hugging "
-                        f'Face folder, pass a str that ends in a slash, as in "{target.name}/".'
-                    )
-            if progress:
-                progress(done, total)
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """The validated arguments of one export."""
 
-        formats.write(
-            tree,
-            functools.partial(cast.fill, part.fill),
-            target,
-            metadata=opened.checkpoint.metadata | added,
-            progress=report,
-            unshared=opened.format in (OURS, sources.MEMORY),
-            original=original if in_place or only is None else None,
-        )
+    selection: Selection
+    metadata: dict[str, Any]
+    rule: Rule | None
+    dtype: Dtype
+    destination: StoragePath
+    progress: ProgressCallback | None
 
-    with_origin(source, step, write, storage_options, filesystem)
+
+def _export(request: _Request, opened: Source) -> None:
+    selection, cast = request.selection, Cast(request.dtype)
+    target = writing.main_file(request.destination)
+    is_in_place = isinstance(opened, ForeignSource) and _replaces(opened, request.destination)
+    source = sources.for_export(opened, selection=selection, rule=request.rule)
+    # The cast comes before the unwrapping, because a `dtype` function is given full paths.
+    tree = selection.unwrap(cast.apply(plain_tree(source, selection, streams=True)))
+    if writing.is_safetensors(target):
+        tree = trees.mapped(tree, _dense)
+    if target.name in hub_layout.MODEL_FILES:
+        _warn_of_names(tree, request.destination)
+    # Records that were added to a torch file go along, unless a part of it goes to another file.
+    keeps_extras = is_in_place or not selection.paths
+    zip_extras = opened.zip_extras if isinstance(opened, ForeignSource) and keeps_extras else None
+    writing.write(
+        tree,
+        functools.partial(cast.fill, source.fill),
+        target,
+        metadata=source.checkpoint.metadata | request.metadata,
+        progress=functools.partial(_after_slab, cast, target, request.progress),
+        zip_extras=zip_extras,
+    )
+
+
+def _after_slab(
+    cast: Cast, target: StoragePath, progress: ProgressCallback | None, done: int, total: int
+) -> None:
+    if done == total:  # The file has not appeared yet, so a warning that raises still prevents it.
+        cast.warn()
+        if not posixpath.splitext(target.name)[1]:
+            warn(
+                f"{target} has no suffix, and is written as one torch file. For a Hugging "
+                f'Face folder, pass a str that ends in a slash, as in "{target.name}/".'
+            )
+    report_progress(progress, done, total)
 
 
 def with_origin(
@@ -115,26 +134,26 @@ def with_origin(
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
 ) -> None:
-    """Call `use` on what an export reads from."""
+    """`with_source` for all that `export` takes, which includes a live state."""
     source = source.path if isinstance(source, Checkpoint) else source
     if isinstance(source, str | os.PathLike):
-        with_source(_end(source, storage_options, filesystem), step, use)
+        with_source(_locate(source, storage_options, filesystem), step, use)
     elif step is None:
         with signals.deferred(), gc_paused():
-            use(sources.in_memory(source))
+            use(sources.MemorySource(source))
     else:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
 
 
-def _replaces(original: formats.ForeignReader, target: StoragePath) -> bool:
-    """Whether the export takes the place of its source. Raises if that would lose something."""
-    if not any(file.place.is_same_file(target) for file in original.files):
+def _replaces(source: ForeignSource, target: StoragePath) -> bool:
+    """Whether the export overwrites its source. Raises if that would lose something."""
+    if not any(file.place.is_same_file(target) for file in source.files.opened):
         return False
-    if len(original.files) > 1 and not target.name.endswith(INDEX_SUFFIX):
-        problem = f"{target} is one of the files that {original.place} is made of"
-    elif original.converted:
+    if len(source.files.opened) > 1 and not target.name.endswith(hub_layout.INDEX_SUFFIX):
+        problem = f"{target} is one of the files that {source.files.place} is made of"
+    elif source.simplified:
         problem = (
-            f"An export has plain data in place of {some(original.converted)}, and {target} may "
+            f"An export has plain data in place of {some(source.simplified)}, and {target} may "
             "be the only copy of those"
         )
     else:
@@ -143,30 +162,42 @@ def _replaces(original: formats.ForeignReader, target: StoragePath) -> bool:
 
 
 def _warn_of_names(tree: Any, target: StoragePath) -> None:
-    """transformers gives random values to each weight whose name it does not find."""
+    """Warn of unexpected names, since transformers gives random values to weights it lacks."""
     paths = [path for path, leaf in trees.leaves(tree) if isinstance(leaf, StoredTensor)]
     names = [".".join(map(str, path)) for path in paths]
-    if odd := [name for name in names if _ADAPTER_NAMES.search(name)]:
+    if unknown := [name for name in names if _ADAPTER_NAMES.search(name)]:
         cause = "an adapter's names"
-    elif odd := [name for name in names if without_wrappers(name) != name]:
+    elif unknown := [name for name in names if without_wrappers(name) != name]:
         cause = "a wrapper's names"
     elif any(len(path) > 1 and "." in str(path[-1]) for path in paths):
-        odd, cause = names, "the name of a state's entry before each of the model's"
+        unknown, cause = names, "the name of a state's entry before each of the model's"
     else:
         return
     warn(
-        f"{target} gets {cause}, as in {some(odd, 2)}. `from_pretrained` would not know them, and "
-        "would make up random weights. Use `shardkeep.launch.huggingface.export_pretrained`."
+        f"{target} gets {cause}, as in {some(unknown, 2)}. `from_pretrained` would not know them, "
+        "and would make up random weights. Use `shardkeep.launch.huggingface.export_pretrained`."
     )
 
 
-def _end(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> StoragePath:
-    """`filesystem` serves both ends of an export, except one that says it is local."""
+def _locate(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> StoragePath:
+    """`filesystem` applies to the source and the destination, except to a `file://` URL."""
     is_local = isinstance(path, str) and path.startswith("file://")
     return locate(path, storage_options, None if is_local else filesystem)
 
 
+def _locate_destination(
+    destination: PathLike, storage_options: dict[str, Any] | None, filesystem: Any
+) -> StoragePath:
+    place = _locate(destination, storage_options, filesystem)
+    if os.fspath(destination).endswith(("/", os.sep)):
+        place /= hub_layout.INDEX
+    if catalog.is_ours(place.name):
+        raise UsageError(f"{place.name} is the name of a checkpoint's own file. Choose another.")
+    return place
+
+
 def _dense(leaf: Any) -> Any:
+    """Replace a subclass that only wraps one tensor with that tensor, and refuse any other."""
     if type(leaf) is not Tagged:
         return leaf
     if name := only_part(leaf):

@@ -15,9 +15,10 @@ from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import Checkpoint, ProgressCallback, ReadItem, Source, Step
 from shardkeep.errors import CorruptCheckpointError, warn
 from shardkeep.formats import trees
+from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring import sources
-from shardkeep.restoring.renaming import Rename, rule_for
+from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
@@ -30,22 +31,29 @@ T = TypeVar("T")
 
 
 def with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
-    """Call `use` on the newest checkpoint; again on another, if a live job deletes that one."""
+    """Open the newest checkpoint at a place, or another tool's, and call `use` on it.
+
+    This takes a function because it may start over: a running job's retention can delete the
+    checkpoint while it is being read, and `use` is then called on the one that has replaced it.
+    """
     with signals.deferred(), gc_paused():
-        return _with_source(place, step, use)
+        selector = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False)
+        while choice := selector.choose():
+            try:
+                with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
+                    ours.checkpoint = catalog.describe(*choice, pinned=selector.is_pinned)
+                    return use(ours)
+            except CorruptCheckpointError as error:
+                selector.reject(str(error))
+        with contextlib.closing(sources.foreign(place)) as foreign:
+            return use(foreign)
 
 
-def _with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
-    selector = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False)
-    while choice := selector.choose():
-        try:
-            with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
-                ours.checkpoint = catalog.describe(*choice, pinned=selector.is_pinned)
-                return use(ours)
-        except CorruptCheckpointError as error:
-            selector.reject(str(error))
-    with contextlib.closing(sources.foreign(place)) as theirs:
-        return use(theirs)
+def report_progress(progress: ProgressCallback | None, done: int, total: int) -> None:
+    """Call the user's `progress`, if there is one."""
+    if progress:
+        with signals.interruptible():
+            progress(done, total)
 
 
 def load(
@@ -81,46 +89,69 @@ def load(
         StorageError: The storage failed.
         UsageError: `only` or `rename` names something that is not there, or two paths become one.
     """
-    wanted = Selection(only)
-    rule = rule_for(rename, wanted.single)
-
-    def read(opened: Source) -> Any:
-        part = sources.selected(sources.renamed(opened, rule, wanted), wanted)
-        made: dict[StoredTensor, torch.Tensor] = {}
-
-        composites: list[tuple[torch.Tensor, Callable[[], str]]] = []
-
-        def allocate(leaf: StoredTensor) -> torch.Tensor:
-            if leaf not in made:
-                where = functools.partial(_path_of, leaf, part.content)
-                made[leaf] = tensor_bytes.empty(
-                    leaf.shape, leaf.dtype, devices.HOST, where, leaf.order
-                )
-            return made[leaf]
-
-        def real(leaf: Any) -> Any:
-            if type(leaf) is not Tagged:
-                return allocate(leaf) if isinstance(leaf, StoredTensor) else leaf
-            where = functools.partial(_path_of, leaf, part.content)
-            build = functools.partial(unflatten.together, leaf, allocate, classes, devices.HOST)
-            composites.append((problems.built(build, where), where))
-            return composites[-1][0]
-
-        classes = containers.safe_classes()
-        tree = trees.mapped(part.content, real)
-        part.fill([ReadItem(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
-        for tensor, where in composites:
-            problems.built(functools.partial(unflatten.check, tensor), where)
-        return tree
-
-    return with_source(locate(source, storage_options, filesystem), step, read)
+    selection = Selection(only)
+    rule = rule_for(rename, selection.single)
+    place = locate(source, storage_options, filesystem)
+    return with_source(place, step, functools.partial(_load, selection=selection, rule=rule))
 
 
-def _path_of(wanted: StoredTensor | Tagged, tree: Any) -> str:
-    first = next(leaf for _, leaf in trees.leaves(wanted) if isinstance(leaf, StoredTensor))
-    path = next(path for path, leaf in trees.leaves(tree) if leaf is first)
-    inner = next(path for path, leaf in trees.leaves(wanted) if leaf is first)
-    return trees.spelled(path[: len(path) - len(inner)])
+def _load(opened: Source, *, selection: Selection, rule: Rule | None) -> Any:
+    source = sources.for_export(opened, selection=selection, rule=rule)
+    tree = selection.unwrap(plain_tree(source, selection))
+    allocator = _Allocator(tree)
+    result = trees.mapped(tree, allocator.allocate)
+    source.fill(allocator.reads())
+    allocator.check_filled()
+    return result
+
+
+class _Allocator:
+    """Replaces the stand-ins of a plain tree with empty CPU tensors, which are then filled."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+        self._classes = containers.safe_classes()
+        self._dense: dict[StoredTensor, torch.Tensor] = {}
+        self._subclasses: list[tuple[Tagged, torch.Tensor]] = []
+
+    def allocate(self, leaf: Any) -> Any:
+        if type(leaf) is StoredTensor:
+            return self._allocate_dense(leaf)
+        if type(leaf) is not Tagged:
+            return leaf
+        build = functools.partial(
+            unflatten.together, leaf, self._allocate_dense, self._classes, devices.HOST
+        )
+        tensor = problems.built(build, functools.partial(self._path_of, leaf))
+        self._subclasses.append((leaf, tensor))
+        return tensor
+
+    def _allocate_dense(self, stored: StoredTensor) -> torch.Tensor:
+        if stored not in self._dense:  # Tied tensors are one `StoredTensor`, and stay one tensor.
+            path = functools.partial(self._path_of, stored)
+            self._dense[stored] = tensor_bytes.empty(
+                stored.shape, stored.dtype, devices.HOST, path, stored.order
+            )
+        return self._dense[stored]
+
+    def reads(self) -> list[ReadItem]:
+        return [
+            ReadItem(stored.handle, boxes.whole(stored.shape), tensor)
+            for stored, tensor in self._dense.items()
+        ]
+
+    def check_filled(self) -> None:
+        """Raise if the indices of a sparse tensor lead outside its memory."""
+        for leaf, tensor in self._subclasses:
+            path = functools.partial(self._path_of, leaf)
+            problems.built(functools.partial(unflatten.check, tensor), path)
+
+    def _path_of(self, wanted: StoredTensor | Tagged) -> str:
+        """Search the tree for a stand-in's path. This is slow, and only for an error's message."""
+        # `leaves` descends into a `Tagged`, so it is found by way of its first dense part.
+        inner, part = next(it for it in trees.leaves(wanted) if type(it[1]) is StoredTensor)
+        path = next(path for path, leaf in trees.leaves(self._tree) if leaf is part)
+        return trees.spelled(path[: len(path) - len(inner)])
 
 
 def verify(
@@ -148,12 +179,13 @@ def verify(
         CheckpointNotFoundError: Nothing is there, or nothing of that step.
         StorageError: The storage failed.
     """
+    place = locate(source, storage_options, filesystem)
+    return with_source(place, step, functools.partial(_verify, progress=progress))
 
-    def check(opened: Source) -> Checkpoint:
-        opened.verify(progress)
-        return opened.checkpoint
 
-    return with_source(locate(source, storage_options, filesystem), step, check)
+def _verify(source: Source, *, progress: ProgressCallback | None) -> Checkpoint:
+    source.verify(functools.partial(report_progress, progress))
+    return source.checkpoint
 
 
 def checkpoints(

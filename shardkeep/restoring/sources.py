@@ -1,33 +1,25 @@
-"""The kinds of `Source`: our checkpoints, trees, and either of those under other names.
+"""The kinds of `Source`: a Shardkeep checkpoint, a live state, and any source under other names.
 
-Another tool's checkpoint, a state in memory and a selection from any source are all trees.
+Another tool's checkpoint is a `formats.foreign_source.ForeignSource`.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-import numpy as np
-import torch
-
-from shardkeep import formats
-from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.placeholders import Inline, Joined, StoredTensor
+from shardkeep.common import boxes, devices
 from shardkeep.common.schema import (
     COMPOSITES,
+    CONTAINER,
     OURS,
     TENSOR,
-    Box,
     BufferFingerprints,
     BulkRead,
     Checkpoint,
     Commit,
     Encoded,
-    Fill,
     Manifest,
     ProgressCallback,
     ReadItem,
@@ -36,10 +28,13 @@ from shardkeep.common.schema import (
     path_of,
 )
 from shardkeep.errors import UsageError, some, warn
-from shardkeep.formats.foreign_tree import Exporter
+from shardkeep.formats import handles
+from shardkeep.formats.foreign_source import ForeignSource
+from shardkeep.formats.opening import open_foreign
 from shardkeep.formats.plain_tree import plain_tree
-from shardkeep.formats.selection import Only, Selection
-from shardkeep.restoring.renaming import Rename, Renamed, Rule, rule_for, selecting
+from shardkeep.formats.selection import Only, Selection, is_atomic
+from shardkeep.restoring.renamed_manifest import Unit, rename_manifest, units_of
+from shardkeep.restoring.renaming import ParameterRenames, Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.read.shard_reader import ShardReader
@@ -49,52 +44,20 @@ from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.snapshot import describe, snapshot_of
 from shardkeep.state.values.decoding import REFUSED
 
-MEMORY = "memory"
-"""The format of a live state."""
 
-Entries = Callable[[list[Any]], list[Any]]
-
-
-def _from_storage(reads: Sequence[ReadItem]) -> list[ReadItem]:
-    """Carry out the reads of what is in memory already, and return those that are left."""
-    others = []
-    for read in reads:
-        handle, box, target = read
-        if type(handle) is Joined:
-            others += _from_storage(list(_joined_reads(handle, box, target)))
-        elif type(handle) is not Inline and not isinstance(handle, torch.Tensor | None):
-            others.append(read)
-        elif type(handle) is Inline and box.volume:
-            array = np.ndarray(handle.shape, handle.dtype, handle.data)
-            tensor_bytes.copy(target, torch.from_numpy(np.array(array[boxes.slices(box)])))
-        elif isinstance(handle, torch.Tensor):
-            tensor_bytes.copy(target, handle[boxes.slices(box)])
-    return others
-
-
-def _joined_reads(handle: Joined, wanted: Box, target: torch.Tensor) -> Iterator[ReadItem]:
-    for box, inner, origin in handle.parts:
-        if common := boxes.intersect(box, wanted):
-            at = zip(common.offset, box.offset, origin, strict=True)
-            there = Box(tuple(a - b + c for a, b, c in at), common.size)
-            yield ReadItem(inner, there, target[boxes.slices(common, wanted)])
-
-
-class CheckpointSource:
-    """A Shardkeep checkpoint. It has a manifest, and its tree is worked out from that."""
+class CheckpointSource(Source):
+    """A Shardkeep checkpoint. The handle of a tensor is the index of its entry and a rank."""
 
     format = OURS
 
     def __init__(
         self, folder: StoragePath, commit: Commit, ranges: RangeReader | None = None
     ) -> None:
-        self.folder, self.commit = folder, commit
+        self.folder = folder
+        self.commit = commit
         self.checkpoint = catalog.describe(folder, commit)
         self.reader = ShardReader(folder, commit, ranges)
         self.manifest = self.reader.manifest
-
-    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
-        return plain_tree(self, entries, lenient=lenient, streams=streams)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         return self.reader.values(leaves)
@@ -103,13 +66,10 @@ class CheckpointSource:
         return entry, rank
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
-        self.reader.fill(_from_storage(reads), bulk)
+        self.reader.fill(handles.read_from_memory(reads), bulk)
 
     def unsaved(self, rank: int | None) -> BufferFingerprints:
         return self.reader.unsaved(rank)
-
-    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
-        return name
 
     def verify(self, progress: ProgressCallback | None) -> bool:
         self.reader.verify(progress)
@@ -119,130 +79,79 @@ class CheckpointSource:
         self.reader.close()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Nodes:
-    """A tree as the checkpoint of one rank."""
+class MemorySource(Source):
+    """An unsharded live state, which `export` also takes. The handle of a tensor is the tensor."""
 
-    manifest: Manifest
-    encoded: dict[int, bytes | Encoded]
-    handles: dict[int, Any]
+    format = "memory"
 
-
-@dataclasses.dataclass(frozen=True)
-class TreeSource:
-    """A tree of Python objects. Its manifest is worked out from that, if a restore asks for one."""
-
-    format: str
-    checkpoint: Checkpoint
-    content: Any
-    read: Fill
-    """It is given a `StoredTensor`'s own handle, unless that is of something in memory."""
-    check: Callable[[ProgressCallback | None], bool]
-    release: Callable[[], None]
-    reader: formats.ForeignReader | None = None
-    """Of another tool's checkpoint."""
-
-    @functools.cached_property
-    def _nodes(self) -> _Nodes:
-        if not isinstance(self.content, dict) or getattr(self.content, "tag", "") in COMPOSITES:
-            formats.require_plain(self.content, self.checkpoint.path)
+    def __init__(self, state: Any) -> None:
+        if not isinstance(state, dict):
             raise UsageError(
-                f"{self.checkpoint.path} holds no dict, so it is not a state. `load` and `export` "
-                "read it, without `rename=`."
+                "Expected a path, or a state such as `model.state_dict()`, not "
+                f"{type(state).__name__}."
             )
-        return _nodes_of(self.content)
-
-    @property
-    def manifest(self) -> Manifest:
-        return self._nodes.manifest
-
-    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
-        return self.content
+        snapshot = snapshot_of(capture(state, 1))
+        entries = describe(snapshot.outline).entries
+        self._values = snapshot.encoded
+        self._tensors: dict[int, Any] = {}
+        for index, (_, _, kind, number, _, _) in enumerate(snapshot.outline.rows):
+            if kind != TENSOR:
+                continue
+            shard = snapshot.columns.piece(number)
+            if 0 not in shard.shape and shard.boxes != (boxes.whole(shard.shape),):
+                raise UsageError(
+                    f"{path_of(entries, index)} is sharded, and this process has only part of it. "
+                    "Save a checkpoint on every rank, and export that."
+                )
+            self._tensors[index] = shard.views[0] if shard.views else None
+        for index, first in snapshot.outline.ties:
+            entries[index] = entries[index]._replace(tie=first)
+        # Other threads will read the tensors, and they do not share the caller's device stream.
+        devices.synchronize({form.device for form in snapshot.outline.forms})
+        self.manifest = Manifest(1, entries)
+        self.checkpoint = Checkpoint(
+            step=0,
+            path="The state",
+            metrics={},
+            metadata={},
+            world_size=1,
+            nbytes=0,
+            created=datetime.now(timezone.utc),
+        )
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        return [self._nodes.encoded[entry] for entry, _ in leaves]
+        return [self._values[entry] for entry, _ in leaves]
 
     def handle(self, entry: int, rank: int) -> Any:
-        return self._nodes.handles[entry]
+        return self._tensors[entry]
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
-        one_by_one = [
-            ReadItem(self.handle(entry, many.rank), many.box, target)
-            for many in bulk
-            for entry, target in zip(many.entries, many.targets, strict=True)
-        ]
-        if left := _from_storage([*reads, *one_by_one]):
-            self.read(left)
-
-    def unsaved(self, rank: int | None) -> BufferFingerprints:
-        return ()
-
-    def parameter_name(self, name: str, *, is_path: bool) -> str | None:
-        return name
+        handles.read_from_memory([*reads, *handles.unbatched(self, bulk)])
 
     def verify(self, progress: ProgressCallback | None) -> bool:
-        return self.check(progress)
+        return False
 
     def close(self) -> None:
-        self.release()
+        """Nothing is open."""
 
 
-def _nodes_of(tree: Any) -> _Nodes:
-    snapshot = snapshot_of(capture(tree, 1))
-    entries, ties = describe(snapshot.outline).entries, dict(snapshot.outline.ties)
-    handles: dict[int, Any] = {}
-    first_with: dict[StoredTensor, int] = {}
-    for index, (_, _, kind, number, _, _) in enumerate(snapshot.outline.rows):
-        if kind != TENSOR:
-            continue
-        piece = snapshot.columns.piece(number)
-        if piece.stored:
-            handles[index] = piece.stored.handle
-            if (first := first_with.setdefault(piece.stored, index)) != index:
-                ties[index] = first
-        elif 0 in piece.shape or piece.boxes == (boxes.whole(piece.shape),):
-            handles[index] = piece.views[0] if piece.views else None
-        else:
-            raise UsageError(
-                f"{path_of(entries, index)} is sharded, and this process has only part of it. "
-                "Save a checkpoint on every rank, and export that."
-            )
-    for index, first in ties.items():
-        entries[index] = entries[index]._replace(tie=first)
-    # Other threads will read the tensors, and they have streams of their own.
-    devices.synchronize({form.device for form in snapshot.outline.forms})
-    return _Nodes(Manifest(1, entries), snapshot.encoded, handles)
+class RenamedSource(Source):
+    """Another source, with some entries moved or dropped. Closing either closes both."""
 
-
-class RenamedSource:
-    """Another source, with the paths that a rule gives. Closing either closes both."""
-
-    def __init__(self, inner: Source, rule: Rule, *, drops_state: bool = True) -> None:
+    def __init__(self, inner: Source, change: Rule | Selection, *, drops_state: bool) -> None:
         """With `drops_state`, a parameter that is dropped leaves its optimizer too."""
+        tree = ManifestTree(inner, None)
+        units = units_of(tree)
+        if isinstance(change, Selection):
+            new_paths = _selected_paths(tree, units, change)
+        else:
+            new_paths = change([unit.path for unit in units])
+        moves = list(zip(units, new_paths, strict=True))
         self.inner = inner
-        self._renamed = Renamed(ManifestTree(inner, None), rule, drops_state=drops_state)
-        self.format, self.checkpoint = inner.format, inner.checkpoint
-        self.manifest, self.origins = self._renamed.manifest, self._renamed.origins
-        self.unsaved, self.verify, self.close = inner.unsaved, inner.verify, inner.close
-
-    def warn_of_positions(self, entries: Entries | None = None) -> None:
-        """`entries` chooses what goes into a plain tree. A restore has none."""
-        chains = self._renamed.numbered_optimizers(exports=entries is not None)
-        tops = entries(list(ManifestTree(self, None).children(0))) if chains and entries else None
-        if paths := [join_path(it) for it in chains if tops is None or it[0] in tops]:
-            warn(
-                f"`rename` makes parameters trade places, but the state in {some(paths)} goes by "
-                "position and keeps its order. Give the optimizer its parameters in the saved "
-                "order, or drop it with None."
-            )
-
-    def _origin(self, entry: int) -> int:
-        origin = self.origins[entry]
-        assert origin is not None
-        return origin
-
-    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
-        return plain_tree(self, entries, lenient=lenient, streams=streams)
+        self.format = inner.format
+        self.checkpoint = inner.checkpoint
+        self.manifest, self.origins, self._new_keys = rename_manifest(tree, moves)
+        self._parameters = ParameterRenames(tree, moves, drops_state=drops_state)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         return self.inner.values([(self._origin(entry), rank) for entry, rank in leaves])
@@ -254,86 +163,105 @@ class RenamedSource:
         self.inner.fill(reads, self.as_saved(bulk))
 
     def as_saved(self, bulk: Sequence[BulkRead]) -> list[BulkRead]:
-        """The same reads, of the inner source's nodes."""
-        return [it._replace(entries=[*map(self._origin, it.entries)]) for it in bulk]
+        """The same reads, with the indexes that their entries have in the inner source."""
+        return [batch._replace(entries=[*map(self._origin, batch.entries)]) for batch in bulk]
+
+    def _origin(self, entry: int) -> int:
+        origin = self.origins[entry]
+        assert origin is not None
+        return origin
+
+    def unsaved(self, rank: int | None) -> BufferFingerprints:
+        return self.inner.unsaved(rank)
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
-        inner = self.inner.parameter_name(name, is_path=is_path)
-        return inner and self._renamed.parameter_name(inner, is_path=is_path)
+        inner_name = self.inner.parameter_name(name, is_path=is_path)
+        return inner_name and self._parameters.new_name(inner_name, is_path=is_path)
+
+    def verify(self, progress: ProgressCallback | None) -> bool:
+        return self.inner.verify(progress)
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def warn_of_optimizer_order(self, selection: Selection, *, for_export: bool) -> None:
+        """Warn of the selected optimizers whose state does not follow the renamed parameters."""
+        units = self._parameters.optimizers_out_of_order(for_export=for_export)
+        keys = [self._new_keys.get(unit.keys, ()) for unit in units]
+        if keys and selection.paths:
+            top_level = selection.resolve(ManifestTree(self, None), lambda index: index == 0)
+            keys = [it for it in keys if not it or it[0] in top_level.containers[0]]
+        if keys:
+            warn(
+                "`rename` makes parameters trade places, but the state in "
+                f"{some(map(join_path, keys))} goes by position and keeps its order. Give the "
+                "optimizer its parameters in the saved order, or drop it with None."
+            )
 
 
-def renamed(source: Source, rule: Rule | None, wanted: Selection | None = None) -> Source:
-    """`wanted` is what `load` or `export` will take of it."""
+def foreign(place: StoragePath) -> ForeignSource:
+    """Open another tool's checkpoint."""
+    source = open_foreign(place)
+    if source is None:
+        raise catalog.nothing_at(place)
+    return source
+
+
+def for_export(source: Source, *, selection: Selection, rule: Rule | None) -> Source:
+    """The source as `load` and `export` see it. They pass the selection on to `plain_tree`."""
     if rule is None:
         return source
-    made = RenamedSource(source, rule)
-    made.warn_of_positions(wanted.entries if wanted else None)
-    # An entry is built whole, so what is refused in it must go unless the paths ask for it.
-    entries, starts = made.manifest.entries, tuple((wanted and wanted.paths) or ())
-    refused = {path_of(entries, at) for at, entry in enumerate(entries) if entry.type == REFUSED}
-    if not (unwanted := {path for path in refused if starts and not path.startswith(starts)}):
-        return made
-    return RenamedSource(
-        made, lambda paths: [None if it in unwanted else it for it in paths], drops_state=False
-    )
+    _require_dict(source)
+    source = RenamedSource(source, rule, drops_state=True)
+    source.warn_of_optimizer_order(selection, for_export=True)
+    return source
 
 
 def for_restore(source: Source, *, only: Only, rename: Rename) -> Source:
     """The source as a restore sees it: first renamed, then reduced to what `only=` names."""
-    wanted = Selection(only)
-    source = renamed(source, rule_for(rename, wanted.single))
-    if wanted.paths is None:
+    selection = Selection(only)
+    source = renamed(source, rule_for(rename, selection.single), selection)
+    if selection.paths is None:
         return source
-    rule = selecting(wanted.paths, unwraps=wanted.is_single)
-    return RenamedSource(source, rule, drops_state=False)
+    # An optimizer that is restored alone must keep the state of the parameters left behind.
+    return RenamedSource(source, selection, drops_state=False)
 
 
-def narrowed(source: Source, wanted: Selection, *, lenient: bool, streams: bool) -> Any:
-    """The plain tree, without what `only=` does not name, and with every path as it is."""
-    tree = wanted.narrowed(source.tree(wanted.entries, lenient=lenient, streams=streams))
-    if not isinstance(source, TreeSource) or not source.reader:
-        return tree
-    if not lenient:
-        formats.require_plain(tree, source.checkpoint.path)
-    return Exporter(source.fill, lenient=lenient).plain(tree)
+def renamed(source: Source, rule: Rule | None, selection: Selection | None = None) -> Source:
+    """The first step of `for_restore`."""
+    _require_dict(source)
+    if rule is None:
+        return source
+    source = RenamedSource(source, rule, drops_state=True)
+    source.warn_of_optimizer_order(selection or Selection(None), for_export=False)
+    return source
 
 
-def selected(source: Source, wanted: Selection, *, lenient: bool = False) -> TreeSource:
-    """The part of a source that `only=` names. Closing either closes both."""
-    tree = wanted.of(narrowed(source, wanted, lenient=lenient, streams=False))
-    return TreeSource(
-        source.format, source.checkpoint, tree, source.fill, source.verify, source.close
-    )
-
-
-def foreign(place: StoragePath) -> TreeSource:
-    """Another tool's checkpoint."""
-    reader = formats.open_foreign(place)
-    if reader is None:
-        raise catalog.nothing_at(place)
-
-    def verify(progress: ProgressCallback | None) -> bool:
-        reader.verify(progress)
-        return reader.checksums
-
-    created = datetime.fromtimestamp(reader.modified, timezone.utc)
-    checkpoint = Checkpoint(0, place.url, {}, reader.metadata, 1, reader.nbytes, created)
-    return TreeSource(
-        reader.format, checkpoint, reader.tree, reader.fill, verify, reader.close, reader
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _LiveSource(TreeSource):
-    def tree(self, entries: Entries, *, lenient: bool = False, streams: bool = False) -> Any:
-        return plain_tree(self, entries, lenient=lenient, streams=streams)
-
-
-def in_memory(state: Any) -> Source:
-    """An unsharded live state."""
-    if not isinstance(state, dict):
+def _require_dict(source: Source) -> None:
+    """A torch file may hold anything, but only a dict can be renamed or restored."""
+    root = source.manifest.entries[0]
+    if root.type == REFUSED:
+        plain_tree(source, Selection(None))  # This raises the error that names the object.
+    if root.kind != CONTAINER or root.type in ("list", "tuple", *COMPOSITES):
         raise UsageError(
-            f"Expected a path, or a state such as `model.state_dict()`, not {type(state).__name__}."
+            f"{source.checkpoint.path} holds no dict, so it is not a state. `load` and `export` "
+            "read it, without `rename=`."
         )
-    unsaved = Checkpoint(0, "The state", {}, {}, 1, 0, datetime.now(timezone.utc))
-    return _LiveSource(MEMORY, unsaved, state, lambda _: None, lambda _: False, lambda: None)
+
+
+def _selected_paths(
+    tree: ManifestTree, units: list[Unit], selection: Selection
+) -> list[str | None]:
+    """Each unit's path under `only=`: None if not selected, and relative to a single path."""
+    selected = selection.resolve(tree, lambda index: index == 0 or not is_atomic(tree, index))
+    for index, inner_paths in selected.entries.items():
+        if inner_paths:
+            raise UsageError(
+                f"{tree.path(index)} is restored only as one. Ask for all of it, or use `load`."
+            )
+    prefix_length = 0 if selection.single is None else len(selection.single) + 1
+    indexes = selected.entries.keys()
+    return [
+        None if indexes.isdisjoint((*unit.ancestors, unit.entry)) else unit.path[prefix_length:]
+        for unit in units
+    ]

@@ -6,11 +6,12 @@ from collections import Counter, OrderedDict
 
 import torch
 
-from shardkeep import formats
+import shardkeep
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import StoredTensor
-from shardkeep.common.schema import ITEM_SIZES, ReadItem
-from shardkeep.formats import trees
+from shardkeep.common.schema import ITEM_SIZES
+from shardkeep.formats import trees, writing
+from shardkeep.formats.opening import open_foreign
 from shardkeep.shard_io.storage.paths import locate
 
 
@@ -88,22 +89,15 @@ def fill(reads):
 
 
 def write(tree, path, options=None, metadata=None):
-    formats.write(tree, fill, locate(path, options), metadata=metadata or {})
+    writing.write(tree, fill, locate(path, options), metadata=metadata or {})
 
 
 def opened(path, options=None):
-    return contextlib.closing(formats.open_foreign(locate(path, options)))
+    return contextlib.closing(open_foreign(locate(path, options)))
 
 
 def read(path, options=None):
-    with opened(path, options) as foreign:
-        made = {
-            leaf: torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype))
-            for _, leaf in trees.leaves(foreign.tree)
-            if isinstance(leaf, StoredTensor)
-        }
-        foreign.fill([ReadItem(s.handle, boxes.whole(s.shape), t) for s, t in made.items()])
-        return trees.mapped(foreign.tree, lambda x: made[x] if isinstance(x, StoredTensor) else x)
+    return shardkeep.load(path, storage_options=options)
 
 
 def flip(path, marker):

@@ -70,7 +70,7 @@ def test_any_box_of_any_chain_of_operations_is_what_torch_gives(data, shape, ste
     offset = tuple(data.draw(st.integers(0, n - 1)) for n in real.shape)
     size = (data.draw(st.integers(1, n - at)) for n, at in zip(real.shape, offset, strict=True))
     box = Box(offset, tuple(size))
-    assert torch.equal(source.reader.read(lazy.recipe, box), real[boxes.slices(box)])
+    assert torch.equal(source.reader.read(lazy.expression, box), real[boxes.slices(box)])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_half_of_a_converted_tensor_takes_no_more_stored_elements_than_it_has(co
     with mode():
         lazy = convert(source.defer(real))
     half = boxes.split(boxes.whole(lazy.shape), 2)[1]
-    assert torch.equal(source.reader.read(lazy.recipe, half), convert(real)[boxes.slices(half)])
+    assert torch.equal(source.reader.read(lazy.expression, half), convert(real)[boxes.slices(half)])
     assert source.elements == half.volume
 
 

@@ -313,10 +313,20 @@ def test_real_sharing_and_views_read_as_stock_reads_them(tmp_path, protocol):
         "records": [(n, config, "prompt" * 100) for n in range(500)],
         "table": Counter({(a, b, 0.5): a for a in range(-9, 9) for b in range(-9, 9)}),
         "deep": nested(99),
-        "large": [bytearray(5000), bytes(70_000), -(1 << 20_000), {1 << 70: 1}],
+        "large": [bytearray(5000), bytes(70_000), -(1 << 2000), {1 << 70: 1}],
     }
     path = put(saved(state, pickle_protocol=protocol), tmp_path / "a")
     assert_same(shardkeep.load(path), torch.load(path, weights_only=False))
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_long_int_is_restored_exactly_and_loaded_as_from_our_own_format(tmp_path, protocol):
+    number = -(1 << 20_000)
+    path = put(saved({"x": number}, pickle_protocol=protocol), tmp_path / "a")
+    shardkeep.restore(path, state := {"x": 0})
+    assert state["x"] == number
+    with pytest.warns(CheckpointWarning, match="hexadecimal"):
+        assert int(shardkeep.load(path)["x"], 16) == number
 
 
 def test_limits_grow_with_what_a_file_holds(tmp_path, monkeypatch):

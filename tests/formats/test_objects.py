@@ -177,7 +177,7 @@ def test_a_config_with_param_groups_is_no_optimizer_in_dcp(config, tmp_path):
 
 
 def test_keys_that_become_one_are_named(tmp_path):
-    with pytest.warns(CheckpointWarning, match="Keys in x that differ only in type"):
+    with pytest.warns(CheckpointWarning, match="Keys that differ only in type.* in x"):
         through_a_file({Phase.WARM: 1, Phase.WARM.value: 2}, tmp_path)
 
 

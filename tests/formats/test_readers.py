@@ -15,17 +15,18 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
+import shardkeep
 from harness import needs
 from shardkeep import (
     CheckpointError,
     CheckpointWarning,
     CorruptCheckpointError,
     UnsupportedStateError,
-    formats,
 )
 from shardkeep.common.schema import Box, ReadItem
-from shardkeep.formats.safetensors import writer as safetensors_file
-from shardkeep.formats.torch_file import writer as torch_file
+from shardkeep.formats.opening import open_foreign
+from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED
+from shardkeep.formats.unpickling.allow_list import STORAGE_CLASSES
 from shardkeep.shard_io.storage.local import LocalPath
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
@@ -68,7 +69,7 @@ every_format = pytest.mark.parametrize(
 @pytest.mark.parametrize("save", [torch.save, save_legacy, write])
 def test_a_torch_file_reads_back_exactly(tmp_path, save):
     base = torch.randn(6, 8)
-    tree = values() | (tensors(torch_file.STORAGE_CLASSES) if save is save_legacy else tensors())
+    tree = values() | (tensors(STORAGE_CLASSES) if save is save_legacy else tensors())
     tree["views"] = [base, base.detach(), base.T, base[2:, 1::3], base[1, 1].expand(4, 4)]
     save(tree, tmp_path / "misnamed.json")
     loaded = read(tmp_path / "misnamed.json")
@@ -77,12 +78,12 @@ def test_a_torch_file_reads_back_exactly(tmp_path, save):
 
 
 def test_safetensors_reads_back_exactly_with_its_metadata(tmp_path):
-    tree = tensors(set(safetensors_file.CODES) - {safetensors_file.PACKED})
-    tree["packed"] = noise(safetensors_file.PACKED, 3, 4)
+    tree = tensors(set(DTYPE_CODES) - {PACKED})
+    tree["packed"] = noise(PACKED, 3, 4)
     needs.module("safetensors.torch").save_file(tree, tmp_path / "a.pt", {"by": "me"})
     assert_same(read(tmp_path / "a.pt"), tree)
     with opened(tmp_path / "a.pt") as foreign:
-        assert (foreign.format, foreign.metadata) == ("safetensors", {"by": "me"})
+        assert (foreign.format, foreign.checkpoint.metadata) == ("safetensors", {"by": "me"})
 
 
 def test_exported_safetensors_keeps_ties_and_typed_metadata(tmp_path):
@@ -91,7 +92,7 @@ def test_exported_safetensors_keeps_ties_and_typed_metadata(tmp_path):
     loaded = read(tmp_path)
     assert loaded["a"] is loaded["b"]
     with opened(tmp_path) as foreign:
-        assert foreign.metadata == {"step": 3}
+        assert foreign.checkpoint.metadata == {"step": 3}
 
 
 def test_ties_in_a_copied_header_never_replace_a_tensor_of_the_file(tmp_path):
@@ -149,7 +150,7 @@ def test_a_compressed_torch_file_is_refused_with_a_remedy_that_works(tmp_path):
     with pytest.raises(UnsupportedStateError, match=refusal):
         read(path)
     with opened(path) as foreign, pytest.raises(UnsupportedStateError, match=refusal):
-        foreign.verify()
+        foreign.verify(None)
     torch.save(torch.load(path), path)
     assert_same(read(path), tree)
 
@@ -190,12 +191,12 @@ def test_a_file_that_is_replaced_between_reads_is_an_error_not_a_mixture(tmp_pat
     os.utime(data_file(tmp_path / "a"), (1e9, 1e9))
     half = torch.empty(5000)
     with opened(tmp_path / "a") as foreign:
-        foreign.fill([ReadItem(foreign.tree["w"].handle, Box((0,), (5000,)), half)])
+        foreign.fill([ReadItem(foreign.handle(1, 0), Box((0,), (5000,)), half)])
         os.replace(data_file(tmp_path / "b"), data_file(tmp_path / "a"))
         with pytest.raises(CorruptCheckpointError, match="while being read"):
-            foreign.fill([ReadItem(foreign.tree["w"].handle, Box((5000,), (5000,)), half)])
+            foreign.fill([ReadItem(foreign.handle(1, 0), Box((5000,), (5000,)), half)])
         with pytest.raises(CorruptCheckpointError, match="while being read"):
-            foreign.verify()
+            foreign.verify(None)
 
 
 @every_format
@@ -208,7 +209,7 @@ def test_a_box_is_read_without_the_rest(tmp_path, monkeypatch, save):
     )
     target = torch.empty(7, 100, dtype=torch.float64).T
     with opened(tmp_path / "a") as foreign:
-        foreign.fill([ReadItem(foreign.tree["w"].handle, Box((900, 5), (100, 7)), target)])
+        foreign.fill([ReadItem(foreign.handle(1, 0), Box((900, 5), (100, 7)), target)])
     assert torch.equal(target, weight[900:1000, 5:12].double())
     assert sum(sizes) < weight.nbytes / 10
 
@@ -220,7 +221,7 @@ def test_every_format_reads_from_s3(tmp_path, bucket, save):
     save(tree, tmp_path / "a")
     fsspec.filesystem("s3", **options).put(str(tmp_path / "a"), f"{url}/a", recursive=True)
     assert_same(read(f"{url}/a", options), tree)
-    assert formats.open_foreign(locate(f"{url}/b", options)) is None
+    assert open_foreign(locate(f"{url}/b", options)) is None
 
 
 @every_format
@@ -239,13 +240,12 @@ def test_a_flipped_bit_is_found_and_its_tensor_named(tmp_path, save, count):
     tree = {"model": {"good": torch.randn(99), "bad": torch.randn(count)}}
     save(tree, tmp_path / "a")
     with opened(tmp_path / "a") as foreign:
-        foreign.verify()
-        assert foreign.checksums
+        assert foreign.verify(None)
     flip(data_file(tmp_path / "a"), bits(tree["model"]["bad"][-16:]).numpy().tobytes())
     with pytest.raises(CorruptCheckpointError, match=r"CRC is wrong for model/bad\."):
         read(tmp_path / "a")
     with opened(tmp_path / "a") as foreign, pytest.raises(CorruptCheckpointError, match="bad"):
-        foreign.verify()
+        foreign.verify(None)
 
 
 def test_a_file_saved_without_crcs_is_not_called_damaged(tmp_path):
@@ -255,8 +255,7 @@ def test_a_file_saved_without_crcs_is_not_called_damaged(tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     with opened(tmp_path / "a.pt") as foreign:
-        foreign.verify()
-        assert not foreign.checksums
+        assert not foreign.verify(None)
 
 
 def test_verify_warns_of_the_zip64_form_that_old_torch_refuses(tmp_path):
@@ -271,8 +270,8 @@ def test_verify_warns_of_the_zip64_form_that_old_torch_refuses(tmp_path):
         big.start_dir = file.seek(3 << 30)  # A hole, where a large tensor would be.
         big.writestr("small/notes.json", '{"by": "hand"}')
     with opened(tmp_path / "big.pt") as foreign, pytest.warns(CheckpointWarning, match="ZIP64"):
-        foreign.verify()
-    assert foreign.metadata == {"notes.json": {"by": "hand"}}
+        foreign.verify(None)
+    assert foreign.checkpoint.metadata == {"notes.json": {"by": "hand"}}
 
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy, save_dcp])
@@ -282,10 +281,9 @@ def test_a_pickle_never_runs_and_the_rest_stays_readable(tmp_path, save):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     save({"w": torch.ones(2), "call": Call(), "args": argparse.Namespace(a=len)}, tmp_path / "a")
-    tree = read(tmp_path / "a")
-    assert_same(tree["w"], torch.ones(2))
+    assert_same(shardkeep.load(tmp_path / "a", only="w"), torch.ones(2))
     with pytest.raises(UnsupportedStateError, match=r"mkdir\).*args/a \(builtins\.len"):
-        formats.require_plain(tree, "a")
+        read(tmp_path / "a")
     assert not (tmp_path / "ran").exists()
 
 
@@ -311,7 +309,7 @@ def test_random_damage_gives_only_checkpoint_errors(tmp_path, save, rounds):
         file.write_bytes(good[:at] + chance.randbytes(1) + good[at + 1 :])
         try:
             with opened(tmp_path / "a") as foreign:
-                foreign.verify()
+                foreign.verify(None)
             read(tmp_path / "a")
         except CheckpointError:
             pass
@@ -330,4 +328,4 @@ def test_a_file_of_no_known_format_says_so(tmp_path, content, message):
     (tmp_path / "a.pt").write_bytes(content)
     with pytest.raises(CorruptCheckpointError, match=message):
         read(tmp_path / "a.pt")
-    assert formats.open_foreign(locate(tmp_path)) is None
+    assert open_foreign(locate(tmp_path)) is None

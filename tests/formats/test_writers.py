@@ -14,10 +14,12 @@ import pytest
 import torch
 
 from harness import needs
-from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError, formats
+from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError
 from shardkeep.common.placeholders import StoredTensor
-from shardkeep.formats import slabs
+from shardkeep.formats import hub_layout, slabs, writing
 from shardkeep.formats.safetensors import writer as safetensors_file
+from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED
+from shardkeep.formats.torch_file import writer as torch_writer
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
     assert_same,
@@ -101,7 +103,7 @@ def test_the_torch_writer_pickles_what_torch_save_would(tmp_path):
         "layer": torch.nn.Linear(2, 3),
         "odd": [tagged, quantized, torch.eye(3).to_sparse(), 3**5000],
     }
-    formats.torch_file.write(tree, fill, locate(tmp_path / "a.ckpt"), metadata={})
+    torch_writer.write(tree, fill, locate(tmp_path / "a.ckpt"), metadata={})
     loaded = torch.load(tmp_path / "a.ckpt", weights_only=False)
     assert loaded["args"].rate == 0.5
     assert_same(loaded["layer"].weight, tree["layer"].weight)
@@ -111,13 +113,13 @@ def test_the_torch_writer_pickles_what_torch_save_would(tmp_path):
     assert torch.equal(loaded["odd"][2].to_dense(), torch.eye(3))
     assert loaded["odd"][3] == 3**5000
     with pytest.raises(UnsupportedStateError, match="lock"):
-        formats.torch_file.write([threading.Lock()], fill, locate(tmp_path / "b"), metadata={})
+        torch_writer.write([threading.Lock()], fill, locate(tmp_path / "b"), metadata={})
 
 
 def test_safetensors_opens_with_its_own_library(tmp_path, small_slabs):
     library = needs.module("safetensors.torch")
-    tree = tensors(set(safetensors_file.CODES) - {safetensors_file.PACKED})
-    tree |= {"long": noise("float64", 999, 3), "packed": noise(safetensors_file.PACKED, 3, 4)}
+    tree = tensors(set(DTYPE_CODES) - {PACKED})
+    tree |= {"long": noise("float64", 999, 3), "packed": noise(PACKED, 3, 4)}
     path = tmp_path / "a.safetensors"
     write(placeholders(tree), path, metadata={"title": "x", "format": "mine", "step": 3})
     assert_same(library.load_file(path), tree)
@@ -152,9 +154,9 @@ def test_a_folder_exported_again_holds_only_the_new_files(tmp_path, monkeypatch)
     for _ in range(3):
         tree = {name: torch.randn(20) for name in "abc"}
         write(tree, tmp_path)
-        homes = json.loads((tmp_path / formats.INDEX).read_text())["weight_map"]
+        homes = json.loads((tmp_path / hub_layout.INDEX).read_text())["weight_map"]
         names = {path.name for path in tmp_path.iterdir()}
-        assert names == {"config.json", formats.INDEX, *homes.values()} and len(names) == 5
+        assert names == {"config.json", hub_layout.INDEX, *homes.values()} and len(names) == 5
         assert_same(read(tmp_path), tree)
 
 
@@ -164,7 +166,7 @@ def test_a_folder_export_that_a_single_file_would_hide_is_refused(tmp_path):
         write({"w": torch.zeros(1)}, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", formats.INDEX])
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", hub_layout.INDEX])
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_failed_write_leaves_the_older_export_alone(request, tmp_path, monkeypatch, name, remote):
     monkeypatch.setattr(safetensors_file, "FILE_BYTES", 100)
@@ -179,7 +181,7 @@ def test_a_failed_write_leaves_the_older_export_alone(request, tmp_path, monkeyp
 
     tree = {"a": StoredTensor("uint8", (99,), "a"), "b": StoredTensor("uint8", (60 << 20,), "b")}
     with pytest.raises(StorageError, match="no more"):
-        formats.write(tree, failing, locate(f"{folder}/{name}", options), metadata={})
+        writing.write(tree, failing, locate(f"{folder}/{name}", options), metadata={})
     assert locate(folder, options).list() == before
     assert_same(read(f"{folder}/{name}", options), older)
 

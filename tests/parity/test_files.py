@@ -247,7 +247,7 @@ def test_a_name_with_no_suffix_says_what_was_written(tmp_path):
 
 
 def test_a_vast_transposed_tensor_is_exported_contiguous_with_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardkeep.formats.plain_tree._MOST_TURNED_BYTES", 100)
+    monkeypatch.setattr("shardkeep.formats.plain_tree._MAX_TRANSPOSED_BYTES", 100)
     monkeypatch.setattr("shardkeep.formats.slabs.SLAB_BYTES", 256)
     last = torch.randn(5, 3, 4, 7).to(memory_format=torch.channels_last)
     shardkeep.save(state := {"turned": torch.randn(9, 7).T, "last": last}, tmp_path)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import shardkeep
 from shardkeep import CheckpointWarning, UnsupportedStateError, UsageError, cli
-from shardkeep.restoring.renaming import rule_for, selecting
+from shardkeep.restoring.renaming import rule_for
 from tests.support.same import assert_same, by_key, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -181,7 +181,9 @@ def test_what_is_refused_outside_only_does_not_stop_a_rename(tmp_path):
         shardkeep.load(path, rename={"notes": "new"}, only="new")
 
 
-def test_a_rule_or_a_path_for_each_of_many_keys_is_quick():
+def test_a_rule_or_a_path_for_each_of_many_keys_is_quick(tmp_path):
     paths = [f"model/{n}.weight" for n in range(50_000)]
     assert rule_for({path: path + "s" for path in paths})(paths)[-1] == paths[-1] + "s"
-    assert selecting(paths, unwraps=False)(paths) == paths
+    weights = dict.fromkeys((path.removeprefix("model/") for path in paths), torch.ones(1))
+    torch.save({"model": weights}, tmp_path / "a.pt")
+    assert shardkeep.load(tmp_path / "a.pt", only=paths)["model"].keys() == weights.keys()

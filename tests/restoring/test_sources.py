@@ -136,3 +136,13 @@ def test_distilgpt2_goes_from_the_hub_through_fsdp2_and_back(tmp_path, ranks, mo
         assert_same(got.state_dict(), want.state_dict())
         shutil.rmtree(tmp_path / "out")
     shutil.rmtree(tmp_path / "root")
+
+
+@pytest.mark.parametrize("held", [[torch.ones(2)], [1, 2], torch.ones(2), 3])
+def test_only_a_dict_can_be_restored_or_renamed(held, tmp_path):
+    torch.save(held, path := tmp_path / "a.pt")
+    assert_same(shardkeep.load(path), held)
+    with pytest.raises(shardkeep.UsageError, match="holds no dict"):
+        shardkeep.restore(path, {"x": None})
+    with pytest.raises(shardkeep.UsageError, match="holds no dict"):
+        shardkeep.load(path, rename={"0": "1"})

@@ -1,4 +1,4 @@
-"""Opens a safetensors file."""
+"""Reads the header of a safetensors file."""
 
 from __future__ import annotations
 
@@ -7,57 +7,83 @@ from typing import Any
 
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import StoredTensor
+from shardkeep.common.schema import Box, Shape
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.formats import json_text, limits
-from shardkeep.formats.files import File, FilePart, ForeignReader, Located, StoredBox, parsing
+from shardkeep.formats.contents import Contents
+from shardkeep.formats.files import File, FilePart, Location, StoredBox, parsing
 from shardkeep.formats.limits import Budget
-from shardkeep.formats.safetensors.writer import CODES, NOTES, PACKED
+from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED, SHARDKEEP_KEY
 
-_DTYPES = {code: dtype for dtype, code in CODES.items()}
+FORMAT = "safetensors"
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_LENGTH_BYTES = 8
+"""The file begins with the length of its header."""
 
 
-def _stored(
-    budget: Budget, file: File, data_start: int, name: str, entry: dict[str, Any]
+def recognizes(head: bytes) -> bool:
+    """Whether a file begins with a length below 4 GiB, followed by a JSON object."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def read(file: File, budget: Budget) -> Contents:
+    whole = FilePart(file, 0, file.size)
+    length = int.from_bytes(whole.read_at(0, _LENGTH_BYTES), "little")
+    data_start = _LENGTH_BYTES + length
+    if data_start > file.size:
+        raise file.truncated(data_start)
+    budget.check(limits.JSON_BYTES, length)
+    with parsing(file.place):
+        header = json_text.parse(whole.read_at(_LENGTH_BYTES, length), budget)
+        strings = header.pop("__metadata__", None) or {}
+        tensors = {
+            name: _tensor(file, data_start, name, fields, budget) for name, fields in header.items()
+        }
+        _require_no_gaps(header, file.size - data_start)
+        if SHARDKEEP_KEY not in strings:
+            metadata = {key: text for key, text in strings.items() if key != "format"}
+            return Contents(FORMAT, tensors, metadata)
+        ours = json_text.parse(strings[SHARDKEEP_KEY], budget, outer_levels=1)
+        # Another tool may have kept this metadata while it untied or renamed the tensors.
+        tied = {
+            name: tensors[stored_as]
+            for name, stored_as in ours["ties"].items()
+            if stored_as in tensors and name not in tensors
+        }
+        return Contents(FORMAT, tensors | tied, dict(ours["metadata"].items()))
+
+
+def _tensor(
+    file: File, data_start: int, name: str, fields: dict[str, Any], budget: Budget
 ) -> StoredTensor:
-    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+    if (dtype := _DTYPES.get(fields["dtype"])) is None:
         raise UnsupportedStateError(
-            f"{name} in {file.place} has the dtype {entry['dtype']}, which torch lacks."
+            f"{name} in {file.place} has the dtype {fields['dtype']}, which torch lacks."
         )
-    shape, (start, stop) = budget.shape(entry["shape"]), budget.counts(entry["data_offsets"])
+    shape = budget.shape(fields["shape"])
+    start, stop = budget.counts(fields["data_offsets"])
     if dtype == PACKED:
         shape = (*shape[:-1], shape[-1] // 2)
     extent = file.extent(data_start + start, stop - start)
-    find = functools.partial(Located, extent, 0, boxes.row_major_strides(shape))
-    stored = StoredTensor(dtype, shape, [StoredBox(boxes.whole(shape), dtype, find)])
-    if stored.nbytes != stop - start:
+    box, strides = _layout(shape)
+    locate = functools.partial(Location, extent, 0, strides)
+    tensor = StoredTensor(dtype, shape, [StoredBox(box, dtype, locate)])
+    if tensor.nbytes != stop - start:
         raise ValueError(f"the shape of {name} does not fit its bytes")
-    return stored
+    return tensor
 
 
-def open_file(foreign: ForeignReader, file: File) -> dict[str, StoredTensor]:
-    part, budget = FilePart(file, 0, file.size), foreign.budget
-    length = int.from_bytes(part.at(0, 8), "little")
-    with parsing(file.place):
-        if 8 + length > file.size:
-            raise file.truncated(8 + length)
-        budget.check(limits.JSON_BYTES, length)
-        header = json_text.parse(part.at(8, length), budget)
-        notes = header.pop("__metadata__", None) or {}
-        tensors = {
-            name: _stored(budget, file, 8 + length, name, entry) for name, entry in header.items()
-        }
-        end = 0
-        for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
-            if start != end:
-                raise ValueError("its tensors overlap, or have gaps between them")
-            end = stop
-        if 8 + length + end != file.size:
-            raise ValueError("it goes on after its last tensor")
-        if NOTES not in notes:
-            foreign.metadata |= {key: text for key, text in notes.items() if key != "format"}
-            return tensors
-        ours = json_text.parse(notes[NOTES].encode(), budget, wrappers=1)
-        foreign.metadata |= ours["metadata"].items()
-        # Another tool may have kept this header while it untied or renamed the tensors.
-        ties = [(name, kept) for name, kept in ours["ties"].items() if kept in tensors]
-        return tensors | {name: tensors.get(name, tensors[kept]) for name, kept in ties}
+@functools.lru_cache(maxsize=256)
+def _layout(shape: Shape) -> tuple[Box, Shape]:
+    """The box and the strides of a whole contiguous tensor. A model has few distinct shapes."""
+    return boxes.whole(shape), boxes.row_major_strides(shape)
+
+
+def _require_no_gaps(header: dict[str, Any], data_bytes: int) -> None:
+    end = 0
+    for start, stop in sorted(fields["data_offsets"] for fields in header.values()):
+        if start != end:
+            raise ValueError("its tensors overlap, or have gaps between them")
+        end = stop
+    if end != data_bytes:
+        raise ValueError("it goes on after its last tensor")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 import secrets
@@ -14,31 +15,20 @@ from typing import Any
 import torch
 
 from shardkeep.common.placeholders import StoredTensor
-from shardkeep.common.schema import ITEM_SIZES, Fill
+from shardkeep.common.schema import ITEM_SIZES, Fill, ProgressCallback
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.formats import json_text, limits, slabs, trees
-from shardkeep.formats.slabs import Content, ProgressCallback
+from shardkeep.formats.hub_layout import INDEX_SUFFIX, SUFFIX
+from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED, SHARDKEEP_KEY
+from shardkeep.formats.slabs import Content
 from shardkeep.formats.trees import AnyTensor
 from shardkeep.shard_io.storage.base import StoragePath
 
-SUFFIX = ".safetensors"
-INDEX_SUFFIX = ".safetensors.index.json"
 FILE_BYTES = 5 * 10**9
 """The size at which a folder's next file begins."""
 SINGLE_BYTES = 50 * 10**9
 """The size up to which `save_pretrained` writes one file."""
 MAX_HEADER_BYTES = 100_000_000
-NOTES = "shardkeep"
-"""The header's metadata holds only strings. This one is JSON: the metadata, and the ties."""
-PACKED = "float4_e2m1fn_x2"
-"""torch counts pairs of these elements, and safetensors single ones."""
-CODES = {
-    "bool": "BOOL", "uint8": "U8", "int8": "I8", "uint16": "U16", "int16": "I16", "uint32": "U32",
-    "int32": "I32", "uint64": "U64", "int64": "I64", "float16": "F16", "bfloat16": "BF16",
-    "float32": "F32", "float64": "F64", "complex64": "C64", "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2": "F8_E5M2", "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0", PACKED: "F4",
-}  # fmt: skip
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _REMEDY = 'Choose what to export, as with only="model", or export to a torch file.'
@@ -48,13 +38,13 @@ def _is_extra_state(key: Any) -> bool:
     return isinstance(key, str) and "_extra_state" in key
 
 
-def _some(paths: list[trees.Path], most: int = 5) -> str:
-    """Only the paths that the message shows are spelled, since a long list has very many."""
+def _some_paths(paths: list[trees.Path], most: int = 5) -> str:
+    """`some` for paths. It formats only those that are shown, since there can be millions."""
     return some([*map(trees.spelled, paths[:most]), *[""] * (len(paths) - most)], most)
 
 
-def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
-    """Each tensor under the first of its dotted paths, and the name that stands for each other."""
+def _flatten(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
+    """Each tensor under its first dotted path, and a map from its other paths to the first."""
     tensors: dict[str, AnyTensor] = {}
     ties: dict[str, str] = {}
     first: dict[Hashable, str] = {}
@@ -64,7 +54,7 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
             values += [] if trees.children(leaf) == [] else [path]
             continue
         name, dtype = ".".join(map(str, path)) or "tensor", trees.dtype_name(leaf)
-        if dtype not in CODES or (dtype == PACKED and not leaf.shape):
+        if dtype not in DTYPE_CODES or (dtype == PACKED and not leaf.shape):
             problem = f"its dtype, {dtype}"
         elif name in tensors or name in ties:
             problem = f"two tensors named {name}"
@@ -83,26 +73,27 @@ def _named(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
         )
     if refused := [path for path in values if not any(map(_is_extra_state, path))]:
         raise UnsupportedStateError(
-            f"safetensors holds only tensors, but there are also {_some(refused)}. {_REMEDY}"
+            f"safetensors holds only tensors, but there are also {_some_paths(refused)}. {_REMEDY}"
         )
     if values:
-        warn(f"safetensors holds only tensors, so these are left out: {_some(values)}.")
+        warn(f"safetensors holds only tensors, so these are left out: {_some_paths(values)}.")
     return tensors, ties
 
 
-def _parts(
+def _file_parts(
     tensors: dict[str, AnyTensor], ties: dict[str, str], metadata: dict[str, Any]
 ) -> list[Content]:
-    notes = {
+    """The header, and then the tensors in the order in which they are written."""
+    strings = {
         key: value
         for key, value in metadata.items()
         if isinstance(value, str) and not _SURROGATE.search(key + value)
     }
-    notes["format"] = "pt"
+    strings["format"] = "pt"
     ties = {name: kept for name, kept in ties.items() if kept in tensors}
     if metadata or ties:
-        notes[NOTES] = json.dumps({"metadata": metadata, "ties": ties})
-    header: dict[str, Any] = {"__metadata__": notes, **dict.fromkeys(tensors)}
+        strings[SHARDKEEP_KEY] = json.dumps({"metadata": metadata, "ties": ties})
+    header: dict[str, Any] = {"__metadata__": strings, **dict.fromkeys(tensors)}
     # No gaps are allowed, so the widest dtypes go first to keep every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -ITEM_SIZES[trees.dtype_name(item[1])])
     end = 0
@@ -111,7 +102,7 @@ def _parts(
         if dtype == PACKED:
             shape[-1] *= 2
         start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > MAX_HEADER_BYTES:
@@ -132,10 +123,10 @@ def write(
     metadata: dict[str, Any],
     progress: ProgressCallback | None = None,
 ) -> None:
-    slabs.write(_parts(*_named(tree), metadata), fill, destination, progress)
+    slabs.write(_file_parts(*_flatten(tree), metadata), fill, destination, progress)
 
 
-def _grouped(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor]]:
+def _split_into_files(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor]]:
     groups: list[dict[str, AnyTensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -147,7 +138,7 @@ def _grouped(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor]]:
     return groups
 
 
-def _listed_in(index: StoragePath) -> set[str]:
+def _files_listed_in(index: StoragePath) -> set[str]:
     try:
         listing = json_text.parse(index.read(limits.JSON_BYTES.base), limits.Budget(index))
         return {name for name in listing["weight_map"].values() if isinstance(name, str)}
@@ -169,14 +160,14 @@ def write_folder(
     metadata: dict[str, Any],
     progress: ProgressCallback | None = None,
 ) -> None:
-    """The files take names that are free, and the index then switches to them in one step."""
+    """Write several files and their index. An older export is intact until the index changes."""
     folder, stem = index.parent, index.name[: -len(INDEX_SUFFIX)]
     if stem + SUFFIX in folder.list():
         raise UsageError(
             f"{folder} already holds {stem}{SUFFIX}, which `from_pretrained` would open instead of "
             "this export. Export to that file to replace it, or choose another folder."
         )
-    _write_files(tree, fill, index, metadata, progress)
+    _write_shards(tree, fill, index, metadata, progress)
 
 
 def replace(
@@ -187,50 +178,50 @@ def replace(
     *,
     splits: bool,
 ) -> None:
-    """Write one file, or if it `splits` and is large several, in place of either older form."""
+    """Replace a model's weights, whether they were one file or several with an index.
+
+    With `splits`, weights beyond `SINGLE_BYTES` are written as several files.
+    """
     index = single.parent / (single.name.removesuffix(SUFFIX) + INDEX_SUFFIX)
     if splits and sum(tensor.nbytes for tensor in tensors.values()) > SINGLE_BYTES:
-        _write_files(tensors, fill, index, {}, progress)
+        _write_shards(tensors, fill, index, {}, progress)
         single.remove()
     else:
-        older = _listed_in(index)
+        older = _files_listed_in(index)
         write(tensors, fill, single, metadata={}, progress=progress)
         index.remove()
-        _remove_parts(index, older)
+        _remove_shards(index, older)
 
 
-def _remove_parts(index: StoragePath, names: Iterable[str]) -> None:
-    """An index may name any file. Only those that are named as its parts are removed."""
+def _remove_shards(index: StoragePath, names: Iterable[str]) -> None:
+    """Remove those of the files that are named like this index's shards. It may list any file."""
     stem = re.escape(index.name[: -len(INDEX_SUFFIX)])
     ours = re.compile(rf"{stem}(-[0-9a-f]{{8}})?-\d+-of-\d+\{SUFFIX}")
     _remove(index.parent, filter(ours.fullmatch, names))
 
 
-def _write_files(
+def _write_shards(
     tree: Any,
     fill: Fill,
     index: StoragePath,
     metadata: dict[str, Any],
     progress: ProgressCallback | None,
 ) -> None:
+    """Write the files under unused names, replace the index, and remove the older index's files."""
     folder, stem = index.parent, index.name[: -len(INDEX_SUFFIX)]
-    present, older = folder.list(), _listed_in(index)
-    tensors, ties = _named(tree)
-    groups = _grouped(tensors)
+    present, older = folder.list(), _files_listed_in(index)
+    tensors, ties = _flatten(tree)
+    groups = _split_into_files(tensors)
     names = [f"{stem}-{n + 1:05d}-of-{len(groups):05d}{SUFFIX}" for n in range(len(groups))]
     if not present.keys().isdisjoint(names):
         tag = secrets.token_hex(4)
         names = [f"{stem}-{tag}{name[len(stem) :]}" for name in names]
-    files = [_parts(group, ties, metadata) for group in groups]
+    files = [_file_parts(group, ties, metadata) for group in groups]
     sizes = [sum(map(slabs.size_of, parts)) for parts in files]
-    done = 0
-
-    def report(count: int, _: int) -> None:
-        if progress:
-            progress(done + count, sum(sizes))
-
+    done, total = 0, sum(sizes)
     try:
         for name, parts, size in zip(names, files, sizes, strict=True):
+            report = functools.partial(_report_overall, progress, done, total)
             slabs.write(parts, fill, folder / name, report)
             done += size
     except BaseException:
@@ -241,4 +232,12 @@ def _write_files(
         "weight_map": {key: name for name, keys in zip(names, groups, strict=True) for key in keys},
     }
     index.write(json.dumps(listing, indent=2).encode() + b"\n")
-    _remove_parts(index, older & present.keys())
+    _remove_shards(index, older & present.keys())
+
+
+def _report_overall(
+    progress: ProgressCallback | None, before: int, total: int, done: int, _file_total: int
+) -> None:
+    """Turn the progress of one file into that of the whole folder."""
+    if progress:
+        progress(before + done, total)

@@ -1,4 +1,4 @@
-"""Plain values as those opcodes of pickle's protocol 2 that `weights_only` understands."""
+"""Pickles plain values quickly, with only the opcodes of protocol 2 that `weights_only` accepts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import LARGE_BYTES
 
 LONGEST_INT_BITS = 255 * 8 - 1
-_MOST_COLUMNS = 128
+_MAX_COLUMNS = 128
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 _BRACKETS = {
     tuple: (pickle.MARK, pickle.TUPLE),
@@ -46,9 +46,10 @@ def named(module: str, name: str) -> bytes:
 
 
 def column(items: Sequence[Any], tensor: Callable[[StoredTensor], bytes]) -> Iterable[bytes] | None:
-    """Each item's opcodes, if they are numbers, short strings, tensors or like rows of those.
+    """Each item's opcodes, made for all items at once; or None if they need the general pickler.
 
-    Nothing is memoized, so an object that is among them twice is loaded as two.
+    This handles numbers, short strings, tensors, and containers of equal length that hold those,
+    as in a replay buffer. Nothing is memoized, so an object that occurs twice is loaded as two.
     """
     kinds = set(map(type, items))
     if kinds <= {bool, type(None)}:
@@ -68,7 +69,7 @@ def column(items: Sequence[Any], tensor: Callable[[StoredTensor], bytes]) -> Ite
         return map({value: text(value) for value in set(items)}.__getitem__, items)
     if kind is StoredTensor:
         return map(tensor, items)
-    if kind not in _BRACKETS or len(set(map(len, items))) > 1 or len(items[0]) > _MOST_COLUMNS:
+    if kind not in _BRACKETS or len(set(map(len, items))) > 1 or len(items[0]) > _MAX_COLUMNS:
         return None
     given: Iterable[Sequence[Any]] = zip(*items, strict=True)
     if kind is dict:

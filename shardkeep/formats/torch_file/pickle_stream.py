@@ -23,7 +23,7 @@ Large = Blob | bytes | bytearray
 
 
 class TooLong(Exception):
-    """Some bytes take more text than one opcode can hold."""
+    """A bytes object takes more text than one opcode can hold."""
 
     def __init__(self, value: Large, size: int) -> None:
         self.value = value
@@ -42,12 +42,12 @@ def _chunks(value: Large) -> Iterator[bytes | bytearray]:
 
 
 class PickleStream:
-    """The file that a pickler writes to."""
+    """The file object that a pickler writes to. It keeps the opcodes, and refers to large bytes."""
 
     def __init__(self) -> None:
         self._opcodes = bytearray()
         self._large: list[tuple[int, Large]] = []
-        """Each with the place among the opcodes where its text belongs."""
+        """Each large value, after the offset in the opcodes at which its text belongs."""
         self._text_bytes = 0
 
     def write(self, data: bytes) -> None:
@@ -69,9 +69,9 @@ class PickleStream:
         self.write(pickle.TUPLE1 + pickle.REDUCE if is_array else b"")
 
     def content(self) -> Streamed:
-        return Streamed(len(self._opcodes) + self._text_bytes, self._pieces())
+        return Streamed(len(self._opcodes) + self._text_bytes, self._all_chunks())
 
-    def _pieces(self) -> Iterator[bytes | memoryview]:
+    def _all_chunks(self) -> Iterator[bytes | memoryview]:
         view, done = memoryview(self._opcodes), 0
         for at, value in self._large:
             yield view[done:at]

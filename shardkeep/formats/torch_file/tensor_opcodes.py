@@ -1,4 +1,8 @@
-"""A composite tensor, and the objects among its attributes, as `torch.save` would pickle them."""
+"""Describes how `torch.save` pickles sparse, quantized and subclassed tensors.
+
+Each description is a tree of the steps below, which the writer turns into opcodes. No class is
+needed for that, so such a tensor can be exported without the library that defines it.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ from shardkeep.errors import UnsupportedStateError
 
 
 class Global(NamedTuple):
+    """A reference to a class or a function."""
+
     name: str
     module: str
 
@@ -24,15 +30,19 @@ class Call(NamedTuple):
 
 
 class Instance(NamedTuple):
+    """An object that is made by `__new__`, and then given its state."""
+
     kind: Global
     args: tuple[Any, ...]
     state: dict[str, Any]
 
 
 class StorageOf(NamedTuple):
+    """The persistent id of a tensor's storage."""
+
     tensor: StoredTensor
     dtype: str
-    """That of its elements, which may be a quantized one."""
+    """The dtype that the storage declares, which may be a quantized one."""
 
 
 class Rebuilt(NamedTuple):
@@ -60,6 +70,7 @@ def _layout(name: str) -> Call:
 
 
 def reduced(value: Tagged | Coded) -> Global | Call | Instance:
+    """The step that rebuilds such a tensor, or an object among its attributes."""
     if isinstance(value, Coded):
         if value.tag == "named":
             return Global(*value.fields)

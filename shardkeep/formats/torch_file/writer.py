@@ -7,26 +7,26 @@ import functools
 import json
 import pickle
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from shardkeep.common import boxes, tensor_bytes
-from shardkeep.common.placeholders import Blob, Coded, Inline, Refused, StoredTensor, Tagged
-from shardkeep.common.schema import ITEM_SIZES, LARGE_BYTES, Fill, Shape
+from shardkeep.common.placeholders import Blob, Coded, Inline, StoredTensor, Tagged
+from shardkeep.common.schema import ITEM_SIZES, LARGE_BYTES, Fill, ProgressCallback, Shape
 from shardkeep.errors import CheckpointError, UnsupportedStateError, warn
 from shardkeep.formats import slabs, trees
-from shardkeep.formats.slabs import Content, ProgressCallback
+from shardkeep.formats.contents import ZipExtras
+from shardkeep.formats.slabs import Content
 from shardkeep.formats.torch_file import opcodes, tensor_opcodes, zip_layout
+from shardkeep.formats.torch_file.archive import METADATA_RECORD
 from shardkeep.formats.torch_file.pickle_stream import PickleStream, TooLong
 from shardkeep.formats.torch_file.tensor_opcodes import Call, Global, Instance, Rebuilt, StorageOf
-from shardkeep.formats.torch_file.zip_layout import Added
 from shardkeep.formats.trees import AnyTensor
 from shardkeep.formats.unpickling.allow_list import QUANTIZED_CLASSES, STORAGE_CLASSES
 from shardkeep.shard_io.storage.base import StoragePath
 
-METADATA_RECORD = "metadata.json"
 _BATCH = 1000
 _ALIGNMENT = 64
 _POOL_BYTES = 64 << 10
@@ -39,7 +39,9 @@ def _storage_id(name: str | None, key: int, count: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
-def _around_storage(dtype: str, shape: Shape, order: Shape, learns: bool) -> tuple[bytes, bytes]:
+def _around_storage(
+    dtype: str, shape: Shape, order: Shape, requires_grad: bool
+) -> tuple[bytes, bytes]:
     """The opcodes that come before a tensor's storage, and those that follow its offset there.
 
     They begin with the function and a mark, and end with the call.
@@ -48,7 +50,7 @@ def _around_storage(dtype: str, shape: Shape, order: Shape, learns: bool) -> tup
     after = (
         opcodes.tuple_of(opcodes.numbers(*shape)),
         opcodes.tuple_of(opcodes.numbers(*boxes.strides_in(order, shape))),
-        pickle.NEWTRUE if learns else pickle.NEWFALSE,
+        pickle.NEWTRUE if requires_grad else pickle.NEWFALSE,
         opcodes.named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
         b"" if has_class else opcodes.named("torch", dtype),
         pickle.TUPLE + pickle.REDUCE,
@@ -58,17 +60,17 @@ def _around_storage(dtype: str, shape: Shape, order: Shape, learns: bool) -> tup
 
 
 class _Pickler(pickle._Pickler):
-    """Python's own pickler, because the one in C gives no say over bytes and ints."""
+    """Extends the pure-Python pickler, because the C one has no hook for bytes and ints."""
 
     write: Any
     memo: Any
 
-    def __init__(self, file: PickleStream, plain: bool, unshared: bool) -> None:
+    def __init__(self, file: PickleStream, *, weights_only: bool) -> None:
         super().__init__(file, protocol=2)
-        self.plain = plain
-        self.tensors: list[AnyTensor | bytearray] = []
+        self._weights_only = weights_only
+        self.storages: list[AnyTensor | bytearray] = []
+        """The content of each storage record. Its position here is its key."""
         self._file = file
-        self._unshared = unshared
         self._pools: dict[str, tuple[bytearray, bytes]] = {}
         """By dtype, the storage that small arrays are being added to, and its opcodes."""
         self._inline: dict[StoredTensor, bytes] = {}
@@ -81,22 +83,20 @@ class _Pickler(pickle._Pickler):
         elif kind is Blob or (kind in (bytes, bytearray) and len(obj) >= LARGE_BYTES):
             self._file.add(obj)
             self.memoize(obj)  # type: ignore[attr-defined]
-        elif kind is list and self._unshared and len(obj) >= 8:
+        elif kind is list and self._weights_only and len(obj) >= 8:
             self._save_rows(obj)
-        elif kind is StoredTensor or (isinstance(obj, torch.Tensor) and self._is_ordinary(obj)):
+        elif kind is StoredTensor or (isinstance(obj, torch.Tensor) and self._is_dense(obj)):
             self._save_tensor(obj)
         elif kind is Tagged or kind is Coded:
             self.save(tensor_opcodes.reduced(obj))
             self.memoize(obj)  # type: ignore[attr-defined]
         elif kind in (Global, Call, Instance, StorageOf, Rebuilt):
             self._save_step(obj)
-        elif kind is Refused:
-            raise TypeError(f"only running a pickle could rebuild its {obj.name}")
         elif kind in (torch.TypedStorage, torch.UntypedStorage):
             self._save_storage(obj)
         elif kind is bytes and not obj:  # Pickle would call `bytes`, which weights_only refuses.
             self.save_reduce(codecs.encode, ("", "latin1"))  # type: ignore[attr-defined]
-        elif kind is int and self.plain and obj.bit_length() > opcodes.LONGEST_INT_BITS:
+        elif kind is int and self._weights_only and obj.bit_length() > opcodes.LONGEST_INT_BITS:
             warn(
                 f"An int of {obj.bit_length()} bits is too long for `weights_only`, so it is "
                 "exported as a hexadecimal str. `int(text, 16)` gives it back."
@@ -109,7 +109,10 @@ class _Pickler(pickle._Pickler):
         if isinstance(step, Global):
             outer, _, name = tensor_opcodes.checked(step).name.rpartition(".")
             inner = Call(Global("getattr", "__builtin__"), (Global(outer, step.module), name))
-            self.save(inner) if outer else self.write(opcodes.named(step.module, name))
+            if outer:  # Protocol 2 can name a nested class only through `getattr`.
+                self.save(inner)
+            else:
+                self.write(opcodes.named(step.module, name))
         elif isinstance(step, StorageOf):
             item = ITEM_SIZES[step.tensor.dtype]
             self.write(self._storage(step.tensor, QUANTIZED_CLASSES[step.dtype], item))
@@ -124,9 +127,9 @@ class _Pickler(pickle._Pickler):
                 self.save(step.state)
                 self.write(pickle.BUILD)
 
-    def _is_ordinary(self, tensor: torch.Tensor) -> bool:
-        """Any other reduces itself to ordinary tensors or to storages, which stream as well."""
-        if self.plain:
+    def _is_dense(self, tensor: torch.Tensor) -> bool:
+        """Any other tensor pickles itself as dense tensors or storages, which stream as well."""
+        if self._weights_only:
             bare = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         else:
             bare = type(tensor) is torch.Tensor and not vars(tensor)
@@ -134,15 +137,17 @@ class _Pickler(pickle._Pickler):
         return bare and dense and trees.dtype_name(tensor) in ITEM_SIZES
 
     def _storage(self, tensor: AnyTensor, name: str | None, item: int) -> bytes:
-        key = self._keys.setdefault(trees.identity(tensor), len(self.tensors))
-        if key == len(self.tensors):
-            is_turned = isinstance(tensor, torch.Tensor) and (
-                order := tensor_bytes.order_of(tensor)
-            )
-            self.tensors.append(tensor.permute(order) if is_turned else tensor)  # type: ignore[union-attr]
+        """The opcodes for a tensor's storage. Tied tensors get the same one."""
+        key = self._keys.setdefault(trees.identity(tensor), len(self.storages))
+        if key == len(self.storages):
+            if isinstance(tensor, torch.Tensor) and (order := tensor_bytes.order_of(tensor)):
+                self.storages.append(tensor.permute(order))  # This is its order in memory.
+            else:
+                self.storages.append(tensor)
         return _storage_id(name, key, tensor.nbytes // item if name else tensor.nbytes)
 
     def _save_rows(self, rows: list[Any]) -> None:
+        """Pickle a long list in batches. It is not memoized, which a plain tree does not need."""
         self.write(pickle.EMPTY_LIST)
         for start in range(0, len(rows), _BATCH):
             batch = rows[start : start + _BATCH]
@@ -168,8 +173,8 @@ class _Pickler(pickle._Pickler):
             assert isinstance(tensor, torch.Tensor)
             dtype, shape = trees.dtype_name(tensor), tuple(tensor.shape)
             order = tensor_bytes.order_of(tensor)
-        learns = not self.plain and getattr(tensor, "requires_grad", False)
-        before, after = _around_storage(dtype, shape, order, learns)
+        requires_grad = not self._weights_only and getattr(tensor, "requires_grad", False)
+        before, after = _around_storage(dtype, shape, order, requires_grad)
         storage = self._storage(tensor, STORAGE_CLASSES.get(dtype), ITEM_SIZES[dtype])
         return before + storage + opcodes.numbers(0) + after
 
@@ -180,8 +185,8 @@ class _Pickler(pickle._Pickler):
         if pool is None or len(pool) + len(data) > _POOL_BYTES:
             pool, name = bytearray(), STORAGE_CLASSES.get(dtype)
             count = _POOL_BYTES // ITEM_SIZES[dtype] if name else _POOL_BYTES
-            storage = _storage_id(name, len(self.tensors), count)
-            self.tensors.append(pool)
+            storage = _storage_id(name, len(self.storages), count)
+            self.storages.append(pool)
             self._pools[dtype] = pool, storage
         before, after = _around_storage(dtype, tensor.shape, (), False)
         offset = opcodes.small_int(len(pool) // ITEM_SIZES[dtype])
@@ -207,18 +212,16 @@ def write(
     *,
     metadata: dict[str, Any],
     progress: ProgressCallback | None = None,
-    plain: bool = False,
-    unshared: bool = False,
-    top: str = "archive/",
-    added: Sequence[Added] = (),
+    weights_only: bool = False,
+    zip_extras: ZipExtras | None = None,
 ) -> None:
     """Pickle any tree. Tensors load on the CPU, and share memory only if they are the same view.
 
-    With `plain`, parameters become tensors, and what `weights_only` cannot parse is respelled.
-    `unshared` says that no container is in the tree twice. `top` is the folder inside the zip.
+    `weights_only` is for a plain tree, in which no container occurs twice. Parameters then become
+    tensors, and an int that `torch.load(weights_only=True)` cannot parse becomes text.
     """
     file = PickleStream()
-    pickler = _Pickler(file, plain, unshared)
+    pickler = _Pickler(file, weights_only=weights_only)
     try:
         pickler.dump(tree)
     except CheckpointError:
@@ -242,8 +245,11 @@ def write(
     ]
     if metadata:
         contents.append((METADATA_RECORD, json.dumps(metadata, indent=2).encode() + b"\n"))
-    for key, held in enumerate(pickler.tensors):
+    for key, held in enumerate(pickler.storages):
         content = bytes(held).ljust(_POOL_BYTES, b"\0") if isinstance(held, bytearray) else held
         contents.append((f"data/{key}", content))
-    parts = zip_layout.parts(((top + name, content) for name, content in contents), added)
+    copied = zip_extras.records() if zip_extras else []
+    # torch requires every record to lie in one folder, and the copied ones keep their names.
+    folder = zip_extras.folder if zip_extras and copied else "archive/"
+    parts = zip_layout.parts(((folder + name, content) for name, content in contents), copied)
     slabs.write(parts, fill, destination, progress)

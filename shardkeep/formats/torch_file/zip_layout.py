@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from shardkeep.formats.slabs import Content, Late, Streamed, size_of
+from shardkeep.formats.contents import ZipRecord
+from shardkeep.formats.slabs import AfterCrcs, Content, size_of
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_MAGIC = b"PK\x03\x04"
@@ -23,30 +24,19 @@ _FIRST_DAY = 0x21  # 1 January 1980, so that equal trees give equal files.
 _PADDING_FIELD = 0x4246
 
 
-class Added(NamedTuple):
-    """A record of another archive, as it lies there."""
-
-    name: str
-    content: Streamed
-    method: int
-    crc: int
-    full_size: int
-
-
 class _Record(NamedTuple):
     name: bytes
     offset: int
     size: int
     crc: int | None
-    """None if it is known only once the data has passed, and so follows the data."""
+    """None if it is computed as the data is written. A data descriptor then follows the data."""
     method: int
-    full_size: int
-    """Its size once it is inflated."""
+    uncompressed_size: int
 
     @property
     def fields(self) -> tuple[int, ...]:
-        """What both headers say: version needed, flags, method, time and date."""
-        version = 45 if max(self.offset, self.size, self.full_size) >= ZIP64_FROM else 20
+        """The fields that both headers have: version needed, flags, method, time and date."""
+        version = 45 if max(self.offset, self.size, self.uncompressed_size) >= ZIP64_FROM else 20
         flags = _CRC_FOLLOWS * (self.crc is None) | _UTF8 * (not self.name.isascii())
         return version, flags | _ENDS_WITH_MARK * (self.method == _LZMA), self.method, 0, _FIRST_DAY
 
@@ -56,35 +46,35 @@ def _zip64_field(values: Sequence[int]) -> bytes:
 
 
 def _local_header(record: _Record) -> bytes:
-    name, offset, size, crc, _, full_size = record
-    told, is_large = (
-        (0, 0) if crc is None else (full_size, size),
-        max(size, full_size) >= ZIP64_FROM,
-    )
-    extra = _zip64_field(told if is_large else ())
+    name, offset, size, crc, _, uncompressed_size = record
+    declared = (0, 0) if crc is None else (uncompressed_size, size)
+    is_large = max(size, uncompressed_size) >= ZIP64_FROM
+    extra = _zip64_field(declared if is_large else ())
     padding = -(offset + LOCAL_HEADER.size + len(name) + len(extra) + 4) % _ALIGNMENT
     extra += struct.pack("<2H", _PADDING_FIELD, padding) + bytes(padding)
-    sizes = (*((ZIP64_FROM,) * 2 if is_large else told[::-1]), len(name), len(extra))
+    sizes = (*((ZIP64_FROM,) * 2 if is_large else declared[::-1]), len(name), len(extra))
     return LOCAL_HEADER.pack(LOCAL_MAGIC, *record.fields, crc or 0, *sizes) + name + extra
 
 
-def _descriptor(size: int) -> Late:
+def _descriptor(size: int) -> AfterCrcs:
     layout = "<4sI2Q" if size >= ZIP64_FROM else "<4s3I"
-    return Late(
+    return AfterCrcs(
         struct.calcsize(layout),
         lambda crcs: struct.pack(layout, b"PK\x07\x08", crcs[-1], size, size),
     )
 
 
 def _directory(records: Sequence[_Record], start: int, crcs: Iterable[int]) -> bytes:
-    late, out = iter(crcs), bytearray()
+    computed, out = iter(crcs), bytearray()
     for record in records:
-        name, offset, size, crc, _, full_size = record
-        extra = _zip64_field([n for n in (full_size, size, offset) if n >= ZIP64_FROM])
-        full_size, size, offset = (min(n, ZIP64_FROM) for n in (full_size, size, offset))
+        name, offset, size, crc, _, uncompressed_size = record
+        extra = _zip64_field([n for n in (uncompressed_size, size, offset) if n >= ZIP64_FROM])
+        uncompressed_size, size, offset = (
+            min(n, ZIP64_FROM) for n in (uncompressed_size, size, offset)
+        )
         out += _CENTRAL_HEADER.pack(
-            b"PK\x01\x02", 45, *record.fields, next(late) if crc is None else crc,
-            size, full_size, len(name), len(extra), 0, 0, 0, 0, offset,
+            b"PK\x01\x02", 45, *record.fields, next(computed) if crc is None else crc,
+            size, uncompressed_size, len(name), len(extra), 0, 0, 0, 0, offset,
         )  # fmt: skip
         out += name + extra
     count, size = len(records), len(out)
@@ -95,18 +85,23 @@ def _directory(records: Sequence[_Record], start: int, crcs: Iterable[int]) -> b
     return bytes(out) + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, size, start, 0)
 
 
-def parts(contents: Iterable[tuple[str, Content]], added: Iterable[Added] = ()) -> list[Content]:
-    """The archive that holds each content under its name, aligned for `mmap`; then the others."""
+def parts(
+    contents: Iterable[tuple[str, Content]], copied: Iterable[ZipRecord] = ()
+) -> list[Content]:
+    """The parts of an archive with each content under its name, followed by the `copied` records.
+
+    Every record's data is aligned for `mmap`.
+    """
     result: list[Content] = []
     records, offset = [], 0
-    for name, content, method, known, full_size in (
+    for name, content, method, known, uncompressed_size in (
         *((*it, 0, None, 0) for it in contents),
-        *added,
+        *copied,
     ):
         size = size_of(content)
         crc = zlib_ng.crc32(content) if isinstance(content, bytes) else known if size else 0
         records.append(
-            _Record(name.encode(), offset, size, crc, method, full_size if method else size)
+            _Record(name.encode(), offset, size, crc, method, uncompressed_size if method else size)
         )
         new: list[Content] = [_local_header(records[-1]), content]
         if crc is None:
@@ -114,4 +109,4 @@ def parts(contents: Iterable[tuple[str, Content]], added: Iterable[Added] = ()) 
         result += new
         offset += sum(map(size_of, new))
     length = len(_directory(records, offset, [0] * len(records)))
-    return [*result, Late(length, lambda crcs: _directory(records, offset, crcs))]
+    return [*result, AfterCrcs(length, lambda crcs: _directory(records, offset, crcs))]

@@ -1,7 +1,7 @@
-"""What other tools' pickles may name: dense tensors, and Python's plainest values and containers.
+"""The names that the unpickler resolves: dense tensors, and Python's basic values and containers.
 
-A name on the allow-list maps to a stand-in defined here, which takes the budget and then the
-pickle's arguments. Any other becomes a `Pickled`, which `finishing` reads as data if it can.
+A function on the allow-list maps to a stand-in defined here, which takes the budget and then the
+pickle's arguments. Any other name becomes a `Pickled`, which `objects` converts to data if it can.
 """
 
 from __future__ import annotations
@@ -15,8 +15,7 @@ import torch
 
 from shardkeep.common.placeholders import Refused
 from shardkeep.common.schema import ITEM_SIZES
-from shardkeep.errors import UnsupportedStateError, some
-from shardkeep.formats import limits, trees
+from shardkeep.formats import limits
 from shardkeep.formats.limits import Budget
 from shardkeep.formats.unpickling import costs
 from shardkeep.formats.unpickling.pickled import Made, Pickled
@@ -27,7 +26,7 @@ STORAGE_CLASSES = {
     "int16": "ShortStorage", "int8": "CharStorage", "uint8": "ByteStorage", "bool": "BoolStorage",
     "complex64": "ComplexFloatStorage", "complex128": "ComplexDoubleStorage",
 }  # fmt: skip
-"""Newer dtypes have no class of their own, and lie in untyped storage."""
+"""The storage class for each dtype. Newer dtypes have none, and use untyped storage."""
 
 QUANTIZED_CLASSES = {
     "qint8": "QInt8Storage", "quint8": "QUInt8Storage", "qint32": "QInt32Storage",
@@ -35,35 +34,17 @@ QUANTIZED_CLASSES = {
 }  # fmt: skip
 
 
-def require_plain(tree: Any, where: object) -> None:
-    """Raise if the tree has a part that was not read."""
-    if isinstance(tree, Refused) and tree.name.startswith("__torch__."):
-        raise UnsupportedStateError(
-            f"{where} is a TorchScript archive, and only its code says which tensors are state. "
-            "If you trust it, take `torch.jit.load(path).state_dict()`."
-        )
-    refused = [
-        f"{trees.spelled(path)} ({leaf.name})"
-        for path, leaf in trees.leaves(tree)
-        if isinstance(leaf, Refused)
-    ]
-    if refused:
-        raise UnsupportedStateError(
-            f"{where} holds objects that only running its pickle could rebuild: {some(refused)}. "
-            "Ask for the other entries with `only=`, drop these with `rename={path: None}`, or, if "
-            "you trust the file, open it with torch.load(weights_only=False)."
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class Storage:
+    """A storage as a pickle refers to it. `key` names its data in the file."""
+
     key: str
     dtype: str
     count: int
     quantized: str | None = None
     """The quantized dtype, if `dtype` is that of its integers."""
-    first: int = 0
-    """Where a tensor's offset counts from. Before torch 0.4, a storage could be part of another."""
+    offset: int = 0
+    """Added to each tensor's offset. Before torch 0.4, a storage could be a part of another."""
 
     @property
     def nbytes(self) -> int:
@@ -76,47 +57,48 @@ class View:
 
     storage: Storage
     dtype: str
-    first: int
+    offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-def view(budget: Budget, args: Any, dtype: Any, lazy: Any) -> Any:
-    storage, first, shape, strides = args[:4]
-    if refused := next((x for x in (storage, dtype) if isinstance(x, Pickled)), None):
-        return Refused(refused.name)
-    if lazy:
+def view(budget: Budget, args: Any, *, dtype: Any = None, has_lazy_bits: bool = False) -> Any:
+    """A `View`, or a `Refused`, from the storage, offset, shape and strides that begin `args`."""
+    storage, offset, shape, strides = args[:4]
+    if unknown := next((x for x in (storage, dtype) if isinstance(x, Pickled)), None):
+        return Refused(unknown.name)
+    if has_lazy_bits:
         return Refused("a conjugated or negated view")
     if not isinstance(dtype, torch.dtype | None):
         raise ValueError("a tensor has an unknown dtype")
     name = storage.dtype if dtype is None else str(dtype).removeprefix("torch.")
     if name not in ITEM_SIZES:
         raise ValueError("a tensor has an unknown dtype")
-    first = budget.counts([first])[0] + storage.first
-    made = View(storage, name, first, budget.shape(shape), budget.counts(strides))
-    last = first + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    offset = budget.counts([offset])[0] + storage.offset
+    made = View(storage, name, offset, budget.shape(shape), budget.counts(strides))
+    last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     if 0 not in shape and (last + 1) * ITEM_SIZES[name] > storage.nbytes:
         raise ValueError("a tensor lies outside its storage")
     return made
 
 
 def _tensor_v2(budget: Budget, *args: Any) -> Any:
-    return view(budget, args, None, any(args[6:]))
+    return view(budget, args, has_lazy_bits=any(args[6:]))
 
 
 def _tensor_v3(budget: Budget, *args: Any) -> Any:
-    return view(budget, args, args[6], any(args[7:]))
+    return view(budget, args, dtype=args[6], has_lazy_bits=any(args[7:]))
 
 
 def tensor_with_attributes(call: Any, rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
-    """This stand-in calls another, so it takes the unpickler's way of calling for a budget."""
+    """This stand-in calls another one, so in place of a budget it takes the unpickler's `call`."""
     if rebuild is tensor_with_attributes:
         raise ValueError("a tensor is rebuilt in an unknown way")
     if not isinstance(kind, Pickled):
         raise ValueError("a tensor is of an unknown class")
     if kind.name == "torch.Tensor":
         return call(rebuild, args)
-    made = kind.making(Made.TENSOR, (call(rebuild, args),))
+    made = kind.applied(Made.TENSOR, (call(rebuild, args),))
     made.state = state
     return made
 
@@ -143,7 +125,7 @@ def _of_scalars(make: Callable[..., Any]) -> Callable[..., Any]:
     return stand_in
 
 
-INTEGERS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
+QUANTIZED_INTEGERS = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 _STORAGE_DTYPES = {f"torch.{kind}": dtype for dtype, kind in STORAGE_CLASSES.items()}
 ALLOWED: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
@@ -163,7 +145,7 @@ ALLOWED: dict[str, Any] = {
     "torch._tensor._rebuild_from_type_v2": tensor_with_attributes,
     "torch.storage.UntypedStorage": "uint8",
     **_STORAGE_DTYPES,
-    **{f"torch.{QUANTIZED_CLASSES[dtype]}": dtype for dtype in INTEGERS},
+    **{f"torch.{QUANTIZED_CLASSES[dtype]}": dtype for dtype in QUANTIZED_INTEGERS},
     **{f"torch.{name}": getattr(torch, name) for name in QUANTIZED_CLASSES},
     **{name.replace(".", ".cuda."): dtype for name, dtype in _STORAGE_DTYPES.items()},
     **{f"torch.{name}": getattr(torch, name) for name in ITEM_SIZES if hasattr(torch, name)},

@@ -1,4 +1,4 @@
-"""Weighs a tree from another tool's file as its users will meet it, with nothing shared."""
+"""Charges the budget for unpickled data, at its size with all shared references expanded."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from shardkeep.formats.limits import Budget
 from shardkeep.formats.unpickling.pickled import Pickled
 
 _NESTED_KEYS = {tuple, frozenset, torch.Size}
-_HELD = {*_NESTED_KEYS, Tagged}
+_CONVERTED_KEYS = {*_NESTED_KEYS, Tagged}
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _FIXED_SIZE = {type(None), bool, float}
-_STRUCTURE = 3
-"""How many more values a container or a tensor counts as, since it is slower to handle."""
+_EXTRA_VALUES = 3
+"""A container or a tensor counts as this many more values, since it is slower to handle."""
 _VALUE_LEVELS = 16
-"""The deepest dtype that is read has fewer."""
-_SMALL = 1 << 60
+"""How deep `charge_value` looks. The most deeply nested dtype that is read has fewer levels."""
+_MAX_SELF_HASHING_INT = 1 << 60
 """Ints below this are their own hash, so no two of them have the same one."""
 
 
@@ -48,11 +48,15 @@ def text_size(value: Any) -> int:
 def may_collide(key: Any) -> bool:
     """Whether a file can choose the key's hash. Python salts the hashes of strings."""
     kind = type(key)
-    return not -_SMALL < key < _SMALL if kind is int else kind not in (str, bytes, Pickled)
+    return (
+        not -_MAX_SELF_HASHING_INT < key < _MAX_SELF_HASHING_INT
+        if kind is int
+        else kind not in (str, bytes, Pickled)
+    )
 
 
 def key_steps(key: Any, budget: Budget) -> int:
-    """What hashing or comparing a key costs. Both recurse in C with no check, so this is first."""
+    """The cost of hashing or comparing a key. Call this first: both recurse in C with no limit."""
     level, values, text, depth = [key], 1, 0, 0
     while level:
         budget.check(limits.DEPTH, depth)
@@ -70,27 +74,29 @@ def key_steps(key: Any, budget: Budget) -> int:
     return values + (text >> 8)
 
 
-def size_of(keys: list[Any], budget: Budget) -> int:
-    """`key_steps` for keys that have been finished, and so may have gained containers."""
+def converted_key_steps(keys: list[Any], budget: Budget) -> int:
+    """`key_steps` for keys that have been converted, and so may have gained containers."""
     level, values = keys, 0
     while level:
-        nested = [it.values() if type(it) is Tagged else it for it in level if type(it) in _HELD]
+        nested = [
+            it.values() if type(it) is Tagged else it for it in level if type(it) in _CONVERTED_KEYS
+        ]
         values += sum(map(len, nested)) + (sum(map(text_size, level)) >> 8)
         budget.check(limits.STEPS, values)
         level = [inner for part in nested for inner in part]
     return values
 
 
-def comparisons(keys: Iterable[Any]) -> int:
-    """How many pairs of keys have one hash. Each copy of their container compares them again."""
+def collisions(keys: Iterable[Any]) -> int:
+    """How many pairs of keys have equal hashes. Each copy of the container compares them."""
     hashes = [hash(key) for key in keys if may_collide(key)]
     return sum(n * (n - 1) // 2 for n in Counter(hashes).values()) if hashes else 0
 
 
 def charge_object(it: Pickled, budget: Budget) -> None:
-    """Pay for a look at an object's name, arguments and state, which any number may share.
+    """Charge for inspecting an object's name, arguments and state, which many objects may share.
 
-    This comes first, because an object that is then refused has taken the time too.
+    Call this before converting it, because an object that is then refused has taken the time too.
     """
     parts = [*it.args[:8], it.args, it.state, *(it.state[:8] if type(it.state) is tuple else ())]
     budget.spend(limits.STEPS, sum(len(part) for part in parts if isinstance(part, _CONTAINERS)))
@@ -98,7 +104,7 @@ def charge_object(it: Pickled, budget: Budget) -> None:
 
 
 def charge_value(it: Pickled, budget: Budget) -> None:
-    """Likewise for all of a value that is built in one go, such as an array with its dtype."""
+    """Charge for all parts of a value that is converted at once, such as an array and its dtype."""
     level: list[Any] = [it]
     for _ in range(_VALUE_LEVELS):
         groups: list[Collection[Any]] = []
@@ -114,73 +120,97 @@ def charge_value(it: Pickled, budget: Budget) -> None:
         budget.spend(limits.TEXT, sum(map(text_size, level)))
 
 
-class _Weight(NamedTuple):
+class _Size(NamedTuple):
+    """The size of a subtree, with its shared references expanded."""
+
     values: int
     text: int
+    """Bytes of strings, and of the paths below."""
     paths: int
-    """How many places have a path that `show` or a message may spell out."""
+    """How many places in it have a path that `show` or a message may print."""
     height: int
 
 
-def charge(tree: Any, budget: Budget) -> None:
+def charge_tree(tree: Any, budget: Budget) -> None:
     """Refuse a tree that is too deep, or too large to walk, copy, print or fill.
 
     Each container is visited once however often it is shared, so a refusal is quick.
     """
-    known: dict[int, _Weight] = {}
-    tensors: dict[int, int] = {}
+    measurer = _Measurer(budget)
+    total = measurer.items([tree], depth=-1)
+    budget.spend(limits.VALUES, total.values)
+    budget.spend(limits.TEXT, total.text)
+    budget.spend(limits.TENSOR_BYTES, sum(measurer.tensor_bytes.values()))
 
-    def weigh_all(items: Collection[Any], names: Iterable[int] | None, depth: int) -> _Weight:
-        """`names` has the length of each item's key, which is part of every path below it."""
+
+class _Measurer:
+    def __init__(self, budget: Budget) -> None:
+        self.tensor_bytes: dict[int, int] = {}
+        """By `id`, so that tied tensors count once."""
+        self._budget = budget
+        self._sizes: dict[int, _Size] = {}
+
+    def items(
+        self, items: Collection[Any], depth: int, key_sizes: Iterable[int] | None = None
+    ) -> _Size:
+        """The items of one container. Each one's key is a part of every path below it."""
         values = text = paths = height = 0
-        lengths, flat = iter(names or ()), names is None
+        lengths = iter(key_sizes or ())
+        has_paths = key_sizes is not None  # A list of scalars is printed as one value.
         for item in items:
             kind, inner_paths = type(item), 1
             if kind in _FIXED_SIZE:
                 pass
-            elif isinstance(item, _CONTAINERS):
-                inner = weigh(item, depth + 1)
-                values, text, inner_paths = values + inner.values, text + inner.text, inner.paths
-                height, flat = max(height, inner.height), False
             elif kind is StoredTensor:
-                tensors[id(item)], flat = item.nbytes, False
-                values += _STRUCTURE
+                self.tensor_bytes[id(item)] = item.nbytes
+                values += _EXTRA_VALUES
+                has_paths = True
+            elif isinstance(item, _CONTAINERS):
+                inner = self._container(item, depth + 1)
+                values += inner.values
+                text += inner.text
+                inner_paths = inner.paths
+                height = max(height, inner.height)
+                has_paths = True
             else:
-                text, flat = text + text_size(item), flat and kind is not Refused
+                text += text_size(item)
+                has_paths = has_paths or kind is Refused
             paths += inner_paths
             text += next(lengths, 0) * inner_paths
-        return _Weight(values + len(items), text, 0 if flat else paths, height + bool(items))
+        return _Size(values + len(items), text, paths if has_paths else 0, height + bool(items))
 
-    def name_size(key: Any, depth: int) -> int:
+    def _container(self, container: Any, depth: int) -> _Size:
+        size = self._sizes.get(id(container))
+        if size is None:
+            self._budget.check(limits.DEPTH, depth)
+            if isinstance(container, dict):
+                values, text, paths, height = self._dict(container, depth)
+            else:
+                values, text, paths, height = self.items(container, depth)
+            if type(container) is Tagged:
+                text += sum(map(text_size, container.detail))
+            if isinstance(container, dict | set | frozenset):
+                values += collisions(container) >> 4
+            size = _Size(values + _EXTRA_VALUES, text, paths + 1, height)
+            self._sizes[id(container)] = size
+        self._budget.check(limits.DEPTH, depth + size.height)
+        return size
+
+    def _dict(self, mapping: dict[Any, Any], depth: int) -> _Size:
+        key_sizes = [self._key_size(key, depth) for key in mapping]
+        parts = [self.items(mapping.values(), depth, key_sizes)]
+        if nested_keys := [key for key in mapping if type(key) in _NESTED_KEYS]:
+            parts.append(self.items(nested_keys, depth))
+        if versions := getattr(mapping, "_metadata", None):
+            parts.append(self.items([versions], depth))
+        if len(parts) == 1:
+            return parts[0]
+        values, text, paths, heights = zip(*parts, strict=True)
+        return _Size(sum(values), sum(text), sum(paths), max(heights))
+
+    def _key_size(self, key: Any, depth: int) -> int:
+        """About how many bytes the key adds to a path."""
         if type(key) not in _NESTED_KEYS:
             return text_size(key) + 1
-        weight = weigh(key, depth + 1)
-        return weight.text + 4 * weight.values
-
-    def weigh(item: Any, depth: int) -> _Weight:
-        if (weight := known.get(id(item))) is None:
-            budget.check(limits.DEPTH, depth)
-            if isinstance(item, dict):
-                names = [name_size(key, depth) for key in item]
-                parts = [weigh_all(item.values(), names, depth)]
-                if nested := [key for key in item if type(key) in _NESTED_KEYS]:
-                    parts.append(weigh_all(nested, None, depth))
-                if notes := getattr(item, "_metadata", None):
-                    parts.append(weigh_all([notes], None, depth))
-                sums = [sum(column) for column in zip(*parts, strict=True)]
-                weight = _Weight(sums[0], sums[1], sums[2], max(part.height for part in parts))
-            else:
-                weight = weigh_all(item, None, depth)
-            values, text, paths, height = weight
-            text += sum(map(text_size, item.detail)) if type(item) is Tagged else 0
-            if isinstance(item, dict | set | frozenset):
-                values += comparisons(item) >> 4
-            weight = known[id(item)] = _Weight(values + _STRUCTURE, text, paths + 1, height)
-        budget.check(limits.DEPTH, depth + weight.height)
-        return weight
-
-    total = weigh_all([tree], None, -1)
-    known.clear()
-    budget.spend(limits.VALUES, total.values)
-    budget.spend(limits.TEXT, total.text)
-    budget.spend(limits.TENSOR_BYTES, sum(tensors.values()))
+        size = self._container(key, depth + 1)
+        return size.text + 4 * size.values

@@ -1,7 +1,7 @@
-"""The values of Python, NumPy and torch that our own format holds, as their pickles spell them.
+"""Converts the pickled values of Python, NumPy and torch that our own format also holds.
 
-Each function takes a `Pickled`, and gives the fields that `docs/format-values.md` lists. It raises
-one of `UNKNOWN` for a spelling that it does not know, and then only that value is refused.
+Each function takes a `Pickled` and returns the fields that `docs/format-values.md` lists. For an
+unknown form it raises one of `pickled.UNREADABLE`, and then only that value is refused.
 """
 
 from __future__ import annotations
@@ -19,37 +19,29 @@ import torch
 
 from shardkeep.common.placeholders import Coded
 from shardkeep.formats.unpickling import costs
-from shardkeep.formats.unpickling.pickled import Pickled
+from shardkeep.formats.unpickling.pickled import Pickled, require
 
-UNKNOWN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _DTYPE = re.compile(r"[biufcSUVMm][0-9]{1,7}")
-_MOST_FIELDS = 4096
-_MOST_BITS = 1 << 14
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise ValueError
+_MAX_FIELDS = 4096
+_MAX_INT_BITS = 1 << 14
+_FIELD_TYPES = {type(None), bool, int, float, str, bytes, tuple, list, dict, dt.timedelta}
 
 
 def coded(tag: str, fields: Any) -> Coded:
-    """The fields must be few, since whatever refers to the value many times shares them."""
+    """A value with these fields. They must be few and plain, since a file may repeat the value."""
     level, count, size = [fields], 0, 0
     while level:
         count += len(level)
         size += sum(map(costs.text_size, level))
         inner = [it for it in level if type(it) in (tuple, list, dict)]
-        require(count + sum(map(len, inner)) <= _MOST_FIELDS)
-        require(all(type(it) in _FIELDS for it in level))
-        require(all(it.bit_length() <= _MOST_BITS for it in level if type(it) is int))
+        require(count + sum(map(len, inner)) <= _MAX_FIELDS)
+        require(all(type(it) in _FIELD_TYPES for it in level))
+        require(all(it.bit_length() <= _MAX_INT_BITS for it in level if type(it) is int))
         level = [x for it in inner for x in ([*it, *it.values()] if type(it) is dict else it)]
     return Coded(tag, fields, size + 8 * count)
 
 
-_FIELDS = {type(None), bool, int, float, str, bytes, tuple, list, dict, dt.timedelta}
-
-
-def _raw(data: Any) -> bytes:
+def _as_bytes(data: Any) -> bytes:
     """Python 2 had one type for bytes and text. What was valid UTF-8 has been read as text."""
     require(type(data) in (str, bytes, bytearray))
     return data.encode() if type(data) is str else bytes(data)
@@ -57,11 +49,11 @@ def _raw(data: Any) -> bytes:
 
 def _dtype(it: Pickled, levels: int = 3) -> np.dtype[Any]:
     require(it.name == "numpy.dtype" and _DTYPE.fullmatch(it.args[0]) and levels)
-    code, (_, order, below, names, fields, size, *rest) = it.args[0], it.state
+    code, (_, order, subarray, names, fields, size, *rest) = it.args[0], it.state
     require(order in ("<", ">", "|", "="))
-    if below is not None:
-        require(len(below[1]) <= 8 and set(map(type, below[1])) <= {int})
-        return np.dtype((_dtype(below[0], levels - 1), below[1]))
+    if subarray is not None:
+        require(len(subarray[1]) <= 8 and set(map(type, subarray[1])) <= {int})
+        return np.dtype((_dtype(subarray[0], levels - 1), subarray[1]))
     if names is not None:
         require(len(names) <= 64 // (4 - levels) ** 2 and set(map(type, names)) <= {str})
         formats = [_dtype(fields[name][0], levels - 1) for name in names]
@@ -70,32 +62,32 @@ def _dtype(it: Pickled, levels: int = 3) -> np.dtype[Any]:
     if code[0] in "Mm":
         unit, count = rest[2][1][:2]
         require(type(count) is int)
-        code += "" if _raw(unit) == b"generic" else f"[{count}{_raw(unit).decode()}]"
+        code += "" if _as_bytes(unit) == b"generic" else f"[{count}{_as_bytes(unit).decode()}]"
     return np.dtype(code).newbyteorder(order)
 
 
-def _array_of(data: Any, dtype: Pickled, shape: Any, *, by_columns: bool) -> Any:
+def _array_of(data: Any, dtype: Pickled, shape: Any, *, fortran_order: bool) -> Any:
     require(len(shape) <= 32 and all(type(n) is int and n >= 0 for n in shape))
     require(math.prod(filter(None, shape)) <= len(data) + (1 << 20))
-    array = np.frombuffer(_raw(data), _dtype(dtype))
-    return array.reshape(shape, order="F" if by_columns else "C")
+    array = np.frombuffer(_as_bytes(data), _dtype(dtype))
+    return array.reshape(shape, order="F" if fortran_order else "C")
 
 
 def array(it: Pickled) -> Any:
     if it.qualname == "_frombuffer":
         data, dtype, shape, order, *axes = it.args  # With "K", NumPy 2.3 adds a transposition.
-        made = _array_of(data, dtype, shape, by_columns=order == "F")
+        made = _array_of(data, dtype, shape, fortran_order=order == "F")
         if order != "K":
             return made
         require(len(axes[0]) == made.ndim and set(map(type, axes[0])) <= {int})
         return made.transpose(axes[0])
     require(it.args[0].name == "numpy.ndarray")
-    *_, shape, dtype, by_columns, data = it.state
-    return _array_of(data, dtype, shape, by_columns=by_columns is True or by_columns == 1)
+    *_, shape, dtype, fortran_order, data = it.state
+    return _array_of(data, dtype, shape, fortran_order=fortran_order is True or fortran_order == 1)
 
 
 def _scalar(it: Pickled) -> Coded:
-    dtype, data = _dtype(it.args[0]), _raw(it.args[1])
+    dtype, data = _dtype(it.args[0]), _as_bytes(it.args[1])
     require(len(data) == dtype.itemsize)
     return coded("scalar", (np.lib.format.dtype_to_descr(dtype), (), data))
 
@@ -116,8 +108,8 @@ def _zone(it: Pickled | None) -> Any:
     return it.args[0]
 
 
-def _moment(it: Pickled) -> Coded:
-    value = {"datetime": dt.datetime, "time": dt.time}[it.qualname](_raw(it.args[0]))
+def _datetime_or_time(it: Pickled) -> Coded:
+    value = {"datetime": dt.datetime, "time": dt.time}[it.qualname](_as_bytes(it.args[0]))
     zone = _zone(it.args[1] if len(it.args) > 1 else None)
     return coded(it.qualname, (value.isoformat(), value.fold, zone))
 
@@ -128,16 +120,16 @@ def _path(tag: str, kind: type[pathlib.PurePath]) -> Callable[[Pickled], Coded]:
 
 def _fraction(it: Pickled) -> Coded:
     numbers = it.args
-    if len(numbers) == 1:  # Before Python 3.11 it was spelled as text.
+    if len(numbers) == 1:  # Before Python 3.11 it was pickled as text.
         numbers = (*map(int, it.args[0][:4000].split("/")), 1)[:2]
     return coded("Fraction", numbers)
 
 
-def _bit_state(state: Any, levels: int = 2) -> Any:
+def _generator_state(state: Any, levels: int = 2) -> Any:
     if type(state) is dict and levels and len(state) < 16:
-        return {key: _bit_state(it, levels - 1) for key, it in state.items()}
+        return {key: _generator_state(it, levels - 1) for key, it in state.items()}
     if isinstance(state, Pickled):
-        require((numbers := array(state)).size <= _MOST_FIELDS)
+        require((numbers := array(state)).size <= _MAX_FIELDS)
         return numbers.tolist()
     return state
 
@@ -146,7 +138,7 @@ def _numpy_generator(it: Pickled) -> Coded:
     """NumPy 2 pickles the bit generator as an argument, with its seed beside its state."""
     state = it.state or it.args[0].state
     tag = "numpy.Generator" if it.qualname == "__generator_ctor" else "numpy.RandomState"
-    return coded(tag, _bit_state(state[0] if type(state) is tuple else state))
+    return coded(tag, _generator_state(state[0] if type(state) is tuple else state))
 
 
 def _constant(it: Pickled) -> Coded:
@@ -163,9 +155,9 @@ VALUES: dict[str, Callable[[Pickled], Any]] = {
     "builtins.xrange": lambda it: coded("range", it.args),
     "builtins.slice": lambda it: coded("slice", it.args),
     "_io.BytesIO": lambda it: coded("BytesIO", it.state[:2]),
-    "datetime.date": lambda it: coded("date", dt.date(_raw(it.args[0])).isoformat()),  # type: ignore[arg-type,call-arg]
-    "datetime.datetime": _moment,
-    "datetime.time": _moment,
+    "datetime.date": lambda it: coded("date", dt.date(_as_bytes(it.args[0])).isoformat()),  # type: ignore[arg-type,call-arg]
+    "datetime.datetime": _datetime_or_time,
+    "datetime.time": _datetime_or_time,
     "datetime.timedelta": lambda it: coded("timedelta", it.args),
     "decimal.Decimal": lambda it: coded("Decimal", _text(it)),
     "fractions.Fraction": _fraction,

@@ -1,4 +1,4 @@
-"""What a pickle says of an object whose class is not on the allow-list. Nothing of it is run."""
+"""What a pickle says about an object whose class is not on the allow-list. Nothing of it is run."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
-_MOVED = {
+_RENAMED_MODULES = {
     "__builtin__": "builtins",
     "copy_reg": "copyreg",
     "pathlib._local": "pathlib",
@@ -15,8 +15,19 @@ _MOVED = {
 }
 """Modules that some releases of Python or NumPy call by another name."""
 
+UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+"""What converting a `Pickled` raises if it has an unexpected form. Only that object is refused."""
+
+
+def require(condition: object) -> None:
+    """Refuse the object that is being converted, unless the condition holds."""
+    if not condition:
+        raise ValueError
+
 
 class Made(enum.Enum):
+    """How the pickle would make the object."""
+
     NAMED = "It is a class or a function itself."
     CALLED = "It is the result of a call."
     NEW = "It is an instance whose `__init__` is not called."
@@ -24,20 +35,24 @@ class Made(enum.Enum):
 
 
 class Pickled:
+    """The parts of a `__reduce__` value: a name, arguments, state, list items and dict items."""
+
     __slots__ = ("args", "items", "made", "maker", "module", "name", "pairs", "qualname", "state")
 
-    def __init__(self, module: str, qualname: str, made: Made = Made.NAMED, args: Any = ()) -> None:
-        self.module, self.qualname = _MOVED.get(module, module), qualname
+    def __init__(self, module: str, qualname: str) -> None:
+        self.module = _RENAMED_MODULES.get(module, module)
+        self.qualname = qualname
         self.name = f"{self.module}.{qualname}"
-        self.made, self.args = made, args
+        self.made = Made.NAMED
+        self.args: Any = ()
         self.maker: Pickled | None = None
-        """What was called, if it was not simply named."""
+        """The object that was called, if that was itself the result of a call."""
         self.state: Any = None
         self.items: list[Any] | None = None
         self.pairs: list[tuple[Any, Any]] | None = None
 
-    def making(self, made: Made, args: Any) -> Pickled:
-        """What calling or instantiating this one gives. It shares the name, however long."""
+    def applied(self, made: Made, args: Any) -> Pickled:
+        """The result of calling or instantiating this one. The name, maybe long, is not copied."""
         result = object.__new__(Pickled)
         result.module, result.qualname, result.name = self.module, self.qualname, self.name
         result.made, result.args = made, args if type(args) is tuple else (args,)
@@ -46,6 +61,7 @@ class Pickled:
         return result
 
     def append(self, item: Any) -> None:
+        """The APPEND instruction calls this, and APPENDS calls `extend`."""
         self.extend([item])
 
     def extend(self, items: Iterable[Any]) -> None:

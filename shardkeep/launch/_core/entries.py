@@ -1,4 +1,4 @@
-"""What is at the top of a checkpoint, for an adapter that must build a state to match it."""
+"""Lists a checkpoint's top-level entries, for an adapter that must build a state to match them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Entries(NamedTuple):
 
     keys: list[Any]
     sharded: set[Any]
-    """Those with a tensor that ranks held in pieces. Another tool's checkpoint does not say."""
+    """Those with a tensor that was sharded over ranks. Another tool's checkpoint does not say."""
     optimizers: set[Any]
     refused: set[Any]
     """Those with an object that only running another tool's pickle could rebuild."""
@@ -34,7 +34,7 @@ def _entries(source: Source) -> Entries:
     keys = [*map(decoder.key, ManifestTree(source, None).children(0))]
     ranks = source.checkpoint.world_size if source.format == OURS else None
     found = Entries(keys, set(), set(), set(), ranks)
-    top: list[Any] = [None]
+    top: list[Any] = [None]  # For each entry, the top-level key that it lies under.
     for entry in entries[1:]:
         top.append(top[entry.parent] if entry.parent else decoder.key(entry.key))
         if entry.flags & SHARDED:

@@ -1,7 +1,7 @@
-"""A tensor that notes what is done to it, so that others' conversions can be streamed.
+"""A tensor that records operations, so that another library's weight conversions can be streamed.
 
-Code that slices, joins, transposes, reshapes or casts one gets another, and nothing is read. The
-result's recipe then gives any box of it from the boxes of the stored tensors that lie behind it.
+Slicing, joining, transposing, reshaping or casting a lazy tensor gives another one, and reads
+nothing. The result's view expression can then produce any box of it from the stored tensors.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import torch
 
 from shardkeep.common import devices, tensor_bytes, torch_private
 from shardkeep.common.placeholders import StoredTensor
-from shardkeep.common.schema import Shape
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.formats import trees
 from shardkeep.launch._core import view_expressions
@@ -23,21 +22,21 @@ from shardkeep.launch._core.view_expressions import Reader, ViewExpression
 
 
 class LazyTensor(torch.Tensor):
-    """It passes for a contiguous tensor on the host."""
+    """It appears to be a contiguous CPU tensor, but has no memory."""
 
-    recipe: ViewExpression
+    expression: ViewExpression
     reader: Reader
 
     @staticmethod
-    def __new__(cls: type[LazyTensor], recipe: ViewExpression, reader: Reader) -> LazyTensor:
+    def __new__(cls: type[LazyTensor], expression: ViewExpression, reader: Reader) -> LazyTensor:
         made: LazyTensor = torch_private.without_memory(
-            cls, recipe.shape, recipe.dtype, devices.HOST
+            cls, expression.shape, expression.dtype, devices.HOST
         )
-        made.recipe, made.reader = recipe, reader
+        made.expression, made.reader = expression, reader
         return made
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Deferred({self.recipe.dtype}, {self.recipe.shape})"
+        return f"LazyTensor({self.expression.dtype}, {self.expression.shape})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -49,10 +48,10 @@ def of(stored: StoredTensor, reader: Reader) -> LazyTensor:
     return LazyTensor(view_expressions.AsStored(dtype, stored.shape, stored), reader)
 
 
-def recipe_of(tensor: torch.Tensor) -> ViewExpression:
-    """Of a deferred tensor, or a real one."""
+def expression_of(tensor: torch.Tensor) -> ViewExpression:
+    """The expression of a lazy tensor, or one that wraps a real tensor."""
     if isinstance(tensor, LazyTensor):
-        return tensor.recipe
+        return tensor.expression
     return view_expressions.Computed(tensor.dtype, tuple(tensor.shape), tensor.detach)
 
 
@@ -75,11 +74,12 @@ def _sliced(inner: ViewExpression, dim: int, start: int, length: int) -> ViewExp
     )
 
 
-# A rule is given the operation's result on the meta device, and then its arguments.
+# Each rule below gives the view expression for one operation, or None if it has none. It takes the
+# operation's result on the meta device, `like`, and then the operation's own arguments.
 
 
 def _same_elements(like: torch.Tensor, tensor: LazyTensor, *_: Any, **__: Any) -> ViewExpression:
-    return _reshaped(_cast(tensor.recipe, like.dtype), like.shape)
+    return _reshaped(_cast(tensor.expression, like.dtype), like.shape)
 
 
 def _view(like: torch.Tensor, tensor: LazyTensor, *_: Any) -> ViewExpression | None:
@@ -95,11 +95,11 @@ def _slice(
     step: int = 1,
 ) -> ViewExpression | None:
     first = slice(start, end).indices(tensor.shape[dim])[0]
-    return _sliced(tensor.recipe, dim, first, like.shape[dim]) if step == 1 else None
+    return _sliced(tensor.expression, dim, first, like.shape[dim]) if step == 1 else None
 
 
 def _select(like: torch.Tensor, tensor: LazyTensor, dim: int, index: int) -> ViewExpression:
-    return _reshaped(_sliced(tensor.recipe, dim, index % tensor.shape[dim], 1), like.shape)
+    return _reshaped(_sliced(tensor.expression, dim, index % tensor.shape[dim], 1), like.shape)
 
 
 def _unbind(like: Sequence[torch.Tensor], tensor: LazyTensor, dim: int = 0) -> list[ViewExpression]:
@@ -110,13 +110,13 @@ def _split(
     like: Sequence[torch.Tensor], tensor: LazyTensor, _: Any, dim: int = 0
 ) -> list[ViewExpression]:
     lengths = [it.shape[dim] for it in like]
-    stretches = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
-    return [_sliced(tensor.recipe, dim, start, length) for start, length in stretches]
+    ranges = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+    return [_sliced(tensor.expression, dim, start, length) for start, length in ranges]
 
 
 def _permute(like: torch.Tensor, tensor: LazyTensor, dims: Sequence[int]) -> ViewExpression:
     order = tuple(d % like.ndim for d in dims)
-    return view_expressions.Permuted(like.dtype, tuple(like.shape), tensor.recipe, order)
+    return view_expressions.Permuted(like.dtype, tuple(like.shape), tensor.expression, order)
 
 
 def _transpose(
@@ -129,7 +129,7 @@ def _transpose(
 
 
 def _cat(like: torch.Tensor, tensors: Sequence[torch.Tensor], dim: int = 0) -> ViewExpression:
-    parts = tuple(_cast(recipe_of(it), like.dtype) for it in tensors if it.numel())
+    parts = tuple(_cast(expression_of(it), like.dtype) for it in tensors if it.numel())
     return view_expressions.Concatenated(like.dtype, tuple(like.shape), parts, dim % like.ndim)
 
 
@@ -139,7 +139,7 @@ def _stack(like: torch.Tensor, tensors: Sequence[torch.Tensor], dim: int = 0) ->
 
 def _zeros(like: torch.Tensor, *_: Any, **__: Any) -> ViewExpression:
     """Padding takes its dtype from a tensor, and needs none of its values."""
-    return recipe_of(torch.zeros((), dtype=like.dtype, device=devices.HOST).expand(like.shape))
+    return expression_of(torch.zeros((), dtype=like.dtype, device=devices.HOST).expand(like.shape))
 
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -157,49 +157,53 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _hollow(it: Any) -> Any:
+def _on_meta(it: Any) -> Any:
     if isinstance(it, torch.Tensor):
         return torch.empty(it.shape, dtype=it.dtype, device="meta")
     return torch.device("meta") if isinstance(it, torch.device) else it
 
 
-def _real(it: Any) -> Any:
-    return it.reader.read(it.recipe) if isinstance(it, LazyTensor) else it
+def _materialized(it: Any) -> Any:
+    return it.reader.read(it.expression) if isinstance(it, LazyTensor) else it
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
+    return func(*trees.mapped(args, convert), **trees.mapped(kwargs, convert))
+
+
+def _nth_result(compute: Callable[[], Any], index: int) -> Any:
+    return compute()[index]
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Record an operation as a view expression, or else as a computation on the whole tensors."""
     name = func.overloadpacket.__name__
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     reader = next(it.reader for _, it in trees.leaves((args, kwargs)) if isinstance(it, LazyTensor))
-
-    def call(change: Callable[[Any], Any]) -> Any:
-        return func(*trees.mapped(args, change), **trees.mapped(kwargs, change))
-
+    compute = functools.partial(_call, func, args, kwargs, _materialized)
     if name == "equal" and args[0].dtype == args[1].dtype:
-        return reader.are_equal(*map(recipe_of, args))
+        return reader.are_equal(*map(expression_of, args))
     if torch_private.changes_an_argument(func):
         if isinstance(kwargs.get("out", args[0]), LazyTensor):
             raise UnsupportedStateError(f"A conversion changes a stored tensor in place: {name}.")
-        return call(_real)
+        return compute()
     try:
-        like = call(_hollow)
+        like = _call(func, args, kwargs, _on_meta)
     except (RuntimeError, NotImplementedError):
         if name in _RULES:
             raise
-        return call(_real)  # The result's shape, or the result itself, depends on the values.
-    is_one = isinstance(like, torch.Tensor)
-    if not is_one and not isinstance(like, list | tuple):
-        return call(_real)
+        return compute()  # The result's shape, or the result itself, depends on the values.
+    if not isinstance(like, torch.Tensor | list | tuple):
+        return compute()
+    recorded = _RULES[name](like, *args, **kwargs) if name in _RULES else None
+    if isinstance(like, torch.Tensor):
+        return LazyTensor(recorded or _computed(like, compute), reader)
+    recorded = recorded or [
+        _computed(it, functools.partial(_nth_result, compute, at)) for at, it in enumerate(like)
+    ]
+    return type(like)(LazyTensor(expression, reader) for expression in recorded)
 
-    def computed(index: int | None, dtype: torch.dtype, shape: Shape) -> ViewExpression:
-        return view_expressions.Computed(dtype, shape, functools.partial(compute, index))
 
-    def compute(index: int | None) -> Any:
-        return call(_real) if index is None else call(_real)[index]
-
-    made = _RULES[name](like, *args, **kwargs) if name in _RULES else None
-    if is_one:
-        return LazyTensor(made or computed(None, like.dtype, tuple(like.shape)), reader)
-    made = made or [computed(at, it.dtype, tuple(it.shape)) for at, it in enumerate(like)]
-    return type(like)(LazyTensor(it, reader) for it in made)
+def _computed(like: torch.Tensor, compute: Callable[[], torch.Tensor]) -> ViewExpression:
+    return view_expressions.Computed(like.dtype, tuple(like.shape), compute)

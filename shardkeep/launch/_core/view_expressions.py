@@ -1,6 +1,6 @@
-"""Tensors that are made from stored ones, of which any box can be had without the rest.
+"""View expressions: tensors derived from stored ones, of which any box can be read by itself.
 
-A recipe turns a box of its result into boxes of its ingredients, down to reads of a source.
+An expression maps a box of its result to boxes of its operands, down to reads from a source.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box, Fill, ReadItem, Shape
 
 STEP_BYTES = 32 << 20
-"""How much is asked of the recipes at a time, which bounds their scratch memory."""
+"""How many bytes are evaluated at a time, which bounds the scratch memory."""
 
 
 @dataclass
-class Work:
+class ReadPlan:
     """What it takes to fill some targets: the reads, and then the copies, in order."""
 
     reader: Reader
@@ -42,8 +42,8 @@ class ViewExpression(Protocol):
     @property
     def shape(self) -> Shape: ...
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
-        """The box is not empty. The target has its size, and this recipe's dtype."""
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
+        """Plan to fill `target`, which has this dtype and the size of `box`, which is not empty."""
 
 
 def _scratch(size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -56,8 +56,8 @@ class AsStored:
     shape: Shape
     stored: StoredTensor
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
-        work.reads.append(ReadItem(self.stored.handle, box, target))
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
+        plan.reads.append(ReadItem(self.stored.handle, box, target))
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ class Converted:
     shape: Shape
     inner: ViewExpression
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
         values = _scratch(box.size, self.inner.dtype)
-        self.inner.plan(box, values, work)
-        work.copies.append((target, values))
+        self.inner.add_to(box, values, plan)
+        plan.copies.append((target, values))
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Sliced:
     dim: int
     start: int
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
-        self.inner.plan(_moved(box, self.dim, self.start), target, work)
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
+        self.inner.add_to(_moved(box, self.dim, self.start), target, plan)
 
 
 def _moved(box: Box, dim: int, by: int) -> Box:
@@ -95,10 +95,10 @@ class Permuted:
     inner: ViewExpression
     dims: Shape
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
-        back = [self.dims.index(d) for d in range(len(self.dims))]
-        there = Box(tuple(box.offset[d] for d in back), tuple(box.size[d] for d in back))
-        self.inner.plan(there, target.permute(back), work)
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
+        inverse = [self.dims.index(d) for d in range(len(self.dims))]
+        inner_box = Box(tuple(box.offset[d] for d in inverse), tuple(box.size[d] for d in inverse))
+        self.inner.add_to(inner_box, target.permute(inverse), plan)
 
 
 @dataclass(frozen=True)
@@ -108,24 +108,26 @@ class Concatenated:
     parts: tuple[ViewExpression, ...]
     dim: int
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
         start = 0
         for part in self.parts:
             held = _moved(boxes.whole(part.shape), self.dim, start)
             if common := boxes.intersect(held, box):
-                part.plan(_moved(common, self.dim, -start), target[boxes.slices(common, box)], work)
+                part.add_to(
+                    _moved(common, self.dim, -start), target[boxes.slices(common, box)], plan
+                )
             start += part.shape[self.dim]
 
 
 @dataclass(frozen=True)
 class Reshaped:
-    """A box of this is no box of the inner tensor, so it is picked from one that covers it."""
+    """A box of this is in general no box of the inner tensor, so a covering box is read instead."""
 
     dtype: torch.dtype
     shape: Shape
     inner: ViewExpression
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
         cover: list[tuple[int, int]] = []
         strides: list[int] = []
         skip, unit = 0, 1
@@ -133,19 +135,19 @@ class Reshaped:
             steps = boxes.row_major_strides(self.shape[ours])
             first = sum(map(operator.mul, box.offset[ours], steps))
             last = first + sum((n - 1) * it for n, it in zip(box.size[ours], steps, strict=True))
-            stretches, start = _covering(self.inner.shape[theirs], first, last)
-            cover[:0], strides[:0] = stretches, [step * unit for step in steps]
+            ranges, start = _covering(self.inner.shape[theirs], first, last)
+            cover[:0], strides[:0] = ranges, [step * unit for step in steps]
             skip += (first - start) * unit
-            unit *= math.prod(length for _, length in stretches)
-        there = Box(tuple(at for at, _ in cover), tuple(length for _, length in cover))
+            unit *= math.prod(length for _, length in ranges)
+        inner_box = Box(tuple(at for at, _ in cover), tuple(length for _, length in cover))
         direct = None
-        if there.volume == box.volume:
+        if inner_box.volume == box.volume:
             with contextlib.suppress(RuntimeError):  # The target's strides may not allow the view.
-                direct = target.view(there.size)
-        values = _scratch(there.size, self.dtype) if direct is None else direct
-        self.inner.plan(there, values, work)
+                direct = target.view(inner_box.size)
+        values = _scratch(inner_box.size, self.dtype) if direct is None else direct
+        self.inner.add_to(inner_box, values, plan)
         if direct is None:
-            work.copies.append((target, values.as_strided(box.size, strides, skip)))
+            plan.copies.append((target, values.as_strided(box.size, strides, skip)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -158,29 +160,32 @@ def _groups(one: Shape, two: Shape) -> list[tuple[slice, slice]]:
 
 
 def _covering(shape: Shape, first: int, last: int) -> tuple[list[tuple[int, int]], int]:
-    """The least box without gaps that has those flat positions, and its own first position."""
-    stretches, start, is_split = [], 0, False
+    """The smallest contiguous box that covers two flat positions, and its own first position.
+
+    The box is given as an offset and a length for each dimension.
+    """
+    ranges, start, is_split = [], 0, False
     for extent, step in zip(shape, boxes.row_major_strides(shape), strict=True):
         low, high = (0, extent - 1) if is_split else (first // step % extent, last // step % extent)
-        stretches.append((low, high - low + 1))
+        ranges.append((low, high - low + 1))
         start, is_split = start + low * step, is_split or low != high
-    return stretches, start
+    return ranges, start
 
 
 @dataclass(frozen=True, eq=False)
 class Computed:
-    """The result of any other operation, which can only be had whole."""
+    """The result of any other operation, which can only be computed whole."""
 
     dtype: torch.dtype
     shape: Shape
     compute: Callable[[], torch.Tensor]
 
-    def plan(self, box: Box, target: torch.Tensor, work: Work) -> None:
-        tensor_bytes.copy(target, work.reader.computed(self)[boxes.slices(box)])
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
+        tensor_bytes.copy(target, plan.reader.computed(self)[boxes.slices(box)])
 
 
 def _steps(box: Box, dtype: torch.dtype, nbytes: int) -> Iterator[Box]:
-    """The box in parts of bounded size, each placed relative to it."""
+    """Split a box into parts of at most `nbytes`, with offsets relative to the box."""
     count = max(1, nbytes // dtype.itemsize)
     if 0 < box.volume <= count:
         yield boxes.whole(box.size)
@@ -190,7 +195,7 @@ def _steps(box: Box, dtype: torch.dtype, nbytes: int) -> Iterator[Box]:
 
 
 class Reader:
-    """Follows the recipes over one source. Several threads may use it at once."""
+    """Evaluates expressions over one source. Several threads may use it at once."""
 
     def __init__(self, fill: Fill, step_bytes: int = STEP_BYTES) -> None:
         self._fill, self._step_bytes = fill, step_bytes
@@ -198,37 +203,37 @@ class Reader:
         self._last: dict[Computed, torch.Tensor] = {}
 
     def fill(self, reads: Iterable[ReadItem]) -> None:
-        """A `Fill` whose handles are recipes."""
-        work, size = Work(self), 0
-        for recipe, box, target in reads:
-            for part in _steps(box, recipe.dtype, self._step_bytes):
-                there = Box(tuple(map(operator.add, box.offset, part.offset)), part.size)
-                recipe.plan(there, target[boxes.slices(part)], work)
-                if (size := size + part.volume * recipe.dtype.itemsize) >= self._step_bytes:
-                    self._finish(work)
-                    work, size = Work(self), 0
-        self._finish(work)
+        """A `Fill` whose handles are expressions."""
+        plan, size = ReadPlan(self), 0
+        for expression, box, target in reads:
+            for part in _steps(box, expression.dtype, self._step_bytes):
+                inner_box = Box(tuple(map(operator.add, box.offset, part.offset)), part.size)
+                expression.add_to(inner_box, target[boxes.slices(part)], plan)
+                if (size := size + part.volume * expression.dtype.itemsize) >= self._step_bytes:
+                    self._finish(plan)
+                    plan, size = ReadPlan(self), 0
+        self._finish(plan)
 
-    def _finish(self, work: Work) -> None:
-        if work.reads:
-            self._fill(work.reads)
-        for target, values in work.copies:
+    def _finish(self, plan: ReadPlan) -> None:
+        if plan.reads:
+            self._fill(plan.reads)
+        for target, values in plan.copies:
             tensor_bytes.copy(target, values)
 
-    def read(self, recipe: ViewExpression, box: Box | None = None) -> torch.Tensor:
-        box = box or boxes.whole(recipe.shape)
-        values = _scratch(box.size, recipe.dtype)
-        self.fill([ReadItem(recipe, box, values)])
+    def read(self, expression: ViewExpression, box: Box | None = None) -> torch.Tensor:
+        box = box or boxes.whole(expression.shape)
+        values = _scratch(box.size, expression.dtype)
+        self.fill([ReadItem(expression, box, values)])
         return values
 
-    def computed(self, recipe: Computed) -> torch.Tensor:
+    def computed(self, expression: Computed) -> torch.Tensor:
         """The last result is kept, because its boxes are asked for one after another."""
         with self._computing:
-            if recipe not in self._last:
+            if expression not in self._last:
                 self._last = {}
                 with torch.no_grad():
-                    self._last = {recipe: recipe.compute()}
-            return self._last[recipe]
+                    self._last = {expression: expression.compute()}
+            return self._last[expression]
 
     def are_equal(self, one: ViewExpression, two: ViewExpression) -> bool:
         """Whether they have the same bits."""

@@ -1,7 +1,7 @@
-"""What an adapter needs to take weights through another library's conversions, in bounded memory.
+"""Lets an adapter run another library's weight conversions in bounded memory.
 
-The library's code runs on a `MetaModel` and on `LazyTensor`s. Only then is anything
-read: by each rank the boxes that it holds, or by an export one slab after another.
+The library's code runs on a `MetaModel` and on `LazyTensor`s, which only record operations. Data is
+read afterwards: each rank reads its own shards, or an export reads one slab after another.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -21,7 +21,8 @@ from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, ReadItem, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some
 from shardkeep.formats import trees
-from shardkeep.formats.safetensors import writer as safetensors_file
+from shardkeep.formats.plain_tree import plain_tree
+from shardkeep.formats.safetensors import writer as safetensors_writer
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.launch._core import lazy_tensors
 from shardkeep.launch._core.lazy_tensors import LazyTensor
@@ -54,8 +55,9 @@ __all__ = [
     "with_weights",
 ]
 
-T = TypeVar("T")
 Tensors = dict[str, torch.Tensor]
+
+_NOT_DENSE = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,21 +68,21 @@ class Saved:
     tensors: Tensors
     cast: Cast
     reader: Reader
-    composites: frozenset[str]
+    not_dense: frozenset[str]
     """The names of the sparse and quantized tensors, which `tensors` lacks."""
 
     def require_dense(self, names: Iterable[str]) -> None:
-        if odd := [name for name in names if name in self.composites]:
+        if refused := [name for name in names if name in self.not_dense]:
             raise UnsupportedStateError(
-                f"{some(odd)} in {self.where} is sparse or quantized, and a Hugging Face folder "
-                "holds only dense tensors. Use `shardkeep.restore` or `shardkeep.export`."
+                f"{some(refused)} in {self.where} is sparse or quantized, and a Hugging Face "
+                "folder holds only dense tensors. Use `shardkeep.restore` or `shardkeep.export`."
             )
 
 
-def _saved(source: Source, wanted: Selection, dtype: Dtype) -> Saved:
+def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> Saved:
     cast = Cast(dtype)
-    tree = wanted.of(cast.of(sources.narrowed(source, wanted, lenient=False, streams=True)))
-    # A cast holds the stored values too, on each of an export's threads.
+    tree = selection.unwrap(cast.apply(plain_tree(source, selection, streams=True)))
+    # With a cast, each of an export's threads also holds the values in their saved dtype.
     step_bytes = STEP_BYTES if dtype is None else STEP_BYTES // 8
     where = source.checkpoint.path
     reader = Reader(functools.partial(cast.fill, source.fill), step_bytes)
@@ -94,29 +96,31 @@ def _saved(source: Source, wanted: Selection, dtype: Dtype) -> Saved:
     tensors: Tensors = {
         name: made(it) for name, it in leaves.items() if isinstance(it, StoredTensor)
     }
-    composites = frozenset(name for name, it in leaves.items() if it is Tagged)
-    return Saved(where, tensors, cast, reader, composites)
+    not_dense = frozenset(name for name, it in leaves.items() if it is _NOT_DENSE)
+    return Saved(where, tensors, cast, reader, not_dense)
 
 
 def _dense(leaf: Any) -> Any:
-    """The one tensor that a subclass wraps. Any other composite becomes the class `Tagged`."""
+    """Replace a subclass that only wraps a tensor with that, and any other with `_NOT_DENSE`."""
     if type(leaf) is not Tagged:
         return leaf
-    return leaf[name] if (name := only_part(leaf)) else Tagged
+    return leaf[name] if (name := only_part(leaf)) else _NOT_DENSE
 
 
 def with_weights(
     source: exporting.Origin, step: Any, only: Only, dtype: Dtype, use: Callable[[Saved], None]
 ) -> None:
     """Call `use` on the state dict that `export` would write with these arguments."""
-    wanted = Selection(only)
+    selection = Selection(only)
     with ordinary_tensors():
-        exporting.with_origin(source, step, lambda opened: use(_saved(opened, wanted, dtype)))
+        exporting.with_origin(
+            source, step, lambda opened: use(_lazy_state_dict(opened, selection, dtype))
+        )
 
 
 @contextlib.contextmanager
 def ordinary_tensors() -> Iterator[None]:
-    """A tensor that is made in inference mode could be no parameter, and could never train."""
+    """Leave inference mode, because a tensor that is made in it could never be trained."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -133,7 +137,7 @@ def open_weights(path: PathLike, deadline: Deadline, stack: contextlib.ExitStack
     choice = CheckpointSelector(place, None, falls_back=False).choose()
     source: Source = sources.CheckpointSource(*choice) if choice else sources.foreign(place)
     stack.callback(source.close)
-    return _saved(source, Selection("model" if source.format == OURS else None), None)
+    return _lazy_state_dict(source, Selection("model" if source.format == OURS else None), None)
 
 
 def read_file(path: PathLike) -> bytes:
@@ -164,26 +168,30 @@ class Folder:
     ) -> None:
         """Replace files of weights and small files, by their paths in the folder.
 
-        `seals` are those small files without which the folder does not open. They are written
-        last, and are absent while new weights would lie beside other settings. If it `splits`,
-        a large file of weights becomes several.
+        `seals` names the small files without which the folder does not open, such as the config.
+        They are written last. If any small file changes, they are also removed before new weights
+        appear, so that a crash cannot leave new weights with old settings. With `splits`, a large
+        file of weights becomes several.
         """
         changes = any(self._read(name) != data for name, data in small.items())
-
-        def unseal(done: int, total: int) -> None:
-            for name in seals if changes and done == total else ():
-                (self._place / name).remove(durable=True)
-
+        unseal = functools.partial(self._remove_when_done, seals if changes else ())
         for name, tensors in weights.items():
             tree = {
-                key: StoredTensor(trees.dtype_name(it), tuple(it.shape), lazy_tensors.recipe_of(it))
+                key: StoredTensor(
+                    trees.dtype_name(it), tuple(it.shape), lazy_tensors.expression_of(it)
+                )
                 for key, it in tensors.items()
             }
             place = self._place / name
-            safetensors_file.replace(tree, saved.reader.fill, place, unseal, splits=splits)
+            safetensors_writer.replace(tree, saved.reader.fill, place, unseal, splits=splits)
         for name in sorted(small, key=seals.__contains__):
             (self._place / name).write(small[name])
         saved.cast.warn()
+
+    def _remove_when_done(self, names: Iterable[str], done: int, total: int) -> None:
+        """A progress callback. Its last call comes just before the new weights appear."""
+        for name in names if done == total else ():
+            (self._place / name).remove(durable=True)
 
     def _read(self, name: str) -> bytes | None:
         try:
@@ -206,30 +214,30 @@ class Targets:
         self._replacements = {
             live: torch.empty_like(live.detach(), device=device) for live in names if live.is_meta
         }
-        self._pieces: dict[torch.Tensor, shards.LocalShard] = {}
+        self._shards: dict[torch.Tensor, shards.LocalShard] = {}
         for live, name in names.items():
             try:
-                self._pieces[live] = cutter.piece(self._replacements.get(live, live))
+                self._shards[live] = cutter.piece(self._replacements.get(live, live))
             except Refusal as it:
                 raise UnsupportedStateError(f"Cannot load {name}: it is {it.what}.") from None
 
     def fill(self, values: dict[torch.Tensor, torch.Tensor]) -> None:
-        """Give each of the model's tensors its boxes of a whole one, which may be deferred."""
+        """Fill each of the model's tensors with this rank's shard of a real or lazy value."""
         reads: dict[Reader, list[ReadItem]] = {}
         devices.finish_callers_work()
         for live, value in values.items():
-            piece = self._pieces[live]
-            for box, view in zip(piece.boxes, piece.views, strict=True):
+            shard = self._shards[live]
+            for box, view in zip(shard.boxes, shard.views, strict=True):
                 if isinstance(value, LazyTensor):
-                    recipe = lazy_tensors.recipe_of(value.to(piece.dtype))
-                    reads.setdefault(value.reader, []).append(ReadItem(recipe, box, view))
+                    expression = lazy_tensors.expression_of(value.to(shard.dtype))
+                    reads.setdefault(value.reader, []).append(ReadItem(expression, box, view))
                 else:
                     tensor_bytes.copy(view, value[boxes.slices(box)])
         for reader, wanted in reads.items():
             reader.fill(wanted)
 
     def commit(self) -> None:
-        """The tensors keep their identity, and so their ties and their places in FSDP's groups."""
+        """Swap the filled memory into the `meta` tensors. That keeps ties and FSDP's groups."""
         for live, made in self._replacements.items():
             if isinstance(live, torch.nn.Parameter):
                 made = torch.nn.Parameter(made, live.requires_grad)
@@ -238,7 +246,7 @@ class Targets:
 
 
 def _device_for(tensors: Sequence[torch.Tensor]) -> torch.device:
-    """That of the model's mesh, or else of its other tensors, or else torch's default."""
+    """The device of the model's mesh, or else of its other tensors, or else torch's default."""
     for tensor in tensors:
         if isinstance(tensor, DTensor):
             return torch.device(tensor.device_mesh.device_type)

@@ -1,0 +1,93 @@
+"""Another tool's checkpoint as a `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from shardkeep.common.schema import (
+    BulkRead,
+    Checkpoint,
+    Encoded,
+    ProgressCallback,
+    ReadItem,
+    Source,
+    path_of,
+)
+from shardkeep.errors import CorruptCheckpointError, some, warn
+from shardkeep.formats import handles
+from shardkeep.formats.contents import Contents
+from shardkeep.formats.files import COPY_AGAIN, Extent, FileSet, StoredBox, parsing
+from shardkeep.formats.manifest_builder import build_manifest
+
+
+class ForeignSource(Source):
+    """It looks like a checkpoint that one rank saved. Closing it closes `files`."""
+
+    def __init__(self, files: FileSet, contents: Contents) -> None:
+        self.files = files
+        self.format = contents.format
+        self.simplified = contents.simplified
+        self.zip_extras = contents.zip_extras
+        self.checkpoint = Checkpoint(
+            step=0,
+            path=files.place.url,
+            metrics={},
+            metadata=contents.metadata,
+            world_size=1,
+            nbytes=files.nbytes,
+            created=datetime.fromtimestamp(files.modified, timezone.utc),
+        )
+        self._other_extents = contents.other_extents
+        self._verify_warnings = contents.verify_warnings
+        with parsing(files.place):
+            self.manifest, self._values, self._handles = build_manifest(contents.tree)
+
+    def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
+        return [self._values[entry] for entry, _ in leaves]
+
+    def handle(self, entry: int, rank: int) -> Any:
+        return self._handles[entry]
+
+    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
+        if remaining := handles.read_from_memory([*reads, *handles.unbatched(self, bulk)]):
+            self._require_intact(self.files.read_boxes(remaining))
+
+    def verify(self, progress: ProgressCallback | None) -> bool:
+        located = self.files.locate([box for _, box in self._stored_boxes()])
+        others = self.files.map(lambda find: find(), self._other_extents)
+        extents = list(dict.fromkeys([*(location.extent for location in located), *others]))
+        self.files.read_extents(extents, progress)
+        self._require_intact(extents)
+        for message in self._verify_warnings:
+            warn(message)
+        return all(extent.crc is not None for extent in extents)
+
+    def close(self) -> None:
+        self.files.close()
+
+    def _stored_boxes(self) -> Iterator[tuple[int, StoredBox]]:
+        """Every box that lies in a file, with the index of its tensor's entry."""
+        for index, handle in self._handles.items():
+            if type(handle) is list:
+                yield from ((index, box) for box in handle)
+
+    def _require_intact(self, extents: Collection[Extent]) -> None:
+        """Raise if one of the extents that were just read has a wrong CRC, and name its tensors."""
+        paths: dict[Extent, list[str]] = {extent: [] for extent in extents if extent.damaged}
+        if not paths:
+            return
+        for index, box in self._stored_boxes():
+            if box.location and box.location.extent in paths:
+                paths[box.location.extent].append(path_of(self.manifest.entries, index))
+        by_file: dict[str, list[str]] = {}
+        for extent in sorted(paths, key=lambda extent: (extent.file.place.url, extent.start)):
+            by_file.setdefault(str(extent.file.place), []).extend(paths[extent] or [extent.name])
+        problems = "\n".join(
+            f"{file} is damaged: the CRC is wrong for {some(names, 20)}."
+            for file, names in by_file.items()
+        )
+        raise CorruptCheckpointError(
+            f"{problems} torch.load would not notice, and return wrong values. {COPY_AGAIN}"
+        )
