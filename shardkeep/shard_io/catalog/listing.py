@@ -1,0 +1,162 @@
+"""Lists a root's attempts, and reads their commit records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import TypeVar
+
+from shardkeep.common import records
+from shardkeep.common.schema import Checkpoint, Commit
+from shardkeep.common.threads import DaemonThreadPool
+from shardkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+)
+from shardkeep.shard_io.catalog import marks
+from shardkeep.shard_io.catalog.names import COMMIT, Attempt, parse_attempt
+from shardkeep.shard_io.storage.base import FileInfo, StoragePath
+
+T = TypeVar("T")
+_THREADS = 16
+
+
+@dataclass(frozen=True)
+class ListedAttempt:
+    """A directory, and what its commit record says. With neither, it has not committed."""
+
+    place: StoragePath
+    commit: Commit | None = None
+    damage: CorruptCheckpointError | None = None
+    legible_parent: str | None = None
+    """What a damaged record seems to name as its parent."""
+
+    @property
+    def committed(self) -> bool:
+        return self.commit is not None or self.damage is not None
+
+    @property
+    def step(self) -> int | None:
+        named = parse_attempt(self.place.name)
+        return self.commit.step if self.commit else named and named.step
+
+    def intact_commit(self) -> Commit:
+        if self.commit is None:
+            raise self.damage or CheckpointNotFoundError(f"{self.place} has not committed.")
+        return self.commit
+
+
+Enough = Callable[[list[ListedAttempt]], bool]
+
+
+def attempts(root: StoragePath) -> list[Attempt]:
+    """Every attempt in the root, committed or not, oldest first."""
+    return attempts_in(root.list())
+
+
+def attempts_in(listing: Mapping[str, FileInfo]) -> list[Attempt]:
+    folders = (name for name, entry in listing.items() if entry.is_folder)
+    return sorted(filter(None, map(parse_attempt, folders)))
+
+
+def read_commit(folder: StoragePath) -> ListedAttempt:
+    """Read a directory's commit record. Only a definite "not found" means that there is none."""
+    place = folder / COMMIT
+    try:
+        data = place.read(records.MAX_RECORD_BYTES)
+    except FileNotFoundError:
+        return ListedAttempt(folder)
+    try:
+        return ListedAttempt(folder, records.decode_commit(data, place.url))
+    except CorruptCheckpointError as error:
+        return ListedAttempt(folder, damage=error, legible_parent=records.legible_parent(data))
+
+
+def read_commits(root: StoragePath, which: Iterable[Attempt]) -> list[ListedAttempt]:
+    return for_each(root, read_commit, [root / str(attempt) for attempt in which])
+
+
+def for_each(
+    root: StoragePath, function: Callable[[StoragePath], T], folders: Iterable[StoragePath]
+) -> list[T]:
+    """Ask about many directories of a root; on a store, side by side."""
+    with DaemonThreadPool("list", 1 if root.is_local else _THREADS, root.deadline) as workers:
+        return workers.map(function, folders, f"reading {root}")
+
+
+def has_commit(found: list[ListedAttempt]) -> bool:
+    return any(listed.committed for listed in found)
+
+
+def scan(
+    source: StoragePath,
+    *,
+    among: Callable[[Attempt], bool] | None = None,
+    enough: Enough | None = None,
+) -> list[ListedAttempt]:
+    """The attempts in a root, oldest first; or the source itself, if it is a checkpoint.
+
+    `among` picks attempts by name. With `enough`, no more of the older ones are read than it needs.
+
+    The result holds a commit at least as new as the newest one when the call began, even beside
+    a job that commits and deletes. Such a job deletes an older commit only after making a newer
+    one, so finding the older one absent and *then* asking for the newer cannot miss both, and a
+    second listing shows any attempt that the first was too early for.
+    """
+    listing = source.list()
+    if COMMIT in listing and (itself := read_commit(source)).committed:
+        return [itself]
+    now = source.deadline.clock.now
+    give_up = now() + source.deadline.timeout
+    known: dict[Attempt, ListedAttempt] = {}
+    listed = list(filter(among, attempts_in(listing)))
+    while now() < give_up:
+        window = _read_newest(source, listed, enough, known)
+        for attempt in window:
+            if not known[attempt].committed:
+                known[attempt] = read_commit(known[attempt].place)
+        again = list(filter(among, attempts(source)))
+        if set(again) <= set(listed):
+            return [known[attempt] for attempt in window]
+        listed = again
+    raise StorageError(f"{source} changes faster than it can be listed. Name one checkpoint in it.")
+
+
+def _read_newest(
+    root: StoragePath,
+    order: Sequence[Attempt],
+    enough: Enough | None,
+    known: dict[Attempt, ListedAttempt],
+) -> Sequence[Attempt]:
+    """Read records into `known` from the newest down, until they are `enough`. Returns those."""
+    count = 1 if enough else len(order)
+    while True:
+        window = order[-count:]
+        new = [attempt for attempt in window if attempt not in known]
+        known.update(zip(new, read_commits(root, new), strict=True))
+        if count >= len(order) or (enough and enough([known[attempt] for attempt in window])):
+            return window
+        count += max(1, count // 4)
+
+
+def describe(place: StoragePath, commit: Commit, *, pinned: bool = False) -> Checkpoint:
+    return Checkpoint(
+        step=commit.step,
+        path=place.url,
+        metrics=dict(commit.metrics),
+        metadata=dict(commit.metadata),
+        world_size=len(commit.shards),
+        nbytes=commit.manifest_size + sum(sum(shard.file_sizes) for shard in commit.shards),
+        created=datetime.fromtimestamp(commit.created, timezone.utc),
+        parent=commit.parent,
+        pinned=pinned,
+    )
+
+
+def described(root: StoragePath, found: Iterable[ListedAttempt]) -> list[Checkpoint]:
+    """The checkpoints among these, each with whether it is pinned."""
+    commits = [(listed.place, listed.commit) for listed in found if listed.commit]
+    pins = for_each(root, marks.is_pinned, [place for place, _ in commits])
+    return [describe(*it, pinned=pinned) for it, pinned in zip(commits, pins, strict=True)]

@@ -1,0 +1,130 @@
+"""Finds the commits of a step, checks their files, and explains what is missing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from shardkeep.common.schema import Commit, Shard, describe_policy
+from shardkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UsageError,
+    some,
+)
+from shardkeep.shard_io.catalog import marks
+from shardkeep.shard_io.catalog.listing import Enough, ListedAttempt, has_commit, scan
+from shardkeep.shard_io.catalog.names import MANIFEST, NODE_TOKEN, parse_attempt, shard_name
+from shardkeep.shard_io.catalog.writer_claims import claims
+from shardkeep.shard_io.storage.base import FileInfo, StoragePath
+
+_ON_NODE = re.compile(r"/[0-9]+/[0-9a-f]{16}$")
+_OF_A_NODE = (
+    "It is one node's part of a fast save, which only `resume` reads, and only until the next "
+    "save. To read a step in another way, save it with `durable=True`."
+)
+
+
+class MissingFileError(CorruptCheckpointError):
+    """A file is absent. That is damage only if the commit record still stands."""
+
+
+def candidates(
+    source: StoragePath, step: int | None, enough: Enough | None = None
+) -> list[ListedAttempt]:
+    """The commits to choose from, newest first. With a step, only its newest commit."""
+    if step is None:
+        return [listed for listed in reversed(scan(source, enough=enough)) if listed.committed]
+    named = scan(source, among=lambda attempt: attempt.step == step, enough=has_commit)
+    if exact := [listed for listed in named if listed.committed and listed.step == step]:
+        return exact[-1:]
+    found = candidates(source, None)  # A directory may have been given another step's name.
+    if exact := [listed for listed in found if listed.step == step]:
+        return exact[:1]
+    steps = f"It has steps {some((f.step for f in found), 10)}." if found else "It has none."
+    newest = found[0].commit if found and found[0].place.url != source.url else None
+    pruned = newest and step < newest.step and _pruning(newest)
+    why = f" If that step was saved, it has been pruned{pruned}" if pruned else ""
+    raise CheckpointNotFoundError(f"{source} has no checkpoint of step {step}. {steps}{why}")
+
+
+def check_is_folder(root: StoragePath) -> None:
+    """A resume would take a file or a broken link for a new root, and training would restart."""
+    try:
+        if not root.stat().is_folder:
+            raise UsageError(
+                f"{root} is a file, and a root is a directory. To start from that file, pass it to "
+                "`shardkeep.restore`."
+            )
+    except FileNotFoundError:
+        if root.is_link():
+            raise UsageError(f"{root} is a link to nothing. Check the mount.") from None
+
+
+def absent_files(
+    folder: StoragePath, shards: Iterable[Shard], listed: Mapping[str, FileInfo] | None = None
+) -> dict[str, int]:
+    """The shard files that are not there at the size their rank wrote, each with that rank."""
+    listing = folder.list() if listed is None else listed
+
+    def present(name: str, size: int) -> bool:
+        try:  # A listing may be stale where a lookup by name is not.
+            return (name in listing and listing[name].size == size) or (
+                (folder / name).stat().size == size
+            )
+        except FileNotFoundError:
+            return False
+
+    return {
+        shard_name(rank, number): rank
+        for rank, shard in enumerate(shards)
+        for number, size in enumerate(shard.file_sizes)
+        if not present(shard_name(rank, number), size)
+    }
+
+
+def check_files(
+    folder: StoragePath, commit: Commit, listing: Mapping[str, FileInfo] | None = None
+) -> None:
+    """Raise unless every shard file is there, at the size that was committed."""
+    if absent := absent_files(folder, commit.shards, listing):
+        if _is_on_node(folder):
+            raise MissingFileError(f"{folder} lacks {some(absent)}. {_OF_A_NODE}")
+        raise MissingFileError(
+            f"{folder} is damaged: {some(absent)} {'is' if len(absent) == 1 else 'are'} missing, "
+            "truncated or of the wrong size. If it is a copy, copy it again."
+        )
+
+
+def nothing_at(source: StoragePath) -> CheckpointNotFoundError:
+    if _is_on_node(source):
+        return CheckpointNotFoundError(f"{source} has been replaced or removed. {_OF_A_NODE}")
+    names = source.list()
+    unfinished = MANIFEST in names and not marks.is_condemned(names)
+    if unfinished or any(map(parse_attempt, names)):
+        return CheckpointNotFoundError(f"{source} holds only a save that never committed.")
+    attempt = parse_attempt(source.name)
+    if attempt and attempt.job in claims(source.parent):
+        found = candidates(source.parent, None, has_commit)
+        newest = found[0].commit if found else None
+        if newest and (pruned := _pruning(newest)):
+            now = f"The newest checkpoint beside it is of step {newest.step}."
+            return CheckpointNotFoundError(f"{source} has been pruned{pruned} {now}")
+        return CheckpointNotFoundError(f"{source} has been deleted from its root.")
+    return CheckpointNotFoundError(f"There is no checkpoint at {source}. Check the path.")
+
+
+def _pruning(newest: Commit) -> str:
+    """The end of a sentence on why checkpoints before this one are gone, if its job deletes any."""
+    if newest.fixed:
+        return ": a later `shardkeep.save` to that path has replaced it."
+    if newest.rules and not any(newest.rules):
+        return ""
+    rules = f" ({describe_policy(newest.rules)})" if newest.rules else ""
+    return f" by retention{rules}. `shardkeep.pin` and `shardkeep.follow` keep a checkpoint."
+
+
+def _is_on_node(folder: StoragePath) -> bool:
+    """Whether it is an attempt's directory in the `local` of a fast tier."""
+    is_named_so = parse_attempt(folder.name) and _ON_NODE.search(folder.parent.path)
+    return bool(folder.is_local and is_named_so) and NODE_TOKEN in folder.parent.parent.list()

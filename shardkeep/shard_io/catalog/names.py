@@ -1,0 +1,60 @@
+"""The names of the directories and files in a root. Pure functions."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from shardkeep.shard_io.catalog import marks
+from shardkeep.shard_io.storage.base import TEMP_NAME
+
+CLAIMS = "writers"
+MANIFEST = "manifest.msgpack"
+COMMIT = "commit.msgpack"
+NODE_TOKEN = "node"
+JOB = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{22})")
+_ATTEMPT = re.compile(rf"step-([0-9]{{8,19}})-{JOB.pattern}-(0|[1-9][0-9]{{0,17}})")
+_SHARD = re.compile(r"rank-([0-9]{5,})-[0-9]+\.shard")
+
+
+class JobId(NamedTuple):
+    """Jobs, and so their claims, compare as these tuples do."""
+
+    epoch: int
+    writer: str
+
+    def __str__(self) -> str:
+        return f"{self.epoch}-{self.writer}"
+
+
+class Attempt(NamedTuple):
+    """Attempts compare by job, then by the job's own count: never by step or by time."""
+
+    job: JobId
+    number: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"step-{self.step:08d}-{self.job}-{self.number}"
+
+
+def parse_attempt(name: str) -> Attempt | None:
+    if not (match := _ATTEMPT.fullmatch(name)):
+        return None
+    attempt = Attempt(JobId(int(match[2]), match[3]), int(match[4]), int(match[1]))
+    return attempt if str(attempt) == name else None
+
+
+def shard_name(rank: int, number: int) -> str:
+    return f"rank-{rank:05d}-{number}.shard"
+
+
+def rank_of(name: str) -> int | None:
+    """Whose shard a file of that name belongs to, if to any."""
+    return int(match[1]) if (match := _SHARD.fullmatch(name)) else None
+
+
+def is_ours(name: str) -> bool:
+    """Whether a file in an attempt's directory is one that Shardkeep writes."""
+    name = draft[1] if (draft := TEMP_NAME.fullmatch(name)) else name
+    return name in (MANIFEST, COMMIT) or bool(_SHARD.fullmatch(name)) or marks.is_mark(name)

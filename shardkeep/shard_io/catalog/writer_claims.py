@@ -1,0 +1,44 @@
+"""Reads the claims in a root, which put the jobs that have written there in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardkeep.common import records
+from shardkeep.common.schema import Claim
+from shardkeep.errors import (
+    CorruptCheckpointError,
+)
+from shardkeep.shard_io.catalog.names import CLAIMS, JOB, JobId
+from shardkeep.shard_io.storage.base import StoragePath
+
+
+def claims(root: StoragePath) -> list[JobId]:
+    """Every job that has claimed the root, lowest first."""
+    matches = filter(None, map(JOB.fullmatch, (root / CLAIMS).list()))
+    return sorted(JobId(int(match[1]), match[2]) for match in matches)
+
+
+def read_claim(root: StoragePath, job: JobId) -> Claim | None:
+    """What a claim says, or None if it is gone or damaged. Its name alone still counts."""
+    place = root / CLAIMS / str(job)
+    try:
+        return records.decode_claim(place.read(1 << 16), place.url)
+    except (FileNotFoundError, CorruptCheckpointError):
+        return None
+
+
+def last_to_use_nodes(root: StoragePath, jobs: Sequence[JobId]) -> Claim | None:
+    """The claim of the highest of these jobs that may have saves which only its nodes hold."""
+    found = (read_claim(root, job) for job in reversed(jobs))
+    return next((claim for claim in found if claim and claim.uses_nodes), None)
+
+
+def have_left_nodes(root: StoragePath, jobs: Sequence[JobId]) -> bool:
+    """Whether each of these jobs says that it has no save in hand. One without `local` cannot.
+
+    A claim that found no room is empty, and its job has written nothing else.
+    """
+    empty = {name for name, entry in (root / CLAIMS).list().items() if not entry.size}
+    found = (read_claim(root, job) for job in reversed(jobs) if str(job) not in empty)
+    return all(claim and claim.uses_nodes is False for claim in found)
