@@ -25,12 +25,12 @@ _plain_path = threading.Lock()
 
 
 def with_queues(devices: Iterable[torch.device | None]) -> set[torch.device]:
-    """Those of the devices that take the fast path."""
+    """Those of the devices whose copies are queued on a stream, that is, CUDA's."""
     return {device for device in devices if device is not None and device.type == "cuda"}
 
 
 def one_at_a_time(*tensors: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """What to copy these under. MPS, for one, may abort if two threads use it at once."""
+    """A context for copying these. MPS, for one, may abort if two threads use it at once."""
     is_plain = any(not (tensor.is_cpu or tensor.is_cuda) for tensor in tensors)
     return _plain_path if is_plain else contextlib.nullcontext()
 
@@ -106,8 +106,8 @@ def unpin(memory: torch.Tensor, device: torch.device) -> None:
         torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
-def landing(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory that the device can copy to behind the caller, if any is to be had."""
+def pinned_empty(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory for an asynchronous copy from the device. It is pinned if that is possible."""
     with contextlib.suppress(RuntimeError):
         if device.type == "cuda":
             with torch.accelerator.device_index(device.index):

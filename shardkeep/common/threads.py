@@ -91,7 +91,8 @@ class Task(Generic[T]):
 
 def start(thread: threading.Thread) -> None:
     try:
-        thread.start()
+        with signals.deferred():  # `Thread.start` waits on an event, which Ctrl-C could corrupt.
+            thread.start()
     except RuntimeError as error:
         advice = "Cannot start a thread. Raise the limit on processes, or free memory."
         raise StorageError(errno.EAGAIN, advice) from error

@@ -249,7 +249,7 @@ class Pruner:
                 return
             folder = self._root / str(attempt)
             try:
-                if catalog.delete(folder, committed=True, notices=self._deletion_markers):
+                if catalog.delete(folder, committed=True, markers=self._deletion_markers):
                     self._expired.remove(attempt)
             except CheckpointError as error:
                 warn_or_log(

@@ -79,8 +79,8 @@ def unpin(
     place, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
     found = CheckpointSelector(place, wanted, falls_back=False).candidates()
     if isinstance(wanted, int):
-        twins = catalog.scan(place, among=lambda attempt: attempt.step == wanted)
-        found = [it for it in reversed(twins) if it.commit and marks.is_pinned(it.place)] or found
+        saves = catalog.scan(place, among=lambda attempt: attempt.step == wanted)
+        found = [it for it in reversed(saves) if it.commit and marks.is_pinned(it.place)] or found
     if not found:
         raise none_of_ours(place, "unpinned")
     if not (isinstance(wanted, int) or marks.is_pinned(found[0].place)):
@@ -99,9 +99,9 @@ def follow(
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
 ) -> Iterator[Checkpoint]:
-    """Yield each checkpoint that stands in a root, oldest commit first, and then each new one.
+    """Yield each checkpoint in a root, oldest commit first, and then each new one.
 
-    The one that was last yielded is held against retention, until the next is asked for or the
+    The one that was last yielded has a lease against retention, until the next is asked for or the
     iterator is closed. Those that retention deletes before their turn are passed over.
 
     Args:
@@ -124,8 +124,8 @@ def follow(
 class _Follower:
     def __init__(self, root: StoragePath, timeout: float) -> None:
         self._root, self._timeout = root, timeout
-        self._passed: set[str] = set()
-        """The names of the attempts that have had their turn."""
+        self._seen: set[str] = set()
+        """The names of the attempts that have been yielded or skipped."""
         self._has_listed = self._has_warned = False
 
     def checkpoints(self) -> Iterator[Checkpoint]:
@@ -133,8 +133,8 @@ class _Follower:
         while True:
             looked = time.monotonic()
             try:
-                with contextlib.closing(self._news()) as news:
-                    for checkpoint in news:
+                with contextlib.closing(self._new_checkpoints()) as new:
+                    for checkpoint in new:
                         yield checkpoint
                         idle_since = time.monotonic()
                 failure = None
@@ -144,7 +144,7 @@ class _Follower:
                 if failure is None:
                     warn(f"Still following {self._root}, though it cannot be read now: {error}")
                 failure = error
-            self._root.deadline.has_expired = False
+            self._root.deadline.reset()
             if (idle := looked - idle_since) < 0:
                 continue  # More may have come while the caller was busy.
             if idle >= self._timeout:
@@ -154,32 +154,32 @@ class _Follower:
             least = 0.05 if self._root.is_local else 0.5
             time.sleep(min(max(least, idle / 10), _LONGEST_SLEEP, self._timeout - idle))
 
-    def _news(self) -> Generator[Checkpoint, None, None]:
+    def _new_checkpoints(self) -> Generator[Checkpoint, None, None]:
         if not self._has_listed:
             catalog.check_is_folder(self._root)
-        found = catalog.scan(self._root, among=lambda it: str(it) not in self._passed)
+        found = catalog.scan(self._root, among=lambda it: str(it) not in self._seen)
         self._has_listed = True
         while found and not found[-1].committed:
             found.pop()  # It may yet commit. One that lies below a commit never will.
         for listed in found:
-            if listed.damage and listed.place.name not in self._passed:
+            if listed.damage and listed.place.name not in self._seen:
                 warn(f"Passed over a checkpoint: {listed.damage}")
-            elif listed.commit and listed.place.name not in self._passed:
-                hold = Lease(listed.place, listed.commit)
+            elif listed.commit and listed.place.name not in self._seen:
+                lease = Lease(listed.place, listed.commit)
                 try:
-                    if self._stands(listed, hold):
+                    if self._take_lease(listed, lease):
                         yield from catalog.described(self._root, [listed])
                 finally:
-                    hold.release()
-            self._passed.add(listed.place.name)
+                    lease.release()
+            self._seen.add(listed.place.name)
 
-    def _stands(self, listed: catalog.ListedAttempt, hold: Lease) -> bool:
-        """Take the hold, if that can be done. False if the checkpoint is gone or incomplete."""
+    def _take_lease(self, listed: catalog.ListedAttempt, lease: Lease) -> bool:
+        """Take the lease, if that can be done. False if the checkpoint is gone or incomplete."""
         if not catalog.read_commit(listed.place).committed:
             return False
         try:
             try:
-                hold.take()
+                lease.take()
             except UndecidedError as error:
                 warn(str(error))
             except StorageError as error:

@@ -130,7 +130,7 @@ def test_a_pin_that_comes_just_before_the_notice_is_seen():
 def test_a_deletion_that_stopped_half_way_is_no_ground_for_a_promise(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "DECIDED_WITHIN", 0)
     (first,) = run_job(tmp_path, [1])
-    (Path(first) / marks.new_notice()).touch()
+    (Path(first) / marks.new_deletion_marker()).touch()
     with pytest.raises(shardkeep.CheckpointError, match="half-way"):
         shardkeep.pin(first)
     with pytest.warns(shardkeep.CheckpointWarning, match="half-way"):
@@ -187,7 +187,7 @@ def test_a_hold_is_renewed_while_it_is_needed_and_a_dead_followers_runs_out(tmp_
         time.sleep(0.02)
     lease = hold.read_text()
     checkpoints.close()
-    assert not any(thread.name == "shardkeep-hold" for thread in threading.enumerate())
+    assert not any(thread.name == "shardkeep-lease" for thread in threading.enumerate())
 
     hold.write_text(lease)  # As a follower that was killed leaves it.
     with shardkeep.Checkpointer(tmp_path, keep_last=1) as job:

@@ -12,15 +12,15 @@ from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
 
 
 def prevent_commit(folder: StoragePath) -> bool:
-    """Stop an attempt of a job that has been replaced from committing. False if it is too late.
+    """Stop a superseded job's attempt from committing. False if it is too late.
 
-    A job that has passed its last check of the claims holds a draft of the record, and cannot
-    rename a draft that is gone. What a link leads to belongs to another root, and is left alone.
+    A job that has passed its last check of the claims has its record in a temporary file, and
+    cannot rename a file that is gone. What a link leads to belongs to another root, and stays.
     """
     if folder.is_link():
         return False
     for name in folder.list():
-        if (draft := TEMP_NAME.fullmatch(name)) and draft[1] == COMMIT:
+        if (temp := TEMP_NAME.fullmatch(name)) and temp[1] == COMMIT:
             (folder / name).remove()
     return not read_commit(folder).committed
 
@@ -30,49 +30,49 @@ def delete(
     *,
     committed: bool,
     may_commit: bool = False,
-    notices: set[str] | None = None,
+    markers: set[str] | None = None,
 ) -> bool:
-    """Remove an attempt. False if it stays, for its pin, a hold or a commit that has just landed.
+    """Remove an attempt. False if it stays, for a pin, a lease or a commit that has just landed.
 
     Its commit record goes first, so what is left never looks whole. Files that others put there
     stay, and then the directory does too. A link to a checkpoint that lies elsewhere is removed
     alone. `may_commit` is for an attempt whose job could still be writing its record. A caller that
-    tries again after a failure passes the same `notices` each time.
+    tries again after a failure passes the same `markers` each time.
     """
     if folder.is_link():
         if committed and marks.is_protected(folder, folder.list()):
             return False
         folder.remove()
         return True
-    notice = folder / marks.new_notice()
+    marker = folder / marks.new_deletion_marker()
     names: Collection[str] | None
     if committed or may_commit:
-        names = marks.condemn(notice, heeds_marks=committed, final=notices or ())
+        names = marks.announce_deletion(marker, respects_pins=committed, reusable=markers or ())
     else:
         names = folder.list()
     if names is None:
         return False
     if committed:
-        if notices is not None and notice.name in names:
-            notices.add(notice.name)
+        if markers is not None and marker.name in names:
+            markers.add(marker.name)
         (folder / COMMIT).remove(durable=True)
     elif COMMIT in names:
         if may_commit:
-            notice.remove()
+            marker.remove()
         return False
     ours = {name for name in names if is_ours(name)}
-    last = ours & {notice.name} if may_commit else set()  # While a record can land, it must show.
+    last = ours & {marker.name} if may_commit else set()  # It stays while a record can land.
     folder.remove_files(ours - last - {COMMIT})
     folder.remove_folder(last) if len(ours) == len(names) else folder.remove_files(last)
-    if notices:
-        notices -= ours
+    if markers:
+        markers -= ours
     return True
 
 
 def delete_root(root: StoragePath) -> bool:
     """Remove every attempt and claim in a root, and then the root if nothing else is in it.
 
-    False if a pin or a hold has kept a checkpoint, and so the claims as well.
+    False if a pin or a lease has kept a checkpoint, and so the claims as well.
     """
     kept = [it for it in attempts(root) if not delete(root / str(it), committed=True)]
     if kept:

@@ -1,4 +1,4 @@
-"""Reads what a root's records and claims say about lines, and about damage that jobs have found."""
+"""Reads what a root's records and claims say about lineages, and about known damage."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 
 
 def descent_of(attempt: Attempt, commit: Commit) -> Descent:
-    if commit.fixed:  # Each save to a fixed path stands for all the earlier ones.
+    if commit.fixed:  # Each save to a fixed path replaces all the earlier ones.
         return Descent(abandoned_ranges=())
     if commit.abandoned_ranges is None and commit.parent is None:
         return Descent(((None, str(attempt)),), run=commit.run)
@@ -21,7 +21,7 @@ def descent_of(attempt: Attempt, commit: Commit) -> Descent:
 
 
 def descents(root: StoragePath, found: Iterable[ListedAttempt]) -> dict[Attempt, Descent]:
-    """The origin of each commit. Where its record is damaged, its job's claim tells."""
+    """The origin of each commit. If its record is damaged, that comes from its job's claim."""
     commits = {
         a: it for it in found if it.committed and (a := catalog.parse_attempt(it.place.name))
     }
@@ -43,7 +43,7 @@ def descents(root: StoragePath, found: Iterable[ListedAttempt]) -> dict[Attempt,
 
 
 def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
-    """Of a root's commits, the newest and then those that may stand in for it, in that order."""
+    """Of a root's commits, the newest and then those that a resume may fall back to, in order."""
     if len(found) < 2:
         return list(found)
     known, by_name = descents(root, found), {listed.place.name: listed for listed in found}
@@ -57,29 +57,27 @@ def known_damage(
 ) -> tuple[str, ...]:
     """The names of the checkpoints that jobs have found damaged. `newest` is the newest record.
 
-    Each job hands on the whole list, in its claim and in its commits, so the latest word counts.
+    Each job records the whole list in its claim and its commits, so only the latest one is read.
     """
-    spoke = (
+    newest_attempt = (
         catalog.parse_attempt(newest.name)
         if newest and newest.abandoned_ranges is not None
         else None
     )
     for job in reversed(claims):
-        if spoke and job < spoke.job:
+        if newest_attempt and job < newest_attempt.job:
             break
         claim = catalog.read_claim(root, job)
-        if (
-            claim and claim.branch_points
-        ):  # A claim without turns is the first release's, with no list.
+        if claim and claim.branch_points:  # Format 1's claims have neither.
             return claim.damaged
     return newest.damaged if newest else ()
 
 
 class Judged(NamedTuple):
-    """The names of a root's checkpoints that stand out."""
+    """The status of a root's checkpoints, by name."""
 
     best: str | None
-    """The sound one of the line that the newest commit's `keep_best` ranks first."""
+    """The intact one in the lineage that the newest commit's `keep_best` ranks first."""
     abandoned: set[str]
     damaged: set[str]
 
@@ -93,12 +91,12 @@ def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> Judged:
     known = descents(root, found)
     if not known or found[0].place.url == root.url:
         return Judged(None, set(), damaged)
-    on_line = [str(attempt) for attempt in reversed(lineages.follow(max(known), known))]
-    readable = {name: commits[name] for name in on_line if name in commits}
+    lineage = [str(attempt) for attempt in reversed(lineages.follow(max(known), known))]
+    readable = {name: commits[name] for name in lineage if name in commits}
     last = next(reversed(readable.values()), newest)
     of_run = {str(a) for a, descent in known.items() if descent.run in (last and last.run, None)}
     rule = last.rules[2] if last and last.rules else None
     scores = {name: score(rule, it.metrics) for name, it in readable.items() if name not in damaged}
     scored = {name: value for name, value in scores.items() if value is not None}
     best = min(scored, key=scored.__getitem__, default=None)  # Of equals, the older wins.
-    return Judged(best, of_run.difference(on_line), damaged)
+    return Judged(best, of_run.difference(lineage), damaged)

@@ -1,4 +1,4 @@
-"""Protects a checkpoint from retention: for good with a pin, or for a while with a hold."""
+"""Protects a checkpoint from retention: for good with a pin, or for a while with a lease."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ _taken: set[Lease] = set()
 
 
 class UndecidedError(CheckpointError):
-    """The mark stands, but a job that has not seen it may yet delete the checkpoint."""
+    """The pin or lease is written, but a job that has not seen it may yet delete the checkpoint."""
 
 
 def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> None:
-    """Write a mark. Once this has returned, no retention deletes the checkpoint while it counts.
+    """Write a pin or a lease. Once this has returned, retention respects it.
 
-    A mark is not taken back while the checkpoint stands, since another call may rely on it.
+    The file is not removed on an error while the checkpoint exists, since another call may rely
+    on the same pin.
     """
     try:
         (folder / name).write(content)
@@ -47,7 +48,7 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> N
             raise CheckpointNotFoundError(
                 f"{folder} was pruned by retention just now, so it is too late to keep it."
             )
-        if not marks.is_condemned(names):
+        if not marks.has_deletion_marker(names):
             return catalog.check_files(folder, commit, names)
         if now() > give_up:
             raise UndecidedError(
@@ -58,7 +59,7 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> N
 
 
 def _withdraw(folder: StoragePath, name: str) -> None:
-    """Writing the mark may have made the directory of a deleted checkpoint again."""
+    """Remove the file, and the directory if writing the file has created that again."""
     with contextlib.suppress(CheckpointError):
         (folder / name).remove()
         if not folder.list():
@@ -70,20 +71,20 @@ class Lease:
 
     def __init__(self, folder: StoragePath, commit: Commit) -> None:
         self._folder, self._commit = folder, commit
-        self._name = marks.new_hold()
+        self._name = marks.new_lease_name()
         self._pid = os.getpid()
         self._is_written = False
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._renew, name="shardkeep-hold", daemon=True)
+        self._thread = threading.Thread(target=self._renew, name="shardkeep-lease", daemon=True)
 
     def take(self) -> None:
         self._is_written = True
         _taken.add(self)
-        protect(self._folder, self._commit, self._name, marks.lease())
+        protect(self._folder, self._commit, self._name, marks.lease_expiry())
         threads.start(self._thread)
 
     def release(self) -> None:
-        """Never raises: a hold that cannot be removed runs out. Safe to call again."""
+        """Never raises: a lease that cannot be removed runs out. Safe to call again."""
         # A thread that is started while the interpreter is torn down never runs.
         if os.getpid() != self._pid or sys.is_finalizing():
             return
@@ -100,15 +101,17 @@ class Lease:
             with contextlib.suppress(queue.Empty):
                 return self._stops.get(timeout=marks.LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
             try:
-                protect(self._folder, self._commit, self._name, marks.lease())
+                protect(self._folder, self._commit, self._name, marks.lease_expiry())
             except CheckpointNotFoundError:
                 return warn_or_log(f"{self._folder} was deleted while it was in use.")
             except CheckpointError as error:
-                warn_or_log(f"The hold on {self._folder} was not renewed, and may run out: {error}")
+                warn_or_log(
+                    f"The lease on {self._folder} was not renewed, and may run out: {error}"
+                )
 
 
 @atexit.register
 def _release_all() -> None:
-    """A follower that its program never closes is collected too late to release its hold."""
-    for hold in list(_taken):
-        hold.release()
+    """A follower that its program never closes is collected too late to release its lease."""
+    for lease in list(_taken):
+        lease.release()

@@ -1,7 +1,8 @@
-"""Which checkpoints a checkpoint continues: its line. All of it is pure.
+"""Pure functions on lineages. A checkpoint's lineage is itself and the checkpoints it continues.
 
-A line only ever leads down the order of attempts. So it is all the attempts up to its newest, but
-for some gaps, and it can be told from those however many of its checkpoints have been deleted.
+Parents are always earlier attempts. So a lineage is all the attempts up to its newest, except for
+the ranges that rollbacks have abandoned. Those ranges still define it when retention has deleted
+the parents in between.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from shardkeep.common.schema import AbandonedRange
 from shardkeep.shard_io.catalog import Attempt, parse_attempt
 
 MAX_ABANDONED_RANGES = 64
-"""A record holds this many of the newest gaps. What lies in older ones counts as on the line."""
+"""A record holds the newest ranges only. What lies in older ones counts as in the lineage."""
 
 
 class Descent(NamedTuple):
@@ -26,7 +27,7 @@ class Descent(NamedTuple):
 
 
 def within(abandoned_ranges: Iterable[AbandonedRange], attempts: Iterable[Attempt]) -> set[Attempt]:
-    """Those of the attempts that lie in one of the gaps."""
+    """Those of the attempts that lie in one of the ranges."""
     order, found = sorted(attempts), set[Attempt]()
     for after, before in abandoned_ranges:
         low, high = parse_attempt(after or ""), parse_attempt(before)
@@ -37,14 +38,14 @@ def within(abandoned_ranges: Iterable[AbandonedRange], attempts: Iterable[Attemp
 
 
 def follow(tip: Attempt, known: Mapping[Attempt, Descent], *, guess: bool = True) -> list[Attempt]:
-    """The line of `tip` among the known attempts, newest first.
+    """The lineage of `tip` among the known attempts, newest first.
 
-    The first release recorded parents, but no gaps. Where such a parent is gone or unknown, the
-    `guess` is that steps rose along the line; without it, every older attempt of the run counts.
+    Format 1 recorded parents, but no abandoned ranges. Where such a parent is gone, `guess` assumes
+    that steps rose along the lineage. Without `guess`, every older attempt of the run counts.
     """
     older = sorted(attempt for attempt in known if attempt <= tip)
-    line: list[Attempt] = []
-    nearest, run = tip, None  # `nearest` is the oldest attempt that is known to be on the line.
+    lineage: list[Attempt] = []
+    nearest, run = tip, None  # `nearest` is the oldest attempt known to be in the lineage.
     while older:
         attempt = older.pop()
         descent = known[attempt]
@@ -52,24 +53,24 @@ def follow(tip: Attempt, known: Mapping[Attempt, Descent], *, guess: bool = True
             continue
         if guess and attempt < nearest and attempt.step >= nearest.step:
             continue
-        line.append(attempt)
+        lineage.append(attempt)
         nearest, run = descent.parent or attempt, run or descent.run
         if descent.abandoned_ranges is not None:
             left = within(descent.abandoned_ranges, older)
             rest = [it for it in reversed(older) if it not in left]
-            return line + [it for it in rest if not run or known[it].run in (run, None)]
-    return line
+            return lineage + [it for it in rest if not run or known[it].run in (run, None)]
+    return lineage
 
 
 def abandoned_ranges_of(
-    first: Attempt, line: Collection[Attempt], others: Iterable[Attempt]
+    first: Attempt, lineage: Collection[Attempt], others: Iterable[Attempt]
 ) -> list[AbandonedRange]:
-    """The gaps of a line that goes on with `first`. Of the older, only those that hold `others`.
+    """The abandoned ranges of a lineage that goes on with `first`, leaving out the empty ones.
 
-    The gap just before `first` is always there, since a replaced job may yet commit in it.
+    The range just before `first` is always included, since a superseded job may yet commit in it.
     """
-    order = [*sorted(attempt for attempt in line if attempt < first), first]
-    ends = {bisect.bisect_left(order, it) for it in others if it < first and it not in line}
+    order = [*sorted(attempt for attempt in lineage if attempt < first), first]
+    ends = {bisect.bisect_left(order, it) for it in others if it < first and it not in lineage}
     return [
         (str(order[end - 1]) if end else None, str(order[end]))
         for end in sorted(ends | {len(order) - 1})[-MAX_ABANDONED_RANGES:]

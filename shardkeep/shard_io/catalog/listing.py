@@ -25,7 +25,7 @@ _THREADS = 16
 
 @dataclass(frozen=True)
 class ListedAttempt:
-    """A directory, and what its commit record says. With neither, it has not committed."""
+    """An attempt's directory and its record. With no `commit` or `damage`, it is uncommitted."""
 
     place: StoragePath
     commit: Commit | None = None
@@ -49,6 +49,7 @@ class ListedAttempt:
 
 
 Enough = Callable[[list[ListedAttempt]], bool]
+"""Says whether the newest attempts, given oldest first, are all that a caller needs."""
 
 
 def attempts(root: StoragePath) -> list[Attempt]:
@@ -81,7 +82,7 @@ def read_commits(root: StoragePath, which: Iterable[Attempt]) -> list[ListedAtte
 def for_each(
     root: StoragePath, function: Callable[[StoragePath], T], folders: Iterable[StoragePath]
 ) -> list[T]:
-    """Ask about many directories of a root; on a store, side by side."""
+    """Call a function for many directories of a root. On an object store the calls overlap."""
     with DaemonThreadPool("list", 1 if root.is_local else _THREADS, root.deadline) as workers:
         return workers.map(function, folders, f"reading {root}")
 
@@ -130,7 +131,7 @@ def _read_newest(
     enough: Enough | None,
     known: dict[Attempt, ListedAttempt],
 ) -> Sequence[Attempt]:
-    """Read records into `known` from the newest down, until they are `enough`. Returns those."""
+    """Read records into `known`, newest first, until they are `enough`. Returns those read."""
     count = 1 if enough else len(order)
     while True:
         window = order[-count:]
@@ -156,7 +157,7 @@ def describe(place: StoragePath, commit: Commit, *, pinned: bool = False) -> Che
 
 
 def described(root: StoragePath, found: Iterable[ListedAttempt]) -> list[Checkpoint]:
-    """The checkpoints among these, each with whether it is pinned."""
+    """The committed ones as `Checkpoint`s, each with whether it is pinned."""
     commits = [(listed.place, listed.commit) for listed in found if listed.commit]
     pins = for_each(root, marks.is_pinned, [place for place, _ in commits])
     return [describe(*it, pinned=pinned) for it, pinned in zip(commits, pins, strict=True)]

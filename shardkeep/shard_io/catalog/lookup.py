@@ -26,7 +26,7 @@ _OF_A_NODE = (
 
 
 class MissingFileError(CorruptCheckpointError):
-    """A file is absent. That is damage only if the commit record still stands."""
+    """A file is absent. That is damage only if the commit record is still there."""
 
 
 def candidates(
@@ -49,7 +49,7 @@ def candidates(
 
 
 def check_is_folder(root: StoragePath) -> None:
-    """A resume would take a file or a broken link for a new root, and training would restart."""
+    """Refuse a file or a broken link. A resume would take it for an empty root, and start over."""
     try:
         if not root.stat().is_folder:
             raise UsageError(
@@ -97,10 +97,11 @@ def check_files(
 
 
 def nothing_at(source: StoragePath) -> CheckpointNotFoundError:
+    """The error for a path that has no commit, with the most likely reason."""
     if _is_on_node(source):
         return CheckpointNotFoundError(f"{source} has been replaced or removed. {_OF_A_NODE}")
     names = source.list()
-    unfinished = MANIFEST in names and not marks.is_condemned(names)
+    unfinished = MANIFEST in names and not marks.has_deletion_marker(names)
     if unfinished or any(map(parse_attempt, names)):
         return CheckpointNotFoundError(f"{source} holds only a save that never committed.")
     attempt = parse_attempt(source.name)
@@ -115,7 +116,7 @@ def nothing_at(source: StoragePath) -> CheckpointNotFoundError:
 
 
 def _pruning(newest: Commit) -> str:
-    """The end of a sentence on why checkpoints before this one are gone, if its job deletes any."""
+    """Completes "it has been pruned". It is empty if the job of `newest` deletes nothing."""
     if newest.fixed:
         return ": a later `shardkeep.save` to that path has replaced it."
     if newest.rules and not any(newest.rules):
@@ -125,6 +126,6 @@ def _pruning(newest: Commit) -> str:
 
 
 def _is_on_node(folder: StoragePath) -> bool:
-    """Whether it is an attempt's directory in the `local` of a fast tier."""
+    """Whether it is an attempt's directory in a node's `local`."""
     is_named_so = parse_attempt(folder.name) and _ON_NODE.search(folder.parent.path)
     return bool(folder.is_local and is_named_so) and NODE_TOKEN in folder.parent.parent.list()

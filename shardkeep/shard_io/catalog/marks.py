@@ -1,7 +1,8 @@
-"""The small files in a checkpoint's directory that protect it, or announce its deletion.
+"""The small files in a checkpoint's directory: pins, leases and deletion markers.
 
-Whoever protects writes a mark and then looks for a notice. Whoever deletes writes a notice and then
-looks for marks. So at least one of them sees the other, with no lock and no create-if-absent.
+Whoever protects a checkpoint writes a pin or a lease, and then looks for a deletion marker. Whoever
+deletes it writes a marker, and then looks for pins and leases. So at least one of them sees the
+other, with no lock and no create-if-absent.
 """
 
 from __future__ import annotations
@@ -19,32 +20,32 @@ from shardkeep.shard_io.storage.base import StoragePath
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 PIN = "pinned"
 LEASE_SECONDS = 300.0
-"""How long a hold lasts unless it is renewed. The clocks of two machines must differ by less."""
+"""How long a lease lasts unless it is renewed. The clocks of two machines must differ by less."""
 
-_HOLD = re.compile(r"held-[0-9a-f]{16}")
-_NOTICE = re.compile(r"expired-[0-9a-f]{16}")
+_LEASE = re.compile(r"held-[0-9a-f]{16}")
+_DELETION_MARKER = re.compile(r"expired-[0-9a-f]{16}")
 
 
 def is_mark(name: str) -> bool:
-    return name == PIN or bool(_HOLD.fullmatch(name) or _NOTICE.fullmatch(name))
+    return name == PIN or bool(_LEASE.fullmatch(name) or _DELETION_MARKER.fullmatch(name))
 
 
-def new_hold() -> str:
+def new_lease_name() -> str:
     return f"held-{secrets.token_hex(8)}"
 
 
-def new_notice() -> str:
-    """Each deletion has its own, so that a job which takes one back leaves any other standing."""
+def new_deletion_marker() -> str:
+    """Each deletion has its own, so that a job which withdraws one leaves any other in place."""
     return f"expired-{secrets.token_hex(8)}"
 
 
-def lease() -> bytes:
-    """What a hold's file says: the Unix time at which it runs out."""
+def lease_expiry() -> bytes:
+    """The content of a lease's file: the Unix time at which it runs out."""
     return b"%d\n" % (time.time() + LEASE_SECONDS)
 
 
-def is_condemned(names: Collection[str]) -> bool:
-    return any(map(_NOTICE.fullmatch, names))
+def has_deletion_marker(names: Collection[str]) -> bool:
+    return any(map(_DELETION_MARKER.fullmatch, names))
 
 
 def is_pinned(folder: StoragePath) -> bool:
@@ -56,42 +57,42 @@ def is_pinned(folder: StoragePath) -> bool:
 
 
 def is_protected(folder: StoragePath, names: Collection[str]) -> bool:
-    """Whether a directory with these names in it has a pin, or a hold that has not run out."""
+    """Whether a directory with these names in it has a pin, or a lease that has not run out."""
 
-    def is_running(hold: str) -> bool:
+    def is_running(lease: str) -> bool:
         try:
-            return int((folder / hold).read(32)) > time.time()
+            return int((folder / lease).read(32)) > time.time()
         except (FileNotFoundError, ValueError):
             return False
 
-    return PIN in names or any(map(is_running, filter(_HOLD.fullmatch, names)))
+    return PIN in names or any(map(is_running, filter(_LEASE.fullmatch, names)))
 
 
-def condemn(
-    notice: StoragePath, *, heeds_marks: bool, final: Collection[str] = ()
+def announce_deletion(
+    marker: StoragePath, *, respects_pins: bool, reusable: Collection[str] = ()
 ) -> set[str] | None:
-    """Announce a deletion. Returns the names in the directory, or None if it is protected.
+    """Write a deletion marker. Returns the names in the directory, or None if it is protected.
 
-    `final` names notices that the caller has written and will never take back. One of those will
-    do, so that a deletion which fails again and again does not pile them up.
+    `reusable` names markers that the caller has written and will never withdraw. One of those
+    will do, so that a deletion which fails again and again does not pile them up.
     """
-    folder, goes_ahead = notice.parent, False
-    if heeds_marks:
+    folder, goes_ahead = marker.parent, False
+    if respects_pins:
         if is_protected(folder, names := set(folder.list())):
             return None
-        if any(name in final for name in names):
+        if any(name in reusable for name in names):
             return names
     try:
         try:
-            notice.write(b"")
+            marker.write(b"")
         except StorageError as error:
-            # Deleting is the only way to get room, and without room no new mark fits either.
+            # Deleting is the only way to get room, and a full disk takes no new pin either.
             if error.errno not in NO_ROOM:
                 raise
         names = set(folder.list())
-        goes_ahead = not (heeds_marks and is_protected(folder, names))
+        goes_ahead = not (respects_pins and is_protected(folder, names))
     finally:
         if not goes_ahead:
             with contextlib.suppress(CheckpointError):
-                notice.remove()
-    return names | {notice.name} if goes_ahead else None
+                marker.remove()
+    return names | {marker.name} if goes_ahead else None

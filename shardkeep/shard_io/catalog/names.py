@@ -18,7 +18,7 @@ _SHARD = re.compile(r"rank-([0-9]{5,})-[0-9]+\.shard")
 
 
 class JobId(NamedTuple):
-    """Jobs, and so their claims, compare as these tuples do."""
+    """Names a job and its claim. A higher tuple is a later job."""
 
     epoch: int
     writer: str
@@ -28,7 +28,10 @@ class JobId(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """Attempts compare by job, then by the job's own count: never by step or by time."""
+    """One try at one save, and the name of its directory.
+
+    Attempts are ordered by job and then by the job's own count, never by step or by time.
+    """
 
     job: JobId
     number: int
@@ -50,11 +53,11 @@ def shard_name(rank: int, number: int) -> str:
 
 
 def rank_of(name: str) -> int | None:
-    """Whose shard a file of that name belongs to, if to any."""
+    """The rank that a shard file belongs to. None if the name is not that of a shard file."""
     return int(match[1]) if (match := _SHARD.fullmatch(name)) else None
 
 
 def is_ours(name: str) -> bool:
     """Whether a file in an attempt's directory is one that Shardkeep writes."""
-    name = draft[1] if (draft := TEMP_NAME.fullmatch(name)) else name
+    name = temp[1] if (temp := TEMP_NAME.fullmatch(name)) else name
     return name in (MANIFEST, COMMIT) or bool(_SHARD.fullmatch(name)) or marks.is_mark(name)

@@ -1,4 +1,4 @@
-"""Chooses the checkpoint to read, for a restore and for `load`, `export` and `verify` alike."""
+"""Selects the checkpoint to read, for a restore and for `load`, `export` and `verify` alike."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ class CheckpointSelector:
     """Offers the newest commit, that of a step or the best, and another each time that one fails.
 
     A checkpoint fails if it is damaged, or if a live job deletes it while it is being read. After
-    a deletion the search starts over. After damage it goes down the newest commit's line if
-    `falls_back`, and otherwise ends in an error that names the older ones on that line.
+    a deletion the search starts over. After damage it goes down the newest commit's lineage if
+    `falls_back`, and otherwise ends in an error that names the older ones in that lineage.
     """
 
     def __init__(self, source: StoragePath, step: Step, *, falls_back: bool) -> None:
@@ -94,7 +94,7 @@ class CheckpointSelector:
         found = [listed for listed in reversed(window) if listed.committed]
         if not (untried := self._next(found)) or not self.damage:
             return bool(untried)
-        # Only records with gaps tell a line without the older ones.
+        # Format 1's records do not define their lineage unless the older ones are read too.
         commits = [listed.commit for listed in found if listed.commit]
         return bool(commits) and all(commit.abandoned_ranges is not None for commit in commits)
 
@@ -131,7 +131,7 @@ class CheckpointSelector:
         elif self._falls_back:
             self.damage[folder.url] = failure
         else:
-            older = self._older() if self._step is None else self._twins()
+            older = self._older() if self._step is None else self._earlier_saves_of_step()
             names = some(listed.place for listed in older)
             hint = f" Older checkpoints, newest first: {names}." if older else ""
             raise CorruptCheckpointError(f"{failure}{hint}")
@@ -141,10 +141,10 @@ class CheckpointSelector:
 
     def _older(self) -> list[ListedAttempt]:
         found = catalog.candidates(self._source, None, lambda window: len(window) >= _MOST_NAMED)
-        line = history.fallbacks(self._source, found)
-        return [listed for listed in line if listed.place.url != self._chosen.place.url]
+        lineage = history.fallbacks(self._source, found)
+        return [listed for listed in lineage if listed.place.url != self._chosen.place.url]
 
-    def _twins(self) -> list[ListedAttempt]:
+    def _earlier_saves_of_step(self) -> list[ListedAttempt]:
         """The earlier saves of the step that was asked for, newest first."""
         if not isinstance(step := self._step, int):
             return []
@@ -156,14 +156,14 @@ class CheckpointSelector:
         damage = " ".join(list(self.damage.values())[:3])
         if others := [listed.place.name for listed in self._untried(self._found)]:
             return CorruptCheckpointError(
-                f"No intact checkpoint is left on the line of the newest in {self._source}. "
+                f"No intact checkpoint is left in the lineage of the newest in {self._source}. "
                 f"{damage} These were abandoned, or are of another run: {some(others)}. To go on "
                 "from one of them, pass its `step=`."
             )
-        if twins := self._untried(self._twins()):
+        if earlier := self._untried(self._earlier_saves_of_step()):
             return CorruptCheckpointError(
                 f"The newest checkpoint of step {self._step} in {self._source} is not intact. "
-                f"{damage} That step was saved before, in {some(it.place for it in twins)}. To "
+                f"{damage} That step was saved before, in {some(it.place for it in earlier)}. To "
                 "read such a checkpoint, pass its path to `shardkeep.restore`."
             )
         return CorruptCheckpointError(

@@ -35,9 +35,10 @@ def last_to_use_nodes(root: StoragePath, jobs: Sequence[JobId]) -> Claim | None:
 
 
 def have_left_nodes(root: StoragePath, jobs: Sequence[JobId]) -> bool:
-    """Whether each of these jobs says that it has no save in hand. One without `local` cannot.
+    """Whether each of these jobs has recorded that no save of its is on the nodes alone.
 
-    A claim that found no room is empty, and its job has written nothing else.
+    A job without `local` records no such thing. An empty claim is skipped, because its job found
+    the disk full and has written nothing else.
     """
     empty = {name for name, entry in (root / CLAIMS).list().items() if not entry.size}
     found = (read_claim(root, job) for job in reversed(jobs) if str(job) not in empty)

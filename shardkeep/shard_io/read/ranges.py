@@ -47,13 +47,13 @@ class Stream(Protocol):
 
 
 class Strided(NamedTuple):
-    """A target that takes more than a copy of bytes to fill."""
+    """A target that a plain memory copy cannot fill: it is strided, cast or on a device."""
 
     target: torch.Tensor
     dtype: torch.dtype
     """The stored one."""
     strides: Shape
-    """At which the target's elements lie in the stream."""
+    """Those of the stored elements."""
 
 
 Span = tuple[int, int, int | Strided]
@@ -182,7 +182,7 @@ class RangeReader:
     """Owns the reading threads and their buffers. Several threads may call `read` at once."""
 
     has_copies = False
-    """Whether it has other sources than the streams' own, so that records must go through it."""
+    """Whether it reads from nodes too, so that manifests and indexes must also go through it."""
 
     def __init__(self, deadline: Deadline, *, local: bool) -> None:
         threads = _LOCAL_THREADS if local else _REMOTE_THREADS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardkeep.common import boxes, records, tensor_bytes
+from shardkeep.common import boxes, records, signals, tensor_bytes
 from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
@@ -41,11 +42,16 @@ from shardkeep.shard_io.read.shard_stream import ANY, Record, ShardStream
 from shardkeep.shard_io.storage.base import StoragePath
 
 _FETCHED_BYTES = 4 << 20
-"""How much of the shortest plain values is read at one go. The others stream."""
+"""Plain values are fetched together up to this total, shortest first. The others stream."""
+
+# Keys by which entries that are stored alike are grouped, and then planned only once.
+_writers = operator.attrgetter("holders", "layout")
+_placement = operator.attrgetter("flags", "holders", "layout")
+_storage_form = operator.attrgetter("type", "detail", "flags", "holders", "layout", "tie")
 
 
-class _Window:
-    """Reads stretches of the shards. It reads ahead, so that many short ones share a request."""
+class _ReadAhead:
+    """Reads byte ranges of the shards. It reads ahead, so that many short ones share a request."""
 
     def __init__(self, reader: RangeReader, doing: str) -> None:
         self._reader = reader
@@ -79,7 +85,7 @@ class _Window:
 class _Value(NamedTuple):
     """A plain value in a shard, as an `Encoded`."""
 
-    window: _Window
+    window: _ReadAhead
     shard: ShardStream
     start: int
     nbytes: int
@@ -106,7 +112,7 @@ class _Overlap(NamedTuple):
 
 
 class ShardReader:
-    """A `ReadItem`'s handle is `(node, rank)`: the rank whose copy to use where copies differ."""
+    """A `ReadItem`'s handle is `(entry, rank)`: the rank whose copy to use where copies differ."""
 
     def __init__(
         self, folder: StoragePath, commit: Commit, reader: RangeReader | None = None
@@ -121,11 +127,11 @@ class ShardReader:
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
         tensors = (n for n in self.manifest.entries if n.kind == TENSOR and n.tie < 0)
-        stored = Counter(n[3:5] for n in tensors if not n.flags & PARTIAL)
+        stored = Counter((n.type, n.detail) for n in tensors if not n.flags & PARTIAL)
         sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
         if sum(sizes) > self._stored_bytes:
             raise CorruptCheckpointError(f"{place} is damaged: it lists more than the shards hold.")
-        self._window = _Window(self._ranges, self._doing)
+        self._window = _ReadAhead(self._ranges, self._doing)
         self._shards: dict[int, ShardStream] = {}
         self._overlaps: dict[tuple[int, Shape, int, Box], list[_Overlap]] = {}
         self._lock = threading.Lock()
@@ -163,10 +169,11 @@ class ShardReader:
 
     def writers_of_values(self, rank: int | None) -> set[int]:
         """The shards with the plain values of that rank, or of a rank of another world size."""
-        ways = {n[5:8]: at for at, n in enumerate(self.manifest.entries) if n.kind == VALUE}
+        entries = enumerate(self.manifest.entries)
+        examples = {_placement(entry): at for at, entry in entries if entry.kind == VALUE}
         return {
             self._find(at, next(ranks_in(holders)) if rank is None else rank, Box((), ()))[0].rank
-            for (flags, holders, _), at in ways.items()
+            for (flags, holders, _), at in examples.items()
             if (not flags & PER_RANK if rank is None else holders >> rank & 1)
         }
 
@@ -189,7 +196,7 @@ class ShardReader:
             self._ranges.workers.map(open_one, self.unopened(unopened), self._doing)
 
     def unsaved(self, rank: int | None) -> BufferFingerprints:
-        """`Source.unsaved`. An index that no tensor needed is no reason to fail a restore."""
+        """The buffer fingerprints in the open indexes. An unreadable index fails no restore."""
         with contextlib.suppress(CheckpointError):
             self._open([rank or 0])
         return [pair for shard in self._shards.values() for pair in shard.unsaved]
@@ -214,14 +221,14 @@ class ShardReader:
         return found
 
     def values(self, wanted: Sequence[tuple[int, int]]) -> list[bytes | Encoded]:
-        """The encoded value for each `(node, rank)`. Long ones are read only as they are used."""
+        """The encoded value for each `(entry, rank)`. Long ones are read only as they are used."""
         by_rank: dict[int, list[int]] = defaultdict(list)
         writers: dict[Any, int] = {}
         for position, (entry, rank) in enumerate(wanted):
-            way = self.manifest.entries[entry][5:8], rank  # Its flags, holders and layout.
-            if way not in writers:
-                writers[way] = self._find(entry, rank, Box((), ()))[0].rank
-            by_rank[writers[way]].append(position)
+            key = _placement(self.manifest.entries[entry]), rank
+            if key not in writers:
+                writers[key] = self._find(entry, rank, Box((), ()))[0].rank
+            by_rank[writers[key]].append(position)
         self._open(by_rank)
         found: dict[int, _Value] = {}
         for rank, positions in by_rank.items():
@@ -257,14 +264,14 @@ class ShardReader:
     def _planned(
         self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead]
     ) -> list[tuple[BulkRead, list[_Overlap]]]:
-        alike = [*self._gathered(reads), *(part for many in bulk for part in self._split(many))]
+        alike = [*self._grouped(reads), *(part for many in bulk for part in self._split(many))]
         return [(many, self._find(many.entries[0], many.rank, many.box)) for many in alike]
 
-    def _gathered(self, reads: Sequence[ReadItem]) -> Iterator[BulkRead]:
-        """Put together the reads that want the same box of tensors that were stored alike."""
+    def _grouped(self, reads: Sequence[ReadItem]) -> Iterator[BulkRead]:
+        """Group the reads that want the same box of tensors that were stored alike."""
         groups: dict[Any, tuple[list[int], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
         for (index, rank), box, target in reads:
-            entries, targets = groups[rank, box, self.manifest.entries[index][3:]]
+            entries, targets = groups[rank, box, _storage_form(self.manifest.entries[index])]
             entries.append(index)
             targets.append(target)
         for (rank, box, _), (entries, targets) in groups.items():
@@ -273,18 +280,18 @@ class ShardReader:
     def _split(self, bulk: BulkRead) -> Iterator[BulkRead]:
         """Tensors of one shape may have been written by different ranks."""
         entries = self.manifest.entries
-        ways = [entries[index][6:8] for index in bulk.entries]  # Their holders and their layouts.
-        if len(set(ways)) == 1:
+        placements = [_writers(entries[index]) for index in bulk.entries]
+        if len(set(placements)) == 1:
             yield bulk
             return
         groups: dict[Any, list[int]] = defaultdict(list)
-        for position, way in enumerate(ways):
-            groups[way].append(position)
+        for position, placement in enumerate(placements):
+            groups[placement].append(position)
         for positions in groups.values():
-            some_nodes = [bulk.entries[at] for at in positions]
+            indexes = [bulk.entries[at] for at in positions]
             targets = [bulk.targets[at] for at in positions]
             addresses = bulk.addresses and [bulk.addresses[at] for at in positions]
-            yield BulkRead(some_nodes, bulk.rank, bulk.box, targets, addresses)
+            yield BulkRead(indexes, bulk.rank, bulk.box, targets, addresses)
 
     def _spans(self, bulk: BulkRead, overlap: _Overlap) -> Iterable[Span]:
         """What one rank's shard has of the wanted box, for tensors that were all stored alike."""
@@ -325,14 +332,16 @@ class ShardReader:
                     stop = min(shard.size, start + step)
                     self._ranges.read([(shard, ranges.byte_spans(start, stop, None))], self._doing)
                     if progress:
-                        progress(done + stop, self._stored_bytes)
+                        with signals.interruptible():
+                            progress(done + stop, self._stored_bytes)
             except CorruptCheckpointError as error:
                 problems.append(error)
             done += sum(self._commit.shards[rank].file_sizes)
         if problems:
             raise type(problems[0])("\n".join(map(str, problems)))
         if progress:
-            progress(done, done)
+            with signals.interruptible():
+                progress(done, done)
 
 
 def _overlaps(written: Iterable[tuple[int, Box]], prefer: int, wanted: Box) -> list[_Overlap]:

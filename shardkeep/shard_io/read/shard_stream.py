@@ -21,7 +21,7 @@ ANY = -1
 MANIFEST_FILE = -1
 
 Origin = tuple[int, int]
-"""Where a stream begins, however it is cut into files: in which rank's shard, and at which byte."""
+"""Where a stream begins: the rank whose shard it is in, and the byte offset there."""
 
 
 def _read_exactly(place: StoragePath, buffer: memoryview, offset: int) -> None:
@@ -74,7 +74,7 @@ class Record:
 
 
 class ShardStream:
-    """One rank's files as a stream. `data` is its index, and `entries` name what damage hits."""
+    """One rank's files as a stream. `data` is its index. `entries` name tensors in errors."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class ShardStream:
     ) -> None:
         sizes, index_size, _ = shard
         self.origin: Origin = rank, 0
-        self._tree = entries
+        self._entries = entries
         self._place = lambda number: folder / catalog.shard_name(rank, number)
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1] - index_size
@@ -96,7 +96,7 @@ class ShardStream:
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
         extents = np.array((index.entries, index.offsets, index.lengths), dtype=np.int64)
-        self._nodes, self._offsets, self._lengths = extents[
+        self._entry_indexes, self._offsets, self._lengths = extents[
             :, np.argsort(extents[0], kind="stable")
         ]
 
@@ -119,9 +119,9 @@ class ShardStream:
                 raise self._damage(offset + at)
 
     def _damage(self, start: int) -> CorruptCheckpointError:
-        entries, number = self._tree, self._file_at(start)
+        entries, number = self._entries, self._file_at(start)
         ends = self._offsets + self._lengths
-        inside = self._nodes[(self._offsets < start + self.block_size) & (start < ends)]
+        inside = self._entry_indexes[(self._offsets < start + self.block_size) & (start < ends)]
         names = [path_of(entries, entry) for entry in inside.tolist() if entry < len(entries)]
         holds = f" It holds {some(names, 20) or 'only padding'}." if entries else ""
         return CorruptCheckpointError(
@@ -134,13 +134,15 @@ class ShardStream:
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The leaves' offsets and lengths. `lengths` is what the manifest implies, or `ANY`."""
         wanted, implied = np.array(entries, dtype=np.int64), np.array(lengths, dtype=np.int64)
-        at = np.searchsorted(self._nodes, wanted, side="right") - 1
+        at = np.searchsorted(self._entry_indexes, wanted, side="right") - 1
         wrong = at < 0
         if not wrong.any():
-            wrong = (self._nodes[at] != wanted) | (implied != ANY) & (implied != self._lengths[at])
+            wrong = (self._entry_indexes[at] != wanted) | (implied != ANY) & (
+                implied != self._lengths[at]
+            )
         if wrong.any():
             raise CorruptCheckpointError(
                 f"The index in {self.last} is damaged: it does not agree with the manifest on "
-                f"{path_of(self._tree, entries[int(wrong.argmax())])}."
+                f"{path_of(self._entries, entries[int(wrong.argmax())])}."
             )
         return self._offsets[at], self._lengths[at]

@@ -67,8 +67,8 @@ class ArrowPath(RemotePath):
     def _create(self, path: str) -> Any:
         return self.fs.open_output_stream(path, compression=None)
 
-    def _rename(self, draft: str) -> None:
-        self.fs.move(draft, self.path)
+    def _rename(self, writer: str) -> None:
+        self.fs.move(writer, self.path)
 
     def _make_parent(self, path: str) -> None:
         self.fs.create_dir(posixpath.dirname(path))
@@ -165,7 +165,7 @@ class _ArrowGcsPath(_ArrowObjectPath):
             return stream.readinto(buffer) if buffer else 0
 
     def _create(self, path: str) -> Any:
-        # Only the client can retry a part of a draft.
+        # Only the client can retry a part of an upload.
         fs = self.fs if path == self.path else self._patient
         return fs.open_output_stream(path, compression=None)
 
@@ -204,10 +204,10 @@ class _ArrowAzurePath(_ArrowObjectPath):
     def _upload(self, data: memoryview) -> None:
         ArrowPath._upload(self, data)
 
-    def _rename(self, draft: str) -> None:
-        self.fs.copy_file(draft, self.path)
+    def _rename(self, writer: str) -> None:
+        self.fs.copy_file(writer, self.path)
         with contextlib.suppress(FileNotFoundError):
-            self.fs.delete_file(draft)
+            self.fs.delete_file(writer)
 
 
 _OBJECT_STORES = {"s3": _ArrowObjectPath, "gcs": _ArrowGcsPath, "abfs": _ArrowAzurePath}

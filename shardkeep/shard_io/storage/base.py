@@ -57,7 +57,7 @@ class AtomicWriter(ABC):
 
     @abstractmethod
     def write_at(self, data: Bytes, offset: int) -> None:
-        """Write all of `data`. Unless the place is local, offsets must follow one another."""
+        """Write all of `data`. Unless the path is local, offsets must follow one another."""
 
     @abstractmethod
     def publish(self) -> None:
@@ -89,9 +89,9 @@ class StoragePath(ABC):
     """
 
     is_local: bool
-    """Whether a draft takes writes at any offset, from several threads."""
+    """Whether an `AtomicWriter` takes writes at any offset, from several threads."""
     follows_link = True
-    """Whether a draft replaces what a symbolic link leads to, as `open` would, or the link."""
+    """Whether a write replaces what a symbolic link leads to, as `open` would, or the link."""
     _batch_size = 1
     """How many files one request can remove."""
 
@@ -108,7 +108,7 @@ class StoragePath(ABC):
 
     @property
     def service(self) -> str:
-        """Tells apart the storages on which one path may exist. It holds no credential."""
+        """Tells apart the services on which one path may exist. It holds no credential."""
         return ""
 
     @property
@@ -120,7 +120,7 @@ class StoragePath(ABC):
         return self._moved(os.path.dirname(self.path), os.path.dirname(self.url))
 
     def with_deadline(self, deadline: Deadline) -> StoragePath:
-        """The same place, for work whose progress and stalls count on another watch."""
+        """The same path, for work whose progress and stalls count on another deadline."""
         other = copy.copy(self)
         other.deadline = deadline
         return other

@@ -1,4 +1,4 @@
-"""Any fsspec file system that has no place of its own: SFTP, HTTP, memory and the like."""
+"""Any fsspec file system that has no class of its own here: SFTP, HTTP, memory and the like."""
 
 from __future__ import annotations
 
@@ -76,12 +76,12 @@ class GenericPath(RemotePath):
         stream = self.fs.open(path, "wb", block_size=block)
         return StreamWriter(self, stream, lambda: self._rename(path), lambda: self.fs.rm_file(path))
 
-    def _rename(self, draft: str) -> None:
+    def _rename(self, writer: str) -> None:
         if self.has_folders and type(self.fs).mv is not AbstractFileSystem.mv:
-            self.fs.mv(draft, self.path)
+            self.fs.mv(writer, self.path)
         else:  # The generic `mv` does the same, but takes the names for patterns.
-            self.fs.cp_file(draft, self.path)
-            self.fs.rm_file(draft)
+            self.fs.cp_file(writer, self.path)
+            self.fs.rm_file(writer)
 
     def _make_parent(self, path: str) -> None:
         if self.has_folders:  # On an object store this call would create a mistyped bucket.

@@ -94,19 +94,19 @@ class LocalPath(StoragePath):
         return done
 
     def _write(self, data: Bytes) -> None:
-        with _LocalWriter(self, 0) as draft:
-            draft.write_at(data, 0)
+        with _LocalWriter(self, 0) as writer:
+            writer.write_at(data, 0)
 
     def _open_atomic(self, size: int) -> AtomicWriter:
         path = os.path.realpath(self.path) if self.follows_link else self.path
-        draft = _LocalWriter(self._moved(path, self.url), size)
+        writer = _LocalWriter(self._moved(path, self.url), size)
         with contextlib.suppress(OSError):  # A private file that is replaced stays private.
             if stat.S_ISREG(mode := os.stat(self.path).st_mode):
-                os.chmod(draft.path, mode & 0o777)
-        return draft
+                os.chmod(writer.path, mode & 0o777)
+        return writer
 
     def open_atomic_over(self, spare: StoragePath, size: int) -> AtomicWriter:
-        """`draft`, in the blocks of a spare file if that is there and no reader has locked it.
+        """`open_atomic`, in the blocks of a spare file, if it exists and no reader has locked it.
 
         On tmpfs, fresh pages cost several times as much as the write itself.
         """
@@ -118,10 +118,10 @@ class LocalPath(StoragePath):
         try:
             os.link(self.path, to.path)
         except OSError:  # No hard links here, or no more of them for this file.
-            with open(self.path, "rb") as source, _LocalWriter(to, 0) as draft:
+            with open(self.path, "rb") as source, _LocalWriter(to, 0) as writer:
                 offset = 0
                 while data := source.read(4 << 20):
-                    draft.write_at(data, offset)
+                    writer.write_at(data, offset)
                     offset += len(data)
         _sync_folder(to.parent.path)
 

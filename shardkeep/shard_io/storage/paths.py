@@ -1,4 +1,4 @@
-"""From a path as someone typed it to a place on storage."""
+"""From a path as someone typed it to a `StoragePath`."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _remote(fs: Any, path: str, url: str, deadline: Deadline) -> StoragePath:
 
 
 def _place_for_client(fs: Any) -> Any:
-    """Those places make their own requests, which would bypass a subclass that, say, encrypts."""
+    """Those classes make their own requests, which would bypass a subclass that, say, encrypts."""
     for base in type(fs).__mro__:
         if kind := _CLIENTS.get(base.__module__.partition(".")[0]):
             return kind

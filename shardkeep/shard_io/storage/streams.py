@@ -1,4 +1,4 @@
-"""A draft for clients whose files publish what they hold when they are closed or collected."""
+"""An `AtomicWriter` for clients that publish a file when it is closed or garbage-collected."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class StreamWriter(AtomicWriter):
             self._place.call("discard", self._drop, retry=False, clears_up=True)
 
     def write_whole(self, data: Bytes) -> None:
-        """Write and publish within one call of the place, which can then be retried as a whole."""
+        """Write and publish within one storage call, which can then be retried as a whole."""
         try:
             self._append(data)
             self._finish()

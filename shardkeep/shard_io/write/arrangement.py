@@ -1,4 +1,4 @@
-"""Where each item lies in a shard's stream. All of it is pure."""
+"""Gives each write item its offset in a shard. Pure functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ ALIGNMENT = 16
 _TINY_BYTES = 1024
 
 Content = tuple[int, int, int]
-"""An item's node, size and fingerprint."""
+"""An item's entry, size and fingerprint."""
 
 
 class File(NamedTuple):
@@ -40,7 +40,7 @@ class Group(NamedTuple):
 
 
 class Region(NamedTuple):
-    """A stretch of a shard's stream that has files of its own."""
+    """A part of a shard that has files of its own."""
 
     items: NDArray[np.intp]
     offsets: NDArray[np.int64]
@@ -57,7 +57,7 @@ class Arrangement(NamedTuple):
     block_size: int
     regions: Sequence[Region]
     extents: tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]
-    """The columns of the index: each item's node, offset and size, by rising offset."""
+    """The columns of the index: each item's entry, offset and size, by rising offset."""
 
 
 def small_first(sizes: NDArray[np.int64], block_size: int) -> NDArray[np.intp]:
@@ -69,7 +69,7 @@ def small_first(sizes: NDArray[np.int64], block_size: int) -> NDArray[np.intp]:
 def arrange(
     entries: NDArray[np.int64], sizes: NDArray[np.int64], groups: Sequence[Group], block_size: int
 ) -> Arrangement:
-    """One region for each group. A bundle fills whole blocks, so that it can stand anywhere."""
+    """One region for each group. A bundle fills whole blocks, so its checksums can be reused."""
     regions, offsets, start = [], [], 0
     for items, bundle in groups:
         padded = sizes[items] + -sizes[items] % ALIGNMENT

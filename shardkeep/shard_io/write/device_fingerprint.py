@@ -30,9 +30,9 @@ def keys() -> torch.Tensor:
 def fingerprints(
     tensors: Sequence[Iterable[torch.Tensor]], sizes: Sequence[int], device: torch.device
 ) -> list[int]:
-    """Each tensor comes as stretches of bytes, all of them whole rows but the last."""
+    """Each tensor comes as segments of bytes, all of them whole rows but the last."""
     counts = [-(-size // ROW_BYTES) for size in sizes]
-    sums = devices.landing(sum(counts), torch.int64, device)
+    sums = devices.pinned_empty(sum(counts), torch.int64, device)
     factors = keys().to(device, non_blocking=True)
     padding = torch.zeros(ROW_BYTES, dtype=torch.uint8, device=device)
     slab: list[torch.Tensor] = []
@@ -45,9 +45,9 @@ def fingerprints(
         sums[done : done + len(words)].copy_((words * factors).sum(1), non_blocking=True)
         done, held = done + len(words), 0
 
-    for stretch in (stretch for tensor in tensors for stretch in tensor):
-        while len(stretch):
-            head, stretch = stretch[: SLAB_BYTES - held], stretch[SLAB_BYTES - held :]
+    for segment in (segment for tensor in tensors for segment in tensor):
+        while len(segment):
+            head, segment = segment[: SLAB_BYTES - held], segment[SLAB_BYTES - held :]
             slab += [head, padding[: -len(head) % ROW_BYTES]]
             held += len(head) + len(slab[-1])
             if held == SLAB_BYTES:

@@ -82,8 +82,8 @@ def _slabs(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def _of_encoded(value: Encoded) -> int:
     state, scratch = xxhash.xxh3_64(), memoryview(bytearray(min(value.nbytes, _SCRATCH_BYTES)))
     for start in range(0, value.nbytes, len(scratch)):
-        value.read_into(stretch := scratch[: value.nbytes - start], start)
-        state.update(stretch)
+        value.read_into(segment := scratch[: value.nbytes - start], start)
+        state.update(segment)
     return state.intdigest()
 
 

@@ -38,7 +38,7 @@ def _power_of_two(at_most: int) -> int:
     return 1 << (max(LEAST_BYTES, at_most).bit_length() - 1)
 
 
-class _Refused(Exception):
+class _AllocationRefused(Exception):
     """The system would not give a buffer of this size."""
 
     def __init__(self, size: int) -> None:
@@ -72,7 +72,7 @@ class StagingPool:
         while True:
             try:
                 return self._reserve(needed, regions, local)
-            except _Refused as refusal:
+            except _AllocationRefused as refusal:
                 if refusal.size <= self.block_size:
                     raise CheckpointError(
                         f"There is no memory to copy the state through, not even {refusal.size} "
@@ -101,7 +101,7 @@ class StagingPool:
             try:
                 self._buffer = Buffer(size)
             except (OSError, MemoryError) as error:
-                raise _Refused(size) from error
+                raise _AllocationRefused(size) from error
         return Slots(self._buffer, chunk)
 
     def _limit(self, held: int) -> int:

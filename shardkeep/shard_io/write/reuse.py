@@ -34,15 +34,15 @@ class Reuse:
         self._seen: set[Content] = set()
         self._bundles: Sequence[Bundle] = ()
         self._commits_left: dict[Content, int] = {}
-        """How long it is until each bundle's check, by its first content."""
+        """The commits until each bundle's next check. A bundle's key is its first content."""
         self._reused: set[Content] = set()
         self._linked_in: dict[Content, list[str]] = {}
-        """Likewise, the names of the checkpoints that share its files."""
+        """For each bundle, the names of the checkpoints that share its files."""
         self.damaged: list[str] = []
         """The checkpoints that a check has found damaged, until the coordinator has been told."""
 
     def groups(
-        self, items: WriteBatch, order: NDArray[np.intp], patience: float | None
+        self, items: WriteBatch, order: NDArray[np.intp], timeout: float | None
     ) -> list[Group]:
         """The bundles to link, then those to write, then a last group of whatever has changed."""
         prints = fingerprint.of_items(items)
@@ -53,7 +53,7 @@ class Reuse:
         bundles, self._bundles = self._bundles, ()
 
         groups = []
-        for bundle in _standing(bundles, patience) if bundles else ():
+        for bundle in _still_present(bundles, timeout) if bundles else ():
             if all(content in left for content in bundle.contents):
                 groups.append(Group(np.array([left.pop(c) for c in bundle.contents]), bundle))
         self._reused = {group.bundle.contents[0] for group in groups if group.bundle}
@@ -63,10 +63,10 @@ class Reuse:
         return [*groups, Group(order[~np.isin(order, placed)])]
 
     def committed(self, bundles: Sequence[Bundle]) -> None:
-        """Keep the bundles for the next save, but for those whose check is due and fails."""
+        """Keep the bundles for the next save, except those that are read back and fail."""
         earlier, self._commits_left = self._commits_left, {}
         linked_in, self._linked_in, self.damaged = self._linked_in, {}, []
-        sound = []
+        intact = []
         for position, bundle in enumerate(bundles):
             first, folder = bundle.contents[0], bundle.files[0].place.parent
             # An object store copies a file, and the earlier copies may be intact.
@@ -77,10 +77,10 @@ class Reuse:
             is_intact = bool(left) or _is_intact(bundle)
             if is_intact:
                 self._commits_left[first], self._linked_in[first] = left or CHECK_EVERY, names
-                sound.append(bundle)
+                intact.append(bundle)
             elif is_intact is False:
                 self.damaged += names
-        self._bundles = sound
+        self._bundles = intact
 
     def forget_files(self) -> None:
         """Have the next save write everything anew."""
@@ -118,19 +118,19 @@ def _is_intact(bundle: Bundle) -> bool | None:
     return False
 
 
-def _standing(bundles: Sequence[Bundle], patience: float | None) -> Iterator[Bundle]:
+def _still_present(bundles: Sequence[Bundle], timeout: float | None) -> Iterator[Bundle]:
     """Those whose files are all still there. They lie in one checkpoint.
 
-    Storage that does not answer within `patience` is taken to have them all. If it has not, the
+    Storage that does not answer within `timeout` is taken to have them all. If it has not, the
     link fails behind training.
     """
     folder = bundles[0].files[0].place.parent
-    if patience:
-        folder.deadline = Deadline(patience)
+    if timeout:
+        folder.deadline = Deadline(timeout)
     try:
         listing = folder.list()
     except StorageError:
-        if not patience:
+        if not timeout:
             raise
         yield from bundles
         return

@@ -59,7 +59,7 @@ class FileSink(Sink):
 
     def __init__(self, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
-        self._drafts: dict[str, AtomicWriter] = {}
+        self._writers: dict[str, AtomicWriter] = {}
         self._lock = threading.Lock()
 
     def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
@@ -67,9 +67,9 @@ class FileSink(Sink):
 
     def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
-            if file.place.name not in self._drafts:
-                self._drafts[file.place.name] = self._open_atomic(file)
-        self._drafts[file.place.name].write_at(data, offset)
+            if file.place.name not in self._writers:
+                self._writers[file.place.name] = self._open_atomic(file)
+        self._writers[file.place.name].write_at(data, offset)
 
     def _open_atomic(self, file: File) -> AtomicWriter:
         return file.place.open_atomic(file.size)
@@ -78,12 +78,12 @@ class FileSink(Sink):
         last, doing = self.files[-1], f"writing to {self.folder}"
         workers.result(workers.submit(self.write, last, last.size, index), doing)
         self.files[-1] = last._replace(size=last.size + len(index))
-        workers.map(lambda draft: draft.publish(), self._drafts.values(), doing)
-        self._drafts.clear()
+        workers.map(lambda writer: writer.publish(), self._writers.values(), doing)
+        self._writers.clear()
 
     def discard(self) -> None:
-        while self._drafts:
-            self._drafts.popitem()[1].discard()
+        while self._writers:
+            self._writers.popitem()[1].discard()
 
     def withdraw(self) -> None:
         # The coordinator removes the attempt too, but cannot see a disk that is not shared.

@@ -29,7 +29,7 @@ def chunks(
 ) -> Iterator[memoryview]:
     """The bytes of the regions, in order. A chunk is yielded only once it has arrived in full.
 
-    So whoever takes a chunk needs to know nothing of devices. Chunks take turns in the slots, and
+    So whoever takes a chunk needs to know nothing of devices. Chunks use the slots in turn, and
     `wait_for_slot` returns when the oldest one that was yielded may be overwritten.
     """
     queued: deque[tuple[devices.Marker, memoryview]] = deque()

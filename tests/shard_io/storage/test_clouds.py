@@ -179,14 +179,14 @@ def test_a_file_never_shows_before_it_is_whole(cloud):
     with cloud.behind(look) as watched:
         file = place(watched, "file")
         file.write(b"old")
-        with pytest.raises(ZeroDivisionError), file.open_atomic(len(data)) as draft:
-            draft.write_at(data, 0)
+        with pytest.raises(ZeroDivisionError), file.open_atomic(len(data)) as writer:
+            writer.write_at(data, 0)
             raise ZeroDivisionError
-        del draft
+        del writer
         gc.collect()
         assert objects(cloud) == ["file"] and file.read(9) == b"old"
-        with file.open_atomic(len(data)) as draft:
-            draft.write_at(data, 0)
+        with file.open_atomic(len(data)) as writer:
+            writer.write_at(data, 0)
         assert file.read(10 << 20) == data
         file.write(data[:-1])
         assert file.read(10 << 20) == data[:-1]
@@ -204,8 +204,8 @@ def test_each_part_of_an_export_is_tried_again(cloud, fault):
         is_last = cloud.protocol == "gs" and fault == "lose" and len(requests) > 4
         return fault if len(requests) % 2 and not is_last else None
 
-    with cloud.behind(every_other) as flaky, place(flaky, "file").open_atomic(len(data)) as draft:
-        draft.write_at(data, 0)
+    with cloud.behind(every_other) as flaky, place(flaky, "file").open_atomic(len(data)) as writer:
+        writer.write_at(data, 0)
     assert len(requests) >= 5 and cloud.fsspec().cat_file(f"{cloud.name}/file") == data
 
 

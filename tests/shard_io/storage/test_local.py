@@ -171,6 +171,6 @@ def test_files_get_the_permissions_that_the_umask_gives(tmp_path):
 def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path):
     file = tmp_path / "model.pt"
     file.touch(0o600)
-    with locate(file).open_atomic(3) as draft:
-        draft.write_at(b"new", 0)
+    with locate(file).open_atomic(3) as writer:
+        writer.write_at(b"new", 0)
     assert (file.read_bytes(), stat.S_IMODE(file.stat().st_mode)) == (b"new", 0o600)

@@ -76,11 +76,11 @@ def test_an_upload_that_fails_is_aborted_and_leaves_the_old_file(bucket):
     url, options = bucket
     file = locate(f"{url}/model.pt", options)
     file.write(b"old")
-    with pytest.raises(ZeroDivisionError), file.open_atomic(20 << 20) as draft:
-        draft.write_at(bytes(9 << 20), 0)
+    with pytest.raises(ZeroDivisionError), file.open_atomic(20 << 20) as writer:
+        writer.write_at(bytes(9 << 20), 0)
         assert uploads_begun(url, options)
         raise ZeroDivisionError
-    del draft
+    del writer
     gc.collect()
     assert file.read(10) == b"old" and uploads_begun(url, options) == []
 
