@@ -69,7 +69,7 @@ def test_a_reader_that_is_always_overtaken_gives_up(monkeypatch):
             live.wait()
         return act()
 
-    monkeypatch.setattr(selector, "_MOST_RESTARTS", 5)
+    monkeypatch.setattr(selector, "MAX_RESTARTS", 5)
     objects = {}
     with shardkeep.Checkpointer("run", keep_last=1, filesystem=Objects(objects)) as live:
         live.save(1, state_of(1)).result()

@@ -258,11 +258,11 @@ class OpenRound(Generic[Report, Answer]):
 
     def __exit__(self, kind: object, own_error: BaseException | None, traceback: object) -> None:
         channel = self._channel
-        if own_error and (channel.broken or not isinstance(own_error, Exception)):
+        if own_error is not None and (channel.broken or not isinstance(own_error, Exception)):
             channel.mark_broken(own_error)
             return
         try:
-            if own_error and not self._has_gathered:
+            if own_error is not None and not self._has_gathered:
                 self._report = pack((self._kind.name, Failure.of(own_error), None))
             if isinstance(channel.endpoint, FollowerEndpoint):
                 packed = channel.endpoint.exchange(self._report, channel.new_monitor())
@@ -288,7 +288,7 @@ class OpenRound(Generic[Report, Answer]):
 
     def _send_answers(self, error: BaseException | None) -> bytes:
         """On rank 0: send the answers, or the round's error. Returns rank 0's own."""
-        failure = error and Failure.of(error)
+        failure = None if error is None else Failure.of(error)
         if not self._has_gathered:
             try:
                 self._collect()
