@@ -3,6 +3,7 @@
 The chain then resumes, and that is judged. A fault returns an outcome only if it has one sooner.
 """
 
+import contextlib
 import math
 import signal
 import time
@@ -140,7 +141,10 @@ def world_size_changed(chain):
 
 
 def frozen_until_its_successor_runs(chain):
-    """It wakes during the successor's resume or its saves, and must give way without harming it."""
+    """It wakes during the successor's resume or its saves, and must give way without harming it.
+
+    If it commits a newer step before the successor's first save, the successor gives way instead.
+    """
     zombie = chain.run_to_a_random_instant()
     zombie.freeze()
     zombie.allow(step_seconds=chain.random.choice([0.02, SLOW_STEP]))
@@ -150,9 +154,14 @@ def frozen_until_its_successor_runs(chain):
         zombie.signal(signal.SIGCONT)
     if not _go_on_unless_harmed(chain.verdict()):
         return judge.REFUSED
-    chain.run_to_a_random_instant()
+    with contextlib.suppress(Failure):  # If the successor has ended, that is judged below.
+        chain.run_to_a_random_instant()
     zombie.signal(signal.SIGCONT)
     successor.allow(step_seconds=SLOW_STEP)
+    if not successor.wait_for_saves(1):
+        _check_gave_way(successor, zombie)
+        zombie.kill()
+        return None
     if "SupersededError" not in zombie.join() or successor.events("ended"):
         raise Failure(JOB_FAILED)
     overtaken = min((event.time for event in successor.events("saved")), default=math.inf)
@@ -161,6 +170,17 @@ def frozen_until_its_successor_runs(chain):
         raise Failure(UNFENCED)
     _kill_any_rank(chain)
     return None
+
+
+def _check_gave_way(successor, zombie):
+    """The successor may be refused only if the zombie got beyond the step that it resumed."""
+    resumed = successor.events("resumed")[0].step or 0
+    is_ahead = any(event.step > resumed for event in zombie.events("begun"))
+    if successor.join() != {"SupersededError"} or not is_ahead:
+        raise Failure(JOB_FAILED)
+    # The zombie goes on, unless its commit came so late that the successor had claimed the root.
+    if not zombie.wait_for_saves(zombie.saves() + 2) and "SupersededError" not in zombie.join():
+        raise Failure(JOB_FAILED)
 
 
 def bit_flipped_on_a_node(chain):
