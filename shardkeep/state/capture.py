@@ -17,7 +17,6 @@ from shardkeep.common.placeholders import Refused, StoredTensor
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
 from shardkeep.state import generators, handlers, shards
-from shardkeep.state.columns import Columns
 from shardkeep.state.live import (
     Branch,
     Dense,
@@ -31,12 +30,13 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable, kept_by, parts_of
 from shardkeep.state.modules import ModuleState, joined_entries
-from shardkeep.state.optimizers import by_name, members, omissions, schedulers
+from shardkeep.state.optimizers import by_name, discovery, omissions, schedulers
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.state_dicts import StateDicts
-from shardkeep.state.subclasses.live import Describer, require_known
+from shardkeep.state.subclasses.layout import Describer, require_known
+from shardkeep.state.tensor_table import Columns
 from shardkeep.state.values import buffer_list, containers, decoding, encoding
 
 _TENSORS = (torch.Tensor, Sharded)
@@ -82,7 +82,7 @@ class _Walk:
         self._path: list[Any] = []
         self._above: list[int] = []
         self._own = False
-        self._nearby = members.Nearby()
+        self._nearby = discovery.Nearby()
         # What it has found.
         self._classes: containers.Classes = {}
         self._warnings: list[str] = []
@@ -201,11 +201,11 @@ class _Walk:
             self._warnings += omissions.of(optim, _joined(*path), self._modules, self._places)
         by_groups: dict[Hashable, tuple[Optim, list[Any]]] = {}
         for optim, path, _ in self._optimizers if self._schedulers else ():
-            key = members.groups_of(one.optimizer for one in optim.members)
+            key = discovery.groups_of(one.optimizer for one in optim.members)
             by_groups.setdefault(key, (optim, path))
         for stateful, path in self._schedulers:
             self._path = path
-            self._link(stateful, by_groups.get(members.groups_of(stateful.schedules)))
+            self._link(stateful, by_groups.get(discovery.groups_of(stateful.schedules)))
 
     def _cut(self, live: Dense, piece: LocalShard) -> None:
         """Let a tensor stand for a piece of a larger one."""
@@ -248,9 +248,9 @@ class _Walk:
             inner = self.expand(self._ask(parts, schedulers.joined))
             stateful = Stateful(value, inner, functools.partial(schedulers.load_each, parts))
             return self._scheduler(stateful, parts)
-        if isinstance(value, Stages) or members.is_zero(value):
-            stages = [members.member(part) for part in parts]
-            load = functools.partial(members.load_each, stages)
+        if isinstance(value, Stages) or discovery.is_zero(value):
+            stages = [discovery.member(part) for part in parts]
+            load = functools.partial(discovery.load_each, stages)
             return Stateful(value, self._optimizer(None, stages), load)
         if decoding.is_stateful(value):
             is_per_rank = handlers.of(value).is_per_rank and not self._own

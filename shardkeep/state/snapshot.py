@@ -39,8 +39,8 @@ from shardkeep.common.schema import (
     order_flags,
 )
 from shardkeep.state.capture import Captured
-from shardkeep.state.columns import Columns, TensorMetadata
 from shardkeep.state.live import Branch, Dense, Live, Optim, Own, Plain, Stateful
+from shardkeep.state.tensor_table import Columns, TensorMetadata
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import REFUSED
 

@@ -15,7 +15,7 @@ from shardkeep.common.schema import MAX_DEPTH
 from shardkeep.state import handlers, traversal
 from shardkeep.state.markers import RNG, PerRank, kept_by, parts_of
 from shardkeep.state.modules import Kept, ModuleState
-from shardkeep.state.optimizers import members, schedulers
+from shardkeep.state.optimizers import discovery, schedulers
 from shardkeep.state.values import decoding
 
 
@@ -64,7 +64,7 @@ class StateDicts:
     def of_module(self, module: torch.nn.Module, kept: Kept) -> ModuleState:
         return self._take(module, kept)
 
-    def of_object(self, value: Any) -> tuple[Any, members.Nearby]:
+    def of_object(self, value: Any) -> tuple[Any, discovery.Nearby]:
         """The object's state, and the optimizers whose state dicts may be in that state."""
         return self._take(value, None)
 
@@ -77,7 +77,7 @@ class StateDicts:
     def _read(self, value: Any, kept: Kept) -> Any:
         if isinstance(value, torch.nn.Module):
             return ModuleState(value, kept)
-        handler, nearby = handlers.of(value), members.Nearby(value)
+        handler, nearby = handlers.of(value), discovery.Nearby(value)
         read = (self._restoring and handler.template) or handler.state_dict or schedulers.state_of
         with nearby.listening(), signals.interruptible():
             return read(value), nearby
@@ -85,4 +85,4 @@ class StateDicts:
 
 def _is_called_by_the_walk(value: Any) -> bool:
     """Whether the object is read late: it reads generators, or ZeRO's call would need a gather."""
-    return isinstance(value, RNG) or handlers.of(value).is_per_rank or members.is_zero(value)
+    return isinstance(value, RNG) or handlers.of(value).is_per_rank or discovery.is_zero(value)

@@ -17,7 +17,7 @@ from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.live import Branch, Dense, Live, NamedParameter, Optim, Plain
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
-from shardkeep.state.optimizers.members import numbers, options
+from shardkeep.state.optimizers.discovery import numbers, options
 from shardkeep.state.optimizers.parameters import ParameterNames, Path
 from shardkeep.state.optimizers.saved import LAYERS
 from shardkeep.state.problems import Refusal

@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep.errors import some
 from shardkeep.state.live import Branch, Optim, is_plain
 from shardkeep.state.modules import ModuleState
-from shardkeep.state.optimizers import members
+from shardkeep.state.optimizers import discovery
 
 Path = tuple[Any, ...]
 Modules = Sequence[tuple[Path, ModuleState]]
@@ -18,7 +18,7 @@ Places = Sequence[tuple[Path, Any, Any]]
 def of(optim: Optim, where: str, modules: Modules, places: Places) -> Iterator[str]:
     """`places` has, for each tensor in the state, the path of its container and its key."""
     # A state with no model at all plainly means to hold the optimizer alone.
-    if optim.unnamed and (modules or any(named.names for *_, named in members.positions(optim))):
+    if optim.unnamed and (modules or any(named.names for *_, named in discovery.positions(optim))):
         listed = some(f"number {at} of shape {shape}" for at, shape in optim.unnamed)
         yield (
             f"{where} steps parameters that are nowhere else in the state, so their values are "
@@ -37,7 +37,7 @@ def _frozen(optim: Optim, modules: Modules, places: Places) -> list[str]:
     assert isinstance(state, Branch)
     stepped = [
         named.names
-        for *_, named in members.positions(optim)
+        for *_, named in discovery.positions(optim)
         if named.names and named.names[0] in left
         if (entry := state.children.get(named.names[0])) and not is_plain(entry)
     ]

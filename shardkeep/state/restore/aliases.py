@@ -8,9 +8,9 @@ import numpy as np
 
 from shardkeep.common.schema import NUMPY
 from shardkeep.state.capture import Captured
-from shardkeep.state.columns import Columns
 from shardkeep.state.live import Branch, Dense, Live, Own, Stateful
 from shardkeep.state.shards import LocalShard
+from shardkeep.state.tensor_table import Columns
 
 
 class Aliases:

@@ -19,7 +19,7 @@ from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.errors import some
 from shardkeep.state import shards
 from shardkeep.state.live import Branch, Dense, Member, NamedParameter, Optim
-from shardkeep.state.optimizers import members
+from shardkeep.state.optimizers import discovery
 from shardkeep.state.optimizers.by_name import SCALAR_STATE
 from shardkeep.state.optimizers.casts import Uncast
 from shardkeep.state.optimizers.saved import (
@@ -49,7 +49,7 @@ def settings_of_another_kind(optim: Optim, saved: SavedOptimizer) -> tuple[str, 
     here = set(getattr(one.stepper, "defaults", ())) - _SWITCHES
     there = {key for group in saved.groups for key in group.options}
     only_here = here - there
-    only_there = there - set(members.options(one, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
+    only_there = there - set(discovery.options(one, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
     if not (only_here and only_there):
         return None
     return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
@@ -99,7 +99,7 @@ class OptimizerMatch:
         """For each live group, the saved one whose settings it gets."""
         self.is_scheduled = any("initial_lr" in g for g in optim.members[0].optimizer.param_groups)
         self._findings.passed_over.update(saved.state.values())
-        self.uncasts = [Uncast(it) for one in optim.members for it in members.within(one.stepper)]
+        self.uncasts = [Uncast(it) for one in optim.members for it in discovery.within(one.stepper)]
         self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
         """By position, the first saved group that has no parameter."""
         self._reuses_state = reuses_state
@@ -128,11 +128,11 @@ class OptimizerMatch:
         sizes = [len(pairs) for one in optim.members for pairs in one.groups]
         alike = sizes == [len(group.parameters) for group in ordered]
         alike &= all(group.is_ordered for group in ordered)
-        live = [named for *_, named in members.positions(optim)]
+        live = [named for *_, named in discovery.positions(optim)]
         groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
         matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
         used = {parameter.key for _, parameter in matches.values()}
-        for position, (member, _, tensor, named) in enumerate(members.positions(optim)):
+        for position, (member, _, tensor, named) in enumerate(discovery.positions(optim)):
             if named not in matches and alike:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not named.names):
@@ -234,7 +234,7 @@ class OptimizerMatch:
     def numbered(self, one: Member) -> dict[str, Any]:
         """What to give `load_state_dict`. Parameters that the checkpoint lacks keep their state."""
         state = dict(one.numbered["state"])
-        number_of = members.numbers(one)
+        number_of = discovery.numbers(one)
         stepped: dict[int, tuple[torch.Tensor, list[NamedParameter]]] = {}
         for parameter, named in itertools.chain.from_iterable(one.groups):
             if id(parameter) in number_of:
@@ -252,7 +252,7 @@ class OptimizerMatch:
         return {**one.numbered, **rest, "state": state, "param_groups": groups}
 
     def _group(self, one: Member, g: int) -> dict[str, Any]:
-        live = members.options(one, g)
+        live = discovery.options(one, g)
         sources = [self._matches[named][0] for _, named in one.groups[g] if named in self._matches]
         if not one.groups[g]:
             sources = [self._empty[g]] if g in self._empty else []

@@ -16,8 +16,7 @@ from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
 from shardkeep.state.restore.targets import Targets
 from shardkeep.state.shards import Cutter, LocalShard
-from shardkeep.state.subclasses import cutting, saved, unflatten
-from shardkeep.state.subclasses.cutting import Uncuttable
+from shardkeep.state.subclasses import resharding, saved, unflatten
 from shardkeep.state.subclasses.flatten import (
     apart,
     is_composite,
@@ -26,6 +25,7 @@ from shardkeep.state.subclasses.flatten import (
     only_part,
     resized,
 )
+from shardkeep.state.subclasses.resharding import Uncuttable
 from shardkeep.state.values.containers import Classes
 
 Change = functools.partial[Any]
@@ -150,7 +150,7 @@ class Composites:
                 object.__setattr__, tensor, name, self._built(it, index, tensor.device)
             )
             for name, it in content.items()
-            if not is_tensor(it) and not (name in parts and cutting.same(parts[name], it))
+            if not is_tensor(it) and not (name in parts and resharding.same(parts[name], it))
         ]
 
     def _by_copy(

@@ -52,8 +52,8 @@ from shardkeep.state.restore.modules import ModulePlanner
 from shardkeep.state.restore.named_optimizers import converted
 from shardkeep.state.restore.optimizers import OptimizerMatch, settings_of_another_kind
 from shardkeep.state.restore.rebuild import Rebuilder
-from shardkeep.state.restore.refill import Refiller
 from shardkeep.state.restore.schedulers import Schedulers
+from shardkeep.state.restore.value_updates import Refiller
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.subclasses.flatten import local
 from shardkeep.state.subclasses.saved import shape_at

@@ -11,10 +11,10 @@ from shardkeep.common.schema import COMPOSITES, PIECES, TENSOR, Box, Fill, ranks
 from shardkeep.errors import StateMismatchError
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
-from shardkeep.state.subclasses import cutting
-from shardkeep.state.subclasses.cutting import SavedPiece, Uncuttable
+from shardkeep.state.subclasses import resharding
 from shardkeep.state.subclasses.flatten import shape_of
-from shardkeep.state.subclasses.live import PIECE, PLACE
+from shardkeep.state.subclasses.layout import PIECE, PLACE
+from shardkeep.state.subclasses.resharding import SavedPiece, Uncuttable
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
@@ -88,12 +88,14 @@ def part(
             pieces = _pieces(tree, index)
             if alike := [piece for piece in pieces if piece.boxes == held]:
                 return alike[0].content
-            whole = cutting.joined(pieces, shape_at(tree, index), tree.source.fill, lambda: classes)
+            whole = resharding.joined(
+                pieces, shape_at(tree, index), tree.source.fill, lambda: classes
+            )
         if held is None or held == (boxes.whole(shape_of(whole)),):
             return whole
         if len(held) != 1 or not isinstance(whole, Tagged):
             raise Uncuttable("this rank's piece is not one box")
-        return cutting.cut(whole, held[0], classes)
+        return resharding.cut(whole, held[0], classes)
 
     return problems.built(find, lambda: tree.path(index))
 
@@ -117,7 +119,7 @@ def of_chunks(chunks: Tagged, fill: Fill, path: Callable[[], str]) -> Tagged | S
 
     def join() -> Tagged | StoredTensor:
         pieces = list(map(_piece, chunks.values()))
-        return cutting.joined(pieces, shape_of(chunks), fill, containers.safe_classes)
+        return resharding.joined(pieces, shape_of(chunks), fill, containers.safe_classes)
 
     try:
         return problems.built(join, path)

@@ -11,7 +11,7 @@ from shardkeep.common.placeholders import Tagged
 from shardkeep.common.schema import DIFFERS, PIECES, SHARDED, SUBCLASS
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import Cutter
-from shardkeep.state.subclasses import cutting
+from shardkeep.state.subclasses import resharding
 from shardkeep.state.subclasses.flatten import apart, local, name_of, only_part, resized
 from shardkeep.state.values import containers
 from shardkeep.state.values.containers import Classes
@@ -25,7 +25,7 @@ class Describer:
 
     def __init__(self, cutter: Cutter) -> None:
         self._cutter = cutter
-        self._axes: dict[Hashable, cutting.Axes | None] = {}
+        self._axes: dict[Hashable, resharding.Axes | None] = {}
 
     def describe(self, tensor: Any, classes: Classes) -> tuple[Tagged, int]:
         """The container that stands for it, and that container's flags."""
@@ -41,10 +41,10 @@ class Describer:
         held = self._cutter.boxes_of(tensor)
         if len(held) == 1 and held[0].size == shape:
             return parts, 0
-        dim = cutting.sharded_dimension(held, shape) if len(held) == 1 else None
+        dim = resharding.sharded_dimension(held, shape) if len(held) == 1 else None
         key = parts.detail, dim, repr([getattr(it, "shape", it) for it in parts.values()])
         if key not in self._axes:
-            self._axes[key] = None if dim is None else cutting.axes_of(local(tensor), dim)
+            self._axes[key] = None if dim is None else resharding.axes_of(local(tensor), dim)
         place = tuple(map(tuple, held)), self._axes[key]
         children = {PLACE: place, PIECE: parts}
         return Tagged(PIECES, (name_of(tensor.dtype), shape), children), SHARDED | DIFFERS
