@@ -12,7 +12,7 @@ from shardkeep.common import records, tensor_bytes
 from shardkeep.common.schema import BufferFingerprints
 from shardkeep.state.modules import ModuleState
 
-_MOST_ELEMENTS = 4096
+_MAX_ELEMENTS = 4096
 """A larger buffer, such as a mask, is judged by about this many elements from all over it."""
 
 Modules = Iterable[tuple[tuple[Any, ...], ModuleState]]
@@ -21,7 +21,7 @@ Modules = Iterable[tuple[tuple[Any, ...], ModuleState]]
 def _sample(buffer: torch.Tensor) -> torch.Tensor:
     steps = [1] * buffer.ndim
     lengths = list(buffer.shape)
-    while buffer.ndim and torch.Size(lengths).numel() > _MOST_ELEMENTS:
+    while buffer.ndim and torch.Size(lengths).numel() > _MAX_ELEMENTS:
         longest = lengths.index(max(lengths))
         steps[longest] = 2 * steps[longest] + 1
         lengths[longest] = -(-buffer.shape[longest] // steps[longest])

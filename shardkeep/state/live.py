@@ -17,7 +17,7 @@ from shardkeep.state.values.containers import Classes
 
 
 @dataclass(slots=True, eq=False)
-class Plain:
+class ValueNode:
     """A value that holds no tensor and no object with state."""
 
     value: Any
@@ -27,34 +27,34 @@ class Plain:
 
 
 @dataclass(slots=True, eq=False)
-class Dense:
+class TensorNode:
     """A tensor of any kind, or a numeric NumPy array."""
 
     value: Any
     number: int
     """Its position in the columns."""
     flags: int = 0
-    parts: Branch | None = None
+    parts: ContainerNode | None = None
     """For a composite, what is stored in its place."""
 
 
 @dataclass(slots=True, eq=False)
-class Branch:
+class ContainerNode:
     """A container whose items are nodes of their own."""
 
     value: Any
     tag: str
     detail: tuple[Any, ...]
-    children: dict[Key, Live]
+    children: dict[Key, Node]
     flags: int = 0
 
 
 @dataclass(slots=True, eq=False)
-class Stateful:
+class ObjectNode:
     """An object with state: what its `state_dict` gave, and how to hand that back."""
 
     value: Any
-    inner: Live
+    inner: Node
     load: Callable[[Any], object] | None
     """None for a module, whose loading depends on the checkpoint; see `ModuleLoader`."""
     modules: tuple[ModuleState, ...] = ()
@@ -64,11 +64,11 @@ class Stateful:
 
 
 @dataclass(slots=True, eq=False)
-class Own:
+class PerRankNode:
     """State that is this rank's alone."""
 
     value: Any
-    inner: Live
+    inner: Node
 
 
 @dataclass(slots=True, eq=False)
@@ -88,40 +88,42 @@ class NamedParameter:
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class StageOptimizer:
     """An optimizer with its stock, numbered state dict."""
 
     optimizer: Any
-    stepper: Any
+    inner: Any
     """The optimizer that has the state: under ZeRO an inner one, with some of the parameters."""
     numbered: dict[str, Any]
     groups: list[list[tuple[torch.Tensor, NamedParameter]]] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
-class Optim:
+class OptimizerNode:
     """An optimizer's state dict; several, for pipeline stages. `by_name` is what is stored."""
 
     value: Any
-    members: list[Member]
-    by_name: Branch | None = None
+    stages: list[StageOptimizer]
+    by_name: ContainerNode | None = None
     unnamed: list[tuple[int, Shape]] = field(default_factory=list)
     """The position and shape of each trained parameter that is nowhere in the state."""
 
 
-Live = Union[Plain, Dense, Branch, Stateful, Own, Optim]  # noqa: UP007
+Node = Union[ValueNode, TensorNode, ContainerNode, ObjectNode, PerRankNode, OptimizerNode]  # noqa: UP007
 
 
-def is_state_dict(live: Branch) -> bool:
+def is_state_dict(live: ContainerNode) -> bool:
     """Whether a module's `state_dict` made it."""
     return live.tag == "OrderedDict" and bool(live.detail)
 
 
-def is_plain(live: Live) -> bool:
+def is_plain(live: Node) -> bool:
     """Whether it holds no torch tensor and no object with state."""
-    if isinstance(live, Branch):
+    if isinstance(live, ContainerNode):
         return all(map(is_plain, live.children.values()))
-    return isinstance(live, Plain) or (isinstance(live, Dense) and bool(live.flags & NUMPY))
+    return isinstance(live, ValueNode) or (
+        isinstance(live, TensorNode) and bool(live.flags & NUMPY)
+    )
 
 
 def _is_trained(tensor: torch.Tensor) -> bool:
@@ -129,18 +131,18 @@ def _is_trained(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and (tensor.is_leaf or base_of(tensor) is not None)
 
 
-def is_data(live: Live, *, scalars: bool = False) -> bool:
+def is_data(live: Node, *, scalars: bool = False) -> bool:
     """Whether it holds no parameter, no sharded tensor and no object with state.
 
     An object's saved state may replace such data, or lack it. With `scalars`, a tensor counts
     only if it has no dimensions.
     """
-    if isinstance(live, Dense):
+    if isinstance(live, TensorNode):
         is_whole = type(live.value) is torch.Tensor or (
             live.parts is not None and not isinstance(live.value, DTensor)
         )
         plain = is_whole and not (_is_trained(live.value) or (live.parts and live.flags))
         return (plain or bool(live.flags & NUMPY)) and not (scalars and live.value.ndim)
-    if isinstance(live, Branch):
+    if isinstance(live, ContainerNode):
         return all(is_data(child, scalars=scalars) for child in live.children.values())
-    return isinstance(live, Plain)
+    return isinstance(live, ValueNode)

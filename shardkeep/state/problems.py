@@ -38,7 +38,7 @@ class Unbuildable(Exception):
 
 
 @contextlib.contextmanager
-def needing(what: str, remedy: str) -> Iterator[None]:
+def blaming_host(what: str, remedy: str) -> Iterator[None]:
     """Put a failure down to this host or to the user's own code, and not to the stored bytes."""
     try:
         yield

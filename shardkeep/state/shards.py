@@ -16,7 +16,7 @@ from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.markers import Sharded
 from shardkeep.state.problems import Refusal
 
-Stretches = list[tuple[int, int]]
+Ranges = list[tuple[int, int]]
 """Along one dimension, the (start, length) of each stretch that the local tensor joins."""
 
 
@@ -29,7 +29,7 @@ class LocalShard(NamedTuple):
     """None of them is empty."""
     views: Sequence[torch.Tensor]
     sharded: bool = False
-    trusted: bool = False
+    declares_replicas: bool = False
     """Whether the layout itself declares all the replicas, so that they need no comparing."""
     stored: StoredTensor | None = None
     """For a tensor in another tool's file, which has no memory here: what stands for it."""
@@ -55,11 +55,11 @@ class LocalShard(NamedTuple):
     def may_overlap_itself(self) -> bool:
         """Whether two of its elements may be one in memory, as after `unfold`."""
         for view in self.views:
-            reach = 1
+            span = 1
             for stride, n in sorted(zip(view.stride(), view.shape, strict=True)):
-                if n > 1 and stride < reach:
+                if n > 1 and stride < span:
                     return True
-                reach += (n - 1) * stride
+                span += (n - 1) * stride
         return False
 
     def parts(self, wanted: tuple[Box, ...] | None) -> Sequence[torch.Tensor]:
@@ -127,12 +127,12 @@ def whole(tensor: torch.Tensor) -> LocalShard:
     return LocalShard(tensor.dtype, shape, (Box((0,) * len(shape), shape),), (tensor,))
 
 
-def by_hand(piece: Sharded) -> LocalShard:
-    local = dense(piece.local)
+def by_hand(shard: Sharded) -> LocalShard:
+    local = dense(shard.local)
     if not local.numel():
-        return LocalShard(local.dtype, piece.shape, (), (), True)
+        return LocalShard(local.dtype, shard.shape, (), (), True)
     return LocalShard(
-        local.dtype, piece.shape, (Box(piece.offset, tuple(local.shape)),), (local,), True
+        local.dtype, shard.shape, (Box(shard.offset, tuple(local.shape)),), (local,), True
     )
 
 
@@ -150,10 +150,10 @@ def local_part(value: Any) -> Any:
     return torch_private.local_tensor(value) if isinstance(value, DTensor) else value
 
 
-def _take(stretches: Stretches, start: int, stop: int) -> Stretches:
+def _take(ranges: Ranges, start: int, stop: int) -> Ranges:
     """The stretches at local positions `start` to `stop`."""
     taken, at = [], 0
-    for origin, length in stretches:
+    for origin, length in ranges:
         low, high = max(start, at), min(stop, at + length)
         if low < high:
             taken.append((origin + low - at, high - low))
@@ -161,16 +161,16 @@ def _take(stretches: Stretches, start: int, stop: int) -> Stretches:
     return taken
 
 
-def _share(stretches: Stretches, count: int, index: int) -> Stretches:
-    size = -(-sum(length for _, length in stretches) // count)
-    return _take(stretches, index * size, (index + 1) * size)
+def _share(ranges: Ranges, count: int, index: int) -> Ranges:
+    size = -(-sum(length for _, length in ranges) // count)
+    return _take(ranges, index * size, (index + 1) * size)
 
 
-def shard_stretches(stretches: Stretches, count: int, index: int, split_factor: int) -> Stretches:
+def shard_ranges(ranges: Ranges, count: int, index: int, split_factor: int) -> Ranges:
     """Cut into `split_factor` parts, and take share `index` of `count` from each."""
-    joined: Stretches = []
+    joined: Ranges = []
     for part in range(split_factor):
-        for start, length in _share(_share(stretches, split_factor, part), count, index):
+        for start, length in _share(_share(ranges, split_factor, part), count, index):
             if joined and sum(joined[-1]) == start:
                 joined[-1] = (joined[-1][0], joined[-1][1] + length)
             else:
@@ -178,13 +178,13 @@ def shard_stretches(stretches: Stretches, count: int, index: int, split_factor: 
     return joined
 
 
-class _Cut(NamedTuple):
+class _Placement(NamedTuple):
     """This rank's boxes of a DTensor, and where each lies in the local tensor."""
 
     local_shape: Shape
     boxes: tuple[Box, ...]
     indexes: list[tuple[slice, ...]]
-    trusted: bool
+    declares_replicas: bool
 
 
 class Cutter:
@@ -192,7 +192,7 @@ class Cutter:
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
-        self._known: dict[Hashable, _Cut] = {}
+        self._known: dict[Hashable, _Placement] = {}
 
     def piece(self, value: Any) -> LocalShard:
         if isinstance(value, DTensor):
@@ -206,7 +206,7 @@ class Cutter:
             return LocalShard(value.dtype, tuple(value.size()), tuple(found), views, True)
         return whole(dense(value))
 
-    def _cut_of(self, dtensor: DTensor) -> _Cut:
+    def _placement_of(self, dtensor: DTensor) -> _Placement:
         _, key = torch_private.unwrapped(dtensor)
         if key not in self._known:
             spec = torch_private.spec(dtensor)
@@ -214,11 +214,11 @@ class Cutter:
         return self._known[key]
 
     def boxes_of(self, dtensor: DTensor) -> tuple[Box, ...]:
-        return self._cut_of(dtensor).boxes
+        return self._placement_of(dtensor).boxes
 
     def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> LocalShard:
         """`memory` is its local tensor, or another that is laid out like that."""
-        local, cut = dense(memory), self._cut_of(dtensor)
+        local, cut = dense(memory), self._placement_of(dtensor)
         shape = tuple(torch_private.spec(dtensor).shape)
         if local.shape != cut.local_shape and (cut.boxes or local.numel()):
             raise Refusal(
@@ -227,13 +227,13 @@ class Cutter:
                 "Give `from_local` the true `shape` and `stride`, or use shardkeep.Sharded.",
             )
         views = (local,) if len(cut.boxes) == 1 else [local[i] for i in cut.indexes]
-        return LocalShard(local.dtype, shape, cut.boxes, views, True, cut.trusted)
+        return LocalShard(local.dtype, shape, cut.boxes, views, True, cut.declares_replicas)
 
-    def _cut(self, spec: Any, shape: Shape) -> _Cut:
+    def _cut(self, spec: Any, shape: Shape) -> _Placement:
         coordinate = spec.mesh.get_coordinate()
         if coordinate is None:
-            return _Cut((0,), (), [], False)
-        stretches = [[(0, n)] if n else [] for n in shape]
+            return _Placement((0,), (), [], False)
+        ranges = [[(0, n)] if n else [] for n in shape]
         for d, placement in enumerate(spec.placements):
             if placement.is_replicate():
                 continue
@@ -244,15 +244,15 @@ class Cutter:
                     "Redistribute it to Shard or Replicate first.",
                 )
             dim, count = placement.dim, spec.mesh.size(d)
-            stretches[dim] = shard_stretches(stretches[dim], count, coordinate[d], factor)
+            ranges[dim] = shard_ranges(ranges[dim], count, coordinate[d], factor)
         located = [
             list(zip(row, itertools.accumulate((n for _, n in row), initial=0), strict=False))
-            for row in stretches
+            for row in ranges
         ]
         found, indexes = [], []
         for choice in itertools.product(*located):
             found.append(Box(tuple(s for (s, _), _ in choice), tuple(n for (_, n), _ in choice)))
             indexes.append(tuple(slice(at, at + n) for (_, n), at in choice))
-        local_shape = tuple(sum(n for _, n in row) for row in stretches)
+        local_shape = tuple(sum(n for _, n in row) for row in ranges)
         # Ranks outside a submesh may hold the same boxes, and nothing says that those are equal.
-        return _Cut(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)
+        return _Placement(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)

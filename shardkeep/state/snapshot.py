@@ -39,8 +39,16 @@ from shardkeep.common.schema import (
     order_flags,
 )
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import Branch, Dense, Live, Optim, Own, Plain, Stateful
-from shardkeep.state.tensor_table import Columns, TensorMetadata
+from shardkeep.state.live import (
+    ContainerNode,
+    Node,
+    ObjectNode,
+    OptimizerNode,
+    PerRankNode,
+    TensorNode,
+    ValueNode,
+)
+from shardkeep.state.tensor_table import TensorMetadata, TensorTable
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import REFUSED
 
@@ -55,7 +63,7 @@ class Structure(NamedTuple):
 
     rows: list[Row]
     forms: list[TensorMetadata]
-    form_numbers: list[int]
+    metadata_ids: list[int]
     ties: tuple[tuple[int, int], ...]
     """Pairs of a node and the earlier node that has the same memory."""
 
@@ -65,7 +73,7 @@ class Snapshot:
     """It refers to the tensors and does not copy them, so it must not outlive the pause."""
 
     outline: Structure
-    columns: Columns
+    columns: TensorTable
     encoded: dict[int, bytes | Encoded]
     """The bytes of each node that is a plain value."""
 
@@ -74,45 +82,45 @@ def snapshot_of(captured: Captured) -> Snapshot:
     rows: list[Row] = []
     encoded: dict[int, bytes | Encoded] = {}
     _flatten(captured.root, -1, "", 0, rows, encoded)
-    columns = captured.columns
-    outline = Structure(rows, columns.forms, columns.form_numbers, _ties(rows, columns))
-    return Snapshot(outline, columns, encoded)
+    table = captured.columns
+    structure = Structure(rows, table.forms, table.metadata_ids, _ties(rows, table))
+    return Snapshot(structure, table, encoded)
 
 
 def _flatten(
-    live: Live,
+    live: Node,
     parent: int,
     key: Key,
     flags: int,
     rows: list[Row],
     encoded: dict[int, bytes | Encoded],
 ) -> None:
-    if isinstance(live, Branch):
+    if isinstance(live, ContainerNode):
         index = len(rows)
         rows.append((parent, key, CONTAINER, live.tag, live.detail, flags | live.flags))
         flags |= live.flags & DIFFERS
         for name, child in live.children.items():
-            if type(child) is Dense and not child.parts:
+            if type(child) is TensorNode and not child.parts:
                 rows.append((index, name, TENSOR, child.number, (), flags | child.flags))
             else:
                 _flatten(child, index, name, flags, rows, encoded)
-    elif isinstance(live, Dense) and live.parts:
+    elif isinstance(live, TensorNode) and live.parts:
         _flatten(live.parts, parent, key, flags, rows, encoded)
-    elif isinstance(live, Dense):
+    elif isinstance(live, TensorNode):
         rows.append((parent, key, TENSOR, live.number, (), flags | live.flags))
-    elif isinstance(live, Plain):
+    elif isinstance(live, ValueNode):
         encoded[len(rows)] = live.encoded
         rows.append((parent, key, VALUE, _category(live), (), flags))
-    elif isinstance(live, Optim):
+    elif isinstance(live, OptimizerNode):
         assert live.by_name is not None
         _flatten(live.by_name, parent, key, flags, rows, encoded)
     else:
-        assert isinstance(live, Stateful | Own)
-        flags = PER_RANK | DIFFERS if type(live) is Own else flags
+        assert isinstance(live, ObjectNode | PerRankNode)
+        flags = PER_RANK | DIFFERS if type(live) is PerRankNode else flags
         _flatten(live.inner, parent, key, flags, rows, encoded)
 
 
-def _category(live: Plain) -> str:
+def _category(live: ValueNode) -> str:
     if live.encoded == b"\xc0":
         return "none"
     if type(live.value) is Refused:
@@ -122,15 +130,15 @@ def _category(live: Plain) -> str:
     return "container" if containers.split(live.value, {}) else "scalar"
 
 
-def _ties(rows: Sequence[Row], columns: Columns) -> tuple[tuple[int, int], ...]:
+def _ties(rows: Sequence[Row], table: TensorTable) -> tuple[tuple[int, int], ...]:
     """Only tensors that begin at one address can be tied, and few do."""
-    addresses = columns.addresses
+    addresses = table.addresses
     repeated = {at for at, count in Counter(addresses).items() if count > 1 and at}
     first_with: dict[Hashable, int] = {}
     ties = []
     for index, (_, _, kind, number, _, flags) in enumerate(rows if repeated else ()):
         if kind == TENSOR and addresses[number] in repeated:
-            memory = columns.piece(number).memory(), flags & DIFFERS
+            memory = table.piece(number).memory(), flags & DIFFERS
             if (first := first_with.setdefault(memory, index)) != index:
                 ties.append((index, first))
     return tuple(ties)
@@ -143,30 +151,36 @@ class Description(NamedTuple):
     pieces: LocalShards
 
 
-def describe(outline: Structure) -> Description:
+def describe(structure: Structure) -> Description:
     entries, piece_of = [], []
     distinct: dict[tuple[tuple[Box, ...], bool], int] = {}
-    for parent, key, kind, name, detail, flags in outline.rows:
-        piece = WHOLE
+    for parent, key, kind, name, detail, flags in structure.rows:
+        shard = WHOLE
         if kind == TENSOR:
-            form = outline.forms[outline.form_numbers[name]]
-            name, detail, flags = form.dtype, form.shape, flags | order_flags(form.order)
-            if form.sharded and not flags & PER_RANK:
+            metadata = structure.forms[structure.metadata_ids[name]]
+            name, detail, flags = (
+                metadata.dtype,
+                metadata.shape,
+                flags | order_flags(metadata.order),
+            )
+            if metadata.sharded and not flags & PER_RANK:
                 flags |= SHARDED
-                piece = distinct.setdefault((form.boxes, form.trusted), len(distinct))
-            elif form.device is not None and form.device.type != "cpu":
+                shard = distinct.setdefault(
+                    (metadata.boxes, metadata.declares_replicas), len(distinct)
+                )
+            elif metadata.device is not None and metadata.device.type != "cpu":
                 flags |= ON_DEVICE
         entries.append(Entry(parent, key, kind, name, detail, flags))
-        piece_of.append(piece)
+        piece_of.append(shard)
     packed = struct.pack(f"<{len(piece_of)}i", *piece_of)
-    return Description(entries, LocalShards(tuple(distinct), packed, outline.ties))
+    return Description(entries, LocalShards(tuple(distinct), packed, structure.ties))
 
 
 @dataclass(frozen=True)
 class CopyList:
     """Some boxes of some leaves, as columns. It serves every snapshot with the same outline."""
 
-    duties: Sequence[WriteItem]
+    items: Sequence[WriteItem]
     entries: NDArray[np.int64]
     sizes: NDArray[np.int64]
     """In bytes; 0 for a plain value, whose size changes from save to save."""
@@ -178,29 +192,33 @@ class CopyList:
     """The positions of the plain values."""
 
 
-def copy_list(outline: Structure, duties: Iterable[WriteItem]) -> CopyList:
-    duties, table, values = list(duties), [], []
-    stretches: dict[Hashable, tuple[int, int]] = {}
-    for position, (local, entry, wanted) in enumerate(duties):
-        _, _, kind, number, _, _ = outline.rows[local]
+def copy_list(structure: Structure, items: Iterable[WriteItem]) -> CopyList:
+    items, table, values = list(items), [], []
+    ranges: dict[Hashable, tuple[int, int]] = {}
+    for position, (local, entry, wanted) in enumerate(items):
+        _, _, kind, number, _, _ = structure.rows[local]
         if kind != TENSOR:
             values.append(position)
             table.append((entry, 0, 0, _NOT_CONTIGUOUS))
             continue
-        key = outline.form_numbers[number], wanted
-        if key not in stretches:
-            stretches[key] = _stretch(outline.forms[key[0]], wanted)
-        size, skip = stretches[key]
+        key = structure.metadata_ids[number], wanted
+        if key not in ranges:
+            ranges[key] = _byte_range(structure.forms[key[0]], wanted)
+        size, skip = ranges[key]
         table.append((entry, size, number, skip))
     entries, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T
-    return CopyList(duties, entries, sizes, numbers, skips, values)
+    return CopyList(items, entries, sizes, numbers, skips, values)
 
 
-def _stretch(form: TensorMetadata, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
+def _byte_range(metadata: TensorMetadata, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
     """The size of those boxes of a piece, and where they begin in its memory."""
-    wanted, item = form.boxes if wanted is None else wanted, ITEM_SIZES[form.dtype]
+    wanted, item = metadata.boxes if wanted is None else wanted, ITEM_SIZES[metadata.dtype]
     size = sum(math.prod(box.size) for box in wanted) * item
-    first = boxes.run_start(wanted[0], form.boxes[0]) if form.is_flat and len(wanted) == 1 else None
+    first = (
+        boxes.run_start(wanted[0], metadata.boxes[0])
+        if metadata.is_flat and len(wanted) == 1
+        else None
+    )
     return size, _NOT_CONTIGUOUS if first is None else first * item
 
 
@@ -208,15 +226,17 @@ def items_of(snapshot: Snapshot, wanted: CopyList) -> WriteBatch:
     """What the list names, at the addresses that it has in this snapshot."""
 
     def parts(position: int) -> Sequence[Part]:
-        local, _, some_boxes = wanted.duties[position]
+        local, _, some_boxes = wanted.items[position]
         if local in snapshot.encoded:
             return [snapshot.encoded[local]]
         return snapshot.columns.piece(snapshot.outline.rows[local][3]).parts(some_boxes)
 
     sizes = wanted.sizes.copy()
-    encoded = (snapshot.encoded[wanted.duties[at].local] for at in wanted.values)
+    encoded = (snapshot.encoded[wanted.items[at].local] for at in wanted.values)
     sizes[wanted.values] = [len(it) if isinstance(it, bytes) else it.nbytes for it in encoded]
     starts = np.array(snapshot.columns.addresses or [0], dtype=np.uint64).view(np.int64)
     addresses = np.where(wanted.skips == _NOT_CONTIGUOUS, 0, starts[wanted.numbers] + wanted.skips)
-    devices = {form.device for form in snapshot.outline.forms if form.device is not None}
+    devices = {
+        metadata.device for metadata in snapshot.outline.forms if metadata.device is not None
+    }
     return WriteBatch(wanted.entries, sizes, addresses, wanted.values, devices, parts)

@@ -64,7 +64,7 @@ class StateDicts:
     def of_module(self, module: torch.nn.Module, kept: Kept) -> ModuleState:
         return self._take(module, kept)
 
-    def of_object(self, value: Any) -> tuple[Any, discovery.Nearby]:
+    def of_object(self, value: Any) -> tuple[Any, discovery.OptimizerFinder]:
         """The object's state, and the optimizers whose state dicts may be in that state."""
         return self._take(value, None)
 
@@ -77,10 +77,10 @@ class StateDicts:
     def _read(self, value: Any, kept: Kept) -> Any:
         if isinstance(value, torch.nn.Module):
             return ModuleState(value, kept)
-        handler, nearby = handlers.of(value), discovery.Nearby(value)
+        handler, finder = handlers.of(value), discovery.OptimizerFinder(value)
         read = (self._restoring and handler.template) or handler.state_dict or schedulers.state_of
-        with nearby.listening(), signals.interruptible():
-            return read(value), nearby
+        with finder.recording(), signals.interruptible():
+            return read(value), finder
 
 
 def _is_called_by_the_walk(value: Any) -> bool:

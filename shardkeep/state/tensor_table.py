@@ -17,9 +17,9 @@ from shardkeep.common.schema import Box, Shape
 from shardkeep.errors import CheckpointError
 from shardkeep.state import shards
 from shardkeep.state.shards import LocalShard
-from shardkeep.state.subclasses.flatten import is_composite
+from shardkeep.state.subclasses.flatten import is_subclass
 
-_BARE = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ABOVE_ANY_OFFSET = 1 << 40
 _NOTHING = LocalShard(torch.uint8, (0,), (), ())
 
@@ -31,13 +31,13 @@ class TensorMetadata(NamedTuple):
     shape: Shape
     boxes: tuple[Box, ...]
     sharded: bool
-    trusted: bool
+    declares_replicas: bool
     device: torch.device | None
     """None if this rank has no element."""
     is_flat: bool
     """Whether it is one box, whose bytes lie in order in host memory."""
     is_fillable: bool
-    reach: int
+    span: int
     """The distance in bytes from its first element to the end of its last."""
     order: Shape
     """That of its dimensions in memory."""
@@ -49,32 +49,32 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
-def form_of(piece: LocalShard) -> TensorMetadata:
-    name = tensor_bytes.DTYPE_NAMES[piece.dtype]
-    facts = name, piece.shape, piece.boxes, piece.sharded, piece.trusted
-    if not piece.views:
+def metadata_of(shard: LocalShard) -> TensorMetadata:
+    name = tensor_bytes.DTYPE_NAMES[shard.dtype]
+    facts = name, shard.shape, shard.boxes, shard.sharded, shard.declares_replicas
+    if not shard.views:
         return TensorMetadata(
-            *facts, None, False, True, 0, piece.stored.order if piece.stored else ()
+            *facts, None, False, True, 0, shard.stored.order if shard.stored else ()
         )
-    first, last = piece.views[0], piece.views[-1]
+    first, last = shard.views[0], shard.views[-1]
     steps = zip(last.shape, last.stride(), strict=True)
     end = last.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * last.itemsize
-    is_flat = len(piece.views) == 1 and tensor_bytes.is_flat(first)
-    reach, order = end - first.data_ptr(), tensor_bytes.order_of(first)
+    is_flat = len(shard.views) == 1 and tensor_bytes.is_flat(first)
+    span, order = end - first.data_ptr(), tensor_bytes.order_of(first)
     return TensorMetadata(
-        *facts, first.device, is_flat, piece.is_fillable(), reach, order, piece.may_overlap_itself()
+        *facts, first.device, is_flat, shard.is_fillable(), span, order, shard.may_overlap_itself()
     )
 
 
-class Columns:
-    """A tensor's number is its position in `form_numbers` and `addresses`."""
+class TensorTable:
+    """A tensor's number is its position in `metadata_ids` and `addresses`."""
 
     def __init__(self, world_size: int, *, restoring: bool) -> None:
-        self.composites: list[int] = []
+        self.subclasses: list[int] = []
         """The numbers of the tensors that are made of others. Here they have no elements."""
         self._restoring = restoring
         self.forms: list[TensorMetadata] = []
-        self.form_numbers: list[int] = []
+        self.metadata_ids: list[int] = []
         self.addresses: list[int] = []
         """Where the first element lies; 0 if this rank has none."""
         self.cutter = shards.Cutter(world_size)
@@ -82,23 +82,23 @@ class Columns:
         self._storages: list[Any] = []
         """They keep the addresses valid, even if someone gives a parameter other `data`."""
         self._numbers: dict[TensorMetadata, int] = {}
-        self._by_looks: dict[Hashable, int] = {}
+        self._cached_ids: dict[Hashable, int] = {}
 
     def __len__(self) -> int:
         return len(self.addresses)
 
     def extend(self, values: Iterable[Any]) -> None:
         """Add tensors, DTensors, `Sharded`s or pieces. A `Refusal` is for number `len(self)`."""
-        by_looks, unwrapped = self._by_looks, torch_private.unwrapped
-        numbers, addresses, memory = self.form_numbers, self.addresses, self._memory
+        cached_ids, unwrapped = self._cached_ids, torch_private.unwrapped
+        numbers, addresses, memory = self.metadata_ids, self.addresses, self._memory
         keep = self._storages.append
         for value in values:
             local, placed = unwrapped(value) if type(value) is DTensor else (value, None)
-            looks = None
-            if type(local) in _BARE:
+            cache_key = None
+            if type(local) in _PLAIN_TENSORS:
                 try:
                     address = local.data_ptr()
-                    looks = (
+                    cache_key = (
                         placed,
                         local.dtype,
                         local.shape,
@@ -109,43 +109,43 @@ class Columns:
                     )
                 except RuntimeError:  # A sparse or nested tensor, which is dealt with below.
                     pass
-            number = by_looks.get(looks)
+            number = cached_ids.get(cache_key)
             if number is None or (address < _ABOVE_ANY_OFFSET and _is_freed(local)):
-                self._add_slowly(value, looks)
+                self._add_slowly(value, cache_key)
             else:
                 numbers.append(number)
                 addresses.append(address)
                 memory.append(local)
                 keep(local.untyped_storage())
 
-    def _add_slowly(self, value: Any, looks: Hashable) -> None:
+    def _add_slowly(self, value: Any, cache_key: Hashable) -> None:
         if isinstance(value, LocalShard):
-            piece = value
-        elif is_composite(value):
-            piece, looks = _NOTHING, None
-            self.composites.append(len(self))
+            shard = value
+        elif is_subclass(value):
+            shard, cache_key = _NOTHING, None
+            self.subclasses.append(len(self))
         elif self._restoring and torch.nn.parameter.is_lazy(value):
-            piece = _NOTHING
+            shard = _NOTHING
         else:
-            piece = self.cutter.piece(value)
-        form = form_of(piece)
-        number = self._numbers.setdefault(form, len(self.forms))
+            shard = self.cutter.piece(value)
+        metadata = metadata_of(shard)
+        number = self._numbers.setdefault(metadata, len(self.forms))
         if number == len(self.forms):
-            self.forms.append(form)
-        if looks is not None and len(piece.boxes) <= 1:
-            self._by_looks[looks] = number
-        self.form_numbers.append(number)
-        self.addresses.append(piece.views[0].data_ptr() if piece.views else 0)
-        self._memory.append(piece)
-        self._storages += (view.untyped_storage() for view in piece.views[:1])
+            self.forms.append(metadata)
+        if cache_key is not None and len(shard.boxes) <= 1:
+            self._cached_ids[cache_key] = number
+        self.metadata_ids.append(number)
+        self.addresses.append(shard.views[0].data_ptr() if shard.views else 0)
+        self._memory.append(shard)
+        self._storages += (view.untyped_storage() for view in shard.views[:1])
 
     def accelerators(self) -> list[torch.device]:
         """The devices that the tensors are on, apart from the host, by their numbers."""
         found = {it.device for it in self.forms if it.device and it.device.type != "cpu"}
         return sorted(found, key=lambda device: device.index or 0)
 
-    def form(self, number: int) -> TensorMetadata:
-        return self.forms[self.form_numbers[number]]
+    def metadata(self, number: int) -> TensorMetadata:
+        return self.forms[self.metadata_ids[number]]
 
     def first_views(self, numbers: Iterable[int]) -> list[Any]:
         """The memory of each tensor's first box. It may require a gradient."""
@@ -153,13 +153,20 @@ class Columns:
         return [memory.views[0] if type(memory) is LocalShard else memory for memory in memories]
 
     def piece(self, number: int) -> LocalShard:
-        memory, form = self._memory[number], self.form(number)
+        memory, metadata = self._memory[number], self.metadata(number)
         if isinstance(memory, LocalShard):
             return memory
-        if form.boxes and memory.data_ptr() != self.addresses[number]:
+        if metadata.boxes and memory.data_ptr() != self.addresses[number]:
             raise CheckpointError(
                 "A tensor of the state was given other memory in the middle of the call. Keep "
                 "other threads and signal handlers away from the state until the call returns."
             )
-        views = (memory.detach() if memory.requires_grad else memory,) if form.boxes else ()
-        return LocalShard(memory.dtype, form.shape, form.boxes, views, form.sharded, form.trusted)
+        views = (memory.detach() if memory.requires_grad else memory,) if metadata.boxes else ()
+        return LocalShard(
+            memory.dtype,
+            metadata.shape,
+            metadata.boxes,
+            views,
+            metadata.sharded,
+            metadata.declares_replicas,
+        )

@@ -14,7 +14,14 @@ from shardkeep.common import torch_private
 from shardkeep.common.records import pack
 from shardkeep.common.schema import Key
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
-from shardkeep.state.live import Branch, Dense, Live, NamedParameter, Optim, Plain
+from shardkeep.state.live import (
+    ContainerNode,
+    NamedParameter,
+    Node,
+    OptimizerNode,
+    TensorNode,
+    ValueNode,
+)
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.discovery import numbers, options
@@ -29,28 +36,28 @@ SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 
 
 def branch(
-    optim: Optim,
+    optim: OptimizerNode,
     names: ParameterNames,
-    expand: Callable[[list[Any], Any], Live],
-    cut: Callable[[Dense, LocalShard], None] | None,
+    expand: Callable[[list[Any], Any], Node],
+    cut: Callable[[TensorNode, LocalShard], None] | None,
     modules: Sequence[tuple[Path, ModuleState]],
-) -> Branch:
+) -> ContainerNode:
     """What is stored for the optimizer. This also fills its members' `groups`, and its `unnamed`.
 
     `expand` walks a value that lies at some keys below the optimizer. `cut` lets a tensor stand
     for a piece of a larger one; it is None if the state is each rank's own.
     """
-    state: dict[Key, Live] = {}
-    groups: dict[Key, Live] = {}
-    rest: dict[Key, Live] = {}
+    state: dict[Key, Node] = {}
+    groups: dict[Key, Node] = {}
+    rest: dict[Key, Node] = {}
     position = itertools.count()
-    for one in optim.members:
-        number_of, entries = numbers(one), one.numbered["state"]
-        for g, live in enumerate(one.optimizer.param_groups):
+    for stage in optim.stages:
+        number_of, entries = numbers(stage), stage.numbered["state"]
+        for g, live in enumerate(stage.optimizer.param_groups):
             pairs = [(p, named) for p in live["params"] for named in names.of(p)]
             if any(map(torch_private.is_flat_parameter, live["params"])):
                 pairs.sort(key=lambda pair: pair[1].order)
-            one.groups.append(pairs)
+            stage.groups.append(pairs)
             listed = []
             for (parameter, named), at in zip(pairs, position, strict=False):
                 name = named.names[0] if named.names else at
@@ -64,31 +71,31 @@ def branch(
                     state[name] = expand(["state", name], entry)
                     if cut and named.cut:
                         _cut_like(named, state[name], cut)
-            settings = options(one, g)
+            settings = options(stage, g)
             if len(given := settings.pop("param_names", ())) == len(listed) and given:
                 settings["param_names"] = [without_wrappers(name) for name in given]
             # Ranks share a group's node exactly when they have the same parameters in it.
             packed = pack(listed)
             key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(packed)}"
-            children: dict[Key, Live] = {
+            children: dict[Key, Node] = {
                 k: expand(["param_groups", g, k], v) for k, v in settings.items()
             }
-            children["params"] = Plain(None, pack(packed))
+            children["params"] = ValueNode(None, pack(packed))
             if layers := _layers(modules, listed):
-                children[LAYERS] = Plain(None, pack(layers))
-            groups[key] = Branch(None, "dict", (), children)
+                children[LAYERS] = ValueNode(None, pack(layers))
+            groups[key] = ContainerNode(None, "dict", (), children)
         known = set(number_of.values())
-        others = {k: v for k, v in one.numbered.items() if k not in ("state", "param_groups")}
+        others = {k: v for k, v in stage.numbered.items() if k not in ("state", "param_groups")}
         if loose := {key: entry for key, entry in entries.items() if key not in known}:
             others["other_state"] = loose
-        if others and len(optim.members) > 1:
+        if others and len(optim.stages) > 1:
             raise Refusal("a Stages of optimizers with state of their own", "Pass a list instead.")
         rest.update({key: expand([key], value) for key, value in others.items()})
-    parts: dict[Key, Live] = {
-        "state": Branch(None, "dict", (), state),
-        "param_groups": Branch(None, "dict", (), groups),
+    parts: dict[Key, Node] = {
+        "state": ContainerNode(None, "dict", (), state),
+        "param_groups": ContainerNode(None, "dict", (), groups),
     }
-    return Branch(None, containers.OPTIMIZER, containers.EXACT_TIES, {**parts, **rest})
+    return ContainerNode(None, containers.OPTIMIZER, containers.EXACT_TIES, {**parts, **rest})
 
 
 def _layers(modules: Sequence[tuple[Path, ModuleState]], listed: list[Any]) -> bytes | None:
@@ -119,12 +126,14 @@ def _with_own_scalars(entry: Any) -> Any:
     return own
 
 
-def _cut_like(named: NamedParameter, entry: Live, cut: Callable[[Dense, LocalShard], None]) -> None:
+def _cut_like(
+    named: NamedParameter, entry: Node, cut: Callable[[TensorNode, LocalShard], None]
+) -> None:
     """State that is shaped like this rank's part of a sharded parameter is sharded alike."""
-    for key, child in entry.children.items() if isinstance(entry, Branch) else ():
-        is_tensor = isinstance(child, Dense) and key not in SCALAR_STATE
+    for key, child in entry.children.items() if isinstance(entry, ContainerNode) else ():
+        is_tensor = isinstance(child, TensorNode) and key not in SCALAR_STATE
         if is_tensor and named.cut and tuple(child.value.shape) == named.local_shape:
-            assert isinstance(child, Dense)
+            assert isinstance(child, TensorNode)
             if torch_private.overrides_dispatch(kind := type(child.value)):
                 raise Refusal(
                     f"an optimizer with {kind.__name__} state for a parameter that is sharded "

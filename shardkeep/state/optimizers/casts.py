@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from shardkeep.common import torch_private
 
 
-class Uncast:
+class CastUndoer:
     """Undoes the casts from hooks inside the call, so that the user's own code runs after it."""
 
     def __init__(self, optimizer: Optimizer) -> None:

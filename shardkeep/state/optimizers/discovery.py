@@ -11,10 +11,10 @@ import torch
 from torch.optim import Optimizer
 
 from shardkeep.common import signals, torch_private
-from shardkeep.state.live import Member, NamedParameter, Optim
+from shardkeep.state.live import NamedParameter, OptimizerNode, StageOptimizer
 from shardkeep.state.problems import Refusal
 
-_MOST_OTHER_ITEMS = 4096
+_MAX_SCANNED_ITEMS = 4096
 
 
 def is_zero(value: Any) -> bool:
@@ -22,24 +22,24 @@ def is_zero(value: Any) -> bool:
     return torch_private.is_a(value, module, "ZeroRedundancyOptimizer")
 
 
-def member(optimizer: Any) -> Member:
+def stage_optimizer(optimizer: Any) -> StageOptimizer:
     """ZeRO's own `state_dict` needs a gather, so its inner optimizer is asked instead."""
-    stepper = getattr(optimizer, "optim", None) if is_zero(optimizer) else optimizer
-    if not isinstance(stepper, Optimizer):
+    inner = getattr(optimizer, "optim", None) if is_zero(optimizer) else optimizer
+    if not isinstance(inner, Optimizer):
         raise Refusal("a ZeRO optimizer with `overlap_with_ddp`", "Turn that option off.")
     with signals.interruptible():
-        numbered = stepper.state_dict()
-    if not _is_numbered_state_of(numbered, stepper):
+        numbered = inner.state_dict()
+    if not _is_numbered_state_of(numbered, inner):
         raise Refusal("a Stages with an optimizer of unknown form", "Pass a list instead.")
-    return Member(optimizer, stepper, numbered)
+    return StageOptimizer(optimizer, inner, numbered)
 
 
-def load_each(members: list[Member], loaded: Any) -> None:
-    for one, numbered in zip(members, loaded, strict=True):
-        one.stepper.load_state_dict(numbered)
-        if one.stepper is not one.optimizer:
+def load_each(stages: list[StageOptimizer], loaded: Any) -> None:
+    for stage, numbered in zip(stages, loaded, strict=True):
+        stage.inner.load_state_dict(numbered)
+        if stage.inner is not stage.optimizer:
             for outer, inner in zip(
-                one.optimizer.param_groups, numbered["param_groups"], strict=True
+                stage.optimizer.param_groups, numbered["param_groups"], strict=True
             ):
                 outer.update({k: v for k, v in inner.items() if k not in ("params", "param_names")})
 
@@ -53,22 +53,24 @@ def _wraps_one(kind: type) -> bool:
     return hasattr(kind, "param_groups")
 
 
-def _those(container: Any, is_wanted: Callable[[type], bool]) -> list[Any]:
+def _items_of_type(container: Any, is_wanted: Callable[[type], bool]) -> list[Any]:
     """The items of the wanted types. A vast container with none near its start is a dataset."""
     items = container.values() if isinstance(container, dict) else container
-    if not any(map(is_wanted, set(map(type, itertools.islice(items, _MOST_OTHER_ITEMS))))):
+    if not any(map(is_wanted, set(map(type, itertools.islice(items, _MAX_SCANNED_ITEMS))))):
         return []
     return [item for item in items if is_wanted(type(item))]
 
 
-def within(value: Any) -> list[Any]:
+def optimizers_in(value: Any) -> list[Any]:
     """The optimizers that an object is or wraps, innermost first."""
     found: dict[int, Any] = {}
 
     def search(it: Any, depth: int) -> None:
         inside: Iterable[Any]
         if isinstance(it, list | tuple | dict):
-            inside = _those(it, lambda kind: issubclass(kind, Optimizer) or _wraps_one(kind))
+            inside = _items_of_type(
+                it, lambda kind: issubclass(kind, Optimizer) or _wraps_one(kind)
+            )
         else:
             inside = getattr(it, "__dict__", {}).values()
         for child in inside if depth else ():
@@ -94,24 +96,24 @@ def _is_numbered_state_of(numbered: Any, optimizer: Any) -> bool:
         return False
 
 
-class Nearby:
+class OptimizerFinder:
     """Recognizes, in an object's state, the state dicts of the optimizers that it is or wraps."""
 
     def __init__(self, value: Any = None) -> None:
-        self._left = {id(optimizer): optimizer for optimizer in within(value)}
-        self._heard: dict[int, tuple[Any, Any]] = {}
+        self._left = {id(optimizer): optimizer for optimizer in optimizers_in(value)}
+        self._sources: dict[int, tuple[Any, Any]] = {}
         """By the `id` of a state dict's list of groups: that list, and who gave it."""
 
     def __bool__(self) -> bool:
         return bool(self._left)
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Two optimizers with no state yet may look alike, so note which of them gave what."""
 
         def hear(optimizer: Any, numbered: dict[str, Any]) -> None:
             groups = numbered.get("param_groups")
-            self._heard.setdefault(id(groups), (groups, optimizer))
+            self._sources.setdefault(id(groups), (groups, optimizer))
 
         with contextlib.ExitStack() as stack:
             for optimizer in self._left.values() if len(self._left) > 1 else ():
@@ -124,14 +126,14 @@ class Nearby:
             return False
         if isinstance(value, dict) and "param_groups" in value:
             return True
-        inside = _those(value, lambda kind: issubclass(kind, dict | list | tuple))
-        return any(self.may_be_in(item, depth - 1) for item in inside[:_MOST_OTHER_ITEMS])
+        inside = _items_of_type(value, lambda kind: issubclass(kind, dict | list | tuple))
+        return any(self.may_be_in(item, depth - 1) for item in inside[:_MAX_SCANNED_ITEMS])
 
-    def owner(self, numbered: dict[Any, Any]) -> Member | None:
+    def owner(self, numbered: dict[Any, Any]) -> StageOptimizer | None:
         """The optimizer whose stock state dict this is. Each is given out once."""
         if "param_groups" not in numbered:
             return None
-        _, chosen = self._heard.get(id(numbered["param_groups"]), (None, None))
+        _, chosen = self._sources.get(id(numbered["param_groups"]), (None, None))
         if id(chosen) not in self._left or not _is_numbered_state_of(numbered, chosen):
             fitting = [it for it in self._left.values() if _is_numbered_state_of(numbered, it)]
             if not fitting:
@@ -142,12 +144,12 @@ class Nearby:
                 key=lambda it: not entries.isdisjoint(map(id, getattr(it, "state", {}).values())),
             )
         del self._left[id(chosen)]
-        return Member(chosen, chosen, numbered)
+        return StageOptimizer(chosen, chosen, numbered)
 
 
-def numbers(one: Member) -> dict[int, int]:
+def numbers(stage: StageOptimizer) -> dict[int, int]:
     """From the `id` of each parameter that this rank steps to its number in the state dict."""
-    groups = zip(one.stepper.param_groups, one.numbered["param_groups"], strict=True)
+    groups = zip(stage.inner.param_groups, stage.numbered["param_groups"], strict=True)
     return {
         id(parameter): number
         for live, numbered in groups
@@ -155,16 +157,18 @@ def numbers(one: Member) -> dict[int, int]:
     }
 
 
-def options(one: Member, group: int) -> dict[str, Any]:
+def options(stage: StageOptimizer, group: int) -> dict[str, Any]:
     """A group's settings. Under ZeRO a scheduler changes only the outer ones."""
-    outer = one.optimizer.param_groups[group] if one.optimizer is not one.stepper else {}
-    both = {**one.numbered["param_groups"][group], **outer}
+    outer = stage.optimizer.param_groups[group] if stage.optimizer is not stage.inner else {}
+    both = {**stage.numbered["param_groups"][group], **outer}
     return {key: value for key, value in both.items() if key != "params"}
 
 
-def positions(optim: Optim) -> Iterator[tuple[Member, int, torch.Tensor, NamedParameter]]:
+def positions(
+    optim: OptimizerNode,
+) -> Iterator[tuple[StageOptimizer, int, torch.Tensor, NamedParameter]]:
     """Each parameter of the plain model, with its member, its group and its live tensor."""
-    for one in optim.members:
-        for group, pairs in enumerate(one.groups):
+    for stage in optim.stages:
+        for group, pairs in enumerate(stage.groups):
             for parameter, named in pairs:
-                yield one, group, parameter, named
+                yield stage, group, parameter, named

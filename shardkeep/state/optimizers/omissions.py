@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardkeep.errors import some
-from shardkeep.state.live import Branch, Optim, is_plain
+from shardkeep.state.live import ContainerNode, OptimizerNode, is_plain
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.optimizers import discovery
 
@@ -15,7 +15,7 @@ Modules = Sequence[tuple[Path, ModuleState]]
 Places = Sequence[tuple[Path, Any, Any]]
 
 
-def of(optim: Optim, where: str, modules: Modules, places: Places) -> Iterator[str]:
+def of(optim: OptimizerNode, where: str, modules: Modules, places: Places) -> Iterator[str]:
     """`places` has, for each tensor in the state, the path of its container and its key."""
     # A state with no model at all plainly means to hold the optimizer alone.
     if optim.unnamed and (modules or any(named.names for *_, named in discovery.positions(optim))):
@@ -31,10 +31,10 @@ def of(optim: Optim, where: str, modules: Modules, places: Places) -> Iterator[s
         )
 
 
-def _frozen(optim: Optim, modules: Modules, places: Places) -> list[str]:
+def _frozen(optim: OptimizerNode, modules: Modules, places: Places) -> list[str]:
     left = {"/".join(map(str, (*path, name))) for path, it in modules for name in it.left_out}
     state = optim.by_name.children["state"] if optim.by_name else None
-    assert isinstance(state, Branch)
+    assert isinstance(state, ContainerNode)
     stepped = [
         named.names
         for *_, named in discovery.positions(optim)

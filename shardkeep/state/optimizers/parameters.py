@@ -14,7 +14,7 @@ from shardkeep.common import torch_private
 from shardkeep.common.schema import Shape
 from shardkeep.common.torch_private import FlatPart
 from shardkeep.state import shards
-from shardkeep.state.live import Member, NamedParameter
+from shardkeep.state.live import NamedParameter, StageOptimizer
 from shardkeep.state.markers import Sharded
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.problems import Refusal
@@ -50,15 +50,15 @@ class ParameterNames:
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[StageOptimizer],
         modules: Sequence[tuple[Path, ModuleState]],
         tensors: Sequence[tuple[Path, Any, Any]],
     ) -> None:
-        self._members = members
+        self._stages = members
         self._modules = modules
         self._tensors = tuple(tensors)
 
-    def _sightings(self) -> Iterator[tuple[str, Any]]:
+    def _occurrences(self) -> Iterator[tuple[str, Any]]:
         """Each path at which a tensor was seen, with the modules' own parameters first."""
         parameters = {}
         for path, state in self._modules:
@@ -75,7 +75,7 @@ class ParameterNames:
 
     @functools.cached_property
     def _stepped(self) -> dict[int, Any]:
-        groups = (group for one in self._members for group in one.optimizer.param_groups)
+        groups = (group for stage in self._stages for group in stage.optimizer.param_groups)
         return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
     @functools.cached_property
@@ -111,7 +111,7 @@ class ParameterNames:
         found: dict[int, list[NamedParameter]] = {}
         flat: dict[int, NamedParameter] = {}
         stepped, order = self._stepped, itertools.count()
-        for name, tensor in self._sightings():
+        for name, tensor in self._occurrences():
             if id(tensor) in stepped and id(tensor) not in found:  # By far the commonest case.
                 found[id(tensor)] = [NamedParameter([name], next(order), _shape(tensor))]
                 continue
@@ -143,8 +143,8 @@ class ParameterNames:
         return found or [NamedParameter([], 0, _shape(parameter))]
 
 
-def _cut_like(piece: Sharded, tensor: torch.Tensor) -> LocalShard:
-    return shards.by_hand(Sharded(tensor, piece.shape, piece.offset))
+def _cut_like(shard: Sharded, tensor: torch.Tensor) -> LocalShard:
+    return shards.by_hand(Sharded(tensor, shard.shape, shard.offset))
 
 
 def _named_in_flat(part: FlatPart, order: int) -> NamedParameter:

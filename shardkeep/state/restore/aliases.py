@@ -8,50 +8,52 @@ import numpy as np
 
 from shardkeep.common.schema import NUMPY
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import Branch, Dense, Live, Own, Stateful
+from shardkeep.state.live import ContainerNode, Node, ObjectNode, PerRankNode, TensorNode
 from shardkeep.state.shards import LocalShard
-from shardkeep.state.tensor_table import Columns
+from shardkeep.state.tensor_table import TensorTable
 
 
 class Aliases:
     """Most tensors have their memory to themselves, and only the others are looked at closely."""
 
     def __init__(self, live: Captured) -> None:
-        columns = live.columns
-        forms = [n for n, form in enumerate(columns.forms) if form.may_overlap_itself]
-        folded = set(np.flatnonzero(np.isin(columns.form_numbers, forms)).tolist() if forms else ())
-        self.shared = _touching(columns, np.arange(len(columns))) | folded
+        table = live.columns
+        forms = [n for n, metadata in enumerate(table.forms) if metadata.may_overlap_itself]
+        folded = set(np.flatnonzero(np.isin(table.metadata_ids, forms)).tolist() if forms else ())
+        self.shared = _overlapping(table, np.arange(len(table))) | folded
         """The numbers of the tensors that are tied to another, or may overlap one."""
-        pieces = {number: columns.piece(number) for number in self.shared}
-        distinct = {piece.memory(): number for number, piece in pieces.items()}
-        overlapping = _touching(columns, np.array(list(distinct.values()), dtype=np.intp))
+        pieces = {number: table.piece(number) for number in self.shared}
+        distinct = {shard.memory(): number for number, shard in pieces.items()}
+        overlapping = _overlapping(table, np.array(list(distinct.values()), dtype=np.intp))
         self.overlapping = {
             pieces[number].memory(): pieces[number] for number in overlapping | folded
         }
         """By `LocalShard.memory()`, views that may overlap one that they are not tied to."""
-        pinned = _pinned(live.root) if self.shared else ()
-        self._pinned: set[Hashable] = {pieces[n].memory() for n in pinned if n in pieces}
+        in_place = _filled_in_place(live.root) if self.shared else ()
+        self._in_place: set[Hashable] = {pieces[n].memory() for n in in_place if n in pieces}
 
-    def can_overwrite(self, piece: LocalShard) -> bool:
+    def can_overwrite(self, shard: LocalShard) -> bool:
         """Whether filling it with something else would change no other part of the state."""
-        memory = piece.memory()
-        return memory not in self._pinned and memory not in self.overlapping
+        memory = shard.memory()
+        return memory not in self._in_place and memory not in self.overlapping
 
 
-def _touching(columns: Columns, numbers: np.ndarray) -> set[int]:
+def _overlapping(table: TensorTable, numbers: np.ndarray) -> set[int]:
     """Those of the tensors whose range of addresses meets that of another."""
-    forms = np.array(columns.form_numbers, dtype=np.intp)[numbers]
-    starts = np.array(columns.addresses, dtype=np.uint64).view(np.int64)[numbers]
-    stops = starts + np.array([form.reach for form in columns.forms], dtype=np.int64)[forms]
+    forms = np.array(table.metadata_ids, dtype=np.intp)[numbers]
+    starts = np.array(table.addresses, dtype=np.uint64).view(np.int64)[numbers]
+    stops = starts + np.array([metadata.span for metadata in table.forms], dtype=np.int64)[forms]
     found: set[int] = set()
-    for device in {form.device for form in columns.forms} - {None}:
-        here = np.flatnonzero(np.array([form.device == device for form in columns.forms])[forms])
+    for device in {metadata.device for metadata in table.forms} - {None}:
+        here = np.flatnonzero(
+            np.array([metadata.device == device for metadata in table.forms])[forms]
+        )
         here = here[np.argsort(starts[here], kind="stable")]
-        found.update(numbers[here[_meeting(starts[here], stops[here])]].tolist())
+        found.update(numbers[here[_overlaps_another(starts[here], stops[here])]].tolist())
     return found
 
 
-def _meeting(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+def _overlaps_another(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """For each of some ranges, sorted by their start, whether it meets another."""
     meets = np.zeros(len(starts), dtype=bool)
     meets[1:] = starts[1:] < np.maximum.accumulate(stops)[:-1]
@@ -59,18 +61,18 @@ def _meeting(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     return meets
 
 
-def spare_arrays(live: Captured) -> set[int]:
+def unshared_arrays(live: Captured) -> set[int]:
     """By `id`, the numeric arrays whose memory no other array or tensor of the state touches."""
-    columns, arrays = live.columns, {id(array): array for array in live.arrays}
-    owners = [*arrays, *[0] * len(columns)]
+    table, arrays = live.columns, {id(array): array for array in live.arrays}
+    owners = [*arrays, *[0] * len(table)]
     for dense in _arrays_in_columns(live.root):
-        if dense.value.ctypes.data == columns.addresses[dense.number]:
+        if dense.value.ctypes.data == table.addresses[dense.number]:
             owners[len(arrays) + dense.number] = id(dense.value)
     bounds = list(map(_bounds, arrays.values()))
-    bounds += [(at, at + columns.form(n).reach) for n, at in enumerate(columns.addresses)]
+    bounds += [(at, at + table.metadata(n).span) for n, at in enumerate(table.addresses)]
     starts, stops = np.array(bounds, dtype=np.uint64).reshape(-1, 2).T
     order = np.argsort(starts, kind="stable")
-    return {owners[at] for at in order[~_meeting(starts[order], stops[order])].tolist()}
+    return {owners[at] for at in order[~_overlaps_another(starts[order], stops[order])].tolist()}
 
 
 def _bounds(array: np.ndarray) -> tuple[int, int]:
@@ -78,26 +80,26 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     if array.flags.c_contiguous:
         return start, start + array.nbytes
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    low = start + sum(reach for reach in reaches if reach < 0)
+    low = start + sum(span for span in reaches if span < 0)
     return low, low + sum(map(abs, reaches)) + array.itemsize
 
 
-def _arrays_in_columns(live: Live) -> Iterator[Dense]:
-    if isinstance(live, Dense) and live.flags & NUMPY:
+def _arrays_in_columns(live: Node) -> Iterator[TensorNode]:
+    if isinstance(live, TensorNode) and live.flags & NUMPY:
         yield live
-    elif isinstance(live, Branch):
+    elif isinstance(live, ContainerNode):
         for child in live.children.values():
             yield from _arrays_in_columns(child)
-    elif isinstance(live, Own):
+    elif isinstance(live, PerRankNode):
         yield from _arrays_in_columns(live.inner)
 
 
-def _pinned(live: Live) -> Iterator[int]:
+def _filled_in_place(live: Node) -> Iterator[int]:
     """The numbers of the tensors that keep their identity, whatever the checkpoint says."""
-    if isinstance(live, Dense) and not live.flags & NUMPY:
+    if isinstance(live, TensorNode) and not live.flags & NUMPY:
         yield live.number
-    elif isinstance(live, Branch):
+    elif isinstance(live, ContainerNode):
         for child in live.children.values():
-            yield from _pinned(child)
-    elif isinstance(live, Own) or (isinstance(live, Stateful) and live.modules):
-        yield from _pinned(live.inner)
+            yield from _filled_in_place(child)
+    elif isinstance(live, PerRankNode) or (isinstance(live, ObjectNode) and live.modules):
+        yield from _filled_in_place(live.inner)

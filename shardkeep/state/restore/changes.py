@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkeep.common import signals
 from shardkeep.errors import CheckpointError
-from shardkeep.state.live import Stateful
+from shardkeep.state.live import ObjectNode
 from shardkeep.state.markers import RNG
 from shardkeep.state.restore import parameter_identity
 
@@ -30,7 +30,7 @@ class Changes:
 
     def load(
         self,
-        live: Stateful,
+        live: ObjectNode,
         state: Any,
         path: str,
         *,

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shardkeep.state.live import Branch, Live, Own, Plain, Stateful
+from shardkeep.state.live import ContainerNode, Node, ObjectNode, PerRankNode, ValueNode
 from shardkeep.state.values import containers
 
 _INT = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -21,10 +21,10 @@ def is_dropped(value: Any) -> bool:
     return type(value) is list and bool(value) and all(map(is_dropped, value))
 
 
-def has_no_leaf(live: Live) -> bool:
-    while isinstance(live, Stateful | Own):
+def has_no_leaf(live: Node) -> bool:
+    while isinstance(live, ObjectNode | PerRankNode):
         live = live.inner
-    return isinstance(live, Plain | Branch) and is_dropped(live.value)
+    return isinstance(live, ValueNode | ContainerNode) and is_dropped(live.value)
 
 
 def speller(live_keys: Iterable[Any], *, counts: bool = False) -> Callable[[Any], Any]:
@@ -50,5 +50,5 @@ def like(new: Any, old: Any) -> Any:
     spell = speller(old, counts=isinstance(old, Counter))
     items = {spell(key): like(item, old.get(spell(key))) for key, item in new.items()}
     items |= {k: copy.deepcopy(it) for k, it in old.items() if k not in items and is_dropped(it)}
-    containers.become(made := copy.copy(old), items)
+    containers.replace_content(made := copy.copy(old), items)
     return made

@@ -23,7 +23,7 @@ def _tensors(tree: ManifestTree, index: int, prefix: str) -> Iterator[tuple[str,
             yield from _tensors(tree, at, f"{prefix}{key!s}/")
 
 
-def _beginnings(saved: str, live: str) -> Iterator[tuple[str, str]]:
+def _prefix_pairs(saved: str, live: str) -> Iterator[tuple[str, str]]:
     """What is left of both without a common end, for each such end that is whole names."""
     for length in (n for n in range(len(live), 0, -1) if saved.endswith(live[-n:])):
         one, two = saved[:-length], live[:-length]
@@ -46,7 +46,7 @@ def hint(tree: ManifestTree, live: dict[str, Shape], whole: str) -> tuple[str, b
         rule
         for path, shape in samples
         for other in by_end.get((_SEPARATOR.split(path)[-1], shape), ())
-        for rule in _beginnings(other, path)
+        for rule in _prefix_pairs(other, path)
     )
     sides = f"The checkpoint has names such as {some(saved, 3)}; the state has {some(live, 3)}."
     (old, new), count = votes.most_common(1)[0] if votes else (("", ""), 0)

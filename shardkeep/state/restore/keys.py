@@ -8,10 +8,10 @@ from typing import Any
 
 from shardkeep.common.schema import DIFFERS, TENSOR, VALUE, Key
 from shardkeep.state.live import (
-    Branch,
-    Live,
+    ContainerNode,
     NamedParameter,
-    Stateful,
+    Node,
+    ObjectNode,
     is_data,
     is_plain,
     is_state_dict,
@@ -30,26 +30,26 @@ Listed = tuple[Group, Parameter]
 Detail = tuple[Any, ...]
 
 
-def of_top(live: Live, tree: ManifestTree, decoder: Decoder) -> tuple[Live, Keys | None]:
+def of_top(live: Node, tree: ManifestTree, decoder: Decoder) -> tuple[Node, Keys | None]:
     """What the saved root is matched against, and the entries that the state asks for.
 
     The entries are None if the whole root goes to one object. So it does for a bare module, and
     for `{"model": model}` if the source holds a bare state dict.
     """
-    if not isinstance(live, Branch):
+    if not isinstance(live, ContainerNode):
         return live, None
-    tops = respelled(tree.children(0), live, tree, decoder)
+    tops = with_live_key_types(tree.children(0), live, tree, decoder)
     if len(live.children) == 1 and not live.children.keys() & tops.keys():
         (only,) = live.children.values()
-        if isinstance(only, Stateful) and only.modules:
-            assert isinstance(only.inner, Branch)
+        if isinstance(only, ObjectNode) and only.modules:
+            assert isinstance(only.inner, ContainerNode)
             if of_module(only.inner, tree, 0).keys() & only.inner.children.keys():
                 return only, None
     entries = {key: index for key, index in tops.items() if key in live.children}
     for key, child in live.children.items():
         # torchtitan, for one, has the model's keys beside the other entries.
-        if key not in tops and isinstance(child, Stateful) and child.modules:
-            assert isinstance(child.inner, Branch)
+        if key not in tops and isinstance(child, ObjectNode) and child.modules:
+            assert isinstance(child.inner, ContainerNode)
             if child.inner.children.keys() & (tops.keys() - entries.keys()):
                 tensors = (k for k, i in tops.items() if _is_tensor(tree, i) and k not in entries)
                 spread = {k: tops[k] for k in (*tensors, *child.inner.children) if k in tops}
@@ -62,7 +62,9 @@ def _is_tensor(tree: ManifestTree, index: int) -> bool:
     return tree.entries[index].kind == TENSOR or tree.is_composite(index)
 
 
-def respelled(saved: Keys, live: Branch, tree: ManifestTree, decoder: Decoder) -> Keys:
+def with_live_key_types(
+    saved: Keys, live: ContainerNode, tree: ManifestTree, decoder: Decoder
+) -> Keys:
     """A container's saved keys, with the types of the live ones if the source has lost those."""
     if not tree.lost_keys or live.tag in containers.SEQUENCES:
         return saved
@@ -71,7 +73,7 @@ def respelled(saved: Keys, live: Branch, tree: ManifestTree, decoder: Decoder) -
     return {own.get(spell(key), spell(key)): index for key, index in saved.items()}
 
 
-def of_module(live: Branch, tree: ManifestTree, index: int) -> Keys:
+def of_module(live: ContainerNode, tree: ManifestTree, index: int) -> Keys:
     """A state dict that someone took from a wrapped model has the wrappers in its names."""
     saved = tree.children(index)
     saved.pop(containers.METADATA, None)
@@ -85,7 +87,7 @@ def of_module(live: Branch, tree: ManifestTree, index: int) -> Keys:
 
 
 def of_object(
-    live: Branch, tree: ManifestTree, index: int, world_size: int
+    live: ContainerNode, tree: ManifestTree, index: int, world_size: int
 ) -> tuple[Keys, list[int]]:
     """The keys that a container in an object's state gets back, and the nodes left to other ranks.
 
@@ -105,7 +107,7 @@ def of_object(
     return mine, [everything[key] for key in partial - mine.keys()]
 
 
-def may_be_another_ranks(live: Branch, tree: ManifestTree, index: int) -> bool:
+def may_be_another_ranks(live: ContainerNode, tree: ManifestTree, index: int) -> bool:
     """Whether a saved item that the live container lacks could be another pipeline stage's."""
     entry = tree.entries[index]
     if tree.entries[entry.parent].type not in ("dict", "OrderedDict") or type(entry.key) is bytes:
@@ -136,12 +138,12 @@ def _short(path: str) -> str:
     return without_wrappers(path.rpartition("/")[2])
 
 
-def _without_fabric(path: str) -> str:
+def _without_stored_wrappers(path: str) -> str:
     """The first release left Fabric's wrapper in an optimizer's names."""
     return path.replace("/_forward_module.", "/").replace("/_original_module.", "/")
 
 
-def _guesses(names: Iterable[str]) -> Iterator[str]:
+def _candidate_names(names: Iterable[str]) -> Iterator[str]:
     seen = []
     for name in names:
         seen.append(name)
@@ -165,11 +167,13 @@ def of_parameters(
     for group, parameter in ((g, p) for g in groups for p in g.parameters):
         name = parameter.key if isinstance(parameter.key, str) else parameter.label
         if name is not None:
-            name = _without_fabric(name) if is_ours else _short(name)
+            name = _without_stored_wrappers(name) if is_ours else _short(name)
             saved[name].setdefault(parameter.key, (group, parameter))
     pairs = {}
     for named in live:
-        found = next((saved[name] for name in _guesses(saved_as(named)) if name in saved), {})
+        found = next(
+            (saved[name] for name in _candidate_names(saved_as(named)) if name in saved), {}
+        )
         if len(found) == 1:
             (pairs[named],) = found.values()
     takers = Counter(parameter.key for _, parameter in pairs.values())

@@ -17,7 +17,7 @@ from shardkeep.state.restore.mismatches import LoadReport, Mismatches
 from shardkeep.state.restore.optimizers import OptimizerMatch
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.targets import Targets
-from shardkeep.state.restore.walk import Walk
+from shardkeep.state.restore.walk import Matcher
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Match:
             StateMismatchError: The match is strict, and custom loading code has reported keys.
                 This comes after every load, since the other ranks' loads may run collectives.
         """
-        self.changes.apply(uncast.hooked() for it in self._optimizers for uncast in it.uncasts)
+        self.changes.apply(undoer.hooked() for it in self._optimizers for undoer in it.cast_undoers)
         for optimizer in self._optimizers:
             optimizer.check_resized_parameters()
         if self.report.is_strict and (problems := self.report.explain()):
@@ -76,16 +76,16 @@ class Match:
             )
         if any(state.unsaved() for _, state in self._live.modules):
             noted = self.tree.source.unsaved(self.tree.rank)
-            self._rebuilder.caveats.unsaved.extend(
+            self._rebuilder.warnings.unsaved.extend(
                 buffer_fingerprints.differing(self._live.modules, noted)
             )
 
     def warnings(self, world_size: int) -> list[str]:
         """What to tell the user, once `apply` has run."""
-        caveats = self._rebuilder.caveats.warnings(world_size)
+        warnings = self._rebuilder.warnings.warnings(world_size)
         if problems := self.report.explain():
-            caveats.append(f"{problems} The rest was restored.")
-        return [*self._live.warnings, *self.tree.warnings(), *caveats]
+            warnings.append(f"{problems} The rest was restored.")
+        return [*self._live.warnings, *self.tree.warnings(), *warnings]
 
 
 def match(
@@ -104,8 +104,8 @@ def match(
     """
     tree = ManifestTree(saved, rank if world_size == saved.manifest.world_size else None)
     rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves, strict=strict), Changes()
-    walk = Walk(live, rebuilder, changes, rank, world_size)
-    optimizers = walk.through(live.root)
+    walk = Matcher(live, rebuilder, changes, rank, world_size)
+    optimizers = walk.run(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.
-    planned = rebuilder.targets, changes, rebuilder.findings
+    planned = rebuilder.targets, changes, rebuilder.mismatches
     return Match(tree, *planned, live, rebuilder, optimizers, walk.undecided)

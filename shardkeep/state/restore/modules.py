@@ -18,7 +18,7 @@ from shardkeep.common.schema import CONTAINER, PARTIAL, TENSOR, Key
 from shardkeep.errors import some
 from shardkeep.state.capture import Captured
 from shardkeep.state.custom_loading import is_below, outermost_prefix
-from shardkeep.state.live import Branch, Dense, Live, Stateful
+from shardkeep.state.live import ContainerNode, Node, ObjectNode, TensorNode
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.restore import hints, keys
@@ -47,21 +47,23 @@ class ModulePlanner:
     """Makes one `ModulePlan` for each pair of a live module and a saved entry."""
 
     def __init__(self, live: Captured, rebuilder: Rebuilder) -> None:
-        self._columns = live.columns
+        self._table = live.columns
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
         self._prefixes = {id(it): "".join(f"{key!s}/" for key in at) for at, it in live.modules}
-        self._is_only_entry = not isinstance(live.root, Branch) or len(live.root.children) == 1
+        self._is_only_entry = (
+            not isinstance(live.root, ContainerNode) or len(live.root.children) == 1
+        )
         self._plans: dict[tuple[int, int], ModulePlan] = {}
 
-    def plan(self, live: Stateful, index: int) -> ModulePlan:
+    def plan(self, live: ObjectNode, index: int) -> ModulePlan:
         if (id(live), index) not in self._plans:
             self._plans[id(live), index] = self._plan(live, index)
         return self._plans[id(live), index]
 
-    def _plan(self, live: Stateful, index: int) -> ModulePlan:
+    def _plan(self, live: ObjectNode, index: int) -> ModulePlan:
         tree, state_dict = self._tree, live.inner
-        assert isinstance(state_dict, Branch)
+        assert isinstance(state_dict, ContainerNode)
         if tree.entries[index].kind != CONTAINER or tree.is_composite(index):
             return ModulePlan({})
         children = state_dict.children
@@ -85,7 +87,7 @@ class ModulePlanner:
     def _plan_custom_loading(
         self,
         module: ModuleState,
-        children: dict[Key, Live],
+        children: dict[Key, Node],
         plan: ModulePlan,
         extra: dict[Key, list[bool]],
     ) -> None:
@@ -118,28 +120,28 @@ class ModulePlanner:
             votes.append(prefix not in with_shards or not self._is_tensor(plan.entries[key]))
         self._note_unconvertible(module, sharded, plan)
 
-    def _is_sharded(self, live: Live) -> bool:
-        if not isinstance(live, Dense):
+    def _is_sharded(self, live: Node) -> bool:
+        if not isinstance(live, TensorNode):
             return False
-        return isinstance(live.value, DTensor) or self._columns.form(live.number).sharded
+        return isinstance(live.value, DTensor) or self._table.metadata(live.number).sharded
 
     def _is_tensor(self, index: int) -> bool:
         return self._tree.entries[index].kind == TENSOR or self._tree.is_composite(index)
 
-    def _address(self, live: Live) -> object:
+    def _address(self, live: Node) -> object:
         """Equal for tied tensors. None for anything that has no dense memory."""
-        return self._columns.piece(live.number).memory() if isinstance(live, Dense) else None
+        return self._table.piece(live.number).memory() if isinstance(live, TensorNode) else None
 
-    def _with_ties(self, children: dict[Key, Live], chosen: set[Key]) -> set[Key]:
+    def _with_ties(self, children: dict[Key, Node], chosen: set[Key]) -> set[Key]:
         """torch copies into a tied weight once for each name, and the last copy must win."""
         addresses = {self._address(children[key]) for key in chosen} - {None}
         if not addresses:
             return chosen
         return chosen | {key for key, it in children.items() if self._address(it) in addresses}
 
-    def _note_other_shape(self, module: ModuleState, key: Key, live: Live, index: int) -> bool:
+    def _note_other_shape(self, module: ModuleState, key: Key, live: Node, index: int) -> bool:
         """Whether the saved shape differs. An optimizer must know if a parameter may be resized."""
-        if not (isinstance(live, Dense) and self._is_tensor(index)):
+        if not (isinstance(live, TensorNode) and self._is_tensor(index)):
             return False
         shape = shape_at(self._tree, index)
         if torch.nn.parameter.is_lazy(live.value) or shape == tuple(live.value.shape):
@@ -162,7 +164,7 @@ class ModulePlanner:
                 "every rank would have to read the whole of what is sharded here. Give the new "
                 "names with `rename=`, or convert the checkpoint in one process first."
             )
-            self._rebuilder.findings.strangers.append((hint, False))
+            self._rebuilder.mismatches.strangers.append((hint, False))
 
     def _rename_weight_norm(self, module: ModuleState, plan: ModulePlan, index: int) -> None:
         """Do what torch's hook would do with the keys of the old `weight_norm`."""
@@ -174,7 +176,9 @@ class ModulePlanner:
                 olds = [f"{prefix}{name}_g", f"{prefix}{name}_v"]
                 for number, old in enumerate(olds if plan.entries.keys() >= set(olds) else ()):
                     new = f"{prefix}parametrizations.{name}.original{number}"
-                    self._rebuilder.former[self._prefixes[id(module)] + new] = saved_prefix + old
+                    self._rebuilder.former_paths[self._prefixes[id(module)] + new] = (
+                        saved_prefix + old
+                    )
                     if not is_below(old, module.custom_loading.reads_entries):
                         plan.entries[new] = plan.entries.pop(old)
 
@@ -195,7 +199,7 @@ class ModulePlanner:
             and (not saved or versions.get(prefix or ".", {}).get("version", 2) < 2)
         ]
 
-    def _without_frozen(self, live: Stateful, entries: keys.Keys, index: int) -> keys.Keys:
+    def _without_frozen(self, live: ObjectNode, entries: keys.Keys, index: int) -> keys.Keys:
         """A `Trainable` ignores the frozen weights in a checkpoint of a whole model.
 
         Whatever another `Trainable` saved has been trained, so there they are unexpected.
@@ -207,24 +211,24 @@ class ModulePlanner:
             is_whole &= all(id(it) in saved for name, it in parameters.items() if name in left)
         return {key: at for key, at in entries.items() if key not in left} if is_whole else entries
 
-    def note_unmatched_modules(self, root: Branch, entries: keys.Keys) -> None:
+    def note_unmatched_modules(self, root: ContainerNode, entries: keys.Keys) -> None:
         """If the checkpoint has an entry for none of the top-level modules, add hints for them."""
         modules = {
-            k: it for k, it in root.children.items() if isinstance(it, Stateful) and it.modules
+            k: it for k, it in root.children.items() if isinstance(it, ObjectNode) and it.modules
         }
         if entries.keys().isdisjoint(modules):
             for live in modules.values():
                 self._note_unmatched(live)
 
-    def _note_unmatched(self, live: Stateful) -> None:
+    def _note_unmatched(self, live: ObjectNode) -> None:
         """Add a hint for a module none of whose keys is in the checkpoint."""
-        assert isinstance(live.inner, Branch)
+        assert isinstance(live.inner, ContainerNode)
         prefix = self._prefixes[id(live.modules[0])]
         shapes = {
             f"{prefix}{key!s}": tuple(it.value.shape)
             for key, it in live.inner.children.items()
-            if isinstance(it, Dense) and not torch.nn.parameter.is_lazy(it.value)
+            if isinstance(it, TensorNode) and not torch.nn.parameter.is_lazy(it.value)
         }
         if shapes:
             found = hints.hint(self._tree, shapes, prefix if self._is_only_entry else "")
-            self._rebuilder.findings.strangers.append(found)
+            self._rebuilder.mismatches.strangers.append(found)

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 from shardkeep.common.schema import CONTAINER
-from shardkeep.state.live import Branch, Live, NamedParameter
+from shardkeep.state.live import ContainerNode, NamedParameter, Node
 from shardkeep.state.optimizers import saved
 from shardkeep.state.optimizers.saved import FLAT_GROUPS, FLAT_STATE, SavedOptimizer, same_options
 from shardkeep.state.restore import keys
 from shardkeep.state.restore.rebuild import Rebuilder
 
-Visit = Callable[[Live, int], Any]
+Visit = Callable[[Node, int], Any]
 
 
 def _names(value: Any) -> list[list[str]] | None:
@@ -34,7 +34,7 @@ def _names(value: Any) -> list[list[str]] | None:
     return names if is_named and any(names) else None  # type: ignore[return-value]
 
 
-def converted(live: Branch, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
+def converted(live: ContainerNode, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
     """The live form with the saved content; None unless both are optimizers, in two forms."""
     tree = rebuilder.tree
     if tree.entries[index].kind != CONTAINER or (groups := _names(live.value)) is None:
@@ -59,23 +59,25 @@ class _Conversion:
         visit: Visit,
     ) -> None:
         self._rebuilder, self._path, self._visit = rebuilder, path, visit
-        self._findings = rebuilder.findings
+        self._mismatches = rebuilder.mismatches
         live = [NamedParameter([name], 0, ()) for group in groups for name in group]
         found = keys.of_parameters(live, stored.groups, is_ours=False)
         listed = [(group, it) for group in stored.groups for it in group.parameters]
         if not found and [len(it.parameters) for it in stored.groups] == list(map(len, groups)):
             found = {a: b for a, b in zip(live, listed, strict=True) if type(b[1].key) is int}
-        self._findings.missing.extend(f"{path}/state/{n.names[0]}" for n in live if n not in found)
-        self._findings.passed_over.update(stored.state.values())
+        self._mismatches.missing.extend(
+            f"{path}/state/{n.names[0]}" for n in live if n not in found
+        )
+        self._mismatches.passed_over.update(stored.state.values())
         self._options = {named.names[0]: group.options for named, (group, _) in found.items()}
         self._state = {named.names[0]: stored.state.get(it.key) for named, (_, it) in found.items()}
 
-    def _item(self, live: Live | None, index: int) -> Any:
+    def _item(self, live: Node | None, index: int) -> Any:
         return self._rebuilder.value(index) if live is None else self._visit(live, index)
 
-    def nested(self, live: Branch) -> dict[str, Any]:
+    def nested(self, live: ContainerNode) -> dict[str, Any]:
         entries = live.children["state"]
-        olds = entries.children if isinstance(entries, Branch) else {}
+        olds = entries.children if isinstance(entries, ContainerNode) else {}
         state = dict(live.value["state"])
         for name, index in self._state.items():
             if index is not None:
@@ -87,11 +89,11 @@ class _Conversion:
             options = [self._options[name] for name in group["params"] if name in self._options]
             if not all(same_options(options[0], other) for other in options):
                 what = "spans groups with different settings", "is one group"
-                self._findings.mismatched[f"{self._path}/param_groups/{number}"] = what
+                self._mismatches.mismatched[f"{self._path}/param_groups/{number}"] = what
             groups.append({**group, **copy.deepcopy(options[0] if options else {})})
         return {**live.value, "state": state, "param_groups": groups}
 
-    def flat(self, live: Branch) -> dict[str, Any]:
+    def flat(self, live: ContainerNode) -> dict[str, Any]:
         result, given = dict(live.value), set()
 
         def add(key: str, index: int) -> None:
@@ -110,5 +112,5 @@ class _Conversion:
             if index is not None:
                 add(FLAT_STATE + name, index)
         lacking = (key for key in live.value if key.startswith(FLAT_STATE) and key not in given)
-        self._findings.missing.extend(f"{self._path}/{key}" for key in lacking)
+        self._mismatches.missing.extend(f"{self._path}/{key}" for key in lacking)
         return result

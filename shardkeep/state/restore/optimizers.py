@@ -18,10 +18,16 @@ from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Entry, Ke
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.errors import some
 from shardkeep.state import shards
-from shardkeep.state.live import Branch, Dense, Member, NamedParameter, Optim
+from shardkeep.state.live import (
+    ContainerNode,
+    NamedParameter,
+    OptimizerNode,
+    StageOptimizer,
+    TensorNode,
+)
 from shardkeep.state.optimizers import discovery
 from shardkeep.state.optimizers.by_name import SCALAR_STATE
-from shardkeep.state.optimizers.casts import Uncast
+from shardkeep.state.optimizers.casts import CastUndoer
 from shardkeep.state.optimizers.saved import (
     Group,
     Parameter,
@@ -32,7 +38,7 @@ from shardkeep.state.optimizers.saved import (
 )
 from shardkeep.state.restore import keys
 from shardkeep.state.restore.rebuild import Rebuilder
-from shardkeep.state.subclasses.flatten import is_composite
+from shardkeep.state.subclasses.flatten import is_subclass
 
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
@@ -40,35 +46,35 @@ _SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "pr
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
 
 
-def settings_of_another_kind(optim: Optim, saved: SavedOptimizer) -> tuple[str, str] | None:
+def settings_of_another_kind(optim: OptimizerNode, saved: SavedOptimizer) -> tuple[str, str] | None:
     """How the settings differ, if each side has some that the other lacks.
 
     Settings on one side alone mean nothing, because a release of torch may add or drop one.
     """
-    one = optim.members[0]
-    here = set(getattr(one.stepper, "defaults", ())) - _SWITCHES
+    stage = optim.stages[0]
+    here = set(getattr(stage.inner, "defaults", ())) - _SWITCHES
     there = {key for group in saved.groups for key in group.options}
     only_here = here - there
-    only_there = there - set(discovery.options(one, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
+    only_there = there - set(discovery.options(stage, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
     if not (only_here and only_there):
         return None
     return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
 
 
 def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
-    if not is_composite(parameter):
+    if not is_subclass(parameter):
         return torch.empty_like(parameter, dtype=dtype)
     local = torch.empty(shards.local_part(parameter).shape, dtype=dtype, device=parameter.device)
     return torch_private.like(parameter, local) if isinstance(parameter, DTensor) else local
 
 
-def _state_tensors(optim: Optim) -> Iterator[Dense]:
+def _state_tensors(optim: OptimizerNode) -> Iterator[TensorNode]:
     """The tensors that lie directly in some parameter's state."""
     state = optim.by_name.children["state"] if optim.by_name else None
-    assert isinstance(state, Branch)
+    assert isinstance(state, ContainerNode)
     for entry in state.children.values():
-        if type(entry) is Branch:
-            yield from (child for child in entry.children.values() if type(child) is Dense)
+        if type(entry) is ContainerNode:
+            yield from (child for child in entry.children.values() if type(child) is TensorNode)
 
 
 class OptimizerMatch:
@@ -77,7 +83,7 @@ class OptimizerMatch:
     def __init__(
         self,
         rebuilder: Rebuilder,
-        optim: Optim,
+        optim: OptimizerNode,
         index: int,
         saved: SavedOptimizer,
         *,
@@ -86,20 +92,22 @@ class OptimizerMatch:
         """`reuses_state` allows reading into the tensors that the optimizer already has."""
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
-        self._findings = rebuilder.findings
+        self._mismatches = rebuilder.mismatches
         self.saved = saved
         self.path = self._tree.path(index)
-        self._is_own = rebuilder.is_own(index)
-        self._is_torchs = type(optim.members[0].stepper).__module__.startswith("torch.optim.")
-        self._has_torchs_step = torch_private.is_from(optim.members[0].stepper.step, "torch.optim.")
-        self._expected_shapes: list[tuple[str, Member, torch.Tensor, tuple[int, ...]]] = []
+        self._is_per_rank = rebuilder.is_per_rank(index)
+        self._is_torchs = type(optim.stages[0].inner).__module__.startswith("torch.optim.")
+        self._has_torchs_step = torch_private.is_from(optim.stages[0].inner.step, "torch.optim.")
+        self._expected_shapes: list[tuple[str, StageOptimizer, torch.Tensor, tuple[int, ...]]] = []
         """The parameters whose state fits only if their module resizes them as it loads."""
         self._matches = self._match(optim)
-        self.continued: list[Group | None] = []
+        self.saved_groups: list[Group | None] = []
         """For each live group, the saved one whose settings it gets."""
-        self.is_scheduled = any("initial_lr" in g for g in optim.members[0].optimizer.param_groups)
-        self._findings.passed_over.update(saved.state.values())
-        self.uncasts = [Uncast(it) for one in optim.members for it in discovery.within(one.stepper)]
+        self.is_scheduled = any("initial_lr" in g for g in optim.stages[0].optimizer.param_groups)
+        self._mismatches.passed_over.update(saved.state.values())
+        self.cast_undoers = [
+            CastUndoer(it) for stage in optim.stages for it in discovery.optimizers_in(stage.inner)
+        ]
         self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
         """By position, the first saved group that has no parameter."""
         self._reuses_state = reuses_state
@@ -112,54 +120,56 @@ class OptimizerMatch:
     def check_resized_parameters(self) -> None:
         """After the loads: drop and report the state of parameters that kept another shape."""
         report = self._rebuilder.report
-        for path, member, parameter, shape in self._expected_shapes:
+        for path, stage, parameter, shape in self._expected_shapes:
             if tuple(parameter.shape) != shape:
-                member.stepper.state.pop(parameter, None)
+                stage.inner.state.pop(parameter, None)
                 report.mismatched.append(path)
                 report.details.append(
                     f"{path} has shape {shape}, but its parameter has {tuple(parameter.shape)}."
                 )
 
-    def _match(self, optim: Optim) -> dict[NamedParameter, keys.Listed]:
+    def _match(self, optim: OptimizerNode) -> dict[NamedParameter, keys.Listed]:
         """By name; and by position where one side has no names, if both have as many."""
         mine = [group for group in self.saved.groups if self._tree.is_among(group.holders)]
         ordered = merged(mine or self.saved.groups)
         flat = [(g, p) for g in ordered for p in g.parameters]
-        sizes = [len(pairs) for one in optim.members for pairs in one.groups]
+        sizes = [len(pairs) for stage in optim.stages for pairs in stage.groups]
         alike = sizes == [len(group.parameters) for group in ordered]
         alike &= all(group.is_ordered for group in ordered)
         live = [named for *_, named in discovery.positions(optim)]
         groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
         matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
         used = {parameter.key for _, parameter in matches.values()}
-        for position, (member, _, tensor, named) in enumerate(discovery.positions(optim)):
+        for position, (stage, _, tensor, named) in enumerate(discovery.positions(optim)):
             if named not in matches and alike:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not named.names):
                     matches[named] = flat[position]
             name = f"{self.path}/state/{named.names[0] if named.names else position}"
             if named not in matches:
-                self._findings.missing.append(name)
+                self._mismatches.missing.append(name)
                 continue
             if is_lazy(tensor):
                 continue
             shape = self._saved_shape(matches[named][1], named)
             if shape in map(self._rebuilder.saved_shapes.get, named.names):
-                self._expected_shapes.append((name, member, tensor, shape))
+                self._expected_shapes.append((name, stage, tensor, shape))
             elif shape != named.shape:
-                self._findings.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
+                self._mismatches.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
                 self._take(matches.pop(named)[1])
         in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
-        if isinstance(optim.members[0].stepper, torch.optim.LBFGS) and not in_order:
+        if isinstance(optim.stages[0].inner, torch.optim.LBFGS) and not in_order:
             what = ("has one history over its parameters in their order", "another order")
-            self._findings.mismatched[self.path] = what
+            self._mismatches.mismatched[self.path] = what
             return {}
         return matches
 
     def _saved_as(self, named: NamedParameter) -> Iterator[str]:
         """The state is stored under one name of a parameter, which this state may not have."""
-        former = self._rebuilder.former
-        names = [former.get(name, name) for name in named.names] if former else named.names
+        former_paths = self._rebuilder.former_paths
+        names = (
+            [former_paths.get(name, name) for name in named.names] if former_paths else named.names
+        )
         yield from names
         if self.saved.is_ours:
             yield from (other for name in names for other in self._ties.get(name, ()))
@@ -200,13 +210,13 @@ class OptimizerMatch:
             else dtype
         )
 
-    def _composite(self, parameter: Any, named: NamedParameter, index: int) -> Any:
+    def _subclass(self, parameter: Any, named: NamedParameter, index: int) -> Any:
         """State that was a subclass only because its parameter was one follows the parameter."""
         entry = self._saved_parameter(named)
-        unwraps = bool(entry and entry.kind == CONTAINER) and not is_composite(parameter)
+        unwraps = bool(entry and entry.kind == CONTAINER) and not is_subclass(parameter)
         self._rebuilder.take(index)
-        composites = self._rebuilder.composites
-        return composites.like(parameter, index, unwraps=unwraps, is_own=self._is_own)
+        subclasses = self._rebuilder.subclasses
+        return subclasses.like(parameter, index, unwraps=unwraps, is_per_rank=self._is_per_rank)
 
     def _saved_shape(self, parameter: Parameter, named: NamedParameter) -> tuple[int, ...]:
         """The shape of the parameter that the state was saved for; the live one if it is unknown.
@@ -228,15 +238,15 @@ class OptimizerMatch:
     def _take(self, parameter: Parameter) -> int | None:
         index = self.saved.state.get(parameter.key)
         if index is not None:
-            self._findings.taken.update(self._tree.variants(index))
+            self._mismatches.taken.update(self._tree.variants(index))
         return index
 
-    def numbered(self, one: Member) -> dict[str, Any]:
+    def numbered(self, stage: StageOptimizer) -> dict[str, Any]:
         """What to give `load_state_dict`. Parameters that the checkpoint lacks keep their state."""
-        state = dict(one.numbered["state"])
-        number_of = discovery.numbers(one)
+        state = dict(stage.numbered["state"])
+        number_of = discovery.numbers(stage)
         stepped: dict[int, tuple[torch.Tensor, list[NamedParameter]]] = {}
-        for parameter, named in itertools.chain.from_iterable(one.groups):
+        for parameter, named in itertools.chain.from_iterable(stage.groups):
             if id(parameter) in number_of:
                 stepped.setdefault(number_of[id(parameter)], (parameter, []))[1].append(named)
         for number, (parameter, parts) in stepped.items():
@@ -248,28 +258,30 @@ class OptimizerMatch:
         rest: dict[Any, Any] = {key: self._rebuilder.value(i) for key, i in self.saved.rest.items()}
         state.update(rest.pop("other_state", {}))
         state.update({key: self._rebuilder.value(i) for key, i in self.saved.shared().items()})
-        groups = [self._group(one, g) for g in range(len(one.groups))]
-        return {**one.numbered, **rest, "state": state, "param_groups": groups}
+        groups = [self._group(stage, g) for g in range(len(stage.groups))]
+        return {**stage.numbered, **rest, "state": state, "param_groups": groups}
 
-    def _group(self, one: Member, g: int) -> dict[str, Any]:
-        live = discovery.options(one, g)
-        sources = [self._matches[named][0] for _, named in one.groups[g] if named in self._matches]
-        if not one.groups[g]:
+    def _group(self, stage: StageOptimizer, g: int) -> dict[str, Any]:
+        live = discovery.options(stage, g)
+        sources = [
+            self._matches[named][0] for _, named in stage.groups[g] if named in self._matches
+        ]
+        if not stage.groups[g]:
             sources = [self._empty[g]] if g in self._empty else []
         distinct = list({id(source): source for source in sources}.values())
         options = dict(distinct[0].options) if distinct else {}
         for other in distinct[1:]:
             if not same_options(distinct[0].options, other.options):
-                self._findings.mismatched[f"{self.path}/param_groups/{g}"] = (
+                self._mismatches.mismatched[f"{self.path}/param_groups/{g}"] = (
                     "spans groups with different settings",
                     "is one group",
                 )
                 options = {}
-        self.continued.append(distinct[0] if options else None)
+        self.saved_groups.append(distinct[0] if options else None)
         for key, value in options.items():
             if isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
                 options[key] = value.to(live[key].device)
-        own = one.numbered["param_groups"][g]
+        own = stage.numbered["param_groups"][g]
         kept = {key: own[key] for key in ("params", "param_names") if key in own}
         live.pop("param_names", None)
         return {**own, **live, **copy.deepcopy(options), **kept}
@@ -288,7 +300,7 @@ class OptimizerMatch:
         first = held[first_named] or 0
         if len(children) < len(held) or any(found.keys() != wanted.keys() for _, found in others):
             what = ("has other state than its neighbours", "shares a flat parameter with them")
-            self._findings.mismatched[self._tree.path(first)] = what
+            self._mismatches.mismatched[self._tree.path(first)] = what
             return current
         if self._tree.entries[first].kind != CONTAINER or is_lazy(parameter):
             return self._rebuilder.value(first)
@@ -296,7 +308,7 @@ class OptimizerMatch:
         for key, index in wanted.items():
             old = olds.get(key)
             if self._tree.is_composite(index):
-                items.append((key, self._composite(parameter, first_named, index)))
+                items.append((key, self._subclass(parameter, first_named, index)))
             elif not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
                 items.append((key, old))
             elif self._tree.entries[index].kind == TENSOR:
@@ -321,13 +333,13 @@ class OptimizerMatch:
         """`empty_like`, read in bulk, with no detour through DTensor. None if that cannot be."""
         if type(shards.local_part(parameter)) not in (torch.Tensor, torch.nn.Parameter):
             return None
-        piece = self._pieces.get(id(parameter)) or self._rebuilder.piece(parameter, index)
-        self._pieces[id(parameter)] = piece
-        if len(piece.boxes) != 1 or not tensor_bytes.is_flat(piece.views[0]):
+        shard = self._pieces.get(id(parameter)) or self._rebuilder.piece(parameter, index)
+        self._pieces[id(parameter)] = shard
+        if len(shard.boxes) != 1 or not tensor_bytes.is_flat(shard.views[0]):
             return None
-        view = piece.views[0]
+        view = shard.views[0]
         local = self._allocated(index, view.nbytes, lambda: torch.empty_like(view))
-        if not self._rebuilder.targets.bulk.add_fresh(local, piece.boxes[0], index):
+        if not self._rebuilder.targets.bulk.add_fresh(local, shard.boxes[0], index):
             return None
         return torch_private.like(parameter, local) if type(parameter) is DTensor else local
 
@@ -338,12 +350,12 @@ class OptimizerMatch:
         """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
         entry = self._tree.entries[index]
         if self._tree.is_composite(index):
-            return self._composite(parameter, named, index)
+            return self._subclass(parameter, named, index)
         if isinstance(parameter, DTensor) and entry.kind == CONTAINER:
             child = functools.partial(self._nested, parameter, named)
             return build(self._tree, index, self._rebuilder.decoder, child)
         if isinstance(parameter, DTensor) and entry.kind == TENSOR and not entry.flags & NUMPY:
-            shape = tuple(shards.local_part(parameter).shape) if self._is_own else named.shape
+            shape = tuple(shards.local_part(parameter).shape) if self._is_per_rank else named.shape
             if entry.detail == shape:
                 return self._tensor(parameter, "", {named: index}, None)
         return self._rebuilder.value(index)
@@ -370,7 +382,7 @@ class OptimizerMatch:
                 return made
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(shards.local_part(parameter).shape) if not named.cut else shape
-        is_shaped = entry.detail == (local if self._is_own else named.shape)
+        is_shaped = entry.detail == (local if self._is_per_rank else named.shape)
         is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
         tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
         if is_shaped:
@@ -380,7 +392,7 @@ class OptimizerMatch:
             if (
                 reusable
                 and (self._reuses_state or is_sharded)
-                and not is_composite(old)
+                and not is_subclass(old)
                 and targets.can_overwrite(self._rebuilder.piece(old, index))
             ):
                 tensor = old
@@ -392,13 +404,13 @@ class OptimizerMatch:
                 )
                 tensor = self._allocated(index, math.prod(local) * dtype.itemsize, make)
             for part, source in sources.items():
-                cut = None if self._is_own else part.cut
+                cut = None if self._is_per_rank else part.cut
                 targets.fill(cut(tensor) if cut else self._rebuilder.piece(tensor, index), source)
             self._made[tie] = tensor
             return tensor
         if len(sources) > 1:
             what = (f"has shape {entry.detail}", "belongs to a flat parameter")
-            self._findings.mismatched[self._tree.path(index)] = what
+            self._mismatches.mismatched[self._tree.path(index)] = what
         if tie not in self._made:
             self._made[tie] = tensor_bytes.empty(
                 entry.detail, DTYPE_NAMES[dtype], parameter.device, lambda: self._tree.path(index)

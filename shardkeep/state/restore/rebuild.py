@@ -11,12 +11,12 @@ from shardkeep.common import devices
 from shardkeep.common.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import shards
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import Branch
+from shardkeep.state.live import ContainerNode
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import aliases
 from shardkeep.state.restore.mismatches import LoadReport, Mismatches, RestoreWarnings
-from shardkeep.state.restore.subclasses import Composites
+from shardkeep.state.restore.subclasses import SubclassRestorer
 from shardkeep.state.restore.targets import Targets
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers, decoding
@@ -36,15 +36,15 @@ class Rebuilder:
         strict: bool,
     ) -> None:
         self.tree = tree
-        self.findings = Mismatches()
-        self.caveats = RestoreWarnings()
+        self.mismatches = Mismatches()
+        self.warnings = RestoreWarnings()
         self.report = LoadReport(strict)
-        self.targets = Targets(live, tree, self.findings, self.caveats)
+        self.targets = Targets(live, tree, self.mismatches, self.warnings)
         self._classes = containers.safe_classes() | live.classes
         self.decoder = Decoder(self._classes)
-        shared = self.targets, self.findings, self.caveats, live.columns.cutter, self._classes
-        self.composites = Composites(tree, *shared)
-        self.former: dict[str, str] = {}
+        shared = self.targets, self.mismatches, self.warnings, live.columns.cutter, self._classes
+        self.subclasses = SubclassRestorer(tree, *shared)
+        self.former_paths: dict[str, str] = {}
         """By path, for the parameters of `weight_norm`, the path under which each was saved."""
         self.saved_shapes: dict[str, tuple[int, ...]] = {}
         """By path, the saved shape of each parameter that custom loading code may resize to it."""
@@ -53,22 +53,22 @@ class Rebuilder:
         self._live = live
         self._world_size = world_size
 
-    def spare_arrays(self) -> set[int]:
-        return aliases.spare_arrays(self._live)
+    def unshared_arrays(self) -> set[int]:
+        return aliases.unshared_arrays(self._live)
 
-    def is_own(self, index: int) -> bool:
+    def is_per_rank(self, index: int) -> bool:
         return bool(self.tree.entries[index].flags & PER_RANK)
 
     def piece(self, tensor: Any, index: int) -> LocalShard:
         """A tensor's piece. For a node that each rank saved for itself, that is its local part."""
         cutter = self._live.columns.cutter
-        return cutter.piece(shards.local_part(tensor) if self.is_own(index) else tensor)
+        return cutter.piece(shards.local_part(tensor) if self.is_per_rank(index) else tensor)
 
     def take(self, index: int) -> bool:
         """Note that this rank asks for the node. False if it is other ranks' own."""
-        self.findings.taken.update(self.tree.variants(index))
-        if self.is_own(index) and not self.tree.holds(index):
-            self.caveats.left[self.tree.path(index)] = self.tree.world_size
+        self.mismatches.taken.update(self.tree.variants(index))
+        if self.is_per_rank(index) and not self.tree.holds(index):
+            self.warnings.left[self.tree.path(index)] = self.tree.world_size
             return False
         return True
 
@@ -78,7 +78,7 @@ class Rebuilder:
             return None
         entry = self.tree.entries[index]
         if self.tree.is_composite(index):
-            return self.composite(index, None)
+            return self.subclass(index, None)
         if entry.kind != TENSOR:
             decoder = self._decoder_with(own_classes or {})
             built = saved.build(self.tree, index, decoder, self.value)
@@ -95,12 +95,12 @@ class Rebuilder:
         """A whole tensor or array. With no `device`, it goes to the kind that it was saved from."""
         entry = self.tree.entries[index]
         if entry.flags & SHARDED and self._world_size > 1 and not is_whole_here:
-            self.caveats.gathered.append(self.tree.path(index))
+            self.warnings.gathered.append(self.tree.path(index))
         if entry.flags & NUMPY:
             return self.targets.fresh(index, devices.HOST).numpy()
         return self.targets.fresh(index, device or self._moves[bool(entry.flags & ON_DEVICE)])
 
-    def composite(
+    def subclass(
         self, index: int, device: torch.device | None, *, is_whole_here: bool = False
     ) -> Any:
         """`tensor` for a composite."""
@@ -108,13 +108,13 @@ class Rebuilder:
         for at in (index, *self.tree.children(index).values()):
             flags |= self.tree.entries[at].flags
         if flags & SHARDED and self._world_size > 1 and not is_whole_here:
-            self.caveats.gathered.append(self.tree.path(index))
-        return self.composites.fresh(
+            self.warnings.gathered.append(self.tree.path(index))
+        return self.subclasses.fresh(
             index, device or self._moves[bool(flags & ON_DEVICE)] or self.targets.device_for(flags)
         )
 
     def container(
-        self, index: int, items: list[tuple[Key, Any]], like: Any, kind: Branch | None = None
+        self, index: int, items: list[tuple[Key, Any]], like: Any, kind: ContainerNode | None = None
     ) -> Any:
         """The saved container around these items, or one of the given kind.
 
@@ -139,5 +139,5 @@ class Rebuilder:
     def note_lacking(self, decoder: Decoder, index: int) -> None:
         """Put down to this node the classes that the decoder has had to do without."""
         if decoder.lacking:
-            self.caveats.lacking[self.tree.path(index)] = ", ".join(sorted(decoder.lacking))
+            self.warnings.lacking[self.tree.path(index)] = ", ".join(sorted(decoder.lacking))
             decoder.lacking.clear()

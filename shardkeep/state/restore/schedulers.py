@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep.state.live import Live, Stateful
+from shardkeep.state.live import Node, ObjectNode
 from shardkeep.state.optimizers import schedulers
 from shardkeep.state.restore import dcp_losses
 from shardkeep.state.restore.changes import Changes
@@ -16,14 +16,14 @@ from shardkeep.state.restore.rebuild import Rebuilder
 class Schedulers:
     def __init__(self, rebuilder: Rebuilder) -> None:
         self._tree, self._decoder = rebuilder.tree, rebuilder.decoder
-        self.waiting: list[tuple[Stateful, int]] = []
+        self.waiting: list[tuple[ObjectNode, int]] = []
         self.may_be_hidden = False
         """Whether some other object may hold a scheduler, whose lists nothing has reordered."""
 
     def match(
         self,
         optimizers: dict[tuple[int, ...], OptimizerMatch],
-        as_saved: Callable[[Live, int], Any],
+        as_saved: Callable[[Node, int], Any],
         changes: Changes,
     ) -> None:
         """`optimizers` is by the `id`s of their members."""
@@ -34,7 +34,7 @@ class Schedulers:
             key, state = tuple(map(id, live.schedules)), None
             unscheduled.pop(key, None)
             if optimizer := grouped.get(key):
-                groups = optimizer.saved.groups, optimizer.continued
+                groups = optimizer.saved.groups, optimizer.saved_groups
                 state = schedulers.regrouped(tree, index, self._decoder, *groups, live.inner.value)
             # Its optimizer may be a wrapper around those that were matched.
             self.may_be_hidden |= key not in optimizers
@@ -44,7 +44,7 @@ class Schedulers:
                 state = dcp_losses.like(state, live.inner.value)
             changes.load(live, state, tree.path(index))
         for optimizer in unscheduled.values() if self.may_be_hidden else ():
-            groups = optimizer.saved.groups, optimizer.continued
+            groups = optimizer.saved.groups, optimizer.saved_groups
             had_one = any("initial_lr" in group.options for group in groups[0])
             if had_one and optimizer.is_scheduled and not schedulers.in_saved_order(*groups):
                 tree.misplaced[f"the scheduler of {optimizer.path}"] = None

@@ -18,35 +18,35 @@ from shardkeep.state.restore.targets import Targets
 from shardkeep.state.shards import Cutter, LocalShard
 from shardkeep.state.subclasses import resharding, saved, unflatten
 from shardkeep.state.subclasses.flatten import (
-    apart,
-    is_composite,
+    flatten,
+    is_subclass,
     is_tensor,
     local,
     only_part,
     resized,
 )
-from shardkeep.state.subclasses.resharding import Uncuttable
+from shardkeep.state.subclasses.resharding import CannotReshard
 from shardkeep.state.values.containers import Classes
 
 Change = functools.partial[Any]
 
 
-class Composites:
+class SubclassRestorer:
     """A live subclass is filled part by part. Anything else is built anew."""
 
     def __init__(
         self,
         tree: ManifestTree,
         targets: Targets,
-        findings: Mismatches,
-        caveats: RestoreWarnings,
+        mismatches: Mismatches,
+        warnings: RestoreWarnings,
         cutter: Cutter,
         classes: Classes,
     ) -> None:
         self._tree = tree
         self._targets = targets
-        self._findings = findings
-        self._caveats = caveats
+        self._mismatches = mismatches
+        self._warnings = warnings
         self._cutter = cutter
         self._classes = classes
 
@@ -70,12 +70,12 @@ class Composites:
         return self._cutter.boxes_of(tensor) if isinstance(tensor, DTensor) else None
 
     def _mismatch(self, index: int, there: str, here: str) -> None:
-        self._findings.mismatched[self._tree.path(index)] = there, here
+        self._mismatches.mismatched[self._tree.path(index)] = there, here
 
     def _part(self, index: int, held: tuple[Box, ...] | None) -> Tagged | StoredTensor | None:
         try:
             return saved.part(self._tree, index, held, self._classes)
-        except Uncuttable as error:
+        except CannotReshard as error:
             self._mismatch(index, "is a tensor subclass", f"is laid out otherwise, and {error},")
             return None
 
@@ -90,7 +90,7 @@ class Composites:
             return None
         try:
             whole = saved.part(tree, index, None, self._classes)
-        except Uncuttable:
+        except CannotReshard:
             return None
         name = only_part(whole)
         return whole if isinstance(whole, StoredTensor) else whole[name] if name else None
@@ -111,7 +111,7 @@ class Composites:
         if shape != tuple(tensor.shape):
             self._mismatch(index, f"has shape {shape}", str(tuple(tensor.shape)))
             return tensor, []
-        parts = apart(local(tensor), {}) if is_composite(tensor) else None
+        parts = flatten(local(tensor), {}) if is_subclass(tensor) else None
         held, memory = self._held(tensor), self._memory(tensor, parts)
         if held == ():
             return tensor, []
@@ -135,7 +135,7 @@ class Composites:
         return self._by_copy(tensor, parts, content or self._tree.stored(index), index, in_module)
 
     def _into(self, tensor: Any, content: Any, index: int) -> list[Change]:
-        parts, changes = apart(tensor, {}), []
+        parts, changes = flatten(tensor, {}), []
         for name, part in content.items():
             if isinstance(part, StoredTensor):
                 self._targets.fill_from(self._cutter.piece(parts[name]), part, index)
@@ -167,19 +167,19 @@ class Composites:
             new = self._built(content, index, tensor.device)
             if _can_copy(tensor, new):
                 path = self._tree.path(index)
-                self._caveats.lossy.append(f"{path} ({_kind(content)} to {_kind(parts)})")
+                self._warnings.lossy.append(f"{path} ({_kind(content)} to {_kind(parts)})")
                 return tensor, [functools.partial(_copy, tensor, new)]
         self._mismatch(index, f"is {_kind(content)}", f"is {_kind(parts)}, with other parts,")
         return tensor, []
 
-    def like(self, parameter: Any, index: int, *, unwraps: bool, is_own: bool) -> Any:
+    def like(self, parameter: Any, index: int, *, unwraps: bool, is_per_rank: bool) -> Any:
         """An optimizer's state for a parameter, sharded like it. `unwraps` asks for a plain one."""
         mine, shape = local(parameter), saved.shape_at(self._tree, index)
         is_sharded = isinstance(parameter, DTensor)
-        if not is_sharded or shape != tuple((mine if is_own else parameter).shape):
+        if not is_sharded or shape != tuple((mine if is_per_rank else parameter).shape):
             held = None
         else:
-            held = (boxes.whole(shape),) if is_own else self._held(parameter)
+            held = (boxes.whole(shape),) if is_per_rank else self._held(parameter)
         is_mixed = any(self._tree.entries[at].kind == TENSOR for at in self._tree.variants(index))
         dense = self._dense(index, held) if unwraps or (is_mixed and held) else None
         if held == ():
@@ -187,9 +187,9 @@ class Composites:
         elif dense:
             size, where = tuple(mine.shape) if held else shape, lambda: self._tree.path(index)
             made = tensor_bytes.empty(size, dense.dtype, mine.device, where, dense.order)
-            is_cut = held and not is_own
-            piece = self._cutter.of_dtensor(parameter, made) if is_cut else shards.whole(made)
-            self._targets.fill_from(piece, dense, index)
+            is_cut = held and not is_per_rank
+            shard = self._cutter.of_dtensor(parameter, made) if is_cut else shards.whole(made)
+            self._targets.fill_from(shard, dense, index)
         elif (content := self._part(index, held)) is None:
             return None
         else:
@@ -205,8 +205,8 @@ def _fits(parts: Tagged, content: Any) -> bool:
     if parts.detail[1:3] != content.detail[1:3]:
         return False
     return names == {name for name, part in parts.items() if is_tensor(part)} and all(
-        _fits(apart(parts[name], {}), part)
-        if is_composite(parts[name])
+        _fits(flatten(parts[name], {}), part)
+        if is_subclass(parts[name])
         else isinstance(part, StoredTensor)
         and (part.shape, tensor_bytes.dtype_of(part.dtype))
         == (parts[name].shape, parts[name].dtype)

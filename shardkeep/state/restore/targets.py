@@ -26,7 +26,7 @@ from shardkeep.common.tensor_bytes import to_bytes
 from shardkeep.errors import StateMismatchError
 from shardkeep.state import problems
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import Dense
+from shardkeep.state.live import TensorNode
 from shardkeep.state.manifest_tree import Copy, ManifestTree
 from shardkeep.state.restore.aliases import Aliases
 from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
@@ -56,13 +56,15 @@ class BulkReads:
     """
 
     def __init__(self, live: Captured, tree: ManifestTree, shared: set[int]) -> None:
-        self._columns = live.columns
+        self._table = live.columns
         self._nodes = tree.entries
         self._rank = tree.rank or 0
         self._shared = shared
         self._fitting = [
-            (TENSOR, form.dtype, form.shape) if len(form.boxes) == 1 and form.is_fillable else None
-            for form in live.columns.forms
+            (TENSOR, metadata.dtype, metadata.shape)
+            if len(metadata.boxes) == 1 and metadata.is_fillable
+            else None
+            for metadata in live.columns.forms
         ]
         """For each form, the kind, type and detail of a node that fits it."""
         by_rank = PER_RANK | DIFFERS
@@ -73,17 +75,17 @@ class BulkReads:
         self._live: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._fresh: dict[tuple[Any, Box], list[tuple[int, torch.Tensor]]] = defaultdict(list)
 
-    def add(self, live: Dense, index: int) -> bool:
+    def add(self, live: TensorNode, index: int) -> bool:
         """Plan to fill a live tensor from a node, if it is ordinary."""
-        form = self._columns.form_numbers[live.number]
+        metadata = self._table.metadata_ids[live.number]
         if (
-            self._nodes[index][2:5] != self._fitting[form]
+            self._nodes[index][2:5] != self._fitting[metadata]
             or index in self._special
             or live.number in self._shared
             or live.flags & NUMPY
         ):
             return False
-        self._live[form].append((index, live.number))
+        self._live[metadata].append((index, live.number))
         return True
 
     def add_fresh(self, local: torch.Tensor, box: Box, index: int) -> bool:
@@ -95,15 +97,15 @@ class BulkReads:
 
     def addresses(self) -> Iterator[int]:
         """Where the live tensors begin that will be filled."""
-        return (self._columns.addresses[n] for pairs in self._live.values() for _, n in pairs)
+        return (self._table.addresses[n] for pairs in self._live.values() for _, n in pairs)
 
     def __iter__(self) -> Iterator[BulkRead]:
-        columns = self._columns
+        table = self._table
         for number, pairs in self._live.items():
-            (entries, numbers), form = zip(*pairs, strict=True), columns.forms[number]
-            addresses = [columns.addresses[n] for n in numbers] if form.is_flat else None
-            targets = columns.first_views(numbers)
-            yield BulkRead(entries, self._rank, form.boxes[0], targets, addresses)
+            (entries, numbers), metadata = zip(*pairs, strict=True), table.forms[number]
+            addresses = [table.addresses[n] for n in numbers] if metadata.is_flat else None
+            targets = table.first_views(numbers)
+            yield BulkRead(entries, self._rank, metadata.boxes[0], targets, addresses)
         for (_, box), made in self._fresh.items():
             entries, tensors = zip(*made, strict=True)
             addresses = [tensor.data_ptr() for tensor in tensors]
@@ -114,11 +116,11 @@ class Targets:
     """Gives each stretch of memory to one saved tensor, and collects the reads."""
 
     def __init__(
-        self, live: Captured, tree: ManifestTree, findings: Mismatches, caveats: RestoreWarnings
+        self, live: Captured, tree: ManifestTree, mismatches: Mismatches, warnings: RestoreWarnings
     ) -> None:
         self._tree = tree
-        self._findings = findings
-        self._caveats = caveats
+        self._mismatches = mismatches
+        self._warnings = warnings
         self._aliases = Aliases(live)
         self._accelerators = live.columns.accelerators()
         self.reads: list[ReadItem] = []
@@ -137,48 +139,48 @@ class Targets:
         claimed = (address for _, _, address in self._claimed.values())
         return {*self.bulk.addresses(), *claimed, *self._parts}
 
-    def is_free(self, piece: LocalShard) -> bool:
-        return piece.memory() not in self._claimed
+    def is_free(self, shard: LocalShard) -> bool:
+        return shard.memory() not in self._claimed
 
-    def can_overwrite(self, piece: LocalShard) -> bool:
+    def can_overwrite(self, shard: LocalShard) -> bool:
         """Whether a live tensor that need not keep its identity may be filled all the same."""
-        return self.is_free(piece) and self._aliases.can_overwrite(piece) and piece.is_fillable()
+        return self.is_free(shard) and self._aliases.can_overwrite(shard) and shard.is_fillable()
 
-    def will_hold(self, piece: LocalShard, index: int) -> bool:
-        claim = self._claimed.get(piece.memory())
+    def will_hold(self, shard: LocalShard, index: int) -> bool:
+        claim = self._claimed.get(shard.memory())
         return claim is not None and claim[1] == self._tree.copy_of(index)
 
-    def fill(self, piece: LocalShard, index: int, *, is_parameter: bool = False) -> None:
+    def fill(self, shard: LocalShard, index: int, *, is_parameter: bool = False) -> None:
         """Plan to fill the piece, which has the node's shape."""
         tree = self._tree
         entry = tree.entries[index]
-        if not piece.views:
+        if not shard.views:
             return
-        which = tree.copy_of(index, own=self._has_own_boxes(piece, index))
-        claim = index, which, piece.views[0].data_ptr()
-        first, claimed, _ = self._claimed.setdefault(piece.memory(), claim)
+        which = tree.copy_of(index, own=self._has_own_boxes(shard, index))
+        claim = index, which, shard.views[0].data_ptr()
+        first, claimed, _ = self._claimed.setdefault(shard.memory(), claim)
         if first != index:
-            if claimed != which and not self._equal(piece, claimed, which):
+            if claimed != which and not self._equal(shard, claimed, which):
                 what = f"differs from {tree.path(first)}"
-                self._findings.mismatched[tree.path(index)] = (what, "is tied to it")
+                self._mismatches.mismatched[tree.path(index)] = (what, "is tied to it")
             return
-        if tensor_bytes.dtype_of(entry.type) is not piece.dtype:
-            self.cast(index, piece.dtype)
+        if tensor_bytes.dtype_of(entry.type) is not shard.dtype:
+            self.cast(index, shard.dtype)
         if is_parameter and entry.flags & PARAMETER:
             other = self._parameters.setdefault(which, index)
             if other != index:
-                self._caveats.untied.append(f"{tree.path(other)} and {tree.path(index)}")
-        for box, view in zip(piece.boxes, piece.views, strict=True):
+                self._warnings.untied.append(f"{tree.path(other)} and {tree.path(index)}")
+        for box, view in zip(shard.boxes, shard.views, strict=True):
             self.reads.append(tree.read(which, box, view))
 
-    def fill_from(self, piece: LocalShard, stored: StoredTensor, index: int) -> None:
+    def fill_from(self, shard: LocalShard, stored: StoredTensor, index: int) -> None:
         """Plan to fill the piece from a part of the composite at that node."""
         saved = tensor_bytes.dtype_of(stored.dtype)
-        if saved is not piece.dtype and not _keeps_every_value(saved, piece.dtype):
-            self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {piece.dtype})")
-        for box, view in zip(piece.boxes, piece.views, strict=True):
+        if saved is not shard.dtype and not _keeps_every_value(saved, shard.dtype):
+            self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {shard.dtype})")
+        for box, view in zip(shard.boxes, shard.views, strict=True):
             self.reads.append(ReadItem(stored.handle, box, view))
-        self._parts.update(view.data_ptr() for view in piece.views[:1])
+        self._parts.update(view.data_ptr() for view in shard.views[:1])
 
     def check_later(self, check: Callable[[], None], index: int) -> None:
         self._checks.append((check, index))
@@ -187,12 +189,12 @@ class Targets:
         """Note that a node will end up in a tensor of another dtype."""
         saved = tensor_bytes.dtype_of(self._tree.entries[index].type)
         if not _keeps_every_value(saved, dtype):
-            self._caveats.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
+            self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
 
-    def reuse(self, piece: LocalShard, index: int, array: Any) -> None:
+    def reuse(self, shard: LocalShard, index: int, array: Any) -> None:
         """Plan to fill the live array of a plain value, which then serves the entry's ties too."""
         self._reused.setdefault(self._tree.copy_of(index), array)
-        self.fill(piece, index)
+        self.fill(shard, index)
 
     def reused(self, index: int) -> Any:
         """The live array that will be filled from this entry or from a tie of it; or None."""
@@ -218,29 +220,29 @@ class Targets:
                 self.reads.append(self._tree.read(which, box, tensor))
         return self._made[identity]
 
-    def _has_own_boxes(self, piece: LocalShard, index: int) -> bool:
+    def _has_own_boxes(self, shard: LocalShard, index: int) -> bool:
         entry = self._tree.entries[index]
         entry = self._tree.entries[entry.tie] if entry.tie >= 0 else entry
         if not entry.flags & DIFFERS:
             return True
         if entry.layout < 0:
-            return piece.boxes == (boxes.whole(piece.shape),)
+            return shard.boxes == (boxes.whole(shard.shape),)
         layout = self._tree.source.manifest.layouts[entry.layout]
-        return {box for rank, box in layout if rank == self._tree.rank} == set(piece.boxes)
+        return {box for rank, box in layout if rank == self._tree.rank} == set(shard.boxes)
 
-    def _equal(self, piece: LocalShard, one: Copy, two: Copy) -> bool:
+    def _equal(self, shard: LocalShard, one: Copy, two: Copy) -> bool:
         """Other tools, and pipeline stages, store a tied weight twice. Equal copies will do."""
-        pairs = zip(self._slabs(piece, one), self._slabs(piece, two), strict=True)
+        pairs = zip(self._slabs(shard, one), self._slabs(shard, two), strict=True)
         return all(to_bytes(first) == to_bytes(second) for (_, first), (_, second) in pairs)
 
-    def _slabs(self, piece: LocalShard, which: Copy) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _slabs(self, shard: LocalShard, which: Copy) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Small parts of a live piece, each with what was saved for it."""
-        for box, view in zip(piece.boxes, piece.views, strict=True):
+        for box, view in zip(shard.boxes, shard.views, strict=True):
             for start in range(0, box.volume, _COMPARE_ELEMENTS):
                 stop = min(box.volume, start + _COMPARE_ELEMENTS)
                 for part in boxes.flat_range(box.size, start, stop):
                     at = Box(tuple(map(sum, zip(box.offset, part.offset, strict=True))), part.size)
-                    saved = torch.empty(part.size, dtype=piece.dtype, device=devices.HOST)
+                    saved = torch.empty(part.size, dtype=shard.dtype, device=devices.HOST)
                     self._tree.source.fill([self._tree.read(which, at, saved)])
                     yield view[boxes.slices(part)], saved
 
@@ -250,11 +252,11 @@ class Targets:
         for check, index in self._checks:
             problems.built(check, functools.partial(self._tree.path, index))
         # Views that overlap here may have been apart when saved. Then one overwrites the other.
-        for memory, piece in self._aliases.overlapping.items():
+        for memory, shard in self._aliases.overlapping.items():
             if memory not in self._claimed:
                 continue
             index, which, _ = self._claimed[memory]
-            if any(to_bytes(live) != to_bytes(saved) for live, saved in self._slabs(piece, which)):
+            if any(to_bytes(live) != to_bytes(saved) for live, saved in self._slabs(shard, which)):
                 raise StateMismatchError(
                     f"{self._tree.path(index)} shares memory with another tensor here, or with "
                     "itself, where the saved values differ. The state is undefined. Give each "

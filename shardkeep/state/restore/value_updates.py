@@ -16,19 +16,19 @@ from shardkeep.state.values import codecs, containers, decoding, encoding
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 
-class Refiller:
+class ValueUpdater:
     """Adds to `changes` what will make the old value equal the new, and changes nothing itself."""
 
     def __init__(
-        self, changes: Changes, newer: decoding.Newer, spare_arrays: Callable[[], set[int]]
+        self, changes: Changes, newer: decoding.Newer, unshared_arrays: Callable[[], set[int]]
     ) -> None:
-        self._spare_arrays = functools.cache(spare_arrays)
+        self._unshared_arrays = functools.cache(unshared_arrays)
         self._changes = changes
         self._done: dict[int, Any] = {}
         """By `id`, what each old value will become."""
         self._newer = newer
 
-    def refill(self, old: Any, new: Any) -> Any:
+    def update(self, old: Any, new: Any) -> Any:
         """What belongs in the old one's place: itself, if it can be changed."""
         if type(old) is not type(new) or old is new or type(old) in _IMMUTABLE:
             return new
@@ -39,9 +39,9 @@ class Refiller:
             new = self._inside_sequence(old, new)
             if type(old) is tuple or (type(old) is deque and old.maxlen != new.maxlen):
                 return new
-            change = containers.become
+            change = containers.replace_content
         elif type(old) is dict and _IMMUTABLE.issuperset(map(type, old.values())):
-            change = containers.become
+            change = containers.replace_content
         elif isinstance(old, tuple) and _IMMUTABLE.issuperset(map(type, old)):
             return new
         elif type(old) in codecs.RESEEDERS:
@@ -52,7 +52,9 @@ class Refiller:
                 return new
             # New numbers may not have been read yet, so they cannot be compared with others.
             is_taken = id(old) in self._done
-            if decoding.is_numeric_array(old) and (is_taken or id(old) not in self._spare_arrays()):
+            if decoding.is_numeric_array(old) and (
+                is_taken or id(old) not in self._unshared_arrays()
+            ):
                 return old if self._done.get(id(old)) is new else new
             change = np.copyto
         else:
@@ -65,7 +67,7 @@ class Refiller:
                     return new
             if not containers.is_mutable(old):
                 return new
-            change = containers.become
+            change = containers.replace_content
         if id(old) in self._done:  # One object in two places stays one only if both were equal.
             return old if self._equal(self._done[id(old)], new) else new
         self._done[id(old)] = new
@@ -102,11 +104,11 @@ class Refiller:
         if _IMMUTABLE.issuperset(map(type, old)):
             return new
         items = list(new)
-        items[: len(old)] = list(map(self.refill, old, items))
+        items[: len(old)] = list(map(self.update, old, items))
         return deque(items, new.maxlen) if type(new) is deque else type(new)(items)
 
     def _inside(self, olds: dict[Any, Any], new: Any, items: list[tuple[Any, Any]]) -> Any:
-        items = [(key, self.refill(olds[key], it) if key in olds else it) for key, it in items]
+        items = [(key, self.update(olds[key], it) if key in olds else it) for key, it in items]
         if isinstance(new, tuple):
             return tuple.__new__(type(new), (item for _, item in items))
         for key, item in items:

@@ -31,13 +31,13 @@ from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.common.torch_private import EXTRA_STATE, loads_as_stock
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
-    Branch,
-    Dense,
-    Live,
-    Optim,
-    Own,
-    Plain,
-    Stateful,
+    ContainerNode,
+    Node,
+    ObjectNode,
+    OptimizerNode,
+    PerRankNode,
+    TensorNode,
+    ValueNode,
     is_data,
     is_plain,
     is_state_dict,
@@ -53,7 +53,7 @@ from shardkeep.state.restore.named_optimizers import converted
 from shardkeep.state.restore.optimizers import OptimizerMatch, settings_of_another_kind
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.schedulers import Schedulers
-from shardkeep.state.restore.value_updates import Refiller
+from shardkeep.state.restore.value_updates import ValueUpdater
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.subclasses.flatten import local
 from shardkeep.state.subclasses.saved import shape_at
@@ -66,7 +66,7 @@ class Scope(NamedTuple):
 
     modules: tuple[ModuleState, ...] = ()
     """The module whose state dict it is in; or each stage."""
-    in_own: bool = False
+    in_per_rank: bool = False
     """Whether it is inside a `PerRank`."""
     in_value: bool = False
     """Whether it is inside a plain value that will be refilled."""
@@ -74,122 +74,130 @@ class Scope(NamedTuple):
     """Whether it is the state of an optimizer that runs none of the user's code as it loads."""
 
 
-class Walk:
+class Matcher:
     """Each method returns what belongs in the live object's place: nearly always that object."""
 
     def __init__(
         self, live: Captured, rebuilder: Rebuilder, changes: Changes, rank: int, world_size: int
     ) -> None:
-        self._columns = live.columns
+        self._table = live.columns
         self._modules = ModulePlanner(live, rebuilder)
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
-        self._findings = rebuilder.findings
+        self._mismatches = rebuilder.mismatches
         self._targets = rebuilder.targets
         self._changes = changes
-        self._refiller = Refiller(changes, rebuilder.newer, rebuilder.spare_arrays)
+        self._updater = ValueUpdater(changes, rebuilder.newer, rebuilder.unshared_arrays)
         self._rank, self._world_size = rank, world_size
         # What is put off until the whole tree has been seen.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
         self._schedulers = Schedulers(rebuilder)
         self._fresh_parameters = 0
         """How many parameters have been given a fresh tensor so far."""
-        self._absent: list[tuple[str, Live]] = []
+        self._absent: list[tuple[str, Node]] = []
         self.undecided: list[tuple[dict[Any, Any], Key, int]] = []
         """Items of an object's state that it has no key for, and that may be another rank's."""
 
-    def through(self, root: Live) -> list[OptimizerMatch]:
+    def run(self, root: Node) -> list[OptimizerMatch]:
         """Match the whole state, and return what became of its optimizers."""
         root, entries = keys.of_top(root, self._tree, self._rebuilder.decoder)
         self._tree.fetch([0] if entries is None else entries.values())
         if entries is None:
-            self._pinned(root, 0, Scope())
+            self._restore_in_place(root, 0, Scope())
         else:
-            assert isinstance(root, Branch)
+            assert isinstance(root, ContainerNode)
             for key, index in entries.items():  # An optimizer must know of renamed parameters.
-                if isinstance(child := root.children[key], Stateful) and child.modules:
+                if isinstance(child := root.children[key], ObjectNode) and child.modules:
                     self._modules.plan(child, index)
-            self._pinned_branch(root, 0, entries, Scope())
+            self._container_in_place(root, 0, entries, Scope())
             self._modules.note_unmatched_modules(root, entries)
-        loose = functools.partial(self._loose, scope=Scope())
+        loose = functools.partial(self._rebuild, scope=Scope())
         self._schedulers.match(self._optimizers, loose, self._changes)
-        self._findings.missing.extend(path for path, live in self._absent if self._is_lost(live))
+        self._mismatches.missing.extend(
+            path for path, live in self._absent if self._is_missing(live)
+        )
         return list(self._optimizers.values())
 
-    def _is_lost(self, live: Live) -> bool:
+    def _is_missing(self, live: Node) -> bool:
         """Whether this rank should report a place that the checkpoint lacks."""
-        if not isinstance(live, Dense):
+        if not isinstance(live, TensorNode):
             return not (self._tree.lost_keys and dcp_losses.has_no_leaf(live))
-        piece = self._columns.piece(live.number)
-        if piece.sharded and not piece.views:
+        shard = self._table.piece(live.number)
+        if shard.sharded and not shard.views:
             return False  # The ranks that have some of it report it.
-        return self._targets.is_free(piece)  # Otherwise it is tied to a tensor that is filled.
+        return self._targets.is_free(shard)  # Otherwise it is tied to a tensor that is filled.
 
-    def _mismatch(self, live: Live, index: int, here: str) -> Any:
+    def _mismatch(self, live: Node, index: int, here: str) -> Any:
         entry = self._tree.entries[index]
         there = ("is a container", "is a plain value", "is a tensor")[entry.kind]
         if entry.type == REFUSED:
             there = "is an object that only running the pickle could rebuild"
         elif self._tree.is_composite(index):
             there = "is a tensor"
-        self._findings.mismatched[self._tree.path(index)] = (there, here)
+        self._mismatches.mismatched[self._tree.path(index)] = (there, here)
         return live.value
 
-    def _pinned(self, live: Live, index: int, scope: Scope) -> Any:
+    def _restore_in_place(self, live: Node, index: int, scope: Scope) -> Any:
         if not self._rebuilder.take(index):
             return live.value
         entry = self._tree.entries[index]
-        if isinstance(live, Own):
-            return self._own(live, index, scope, self._pinned)
-        if isinstance(live, Stateful):
+        if isinstance(live, PerRankNode):
+            return self._per_rank(live, index, scope, self._restore_in_place)
+        if isinstance(live, ObjectNode):
             return self._stateful(live, index, scope)
-        if isinstance(live, Dense) and not live.flags & NUMPY:
+        if isinstance(live, TensorNode) and not live.flags & NUMPY:
             return self._in_place(live, index, scope)
-        if isinstance(live, Branch) and not is_plain(live) and entry.type != containers.OPTIMIZER:
+        if (
+            isinstance(live, ContainerNode)
+            and not is_plain(live)
+            and entry.type != containers.OPTIMIZER
+        ):
             if entry.kind != CONTAINER or self._tree.is_composite(index):
                 return self._mismatch(live, index, "holds tensors")
-            entries = self._respelled(self._tree.children(index), live)
+            entries = self._with_live_key_types(self._tree.children(index), live)
             if containers.METADATA not in live.children:
                 entries.pop(containers.METADATA, None)
-            return self._pinned_branch(live, index, entries, scope)
-        new = self._loose(live, index, scope._replace(in_value=True))
-        return self._refiller.refill(live.value, new)
+            return self._container_in_place(live, index, entries, scope)
+        new = self._rebuild(live, index, scope._replace(in_value=True))
+        return self._updater.update(live.value, new)
 
-    def _respelled(self, entries: keys.Keys, live: Branch) -> keys.Keys:
-        return keys.respelled(entries, live, self._tree, self._rebuilder.decoder)
+    def _with_live_key_types(self, entries: keys.Keys, live: ContainerNode) -> keys.Keys:
+        return keys.with_live_key_types(entries, live, self._tree, self._rebuilder.decoder)
 
-    def _own(
-        self, live: Own, index: int, scope: Scope, visit: Callable[[Live, int, Scope], Any]
+    def _per_rank(
+        self, live: PerRankNode, index: int, scope: Scope, visit: Callable[[Node, int, Scope], Any]
     ) -> Any:
         held = live.inner
-        like = held.inner.value if isinstance(held, Stateful) else held.value
-        if count := 0 if scope.in_own else self._tree.by_rank(index, like):
+        like = held.inner.value if isinstance(held, ObjectNode) else held.value
+        if count := 0 if scope.in_per_rank else self._tree.by_rank(index, like):
             if count != self._world_size:
-                self._rebuilder.caveats.left[self._tree.path(index)] = count
+                self._rebuilder.warnings.left[self._tree.path(index)] = count
                 return live.value
             index = self._tree.pick(index, self._rank)
-        new = visit(live.inner, index, scope._replace(in_own=True))
+        new = visit(live.inner, index, scope._replace(in_per_rank=True))
         if isinstance(live.value, PerRank):
             self._changes.add(setattr, live.value, "value", new)
         return live.value
 
-    def _pinned_branch(self, live: Branch, index: int, entries: keys.Keys, scope: Scope) -> Any:
-        replaced = self._pinned_children(live.children, index, entries, scope)
+    def _container_in_place(
+        self, live: ContainerNode, index: int, entries: keys.Keys, scope: Scope
+    ) -> Any:
+        replaced = self._children_in_place(live.children, index, entries, scope)
         if replaced and isinstance(live.value, tuple):
             items = (replaced.get(key, child.value) for key, child in live.children.items())
             return tuple.__new__(type(live.value), items)
         if replaced and live.tag == "deque":  # Finding one item of a deque takes a walk along it.
             whole = [replaced.get(key, child.value) for key, child in live.children.items()]
-            self._changes.add(containers.become, live.value, whole)
+            self._changes.add(containers.replace_content, live.value, whole)
             return live.value
         replaced.pop(containers.METADATA, None)
         for key, new in replaced.items():
             self._changes.add(containers.put, live.value, self._rebuilder.decoder.key(key), new)
         return live.value
 
-    def _pinned_children(
+    def _children_in_place(
         self,
-        children: dict[Key, Live],
+        children: dict[Key, Node],
         index: int,
         entries: keys.Keys,
         scope: Scope,
@@ -198,7 +206,7 @@ class Walk:
     ) -> dict[Key, Any]:
         """Match each live child, and return those items that get another object."""
         replaced = {}
-        add_to_bulk, taken = self._targets.bulk.add, self._findings.taken
+        add_to_bulk, taken = self._targets.bulk.add, self._mismatches.taken
         for key, child in children.items():
             at = entries.get(key)
             if at is None:
@@ -206,17 +214,21 @@ class Walk:
                 self._absent.append((path, child))
                 continue
             # What is no tensor, as the lists of a metric, the module takes with its own code.
-            is_loose = of_module and (type(child) is Branch or str(key).endswith(EXTRA_STATE))
-            if type(child) is Dense and not is_loose and add_to_bulk(child, at):
+            is_rebuilt = of_module and (
+                type(child) is ContainerNode or str(key).endswith(EXTRA_STATE)
+            )
+            if type(child) is TensorNode and not is_rebuilt and add_to_bulk(child, at):
                 taken.add(at)
                 continue
-            new = (self._loose if is_loose else self._pinned)(child, at, scope)
+            new = (self._rebuild if is_rebuilt else self._restore_in_place)(child, at, scope)
             if new is not child.value:
                 replaced[key] = new
-        self._findings.passed_over.update(entries[key] for key in entries.keys() - children.keys())
+        self._mismatches.passed_over.update(
+            entries[key] for key in entries.keys() - children.keys()
+        )
         return replaced
 
-    def _in_place(self, live: Dense, index: int, scope: Scope) -> Any:
+    def _in_place(self, live: TensorNode, index: int, scope: Scope) -> Any:
         entry = self._tree.entries[index]
         if entry.kind != TENSOR and not self._tree.is_composite(index):
             return self._mismatch(live, index, "is a tensor")
@@ -225,40 +237,40 @@ class Walk:
                 return self._mismatch(live, index, "is a lazy parameter outside its module")
             return self._rebuilder.value(index)  # The module's own hook gives it that shape.
         if live.parts or self._tree.is_composite(index):
-            return self._composite(live, index, scope)
+            return self._subclass(live, index, scope)
         if self._targets.bulk.add(live, index):
             return live.value
-        piece = self._columns.piece(live.number)
-        if self._rebuilder.is_own(index):
-            piece = self._rebuilder.piece(live.value, index)
-        if entry.detail != piece.shape:
+        shard = self._table.piece(live.number)
+        if self._rebuilder.is_per_rank(index):
+            shard = self._rebuilder.piece(live.value, index)
+        if entry.detail != shard.shape:
             # `load_state_dict` fills a tensor with no dimensions from one of shape (1,) too.
             is_loaded = any(entry.key in module.raw_names for module in scope.modules)
-            if is_loaded and (entry.detail, piece.shape, piece.sharded) == ((1,), (), False):
+            if is_loaded and (entry.detail, shard.shape, shard.sharded) == ((1,), (), False):
                 return self._targets.fresh(index, live.value.device)
-            shapes = (f"has shape {entry.detail}", str(piece.shape))
-            self._findings.mismatched[self._tree.path(index)] = shapes
-        elif piece.is_fillable():
-            self._targets.fill(piece, index, is_parameter=bool(live.flags & PARAMETER))
-        elif piece.sharded or scope.modules:
+            shapes = (f"has shape {entry.detail}", str(shard.shape))
+            self._mismatches.mismatched[self._tree.path(index)] = shapes
+        elif shard.is_fillable():
+            self._targets.fill(shard, index, is_parameter=bool(live.flags & PARAMETER))
+        elif shard.sharded or scope.modules:
             return self._mismatch(live, index, "is expanded, and so cannot be filled,")
         else:
-            return self._targets.fresh(index, piece.views[0].device)
+            return self._targets.fresh(index, shard.views[0].device)
         return live.value
 
-    def _composite(self, live: Dense, index: int, scope: Scope) -> Any:
+    def _subclass(self, live: TensorNode, index: int, scope: Scope) -> Any:
         tensor = live.value.local if isinstance(live.value, Sharded) else live.value
-        if not isinstance(live.value, torch.Tensor) and not self._rebuilder.is_own(index):
+        if not isinstance(live.value, torch.Tensor) and not self._rebuilder.is_per_rank(index):
             return self._mismatch(live, index, "is sharded outside DTensor, and no subclass,")
-        tensor = local(tensor) if self._rebuilder.is_own(index) else tensor
-        composites = self._rebuilder.composites
-        new, changes = composites.in_place(tensor, index, in_module=bool(scope.modules))
+        tensor = local(tensor) if self._rebuilder.is_per_rank(index) else tensor
+        subclasses = self._rebuilder.subclasses
+        new, changes = subclasses.in_place(tensor, index, in_module=bool(scope.modules))
         for change in changes:
             self._changes.add(change)
         return live.value if new is tensor else new
 
-    def _stateful(self, live: Stateful, index: int, scope: Scope) -> Any:
-        entry, before = self._tree.entries[index], len(self._findings.mismatched)
+    def _stateful(self, live: ObjectNode, index: int, scope: Scope) -> Any:
+        entry, before = self._tree.entries[index], len(self._mismatches.mismatched)
         if live.schedules and entry.kind == CONTAINER:
             self._schedulers.waiting.append((live, index))
             return live.value
@@ -268,30 +280,30 @@ class Walk:
             self._module(live, index, scope._replace(modules=live.modules))
             return live.value
         if entry.type in ("none", "scalar") and isinstance(live.inner.value, dict):
-            is_optimizer = isinstance(live.inner, Optim)
+            is_optimizer = isinstance(live.inner, OptimizerNode)
             what = "an optimizer" if is_optimizer else "an object with a state dict"
             return self._mismatch(live, index, f"is {what}")
         if not isinstance(live.value, RNG | torch.optim.Optimizer | Stages):
             self._schedulers.may_be_hidden = True
         fresh_parameters = self._fresh_parameters
-        state = self._loose(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
-        if len(self._findings.mismatched) > before and state is live.inner.value:
+        state = self._rebuild(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
+        if len(self._mismatches.mismatched) > before and state is live.inner.value:
             return live.value
         owners = [live.value] if self._fresh_parameters > fresh_parameters else []
         self._changes.load(live, state, self._tree.path(index), parameter_owners=owners)
         return live.value
 
-    def _module(self, live: Stateful, index: int, scope: Scope) -> None:
+    def _module(self, live: ObjectNode, index: int, scope: Scope) -> None:
         state_dict, entry = live.inner, self._tree.entries[index]
-        assert isinstance(state_dict, Branch)
+        assert isinstance(state_dict, ContainerNode)
         plan, fresh_parameters = self._modules.plan(live, index), self._fresh_parameters
         children, entries = state_dict.children, plan.entries
         if self._world_size > 1:  # Another rank's custom loading code must not be given these.
-            self._findings.guided.update(entries[key] for key in children if key in entries)
+            self._mismatches.guided.update(entries[key] for key in children if key in entries)
         if delegated := plan.fresh | plan.absent | plan.extra.keys():
             children = {key: it for key, it in children.items() if key not in delegated}
             entries = {key: at for key, at in entries.items() if key not in delegated}
-        replaced = self._pinned_children(children, index, entries, scope, of_module=True)
+        replaced = self._children_in_place(children, index, entries, scope, of_module=True)
         items = []
         for key, child in state_dict.children.items():
             if key in plan.fresh:
@@ -319,53 +331,53 @@ class Walk:
         owners = [module.module for module in live.modules] if may_assign else []
         self._changes.load(live, state, path, function=loader.load, parameter_owners=owners)
 
-    def _fresh_entry(self, key: Key, live: Live, index: int, scope: Scope) -> Any:
+    def _fresh_entry(self, key: Key, live: Node, index: int, scope: Scope) -> Any:
         """A new value for an entry of a module's state dict, whatever its saved shape is."""
         is_tensor = self._tree.entries[index].kind == TENSOR or self._tree.is_composite(index)
         is_tensor &= not str(key).endswith(EXTRA_STATE)
-        if not (isinstance(live, Dense) and is_tensor) or is_lazy(live.value):
-            return self._loose(live, index, scope)
+        if not (isinstance(live, TensorNode) and is_tensor) or is_lazy(live.value):
+            return self._rebuild(live, index, scope)
         if not self._rebuilder.take(index):
             return live.value
         return self._fresh_tensor(live, index, will_be_cast=True)
 
-    def _loose(self, live: Live, index: int, scope: Scope, *, of_module: bool = False) -> Any:
+    def _rebuild(self, live: Node, index: int, scope: Scope, *, of_module: bool = False) -> Any:
         """The saved value. `of_module` says that it is an item of a module's state dict."""
         if not self._rebuilder.take(index):
             return live.value
         entry = self._tree.entries[index]
-        if isinstance(live, Own):
-            return self._own(live, index, scope, self._loose)
-        if isinstance(live, Stateful):
+        if isinstance(live, PerRankNode):
+            return self._per_rank(live, index, scope, self._rebuild)
+        if isinstance(live, ObjectNode):
             return self._stateful(live, index, scope)
-        if isinstance(live, Optim):
+        if isinstance(live, OptimizerNode):
             return self._optimizer(live, index, reuses_state=scope.is_stock)
-        is_composite = self._tree.is_composite(index)
-        if isinstance(live, Dense) and (entry.kind == TENSOR or is_composite):
+        is_subclass = self._tree.is_composite(index)
+        if isinstance(live, TensorNode) and (entry.kind == TENSOR or is_subclass):
             return self._loose_tensor(live, index, scope, of_module)
-        if isinstance(live, Dense) and (
-            self._columns.form(live.number).sharded or isinstance(live.value, DTensor)
+        if isinstance(live, TensorNode) and (
+            self._table.metadata(live.number).sharded or isinstance(live.value, DTensor)
         ):
             return self._mismatch(live, index, "is a sharded tensor")
-        if isinstance(live, Branch) and entry.kind == CONTAINER and not is_composite:
-            visit = functools.partial(self._loose, scope=scope)
+        if isinstance(live, ContainerNode) and entry.kind == CONTAINER and not is_subclass:
+            visit = functools.partial(self._rebuild, scope=scope)
             if (named := converted(live, index, self._rebuilder, visit)) is not None:
                 return named
             if entry.type != containers.OPTIMIZER:
-                return self._loose_branch(live, index, scope)
-        new = self._rebuilder.value(index, live.classes if isinstance(live, Plain) else None)
+                return self._rebuild_container(live, index, scope)
+        new = self._rebuilder.value(index, live.classes if isinstance(live, ValueNode) else None)
         return dcp_losses.like(new, live.value) if self._tree.lost_keys else new
 
-    def _loose_branch(self, live: Branch, index: int, scope: Scope) -> Any:
+    def _rebuild_container(self, live: ContainerNode, index: int, scope: Scope) -> Any:
         tree = self._tree
         entries, of_other_ranks = keys.of_object(live, tree, index, self._world_size)
-        entries = self._respelled(entries, live)
-        self._findings.passed_over.update(of_other_ranks)
+        entries = self._with_live_key_types(entries, live)
+        self._mismatches.passed_over.update(of_other_ranks)
         items, undecided, of_module = [], [], is_state_dict(live)
         for key, at in entries.items():
             if (child := live.children.get(key)) is not None:
-                self._findings.guided.update(tree.variants(at))
-                items.append((key, self._loose(child, at, scope, of_module=of_module)))
+                self._mismatches.guided.update(tree.variants(at))
+                items.append((key, self._rebuild(child, at, scope, of_module=of_module)))
             elif self._world_size > 1 and keys.may_be_another_ranks(live, tree, at):
                 items.append((key, None))
                 undecided.append((key, at))
@@ -376,7 +388,7 @@ class Walk:
                 continue
             if (
                 tree.lost_keys
-                and isinstance(child, Plain | Branch)
+                and isinstance(child, ValueNode | ContainerNode)
                 and dcp_losses.has_no_leaf(child)
             ):
                 items.append((key, copy.deepcopy(child.value)))
@@ -390,9 +402,9 @@ class Walk:
         self.undecided += [(built, key, at) for key, at in undecided]
         return built
 
-    def _loose_tensor(self, live: Dense, index: int, scope: Scope, of_module: bool) -> Any:
+    def _loose_tensor(self, live: TensorNode, index: int, scope: Scope, of_module: bool) -> Any:
         """A fresh tensor, as from `torch.load`. Only a sharded one is filled in place."""
-        if self._columns.form(live.number).sharded or isinstance(live.value, DTensor | Sharded):
+        if self._table.metadata(live.number).sharded or isinstance(live.value, DTensor | Sharded):
             return self._in_place(live, index, scope)
         if scope.in_value and (array := self._reused_array(live, index)) is not None:
             return array
@@ -411,58 +423,58 @@ class Walk:
             return torch.nn.Parameter(tensor, is_trained)
         return tensor.detach().requires_grad_(is_trained)
 
-    def _fresh_tensor(self, live: Dense, index: int, *, will_be_cast: bool) -> Any:
+    def _fresh_tensor(self, live: TensorNode, index: int, *, will_be_cast: bool) -> Any:
         """A new tensor on the live one's device, into which it is copied if `will_be_cast`."""
         device = None if live.flags & NUMPY else live.value.device
         # A tensor that the state holds whole is not gathered by accident, so it needs no warning.
         is_whole_here = shape_at(self._tree, index) == tuple(live.value.shape)
         if self._tree.is_composite(index):
-            return self._rebuilder.composite(index, device, is_whole_here=is_whole_here)
-        dtype = self._columns.piece(live.number).dtype
+            return self._rebuilder.subclass(index, device, is_whole_here=is_whole_here)
+        dtype = self._table.piece(live.number).dtype
         if will_be_cast and not live.parts and DTYPE_NAMES[dtype] != self._tree.entries[index].type:
             self._targets.cast(index, dtype)
         return self._rebuilder.tensor(index, device, is_whole_here=is_whole_here)
 
-    def _reused_array(self, live: Dense, index: int) -> Any:
+    def _reused_array(self, live: TensorNode, index: int) -> Any:
         """The live array of a plain value, if the read can go straight into it; or else None."""
-        piece = self._columns.piece(live.number)
-        if piece.views and not self._tree.is_composite(index) and self._fits(live, piece, index):
-            if self._targets.will_hold(piece, index):
+        shard = self._table.piece(live.number)
+        if shard.views and not self._tree.is_composite(index) and self._fits(live, shard, index):
+            if self._targets.will_hold(shard, index):
                 return live.value
-            if self._targets.can_overwrite(piece):
-                self._targets.reuse(piece, index, live.value)
+            if self._targets.can_overwrite(shard):
+                self._targets.reuse(shard, index, live.value)
                 return live.value
         return self._targets.reused(index)
 
-    def _fits(self, live: Dense, piece: LocalShard, index: int) -> bool:
+    def _fits(self, live: TensorNode, shard: LocalShard, index: int) -> bool:
         """Whether the live object, once filled, would be just like the saved one."""
         entry, is_array = self._tree.entries[index], live.flags & NUMPY
         # An array that torch could not view was copied, and filling the copy is of no use.
-        if is_array and live.value.ctypes.data != piece.views[0].data_ptr():
+        if is_array and live.value.ctypes.data != shard.views[0].data_ptr():
             return False
-        order = order_flags(self._columns.form(live.number).order)
-        here = DTYPE_NAMES[piece.dtype], piece.shape, is_array | order
+        order = order_flags(self._table.metadata(live.number).order)
+        here = DTYPE_NAMES[shard.dtype], shard.shape, is_array | order
         return here == (entry.type, entry.detail, entry.flags & (NUMPY | ORDER))
 
-    def _optimizer(self, live: Optim, index: int, *, reuses_state: bool) -> Any:
+    def _optimizer(self, live: OptimizerNode, index: int, *, reuses_state: bool) -> Any:
         stored = None
         if self._tree.entries[index].kind == CONTAINER:
             stored = saved.read(self._tree, index, self._rebuilder.decoder)
         if stored is None:
             return self._mismatch(live, index, "is an optimizer")
         if foreign := settings_of_another_kind(live, stored):
-            self._findings.mismatched[self._tree.path(index)] = foreign
+            self._mismatches.mismatched[self._tree.path(index)] = foreign
             return live.value
         match = OptimizerMatch(self._rebuilder, live, index, stored, reuses_state=reuses_state)
-        self._optimizers[tuple(id(member.optimizer) for member in live.members)] = match
-        numbered = [match.numbered(member) for member in live.members]
+        self._optimizers[tuple(id(stage.optimizer) for stage in live.stages)] = match
+        numbered = [match.numbered(stage) for stage in live.stages]
         return numbered if live.value is None else numbered[0]
 
 
-def _is_stock_optimizer(live: Stateful) -> bool:
+def _is_stock_optimizer(live: ObjectNode) -> bool:
     """Whether the object is an optimizer, and only torch's code will see the state that it gets."""
     optim = live.inner
-    if not isinstance(optim, Optim):
+    if not isinstance(optim, OptimizerNode):
         return False
-    is_itself = optim.value is None or live.value is optim.members[0].optimizer
-    return is_itself and all(loads_as_stock(member.stepper) for member in optim.members)
+    is_itself = optim.value is None or live.value is optim.stages[0].optimizer
+    return is_itself and all(loads_as_stock(stage.inner) for stage in optim.stages)

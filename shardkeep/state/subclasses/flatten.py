@@ -33,8 +33,8 @@ def local(tensor: Any) -> Any:
     return torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def is_composite(value: Any) -> bool:
-    """Whether it is a tensor, or a DTensor around one, that `apart` can take."""
+def is_subclass(value: Any) -> bool:
+    """Whether it is a tensor, or a DTensor around one, that `flatten` can take."""
     tensor = local(value)
     if not isinstance(tensor, torch.Tensor) or torch_private.is_sharded_tensor(tensor):
         return False
@@ -52,12 +52,12 @@ def name_of(constant: torch.dtype | torch.layout) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def shape_of(composite: Tagged | StoredTensor) -> Shape:
+def shape_of(subclass: Tagged | StoredTensor) -> Shape:
     """Every composite's detail begins with its dtype and its shape."""
-    return composite.detail[1] if isinstance(composite, Tagged) else composite.shape
+    return subclass.detail[1] if isinstance(subclass, Tagged) else subclass.shape
 
 
-def apart(tensor: torch.Tensor, classes: Classes) -> Tagged:
+def flatten(tensor: torch.Tensor, classes: Classes) -> Tagged:
     """Its parts, with a stand-in for each object that needs a class."""
     kind, detail = type(tensor), (name_of(tensor.dtype), tuple(tensor.shape))
     if torch_private.overrides_dispatch(kind):
@@ -163,23 +163,23 @@ def is_tensor(part: Any) -> bool:
     )
 
 
-def only_part(composite: Tagged | StoredTensor) -> str | None:
+def only_part(subclass: Tagged | StoredTensor) -> str | None:
     """For a subclass that is just one dense tensor of its own shape and dtype, that part's name."""
-    if not isinstance(composite, Tagged) or composite.tag != SUBCLASS:
+    if not isinstance(subclass, Tagged) or subclass.tag != SUBCLASS:
         return None
-    names = [name for name, part in composite.items() if is_tensor(part)]
-    part = composite[names[0]] if len(names) == 1 else None
-    if not isinstance(part, torch.Tensor | StoredTensor) or is_composite(part):
+    names = [name for name, part in subclass.items() if is_tensor(part)]
+    part = subclass[names[0]] if len(names) == 1 else None
+    if not isinstance(part, torch.Tensor | StoredTensor) or is_subclass(part):
         return None
     here = str(part.dtype).removeprefix("torch."), tuple(part.shape)
-    return names[0] if here == composite.detail[:2] else None
+    return names[0] if here == subclass.detail[:2] else None
 
 
-def resized(composite: Tagged, shape: Shape, parts: dict[str, Any]) -> Tagged:
+def resized(subclass: Tagged, shape: Shape, parts: dict[str, Any]) -> Tagged:
     """The subclass with another shape and other parts. An attribute that was its size follows."""
-    old = torch.Size(shape_of(composite))
+    old = torch.Size(shape_of(subclass))
     items = {
         name: torch.Size(shape) if type(part) is torch.Size and part == old else part
-        for name, part in composite.items()
+        for name, part in subclass.items()
     }
-    return Tagged(SUBCLASS, (composite.detail[0], shape, *composite.detail[2:]), items | parts)
+    return Tagged(SUBCLASS, (subclass.detail[0], shape, *subclass.detail[2:]), items | parts)

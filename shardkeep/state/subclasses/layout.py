@@ -12,7 +12,7 @@ from shardkeep.common.schema import DIFFERS, PIECES, SHARDED, SUBCLASS
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import Cutter
 from shardkeep.state.subclasses import resharding
-from shardkeep.state.subclasses.flatten import apart, local, name_of, only_part, resized
+from shardkeep.state.subclasses.flatten import flatten, local, name_of, only_part, resized
 from shardkeep.state.values import containers
 from shardkeep.state.values.containers import Classes
 
@@ -20,7 +20,7 @@ PLACE, PIECE = "place", "piece"
 """The children of a `pieces` container."""
 
 
-class Describer:
+class SubclassLayout:
     """Describes the composites of one state. Many are alike, and a class is asked only once."""
 
     def __init__(self, cutter: Cutter) -> None:
@@ -29,13 +29,13 @@ class Describer:
 
     def describe(self, tensor: Any, classes: Classes) -> tuple[Tagged, int]:
         """The container that stands for it, and that container's flags."""
-        parts = apart(local(tensor), classes)
+        parts = flatten(local(tensor), classes)
         if not isinstance(tensor, DTensor):
             return parts, 0
         shape = tuple(tensor.shape)
         if name := only_part(parts):
-            piece = self._cutter.of_dtensor(tensor, parts[name])
-            return resized(parts, shape, {name: piece}), 0
+            shard = self._cutter.of_dtensor(tensor, parts[name])
+            return resized(parts, shape, {name: shard}), 0
         if parts.tag != SUBCLASS:
             raise Refusal(f"a DTensor of a {parts.tag} tensor", "Store a dense copy.")
         held = self._cutter.boxes_of(tensor)

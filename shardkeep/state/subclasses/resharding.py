@@ -16,7 +16,7 @@ from shardkeep.common import boxes, devices, tensor_bytes
 from shardkeep.common.placeholders import Joined, StoredTensor, Tagged
 from shardkeep.common.schema import SUBCLASS, Box, Fill, ReadItem, Shape
 from shardkeep.state.problems import Unbuildable
-from shardkeep.state.subclasses.flatten import apart, is_tensor, only_part, resized, shape_of
+from shardkeep.state.subclasses.flatten import flatten, is_tensor, only_part, resized, shape_of
 from shardkeep.state.subclasses.unflatten import together
 from shardkeep.state.values import encoding
 
@@ -26,11 +26,11 @@ Axes = dict[str, int | None]
 """For each tensor among the parts, the axis that is cut along with the whole; or None."""
 
 
-class Uncuttable(Exception):
+class CannotReshard(Exception):
     """The parts cannot be rearranged without changing a value. The argument says why."""
 
 
-class SavedPiece(NamedTuple):
+class SavedShard(NamedTuple):
     """What one rank had of a sharded composite."""
 
     boxes: tuple[Box, ...]
@@ -42,16 +42,16 @@ class SavedPiece(NamedTuple):
 def _slice(tensor: torch.Tensor, dim: int, start: int, stop: int) -> tuple[Tagged, Axes]:
     try:
         with torch.no_grad():
-            before = apart(tensor, {})
-            after = apart(torch.ops.aten.slice.Tensor(tensor, dim, start, stop), {})
+            before = flatten(tensor, {})
+            after = flatten(torch.ops.aten.slice.Tensor(tensor, dim, start, stop), {})
     except Exception as error:  # Each class has its own way to say that it cannot.
-        raise Uncuttable(f"its class cannot slice it there ({error})") from error
+        raise CannotReshard(f"its class cannot slice it there ({error})") from error
     axes: Axes = {}
     for name, part in before.items():
         if not is_tensor(part):
             continue
         if type(part) is not torch.Tensor or type(cut := after.get(name)) is not torch.Tensor:
-            raise Uncuttable(f"its part {name} is no dense tensor")
+            raise CannotReshard(f"its part {name} is no dense tensor")
         assert cut is not None
         shape = list(part.shape)
         axes[name] = None if cut.shape == part.shape else dim
@@ -61,7 +61,7 @@ def _slice(tensor: torch.Tensor, dim: int, start: int, stop: int) -> tuple[Tagge
             if ends:
                 shape[dim] = (ends[1] - ends[0]) // tensor.shape[dim]
             if list(cut.shape) != shape or any(end % tensor.shape[dim] for end in ends):
-                raise Uncuttable(f"its part {name} does not follow its elements")
+                raise CannotReshard(f"its part {name} does not follow its elements")
     return after, axes
 
 
@@ -73,9 +73,9 @@ def same(one: Any, two: Any) -> bool:
         return False
 
 
-def _attributes(composite: Tagged) -> dict[str, Any]:
+def _attributes(subclass: Tagged) -> dict[str, Any]:
     """Those that are no tensors, and do not just repeat its size."""
-    return {k: it for k, it in sorted(resized(composite, (), {}).items()) if not is_tensor(it)}
+    return {k: it for k, it in sorted(resized(subclass, (), {}).items()) if not is_tensor(it)}
 
 
 def axes_of(tensor: torch.Tensor, dim: int) -> Axes | None:
@@ -84,9 +84,9 @@ def axes_of(tensor: torch.Tensor, dim: int) -> Axes | None:
     for count in (n for n in range(2, length + 1) if length % n == 0):
         try:
             after, axes = _slice(tensor, dim, 0, length // count)
-        except Uncuttable:
+        except CannotReshard:
             continue
-        return axes if same(_attributes(after), _attributes(apart(tensor, {}))) else None
+        return axes if same(_attributes(after), _attributes(flatten(tensor, {}))) else None
     return None
 
 
@@ -120,7 +120,7 @@ def cut(saved: Tagged, box: Box, classes: Mapping[str, Any]) -> Tagged:
     if name := only_part(saved):
         return resized(saved, box.size, {name: _window(saved[name], box)})
     if saved.tag != SUBCLASS:
-        raise Uncuttable(f"it is {saved.tag}")
+        raise CannotReshard(f"it is {saved.tag}")
     for dim, (start, length) in enumerate(zip(*box, strict=True)):
         if length == shape[dim]:
             continue
@@ -135,24 +135,24 @@ def cut(saved: Tagged, box: Box, classes: Mapping[str, Any]) -> Tagged:
 
 
 def joined(
-    pieces: Sequence[SavedPiece], shape: Shape, fill: Fill, classes: Callable[[], Mapping[str, Any]]
+    pieces: Sequence[SavedShard], shape: Shape, fill: Fill, classes: Callable[[], Mapping[str, Any]]
 ) -> Tagged | StoredTensor:
     """The whole composite. Only parts that every piece has a copy of are read, to compare them."""
-    if any(len(piece.boxes) > 1 for piece in pieces):
-        raise Uncuttable("a rank had several boxes of it")
+    if any(len(shard.boxes) > 1 for shard in pieces):
+        raise CannotReshard("a rank had several boxes of it")
     by_box = dict(sorted({it.boxes[0]: it for it in reversed(pieces) if it.boxes}.items()))
     if not by_box or not boxes.tiles(list(by_box), shape):
-        raise Uncuttable("its pieces do not cover it")
+        raise CannotReshard("its pieces do not cover it")
     first = next(iter(by_box.values()))
     if len(by_box) == 1:
         return first.content
     contents = [it.content for it in by_box.values() if isinstance(it.content, Tagged)]
     if len(contents) < len(by_box) or any(it.tag != SUBCLASS for it in contents):
-        raise Uncuttable("its pieces are not all of one subclass")
+        raise CannotReshard("its pieces are not all of one subclass")
     one = contents[0]
     for other in contents:
         if other.keys() != one.keys() or not same(_attributes(other), _attributes(one)):
-            raise Uncuttable("its pieces have different settings")
+            raise CannotReshard("its pieces have different settings")
     if (name := only_part(one)) and all(map(only_part, contents)):
         parts = [(box, it[name]) for box, it in zip(by_box, contents, strict=True)]
         return resized(one, shape, {name: _put_together(shape, parts)})
@@ -161,9 +161,9 @@ def joined(
         try:
             axes = axes_of(_skeleton(one, classes()), dim)
         except Unbuildable as error:
-            raise Uncuttable(f"{error.problem}. {error.remedy[:-1]}") from None
+            raise CannotReshard(f"{error.problem}. {error.remedy[:-1]}") from None
     if dim is None or axes is None:
-        raise Uncuttable("its class cannot slice it as it was sharded")
+        raise CannotReshard("its class cannot slice it as it was sharded")
     join = functools.partial(_joined_part, list(by_box), dim, fill)
     whole = {name: join(name, [it[name] for it in contents], axis) for name, axis in axes.items()}
     return resized(one, shape, whole)
@@ -186,7 +186,7 @@ def _joined_part(
     first = parts[0]
     if axis is None:
         if len({(it.dtype, it.shape, _bytes_of(it, fill)) for it in parts}) > 1:
-            raise Uncuttable(f"each piece has its own {name}")
+            raise CannotReshard(f"each piece has its own {name}")
         return first
     placed, length = [], 0
     for box, part in zip(held, parts, strict=True):
@@ -195,7 +195,7 @@ def _joined_part(
             not is_alike
             or part.shape[axis] * held[0].size[dim] != first.shape[axis] * box.size[dim]
         ):
-            raise Uncuttable(f"its pieces are not alike in {name}")
+            raise CannotReshard(f"its pieces are not alike in {name}")
         placed.append((_along(part.shape, axis, length, part.shape[axis]), part))
         length += part.shape[axis]
     return _put_together(_along(first.shape, axis, 0, length).size, placed)

@@ -14,7 +14,7 @@ from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.subclasses import resharding
 from shardkeep.state.subclasses.flatten import shape_of
 from shardkeep.state.subclasses.layout import PIECE, PLACE
-from shardkeep.state.subclasses.resharding import SavedPiece, Uncuttable
+from shardkeep.state.subclasses.resharding import CannotReshard, SavedShard
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
@@ -31,19 +31,19 @@ def _symbolic(tree: ManifestTree, index: int) -> Any:
     return tree.build(index, Decoder({}, symbolic=True), lambda at: _symbolic(tree, at))
 
 
-def _piece(entry: Mapping[str, Any]) -> SavedPiece:
+def _piece(entry: Mapping[str, Any]) -> SavedShard:
     held, axes = entry[PLACE]
-    return SavedPiece(tuple(Box(*box) for box in held), axes, entry[PIECE])
+    return SavedShard(tuple(Box(*box) for box in held), axes, entry[PIECE])
 
 
-def _pieces(tree: ManifestTree, index: int) -> list[SavedPiece]:
+def _pieces(tree: ManifestTree, index: int) -> list[SavedShard]:
     """Of one of our checkpoints, each rank has a copy of the container's two children."""
-    found: list[SavedPiece] = []
+    found: list[SavedShard] = []
     for at in tree.variants(index):
         entry = tree.entries[at]
         if entry.kind == TENSOR:
             if tree.source.manifest.layouts[entry.layout]:
-                raise Uncuttable("its pieces are not all of one subclass")
+                raise CannotReshard("its pieces are not all of one subclass")
         elif tree.child(at, PIECE) is None:
             found += map(_piece, _symbolic(tree, at).values())
         else:
@@ -75,7 +75,7 @@ def is_plain_in(tree: ManifestTree, index: int, held: tuple[Box, ...]) -> int | 
 def part(
     tree: ManifestTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
 ) -> Tagged | StoredTensor:
-    """What a rank that has these boxes holds of it; with None, the whole. See `Uncuttable`."""
+    """What a rank that has these boxes holds of it; with None, the whole. See `CannotReshard`."""
 
     def find() -> Tagged | StoredTensor:
         if not _is_in_pieces(tree, index):
@@ -86,7 +86,7 @@ def part(
                 if own.boxes == held:
                     return own.content
             pieces = _pieces(tree, index)
-            if alike := [piece for piece in pieces if piece.boxes == held]:
+            if alike := [shard for shard in pieces if shard.boxes == held]:
                 return alike[0].content
             whole = resharding.joined(
                 pieces, shape_at(tree, index), tree.source.fill, lambda: classes
@@ -94,13 +94,13 @@ def part(
         if held is None or held == (boxes.whole(shape_of(whole)),):
             return whole
         if len(held) != 1 or not isinstance(whole, Tagged):
-            raise Uncuttable("this rank's piece is not one box")
+            raise CannotReshard("this rank's piece is not one box")
         return resharding.cut(whole, held[0], classes)
 
     return problems.built(find, lambda: tree.path(index))
 
 
-def _refusal(path: str, error: Uncuttable) -> StateMismatchError:
+def _refusal(path: str, error: CannotReshard) -> StateMismatchError:
     return StateMismatchError(
         f"{path} is a tensor subclass whose pieces cannot be joined: {error}. Nothing was changed. "
         "Restore it in the layout that saved it, or leave that entry out."
@@ -110,7 +110,7 @@ def _refusal(path: str, error: Uncuttable) -> StateMismatchError:
 def whole(tree: ManifestTree, index: int, classes: Mapping[str, Any]) -> Tagged | StoredTensor:
     try:
         return part(tree, index, None, classes)
-    except Uncuttable as error:
+    except CannotReshard as error:
         raise _refusal(tree.path(index), error) from None
 
 
@@ -123,5 +123,5 @@ def of_chunks(chunks: Tagged, fill: Fill, path: Callable[[], str]) -> Tagged | S
 
     try:
         return problems.built(join, path)
-    except Uncuttable as error:
+    except CannotReshard as error:
         raise _refusal(path(), error) from None

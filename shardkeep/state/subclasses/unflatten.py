@@ -16,8 +16,8 @@ import torch
 from shardkeep.common import boxes, tensor_bytes, torch_private
 from shardkeep.common.placeholders import Coded, StoredTensor, Tagged
 from shardkeep.common.schema import OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS
-from shardkeep.state.problems import Unbuildable, needing
-from shardkeep.state.subclasses.flatten import INTEGERS, apart, name_of, only_part
+from shardkeep.state.problems import Unbuildable, blaming_host
+from shardkeep.state.subclasses.flatten import INTEGERS, flatten, name_of, only_part
 from shardkeep.state.values import containers
 
 Make = Callable[[StoredTensor], torch.Tensor]
@@ -44,7 +44,7 @@ def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.d
     if kind is Coded and value.tag == "enum":
         name, member, module = value.fields
         found = _found(classes, name, module, enum.Enum)
-        with needing(f"the enum {name}", "Give it the member that was saved."):
+        with blaming_host(f"the enum {name}", "Give it the member that was saved."):
             return found(member)
     if kind is not Tagged:
         return value
@@ -120,5 +120,5 @@ def _quantized(detail: tuple[Any, ...], parts: dict[str, Any]) -> torch.Tensor:
 def check(tensor: Any) -> None:
     """Once it is filled: raise if a sparse tensor's indices would lead outside its memory."""
     if type(tensor) is torch.Tensor and tensor.layout is not torch.strided:
-        parts = apart(tensor, {})
+        parts = flatten(tensor, {})
         _sparse(parts.detail, parts, check=True)

@@ -15,22 +15,22 @@ from shardkeep.errors import CheckpointError
 MOST_BYTES = (1 << 32) - 1
 """msgpack gives the length of a bin or a str in 32 bits."""
 
-Strand = bytes | bytearray
+Segment = bytes | bytearray
 
 
 class Packed:
     """Stands, in a tree that is to be packed, for an object that is msgpack already."""
 
-    __slots__ = ("strands",)
+    __slots__ = ("segments",)
 
-    def __init__(self, strands: list[Strand]) -> None:
-        self.strands = strands
+    def __init__(self, segments: list[Segment]) -> None:
+        self.segments = segments
 
 
-class Rope(NamedTuple):
+class BufferList(NamedTuple):
     """An encoded value whose strands may be the caller's own `bytes` and `bytearray` objects."""
 
-    strands: Sequence[Strand]
+    segments: Sequence[Segment]
     starts: Sequence[int]
     """Where each strand begins, and then where the last one ends."""
 
@@ -41,15 +41,15 @@ class Rope(NamedTuple):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         number, done = bisect.bisect_right(self.starts, offset) - 1, 0
         while done < len(buffer):
-            strand, start = self.strands[number], self.starts[number]
-            if len(strand) != self.starts[number + 1] - start:
+            segment, start = self.segments[number], self.starts[number]
+            if len(segment) != self.starts[number + 1] - start:
                 raise CheckpointError(
                     "A bytearray in the state changed its length while it was being copied. "
                     "Keep other threads away from the state until the call returns."
                 )
             skip = offset + done - start
-            count = min(len(strand) - skip, len(buffer) - done)
-            buffer[done : done + count] = memoryview(strand)[skip : skip + count]
+            count = min(len(segment) - skip, len(buffer) - done)
+            buffer[done : done + count] = memoryview(segment)[skip : skip + count]
             number, done = number + 1, done + count
 
 
@@ -59,7 +59,7 @@ def array_header(count: int) -> bytes:
     return struct.pack(">BH", 0xDC, count) if count < 1 << 16 else struct.pack(">BI", 0xDD, count)
 
 
-def large_bin(data: Strand) -> Packed:
+def large_bin(data: Segment) -> Packed:
     size = len(data)
     header = struct.pack(">BH", 0xC5, size) if size < 1 << 16 else struct.pack(">BI", 0xC6, size)
     return Packed([header, data])
@@ -69,27 +69,27 @@ def large_int(number: int) -> tuple[str, bytes]:
     return "int", number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True)
 
 
-def strands_of(items: Sequence[Any]) -> Iterable[Strand]:
+def segments_of(items: Sequence[Any]) -> Iterable[Segment]:
     """The items' msgpack, one after another. They may hold a `Packed`, or an int of any size."""
     try:
         return [pack(items)[len(array_header(len(items))) :]]
     except (TypeError, OverflowError):
         pass
-    strands: list[Strand] = []
-    _add_one_by_one(items, strands)
-    return strands
+    segments: list[Segment] = []
+    _add_one_by_one(items, segments)
+    return segments
 
 
-def _add_one_by_one(items: Iterable[Any], strands: list[Strand]) -> None:
+def _add_one_by_one(items: Iterable[Any], segments: list[Segment]) -> None:
     for item in items:
         if type(item) is Packed:
-            strands += item.strands
+            segments += item.segments
         elif type(item) in (tuple, list):
-            strands.append(array_header(len(item)))
-            _add_one_by_one(item, strands)
+            segments.append(array_header(len(item)))
+            _add_one_by_one(item, segments)
         else:
             is_large = type(item) is int and not -(1 << 63) <= item < 1 << 64
-            strands.append(pack(large_int(item) if is_large else item))
+            segments.append(pack(large_int(item) if is_large else item))
 
 
 def joined(tree: Any) -> bytes:
@@ -97,7 +97,7 @@ def joined(tree: Any) -> bytes:
     try:
         return pack(tree)
     except (TypeError, OverflowError):
-        return b"".join(strands_of([tree]))
+        return b"".join(segments_of([tree]))
 
 
 def encoded(tree: Any) -> bytes | Encoded:
@@ -105,10 +105,10 @@ def encoded(tree: Any) -> bytes | Encoded:
     try:
         return pack(tree)
     except (TypeError, OverflowError):
-        pieces: list[Strand] = []
+        pieces: list[Segment] = []
         _add_one_by_one([tree], pieces)
-    strands: list[Strand] = []
-    for is_large, run in itertools.groupby(pieces, lambda piece: len(piece) >= LARGE_BYTES):
+    segments: list[Segment] = []
+    for is_large, run in itertools.groupby(pieces, lambda shard: len(shard) >= LARGE_BYTES):
         some = list(run)
-        strands += some if is_large else [b"".join(some)]
-    return Rope(strands, [0, *itertools.accumulate(map(len, strands))])
+        segments += some if is_large else [b"".join(some)]
+    return BufferList(segments, [0, *itertools.accumulate(map(len, segments))])

@@ -21,7 +21,7 @@ from shardkeep.common import devices
 from shardkeep.common.placeholders import Coded
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.errors import StateMismatchError
-from shardkeep.state.problems import Refusal, Unbuildable, needing
+from shardkeep.state.problems import Refusal, Unbuildable, blaming_host
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _CONSTANTS = (torch.layout, torch.memory_format, torch.qscheme)
@@ -48,7 +48,9 @@ def _moment(kind: Any) -> Callable[[Any], Any]:
     def build(fields: Any) -> Any:
         text, fold, zone = fields
         if isinstance(zone, str):
-            with needing(f"the time zone {zone!r}", "Install it, as with `pip install tzdata`."):
+            with blaming_host(
+                f"the time zone {zone!r}", "Install it, as with `pip install tzdata`."
+            ):
                 zone = zoneinfo.ZoneInfo(zone)
         elif zone is not None:
             unnamed = dt.timezone(zone[0])
@@ -68,7 +70,7 @@ def _array(fields: Any) -> Any:
     description, shape, data = fields
     if type(description) not in (str, list):
         raise ValueError("an array has no dtype")
-    with needing(f"NumPy's dtype {description!r}", _AS_SAVED.format("NumPy")):
+    with blaming_host(f"NumPy's dtype {description!r}", _AS_SAVED.format("NumPy")):
         dtype = np.lib.format.descr_to_dtype(description)
     if not dtype.itemsize:  # Only the empty string has no size.
         return np.zeros((), dtype).reshape(shape)
@@ -97,7 +99,7 @@ def _byte_tensor(data: bytes) -> torch.Tensor:
 def _torch_generator(fields: Any) -> torch.Generator:
     device, state = fields
     device = _torch_device(device).type  # This rank may have another device than it had then.
-    with needing(f"a generator on {device}", _AS_SAVED.format("torch")):
+    with blaming_host(f"a generator on {device}", _AS_SAVED.format("torch")):
         if devices.is_available(device):
             return torch.Generator(device).set_state(_byte_tensor(state))
     problem = f"it has a generator on {device}, and there is none"
@@ -107,14 +109,14 @@ def _torch_generator(fields: Any) -> torch.Generator:
 def _torch_device(name: str) -> torch.device:
     if type(name) is not str:
         raise ValueError("a device has no name")
-    with needing(f"the device {name!r}", "Import the package that adds that device to torch."):
+    with blaming_host(f"the device {name!r}", "Import the package that adds that device to torch."):
         return torch.device(name)
 
 
 def _python_generator(state: Any) -> random.Random:
     generator = random.Random(0)
     version, _, _ = state
-    with needing(f"a generator of version {version}", _AS_SAVED.format("Python")):
+    with blaming_host(f"a generator of version {version}", _AS_SAVED.format("Python")):
         generator.setstate(state)
     return generator
 
@@ -127,7 +129,7 @@ def _numpy_state(state: Any) -> Any:
 
 def _numpy_bits(state: Any) -> Any:
     name = state["bit_generator"]
-    with needing(f"NumPy's generator {name}", _AS_SAVED.format("NumPy")):
+    with blaming_host(f"NumPy's generator {name}", _AS_SAVED.format("NumPy")):
         bits = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(name)])(0)
         bits.state = state
     return bits

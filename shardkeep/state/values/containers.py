@@ -15,7 +15,7 @@ import torch
 from shardkeep.common import torch_private
 from shardkeep.common.placeholders import Tagged
 from shardkeep.common.records import pack, unpack
-from shardkeep.state.problems import needing
+from shardkeep.state.problems import blaming_host
 
 SEQUENCES = {"list", "tuple", "deque"}
 """Their keys are positions."""
@@ -198,11 +198,11 @@ def exact(
     for field in dataclasses.fields(kind):  # Fields that were added since the save.
         if field.name not in fields and field.default_factory is not dataclasses.MISSING:
             what = f"the default_factory of {detail[0]}.{field.name}"
-            with needing(what, "Mend it, or give that new field a plain default."):
+            with blaming_host(what, "Mend it, or give that new field a plain default."):
                 fields[field.name] = field.default_factory()
         elif field.default is not dataclasses.MISSING and not hasattr(instance, field.name):
             fields.setdefault(field.name, field.default)
-    with needing(f"setting the fields of {detail[0]}", "Let the class take the saved values."):
+    with blaming_host(f"setting the fields of {detail[0]}", "Let the class take the saved values."):
         try:
             for name, value in fields.items():
                 put(instance, name, value)
@@ -222,18 +222,18 @@ def _is_dict_class(kind: Any) -> bool:
 def _mapping(kind: Any, items: list[tuple[Any, Any]]) -> Any:
     if not _is_dict_class(kind):
         return None
-    with needing(f"making a {kind.__qualname__}", "Put a plain dict in its place."):
+    with blaming_host(f"making a {kind.__qualname__}", "Put a plain dict in its place."):
         if _is_frozen(kind):  # `kind()` may be one empty instance that the whole program shares.
             return kind(dict(items))
         try:
             mapping = kind()
         except TypeError:
             mapping = kind.__new__(kind)
-        _refill_mapping(mapping, items)
+        _set_items(mapping, items)
     return mapping
 
 
-def _refill_mapping(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+def _set_items(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
     """Item by item, as pickle does, so that a class which mirrors its items sees each of them."""
     attributes = getattr(mapping, "__dict__", {})
     for key in list(mapping):
@@ -276,13 +276,13 @@ def is_mutable(value: Any) -> bool:
     return isinstance(value, (dict, list, deque, set, bytearray, *NAMESPACES.values()))
 
 
-def become(container: Any, other: Any) -> None:
+def replace_content(container: Any, other: Any) -> None:
     """Give a mutable container the content of another of its type."""
     if isinstance(container, list | deque | bytearray):
         container.clear()
         container.extend(other)
     elif isinstance(container, dict) and type(container) not in (*_MAPPINGS.values(), defaultdict):
-        _refill_mapping(container, list(other.items()))
+        _set_items(container, list(other.items()))
     elif isinstance(container, dict | set):
         container.clear()
         container.update(other)

@@ -21,16 +21,16 @@ import numpy as np
 from shardkeep.common.placeholders import Coded, Inline, StoredTensor, Tagged
 from shardkeep.common.records import unpack
 from shardkeep.common.schema import ITEM_SIZES, MAX_DEPTH, Key
-from shardkeep.state.problems import Unbuildable, built, needing
+from shardkeep.state.problems import Unbuildable, blaming_host, built
 from shardkeep.state.values import containers
 from shardkeep.state.values.codecs import CODECS as _CODECS
 
 REFUSED = "refused"
 """The tag, and the node's type, of a `Refused`. No checkpoint of ours has one."""
-_THEMSELVES = {type(None), bool, int, float, str, bytes}
-_MOST_INT_BITS = 2039  # `weights_only` reads ints of up to 255 bytes.
-_LEAST_ROWS = 8
-_MOST_COLUMNS = 128
+_PRIMITIVES = {type(None), bool, int, float, str, bytes}
+_MAX_INT_BITS = 2039  # `weights_only` reads ints of up to 255 bytes.
+_MIN_ROWS = 8
+_MAX_COLUMNS = 128
 _DTYPES = {
     np.dtype(name).str: (np.dtype(name), name)
     for name in ITEM_SIZES
@@ -110,14 +110,14 @@ class Decoder:
         return built(lambda: _key(self.decode(unpack(key))), lambda: f"The key <{key.hex()}>")
 
     def decode(self, data: Any, depth: int = 0) -> Any:
-        if type(data) in _THEMSELVES:
+        if type(data) in _PRIMITIVES:
             return data
         if type(data) is not tuple or depth > MAX_DEPTH + 8:
             raise ValueError("a value is malformed or nests too deep")
         tag, *rest = data
         if tag == "int":
             number = int.from_bytes(rest[0], "little", signed=True)
-            if self.classes is None and number.bit_length() > _MOST_INT_BITS:
+            if self.classes is None and number.bit_length() > _MAX_INT_BITS:
                 self.lacking.add("int")
                 return hex(number)
             return number
@@ -152,7 +152,7 @@ class Decoder:
         if tag in containers.SEQUENCES:
             return tuple(flat) if tag == "tuple" else flat
         keys = flat[::2]
-        if not set(map(type, keys)) <= _THEMSELVES:
+        if not set(map(type, keys)) <= _PRIMITIVES:
             keys = list(map(_key, keys))
         if tag == "dict" and len(made := dict(zip(keys, flat[1::2], strict=True))) == len(keys):
             return made
@@ -161,9 +161,9 @@ class Decoder:
     def column(self, items: Sequence[Any], depth: int) -> Sequence[Any]:
         """`decode` of each item. Like rows, as in a replay buffer, go a column at a time."""
         kinds = set(map(type, items))
-        if kinds <= _THEMSELVES:
+        if kinds <= _PRIMITIVES:
             return items
-        if len(items) >= _LEAST_ROWS and kinds == {tuple} and depth <= MAX_DEPTH:
+        if len(items) >= _MIN_ROWS and kinds == {tuple} and depth <= MAX_DEPTH:
             tags, *fields = zip(*items, strict=False)
             if len(set(map(len, items))) == 1 and _is_constant(tags):
                 if tags[0] == "ndarray" and len(fields) == 2:
@@ -172,7 +172,7 @@ class Decoder:
                     return scalars
                 if len(fields) == 2 and (rows := self._rows(tags[0], *fields, depth=depth)):
                     return rows
-        return [item if type(item) in _THEMSELVES else self.decode(item, depth) for item in items]
+        return [item if type(item) in _PRIMITIVES else self.decode(item, depth) for item in items]
 
     def _rows(
         self, tag: str, details: Sequence[Any], rows: Sequence[Any], *, depth: int
@@ -182,7 +182,7 @@ class Decoder:
             return None
         if tag not in ("tuple", "list", "dict", "namedtuple") or set(map(type, rows)) != {tuple}:
             return None
-        if not 0 < len(rows[0]) <= _MOST_COLUMNS or len(set(map(len, rows))) > 1:
+        if not 0 < len(rows[0]) <= _MAX_COLUMNS or len(set(map(len, rows))) > 1:
             return None
         given, names = list(zip(*rows, strict=True)), rows[0][::2]
         if tag not in containers.SEQUENCES:
@@ -231,7 +231,7 @@ class Decoder:
         def has_it(kind: Any) -> bool:
             return value in [member.value for member in getattr(kind, "__members__", {}).values()]
 
-        with needing(f"the enum {name}", "Give it the member that was saved."):
+        with blaming_host(f"the enum {name}", "Give it the member that was saved."):
             kind = containers.named(self.classes, name, has_it)
             if isinstance(kind, enum.EnumMeta):
                 with contextlib.suppress(ValueError):
@@ -255,7 +255,7 @@ def _key(value: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(_key, key))
     if isinstance(key, enum.Enum | tuple) or dataclasses.is_dataclass(key):
-        with needing(f"hashing a {type(key).__qualname__}", "Make the class hashable again."):
+        with blaming_host(f"hashing a {type(key).__qualname__}", "Make the class hashable again."):
             hash(key)
     return key
 

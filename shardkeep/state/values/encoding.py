@@ -28,9 +28,9 @@ from shardkeep.state.values.containers import Classes
 _SIMPLE = {type(None), bool, int, float, str}
 _NODES = (torch.Tensor, StoredTensor, Refused, PerRank, Sharded, Stages, Trainable)
 _BATCH = 1024
-_LEAST_ROWS = 8
-_MOST_COLUMNS = 128
-_MOST_LEVELS = 4
+_MIN_ROWS = 8
+_MAX_COLUMNS = 128
+_MAX_LEVELS = 4
 """How deep rows within rows are taken apart into columns. A cycle is found below that."""
 
 
@@ -113,7 +113,7 @@ class Encoder:
         try:
             tree = self._container(value)
         except Refusal as refusal:
-            refusal.remedy = _one_line(value) or refusal.remedy
+            refusal.remedy = _conversion_hint(value) or refusal.remedy
             raise
         self._above.pop()
         return tree
@@ -142,23 +142,23 @@ class Encoder:
             )
         keyed = parts.tag not in containers.SEQUENCES
         is_as_split = isinstance(value, dict) == keyed and type(parts.items) is not list
-        if not is_as_split or len(value) < _LEAST_ROWS:
+        if not is_as_split or len(value) < _MIN_ROWS:
             return parts.tag, parts.detail, self._one_by_one(parts.items, keyed)
         keys = iter(value if keyed else ())
         items = iter(value.values() if keyed else value)
-        strands: list[buffer_list.Strand] = []
+        segments: list[buffer_list.Segment] = []
         count = 0
         while batch := list(itertools.islice(items, _BATCH)):
             names = list(itertools.islice(keys, _BATCH)) if keyed else None
             flat = self._batch(names, batch, count)
-            if len(batch) < _BATCH and not strands:
+            if len(batch) < _BATCH and not segments:
                 return parts.tag, parts.detail, flat
-            strands += buffer_list.strands_of(flat)
+            segments += buffer_list.segments_of(flat)
             count += len(flat)
         return (
             parts.tag,
             parts.detail,
-            buffer_list.Packed([buffer_list.array_header(count), *strands]),
+            buffer_list.Packed([buffer_list.array_header(count), *segments]),
         )
 
     def _batch(self, keys: list[Any] | None, items: list[Any], start: int) -> Sequence[Any]:
@@ -198,7 +198,7 @@ class Encoder:
                 return self._arrays(items)
             if issubclass(kind, np.number | np.bool_) and (scalars := _scalars(items)):
                 return scalars
-            has_room = level < _MOST_LEVELS and len(self._above) < MAX_DEPTH
+            has_room = level < _MAX_LEVELS and len(self._above) < MAX_DEPTH
             if has_room and (rows := self._rows(items, level)):
                 return rows
         return [item if type(item) in _SIMPLE else self.tree(item) for item in items]
@@ -211,7 +211,7 @@ class Encoder:
         if isinstance(first, enum.Enum) or decoding.is_stateful(first):
             return None
         parts = containers.split(first, self._classes)
-        if not (parts and 0 < len(first) <= _MOST_COLUMNS and len(set(map(len, rows))) == 1):
+        if not (parts and 0 < len(first) <= _MAX_COLUMNS and len(set(map(len, rows))) == 1):
             return None
         names: list[Iterable[Any]] = []
         if parts.tag == "dict":
@@ -246,7 +246,7 @@ class Encoder:
         return trees
 
 
-def _one_line(value: Any) -> str | None:
+def _conversion_hint(value: Any) -> str | None:
     """How to make a refused object plain, if it is of a kind that has a known way."""
     kind = type(value)
     if known := handlers.of(value).to_plain:
