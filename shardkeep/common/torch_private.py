@@ -396,8 +396,17 @@ def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
         )
         original = flat._params[i] if flat._params is not None else None
         parameter = flat if original is None else original
-        kind = original is None, wrapper._handle.uses_sharded_strategy
-        yield FlatPart(places, tuple(shape), first, length, shard, offset, parameter, *kind)
+        yield FlatPart(
+            places=places,
+            shape=tuple(shape),
+            first=first,
+            length=length,
+            shard=shard,
+            offset=offset,
+            parameter=parameter,
+            is_flat=original is None,
+            is_sharded=wrapper._handle.uses_sharded_strategy,
+        )
 
 
 def flattens_dtensors(wrapper: Any) -> bool:

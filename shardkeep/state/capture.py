@@ -123,8 +123,14 @@ class _Capturer:
                 f"{where} is {refusal.what}, which cannot be stored or restored exactly. "
                 f"Nothing was written or changed. {refusal.remedy}"
             ) from None
-        found = self._classes, self._warnings, self._arrays, self._modules
-        return Captured(root, self._table, *found)
+        return Captured(
+            root=root,
+            columns=self._table,
+            classes=self._classes,
+            warnings=self._warnings,
+            arrays=self._arrays,
+            modules=self._modules,
+        )
 
     def _read_generators(self) -> None:
         """This comes last, when it is known which devices the state is on."""

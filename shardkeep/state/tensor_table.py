@@ -50,19 +50,30 @@ def _is_freed(tensor: torch.Tensor) -> bool:
 
 
 def metadata_of(shard: LocalShard) -> TensorMetadata:
-    name = tensor_bytes.DTYPE_NAMES[shard.dtype]
-    facts = name, shard.shape, shard.boxes, shard.sharded, shard.declares_replicas
+    empty = TensorMetadata(
+        dtype=tensor_bytes.DTYPE_NAMES[shard.dtype],
+        shape=shard.shape,
+        boxes=shard.boxes,
+        sharded=shard.sharded,
+        declares_replicas=shard.declares_replicas,
+        device=None,
+        is_flat=False,
+        is_fillable=True,
+        span=0,
+        order=shard.stored.order if shard.stored else (),
+    )
     if not shard.views:
-        return TensorMetadata(
-            *facts, None, False, True, 0, shard.stored.order if shard.stored else ()
-        )
+        return empty
     first, last = shard.views[0], shard.views[-1]
     steps = zip(last.shape, last.stride(), strict=True)
     end = last.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * last.itemsize
-    is_flat = len(shard.views) == 1 and tensor_bytes.is_flat(first)
-    span, order = end - first.data_ptr(), tensor_bytes.order_of(first)
-    return TensorMetadata(
-        *facts, first.device, is_flat, shard.is_fillable(), span, order, shard.may_overlap_itself()
+    return empty._replace(
+        device=first.device,
+        is_flat=len(shard.views) == 1 and tensor_bytes.is_flat(first),
+        is_fillable=shard.is_fillable(),
+        span=end - first.data_ptr(),
+        order=tensor_bytes.order_of(first),
+        may_overlap_itself=shard.may_overlap_itself(),
     )
 
 

@@ -15,6 +15,7 @@ from shardkeep.state.live import NamedParameter, OptimizerNode, StageOptimizer
 from shardkeep.state.problems import Refusal
 
 _MAX_SCANNED_ITEMS = 4096
+_SEARCH_DEPTH = 3
 
 
 def is_zero(value: Any) -> bool:
@@ -49,8 +50,8 @@ def groups_of(optimizers: Iterable[Any]) -> Hashable:
     return tuple(tuple(id(group["params"]) for group in it.param_groups) for it in optimizers)
 
 
-def _wraps_one(kind: type) -> bool:
-    return hasattr(kind, "param_groups")
+def _is_optimizer_or_wrapper(kind: type) -> bool:
+    return issubclass(kind, Optimizer) or hasattr(kind, "param_groups")
 
 
 def _items_of_type(container: Any, is_wanted: Callable[[type], bool]) -> list[Any]:
@@ -63,25 +64,22 @@ def _items_of_type(container: Any, is_wanted: Callable[[type], bool]) -> list[An
 
 def optimizers_in(value: Any) -> list[Any]:
     """The optimizers that an object is or wraps, innermost first."""
-    found: dict[int, Any] = {}
+    return list({id(optimizer): optimizer for optimizer in _search(value, _SEARCH_DEPTH)}.values())
 
-    def search(it: Any, depth: int) -> None:
-        inside: Iterable[Any]
-        if isinstance(it, list | tuple | dict):
-            inside = _items_of_type(
-                it, lambda kind: issubclass(kind, Optimizer) or _wraps_one(kind)
-            )
-        else:
-            inside = getattr(it, "__dict__", {}).values()
-        for child in inside if depth else ():
-            nested = depth == 3 and isinstance(child, list | tuple | dict)
-            if nested or isinstance(child, Optimizer) or _wraps_one(type(child)):
-                search(child, depth - 1)
-        if isinstance(it, Optimizer):
-            found.setdefault(id(it), it)
 
-    search(value, 3)
-    return list(found.values())
+def _search(value: Any, depth: int) -> Iterator[Any]:
+    """Follow optimizers, their wrappers, and containers that are attributes of the first object."""
+    children: Iterable[Any]
+    if isinstance(value, list | tuple | dict):
+        children = _items_of_type(value, _is_optimizer_or_wrapper)
+    else:
+        children = getattr(value, "__dict__", {}).values()
+    for child in children if depth else ():
+        is_container = depth == _SEARCH_DEPTH and isinstance(child, list | tuple | dict)
+        if is_container or isinstance(child, Optimizer) or _is_optimizer_or_wrapper(type(child)):
+            yield from _search(child, depth - 1)
+    if isinstance(value, Optimizer):
+        yield value
 
 
 def _is_numbered_state_of(numbered: Any, optimizer: Any) -> bool:
@@ -110,16 +108,15 @@ class OptimizerFinder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Two optimizers with no state yet may look alike, so note which of them gave what."""
-
-        def hear(optimizer: Any, numbered: dict[str, Any]) -> None:
-            groups = numbered.get("param_groups")
-            self._sources.setdefault(id(groups), (groups, optimizer))
-
         with contextlib.ExitStack() as stack:
             for optimizer in self._left.values() if len(self._left) > 1 else ():
                 with contextlib.suppress(AttributeError):  # A wrapper may never call `__init__`.
-                    stack.enter_context(optimizer.register_state_dict_post_hook(hear))
+                    stack.enter_context(optimizer.register_state_dict_post_hook(self._record))
             yield
+
+    def _record(self, optimizer: Any, numbered: dict[str, Any]) -> None:
+        groups = numbered.get("param_groups")
+        self._sources.setdefault(id(groups), (groups, optimizer))
 
     def may_be_in(self, value: Any, depth: int = 4) -> bool:
         if not (self._left and depth and isinstance(value, dict | list | tuple)):

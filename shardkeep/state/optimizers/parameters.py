@@ -151,9 +151,10 @@ def _named_in_flat(part: FlatPart, order: int) -> NamedParameter:
     if not (part.is_flat or part.is_sharded):  # Then FSDP1 leaves it in its own shape.
         return NamedParameter([], order, part.shape)
     start, size = (part.offset, len(part.shard)) if part.is_flat else (0, part.length)
-
-    def cut(tensor: torch.Tensor) -> LocalShard:
-        local = shards.dense(tensor)[start : start + part.length]
-        return shards.flat(local, part.shape, part.first)
-
+    cut = functools.partial(_shard_in_flat, part, start)
     return NamedParameter([], order, part.shape, (size,), cut, part.length > 0)
+
+
+def _shard_in_flat(part: FlatPart, start: int, tensor: torch.Tensor) -> LocalShard:
+    """The share of one original parameter in a state tensor of its flat parameter."""
+    return shards.flat(shards.dense(tensor)[start : start + part.length], part.shape, part.first)

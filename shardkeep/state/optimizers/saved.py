@@ -114,18 +114,22 @@ def _unflattened(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptim
             while name not in settings and "." in name:
                 name = name.rpartition(".")[0]
             by_parameter[name][rest[len(name) + 1 :]] = at
-
-    def nested(key: str, flat: dict[str, int]) -> int:
-        below: dict[str, dict[str, int]] = defaultdict(dict)
-        for path, at in flat.items():
-            below[path.partition(".")[0]][path.partition(".")[2]] = at
-        inside = {k: it[""] if "" in it else nested(f"{key}.{k}", it) for k, it in below.items()}
-        return tree.group(index, key, dict(inside.items()))
-
     state: dict[Key, int] = {
-        name: nested(FLAT_STATE + name, it) for name, it in by_parameter.items()
+        name: _nested(tree, index, FLAT_STATE + name, it) for name, it in by_parameter.items()
     }
     return SavedOptimizer(list(groups.values()), state, {}, False, True)
+
+
+def _nested(tree: ManifestTree, parent: int, key: str, flat: dict[str, int]) -> int:
+    """Add nested dicts to the tree for entries with dotted keys, and return the outermost."""
+    below: dict[str, dict[str, int]] = defaultdict(dict)
+    for path, at in flat.items():
+        below[path.partition(".")[0]][path.partition(".")[2]] = at
+    children: dict[Key, int] = {
+        name: it[""] if "" in it else _nested(tree, parent, f"{key}.{name}", it)
+        for name, it in below.items()
+    }
+    return tree.group(parent, key, children)
 
 
 def read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | None:

@@ -12,7 +12,6 @@ from shardkeep.common import signals
 from shardkeep.errors import CheckpointError
 from shardkeep.state.live import ObjectNode
 from shardkeep.state.markers import RNG
-from shardkeep.state.restore import parameter_identity
 
 
 class Changes:
@@ -29,21 +28,11 @@ class Changes:
         self._last.append(functools.partial(change, *arguments))
 
     def load(
-        self,
-        live: ObjectNode,
-        state: Any,
-        path: str,
-        *,
-        function: Callable[[Any], object] | None = None,
-        parameter_owners: Sequence[Any] = (),
+        self, live: ObjectNode, state: Any, path: str, load: Callable[[Any], object] | None
     ) -> None:
-        """Queue the call that gives an object its state: `live.load`, unless `function` is given.
-
-        `parameter_owners` are the objects whose loading code may replace their parameters.
-        """
-        load = function or live.load
+        """Queue `load(state)`, the call that gives the object at `path` its state."""
         assert load is not None
-        change = functools.partial(_load, load, state, path, parameter_owners)
+        change = functools.partial(_load, load, state, path)
         if isinstance(live.value, RNG):
             self.add_last(change)
         else:
@@ -84,11 +73,9 @@ def _position(path: str | None, first: dict[str, int]) -> list[float]:
     return [] if path is None else [*(first[prefix] for prefix in _prefixes(path)), math.inf]
 
 
-def _load(
-    load: Callable[[Any], object], state: Any, path: str, parameter_owners: Sequence[Any]
-) -> None:
+def _load(load: Callable[[Any], object], state: Any, path: str) -> None:
     try:
-        with parameter_identity.kept(parameter_owners), signals.interruptible():
+        with signals.interruptible():
             load(state)
     except Exception as error:
         raise CheckpointError(

@@ -104,8 +104,16 @@ def match(
     """
     tree = ManifestTree(saved, rank if world_size == saved.manifest.world_size else None)
     rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves, strict=strict), Changes()
-    walk = Matcher(live, rebuilder, changes, rank, world_size)
-    optimizers = walk.run(live.root)
+    matcher = Matcher(live, rebuilder, changes, rank, world_size)
+    optimizers = matcher.run(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.
-    planned = rebuilder.targets, changes, rebuilder.mismatches
-    return Match(tree, *planned, live, rebuilder, optimizers, walk.undecided)
+    return Match(
+        tree=tree,
+        targets=rebuilder.targets,
+        changes=changes,
+        findings=rebuilder.mismatches,
+        _live=live,
+        _rebuilder=rebuilder,
+        _optimizers=optimizers,
+        undecided=matcher.undecided,
+    )

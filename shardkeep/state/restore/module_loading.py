@@ -21,6 +21,7 @@ from shardkeep.state import handlers
 from shardkeep.state.custom_loading import is_below, overrides
 from shardkeep.state.markers import Sharded
 from shardkeep.state.modules import ModuleState
+from shardkeep.state.restore import parameter_identity
 from shardkeep.state.restore.mismatches import LoadReport
 
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
@@ -42,6 +43,7 @@ class ModuleLoader:
     Args:
         prefix: The module's path, as it begins the paths of its entries.
         has_versions: Whether the checkpoint has a state dict's `_metadata` there.
+        has_fresh_parameters: Whether the extra state has a parameter, which gets a fresh tensor.
     """
 
     def __init__(
@@ -51,11 +53,13 @@ class ModuleLoader:
         report: LoadReport,
         *,
         has_versions: bool,
+        has_fresh_parameters: bool,
     ) -> None:
         self._modules = modules
         self._prefix = prefix
         self._report = report
         self._has_versions = has_versions
+        self._has_fresh_parameters = has_fresh_parameters
 
     def load(self, entries: dict[Any, Any]) -> None:
         """`entries` is by plain name. Its `_metadata` has the versions that are not the live ones.
@@ -66,7 +70,8 @@ class ModuleLoader:
         extra = [name for name in entries if name not in known]
         for module in self._modules:
             if module.fsdp1_wrappers:
-                _load_fsdp1(module, entries)
+                with self._keeping_parameters(module):
+                    _load_fsdp1(module, entries)
                 continue
             names = [name for name in module.raw_names if name in entries]
             names += [name for name in extra if is_below(name, module.custom_loading.checks_keys)]
@@ -78,7 +83,7 @@ class ModuleLoader:
         other_versions = torch_private.module_versions(entries) or {}
         if not module.custom_loading and not other_versions:
             _drop_filled_parameters(module, given)
-        with _frozen_entries(module) as frozen:
+        with _frozen_entries(module) as frozen, self._keeping_parameters(module):
             raw = _raw_state_dict(module, frozen | given)
             # A source with no versions and the live names is loaded as `dcp.load` would load it,
             # under the live versions. One with other names is loaded as by `torch.load`, with none.
@@ -88,6 +93,10 @@ class ModuleLoader:
         self._note_missing(module, keys.missing, absent)
         self._note_unexpected(module, keys.unexpected, raw)
         self._report.mismatched += (self._path(module, key) for key in keys.mismatched)
+
+    def _keeping_parameters(self, module: ModuleState) -> contextlib.AbstractContextManager[None]:
+        may_assign = self._has_fresh_parameters or module.custom_loading.reads_entries
+        return parameter_identity.kept([module.module] if may_assign else [])
 
     def _path(self, module: ModuleState, key: Any) -> str:
         return f"{self._prefix}{module.plain_name(key)}"

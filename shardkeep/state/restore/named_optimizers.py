@@ -7,7 +7,7 @@ flat, with keys such as `state.head.weight.exp_avg` and `param_groups.head.weigh
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardkeep.common.schema import CONTAINER
@@ -94,23 +94,25 @@ class _Conversion:
         return {**live.value, "state": state, "param_groups": groups}
 
     def flat(self, live: ContainerNode) -> dict[str, Any]:
-        result, given = dict(live.value), set()
-
-        def add(key: str, index: int) -> None:
-            tree = self._rebuilder.tree
-            if key in live.children or tree.entries[index].type != "dict":
-                result[key] = self._item(live.children.get(key), index)
-                given.add(key)
-                return
-            self._rebuilder.take(index)
-            for name, child in tree.children(index).items():
-                add(f"{key}.{name!s}", child)
-
+        result = dict(live.value)
+        given: dict[str, Any] = {}
         for name, index in self._state.items():
             options = copy.deepcopy(self._options[name])
             result |= {f"{FLAT_GROUPS}{name}.{key}": value for key, value in options.items()}
             if index is not None:
-                add(FLAT_STATE + name, index)
+                state = dict(self._flat_items(live, FLAT_STATE + name, index))
+                result |= state
+                given |= state
         lacking = (key for key in live.value if key.startswith(FLAT_STATE) and key not in given)
         self._mismatches.missing.extend(f"{self._path}/{key}" for key in lacking)
         return result
+
+    def _flat_items(self, live: ContainerNode, key: str, index: int) -> Iterator[tuple[str, Any]]:
+        """The saved state of one parameter, under dotted keys."""
+        tree = self._rebuilder.tree
+        if key in live.children or tree.entries[index].type != "dict":
+            yield key, self._item(live.children.get(key), index)
+            return
+        self._rebuilder.take(index)
+        for name, child in tree.children(index).items():
+            yield from self._flat_items(live, f"{key}.{name!s}", child)

@@ -11,7 +11,7 @@ from shardkeep.common import devices
 from shardkeep.common.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import shards
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import ContainerNode
+from shardkeep.state.live import ContainerNode, Node
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import aliases
@@ -42,8 +42,9 @@ class Rebuilder:
         self.targets = Targets(live, tree, self.mismatches, self.warnings)
         self._classes = containers.safe_classes() | live.classes
         self.decoder = Decoder(self._classes)
-        shared = self.targets, self.mismatches, self.warnings, live.columns.cutter, self._classes
-        self.subclasses = SubclassRestorer(tree, *shared)
+        self.subclasses = SubclassRestorer(
+            tree, self.targets, self.mismatches, self.warnings, live.columns.cutter, self._classes
+        )
         self.former_paths: dict[str, str] = {}
         """By path, for the parameters of `weight_norm`, the path under which each was saved."""
         self.saved_shapes: dict[str, tuple[int, ...]] = {}
@@ -71,6 +72,17 @@ class Rebuilder:
             self.warnings.left[self.tree.path(index)] = self.tree.world_size
             return False
         return True
+
+    def mismatch(self, live: Node, index: int, here: str) -> Any:
+        """Record that the entry is of another kind than the live node, which stays as it is."""
+        entry = self.tree.entries[index]
+        there = ("is a container", "is a plain value", "is a tensor")[entry.kind]
+        if entry.type == decoding.REFUSED:
+            there = "is an object that only running the pickle could rebuild"
+        elif self.tree.is_composite(index):
+            there = "is a tensor"
+        self.mismatches.mismatched[self.tree.path(index)] = (there, here)
+        return live.value
 
     def value(self, index: int, own_classes: containers.Classes | None = None) -> Any:
         """Whatever was saved at the node; None if it is other ranks' own."""

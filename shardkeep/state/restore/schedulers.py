@@ -42,7 +42,7 @@ class Schedulers:
                 state = as_saved(live.inner, index)
             elif tree.lost_keys:
                 state = dcp_losses.like(state, live.inner.value)
-            changes.load(live, state, tree.path(index))
+            changes.load(live, state, tree.path(index), live.load)
         for optimizer in unscheduled.values() if self.may_be_hidden else ():
             groups = optimizer.saved.groups, optimizer.saved_groups
             had_one = any("initial_lr" in group.options for group in groups[0])

@@ -55,15 +55,16 @@ class SubclassRestorer:
         return self._built(saved.whole(self._tree, index, self._classes), index, device)
 
     def _built(self, content: Any, index: int, device: torch.device) -> Any:
-        def make(part: StoredTensor) -> torch.Tensor:
-            where = functools.partial(self._tree.path, index)
-            tensor = tensor_bytes.empty(part.shape, part.dtype, device, where, part.order)
-            self._targets.fill_from(shards.whole(tensor), part, index)
-            return tensor
-
+        make = functools.partial(self._allocate, index, device)
         build = functools.partial(unflatten.together, content, make, self._classes, device)
         tensor = problems.built(build, lambda: self._tree.path(index))
         self._targets.check_later(functools.partial(unflatten.check, tensor), index)
+        return tensor
+
+    def _allocate(self, index: int, device: torch.device, part: StoredTensor) -> torch.Tensor:
+        where = functools.partial(self._tree.path, index)
+        tensor = tensor_bytes.empty(part.shape, part.dtype, device, where, part.order)
+        self._targets.fill_from(shards.whole(tensor), part, index)
         return tensor
 
     def _held(self, tensor: Any) -> tuple[Box, ...] | None:

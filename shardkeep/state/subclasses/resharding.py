@@ -96,10 +96,12 @@ def sharded_dimension(held: Sequence[Box], shape: Shape) -> int | None:
 
 
 def _skeleton(saved: Tagged, classes: Mapping[str, Any]) -> torch.Tensor:
-    def make(part: StoredTensor) -> torch.Tensor:
-        return torch.empty(part.shape, dtype=tensor_bytes.dtype_of(part.dtype), device=_META)
+    """An instance on the meta device, which shows how the class slices its inner tensors."""
+    return together(saved, _on_meta, classes, _META)
 
-    return together(saved, make, classes, _META)
+
+def _on_meta(part: StoredTensor) -> torch.Tensor:
+    return torch.empty(part.shape, dtype=tensor_bytes.dtype_of(part.dtype), device=_META)
 
 
 def _window(part: StoredTensor, box: Box) -> StoredTensor:

@@ -76,28 +76,28 @@ def part(
     tree: ManifestTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
 ) -> Tagged | StoredTensor:
     """What a rank that has these boxes holds of it; with None, the whole. See `CannotReshard`."""
+    return problems.built(lambda: _part(tree, index, held, classes), lambda: tree.path(index))
 
-    def find() -> Tagged | StoredTensor:
-        if not _is_in_pieces(tree, index):
-            whole = _symbolic(tree, index)
-        else:
-            if tree.holds(index) and tree.child(index, PIECE) is not None:
-                own = _piece(_symbolic(tree, index))
-                if own.boxes == held:
-                    return own.content
-            pieces = _pieces(tree, index)
-            if alike := [shard for shard in pieces if shard.boxes == held]:
-                return alike[0].content
-            whole = resharding.joined(
-                pieces, shape_at(tree, index), tree.source.fill, lambda: classes
-            )
-        if held is None or held == (boxes.whole(shape_of(whole)),):
-            return whole
-        if len(held) != 1 or not isinstance(whole, Tagged):
-            raise CannotReshard("this rank's piece is not one box")
-        return resharding.cut(whole, held[0], classes)
 
-    return problems.built(find, lambda: tree.path(index))
+def _part(
+    tree: ManifestTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
+) -> Tagged | StoredTensor:
+    if not _is_in_pieces(tree, index):
+        whole = _symbolic(tree, index)
+    else:
+        if tree.holds(index) and tree.child(index, PIECE) is not None:
+            own = _piece(_symbolic(tree, index))
+            if own.boxes == held:
+                return own.content
+        pieces = _pieces(tree, index)
+        if alike := [shard for shard in pieces if shard.boxes == held]:
+            return alike[0].content
+        whole = resharding.joined(pieces, shape_at(tree, index), tree.source.fill, lambda: classes)
+    if held is None or held == (boxes.whole(shape_of(whole)),):
+        return whole
+    if len(held) != 1 or not isinstance(whole, Tagged):
+        raise CannotReshard("this rank's piece is not one box")
+    return resharding.cut(whole, held[0], classes)
 
 
 def _refusal(path: str, error: CannotReshard) -> StateMismatchError:

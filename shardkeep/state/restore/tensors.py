@@ -1,0 +1,144 @@
+"""Decides for one live tensor whether it is filled in place or a fresh one is made."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from shardkeep.common.schema import (
+    NUMPY,
+    ORDER,
+    PARAMETER,
+    TENSOR,
+    order_flags,
+)
+from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.state.capture import Captured
+from shardkeep.state.live import (
+    TensorNode,
+    is_data,
+)
+from shardkeep.state.markers import Sharded
+from shardkeep.state.restore.changes import Changes
+from shardkeep.state.restore.rebuild import Rebuilder
+from shardkeep.state.restore.scope import Scope
+from shardkeep.state.shards import LocalShard
+from shardkeep.state.subclasses.flatten import local
+from shardkeep.state.subclasses.saved import shape_at
+
+
+class TensorMatcher:
+    """Each method plans the read, and returns what belongs in the live tensor's place."""
+
+    def __init__(self, live: Captured, rebuilder: Rebuilder, changes: Changes) -> None:
+        self._table = live.columns
+        self._rebuilder = rebuilder
+        self._tree = rebuilder.tree
+        self._mismatches = rebuilder.mismatches
+        self._targets = rebuilder.targets
+        self._changes = changes
+        self.fresh_parameters = 0
+        """How many parameters `rebuilt` has made a fresh tensor for."""
+
+    def in_place(self, live: TensorNode, index: int, scope: Scope) -> Any:
+        """Fill the live tensor, whose shape must fit. A lazy or expanded one is replaced."""
+        entry = self._tree.entries[index]
+        if entry.kind != TENSOR and not self._tree.is_composite(index):
+            return self._rebuilder.mismatch(live, index, "is a tensor")
+        if is_lazy(live.value):
+            if not scope.modules:
+                return self._rebuilder.mismatch(
+                    live, index, "is a lazy parameter outside its module"
+                )
+            return self._rebuilder.value(index)  # The module's own hook gives it that shape.
+        if live.parts or self._tree.is_composite(index):
+            return self._subclass(live, index, scope)
+        if self._targets.bulk.add(live, index):
+            return live.value
+        shard = self._table.piece(live.number)
+        if self._rebuilder.is_per_rank(index):
+            shard = self._rebuilder.piece(live.value, index)
+        if entry.detail != shard.shape:
+            # `load_state_dict` fills a tensor with no dimensions from one of shape (1,) too.
+            is_loaded = any(entry.key in module.raw_names for module in scope.modules)
+            if is_loaded and (entry.detail, shard.shape, shard.sharded) == ((1,), (), False):
+                return self._targets.fresh(index, live.value.device)
+            shapes = (f"has shape {entry.detail}", str(shard.shape))
+            self._mismatches.mismatched[self._tree.path(index)] = shapes
+        elif shard.is_fillable():
+            self._targets.fill(shard, index, is_parameter=bool(live.flags & PARAMETER))
+        elif shard.sharded or scope.modules:
+            return self._rebuilder.mismatch(live, index, "is expanded, and so cannot be filled,")
+        else:
+            return self._targets.fresh(index, shard.views[0].device)
+        return live.value
+
+    def _subclass(self, live: TensorNode, index: int, scope: Scope) -> Any:
+        tensor = live.value.local if isinstance(live.value, Sharded) else live.value
+        if not isinstance(live.value, torch.Tensor) and not self._rebuilder.is_per_rank(index):
+            return self._rebuilder.mismatch(
+                live, index, "is sharded outside DTensor, and no subclass,"
+            )
+        tensor = local(tensor) if self._rebuilder.is_per_rank(index) else tensor
+        subclasses = self._rebuilder.subclasses
+        new, changes = subclasses.in_place(tensor, index, in_module=bool(scope.modules))
+        for change in changes:
+            self._changes.add(change)
+        return live.value if new is tensor else new
+
+    def rebuilt(self, live: TensorNode, index: int, scope: Scope, *, of_module: bool) -> Any:
+        """A fresh tensor, as from `torch.load`. Only a sharded one is filled in place."""
+        if self._table.metadata(live.number).sharded or isinstance(live.value, DTensor | Sharded):
+            return self.in_place(live, index, scope)
+        if scope.in_value and (array := self._reused_array(live, index)) is not None:
+            return array
+        if is_data(live):
+            return self.fresh(live, index, will_be_cast=of_module)
+        if is_lazy(live.value) or shape_at(self._tree, index) != tuple(live.value.shape):
+            return self.in_place(live, index, scope)  # This reports the mismatch.
+        self.fresh_parameters += 1
+        tensor = self.fresh(live, index, will_be_cast=True)
+        if type(tensor) is not torch.Tensor:
+            return tensor
+        is_trained = live.value.requires_grad and (
+            tensor.is_floating_point() or tensor.is_complex()
+        )
+        if isinstance(live.value, torch.nn.Parameter):
+            return torch.nn.Parameter(tensor, is_trained)
+        return tensor.detach().requires_grad_(is_trained)
+
+    def fresh(self, live: TensorNode, index: int, *, will_be_cast: bool) -> Any:
+        """A new tensor on the live one's device, into which it is copied if `will_be_cast`."""
+        device = None if live.flags & NUMPY else live.value.device
+        # A tensor that the state holds whole is not gathered by accident, so it needs no warning.
+        is_whole_here = shape_at(self._tree, index) == tuple(live.value.shape)
+        if self._tree.is_composite(index):
+            return self._rebuilder.subclass(index, device, is_whole_here=is_whole_here)
+        dtype = self._table.piece(live.number).dtype
+        if will_be_cast and not live.parts and DTYPE_NAMES[dtype] != self._tree.entries[index].type:
+            self._targets.cast(index, dtype)
+        return self._rebuilder.tensor(index, device, is_whole_here=is_whole_here)
+
+    def _reused_array(self, live: TensorNode, index: int) -> Any:
+        """The live array of a plain value, if the read can go straight into it; or else None."""
+        shard = self._table.piece(live.number)
+        if shard.views and not self._tree.is_composite(index) and self._fits(live, shard, index):
+            if self._targets.will_hold(shard, index):
+                return live.value
+            if self._targets.can_overwrite(shard):
+                self._targets.reuse(shard, index, live.value)
+                return live.value
+        return self._targets.reused(index)
+
+    def _fits(self, live: TensorNode, shard: LocalShard, index: int) -> bool:
+        """Whether the live object, once filled, would be just like the saved one."""
+        entry, is_array = self._tree.entries[index], live.flags & NUMPY
+        # An array that torch could not view was copied, and filling the copy is of no use.
+        if is_array and live.value.ctypes.data != shard.views[0].data_ptr():
+            return False
+        order = order_flags(self._table.metadata(live.number).order)
+        here = DTYPE_NAMES[shard.dtype], shard.shape, is_array | order
+        return here == (entry.type, entry.detail, entry.flags & (NUMPY | ORDER))
