@@ -21,7 +21,7 @@ WRAPPER_ATTRIBUTES = {
     "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",
     "_forward_module", "_original_module",
 }  # fmt: skip
-"""Under these names compile, activation checkpointing, FSDP1 and Fabric hold what they wrap."""
+"""The attributes under which wrappers, such as compile's and FSDP1's, hold their module."""
 EXTRA_STATE = "_extra_state"
 _MAY_LACK_SHARD_ORDER = torch.__version__ < "2.10"
 _Parameter = torch.nn.Parameter
@@ -45,12 +45,12 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
 
 
 def spec(dtensor: Any) -> Any:
-    """Has `mesh`, `placements` and `shape`, and is far quicker to ask than the DTensor."""
+    """The DTensor's spec, which gives `mesh`, `placements` and `shape` far faster than it does."""
     return dtensor._spec
 
 
 def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
-    """The local tensor as it is, and a key that is equal for DTensors that are cut alike.
+    """The local tensor as it is, and a key that is equal for DTensors that are sharded alike.
 
     The key has the mesh's `id`, so it means something only while the DTensor lives.
     """
@@ -62,7 +62,7 @@ def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
 
 
 def like(dtensor: Any, local: torch.Tensor) -> Any:
-    """A DTensor that is cut like this one, around a local tensor of the same shape."""
+    """A DTensor that is sharded like this one, around a local tensor of the same shape."""
     spec = dtensor._spec
     if local.dtype is not spec.tensor_meta.dtype:
         spec = copy.copy(spec)
@@ -131,7 +131,7 @@ def wrapper(kind: Any, shape: Shape, strides: Shape, dtype: Any, device: Any) ->
 
 
 def attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those of a subclass, less the marks that torch puts on a parameter or a buffer."""
+    """A subclass's attributes, less the marks that torch puts on a parameter or a buffer."""
     marks = ("_is_param", "_is_buffer", "persistent", "_dynamo_static_input_type")
     return {name: it for name, it in vars(tensor).items() if name not in marks}
 
@@ -189,7 +189,7 @@ def _fsdp_groups(state: Any) -> list[Any]:
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, this has a module under each of its names."""
+    """Unlike `named_children`, this has a module under each of its names, and has None too."""
     return module._modules
 
 
@@ -217,7 +217,7 @@ def is_from(function: Any, package: str | tuple[str, ...]) -> bool:
 
 
 def with_own_state_dicts(modules: list[tuple[str, torch.nn.Module]]) -> list[str]:
-    """The names of those whose state dict passes through an override or hook that isn't torch's."""
+    """The names of the modules whose state dict passes through a custom override or hook."""
     kinds = {
         kind
         for kind in {type(module) for _, module in modules}
@@ -329,7 +329,7 @@ def has_iterator(loader: Any) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """It rises with most changes in place, though not with all."""
+    """The version counter, which rises with most changes in place, though not with all."""
     return tensor._version
 
 
@@ -372,7 +372,7 @@ def is_flattened(parameter: Any) -> bool:
 
 
 def lost_parameters_to_fsdp1(module: torch.nn.Module) -> bool:
-    """Without `use_orig_params`, FSDP1 deletes them from the modules inside it."""
+    """Whether FSDP1 has deleted the module's parameters, as it does without `use_orig_params`."""
     return vars(module).get("_fsdp_use_orig_params") is False and not is_fsdp1(module)
 
 

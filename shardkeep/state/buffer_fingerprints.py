@@ -13,7 +13,7 @@ from shardkeep.common.schema import BufferFingerprints
 from shardkeep.state.modules import ModuleState
 
 _MAX_ELEMENTS = 4096
-"""A larger buffer, such as a mask, is judged by about this many elements from all over it."""
+"""A larger buffer, such as a mask, is sampled at about this many evenly spaced elements."""
 
 Modules = Iterable[tuple[tuple[Any, ...], ModuleState]]
 
@@ -29,7 +29,7 @@ def _sample(buffer: torch.Tensor) -> torch.Tensor:
 
 
 def _fingerprints(buffers: Sequence[torch.Tensor]) -> list[int]:
-    """The host waits once for each device."""
+    """Checksum a sample of each buffer, with one transfer to the host for each device."""
     numbers, by_device = [0] * len(buffers), defaultdict(list)
     for at, buffer in enumerate(buffers):
         by_device[buffer.device].append(at)
@@ -61,7 +61,10 @@ def _found(modules: Modules) -> list[tuple[tuple[Any, ...], str, int]]:
 
 
 def noted(modules: Modules) -> BufferFingerprints:
-    """A name lacks the path to its model, which may be another when it is restored."""
+    """The fingerprints to store, by each buffer's name within its model.
+
+    The model's own path is left out, because the model may be restored under another key.
+    """
     return tuple({(name, number): None for _, name, number in _found(modules)})
 
 

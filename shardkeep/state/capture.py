@@ -1,4 +1,4 @@
-"""Reads the caller's state, once, into a tree; and refuses what could not come back exactly."""
+"""Reads the caller's state into the live tree, and refuses what could not be restored exactly."""
 
 from __future__ import annotations
 
@@ -43,9 +43,12 @@ _TENSORS = (torch.Tensor, Sharded)
 _COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MAX_PLAIN_NODES = 1024
-"""A dict with no tensors is one value beyond this size, so that it stays out of the manifest."""
+"""A dict with no tensors and more nodes than this is stored as one encoded value.
+
+That keeps its items out of the manifest.
+"""
 _MAX_ARRAY_NODES = 256
-"""A sequence with more small NumPy arrays than this, and no tensor, is one value likewise."""
+"""A sequence with no tensor and more small NumPy arrays than this is one encoded value too."""
 _SCALARS = {type(None), bool, int, float}
 _SEQUENCES = {list, tuple, deque}
 
@@ -60,14 +63,14 @@ class Captured:
     columns: TensorTable
     classes: containers.Classes
     warnings: list[str]
-    """What the state holds that a checkpoint of it will lack."""
+    """Warnings about whatever the state holds and a checkpoint of it will lack."""
     arrays: list[Any]
-    """The numeric NumPy arrays that lie inside plain values, and so are not in the columns."""
+    """The numeric NumPy arrays inside plain values, which are not in the tensor table."""
     modules: list[tuple[Path, ModuleState]]
 
 
 def capture(state: Any, world_size: int, *, restoring: bool = False) -> Captured:
-    """Walk the state. For a restore it may also be a module or the like, outside any dict."""
+    """Build the live tree. For a restore, `state` may also be one object, such as a module."""
     return _Capturer(world_size, restoring).run(state)
 
 
@@ -78,12 +81,12 @@ def _is_stock(kind: type[RNG]) -> bool:
 class _Capturer:
     def __init__(self, world_size: int, restoring: bool) -> None:
         self._restoring = restoring
-        # Where the walk is now.
+        # The current position in the state.
         self._path: list[Any] = []
         self._above: list[int] = []
         self._per_rank = False
         self._optimizer_finder = discovery.OptimizerFinder()
-        # What it has found.
+        # The results so far.
         self._classes: containers.Classes = {}
         self._warnings: list[str] = []
         self._arrays: list[Any] = []
@@ -93,9 +96,9 @@ class _Capturer:
         self._generators: list[tuple[PerRankNode, list[Any]]] = []
         self._tensor_nodes: list[TensorNode] = []
         self._tensors: list[Any] = []
-        """By number, what the columns are to be read from."""
+        """By tensor number, the object that the tensor table is to be filled from."""
         self._locations: list[tuple[Path, Any, Any]] = []
-        """By number, the path of each tensor's container, its key there, and the live object."""
+        """By tensor number: the path of its container, its key there, and the live object."""
         self._modules: list[tuple[Path, ModuleState]] = []
         self._optimizers: list[tuple[OptimizerNode, list[Any], bool]] = []
         self._schedulers: list[tuple[ObjectNode, list[Any]]] = []
@@ -111,7 +114,8 @@ class _Capturer:
         try:
             root = self._branch(state, split) if split else self.expand(state)
             self._replace_unsharded()
-            # Only now, because one entry's `state_dict` may move the memory of another's tensors.
+            # Addresses are read only now, because one object's `state_dict` may move the memory of
+            # another's tensors.
             self._fill_table()
             known = dict(self._classes)
             self._name_optimizers()
@@ -133,7 +137,7 @@ class _Capturer:
         )
 
     def _read_generators(self) -> None:
-        """This comes last, when it is known which devices the state is on."""
+        """Read each `RNG`. This comes last, when it is known which devices the state is on."""
         held, self._per_rank = self._table.accelerators(), True
         self._path = []
         for own, path in self._generators:
@@ -142,7 +146,10 @@ class _Capturer:
         self._fill_table()
 
     def _replace_unsharded(self) -> None:
-        """Between a forward and a backward pass, FSDP2 shows temporary copies of its parameters."""
+        """Replace FSDP2's temporary unsharded parameters with the sharded ones.
+
+        Between a forward and a backward pass, a module's attributes are those temporary copies.
+        """
         modules = {path for path, _ in self._modules}
         places = enumerate(self._locations)
         bare = [n for n, (at, _, it) in places if type(it) in _PLAIN_TENSORS and at not in modules]
@@ -160,7 +167,10 @@ class _Capturer:
                 self._tensor_nodes[number].flags |= PARAMETER
 
     def _fill_table(self, known: containers.Classes | None = None) -> None:
-        """Composites show only now, and add their parts. `known` has all that they may need."""
+        """Add the pending tensors to the table. Each subclass found adds its inner tensors.
+
+        If `known` is given, a subclass that needs a class outside it is refused.
+        """
         while len(self._table) < len(self._tensors):
             before = len(self._table.subclasses)
             self._extend_table()
@@ -196,7 +206,10 @@ class _Capturer:
             raise
 
     def _name_optimizers(self) -> None:
-        """This comes last, because a parameter's name may come from any other entry."""
+        """Key each optimizer's state by parameter name, and link each scheduler to its optimizer.
+
+        This follows the walk, because a parameter's name may come from any other entry.
+        """
         stages = [stage for optim, _, _ in self._optimizers for stage in optim.stages]
         names = ParameterNames(stages, self._modules, self._locations)
         for optim, path, own in self._optimizers:
@@ -214,7 +227,7 @@ class _Capturer:
             self._link(stateful, by_groups.get(discovery.groups_of(stateful.schedules)))
 
     def _cut(self, live: TensorNode, shard: LocalShard) -> None:
-        """Let a tensor stand for a piece of a larger one."""
+        """Record that an optimizer's state tensor is a shard of a larger tensor."""
         self._tensors[live.number] = shard
 
     def expand(self, value: Any) -> Node:
@@ -270,7 +283,7 @@ class _Capturer:
         return self._plain_or_branch(value)
 
     def _expand_at(self, keys: list[Any], value: Any) -> Node:
-        """`expand` for a value below an optimizer, at a depth that counts the whole path."""
+        """Call `expand` on a value at these keys below the current path, outside the main walk."""
         path, above = self._path, self._above
         self._path = [*path, *keys]
         self._above = [0] * len(self._path)
@@ -293,7 +306,8 @@ class _Capturer:
         return self._tensor_nodes[-1]
 
     def _plain_or_branch(self, value: Any) -> Node:
-        # A dict stays a branch, so that ranks may have different keys and share the equal values.
+        # A dict stays a container node, so that ranks may have different keys and still share the
+        # values that are equal.
         whole = type(value) is not dict or self._per_rank or len(value) > _MAX_PLAIN_NODES
         whole = whole and not _shows_tensor(value) and not self._optimizer_finder.may_be_in(value)
         if whole and (plain := self._plain(value)):
@@ -307,7 +321,7 @@ class _Capturer:
         return branch
 
     def _plain(self, value: Any) -> ValueNode | None:
-        """The value as one node; None if it holds something that needs a node of its own."""
+        """Encode the value as one node. Returns None if an item needs a node of its own."""
         own: containers.Classes = {}
         encoder = encoding.Encoder(own, self._above, inline=type(value) in _SEQUENCES)
         try:
@@ -331,7 +345,7 @@ class _Capturer:
         )
         common, is_parameter = () if self._per_rank else _COMMON_TENSORS, torch_private.is_parameter
         for key, item in split.items:
-            if type(item) in common and type(key) is str:  # What `expand` would do, in fewer calls.
+            if type(item) in common and type(key) is str:  # An inlined `expand`, for speed.
                 children[key] = dense = TensorNode(
                     item, len(tensors), PARAMETER * is_parameter(item)
                 )
@@ -438,7 +452,7 @@ def _joined(*keys: Any) -> str:
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    """A view where torch can have one, which is nearly always."""
+    """A tensor that shares the array's memory, or a copy if torch cannot view that memory."""
     awkward = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     if awkward or not array.flags.writeable:
         array = array.copy()
@@ -451,7 +465,7 @@ def _begins_with_tensor(value: dict[Any, Any]) -> bool:
 
 
 def _shows_tensor(value: Any) -> bool:
-    """A shortcut for a row of a replay buffer, which saves an attempt to encode it."""
+    """A shortcut for a row of a replay buffer, which spares a failing attempt to encode it."""
     return type(value) in _SEQUENCES and len(value) > 0 and type(value[0]) in _COMMON_TENSORS
 
 

@@ -1,4 +1,4 @@
-"""The global generators of Python, NumPy, torch and a state's devices."""
+"""Reads and sets the global random generators of Python, NumPy, torch and the devices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from shardkeep.errors import warn
 
 
 def state_of(held: Sequence[torch.device]) -> dict[str, Any]:
-    """`held` are the devices that the state's tensors are on. The current one counts if in use."""
+    """The generators' state. `held` are the devices that the state's tensors are on.
+
+    The current device is included too, if this process has used it.
+    """
     state = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
@@ -32,7 +35,7 @@ def state_of(held: Sequence[torch.device]) -> dict[str, Any]:
 
 
 def load(held: Sequence[torch.device], state: dict[str, Any]) -> None:
-    """The saved generators go to the state's devices in order, whichever those now are."""
+    """Set the generators. The saved devices' go to `held` in order, whichever devices those are."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -44,7 +47,7 @@ def load(held: Sequence[torch.device], state: dict[str, Any]) -> None:
         return
     in_use = devices.in_use()
     targets = held or ([current] if current in in_use else in_use[:1] or [current])
-    if not held and "current_device" in state:  # The others were not the current device's.
+    if not held and "current_device" in state:  # None of `saved` is the current device's.
         targets = [it for it in in_use if it != current]
     if len(targets) != len(saved):
         warn(

@@ -1,4 +1,8 @@
-"""The caller's state as a tree. A save flattens it, and a restore takes it as the template."""
+"""The live tree: the caller's state, as `capture` builds it.
+
+A save flattens this tree, and a restore matches it against the manifest. Each node's `value` is the
+caller's own object.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ class ValueNode:
     value: Any
     encoded: bytes | Encoded
     classes: Classes | None = None
-    """Those of its own items, if there are any."""
+    """The classes of the value's items, if it needs any to be rebuilt."""
 
 
 @dataclass(slots=True, eq=False)
@@ -32,10 +36,10 @@ class TensorNode:
 
     value: Any
     number: int
-    """Its position in the columns."""
+    """Its row in the tensor table."""
     flags: int = 0
     parts: ContainerNode | None = None
-    """For a composite, what is stored in its place."""
+    """For a tensor subclass, the container of inner tensors that is stored in its place."""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,21 +55,24 @@ class ContainerNode:
 
 @dataclass(slots=True, eq=False)
 class ObjectNode:
-    """An object with state: what its `state_dict` gave, and how to hand that back."""
+    """An object with a state dict.
+
+    `inner` is what `state_dict` returned, and `load` takes it back.
+    """
 
     value: Any
     inner: Node
     load: Callable[[Any], object] | None
     """None for a module, whose loading depends on the checkpoint; see `ModuleLoader`."""
     modules: tuple[ModuleState, ...] = ()
-    """For a module, itself; or each stage."""
+    """For a module, its `ModuleState`; for a `Stages` of modules, that of each stage."""
     schedules: tuple[Any, ...] = ()
-    """For a scheduler, its optimizer; or that of each stage."""
+    """For a scheduler, its optimizer; for a `Stages` of schedulers, that of each stage."""
 
 
 @dataclass(slots=True, eq=False)
 class PerRankNode:
-    """State that is this rank's alone."""
+    """State that each rank saves for itself, such as a `PerRank` or an `RNG`."""
 
     value: Any
     inner: Node
@@ -73,34 +80,34 @@ class PerRankNode:
 
 @dataclass(slots=True, eq=False)
 class NamedParameter:
-    """One parameter of the plain model. An FSDP1 flat parameter has several."""
+    """One parameter of the unwrapped model. An FSDP1 flat parameter consists of several."""
 
     names: list[str]
     """Its paths in the state. The first is the one that it is stored under."""
     order: int
     shape: Shape
-    """Empty for a lazy parameter too."""
+    """The global shape. It is empty for a lazy parameter too."""
     local_shape: Shape = ()
     cut: Callable[[torch.Tensor], LocalShard] | None = None
-    """If it is sharded outside DTensor: the piece that state of `local_shape` stands for."""
+    """For sharding without DTensor: turns a state tensor of `local_shape` into its local shard."""
     is_held: bool = True
     """False if the optimizer on this rank has no element of it."""
 
 
 @dataclass(slots=True, eq=False)
 class StageOptimizer:
-    """An optimizer with its stock, numbered state dict."""
+    """One optimizer and its stock, numbered state dict. A `Stages` has one for each stage."""
 
     optimizer: Any
     inner: Any
-    """The optimizer that has the state: under ZeRO an inner one, with some of the parameters."""
+    """The optimizer that holds the state. That is `optimizer` itself, except under ZeRO."""
     numbered: dict[str, Any]
     groups: list[list[tuple[torch.Tensor, NamedParameter]]] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class OptimizerNode:
-    """An optimizer's state dict; several, for pipeline stages. `by_name` is what is stored."""
+    """An optimizer, or one for each pipeline stage. `by_name` is the form that is stored."""
 
     value: Any
     stages: list[StageOptimizer]
@@ -113,7 +120,7 @@ Node = Union[ValueNode, TensorNode, ContainerNode, ObjectNode, PerRankNode, Opti
 
 
 def is_state_dict(live: ContainerNode) -> bool:
-    """Whether a module's `state_dict` made it."""
+    """Whether the container came from a module's `state_dict`, which attaches module versions."""
     return live.tag == "OrderedDict" and bool(live.detail)
 
 
@@ -127,7 +134,7 @@ def is_plain(live: Node) -> bool:
 
 
 def _is_trained(tensor: torch.Tensor) -> bool:
-    """A result that was never detached, such as a loss, is not."""
+    """Whether it is a parameter or a view of one, and not a computed result such as a loss."""
     return tensor.requires_grad and (tensor.is_leaf or base_of(tensor) is not None)
 
 

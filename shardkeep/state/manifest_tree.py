@@ -1,4 +1,8 @@
-"""A source's nodes as one reader sees them: which rank's copy it gets, and objects made of them."""
+"""A manifest as a tree, seen by one rank: which rank's copy of each entry it reads.
+
+An entry is identified by its index in `entries`. Entry 0 is the root. Where ranks saved different
+kinds of entry at one path, the path has several entries, its *variants*.
+"""
 
 from __future__ import annotations
 
@@ -39,27 +43,31 @@ from shardkeep.state.values import containers, long_values
 from shardkeep.state.values.decoding import Decoder
 
 Copy = tuple[int, int]
-"""The node that stores a leaf's bytes, and the rank whose copy of them is meant."""
+"""The entry that stores a leaf's bytes, and the rank whose copy of those bytes is meant."""
 
 
 class ManifestTree:
-    """`rank` is the reader's if its job is as large as the one that saved, and otherwise None.
+    """Navigates a source's entries, and builds Python objects from them.
 
-    A lenient tree gives the lowest rank's copy even of a parameter on which the ranks differed.
+    `rank` is the reader's if its job has the world size that saved, and otherwise None.
+
+    A lenient tree is for inspection. It gives a best effort where another raises, such as the
+    lowest rank's copy of a parameter on which the ranks differed.
     """
 
     def __init__(self, source: Source, rank: int | None, *, lenient: bool = False) -> None:
         self.source = source
         self.entries = list(source.manifest.entries)
-        """The manifest's, and then any that `group` has added."""
+        """The manifest's entries, followed by any that `group` has added."""
         self.lost_keys = source.format == DCP
         self.rank = rank
         self.borrowed: dict[int, None] = {}
-        """Places where the ranks differed, and the lowest one's copy had to do."""
+        """The entries on which the ranks differed, and for which the lowest rank's copy was used.
+        """
         self.misplaced: dict[str, None] = {}
         """Schedulers' lists that could not follow their optimizer's groups into another order."""
         self.variants_of: dict[int, list[int]] = {}
-        """For each node that shares its place with others, all the nodes of that place."""
+        """For each entry that shares its path with others, all the entries at that path."""
         self.is_lenient = lenient
         self._stored: dict[Copy, StoredTensor] = {}
         self._picked: dict[int, int] = {}
@@ -71,19 +79,22 @@ class ManifestTree:
                 self.variants_of[index].append(index)
 
     def as_rank(self, rank: int) -> ManifestTree:
-        """The tree as that rank would read it. What it notes for warnings, this one has too."""
+        """The tree as that rank would read it. The two trees share their warnings."""
         other = copy.copy(self)
         other.rank = rank
         return other
 
     def quiet(self) -> ManifestTree:
-        """The tree for a look that leads to no warning."""
+        """A lenient view of the tree, whose reads add no warning about differing ranks."""
         other = copy.copy(self)
         other.borrowed, other.is_lenient = {}, True
         return other
 
     def group(self, parent: int, key: Key, children: dict[Key, int]) -> int:
-        """Add a dict that holds some of the nodes, where a source has them spread out."""
+        """Add a dict entry with these children, which the source has elsewhere.
+
+        Returns its index.
+        """
         self.entries.append(
             Entry(parent, key, CONTAINER, "dict", holders=self.entries[parent].holders)
         )
@@ -91,19 +102,19 @@ class ManifestTree:
         return len(self.entries) - 1
 
     def in_manifest(self, indexes: Iterable[int]) -> Iterator[int]:
-        """The nodes, with what it holds in place of each that `group` has added."""
+        """The indexes, with each entry that `group` has added replaced by its descendants."""
         count = len(self.source.manifest.entries)
         for index in indexes:
             yield from (index,) if index < count else self.in_manifest(self._below[index].values())
 
     def is_composite(self, index: int) -> bool:
-        """Whether it is a tensor made of several, or on some ranks it was."""
+        """Whether the entry is a tensor subclass, or was one on some of the ranks."""
         entry = self.entries[index]
         return bool(entry.flags & PARTIAL) if entry.kind == TENSOR else entry.type in COMPOSITES
 
     @functools.cached_property
     def tensors(self) -> dict[str, int]:
-        """The node of each tensor and composite, by its path."""
+        """The entry of each tensor and tensor subclass, by its path."""
         paths = [""]
         for entry in self.source.manifest.entries[1:]:
             paths.append(f"{paths[entry.parent]}{entry.key!s}/")
@@ -113,7 +124,7 @@ class ManifestTree:
         }
 
     def stored(self, index: int) -> StoredTensor:
-        """What stands for the reader's copy of a tensor. It is the same object for a tie."""
+        """A placeholder for the reader's copy of a tensor. Tied entries get the same object."""
         entry, identity = self.entries[index], self.identity(index)
         if identity not in self._stored:
             handle = self.source.handle(*self.copy_of(index))
@@ -122,7 +133,7 @@ class ManifestTree:
         return self._stored[identity]
 
     def identity(self, index: int) -> Copy:
-        """Nodes with the same identity are rebuilt as one tensor.
+        """A key that is equal for the entries that are rebuilt as one tensor.
 
         That is `copy_of`, except for scalar optimizer state in checkpoints of 0.2.0 and earlier.
         Those tied the step counters of all the parameters that FSDP1 had flattened together.
@@ -140,18 +151,18 @@ class ManifestTree:
         return path_of(self.entries, index)
 
     def holds(self, index: int) -> bool:
-        """Whether the reader is one of the ranks that saved this node."""
+        """Whether the reader is one of the ranks that saved this entry."""
         return self.is_among(self.entries[index].holders)
 
     def is_among(self, holders: int) -> bool:
         return self.rank is not None and bool(holders >> self.rank & 1)
 
     def variants(self, index: int) -> list[int]:
-        """All the nodes at this one's place. There are several if the ranks disagreed on it."""
+        """All the entries at this one's path. There are several if the ranks' entries differed."""
         return self.variants_of.get(index) or [index]
 
     def children(self, index: int) -> dict[Key, int]:
-        """For each key the reader's own node, or else the lowest rank's that is not None."""
+        """For each key, the reader's own entry, or else the lowest rank's that is not None."""
         children = dict(self._below.get(index, ()))
         for key, first in children.items() if self.variants_of else ():
             if first in self.variants_of:
@@ -168,7 +179,7 @@ class ManifestTree:
         return not self.holds(index), entry.type == "none", entry.holders & -entry.holders
 
     def content(self, index: int) -> dict[Key, int]:
-        """The children that make up a container taken whole: the reader's own, or the union."""
+        """The children to rebuild a container with: the reader's own, or else the union."""
         entry, children = self.entries[index], self.children(index)
         if self.holds(index):
             return {key: child for key, child in children.items() if self.holds(child)}
@@ -183,7 +194,10 @@ class ManifestTree:
         return first
 
     def copy_of(self, index: int, *, own: bool = True) -> Copy:
-        """Which copy of a leaf to read. `own` is False if the reader has other boxes than then."""
+        """Which copy of a leaf to read.
+
+        `own` is False if the reader's shard is not the one it saved.
+        """
         entry = self.entries[index]
         stored = entry.tie if entry.tie >= 0 else index
         if self.holds(index) and own:
@@ -207,7 +221,7 @@ class ManifestTree:
         return self.source.manifest.world_size
 
     def fetch(self, tops: Iterable[int], *, all_ranks: bool = False) -> None:
-        """Read the plain values under these nodes at one go, rather than one by one."""
+        """Read the plain values under these entries in one batch, for `value` to decode later."""
         wanted = list(self._values_under(tops, all_ranks))
         self._encoded.update(zip(wanted, self.source.values(wanted), strict=True))
 
@@ -236,7 +250,7 @@ class ManifestTree:
         return value[self._picked[index]] if index in self._picked else value
 
     def by_rank(self, index: int, live: Any) -> int:
-        """If the node is what an export makes of a `PerRank(live)`, how many ranks; or else 0."""
+        """The length of the list that an export has made of `PerRank(live)` here; or else 0."""
         entry = self.entries[index]
         if entry.flags & PER_RANK or self.world_size > 1 or entry.type not in ("list", "container"):
             return 0
@@ -249,7 +263,10 @@ class ManifestTree:
         return len(lists) if type(live) is not list or all(lists) else 0
 
     def pick(self, index: int, position: int) -> int:
-        """The node of a list's item. A list that is one value stands for that item from now on."""
+        """The entry of one item of a list.
+
+        If the list is a single encoded value, its own entry stands for that item from now on.
+        """
         if self.entries[index].kind == CONTAINER:
             return self.children(index)[position]
         self._picked[index] = position
@@ -265,13 +282,13 @@ class ManifestTree:
         )
 
     def allocate(self, index: int, device: torch.device) -> torch.Tensor:
-        """A tensor with the node's shape and dtype, yet to be filled."""
+        """An uninitialized tensor with the entry's shape, dtype and memory format."""
         entry = self.entries[index]
         order = order_in(entry.flags, len(entry.detail))
         return tensor_bytes.empty(entry.detail, entry.type, device, lambda: self.path(index), order)
 
     def build(self, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
-        """A value, or a container whose items come from `child`."""
+        """Decode a plain value, or build a container with `child(index)` for each of its items."""
         entry = self.entries[index]
         if entry.kind == VALUE:
             return self.value(index, decoder)
@@ -279,7 +296,7 @@ class ManifestTree:
         return self.assemble(index, items, decoder)
 
     def read_now(self, index: int, decoder: Decoder) -> Any:
-        """A small subtree with real tensors, before anything else is read."""
+        """Read and build a small subtree at once, ahead of the restore's main read."""
         entry = self.entries[index]
         if entry.kind != TENSOR:
             return self.build(index, decoder, lambda child: self.read_now(child, decoder))

@@ -40,7 +40,7 @@ class RNG:
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """Called by the user's code, it cannot see the state, so it takes every device in use."""
+        """The generators of every device in use. A direct call cannot see which the state is on."""
         return generators.state_of([it for it in devices.in_use() if it != devices.current()])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -100,7 +100,7 @@ class Trainable:
 
 
 def trainable_with(model: torch.nn.Module, kept: Iterable[str]) -> Trainable:
-    """A `Trainable` that also holds the frozen weights of these names, which have no wrappers."""
+    """A `Trainable` that also saves the frozen weights with these plain names."""
     trainable = Trainable(model)
     trainable._kept = frozenset(kept)
     return trainable
@@ -136,7 +136,7 @@ class Stages:
 
 
 def parts_of(value: Any) -> tuple[Any, ...]:
-    """What a `Stages` or a `Trainable` holds; or else the value itself."""
+    """The parts of a `Stages` or a `Trainable`. Any other value is its own only part."""
     if isinstance(value, Trainable):
         return value._parts
     return value.parts if isinstance(value, Stages) else (value,)

@@ -1,4 +1,4 @@
-"""Names from outside the live state, with the wrappers of a module taken out of them."""
+"""Removes the wrappers of a module from a key that was saved by another tool."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ from shardkeep.common.torch_private import WRAPPER_ATTRIBUTES
 
 
 def without_wrappers(key: str) -> str:
-    """A guess at a name from elsewhere, where there is no module to say what was a wrapper."""
+    """Drop the attributes that wrappers use, and any leading `module.`.
+
+    There is no live module here to tell DDP's `module` from a submodule of that name, so a restore
+    tries the key as it is first.
+    """
     *path, last = key.split(".")
     path = [name for name in path if name not in WRAPPER_ATTRIBUTES]
     while path[:1] == ["module"]:

@@ -1,4 +1,7 @@
-"""Why a value cannot be stored, or cannot be built again. Only damage is called damage."""
+"""Internal errors for a value that cannot be stored or rebuilt, and their public forms.
+
+A failure to rebuild is reported as corruption only if the stored bytes are at fault.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ MALFORMED = (
 
 
 class Refusal(Exception):
-    """Something cannot be stored. Each container adds its key as this passes through it."""
+    """A value cannot be stored. Each enclosing container adds its key as this propagates."""
 
     def __init__(self, what: str, remedy: str) -> None:
         self.what = what
@@ -27,7 +30,7 @@ class Refusal(Exception):
 
 
 class Unbuildable(Exception):
-    """A value is as it was saved, and this process lacks something that it takes to build it."""
+    """A stored value is intact, but this process lacks something that is needed to build it."""
 
     def __init__(
         self, problem: str, remedy: str, kind: type[CheckpointError] = UnsupportedStateError
@@ -39,7 +42,7 @@ class Unbuildable(Exception):
 
 @contextlib.contextmanager
 def blaming_host(what: str, remedy: str) -> Iterator[None]:
-    """Put a failure down to this host or to the user's own code, and not to the stored bytes."""
+    """Raise any failure in the block as `Unbuildable`, so that it is not taken for corruption."""
     try:
         yield
     except (MemoryError, RecursionError):
@@ -49,7 +52,10 @@ def blaming_host(what: str, remedy: str) -> Iterator[None]:
 
 
 def built(build: Callable[[], T], where: Callable[[], str]) -> T:
-    """Build from bytes that have passed their checksum. A failure is one of our errors."""
+    """Call `build`, which decodes verified bytes, and turn its failure into a public error.
+
+    `where` returns the value's path, for the message.
+    """
     cause: BaseException
     try:
         return build()

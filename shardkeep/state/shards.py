@@ -1,4 +1,7 @@
-"""Which boxes of a tensor this rank holds, and the memory of each."""
+"""Finds a tensor's local shard: the boxes of it that this rank holds, and their memory.
+
+A box is an offset and a size in each dimension of the global tensor.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from shardkeep.state.markers import Sharded
 from shardkeep.state.problems import Refusal
 
 Ranges = list[tuple[int, int]]
-"""Along one dimension, the (start, length) of each stretch that the local tensor joins."""
+"""Along one dimension, the (start, length) of each global range that the local tensor holds."""
 
 
 class LocalShard(NamedTuple):
@@ -30,12 +33,12 @@ class LocalShard(NamedTuple):
     views: Sequence[torch.Tensor]
     sharded: bool = False
     declares_replicas: bool = False
-    """Whether the layout itself declares all the replicas, so that they need no comparing."""
+    """Whether the layout declares all the replicas equal, so that a save need not compare them."""
     stored: StoredTensor | None = None
-    """For a tensor in another tool's file, which has no memory here: what stands for it."""
+    """For a tensor in another tool's file, which has no memory here, its placeholder."""
 
     def memory(self) -> Hashable:
-        """Equal for tied tensors; None if this rank has no element."""
+        """A key that is equal for tied tensors; None if this rank has no element."""
         if not self.views:
             return None
         first = self.views[0]
@@ -63,7 +66,10 @@ class LocalShard(NamedTuple):
         return False
 
     def parts(self, wanted: tuple[Box, ...] | None) -> Sequence[torch.Tensor]:
-        """The memory of those boxes, each of which lies in one of this piece's; None means all."""
+        """Views of the wanted boxes, each of which lies inside one of this shard's.
+
+        None means all.
+        """
         if wanted is None or wanted == self.boxes:
             return self.views
         return [
@@ -84,7 +90,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor outside autograd, if its memory is all there is to it."""
+    """The tensor, detached. Anything but a plain strided tensor with real memory is refused."""
     kind = type(tensor)
     if kind is not torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
@@ -137,7 +143,7 @@ def by_hand(shard: Sharded) -> LocalShard:
 
 
 def flat(local: torch.Tensor, shape: Shape, first: int) -> LocalShard:
-    """A 1-D tensor that holds the flattened tensor's elements from `first` on."""
+    """The shard for a 1-D tensor that holds the flattened tensor's elements from `first` on."""
     found = tuple(boxes.flat_range(shape, first, first + len(local)))
     parts = local.split([box.volume for box in found]) if found else ()
     views = [part.view(box.size) for part, box in zip(parts, found, strict=True)]
@@ -151,7 +157,7 @@ def local_part(value: Any) -> Any:
 
 
 def _take(ranges: Ranges, start: int, stop: int) -> Ranges:
-    """The stretches at local positions `start` to `stop`."""
+    """The global ranges at the local positions `start` to `stop`."""
     taken, at = [], 0
     for origin, length in ranges:
         low, high = max(start, at), min(stop, at + length)
@@ -188,7 +194,10 @@ class _Placement(NamedTuple):
 
 
 class Cutter:
-    """Finds the pieces of one state's tensors. A model's DTensors are cut in few distinct ways."""
+    """Finds the local shards of one state's tensors.
+
+    It caches the boxes of DTensors, since a model's are sharded in few distinct ways.
+    """
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
@@ -217,7 +226,7 @@ class Cutter:
         return self._placement_of(dtensor).boxes
 
     def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> LocalShard:
-        """`memory` is its local tensor, or another that is laid out like that."""
+        """The DTensor's local shard. `memory` is its local tensor, or one of the same shape."""
         local, cut = dense(memory), self._placement_of(dtensor)
         shape = tuple(torch_private.spec(dtensor).shape)
         if local.shape != cut.local_shape and (cut.boxes or local.numel()):

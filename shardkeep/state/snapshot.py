@@ -1,7 +1,8 @@
-"""One rank's state as the flat lists that planning and writing take.
+"""Flattens the live tree into the lists that planning and writing take.
 
-The state is walked at every save. Its outline is cheap to make and to compare, and holds no tensor
-and no address. While it stays equal, the description and the copy lists made from it still hold.
+The state is captured at every save. Its `Structure` is cheap to make and to compare, and holds no
+tensor and no address. While that stays equal, the `Description` and each `CopyList` made from it
+remain valid, and are reused.
 """
 
 from __future__ import annotations
@@ -53,29 +54,29 @@ from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import REFUSED
 
 Row = tuple[int, Key, int, Any, tuple[Any, ...], int]
-"""The first six fields of a `Entry`, except that a tensor has its number in place of its type."""
+"""The first six fields of an `Entry`, except that a tensor has its number in place of its type."""
 
 _NOT_CONTIGUOUS = -1
 
 
 class Structure(NamedTuple):
-    """Everything about a state that decides its nodes, and which stretches of memory to copy."""
+    """Everything about a state that decides its entries and the byte ranges to copy."""
 
     rows: list[Row]
     forms: list[TensorMetadata]
     metadata_ids: list[int]
     ties: tuple[tuple[int, int], ...]
-    """Pairs of a node and the earlier node that has the same memory."""
+    """Pairs of a row and the earlier row that has the same memory."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It refers to the tensors and does not copy them, so it must not outlive the pause."""
+    """One state at one moment. It refers to the tensors, so it is valid only until they change."""
 
     outline: Structure
     columns: TensorTable
     encoded: dict[int, bytes | Encoded]
-    """The bytes of each node that is a plain value."""
+    """The bytes of each plain value, by its row."""
 
 
 def snapshot_of(captured: Captured) -> Snapshot:
@@ -131,7 +132,7 @@ def _category(live: ValueNode) -> str:
 
 
 def _ties(rows: Sequence[Row], table: TensorTable) -> tuple[tuple[int, int], ...]:
-    """Only tensors that begin at one address can be tied, and few do."""
+    """Find the tied tensors. Only those that begin at one address can be, and few do."""
     addresses = table.addresses
     repeated = {at for at, count in Counter(addresses).items() if count > 1 and at}
     first_with: dict[Hashable, int] = {}
@@ -178,16 +179,16 @@ def describe(structure: Structure) -> Description:
 
 @dataclass(frozen=True)
 class CopyList:
-    """Some boxes of some leaves, as columns. It serves every snapshot with the same outline."""
+    """The boxes to copy, as parallel arrays. It serves every snapshot with the same structure."""
 
     items: Sequence[WriteItem]
     entries: NDArray[np.int64]
     sizes: NDArray[np.int64]
     """In bytes; 0 for a plain value, whose size changes from save to save."""
     numbers: NDArray[np.int64]
-    """The tensors' numbers in the columns."""
+    """The tensors' numbers in the tensor table."""
     skips: NDArray[np.int64]
-    """How far into its tensor's memory an item begins, if it is one stretch of host memory."""
+    """Each item's byte offset in its tensor, if the item is contiguous in host memory."""
     values: list[int]
     """The positions of the plain values."""
 
@@ -211,7 +212,7 @@ def copy_list(structure: Structure, items: Iterable[WriteItem]) -> CopyList:
 
 
 def _byte_range(metadata: TensorMetadata, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
-    """The size of those boxes of a piece, and where they begin in its memory."""
+    """The size in bytes of the wanted boxes of a shard, and their offset in its memory."""
     wanted, item = metadata.boxes if wanted is None else wanted, ITEM_SIZES[metadata.dtype]
     size = sum(math.prod(box.size) for box in wanted) * item
     first = (
@@ -223,7 +224,7 @@ def _byte_range(metadata: TensorMetadata, wanted: tuple[Box, ...] | None) -> tup
 
 
 def items_of(snapshot: Snapshot, wanted: CopyList) -> WriteBatch:
-    """What the list names, at the addresses that it has in this snapshot."""
+    """The items of the copy list, at the addresses that they have in this snapshot."""
 
     def parts(position: int) -> Sequence[Part]:
         local, _, some_boxes = wanted.items[position]

@@ -1,7 +1,7 @@
-"""All of a state's tensors as columns, so that thousands cost a few cheap calls for each.
+"""A table of all a state's tensors, built with only a few cheap calls for each tensor.
 
-A model has many tensors and few forms. Whatever is costly to work out is worked out once for each
-form, and the form itself is read from the tensor at every call, so it is never out of date.
+A model has many tensors and few distinct `TensorMetadata`. That is costly to work out, so it is
+cached. The cache key is read from the tensor at every save, so it is never out of date.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _NOTHING = LocalShard(torch.uint8, (0,), (), ())
 
 
 class TensorMetadata(NamedTuple):
-    """All that there is to know about a piece, except its address and its values."""
+    """Everything about a local shard except its address and its values."""
 
     dtype: str
     shape: Shape
@@ -40,12 +40,12 @@ class TensorMetadata(NamedTuple):
     span: int
     """The distance in bytes from its first element to the end of its last."""
     order: Shape
-    """That of its dimensions in memory."""
+    """The order of its dimensions in memory."""
     may_overlap_itself: bool = False
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
-    """The address of a tensor whose memory has been freed is just its offset."""
+    """Whether its storage has been resized to nothing. Its address is then just its offset."""
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
@@ -78,20 +78,23 @@ def metadata_of(shard: LocalShard) -> TensorMetadata:
 
 
 class TensorTable:
-    """A tensor's number is its position in `metadata_ids` and `addresses`."""
+    """Parallel lists with one row for each tensor. A tensor's *number* is its row."""
 
     def __init__(self, world_size: int, *, restoring: bool) -> None:
         self.subclasses: list[int] = []
-        """The numbers of the tensors that are made of others. Here they have no elements."""
+        """The numbers of the tensor subclasses.
+
+        Their rows are empty; inner tensors get their own.
+        """
         self._restoring = restoring
         self.forms: list[TensorMetadata] = []
         self.metadata_ids: list[int] = []
         self.addresses: list[int] = []
-        """Where the first element lies; 0 if this rank has none."""
+        """The address of each tensor's first element; 0 if this rank has none."""
         self.cutter = shards.Cutter(world_size)
         self._memory: list[torch.Tensor | LocalShard] = []
         self._storages: list[Any] = []
-        """They keep the addresses valid, even if someone gives a parameter other `data`."""
+        """These references keep the addresses valid, even if a parameter is given other `data`."""
         self._numbers: dict[TensorMetadata, int] = {}
         self._cached_ids: dict[Hashable, int] = {}
 
@@ -99,7 +102,10 @@ class TensorTable:
         return len(self.addresses)
 
     def extend(self, values: Iterable[Any]) -> None:
-        """Add tensors, DTensors, `Sharded`s or pieces. A `Refusal` is for number `len(self)`."""
+        """Add tensors, DTensors, `Sharded`s or local shards.
+
+        If this raises a `Refusal`, the refused tensor is number `len(self)`.
+        """
         cached_ids, unwrapped = self._cached_ids, torch_private.unwrapped
         numbers, addresses, memory = self.metadata_ids, self.addresses, self._memory
         keep = self._storages.append
@@ -151,7 +157,7 @@ class TensorTable:
         self._storages += (view.untyped_storage() for view in shard.views[:1])
 
     def accelerators(self) -> list[torch.device]:
-        """The devices that the tensors are on, apart from the host, by their numbers."""
+        """The devices other than the host that the tensors are on, sorted by index."""
         found = {it.device for it in self.forms if it.device and it.device.type != "cpu"}
         return sorted(found, key=lambda device: device.index or 0)
 

@@ -35,7 +35,10 @@ def items_with_objects(container: Any, *, sort_keys: bool = False) -> list[Any]:
         container = _attributes(container)
     is_dict = isinstance(container, dict)
     found: list[Any] = []
-    items = iter(container.values() if is_dict else container)
+    items = container.values() if is_dict else container
+    # Python's garbage collector tracks every object that has attributes, and stops tracking a
+    # tuple or a dict once it finds only numbers, strings and arrays in it.
+    items = filter(gc.is_tracked, items)
     while batch := list(itertools.islice(items, _BATCH)):
         if not _is_only_data(batch):
             found += _instances(batch, set(filter(_is_of_interest, set(map(type, batch)))))
@@ -62,7 +65,8 @@ def _is_only_data(items: list[Any]) -> bool:
         if not containers:
             return True
         # The referents of a container are its items, and perhaps its keys and its class.
-        items = gc.get_referents(*(items if containers == kinds else _instances(items, containers)))
+        inner = gc.get_referents(*(items if containers == kinds else _instances(items, containers)))
+        items = list(filter(gc.is_tracked, inner))
     return False
 
 

@@ -1,6 +1,7 @@
-"""A model as it would be with no wrapper and no sharding, on the meta device.
+"""A copy of a model on the meta device, with no wrapper and no sharding.
 
-A library's own code can run on that twin and change it freely, with no memory and no collective.
+A library's own code can run on that meta model and change it freely, with no memory and no
+collective.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from shardkeep.errors import UsageError
 
 
 class Slot(NamedTuple):
-    """One parameter or buffer of one module, in the model and in its twin."""
+    """One parameter or buffer of one module, in the live model and in the meta model."""
 
     name: str
     owner: nn.Module
@@ -30,7 +31,7 @@ class Slot(NamedTuple):
 
     @property
     def value(self) -> torch.Tensor:
-        """What the twin has there."""
+        """The meta model's tensor."""
         tensor: torch.Tensor = getattr(self.twin_owner, self.attribute)
         return tensor
 
@@ -41,7 +42,7 @@ class Slot(NamedTuple):
 
 
 class MetaModel:
-    """`model` is the twin. It has the ties of the original."""
+    """Builds the meta model, `model`, which has the tied weights of the original."""
 
     def __init__(self, original: nn.Module) -> None:
         if not isinstance(original, nn.Module):
@@ -55,7 +56,7 @@ class MetaModel:
         on_meta = {id(tensor): _on_meta(tensor) for tensor in tensors}
         copy = torch_private.copy_modules(original, lambda tensor: on_meta[id(tensor)])
         self.originals = dict(zip(copy.modules(), original.modules(), strict=True))
-        """For each module of the twin, the model's."""
+        """For each module of the meta model, the corresponding live one."""
         for module in self.originals:
             if torch_private.is_a(module, "torch.distributed.fsdp", "FSDPModule"):
                 object.__setattr__(module, "__class__", type(module).__bases__[-1])
@@ -64,7 +65,9 @@ class MetaModel:
         self.model = _unwrapped(copy)
 
     def slots(self, module: nn.Module) -> list[Slot]:
-        """Those of a module of the twin, and of all under it, named as from that module."""
+        """The slots of a module of the meta model and its descendants, named relative to that
+        module.
+        """
         found = []
         for prefix, inner in module.named_modules(remove_duplicate=False):
             unsaved = torch_private.non_persistent_buffers(inner)

@@ -32,7 +32,7 @@ from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers
 
 SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
-"""These are not shaped like the parameter, even if that has no dimensions either."""
+"""State with these keys is a scalar of its own, even if the parameter has no dimensions."""
 
 
 def branch(
@@ -42,10 +42,11 @@ def branch(
     cut: Callable[[TensorNode, LocalShard], None] | None,
     modules: Sequence[tuple[Path, ModuleState]],
 ) -> ContainerNode:
-    """What is stored for the optimizer. This also fills its members' `groups`, and its `unnamed`.
+    """Build the container that is stored for the optimizer.
 
-    `expand` walks a value that lies at some keys below the optimizer. `cut` lets a tensor stand
-    for a piece of a larger one; it is None if the state is each rank's own.
+    This also fills `optim.unnamed` and each stage's `groups`. `expand` captures a value that lies
+    at some keys below the optimizer. `cut` records that a state tensor is a shard of a larger one;
+    it is None for per-rank state.
     """
     state: dict[Key, Node] = {}
     groups: dict[Key, Node] = {}
@@ -74,7 +75,7 @@ def branch(
             settings = options(stage, g)
             if len(given := settings.pop("param_names", ())) == len(listed) and given:
                 settings["param_names"] = [without_wrappers(name) for name in given]
-            # Ranks share a group's node exactly when they have the same parameters in it.
+            # Ranks share a group's entry exactly when they have the same parameters in it.
             packed = pack(listed)
             key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(packed)}"
             children: dict[Key, Node] = {
@@ -129,7 +130,7 @@ def _with_own_scalars(entry: Any) -> Any:
 def _cut_like(
     named: NamedParameter, entry: Node, cut: Callable[[TensorNode, LocalShard], None]
 ) -> None:
-    """State that is shaped like this rank's part of a sharded parameter is sharded alike."""
+    """Mark as sharded each state tensor that has the shape of the parameter's local shard."""
     for key, child in entry.children.items() if isinstance(entry, ContainerNode) else ():
         is_tensor = isinstance(child, TensorNode) and key not in SCALAR_STATE
         if is_tensor and named.cut and tuple(child.value.shape) == named.local_shape:

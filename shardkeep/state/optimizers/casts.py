@@ -16,7 +16,7 @@ from shardkeep.common import torch_private
 
 
 class CastUndoer:
-    """Undoes the casts from hooks inside the call, so that the user's own code runs after it."""
+    """Undoes torch's casts by hooks inside `load_state_dict`, before the user's post-hooks run."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -27,14 +27,18 @@ class CastUndoer:
     def hooked(self) -> Iterator[None]:
         optimizer = self._optimizer
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(AttributeError):  # A wrapper may never call `__init__`.
+            # A wrapper may never call `Optimizer.__init__`.
+            with contextlib.suppress(AttributeError):
                 stack.enter_context(optimizer.register_load_state_dict_pre_hook(self._hold_back))
                 hook = optimizer.register_load_state_dict_post_hook(self._put_back, prepend=True)
                 stack.enter_context(hook)
             yield
 
     def _hold_back(self, optimizer: Optimizer, numbered: dict[str, Any]) -> dict[str, Any]:
-        """Leave out the tensors that would be copied only to be thrown away."""
+        """A pre-hook that sets aside the items which torch would change, for `_put_back`.
+
+        Large tensors are taken out of the state dict, because their cast copies would be discarded.
+        """
         state = dict(numbered["state"])
         for live, saved in zip(optimizer.param_groups, numbered["param_groups"], strict=False):
             for parameter, number in zip(live["params"], saved["params"], strict=False):
@@ -46,7 +50,7 @@ class CastUndoer:
         return {**numbered, "state": state}
 
     def _exact(self, entry: dict[Any, Any], parameter: torch.Tensor) -> dict[Any, Any]:
-        """The items that would not come through as they are."""
+        """The items of one parameter's state that torch would cast or garble."""
         return {
             key: value
             for key, value in entry.items()
@@ -59,7 +63,7 @@ class CastUndoer:
         }
 
     def _is_packed(self, value: torch.Tensor, parameter: torch.Tensor) -> bool:
-        """A `state_dict` of the user's own may narrow a tensor, and count on the cast back."""
+        """Whether a custom `state_dict` may have narrowed the tensor, counting on the cast back."""
         narrower = value.is_floating_point() and value.itemsize < parameter.itemsize
         return narrower and torch_private.has_own_state_dict(self._optimizer)
 

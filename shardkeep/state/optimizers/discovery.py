@@ -24,7 +24,7 @@ def is_zero(value: Any) -> bool:
 
 
 def stage_optimizer(optimizer: Any) -> StageOptimizer:
-    """ZeRO's own `state_dict` needs a gather, so its inner optimizer is asked instead."""
+    """Read one optimizer. ZeRO's own `state_dict` needs a gather, so its inner one is called."""
     inner = getattr(optimizer, "optim", None) if is_zero(optimizer) else optimizer
     if not isinstance(inner, Optimizer):
         raise Refusal("a ZeRO optimizer with `overlap_with_ddp`", "Turn that option off.")
@@ -46,7 +46,7 @@ def load_each(stages: list[StageOptimizer], loaded: Any) -> None:
 
 
 def groups_of(optimizers: Iterable[Any]) -> Hashable:
-    """What is equal for the same optimizers, whatever wrappers they have."""
+    """A key that is equal for the same optimizers, whatever wrappers they have."""
     return tuple(tuple(id(group["params"]) for group in it.param_groups) for it in optimizers)
 
 
@@ -55,7 +55,11 @@ def _is_optimizer_or_wrapper(kind: type) -> bool:
 
 
 def _items_of_type(container: Any, is_wanted: Callable[[type], bool]) -> list[Any]:
-    """The items of the wanted types. A vast container with none near its start is a dataset."""
+    """The items of the wanted types.
+
+    A container with none among its first `_MAX_SCANNED_ITEMS` is taken for a dataset, which would
+    be too slow to scan at every save.
+    """
     items = container.values() if isinstance(container, dict) else container
     if not any(map(is_wanted, set(map(type, itertools.islice(items, _MAX_SCANNED_ITEMS))))):
         return []
@@ -100,17 +104,19 @@ class OptimizerFinder:
     def __init__(self, value: Any = None) -> None:
         self._left = {id(optimizer): optimizer for optimizer in optimizers_in(value)}
         self._sources: dict[int, tuple[Any, Any]] = {}
-        """By the `id` of a state dict's list of groups: that list, and who gave it."""
+        """By the `id` of a state dict's `param_groups`: that list, and the optimizer it came from.
+        """
 
     def __bool__(self) -> bool:
         return bool(self._left)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Two optimizers with no state yet may look alike, so note which of them gave what."""
+        """Record which optimizer returns which state dict, since fresh ones may look alike."""
         with contextlib.ExitStack() as stack:
             for optimizer in self._left.values() if len(self._left) > 1 else ():
-                with contextlib.suppress(AttributeError):  # A wrapper may never call `__init__`.
+                # A wrapper may never call `Optimizer.__init__`.
+                with contextlib.suppress(AttributeError):
                     stack.enter_context(optimizer.register_state_dict_post_hook(self._record))
             yield
 
@@ -127,7 +133,7 @@ class OptimizerFinder:
         return any(self.may_be_in(item, depth - 1) for item in inside[:_MAX_SCANNED_ITEMS])
 
     def owner(self, numbered: dict[Any, Any]) -> StageOptimizer | None:
-        """The optimizer whose stock state dict this is. Each is given out once."""
+        """The optimizer whose stock state dict this is, if any. Each is returned only once."""
         if "param_groups" not in numbered:
             return None
         _, chosen = self._sources.get(id(numbered["param_groups"]), (None, None))
@@ -155,7 +161,7 @@ def numbers(stage: StageOptimizer) -> dict[int, int]:
 
 
 def options(stage: StageOptimizer, group: int) -> dict[str, Any]:
-    """A group's settings. Under ZeRO a scheduler changes only the outer ones."""
+    """A group's hyperparameters. Under ZeRO, a scheduler changes only the outer optimizer's."""
     outer = stage.optimizer.param_groups[group] if stage.optimizer is not stage.inner else {}
     both = {**stage.numbered["param_groups"][group], **outer}
     return {key: value for key, value in both.items() if key != "params"}
@@ -164,7 +170,7 @@ def options(stage: StageOptimizer, group: int) -> dict[str, Any]:
 def positions(
     optim: OptimizerNode,
 ) -> Iterator[tuple[StageOptimizer, int, torch.Tensor, NamedParameter]]:
-    """Each parameter of the plain model, with its member, its group and its live tensor."""
+    """Each parameter of the unwrapped model, with its stage, its group and its live tensor."""
     for stage in optim.stages:
         for group, pairs in enumerate(stage.groups):
             for parameter, named in pairs:

@@ -16,8 +16,11 @@ Places = Sequence[tuple[Path, Any, Any]]
 
 
 def of(optim: OptimizerNode, where: str, modules: Modules, places: Places) -> Iterator[str]:
-    """`places` has, for each tensor in the state, the path of its container and its key."""
-    # A state with no model at all plainly means to hold the optimizer alone.
+    """The warnings for the optimizer at the path `where`.
+
+    `places` has, for each tensor in the state, the path of its container and its key.
+    """
+    # A state with no model at all is meant to hold the optimizer alone.
     if optim.unnamed and (modules or any(named.names for *_, named in discovery.positions(optim))):
         listed = some(f"number {at} of shape {shape}" for at, shape in optim.unnamed)
         yield (

@@ -43,9 +43,9 @@ def _shape(tensor: Any) -> Shape:
 
 
 class ParameterNames:
-    """Nothing is indexed until an optimizer asks for a name.
+    """Maps parameters to their paths in the state. The index is built on first use.
 
-    `tensors` has, for each one in the state, the path of its container, its key and the object.
+    `tensors` has, for each tensor in the state, the path of its container, its key and the object.
     """
 
     def __init__(
@@ -92,9 +92,11 @@ class ParameterNames:
     def _alias_of(
         self, tensor: Any, name: str, found: dict[int, list[NamedParameter]]
     ) -> int | None:
-        """The `id` of the stepped parameter that a tensor, such as a detached one, stands for.
+        """The `id` of the optimizer's parameter whose memory this tensor shares, as a detached one
+        does.
 
-        Several may be on one memory. Then it is the one of that name, or the first with no name.
+        If several parameters share that memory, it is the one of that name, or else the first that
+        has no name yet.
         """
         keys = self._on_memory.get(_memory(tensor), [])
         if id(tensor) in self._in_modules:
@@ -107,7 +109,7 @@ class ParameterNames:
 
     @functools.cached_property
     def _found(self) -> dict[int, list[NamedParameter]]:
-        """By the `id` of a parameter."""
+        """The names of each of the optimizers' parameters, by its `id`."""
         found: dict[int, list[NamedParameter]] = {}
         flat: dict[int, NamedParameter] = {}
         stepped, order = self._stepped, itertools.count()
@@ -136,7 +138,7 @@ class ParameterNames:
         return found
 
     def of(self, parameter: torch.Tensor) -> list[NamedParameter]:
-        """One for an ordinary parameter, and one for each that FSDP1 has flattened into it."""
+        """The named parameter; or for an FSDP1 flat parameter, each one that it consists of."""
         found = self._found.get(id(parameter))
         if found is None and torch_private.is_flattened(parameter):
             raise Refusal("an optimizer of an FSDP1 model", "Put the model in the state as well.")
@@ -148,7 +150,7 @@ def _cut_like(shard: Sharded, tensor: torch.Tensor) -> LocalShard:
 
 
 def _named_in_flat(part: FlatPart, order: int) -> NamedParameter:
-    if not (part.is_flat or part.is_sharded):  # Then FSDP1 leaves it in its own shape.
+    if not (part.is_flat or part.is_sharded):  # FSDP1 leaves such a parameter in its own shape.
         return NamedParameter([], order, part.shape)
     start, size = (part.offset, len(part.shard)) if part.is_flat else (0, part.length)
     cut = functools.partial(_shard_in_flat, part, start)

@@ -1,4 +1,4 @@
-"""A stored optimizer: its groups and state by name, and the stock numbered form of them."""
+"""Reads a stored optimizer into groups and state by name, and builds torch's numbered form."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ class Group:
     parameters: list[Parameter]
     options: dict[str, Any]
     position: int
-    """Among the groups of its optimizer."""
+    """Its index among the groups of its optimizer."""
     number: int
-    """Among the groups of all the stages on its ranks."""
+    """Its index among the groups of all the stages on its ranks."""
     holders: int
     is_of_several_stages: bool = False
     """Whether its ranks each had more than one pipeline stage."""
@@ -57,13 +57,13 @@ class SavedOptimizer(NamedTuple):
     groups: list[Group]
     state: dict[Key, int]
     rest: dict[Key, int]
-    """Whatever else its state dict had."""
+    """The entries of its state dict other than `state` and `param_groups`."""
     is_ours: bool
     is_flat: bool = False
-    """DCP's flat form has no groups, so here each parameter is in the first with its settings."""
+    """Whether it was in DCP's flat form, which has no groups. Equal settings then make a group."""
 
     def shared(self) -> dict[str, int]:
-        """In torch's numbered form, the state that is no parameter's, such as one step count."""
+        """In torch's numbered form, the state of no parameter, such as a global step count."""
         if self.is_ours or any(type(p.key) is str for g in self.groups for p in g.parameters):
             return {}
         return {k: at for k, at in self.state.items() if type(k) is str and not k.isdigit()}
@@ -133,14 +133,17 @@ def _nested(tree: ManifestTree, parent: int, key: str, flat: dict[str, int]) -> 
 
 
 def read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
-    """None unless the node is an optimizer: ours, a stock state dict, or DCP's form of one."""
+    """Read an optimizer in our form, torch's or DCP's.
+
+    Returns None if the entry is none of these.
+    """
     if is_flat(tree.children(index)):
         return _renamed(_unflattened(tree, index, decoder), tree)
     return (found := _read(tree, index, decoder)) and _renamed(found, tree)
 
 
 def _renamed(saved: SavedOptimizer, tree: ManifestTree) -> SavedOptimizer:
-    """The state follows its parameter under `rename=`."""
+    """Apply `rename=` to the parameters' names, so that the state follows its parameter."""
 
     def new(name: Any) -> Any:
         is_name = isinstance(name, str)
@@ -251,16 +254,21 @@ def _in_model_order(parts: list[Group], *, are_in_order: bool) -> list[Parameter
 
 
 def _joined(groups: Iterable[Group]) -> list[list[Group]]:
-    """Each group joins the first set that has its settings and no group of its optimizer.
+    """Partition the groups into sets, each of which is one group of the whole model's optimizer.
 
-    A set that began at the group's own position is preferred.
+    A group joins the first set that has its settings and no other group of its optimizer. A set
+    that began at the group's own position is preferred.
     """
     joined: list[list[Group]] = []
     ranks: dict[tuple[int, int], int] = defaultdict(int)
-    """By set and by the number of an optimizer's first group, the ranks that it has a group of."""
+    """By set and by the number of an optimizer's first group: the ranks with a group in that set.
+    """
     candidates: dict[Hashable, list[int]] = defaultdict(list)
     passed: dict[Hashable, int] = defaultdict(int)
-    """A set that is closed to an optimizer stays closed, so no search passes it twice."""
+    """How many sets each search has ruled out.
+
+    A set that is closed to an optimizer stays closed.
+    """
     for group in groups:
         settings, start = _comparable(group.options), group.number - group.position
         wishes = (settings, group.position), (settings, None)
@@ -290,7 +298,7 @@ def build(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int
 
 
 def _with_new_names(built: dict[Any, Any], tree: ManifestTree) -> dict[Any, Any]:
-    """If this is another tool's optimizer, its state follows its parameters under `rename=`."""
+    """If this is another tool's optimizer state dict, apply `rename=` to its parameters' names."""
 
     def new(name: Any) -> Any:
         return tree.source.parameter_name(name, is_path=False) if type(name) is str else name

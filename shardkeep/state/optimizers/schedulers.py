@@ -1,4 +1,8 @@
-"""Schedulers list values by the position of a group, and a restore finds groups by their names."""
+"""Reorders a scheduler's lists to follow its optimizer's groups.
+
+A scheduler lists values such as `base_lrs` by the position of a group, whereas a restore finds a
+group by its parameters' names.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ Pick = tuple[dict[str, Any], int]
 
 
 def _picked(picks: Sequence[Pick], like: dict[str, Any]) -> dict[str, Any]:
-    """`like`, with lists that have one item for each pick."""
+    """A copy of the state `like`, in which each list by group has one item from each pick."""
     state = dict(like)
     for key in _BY_GROUP & like.keys():
         state[key] = [source[key][at] for source, at in picks]
@@ -48,7 +52,7 @@ def _unknown_lists(state: dict[str, Any], length: int) -> list[str]:
 
 
 def state_of(owner: Any) -> Any:
-    """Its `state_dict`, less the function that torch 2.9 leaves in that of an SWALR."""
+    """Call `state_dict`, and drop the function that torch 2.9 leaves in that of an `SWALR`."""
     state = owner.state_dict()
     if isinstance(owner, SWALR):
         return {key: value for key, value in state.items() if key != "anneal_func"}
@@ -56,7 +60,7 @@ def state_of(owner: Any) -> Any:
 
 
 def joined(stages: Sequence[Any]) -> dict[str, Any]:
-    """The state of one scheduler over the groups of all the stages."""
+    """The state that one scheduler would have over the groups of all the stages."""
     with signals.interruptible():
         states = [state_of(stage) for stage in stages]
     counts = [len(stage.optimizer.param_groups) for stage in stages]
@@ -75,7 +79,7 @@ def load_each(stages: Sequence[Any], state: dict[str, Any]) -> None:
 
 
 def in_saved_order(groups: Sequence[Group], wanted: Sequence[Group | None]) -> bool:
-    """Whether these are all the groups that one rank had, in the order that it had them."""
+    """Whether `wanted` is all the groups that one rank saved, in the order that it had them."""
     holders = -1
     for number, group in enumerate(wanted):
         holders &= group.holders if group and group.number == number else 0
@@ -121,7 +125,7 @@ def regrouped(
         return None
     for name, child in tree.children(index).items():
         if name not in (*_BY_GROUP, _NESTED) and tree.entries[child].kind != CONTAINER:
-            tree.copy_of(child)  # Asking makes the tree note a value on which the ranks differed.
+            tree.copy_of(child)  # This records a warning if the ranks differed on the value.
     return state
 
 

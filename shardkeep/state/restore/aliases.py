@@ -1,4 +1,4 @@
-"""Which of a live state's tensors share memory, so that filling one would change another."""
+"""Finds the live tensors that share memory, so that filling one would change another."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shardkeep.state.tensor_table import TensorTable
 
 
 class Aliases:
-    """Most tensors have their memory to themselves, and only the others are looked at closely."""
+    """A vectorized pass finds the tensors whose address ranges meet. Only those are inspected."""
 
     def __init__(self, live: Captured) -> None:
         table = live.columns
@@ -33,13 +33,13 @@ class Aliases:
         self._in_place: set[Hashable] = {pieces[n].memory() for n in in_place if n in pieces}
 
     def can_overwrite(self, shard: LocalShard) -> bool:
-        """Whether filling it with something else would change no other part of the state."""
+        """Whether writing other values to the shard would change no other part of the state."""
         memory = shard.memory()
         return memory not in self._in_place and memory not in self.overlapping
 
 
 def _overlapping(table: TensorTable, numbers: np.ndarray) -> set[int]:
-    """Those of the tensors whose range of addresses meets that of another."""
+    """Of these tensors, the numbers of those whose address range overlaps another's."""
     forms = np.array(table.metadata_ids, dtype=np.intp)[numbers]
     starts = np.array(table.addresses, dtype=np.uint64).view(np.int64)[numbers]
     stops = starts + np.array([metadata.span for metadata in table.forms], dtype=np.int64)[forms]
@@ -54,7 +54,7 @@ def _overlapping(table: TensorTable, numbers: np.ndarray) -> set[int]:
 
 
 def _overlaps_another(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """For each of some ranges, sorted by their start, whether it meets another."""
+    """For each range, whether it overlaps another. The ranges are sorted by their start."""
     meets = np.zeros(len(starts), dtype=bool)
     meets[1:] = starts[1:] < np.maximum.accumulate(stops)[:-1]
     meets[:-1] |= meets[1:].copy()
@@ -62,7 +62,7 @@ def _overlaps_another(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 
 def unshared_arrays(live: Captured) -> set[int]:
-    """By `id`, the numeric arrays whose memory no other array or tensor of the state touches."""
+    """The `id`s of the numeric arrays that share no memory with any other array or tensor."""
     table, arrays = live.columns, {id(array): array for array in live.arrays}
     owners = [*arrays, *[0] * len(table)]
     for dense in _arrays_in_columns(live.root):

@@ -1,4 +1,4 @@
-"""What a restore does to the caller's objects, once the tensors are filled."""
+"""The calls that a restore makes on the caller's objects once the tensors are filled."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from shardkeep.state.markers import RNG
 class Changes:
     def __init__(self) -> None:
         self._queue: list[tuple[str | None, Callable[[], object]]] = []
-        """Each with the object's path, if it calls a `load_state_dict`."""
+        """The changes in order. Each has the object's path if it calls a `load_state_dict`."""
         self._last: list[Callable[[], object]] = []
 
     def add(self, change: Callable[..., object], *arguments: Any) -> None:
         self._queue.append((None, functools.partial(change, *arguments)))
 
     def add_last(self, change: Callable[..., object], *arguments: Any) -> None:
-        """For a generator, since another object's `load_state_dict` may draw from it."""
+        """Queue a change to a random generator. It runs last, because a load may draw from it."""
         self._last.append(functools.partial(change, *arguments))
 
     def load(
@@ -44,9 +44,9 @@ class Changes:
         return [path for path, _ in self._queue if path is not None]
 
     def follow(self, order: Sequence[str]) -> None:
-        """Load in the order that the ranks have agreed on, as a load may run a collective.
+        """Sort the loads into the order that the ranks have agreed on, as one may run a collective.
 
-        An object still comes after all that is inside it.
+        An object is still loaded after everything inside it.
         """
         first: dict[str, int] = {}
         for position, path in enumerate(order):

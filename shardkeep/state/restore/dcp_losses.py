@@ -1,4 +1,7 @@
-"""DCP turns keys into strings and drops empty dicts. As in `dcp.load`, the live state has them."""
+"""Makes up for what DCP loses: it turns keys into strings, and drops empty dicts.
+
+As in `dcp.load`, the live state supplies both.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,10 @@ def has_no_leaf(live: Node) -> bool:
 
 
 def speller(live_keys: Iterable[Any], *, counts: bool = False) -> Callable[[Any], Any]:
-    """From a saved key to the live one. A further key is an int where all the live ones are."""
+    """A function from a saved key to the live one.
+
+    A key that the live dict lacks becomes an int if all the live keys are ints.
+    """
     known = {str(key): key for key in live_keys}
     numbers = all(type(key) is int for key in known.values()) and bool(known or counts)
 

@@ -24,7 +24,7 @@ def _tensors(tree: ManifestTree, index: int, prefix: str) -> Iterator[tuple[str,
 
 
 def _prefix_pairs(saved: str, live: str) -> Iterator[tuple[str, str]]:
-    """What is left of both without a common end, for each such end that is whole names."""
+    """The pairs of prefixes that remain when a common suffix of whole names is taken off both."""
     for length in (n for n in range(len(live), 0, -1) if saved.endswith(live[-n:])):
         one, two = saved[:-length], live[:-length]
         if all(not it or _SEPARATOR.match(it[-1]) for it in (one, two)):
@@ -32,10 +32,10 @@ def _prefix_pairs(saved: str, live: str) -> Iterator[tuple[str, str]]:
 
 
 def hint(tree: ManifestTree, live: dict[str, Shape], whole: str) -> tuple[str, bool]:
-    """Sentences with names from both sides, and whether they end in an option that fits.
+    """A message that shows names from both sides, and whether it ends in an option that fits.
 
-    `live` has the shape at each path. `whole` is the beginning that they have in a state with
-    no other entry, and so need not be given.
+    `live` has the shape at each live path. `whole` is those paths' common prefix if the module is
+    the state's only entry, in which case `only=` would do too.
     """
     saved = dict(_tensors(tree, 0, ""))
     by_end: dict[tuple[str, Shape], list[str]] = {}

@@ -1,4 +1,4 @@
-"""Which saved name answers to which live one. No other module compares names."""
+"""Pairs saved keys with live keys, where the two may be spelled differently."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
 Keys = dict[Key, int]
-"""The saved node for each key, with keys spelled as the live state spells them."""
+"""The saved entry for each key, with the keys spelled as in the live state."""
 Listed = tuple[Group, Parameter]
 """A saved parameter, and the group that lists it."""
 Detail = tuple[Any, ...]
@@ -47,7 +47,7 @@ def of_top(live: Node, tree: ManifestTree, decoder: Decoder) -> tuple[Node, Keys
                 return only, None
     entries = {key: index for key, index in tops.items() if key in live.children}
     for key, child in live.children.items():
-        # torchtitan, for one, has the model's keys beside the other entries.
+        # Some training frameworks store the model's keys at the top, beside the other entries.
         if key not in tops and isinstance(child, ObjectNode) and child.modules:
             assert isinstance(child.inner, ContainerNode)
             if child.inner.children.keys() & (tops.keys() - entries.keys()):
@@ -74,7 +74,7 @@ def with_live_key_types(
 
 
 def of_module(live: ContainerNode, tree: ManifestTree, index: int) -> Keys:
-    """A state dict that someone took from a wrapped model has the wrappers in its names."""
+    """A module's saved entries, less any wrappers that another tool has left in their keys."""
     saved = tree.children(index)
     saved.pop(containers.METADATA, None)
     if live.children.keys() <= saved.keys():
@@ -89,7 +89,7 @@ def of_module(live: ContainerNode, tree: ManifestTree, index: int) -> Keys:
 def of_object(
     live: ContainerNode, tree: ManifestTree, index: int, world_size: int
 ) -> tuple[Keys, list[int]]:
-    """The keys that a container in an object's state gets back, and the nodes left to other ranks.
+    """The keys to rebuild a container of an object's state with, and the entries left to others.
 
     As a rule a rank gets back the keys that it saved. But keys that only some ranks had, such as a
     stage's layers, may have moved to other ranks. Then the live dict says which are this rank's.
@@ -139,7 +139,7 @@ def _short(path: str) -> str:
 
 
 def _without_stored_wrappers(path: str) -> str:
-    """The first release left Fabric's wrapper in an optimizer's names."""
+    """The first release left a wrapper's attribute in the names of an optimizer's parameters."""
     return path.replace("/_forward_module.", "/").replace("/_original_module.", "/")
 
 

@@ -1,4 +1,7 @@
-"""`match` holds a live state against a source. Nothing changes until `read` and `apply`."""
+"""The entry point of a restore: `match`, then `Match.read`, then `Match.apply`.
+
+Nothing in the caller's state changes before `read`.
+"""
 
 from __future__ import annotations
 
@@ -32,10 +35,13 @@ class Match:
     _rebuilder: Rebuilder
     _optimizers: list[OptimizerMatch]
     undecided: list[tuple[dict[Any, Any], Key, int]]
-    """Items of an object's state that it has no key for. Each has a stand-in until `settle`."""
+    """Saved items that an object or a module has no key for, as (container, key, entry).
+
+    They may belong to another rank, so each is None in its container until `settle`.
+    """
 
     def settle(self, elsewhere: Container[int]) -> None:
-        """Give objects the undecided items, but for those that other ranks' objects have."""
+        """Plan to read the undecided items, except those in `elsewhere`, which other ranks take."""
         for container, key, index in self.undecided:
             if index in elsewhere:
                 del container[key]
@@ -47,7 +53,7 @@ class Match:
         return any(state.left_out for _, state in self._live.modules)
 
     def overwritten(self) -> set[int]:
-        """The addresses of those of the caller's tensors that `read` fills."""
+        """The addresses of the caller's tensors that `read` fills."""
         return self.targets.addresses().intersection(self._live.columns.addresses)
 
     def read(self) -> None:

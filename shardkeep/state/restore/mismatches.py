@@ -9,18 +9,22 @@ from shardkeep.errors import some
 
 @dataclass(frozen=True)
 class Mismatches:
-    """How one rank's state and a checkpoint differ. The ranks put theirs together."""
+    """How one rank's state differs from a checkpoint. The ranks' results are then combined."""
 
     missing: list[str] = field(default_factory=list)
     mismatched: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Path -> what it is in the checkpoint, and what it is here."""
+    """By path: a description of the saved value, and one of the live value."""
     taken: set[int] = field(default_factory=set)
     passed_over: set[int] = field(default_factory=set)
-    """Nodes that this rank has no place for. They are unexpected unless another rank takes them."""
+    """Entries that this rank has no place for.
+
+    They are unexpected unless another rank takes them.
+    """
     guided: set[int] = field(default_factory=set)
-    """Nodes in an object's state for which the live object has a key."""
+    """Entries in the state of an object or a module for which the live one has a key."""
     strangers: list[tuple[str, bool]] = field(default_factory=list)
-    """For each module with no key in the checkpoint: what to say, and whether an option fits."""
+    """Hints for modules whose keys are not found, each with whether it names an option that fits.
+    """
 
 
 @dataclass
@@ -49,7 +53,7 @@ class LoadReport:
 
 @dataclass(frozen=True)
 class RestoreWarnings:
-    """Where a restore that succeeds gives something other than just what was saved."""
+    """The paths at which a successful restore gives something other than exactly what was saved."""
 
     lossy: list[str] = field(default_factory=list)
     untied: list[str] = field(default_factory=list)

@@ -35,7 +35,7 @@ def _names(value: Any) -> list[list[str]] | None:
 
 
 def converted(live: ContainerNode, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
-    """The live form with the saved content; None unless both are optimizers, in two forms."""
+    """The saved optimizer in the live one's form. None unless both are optimizers, in two forms."""
     tree = rebuilder.tree
     if tree.entries[index].kind != CONTAINER or (groups := _names(live.value)) is None:
         return None
@@ -83,7 +83,8 @@ class _Conversion:
             if index is not None:
                 state[name] = self._item(olds.get(name), index)
             elif name in state:
-                state[name] = {}  # It had not been stepped, and `get_state_dict` has stepped it.
+                # It was saved before its first step, and `get_state_dict` has stepped the live one.
+                state[name] = {}
         groups = []
         for number, group in enumerate(live.value["param_groups"]):
             options = [self._options[name] for name in group["params"] if name in self._options]

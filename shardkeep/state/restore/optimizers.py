@@ -111,10 +111,10 @@ class OptimizerMatch:
         self._empty = {it.position: it for it in reversed(saved.groups) if not it.parameters}
         """By position, the first saved group that has no parameter."""
         self._reuses_state = reuses_state
-        self._pieces: dict[int, shards.LocalShard] = {}
-        """By the `id` of a parameter."""
+        self._local_shards: dict[int, shards.LocalShard] = {}
+        """The local shard of each parameter, by the parameter's `id`."""
         self._made: dict[Hashable, torch.Tensor] = {}
-        """State that was one tensor in two places is one again."""
+        """The state tensors made so far, so that state which was saved tied is tied again."""
         self._in_state = {id(live.value): live for live in _state_tensors(optim)}
 
     def check_resized_parameters(self) -> None:
@@ -129,7 +129,10 @@ class OptimizerMatch:
                 )
 
     def _match(self, optim: OptimizerNode) -> dict[NamedParameter, keys.Listed]:
-        """By name; and by position where one side has no names, if both have as many."""
+        """Pair live and saved parameters by name, and report those that do not fit.
+
+        Where one side has no names they are paired by position, if the groups have the same sizes.
+        """
         mine = [group for group in self.saved.groups if self._tree.is_among(group.holders)]
         ordered = merged(mine or self.saved.groups)
         flat = [(g, p) for g in ordered for p in g.parameters]
@@ -165,7 +168,10 @@ class OptimizerMatch:
         return matches
 
     def _saved_as(self, named: NamedParameter) -> Iterator[str]:
-        """The state is stored under one name of a parameter, which this state may not have."""
+        """The names under which the parameter's state may be stored.
+
+        A tied parameter's state is stored under only one of its names, which this state may lack.
+        """
         former_paths = self._rebuilder.former_paths
         names = (
             [former_paths.get(name, name) for name in named.names] if former_paths else named.names
@@ -179,14 +185,15 @@ class OptimizerMatch:
         """For each saved tensor's path, all the paths that it had."""
         paths: dict[int, list[str]] = {}
         for path, index in self._tree.tensors.items():
-            parts = self._tree.children(index).values()  # A composite is tied if its parts are.
+            # A subclass is tied if its inner tensors are.
+            parts = self._tree.children(index).values()
             first = next((at for at in parts if self._tree.entries[at].kind == TENSOR), index)
             tie = self._tree.entries[first].tie
             paths.setdefault(first if tie < 0 else tie, []).append(path)
         return {path: tied for tied in paths.values() for path in tied}
 
     def _saved_parameter(self, named: NamedParameter) -> Entry | None:
-        """The node of the parameter itself, if the source has it under the live name."""
+        """The entry of the parameter itself, if the source has it under the live name."""
         tensors = self._tree.tensors
         return next((self._tree.entries[tensors[n]] for n in named.names if n in tensors), None)
 
@@ -211,7 +218,11 @@ class OptimizerMatch:
         )
 
     def _subclass(self, parameter: Any, named: NamedParameter, index: int) -> Any:
-        """State that was a subclass only because its parameter was one follows the parameter."""
+        """Rebuild state that was saved as a tensor subclass.
+
+        If it was a subclass only because its parameter was, and that is plain here, it is plain
+        too.
+        """
         entry = self._saved_parameter(named)
         unwraps = bool(entry and entry.kind == CONTAINER) and not is_subclass(parameter)
         self._rebuilder.take(index)
@@ -287,7 +298,7 @@ class OptimizerMatch:
         return {**own, **live, **copy.deepcopy(options), **kept}
 
     def _entry(self, parameter: torch.Tensor, parts: list[NamedParameter], current: Any) -> Any:
-        """One parameter's state. A flat parameter has several parts, each saved for itself."""
+        """One parameter's state. An FSDP1 flat parameter's is assembled from that of its parts."""
         held = {}
         for named in parts:
             index = self._take(self._matches[named][1])
@@ -330,11 +341,14 @@ class OptimizerMatch:
         return self._rebuilder.targets.bulk.add(live, index)
 
     def _like(self, parameter: Any, index: int) -> torch.Tensor | None:
-        """`empty_like`, read in bulk, with no detour through DTensor. None if that cannot be."""
+        """A fresh tensor like the parameter, to be read in bulk; or None if that is not possible.
+
+        It avoids `empty_like` on a DTensor, which is slow.
+        """
         if type(shards.local_part(parameter)) not in (torch.Tensor, torch.nn.Parameter):
             return None
-        shard = self._pieces.get(id(parameter)) or self._rebuilder.piece(parameter, index)
-        self._pieces[id(parameter)] = shard
+        shard = self._local_shards.get(id(parameter)) or self._rebuilder.piece(parameter, index)
+        self._local_shards[id(parameter)] = shard
         if len(shard.boxes) != 1 or not tensor_bytes.is_flat(shard.views[0]):
             return None
         view = shard.views[0]
@@ -347,7 +361,10 @@ class OptimizerMatch:
         return tensor_bytes.allocated(make, nbytes, lambda: self._tree.path(index))
 
     def _nested(self, parameter: Any, named: NamedParameter, index: int) -> Any:
-        """Inside a container, what has the shape of a DTensor parameter is sharded like it."""
+        """Rebuild a container in the state.
+
+        A tensor shaped like a DTensor parameter is sharded alike.
+        """
         entry = self._tree.entries[index]
         if self._tree.is_composite(index):
             return self._subclass(parameter, named, index)

@@ -1,4 +1,4 @@
-"""Builds saved values anew, where the live state has no object to fill."""
+"""Builds saved values as new objects, where the live state has none to fill."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from shardkeep.state.values.decoding import Decoder
 
 
 class Rebuilder:
-    """What every part of one match shares. Tensors that it makes hold nothing until the read."""
+    """Builds values, and holds what all parts of one match share.
+
+    The tensors that it returns are uninitialized until the read.
+    """
 
     def __init__(
         self,
@@ -61,12 +64,15 @@ class Rebuilder:
         return bool(self.tree.entries[index].flags & PER_RANK)
 
     def piece(self, tensor: Any, index: int) -> LocalShard:
-        """A tensor's piece. For a node that each rank saved for itself, that is its local part."""
+        """A tensor's local shard. For a per-rank entry, the local tensor counts as the whole."""
         cutter = self._live.columns.cutter
         return cutter.piece(shards.local_part(tensor) if self.is_per_rank(index) else tensor)
 
     def take(self, index: int) -> bool:
-        """Note that this rank asks for the node. False if it is other ranks' own."""
+        """Record that this rank uses the entry.
+
+        Returns False if it is other ranks' per-rank state.
+        """
         self.mismatches.taken.update(self.tree.variants(index))
         if self.is_per_rank(index) and not self.tree.holds(index):
             self.warnings.left[self.tree.path(index)] = self.tree.world_size
@@ -85,7 +91,7 @@ class Rebuilder:
         return live.value
 
     def value(self, index: int, own_classes: containers.Classes | None = None) -> Any:
-        """Whatever was saved at the node; None if it is other ranks' own."""
+        """Build whatever was saved at the entry; None if it is other ranks' per-rank state."""
         if not self.take(index):
             return None
         entry = self.tree.entries[index]
@@ -104,7 +110,10 @@ class Rebuilder:
     def tensor(
         self, index: int, device: torch.device | None, *, is_whole_here: bool = False
     ) -> Any:
-        """A whole tensor or array. With no `device`, it goes to the kind that it was saved from."""
+        """A fresh, whole tensor or array. With no `device`, it goes to the kind it was saved from.
+
+        One that was sharded gets a warning, unless `is_whole_here` says that the live one is whole.
+        """
         entry = self.tree.entries[index]
         if entry.flags & SHARDED and self._world_size > 1 and not is_whole_here:
             self.warnings.gathered.append(self.tree.path(index))
@@ -115,7 +124,7 @@ class Rebuilder:
     def subclass(
         self, index: int, device: torch.device | None, *, is_whole_here: bool = False
     ) -> Any:
-        """`tensor` for a composite."""
+        """As `tensor`, for a tensor subclass."""
         flags = 0
         for at in (index, *self.tree.children(index).values()):
             flags |= self.tree.entries[at].flags
@@ -128,9 +137,9 @@ class Rebuilder:
     def container(
         self, index: int, items: list[tuple[Key, Any]], like: Any, kind: ContainerNode | None = None
     ) -> Any:
-        """The saved container around these items, or one of the given kind.
+        """Build the saved type of container around these items, or the type of `kind` if given.
 
-        `like` is the live one in its place.
+        `like` is the live container at that path, whose class is preferred.
         """
         own_classes: containers.Classes = {}
         containers.split(like, own_classes)
@@ -144,12 +153,14 @@ class Rebuilder:
         return built
 
     def _decoder_with(self, own_classes: containers.Classes) -> Decoder:
-        """The live value's own classes come first, because names need not be unique."""
+        """A decoder that prefers the live value's own classes, because class names need not be
+        unique.
+        """
         classes = self._classes
         return Decoder(ChainMap(own_classes, classes) if own_classes else classes, self.newer)
 
     def note_lacking(self, decoder: Decoder, index: int) -> None:
-        """Put down to this node the classes that the decoder has had to do without."""
+        """Record a warning at this entry for the classes that the decoder could not find."""
         if decoder.lacking:
             self.warnings.lacking[self.tree.path(index)] = ", ".join(sorted(decoder.lacking))
             decoder.lacking.clear()

@@ -18,7 +18,7 @@ class Schedulers:
         self._tree, self._decoder = rebuilder.tree, rebuilder.decoder
         self.waiting: list[tuple[ObjectNode, int]] = []
         self.may_be_hidden = False
-        """Whether some other object may hold a scheduler, whose lists nothing has reordered."""
+        """Whether some other object may hold a scheduler, whose lists would not be reordered."""
 
     def match(
         self,
@@ -26,7 +26,7 @@ class Schedulers:
         as_saved: Callable[[Node, int], Any],
         changes: Changes,
     ) -> None:
-        """`optimizers` is by the `id`s of their members."""
+        """Queue each scheduler's load. `optimizers` is keyed by the `id`s of each one's stages."""
         # The groups of DCP's flat form were not saved, so there the lists stay in their order.
         unscheduled = {key: it for key, it in optimizers.items() if not it.saved.is_flat}
         grouped, tree = dict(unscheduled), self._tree

@@ -1,4 +1,4 @@
-"""Restores the places where the saved tensor, or the live one, is a composite."""
+"""Plans the restore of a tensor where the saved one or the live one is a tensor subclass."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ Change = functools.partial[Any]
 
 
 class SubclassRestorer:
-    """A live subclass is filled part by part. Anything else is built anew."""
+    """A live subclass that fits is filled one inner tensor at a time. Any other is rebuilt."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class SubclassRestorer:
             return None
 
     def _dense(self, index: int, held: tuple[Box, ...] | None) -> StoredTensor | None:
-        """The saved elements as one dense tensor, if that is all that there is to these boxes."""
+        """The saved data in these boxes as one dense tensor; None if it is more than that."""
         tree = self._tree
         if not tree.is_composite(index):
             return tree.stored(index)
@@ -97,7 +97,7 @@ class SubclassRestorer:
         return whole if isinstance(whole, StoredTensor) else whole[name] if name else None
 
     def _memory(self, tensor: Any, parts: Tagged | None) -> LocalShard | None:
-        """The live elements as a piece of one dense tensor, if that is all that there is."""
+        """The live data as a shard of one dense tensor; None if it is more than that."""
         if parts is None:
             return self._cutter.piece(tensor)
         if not (name := only_part(parts)):
@@ -107,7 +107,10 @@ class SubclassRestorer:
         return self._cutter.piece(parts[name])
 
     def in_place(self, tensor: Any, index: int, *, in_module: bool) -> tuple[Any, list[Change]]:
-        """What belongs in the live tensor's place, and what is left to do after the read."""
+        """Plan to fill the tensor.
+
+        Returns what belongs in its place, and the changes after the read.
+        """
         shape = saved.shape_at(self._tree, index)
         if shape != tuple(tensor.shape):
             self._mismatch(index, f"has shape {shape}", str(tuple(tensor.shape)))
@@ -145,7 +148,7 @@ class SubclassRestorer:
         return changes + self._settings(tensor, parts, content, index)
 
     def _settings(self, tensor: Any, parts: Tagged, content: Tagged, index: int) -> list[Change]:
-        """Attributes that are no tensors become the saved ones too."""
+        """The changes that give the tensor's other attributes their saved values."""
         return [
             functools.partial(
                 object.__setattr__, tensor, name, self._built(it, index, tensor.device)
@@ -157,7 +160,7 @@ class SubclassRestorer:
     def _by_copy(
         self, tensor: Any, parts: Tagged | None, content: Any, index: int, in_module: bool
     ) -> tuple[Any, list[Change]]:
-        """What `load_state_dict` does: build the saved tensor, and let `copy_` convert it."""
+        """Do as `load_state_dict` does: build the saved tensor, and let `copy_` convert it."""
         tags = {getattr(it, "tag", None) for it in (parts, content)}
         if tags == {QUANTIZED} or (tags == {SPARSE} and parts and parts.detail == content.detail):
             new = self._built(content, index, tensor.device)
@@ -174,7 +177,10 @@ class SubclassRestorer:
         return tensor, []
 
     def like(self, parameter: Any, index: int, *, unwraps: bool, is_per_rank: bool) -> Any:
-        """An optimizer's state for a parameter, sharded like it. `unwraps` asks for a plain one."""
+        """Build optimizer state that is sharded like its parameter.
+
+        `unwraps` asks for a plain tensor.
+        """
         mine, shape = local(parameter), saved.shape_at(self._tree, index)
         is_sharded = isinstance(parameter, DTensor)
         if not is_sharded or shape != tuple((mine if is_per_rank else parameter).shape):
@@ -227,7 +233,7 @@ def _can_copy(tensor: Any, new: Any) -> bool:
     try:
         with torch.no_grad():
             tensor.detach().clone().copy_(new)
-    except Exception:  # Each class has its own way to say that it cannot.
+    except Exception:  # Each class raises its own kind of error.
         return False
     return True
 

@@ -1,4 +1,4 @@
-"""The reads that a restore will make: which memory each goes to, and what stands in its way."""
+"""Collects the reads of a restore, and checks the memory that each one goes to."""
 
 from __future__ import annotations
 
@@ -49,10 +49,10 @@ def _keeps_every_value(saved: torch.dtype, live: torch.dtype) -> bool:
 
 
 class BulkReads:
-    """The reads of ordinary tensors, gathered by form.
+    """The reads of ordinary tensors, grouped by their `TensorMetadata` for speed.
 
-    An ordinary tensor is one box with the saved dtype and shape, has its memory to itself, and was
-    saved with one value and no tie. In most states, nearly every tensor is.
+    An ordinary tensor is one box with the saved dtype and shape, shares its memory with no other,
+    and was saved with one value and no tie. In most states, nearly every tensor is.
     """
 
     def __init__(self, live: Captured, tree: ManifestTree, shared: set[int]) -> None:
@@ -66,7 +66,7 @@ class BulkReads:
             else None
             for metadata in live.columns.forms
         ]
-        """For each form, the kind, type and detail of a node that fits it."""
+        """For each `TensorMetadata`, the kind, type and detail of an entry that fits it."""
         by_rank = PER_RANK | DIFFERS
         special = [
             i for i, entry in enumerate(tree.entries) if entry.flags & by_rank or entry.tie >= 0
@@ -76,7 +76,7 @@ class BulkReads:
         self._fresh: dict[tuple[Any, Box], list[tuple[int, torch.Tensor]]] = defaultdict(list)
 
     def add(self, live: TensorNode, index: int) -> bool:
-        """Plan to fill a live tensor from a node, if it is ordinary."""
+        """Plan to fill a live tensor from an entry, if it is ordinary. Returns whether it is."""
         metadata = self._table.metadata_ids[live.number]
         if (
             self._nodes[index][2:5] != self._fitting[metadata]
@@ -89,14 +89,14 @@ class BulkReads:
         return True
 
     def add_fresh(self, local: torch.Tensor, box: Box, index: int) -> bool:
-        """The same for a box of the node's shape and dtype, in memory that was just allocated."""
+        """As `add`, for a box of the entry's shape and dtype in memory that was just allocated."""
         if index in self._special or not tensor_bytes.is_flat(local):
             return False
         self._fresh[self._nodes[index][3:5], box].append((index, local))
         return True
 
     def addresses(self) -> Iterator[int]:
-        """Where the live tensors begin that will be filled."""
+        """The addresses of the live tensors that will be filled."""
         return (self._table.addresses[n] for pairs in self._live.values() for _, n in pairs)
 
     def __iter__(self) -> Iterator[BulkRead]:
@@ -113,7 +113,7 @@ class BulkReads:
 
 
 class Targets:
-    """Gives each stretch of memory to one saved tensor, and collects the reads."""
+    """Assigns each range of live memory to one saved tensor, and collects the reads."""
 
     def __init__(
         self, live: Captured, tree: ManifestTree, mismatches: Mismatches, warnings: RestoreWarnings
@@ -126,16 +126,16 @@ class Targets:
         self.reads: list[ReadItem] = []
         self.bulk = BulkReads(live, tree, self._aliases.shared)
         self._claimed: dict[Hashable, tuple[int, Copy, int]] = {}
-        """By `LocalShard.memory()`: the node that fills it, which copy, and its address."""
+        """By `LocalShard.memory()`: the entry that fills it, which copy, and its address."""
         self._parameters: dict[Copy, int] = {}
         self._made: dict[Copy, torch.Tensor] = {}
         self._reused: dict[Copy, Any] = {}
         self._parts: set[int] = set()
-        """The addresses of the parts of composites."""
+        """The addresses of the inner tensors of subclasses that will be filled."""
         self._checks: list[tuple[Callable[[], None], int]] = []
 
     def addresses(self) -> set[int]:
-        """Where the tensors begin that will be filled, apart from whole fresh ones."""
+        """The addresses of the tensors that will be filled, apart from whole fresh ones."""
         claimed = (address for _, _, address in self._claimed.values())
         return {*self.bulk.addresses(), *claimed, *self._parts}
 
@@ -143,7 +143,7 @@ class Targets:
         return shard.memory() not in self._claimed
 
     def can_overwrite(self, shard: LocalShard) -> bool:
-        """Whether a live tensor that need not keep its identity may be filled all the same."""
+        """Whether a live tensor that could be replaced may safely be filled instead."""
         return self.is_free(shard) and self._aliases.can_overwrite(shard) and shard.is_fillable()
 
     def will_hold(self, shard: LocalShard, index: int) -> bool:
@@ -151,7 +151,7 @@ class Targets:
         return claim is not None and claim[1] == self._tree.copy_of(index)
 
     def fill(self, shard: LocalShard, index: int, *, is_parameter: bool = False) -> None:
-        """Plan to fill the piece, which has the node's shape."""
+        """Plan to fill the local shard, whose global shape is the entry's."""
         tree = self._tree
         entry = tree.entries[index]
         if not shard.views:
@@ -174,7 +174,7 @@ class Targets:
             self.reads.append(tree.read(which, box, view))
 
     def fill_from(self, shard: LocalShard, stored: StoredTensor, index: int) -> None:
-        """Plan to fill the piece from a part of the composite at that node."""
+        """Plan to fill the local shard from an inner tensor of the subclass at that entry."""
         saved = tensor_bytes.dtype_of(stored.dtype)
         if saved is not shard.dtype and not _keeps_every_value(saved, shard.dtype):
             self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {shard.dtype})")
@@ -186,7 +186,7 @@ class Targets:
         self._checks.append((check, index))
 
     def cast(self, index: int, dtype: torch.dtype) -> None:
-        """Note that a node will end up in a tensor of another dtype."""
+        """Record a warning if casting the entry to this dtype may lose precision."""
         saved = tensor_bytes.dtype_of(self._tree.entries[index].type)
         if not _keeps_every_value(saved, dtype):
             self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
@@ -208,7 +208,7 @@ class Targets:
         return next(iter(self._accelerators), None) or devices.current() or devices.HOST
 
     def fresh(self, index: int, device: torch.device | None) -> torch.Tensor:
-        """A new whole tensor that will be filled; the same one again for a tie."""
+        """A new whole tensor that will be filled. Tied entries get the same one."""
         entry, which = self._tree.entries[index], self._tree.copy_of(index)
         if device is None:
             device = self.device_for(entry.flags)
@@ -231,12 +231,15 @@ class Targets:
         return {box for rank, box in layout if rank == self._tree.rank} == set(shard.boxes)
 
     def _equal(self, shard: LocalShard, one: Copy, two: Copy) -> bool:
-        """Other tools, and pipeline stages, store a tied weight twice. Equal copies will do."""
+        """Whether two stored copies are equal.
+
+        Other tools and pipeline stages store a tie twice.
+        """
         pairs = zip(self._slabs(shard, one), self._slabs(shard, two), strict=True)
         return all(to_bytes(first) == to_bytes(second) for (_, first), (_, second) in pairs)
 
     def _slabs(self, shard: LocalShard, which: Copy) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Small parts of a live piece, each with what was saved for it."""
+        """Bounded parts of a live shard, each with the saved values for it."""
         for box, view in zip(shard.boxes, shard.views, strict=True):
             for start in range(0, box.volume, _COMPARE_ELEMENTS):
                 stop = min(box.volume, start + _COMPARE_ELEMENTS)

@@ -17,7 +17,7 @@ _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
 
 class ValueUpdater:
-    """Adds to `changes` what will make the old value equal the new, and changes nothing itself."""
+    """Queues the changes that will make a live value equal the saved one, in place if possible."""
 
     def __init__(
         self, changes: Changes, newer: decoding.Newer, unshared_arrays: Callable[[], set[int]]
@@ -25,14 +25,14 @@ class ValueUpdater:
         self._unshared_arrays = functools.cache(unshared_arrays)
         self._changes = changes
         self._done: dict[int, Any] = {}
-        """By `id`, what each old value will become."""
+        """By the `id` of each live value, the saved value that it will become."""
         self._newer = newer
 
     def update(self, old: Any, new: Any) -> Any:
-        """What belongs in the old one's place: itself, if it can be changed."""
+        """Plan the update. Returns `old` if that can be changed in place, and otherwise `new`."""
         if type(old) is not type(new) or old is new or type(old) in _IMMUTABLE:
             return new
-        if isinstance(old, enum.Enum):  # A member may be a dataclass too.
+        if isinstance(old, enum.Enum):  # An enum's member may be a dataclass too.
             return new
         change: Callable[[Any, Any], object]
         if type(old) in (list, deque, tuple):
@@ -50,7 +50,7 @@ class ValueUpdater:
             fits = (old.dtype, old.shape) == (new.dtype, new.shape) and old.flags.writeable
             if not fits or (0 in old.strides and old.size > 1):
                 return new
-            # New numbers may not have been read yet, so they cannot be compared with others.
+            # The new array may not have been read yet, so it cannot be compared with another.
             is_taken = id(old) in self._done
             if decoding.is_numeric_array(old) and (
                 is_taken or id(old) not in self._unshared_arrays()
@@ -86,7 +86,10 @@ class ValueUpdater:
             containers.put(new, name, olds[name])
 
     def _equal(self, first: Any, second: Any) -> bool:
-        """Whether two new values are equal. Their items may be old objects, yet to be refilled."""
+        """Whether two saved values are equal.
+
+        Their items may be live objects, yet to be updated.
+        """
         if first is second or id(first) in self._done or type(first) is not type(second):
             return first is second
         one, two = containers.split(first, {}), containers.split(second, {})

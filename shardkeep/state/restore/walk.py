@@ -1,9 +1,12 @@
-"""Walks the live and the saved tree side by side, and decides how each place is restored.
+"""Walks the live and the saved tree side by side, and decides how each node is restored.
 
-There are three ways. The caller's own containers and a module's tensors are *pinned*: they keep
-their identity, and keys and shapes must fit. An object's state dict is *loose*: it is rebuilt as
-it was saved, with the live one as a guide to layouts. A plain value is built loose, and then
-*refilled* into the live object.
+There are three ways:
+
+- *In place.* The caller's containers and a plain module's tensors keep their identity, so keys and
+  shapes must fit.
+- *Rebuilt.* What the user's loading code is given is built anew, as `torch.load` would build it.
+  The live value only says which device it goes to, and which tensors are sharded.
+- *Updated.* A plain value is rebuilt, and its content is then copied into the live object.
 """
 
 from __future__ import annotations
@@ -55,7 +58,10 @@ from shardkeep.state.values import containers
 
 
 class Matcher:
-    """Each method returns what belongs in the live object's place: nearly always that object."""
+    """Visits the nodes. Each visit returns what belongs in the live object's place.
+
+    That is nearly always the live object itself.
+    """
 
     def __init__(
         self, live: Captured, rebuilder: Rebuilder, changes: Changes, rank: int, world_size: int
@@ -70,22 +76,23 @@ class Matcher:
         self._changes = changes
         self._updater = ValueUpdater(changes, rebuilder.newer, rebuilder.unshared_arrays)
         self._rank, self._world_size = rank, world_size
-        # What is put off until the whole tree has been seen.
+        # These are finished only after the whole tree has been visited.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
         self._schedulers = Schedulers(rebuilder)
         self._absent: list[tuple[str, Node]] = []
         self.undecided: list[tuple[dict[Any, Any], Key, int]] = []
-        """Items of an object's state that it has no key for, and that may be another rank's."""
+        """See `Match.undecided`."""
 
     def run(self, root: Node) -> list[OptimizerMatch]:
-        """Match the whole state, and return what became of its optimizers."""
+        """Match the whole state, and return the matches of its optimizers."""
         root, entries = keys.of_top(root, self._tree, self._rebuilder.decoder)
         self._tree.fetch([0] if entries is None else entries.values())
         if entries is None:
             self._restore_in_place(root, 0, Scope())
         else:
             assert isinstance(root, ContainerNode)
-            for key, index in entries.items():  # An optimizer must know of renamed parameters.
+            # Optimizers need to know which parameters are renamed or resized.
+            for key, index in entries.items():
                 if isinstance(child := root.children[key], ObjectNode) and child.modules:
                     self._modules.plan(child, index)
             self._container_in_place(root, 0, entries, Scope())
@@ -98,12 +105,12 @@ class Matcher:
         return list(self._optimizers.values())
 
     def _is_missing(self, live: Node) -> bool:
-        """Whether this rank should report a place that the checkpoint lacks."""
+        """Whether this rank should report a node that the checkpoint lacks."""
         if not isinstance(live, TensorNode):
             return not (self._tree.lost_keys and dcp_losses.has_no_leaf(live))
         shard = self._table.piece(live.number)
         if shard.sharded and not shard.views:
-            return False  # The ranks that have some of it report it.
+            return False  # The ranks that hold a part of it report it.
         return self._targets.is_free(shard)  # Otherwise it is tied to a tensor that is filled.
 
     def _restore_in_place(self, live: Node, index: int, scope: Scope) -> Any:
@@ -157,7 +164,7 @@ class Matcher:
         if replaced and isinstance(live.value, tuple):
             items = (replaced.get(key, child.value) for key, child in live.children.items())
             return tuple.__new__(type(live.value), items)
-        if replaced and live.tag == "deque":  # Finding one item of a deque takes a walk along it.
+        if replaced and live.tag == "deque":  # Assigning one item of a deque takes linear time.
             whole = [replaced.get(key, child.value) for key, child in live.children.items()]
             self._changes.add(containers.replace_content, live.value, whole)
             return live.value
@@ -184,7 +191,7 @@ class Matcher:
                 path = join_path([self._tree.path(index), key] if index else [key])
                 self._absent.append((path, child))
                 continue
-            # What is no tensor, as the lists of a metric, the module takes with its own code.
+            # A module takes containers and extra state with its own code, so they are rebuilt.
             is_rebuilt = of_module and (
                 type(child) is ContainerNode or str(key).endswith(EXTRA_STATE)
             )
@@ -277,7 +284,10 @@ class Matcher:
         return self._tensors.fresh(live, index, will_be_cast=True)
 
     def _rebuild(self, live: Node, index: int, scope: Scope, *, of_module: bool = False) -> Any:
-        """The saved value. `of_module` says that it is an item of a module's state dict."""
+        """Build the saved value anew.
+
+        `of_module` says that it is an item of a module's state dict.
+        """
         if not self._rebuilder.take(index):
             return live.value
         entry = self._tree.entries[index]

@@ -1,4 +1,4 @@
-"""Takes a composite apart into tensors and plain values. Nothing is copied.
+"""Flattens a tensor subclass into inner tensors and plain values. Nothing is copied.
 
 A subclass is stored as `torch.save` stores it: its class by name, and its attributes. So one form
 serves a restore, an export and another tool's file.
@@ -34,7 +34,7 @@ def local(tensor: Any) -> Any:
 
 
 def is_subclass(value: Any) -> bool:
-    """Whether it is a tensor, or a DTensor around one, that `flatten` can take."""
+    """Whether `flatten` can take this tensor, or the local tensor of this DTensor."""
     tensor = local(value)
     if not isinstance(tensor, torch.Tensor) or torch_private.is_sharded_tensor(tensor):
         return False
@@ -53,12 +53,12 @@ def name_of(constant: torch.dtype | torch.layout) -> str:
 
 
 def shape_of(subclass: Tagged | StoredTensor) -> Shape:
-    """Every composite's detail begins with its dtype and its shape."""
+    """The shape of a flattened subclass, whose `detail` begins with its dtype and its shape."""
     return subclass.detail[1] if isinstance(subclass, Tagged) else subclass.shape
 
 
 def flatten(tensor: torch.Tensor, classes: Classes) -> Tagged:
-    """Its parts, with a stand-in for each object that needs a class."""
+    """The tensor's inner tensors and attributes. A placeholder names each class that they need."""
     kind, detail = type(tensor), (name_of(tensor.dtype), tuple(tensor.shape))
     if torch_private.overrides_dispatch(kind):
         return Tagged(SUBCLASS, (*detail, *_named(kind, classes)), _wrapped(tensor, classes))
@@ -76,10 +76,13 @@ def _named(kind: Any, classes: Classes) -> tuple[str, str]:
 
 
 def _wrapped(tensor: Any, classes: Classes) -> dict[str, Any]:
-    """A state dict holds a detached parameter, which may have dropped what it only caches."""
+    """The attributes of a wrapper subclass, as a state dict would hold them.
+
+    A state dict has the detached parameter, which may have dropped what it only caches.
+    """
     try:
         seen = tensor.detach() if torch_private.is_parameter(tensor) else tensor
-    except Exception:  # A subclass need not support any one operation.
+    except Exception:  # A subclass need not support `detach`.
         seen = tensor
     seen = seen if type(seen) is type(tensor) else tensor
     parts = {key: symbolic(it, classes) for key, it in torch_private.attributes(seen).items()}
@@ -112,7 +115,10 @@ def _sparse(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def symbolic(value: Any, classes: Classes, depth: int = 0) -> Any:
-    """An attribute with its classes named in full, so that an export needs none of them."""
+    """The attribute, with a placeholder that gives the module and name of each class in it.
+
+    An export can then write it without having those classes.
+    """
     kind = type(value)
     if depth > MAX_DEPTH // 2:
         raise Refusal("a tensor with an attribute that contains itself", "Break the cycle.")
@@ -143,11 +149,15 @@ def _key(key: Any, classes: Classes) -> Any:
 
 
 def _without_classes(value: Any) -> Any:
-    """A class that is not named in full could not be found again."""
+    """The value, unless it needs a class.
+
+    Without its module's name, that could not be found again.
+    """
     needed: Classes = {}
     if not isinstance(value, torch.Tensor):
         containers.split(value, needed)
-        with contextlib.suppress(encoding.NotPlain, Refusal):  # The walk reports the latter.
+        # `capture` reports a `Refusal`, with the path.
+        with contextlib.suppress(encoding.NotPlain, Refusal):
             encoding.dumps(value, needed)
     if names := containers.needed_names(needed):
         raise Refusal(
@@ -164,7 +174,9 @@ def is_tensor(part: Any) -> bool:
 
 
 def only_part(subclass: Tagged | StoredTensor) -> str | None:
-    """For a subclass that is just one dense tensor of its own shape and dtype, that part's name."""
+    """If the subclass wraps just one dense tensor of its own shape and dtype, that attribute's
+    name.
+    """
     if not isinstance(subclass, Tagged) or subclass.tag != SUBCLASS:
         return None
     names = [name for name, part in subclass.items() if is_tensor(part)]
@@ -176,7 +188,7 @@ def only_part(subclass: Tagged | StoredTensor) -> str | None:
 
 
 def resized(subclass: Tagged, shape: Shape, parts: dict[str, Any]) -> Tagged:
-    """The subclass with another shape and other parts. An attribute that was its size follows."""
+    """A copy with another shape and these inner tensors. An attribute equal to its size follows."""
     old = torch.Size(shape_of(subclass))
     items = {
         name: torch.Size(shape) if type(part) is torch.Size and part == old else part

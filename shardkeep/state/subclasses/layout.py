@@ -1,4 +1,4 @@
-"""How a live composite is laid out in a state's tree, when it is whole and when it is sharded."""
+"""How a live tensor subclass is laid out in the tree, when it is whole and when it is sharded."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from shardkeep.state.values import containers
 from shardkeep.state.values.containers import Classes
 
 PLACE, PIECE = "place", "piece"
-"""The children of a `pieces` container."""
+"""The children of a stored `pieces` container: a shard's boxes, and its flattened subclass."""
 
 
 class SubclassLayout:
-    """Describes the composites of one state. Many are alike, and a class is asked only once."""
+    """Describes the subclasses of one state. Many are alike, so how each is sliced is cached."""
 
     def __init__(self, cutter: Cutter) -> None:
         self._cutter = cutter
         self._axes: dict[Hashable, resharding.Axes | None] = {}
 
     def describe(self, tensor: Any, classes: Classes) -> tuple[Tagged, int]:
-        """The container that stands for it, and that container's flags."""
+        """The container that is stored in the tensor's place, and that container's flags."""
         parts = flatten(local(tensor), classes)
         if not isinstance(tensor, DTensor):
             return parts, 0
@@ -51,7 +51,10 @@ class SubclassLayout:
 
 
 def require_known(needed: Classes, known: Classes) -> None:
-    """A fresh optimizer has no state yet, so a restore must find these classes somewhere else."""
+    """Refuse optimizer state whose classes a restore could not find.
+
+    A fresh optimizer has no state yet, so they must be elsewhere in the state, or registered.
+    """
     lacking = [name for name, kinds in needed.items() if kinds and name not in known]
     if lacking := lacking and [name for name in lacking if name not in containers.safe_classes()]:
         raise Refusal(

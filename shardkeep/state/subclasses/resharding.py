@@ -1,7 +1,8 @@
-"""Cuts a stored subclass into a rank's piece, and joins the ranks' pieces.
+"""Slices a stored tensor subclass into a rank's shard, and joins the ranks' shards.
 
-Only its class knows how its parts follow its elements: scales may go by block, and a table may
-belong to the whole. So the class is asked to slice one, and the parts' shapes tell the rule.
+Only its class knows how its inner tensors follow its elements: scales may go by block, and a table
+may belong to the whole. So the class is asked to slice an instance, and the shapes of the inner
+tensors tell the rule.
 """
 
 from __future__ import annotations
@@ -23,19 +24,19 @@ from shardkeep.state.values import encoding
 _META = torch.device("meta")
 
 Axes = dict[str, int | None]
-"""For each tensor among the parts, the axis that is cut along with the whole; or None."""
+"""For each inner tensor, the axis that is sliced along with the whole; or None."""
 
 
 class CannotReshard(Exception):
-    """The parts cannot be rearranged without changing a value. The argument says why."""
+    """The inner tensors cannot be resharded without changing a value. The argument says why."""
 
 
 class SavedShard(NamedTuple):
-    """What one rank had of a sharded composite."""
+    """What one rank saved of a sharded subclass."""
 
     boxes: tuple[Box, ...]
     axes: Axes | None
-    """For the one dimension that was sharded, if the rank found them out."""
+    """The `Axes` for the one dimension that was sharded, if the saving rank could find them."""
     content: Tagged | StoredTensor
 
 
@@ -44,7 +45,7 @@ def _slice(tensor: torch.Tensor, dim: int, start: int, stop: int) -> tuple[Tagge
         with torch.no_grad():
             before = flatten(tensor, {})
             after = flatten(torch.ops.aten.slice.Tensor(tensor, dim, start, stop), {})
-    except Exception as error:  # Each class has its own way to say that it cannot.
+    except Exception as error:  # Each class raises its own kind of error.
         raise CannotReshard(f"its class cannot slice it there ({error})") from error
     axes: Axes = {}
     for name, part in before.items():
@@ -74,12 +75,12 @@ def same(one: Any, two: Any) -> bool:
 
 
 def _attributes(subclass: Tagged) -> dict[str, Any]:
-    """Those that are no tensors, and do not just repeat its size."""
+    """The attributes that are no tensors, and do not just repeat the subclass's size."""
     return {k: it for k, it in sorted(resized(subclass, (), {}).items()) if not is_tensor(it)}
 
 
 def axes_of(tensor: torch.Tensor, dim: int) -> Axes | None:
-    """How pieces like this one would join along a dimension; None if that cannot be told."""
+    """How shards like this one would join along a dimension; None if the class cannot slice it."""
     length = tensor.shape[dim]
     for count in (n for n in range(2, length + 1) if length % n == 0):
         try:
@@ -115,7 +116,7 @@ def _along(shape: Shape, axis: int, start: int, length: int) -> Box:
 
 
 def cut(saved: Tagged, box: Box, classes: Mapping[str, Any]) -> Tagged:
-    """The composite that stands for one box of this one."""
+    """The flattened subclass for one box of this one."""
     shape = shape_of(saved)
     if box.size == shape:
         return saved
@@ -139,7 +140,10 @@ def cut(saved: Tagged, box: Box, classes: Mapping[str, Any]) -> Tagged:
 def joined(
     pieces: Sequence[SavedShard], shape: Shape, fill: Fill, classes: Callable[[], Mapping[str, Any]]
 ) -> Tagged | StoredTensor:
-    """The whole composite. Only parts that every piece has a copy of are read, to compare them."""
+    """The whole subclass.
+
+    It reads only the inner tensors that each shard repeats, to compare them.
+    """
     if any(len(shard.boxes) > 1 for shard in pieces):
         raise CannotReshard("a rank had several boxes of it")
     by_box = dict(sorted({it.boxes[0]: it for it in reversed(pieces) if it.boxes}.items()))

@@ -1,4 +1,4 @@
-"""A stored composite, as a `Tagged` with a `StoredTensor` for each of its tensors."""
+"""Reads a stored tensor subclass as a `Tagged`, with a `StoredTensor` for each inner tensor."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ def _symbolic(tree: ManifestTree, index: int) -> Any:
     return tree.build(index, Decoder({}, symbolic=True), lambda at: _symbolic(tree, at))
 
 
-def _piece(entry: Mapping[str, Any]) -> SavedShard:
+def _saved_shard(entry: Mapping[str, Any]) -> SavedShard:
     held, axes = entry[PLACE]
     return SavedShard(tuple(Box(*box) for box in held), axes, entry[PIECE])
 
 
-def _pieces(tree: ManifestTree, index: int) -> list[SavedShard]:
-    """Of one of our checkpoints, each rank has a copy of the container's two children."""
+def _saved_shards(tree: ManifestTree, index: int) -> list[SavedShard]:
+    """The saved shards.
+
+    In our checkpoints, each rank stores its own two children of the container.
+    """
     found: list[SavedShard] = []
     for at in tree.variants(index):
         entry = tree.entries[at]
@@ -45,24 +48,27 @@ def _pieces(tree: ManifestTree, index: int) -> list[SavedShard]:
             if tree.source.manifest.layouts[entry.layout]:
                 raise CannotReshard("its pieces are not all of one subclass")
         elif tree.child(at, PIECE) is None:
-            found += map(_piece, _symbolic(tree, at).values())
+            found += map(_saved_shard, _symbolic(tree, at).values())
         else:
-            found += (_piece(_symbolic(tree.as_rank(r), at)) for r in ranks_in(entry.holders))
+            found += (_saved_shard(_symbolic(tree.as_rank(r), at)) for r in ranks_in(entry.holders))
     return found
 
 
-def _is_in_pieces(tree: ManifestTree, index: int) -> bool:
+def _is_sharded(tree: ManifestTree, index: int) -> bool:
     return any(tree.entries[at].type == PIECES for at in tree.variants(index))
 
 
 def shape_at(tree: ManifestTree, index: int) -> tuple[int, ...]:
-    """The whole shape of a composite, or of a tensor."""
+    """The global shape of a tensor or a tensor subclass."""
     entry = tree.entries[index]
     return entry.detail if entry.kind == TENSOR else entry.detail[1]
 
 
 def is_plain_in(tree: ManifestTree, index: int, held: tuple[Box, ...]) -> int | None:
-    """Where ranks' pieces were of both kinds: the node of the plain ones, if it has these boxes."""
+    """The entry of the plain shards, if they cover these boxes.
+
+    That applies where some ranks' shards were plain tensors and others' were subclasses.
+    """
     for at in tree.variants(index):
         if (entry := tree.entries[at]).kind == TENSOR and entry.layout >= 0:
             written = {box for _, box in tree.source.manifest.layouts[entry.layout]}
@@ -75,21 +81,21 @@ def is_plain_in(tree: ManifestTree, index: int, held: tuple[Box, ...]) -> int | 
 def part(
     tree: ManifestTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
 ) -> Tagged | StoredTensor:
-    """What a rank that has these boxes holds of it; with None, the whole. See `CannotReshard`."""
+    """The shard for these boxes, or with None the whole subclass. It may raise `CannotReshard`."""
     return problems.built(lambda: _part(tree, index, held, classes), lambda: tree.path(index))
 
 
 def _part(
     tree: ManifestTree, index: int, held: tuple[Box, ...] | None, classes: Mapping[str, Any]
 ) -> Tagged | StoredTensor:
-    if not _is_in_pieces(tree, index):
+    if not _is_sharded(tree, index):
         whole = _symbolic(tree, index)
     else:
         if tree.holds(index) and tree.child(index, PIECE) is not None:
-            own = _piece(_symbolic(tree, index))
+            own = _saved_shard(_symbolic(tree, index))
             if own.boxes == held:
                 return own.content
-        pieces = _pieces(tree, index)
+        pieces = _saved_shards(tree, index)
         if alike := [shard for shard in pieces if shard.boxes == held]:
             return alike[0].content
         whole = resharding.joined(pieces, shape_at(tree, index), tree.source.fill, lambda: classes)
@@ -115,10 +121,10 @@ def whole(tree: ManifestTree, index: int, classes: Mapping[str, Any]) -> Tagged 
 
 
 def of_chunks(chunks: Tagged, fill: Fill, path: Callable[[], str]) -> Tagged | StoredTensor:
-    """`whole` for another tool's tree, in which the container lists the pieces."""
+    """As `whole`, for another tool's tree, in which the container lists the shards."""
 
     def join() -> Tagged | StoredTensor:
-        pieces = list(map(_piece, chunks.values()))
+        pieces = list(map(_saved_shard, chunks.values()))
         return resharding.joined(pieces, shape_of(chunks), fill, containers.safe_classes)
 
     try:

@@ -1,7 +1,7 @@
-"""Puts a composite together around memory that may be filled afterwards.
+"""Rebuilds a tensor subclass around memory that may be filled afterwards.
 
-A class comes from the live state, or from those that the program has registered as safe with
-torch. As under `weights_only`, its attributes are set and none of its own code runs.
+A class comes from the live state, or from those that the program has registered as safe with torch.
+As under `weights_only`, its attributes are set and none of its own code runs.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Make = Callable[[StoredTensor], torch.Tensor]
 
 
 def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.device) -> Any:
-    """The object for a composite or any part of one. `make` allocates a `StoredTensor`."""
+    """Rebuild a flattened subclass, or any attribute of one. `make` allocates a `StoredTensor`."""
     kind = type(value)
 
     def built(part: Any) -> Any:
@@ -118,7 +118,7 @@ def _quantized(detail: tuple[Any, ...], parts: dict[str, Any]) -> torch.Tensor:
 
 
 def check(tensor: Any) -> None:
-    """Once it is filled: raise if a sparse tensor's indices would lead outside its memory."""
+    """After the read, raise if a sparse tensor's indices would lead outside its memory."""
     if type(tensor) is torch.Tensor and tensor.layout is not torch.strided:
         parts = flatten(tensor, {})
         _sparse(parts.detail, parts, check=True)

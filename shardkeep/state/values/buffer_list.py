@@ -1,4 +1,4 @@
-"""Packs msgpack into stretches of bytes, so that large `bytes` are referred to and not copied."""
+"""Encodes msgpack as a list of segments, so that large `bytes` are referred to and not copied."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Segment = bytes | bytearray
 
 
 class Packed:
-    """Stands, in a tree that is to be packed, for an object that is msgpack already."""
+    """A part of a tree that is already encoded as msgpack."""
 
     __slots__ = ("segments",)
 
@@ -28,11 +28,11 @@ class Packed:
 
 
 class BufferList(NamedTuple):
-    """An encoded value whose strands may be the caller's own `bytes` and `bytearray` objects."""
+    """An encoded value whose segments may be the caller's own `bytes` and `bytearray` objects."""
 
     segments: Sequence[Segment]
     starts: Sequence[int]
-    """Where each strand begins, and then where the last one ends."""
+    """The offset at which each segment begins, and then the total length."""
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +93,7 @@ def _add_one_by_one(items: Iterable[Any], segments: list[Segment]) -> None:
 
 
 def joined(tree: Any) -> bytes:
-    """The tree's msgpack in one piece."""
+    """The tree's msgpack as one `bytes`."""
     try:
         return pack(tree)
     except (TypeError, OverflowError):

@@ -98,7 +98,7 @@ def _byte_tensor(data: bytes) -> torch.Tensor:
 
 def _torch_generator(fields: Any) -> torch.Generator:
     device, state = fields
-    device = _torch_device(device).type  # This rank may have another device than it had then.
+    device = _torch_device(device).type  # This rank may be on another device than at the save.
     with blaming_host(f"a generator on {device}", _AS_SAVED.format("torch")):
         if devices.is_available(device):
             return torch.Generator(device).set_state(_byte_tensor(state))

@@ -18,7 +18,7 @@ from shardkeep.common.records import pack, unpack
 from shardkeep.state.problems import blaming_host
 
 SEQUENCES = {"list", "tuple", "deque"}
-"""Their keys are positions."""
+"""The tags of the containers whose keys are positions."""
 OPTIMIZER = "optimizer"
 EXACT_TIES = ("exact ties",)
 """An optimizer's `detail`: state that is stored tied was shared by the parameters themselves."""
@@ -33,9 +33,9 @@ METADATA = "._metadata"
 """The key of an extra item, for those entries of a `_metadata` that plain msgpack cannot hold."""
 _SCALARS = (type(None), bool, int, float, str)
 _FROZEN = (TypeError, AttributeError, NotImplementedError)
-"""How a subclass of dict says that it cannot be changed."""
+"""The errors by which a subclass of dict says that it is immutable."""
 _FACTORY = ".default_factory"
-"""After the name of a subclass of `defaultdict`, this names the factory of its live instances."""
+"""Appended to the name of a `defaultdict` subclass, it is the key in `Classes` of its factory."""
 _FACTORIES = {f.__qualname__: f for f in (bool, int, float, str, list, tuple, set, dict, Counter)}
 
 Classes = dict[str, dict[int, Any]]
@@ -46,7 +46,7 @@ Nothing else is ever called, but for what the program has registered as safe wit
 
 
 def needed_names(classes: Classes) -> list[str]:
-    """Those that a reader does not know by itself."""
+    """The names of the classes that a reader could not supply by itself."""
     return [name for name, kinds in classes.items() if kinds and name not in _FACTORIES]
 
 
@@ -66,7 +66,7 @@ class Split(NamedTuple):
 
 
 def split(value: Any, classes: Classes) -> Split | None:
-    """None unless the value is a container of a kind that is stored."""
+    """Take a container apart. Returns None unless it is of a kind that can be stored."""
     kind = type(value)
     if kind is dict or kind is Counter:
         return Split(kind.__name__, (), value.items())
@@ -99,7 +99,7 @@ def split(value: Any, classes: Classes) -> Split | None:
 
 
 def has_only_items(mapping: Mapping[Any, Any], attributes: Mapping[str, Any]) -> bool:
-    """Whether a dict's attributes, as in most config classes, only mirror it or keep its books."""
+    """Whether each attribute of a dict mirrors an item or is a dunder, as in config classes."""
     return all(
         name.endswith("__") or (name in mapping and mapping[name] is item)
         for name, item in attributes.items()
@@ -107,7 +107,7 @@ def has_only_items(mapping: Mapping[Any, Any], attributes: Mapping[str, Any]) ->
 
 
 def remember(kind: Any, classes: Classes) -> str:
-    # Without the module, which is `__main__` in one run and has a name in the next.
+    # The name lacks the module, which may be `__main__` in one run and something else in the next.
     name = getattr(kind, "__qualname__", type(kind).__qualname__)
     classes.setdefault(name, {}).setdefault(id(getattr(kind, "__code__", kind)), kind)
     return name
@@ -120,7 +120,7 @@ def add(more: Classes, classes: Classes) -> None:
 
 
 def named(classes: Mapping[str, Any], name: str, fits: Callable[[Any], object] = callable) -> Any:
-    """The class of that name; of several, the only one that fits; or None."""
+    """The class of that name; if there are several, the only one that `fits`; or else None."""
     found = list(classes.get(name, {}).values())
     found = found if len(found) == 1 else list(filter(fits, found))
     return found[0] if len(found) == 1 else None
@@ -150,7 +150,7 @@ def _is_simple(entry: Any, depth: int = 4) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _packed_version(version: int) -> bytes:
-    """Each of a model's modules has such an entry, and they are nearly all alike."""
+    """Cached, because each of a model's modules has such an entry, and nearly all are equal."""
     return pack({"version": version})
 
 
@@ -234,7 +234,7 @@ def _mapping(kind: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 def _set_items(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    """Item by item, as pickle does, so that a class which mirrors its items sees each of them."""
+    """Replace the items one by one, as pickle does, for a class that mirrors them in attributes."""
     attributes = getattr(mapping, "__dict__", {})
     for key in list(mapping):
         attributes.pop(key, None)

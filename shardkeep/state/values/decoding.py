@@ -26,7 +26,7 @@ from shardkeep.state.values import containers
 from shardkeep.state.values.codecs import CODECS as _CODECS
 
 REFUSED = "refused"
-"""The tag, and the node's type, of a `Refused`. No checkpoint of ours has one."""
+"""The tag, and the entry's type, of a `Refused`. Only another tool's file can have one."""
 _PRIMITIVES = {type(None), bool, int, float, str, bytes}
 _MAX_INT_BITS = 2039  # `weights_only` reads ints of up to 255 bytes.
 _MIN_ROWS = 8
@@ -36,10 +36,10 @@ _DTYPES = {
     for name in ITEM_SIZES
     if name in np.sctypeDict and np.dtype(name).kind in "biufc"
 }
-"""By its description, each dtype of native byte order that both NumPy and torch have."""
+"""By its `dtype.str`, each dtype of native byte order that both NumPy and torch have."""
 
 Newer = dict[int, tuple[Any, set[str]]]
-"""By `id`, each decoded dataclass whose class has gained fields since the save, with those."""
+"""By `id`: each decoded dataclass whose class has gained fields since the save, and their names."""
 
 
 def is_stateful(value: Any) -> bool:
@@ -57,12 +57,15 @@ def is_numeric_array(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_numeric(dtype: np.dtype[Any]) -> bool:
-    """NumPy is slow to work out a dtype's name."""
+    """Cached, because NumPy is slow to work out a dtype's name."""
     return dtype.isnative and dtype.name in ITEM_SIZES
 
 
 class Decoder:
-    """Builds values as they were saved; or, given no classes at all, as an export holds them."""
+    """Builds values as they were saved.
+
+    If `classes` is None, it builds them as an export has them.
+    """
 
     def __init__(
         self,
@@ -74,15 +77,15 @@ class Decoder:
     ) -> None:
         self.classes = classes
         self.symbolic = symbolic
-        """Whether a `Tagged` or a `Coded` stands for whatever needs a class."""
+        """Whether a `Tagged` or a `Coded` placeholder is returned for whatever needs a class."""
         self.streams = streams
-        """Whether a `Blob` may stand for large bytes."""
+        """Whether a `Blob` placeholder may be returned for large bytes."""
         self.arrays: dict[int, Any] = {}
         """By number, the small arrays of the value that is being decoded."""
         self.lacking: set[str] = set()
-        """Types for which a plain equivalent had to do."""
+        """The names of the types that were not found, and were replaced by a plain equivalent."""
         self.collided: list[Any] = []
-        """Plain equivalents that stand for several keys or members of one container."""
+        """The keys or set members that became equal to another when they were made plain."""
         self._newer = {} if newer is None else newer
 
     def container(self, tag: str, detail: tuple[Any, ...], items: list[tuple[Any, Any]]) -> Any:
@@ -159,7 +162,10 @@ class Decoder:
         return self.container(tag, detail, list(zip(keys, flat[1::2], strict=True)))
 
     def column(self, items: Sequence[Any], depth: int) -> Sequence[Any]:
-        """`decode` of each item. Like rows, as in a replay buffer, go a column at a time."""
+        """Decode each item.
+
+        Rows of one form, as in a replay buffer, are decoded a column at a time.
+        """
         kinds = set(map(type, items))
         if kinds <= _PRIMITIVES:
             return items
@@ -177,7 +183,7 @@ class Decoder:
     def _rows(
         self, tag: str, details: Sequence[Any], rows: Sequence[Any], *, depth: int
     ) -> Sequence[Any] | None:
-        """Containers of one type and length, with the same str keys; None for anything else."""
+        """Decode containers of one type and length with the same str keys; None for others."""
         if self.symbolic:
             return None
         if tag not in ("tuple", "list", "dict", "namedtuple") or set(map(type, rows)) != {tuple}:
@@ -199,7 +205,7 @@ class Decoder:
         return list(made if tag == "tuple" else map(list, made))
 
     def _array(self, data: Any) -> Any:
-        """A small numeric array. Those with one number were one array when they were saved."""
+        """Decode a small numeric array. Those with the same number were one array when saved."""
         _, (_, _, (description, (_, _, shape), content)), number = data
         if (array := self.arrays.get(number)) is None:
             dtype, name = _DTYPES[description]
@@ -214,7 +220,7 @@ class Decoder:
         return array
 
     def _scalars(self, fields: Sequence[Any]) -> list[Any] | None:
-        """NumPy numbers of one dtype; None for anything else."""
+        """Decode NumPy numbers of one dtype together; None for anything else."""
         descriptions, shapes, contents = zip(*(row for _, _, row in fields), strict=True)
         if not (_is_constant(descriptions) and _is_constant(shapes)) or shapes[0][-1]:
             return None
@@ -241,7 +247,7 @@ class Decoder:
 
 
 def _frozen(value: Any) -> Any:
-    """A key stays hashable when its type had to give way to a plain one."""
+    """Make a key hashable again, after its type has been replaced by a plain one."""
     if type(value) is dict:
         return tuple(_frozen(item) for item in value.items())
     if type(value) is set:
@@ -250,7 +256,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _key(value: Any) -> Any:
-    """`_frozen`, and a trial of any `__hash__` that is the user's own."""
+    """A hashable key. A custom `__hash__` is tried here, so that its error is not called damage."""
     key = _frozen(value)
     if type(key) is tuple:
         return tuple(map(_key, key))

@@ -1,7 +1,7 @@
-"""Plain values to msgpack, with their types. `values` turns them back.
+"""Encodes plain values as msgpack, with their types. `decoding` turns them back.
 
-A long container is encoded a batch at a time, and a batch of like rows a column at a time. That
-leaves little for Python to do for each item, and gives the same bytes.
+A long container is encoded a batch at a time, and a batch of rows of one form a column at a time.
+That leaves little for Python to do for each item, and gives the same bytes.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class NotPlain(Exception):
 
 
 def descend(value: Any, above: list[int]) -> None:
-    """Note that a walk enters a container, or refuse to."""
+    """Push a container onto the stack `above`. A cycle, or too deep a nesting, is refused."""
     if id(value) in above:
         raise Refusal(f"a {type_name(value)} that contains itself", "Break the cycle.")
     if len(above) >= MAX_DEPTH:
@@ -59,7 +59,7 @@ def to_key(key: Any, classes: Classes) -> Key:
 
 @functools.lru_cache(maxsize=256)
 def _description(dtype: np.dtype[Any]) -> str | None:
-    """What an array's fields call a dtype that torch has too; None for any other."""
+    """The `dtype.str` of a dtype that torch has too; None for any other."""
     return dtype.str if decoding.is_numeric_array(np.empty(0, dtype)) else None
 
 
@@ -86,7 +86,7 @@ class Encoder:
             raise Refusal("a value with a str of 4 GiB or more", "Split it up.") from None
 
     def tree(self, value: Any) -> Any:
-        """The value as what `rope` packs."""
+        """The value as nested tuples of primitives, which `buffer_list` packs."""
         kind = type(value)
         if kind in _SIMPLE:
             return value
@@ -188,7 +188,7 @@ class Encoder:
         return flat
 
     def _column(self, items: Sequence[Any], level: int) -> Sequence[Any]:
-        """`tree` of each item. It is the same object if the items stand for themselves."""
+        """The `tree` of each item. If all are primitives, it returns `items` itself."""
         kinds = set(map(type, items))
         if kinds <= _SIMPLE:
             return items

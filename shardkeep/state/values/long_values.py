@@ -34,7 +34,7 @@ class _Held:
 
 
 def loads(data: bytes | Encoded, decoder: Decoder, where: Callable[[], str]) -> Any:
-    """`values.loads` for a value of any length. `where` gives its path, for an error."""
+    """As `decoding.loads`, for a value of any length. `where` gives its path, for an error."""
     decoder.arrays = {}
     if isinstance(data, bytes) and len(data) <= _BATCH_BYTES:
         return decoding.loads(data, decoder, where)
@@ -161,7 +161,7 @@ class _Parser:
 
 
 def _as_key(key: Any) -> Any:
-    """A key is compared with others, so it has to be read."""
+    """Read any `Blob` in a key, because a key has to be compared with others."""
     if type(key) is dict:
         return {name: _as_key(item) for name, item in key.items()}
     if type(key) in (tuple, list):

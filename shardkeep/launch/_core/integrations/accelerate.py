@@ -1,8 +1,8 @@
-"""The position of a data loader that Accelerate has prepared.
+"""Saves and restores the position of a data loader that Accelerate has prepared.
 
-Such a loader keeps no position, or one that lacks its epoch and its shuffle. So from the first
-call that is given one, its passes are followed. A pass that was under way is resumed by beginning
-it again with the generators that it began with, and going through the batches that were used. A
+Such a loader keeps no position, or one that lacks its epoch and its shuffle. So from the first call
+that is given one, each pass over it is tracked. A pass that was under way is resumed by starting it
+again with the generator states that it started with, and skipping the batches that were used. A
 stateful loader first seeks to just before the last of those.
 """
 
@@ -27,10 +27,13 @@ from shardkeep.launch._core.integrations import torchdata
 from shardkeep.state import handlers
 from shardkeep.state.problems import Refusal
 
-_DRAWS = 2
-"""The loader fetches one batch ahead, so the last two fetches made the last and the next batch."""
-_REPLAYED = _DRAWS + 1
-"""How many batches a seek leaves to go through. The first of them comes with another."""
+_RNG_STATES = 2
+"""How many generator states to keep.
+
+The loader fetches one batch ahead, so the last two fetches made the last and the next batch.
+"""
+_REPLAYED = _RNG_STATES + 1
+"""How many batches are replayed after a seek. The first fetch prefetches a second batch."""
 
 
 @dataclasses.dataclass
@@ -38,26 +41,28 @@ class _Pass:
     """One iteration over a loader, as far as it has come."""
 
     start: dict[str, Any]
-    """All that decided its order and its workers' seeds."""
+    """Everything that decided its order and its workers' seeds."""
     count: int = 0
-    draws: deque[Any] = dataclasses.field(default_factory=lambda: deque(maxlen=_DRAWS))
+    rng_states: deque[Any] = dataclasses.field(default_factory=lambda: deque(maxlen=_RNG_STATES))
     """The global generators before each of the last fetches."""
-    marks: deque[Any] = dataclasses.field(default_factory=lambda: deque(maxlen=_REPLAYED + 1))
+    loader_states: deque[Any] = dataclasses.field(
+        default_factory=lambda: deque(maxlen=_REPLAYED + 1)
+    )
     """A stateful loader's own state after each of the last batches."""
     last: list[tuple[torch.Tensor, int]] = dataclasses.field(default_factory=list)
     """The tensors of the last batch, each with its version."""
 
 
 class Position:
-    """What is saved in a loader's place. It does not keep the loader alive."""
+    """Tracks one loader, and is saved in its place. It does not keep the loader alive."""
 
     def __init__(self, loader: Any) -> None:
         self._reference = weakref.ref(loader)
         self._pass: _Pass | None = None
         self._restored: dict[str, Any] | None = None
         """What was loaded, until the loader is iterated."""
-        self._is_blind = self._is_under_way()
-        """Whether a pass had begun before the loader was followed."""
+        self._missed_the_start = self._is_under_way()
+        """Whether a pass had begun before the loader was tracked."""
 
     @property
     def _loader(self) -> Any:
@@ -70,7 +75,7 @@ class Position:
     def state_dict(self) -> dict[str, Any]:
         if self._restored:
             return self._restored
-        if self._is_blind and self._is_under_way():
+        if self._missed_the_start and self._is_under_way():
             raise Refusal(
                 "a loader of Accelerate's in an epoch that began before Shardkeep was given it",
                 "Pass the state to `resume` before the loop, on a new root too, or save it there.",
@@ -83,8 +88,10 @@ class Position:
                 "start": now.start,
                 "count": now.count,
                 "is_ended": is_ended,
-                "draws": list(now.draws),
-                "seek": now.marks[0] if len(now.marks) > _REPLAYED and not is_ended else None,
+                "draws": list(now.rng_states),
+                "seek": now.loader_states[0]
+                if len(now.loader_states) > _REPLAYED and not is_ended
+                else None,
                 "digests": _digests(now.last),
             }
         return state
@@ -101,11 +108,14 @@ class Position:
             )
         loader.set_epoch(state["next"]["epoch"])
         _set_own_generators(loader, state["next"])
-        self._restored, self._pass, self._is_blind = state, None, False
+        self._restored, self._pass, self._missed_the_start = state, None, False
 
     def batches(self, loader: Any, begin: Any) -> Iterator[Any]:
-        """`begin` is the `__iter__` of the loader's own class."""
-        restored, self._restored, self._is_blind = self._restored, None, False
+        """Iterate, resuming a restored pass.
+
+        `begin` is the `__iter__` of the loader's own class.
+        """
+        restored, self._restored, self._missed_the_start = self._restored, None, False
         saved = restored and restored["pass"]
         if saved and saved["start"]["epoch"] != loader.iteration:
             saved = None  # The caller has gone on to another epoch, with `set_epoch`.
@@ -132,35 +142,38 @@ _positions: weakref.WeakKeyDictionary[Any, Position] = weakref.WeakKeyDictionary
 def position_of(loader: Any) -> Position:
     if loader not in _positions:
         _positions[loader] = Position(loader)
-        # The loader hides its `__class__`, to pass for one of torch's.
+        # The loader overrides `__class__` with a property, to pass for one of torch's.
         kind: Any = type(loader)
-        object.__dict__["__class__"].__set__(loader, _followed(kind))
+        object.__dict__["__class__"].__set__(loader, _tracked(kind))
     return _positions[loader]
 
 
 @functools.cache
-def _followed(kind: Any) -> type:
-    if getattr(kind, "is_followed", False):
+def _tracked(kind: Any) -> type:
+    if getattr(kind, "is_tracked", False):
         return kind
 
     def __iter__(self: Any) -> Iterator[Any]:
         return position_of(self).batches(self, kind.__iter__)
 
-    return type(kind.__name__, (kind,), {"__iter__": __iter__, "is_followed": True})
+    return type(kind.__name__, (kind,), {"__iter__": __iter__, "is_tracked": True})
 
 
 def _fetch(loader: Any, now: _Pass, batches: Iterator[Any]) -> Any:
-    now.draws.append(_global())
+    now.rng_states.append(_global())
     if (batch := next(batches, _END)) is not _END:
         now.count += 1
         now.last = [(it, torch_private.version(it)) for it in _tensors(batch)]
         if _can_seek(loader):
-            now.marks.append(loader.dl_state_dict)
+            now.loader_states.append(loader.dl_state_dict)
     return batch
 
 
 def _can_seek(loader: Any) -> bool:
-    """A dispatcher's state is that of some batches later, and a stream may have none at all."""
+    """Whether the loader's own state can be used to seek.
+
+    A dispatcher's state is that of some batches later, and a stream may have none at all.
+    """
     if not loader.use_stateful_dataloader or hasattr(loader, "slice_fn"):
         return False
     return not _is_stream(loader) or hasattr(loader.dataset, "state_dict")
@@ -173,7 +186,7 @@ def _replay(loader: Any, begin: Any, saved: dict[str, Any]) -> tuple[_Pass, Iter
         has_sought = _prime(loader, start, saved["seek"])
         _set_global(start["global"])
         now, batches = _Pass(start, count - _REPLAYED if has_sought else 0), begin(loader)
-        now.marks.extend([saved["seek"]] if has_sought else [])
+        now.loader_states.extend([saved["seek"]] if has_sought else [])
         while now.count < count:
             if (left := count - now.count) <= len(saved["draws"]):
                 _set_global(saved["draws"][-left])
@@ -205,7 +218,10 @@ def _start_of(loader: Any) -> dict[str, Any]:
 
 
 def _prime(loader: Any, start: dict[str, Any], seek: Any) -> bool:
-    """Have an iterator ready if the saved loader had, since making one draws. True if it seeks."""
+    """Prepare the loader to replay a pass, and return whether it will seek.
+
+    If the saved loader had an iterator, one is created now, because that consumes random numbers.
+    """
     base, is_ahead = loader.base_dataloader, start["was_made_ahead"]
     # The workers of an iterator that was made ahead had drawn their order before `start`.
     is_drawn = is_ahead and base.num_workers and not _is_stream(base)
@@ -233,7 +249,10 @@ def _length(loader: Any) -> int | None:
 
 
 def _own_generators(loader: Any) -> list[torch.Generator]:
-    """Those of the loader, its samplers and its dataset. A seedable sampler seeds its own."""
+    """The generators of the loader, its samplers and its dataset.
+
+    A seedable sampler's is left out.
+    """
     found, waiting = {}, [loader.base_dataloader]
     for holder in waiting:
         attributes = getattr(holder, "__dict__", {})
@@ -293,7 +312,7 @@ def _tensors(batch: Any) -> Iterator[torch.Tensor]:
 
 
 def _digests(last: list[tuple[torch.Tensor, int]]) -> list[str | None]:
-    """Of a sample of each tensor. None stands for one that the caller has changed in place."""
+    """A hash of a sample of each tensor, or None if the caller has changed it in place."""
 
     def digest(tensor: torch.Tensor) -> str:
         flat = tensor.detach().flatten()
