@@ -135,8 +135,11 @@ def test_the_error_of_a_hook_is_raised(tmp_path):
         lambda module, state: module.reset_parameters(),
     ],
 )
-def test_a_hook_cannot_change_a_weight_that_a_trainable_leaves_out(edit, tmp_path):
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_hook_cannot_change_a_weight_that_a_trainable_leaves_out(edit, assigns, tmp_path):
     model = nn.Linear(4, 4)
+    if assigns:
+        model.load_state_dict = functools.partial(model.load_state_dict, assign=True)
     before = copy.deepcopy(model.state_dict())
     model.weight.requires_grad_(False)
     shardkeep.save({"model": Trainable(model)}, tmp_path)
@@ -240,6 +243,25 @@ def test_the_hook_of_a_stage_is_not_given_the_layers_of_other_ranks(ranks, tmp_p
 
     shardkeep.save({"model": layers("a", "b")}, tmp_path)
     assert ranks.run(2, run) == [["a.weight", "a.bias"], ["b.weight", "b.bias"]]
+
+
+def test_each_of_several_stages_gets_the_entries_that_its_hook_renames(tmp_path):
+    def stage(name):
+        return nn.ModuleDict({name: hooked(layers("new"), renames)})
+
+    saved = nn.ModuleDict({name: layers("old") for name in "ab"})
+    shardkeep.save({"model": saved}, tmp_path)
+    first, second = stage("a"), stage("b")
+    shardkeep.restore(tmp_path, {"model": shardkeep.Stages(first, second)})
+    assert_same([first.a.new.bias, second.b.new.bias], [saved.a.old.bias, saved.b.old.bias])
+
+
+def test_a_hook_finds_a_tied_weight_that_a_file_has_under_only_one_name(tmp_path):
+    saved, live = layers("a", "b"), hooked(layers("a", "b"), lambda *_: None)
+    live.b.weight = live.a.weight
+    torch.save({k: v for k, v in saved.state_dict().items() if k != "b.weight"}, tmp_path / "a.pt")
+    shardkeep.restore(tmp_path / "a.pt", live)
+    assert_same(live.b.weight, saved.a.weight)
 
 
 def test_a_hook_that_would_need_a_whole_sharded_tensor_is_told_to_use_rename(ranks, tmp_path):

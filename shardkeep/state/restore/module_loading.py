@@ -74,7 +74,12 @@ class ModuleLoader:
                     _load_fsdp1(module, entries)
                 continue
             names = [name for name in module.raw_names if name in entries]
-            names += [name for name in extra if is_below(name, module.custom_loading.checks_keys)]
+            names += [
+                name
+                for name in extra
+                if is_below(name, module.custom_loading.checks_keys)
+                and not module.is_in_absent_layer(name)
+            ]
             self._load(module, {name: entries[name] for name in names}, entries)
 
     def _load(self, module: ModuleState, given: dict[Any, Any], entries: dict[Any, Any]) -> None:

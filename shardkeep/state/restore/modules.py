@@ -8,6 +8,7 @@ one only if every rank read all of it.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
@@ -128,9 +129,12 @@ class ModulePlanner:
     def _is_tensor(self, index: int) -> bool:
         return self._tree.entries[index].kind == TENSOR or self._tree.is_composite(index)
 
-    def _address(self, live: Node) -> object:
-        """Equal for tied tensors. None for anything that has no dense memory."""
-        return self._table.piece(live.number).memory() if isinstance(live, TensorNode) else None
+    def _address(self, live: Node) -> Hashable:
+        """A key that is equal for tied tensors. None for anything that is no tensor."""
+        if not isinstance(live, TensorNode):
+            return None
+        address = self._table.addresses[live.number]  # A subclass or an empty tensor has none.
+        return (address, self._table.metadata_ids[live.number]) if address else id(live.value)
 
     def _with_ties(self, children: dict[Key, Node], chosen: set[Key]) -> set[Key]:
         """torch copies into a tied weight once for each name, and the last copy must win."""
