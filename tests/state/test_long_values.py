@@ -120,7 +120,7 @@ def test_a_long_value_is_the_msgpack_that_the_format_describes():
     rows = [(i, noise(4096 + i) if i % 500 == 0 else 0.5) for i in range(2048)]
     wanted = msgpack.packb(["list", [], [["tuple", [], list(row)] for row in rows]])
     encoded = encoding.Encoder({}).encode(rows)
-    assert b"".join(encoded.strands) == wanted
+    assert b"".join(encoded.segments) == wanted
     assert fingerprint.fingerprints([[encoded]]) == fingerprint.fingerprints([[wanted]])
 
 
