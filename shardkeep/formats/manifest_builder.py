@@ -60,6 +60,8 @@ class _Builder:
         self.handles: dict[int, Any] = {}
         self._expanded: set[int] = set()
         """The `id` of each container whose items get entries of their own."""
+        self._with_refused: set[int] = set()
+        """The `id` of each container with a `Refused` anywhere inside."""
         self._unknown_class: dict[int, tuple[Any, ...]] = {}
         """By a container's `id`, the `detail` of an object of unknown class that lies in it."""
         self._first_entry: dict[int, int] = {}
@@ -87,13 +89,18 @@ class _Builder:
             kind = type(item)
             if kind in _SCALARS:
                 continue
-            if kind is StoredTensor or kind is Refused:
+            if kind is StoredTensor:
                 needs_entries = True
+            elif kind is Refused:
+                needs_entries = True
+                self._with_refused.add(id(container))
             elif kind in _CONTAINERS:
                 inner_needs_entries, inner_arrays, inner_entries = self._survey(item)
                 needs_entries |= inner_needs_entries
                 arrays += inner_arrays
                 entries += inner_entries - 1
+                if id(item) in self._with_refused:
+                    self._with_refused.add(id(container))
                 if id(item) in self._unknown_class:
                     self._unknown_class.setdefault(id(container), self._unknown_class[id(item)])
             elif decoding.is_numeric_array(item):
@@ -146,12 +153,11 @@ class _Builder:
         self.entries.append(Entry(parent, key, VALUE, decoding.REFUSED, (name,)))
 
     def _add_container(self, parent: int, key: Key, container: Any) -> None:
-        if type(container) is Tagged and container.tag in COMPOSITES:
-            for path, leaf in trees.leaves(container):
-                if type(leaf) is Refused:
-                    name = f"a tensor whose {trees.spelled(path)} is {leaf.name}"
-                    self._add_refused(parent, key, name)
-                    return
+        is_tensor = type(container) is Tagged and container.tag in COMPOSITES
+        if is_tensor and id(container) in self._with_refused:  # A tensor cannot be read in part.
+            path, part = next(it for it in trees.leaves(container) if type(it[1]) is Refused)
+            self._add_refused(parent, key, f"a tensor whose {trees.spelled(path)} is {part.name}")
+            return
         split = containers.split(container, {})
         assert split is not None
         try:

@@ -150,7 +150,7 @@ class _Builder:
             return saved_subclasses.whole(tree, index, self._classes)
         except (StateMismatchError, UnsupportedStateError):
             if self._lenient:
-                return Refused("a tensor subclass in pieces that cannot be joined")
+                return Refused("a tensor subclass whose shards cannot be joined")
             raise
 
     def _tensor(self, tree: ManifestTree, index: int) -> StoredTensor:

@@ -169,3 +169,14 @@ def test_an_omegaconf_interpolation_is_refused_by_its_path(tmp_path):
     with pytest.raises(UnsupportedStateError, match=r"config/optim/lr \(.*\$\{lr\}\)"):
         shardkeep.load(path)
     assert shardkeep.load(path, only="config/lr") == 0.1
+
+
+def test_a_reference_of_ml_collections_is_refused_if_it_has_operations_to_apply(tmp_path):
+    def saved(operations):
+        reference = b"cml_collections.config_dict.config_dict\nFieldReference\n)\x81"
+        state = pickled({"_value": 2, "_ops": operations})
+        return put(torch_zip(reference + state + b"b"), tmp_path / "a.pt")
+
+    assert shardkeep.load(saved([])) == 2
+    with pytest.raises(UnsupportedStateError, match="FieldReference"):
+        shardkeep.load(saved(["times 3"]))

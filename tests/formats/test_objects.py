@@ -185,3 +185,24 @@ def test_torchs_own_marks_on_a_tensor_do_not_stop_an_export_in_place(tmp_path):
     torch.save({"x": nn.Buffer(torch.ones(1))}, path := tmp_path / "a.pt")
     shardkeep.export(path, path, dtype="bfloat16")
     assert_same(torch.load(path)["x"], torch.ones(1).bfloat16())
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def test_a_subclass_with_an_attribute_that_is_no_data_is_refused_whole(tmp_path):
+    odd = having(torch.ones(1).as_subclass(Marked), note=Pair(0, 0))
+    torch.save({"x": odd, "w": torch.ones(1)}, path := tmp_path / "a.pt")
+    with pytest.raises(UnsupportedStateError, match=r"x \(a tensor whose note is .*Pair\)"):
+        shardkeep.export(path, tmp_path / "b.pt")
+    assert_same(shardkeep.load(path, rename={"x": None}), {"w": torch.ones(1)})
+
+
+def test_diff_compares_the_states_of_generators(tmp_path):
+    for seed in (1, 2):
+        shardkeep.save({"x": torch.Generator().manual_seed(seed)}, tmp_path / str(seed))
+    torch.save({"x": torch.Generator().manual_seed(1)}, tmp_path / "1.pt")
+    for other, summary in (("1", "0 different"), ("2", "1 different")):
+        command = ["diff", str(tmp_path / "1.pt"), str(tmp_path / other)]
+        assert summary in CliRunner().invoke(cli.app, command).output

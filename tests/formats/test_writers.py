@@ -17,7 +17,7 @@ from harness import needs
 from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.formats import hub_layout, slabs, writing
-from shardkeep.formats.safetensors import writer as safetensors_file
+from shardkeep.formats.safetensors import writer as safetensors_writer
 from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED
 from shardkeep.formats.torch_file import writer as torch_writer
 from shardkeep.shard_io.storage.paths import locate
@@ -149,7 +149,7 @@ def test_safetensors_leaves_out_extra_state_with_a_warning(tmp_path):
 
 
 def test_a_folder_exported_again_holds_only_the_new_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_file, "FILE_BYTES", 100)
+    monkeypatch.setattr(safetensors_writer, "FILE_BYTES", 100)
     (tmp_path / "config.json").write_text("{}")
     for _ in range(3):
         tree = {name: torch.randn(20) for name in "abc"}
@@ -169,7 +169,7 @@ def test_a_folder_export_that_a_single_file_would_hide_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", hub_layout.INDEX])
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_failed_write_leaves_the_older_export_alone(request, tmp_path, monkeypatch, name, remote):
-    monkeypatch.setattr(safetensors_file, "FILE_BYTES", 100)
+    monkeypatch.setattr(safetensors_writer, "FILE_BYTES", 100)
     folder, options = request.getfixturevalue("bucket") if remote else (str(tmp_path), None)
     older = {"a": torch.randn(30), "b": torch.randn(30)}
     write(older, f"{folder}/{name}", options)

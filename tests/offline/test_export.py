@@ -181,3 +181,16 @@ shardkeep.export({"w": torch.ones(1).expand(30 << 20)}, sys.argv[1], progress=ki
     process = subprocess.run([sys.executable, "-c", script, tmp_path / "out.pt"])
     assert process.returncode == -signal.SIGKILL
     assert_same(torch.load(tmp_path / "out.pt"), older)
+
+
+@pytest.mark.parametrize("option", ["progress", "rename", "dtype"])
+def test_ctrl_c_interrupts_the_users_function_and_leaves_no_file(option, tmp_path):
+    finished = []
+
+    def function(*_):
+        signal.raise_signal(signal.SIGINT)
+        finished.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        shardkeep.export({"w": torch.ones(1)}, tmp_path / "a.pt", **{option: function})
+    assert not finished and not list(tmp_path.iterdir())

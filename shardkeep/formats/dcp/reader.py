@@ -181,7 +181,7 @@ def _chunk_boxes(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[B
         budget.spend(limits.STEPS, 8 * len(stored) << cuts)  # `tiles` counts every corner.
         if boxes.tiles(stored, shape):
             return stored
-    raise ValueError(f"the pieces of {name} do not cover it exactly once")
+    raise ValueError(f"the chunks of {name} do not cover it exactly once")
 
 
 def _locate_chunk(item: Extent, name: str, dtype: str, box: Box, budget: Budget) -> Location:

@@ -109,7 +109,7 @@ def parameter_with_attributes(budget: Budget, data: Any, *_: Any) -> Any:
 
 def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
     if encoding not in ("latin1", "latin-1") or type(data) not in (str, bytes):
-        raise ValueError("bytes are spelled in an unknown way")
+        raise ValueError("bytes are pickled in an unknown way")
     return data.encode("latin1") if isinstance(data, str) else data
 
 
@@ -118,7 +118,7 @@ def _of_scalars(make: Callable[..., Any]) -> Callable[..., Any]:
 
     def stand_in(budget: Budget, *args: Any) -> Any:
         if not all(type(arg) in (str, bytes, int, float) for arg in args):
-            raise ValueError("a plain value is spelled in an unknown way")
+            raise ValueError("a plain value is pickled in an unknown way")
         budget.spend(limits.TEXT, sum(map(costs.text_size, args)))
         return make(*args)
 

@@ -39,6 +39,8 @@ _WELL_KNOWN = {
     "transformers.trainer_utils.SaveStrategy": Kind.ENUM,
     "transformers.trainer_utils.SchedulerType": Kind.ENUM,
     "transformers.training_args.OptimizerNames": Kind.ENUM,
+    "jsonargparse._namespace.Namespace": Kind.ATTRIBUTES,
+    "jsonargparse.namespace.Namespace": Kind.ATTRIBUTES,
     "lightning.fabric.utilities.data.AttributeDict": Kind.DICT,
     "lightning.pytorch.utilities.parsing.AttributeDict": Kind.DICT,
     "lightning_fabric.utilities.data.AttributeDict": Kind.DICT,

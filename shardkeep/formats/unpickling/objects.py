@@ -237,6 +237,7 @@ class Converter:
 
         for name in _CONFIG_CONTENT.get(it.module.partition(".")[0], ()):
             if name in state:
+                require(not state.get("_ops"))  # ml_collections applies these to the value.
                 return self._config_content(it, state[name], depth)
         if type(state.get("__dict__")) is dict and any(name in state for name in _PYDANTIC_MARKS):
             # pydantic keeps extra and private fields in further dicts beside `__dict__`.
@@ -325,7 +326,7 @@ class Converter:
         if it.qualname == "DTensor":
             local = self.convert(dict(pairs)["_local_tensor"], depth)
             is_whole = type(local) is StoredTensor and local.shape == shape
-            return local if is_whole else Refused("one rank's piece of a DTensor")
+            return local if is_whole else Refused("one rank's shard of a DTensor")
         self._subclass_depth += 1
         try:
             tensor = self._tagged(SUBCLASS, (dtype, shape, it.qualname, it.module), pairs, depth)

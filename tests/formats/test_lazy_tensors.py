@@ -1,4 +1,4 @@
-"""Any box of a deferred tensor is that box of what torch computes, from few stored elements."""
+"""Any box of a lazy tensor is that box of what torch computes, from few stored elements."""
 
 import math
 
