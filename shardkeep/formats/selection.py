@@ -39,19 +39,19 @@ class Selection:
     """One path, whose entry is taken out of its containers; or several, which stay in theirs."""
 
     def __init__(self, only: Only) -> None:
-        self.is_single = is_single = isinstance(only, str | int)
+        is_single = isinstance(only, str | int)
         listed: Any = list(only) if isinstance(only, Iterable) and not is_single else [only]
         if only is not None and not (listed and all(type(path) in (str, int) for path in listed)):
             raise UsageError(f'`only` must be a path such as "model", or several, not {only!r}.')
-        self.paths = None if only is None else [str(path) for path in listed]
-        """None if everything is selected."""
+        self.paths = [] if only is None else [str(path) for path in listed]
+        """Empty if everything is selected."""
         self.single = str(only).removesuffix("/") if is_single else None
         """The path, if it was given alone and not in a list."""
 
     def resolve(self, tree: ManifestTree, can_enter: Callable[[int], bool]) -> Selected:
         """Follow the paths through the manifest, as far as `can_enter` allows for each entry."""
         selected = Selected({}, {})
-        pending: list[tuple[int, list[str], trees.Path]] = [(0, self.paths or [], ())]
+        pending: list[tuple[int, list[str], trees.Path]] = [(0, self.paths, ())]
         while pending:
             index, paths, above = pending.pop()
             if not (paths and can_enter(index)):
@@ -59,14 +59,14 @@ class Selection:
                 continue
             children = tree.children(index)
             children.pop(containers.METADATA, None)
-            rests = _match(list(children), paths, above, spell=_spell_manifest_key)
+            rests = _match(list(children), paths, above, to_text=_manifest_key_text)
             selected.containers[index] = {key: children[key] for key in rests}
             pending += [(children[key], rests[key], (*above, key)) for key in reversed(rests)]
         return selected
 
     def unwrap(self, tree: Any) -> Any:
         """Take the entry of a single path out of a plain tree that was built for this selection."""
-        path = self.paths[0] if self.paths and self.is_single else ""
+        path = "" if self.single is None else self.paths[0]
         while path:
             leading = _KeyIndex([key for key, _ in trees.children(tree) or ()], str).leading(path)
             if leading is None:
@@ -101,7 +101,7 @@ def narrow(value: Any, paths: list[str], above: trees.Path) -> Any:
     if not paths:
         return value
     items = dict(trees.children(value) or ())
-    rests = _match(list(items), paths, above, spell=str)
+    rests = _match(list(items), paths, above, to_text=str)
     kept = [(key, narrow(items[key], rest, (*above, key))) for key, rest in rests.items()]
     if isinstance(value, dict) or len(kept) == len(items):
         return trees.rebuilt(value, kept)
@@ -109,13 +109,13 @@ def narrow(value: Any, paths: list[str], above: trees.Path) -> Any:
 
 
 def _match(
-    keys: Sequence[Any], paths: list[str], above: trees.Path, *, spell: Callable[[Any], str]
+    keys: Sequence[Any], paths: list[str], above: trees.Path, *, to_text: Callable[[Any], str]
 ) -> dict[Any, list[str]]:
     """The keys of one container that the paths select, in order, each with the rest of its paths.
 
     The list is empty where a path ends at the key. `above` is the container's own path.
     """
-    index = _KeyIndex(keys, spell)
+    index = _KeyIndex(keys, to_text)
     rests: dict[Any, list[str]] = {}
     for path in paths:
         if leading := index.leading(path):
@@ -124,28 +124,28 @@ def _match(
             rests |= {key: [""] for key in in_submodule}
         else:
             where = trees.spelled(above) if above else "The checkpoint"
-            has = some(map(spell, keys), 20) if keys else "nothing inside"
+            has = some(map(to_text, keys), 20) if keys else "nothing inside"
             raise UsageError(f"There is no {trees.spelled((*above, path))}. {where} has {has}.")
     return {key: [] if "" in rests[key] else rests[key] for key in keys if key in rests}
 
 
-def _spell_manifest_key(key: Key) -> str:
+def _manifest_key_text(key: Key) -> str:
     return key if isinstance(key, str) else join_path([key])
 
 
 class _KeyIndex:
     """A container's keys, indexed so that matching a path does not take a pass over all of them."""
 
-    def __init__(self, keys: Sequence[Any], spell: Callable[[Any], str]) -> None:
+    def __init__(self, keys: Sequence[Any], to_text: Callable[[Any], str]) -> None:
         self._keys = keys
-        self._by_spelling = {spell(key): key for key in reversed(keys)}
+        self._by_text = {to_text(key): key for key in reversed(keys)}
 
     def leading(self, path: str) -> tuple[Any, str] | None:
         """The longest key that begins the path, and the rest of it. Keys may contain slashes."""
         end = len(path)
         while end >= 0:
-            if path[:end] in self._by_spelling:
-                return self._by_spelling[path[:end]], path[end + 1 :]
+            if path[:end] in self._by_text:
+                return self._by_text[path[:end]], path[end + 1 :]
             end = path.rfind("/", 0, end)
         return None
 

@@ -11,7 +11,7 @@ from typing import Any
 from shardkeep.common import signals
 from shardkeep.common.schema import TENSOR
 from shardkeep.errors import UsageError, some
-from shardkeep.formats.selection import Selection, is_optimizer
+from shardkeep.formats.selection import is_optimizer
 from shardkeep.restoring.renamed_manifest import Unit
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.names import without_wrappers
@@ -34,10 +34,6 @@ def rule_for(rename: Rename, within: str | None = None) -> Rule | None:
     if callable(rename):
         return functools.partial(_call_on_each, rename)
     raise UsageError(f"`rename` must be a dict or a function, not {rename!r}.")
-
-
-def selecting(paths: Sequence[str], *, unwraps: bool) -> Selection:
-    return Selection(paths[0] if unwraps else paths)
 
 
 def _checked(old: Any, new: Any) -> str | None:

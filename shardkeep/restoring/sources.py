@@ -138,8 +138,8 @@ class MemorySource(Source):
 class RenamedSource(Source):
     """Another source, with some entries moved or dropped. Closing either closes both."""
 
-    def __init__(self, inner: Source, change: Rule | Selection, *, drops_state: bool) -> None:
-        """With `drops_state`, a parameter that is dropped leaves its optimizer too."""
+    def __init__(self, inner: Source, change: Rule | Selection) -> None:
+        """`change` is a restore's `only=`, or the rule of a `rename=`."""
         tree = ManifestTree(inner, None)
         units = units_of(tree)
         if isinstance(change, Selection):
@@ -151,6 +151,8 @@ class RenamedSource(Source):
         self.format = inner.format
         self.checkpoint = inner.checkpoint
         self.manifest, self.origins, self._new_keys = rename_manifest(tree, moves)
+        # An optimizer that is selected without its model must keep the state of all parameters.
+        drops_state = not isinstance(change, Selection)
         self._parameters = ParameterRenames(tree, moves, drops_state=drops_state)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
@@ -212,7 +214,7 @@ def for_export(source: Source, *, selection: Selection, rule: Rule | None) -> So
     if rule is None:
         return source
     _require_dict(source)
-    source = RenamedSource(source, rule, drops_state=True)
+    source = RenamedSource(source, rule)
     source.warn_of_optimizer_order(selection, for_export=True)
     return source
 
@@ -220,21 +222,12 @@ def for_export(source: Source, *, selection: Selection, rule: Rule | None) -> So
 def for_restore(source: Source, *, only: Only, rename: Rename) -> Source:
     """The source as a restore sees it: first renamed, then reduced to what `only=` names."""
     selection = Selection(only)
-    source = renamed(source, rule_for(rename, selection.single), selection)
-    if selection.paths is None:
-        return source
-    # An optimizer that is restored alone must keep the state of the parameters left behind.
-    return RenamedSource(source, selection, drops_state=False)
-
-
-def renamed(source: Source, rule: Rule | None, selection: Selection | None = None) -> Source:
-    """The first step of `for_restore`."""
+    rule = rule_for(rename, selection.single)
     _require_dict(source)
-    if rule is None:
-        return source
-    source = RenamedSource(source, rule, drops_state=True)
-    source.warn_of_optimizer_order(selection or Selection(None), for_export=False)
-    return source
+    if rule is not None:
+        source = RenamedSource(source, rule)
+        source.warn_of_optimizer_order(selection, for_export=False)
+    return RenamedSource(source, selection) if selection.paths else source
 
 
 def _require_dict(source: Source) -> None:
