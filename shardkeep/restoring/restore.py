@@ -210,7 +210,8 @@ class _Restore:
     def _match(self, live: Captured, source: Source) -> Match:
         options = self._options
         wanted = sources.for_restore(source, only=options.only, rename=options.rename)
-        return match(live, wanted, self._channel.rank, self._channel.size, moves=options.moves)
+        rank, size = self._channel.rank, self._channel.size
+        return match(live, wanted, rank, size, moves=options.moves, strict=options.strict)
 
     def _raise_if_mismatched(self, mismatches: str, differences: Differences) -> None:
         effect = "The state is undefined." if self._filled_from_damaged else "Nothing was changed."

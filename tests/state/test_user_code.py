@@ -213,6 +213,14 @@ def test_what_custom_loading_code_does_not_take_is_listed(strict, tmp_path):
     assert_same([live.new.weight, live.grown.bias], [saved.old.weight, saved.grown.bias])
 
 
+def test_without_strict_what_a_hook_leaves_missing_is_a_warning(tmp_path):
+    shardkeep.save({"model": (saved := layers("old"))}, tmp_path)
+    live = hooked(layers("new", "added"), renames)
+    with pytest.warns(shardkeep.CheckpointWarning, match=r"Missing: model/added\.weight"):
+        shardkeep.restore(tmp_path, {"model": live}, strict=False)
+    assert_same(live.new.weight, saved.old.weight)
+
+
 def test_an_override_that_returns_missing_keys_is_an_error(tmp_path):
     shardkeep.save({"model": layers("a")}, tmp_path)
     live = layers("a", "b")
