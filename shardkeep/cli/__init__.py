@@ -22,7 +22,7 @@ __all__ = ["app", "main"]
 def main() -> None:
     signal.signal(signal.SIGTERM, _exit_on_signal)
     warnings.simplefilter("always", errors.CheckpointWarning)
-    warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", message)
+    warnings.showwarning = lambda message, *_, **__: terminal.print_error("warning", message)
     with contextlib.redirect_stdout(terminal.Output(sys.stdout)):
         try:
             _run_subcommand()
@@ -30,7 +30,7 @@ def main() -> None:
             if isinstance(failure.error, BrokenPipeError):
                 sys.exit(exit_codes.PIPE_CLOSED)
             reason = failure.error.strerror or "it is closed"
-            terminal.complain("error", f"Cannot write to standard output: {reason}.")
+            terminal.print_error("error", f"Cannot write to standard output: {reason}.")
             sys.exit(exit_codes.of_error(errors.StorageError))
 
 
@@ -38,7 +38,7 @@ def _run_subcommand() -> None:
     try:
         app(prog_name="shardkeep")
     except errors.CheckpointError as error:
-        terminal.complain("error", error)
+        terminal.print_error("error", error)
         sys.exit(exit_codes.of_error(type(error)))
     except Exception:
         traceback.print_exc()

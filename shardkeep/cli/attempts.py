@@ -57,14 +57,14 @@ def listing(root: StoragePath) -> list[Row]:
     rows, scanned = [], _scan(root)
     marks = _marks(root, scanned)
     for listed in scanned:
-        row: Row = {"step": listed.step, "path": listed.place.url, "name": listed.place.name}
+        row: Row = {"step": listed.step, "path": listed.location.url, "name": listed.location.name}
         created: float | None
         if listed.commit:
-            found, created = catalog.describe(listed.place, listed.commit), listed.commit.created
+            found, created = catalog.describe(listed.location, listed.commit), listed.commit.created
             row |= {"status": "committed", "nbytes": found.nbytes, "world_size": found.world_size}
             row |= {"metrics": found.metrics, "metadata": found.metadata}
         else:
-            nbytes, created = usage(listed.place)
+            nbytes, created = usage(listed.location)
             row |= {"status": "damaged" if listed.damage else "unfinished", "nbytes": nbytes}
             row |= {"world_size": None, "metrics": {}, "metadata": {}}
         when = None if created is None else datetime.fromtimestamp(created, timezone.utc)
@@ -76,7 +76,9 @@ def listing(root: StoragePath) -> list[Row]:
 
 def print_listing(root: StoragePath, rows: list[Row]) -> None:
     if not rows:
-        terminal.say(f"{root} holds no Shardkeep checkpoint. `shardkeep show` opens other tools'.")
+        terminal.print_line(
+            f"{root} holds no Shardkeep checkpoint. `shardkeep show` opens other tools'."
+        )
         return
     table: list[tuple[object, ...]] = [
         ("STEP", "AGE", "SIZE", "RANKS", "STATUS", "NAME", "METRICS")
@@ -139,12 +141,12 @@ def clean(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
 
 def _clean_attempts(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
     rows = []
-    listed = {catalog.parse_attempt(it.place.name): it for it in _scan(root)}
+    listed = {catalog.parse_attempt(it.location.name): it for it in _scan(root)}
     attempts = [attempt for attempt in listed if attempt]
     for attempt in attempts:
         if listed[attempt].committed:
             continue
-        folder = listed[attempt].place
+        folder = listed[attempt].location
         nbytes, changed = usage(folder)
         is_leftover, reason = _is_leftover(root, attempt, attempts, changed, idle)
         if is_leftover and delete:
@@ -185,6 +187,6 @@ def print_cleaning(rows: list[Row]) -> None:
 
 def print_outcome(rows: list[Row]) -> None:
     if not rows:
-        terminal.say("Nothing is left over.")
+        terminal.print_line("Nothing is left over.")
     elif any(row["action"] == "would remove" for row in rows):
-        terminal.say("This was a dry run. Pass --delete to remove them.")
+        terminal.print_line("This was a dry run. Pass --delete to remove them.")

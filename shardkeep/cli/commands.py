@@ -77,11 +77,11 @@ def ls(root: RootOrLocal, as_json: Json = False, storage: Storage = None) -> Non
     location = locate(root, inputs.storage_options(storage))
     if local_contents := local_folders.find(location):
         rows = fast_saves.listing(local_contents)
-        terminal.say_json(rows) if as_json else fast_saves.print_listing(location, rows)
+        terminal.print_json(rows) if as_json else fast_saves.print_listing(location, rows)
         fast_saves.mention_other_users(local_contents)
     else:
         rows = attempts.listing(location)
-        terminal.say_json(rows) if as_json else attempts.print_listing(location, rows)
+        terminal.print_json(rows) if as_json else attempts.print_listing(location, rows)
 
 
 @app.command()
@@ -105,7 +105,7 @@ def show(
         inputs.step(step),
         lambda opened: contents.summary(opened, _selection(only), depth),
     )
-    terminal.say_json(summary) if as_json else contents.print_summary(summary)
+    terminal.print_json(summary) if as_json else contents.print_summary(summary)
 
 
 @app.command()
@@ -130,7 +130,7 @@ def verify(
         if not as_json:
             verdicts.print_verdict(row)
     if as_json:
-        terminal.say_json(rows)
+        terminal.print_json(rows)
     if any(row["problem"] for row in rows):
         raise typer.Exit(exit_codes.of_error(errors.CorruptCheckpointError))
 
@@ -181,7 +181,9 @@ def export(
             storage_options=options,
             progress=progress,
         )
-    terminal.say_json({"path": destination}) if as_json else terminal.say(f"Wrote {destination}")
+    terminal.print_json({"path": destination}) if as_json else terminal.print_line(
+        f"Wrote {destination}"
+    )
 
 
 @app.command()
@@ -214,7 +216,7 @@ def diff(
         ),
     )
     if as_json:
-        terminal.say_json({"differences": rows, "same": same})
+        terminal.print_json({"differences": rows, "same": same})
     else:
         differences.print_differences(rows, same)
     raise typer.Exit(exit_codes.DIFFERENT if rows else 0)
@@ -222,7 +224,7 @@ def diff(
 
 def _print_checkpoint(verb: str, checkpoint: Checkpoint, as_json: bool) -> None:
     fields = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
-    terminal.say_json(fields) if as_json else terminal.say(f"{verb} {checkpoint.path}")
+    terminal.print_json(fields) if as_json else terminal.print_line(f"{verb} {checkpoint.path}")
 
 
 @app.command()
@@ -324,11 +326,11 @@ def clean(
     location = locate(root, inputs.storage_options(storage))
     if local_contents := local_folders.find(location):
         rows = fast_saves.clean(local_contents, inputs.seconds(idle), delete=delete)
-        terminal.say_json(rows) if as_json else fast_saves.print_cleaning(rows)
+        terminal.print_json(rows) if as_json else fast_saves.print_cleaning(rows)
         fast_saves.mention_other_users(local_contents)
     else:
         rows = attempts.clean(location, inputs.seconds(idle), delete=delete)
-        terminal.say_json(rows) if as_json else attempts.print_cleaning(rows)
+        terminal.print_json(rows) if as_json else attempts.print_cleaning(rows)
 
 
 @app.command("doctor")
@@ -353,7 +355,7 @@ def run_doctor(
     """Save, restore and time a made-up state, and say what is wrong or slow. Use torchrun too."""
     from shardkeep.cli import doctor
 
-    show = terminal.say_json if as_json else doctor.print_report
+    show = terminal.print_json if as_json else doctor.print_report
     report = doctor.run(root, inputs.storage_options(storage), size, show, local)
     if report["error"]:
         error_type = getattr(errors, report["error"]["kind"], errors.CheckpointError)

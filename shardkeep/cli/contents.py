@@ -54,7 +54,7 @@ def _layout(source: Source, tensor: StoredTensor) -> str:
 def _rows(source: Source, item: Any, path: trees.Path, max_depth: int | None) -> Iterator[Row]:
     """A row for an item, and rows for all that lies in it. A list of plain values is one row."""
     name = str(path[-1]) if path else "state"
-    row: Row = {"path": trees.spelled(path), "name": name, "depth": max(1, len(path))}
+    row: Row = {"path": trees.format_path(path), "name": name, "depth": max(1, len(path))}
     if isinstance(item, StoredTensor):
         row |= {"kind": "tensor", "dtype": item.dtype, "shape": item.shape, "nbytes": item.nbytes}
         yield row | {"layout": _layout(source, item), "tensor": item}
@@ -132,5 +132,5 @@ def print_summary(facts: Row) -> None:
     }
     terminal.table([item for item in head.items() if item[1] is not None])
     if facts["tree"]:
-        terminal.say()
+        terminal.print_line()
         terminal.table([_cells(row) for row in facts["tree"]], right=[2])

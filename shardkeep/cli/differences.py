@@ -30,7 +30,7 @@ _ABSENT = object()
 class Side(NamedTuple):
     """One of the two checkpoints, as the command line names it."""
 
-    place: StoragePath
+    location: StoragePath
     step: Step
     only: Only
 
@@ -54,7 +54,7 @@ def _pairs(first: Any, second: Any, path: trees.Path) -> Iterator[tuple[str, Any
         or isinstance(first, dict) != isinstance(second, dict)
         or _subclass_kind(first) != _subclass_kind(second)
     ):
-        yield trees.spelled(path), first, second
+        yield trees.format_path(path), first, second
         return
     left, right = dict(inside[0]), dict(inside[1])
     for key in left | right:
@@ -184,12 +184,12 @@ def _compare(
 def between(first: Side, second: Side) -> tuple[list[Row], int]:
     """The differences, and the count of leaves that are the same."""
     compare = functools.partial(_with_first, first, second)
-    return loading.with_source(first.place, first.step, compare)
+    return loading.with_source(first.location, first.step, compare)
 
 
 def _with_first(first: Side, second: Side, source: Source) -> tuple[list[Row], int]:
     compare = functools.partial(_with_both, _open(first, source), second)
-    return loading.with_source(second.place, second.step, compare)
+    return loading.with_source(second.location, second.step, compare)
 
 
 def _with_both(first: _Opened, second: Side, source: Source) -> tuple[list[Row], int]:
@@ -214,4 +214,4 @@ def _detail(row: Row) -> str:
 
 def print_differences(rows: list[Row], same: int) -> None:
     terminal.table([(row["path"], _detail(row)) for row in rows])
-    terminal.say(f"{len(rows):,} different, {same:,} the same.")
+    terminal.print_line(f"{len(rows):,} different, {same:,} the same.")

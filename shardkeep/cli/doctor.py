@@ -67,13 +67,13 @@ def run(
     local: str | None = None,
 ) -> Report:
     """Every rank gets the report, and rank 0 shows it before any rank can leave."""
-    place = locate(root, options, None, Deadline(TIMEOUT))
+    location = locate(root, options, None, Deadline(TIMEOUT))
     is_ours = int(os.environ.get("WORLD_SIZE") or 1) > 1 and not dist.is_initialized()
     if is_ours:
         _join_the_others()
-    channel = join(None, True, place.deadline)
+    channel = join(None, True, location.deadline)
     try:
-        report = _report(channel, place, root, options, mebibytes, local)
+        report = _report(channel, location, root, options, mebibytes, local)
         if channel.rank == 0:
             show(report)
             sys.stdout.flush()
@@ -105,7 +105,7 @@ def _device() -> torch.device:
 
 def _report(
     channel: Channel,
-    place: StoragePath,
+    location: StoragePath,
     root: str,
     options: dict[str, Any],
     size: int,
@@ -116,13 +116,13 @@ def _report(
             if len(set(have_local)) > 1:
                 raise UsageError("Pass --local on every node, or on none. The paths may differ.")
             naming.broadcast(f"shardkeep-doctor-{secrets.token_hex(4)}")
-    scratch, device = place / naming.answer, _device()
+    scratch, device = location / naming.answer, _device()
     checkup, tier, error = Checkup(channel, scratch, device, size), None, None
     # No rank makes a folder until this round has shown that all have seen which ones were there.
     with channel.all_or_none("look"):
-        absent = list(_absent_folders(place))
+        absent = list(_absent_folders(location))
         if local is not None:
-            Node(local, place)  # It refuses what a job with this root could not use.
+            Node(local, location)  # It refuses what a job with this root could not use.
             tier = TierCheckup(channel, checkup, Node(local, scratch / "fast"), size)
 
     url = f"{root.rstrip('/')}/{naming.answer}"
@@ -159,7 +159,7 @@ def _report(
             "was right. Test that host's memory and device."
         )
     return {
-        "root": place.url,
+        "root": location.url,
         "bytes_per_rank": size * MIB,
         "ranks": ranks,
         "nodes": tier.nodes if tier else [],
@@ -169,11 +169,11 @@ def _report(
     }
 
 
-def _absent_folders(place: StoragePath) -> Iterator[StoragePath]:
+def _absent_folders(location: StoragePath) -> Iterator[StoragePath]:
     """Those that a scratch folder in a new root would leave behind, innermost first."""
-    while place.is_local and not os.path.lexists(place.path):
-        yield place
-        place = place.parent
+    while location.is_local and not os.path.lexists(location.path):
+        yield location
+        location = location.parent
 
 
 def _check_is_shared(channel: Channel, scratch: StoragePath) -> None:
@@ -274,7 +274,7 @@ def print_report(report: Report) -> None:
         ]
     )
     if report["nodes"]:
-        terminal.say()
+        terminal.print_line()
         tier_checkup.print_nodes(report["nodes"])
     titles = {
         "pause": "Pause",
@@ -292,16 +292,16 @@ def print_report(report: Report) -> None:
         for name, it in report["seconds"].items()
     ]
     if rows:
-        terminal.say()
+        terminal.print_line()
         terminal.table([("", "MEASURED", "LIMIT", "OF A BARE"), *rows], right=[1, 2])
-    terminal.say()
+    terminal.print_line()
     if report["error"]:
-        terminal.say(f"wrong: {report['error']['message']}")
+        terminal.print_line(f"wrong: {report['error']['message']}")
     else:
-        terminal.say(
+        terminal.print_line(
             "The state came back exactly." + ("" if report["slow"] else " Nothing is slow.")
         )
     for finding in report["slow"]:
-        terminal.say(f"slow: {finding}")
+        terminal.print_line(f"slow: {finding}")
     for note in tier_checkup.notes(report["nodes"]):
-        terminal.say(f"note: {note}")
+        terminal.print_line(f"note: {note}")

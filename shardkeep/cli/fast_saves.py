@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 
 from shardkeep.cli import attempts, local_folders, terminal
 from shardkeep.cli.attempts import Row
-from shardkeep.cli.local_folders import Found
+from shardkeep.cli.local_folders import LocalContents
 from shardkeep.local_tier.node import ROOT_NOTE, SPARE, is_occupied
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import ListedAttempt, marks
@@ -36,17 +36,17 @@ def _row(location: StoragePath, status: str, listed: ListedAttempt | None = None
     }
 
 
-def _rows(contents: Found, folder: StoragePath) -> Iterator[Row]:
+def _rows(contents: LocalContents, folder: StoragePath) -> Iterator[Row]:
     root = {"root": local_folders.root_of(folder), "in_use": is_occupied(folder)}
     for listed in contents.attempts(folder):
         status = "committed" if listed.commit else "damaged" if listed.damage else "unfinished"
-        yield root | _row(listed.place, status, listed)
+        yield root | _row(listed.location, status, listed)
     spare = folder / SPARE
     if not contents.only and not spare.is_link() and spare.list():
         yield root | _row(spare, "spare")
 
 
-def listing(contents: Found) -> list[Row]:
+def listing(contents: LocalContents) -> list[Row]:
     """Return a row for each attempt on the node, grouped by root and oldest first."""
     return [row for folder in contents.folders for row in _rows(contents, folder)]
 
@@ -56,9 +56,11 @@ def _by_root(rows: list[Row]) -> Iterator[list[Row]]:
     for folder, grouped in itertools.groupby(rows, lambda row: os.path.dirname(row["path"])):
         group = list(grouped)
         job = "a job uses them" if group[0]["in_use"] else "no job uses them"
-        terminal.say(f"Fast saves of {group[0]['root'] or 'an unknown root'}, in {folder} ({job}):")
+        terminal.print_line(
+            f"Fast saves of {group[0]['root'] or 'an unknown root'}, in {folder} ({job}):"
+        )
         yield group
-        terminal.say()
+        terminal.print_line()
 
 
 def _shards(ranks: Sequence[int], world_size: int | None) -> str:
@@ -67,7 +69,7 @@ def _shards(ranks: Sequence[int], world_size: int | None) -> str:
 
 def print_listing(location: StoragePath, rows: list[Row]) -> None:
     if not rows:
-        terminal.say(
+        terminal.print_line(
             f"{location} is a `local` directory, or a folder in one, with no save of yours."
         )
     for group in _by_root(rows):
@@ -86,15 +88,15 @@ def print_listing(location: StoragePath, rows: list[Row]) -> None:
         header = ("STEP", "AGE", "SIZE", "SHARDS", "STATUS", "NAME", "METRICS")
         terminal.table([header, *table], right=range(3))
     if any(row["status"] == "committed" and not row["in_use"] for row in rows):
-        terminal.say(
+        terminal.print_line(
             "A fast commit may hold steps that the root lacks. A job with the same root and "
             "`local` resumes it."
         )
 
 
-def mention_other_users(contents: Found) -> None:
+def mention_other_users(contents: LocalContents) -> None:
     for folder in contents.others:
-        terminal.complain("note", f"{folder} is another user's. Pass its path to include it.")
+        terminal.print_error("note", f"{folder} is another user's. Pass its path to include it.")
 
 
 def _is_leftover(folder: StoragePath, idle: float) -> tuple[bool, str]:
@@ -136,7 +138,7 @@ def _remove_if_empty(folder: StoragePath) -> None:
         folder.remove_folder(names)
 
 
-def clean(contents: Found, idle: float, *, delete: bool) -> list[Row]:
+def clean(contents: LocalContents, idle: float, *, delete: bool) -> list[Row]:
     """Report a dead job's files on this node, or remove them, including its fast commits.
 
     The node's token is kept, because a new job may already have read it.
@@ -171,7 +173,7 @@ def print_cleaning(rows: list[Row]) -> None:
         )
         for row in group:
             if row["action"] != "kept" and row["status"] == "committed":
-                terminal.say(_describe_loss(row))
+                terminal.print_line(_describe_loss(row))
     attempts.print_outcome(rows)
 
 

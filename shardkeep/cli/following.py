@@ -16,13 +16,13 @@ def show_and_run(checkpoints: Iterator[Checkpoint], command: list[str], *, as_js
     """Stop at the first command that fails, and return its exit status. Otherwise return 0."""
     for checkpoint in checkpoints:
         fields = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
-        terminal.say(json.dumps(fields) if as_json else checkpoint.path)
+        terminal.print_line(json.dumps(fields) if as_json else checkpoint.path)
         sys.stdout.flush()
         try:
             status = subprocess.call([*command, checkpoint.path]) if command else 0
         except OSError as error:
             raise UsageError(f"Cannot run {command[0]}: {error.strerror}.") from error
         if status:
-            terminal.complain("error", f"{command[0]} failed on step {checkpoint.step}.")
+            terminal.print_error("error", f"{command[0]} failed on step {checkpoint.step}.")
             return status if status > 0 else 128 - status
     return 0

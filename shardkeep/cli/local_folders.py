@@ -28,7 +28,7 @@ HOW_TO_KEEP = (
 
 
 @dataclass(frozen=True)
-class Found:
+class LocalContents:
     """The contents of a path that is a `local` directory, or a folder inside one."""
 
     folders: list[StoragePath]
@@ -78,19 +78,21 @@ def _is_unreadable_users_folder(location: StoragePath) -> bool:
     return str(status.st_uid) == location.name and not os.access(location.path, os.R_OK)
 
 
-def find(location: StoragePath) -> Found | None:
+def find(location: StoragePath) -> LocalContents | None:
     """Return None unless the path is a `local`, or a user's, root's or attempt's folder in one."""
     if not (location.is_local and hasattr(os, "getuid") and os.path.isdir(location.path)):
         return None
     location = locate(os.path.realpath(location.path), deadline=location.deadline)
     if catalog.parse_attempt(location.name):
         return (
-            Found([location.parent], location.name) if _is_roots_folder(location.parent) else None
+            LocalContents([location.parent], location.name)
+            if _is_roots_folder(location.parent)
+            else None
         )
     if _is_roots_folder(location):
-        return Found([location])
+        return LocalContents([location])
     if (folders := _in_users_folder(location)) is not None:
-        return Found(folders)
+        return LocalContents(folders)
     names = location.list()
     if catalog.CLAIMS in names or catalog.COMMIT in names or catalog.attempts_in(names):
         return None
@@ -100,7 +102,11 @@ def find(location: StoragePath) -> Found | None:
     )
     others = [it for it in users if _is_unreadable_users_folder(it) or _in_users_folder(it)]
     folders = _in_users_folder(mine)
-    return Found(folders or [], others=tuple(others)) if others or folders is not None else None
+    return (
+        LocalContents(folders or [], others=tuple(others))
+        if others or folders is not None
+        else None
+    )
 
 
 def root_of(folder: StoragePath) -> str | None:
@@ -113,11 +119,11 @@ def root_of(folder: StoragePath) -> str | None:
 
 def ranks_in(listed: ListedAttempt) -> tuple[list[int], list[int]]:
     """Return the ranks whose shards are whole here, and those that contradict the commit record."""
-    names = listed.place.list()
+    names = listed.location.list()
     named = {rank for rank in map(catalog.rank_of, names) if rank is not None}
     if not listed.commit:
         return sorted(named), []
-    absent = set(catalog.absent_files(listed.place, listed.commit.shards, names).values())
+    absent = set(catalog.absent_files(listed.location, listed.commit.shards, names).values())
     whole = [rank for rank in range(len(listed.commit.shards)) if rank not in absent]
     return whole, sorted(named & absent)
 
@@ -151,7 +157,7 @@ def check_is_outside(location: StoragePath) -> None:
         raise UsageError(f"{_describe(location, found)} This command works on a root.")
 
 
-def _describe(location: StoragePath, found: Found) -> str:
+def _describe(location: StoragePath, found: LocalContents) -> str:
     roots = [root for root in map(root_of, found.folders) if root]
     of = f" of the root {roots[0]}" if len(roots) == 1 else ""
     if found.only:

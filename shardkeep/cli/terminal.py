@@ -62,11 +62,11 @@ def escaped(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(line: object = "") -> None:
+def print_line(line: object = "") -> None:
     print(escaped(line))
 
 
-def complain(kind: str, message: object) -> None:
+def print_error(kind: str, message: object) -> None:
     """Print an error, a warning or a note to standard error."""
     sys.stdout.flush()
     first, *rest = re.split(r"(?<=\.)\n", str(message))  # One line for each damaged file.
@@ -92,10 +92,10 @@ def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> Non
         for i, cell in enumerate(row):
             padding = " " * (widths[i] - cell_len(cell))
             padded.append(padding + cell if i in right else cell + padding)
-        say("  ".join(padded).rstrip())
+        print_line("  ".join(padded).rstrip())
 
 
-def say_json(value: Any) -> None:
+def print_json(value: Any) -> None:
     print(json.dumps(_strict(value), indent=2, allow_nan=False).replace("\x7f", "\\u007f"))
 
 

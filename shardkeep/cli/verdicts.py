@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardkeep.cli import local_folders, terminal
-from shardkeep.cli.local_folders import Found
+from shardkeep.cli.local_folders import LocalContents
 from shardkeep.common.schema import ProgressCallback, Shard, Source, Step
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError
 from shardkeep.offline import loading
@@ -32,13 +32,13 @@ def _check_choice(step: Step, *, every: bool) -> None:
 def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
     """Verify one checkpoint, or with `every` all of a root's, and yield a row for each."""
     _check_choice(step, every=every)
-    committed = [listed.place for listed in catalog.candidates(source, None)] if every else []
-    for place in reversed(committed or [source]):
+    committed = [listed.location for listed in catalog.candidates(source, None)] if every else []
+    for location in reversed(committed or [source]):
         try:
             with terminal.progress("Verifying") as progress:
-                row = loading.with_source(place, step, functools.partial(_verify, progress))
+                row = loading.with_source(location, step, functools.partial(_verify, progress))
         except CorruptCheckpointError as error:
-            row = {"path": place.url, "status": "damaged", "problem": str(error)}
+            row = {"path": location.url, "status": "damaged", "problem": str(error)}
         except CheckpointNotFoundError:
             if not committed:
                 raise
@@ -46,7 +46,7 @@ def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
         yield row
 
 
-def on_node(source: StoragePath, found: Found, step: Step, *, every: bool) -> Iterator[Row]:
+def on_node(source: StoragePath, found: LocalContents, step: Step, *, every: bool) -> Iterator[Row]:
     """Verify the shards that a node's `local` directory holds of each root's fast commits."""
     _check_choice(step, every=every)
     if step == "best":
@@ -57,10 +57,13 @@ def on_node(source: StoragePath, found: Found, step: Step, *, every: bool) -> It
         for listed in commits if every else commits[-1:]:
             ranks, problems = _check_local_copy(listed)
             # A live job removes the record before it writes over the shards.
-            if catalog.read_commit(listed.place).committed:
+            if catalog.read_commit(listed.location).committed:
                 count += 1
                 verdict = {"status": "damaged" if problems else "intact", "ranks": ranks}
-                yield {"path": listed.place.url, "problem": "\n".join(problems) or None} | verdict
+                yield {
+                    "path": listed.location.url,
+                    "problem": "\n".join(problems) or None,
+                } | verdict
     if not count:
         which = "" if step is None else f" of step {step}"
         raise CheckpointNotFoundError(
@@ -72,7 +75,7 @@ def _check_local_copy(listed: ListedAttempt) -> tuple[list[int], list[str]]:
     """The ranks whose shards are here, and what is wrong with each file."""
     if not (commit := listed.commit):
         return [], [str(listed.damage)]
-    folder, problems = listed.place, []
+    folder, problems = listed.location, []
     complete, wrong_size = local_folders.ranks_in(listed)
     try:
         Record.manifest(folder, commit).read()
@@ -104,6 +107,6 @@ def print_verdict(row: Row) -> None:
         note = " (it has no checksums, so a changed value would go unnoticed)"
     elif row.get("ranks"):
         note = f" (the shards on this node: {terminal.spans(row['ranks'])})"
-    terminal.say(f"{row['status']}  {row['path']}{note}")
+    terminal.print_line(f"{row['status']}  {row['path']}{note}")
     if row["problem"]:
-        terminal.complain("error", row["problem"])
+        terminal.print_error("error", row["problem"])

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor, device
 
 FORMAT_VERSION = 2
-"""The newest format. A record is stamped with the lowest one that it needs."""
+"""The format that is written, and the newest that is read."""
 MAX_DEPTH = 100
 """How deep containers may nest."""
 
@@ -48,17 +48,16 @@ class Box(NamedTuple):
 CONTAINER, VALUE, TENSOR = range(3)
 
 PER_RANK = 1
-"""Flag: the node is a `PerRank`, or lies inside one."""
+"""Flag: the entry is a `PerRank`, or lies inside one."""
 DIFFERS = 2
 """Flag: every rank that holds the leaf stored its own copy."""
 SHARDED = 4
-"""Flag: the ranks held the tensor in pieces."""
+"""Flag: each rank held only a shard of the tensor."""
 PARAMETER = 8
 NUMPY = 16
 ON_DEVICE = 32
 """Flag: the tensor lived on an accelerator."""
-NEEDS_FORMAT_2 = 64
-"""Flag, on the root: some container or value has a tag that format 1 lacks."""
+# 64 is reserved. Release 0.2.0 set it on the root entry, and readers ignore it.
 PARTIAL = 128
 """Flag: a module's entries are those of a `Trainable`; or a tensor's boxes need not cover it."""
 _ORDER_SHIFT = 8
@@ -83,15 +82,15 @@ def order_in(flags: int, dimensions: int) -> Shape:
 
 SUBCLASS, SPARSE, QUANTIZED, PIECES = "subclass", "sparse", "quantized", "pieces"
 COMPOSITES = (SUBCLASS, SPARSE, QUANTIZED, PIECES)
-"""The tags of the containers that stand for one tensor, which is made of several."""
+"""The tags of the containers that stand for one tensor that has several inner tensors."""
 OWN_MEMORY = ".data"
 """The part that has the elements of a subclass which wraps no other tensor."""
 
 
 class Entry(NamedTuple):
-    """One place in the tree. A list of nodes starts with the root and has parents first.
+    """One container, tensor or value of a state. A list of entries has parents first.
 
-    Where ranks disagree on what is at a place, several nodes have the same parent and key, and
+    Where ranks disagree on what is at a path, several entries have the same parent and key, and
     no holder in common.
     """
 
@@ -104,11 +103,11 @@ class Entry(NamedTuple):
     """A tensor's shape, or what else it takes to rebuild a container."""
     flags: int = 0
     holders: int = 1
-    """Bit `r` is set if rank `r` had this node."""
+    """Bit `r` is set if rank `r` had this entry."""
     layout: int = -1
     """Index into the manifest's layouts; -1 if each holder stored the leaf whole."""
     tie: int = -1
-    """The node that stores this tensor's bytes, if another does."""
+    """The entry that stores this tensor's bytes, if another does."""
 
 
 Layout = tuple[tuple[int, Box], ...]
@@ -125,25 +124,25 @@ class Manifest:
 
 
 WHOLE = -1
-"""Stands for the piece of a leaf that a rank has all of."""
+"""In `LocalShards.shard_of`: the rank has the whole leaf."""
 
 
 class LocalShards(NamedTuple):
-    """What one rank has of its tensors. Ranks mostly have the same nodes, and differ in this."""
+    """Which boxes of each tensor one rank has. Ranks mostly have the same entries otherwise."""
 
     distinct: Sequence[tuple[tuple[Box, ...], bool]]
-    """Each piece's boxes, and whether its replicas are declared and so trusted to be equal."""
-    piece_of: bytes
-    """For each node, as an int32: an index into `distinct`, or `WHOLE`."""
+    """Each local shard's boxes, and whether it is declared replicated and so not compared."""
+    shard_of: bytes
+    """For each entry, as an int32: an index into `distinct`, or `WHOLE`."""
     ties: tuple[tuple[int, int], ...]
-    """Pairs of a node and the earlier node that has the same memory."""
+    """Pairs of an entry and the earlier entry that has the same memory."""
 
 
 class WriteItem(NamedTuple):
     """Boxes of one leaf that a rank is to write or to fingerprint."""
 
     local: int
-    """The leaf's index among the rank's own nodes."""
+    """The leaf's index among the rank's own entries."""
     entry: int
     """Its index in the manifest."""
     boxes: tuple[Box, ...] | None
@@ -155,7 +154,7 @@ LARGE_BYTES = 4096
 
 
 class Encoded(Protocol):
-    """The encoding of a long plain value, which is read a stretch at a time."""
+    """The encoding of a long plain value, which is read a segment at a time."""
 
     @property
     def nbytes(self) -> int: ...
@@ -169,12 +168,12 @@ Part = Union["Tensor", bytes, Encoded]
 
 @dataclass(frozen=True)
 class WriteBatch:
-    """The memory behind some duties, as columns. An item is the bytes of one duty's boxes."""
+    """The memory behind a list of `WriteItem`s, with one array for each field."""
 
     entries: NDArray[int64]
     sizes: NDArray[int64]
     addresses: NDArray[int64]
-    """Where the bytes lie, if they are one stretch of host memory; otherwise 0."""
+    """Where the bytes lie, if they are contiguous in host memory; otherwise 0."""
     values: Sequence[int]
     """The positions of the items that are plain values."""
     devices: set[device]
@@ -186,7 +185,7 @@ class WriteBatch:
 
 
 class Shard(NamedTuple):
-    """One rank's vote: its files, which read as one stream that ends with the index."""
+    """One rank's files. They read as one stream of bytes, which ends with the index."""
 
     file_sizes: tuple[int, ...]
     index_size: int
@@ -211,9 +210,9 @@ class Index:
 
 
 AbandonedRange = tuple[str | None, str]
-"""The names of two attempts, between which none is on a line. None lies below all attempts."""
+"""The names of two attempts, between which none is in a lineage. None lies below all attempts."""
 BranchPoint = tuple[int, tuple[AbandonedRange, ...]]
-"""The number of a job's first attempt after it opened or resumed, and the gaps from then on."""
+"""A job's first attempt after it opened or resumed, by number, and its abandoned ranges."""
 RecordedPolicy = tuple[int | None, int | None, tuple[str, str, int] | None]
 """`keep_last`, `keep_every` and `keep_best`."""
 
@@ -233,7 +232,7 @@ def score(best: tuple[str, str, int] | None, metrics: dict[str, Any]) -> float |
 
 @dataclass(frozen=True)
 class Claim:
-    """A job's notice that it writes to a root."""
+    """The record with which a job announces that it writes to a root."""
 
     host: str
     pid: int
@@ -241,7 +240,7 @@ class Claim:
     fixed: bool
     """True if made by `save`, whose path holds one checkpoint; False for a Checkpointer."""
     branch_points: tuple[BranchPoint, ...] = ()
-    """The latest few. They tell the line of a commit whose own record is damaged."""
+    """The latest few. They give the lineage of a commit whose own record is damaged."""
     damaged: tuple[str, ...] = ()
     """The names of the root's checkpoints that are known to be damaged."""
     uses_nodes: bool | None = None
@@ -264,11 +263,9 @@ class Commit:
     manifest_checksum: int
     shards: tuple[Shard, ...]
     abandoned_ranges: tuple[AbandonedRange, ...] | None = None
-    """The gaps in its line. This and `rules` are None if the first release wrote it."""
+    """The attempts that its lineage skips. This and `rules` are None in format 1."""
     rules: RecordedPolicy | None = None
     damaged: tuple[str, ...] = ()
-    format: int = 1
-    """That of its manifest, so that an older release refuses it before it reads any further."""
 
 
 @dataclass(frozen=True)
@@ -326,7 +323,7 @@ class BulkRead(NamedTuple):
     box: Box
     targets: Sequence[Tensor]
     addresses: Sequence[int] | None
-    """The targets' addresses, if each is one stretch of host memory."""
+    """The targets' addresses, if each is contiguous in host memory."""
 
 
 ProgressCallback = Callable[[int, int], None]

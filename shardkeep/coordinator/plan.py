@@ -51,8 +51,8 @@ class RankState(NamedTuple):
     """Which of the structures one rank has, and then the fields of its `LocalShards`."""
 
     structure: int
-    pieces: Sequence[tuple[tuple[Box, ...], bool]]
-    piece_of: bytes
+    shards: Sequence[tuple[tuple[Box, ...], bool]]
+    shard_of: bytes
     ties: tuple[tuple[int, int], ...]
 
 
@@ -172,7 +172,7 @@ def _geometries(
 ) -> dict[int, Geometry]:
     table = np.full((len(states), len(entries)), _ABSENT, dtype=np.int32)
     for rank, state in enumerate(states):
-        table[rank, ids[state.structure]] = np.frombuffer(state.piece_of, dtype="<i4")
+        table[rank, ids[state.structure]] = np.frombuffer(state.shard_of, dtype="<i4")
     by_entry = np.ascontiguousarray(table.T)
     known: dict[tuple[Any, ...], Geometry] = {}
     found = {}
@@ -186,14 +186,14 @@ def _geometries(
 
 
 def _geometry(
-    entries: Sequence[Entry], index: int, piece_of: list[int], states: Sequence[RankState]
+    entries: Sequence[Entry], index: int, shard_of: list[int], states: Sequence[RankState]
 ) -> Geometry:
     shape = entries[index].detail
     whole = ((boxes.whole(shape),) if 0 not in shape else (), False)
     alike: dict[tuple[tuple[Box, ...], bool], list[int]] = defaultdict(list)
-    for rank, piece in enumerate(piece_of):
-        if piece != _ABSENT:
-            alike[whole if piece == WHOLE else states[rank].pieces[piece]].append(rank)
+    for rank, shard in enumerate(shard_of):
+        if shard != _ABSENT:
+            alike[whole if shard == WHOLE else states[rank].shards[shard]].append(rank)
     replicas: dict[Box, tuple[int, ...]] = {}
     reference_rank = np.arange(len(states), dtype=np.int32)
     compare = False
@@ -207,9 +207,9 @@ def _geometry(
             f"rank {ranks[0]} has {box.size} at {box.offset}" for box, ranks in replicas.items()
         )
         raise StateMismatchError(
-            f"The pieces of {path_of(entries, index)} do not cover its shape {shape} exactly once: "
+            f"The shards of {path_of(entries, index)} do not cover its shape {shape} exactly once: "
             f"{held_by or 'no rank has any'}. Nothing was written. Check the offsets, and that "
-            "every rank with a piece takes part in the save."
+            "every rank with a shard takes part in the save."
         )
     occupied = sum(len(ranks) for (held, _), ranks in alike.items() if held)
     return Geometry(replicas, reference_rank if compare else None, occupied)

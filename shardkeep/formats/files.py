@@ -26,7 +26,7 @@ _SPANS_PER_PROGRESS_REPORT = 64
 
 
 @contextlib.contextmanager
-def parsing(place: StoragePath) -> Iterator[None]:
+def parsing(location: StoragePath) -> Iterator[None]:
     """Report any failure to parse a file as damage, except a lack of memory or of stack."""
     try:
         yield
@@ -34,7 +34,9 @@ def parsing(place: StoragePath) -> Iterator[None]:
         raise
     except Exception as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or "malformed"
-        raise CorruptCheckpointError(f"{place} is damaged: {reason[:500]}. {COPY_AGAIN}") from error
+        raise CorruptCheckpointError(
+            f"{location} is damaged: {reason[:500]}. {COPY_AGAIN}"
+        ) from error
 
 
 @dataclass(eq=False)
@@ -82,11 +84,11 @@ class Extent:
 class File:
     """One file, as a `ranges.Stream`. It updates the CRCs of the extents that it reads."""
 
-    def __init__(self, place: StoragePath, info: FileInfo) -> None:
-        self.place = place
+    def __init__(self, location: StoragePath, info: FileInfo) -> None:
+        self.location = location
         self.size = info.size
         self._info = info
-        self.block_size = 1 << (12 if place.is_local else 16)
+        self.block_size = 1 << (12 if location.is_local else 16)
         self.lock = threading.RLock()
         self._checked: list[Extent] = []
         """The extents that have a CRC, in the file's order."""
@@ -105,25 +107,25 @@ class File:
 
     def truncated(self, needed: int) -> CorruptCheckpointError:
         return CorruptCheckpointError(
-            f"{self.place} is truncated: it has {self.size:,} bytes of at least {needed:,}. "
+            f"{self.location} is truncated: it has {self.size:,} bytes of at least {needed:,}. "
             + COPY_AGAIN
         )
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
-            if self.place.read_into(buffer, offset) == len(buffer):
+            if self.location.read_into(buffer, offset) == len(buffer):
                 return
         except FileNotFoundError:
             pass
-        raise CorruptCheckpointError(f"{self.place} was cut short or removed while being read.")
+        raise CorruptCheckpointError(f"{self.location} was cut short or removed while being read.")
 
     def check_unchanged(self) -> None:
         """Raise if the file was replaced. Each read opens it anew, so reads could mix versions."""
         with contextlib.suppress(FileNotFoundError):
-            if self.place.stat() == self._info:
+            if self.location.stat() == self._info:
                 return
         raise CorruptCheckpointError(
-            f"{self.place} changed while being read. Read it again when nothing is writing to it."
+            f"{self.location} changed while being read. Read it again when nothing writes to it."
         )
 
     def _sort_extents(self) -> None:
@@ -227,24 +229,24 @@ class StoredBox:
 class FileSet:
     """The open files of one checkpoint, the threads that read them, and their shared budget."""
 
-    def __init__(self, place: StoragePath) -> None:
-        self.place = place
-        self.budget = Budget(place)
+    def __init__(self, location: StoragePath) -> None:
+        self.location = location
+        self.budget = Budget(location)
         self.opened: list[File] = []
         self.modified = 0.0
-        self._ranges = RangeReader(place.deadline, local=place.is_local)
+        self._ranges = RangeReader(location.deadline, local=location.is_local)
         self._locating = threading.Lock()
 
     @property
     def nbytes(self) -> int:
         return sum(file.size for file in self.opened)
 
-    def open(self, place: StoragePath) -> File:
+    def open(self, location: StoragePath) -> File:
         try:
-            info = place.stat()
+            info = location.stat()
         except FileNotFoundError:
-            raise CorruptCheckpointError(f"{place} is missing. {COPY_AGAIN}") from None
-        file = File(place, info)
+            raise CorruptCheckpointError(f"{location} is missing. {COPY_AGAIN}") from None
+        file = File(location, info)
         self.opened.append(file)
         self.budget.earn(nbytes=file.size)
         self.modified = max(self.modified, info.modified or 0.0)
@@ -252,10 +254,10 @@ class FileSet:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Call a function that makes small reads on each item; on remote storage, in parallel."""
-        size = 2048 if self.place.is_local else max(1, min(16, len(items) // 16))
+        size = 2048 if self.location.is_local else max(1, min(16, len(items) // 16))
         batches = [items[at : at + size] for at in range(0, len(items), size)]
         done = self._ranges.workers.map(
-            lambda batch: [function(item) for item in batch], batches, f"reading {self.place}"
+            lambda batch: [function(item) for item in batch], batches, f"reading {self.location}"
         )
         return [result for batch in done for result in batch]
 
@@ -285,7 +287,7 @@ class FileSet:
                 skip += sum((at - origin) * stride for at, origin, stride in steps) * dtype.itemsize
             start = extent.start + skip
             spans.append((extent.file, ranges.tensor_spans(start, dtype, strides, target)))
-        self._ranges.read(spans, f"reading {self.place}")
+        self._ranges.read(spans, f"reading {self.location}")
         extents = {location.extent for location in locations}
         self._check_unchanged(extents)
         return extents
@@ -301,7 +303,7 @@ class FileSet:
         total, done = sum(extent.stop - extent.start for extent in extents), 0
         for at in range(0, len(spans), _SPANS_PER_PROGRESS_REPORT):
             batch = spans[at : at + _SPANS_PER_PROGRESS_REPORT]
-            self._ranges.read([(file, [span]) for file, span in batch], f"reading {self.place}")
+            self._ranges.read([(file, [span]) for file, span in batch], f"reading {self.location}")
             done += sum(stop - start for _, (start, stop, _) in batch)
             if progress:
                 progress(done, total)

@@ -32,7 +32,7 @@ class ForeignSource(Source):
         self.zip_extras = contents.zip_extras
         self.checkpoint = Checkpoint(
             step=0,
-            path=files.place.url,
+            path=files.location.url,
             metrics={},
             metadata=contents.metadata,
             world_size=1,
@@ -41,7 +41,7 @@ class ForeignSource(Source):
         )
         self._other_extents = contents.other_extents
         self._verify_warnings = contents.verify_warnings
-        with parsing(files.place):
+        with parsing(files.location):
             self.manifest, self._values, self._handles = build_manifest(contents.tree)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
@@ -82,8 +82,8 @@ class ForeignSource(Source):
             if box.location and box.location.extent in paths:
                 paths[box.location.extent].append(path_of(self.manifest.entries, index))
         by_file: dict[str, list[str]] = {}
-        for extent in sorted(paths, key=lambda extent: (extent.file.place.url, extent.start)):
-            by_file.setdefault(str(extent.file.place), []).extend(paths[extent] or [extent.name])
+        for extent in sorted(paths, key=lambda extent: (extent.file.location.url, extent.start)):
+            by_file.setdefault(str(extent.file.location), []).extend(paths[extent] or [extent.name])
         problems = "\n".join(
             f"{file} is damaged: the CRC is wrong for {some(names, 20)}."
             for file, names in by_file.items()

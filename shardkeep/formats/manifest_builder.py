@@ -156,7 +156,9 @@ class _Builder:
         is_tensor = type(container) is Tagged and container.tag in COMPOSITES
         if is_tensor and id(container) in self._with_refused:  # A tensor cannot be read in part.
             path, part = next(it for it in trees.leaves(container) if type(it[1]) is Refused)
-            self._add_refused(parent, key, f"a tensor whose {trees.spelled(path)} is {part.name}")
+            self._add_refused(
+                parent, key, f"a tensor whose {trees.format_path(path)} is {part.name}"
+            )
             return
         split = containers.split(container, {})
         assert split is not None

@@ -18,16 +18,16 @@ _HEAD_BYTES = 64
 """How much of a file it takes to detect its format."""
 
 
-def open_foreign(place: StoragePath) -> ForeignSource | None:
+def open_foreign(location: StoragePath) -> ForeignSource | None:
     """Open another tool's checkpoint. None if nothing is there, or a folder with no checkpoint."""
     try:
-        is_folder = place.stat().is_folder
+        is_folder = location.stat().is_folder
     except FileNotFoundError:
         return None
-    main_file = _main_file(place) if is_folder else place
+    main_file = _main_file(location) if is_folder else location
     if main_file is None:
         return None
-    files = FileSet(place)
+    files = FileSet(location)
     try:
         if is_folder and main_file.name == dcp_reader.METADATA:
             return ForeignSource(files, dcp_reader.read(files))
@@ -67,7 +67,7 @@ def _read_file_or_index(files: FileSet, file: File) -> Contents:
         files.budget.check(limits.JSON_BYTES, file.size)
         text = FilePart(file, 0, file.size).read()
         if b'"weight_map"' in text:
-            return _read_index(files, file.place, text)
+            return _read_index(files, file.location, text)
     return _read_file(files, file, head)
 
 
@@ -85,7 +85,7 @@ def _read_file(files: FileSet, file: File, head: bytes) -> Contents:
             "is not a torch file or a safetensors file, or its first bytes are damaged. "
             "For a Shardkeep or DCP checkpoint, name the directory."
         )
-    raise CorruptCheckpointError(f"{file.place} {problem}")
+    raise CorruptCheckpointError(f"{file.location} {problem}")
 
 
 def _read_index(files: FileSet, index: StoragePath, text: bytes) -> Contents:

@@ -70,7 +70,7 @@ def _require_no_refused(tree: Any, where: str) -> None:
             "If you trust it, take `torch.jit.load(path).state_dict()`."
         )
     refused = [
-        f"{trees.spelled(path)} ({leaf.name})"
+        f"{trees.format_path(path)} ({leaf.name})"
         for path, leaf in trees.leaves(tree)
         if type(leaf) is Refused
     ]
@@ -119,7 +119,7 @@ class _Builder:
         entry = tree.entries[index]
         if entry.flags & PER_RANK and tree.rank is None:
             return [self._of_rank(tree.as_rank(rank), index) for rank in range(tree.world_size)]
-        if tree.is_composite(index):
+        if tree.is_subclass(index):
             return self._subclass(tree, index)
         if entry.kind == TENSOR:
             return self._tensor(tree, index)

@@ -87,7 +87,7 @@ def is_atomic(tree: ManifestTree, index: int) -> bool:
         not children
         or is_optimizer(children)
         or bool(tree.entries[index].flags & PER_RANK)
-        or tree.is_composite(index)
+        or tree.is_subclass(index)
         or len(tree.variants(index)) > 1
     )
 
@@ -123,9 +123,9 @@ def _match(
         elif in_submodule := index.in_submodule(path.removesuffix("/")):
             rests |= {key: [""] for key in in_submodule}
         else:
-            where = trees.spelled(above) if above else "The checkpoint"
+            where = trees.format_path(above) if above else "The checkpoint"
             has = some(map(to_text, keys), 20) if keys else "nothing inside"
-            raise UsageError(f"There is no {trees.spelled((*above, path))}. {where} has {has}.")
+            raise UsageError(f"There is no {trees.format_path((*above, path))}. {where} has {has}.")
     return {key: [] if "" in rests[key] else rests[key] for key in keys if key in rests}
 
 

@@ -122,7 +122,7 @@ def _finish_slab(slab: list[_Slice], buffer: Buffer, crcs: list[int]) -> None:
 
 
 def write(
-    parts: Sequence[Content], fill: Fill, place: StoragePath, progress: ProgressCallback | None
+    parts: Sequence[Content], fill: Fill, location: StoragePath, progress: ProgressCallback | None
 ) -> None:
     """Write the parts as one atomic file. A tensor must begin at a multiple of its element's size.
 
@@ -134,13 +134,13 @@ def write(
     reading: deque[tuple[Task[None], list[_Slice], Buffer]] = deque()
     writing: deque[tuple[Task[None], Buffer]] = deque()
     crcs: list[int] = []
-    doing, sent = f"writing {place}", 0
+    doing, sent = f"writing {location}", 0
     slabs = _slabs(parts)
-    writer_count = _SLABS_BEING_WRITTEN if place.is_local else 1
+    writer_count = _SLABS_BEING_WRITTEN if location.is_local else 1
     with (
-        place.open_atomic(total) as file,
-        DaemonThreadPool("gather", _SLABS_BEING_READ, place.deadline) as readers,
-        DaemonThreadPool("export", writer_count, place.deadline) as writers,
+        location.open_atomic(total) as file,
+        DaemonThreadPool("gather", _SLABS_BEING_READ, location.deadline) as readers,
+        DaemonThreadPool("export", writer_count, location.deadline) as writers,
     ):
         try:
             while sent < total:

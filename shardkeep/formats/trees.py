@@ -51,18 +51,18 @@ def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
     return result
 
 
-def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of the tree with every leaf changed. Here a `Tagged` is a leaf."""
     if type(tree) is StoredTensor or type(tree) is Tagged:
         return change(tree)
     if type(tree) in (list, tuple):
-        return type(tree)([mapped(child, change) for child in tree])
+        return type(tree)([map_leaves(child, change) for child in tree])
     if (inside := children(tree)) is None:
         return change(tree)
-    return rebuilt(tree, [(key, mapped(child, change)) for key, child in inside])
+    return rebuilt(tree, [(key, map_leaves(child, change)) for key, child in inside])
 
 
-def spelled(path: Path) -> str:
+def format_path(path: Path) -> str:
     """A path as messages give it, such as `model/lm_head.weight`."""
     return "/".join(map(str, path)) or "state"
 

@@ -217,7 +217,7 @@ class LocalTierBackend:
         root, coordinator = self._session.root, self._session.leader
         own, claims = coordinator.claim.id, catalog.claims(root)
         later = (it for it in catalog.scan(root, among=attempt.__le__) if it.committed)
-        is_in_root = not all(coordinator.lineage.is_damaged(it.place.name) for it in later)
+        is_in_root = not all(coordinator.lineage.is_damaged(it.location.name) for it in later)
         jobs_since = [other for other in claims if attempt.job < other != own]
         is_highest = attempt.job in claims and claims[-1] <= own
         is_unclaimed = (

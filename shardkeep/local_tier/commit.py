@@ -205,7 +205,7 @@ class FastCommitter:
 
     def _has_intact(self, found: list[ListedAttempt]) -> bool:
         lineage = self._session.leader.lineage
-        return any(it.commit and not lineage.is_damaged(it.place.name) for it in found)
+        return any(it.commit and not lineage.is_damaged(it.location.name) for it in found)
 
     def _write(self, save: PreparedSave, chunks: ChunkQueue) -> tuple[WrittenShard, RankStats]:
         """Each rank makes its shard durable on its node, and each node leader the manifest."""

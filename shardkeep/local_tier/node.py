@@ -184,13 +184,13 @@ class Node:
         return self.local.call("look up", lambda: shutil.disk_usage(self.local.path).free)
 
 
-def locked(place: StoragePath, *, is_shared: bool) -> int | None:
+def locked(location: StoragePath, *, is_shared: bool) -> int | None:
     """Open a file or folder for reading, with a lock. None if another lock is in the way."""
 
     def lock() -> int | None:
         import fcntl
 
-        descriptor = os.open(place.path, os.O_RDONLY)
+        descriptor = os.open(location.path, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -201,7 +201,7 @@ def locked(place: StoragePath, *, is_shared: bool) -> int | None:
         return descriptor
 
     with contextlib.suppress(FileNotFoundError):
-        return place.call("read", lock, reading=True)
+        return location.call("read", lock, reading=True)
     return None
 
 
@@ -229,8 +229,8 @@ class SpareSink(FileSink):
         self._node = node
 
     def _open_atomic(self, file: File) -> AtomicWriter:
-        assert isinstance(file.place, LocalPath)
-        return file.place.open_atomic_over(self._node.spare_for(file.place.name), file.size)
+        assert isinstance(file.location, LocalPath)
+        return file.location.open_atomic_over(self._node.spare_for(file.location.name), file.size)
 
 
 def _clear(folder: StoragePath) -> None:

@@ -119,7 +119,7 @@ class NodeCandidates:
             if attempt.job in claims and self._step in (None, attempt.step)
         }
         top = self._newest_in_root() if found else None
-        top_attempt = catalog.parse_attempt(top.place.name) if top else None
+        top_attempt = catalog.parse_attempt(top.location.name) if top else None
         self._newest_seen = max(filter(None, (*found, top_attempt)), default=None)
         valid = {a: it for a, it in found.items() if self._is_parent_in_root(a, it, top)}
 
@@ -190,7 +190,7 @@ class NodeCandidates:
         self, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
     ) -> Candidate:
         """The candidate for a commit that is read from the nodes alone."""
-        header, newest = commit.header, catalog.parse_attempt(top.place.name if top else "")
+        header, newest = commit.header, catalog.parse_attempt(top.location.name if top else "")
         parent = header.parent
         # A flush may have ended since this commit began, and given it a newer parent in the root.
         is_same_run = top and top.commit and top.commit.run == header.run
@@ -210,7 +210,7 @@ class NodeCandidates:
 
     def _from_root(self, valid: FastCommits, top: ListedAttempt | None) -> Candidate | None:
         """The root's choice. If the nodes have its newest checkpoint too, their copy helps."""
-        newest = catalog.parse_attempt(top.place.name) if top else None
+        newest = catalog.parse_attempt(top.location.name) if top else None
         copy = valid.get(newest) if newest and newest not in self._damage else None
         try:
             candidate = self._root.choose()
@@ -331,7 +331,7 @@ def _has_parent(
 ) -> bool:
     """Whether one of the listed is a fast commit's parent, or a later commit of its run or job."""
     for it in listed:
-        other = catalog.parse_attempt(it.place.name)
+        other = catalog.parse_attempt(it.location.name)
         if other and other >= parent and it.committed:
             is_same_run = it.commit is not None and it.commit.run == commit.header.run
             if is_same_run or other == parent or other.job == attempt.job:

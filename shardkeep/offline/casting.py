@@ -90,14 +90,14 @@ class Cast:
         if not callable(self._dtype):
             return str(self._dtype)
         with signals.interruptible():
-            chosen = self._dtype(trees.spelled(path))
+            chosen = self._dtype(trees.format_path(path))
         return None if chosen is None else _floating_name(chosen)
 
     def _converted(self, tensor: StoredTensor, dtype: str, path: trees.Path) -> StoredTensor:
         if (tensor, dtype) not in self._converted_tensors:
             handle = tensor.handle
             if _largest(dtype) < _largest(tensor.dtype):
-                self._narrowed.append(handle := _Narrowed(tensor, trees.spelled(path)))
+                self._narrowed.append(handle := _Narrowed(tensor, trees.format_path(path)))
             self._converted_tensors[tensor, dtype] = dataclasses.replace(
                 tensor, dtype=dtype, handle=handle
             )

@@ -98,7 +98,7 @@ def _export(request: _Request, opened: Source) -> None:
     # The cast comes before the unwrapping, because a `dtype` function is given full paths.
     tree = selection.unwrap(cast.apply(plain_tree(source, selection, streams=True)))
     if writing.is_safetensors(target):
-        tree = trees.mapped(tree, _dense)
+        tree = trees.map_leaves(tree, _dense)
     if target.name in hub_layout.MODEL_FILES:
         _warn_of_names(tree, request.destination)
     # Records that were added to a torch file go along, unless a part of it goes to another file.
@@ -147,10 +147,10 @@ def with_origin(
 
 def _replaces(source: ForeignSource, target: StoragePath) -> bool:
     """Whether the export overwrites its source. Raises if that would lose something."""
-    if not any(file.place.is_same_file(target) for file in source.files.opened):
+    if not any(file.location.is_same_file(target) for file in source.files.opened):
         return False
     if len(source.files.opened) > 1 and not target.name.endswith(hub_layout.INDEX_SUFFIX):
-        problem = f"{target} is one of the files that {source.files.place} is made of"
+        problem = f"{target} is one of the files that {source.files.location} is made of"
     elif source.simplified:
         problem = (
             f"An export has plain data in place of {some(source.simplified)}, and {target} may "
@@ -188,12 +188,12 @@ def _locate(path: PathLike, storage_options: dict[str, Any] | None, filesystem: 
 def _locate_destination(
     destination: PathLike, storage_options: dict[str, Any] | None, filesystem: Any
 ) -> StoragePath:
-    place = _locate(destination, storage_options, filesystem)
+    location = _locate(destination, storage_options, filesystem)
     if os.fspath(destination).endswith(("/", os.sep)):
-        place /= hub_layout.INDEX
-    if catalog.is_ours(place.name):
-        raise UsageError(f"{place.name} is the name of a checkpoint's own file. Choose another.")
-    return place
+        location /= hub_layout.INDEX
+    if catalog.is_ours(location.name):
+        raise UsageError(f"{location.name} is the name of a checkpoint's own file. Choose another.")
+    return location
 
 
 def _dense(leaf: Any) -> Any:

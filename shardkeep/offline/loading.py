@@ -30,14 +30,14 @@ from shardkeep.state.values import containers
 T = TypeVar("T")
 
 
-def with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
+def with_source(location: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
     """Open the newest checkpoint at a place, or another tool's, and call `use` on it.
 
     This takes a function because it may start over: a running job's retention can delete the
     checkpoint while it is being read, and `use` is then called on the one that has replaced it.
     """
     with signals.deferred(), gc_paused():
-        selector = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False)
+        selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
         while choice := selector.choose():
             try:
                 with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
@@ -45,7 +45,7 @@ def with_source(place: StoragePath, step: Step, use: Callable[[Source], T]) -> T
                     return use(ours)
             except CorruptCheckpointError as error:
                 selector.reject(str(error))
-        with contextlib.closing(sources.foreign(place)) as foreign:
+        with contextlib.closing(sources.foreign(location)) as foreign:
             return use(foreign)
 
 
@@ -91,15 +91,15 @@ def load(
     """
     selection = Selection(only)
     rule = rule_for(rename, selection.single)
-    place = locate(source, storage_options, filesystem)
-    return with_source(place, step, functools.partial(_load, selection=selection, rule=rule))
+    location = locate(source, storage_options, filesystem)
+    return with_source(location, step, functools.partial(_load, selection=selection, rule=rule))
 
 
 def _load(opened: Source, *, selection: Selection, rule: Rule | None) -> Any:
     source = sources.for_export(opened, selection=selection, rule=rule)
     tree = selection.unwrap(plain_tree(source, selection))
     allocator = _Allocator(tree)
-    result = trees.mapped(tree, allocator.allocate)
+    result = trees.map_leaves(tree, allocator.allocate)
     source.fill(allocator.reads())
     allocator.check_filled()
     return result
@@ -120,7 +120,7 @@ class _Allocator:
         if type(leaf) is not Tagged:
             return leaf
         build = functools.partial(
-            unflatten.together, leaf, self._allocate_dense, self._classes, devices.HOST
+            unflatten.unflatten, leaf, self._allocate_dense, self._classes, devices.HOST
         )
         tensor = problems.built(build, functools.partial(self._path_of, leaf))
         self._subclasses.append((leaf, tensor))
@@ -151,7 +151,7 @@ class _Allocator:
         # `leaves` descends into a `Tagged`, so it is found by way of its first dense part.
         inner, part = next(it for it in trees.leaves(wanted) if type(it[1]) is StoredTensor)
         path = next(path for path, leaf in trees.leaves(self._tree) if leaf is part)
-        return trees.spelled(path[: len(path) - len(inner)])
+        return trees.format_path(path[: len(path) - len(inner)])
 
 
 def verify(
@@ -179,8 +179,8 @@ def verify(
         CheckpointNotFoundError: Nothing is there, or nothing of that step.
         StorageError: The storage failed.
     """
-    place = locate(source, storage_options, filesystem)
-    return with_source(place, step, functools.partial(_verify, progress=progress))
+    location = locate(source, storage_options, filesystem)
+    return with_source(location, step, functools.partial(_verify, progress=progress))
 
 
 def _verify(source: Source, *, progress: ProgressCallback | None) -> Checkpoint:
@@ -205,9 +205,9 @@ def checkpoints(
         NewerFormatError: A later release wrote one of them.
         StorageError: The storage failed.
     """
-    place = locate(root, storage_options, filesystem)
-    found = catalog.scan(place)
+    location = locate(root, storage_options, filesystem)
+    found = catalog.scan(location)
     for listed in found:
         if listed.damage:
             warn(str(listed.damage))
-    return catalog.described(place, found)
+    return catalog.described(location, found)

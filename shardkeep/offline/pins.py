@@ -52,10 +52,10 @@ def pin(
         StorageError: The storage failed, or cannot be written.
         CheckpointError: A job stopped in the middle of deleting it, and might go on.
     """
-    place = locate(source, storage_options, filesystem)
-    choice = CheckpointSelector(place, arguments.wanted_step(step), falls_back=False).choose()
+    location = locate(source, storage_options, filesystem)
+    choice = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False).choose()
     if choice is None:
-        raise none_of_ours(place, "pinned")
+        raise none_of_ours(location, "pinned")
     leases.protect(choice.folder, choice.commit, marks.PIN, b"")
     return catalog.describe(choice.folder, choice.commit, pinned=True)
 
@@ -76,20 +76,24 @@ def unpin(
     Returns:
         The checkpoint.
     """
-    place, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
-    found = CheckpointSelector(place, wanted, falls_back=False).candidates()
+    location, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
+    found = CheckpointSelector(location, wanted, falls_back=False).candidates()
     if isinstance(wanted, int):
-        saves = catalog.scan(place, among=lambda attempt: attempt.step == wanted)
-        found = [it for it in reversed(saves) if it.commit and marks.is_pinned(it.place)] or found
+        saves = catalog.scan(location, among=lambda attempt: attempt.step == wanted)
+        found = [
+            it for it in reversed(saves) if it.commit and marks.is_pinned(it.location)
+        ] or found
     if not found:
-        raise none_of_ours(place, "unpinned")
-    if not (isinstance(wanted, int) or marks.is_pinned(found[0].place)):
+        raise none_of_ours(location, "unpinned")
+    if not (isinstance(wanted, int) or marks.is_pinned(found[0].location)):
         # The newest and the best change, so this may not be the one that `pin` once found.
-        steps = [it.step for it in catalog.described(place, catalog.scan(place)) if it.pinned]
+        steps = [it.step for it in catalog.described(location, catalog.scan(location)) if it.pinned]
         if steps:
-            warn(f"Step {found[0].step} has no pin. {place} still has one on step {some(steps)}.")
-    (found[0].place / marks.PIN).remove(durable=True)
-    return catalog.describe(found[0].place, found[0].intact_commit())
+            warn(
+                f"Step {found[0].step} has no pin. {location} still has one on step {some(steps)}."
+            )
+    (found[0].location / marks.PIN).remove(durable=True)
+    return catalog.describe(found[0].location, found[0].intact_commit())
 
 
 def follow(
@@ -117,8 +121,8 @@ def follow(
     """
     if timeout is not None and timeout != math.inf and not arguments.is_number(timeout, 0):
         raise UsageError(f"`timeout` must be a number of seconds, or None, not {timeout!r}.")
-    place = locate(root, storage_options, filesystem)
-    return _Follower(place, math.inf if timeout is None else timeout).checkpoints()
+    location = locate(root, storage_options, filesystem)
+    return _Follower(location, math.inf if timeout is None else timeout).checkpoints()
 
 
 class _Follower:
@@ -162,20 +166,20 @@ class _Follower:
         while found and not found[-1].committed:
             found.pop()  # It may yet commit. One that lies below a commit never will.
         for listed in found:
-            if listed.damage and listed.place.name not in self._seen:
+            if listed.damage and listed.location.name not in self._seen:
                 warn(f"Passed over a checkpoint: {listed.damage}")
-            elif listed.commit and listed.place.name not in self._seen:
-                lease = Lease(listed.place, listed.commit)
+            elif listed.commit and listed.location.name not in self._seen:
+                lease = Lease(listed.location, listed.commit)
                 try:
                     if self._take_lease(listed, lease):
                         yield from catalog.described(self._root, [listed])
                 finally:
                     lease.release()
-            self._seen.add(listed.place.name)
+            self._seen.add(listed.location.name)
 
     def _take_lease(self, listed: catalog.ListedAttempt, lease: Lease) -> bool:
         """Take the lease, if that can be done. False if the checkpoint is gone or incomplete."""
-        if not catalog.read_commit(listed.place).committed:
+        if not catalog.read_commit(listed.location).committed:
             return False
         try:
             try:
@@ -183,14 +187,14 @@ class _Follower:
             except UndecidedError as error:
                 warn(str(error))
             except StorageError as error:
-                catalog.check_files(listed.place, listed.intact_commit())
+                catalog.check_files(listed.location, listed.intact_commit())
                 if not self._has_warned:
                     self._has_warned = True
                     warn(f"Retention may delete a checkpoint while it is in use. {error}")
         except CheckpointNotFoundError:
             return False
         except CorruptCheckpointError as error:
-            if catalog.read_commit(listed.place).committed:
+            if catalog.read_commit(listed.location).committed:
                 warn(f"Passed over a checkpoint: {error}")
             return False
         return True

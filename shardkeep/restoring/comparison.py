@@ -20,7 +20,7 @@ class Masks(NamedTuple):
 
     taken: bytes
     passed_over: bytes
-    guided: bytes
+    has_live_key: bytes
     undecided: bytes
 
 
@@ -29,7 +29,7 @@ class RankComparison(NamedTuple):
 
     missing: Sequence[str]
     mismatched: Sequence[tuple[str, tuple[str, str]]]
-    strangers: Sequence[tuple[str, bool]]
+    hints: Sequence[tuple[str, bool]]
     loads: Sequence[str]
     """The objects that it will load, in its own order."""
     fills: bool
@@ -77,7 +77,7 @@ def _origins(mine: Match, indexes: Iterable[int], *, descend: bool) -> Iterator[
 
 
 def of_rank(mine: Match) -> RankComparison:
-    source, found = mine.tree.source, mine.findings
+    source, found = mine.tree.source, mine.mismatches
     is_as_saved = _original(source) is source and len(mine.tree.entries) == len(
         source.manifest.entries
     )
@@ -89,13 +89,11 @@ def of_rank(mine: Match) -> RankComparison:
 
     undecided = (index for _, _, index in mine.undecided)
     masks = Masks(
-        mask(found.taken, False), *map(mask, (found.passed_over, found.guided, undecided))
+        mask(found.taken, False), *map(mask, (found.passed_over, found.has_live_key, undecided))
     )
-    fills = any(not mine.tree.children(i) or mine.tree.is_composite(i) for i in found.taken)
+    fills = any(not mine.tree.children(i) or mine.tree.is_subclass(i) for i in found.taken)
     mismatched = list(found.mismatched.items())
-    return RankComparison(
-        found.missing, mismatched, found.strangers, mine.changes.loads, fills, masks
-    )
+    return RankComparison(found.missing, mismatched, found.hints, mine.changes.loads, fills, masks)
 
 
 def _members(mask: Any) -> list[int]:
@@ -104,14 +102,14 @@ def _members(mask: Any) -> list[int]:
 
 def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     """A node is unexpected only if no rank takes it: pipeline stages pass over each other's."""
-    taken, passed_over, guided, undecided = (
+    taken, passed_over, has_live_key, undecided = (
         functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
         for masks in zip(*(it.masks for it in ranks), strict=True)
     )
     missing = tuple(dict.fromkeys(path for it in ranks for path in it.missing))
     fills = any(it.fills for it in ranks)
-    strangers = [stranger for it in ranks for stranger in it.strangers] if missing else []
-    hint, has_remedy = max(strangers, key=operator.itemgetter(1), default=("", False))
+    hints = [stranger for it in ranks for stranger in it.hints] if missing else []
+    hint, has_remedy = max(hints, key=operator.itemgetter(1), default=("", False))
     order = list(dict.fromkeys(path for it in ranks for path in it.loads))
     return Differences(
         missing,
@@ -121,7 +119,7 @@ def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
         hint,
         fills and not has_remedy,
         order if len({tuple(it.loads) for it in ranks}) > 1 else (),
-        (undecided & guided).tobytes() if undecided.any() else None,
+        (undecided & has_live_key).tobytes() if undecided.any() else None,
         _takes_all(mine, np.unpackbits(taken)),
     )
 

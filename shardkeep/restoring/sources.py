@@ -91,23 +91,23 @@ class MemorySource(Source):
                 f"{type(state).__name__}."
             )
         snapshot = snapshot_of(capture(state, 1))
-        entries = describe(snapshot.outline).entries
+        entries = describe(snapshot.structure).entries
         self._values = snapshot.encoded
         self._tensors: dict[int, Any] = {}
-        for index, (_, _, kind, number, _, _) in enumerate(snapshot.outline.rows):
+        for index, (_, _, kind, number, _, _) in enumerate(snapshot.structure.rows):
             if kind != TENSOR:
                 continue
-            shard = snapshot.columns.piece(number)
+            shard = snapshot.table.local_shard(number)
             if 0 not in shard.shape and shard.boxes != (boxes.whole(shard.shape),):
                 raise UsageError(
                     f"{path_of(entries, index)} is sharded, and this process has only part of it. "
                     "Save a checkpoint on every rank, and export that."
                 )
             self._tensors[index] = shard.views[0] if shard.views else None
-        for index, first in snapshot.outline.ties:
+        for index, first in snapshot.structure.ties:
             entries[index] = entries[index]._replace(tie=first)
         # Other threads will read the tensors, and they do not share the caller's device stream.
-        devices.synchronize({form.device for form in snapshot.outline.forms})
+        devices.synchronize({form.device for form in snapshot.structure.distinct_metadata})
         self.manifest = Manifest(1, entries)
         self.checkpoint = Checkpoint(
             step=0,
@@ -201,11 +201,11 @@ class RenamedSource(Source):
             )
 
 
-def foreign(place: StoragePath) -> ForeignSource:
+def foreign(location: StoragePath) -> ForeignSource:
     """Open another tool's checkpoint."""
-    source = open_foreign(place)
+    source = open_foreign(location)
     if source is None:
-        raise catalog.nothing_at(place)
+        raise catalog.nothing_at(location)
     return source
 
 

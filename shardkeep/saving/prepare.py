@@ -18,7 +18,7 @@ from shardkeep.coordinator.planner import Digests, SaveRequest, StateDescription
 from shardkeep.coordinator.session import Session
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.write import fingerprint
-from shardkeep.state.buffer_fingerprints import noted
+from shardkeep.state.buffer_fingerprints import fingerprints_of
 from shardkeep.state.capture import capture
 from shardkeep.state.snapshot import (
     CopyList,
@@ -111,13 +111,13 @@ class SavePreparer:
                 metadata = records.checked_metadata(metadata)
                 captured = capture(state, channel.size)
                 devices.finish_callers_work()
-                snapshot, unsaved = snapshot_of(captured), noted(captured.modules)
+                snapshot, unsaved = snapshot_of(captured), fingerprints_of(captured.modules)
                 # A new warning needs the rounds that follow a new plan.
                 has_warned = session.warned.issuperset(captured.warnings)
-                if cached and has_warned and cached.structure == snapshot.outline:
+                if cached and has_warned and cached.structure == snapshot.structure:
                     fingerprints = _fingerprints(snapshot, cached.to_compare)
                 else:
-                    cached, fingerprints = _CachedPlan.empty(snapshot.outline), None
+                    cached, fingerprints = _CachedPlan.empty(snapshot.structure), None
             if requests := opening.gather(SaveRequest(step, cached.digests, fingerprints)):
                 opening.broadcast(self._answer(requests))
 

@@ -60,7 +60,7 @@ def _found(modules: Modules) -> list[tuple[tuple[Any, ...], str, int]]:
     return [(path, name, number) for (path, name, _), number in zip(named, numbers, strict=True)]
 
 
-def noted(modules: Modules) -> BufferFingerprints:
+def fingerprints_of(modules: Modules) -> BufferFingerprints:
     """The fingerprints to store, by each buffer's name within its model.
 
     The model's own path is left out, because the model may be restored under another key.

@@ -60,7 +60,7 @@ class Captured:
     """A live state as it was at one moment. It refers to the tensors, and does not copy them."""
 
     root: Node
-    columns: TensorTable
+    table: TensorTable
     classes: containers.Classes
     warnings: list[str]
     """Warnings about whatever the state holds and a checkpoint of it will lack."""
@@ -92,7 +92,7 @@ class _Capturer:
         self._arrays: list[Any] = []
         self._state_dicts = StateDicts(world_size, restoring=restoring)
         self._table = TensorTable(world_size, restoring=restoring)
-        self._subclass_layout = SubclassLayout(self._table.cutter)
+        self._subclass_layout = SubclassLayout(self._table.shard_finder)
         self._generators: list[tuple[PerRankNode, list[Any]]] = []
         self._tensor_nodes: list[TensorNode] = []
         self._tensors: list[Any] = []

@@ -107,7 +107,7 @@ class ManifestTree:
         for index in indexes:
             yield from (index,) if index < count else self.in_manifest(self._below[index].values())
 
-    def is_composite(self, index: int) -> bool:
+    def is_subclass(self, index: int) -> bool:
         """Whether the entry is a tensor subclass, or was one on some of the ranks."""
         entry = self.entries[index]
         return bool(entry.flags & PARTIAL) if entry.kind == TENSOR else entry.type in COMPOSITES
@@ -120,7 +120,7 @@ class ManifestTree:
             paths.append(f"{paths[entry.parent]}{entry.key!s}/")
         pairs = reversed(list(enumerate(paths)))
         return {
-            p[:-1]: i for i, p in pairs if self.entries[i].kind == TENSOR or self.is_composite(i)
+            p[:-1]: i for i, p in pairs if self.entries[i].kind == TENSOR or self.is_subclass(i)
         }
 
     def stored(self, index: int) -> StoredTensor:

@@ -193,7 +193,7 @@ class _Placement(NamedTuple):
     declares_replicas: bool
 
 
-class Cutter:
+class ShardFinder:
     """Finds the local shards of one state's tensors.
 
     It caches the boxes of DTensors, since a model's are sharded in few distinct ways.
@@ -203,7 +203,7 @@ class Cutter:
         self._world_size = world_size
         self._known: dict[Hashable, _Placement] = {}
 
-    def piece(self, value: Any) -> LocalShard:
+    def local_shard(self, value: Any) -> LocalShard:
         if isinstance(value, DTensor):
             return self.of_dtensor(value, torch_private.local_tensor(value))
         if isinstance(value, Sharded):

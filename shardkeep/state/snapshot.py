@@ -63,7 +63,7 @@ class Structure(NamedTuple):
     """Everything about a state that decides its entries and the byte ranges to copy."""
 
     rows: list[Row]
-    forms: list[TensorMetadata]
+    distinct_metadata: list[TensorMetadata]
     metadata_ids: list[int]
     ties: tuple[tuple[int, int], ...]
     """Pairs of a row and the earlier row that has the same memory."""
@@ -73,8 +73,8 @@ class Structure(NamedTuple):
 class Snapshot:
     """One state at one moment. It refers to the tensors, so it is valid only until they change."""
 
-    outline: Structure
-    columns: TensorTable
+    structure: Structure
+    table: TensorTable
     encoded: dict[int, bytes | Encoded]
     """The bytes of each plain value, by its row."""
 
@@ -83,8 +83,8 @@ def snapshot_of(captured: Captured) -> Snapshot:
     rows: list[Row] = []
     encoded: dict[int, bytes | Encoded] = {}
     _flatten(captured.root, -1, "", 0, rows, encoded)
-    table = captured.columns
-    structure = Structure(rows, table.forms, table.metadata_ids, _ties(rows, table))
+    table = captured.table
+    structure = Structure(rows, table.distinct_metadata, table.metadata_ids, _ties(rows, table))
     return Snapshot(structure, table, encoded)
 
 
@@ -139,7 +139,7 @@ def _ties(rows: Sequence[Row], table: TensorTable) -> tuple[tuple[int, int], ...
     ties = []
     for index, (_, _, kind, number, _, flags) in enumerate(rows if repeated else ()):
         if kind == TENSOR and addresses[number] in repeated:
-            memory = table.piece(number).memory(), flags & DIFFERS
+            memory = table.local_shard(number).memory(), flags & DIFFERS
             if (first := first_with.setdefault(memory, index)) != index:
                 ties.append((index, first))
     return tuple(ties)
@@ -153,12 +153,12 @@ class Description(NamedTuple):
 
 
 def describe(structure: Structure) -> Description:
-    entries, piece_of = [], []
+    entries, shard_of = [], []
     distinct: dict[tuple[tuple[Box, ...], bool], int] = {}
     for parent, key, kind, name, detail, flags in structure.rows:
         shard = WHOLE
         if kind == TENSOR:
-            metadata = structure.forms[structure.metadata_ids[name]]
+            metadata = structure.distinct_metadata[structure.metadata_ids[name]]
             name, detail, flags = (
                 metadata.dtype,
                 metadata.shape,
@@ -172,8 +172,8 @@ def describe(structure: Structure) -> Description:
             elif metadata.device is not None and metadata.device.type != "cpu":
                 flags |= ON_DEVICE
         entries.append(Entry(parent, key, kind, name, detail, flags))
-        piece_of.append(shard)
-    packed = struct.pack(f"<{len(piece_of)}i", *piece_of)
+        shard_of.append(shard)
+    packed = struct.pack(f"<{len(shard_of)}i", *shard_of)
     return Description(entries, LocalShards(tuple(distinct), packed, structure.ties))
 
 
@@ -204,7 +204,7 @@ def copy_list(structure: Structure, items: Iterable[WriteItem]) -> CopyList:
             continue
         key = structure.metadata_ids[number], wanted
         if key not in ranges:
-            ranges[key] = _byte_range(structure.forms[key[0]], wanted)
+            ranges[key] = _byte_range(structure.distinct_metadata[key[0]], wanted)
         size, skip = ranges[key]
         table.append((entry, size, number, skip))
     entries, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T
@@ -230,14 +230,16 @@ def items_of(snapshot: Snapshot, wanted: CopyList) -> WriteBatch:
         local, _, some_boxes = wanted.items[position]
         if local in snapshot.encoded:
             return [snapshot.encoded[local]]
-        return snapshot.columns.piece(snapshot.outline.rows[local][3]).parts(some_boxes)
+        return snapshot.table.local_shard(snapshot.structure.rows[local][3]).parts(some_boxes)
 
     sizes = wanted.sizes.copy()
     encoded = (snapshot.encoded[wanted.items[at].local] for at in wanted.values)
     sizes[wanted.values] = [len(it) if isinstance(it, bytes) else it.nbytes for it in encoded]
-    starts = np.array(snapshot.columns.addresses or [0], dtype=np.uint64).view(np.int64)
+    starts = np.array(snapshot.table.addresses or [0], dtype=np.uint64).view(np.int64)
     addresses = np.where(wanted.skips == _NOT_CONTIGUOUS, 0, starts[wanted.numbers] + wanted.skips)
     devices = {
-        metadata.device for metadata in snapshot.outline.forms if metadata.device is not None
+        metadata.device
+        for metadata in snapshot.structure.distinct_metadata
+        if metadata.device is not None
     }
     return WriteBatch(wanted.entries, sizes, addresses, wanted.values, devices, parts)

@@ -87,11 +87,11 @@ class TensorTable:
         Their rows are empty; inner tensors get their own.
         """
         self._restoring = restoring
-        self.forms: list[TensorMetadata] = []
+        self.distinct_metadata: list[TensorMetadata] = []
         self.metadata_ids: list[int] = []
         self.addresses: list[int] = []
         """The address of each tensor's first element; 0 if this rank has none."""
-        self.cutter = shards.Cutter(world_size)
+        self.shard_finder = shards.ShardFinder(world_size)
         self._memory: list[torch.Tensor | LocalShard] = []
         self._storages: list[Any] = []
         """These references keep the addresses valid, even if a parameter is given other `data`."""
@@ -144,11 +144,11 @@ class TensorTable:
         elif self._restoring and torch.nn.parameter.is_lazy(value):
             shard = _NOTHING
         else:
-            shard = self.cutter.piece(value)
+            shard = self.shard_finder.local_shard(value)
         metadata = metadata_of(shard)
-        number = self._numbers.setdefault(metadata, len(self.forms))
-        if number == len(self.forms):
-            self.forms.append(metadata)
+        number = self._numbers.setdefault(metadata, len(self.distinct_metadata))
+        if number == len(self.distinct_metadata):
+            self.distinct_metadata.append(metadata)
         if cache_key is not None and len(shard.boxes) <= 1:
             self._cached_ids[cache_key] = number
         self.metadata_ids.append(number)
@@ -158,18 +158,20 @@ class TensorTable:
 
     def accelerators(self) -> list[torch.device]:
         """The devices other than the host that the tensors are on, sorted by index."""
-        found = {it.device for it in self.forms if it.device and it.device.type != "cpu"}
+        found = {
+            it.device for it in self.distinct_metadata if it.device and it.device.type != "cpu"
+        }
         return sorted(found, key=lambda device: device.index or 0)
 
     def metadata(self, number: int) -> TensorMetadata:
-        return self.forms[self.metadata_ids[number]]
+        return self.distinct_metadata[self.metadata_ids[number]]
 
     def first_views(self, numbers: Iterable[int]) -> list[Any]:
         """The memory of each tensor's first box. It may require a gradient."""
         memories = map(self._memory.__getitem__, numbers)
         return [memory.views[0] if type(memory) is LocalShard else memory for memory in memories]
 
-    def piece(self, number: int) -> LocalShard:
+    def local_shard(self, number: int) -> LocalShard:
         memory, metadata = self._memory[number], self.metadata(number)
         if isinstance(memory, LocalShard):
             return memory

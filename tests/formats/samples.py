@@ -80,7 +80,7 @@ def placeholders(tree):
             id(leaf), StoredTensor(trees.dtype_name(leaf), tuple(leaf.shape), leaf)
         )
 
-    return trees.mapped(tree, change)
+    return trees.map_leaves(tree, change)
 
 
 def fill(reads):

@@ -200,7 +200,7 @@ def test_a_refusal_in_a_long_buffer_names_its_row(tmp_path):
 def test_bytes_beyond_what_a_format_holds_are_refused_by_name(tmp_path, monkeypatch):
     with pytest.raises(UnsupportedStateError, match=r"a/0 is 4,294,967,296 bytes.*uint8"):
         shardkeep.save({"a": [bytes(1 << 32)]}, tmp_path / "huge")  # Its pages are never touched.
-    monkeypatch.setattr(pickle_stream, "_MOST_TEXT_BYTES", 150_000)
+    monkeypatch.setattr(pickle_stream, "_MAX_TEXT_BYTES", 150_000)
     shardkeep.save({"low": bytes(100_000), "high": [b"\xff" * 100_000]}, tmp_path / "saved")
     with pytest.raises(UnsupportedStateError, match=r"Cannot write high/0 .* 200,000"):
         shardkeep.export(tmp_path / "saved", tmp_path / "file.pt")

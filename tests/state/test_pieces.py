@@ -146,7 +146,7 @@ def test_partial_and_mislabelled_dtensors_are_refused_by_name(ranks, tmp_path):
 @pytest.mark.parametrize("offsets", [(0, 0), (0, 1)])
 def test_pieces_that_leave_a_gap_or_overlap_are_refused(offsets, ranks, tmp_path):
     def run(rank):
-        with pytest.raises(StateMismatchError, match="The pieces of x do not cover"):
+        with pytest.raises(StateMismatchError, match="The shards of x do not cover"):
             shardkeep.save({"x": Sharded(torch.ones(2), [3], [offsets[rank]])}, tmp_path)
 
     ranks.run(2, run)

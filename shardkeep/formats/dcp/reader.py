@@ -49,8 +49,8 @@ The offset is text, because a file could choose tuples of ints that all have the
 
 
 def read(files: FileSet) -> Contents:
-    file, budget = files.open(files.place / METADATA), files.budget
-    with parsing(file.place):
+    file, budget = files.open(files.location / METADATA), files.budget
+    with parsing(file.location):
         data = FilePart(file, 0, file.size).read()
         metadata = Unpickler(io.BytesIO(data), len(data), budget).load().state
         entries, paths = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
@@ -75,14 +75,14 @@ def read(files: FileSet) -> Contents:
 
 
 def _with_lightning_file(files: FileSet, tree: Any) -> Contents:
-    place = files.place / _LIGHTNING_FILE
+    location = files.location / _LIGHTNING_FILE
     try:
-        if place.stat().is_folder:
+        if location.stat().is_folder:
             return Contents(DCP, tree)
     except FileNotFoundError:
         return Contents(DCP, tree)
-    file = files.open(place)
-    with parsing(place):
+    file = files.open(location)
+    with parsing(location):
         head = FilePart(file, 0, file.size).read_at(0, 64)
         if not torch_reader.recognizes(head):
             raise ValueError("it is not a torch file")
@@ -116,7 +116,7 @@ def _locate_items(files: FileSet, storage_data: dict[Any, Any]) -> _Items:
     names = sorted({_checked_name(info["relative_path"], budget) for info in infos})
     if not all(map(is_file_name, names)):
         raise ValueError("it names a file outside its directory")
-    opened = files.map(lambda name: files.open(files.place / name), names)
+    opened = files.map(lambda name: files.open(files.location / name), names)
     by_name = dict(zip(names, opened, strict=True))
     items: _Items = {}
     for index, info in zip(storage_data, infos, strict=True):
@@ -126,7 +126,7 @@ def _locate_items(files: FileSet, storage_data: dict[Any, Any]) -> _Items:
         items[name, chunk] = by_name[info["relative_path"]].extent(start, size)
     if any(info.get("transform_descriptors") for info in infos) or _is_safetensors(items):
         raise UnsupportedStateError(
-            f"{files.place} was saved with a DCP extension, such as compression, or in DCP's "
+            f"{files.location} was saved with a DCP extension, such as compression, or in DCP's "
             "safetensors layout. Load it with DCP, and save it with the default writer."
         )
     spans: dict[object, list[tuple[int, int]]] = {file: [] for file in opened}
@@ -186,7 +186,7 @@ def _chunk_boxes(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[B
 
 def _locate_chunk(item: Extent, name: str, dtype: str, box: Box, budget: Budget) -> Location:
     chunk = torch_reader.read_embedded(item, budget)
-    with parsing(item.file.place):
+    with parsing(item.file.location):
         if not isinstance(chunk, StoredTensor) or (chunk.dtype, chunk.shape) != (dtype, box.size):
             raise ValueError(f"it does not agree with {METADATA} on {name}")
     location: Location = chunk.handle[0].locate()

@@ -33,7 +33,7 @@ def read(file: File, budget: Budget) -> Contents:
     if data_start > file.size:
         raise file.truncated(data_start)
     budget.check(limits.JSON_BYTES, length)
-    with parsing(file.place):
+    with parsing(file.location):
         header = json_text.parse(whole.read_at(_LENGTH_BYTES, length), budget)
         strings = header.pop("__metadata__", None) or {}
         tensors = {
@@ -58,7 +58,7 @@ def _tensor(
 ) -> StoredTensor:
     if (dtype := _DTYPES.get(fields["dtype"])) is None:
         raise UnsupportedStateError(
-            f"{name} in {file.place} has the dtype {fields['dtype']}, which torch lacks."
+            f"{name} in {file.location} has the dtype {fields['dtype']}, which torch lacks."
         )
     shape = budget.shape(fields["shape"])
     start, stop = budget.counts(fields["data_offsets"])

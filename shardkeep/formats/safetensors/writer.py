@@ -40,7 +40,7 @@ def _is_extra_state(key: Any) -> bool:
 
 def _some_paths(paths: list[trees.Path], most: int = 5) -> str:
     """`some` for paths. It formats only those that are shown, since there can be millions."""
-    return some([*map(trees.spelled, paths[:most]), *[""] * (len(paths) - most)], most)
+    return some([*map(trees.format_path, paths[:most]), *[""] * (len(paths) - most)], most)
 
 
 def _flatten(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
@@ -69,7 +69,8 @@ def _flatten(tree: Any) -> tuple[dict[str, AnyTensor], dict[str, str]]:
                 ties[name] = kept
             continue
         raise UnsupportedStateError(
-            f"Cannot export {trees.spelled(path)}: safetensors does not allow {problem}. {_REMEDY}"
+            f"Cannot export {trees.format_path(path)}: safetensors does not allow {problem}. "
+            f"{_REMEDY}"
         )
     if refused := [path for path in values if not any(map(_is_extra_state, path))]:
         raise UnsupportedStateError(

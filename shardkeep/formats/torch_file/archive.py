@@ -40,7 +40,7 @@ class Archive:
         self._extents: dict[str, Extent] = {}
         if not self._has_end_record():
             raise CorruptCheckpointError(
-                f"{file.place} is truncated: it begins as a torch file but lacks the zip "
+                f"{file.location} is truncated: it begins as a torch file but lacks the zip "
                 f"directory at the end, so its write or upload did not finish. {COPY_AGAIN}"
             )
         infos = [info for info in zipfile.ZipFile(self._part).infolist() if not info.is_dir()]
@@ -53,7 +53,7 @@ class Archive:
         if "data.pkl" not in self.records:
             raise ValueError("it is a zip archive without data.pkl, or not a torch file")
         if "byteorder" in self.records and self.read("byteorder") != b"little":
-            raise UnsupportedStateError(f"{file.place} is big-endian. {SAVE_AGAIN}")
+            raise UnsupportedStateError(f"{file.location} is big-endian. {SAVE_AGAIN}")
 
     def _has_end_record(self) -> bool:
         """The record is usually the last bytes of the archive, but a comment may follow it."""
@@ -88,10 +88,10 @@ class Archive:
             info = self.records[name]
             if info.compress_type != zipfile.ZIP_STORED:
                 raise UnsupportedStateError(
-                    f"{self._file.place} has been compressed, so it cannot be read in parts. "
+                    f"{self._file.location} has been compressed, so it cannot be read in parts. "
                     + SAVE_AGAIN
                 )
-            with parsing(self._file.place):
+            with parsing(self._file.location):
                 start = self._start + self._data_offset(info)
             # torch writes 0 where it was told not to compute a CRC.
             crc = info.CRC if info.CRC or not info.file_size else None
@@ -110,7 +110,7 @@ class Archive:
 
     def _raw_record(self, info: zipfile.ZipInfo) -> ZipRecord:
         size = info.compress_size
-        with parsing(self._file.place):
+        with parsing(self._file.location):
             part = FilePart(self._file, self._start + self._data_offset(info), size)
         chunks = (part.read_at(at, WINDOW_BYTES) for at in range(0, size, WINDOW_BYTES))
         content = Streamed(size, chunks)

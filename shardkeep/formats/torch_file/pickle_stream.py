@@ -16,7 +16,7 @@ from shardkeep.common.placeholders import Blob
 from shardkeep.formats.slabs import Streamed
 from shardkeep.formats.torch_file import opcodes
 
-_MOST_TEXT_BYTES = (1 << 32) - 1
+_MAX_TEXT_BYTES = (1 << 32) - 1
 _CHUNK_BYTES = 1 << 20
 
 Large = Blob | bytes | bytearray
@@ -58,7 +58,7 @@ class PickleStream:
             len(chunk) + int(np.count_nonzero(np.frombuffer(chunk, np.int8) < 0))
             for chunk in _chunks(value)
         )
-        if size > _MOST_TEXT_BYTES:
+        if size > _MAX_TEXT_BYTES:
             raise TooLong(value, size)
         is_array = (value.kind if isinstance(value, Blob) else type(value)) is bytearray
         self.write(opcodes.named("__builtin__", "bytearray") if is_array else b"")

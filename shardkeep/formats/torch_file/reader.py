@@ -41,7 +41,7 @@ def recognizes(head: bytes) -> bool:
 
 def read(file: File, head: bytes, budget: Budget) -> Contents:
     """`head` is the beginning of the file, which `recognizes` has accepted."""
-    with parsing(file.place):
+    with parsing(file.location):
         is_zip = head.startswith(LOCAL_MAGIC)
         contents = _read_zip(file, budget) if is_zip else _read_legacy(file, budget)
         costs.charge_tree(contents.tree, budget)
@@ -53,7 +53,7 @@ def read_embedded(extent: Extent, budget: Budget) -> Any:
 
     The caller must pass it to `costs.charge_tree` before anything walks it.
     """
-    with parsing(extent.file.place):
+    with parsing(extent.file.location):
         archive = Archive(extent.file, extent.start, extent.stop - extent.start, budget)
         tree, _ = _unpickle_zip(archive, budget)
     return tree
@@ -65,8 +65,9 @@ def _read_zip(file: File, budget: Budget) -> Contents:
     warnings = []
     if archive.uses_zip64_early():
         warnings.append(
-            f"{file.place} is intact, but marks offsets below 4 GiB as ZIP64, as Python's zipfile "
-            "does, and torch 2.5 cannot open such a file. `shardkeep export` rewrites it in a form "
+            f"{file.location} is intact, but marks offsets below 4 GiB as ZIP64, as Python's "
+            "zipfile does, and torch 2.5 cannot open such a file. `shardkeep export` rewrites it "
+            "in a form "
             "that old and new releases open."
         )
     return Contents(
@@ -128,7 +129,7 @@ def _read_legacy(file: File, budget: Budget) -> Contents:
         raise ValueError("its list of storages is not as saved")
     if not system["little_endian"] or not unpickler.storages.keys() >= set(keys):
         raise UnsupportedStateError(
-            f"{file.place} is big-endian, or holds tensors of 4 bits or fewer. {SAVE_AGAIN}"
+            f"{file.location} is big-endian, or holds tensors of 4 bits or fewer. {SAVE_AGAIN}"
         )
     extents, offset = {}, stream.tell()
     for key in keys:
@@ -170,7 +171,7 @@ class _Storages:
         extent = self._extent_of(storage)
         data = FilePart(extent.file, extent.start, storage.nbytes).read()
         if extent.crc is not None and zlib_ng.crc32(data) != extent.crc:
-            raise CorruptCheckpointError(f"{extent.file.place} is damaged in {extent.name}.")
+            raise CorruptCheckpointError(f"{extent.file.location} is damaged in {extent.name}.")
         return data
 
 

@@ -229,8 +229,9 @@ def write(
     except TooLong as error:
         paths = (path for path, leaf in trees.leaves(tree) if leaf is error.value)
         raise UnsupportedStateError(
-            f"Cannot write {trees.spelled(next(paths, ()))} to {destination}: a torch file spells "
-            f"these bytes as {error.size:,} of text, and holds less than 4 GiB in one piece. Split "
+            f"Cannot write {trees.format_path(next(paths, ()))} to {destination}: a torch file "
+            f"spells these bytes as {error.size:,} of text, and holds less than 4 GiB in one "
+            "piece. Split "
             "them up, store them as a uint8 tensor, or leave them out with `only=`."
         ) from None
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:

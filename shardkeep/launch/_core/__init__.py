@@ -15,8 +15,8 @@ from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.comm.store_client import StoreClient
-from shardkeep.formats.torch_file import writer as torch_file
-from shardkeep.formats.trees import leaves, mapped, spelled
+from shardkeep.formats.torch_file import writer as torch_writer
+from shardkeep.formats.trees import format_path, leaves, map_leaves
 from shardkeep.launch._core.entries import Entries, entries_of
 from shardkeep.launch._core.replacing import (
     export_over,
@@ -48,14 +48,14 @@ __all__ = [
     "kind_of",
     "leaves",
     "load_with_types",
-    "mapped",
+    "map_leaves",
     "publish",
     "remove",
     "remove_dcp",
     "remove_if_uncommitted",
     "remove_root",
     "side_channel",
-    "spelled",
+    "format_path",
     "store_client",
     "temp_path_for",
     "without_wrappers",
@@ -86,7 +86,7 @@ def decide(
         with session.channel.round(Round[None, Any](topic)) as deciding:
             if deciding.gather(None):
                 found = catalog.scan(session.root)
-                listed = [catalog.describe(it.place, it.commit) for it in found if it.commit]
+                listed = [catalog.describe(it.location, it.commit) for it in found if it.commit]
                 deciding.broadcast(on_rank_0(listed))
         return deciding.answer
 
@@ -111,12 +111,12 @@ def kind_of(
     path: PathLike, storage_options: Any = None, *, follow_link: bool = False
 ) -> str | None:
     """Either "folder" or "file", or None if nothing is there. A link not followed is a file."""
-    place = locate(path, storage_options)
+    location = locate(path, storage_options)
     try:
-        is_folder = place.stat().is_folder
+        is_folder = location.stat().is_folder
     except FileNotFoundError:
         return None
-    return "folder" if is_folder and (follow_link or not place.is_link()) else "file"
+    return "folder" if is_folder and (follow_link or not location.is_link()) else "file"
 
 
 def remove(path: PathLike) -> None:
@@ -130,12 +130,12 @@ def remove(path: PathLike) -> None:
 
 def load_with_types(source: PathLike, moves: devices.Moves, *, without: str) -> dict[Any, Any]:
     """`load`, but with each value as it was saved instead of a plain equivalent."""
-    place = locate(source)
+    location = locate(source)
     keys = [key for key in entries_of(source).keys if key != without]
-    state, channel = dict.fromkeys(keys), join(None, False, place.deadline)
+    state, channel = dict.fromkeys(keys), join(None, False, location.deadline)
     options = restore.RestoreOptions(takes_foreign=True, moves=moves)
     with signals.deferred():
-        restore.restore(channel, RootCandidates(channel, place, None), state, options)
+        restore.restore(channel, RootCandidates(channel, location, None), state, options)
     return state
 
 
@@ -143,6 +143,6 @@ def write_torch_file(
     tree: Any, path: PathLike, storage_options: Any, metadata: dict[str, Any]
 ) -> None:
     """Write what `torch.save` would, whole or not at all. A link at `path` is itself replaced."""
-    place = locate(path, storage_options)
-    place.follows_link = False
-    torch_file.write(tree, lambda reads: None, place, metadata=metadata)
+    location = locate(path, storage_options)
+    location.follows_link = False
+    torch_writer.write(tree, lambda reads: None, location, metadata=metadata)

@@ -168,7 +168,7 @@ def _materialized(it: Any) -> Any:
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
-    return func(*trees.mapped(args, convert), **trees.mapped(kwargs, convert))
+    return func(*trees.map_leaves(args, convert), **trees.map_leaves(kwargs, convert))
 
 
 def _nth_result(compute: Callable[[], Any], index: int) -> Any:

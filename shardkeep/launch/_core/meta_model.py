@@ -20,7 +20,7 @@ class Slot(NamedTuple):
 
     name: str
     owner: nn.Module
-    twin_owner: nn.Module
+    meta_owner: nn.Module
     attribute: str
     is_persistent: bool
 
@@ -32,13 +32,13 @@ class Slot(NamedTuple):
     @property
     def value(self) -> torch.Tensor:
         """The meta model's tensor."""
-        tensor: torch.Tensor = getattr(self.twin_owner, self.attribute)
+        tensor: torch.Tensor = getattr(self.meta_owner, self.attribute)
         return tensor
 
     def put(self, value: torch.Tensor) -> None:
-        if self.attribute in torch_private.own_parameters(self.twin_owner):
+        if self.attribute in torch_private.own_parameters(self.meta_owner):
             value = value if isinstance(value, nn.Parameter) else nn.Parameter(value, False)
-        setattr(self.twin_owner, self.attribute, value)
+        setattr(self.meta_owner, self.attribute, value)
 
 
 class MetaModel:

@@ -31,10 +31,10 @@ __all__ = [
     "count_the_best",
     "damage_in",
     "keep_only_the_best",
-    "latest_line",
+    "lineage_of",
     "listed",
     "local_path",
-    "place_of",
+    "locate_for",
     "restore",
     "trainable_with",
     "without_wrappers",
@@ -63,7 +63,7 @@ def announce(checkpointer: Checkpointer, warnings: Sequence[str]) -> None:
         shared_warnings.announce(channel, warnings)
 
 
-def place_of(
+def locate_for(
     checkpointer: Checkpointer, path: str | None, storage_options: Any = None
 ) -> StoragePath:
     """The root, or a path. One in the root, or a link to one, is reached as the root is."""
@@ -75,34 +75,36 @@ def place_of(
         return root / name
     protocol, is_url, _ = path.partition("://")
     is_alike = is_url and root.url.startswith(f"{protocol}://")
-    place = locate(path, storage_options if is_alike else None, None, root.deadline)
-    if not place.is_local:
-        return place
-    real, home = os.path.realpath(place.path), root.is_local and os.path.realpath(root.path)
+    location = locate(path, storage_options if is_alike else None, None, root.deadline)
+    if not location.is_local:
+        return location
+    real, home = os.path.realpath(location.path), root.is_local and os.path.realpath(root.path)
     if os.path.dirname(real) == home:
         return root / os.path.basename(real)
     return root if real == home else locate(real, deadline=root.deadline)
 
 
-def local_path(place: StoragePath) -> str | None:
-    return place.path if place.is_local else None
+def local_path(location: StoragePath) -> str | None:
+    return location.path if location.is_local else None
 
 
-def listed(place: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:
-    """The commits in a root, or the one that a place is, newest first, each with its step.
+def listed(location: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:
+    """The commits in a root, or the one at a path, newest first, each with its step.
 
     One whose record is damaged is None.
     """
     with contextlib.suppress(FileNotFoundError):
-        if not place.stat().is_folder:
+        if not location.stat().is_folder:
             return []
-    found = catalog.candidates(place, None)
-    return [(it.step, catalog.describe(it.place, it.commit) if it.commit else None) for it in found]
+    found = catalog.candidates(location, None)
+    return [
+        (it.step, catalog.describe(it.location, it.commit) if it.commit else None) for it in found
+    ]
 
 
 def restore(
     checkpointer: Checkpointer,
-    place: StoragePath,
+    location: StoragePath,
     state: dict[str, Any],
     entries: Callable[[dict[str, Any]], Iterable[str]],
     *,
@@ -114,11 +116,13 @@ def restore(
     If it `continues`, and the checkpoint is in the Checkpointer's root, this is a `resume`.
     """
     session = checkpointer._session
-    is_root = place.url == session.root.url
-    is_in_root = place.parent.url == session.root.url and bool(catalog.parse_attempt(place.name))
+    is_root = location.url == session.root.url
+    is_in_root = location.parent.url == session.root.url and bool(
+        catalog.parse_attempt(location.name)
+    )
     is_resume = continues and (is_root or is_in_root)
     coordinator = session.coordinator if is_resume else None
-    candidates = RootCandidates(session.channel, place, step, coordinator, is_named=not is_root)
+    candidates = RootCandidates(session.channel, location, step, coordinator, is_named=not is_root)
     options = RestoreOptions(keys_for=lambda commit: tuple(entries(dict(commit.metadata))))
     checkpointer.wait()
     with checkpointer._call():
@@ -126,28 +130,28 @@ def restore(
             checkpointer._stager.reuse.forget_files()
         checkpoint = restore_from(session.channel, candidates, state, options)
     if checkpoint is None:
-        raise catalog.nothing_at(place)
+        raise catalog.nothing_at(location)
     return checkpoint
 
 
-def latest_line(checkpointer: Checkpointer, tip: StoragePath | None = None) -> list[Checkpoint]:
+def lineage_of(checkpointer: Checkpointer, tip: StoragePath | None = None) -> list[Checkpoint]:
     """On rank 0: a checkpoint, by default the job's last, and those it continues, newest first."""
     session = checkpointer._session
     root, name = (tip.parent, tip.name) if tip else (session.root, session.leader.lineage.parent)
     if not (attempt := catalog.parse_attempt(name or "")):
         return []
-    found = {it.place.name: it for it in catalog.scan(root)}
+    found = {it.location.name: it for it in catalog.scan(root)}
     followed = (
         found[str(a)] for a in lineages.follow(attempt, history.descents(root, found.values()))
     )
-    return [catalog.describe(it.place, it.commit) for it in followed if it.commit]
+    return [catalog.describe(it.location, it.commit) for it in followed if it.commit]
 
 
 def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
     """What is wrong with another tool's file or folder, as far as its format can show."""
     try:
-        place = locate(path, deadline=checkpointer._session.root.deadline)
-        with contextlib.closing(sources.foreign(place)) as source:
+        location = locate(path, deadline=checkpointer._session.root.deadline)
+        with contextlib.closing(sources.foreign(location)) as source:
             if "safetensors" not in source.format:  # Those have no checksums.
                 source.verify(None)
     except (CorruptCheckpointError, CheckpointNotFoundError) as error:
@@ -159,12 +163,12 @@ def damage_in(checkpointer: Checkpointer, path: str) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class _BestCounts(RetentionPolicy):
-    """The best checkpoint takes one of the `last` places, though never that of the newest."""
+    """The best checkpoint counts towards `last`, though the newest is always kept."""
 
     def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
-        sound = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
-        last, best = self.last, self.ranked(checkpoints, sound)[:1]
-        if last and best and best[0] not in sound[-last:]:
+        intact = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
+        last, best = self.last, self.ranked(checkpoints, intact)[:1]
+        if last and best and best[0] not in intact[-last:]:
             last = max(last - 1, 1)
         return RetentionPolicy(last, self.every, self.best).expired(checkpoints)
 
@@ -183,9 +187,9 @@ def keep_only_the_best(checkpointer: Checkpointer) -> None:
     policy = coordinator.policy
 
     def expired(checkpoints: list[CheckpointInfo]) -> list[int]:
-        sound = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
-        best = policy.ranked(checkpoints, sound)[:1]
-        others = (i for i in sound if best and i != best[0])
+        intact = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
+        best = policy.ranked(checkpoints, intact)[:1]
+        others = (i for i in intact if best and i != best[0])
         return [i for i in others if not policy.every or checkpoints[i].step % policy.every]
 
     coordinator.claim.check(root)

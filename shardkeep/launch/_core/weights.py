@@ -45,7 +45,7 @@ __all__ = [
     "LazyTensor",
     "MetaModel",
     "Only",
-    "Saved",
+    "LazyStateDict",
     "Slot",
     "Targets",
     "floating",
@@ -61,7 +61,7 @@ _NOT_DENSE = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
+class LazyStateDict:
     """A state dict that has not been read. Tied tensors are one object. Names have no wrappers."""
 
     where: str
@@ -79,7 +79,7 @@ class Saved:
             )
 
 
-def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> Saved:
+def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> LazyStateDict:
     cast = Cast(dtype)
     tree = selection.unwrap(cast.apply(plain_tree(source, selection, streams=True)))
     # With a cast, each of an export's threads also holds the values in their saved dtype.
@@ -91,13 +91,13 @@ def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> Save
     made = functools.cache(lambda stored: lazy_tensors.of(stored, reader))
     leaves = {
         without_wrappers(".".join(map(str, path))): leaf
-        for path, leaf in trees.leaves(trees.mapped(tree, _dense))
+        for path, leaf in trees.leaves(trees.map_leaves(tree, _dense))
     }
     tensors: Tensors = {
         name: made(it) for name, it in leaves.items() if isinstance(it, StoredTensor)
     }
     not_dense = frozenset(name for name, it in leaves.items() if it is _NOT_DENSE)
-    return Saved(where, tensors, cast, reader, not_dense)
+    return LazyStateDict(where, tensors, cast, reader, not_dense)
 
 
 def _dense(leaf: Any) -> Any:
@@ -108,7 +108,11 @@ def _dense(leaf: Any) -> Any:
 
 
 def with_weights(
-    source: exporting.Origin, step: Any, only: Only, dtype: Dtype, use: Callable[[Saved], None]
+    source: exporting.Origin,
+    step: Any,
+    only: Only,
+    dtype: Dtype,
+    use: Callable[[LazyStateDict], None],
 ) -> None:
     """Call `use` on the state dict that `export` would write with these arguments."""
     selection = Selection(only)
@@ -131,11 +135,11 @@ def newest(path: PathLike) -> str | None:
     return choice.folder.url if choice else None
 
 
-def open_weights(path: PathLike, deadline: Deadline, stack: contextlib.ExitStack) -> Saved:
+def open_weights(path: PathLike, deadline: Deadline, stack: contextlib.ExitStack) -> LazyStateDict:
     """Another tool's state dict, or the "model" of a checkpoint. The stack closes it."""
-    place = locate(path, deadline=deadline)
-    choice = CheckpointSelector(place, None, falls_back=False).choose()
-    source: Source = sources.CheckpointSource(*choice) if choice else sources.foreign(place)
+    location = locate(path, deadline=deadline)
+    choice = CheckpointSelector(location, None, falls_back=False).choose()
+    source: Source = sources.CheckpointSource(*choice) if choice else sources.foreign(location)
     stack.callback(source.close)
     return _lazy_state_dict(source, Selection("model" if source.format == OURS else None), None)
 
@@ -144,24 +148,24 @@ def read_file(path: PathLike) -> bytes:
     return _read_whole(locate(path))
 
 
-def _read_whole(place: StoragePath) -> bytes:
-    return place.read(place.stat().size)
+def _read_whole(location: StoragePath) -> bytes:
+    return location.read(location.stat().size)
 
 
 class Folder:
     """A Hugging Face folder, on any storage. Each of its files appears whole."""
 
     def __init__(self, path: PathLike) -> None:
-        self._place = locate(path)
+        self._location = locate(path)
         with contextlib.suppress(FileNotFoundError):
-            if not self._place.stat().is_folder:
-                raise UsageError(f"{self._place} is a file. Name a folder.")
+            if not self._location.stat().is_folder:
+                raise UsageError(f"{self._location} is a file. Name a folder.")
 
     def write(
         self,
         weights: dict[str, Tensors],
         small: dict[str, bytes],
-        saved: Saved,
+        saved: LazyStateDict,
         *,
         seals: Collection[str],
         splits: bool,
@@ -182,25 +186,25 @@ class Folder:
                 )
                 for key, it in tensors.items()
             }
-            place = self._place / name
-            safetensors_writer.replace(tree, saved.reader.fill, place, unseal, splits=splits)
+            location = self._location / name
+            safetensors_writer.replace(tree, saved.reader.fill, location, unseal, splits=splits)
         for name in sorted(small, key=seals.__contains__):
-            (self._place / name).write(small[name])
+            (self._location / name).write(small[name])
         saved.cast.warn()
 
     def _remove_when_done(self, names: Iterable[str], done: int, total: int) -> None:
         """A progress callback. Its last call comes just before the new weights appear."""
         for name in names if done == total else ():
-            (self._place / name).remove(durable=True)
+            (self._location / name).remove(durable=True)
 
     def _read(self, name: str) -> bytes | None:
         try:
-            return _read_whole(self._place / name)
+            return _read_whole(self._location / name)
         except FileNotFoundError:
             return None
 
     def has(self, name: str) -> bool:
-        return name in self._place.list()
+        return name in self._location.list()
 
 
 class Targets:
@@ -210,14 +214,14 @@ class Targets:
     """
 
     def __init__(self, names: dict[torch.Tensor, str], world_size: int) -> None:
-        cutter, device = shards.Cutter(world_size), _device_for(list(names))
+        shard_finder, device = shards.ShardFinder(world_size), _device_for(list(names))
         self._replacements = {
             live: torch.empty_like(live.detach(), device=device) for live in names if live.is_meta
         }
         self._shards: dict[torch.Tensor, shards.LocalShard] = {}
         for live, name in names.items():
             try:
-                self._shards[live] = cutter.piece(self._replacements.get(live, live))
+                self._shards[live] = shard_finder.local_shard(self._replacements.get(live, live))
             except Refusal as it:
                 raise UnsupportedStateError(f"Cannot load {name}: it is {it.what}.") from None
 

@@ -22,13 +22,13 @@ from transformers.utils import (
 from shardkeep import Checkpoint
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.launch._core import weights
-from shardkeep.launch._core.weights import MetaModel, Saved
+from shardkeep.launch._core.weights import LazyStateDict, MetaModel
 from shardkeep.launch.huggingface.meta_models import (
     base_of,
     configs_in,
     is_peft_model,
     is_quantized,
-    twin_of,
+    meta_model_of,
     without_progress_bars,
 )
 
@@ -72,9 +72,9 @@ def export_pretrained(
     """
     destination = weights.Folder(folder)
 
-    def write(saved: Saved) -> None:
+    def write(saved: LazyStateDict) -> None:
         # Make a new meta model each time: this is called again if retention deletes the source.
-        meta_model, base = twin_of(model)
+        meta_model, base = meta_model_of(model)
         if is_peft_model(meta_model.model) or getattr(base, "_hf_peft_config_loaded", False):
             contents = _adapters(meta_model, saved)
         else:
@@ -87,7 +87,7 @@ def export_pretrained(
         destination.write(contents.files, small, saved, seals=seals, splits=splits)
 
     weights.with_weights(
-        source, step, only, _dtype_with_exceptions(dtype, twin_of(model)[1]), write
+        source, step, only, _dtype_with_exceptions(dtype, meta_model_of(model)[1]), write
     )
 
 
@@ -118,7 +118,7 @@ def _ties(meta_model: MetaModel) -> dict[str, int]:
     return ties | {name: ties[first] for name, first in declared if first in ties}
 
 
-def _install(meta_model: MetaModel, ties: dict[str, int], saved: Saved) -> Tensors:
+def _install(meta_model: MetaModel, ties: dict[str, int], saved: LazyStateDict) -> Tensors:
     """Put the checkpoint's lazy tensors into the meta model, and return its state dict.
 
     A tensor that the checkpoint lacks stays on `meta`.
@@ -134,7 +134,7 @@ def _install(meta_model: MetaModel, ties: dict[str, int], saved: Saved) -> Tenso
 
 
 def _require(
-    names: Collection[str], found: Tensors, shapes: dict[str, torch.Size], saved: Saved
+    names: Collection[str], found: Tensors, shapes: dict[str, torch.Size], saved: LazyStateDict
 ) -> None:
     """Refuse a missing or misshapen weight, which `from_pretrained` would initialise at random."""
     saved.require_dense(names)
@@ -157,7 +157,7 @@ def _require(
         )
 
 
-def _warn_of_unexpected(found: Tensors, saved: Saved) -> None:
+def _warn_of_unexpected(found: Tensors, saved: LazyStateDict) -> None:
     """Warn of saved tensors that the model lacks, except a weight's quantization scales."""
     others = [name for name in saved.tensors if name not in found]
     if others := [it for it in others if found.keys().isdisjoint(_prefixes(it))]:
@@ -174,7 +174,7 @@ def _shapes(meta_model: MetaModel) -> dict[str, torch.Size]:
     }
 
 
-def _whole_model(meta_model: MetaModel, base: Any, saved: Saved) -> _Contents:
+def _whole_model(meta_model: MetaModel, base: Any, saved: LazyStateDict) -> _Contents:
     if is_quantized(base):
         raise UnsupportedStateError(
             "The model is quantized, and only its quantizer knows how to store it. Restore the "
@@ -216,7 +216,7 @@ def _write_configs(base: Any, path: str) -> None:
         base.save_pretrained(path, state_dict={})
 
 
-def _adapters(meta_model: MetaModel, saved: Saved) -> _Contents:
+def _adapters(meta_model: MetaModel, saved: LazyStateDict) -> _Contents:
     """A `PeftModel` writes all its adapters. After `add_adapter`, a model writes the active one."""
     top: Any = meta_model.model
     shapes, found = _shapes(meta_model), _install(meta_model, _ties(meta_model), saved)
@@ -246,7 +246,7 @@ def _adapters(meta_model: MetaModel, saved: Saved) -> _Contents:
 
 
 def _warn_of_trained_outside_adapters(
-    meta_model: MetaModel, found: Tensors, files: dict[str, Tensors], saved: Saved
+    meta_model: MetaModel, found: Tensors, files: dict[str, Tensors], saved: LazyStateDict
 ) -> None:
     top: Any = meta_model.model
     written = {id(it) for tensors in files.values() for it in tensors.values()}
@@ -278,7 +278,7 @@ def _weights_of(top: Any, adapter: str, found: Tensors) -> list[str]:
     return prompt + [name for name in own if "original_module" not in name.split(".")]
 
 
-def _adapter_state(top: Any, adapter: str, found: Tensors, saved: Saved) -> Tensors:
+def _adapter_state(top: Any, adapter: str, found: Tensors, saved: LazyStateDict) -> Tensors:
     from peft import get_peft_model_state_dict
 
     state = get_peft_model_state_dict(top, dict(found), adapter)

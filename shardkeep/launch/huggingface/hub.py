@@ -27,7 +27,7 @@ _WEIGHTS = (
 _IF_ADAPTER = "If it is a PEFT adapter, load its base model, and then the adapter with PEFT."
 
 
-class Pinned(NamedTuple):
+class ResolvedSource(NamedTuple):
     """The version of a source that rank 0 chose, so that all ranks read the same one."""
 
     checkpoint: str | None = None
@@ -41,20 +41,20 @@ class Files(NamedTuple):
     generation_config: dict[str, Any]
 
 
-def pin(source: str) -> Pinned:
+def resolve(source: str) -> ResolvedSource:
     """Choose the checkpoint or the hub revision that `source` refers to at this moment."""
     if (kind := _core.kind_of(source, follow_link=True)) == "file":
-        return Pinned(checkpoint=source)
+        return ResolvedSource(checkpoint=source)
     if kind:
         # An `output_dir` may hold a model and checkpoints. Like `from_pretrained`, take the model.
         is_model = any(_core.kind_of(posixpath.join(source, name)) for name in _WEIGHTS)
-        return Pinned(checkpoint=None if is_model else weights.newest(source))
+        return ResolvedSource(checkpoint=None if is_model else weights.newest(source))
     if not (config := _download(source, utils.CONFIG_NAME, None)):
         raise CheckpointNotFoundError(f"{source} has no {utils.CONFIG_NAME}. {_IF_ADAPTER}")
-    return Pinned(revision=Path(config).parent.name)
+    return ResolvedSource(revision=Path(config).parent.name)
 
 
-def fetch(source: str, pinned: Pinned, extra_files: Sequence[str]) -> Files:
+def fetch(source: str, pinned: ResolvedSource, extra_files: Sequence[str]) -> Files:
     """Find or download the files. `extra_files` names optional files with further weights."""
     if pinned.checkpoint:
         return Files([pinned.checkpoint], {}, {})

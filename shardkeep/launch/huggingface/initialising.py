@@ -33,7 +33,7 @@ class Adapters(NamedTuple):
     """For each tensor of a module in `modules_to_save`, the one that it starts as a copy of."""
 
 
-def take_out_adapters(meta_model: MetaModel, base: Any) -> Adapters:
+def unwrap_adapters(meta_model: MetaModel, base: Any) -> Adapters:
     """Remove PEFT's wrappers from the meta model, so that its layers have their published names."""
     if "peft" not in sys.modules:
         return Adapters([], [], {})
@@ -74,9 +74,9 @@ def take_out_adapters(meta_model: MetaModel, base: Any) -> Adapters:
             strip(getattr(module, name))
 
     strip(base)
-    known = {*base.modules(), *(slot.twin_owner for slot in copies)}
-    added = [slot for slot in everything if slot.twin_owner not in known]
-    if others := [slot.name for slot in added if slot.twin_owner not in plain]:
+    known = {*base.modules(), *(slot.meta_owner for slot in copies)}
+    added = [slot for slot in everything if slot.meta_owner not in known]
+    if others := [slot.name for slot in added if slot.meta_owner not in plain]:
         raise UnsupportedStateError(
             f"Only plain LoRA adapters can be initialised here, and the model has {some(others, 2)}"
             ". Nothing was changed. Call `load_pretrained` first, and add the adapter afterwards."
@@ -85,7 +85,7 @@ def take_out_adapters(meta_model: MetaModel, base: Any) -> Adapters:
 
 
 @contextlib.contextmanager
-def drawing_from(state: bytes) -> Iterator[None]:
+def using_rng_state(state: bytes) -> Iterator[None]:
     """Use rank 0's random state. A rank that had a different one gets it back afterwards."""
     own, shared = torch.get_rng_state(), torch.frombuffer(bytearray(state), dtype=torch.uint8)
     torch.set_rng_state(shared)

@@ -28,12 +28,12 @@ from shardkeep.launch.huggingface.initialising import Adapters
 from shardkeep.launch.huggingface.meta_models import (
     configs_in,
     is_quantized,
-    twin_of,
+    meta_model_of,
     without_progress_bars,
 )
 
 _UNCHANGED = "Nothing was changed."
-_RESOLVE = Round[None, tuple[hub.Pinned, bytes]]("pretrained")
+_RESOLVE = Round[None, tuple[hub.ResolvedSource, bytes]]("pretrained")
 """Rank 0 answers with the source's revision, and the generator state for new weights."""
 
 
@@ -74,7 +74,7 @@ def load_pretrained(source: str | os.PathLike[str] | Checkpoint, model: nn.Modul
             name = _name_of(source)
             if resolving.gather(None):
                 with collective.in_progress(channel.deadline):
-                    revision = hub.pin(name)
+                    revision = hub.resolve(name)
                 resolving.broadcast((revision, torch.get_rng_state().numpy().tobytes()))
         revision, seed = resolving.answer
 
@@ -84,7 +84,7 @@ def load_pretrained(source: str | os.PathLike[str] | Checkpoint, model: nn.Modul
             targets = Targets(named, channel.size)
 
         with channel.all_or_none("read"):
-            with collective.in_progress(channel.deadline), initialising.drawing_from(seed):
+            with collective.in_progress(channel.deadline), initialising.using_rng_state(seed):
                 unset = initialising.initialise(plan.base, plan.adapters, plan.tensors, targets)
             targets.fill({it: slot.value for slot, it in plan.tensors.items() if _is_loaded(slot)})
             plan.warnings.extend(unset)
@@ -95,10 +95,14 @@ def load_pretrained(source: str | os.PathLike[str] | Checkpoint, model: nn.Modul
 
 
 def _open_and_plan(
-    name: str, revision: hub.Pinned, model: nn.Module, channel: Channel, stack: contextlib.ExitStack
+    name: str,
+    revision: hub.ResolvedSource,
+    model: nn.Module,
+    channel: Channel,
+    stack: contextlib.ExitStack,
 ) -> tuple[_Plan, hub.Files]:
     """Fetch and open the source's files, and match them against the model."""
-    twin, base = twin_of(model, to_load=True)
+    meta_model, base = meta_model_of(model, to_load=True)
     with collective.in_progress(channel.deadline):
         files = hub.fetch(name, revision, type(base.config).extra_files)
     if is_quantized(base) or files.config.get("quantization_config"):
@@ -109,7 +113,7 @@ def _open_and_plan(
     stored: dict[str, torch.Tensor] = {}
     for path in files.weights:
         stored |= weights.open_weights(path, channel.deadline, stack).tensors
-    return _plan(twin, base, stored, name), files
+    return _plan(meta_model, base, stored, name), files
 
 
 def _name_of(source: Any) -> str:
@@ -123,9 +127,11 @@ def _is_loaded(slot: Slot) -> bool:
     return isinstance(slot.value, LazyTensor)
 
 
-def _plan(twin: weights.MetaModel, base: Any, stored: dict[str, torch.Tensor], name: str) -> _Plan:
-    adapters = initialising.take_out_adapters(twin, base)
-    slots = twin.slots(base)
+def _plan(
+    meta_model: weights.MetaModel, base: Any, stored: dict[str, torch.Tensor], name: str
+) -> _Plan:
+    adapters = initialising.unwrap_adapters(meta_model, base)
+    slots = meta_model.slots(base)
     conversions: Any = get_model_conversion_mapping(base)
     config = LoadStateDictConfig(weight_mapping=conversions)
     with without_progress_bars():
@@ -153,7 +159,7 @@ def _plan(twin: weights.MetaModel, base: Any, stored: dict[str, torch.Tensor], n
     for slot, original in adapters.copies.items():
         slot.put(original.value)
         tensors[slot] = slot.live
-    return _Plan(base, twin.originals[base], adapters, tensors, warnings)
+    return _Plan(base, meta_model.originals[base], adapters, tensors, warnings)
 
 
 def _check(report: Any, base: Any, slots: list[Slot], stored: Any, name: str) -> list[str]:

@@ -28,7 +28,7 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if is_peft_model(model) else model
 
 
-def twin_of(model: nn.Module, *, to_load: bool = False) -> tuple[MetaModel, Any]:
+def meta_model_of(model: nn.Module, *, to_load: bool = False) -> tuple[MetaModel, Any]:
     """Return a meta model with copies of the configs, and the transformers model inside it."""
     if to_load and isinstance(model, nn.Module):
         model.state_dict()  # This makes FSDP2 put back its sharded parameters.

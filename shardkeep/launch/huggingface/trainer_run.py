@@ -58,7 +58,7 @@ class RunCheckpoints:
         self._folder = folder
         self._is_rank_0 = args.process_index == 0
         self._storage_options = options.get("storage_options")
-        self._root = runs.place_of(self.checkpointer, None)
+        self._root = runs.locate_for(self.checkpointer, None)
 
     def find(self, wanted: Any) -> ResumePoint | None:
         """Resolve `resume_from_checkpoint` on rank 0, for all ranks. None means a new run."""
@@ -123,7 +123,7 @@ class RunCheckpoints:
         return start
 
     def _locate(self, path: str | None) -> Any:
-        return runs.place_of(self.checkpointer, path, self._storage_options)
+        return runs.locate_for(self.checkpointer, path, self._storage_options)
 
     def _damage_in(self, folder: Path) -> str | None:
         return stock_folders.damage_in(folder, lambda part: runs.damage_in(self.checkpointer, part))
@@ -211,7 +211,7 @@ class RunCheckpoints:
         """
 
         def choose(_: object) -> str | None:
-            lineage = runs.latest_line(
+            lineage = runs.lineage_of(
                 self.checkpointer, self._locate(newest.path) if newest else None
             )
             scored = [it for it in reversed(lineage) if it.metrics.get(BEST) is not None]

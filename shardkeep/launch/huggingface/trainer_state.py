@@ -14,7 +14,7 @@ from transformers.utils import is_peft_available
 from shardkeep import RNG
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface.meta_models import base_of, twin_of
+from shardkeep.launch.huggingface.meta_models import base_of, meta_model_of
 
 
 def has_adapters(model: torch.nn.Module) -> bool:
@@ -65,7 +65,7 @@ def stored_by_peft(trainer: Any) -> list[str]:
         return []
     from peft import LoraConfig, get_peft_model_state_dict
 
-    top: Any = twin_of(model)[0].model
+    top: Any = meta_model_of(model)[0].model
     state = top.state_dict()
     # PEFT selects these weights alike for all adapter types, but some types would also compute
     # with the tensors, which are on `meta`. So each adapter is presented to it as a LoRA.

@@ -23,7 +23,7 @@ def with_plain_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if key in TYPE_KEYS and isinstance(entry, type):
             result[key] = entry.__name__  # Given a name, Lightning builds an `AttributeDict`.
         elif any(isinstance(leaf, omegaconf.Container) for _, leaf in _core.leaves(entry)):
-            result[key] = _core.mapped(entry, plain)
+            result[key] = _core.map_leaves(entry, plain)
     return result
 
 

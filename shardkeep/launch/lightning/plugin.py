@@ -165,4 +165,4 @@ def _pickled_objects(value: Any, path: tuple[Any, ...], seen: set[int]) -> Itera
         for index, item in enumerate(value):
             yield from _pickled_objects(item, (*path, index), seen)
     else:
-        yield f"{_core.spelled(path)} (a {kind.__name__})"
+        yield f"{_core.format_path(path)} (a {kind.__name__})"

@@ -157,7 +157,7 @@ class _ShardedReceiver:
     """Receives a saved entry, in new tensors that are sharded like those of the live entry."""
 
     def __init__(self, like: Any) -> None:
-        self.value = _core.mapped(like, _blank)
+        self.value = _core.map_leaves(like, _blank)
 
     def state_dict(self) -> Any:
         return self.value

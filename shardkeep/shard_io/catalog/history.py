@@ -23,7 +23,7 @@ def descent_of(attempt: Attempt, commit: Commit) -> Descent:
 def descents(root: StoragePath, found: Iterable[ListedAttempt]) -> dict[Attempt, Descent]:
     """The origin of each commit. If its record is damaged, that comes from its job's claim."""
     commits = {
-        a: it for it in found if it.committed and (a := catalog.parse_attempt(it.place.name))
+        a: it for it in found if it.committed and (a := catalog.parse_attempt(it.location.name))
     }
     jobs = {attempt.job for attempt, listed in commits.items() if not listed.commit}
     claims = {job: catalog.read_claim(root, job) for job in jobs}
@@ -46,7 +46,7 @@ def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedA
     """Of a root's commits, the newest and then those that a resume may fall back to, in order."""
     if len(found) < 2:
         return list(found)
-    known, by_name = descents(root, found), {listed.place.name: listed for listed in found}
+    known, by_name = descents(root, found), {listed.location.name: listed for listed in found}
     # A guess may put a checkpoint last, but is no reason to refuse it.
     order = lineages.follow(max(known), known) + lineages.follow(max(known), known, guess=False)
     return [by_name[str(attempt)] for attempt in dict.fromkeys(order)]
@@ -73,7 +73,7 @@ def known_damage(
     return newest.damaged if newest else ()
 
 
-class Judged(NamedTuple):
+class RootStatus(NamedTuple):
     """The status of a root's checkpoints, by name."""
 
     best: str | None
@@ -82,15 +82,15 @@ class Judged(NamedTuple):
     damaged: set[str]
 
 
-def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> Judged:
+def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> RootStatus:
     """`found` is all that a scan of the root has given."""
-    commits = {listed.place.name: listed.commit for listed in found if listed.commit}
+    commits = {listed.location.name: listed.commit for listed in found if listed.commit}
     newest = next(reversed(commits.values()), None)
-    damaged = {listed.place.name for listed in found if listed.damage}
+    damaged = {listed.location.name for listed in found if listed.damage}
     damaged.update(commits.keys() & known_damage(root, catalog.claims(root), newest))
     known = descents(root, found)
-    if not known or found[0].place.url == root.url:
-        return Judged(None, set(), damaged)
+    if not known or found[0].location.url == root.url:
+        return RootStatus(None, set(), damaged)
     lineage = [str(attempt) for attempt in reversed(lineages.follow(max(known), known))]
     readable = {name: commits[name] for name in lineage if name in commits}
     last = next(reversed(readable.values()), newest)
@@ -99,4 +99,4 @@ def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> Judged:
     scores = {name: score(rule, it.metrics) for name, it in readable.items() if name not in damaged}
     scored = {name: value for name, value in scores.items() if value is not None}
     best = min(scored, key=scored.__getitem__, default=None)  # Of equals, the older wins.
-    return Judged(best, of_run.difference(lineage), damaged)
+    return RootStatus(best, of_run.difference(lineage), damaged)

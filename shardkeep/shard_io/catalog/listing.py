@@ -27,7 +27,7 @@ _THREADS = 16
 class ListedAttempt:
     """An attempt's directory and its record. With no `commit` or `damage`, it is uncommitted."""
 
-    place: StoragePath
+    location: StoragePath
     commit: Commit | None = None
     damage: CorruptCheckpointError | None = None
     legible_parent: str | None = None
@@ -39,12 +39,12 @@ class ListedAttempt:
 
     @property
     def step(self) -> int | None:
-        named = parse_attempt(self.place.name)
+        named = parse_attempt(self.location.name)
         return self.commit.step if self.commit else named and named.step
 
     def intact_commit(self) -> Commit:
         if self.commit is None:
-            raise self.damage or CheckpointNotFoundError(f"{self.place} has not committed.")
+            raise self.damage or CheckpointNotFoundError(f"{self.location} has not committed.")
         return self.commit
 
 
@@ -64,13 +64,13 @@ def attempts_in(listing: Mapping[str, FileInfo]) -> list[Attempt]:
 
 def read_commit(folder: StoragePath) -> ListedAttempt:
     """Read a directory's commit record. Only a definite "not found" means that there is none."""
-    place = folder / COMMIT
+    location = folder / COMMIT
     try:
-        data = place.read(records.MAX_RECORD_BYTES)
+        data = location.read(records.MAX_RECORD_BYTES)
     except FileNotFoundError:
         return ListedAttempt(folder)
     try:
-        return ListedAttempt(folder, records.decode_commit(data, place.url))
+        return ListedAttempt(folder, records.decode_commit(data, location.url))
     except CorruptCheckpointError as error:
         return ListedAttempt(folder, damage=error, legible_parent=records.legible_parent(data))
 
@@ -117,7 +117,7 @@ def scan(
         window = _read_newest(source, listed, enough, known)
         for attempt in window:
             if not known[attempt].committed:
-                known[attempt] = read_commit(known[attempt].place)
+                known[attempt] = read_commit(known[attempt].location)
         again = list(filter(among, attempts(source)))
         if set(again) <= set(listed):
             return [known[attempt] for attempt in window]
@@ -142,10 +142,10 @@ def _read_newest(
         count += max(1, count // 4)
 
 
-def describe(place: StoragePath, commit: Commit, *, pinned: bool = False) -> Checkpoint:
+def describe(location: StoragePath, commit: Commit, *, pinned: bool = False) -> Checkpoint:
     return Checkpoint(
         step=commit.step,
-        path=place.url,
+        path=location.url,
         metrics=dict(commit.metrics),
         metadata=dict(commit.metadata),
         world_size=len(commit.shards),
@@ -158,6 +158,6 @@ def describe(place: StoragePath, commit: Commit, *, pinned: bool = False) -> Che
 
 def described(root: StoragePath, found: Iterable[ListedAttempt]) -> list[Checkpoint]:
     """The committed ones as `Checkpoint`s, each with whether it is pinned."""
-    commits = [(listed.place, listed.commit) for listed in found if listed.commit]
-    pins = for_each(root, marks.is_pinned, [place for place, _ in commits])
+    commits = [(listed.location, listed.commit) for listed in found if listed.commit]
+    pins = for_each(root, marks.is_pinned, [location for location, _ in commits])
     return [describe(*it, pinned=pinned) for it, pinned in zip(commits, pins, strict=True)]

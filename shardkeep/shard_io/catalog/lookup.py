@@ -42,7 +42,7 @@ def candidates(
     if exact := [listed for listed in found if listed.step == step]:
         return exact[:1]
     steps = f"It has steps {some((f.step for f in found), 10)}." if found else "It has none."
-    newest = found[0].commit if found and found[0].place.url != source.url else None
+    newest = found[0].commit if found and found[0].location.url != source.url else None
     pruned = newest and step < newest.step and _pruning(newest)
     why = f" If that step was saved, it has been pruned{pruned}" if pruned else ""
     raise CheckpointNotFoundError(f"{source} has no checkpoint of step {step}. {steps}{why}")

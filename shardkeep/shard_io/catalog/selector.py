@@ -70,10 +70,10 @@ class CheckpointSelector:
                 raise self._none_left()
             self._chosen = listed = untried[0]
             try:
-                commit, names = listed.intact_commit(), listed.place.list()
-                catalog.check_files(listed.place, commit, names)
+                commit, names = listed.intact_commit(), listed.location.list()
+                catalog.check_files(listed.location, commit, names)
                 self.is_pinned = marks.PIN in names
-                return Choice(listed.place, commit)
+                return Choice(listed.location, commit)
             except CorruptCheckpointError as error:
                 self.reject(str(error))
         return None
@@ -81,7 +81,7 @@ class CheckpointSelector:
     @property
     def newest_seen(self) -> catalog.Attempt | None:
         """The highest commit at the last choice, whether or not it was intact."""
-        return catalog.parse_attempt(self._found[0].place.name) if self._found else None
+        return catalog.parse_attempt(self._found[0].location.name) if self._found else None
 
     def candidates(self) -> list[ListedAttempt]:
         """Commits, newest first, with no more of the older ones than the next choice needs."""
@@ -103,7 +103,7 @@ class CheckpointSelector:
 
     def _find_best(self) -> ListedAttempt:
         found = [listed for listed in catalog.scan(self._source) if listed.committed]
-        if found and found[0].place.url == self._source.url:
+        if found and found[0].location.url == self._source.url:
             raise UsageError(f'{self._source} is one checkpoint. For step="best", pass its root.')
         judged = history.judge(self._source, found)
         if judged.best is None:
@@ -114,11 +114,11 @@ class CheckpointSelector:
             raise CheckpointNotFoundError(f"{self._source} has no best checkpoint: {why}.")
         if doubtful := sorted(judged.damaged - judged.abandoned):
             warn(f"The best in {self._source} was chosen without {some(doubtful)}, for damage.")
-        return next(listed for listed in found if listed.place.name == judged.best)
+        return next(listed for listed in found if listed.location.name == judged.best)
 
     def reject(self, failure: str, *, missing_elsewhere: bool = False) -> None:
         """Say why the last choice failed. `missing_elsewhere`: another rank missed a file."""
-        folder, commit = self._chosen.place, self._chosen.commit
+        folder, commit = self._chosen.location, self._chosen.commit
         listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
         whole_here = listed_here and commit and not catalog.absent_files(folder, commit.shards)
         if not catalog.read_commit(folder).committed:
@@ -132,29 +132,29 @@ class CheckpointSelector:
             self.damage[folder.url] = failure
         else:
             older = self._older() if self._step is None else self._earlier_saves_of_step()
-            names = some(listed.place for listed in older)
+            names = some(listed.location for listed in older)
             hint = f" Older checkpoints, newest first: {names}." if older else ""
             raise CorruptCheckpointError(f"{failure}{hint}")
 
     def _untried(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
-        return [listed for listed in found if listed.place.url not in self.damage]
+        return [listed for listed in found if listed.location.url not in self.damage]
 
     def _older(self) -> list[ListedAttempt]:
         found = catalog.candidates(self._source, None, lambda window: len(window) >= _MOST_NAMED)
         lineage = history.fallbacks(self._source, found)
-        return [listed for listed in lineage if listed.place.url != self._chosen.place.url]
+        return [listed for listed in lineage if listed.location.url != self._chosen.location.url]
 
     def _earlier_saves_of_step(self) -> list[ListedAttempt]:
         """The earlier saves of the step that was asked for, newest first."""
         if not isinstance(step := self._step, int):
             return []
         found = catalog.scan(self._source, among=lambda attempt: attempt.step == step)[::-1]
-        failed = {listed.place.url for listed in self._found}
-        return [it for it in found if it.committed and it.place.url not in failed]
+        failed = {listed.location.url for listed in self._found}
+        return [it for it in found if it.committed and it.location.url not in failed]
 
     def _none_left(self) -> CorruptCheckpointError:
         damage = " ".join(list(self.damage.values())[:3])
-        if others := [listed.place.name for listed in self._untried(self._found)]:
+        if others := [listed.location.name for listed in self._untried(self._found)]:
             return CorruptCheckpointError(
                 f"No intact checkpoint is left in the lineage of the newest in {self._source}. "
                 f"{damage} These were abandoned, or are of another run: {some(others)}. To go on "
@@ -163,8 +163,8 @@ class CheckpointSelector:
         if earlier := self._untried(self._earlier_saves_of_step()):
             return CorruptCheckpointError(
                 f"The newest checkpoint of step {self._step} in {self._source} is not intact. "
-                f"{damage} That step was saved before, in {some(it.place for it in earlier)}. To "
-                "read such a checkpoint, pass its path to `shardkeep.restore`."
+                f"{damage} That step was saved before, in {some(it.location for it in earlier)}. "
+                "To read such a checkpoint, pass its path to `shardkeep.restore`."
             )
         return CorruptCheckpointError(
             f"No intact checkpoint{'' if self._step is None else ' of that step'} is left "

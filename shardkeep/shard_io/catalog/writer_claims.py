@@ -21,9 +21,9 @@ def claims(root: StoragePath) -> list[JobId]:
 
 def read_claim(root: StoragePath, job: JobId) -> Claim | None:
     """What a claim says, or None if it is gone or damaged. Its name alone still counts."""
-    place = root / CLAIMS / str(job)
+    location = root / CLAIMS / str(job)
     try:
-        return records.decode_claim(place.read(1 << 16), place.url)
+        return records.decode_claim(location.read(1 << 16), location.url)
     except (FileNotFoundError, CorruptCheckpointError):
         return None
 

@@ -121,16 +121,18 @@ class ShardReader:
         self._commit = commit
         self._ranges = reader or RangeReader(folder.deadline, local=folder.is_local)
         self._doing = f"reading {folder}"
-        place, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
+        location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
         data = self._through_ranges([record])[0] if self._ranges.has_copies else record.read()
-        self.manifest = records.decode_manifest(data, place.url, len(commit.shards))
+        self.manifest = records.decode_manifest(data, location.url, len(commit.shards))
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
         tensors = (n for n in self.manifest.entries if n.kind == TENSOR and n.tie < 0)
         stored = Counter((n.type, n.detail) for n in tensors if not n.flags & PARTIAL)
         sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
         if sum(sizes) > self._stored_bytes:
-            raise CorruptCheckpointError(f"{place} is damaged: it lists more than the shards hold.")
+            raise CorruptCheckpointError(
+                f"{location} is damaged: it lists more than the shards hold."
+            )
         self._window = _ReadAhead(self._ranges, self._doing)
         self._shards: dict[int, ShardStream] = {}
         self._overlaps: dict[tuple[int, Shape, int, Box], list[_Overlap]] = {}

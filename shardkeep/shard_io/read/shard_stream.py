@@ -24,29 +24,29 @@ Origin = tuple[int, int]
 """Where a stream begins: the rank whose shard it is in, and the byte offset there."""
 
 
-def _read_exactly(place: StoragePath, buffer: memoryview, offset: int) -> None:
+def _read_exactly(location: StoragePath, buffer: memoryview, offset: int) -> None:
     try:
-        count = place.read_into(buffer, offset)
+        count = location.read_into(buffer, offset)
     except FileNotFoundError:
-        raise MissingFileError(f"{place} is missing.") from None
+        raise MissingFileError(f"{location} is missing.") from None
     if count < len(buffer):
-        raise CorruptCheckpointError(f"{place} is truncated. If it is a copy, copy it again.")
+        raise CorruptCheckpointError(f"{location} is truncated. If it is a copy, copy it again.")
 
 
 class Record:
     """The manifest or an index, as a stream of one block."""
 
     def __init__(
-        self, place: StoragePath, offset: int, size: int, checksum: int, origin: Origin
+        self, location: StoragePath, offset: int, size: int, checksum: int, origin: Origin
     ) -> None:
         self.size = self.block_size = size
         self.origin = origin
-        self._place, self._offset, self._checksum = place, offset, checksum
+        self._location, self._offset, self._checksum = location, offset, checksum
 
     @classmethod
     def manifest(cls, folder: StoragePath, commit: Commit) -> Record:
-        place = folder / catalog.MANIFEST
-        return cls(place, 0, commit.manifest_size, commit.manifest_checksum, (MANIFEST_FILE, 0))
+        location = folder / catalog.MANIFEST
+        return cls(location, 0, commit.manifest_size, commit.manifest_checksum, (MANIFEST_FILE, 0))
 
     @classmethod
     def index(cls, folder: StoragePath, shard: Shard, rank: int) -> Record:
@@ -56,21 +56,23 @@ class Record:
 
     def read(self) -> bytes:
         try:
-            data = self._place.read(self.size, self._offset)
+            data = self._location.read(self.size, self._offset)
         except FileNotFoundError:
-            raise MissingFileError(f"{self._place} is missing.") from None
+            raise MissingFileError(f"{self._location} is missing.") from None
         if len(data) < self.size:
-            raise CorruptCheckpointError(f"{self._place} is truncated.")
+            raise CorruptCheckpointError(f"{self._location} is truncated.")
         self.check_blocks(memoryview(data), 0)
         return data
 
     def read_blocks(self, buffer: memoryview, offset: int) -> None:
-        _read_exactly(self._place, buffer, self._offset)
+        _read_exactly(self._location, buffer, self._offset)
 
     def check_blocks(self, buffer: memoryview, offset: int) -> None:
         if records.checksum(buffer) != self._checksum:
-            what = "index" if self._place.name != catalog.MANIFEST else "content"
-            raise CorruptCheckpointError(f"{self._place} is damaged: its {what} is not as saved.")
+            what = "index" if self._location.name != catalog.MANIFEST else "content"
+            raise CorruptCheckpointError(
+                f"{self._location} is damaged: its {what} is not as saved."
+            )
 
 
 class ShardStream:
@@ -87,10 +89,10 @@ class ShardStream:
         sizes, index_size, _ = shard
         self.origin: Origin = rank, 0
         self._entries = entries
-        self._place = lambda number: folder / catalog.shard_name(rank, number)
+        self._location = lambda number: folder / catalog.shard_name(rank, number)
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1] - index_size
-        self.last = self._place(len(sizes) - 1)
+        self.last = self._location(len(sizes) - 1)
         index = records.decode_index(data, f"The index in {self.last}", self.size)
         self.block_size, self.unsaved = index.block_size, index.unsaved
         # Arrays, because an export has the indexes of a thousand ranks open at once.
@@ -108,7 +110,7 @@ class ShardStream:
         while done < len(buffer):
             number = self._file_at(offset + done)
             part = buffer[done : self._starts[number + 1] - offset]
-            _read_exactly(self._place(number), part, offset + done - self._starts[number])
+            _read_exactly(self._location(number), part, offset + done - self._starts[number])
             done += len(part)
 
     def check_blocks(self, buffer: memoryview, offset: int) -> None:
@@ -125,8 +127,8 @@ class ShardStream:
         names = [path_of(entries, entry) for entry in inside.tolist() if entry < len(entries)]
         holds = f" It holds {some(names, 20) or 'only padding'}." if entries else ""
         return CorruptCheckpointError(
-            f"{self._place(number)} is damaged: the block at byte {start - self._starts[number]} "
-            f"fails its checksum.{holds}"
+            f"{self._location(number)} is damaged: the block at byte "
+            f"{start - self._starts[number]} fails its checksum.{holds}"
         )
 
     def extents(

@@ -126,17 +126,17 @@ class AzurePath(BucketPath):
 
 
 class _AzureWriter(MultipartWriter):
-    _place: AzurePath
+    _location: AzurePath
 
-    def __init__(self, place: AzurePath, size: int) -> None:
-        super().__init__(place, size)
+    def __init__(self, location: AzurePath, size: int) -> None:
+        super().__init__(location, size)
         self._blocks: list[str] = []
 
     def _send(self, part: memoryview, number: int, last: bool) -> None:
-        self._blocks.append(self._place.stage(part))
+        self._blocks.append(self._location.stage(part))
 
     def _complete(self) -> None:
-        self._place.ask_blob("commit_block_list", self._blocks)
+        self._location.ask_blob("commit_block_list", self._blocks)
 
     def _abort(self) -> None:
         """Azure drops blocks that were not committed after a week, and has no call for it."""

@@ -192,8 +192,8 @@ class Body:
 class MultipartWriter(AtomicWriter):
     """An upload in parts, each of which can be retried. The store shows nothing until the end."""
 
-    def __init__(self, place: BucketPath, size: int) -> None:
-        self._place = place
+    def __init__(self, location: BucketPath, size: int) -> None:
+        self._location = location
         self._part_size = _PART_UNIT * max(1, -(-size // (_PART_UNIT * _MOST_PARTS)))
         self._pending = bytearray()
         self._sent = 0
@@ -211,19 +211,19 @@ class MultipartWriter(AtomicWriter):
     def publish(self) -> None:
         if self._sent:
             self._send_pending(last=True)
-            self._place.call("write", self._complete)
+            self._location.call("write", self._complete)
         else:
-            self._place.write(self._pending)
+            self._location.write(self._pending)
 
     def _send_pending(self, *, last: bool) -> None:
         part, number = memoryview(self._pending), self._sent // self._part_size
-        self._place.call("write", lambda: self._send(part, number, last))
+        self._location.call("write", lambda: self._send(part, number, last))
         self._sent += len(part)
         self._pending = bytearray()
 
     def discard(self) -> None:
         with contextlib.suppress(CheckpointError):
-            self._place.call("discard", self._abort, retry=False, clears_up=True)
+            self._location.call("discard", self._abort, retry=False, clears_up=True)
 
     @abstractmethod
     def _send(self, part: memoryview, number: int, last: bool) -> None: ...

@@ -94,14 +94,14 @@ class GcsPath(BucketPath):
 
 
 class _GcsWriter(MultipartWriter):
-    _place: GcsPath
+    _location: GcsPath
 
-    def __init__(self, place: GcsPath, size: int) -> None:
-        super().__init__(place, size)
+    def __init__(self, location: GcsPath, size: int) -> None:
+        super().__init__(location, size)
         self._address = ""
 
     def _send(self, part: memoryview, number: int, last: bool) -> None:
-        self._address = self._address or self._place.begin_upload()
+        self._address = self._address or self._location.begin_upload()
         end = self._sent + len(part)
         total = str(end) if last else "*"
         try:
@@ -119,7 +119,7 @@ class _GcsWriter(MultipartWriter):
         """How many bytes of the file the store has afterwards."""
         # A `Body` will not do: the reply is a redirect, which aiohttp refuses after a stream.
         sent = {"Content-Type": _BYTES, "Content-Range": f"bytes {span}"}
-        headers, content = self._place.ask("PUT", self._address, headers=sent, data=data)
+        headers, content = self._location.ask("PUT", self._address, headers=sent, data=data)
         if "Range" in headers:
             return int(headers["Range"].rpartition("-")[2]) + 1
         return end if content else 0  # A complete upload is answered with the object's record.
@@ -129,7 +129,7 @@ class _GcsWriter(MultipartWriter):
 
     def _abort(self) -> None:
         if self._address:
-            self._place.ask("DELETE", self._address)
+            self._location.ask("DELETE", self._address)
 
 
 def _entry(file: dict[str, Any]) -> FileInfo:

@@ -145,14 +145,14 @@ class LocalPath(StoragePath):
 
 
 class _LocalWriter(AtomicWriter):
-    def __init__(self, place: StoragePath, size: int, spare: str | None = None) -> None:
-        self._place = place
-        self.path = place._temp_path()
+    def __init__(self, location: StoragePath, size: int, spare: str | None = None) -> None:
+        self._location = location
+        self.path = location._temp_path()
         self._lock = threading.Lock()
         self._writing = 0
         self._end = 0
         self._direct: int | None = None
-        _make_folders(place.parent.path)
+        _make_folders(location.parent.path)
         raise_if_abandoned()
         taken = _take_over(spare, self.path) if spare else None
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
@@ -167,7 +167,7 @@ class _LocalWriter(AtomicWriter):
                 _preallocate(self._plain, size)
 
     def write_at(self, data: Bytes, offset: int) -> None:
-        self._place.call("write", lambda: self._write_at(memoryview(data), offset))
+        self._location.call("write", lambda: self._write_at(memoryview(data), offset))
 
     def _write_at(self, data: memoryview, offset: int) -> None:
         with self._lock:
@@ -201,7 +201,7 @@ class _LocalWriter(AtomicWriter):
             return os.write(self._plain, data)
 
     def publish(self) -> None:
-        self._place.call("write", self._publish)
+        self._location.call("write", self._publish)
 
     def _publish(self) -> None:
         with self._lock:
@@ -215,8 +215,8 @@ class _LocalWriter(AtomicWriter):
                 self._writing -= 1
         self._close()
         raise_if_abandoned()
-        os.replace(self.path, self._place.path)
-        _sync_folder(self._place.parent.path)
+        os.replace(self.path, self._location.path)
+        _sync_folder(self._location.parent.path)
 
     def discard(self) -> None:
         def drop() -> None:
@@ -225,7 +225,7 @@ class _LocalWriter(AtomicWriter):
             os.unlink(self.path)
 
         with contextlib.suppress(CheckpointError):
-            self._place.call("remove", drop, clears_up=True)
+            self._location.call("remove", drop, clears_up=True)
 
     def _close(self) -> None:
         with self._lock:

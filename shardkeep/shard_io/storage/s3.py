@@ -68,16 +68,16 @@ class S3Path(BucketPath):
 
 
 class _S3Writer(MultipartWriter):
-    _place: S3Path
+    _location: S3Path
 
-    def __init__(self, place: S3Path, size: int) -> None:
-        super().__init__(place, size)
+    def __init__(self, location: S3Path, size: int) -> None:
+        super().__init__(location, size)
         self._upload: dict[str, str] = {}
         self._parts: dict[int, dict[str, str]] = {}
         self._proofs = ["ETag"]
 
     def _send(self, part: memoryview, number: int, last: bool) -> None:
-        ask, key = self._place.ask, self._place.key
+        ask, key = self._location.ask, self._location.key
         if not self._upload:
             begun = ask("create_multipart_upload", Key=key)
             self._upload = {"Key": key, "UploadId": begun["UploadId"]}
@@ -90,14 +90,17 @@ class _S3Writer(MultipartWriter):
     def _complete(self) -> None:
         parts = {"Parts": [{"PartNumber": number, **it} for number, it in self._parts.items()]}
         try:
-            self._place.ask("complete_multipart_upload", **self._upload, MultipartUpload=parts)
+            self._location.ask("complete_multipart_upload", **self._upload, MultipartUpload=parts)
         except FileNotFoundError:
             # The reply to an earlier try may have been lost. An object's tag is made of its parts'.
             tags = b"".join(bytes.fromhex(it["ETag"].strip('"')) for it in self._parts.values())
             whole = f"{hashlib.md5(tags, usedforsecurity=False).hexdigest()}-{len(self._parts)}"
-            if self._place.ask("head_object", Key=self._place.key)["ETag"].strip('"') != whole:
+            if (
+                self._location.ask("head_object", Key=self._location.key)["ETag"].strip('"')
+                != whole
+            ):
                 raise
 
     def _abort(self) -> None:
         if self._upload:
-            self._place.ask("abort_multipart_upload", **self._upload)
+            self._location.ask("abort_multipart_upload", **self._upload)

@@ -22,12 +22,12 @@ class StreamWriter(AtomicWriter):
 
     def __init__(
         self,
-        place: StoragePath,
+        location: StoragePath,
         stream: Any,
         rename: Callable[[], None],
         remove: Callable[[], None],
     ) -> None:
-        self._place = place
+        self._location = location
         self._stream = stream
         self._rename = rename
         self._remove = remove
@@ -35,14 +35,14 @@ class StreamWriter(AtomicWriter):
 
     def write_at(self, data: Bytes, offset: int) -> None:
         assert offset == self._end, "an upload is written in order"
-        self._place.call("write", lambda: self._append(data), retry=False)
+        self._location.call("write", lambda: self._append(data), retry=False)
 
     def publish(self) -> None:
-        self._place.call("write", self._finish, retry=False)
+        self._location.call("write", self._finish, retry=False)
 
     def discard(self) -> None:
         with contextlib.suppress(CheckpointError):
-            self._place.call("discard", self._drop, retry=False, clears_up=True)
+            self._location.call("discard", self._drop, retry=False, clears_up=True)
 
     def write_whole(self, data: Bytes) -> None:
         """Write and publish within one storage call, which can then be retried as a whole."""

@@ -19,7 +19,7 @@ Content = tuple[int, int, int]
 
 
 class File(NamedTuple):
-    place: StoragePath
+    location: StoragePath
     size: int
 
 

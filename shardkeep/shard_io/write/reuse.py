@@ -68,7 +68,7 @@ class Reuse:
         linked_in, self._linked_in, self.damaged = self._linked_in, {}, []
         intact = []
         for position, bundle in enumerate(bundles):
-            first, folder = bundle.contents[0], bundle.files[0].place.parent
+            first, folder = bundle.contents[0], bundle.files[0].location.parent
             # An object store copies a file, and the earlier copies may be intact.
             shared = linked_in.get(first, []) if folder.is_local and first in self._reused else []
             names = [*shared[-_MOST_NAMES:], folder.name]
@@ -90,17 +90,17 @@ class Reuse:
 def _is_intact(bundle: Bundle) -> bool | None:
     """Read a bundle back. None if it cannot be read, which says nothing of damage."""
     block = sum(file.size for file in bundle.files) // len(bundle.checksums)
-    stride, folder = -(-_READ_BYTES // block) * block, bundle.files[0].place.parent
+    stride, folder = -(-_READ_BYTES // block) * block, bundle.files[0].location.parent
 
     def checksums(part: tuple[StoragePath, int, int]) -> list[int]:
-        place, offset, size = part
+        location, offset, size = part
         buffer = memoryview(mmap.mmap(-1, size))  # It is aligned, so the read bypasses the cache.
-        data = buffer[: place.read_into(buffer, offset)]
+        data = buffer[: location.read_into(buffer, offset)]
         return [records.checksum(data[at : at + block]) for at in range(0, size, block)]
 
     parts = [
-        (place, offset, min(stride, size - offset))
-        for place, size in bundle.files
+        (location, offset, min(stride, size - offset))
+        for location, size in bundle.files
         for offset in range(0, size, stride)
     ]
     try:
@@ -111,8 +111,8 @@ def _is_intact(bundle: Bundle) -> bool | None:
     if [checksum for sums in found for checksum in sums] == list(bundle.checksums):
         return True
     warn_or_log(
-        f"{folder} is damaged in {some(file.place.name for file in bundle.files)}, and so may be "
-        "the earlier checkpoints that it is linked to. The next save writes those tensors anew. "
+        f"{folder} is damaged in {some(file.location.name for file in bundle.files)}, and so may "
+        "be the earlier checkpoints that it is linked to. The next save writes those tensors anew. "
         "`shardkeep verify --all` shows which checkpoints are intact."
     )
     return False
@@ -124,7 +124,7 @@ def _still_present(bundles: Sequence[Bundle], timeout: float | None) -> Iterator
     Storage that does not answer within `timeout` is taken to have them all. If it has not, the
     link fails behind training.
     """
-    folder = bundles[0].files[0].place.parent
+    folder = bundles[0].files[0].location.parent
     if timeout:
         folder.deadline = Deadline(timeout)
     try:

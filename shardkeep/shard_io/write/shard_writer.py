@@ -81,7 +81,7 @@ class ShardWriter:
     def _link_region(self, region: Region, bundle: Bundle) -> None:
         files = [self._sink.add(old.size) for old in bundle.files]
         for old, new in zip(bundle.files, files, strict=True):
-            self._links.append(self._writers.submit(old.place.duplicate, new.place))
+            self._links.append(self._writers.submit(old.location.duplicate, new.location))
         self._regions.append(_WrittenRegion(region, files, list(bundle.checksums)))
 
     def _receive_region(self, region: Region, writes_at_once: bool) -> None:

@@ -67,12 +67,12 @@ class FileSink(Sink):
 
     def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
-            if file.place.name not in self._writers:
-                self._writers[file.place.name] = self._open_atomic(file)
-        self._writers[file.place.name].write_at(data, offset)
+            if file.location.name not in self._writers:
+                self._writers[file.location.name] = self._open_atomic(file)
+        self._writers[file.location.name].write_at(data, offset)
 
     def _open_atomic(self, file: File) -> AtomicWriter:
-        return file.place.open_atomic(file.size)
+        return file.location.open_atomic(file.size)
 
     def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
         last, doing = self.files[-1], f"writing to {self.folder}"
@@ -89,7 +89,7 @@ class FileSink(Sink):
         # The coordinator removes the attempt too, but cannot see a disk that is not shared.
         with contextlib.suppress(CheckpointError):
             for file in self.files:
-                file.place.remove()
+                file.location.remove()
             self.folder.remove_folder()
 
 
@@ -106,10 +106,10 @@ class ObjectSink(Sink):
         return [min(chunk_size, region_size - at) for at in range(0, region_size, chunk_size)]
 
     def write(self, file: File, offset: int, data: memoryview) -> None:
-        file.place.write_unread(data)
+        file.location.write_unread(data)
 
     def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
-        self.add(len(index)).place.write_unread(index)
+        self.add(len(index)).location.write_unread(index)
 
     def discard(self) -> None:
         """No upload stays open, so there is nothing to drop."""

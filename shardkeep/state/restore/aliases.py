@@ -17,12 +17,14 @@ class Aliases:
     """A vectorized pass finds the tensors whose address ranges meet. Only those are inspected."""
 
     def __init__(self, live: Captured) -> None:
-        table = live.columns
-        forms = [n for n, metadata in enumerate(table.forms) if metadata.may_overlap_itself]
+        table = live.table
+        forms = [
+            n for n, metadata in enumerate(table.distinct_metadata) if metadata.may_overlap_itself
+        ]
         folded = set(np.flatnonzero(np.isin(table.metadata_ids, forms)).tolist() if forms else ())
         self.shared = _overlapping(table, np.arange(len(table))) | folded
         """The numbers of the tensors that are tied to another, or may overlap one."""
-        pieces = {number: table.piece(number) for number in self.shared}
+        pieces = {number: table.local_shard(number) for number in self.shared}
         distinct = {shard.memory(): number for number, shard in pieces.items()}
         overlapping = _overlapping(table, np.array(list(distinct.values()), dtype=np.intp))
         self.overlapping = {
@@ -42,11 +44,14 @@ def _overlapping(table: TensorTable, numbers: np.ndarray) -> set[int]:
     """Of these tensors, the numbers of those whose address range overlaps another's."""
     forms = np.array(table.metadata_ids, dtype=np.intp)[numbers]
     starts = np.array(table.addresses, dtype=np.uint64).view(np.int64)[numbers]
-    stops = starts + np.array([metadata.span for metadata in table.forms], dtype=np.int64)[forms]
+    stops = (
+        starts
+        + np.array([metadata.span for metadata in table.distinct_metadata], dtype=np.int64)[forms]
+    )
     found: set[int] = set()
-    for device in {metadata.device for metadata in table.forms} - {None}:
+    for device in {metadata.device for metadata in table.distinct_metadata} - {None}:
         here = np.flatnonzero(
-            np.array([metadata.device == device for metadata in table.forms])[forms]
+            np.array([metadata.device == device for metadata in table.distinct_metadata])[forms]
         )
         here = here[np.argsort(starts[here], kind="stable")]
         found.update(numbers[here[_overlaps_another(starts[here], stops[here])]].tolist())
@@ -63,7 +68,7 @@ def _overlaps_another(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 def unshared_arrays(live: Captured) -> set[int]:
     """The `id`s of the numeric arrays that share no memory with any other array or tensor."""
-    table, arrays = live.columns, {id(array): array for array in live.arrays}
+    table, arrays = live.table, {id(array): array for array in live.arrays}
     owners = [*arrays, *[0] * len(table)]
     for dense in _arrays_in_columns(live.root):
         if dense.value.ctypes.data == table.addresses[dense.number]:

@@ -17,7 +17,7 @@ _SEPARATOR = re.compile("[./]")
 
 def _tensors(tree: ManifestTree, index: int, prefix: str) -> Iterator[tuple[str, Shape]]:
     for key, at in tree.children(index).items():
-        if tree.entries[at].kind == TENSOR or tree.is_composite(at):
+        if tree.entries[at].kind == TENSOR or tree.is_subclass(at):
             yield f"{prefix}{key!s}", shape_at(tree, at)
         else:
             yield from _tensors(tree, at, f"{prefix}{key!s}/")

@@ -59,7 +59,7 @@ def of_top(live: Node, tree: ManifestTree, decoder: Decoder) -> tuple[Node, Keys
 
 
 def _is_tensor(tree: ManifestTree, index: int) -> bool:
-    return tree.entries[index].kind == TENSOR or tree.is_composite(index)
+    return tree.entries[index].kind == TENSOR or tree.is_subclass(index)
 
 
 def with_live_key_types(
@@ -112,7 +112,7 @@ def may_be_another_ranks(live: ContainerNode, tree: ManifestTree, index: int) ->
     entry = tree.entries[index]
     if tree.entries[entry.parent].type not in ("dict", "OrderedDict") or type(entry.key) is bytes:
         return False
-    if entry.key == containers.METADATA or (entry.flags & DIFFERS and not tree.is_composite(index)):
+    if entry.key == containers.METADATA or (entry.flags & DIFFERS and not tree.is_subclass(index)):
         return False
     return is_state_dict(live) or (entry.kind != VALUE and not is_data(live))
 

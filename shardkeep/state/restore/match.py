@@ -30,7 +30,7 @@ class Match:
     tree: ManifestTree
     targets: Targets
     changes: Changes
-    findings: Mismatches
+    mismatches: Mismatches
     _live: Captured
     _rebuilder: Rebuilder
     _optimizers: list[OptimizerMatch]
@@ -54,7 +54,7 @@ class Match:
 
     def overwritten(self) -> set[int]:
         """The addresses of the caller's tensors that `read` fills."""
-        return self.targets.addresses().intersection(self._live.columns.addresses)
+        return self.targets.addresses().intersection(self._live.table.addresses)
 
     def read(self) -> None:
         """Fill the tensors, live and fresh."""
@@ -117,7 +117,7 @@ def match(
         tree=tree,
         targets=rebuilder.targets,
         changes=changes,
-        findings=rebuilder.mismatches,
+        mismatches=rebuilder.mismatches,
         _live=live,
         _rebuilder=rebuilder,
         _optimizers=optimizers,

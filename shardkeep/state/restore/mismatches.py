@@ -20,9 +20,9 @@ class Mismatches:
 
     They are unexpected unless another rank takes them.
     """
-    guided: set[int] = field(default_factory=set)
+    has_live_key: set[int] = field(default_factory=set)
     """Entries in the state of an object or a module for which the live one has a key."""
-    strangers: list[tuple[str, bool]] = field(default_factory=list)
+    hints: list[tuple[str, bool]] = field(default_factory=list)
     """Hints for modules whose keys are not found, each with whether it names an option that fits.
     """
 

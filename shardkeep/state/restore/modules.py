@@ -48,7 +48,7 @@ class ModulePlanner:
     """Makes one `ModulePlan` for each pair of a live module and a saved entry."""
 
     def __init__(self, live: Captured, rebuilder: Rebuilder) -> None:
-        self._table = live.columns
+        self._table = live.table
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
         self._prefixes = {id(it): "".join(f"{key!s}/" for key in at) for at, it in live.modules}
@@ -65,7 +65,7 @@ class ModulePlanner:
     def _plan(self, live: ObjectNode, index: int) -> ModulePlan:
         tree, state_dict = self._tree, live.inner
         assert isinstance(state_dict, ContainerNode)
-        if tree.entries[index].kind != CONTAINER or tree.is_composite(index):
+        if tree.entries[index].kind != CONTAINER or tree.is_subclass(index):
             return ModulePlan({})
         children = state_dict.children
         plan = ModulePlan(
@@ -127,7 +127,7 @@ class ModulePlanner:
         return isinstance(live.value, DTensor) or self._table.metadata(live.number).sharded
 
     def _is_tensor(self, index: int) -> bool:
-        return self._tree.entries[index].kind == TENSOR or self._tree.is_composite(index)
+        return self._tree.entries[index].kind == TENSOR or self._tree.is_subclass(index)
 
     def _address(self, live: Node) -> Hashable:
         """A key that is equal for tied tensors. None for anything that is no tensor."""
@@ -168,7 +168,7 @@ class ModulePlanner:
                 "every rank would have to read the whole of what is sharded here. Give the new "
                 "names with `rename=`, or convert the checkpoint in one process first."
             )
-            self._rebuilder.mismatches.strangers.append((hint, False))
+            self._rebuilder.mismatches.hints.append((hint, False))
 
     def _rename_weight_norm(self, module: ModuleState, plan: ModulePlan, index: int) -> None:
         """Do what torch's hook would do with the keys of the old `weight_norm`."""
@@ -235,4 +235,4 @@ class ModulePlanner:
         }
         if shapes:
             found = hints.hint(self._tree, shapes, prefix if self._is_only_entry else "")
-            self._rebuilder.mismatches.strangers.append(found)
+            self._rebuilder.mismatches.hints.append(found)

@@ -318,7 +318,7 @@ class OptimizerMatch:
         items, olds = [], current if isinstance(current, dict) else {}
         for key, index in wanted.items():
             old = olds.get(key)
-            if self._tree.is_composite(index):
+            if self._tree.is_subclass(index):
                 items.append((key, self._subclass(parameter, first_named, index)))
             elif not first_named.cut and self._fills_in_place(old, parameter, first_named, index):
                 items.append((key, old))
@@ -347,7 +347,9 @@ class OptimizerMatch:
         """
         if type(shards.local_part(parameter)) not in (torch.Tensor, torch.nn.Parameter):
             return None
-        shard = self._local_shards.get(id(parameter)) or self._rebuilder.piece(parameter, index)
+        shard = self._local_shards.get(id(parameter)) or self._rebuilder.local_shard(
+            parameter, index
+        )
         self._local_shards[id(parameter)] = shard
         if len(shard.boxes) != 1 or not tensor_bytes.is_flat(shard.views[0]):
             return None
@@ -366,7 +368,7 @@ class OptimizerMatch:
         A tensor shaped like a DTensor parameter is sharded alike.
         """
         entry = self._tree.entries[index]
-        if self._tree.is_composite(index):
+        if self._tree.is_subclass(index):
             return self._subclass(parameter, named, index)
         if isinstance(parameter, DTensor) and entry.kind == CONTAINER:
             child = functools.partial(self._nested, parameter, named)
@@ -410,7 +412,7 @@ class OptimizerMatch:
                 reusable
                 and (self._reuses_state or is_sharded)
                 and not is_subclass(old)
-                and targets.can_overwrite(self._rebuilder.piece(old, index))
+                and targets.can_overwrite(self._rebuilder.local_shard(old, index))
             ):
                 tensor = old
             else:
@@ -422,7 +424,9 @@ class OptimizerMatch:
                 tensor = self._allocated(index, math.prod(local) * dtype.itemsize, make)
             for part, source in sources.items():
                 cut = None if self._is_per_rank else part.cut
-                targets.fill(cut(tensor) if cut else self._rebuilder.piece(tensor, index), source)
+                targets.fill(
+                    cut(tensor) if cut else self._rebuilder.local_shard(tensor, index), source
+                )
             self._made[tie] = tensor
             return tensor
         if len(sources) > 1:

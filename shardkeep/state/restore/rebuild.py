@@ -46,7 +46,12 @@ class Rebuilder:
         self._classes = containers.safe_classes() | live.classes
         self.decoder = Decoder(self._classes)
         self.subclasses = SubclassRestorer(
-            tree, self.targets, self.mismatches, self.warnings, live.columns.cutter, self._classes
+            tree,
+            self.targets,
+            self.mismatches,
+            self.warnings,
+            live.table.shard_finder,
+            self._classes,
         )
         self.former_paths: dict[str, str] = {}
         """By path, for the parameters of `weight_norm`, the path under which each was saved."""
@@ -63,10 +68,12 @@ class Rebuilder:
     def is_per_rank(self, index: int) -> bool:
         return bool(self.tree.entries[index].flags & PER_RANK)
 
-    def piece(self, tensor: Any, index: int) -> LocalShard:
+    def local_shard(self, tensor: Any, index: int) -> LocalShard:
         """A tensor's local shard. For a per-rank entry, the local tensor counts as the whole."""
-        cutter = self._live.columns.cutter
-        return cutter.piece(shards.local_part(tensor) if self.is_per_rank(index) else tensor)
+        shard_finder = self._live.table.shard_finder
+        return shard_finder.local_shard(
+            shards.local_part(tensor) if self.is_per_rank(index) else tensor
+        )
 
     def take(self, index: int) -> bool:
         """Record that this rank uses the entry.
@@ -85,7 +92,7 @@ class Rebuilder:
         there = ("is a container", "is a plain value", "is a tensor")[entry.kind]
         if entry.type == decoding.REFUSED:
             there = "is an object that only running the pickle could rebuild"
-        elif self.tree.is_composite(index):
+        elif self.tree.is_subclass(index):
             there = "is a tensor"
         self.mismatches.mismatched[self.tree.path(index)] = (there, here)
         return live.value
@@ -95,7 +102,7 @@ class Rebuilder:
         if not self.take(index):
             return None
         entry = self.tree.entries[index]
-        if self.tree.is_composite(index):
+        if self.tree.is_subclass(index):
             return self.subclass(index, None)
         if entry.kind != TENSOR:
             decoder = self._decoder_with(own_classes or {})

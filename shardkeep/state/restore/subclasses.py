@@ -15,7 +15,7 @@ from shardkeep.state import problems, shards
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.restore.mismatches import Mismatches, RestoreWarnings
 from shardkeep.state.restore.targets import Targets
-from shardkeep.state.shards import Cutter, LocalShard
+from shardkeep.state.shards import LocalShard, ShardFinder
 from shardkeep.state.subclasses import resharding, saved, unflatten
 from shardkeep.state.subclasses.flatten import (
     flatten,
@@ -40,14 +40,14 @@ class SubclassRestorer:
         targets: Targets,
         mismatches: Mismatches,
         warnings: RestoreWarnings,
-        cutter: Cutter,
+        shard_finder: ShardFinder,
         classes: Classes,
     ) -> None:
         self._tree = tree
         self._targets = targets
         self._mismatches = mismatches
         self._warnings = warnings
-        self._cutter = cutter
+        self._shard_finder = shard_finder
         self._classes = classes
 
     def fresh(self, index: int, device: torch.device) -> Any:
@@ -56,7 +56,7 @@ class SubclassRestorer:
 
     def _built(self, content: Any, index: int, device: torch.device) -> Any:
         make = functools.partial(self._allocate, index, device)
-        build = functools.partial(unflatten.together, content, make, self._classes, device)
+        build = functools.partial(unflatten.unflatten, content, make, self._classes, device)
         tensor = problems.built(build, lambda: self._tree.path(index))
         self._targets.check_later(functools.partial(unflatten.check, tensor), index)
         return tensor
@@ -68,7 +68,7 @@ class SubclassRestorer:
         return tensor
 
     def _held(self, tensor: Any) -> tuple[Box, ...] | None:
-        return self._cutter.boxes_of(tensor) if isinstance(tensor, DTensor) else None
+        return self._shard_finder.boxes_of(tensor) if isinstance(tensor, DTensor) else None
 
     def _mismatch(self, index: int, there: str, here: str) -> None:
         self._mismatches.mismatched[self._tree.path(index)] = there, here
@@ -83,7 +83,7 @@ class SubclassRestorer:
     def _dense(self, index: int, held: tuple[Box, ...] | None) -> StoredTensor | None:
         """The saved data in these boxes as one dense tensor; None if it is more than that."""
         tree = self._tree
-        if not tree.is_composite(index):
+        if not tree.is_subclass(index):
             return tree.stored(index)
         if held and (plain := saved.is_plain_in(tree, index, held)) is not None:
             return tree.quiet().stored(plain)
@@ -99,12 +99,12 @@ class SubclassRestorer:
     def _memory(self, tensor: Any, parts: Tagged | None) -> LocalShard | None:
         """The live data as a shard of one dense tensor; None if it is more than that."""
         if parts is None:
-            return self._cutter.piece(tensor)
+            return self._shard_finder.local_shard(tensor)
         if not (name := only_part(parts)):
             return None
         if isinstance(tensor, DTensor):
-            return self._cutter.of_dtensor(tensor, parts[name])
-        return self._cutter.piece(parts[name])
+            return self._shard_finder.of_dtensor(tensor, parts[name])
+        return self._shard_finder.local_shard(parts[name])
 
     def in_place(self, tensor: Any, index: int, *, in_module: bool) -> tuple[Any, list[Change]]:
         """Plan to fill the tensor.
@@ -128,8 +128,8 @@ class SubclassRestorer:
             same_class = whole.detail[2] == parts.detail[2]
             mine = resized(whole, parts.detail[1], {}) if same_class else parts
             return tensor, self._settings(local(tensor), parts, mine, index)
-        content = self._part(index, held) if self._tree.is_composite(index) else None
-        if content is None and self._tree.is_composite(index):
+        content = self._part(index, held) if self._tree.is_subclass(index) else None
+        if content is None and self._tree.is_subclass(index):
             return tensor, []
         if parts and _fits(parts, content):
             return tensor, self._into(local(tensor), content, index)
@@ -142,7 +142,7 @@ class SubclassRestorer:
         parts, changes = flatten(tensor, {}), []
         for name, part in content.items():
             if isinstance(part, StoredTensor):
-                self._targets.fill_from(self._cutter.piece(parts[name]), part, index)
+                self._targets.fill_from(self._shard_finder.local_shard(parts[name]), part, index)
             elif is_tensor(part):
                 changes += self._into(parts[name], part, index)
         return changes + self._settings(tensor, parts, content, index)
@@ -195,7 +195,7 @@ class SubclassRestorer:
             size, where = tuple(mine.shape) if held else shape, lambda: self._tree.path(index)
             made = tensor_bytes.empty(size, dense.dtype, mine.device, where, dense.order)
             is_cut = held and not is_per_rank
-            shard = self._cutter.of_dtensor(parameter, made) if is_cut else shards.whole(made)
+            shard = self._shard_finder.of_dtensor(parameter, made) if is_cut else shards.whole(made)
             self._targets.fill_from(shard, dense, index)
         elif (content := self._part(index, held)) is None:
             return None

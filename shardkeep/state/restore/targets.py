@@ -56,7 +56,7 @@ class BulkReads:
     """
 
     def __init__(self, live: Captured, tree: ManifestTree, shared: set[int]) -> None:
-        self._table = live.columns
+        self._table = live.table
         self._nodes = tree.entries
         self._rank = tree.rank or 0
         self._shared = shared
@@ -64,7 +64,7 @@ class BulkReads:
             (TENSOR, metadata.dtype, metadata.shape)
             if len(metadata.boxes) == 1 and metadata.is_fillable
             else None
-            for metadata in live.columns.forms
+            for metadata in live.table.distinct_metadata
         ]
         """For each `TensorMetadata`, the kind, type and detail of an entry that fits it."""
         by_rank = PER_RANK | DIFFERS
@@ -102,7 +102,7 @@ class BulkReads:
     def __iter__(self) -> Iterator[BulkRead]:
         table = self._table
         for number, pairs in self._live.items():
-            (entries, numbers), metadata = zip(*pairs, strict=True), table.forms[number]
+            (entries, numbers), metadata = zip(*pairs, strict=True), table.distinct_metadata[number]
             addresses = [table.addresses[n] for n in numbers] if metadata.is_flat else None
             targets = table.first_views(numbers)
             yield BulkRead(entries, self._rank, metadata.boxes[0], targets, addresses)
@@ -122,7 +122,7 @@ class Targets:
         self._mismatches = mismatches
         self._warnings = warnings
         self._aliases = Aliases(live)
-        self._accelerators = live.columns.accelerators()
+        self._accelerators = live.table.accelerators()
         self.reads: list[ReadItem] = []
         self.bulk = BulkReads(live, tree, self._aliases.shared)
         self._claimed: dict[Hashable, tuple[int, Copy, int]] = {}

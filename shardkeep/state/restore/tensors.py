@@ -34,7 +34,7 @@ class TensorMatcher:
     """Each method plans the read, and returns what belongs in the live tensor's place."""
 
     def __init__(self, live: Captured, rebuilder: Rebuilder, changes: Changes) -> None:
-        self._table = live.columns
+        self._table = live.table
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
         self._mismatches = rebuilder.mismatches
@@ -46,7 +46,7 @@ class TensorMatcher:
     def in_place(self, live: TensorNode, index: int, scope: Scope) -> Any:
         """Fill the live tensor, whose shape must fit. A lazy or expanded one is replaced."""
         entry = self._tree.entries[index]
-        if entry.kind != TENSOR and not self._tree.is_composite(index):
+        if entry.kind != TENSOR and not self._tree.is_subclass(index):
             return self._rebuilder.mismatch(live, index, "is a tensor")
         if is_lazy(live.value):
             if not scope.modules:
@@ -54,13 +54,13 @@ class TensorMatcher:
                     live, index, "is a lazy parameter outside its module"
                 )
             return self._rebuilder.value(index)  # The module's own hook gives it that shape.
-        if live.parts or self._tree.is_composite(index):
+        if live.parts or self._tree.is_subclass(index):
             return self._subclass(live, index, scope)
         if self._targets.bulk.add(live, index):
             return live.value
-        shard = self._table.piece(live.number)
+        shard = self._table.local_shard(live.number)
         if self._rebuilder.is_per_rank(index):
-            shard = self._rebuilder.piece(live.value, index)
+            shard = self._rebuilder.local_shard(live.value, index)
         if entry.detail != shard.shape:
             # `load_state_dict` fills a tensor with no dimensions from one of shape (1,) too.
             is_loaded = any(entry.key in module.raw_names for module in scope.modules)
@@ -115,17 +115,17 @@ class TensorMatcher:
         device = None if live.flags & NUMPY else live.value.device
         # A tensor that the state holds whole is not gathered by accident, so it needs no warning.
         is_whole_here = shape_at(self._tree, index) == tuple(live.value.shape)
-        if self._tree.is_composite(index):
+        if self._tree.is_subclass(index):
             return self._rebuilder.subclass(index, device, is_whole_here=is_whole_here)
-        dtype = self._table.piece(live.number).dtype
+        dtype = self._table.local_shard(live.number).dtype
         if will_be_cast and not live.parts and DTYPE_NAMES[dtype] != self._tree.entries[index].type:
             self._targets.cast(index, dtype)
         return self._rebuilder.tensor(index, device, is_whole_here=is_whole_here)
 
     def _reused_array(self, live: TensorNode, index: int) -> Any:
         """The live array of a plain value, if the read can go straight into it; or else None."""
-        shard = self._table.piece(live.number)
-        if shard.views and not self._tree.is_composite(index) and self._fits(live, shard, index):
+        shard = self._table.local_shard(live.number)
+        if shard.views and not self._tree.is_subclass(index) and self._fits(live, shard, index):
             if self._targets.will_hold(shard, index):
                 return live.value
             if self._targets.can_overwrite(shard):

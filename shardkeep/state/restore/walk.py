@@ -66,7 +66,7 @@ class Matcher:
     def __init__(
         self, live: Captured, rebuilder: Rebuilder, changes: Changes, rank: int, world_size: int
     ) -> None:
-        self._table = live.columns
+        self._table = live.table
         self._modules = ModulePlanner(live, rebuilder)
         self._tensors = TensorMatcher(live, rebuilder, changes)
         self._rebuilder = rebuilder
@@ -108,7 +108,7 @@ class Matcher:
         """Whether this rank should report a node that the checkpoint lacks."""
         if not isinstance(live, TensorNode):
             return not (self._tree.lost_keys and dcp_losses.has_no_leaf(live))
-        shard = self._table.piece(live.number)
+        shard = self._table.local_shard(live.number)
         if shard.sharded and not shard.views:
             return False  # The ranks that hold a part of it report it.
         return self._targets.is_free(shard)  # Otherwise it is tied to a tensor that is filled.
@@ -129,7 +129,7 @@ class Matcher:
             and not is_plain(live)
             and entry.type != containers.OPTIMIZER
         ):
-            if entry.kind != CONTAINER or self._tree.is_composite(index):
+            if entry.kind != CONTAINER or self._tree.is_subclass(index):
                 return self._rebuilder.mismatch(live, index, "holds tensors")
             entries = self._with_live_key_types(self._tree.children(index), live)
             if containers.METADATA not in live.children:
@@ -213,7 +213,7 @@ class Matcher:
             self._schedulers.waiting.append((live, index))
             return live.value
         if live.modules:
-            if entry.kind != CONTAINER or self._tree.is_composite(index):
+            if entry.kind != CONTAINER or self._tree.is_subclass(index):
                 return self._rebuilder.mismatch(live, index, "is a module")
             self._module(live, index, scope._replace(modules=live.modules))
             return live.value
@@ -240,7 +240,7 @@ class Matcher:
         plan, fresh_parameters = self._modules.plan(live, index), self._tensors.fresh_parameters
         children, entries = state_dict.children, plan.entries
         if self._world_size > 1:  # Another rank's custom loading code must not be given these.
-            self._mismatches.guided.update(entries[key] for key in children if key in entries)
+            self._mismatches.has_live_key.update(entries[key] for key in children if key in entries)
         if delegated := plan.fresh | plan.absent | plan.extra.keys():
             children = {key: it for key, it in children.items() if key not in delegated}
             entries = {key: at for key, at in entries.items() if key not in delegated}
@@ -275,7 +275,7 @@ class Matcher:
 
     def _fresh_entry(self, key: Key, live: Node, index: int, scope: Scope) -> Any:
         """A new value for an entry of a module's state dict, whatever its saved shape is."""
-        is_tensor = self._tree.entries[index].kind == TENSOR or self._tree.is_composite(index)
+        is_tensor = self._tree.entries[index].kind == TENSOR or self._tree.is_subclass(index)
         is_tensor &= not str(key).endswith(EXTRA_STATE)
         if not (isinstance(live, TensorNode) and is_tensor) or is_lazy(live.value):
             return self._rebuild(live, index, scope)
@@ -297,7 +297,7 @@ class Matcher:
             return self._object(live, index, scope)
         if isinstance(live, OptimizerNode):
             return self._optimizer(live, index, reuses_state=scope.is_stock)
-        is_subclass = self._tree.is_composite(index)
+        is_subclass = self._tree.is_subclass(index)
         if isinstance(live, TensorNode) and (entry.kind == TENSOR or is_subclass):
             return self._tensors.rebuilt(live, index, scope, of_module=of_module)
         if isinstance(live, TensorNode) and (
@@ -322,7 +322,7 @@ class Matcher:
         items, undecided, of_module = [], [], is_state_dict(live)
         for key, at in entries.items():
             if (child := live.children.get(key)) is not None:
-                self._mismatches.guided.update(tree.variants(at))
+                self._mismatches.has_live_key.update(tree.variants(at))
                 items.append((key, self._rebuild(child, at, scope, of_module=of_module)))
             elif self._world_size > 1 and keys.may_be_another_ranks(live, tree, at):
                 items.append((key, None))

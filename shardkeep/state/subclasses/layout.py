@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep.common.placeholders import Tagged
 from shardkeep.common.schema import DIFFERS, PIECES, SHARDED, SUBCLASS
 from shardkeep.state.problems import Refusal
-from shardkeep.state.shards import Cutter
+from shardkeep.state.shards import ShardFinder
 from shardkeep.state.subclasses import resharding
 from shardkeep.state.subclasses.flatten import flatten, local, name_of, only_part, resized
 from shardkeep.state.values import containers
@@ -23,8 +23,8 @@ PLACE, PIECE = "place", "piece"
 class SubclassLayout:
     """Describes the subclasses of one state. Many are alike, so how each is sliced is cached."""
 
-    def __init__(self, cutter: Cutter) -> None:
-        self._cutter = cutter
+    def __init__(self, shard_finder: ShardFinder) -> None:
+        self._shard_finder = shard_finder
         self._axes: dict[Hashable, resharding.Axes | None] = {}
 
     def describe(self, tensor: Any, classes: Classes) -> tuple[Tagged, int]:
@@ -34,11 +34,11 @@ class SubclassLayout:
             return parts, 0
         shape = tuple(tensor.shape)
         if name := only_part(parts):
-            shard = self._cutter.of_dtensor(tensor, parts[name])
+            shard = self._shard_finder.of_dtensor(tensor, parts[name])
             return resized(parts, shape, {name: shard}), 0
         if parts.tag != SUBCLASS:
             raise Refusal(f"a DTensor of a {parts.tag} tensor", "Store a dense copy.")
-        held = self._cutter.boxes_of(tensor)
+        held = self._shard_finder.boxes_of(tensor)
         if len(held) == 1 and held[0].size == shape:
             return parts, 0
         dim = resharding.sharded_dimension(held, shape) if len(held) == 1 else None

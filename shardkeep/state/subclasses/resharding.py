@@ -18,7 +18,7 @@ from shardkeep.common.placeholders import Joined, StoredTensor, Tagged
 from shardkeep.common.schema import SUBCLASS, Box, Fill, ReadItem, Shape
 from shardkeep.state.problems import Unbuildable
 from shardkeep.state.subclasses.flatten import flatten, is_tensor, only_part, resized, shape_of
-from shardkeep.state.subclasses.unflatten import together
+from shardkeep.state.subclasses.unflatten import unflatten
 from shardkeep.state.values import encoding
 
 _META = torch.device("meta")
@@ -98,7 +98,7 @@ def sharded_dimension(held: Sequence[Box], shape: Shape) -> int | None:
 
 def _skeleton(saved: Tagged, classes: Mapping[str, Any]) -> torch.Tensor:
     """An instance on the meta device, which shows how the class slices its inner tensors."""
-    return together(saved, _on_meta, classes, _META)
+    return unflatten(saved, _on_meta, classes, _META)
 
 
 def _on_meta(part: StoredTensor) -> torch.Tensor:

@@ -23,12 +23,12 @@ from shardkeep.state.values import containers
 Make = Callable[[StoredTensor], torch.Tensor]
 
 
-def together(value: Any, make: Make, classes: Mapping[str, Any], device: torch.device) -> Any:
+def unflatten(value: Any, make: Make, classes: Mapping[str, Any], device: torch.device) -> Any:
     """Rebuild a flattened subclass, or any attribute of one. `make` allocates a `StoredTensor`."""
     kind = type(value)
 
     def built(part: Any) -> Any:
-        return together(part, make, classes, device)
+        return unflatten(part, make, classes, device)
 
     def each(items: Any) -> dict[Any, Any]:
         return {built(key): built(item) for key, item in items}
