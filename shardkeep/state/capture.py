@@ -129,7 +129,7 @@ class _Capturer:
             ) from None
         return Captured(
             root=root,
-            columns=self._table,
+            table=self._table,
             classes=self._classes,
             warnings=self._warnings,
             arrays=self._arrays,

@@ -67,8 +67,7 @@ def _read_zip(file: File, budget: Budget) -> Contents:
         warnings.append(
             f"{file.location} is intact, but marks offsets below 4 GiB as ZIP64, as Python's "
             "zipfile does, and torch 2.5 cannot open such a file. `shardkeep export` rewrites it "
-            "in a form "
-            "that old and new releases open."
+            "in a form that old and new releases open."
         )
     return Contents(
         format="torch",

@@ -231,8 +231,7 @@ def write(
         raise UnsupportedStateError(
             f"Cannot write {trees.format_path(next(paths, ()))} to {destination}: a torch file "
             f"spells these bytes as {error.size:,} of text, and holds less than 4 GiB in one "
-            "piece. Split "
-            "them up, store them as a uint8 tensor, or leave them out with `only=`."
+            "piece. Split them up, store them as a uint8 tensor, or leave them out with `only=`."
         ) from None
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise UnsupportedStateError(

@@ -42,10 +42,10 @@ from shardkeep.state.subclasses.flatten import only_part
 __all__ = [
     "Dtype",
     "Folder",
+    "LazyStateDict",
     "LazyTensor",
     "MetaModel",
     "Only",
-    "LazyStateDict",
     "Slot",
     "Targets",
     "floating",
