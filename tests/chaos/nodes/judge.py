@@ -60,7 +60,7 @@ def losses(events, nodes_now):
     newest = _newest_acknowledged(past)
     jobs = {newest[0]} | {it.job for it in of(past, "begun") if it.job > newest[0]}
     used = {node for it in of(events, "started") if it.job in jobs for node in it.nodes}
-    damaged = {it.location for it in of(_since_it_began(past, newest), "damaged")}
+    damaged = {it.place for it in of(_since_it_began(past, newest), "damaged")}
     return (damaged & (used | {ROOT})) | (used - set(nodes_now))
 
 
@@ -70,7 +70,7 @@ def _newest_acknowledged(events):
 
 def _intact_steps(past, commits):
     """Of the commits in the root, oldest first, the steps of those that nothing has touched."""
-    harmed = {it.commit for it in of(past, "damaged") if it.location == ROOT}
+    harmed = {it.commit for it in of(past, "damaged") if it.place == ROOT}
     return [int(name.split("-")[1]) for name in commits if name not in harmed]
 
 
@@ -92,7 +92,7 @@ def _since_it_began(events, save):
 
 
 def _root_was_damaged(events):
-    return any(it.location == ROOT for it in of(events, "damaged"))
+    return any(it.place == ROOT for it in of(events, "damaged"))
 
 
 def _newest_in_the_root(events, past):
