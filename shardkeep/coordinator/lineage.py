@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from shardkeep.common.schema import AbandonedRange, BranchPoint, Commit
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, history, lineages
+from shardkeep.shard_io.catalog import Attempt, JobId, ancestry, history
 from shardkeep.shard_io.storage.base import StoragePath
 
 _MAX_BRANCH_POINTS = 4
@@ -59,7 +59,7 @@ class Lineage:
         """
         branch_points = self.branch_points
         if self.needs_branch_point:
-            ranges = lineages.abandoned_ranges_of(first, self._ancestors(root, attempts), attempts)
+            ranges = ancestry.abandoned_ranges_of(first, self._ancestors(root, attempts), attempts)
             branch_points = (*branch_points, (first.number, tuple(ranges)))
         damaged = tuple(filter(self.is_damaged, map(str, attempts)))
         return dataclasses.replace(
@@ -78,5 +78,5 @@ class Lineage:
         if self.resumed.abandoned_ranges is None:  # Format 1 recorded only each commit's parent.
             known = history.descents(root, catalog.read_commits(root, attempts))
         else:
-            known = dict.fromkeys(attempts, lineages.Descent())
-        return set(lineages.follow(tip, known | {tip: history.descent_of(tip, self.resumed)}))
+            known = dict.fromkeys(attempts, ancestry.Descent())
+        return set(ancestry.follow(tip, known | {tip: history.descent_of(tip, self.resumed)}))

@@ -16,7 +16,7 @@ from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
 from shardkeep.errors import CheckpointError, some
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, lineages
+from shardkeep.shard_io.catalog import Attempt, ancestry
 from shardkeep.shard_io.storage.base import StoragePath
 
 Expiry = Callable[[list[CheckpointInfo]], list[int]]
@@ -215,7 +215,7 @@ class Pruner:
 
     def _with_status(self, checkpoints: Mapping[Attempt, CheckpointInfo]) -> list[CheckpointInfo]:
         """The checkpoints, each marked as abandoned or damaged if the job knows it to be."""
-        abandoned = lineages.within(self._lineage.abandoned_ranges, checkpoints)
+        abandoned = ancestry.within(self._lineage.abandoned_ranges, checkpoints)
         damaged = set(map(catalog.parse_attempt, self._lineage.damaged))
         return [
             CheckpointInfo(info.step, info.metrics, attempt in abandoned, attempt in damaged)

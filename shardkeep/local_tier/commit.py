@@ -34,7 +34,8 @@ from shardkeep.local_tier.node_leader import NodeLeader
 from shardkeep.local_tier.replicate import LinkError, Replicator
 from shardkeep.local_tier.topology import Topology
 from shardkeep.saving.prepare import PreparedSave
-from shardkeep.saving.stage import StagedShard, Stager
+from shardkeep.saving.stage import Stager
+from shardkeep.saving.write import StagedShard
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM

@@ -35,7 +35,7 @@ from shardkeep.restoring.select import (
 from shardkeep.restoring.shared_reads import NodeCopies, SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lineages
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry
 from shardkeep.shard_io.catalog.selector import MAX_RESTARTS
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
@@ -179,7 +179,7 @@ class NodeCandidates:
 
     def _newest_usable(self, valid: FastCommits, *, above: Attempt | None) -> Attempt | None:
         ranges = [it for commit in valid.values() for it in commit.header.abandoned_ranges]
-        abandoned = lineages.within(ranges, valid) if self._step is None else set()
+        abandoned = ancestry.within(ranges, valid) if self._step is None else set()
         for attempt, commit in valid.items():
             is_intact = commit.is_whole and attempt not in self._damage
             if is_intact and attempt not in abandoned and (above is None or attempt > above):
@@ -195,7 +195,7 @@ class NodeCandidates:
         # A flush may have ended since this commit began, and given it a newer parent in the root.
         is_same_run = top and top.commit and top.commit.run == header.run
         is_ancestor = (
-            newest and newest < attempt and not lineages.within(header.abandoned_ranges, [newest])
+            newest and newest < attempt and not ancestry.within(header.abandoned_ranges, [newest])
         )
         # The root may have a damaged copy of this very commit, which a user may well delete. So
         # that copy serves as the parent only if the real parent has been pruned.

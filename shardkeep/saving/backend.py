@@ -13,7 +13,8 @@ from shardkeep.coordinator.session import Session
 from shardkeep.errors import UsageError
 from shardkeep.restoring.select import Candidates, RootCandidates
 from shardkeep.saving.prepare import PreparedSave
-from shardkeep.saving.stage import StagedShard, Stager
+from shardkeep.saving.stage import Stager
+from shardkeep.saving.write import StagedShard
 from shardkeep.shard_io.write import sinks
 from shardkeep.shard_io.write.chunk_queue import ChunkQueue
 

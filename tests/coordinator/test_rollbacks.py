@@ -12,7 +12,7 @@ import pytest
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.cli import attempts
-from shardkeep.shard_io.catalog import lineages
+from shardkeep.shard_io.catalog import ancestry
 from shardkeep.shard_io.storage.paths import locate
 from tests.released import histories
 from tests.released.histories import BEST, blank, play, state_of
@@ -330,7 +330,7 @@ def test_records_do_not_grow_with_restarts_or_beyond_their_limit(tmp_path, monke
     for _ in range(12):
         play(tmp_path, 1)
     assert max(sizes()) < 500
-    monkeypatch.setattr(lineages, "MAX_ABANDONED_RANGES", 3)
+    monkeypatch.setattr(ancestry, "MAX_ABANDONED_RANGES", 3)
     early, late = go_back_often(5), go_back_often(15)
     assert late[0] < early[0] + 30 and late[1] < early[1] + 60
 

@@ -9,7 +9,7 @@ import torch
 import shardkeep
 from harness import gpu
 from harness.gpu import simulator
-from shardkeep.shard_io.write import stager
+from shardkeep.shard_io.write import copy_chunks
 from shardkeep.shard_io.write.fingerprint import fingerprints, on_device
 from tests.support import faults
 from tests.support.same import assert_same
@@ -150,13 +150,13 @@ def test_a_save_that_fails_leaves_no_copy_on_its_way_into_the_pool(tmp_path, mon
         copy(*arguments)
         torch.cuda.synchronize()
 
-    copy, one = stager._copy, on_gpu(1)
+    copy, one = copy_chunks._copy, on_gpu(1)
     with shardkeep.Checkpointer(tmp_path) as checkpointer:
         with torch.cuda.stream(torch.cuda.Stream()):
-            monkeypatch.setattr(stager, "_copy", copy_then_fail)
+            monkeypatch.setattr(copy_chunks, "_copy", copy_then_fail)
             checkpointer.save(1, {"weights": one})
         assert faults.outcome(checkpointer.wait)
-        monkeypatch.setattr(stager, "_copy", copy_then_let_the_device_finish)
+        monkeypatch.setattr(copy_chunks, "_copy", copy_then_let_the_device_finish)
         checkpointer.save(2, {"weights": torch.zeros(1 << 20)}).result()
     assert shardkeep.load(tmp_path)["weights"].eq(0).all()
 

@@ -11,8 +11,8 @@ import torch
 import shardkeep
 from harness import needs
 from harness.ranks import Group
+from shardkeep.shard_io.write import copy_chunks
 from shardkeep.shard_io.write import pool as pools
-from shardkeep.shard_io.write import stager
 from shardkeep.shard_io.write.pool import StagingPool
 from tests.support.faults import outcome, refuse
 
@@ -43,7 +43,7 @@ def test_the_ranks_of_a_host_share_half_of_its_free_memory(monkeypatch):
 def test_batching_small_tensors_leaves_the_bytes_as_they_are():
     parts = [torch.randn(3), torch.randn(5, 7).T, b"abc", torch.ones(100_000), torch.ones(1).bool()]
     raw = [part if isinstance(part, bytes) else part.numpy().tobytes() for part in parts]
-    batches = list(stager.batched([[part] for part in parts], "cpu"))
+    batches = list(copy_chunks.batched([[part] for part in parts], "cpu"))
     joined = b"".join(b if isinstance(b, bytes) else b.numpy().tobytes() for b in batches)
     assert joined == b"".join(data + bytes(-len(data) % 16) for data in raw)
     assert len(batches[0]) == 16 + 144

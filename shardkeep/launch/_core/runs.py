@@ -19,7 +19,7 @@ from shardkeep.restoring.restore import RestoreOptions
 from shardkeep.restoring.restore import restore as restore_from
 from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import history, lineages
+from shardkeep.shard_io.catalog import ancestry, history
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
 from shardkeep.state.markers import trainable_with
@@ -142,7 +142,7 @@ def lineage_of(checkpointer: Checkpointer, tip: StoragePath | None = None) -> li
         return []
     found = {it.location.name: it for it in catalog.scan(root)}
     followed = (
-        found[str(a)] for a in lineages.follow(attempt, history.descents(root, found.values()))
+        found[str(a)] for a in ancestry.follow(attempt, history.descents(root, found.values()))
     )
     return [catalog.describe(it.location, it.commit) for it in followed if it.commit]
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from shardkeep.common.schema import Commit, score
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lineages
-from shardkeep.shard_io.catalog.lineages import Descent
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry
+from shardkeep.shard_io.catalog.ancestry import Descent
 from shardkeep.shard_io.storage.base import StoragePath
 
 
@@ -48,7 +48,7 @@ def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedA
         return list(found)
     known, by_name = descents(root, found), {listed.location.name: listed for listed in found}
     # A guess may put a checkpoint last, but is no reason to refuse it.
-    order = lineages.follow(max(known), known) + lineages.follow(max(known), known, guess=False)
+    order = ancestry.follow(max(known), known) + ancestry.follow(max(known), known, guess=False)
     return [by_name[str(attempt)] for attempt in dict.fromkeys(order)]
 
 
@@ -91,7 +91,7 @@ def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> RootStatus:
     known = descents(root, found)
     if not known or found[0].location.url == root.url:
         return RootStatus(None, set(), damaged)
-    lineage = [str(attempt) for attempt in reversed(lineages.follow(max(known), known))]
+    lineage = [str(attempt) for attempt in reversed(ancestry.follow(max(known), known))]
     readable = {name: commits[name] for name in lineage if name in commits}
     last = next(reversed(readable.values()), newest)
     of_run = {str(a) for a, descent in known.items() if descent.run in (last and last.run, None)}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from shardkeep.common import devices
 from shardkeep.common.schema import WriteBatch
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.write import arrangement, stager
+from shardkeep.shard_io.write import arrangement, copy_chunks
 from shardkeep.shard_io.write.arrangement import Bundle, Group
 from shardkeep.shard_io.write.pool import Slots
 
@@ -43,7 +43,7 @@ def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_c
     arranged = arrangement.arrange(items.entries, items.sizes, groups, 8192)
     slots = Slots(Buffer(4096 * slot_count), 4096)
     slots.buffer.tensor.fill_(255)
-    chunks = stager.chunks(items, arranged.regions, slots, [], lambda: None)
+    chunks = copy_chunks.chunks(items, arranged.regions, slots, [], lambda: None)
     stream = b"".join(bytes(chunk) for chunk in chunks)
 
     expected, end = bytearray(len(stream)), 0
@@ -71,6 +71,6 @@ def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch):
     items, _ = items_of([("flat", 9000)] * 6)
     arranged = arrangement.arrange(items.entries, items.sizes, [Group(np.arange(6))], 4096)
     slots = Slots(Buffer(4096 * 8), 4096)
-    for _ in stager.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
+    for _ in copy_chunks.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
         assert arrived == list(range(yielded := yielded + 1))
     assert yielded == 14
