@@ -52,7 +52,7 @@ def coordinate(folder, size, shards, saves):
     pieces = [_pieces(rank, size, shards) for rank in range(size)]
     digests = [(b"structure", str(rank).encode()) for rank in range(size)]
     root = locate(folder)
-    coordinator = Coordinator(root, RetentionPolicy(), fixed=False, claims_in_pause=True)
+    coordinator = Coordinator(root, RetentionPolicy(), fixed=False, prepares_in_pause=True)
     session, planner = Session(root, Channel(0, 1, root.deadline), coordinator), coordinator.planner
     seconds, shared, manifest = [], None, None
 
@@ -71,7 +71,11 @@ def coordinate(folder, size, shards, saves):
         return coordinator.begin_attempt(root, step), planner.compare(prints)
 
     def open_(requests):
-        return None if planner.open(requests) else compare([it.fingerprints for it in requests])
+        return (
+            None
+            if planner.check_requests(requests)
+            else compare([it.fingerprints for it in requests])
+        )
 
     def commit(votes):
         lineage = coordinator.lineage

@@ -37,7 +37,8 @@ class Checkpointer:
         keep_last: Keep this many of the newest checkpoints.
         keep_every: Keep the steps that are multiples of this.
         keep_best: `(metric, "min" or "max", count)`, by rank 0's metrics. What any rule keeps is
-            kept, and so is the newest checkpoint. With no rule, nothing is deleted.
+            kept, and so is the newest checkpoint. With no rule, nothing is deleted. Only rank 0's
+            rules are applied.
         staging_bytes: The most memory that this rank copies state into. If its share of the state
             is larger, `save` waits for the storage to make room.
         timeout: Seconds that a rank or the storage may be absent or make no progress.
@@ -46,7 +47,8 @@ class Checkpointer:
         reuse_unchanged: Link tensors that have not changed, rather than write them again.
             Checkpoints that are linked share any damage to those bytes.
         local: A directory on each node's own disk or tmpfs. Every save commits there first, with a
-            copy on another node, and `save(durable=False)` stops at that.
+            copy on another node, and `save(durable=False)` stops at that. It cannot be combined
+            with `reuse_unchanged`.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
@@ -116,7 +118,8 @@ class Checkpointer:
         """Copy the state and return; it is written and committed in the background.
 
         The save before this one is waited for first. If that failed, its error is raised here,
-        once, and this one is not begun, unless `max_failures` allows for it.
+        once, and this one is not begun, unless `max_failures` allows for it. An error during this
+        save's copy counts as its failure too, so that all ranks learn of it in the same call.
 
         Args:
             step: An int of at least 0, the same on every rank.

@@ -121,6 +121,6 @@ def _start_coordinator(
                 root,
                 options.retention,
                 fixed=options.fixed,
-                claims_in_pause=options.fixed or is_quick,
+                prepares_in_pause=options.fixed or is_quick,
             )
     return coordinator

@@ -1,1 +1,4 @@
-"""What the ranks agree on: the channel, the plan, the commit and retention."""
+"""How ranks coordinate a save.
+
+Every rank runs `session`, `commit` and `comm`. The other modules run on rank 0, the coordinator.
+"""

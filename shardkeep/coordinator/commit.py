@@ -68,8 +68,11 @@ class TwoPhaseCommit:
     ) -> None:
         self._session, self._attempt, self._proposal = session, attempt, proposal
         self._root, self._folder, self._timer = session.root, session.root / str(attempt), timer
-        self._can_veto = True
-        """Until a follower has voted, or the coordinator has begun to publish the record."""
+        self._is_abortable = True
+        """Whether this rank is sure that the attempt has not committed, and so may remove files.
+
+        That ends when a follower votes, and when the coordinator begins to publish the record.
+        """
 
     def run(self, participant: Participant, *, prunes: bool = True) -> SaveResult:
         """Collective. A failure on any rank is raised on all. With `prunes`, retention follows."""
@@ -81,10 +84,12 @@ class TwoPhaseCommit:
                 with contextlib.closing(participant):
                     participant.start()
                     if proposal:
-                        self._session.leader.claim.confirm(self._root)
+                        self._session.require_coordinator().claim.confirm(self._root)
                         (self._folder / catalog.MANIFEST).write(proposal.manifest)
                     vote = participant.finish()
-                self._can_veto, voted_at = proposal is not None, time.monotonic()
+                if not proposal:
+                    self._is_abortable = False
+                voted_at = time.monotonic()
                 votes = voting.gather(vote)
                 # Phase 2: the coordinator publishes the commit record.
                 if proposal:
@@ -92,7 +97,9 @@ class TwoPhaseCommit:
                     stats = [it.stats for it in votes]
                     voting.broadcast(CommitSummary.of(self._folder, record, stats))
         except CheckpointError as error:
-            action = after_failure(error, can_veto=self._can_veto, answered=voting.was_answered)
+            action = after_failure(
+                error, is_abortable=self._is_abortable, answered=voting.was_answered
+            )
             if action is AfterFailure.UNKNOWN:
                 raise _unknown_outcome(self._folder, error) from error
             if action is AfterFailure.WITHDRAW and not self._root.deadline.has_expired:
@@ -104,11 +111,11 @@ class TwoPhaseCommit:
             raise
         checkpoint = voting.answer.to_checkpoint(self._folder, self._timer, voted_at)
         retention = functools.partial(self._start_retention, record, prunes) if record else None
-        return SaveResult(checkpoint, clean_up=retention)
+        return SaveResult(checkpoint, after_commit=retention)
 
     def _commit(self, proposal: Proposal, votes: Sequence[WriteResult]) -> Commit:
         """On rank 0, with every vote in."""
-        coordinator, root = self._session.leader, self._root
+        coordinator, root = self._session.require_coordinator(), self._root
         shards = self._tally(votes)
         with self._timer.phase("record"):
             record, encoded = build_record(coordinator, proposal, shards)
@@ -117,7 +124,7 @@ class TwoPhaseCommit:
                 self._check_attempt_listed()
             with _prepared_record(self._folder / catalog.COMMIT, encoded) as prepared:
                 coordinator.claim.check(root)
-                self._can_veto = False
+                self._is_abortable = False
                 try:
                     prepared.publish()
                     # A later job may have removed the shards since the first check. It wrote its
@@ -134,11 +141,11 @@ class TwoPhaseCommit:
 
     def _abort(self, error: CheckpointError) -> CheckpointError:
         """On rank 0: remove the attempt, unless it may have committed. Returns what to raise."""
-        coordinator = self._session.leader
+        coordinator = self._session.require_coordinator()
         coordinator.retention.note_abort(self._root, coordinator.lineage, self._attempt, error)
         with contextlib.suppress(CheckpointError):
             coordinator.claim.check(self._root)  # A later job's clean-up may be the cause.
-        if self._can_veto:
+        if self._is_abortable:
             with contextlib.suppress(CheckpointError):
                 catalog.delete(self._folder, committed=False)
         elif not isinstance(error, OutcomeUnknownError):
@@ -149,21 +156,21 @@ class TwoPhaseCommit:
         """Take note of what the votes report, and return the shards in order."""
         session = self._session
         for name in {name for vote in votes for name in vote.damaged}:
-            session.leader.note_damage(name)
+            session.require_coordinator().note_damage(name)
         stats = [vote.stats for vote in votes]
         session.stragglers.warn_of_new(self._attempt.step, stats, session.channel.name)
         by_rank = {rank: shard for vote in votes for rank, shard in vote.shards.items()}
         return [by_rank[rank] for rank in range(len(by_rank))]
 
     def _start_retention(self, record: Commit, prunes: bool) -> None:
-        coordinator = self._session.leader
+        coordinator = self._session.require_coordinator()
         coordinator.retention.note_commit(coordinator.lineage, self._attempt, record, prunes=prunes)
 
     def _check_shards_visible(self, shards: Sequence[Shard]) -> None:
         for _ in _polls(self._folder):
             if not (absent := catalog.absent_files(self._folder, shards)):
                 return
-            self._session.leader.claim.check(self._root)
+            self._session.require_coordinator().claim.check(self._root)
         writers = self._session.channel.name(sorted(set(absent.values())))
         raise StorageError(
             f"{self._root} is not shared, or something removes files from it: rank 0 cannot "
@@ -190,9 +197,9 @@ class AfterFailure(enum.Enum):
     UNKNOWN = "The attempt may stand: keep the files, and raise OutcomeUnknownError."
 
 
-def after_failure(error: CheckpointError, *, can_veto: bool, answered: bool) -> AfterFailure:
+def after_failure(error: CheckpointError, *, is_abortable: bool, answered: bool) -> AfterFailure:
     """`answered` says that the error is the coordinator's answer, and not the lack of one."""
-    if can_veto:
+    if is_abortable:
         return AfterFailure.WITHDRAW
     if not answered:
         return AfterFailure.UNKNOWN

@@ -116,7 +116,7 @@ class SaveResult(NamedTuple):
     """The outcome of a save that has committed."""
 
     checkpoint: Checkpoint
-    clean_up: Callable[[], None] | None
-    """Removes what the commit has made obsolete. It is called once the caller has the result."""
+    after_commit: Callable[[], None] | None
+    """Starts retention, or empties the nodes of older saves. It runs after the future resolves."""
     is_durable: bool = True
     """Whether it is in the root, and not only on the nodes."""

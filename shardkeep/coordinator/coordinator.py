@@ -22,7 +22,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 
 
 class Coordinator:
-    """Making one reads the root, and writes nothing.
+    """The state and the decisions that only rank 0 has. Making one only reads the root.
 
     Methods take the root as an argument, because each calling thread has its own deadline.
 
@@ -30,12 +30,12 @@ class Coordinator:
         root: With the deadline of the work that may have to wait for retention.
         policy: Which checkpoints the job keeps.
         fixed: Whether the root is a path of `shardkeep.save`.
-        claims_in_pause: If True, the first save claims the root before it returns, so that `save`
+        claims_in_pause: If True, the first save prepares the root before it returns, so that `save`
             itself raises a refusal. If False, no pause waits for the storage.
     """
 
     def __init__(
-        self, root: StoragePath, policy: RetentionPolicy, *, fixed: bool, claims_in_pause: bool
+        self, root: StoragePath, policy: RetentionPolicy, *, fixed: bool, prepares_in_pause: bool
     ) -> None:
         catalog.check_is_folder(root)
         listing = RootListing.read(root)
@@ -51,13 +51,13 @@ class Coordinator:
         """What a save has found out about the root, for every rank to warn of."""
         self.has_read_back = self.claim.is_continued
         """Whether a commit of this job has been found in the way that a resume would find it."""
-        self._claims_in_pause = claims_in_pause
+        self._prepares_in_pause = prepares_in_pause
         self._is_root_checked = False
         self._lock = threading.Lock()
         self._opening_listing: RootListing | None = None
         """Lets the first pause refuse a wrong root without a request to the storage."""
-        if not claims_in_pause:
-            with contextlib.suppress(CheckpointError):  # `claim_root` reads it again, and raises.
+        if not prepares_in_pause:
+            with contextlib.suppress(CheckpointError):  # `prepare_root` reads it again, and raises.
                 self._opening_listing = listing.with_records(root)
 
     def begin_attempt(self, root: StoragePath, step: int) -> Attempt:
@@ -69,27 +69,28 @@ class Coordinator:
                 self._check_listing(root, RootListing.read(root).with_records(root))
             self._opening_listing = None
         attempt = self.claim.next_attempt(step)
-        if self._claims_in_pause and not self.retention.is_busy:
-            self.claim_root(root, attempt)
+        if self._prepares_in_pause and not self.retention.is_busy:
+            self.prepare_root(root, attempt)
         return attempt
 
-    def is_ready_to_write(self, root: StoragePath) -> bool:
-        """Whether the ranks may write their shards without a call of `claim_root` first."""
+    def is_root_ready(self, root: StoragePath) -> bool:
+        """Whether the ranks may write their shards without a call of `prepare_root` first."""
         lineage = self.lineage
-        is_claimed = (
+        is_prepared = (
             self._is_root_checked
             and self.claim.is_current(lineage)
             and lineage.is_recorded
             and not lineage.wants_newest
         )
         if self.retention.is_busy:  # On a disk, the shards need the room that it is making.
-            return is_claimed and not root.is_local
-        return is_claimed and (self._claims_in_pause or self.retention.is_ready)
+            return is_prepared and not root.is_local
+        return is_prepared and (self._prepares_in_pause or self.retention.is_ready)
 
-    def claim_root(self, root: StoragePath, attempt: Attempt, *, makes_room: bool = True) -> None:
-        """Check the root, write the claim, and make room, before any file of `attempt` is written.
+    def prepare_root(self, root: StoragePath, attempt: Attempt, *, makes_room: bool = True) -> None:
+        """Do all that must precede the first file of `attempt`.
 
-        Clean-up removes only the attempts of jobs that have a claim, so the claim must come first.
+        That is: check the root, record the lineage, write the claim, and make room. Clean-up
+        removes only the attempts of jobs that have a claim, so the claim must precede the files.
         """
         attempts = None if self._is_root_checked else self._check_root(root)
         self._check_not_overtaken(root, attempts)  # The claim would stop the job that is ahead.

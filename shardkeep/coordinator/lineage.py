@@ -16,12 +16,17 @@ _MAX_DAMAGED = 64
 
 @dataclasses.dataclass(frozen=True)
 class Lineage:
-    """It is frozen, so that background threads can each work from a consistent copy."""
+    """What a job records in each commit about its history.
+
+    It is frozen, so that each background thread can work from a consistent copy.
+    """
 
     run: str
+    """Names the training run: the id of the job that began it without resuming."""
     parent: str | None = None
     """The newest checkpoint in the root that the job has saved or resumed."""
     branch_points: tuple[BranchPoint, ...] = ()
+    """For each time that the job opened or resumed: its next attempt, and what that abandons."""
     damaged: tuple[str, ...] = ()
     """The checkpoints that this job or an earlier one has recorded as damaged."""
     resumed: Commit | None = None

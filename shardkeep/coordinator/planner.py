@@ -51,7 +51,7 @@ def entries_in(mask: bytes) -> list[int]:
 class Planner:
     """Runs on rank 0. Each method takes every rank's report.
 
-    A save calls `open` and then `compare`. `describe` comes between if a structure is new.
+    A save calls `check_requests`, then `describe` if a structure is new, and then `compare`.
     """
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Planner:
         self._planned_for: list[Digests] = []
         self._differing: frozenset[int] | None = None
 
-    def open(self, requests: Sequence[SaveRequest]) -> list[int]:
+    def check_requests(self, requests: Sequence[SaveRequest]) -> list[int]:
         """Returns the ranks that must describe their structure. None do if the plan still holds."""
         step = requests[0].step
         odd = [f"rank {r} passed {it.step}" for r, it in enumerate(requests) if it.step != step]

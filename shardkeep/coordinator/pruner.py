@@ -16,7 +16,7 @@ from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
 from shardkeep.errors import CheckpointError, some
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, ancestry
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry
 from shardkeep.shard_io.storage.base import StoragePath
 
 Expiry = Callable[[list[CheckpointInfo]], list[int]]
@@ -26,9 +26,10 @@ _RECENT_ATTEMPTS = 8
 
 
 class Pruner:
-    """It scans the root at a job's first save, and from then on tracks the job's own commits.
+    """Tracks the checkpoints that the retention policy governs, and deletes the expired ones.
 
-    One thread uses it at a time, and first calls `use`.
+    It scans the root at a job's first save, and from then on adds the job's own commits. One thread
+    uses it at a time, and first calls `use`.
     """
 
     def __init__(self, root: StoragePath, policy: RetentionPolicy, claim: WriterClaim) -> None:
@@ -36,7 +37,7 @@ class Pruner:
         self._lineage = Lineage(str(claim.id))
         self._resumed: Attempt | None = None
         self._just_committed: Attempt | None = None
-        self._counted: dict[Attempt, CheckpointInfo] = {}
+        self._tracked: dict[Attempt, CheckpointInfo] = {}
         """The checkpoints that the policy applies to."""
         self._expired: set[Attempt] = set()
         """Those that are due for deletion. A pin, a lease or an error may have delayed it."""
@@ -64,23 +65,23 @@ class Pruner:
         self._policy, self._has_warned_of_metric = policy, True
 
     def note_resume(self, attempt: Attempt | None) -> None:
-        """Of earlier jobs' checkpoints, count from now on those up to the resumed one."""
+        """Of earlier jobs' checkpoints, track from now on those up to the resumed one."""
         job = self._claim.id
         self._unapplied_policy = self._just_committed = None
         if self._expired:  # They had expired in the old lineage, and the new one may need them.
             self._expired, self._needs_scan = set(), True
         if attempt is None or attempt.job != job:
             self._resumed, self._needs_scan, self._is_policy_compared = attempt, True, False
-            self._counted = {a: info for a, info in self._counted.items() if a.job == job}
+            self._tracked = {a: info for a, info in self._tracked.items() if a.job == job}
 
     def note_abort(self, attempt: Attempt) -> None:
         """A failed attempt may have left files, or even a commit, for the next scan to find."""
         self._needs_scan = True
         self._aborted.add(attempt)
 
-    def count(self, attempt: Attempt, commit: Commit) -> None:
+    def track(self, attempt: Attempt, commit: Commit) -> None:
         if not self._policy.keep_all:
-            self._counted[attempt] = CheckpointInfo(commit.step, commit.metrics)
+            self._tracked[attempt] = CheckpointInfo(commit.step, commit.metrics)
 
     @property
     def is_ready(self) -> bool:
@@ -105,13 +106,15 @@ class Pruner:
             if self._claim.id not in self._claim.check(self._root):
                 return
             self._scan(attempt, has_committed=False)
-            if (earlier := self._unapplied_policy) and self._counted:
-                newest = max(self._counted)
+            if (earlier := self._unapplied_policy) and self._tracked:
+                newest = max(self._tracked)
                 if not self._claim.fixed and str(newest) != self._lineage.parent:
                     return  # As after a save of unknown outcome, whose record may not last.
                 # The killed job may not have synced the record that allows these deletions.
                 (self._root / str(newest) / catalog.COMMIT).secure()
-                self.prune(lambda checkpoints: self._policy.overdue(earlier, checkpoints))
+                self.prune(
+                    lambda checkpoints: self._policy.expired_under_both(earlier, checkpoints)
+                )
 
     def prune_after_commit(self, newest: Attempt) -> None:
         """Remove failed attempts and apply the policy. Failures only warn."""
@@ -137,15 +140,15 @@ class Pruner:
         self._delete_expired()
 
     def _scan(self, newest: Attempt, *, has_committed: bool) -> CheckpointError | None:
-        """Count the commits below `newest`, and remove the attempts there that never committed.
+        """Track the commits below `newest`, and remove the attempts there that never committed.
 
         Of a large root it reads only the newest few, and those that the policy may delete. Returns
         the error of an attempt that could not be read or removed.
         """
         older = [attempt for attempt in catalog.attempts(self._root) if attempt < newest]
-        unread = [it for it in older if it not in self._counted and it not in self._expired]
-        countable = [attempt for attempt in (*older, newest) if self._may_count(attempt)]
-        at_risk = {countable[i] for i in self._policy.worth_reading([a.step for a in countable])}
+        unread = [it for it in older if it not in self._tracked and it not in self._expired]
+        governed = [attempt for attempt in (*older, newest) if self._may_be_governed(attempt)]
+        at_risk = {governed[i] for i in self._policy.may_be_expired([a.step for a in governed])}
         # Each job cleans up after its first commit, so leftovers lie near the top.
         wanted = {*unread[-_RECENT_ATTEMPTS:], *(at_risk | self._aborted).intersection(unread)}
 
@@ -153,27 +156,31 @@ class Pruner:
         folders = [self._root / str(attempt) for attempt in order]
         results = catalog.for_each(self._root, self._examine, folders)
         failures = [it for it in results if isinstance(it, CheckpointError)]
-        uncommitted = [attempt for attempt, it in zip(order, results, strict=True) if it is False]
+        uncommitted = [
+            attempt
+            for attempt, it in zip(order, results, strict=True)
+            if isinstance(it, ListedAttempt) and not it.committed
+        ]
         failures += self._remove_uncommitted(uncommitted, is_below_commit=has_committed)
         if not failures:
             self._aborted = {attempt for attempt in self._aborted if attempt >= newest}
         self._unread = set(unread) - wanted
         return next(iter(failures), None)
 
-    def _examine(self, folder: StoragePath) -> bool | CheckpointError:
-        """Count the checkpoint in a folder if it counts. Returns whether it has committed."""
+    def _examine(self, folder: StoragePath) -> ListedAttempt | CheckpointError:
+        """Read an attempt's record, and track its checkpoint if the policy governs it."""
         attempt = catalog.parse_attempt(folder.name)
         assert attempt is not None
         try:
             listed = catalog.read_commit(folder)
             commit = listed.commit
-            # A checkpoint that lacks a file is not counted, so that it displaces no intact one.
-            counts = commit and self._counts(attempt, commit)
-            if commit and counts and not catalog.absent_files(folder, commit.shards):
-                self.count(attempt, commit)
+            # A checkpoint that lacks a file is not tracked, so that it displaces no intact one.
+            is_governed = commit and self._is_governed(attempt, commit)
+            if commit and is_governed and not catalog.absent_files(folder, commit.shards):
+                self.track(attempt, commit)
         except CheckpointError as error:
             return error
-        return listed.committed
+        return listed
 
     def _remove_uncommitted(
         self, attempts: list[Attempt], *, is_below_commit: bool
@@ -195,22 +202,22 @@ class Pruner:
         """After a failure: whether it came from a timeout, so that the next call would wait too."""
         return self._root.deadline.longest_stall > self._root.deadline.timeout / 4
 
-    def _may_count(self, attempt: Attempt) -> bool:
+    def _may_be_governed(self, attempt: Attempt) -> bool:
         """Whether the policy may apply to an attempt, as far as its name tells."""
         is_resumed = self._resumed is not None and attempt <= self._resumed
         return self._claim.fixed or attempt.job == self._claim.id or is_resumed
 
-    def _counts(self, attempt: Attempt, commit: Commit) -> bool:
+    def _is_governed(self, attempt: Attempt, commit: Commit) -> bool:
         """The policy applies to this job's commits, and to its run's up to the resumed one."""
         if self._policy.keep_all or commit.name != str(attempt):
             return False
         if self._claim.fixed or attempt.job == self._claim.id:
             return commit.fixed == self._claim.fixed
-        return self._may_count(attempt) and commit.run == self._lineage.run
+        return self._may_be_governed(attempt) and commit.run == self._lineage.run
 
     def _may_unread_have_expired(self) -> bool:
-        order = sorted(it for it in (*self._unread, *self._counted) if self._may_count(it))
-        at_risk = self._policy.worth_reading([attempt.step for attempt in order])
+        order = sorted(it for it in (*self._unread, *self._tracked) if self._may_be_governed(it))
+        at_risk = self._policy.may_be_expired([attempt.step for attempt in order])
         return any(order[position] in self._unread for position in at_risk)
 
     def _with_status(self, checkpoints: Mapping[Attempt, CheckpointInfo]) -> list[CheckpointInfo]:
@@ -223,16 +230,16 @@ class Pruner:
         ]
 
     def _expire(self, expiry: Expiry) -> None:
-        order = sorted(self._counted)
-        if not expiry(self._with_status({attempt: self._counted[attempt] for attempt in order})):
+        order = sorted(self._tracked)
+        if not expiry(self._with_status({attempt: self._tracked[attempt] for attempt in order})):
             return
         # A checkpoint that someone has removed or renamed must not take the place of a kept one.
         # The one just committed counts in any case, since a listing may be too old to show it.
         present = {*catalog.attempts(self._root), self._just_committed}
         order = [attempt for attempt in order if attempt in present]
-        checkpoints = self._with_status({attempt: self._counted[attempt] for attempt in order})
+        checkpoints = self._with_status({attempt: self._tracked[attempt] for attempt in order})
         for attempt in {order[position] for position in expiry(checkpoints)} - self._spared:
-            del self._counted[attempt]
+            del self._tracked[attempt]
             self._expired.add(attempt)
         best, has_warned = self._policy.best, self._has_warned_of_metric
         if best and not has_warned and all(self._policy.score(it) is None for it in checkpoints):
@@ -280,11 +287,11 @@ class Pruner:
         }
         infos = {attempt: CheckpointInfo(it.step, it.metrics) for attempt, it in commits.items()}
         order = list(commits)
-        positions = self._policy.endangered(earlier, self._with_status(infos), step)
-        if not (endangered := [order[position] for position in positions]):
+        positions = self._policy.newly_deletable(earlier, self._with_status(infos), step)
+        if not (newly_deletable := [order[position] for position in positions]):
             return []
         loss = (
-            f"{root} has kept step {some((it.step for it in endangered), 10)} under "
+            f"{root} has kept step {some((it.step for it in newly_deletable), 10)} under "
             f"{earlier or 'earlier rules'}. This job has {self._policy}, which may delete them"
         )
         # Format 1 recorded no policy. There, a missing parent shows that the run had one.
@@ -294,7 +301,7 @@ class Pruner:
         if not had_policy:  # Whoever sets the run's first policy means to delete checkpoints.
             warn_or_log(f"{loss}.")
             return []
-        self._spared.update(endangered)
+        self._spared.update(newly_deletable)
         return [
             f"{loss} from its next save on. To keep them, use `shardkeep pin`, or stop "
             "this job and go back to the earlier rules."

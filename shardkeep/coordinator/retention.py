@@ -1,4 +1,8 @@
-"""Runs retention and clean-up on rank 0, in a thread, so that they hold up no save."""
+"""Runs retention and clean-up on rank 0, in a background thread.
+
+On an object store, later saves go on beside it. On a disk the next save is staged meanwhile, and
+is written once retention has made room.
+"""
 
 from __future__ import annotations
 
@@ -50,14 +54,14 @@ class RetentionManager:
     ) -> None:
         """Start retention. If it has fallen behind, one pass serves several commits.
 
-        Unless it `prunes`, the commit is only counted, for the pass that follows the next one.
+        Unless it `prunes`, the commit is only tracked, for the pass that follows the next one.
         """
         self._prune_after = attempt if prunes else None
-        self._submit(self._count_and_prune, lineage, attempt, commit)
+        self._submit(self._track_and_prune, lineage, attempt, commit)
 
-    def _count_and_prune(self, lineage: Lineage, attempt: Attempt, commit: Commit) -> None:
+    def _track_and_prune(self, lineage: Lineage, attempt: Attempt, commit: Commit) -> None:
         self._pruner.use(self._root, lineage)
-        self._pruner.count(attempt, commit)
+        self._pruner.track(attempt, commit)
         if attempt == self._prune_after:
             self._pruner.prune_after_commit(attempt)
 

@@ -73,8 +73,8 @@ class RetentionPolicy:
         keep = RetentionPolicy(self.last or 1, self.every, self.best)._chosen(checkpoints)
         return [i for i in range(len(checkpoints)) if i not in keep]
 
-    def worth_reading(self, steps: Sequence[int]) -> list[int]:
-        """Of attempts given by their steps, oldest first, the positions that retention must read.
+    def may_be_expired(self, steps: Sequence[int]) -> list[int]:
+        """Given only the attempts' steps, the positions whose records are needed to decide.
 
         An attempt whose step alone shows that it stays is left out. It then displaces no other
         checkpoint, so leaving it out never deletes more.
@@ -88,12 +88,14 @@ class RetentionPolicy:
         ]
         return [*doubtful, *range(newest, len(steps))] if doubtful and not self.keep_all else []
 
-    def overdue(self, earlier: RetentionPolicy, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
+    def expired_under_both(
+        self, earlier: RetentionPolicy, checkpoints: Sequence[CheckpointInfo]
+    ) -> list[int]:
         """The positions in the lineage that both the earlier policy and this one delete."""
         both = set(earlier.expired(checkpoints)).intersection(self.expired(checkpoints))
         return sorted(i for i in both if not checkpoints[i].abandoned)
 
-    def endangered(
+    def newly_deletable(
         self, earlier: RetentionPolicy | None, checkpoints: Sequence[CheckpointInfo], step: int
     ) -> list[int]:
         """The positions that the earlier policy kept, and that this one may delete sooner.

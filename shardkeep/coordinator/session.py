@@ -13,7 +13,7 @@ from shardkeep.coordinator.coordinator import Coordinator
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.storage.base import StoragePath
 
-_CLAIM = Round[None, Sequence[str]]("claim")
+_PREPARE_ROOT = Round[None, Sequence[str]]("prepare root")
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,16 @@ class Session:
     """The warnings that a save has given, and that later saves do not repeat."""
     stragglers: StragglerLog = field(default_factory=StragglerLog)
 
-    @property
-    def leader(self) -> Coordinator:
-        """The coordinator, for code that runs on rank 0 alone."""
+    def require_coordinator(self) -> Coordinator:
+        """For code that runs on rank 0 alone."""
         assert self.coordinator is not None
         return self.coordinator
 
     def new_warnings(self) -> list[str]:
         """On rank 0: the coordinator's warnings that the ranks have not given yet."""
-        return [warning for warning in self.leader.warnings if warning not in self.warned]
+        return [
+            warning for warning in self.require_coordinator().warnings if warning not in self.warned
+        ]
 
     def warn_once(self, warnings: Sequence[str]) -> None:
         """Collective: give the warnings that are new. If a filter raises one, every rank stops."""
@@ -44,11 +45,11 @@ class Session:
         shared_warnings.announce_or_stop(self.channel, new)
         self.warned.update(new)
 
-    def claim_root(self, attempt: Attempt) -> None:
-        """Collective: wait until the coordinator has claimed the root and made room."""
-        with self.channel.round(_CLAIM) as claiming:
-            if claiming.gather(None):
-                self.leader.claim_root(self.root, attempt)
-                claiming.broadcast(self.new_warnings())
-        if claiming.answer:
-            self.warn_once(claiming.answer)
+    def prepare_root(self, attempt: Attempt) -> None:
+        """Collective: wait until the coordinator has run `Coordinator.prepare_root`."""
+        with self.channel.round(_PREPARE_ROOT) as preparing:
+            if preparing.gather(None):
+                self.require_coordinator().prepare_root(self.root, attempt)
+                preparing.broadcast(self.new_warnings())
+        if preparing.answer:
+            self.warn_once(preparing.answer)

@@ -133,15 +133,15 @@ class LocalTierBackend:
         self._flushes.note_newest(on_nodes)
         if flush.is_flushed:
             self._flushes.start(save.timer, future)
-        clean_up = None
+        after_commit = None
         if self._node_leader:
-            clean_up = functools.partial(
+            after_commit = functools.partial(
                 self._node_leader.remove_obsolete,
                 self._own_job,
                 committed=self._commits.last,
                 unflushed=self._flushes.needed,
             )
-        return SaveResult(checkpoint, clean_up, is_durable=False)
+        return SaveResult(checkpoint, after_commit, is_durable=False)
 
     def begin_resume(self, step: Step) -> Candidates:
         """First flush the newest save, since the resume may leave it behind."""
@@ -214,7 +214,7 @@ class LocalTierBackend:
         return False
 
     def _judge_adoption(self, attempt: Attempt, is_alone_on_nodes: bool) -> _Adoption:
-        root, coordinator = self._session.root, self._session.leader
+        root, coordinator = self._session.root, self._session.require_coordinator()
         own, claims = coordinator.claim.id, catalog.claims(root)
         later = (it for it in catalog.scan(root, among=attempt.__le__) if it.committed)
         is_in_root = not all(coordinator.lineage.is_damaged(it.location.name) for it in later)

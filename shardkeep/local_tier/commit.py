@@ -158,8 +158,8 @@ class FastCommitter:
         with self._round(_COMMITS) as listing:
             if by_rank := listing.gather(node_leader.commits() if node_leader else ()):
                 self._refuse_if_overtaken({it for commits in by_rank for it in commits})
-                session.leader.claim.uses_nodes = True
-        session.claim_root(attempt)
+                session.require_coordinator().claim.uses_nodes = True
+        session.prepare_root(attempt)
         with self._round(_ARRIVE) as arriving:
             if listings := arriving.gather(node_leader.arrive(attempt) if node_leader else {}):
                 arriving.broadcast(self._judge_arrival(attempt, listings))
@@ -173,10 +173,12 @@ class FastCommitter:
     def _refuse_if_overtaken(self, commits: set[Attempt]) -> None:
         root = self._session.root
         claims = catalog.claims(root) if commits else []
-        self._session.leader.refuse_if_overtaken(root, (it for it in commits if it.job in claims))
+        self._session.require_coordinator().refuse_if_overtaken(
+            root, (it for it in commits if it.job in claims)
+        )
 
     def _judge_arrival(self, attempt: Attempt, listings: Sequence[Mapping[str, bool]]) -> _Arrival:
-        root, claim = self._session.root, self._session.leader.claim
+        root, claim = self._session.root, self._session.require_coordinator().claim
         others = {
             (it, has_record)
             for listing in listings
@@ -205,7 +207,7 @@ class FastCommitter:
         ]
 
     def _has_intact(self, found: list[ListedAttempt]) -> bool:
-        lineage = self._session.leader.lineage
+        lineage = self._session.require_coordinator().lineage
         return any(it.commit and not lineage.is_damaged(it.location.name) for it in found)
 
     def _write(self, save: PreparedSave, chunks: ChunkQueue) -> tuple[WrittenShard, RankStats]:
@@ -287,7 +289,9 @@ class FastCommitter:
             )
         stats = [vote.stats for vote in votes]
         session.stragglers.warn_of_new(step, stats, session.channel.name)
-        record, encoded = build_record(session.leader, save.proposal, [it.shard for it in votes])
+        record, encoded = build_record(
+            session.require_coordinator(), save.proposal, [it.shard for it in votes]
+        )
         plain = _Decision(CommitSummary.of(folder, record, stats), not error, None)
         decisions, with_record = [plain] * len(votes), plain._replace(record=encoded)
         for ranks in () if error else self._topology.members:

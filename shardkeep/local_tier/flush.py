@@ -54,16 +54,16 @@ def flush(
     channel, root = session.channel, session.root
     with channel.round(_BEGIN) as beginning:
         if beginning.gather(None):
-            coordinator, attempt = session.leader, save.attempt
+            coordinator, attempt = session.require_coordinator(), save.attempt
             if is_retry or save.is_adopted:  # A name serves one try of one job.
                 attempt = coordinator.claim.next_attempt(attempt.step)
             coordinator.claim.check(root)
             # This job's retention policy applies only from its own first save on.
-            coordinator.claim_root(root, attempt, makes_room=not save.is_adopted)
+            coordinator.prepare_root(root, attempt, makes_room=not save.is_adopted)
             beginning.broadcast(attempt)
     attempt = beginning.answer
     proposal = save.proposal and dataclasses.replace(
-        save.proposal, attempt=attempt, parent=session.leader.lineage.parent
+        save.proposal, attempt=attempt, parent=session.require_coordinator().lineage.parent
     )
 
     upload = _Upload(save, root / str(attempt), timer)

@@ -248,7 +248,7 @@ class NodeCandidates:
                 "no longer counts. Keep other programs out of `local` and the root."
             ]
         known = {attempt.job for attempt, commit in valid.items() if commit.is_whole}
-        known.add(self._session.leader.claim.id)
+        known.add(self._session.require_coordinator().claim.id)
         unknown = list(itertools.takewhile(lambda job: job not in known, claims[::-1]))[::-1]
         return warn_of_steps_on_nodes(self.path, unknown, newest_in_root, _ADVICE)
 

@@ -100,7 +100,7 @@ def _copy(choice: Choice, root: StoragePath, progress: ProgressCallback | None) 
     manifest = Record.manifest(choice.folder, original).read()
     coordinator = _coordinator_for(choice, root)
     attempt = coordinator.claim.next_attempt(original.step)
-    coordinator.claim_root(root, attempt, makes_room=False)
+    coordinator.prepare_root(root, attempt, makes_room=False)
     lineage = coordinator.lineage
     proposal = Proposal(
         attempt, lineage.run, lineage.parent, manifest, original.metrics, original.metadata
@@ -113,7 +113,7 @@ def _copy(choice: Choice, root: StoragePath, progress: ProgressCallback | None) 
         if shards.callback_error:
             raise shards.callback_error from None
         raise
-    # Retention is `result.clean_up`, which a copy never runs.
+    # Retention is `result.after_commit`, which a copy never runs.
     return dataclasses.replace(result.checkpoint, timings={})
 
 
@@ -128,7 +128,7 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     newest = catalog.candidates(root, None, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())
-    coordinator = Coordinator(root, policy, fixed=False, claims_in_pause=True)
+    coordinator = Coordinator(root, policy, fixed=False, prepares_in_pause=True)
     if own:
         coordinator.note_resume(own, choice.commit, choice.commit.name)
     return coordinator

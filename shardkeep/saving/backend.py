@@ -71,8 +71,8 @@ class DirectBackend:
 
     def persist(self, save: PreparedSave, flush: FlushPlan, chunks: ChunkQueue) -> SaveResult:
         session, rank = self._session, self._session.channel.rank
-        if not save.is_root_claimed:
-            session.claim_root(save.attempt)
+        if not save.is_root_ready:
+            session.prepare_root(save.attempt)
         sink = sinks.sink_for(session.root / str(save.attempt), rank)
         shard = StagedShard(rank, sink, chunks, self._stager, save.timer)
         result = TwoPhaseCommit(session, save.attempt, save.proposal, save.timer).run(shard)

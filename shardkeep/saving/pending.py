@@ -32,7 +32,7 @@ def running_future() -> Future[Checkpoint]:
 
 
 class PendingSave:
-    """It refers to no tensor."""
+    """Runs one save's background work in a thread. It keeps no tensor alive."""
 
     def __init__(
         self,
@@ -83,8 +83,8 @@ class PendingSave:
             with contextlib.suppress(Exception):
                 _log_commit(result)
         self.future.set_result(result.checkpoint)
-        if result.clean_up:
-            result.clean_up()
+        if result.after_commit:
+            result.after_commit()
 
     def wait(self, seconds: float) -> bool:
         """Wait up to `seconds`, and return whether the work has ended."""

@@ -39,8 +39,8 @@ class PreparedSave:
     attempt: Attempt
     proposal: Proposal | None
     """Only the coordinator has one."""
-    is_root_claimed: bool
-    """If not, the ranks must call `Session.claim_root` before they write."""
+    is_root_ready: bool
+    """If not, the ranks must call `Session.prepare_root` before they write."""
     manifest: bytes
     nbytes: int
     """This rank's share."""
@@ -75,17 +75,17 @@ class _Decision(NamedTuple):
     manifest: bytes | None
     """None if it is the same as in the last save."""
     warnings: Sequence[str]
-    is_root_claimed: bool
+    is_root_ready: bool
 
 
-class _OpenAnswer(NamedTuple):
+class _Answer(NamedTuple):
     """A decision if the cached plan holds. Otherwise, the ranks that are to send their entries."""
 
     decision: _Decision | None
     representatives: Sequence[int]
 
 
-_OPEN = Round[SaveRequest, _OpenAnswer]("save")
+_REQUEST = Round[SaveRequest, _Answer]("save")
 _DESCRIBE = Round[StateDescription, bytes]("describe")
 _COMPARE = Round[bytes, _Decision]("compare")
 
@@ -104,7 +104,7 @@ class SavePreparer:
         session, channel = self._session, self._session.channel
         # If this call fails half-way, other ranks may have a newer plan than this one's.
         cached, self._cached = self._cached, None
-        with channel.round(_OPEN) as opening:
+        with channel.round(_REQUEST) as requesting:
             with timer.phase("walk"):
                 step = arguments.checked_step(step)
                 metrics = arguments.checked_metrics(metrics)
@@ -118,11 +118,11 @@ class SavePreparer:
                     fingerprints = _fingerprints(snapshot, cached.to_compare)
                 else:
                     cached, fingerprints = _CachedPlan.empty(snapshot.structure), None
-            if requests := opening.gather(SaveRequest(step, cached.digests, fingerprints)):
-                opening.broadcast(self._answer(requests))
+            if requests := requesting.gather(SaveRequest(step, cached.digests, fingerprints)):
+                requesting.broadcast(self._answer(requests))
 
-        if (decision := opening.answer.decision) is None:
-            is_representative = channel.rank in opening.answer.representatives
+        if (decision := requesting.answer.decision) is None:
+            is_representative = channel.rank in requesting.answer.representatives
             cached, decision = self._replan(step, snapshot, cached, is_representative)
         warnings = [*decision.warnings]
         if decision.manifest:
@@ -143,7 +143,7 @@ class SavePreparer:
         save = PreparedSave(
             attempt=decision.attempt,
             proposal=proposal,
-            is_root_claimed=decision.is_root_claimed,
+            is_root_ready=decision.is_root_ready,
             manifest=cached.manifest,
             nbytes=int(batch.sizes.sum()),
             timer=timer,
@@ -158,7 +158,9 @@ class SavePreparer:
         with channel.round(_DESCRIBE) as describing:
             packed = records.pack(entries) if is_representative else None
             if descriptions := describing.gather(StateDescription(packed, local_shards)):
-                describing.scatter(self._session.leader.planner.describe(descriptions))
+                describing.scatter(
+                    self._session.require_coordinator().planner.describe(descriptions)
+                )
         shared = (WriteItem(it, it, None) for it in planner.entries_in(describing.answer))
         to_compare = copy_list(cached.structure, shared)
         with channel.round(_COMPARE) as comparing:
@@ -175,20 +177,20 @@ class SavePreparer:
         updated = dataclasses.replace(cached, to_write=to_write, manifest=encoded)
         return updated, plan.warnings(manifest)
 
-    def _answer(self, requests: Sequence[SaveRequest]) -> _OpenAnswer:
+    def _answer(self, requests: Sequence[SaveRequest]) -> _Answer:
         """On rank 0."""
-        if representatives := self._session.leader.planner.open(requests):
-            return _OpenAnswer(None, representatives)
+        if representatives := self._session.require_coordinator().planner.check_requests(requests):
+            return _Answer(None, representatives)
         fingerprints = [request.fingerprints or b"" for request in requests]
-        return _OpenAnswer(self._decide(requests[0].step, fingerprints), ())
+        return _Answer(self._decide(requests[0].step, fingerprints), ())
 
     def _decide(self, step: int, fingerprints: Sequence[bytes]) -> _Decision:
         """On rank 0."""
-        session, coordinator = self._session, self._session.leader
+        session, coordinator = self._session, self._session.require_coordinator()
         attempt = coordinator.begin_attempt(session.root, step)
         manifest = coordinator.planner.compare(fingerprints)
-        is_claimed = coordinator.is_ready_to_write(session.root)
-        return _Decision(attempt, manifest, session.new_warnings(), is_claimed)
+        is_ready = coordinator.is_root_ready(session.root)
+        return _Decision(attempt, manifest, session.new_warnings(), is_ready)
 
     def forget_plan(self) -> None:
         self._cached = None

@@ -119,11 +119,15 @@ def test_an_unchanged_structure_is_answered_in_one_round_without_a_manifest():
         return [SaveRequest(step, Digests(b"entries", b"shards"), fingerprints)] * 3
 
     planner, prints = Planner(), bytes(8)
-    assert planner.open(requests(1, None)) == [0]
+    assert planner.check_requests(requests(1, None)) == [0]
     structure, held = records.pack(tensors([(2,)])), holding([None])[1:]
     planner.describe([StateDescription(it, held) for it in (structure, None, None)])
     assert planner.compare([prints] * 3)
-    assert planner.open(requests(2, prints)) == [] and planner.compare([prints] * 3) is None
-    assert planner.open(requests(3, prints)) == [] and planner.compare([prints] * 2 + [b"12345678"])
+    assert (
+        planner.check_requests(requests(2, prints)) == [] and planner.compare([prints] * 3) is None
+    )
+    assert planner.check_requests(requests(3, prints)) == [] and planner.compare(
+        [prints] * 2 + [b"12345678"]
+    )
     with pytest.raises(UsageError, match="rank 0 passed 4 and rank 2 passed 5"):
-        planner.open(requests(4, prints)[:2] + requests(5, prints)[:1])
+        planner.check_requests(requests(4, prints)[:2] + requests(5, prints)[:1])

@@ -89,8 +89,8 @@ def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, 
 def test_whatever_new_rules_will_delete_sooner_is_endangered(earlier, later, past, future, step):
     future = [CheckpointInfo(it.step + step, it.metrics) for it in future]
     lost = kept(earlier, past + future) - kept(later, past + future)
-    assert {i for i in lost if i < len(past)} <= set(later.endangered(earlier, past, step))
-    assert later.endangered(later, past, step) == []
+    assert {i for i in lost if i < len(past)} <= set(later.newly_deletable(earlier, past, step))
+    assert later.newly_deletable(later, past, step) == []
 
 
 @pytest.mark.parametrize(

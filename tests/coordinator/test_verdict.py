@@ -25,9 +25,9 @@ WITHDRAW, KEEP, UNKNOWN = AfterFailure.WITHDRAW, AfterFailure.KEEP, AfterFailure
     ],
 )
 def test_files_are_withdrawn_only_if_the_attempt_cannot_commit(
-    error, can_veto, voted_and_answered, voted_and_unanswered
+    error, is_abortable, voted_and_answered, voted_and_unanswered
 ):
-    assert after_failure(error(), can_veto=True, answered=False) is can_veto
-    assert after_failure(error(), can_veto=True, answered=True) is can_veto
-    assert after_failure(error(), can_veto=False, answered=True) is voted_and_answered
-    assert after_failure(error(), can_veto=False, answered=False) is voted_and_unanswered
+    assert after_failure(error(), is_abortable=True, answered=False) is is_abortable
+    assert after_failure(error(), is_abortable=True, answered=True) is is_abortable
+    assert after_failure(error(), is_abortable=False, answered=True) is voted_and_answered
+    assert after_failure(error(), is_abortable=False, answered=False) is voted_and_unanswered

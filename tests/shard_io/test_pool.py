@@ -22,22 +22,22 @@ M_ARENA_MAX = -8
 
 def test_the_pool_holds_the_shard_and_is_used_again():
     pool = StagingPool(None, 1)
-    buffer, _ = pool.reserve(40 * MIB, 1, local=True)
+    buffer, _ = pool.reserve(40 * MIB, 1, for_disk=True)
     assert buffer.size >= 40 * MIB
     assert buffer.address % 4096 == 0
-    assert pool.reserve(39 * MIB, 1, local=True)[0] is buffer
+    assert pool.reserve(39 * MIB, 1, for_disk=True)[0] is buffer
 
 
 @pytest.mark.parametrize("local", [True, False])
 @pytest.mark.parametrize("cap", [4096, 100_000, 3 * MIB, 128 * MIB])
 def test_the_pool_stays_within_its_cap(cap, local):
-    buffer, chunk = StagingPool(cap, 1).reserve(1 << 40, 1, local=local)
+    buffer, chunk = StagingPool(cap, 1).reserve(1 << 40, 1, for_disk=local)
     assert chunk <= buffer.size <= cap
 
 
 def test_the_ranks_of_a_host_share_half_of_its_free_memory(monkeypatch):
     monkeypatch.setattr(pools, "free_bytes", lambda: 800 * MIB)
-    assert 90 * MIB < StagingPool(None, 4).reserve(1 << 40, 1, local=True)[0].size <= 100 * MIB
+    assert 90 * MIB < StagingPool(None, 4).reserve(1 << 40, 1, for_disk=True)[0].size <= 100 * MIB
 
 
 def test_batching_small_tensors_leaves_the_bytes_as_they_are():

@@ -7,7 +7,8 @@
     print(total.answer)                         # on every rank
 
 If the block raises on any rank, it raises the same error on all of them. Rounds go through the c10d
-Store and never through collectives, so a background save cannot become entangled with training.
+Store and never through the process group, so a background save cannot become entangled with
+training's collectives.
 """
 
 from __future__ import annotations
@@ -235,7 +236,10 @@ class OpenRound(Generic[Report, Answer]):
         self._answers: bytes | list[bytes] = pack((None, None))
 
     def gather(self, report: Report) -> list[Report]:
-        """Send a report. Rank 0 gets all the reports, by rank; other ranks get an empty list."""
+        """On rank 0, wait for all the reports and return them by rank.
+
+        Other ranks get an empty list at once. Their report is sent when the block ends.
+        """
         self._report = pack((self._kind.name, None, report))
         return [] if self._channel.rank else self._kind.decode_reports(self._collect())
 

@@ -137,7 +137,11 @@ def restore(
 def lineage_of(checkpointer: Checkpointer, tip: StoragePath | None = None) -> list[Checkpoint]:
     """On rank 0: a checkpoint, by default the job's last, and those it continues, newest first."""
     session = checkpointer._session
-    root, name = (tip.parent, tip.name) if tip else (session.root, session.leader.lineage.parent)
+    root, name = (
+        (tip.parent, tip.name)
+        if tip
+        else (session.root, session.require_coordinator().lineage.parent)
+    )
     if not (attempt := catalog.parse_attempt(name or "")):
         return []
     found = {it.location.name: it for it in catalog.scan(root)}
@@ -183,7 +187,7 @@ def count_the_best(checkpointer: Checkpointer) -> None:
 
 def keep_only_the_best(checkpointer: Checkpointer) -> None:
     """On rank 0, after the job's last save: let the newest go too, if there is a better one."""
-    root, coordinator = checkpointer._session.root, checkpointer._session.leader
+    root, coordinator = checkpointer._session.root, checkpointer._session.require_coordinator()
     policy = coordinator.policy
 
     def expired(checkpoints: list[CheckpointInfo]) -> list[int]:

@@ -21,6 +21,7 @@ class JobId(NamedTuple):
     """Names a job and its claim. A higher tuple is a later job."""
 
     epoch: int
+    """One more than that of any job already in the root. It is no epoch of training."""
     writer: str
 
     def __str__(self) -> str:

@@ -109,8 +109,9 @@ class CheckpointSelector:
         if judged.best is None:
             rules = next((it.commit.rules for it in reversed(found) if it.commit), None)
             why = "its last job had no `keep_best` rule" if found else "no Checkpointer saved there"
-            if rules and rules[2]:
-                why = f"none of its checkpoints has a number for the metric {rules[2][0]!r}"
+            *_, keep_best = rules or (None,)
+            if keep_best:
+                why = f"none of its checkpoints has a number for the metric {keep_best[0]!r}"
             raise CheckpointNotFoundError(f"{self._source} has no best checkpoint: {why}.")
         if doubtful := sorted(judged.damaged - judged.abandoned):
             warn(f"The best in {self._source} was chosen without {some(doubtful)}, for damage.")

@@ -66,12 +66,12 @@ class StagingPool:
         average = total // max(1, items)
         return min(self.block_size, max(_LEAST_BLOCK_BYTES, _power_of_two(average)))
 
-    def reserve(self, needed: int, regions: int, *, local: bool) -> Slots:
+    def reserve(self, needed: int, regions: int, *, for_disk: bool) -> Slots:
         """As many slots as the save needs, or as the limit allows, or as the system will give."""
         self._retired = None
         while True:
             try:
-                return self._reserve(needed, regions, local)
+                return self._reserve(needed, regions, for_disk)
             except _AllocationRefused as refusal:
                 if refusal.size <= self.block_size:
                     raise CheckpointError(
@@ -81,15 +81,15 @@ class StagingPool:
                 # A quarter, so that the threads and the program still get some.
                 self._granted = max(self.block_size, refusal.size // 4)
 
-    def _reserve(self, needed: int, regions: int, local: bool) -> Slots:
+    def _reserve(self, needed: int, regions: int, for_disk: bool) -> Slots:
         held = self._buffer.size if self._buffer else 0
-        least, most = (_LOCAL_CHUNK_BYTES,) * 2 if local else _REMOTE_CHUNK_BYTES
+        least, most = (_LOCAL_CHUNK_BYTES,) * 2 if for_disk else _REMOTE_CHUNK_BYTES
         chunk = min(most, max(least, _power_of_two(needed // 512)))
         chunk = min(chunk, max(self.block_size, 2 * _power_of_two(needed)))
         # Each region's last chunk may be nearly empty.
         wanted = (needed // chunk + regions) * chunk
         limit = held if held >= wanted and not self._cap else self._limit(held)
-        if self._cap and not local:  # A client holds about two more copies of each upload.
+        if self._cap and not for_disk:  # A client holds about two more copies of each upload.
             chunk = max(self.block_size, min(chunk, _power_of_two(limit // (2 * UPLOADS))))
             limit = max(LEAST_BYTES, limit // 2, limit - 2 * UPLOADS * chunk)
         if wanted > limit:
