@@ -15,7 +15,7 @@ WITHDRAW, KEEP, UNKNOWN = AfterFailure.WITHDRAW, AfterFailure.KEEP, AfterFailure
 
 
 @pytest.mark.parametrize(
-    ("error", "can_veto", "voted_and_answered", "voted_and_unanswered"),
+    ("error", "is_abortable", "voted_and_answered", "voted_and_unanswered"),
     [
         (StorageError, WITHDRAW, WITHDRAW, UNKNOWN),
         (UsageError, WITHDRAW, WITHDRAW, UNKNOWN),
