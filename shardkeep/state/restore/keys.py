@@ -19,7 +19,7 @@ from shardkeep.state.live import (
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.saved import Group, Parameter
-from shardkeep.state.restore import dcp_losses
+from shardkeep.state.restore import text_keys
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
@@ -69,7 +69,7 @@ def with_live_key_types(
     if not tree.lost_keys or live.tag in containers.SEQUENCES:
         return saved
     own = {decoder.key(key): key for key in live.children}
-    spell = dcp_losses.speller(own)
+    spell = text_keys.speller(own)
     return {own.get(spell(key), spell(key)): index for key, index in saved.items()}
 
 

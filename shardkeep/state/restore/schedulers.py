@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkeep.state.live import Node, ObjectNode
 from shardkeep.state.optimizers import schedulers
-from shardkeep.state.restore import dcp_losses
+from shardkeep.state.restore import text_keys
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.optimizers import OptimizerMatch
 from shardkeep.state.restore.rebuild import Rebuilder
@@ -41,7 +41,7 @@ class Schedulers:
             if state is None:
                 state = as_saved(live.inner, index)
             elif tree.lost_keys:
-                state = dcp_losses.like(state, live.inner.value)
+                state = text_keys.like(state, live.inner.value)
             changes.load(live, state, tree.path(index), live.load)
         for optimizer in unscheduled.values() if self.may_be_hidden else ():
             groups = optimizer.saved.groups, optimizer.saved_groups

@@ -43,7 +43,7 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.markers import RNG, PerRank, Stages
 from shardkeep.state.optimizers import saved
-from shardkeep.state.restore import dcp_losses, keys, parameter_identity
+from shardkeep.state.restore import keys, parameter_identity, text_keys
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.module_loading import ModuleLoader
 from shardkeep.state.restore.modules import ModulePlanner
@@ -107,7 +107,7 @@ class Matcher:
     def _is_missing(self, live: Node) -> bool:
         """Whether this rank should report a node that the checkpoint lacks."""
         if not isinstance(live, TensorNode):
-            return not (self._tree.lost_keys and dcp_losses.has_no_leaf(live))
+            return not (self._tree.lost_keys and text_keys.has_no_leaf(live))
         shard = self._table.local_shard(live.number)
         if shard.sharded and not shard.views:
             return False  # The ranks that hold a part of it report it.
@@ -311,7 +311,7 @@ class Matcher:
             if entry.type != containers.OPTIMIZER:
                 return self._rebuild_container(live, index, scope)
         new = self._rebuilder.value(index, live.classes if isinstance(live, ValueNode) else None)
-        return dcp_losses.like(new, live.value) if self._tree.lost_keys else new
+        return text_keys.like(new, live.value) if self._tree.lost_keys else new
 
     def _rebuild_container(self, live: ContainerNode, index: int, scope: Scope) -> Any:
         """A new container with the saved keys. Live keys of mere data may be absent from it."""
@@ -335,7 +335,7 @@ class Matcher:
             if (
                 tree.lost_keys
                 and isinstance(child, ValueNode | ContainerNode)
-                and dcp_losses.has_no_leaf(child)
+                and text_keys.has_no_leaf(child)
             ):
                 items.append((key, copy.deepcopy(child.value)))
             elif not is_data(child):
