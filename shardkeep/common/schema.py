@@ -64,6 +64,9 @@ _ORDER_SHIFT = 8
 _MOST_ORDERED_DIMENSIONS = 13
 ORDER = -1 << _ORDER_SHIFT
 """The bits of the flags that give the order in which a tensor's dimensions lay in memory."""
+TEXT_KEYS = 1 << _ORDER_SHIFT
+"""Flag of a container or a value, which has no use for the bits of `ORDER`: the keys inside it were
+stored as text, and its empty dicts were dropped. Only the reader of another format sets it."""
 
 
 def order_flags(order: Shape) -> int:
@@ -330,8 +333,8 @@ ProgressCallback = Callable[[int, int], None]
 """Is told the bytes done so far, and the total."""
 
 
-OURS, DCP = "Shardkeep", "DCP"
-"""Two of the values of `Source.format`."""
+OURS = "Shardkeep"
+"""The `Source.format` of our own checkpoints."""
 
 
 class Source(Protocol):

@@ -49,3 +49,5 @@ class Contents:
     simplified: Sequence[str] = ()
     """The names of the objects in the file that an export would replace with plain data."""
     zip_extras: ZipExtras | None = None
+    with_text_keys: frozenset[Any] | None = None
+    """If the format stores keys as text and drops empty dicts, the top-level keys it did so for."""

@@ -42,7 +42,8 @@ class ForeignSource(Source):
         self._other_extents = contents.other_extents
         self._verify_warnings = contents.verify_warnings
         with parsing(files.location):
-            self.manifest, self._values, self._handles = build_manifest(contents.tree)
+            built = build_manifest(contents.tree, with_text_keys=contents.with_text_keys)
+        self.manifest, self._values, self._handles = built
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         return [self._values[entry] for entry, _ in leaves]

@@ -17,6 +17,7 @@ from shardkeep.common.schema import (
     LARGE_BYTES,
     NUMPY,
     TENSOR,
+    TEXT_KEYS,
     VALUE,
     Encoded,
     Entry,
@@ -46,11 +47,24 @@ class BuiltManifest(NamedTuple):
     handles: dict[int, Any]
 
 
-def build_manifest(tree: Any) -> BuiltManifest:
-    """The tree's size must have been checked, since a shared container is visited at each place."""
+def build_manifest(tree: Any, *, with_text_keys: frozenset[Any] | None) -> BuiltManifest:
+    """The tree's size must have been checked, since a shared container is visited at each path."""
     builder = _Builder()
     builder.add_root(tree)
+    if with_text_keys is not None:
+        _flag_text_keys(builder.entries, with_text_keys)
     return BuiltManifest(Manifest(1, builder.entries), builder.values, builder.handles)
+
+
+def _flag_text_keys(entries: list[Entry], top_level_keys: frozenset[Any]) -> None:
+    """Set `TEXT_KEYS` on the root, and on the containers and values at or below these keys."""
+    for index, entry in enumerate(entries):
+        if entry.parent > 0:
+            has_text_keys = bool(entries[entry.parent].flags & TEXT_KEYS)
+        else:
+            has_text_keys = index == 0 or entry.key in top_level_keys
+        if has_text_keys and entry.kind != TENSOR:
+            entries[index] = entry._replace(flags=entry.flags | TEXT_KEYS)
 
 
 class _Builder:

@@ -17,7 +17,7 @@ from shardkeep.common.schema import PER_RANK, Key, join_path
 from shardkeep.errors import UsageError, some
 from shardkeep.formats import trees
 from shardkeep.state.manifest_tree import ManifestTree
-from shardkeep.state.optimizers import saved
+from shardkeep.state.optimizers import named_forms
 from shardkeep.state.values import containers
 
 Only = str | int | Iterable[str | int] | None
@@ -79,7 +79,7 @@ class Selection:
 def is_atomic(tree: ManifestTree, index: int) -> bool:
     """Whether an entry can be renamed or restored only as a whole.
 
-    That holds for a leaf, an optimizer, a `PerRank`, a tensor subclass, and a place at which the
+    That holds for a leaf, an optimizer, a `PerRank`, a tensor subclass, and a path at which the
     ranks saved different things.
     """
     children = tree.children(index)
@@ -93,7 +93,7 @@ def is_atomic(tree: ManifestTree, index: int) -> bool:
 
 
 def is_optimizer(children: dict[Key, int]) -> bool:
-    return {"state", "param_groups"} <= children.keys() or saved.is_flat(children)
+    return {"state", "param_groups"} <= children.keys() or named_forms.is_flat(children)
 
 
 def narrow(value: Any, paths: list[str], above: trees.Path) -> Any:

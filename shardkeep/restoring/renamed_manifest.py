@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardkeep.common.schema import CONTAINER, Entry, Key, Manifest, join_path
+from shardkeep.common.schema import CONTAINER, TEXT_KEYS, Entry, Key, Manifest, join_path
 from shardkeep.errors import UsageError
 from shardkeep.formats.selection import is_atomic
 from shardkeep.state.manifest_tree import ManifestTree
@@ -103,7 +103,7 @@ def _split_path(path: str, old: Keys) -> Keys:
 
 
 def _with_int_keys(keys: Keys, old_keys: set[Keys]) -> Keys:
-    """Turn a key of digits into an int, where the container at that place has that int as a key."""
+    """Turn a key of digits into an int, where the container at that path has that int as a key."""
     for depth, key in enumerate(keys):
         if type(key) is str and key.isascii() and key.isdigit() and len(key) < 19:
             as_int = (*keys[:depth], int(key))
@@ -204,7 +204,8 @@ class _Builder:
             return index
         template = _ancestor(unit, height) or self._old_containers.get(keys)
         if template is None:
-            entry = Entry(parent, keys[-1], CONTAINER, "dict", holders=0)
+            flags = self._old[unit.ancestors[-1]].flags & TEXT_KEYS
+            entry = Entry(parent, keys[-1], CONTAINER, "dict", flags=flags, holders=0)
         else:
             entry = self._old[template]._replace(parent=parent, key=keys[-1])
         index = self._index_of[keys] = self._add(entry, None)

@@ -19,13 +19,13 @@ from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import (
     COMPOSITES,
     CONTAINER,
-    DCP,
     DIFFERS,
     NUMPY,
     PARAMETER,
     PARTIAL,
     PER_RANK,
     TENSOR,
+    TEXT_KEYS,
     VALUE,
     Box,
     Encoded,
@@ -59,7 +59,6 @@ class ManifestTree:
         self.source = source
         self.entries = list(source.manifest.entries)
         """The manifest's entries, followed by any that `group` has added."""
-        self.lost_keys = source.format == DCP
         self.rank = rank
         self.borrowed: dict[int, None] = {}
         """The entries on which the ranks differed, and for which the lowest rank's copy was used.
@@ -95,9 +94,9 @@ class ManifestTree:
 
         Returns its index.
         """
-        self.entries.append(
-            Entry(parent, key, CONTAINER, "dict", holders=self.entries[parent].holders)
-        )
+        above = self.entries[parent]
+        flags = above.flags & TEXT_KEYS
+        self.entries.append(Entry(parent, key, CONTAINER, "dict", (), flags, above.holders))
         self._below[len(self.entries) - 1] = children
         return len(self.entries) - 1
 
@@ -112,6 +111,19 @@ class ManifestTree:
         entry = self.entries[index]
         return bool(entry.flags & PARTIAL) if entry.kind == TENSOR else entry.type in COMPOSITES
 
+    def is_tensor(self, index: int) -> bool:
+        """Whether the entry is a tensor of any kind, dense or a subclass."""
+        return self.entries[index].kind == TENSOR or self.is_subclass(index)
+
+    def is_container(self, index: int) -> bool:
+        """Whether the entry has children that are items, and not the parts of a tensor."""
+        return self.entries[index].kind == CONTAINER and not self.is_subclass(index)
+
+    def has_text_keys(self, index: int) -> bool:
+        """Whether the keys inside the entry were stored as text, and its empty dicts dropped."""
+        entry = self.entries[index]
+        return entry.kind != TENSOR and bool(entry.flags & TEXT_KEYS)
+
     @functools.cached_property
     def tensors(self) -> dict[str, int]:
         """The entry of each tensor and tensor subclass, by its path."""
@@ -119,9 +131,7 @@ class ManifestTree:
         for entry in self.source.manifest.entries[1:]:
             paths.append(f"{paths[entry.parent]}{entry.key!s}/")
         pairs = reversed(list(enumerate(paths)))
-        return {
-            p[:-1]: i for i, p in pairs if self.entries[i].kind == TENSOR or self.is_subclass(i)
-        }
+        return {p[:-1]: i for i, p in pairs if self.is_tensor(i)}
 
     def stored(self, index: int) -> StoredTensor:
         """A placeholder for the reader's copy of a tensor. Tied entries get the same object."""

@@ -173,6 +173,20 @@ def test_the_file_beside_lightnings_dcp_directory_is_read_too(tmp_path):
     assert state["global_step"] == 7
 
 
+def test_the_file_beside_lightnings_dcp_directory_keeps_its_own_keys(tmp_path):
+    dcp.save({"distributed": {1: 7}}, checkpoint_id=tmp_path, no_dist=True)
+    torch.save({"exact": {"1": 7}}, tmp_path / "meta.pt")
+    shardkeep.restore(tmp_path, state := {"distributed": {1: 0, 2: {}}, "exact": {1: 0, 2: {}}})
+    assert state == {"distributed": {1: 7, 2: {}}, "exact": {"1": 7}}
+
+
+def test_dcp_keys_get_their_live_types_in_a_container_that_rename_makes(tmp_path):
+    dcp.save({"1": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+    state = {"outer": {1: torch.zeros(2), "empty": {}}}
+    shardkeep.restore(tmp_path, state, rename={"": "outer/"})
+    assert_same(state, {"outer": {1: torch.ones(2), "empty": {}}})
+
+
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("bare", [True, False])
 @pytest.mark.parametrize(

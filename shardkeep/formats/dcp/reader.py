@@ -15,7 +15,7 @@ import torch
 
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import Refused, StoredTensor, Tagged
-from shardkeep.common.schema import COMPOSITES, DCP, ITEM_SIZES, PIECES, Box, Shape
+from shardkeep.common.schema import COMPOSITES, ITEM_SIZES, PIECES, Box, Shape
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.formats import limits, trees
 from shardkeep.formats.contents import Contents
@@ -37,6 +37,7 @@ from shardkeep.formats.unpickling import costs
 from shardkeep.formats.unpickling.pickled import Pickled
 from shardkeep.formats.unpickling.unpickler import Unpickler
 
+FORMAT = "DCP"
 METADATA = ".metadata"
 _LIGHTNING_FILE = "meta.pt"
 """Lightning and Fabric keep everything but models and optimizers in this torch file."""
@@ -75,12 +76,14 @@ def read(files: FileSet) -> Contents:
 
 
 def _with_lightning_file(files: FileSet, tree: Any) -> Contents:
+    keys = frozenset(tree if isinstance(tree, dict) else ())
+    contents = Contents(FORMAT, tree, with_text_keys=keys)
     location = files.location / _LIGHTNING_FILE
     try:
         if location.stat().is_folder:
-            return Contents(DCP, tree)
+            return contents
     except FileNotFoundError:
-        return Contents(DCP, tree)
+        return contents
     file = files.open(location)
     with parsing(location):
         head = FilePart(file, 0, file.size).read_at(0, 64)
@@ -90,7 +93,9 @@ def _with_lightning_file(files: FileSet, tree: Any) -> Contents:
         if not isinstance(extra.tree, dict) or any(map(costs.may_collide, extra.tree)):
             raise ValueError("it does not hold entries by name")
         tree |= {key: value for key, value in extra.tree.items() if key not in tree}
-    return dataclasses.replace(extra, format=DCP, tree=tree, simplified=(), zip_extras=None)
+    return dataclasses.replace(
+        extra, format=FORMAT, tree=tree, with_text_keys=keys, simplified=(), zip_extras=None
+    )
 
 
 def _checked_name(value: Any, budget: Budget) -> str:

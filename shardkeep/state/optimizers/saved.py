@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from shardkeep.common.records import unpack
@@ -12,11 +12,10 @@ from shardkeep.common.schema import CONTAINER, Key, Shape
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StateMismatchError, some
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
-from shardkeep.state.optimizers import stage_order
+from shardkeep.state.optimizers import named_forms, stage_order
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
-FLAT_STATE, FLAT_GROUPS = "state.", "param_groups."
 LAYERS = "._layers"
 """The key of an extra item in a stored group, which has what is known of the layers' order."""
 
@@ -60,7 +59,7 @@ class SavedOptimizer(NamedTuple):
     """The entries of its state dict other than `state` and `param_groups`."""
     is_ours: bool
     is_flat: bool = False
-    """Whether it was in DCP's flat form, which has no groups. Equal settings then make a group."""
+    """Whether it was flattened, and so has no groups. Equal settings then make a group."""
 
     def shared(self) -> dict[str, int]:
         """In torch's numbered form, the state of no parameter, such as a global step count."""
@@ -81,64 +80,26 @@ def _comparable(value: Any) -> Hashable:
     return repr(value.tolist() if hasattr(value, "tolist") else value)
 
 
-def is_flat(keys: Collection[Any]) -> bool:
-    """Whether these are the keys of DCP's flat form of an optimizer."""
-    prefixes = FLAT_STATE, FLAT_GROUPS
-    are_flat = all(type(key) is str and key.startswith(prefixes) for key in keys)
-    return are_flat and any(key.startswith(FLAT_GROUPS) for key in keys)
-
-
-def flat_groups(keys: Iterable[Any]) -> dict[str, list[str]]:
-    """For each parameter of the flat form, the names of its settings."""
-    found: dict[str, list[str]] = defaultdict(list)
-    for key in keys:
-        if key.startswith(FLAT_GROUPS):
-            name, _, option = key.removeprefix(FLAT_GROUPS).rpartition(".")
-            found[name].append(option)
-    return dict(found)
-
-
-def _unflattened(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer:
-    children: dict[Any, int] = tree.children(index)
+def _read_flat(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer:
     groups: dict[Hashable, Group] = {}
-    settings = flat_groups(children)
-    for name, names in settings.items():
-        entries = {option: children[f"{FLAT_GROUPS}{name}.{option}"] for option in sorted(names)}
-        options = {k: tree.read_now(at, decoder) for k, at in entries.items() if k != "param_names"}
+    for name, entries in named_forms.flat_settings(tree.children(index)).items():
+        options = {
+            option: tree.read_now(entries[option], decoder)
+            for option in sorted(entries.keys() - {"param_names"})
+        }
         new = Group([], options, len(groups), len(groups), tree.entries[index].holders)
         groups.setdefault(_comparable(options), new).parameters.append(Parameter(name))
-    by_parameter: dict[str, dict[str, int]] = defaultdict(dict)
-    for key, at in children.items():
-        if key.startswith(FLAT_STATE):
-            rest = name = key.removeprefix(FLAT_STATE)
-            while name not in settings and "." in name:
-                name = name.rpartition(".")[0]
-            by_parameter[name][rest[len(name) + 1 :]] = at
-    state: dict[Key, int] = {
-        name: _nested(tree, index, FLAT_STATE + name, it) for name, it in by_parameter.items()
-    }
-    return SavedOptimizer(list(groups.values()), state, {}, False, True)
-
-
-def _nested(tree: ManifestTree, parent: int, key: str, flat: dict[str, int]) -> int:
-    """Add nested dicts to the tree for entries with dotted keys, and return the outermost."""
-    below: dict[str, dict[str, int]] = defaultdict(dict)
-    for path, at in flat.items():
-        below[path.partition(".")[0]][path.partition(".")[2]] = at
-    children: dict[Key, int] = {
-        name: it[""] if "" in it else _nested(tree, parent, f"{key}.{name}", it)
-        for name, it in below.items()
-    }
-    return tree.group(parent, key, children)
+    state = named_forms.nest_flat_state(tree, index)
+    return SavedOptimizer(list(groups.values()), state, {}, is_ours=False, is_flat=True)
 
 
 def read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | None:
-    """Read an optimizer in our form, torch's or DCP's.
+    """Read an optimizer in our form, torch's stock form, or one of the `named_forms`.
 
     Returns None if the entry is none of these.
     """
-    if is_flat(tree.children(index)):
-        return _renamed(_unflattened(tree, index, decoder), tree)
+    if named_forms.is_flat(tree.children(index)):
+        return _renamed(_read_flat(tree, index, decoder), tree)
     return (found := _read(tree, index, decoder)) and _renamed(found, tree)
 
 
@@ -194,7 +155,7 @@ def _read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | 
     return SavedOptimizer(groups, {} if state is None else tree.children(state), rest, is_ours)
 
 
-def _group(options: dict[str, Any], place: Any, tree: ManifestTree, index: int) -> Group:
+def _group(options: dict[str, Any], numbers: Any, tree: ManifestTree, index: int) -> Group:
     listed = options.pop("params")
     if isinstance(listed, bytes):
         parameters = [Parameter(key, tuple(shape), dtype) for key, shape, dtype in unpack(listed)]
@@ -204,7 +165,7 @@ def _group(options: dict[str, Any], place: Any, tree: ManifestTree, index: int) 
         raise TypeError("a parameter's name is neither a str nor an int")
     if labels := options.pop("param_names", None):
         parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
-    position, number = map(int, place)
+    position, number = map(int, numbers)
     has_stages, siblings = unpack(options.pop(LAYERS)) if LAYERS in options else (False, ())
     return Group(
         parameters,
@@ -294,39 +255,7 @@ def build(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int
     if tree.entries[index].kind == CONTAINER and tree.entries[index].type == containers.OPTIMIZER:
         return _numbered(tree, index, decoder, child)
     built = tree.build(index, decoder, child)
-    return _with_new_names(built, tree) if type(built) is dict else built
-
-
-def _with_new_names(built: dict[Any, Any], tree: ManifestTree) -> dict[Any, Any]:
-    """If this is another tool's optimizer state dict, apply `rename=` to its parameters' names."""
-
-    def new(name: Any) -> Any:
-        return tree.source.parameter_name(name, is_path=False) if type(name) is str else name
-
-    if is_flat(built):
-        names, renamed = flat_groups(built), {}
-        for key, value in built.items():
-            prefix = FLAT_STATE if key.startswith(FLAT_STATE) else FLAT_GROUPS
-            name = key.removeprefix(prefix)
-            while name not in names and "." in name:
-                name = name.rpartition(".")[0]
-            if (other := new(name)) is not None:
-                renamed[prefix + other + key[len(prefix + name) :]] = value
-        return renamed
-    state, groups = built.get("state"), built.get("param_groups")
-    if type(state) is not dict or type(groups) is not list:
-        return built
-    for group in groups:
-        if type(group) is dict and type(listed := group.get("params")) is list:
-            labels = group.get("param_names")
-            labels = labels if type(labels) is list and len(labels) == len(listed) else listed
-            kept = [pair for pair in zip(listed, labels, strict=True) if new(pair[1]) is not None]
-            for key in set(map(str, listed)) - {str(key) for key, _ in kept}:
-                state.pop(int(key) if key.isdigit() else key, None)
-            group["params"] = [new(key) for key, _ in kept]
-            if labels is not listed:
-                group["param_names"] = [new(label) for _, label in kept]
-    return built | {"state": {new(key): entry for key, entry in state.items()}}
+    return named_forms.with_new_names(built, tree.source) if type(built) is dict else built
 
 
 def _numbered(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:

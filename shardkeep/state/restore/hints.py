@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from shardkeep.common.schema import TENSOR, Shape
+from shardkeep.common.schema import Shape
 from shardkeep.errors import some
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.subclasses.saved import shape_at
@@ -17,7 +17,7 @@ _SEPARATOR = re.compile("[./]")
 
 def _tensors(tree: ManifestTree, index: int, prefix: str) -> Iterator[tuple[str, Shape]]:
     for key, at in tree.children(index).items():
-        if tree.entries[at].kind == TENSOR or tree.is_subclass(at):
+        if tree.is_tensor(at):
             yield f"{prefix}{key!s}", shape_at(tree, at)
         else:
             yield from _tensors(tree, at, f"{prefix}{key!s}/")

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from shardkeep.common.schema import DIFFERS, TENSOR, VALUE, Key
+from shardkeep.common.schema import DIFFERS, VALUE, Key
 from shardkeep.state.live import (
     ContainerNode,
     NamedParameter,
@@ -38,7 +38,7 @@ def of_top(live: Node, tree: ManifestTree, decoder: Decoder) -> tuple[Node, Keys
     """
     if not isinstance(live, ContainerNode):
         return live, None
-    tops = with_live_key_types(tree.children(0), live, tree, decoder)
+    tops = with_live_key_types(tree.children(0), 0, live, tree, decoder)
     if len(live.children) == 1 and not live.children.keys() & tops.keys():
         (only,) = live.children.values()
         if isinstance(only, ObjectNode) and only.modules:
@@ -51,22 +51,18 @@ def of_top(live: Node, tree: ManifestTree, decoder: Decoder) -> tuple[Node, Keys
         if key not in tops and isinstance(child, ObjectNode) and child.modules:
             assert isinstance(child.inner, ContainerNode)
             if child.inner.children.keys() & (tops.keys() - entries.keys()):
-                tensors = (k for k, i in tops.items() if _is_tensor(tree, i) and k not in entries)
+                tensors = (k for k, i in tops.items() if tree.is_tensor(i) and k not in entries)
                 spread = {k: tops[k] for k in (*tensors, *child.inner.children) if k in tops}
                 entries[key] = tree.group(0, key, spread)
                 break
     return live, entries
 
 
-def _is_tensor(tree: ManifestTree, index: int) -> bool:
-    return tree.entries[index].kind == TENSOR or tree.is_subclass(index)
-
-
 def with_live_key_types(
-    saved: Keys, live: ContainerNode, tree: ManifestTree, decoder: Decoder
+    saved: Keys, index: int, live: ContainerNode, tree: ManifestTree, decoder: Decoder
 ) -> Keys:
-    """A container's saved keys, with the types of the live ones if the source has lost those."""
-    if not tree.lost_keys or live.tag in containers.SEQUENCES:
+    """The saved keys of the container at `index`, with the live ones' types if they are text."""
+    if not tree.has_text_keys(index) or live.tag in containers.SEQUENCES:
         return saved
     own = {decoder.key(key): key for key in live.children}
     spell = text_keys.speller(own)

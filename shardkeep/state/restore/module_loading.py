@@ -38,7 +38,7 @@ class _Keys(NamedTuple):
 
 
 class ModuleLoader:
-    """Loads the module at one place of the state, or each of its pipeline stages.
+    """Loads the module at one path of the state, or each of its pipeline stages.
 
     Args:
         prefix: The module's path, as it begins the paths of its entries.
@@ -90,8 +90,8 @@ class ModuleLoader:
             _drop_filled_parameters(module, given)
         with _frozen_entries(module) as frozen, self._keeping_parameters(module):
             raw = _raw_state_dict(module, frozen | given)
-            # A source with no versions and the live names is loaded as `dcp.load` would load it,
-            # under the live versions. One with other names is loaded as by `torch.load`, with none.
+            # A source with no versions and the live names is loaded under the live versions.
+            # One with other names is loaded as after `torch.load`, with none.
             if self._has_versions or not has_other_names:
                 _set_versions(raw, module, other_versions)
             keys = _call(module, raw, strict=self._report.is_strict)

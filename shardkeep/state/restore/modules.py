@@ -15,7 +15,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
-from shardkeep.common.schema import CONTAINER, PARTIAL, TENSOR, Key
+from shardkeep.common.schema import PARTIAL, Key
 from shardkeep.errors import some
 from shardkeep.state.capture import Captured
 from shardkeep.state.custom_loading import is_below, outermost_prefix
@@ -65,7 +65,7 @@ class ModulePlanner:
     def _plan(self, live: ObjectNode, index: int) -> ModulePlan:
         tree, state_dict = self._tree, live.inner
         assert isinstance(state_dict, ContainerNode)
-        if tree.entries[index].kind != CONTAINER or tree.is_subclass(index):
+        if not tree.is_container(index):
             return ModulePlan({})
         children = state_dict.children
         plan = ModulePlan(
@@ -118,16 +118,13 @@ class ModulePlanner:
             prefix = outermost_prefix(key, loading.checks_keys)
             if prefix is None or key in module.left_out or module.is_in_absent_layer(key):
                 continue
-            votes.append(prefix not in with_shards or not self._is_tensor(plan.entries[key]))
+            votes.append(prefix not in with_shards or not self._tree.is_tensor(plan.entries[key]))
         self._note_unconvertible(module, sharded, plan)
 
     def _is_sharded(self, live: Node) -> bool:
         if not isinstance(live, TensorNode):
             return False
         return isinstance(live.value, DTensor) or self._table.metadata(live.number).sharded
-
-    def _is_tensor(self, index: int) -> bool:
-        return self._tree.entries[index].kind == TENSOR or self._tree.is_subclass(index)
 
     def _address(self, live: Node) -> Hashable:
         """A key that is equal for tied tensors. None for anything that is no tensor."""
@@ -145,7 +142,7 @@ class ModulePlanner:
 
     def _note_other_shape(self, module: ModuleState, key: Key, live: Node, index: int) -> bool:
         """Whether the saved shape differs. An optimizer must know if a parameter may be resized."""
-        if not (isinstance(live, TensorNode) and self._is_tensor(index)):
+        if not (isinstance(live, TensorNode) and self._tree.is_tensor(index)):
             return False
         shape = shape_at(self._tree, index)
         if torch.nn.parameter.is_lazy(live.value) or shape == tuple(live.value.shape):

@@ -1,8 +1,4 @@
-"""Gives a saved optimizer to an object that has DCP's form of one, from `get_state_dict`.
-
-That form names parameters instead of numbering them. It is nested like a stock state dict, or
-flat, with keys such as `state.head.weight.exp_avg` and `param_groups.head.weight.lr`.
-"""
+"""Converts a saved optimizer for an object whose state has one in a form of `named_forms`."""
 
 from __future__ import annotations
 
@@ -12,34 +8,24 @@ from typing import Any
 
 from shardkeep.common.schema import CONTAINER
 from shardkeep.state.live import ContainerNode, NamedParameter, Node
-from shardkeep.state.optimizers import saved
-from shardkeep.state.optimizers.saved import FLAT_GROUPS, FLAT_STATE, SavedOptimizer, same_options
+from shardkeep.state.optimizers import named_forms, saved
+from shardkeep.state.optimizers.named_forms import FLAT_GROUPS, FLAT_STATE
+from shardkeep.state.optimizers.saved import SavedOptimizer, same_options
 from shardkeep.state.restore import keys
 from shardkeep.state.restore.rebuild import Rebuilder
 
 Visit = Callable[[Node, int], Any]
 
 
-def _names(value: Any) -> list[list[str]] | None:
-    """The parameters of each group, if this is DCP's form. A flat one has a group for each."""
-    if type(value) is not dict:
-        return None
-    if saved.is_flat(value):
-        return [[name] for name in saved.flat_groups(value)]
-    groups = value.get("param_groups")
-    if type(groups) is not list or type(value.get("state")) is not dict:
-        return None
-    names = [group.get("params") if type(group) is dict else None for group in groups]
-    is_named = all(type(it) is list and all(type(name) is str for name in it) for it in names)
-    return names if is_named and any(names) else None  # type: ignore[return-value]
-
-
 def converted(live: ContainerNode, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
     """The saved optimizer in the live one's form. None unless both are optimizers, in two forms."""
     tree = rebuilder.tree
-    if tree.entries[index].kind != CONTAINER or (groups := _names(live.value)) is None:
+    if (
+        tree.entries[index].kind != CONTAINER
+        or (groups := named_forms.parameter_names(live.value)) is None
+    ):
         return None
-    stored, is_flat = saved.read(tree, index, rebuilder.decoder), saved.is_flat(live.value)
+    stored, is_flat = saved.read(tree, index, rebuilder.decoder), named_forms.is_flat(live.value)
     if stored is None:
         return None
     is_named = all(type(p.key) is str for group in stored.groups for p in group.parameters)

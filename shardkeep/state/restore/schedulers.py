@@ -27,7 +27,7 @@ class Schedulers:
         changes: Changes,
     ) -> None:
         """Queue each scheduler's load. `optimizers` is keyed by the `id`s of each one's stages."""
-        # The groups of DCP's flat form were not saved, so there the lists stay in their order.
+        # A flattened optimizer was saved without groups, so there the lists stay in their order.
         unscheduled = {key: it for key, it in optimizers.items() if not it.saved.is_flat}
         grouped, tree = dict(unscheduled), self._tree
         for live, index in self.waiting:
@@ -40,7 +40,7 @@ class Schedulers:
             self.may_be_hidden |= key not in optimizers
             if state is None:
                 state = as_saved(live.inner, index)
-            elif tree.lost_keys:
+            elif tree.has_text_keys(index):
                 state = text_keys.like(state, live.inner.value)
             changes.load(live, state, tree.path(index), live.load)
         for optimizer in unscheduled.values() if self.may_be_hidden else ():

@@ -12,7 +12,6 @@ from shardkeep.common.schema import (
     NUMPY,
     ORDER,
     PARAMETER,
-    TENSOR,
     order_flags,
 )
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
@@ -46,7 +45,7 @@ class TensorMatcher:
     def in_place(self, live: TensorNode, index: int, scope: Scope) -> Any:
         """Fill the live tensor, whose shape must fit. A lazy or expanded one is replaced."""
         entry = self._tree.entries[index]
-        if entry.kind != TENSOR and not self._tree.is_subclass(index):
+        if not self._tree.is_tensor(index):
             return self._rebuilder.mismatch(live, index, "is a tensor")
         if is_lazy(live.value):
             if not scope.modules:

@@ -1,6 +1,6 @@
-"""Makes up for what DCP loses: it turns keys into strings, and drops empty dicts.
+"""Restores the entries that are flagged `TEXT_KEYS`.
 
-As in `dcp.load`, the live state supplies both.
+Their keys were stored as text, and their empty dicts were dropped. The live state supplies both.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _INT = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def is_dropped(value: Any) -> bool:
-    """Whether DCP stores nothing at all for it."""
+    """Whether the value consists of empty dicts alone, so that nothing was stored for it."""
     if isinstance(value, dict):
         return all(map(is_dropped, value.values()))
     return type(value) is list and bool(value) and all(map(is_dropped, value))

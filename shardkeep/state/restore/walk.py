@@ -23,7 +23,6 @@ from torch.nn.parameter import is_lazy
 from shardkeep.common.schema import (
     CONTAINER,
     NUMPY,
-    TENSOR,
     Key,
     join_path,
 )
@@ -104,10 +103,16 @@ class Matcher:
         )
         return list(self._optimizers.values())
 
+    def _note_absent(self, index: int, key: Key, live: Node) -> None:
+        """Record that the container at `index` lacks a live key, unless it could not have it."""
+        if not (self._tree.has_text_keys(index) and text_keys.has_no_leaf(live)):
+            path = join_path([self._tree.path(index), key] if index else [key])
+            self._absent.append((path, live))
+
     def _is_missing(self, live: Node) -> bool:
         """Whether this rank should report a node that the checkpoint lacks."""
         if not isinstance(live, TensorNode):
-            return not (self._tree.lost_keys and text_keys.has_no_leaf(live))
+            return True
         shard = self._table.local_shard(live.number)
         if shard.sharded and not shard.views:
             return False  # The ranks that hold a part of it report it.
@@ -129,17 +134,19 @@ class Matcher:
             and not is_plain(live)
             and entry.type != containers.OPTIMIZER
         ):
-            if entry.kind != CONTAINER or self._tree.is_subclass(index):
+            if not self._tree.is_container(index):
                 return self._rebuilder.mismatch(live, index, "holds tensors")
-            entries = self._with_live_key_types(self._tree.children(index), live)
+            entries = self._with_live_key_types(self._tree.children(index), index, live)
             if containers.METADATA not in live.children:
                 entries.pop(containers.METADATA, None)
             return self._container_in_place(live, index, entries, scope)
         new = self._rebuild(live, index, scope._replace(in_value=True))
         return self._updater.update(live.value, new)
 
-    def _with_live_key_types(self, entries: keys.Keys, live: ContainerNode) -> keys.Keys:
-        return keys.with_live_key_types(entries, live, self._tree, self._rebuilder.decoder)
+    def _with_live_key_types(
+        self, entries: keys.Keys, index: int, live: ContainerNode
+    ) -> keys.Keys:
+        return keys.with_live_key_types(entries, index, live, self._tree, self._rebuilder.decoder)
 
     def _per_rank(
         self, live: PerRankNode, index: int, scope: Scope, visit: Callable[[Node, int, Scope], Any]
@@ -188,8 +195,7 @@ class Matcher:
         for key, child in children.items():
             at = entries.get(key)
             if at is None:
-                path = join_path([self._tree.path(index), key] if index else [key])
-                self._absent.append((path, child))
+                self._note_absent(index, key, child)
                 continue
             # A module takes containers and extra state with its own code, so they are rebuilt.
             is_rebuilt = of_module and (
@@ -213,7 +219,7 @@ class Matcher:
             self._schedulers.waiting.append((live, index))
             return live.value
         if live.modules:
-            if entry.kind != CONTAINER or self._tree.is_subclass(index):
+            if not self._tree.is_container(index):
                 return self._rebuilder.mismatch(live, index, "is a module")
             self._module(live, index, scope._replace(modules=live.modules))
             return live.value
@@ -275,8 +281,7 @@ class Matcher:
 
     def _fresh_entry(self, key: Key, live: Node, index: int, scope: Scope) -> Any:
         """A new value for an entry of a module's state dict, whatever its saved shape is."""
-        is_tensor = self._tree.entries[index].kind == TENSOR or self._tree.is_subclass(index)
-        is_tensor &= not str(key).endswith(EXTRA_STATE)
+        is_tensor = self._tree.is_tensor(index) and not str(key).endswith(EXTRA_STATE)
         if not (isinstance(live, TensorNode) and is_tensor) or is_lazy(live.value):
             return self._rebuild(live, index, scope)
         if not self._rebuilder.take(index):
@@ -297,27 +302,27 @@ class Matcher:
             return self._object(live, index, scope)
         if isinstance(live, OptimizerNode):
             return self._optimizer(live, index, reuses_state=scope.is_stock)
-        is_subclass = self._tree.is_subclass(index)
-        if isinstance(live, TensorNode) and (entry.kind == TENSOR or is_subclass):
+        if isinstance(live, TensorNode) and self._tree.is_tensor(index):
             return self._tensors.rebuilt(live, index, scope, of_module=of_module)
         if isinstance(live, TensorNode) and (
             self._table.metadata(live.number).sharded or isinstance(live.value, DTensor)
         ):
             return self._rebuilder.mismatch(live, index, "is a sharded tensor")
-        if isinstance(live, ContainerNode) and entry.kind == CONTAINER and not is_subclass:
+        if isinstance(live, ContainerNode) and self._tree.is_container(index):
             visit = functools.partial(self._rebuild, scope=scope)
             if (named := converted(live, index, self._rebuilder, visit)) is not None:
                 return named
             if entry.type != containers.OPTIMIZER:
                 return self._rebuild_container(live, index, scope)
         new = self._rebuilder.value(index, live.classes if isinstance(live, ValueNode) else None)
-        return text_keys.like(new, live.value) if self._tree.lost_keys else new
+        return text_keys.like(new, live.value) if self._tree.has_text_keys(index) else new
 
     def _rebuild_container(self, live: ContainerNode, index: int, scope: Scope) -> Any:
         """A new container with the saved keys. Live keys of mere data may be absent from it."""
         tree = self._tree
+        has_text_keys = tree.has_text_keys(index)
         entries, of_other_ranks = keys.of_object(live, tree, index, self._world_size)
-        entries = self._with_live_key_types(entries, live)
+        entries = self._with_live_key_types(entries, index, live)
         self._mismatches.passed_over.update(of_other_ranks)
         items, undecided, of_module = [], [], is_state_dict(live)
         for key, at in entries.items():
@@ -333,16 +338,16 @@ class Matcher:
             if key in entries or key == containers.METADATA:
                 continue
             if (
-                tree.lost_keys
+                has_text_keys
                 and isinstance(child, ValueNode | ContainerNode)
                 and text_keys.has_no_leaf(child)
             ):
                 items.append((key, copy.deepcopy(child.value)))
             elif not is_data(child):
-                self._absent.append((join_path([tree.path(index), key]), child))
+                self._note_absent(index, key, child)
                 items.append((key, child.value))
         is_as_live = (
-            tree.lost_keys and tree.entries[index].type == "dict" and isinstance(live.value, dict)
+            has_text_keys and tree.entries[index].type == "dict" and isinstance(live.value, dict)
         )
         built = self._rebuilder.container(index, items, live.value, live if is_as_live else None)
         self.undecided += [(built, key, at) for key, at in undecided]
