@@ -84,7 +84,7 @@ def order_in(flags: int, dimensions: int) -> Shape:
 
 
 SUBCLASS, SPARSE, QUANTIZED, PIECES = "subclass", "sparse", "quantized", "pieces"
-COMPOSITES = (SUBCLASS, SPARSE, QUANTIZED, PIECES)
+TENSOR_TAGS = (SUBCLASS, SPARSE, QUANTIZED, PIECES)
 """The tags of the containers that stand for one tensor that has several inner tensors."""
 OWN_MEMORY = ".data"
 """The part that has the elements of a subclass which wraps no other tensor."""

@@ -103,7 +103,7 @@ def shards_in_mesh_order(dtensor_spec: Any) -> bool:
 
 def is_parameter(tensor: torch.Tensor) -> bool:
     """`isinstance(tensor, Parameter)`, in a quarter of the time."""
-    return getattr(tensor, "_is_param", False) or _Parameter in type(tensor).__mro__
+    return _Parameter in type(tensor).__mro__ or getattr(tensor, "_is_param", False)
 
 
 def is_only_zeros(tensor: torch.Tensor) -> bool:
@@ -344,7 +344,7 @@ def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
 class FlatPart(NamedTuple):
     """What this rank has of one original parameter, inside an FSDP1 flat parameter."""
 
-    places: list[tuple[torch.nn.Module, str]]
+    owners: list[tuple[torch.nn.Module, str]]
     """The module and attribute that the parameter had; several if it is tied."""
     shape: Shape
     first: int
@@ -384,7 +384,7 @@ def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
     for i, (info, shape, here) in enumerate(
         zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
     ):
-        places = [(info.module, info.param_name)] + [
+        owners = [(info.module, info.param_name)] + [
             (shared.module, shared.param_name)
             for shared in flat._shared_param_infos
             if shared.prim_module is info.module and shared.prim_param_name == info.param_name
@@ -397,7 +397,7 @@ def flat_parts(wrapper: Any) -> Iterator[FlatPart]:
         original = flat._params[i] if flat._params is not None else None
         parameter = flat if original is None else original
         yield FlatPart(
-            places=places,
+            owners=owners,
             shape=tuple(shape),
             first=first,
             length=length,

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import Inline, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import (
-    COMPOSITES,
     CONTAINER,
     LARGE_BYTES,
     NUMPY,
     TENSOR,
+    TENSOR_TAGS,
     TEXT_KEYS,
     VALUE,
     Encoded,
@@ -96,7 +96,7 @@ class _Builder:
         """
         needs_entries, arrays, entries = False, 0, 1 + len(container)
         if type(container) is Tagged:
-            needs_entries = container.tag in COMPOSITES
+            needs_entries = container.tag in TENSOR_TAGS
             if container.detail[-1:] == (UNKNOWN_CLASS,):
                 self._unknown_class[id(container)] = container.detail
         for item in container.values() if isinstance(container, dict) else container:
@@ -167,7 +167,7 @@ class _Builder:
         self.entries.append(Entry(parent, key, VALUE, decoding.REFUSED, (name,)))
 
     def _add_container(self, parent: int, key: Key, container: Any) -> None:
-        is_tensor = type(container) is Tagged and container.tag in COMPOSITES
+        is_tensor = type(container) is Tagged and container.tag in TENSOR_TAGS
         if is_tensor and id(container) in self._with_refused:  # A tensor cannot be read in part.
             path, part = next(it for it in trees.leaves(container) if type(it[1]) is Refused)
             self._add_refused(

@@ -16,7 +16,7 @@ from shardkeep.state.restore.match import Match
 
 
 class Masks(NamedTuple):
-    """Sets of nodes, as they are numbered before any renaming, which may differ between ranks."""
+    """Sets of entries, as they are numbered before any renaming, which may differ between ranks."""
 
     taken: bytes
     passed_over: bytes
@@ -51,7 +51,7 @@ class Differences(NamedTuple):
     order: Sequence[str]
     """In which to load the objects; empty if every rank has that order anyway."""
     elsewhere: bytes | None
-    """Of the nodes that some rank is undecided on, those that other ranks' objects have."""
+    """Of the entries that some rank is undecided on, those that other ranks' objects have."""
     takes_all: bool
     """Whether the job reads every entry of the checkpoint."""
 
@@ -101,14 +101,14 @@ def _members(mask: Any) -> list[int]:
 
 
 def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
-    """A node is unexpected only if no rank takes it: pipeline stages pass over each other's."""
+    """An entry is unexpected only if no rank takes it: pipeline stages pass over each other's."""
     taken, passed_over, has_live_key, undecided = (
         functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
         for masks in zip(*(it.masks for it in ranks), strict=True)
     )
     missing = tuple(dict.fromkeys(path for it in ranks for path in it.missing))
     fills = any(it.fills for it in ranks)
-    hints = [stranger for it in ranks for stranger in it.hints] if missing else []
+    hints = [hint for it in ranks for hint in it.hints] if missing else []
     hint, has_remedy = max(hints, key=operator.itemgetter(1), default=("", False))
     order = list(dict.fromkeys(path for it in ranks for path in it.loads))
     return Differences(

@@ -11,10 +11,10 @@ from typing import Any
 
 from shardkeep.common import boxes, devices
 from shardkeep.common.schema import (
-    COMPOSITES,
     CONTAINER,
     OURS,
     TENSOR,
+    TENSOR_TAGS,
     BufferFingerprints,
     BulkRead,
     Checkpoint,
@@ -235,7 +235,7 @@ def _require_dict(source: Source) -> None:
     root = source.manifest.entries[0]
     if root.type == REFUSED:
         plain_tree(source, Selection(None))  # This raises the error that names the object.
-    if root.kind != CONTAINER or root.type in ("list", "tuple", *COMPOSITES):
+    if root.kind != CONTAINER or root.type in ("list", "tuple", *TENSOR_TAGS):
         raise UsageError(
             f"{source.checkpoint.path} holds no dict, so it is not a state. `load` and `export` "
             "read it, without `rename=`."

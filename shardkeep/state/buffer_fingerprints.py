@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from shardkeep.common import records, tensor_bytes
 from shardkeep.common.schema import BufferFingerprints
-from shardkeep.state.modules import ModuleState
+from shardkeep.state.pending_tensors import Modules
 
 _MAX_ELEMENTS = 4096
 """A larger buffer, such as a mask, is sampled at about this many evenly spaced elements."""
-
-Modules = Iterable[tuple[tuple[Any, ...], ModuleState]]
 
 
 def _sample(buffer: torch.Tensor) -> torch.Tensor:

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardkeep.common import tensor_bytes, torch_private
-from shardkeep.common.placeholders import Refused, StoredTensor
+from shardkeep.common import torch_private
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
-from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some
+from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError
 from shardkeep.state import generators, handlers, shards
 from shardkeep.state.live import (
     ContainerNode,
@@ -32,6 +31,7 @@ from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable, ke
 from shardkeep.state.modules import ModuleState, joined_entries
 from shardkeep.state.optimizers import by_name, discovery, omissions, schedulers
 from shardkeep.state.optimizers.parameters import ParameterNames
+from shardkeep.state.pending_tensors import Path, PendingTensors
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.state_dicts import StateDicts
@@ -41,7 +41,6 @@ from shardkeep.state.values import buffer_list, containers, decoding, encoding
 
 _TENSORS = (torch.Tensor, Sharded)
 _COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _MAX_PLAIN_NODES = 1024
 """A dict with no tensors and more nodes than this is stored as one encoded value.
 
@@ -51,8 +50,6 @@ _MAX_ARRAY_NODES = 256
 """A sequence with no tensor and more small NumPy arrays than this is one encoded value too."""
 _SCALARS = {type(None), bool, int, float}
 _SEQUENCES = {list, tuple, deque}
-
-Path = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -94,11 +91,7 @@ class _Capturer:
         self._table = TensorTable(world_size, restoring=restoring)
         self._subclass_layout = SubclassLayout(self._table.shard_finder)
         self._generators: list[tuple[PerRankNode, list[Any]]] = []
-        self._tensor_nodes: list[TensorNode] = []
-        self._tensors: list[Any] = []
-        """By tensor number, the object that the tensor table is to be filled from."""
-        self._locations: list[tuple[Path, Any, Any]] = []
-        """By tensor number: the path of its container, its key there, and the live object."""
+        self._tensors = PendingTensors(self._table)
         self._modules: list[tuple[Path, ModuleState]] = []
         self._optimizers: list[tuple[OptimizerNode, list[Any], bool]] = []
         self._schedulers: list[tuple[ObjectNode, list[Any]]] = []
@@ -113,7 +106,7 @@ class _Capturer:
         self._state_dicts.call_all(dict(split.items) if split else state)
         try:
             root = self._branch(state, split) if split else self.expand(state)
-            self._replace_unsharded()
+            self._tensors.replace_unsharded(self._modules)
             # Addresses are read only now, because one object's `state_dict` may move the memory of
             # another's tensors.
             self._fill_table()
@@ -145,43 +138,23 @@ class _Capturer:
             own.inner = ObjectNode(own.value, inner, functools.partial(generators.load, held))
         self._fill_table()
 
-    def _replace_unsharded(self) -> None:
-        """Replace FSDP2's temporary unsharded parameters with the sharded ones.
-
-        Between a forward and a backward pass, a module's attributes are those temporary copies.
-        """
-        modules = {path for path, _ in self._modules}
-        places = enumerate(self._locations)
-        bare = [n for n, (at, _, it) in places if type(it) in _PLAIN_TENSORS and at not in modules]
-        copies = torch_private.unsharded_copies() if bare else {}
-        for number in bare if copies else ():
-            path, key, tensor = self._locations[number]
-            if tensor.layout is torch.strided and torch_private.storage_id(tensor) in copies:
-                whole, sharded, module = copies[torch_private.storage_id(tensor)]
-                if (tensor.shape, tensor.stride()) != (whole.shape, whole.stride()):
-                    self._path = [*path, key]
-                    raise Refusal("a view of a temporary FSDP2 copy", "Use shardkeep.Trainable.")
-                if self._restoring:
-                    module.reshard()
-                self._tensors[number], self._locations[number] = sharded, (path, key, sharded)
-                self._tensor_nodes[number].flags |= PARAMETER
-
     def _fill_table(self, known: containers.Classes | None = None) -> None:
         """Add the pending tensors to the table. Each subclass found adds its inner tensors.
 
         If `known` is given, a subclass that needs a class outside it is refused.
         """
-        while len(self._table) < len(self._tensors):
+        while len(self._table) < len(self._tensors.nodes):
             before = len(self._table.subclasses)
-            self._extend_table()
+            self._path = []  # A refusal brings the tensor's whole path.
+            self._tensors.extend_table(self._modules)
             for number in self._table.subclasses[before:]:
                 self._flatten_subclass(number, known)
 
     def _flatten_subclass(self, number: int, known: containers.Classes | None) -> None:
-        (above, key, _), dense = self._locations[number], self._tensor_nodes[number]
+        (above, key, _), dense = self._tensors.locations[number], self._tensors.nodes[number]
         self._path, self._per_rank, needed = [*above, key], False, containers.Classes()
         self._above = [0] * len(self._path)
-        parts, flags = self._subclass_layout.describe(self._tensors[number], needed)
+        parts, flags = self._subclass_layout.describe(self._tensors.memories[number], needed)
         if known is not None:
             require_known(needed, known)
         containers.add(needed, self._classes)
@@ -191,33 +164,24 @@ class _Capturer:
             if isinstance(part, TensorNode):
                 part.flags = dense.flags
 
-    def _extend_table(self) -> None:
-        try:
-            self._table.extend(self._tensors[len(self._table) :])
-        except Refusal as refusal:
-            above, key, _ = self._locations[len(self._table)]
-            self._path = [*above, key]
-            around = (state for path, state in self._modules if above[: len(path)] == path)
-            if unsaved := [name for state in around for name in state.unsaved_on_meta()]:
-                refusal.remedy += (
-                    f" Then compute {some(unsaved)} again: no checkpoint holds a non-persistent "
-                    "buffer, and `to_empty` leaves garbage in it."
-                )
-            raise
-
     def _name_optimizers(self) -> None:
         """Key each optimizer's state by parameter name, and link each scheduler to its optimizer.
 
         This follows the walk, because a parameter's name may come from any other entry.
         """
         stages = [stage for optim, _, _ in self._optimizers for stage in optim.stages]
-        names = ParameterNames(stages, self._modules, self._locations)
+        locations = self._tensors.locations
+        names = ParameterNames(stages, self._modules, locations)
         for optim, path, own in self._optimizers:
             self._path, self._per_rank = path, own
             optim.by_name = by_name.branch(
-                optim, names, self._expand_at, None if own else self._cut, self._modules
+                optim,
+                names,
+                self._expand_at,
+                None if own else self._tensors.set_shard,
+                self._modules,
             )
-            self._warnings += omissions.of(optim, _joined(*path), self._modules, self._locations)
+            self._warnings += omissions.of(optim, _joined(*path), self._modules, locations)
         by_groups: dict[Hashable, tuple[OptimizerNode, list[Any]]] = {}
         for optim, path, _ in self._optimizers if self._schedulers else ():
             key = discovery.groups_of(stage.optimizer for stage in optim.stages)
@@ -225,10 +189,6 @@ class _Capturer:
         for stateful, path in self._schedulers:
             self._path = path
             self._link(stateful, by_groups.get(discovery.groups_of(stateful.schedules)))
-
-    def _cut(self, live: TensorNode, shard: LocalShard) -> None:
-        """Record that an optimizer's state tensor is a shard of a larger tensor."""
-        self._tensors[live.number] = shard
 
     def expand(self, value: Any) -> Node:
         if type(value) in _SCALARS:
@@ -247,13 +207,6 @@ class _Capturer:
             if self._per_rank:
                 raise Refusal("an FSDP1 parameter inside PerRank", "Leave out the PerRank.")
             return self._dense(value, value)
-        if isinstance(value, StoredTensor):
-            shard = LocalShard(
-                tensor_bytes.dtype_of(value.dtype), value.shape, (), (), stored=value
-            )
-            return self._dense(value, shard)
-        if type(value) is Refused:
-            return ValueNode(value, buffer_list.joined((decoding.REFUSED, value.name)))
         if decoding.is_numeric_array(value):
             return self._dense(value, shards.whole(_as_tensor(value)), NUMPY)
         if isinstance(value, RNG) and _is_stock(type(value)):
@@ -300,10 +253,7 @@ class _Capturer:
 
     def _dense(self, value: Any, memory: Any, flags: int = 0) -> TensorNode:
         *above, key = self._path or [""]
-        self._locations.append((tuple(above), key, value))
-        self._tensors.append(memory)
-        self._tensor_nodes.append(TensorNode(value, len(self._tensors) - 1, flags))
-        return self._tensor_nodes[-1]
+        return self._tensors.add((tuple(above), key, value), memory, flags)
 
     def _plain_or_branch(self, value: Any) -> Node:
         # A dict stays a container node, so that ranks may have different keys and still share the
@@ -337,21 +287,15 @@ class _Capturer:
     def _branch(self, value: Any, split: containers.Split) -> ContainerNode:
         encoding.descend(value, self._above)
         children: dict[Key, Node] = {}
-        path, tensors, places, nodes = (
-            tuple(self._path),
-            self._tensors,
-            self._locations,
-            self._tensor_nodes,
-        )
+        path, nodes = tuple(self._path), self._tensors.nodes
+        memories, locations = self._tensors.memories, self._tensors.locations
         common, is_parameter = () if self._per_rank else _COMMON_TENSORS, torch_private.is_parameter
         for key, item in split.items:
             if type(item) in common and type(key) is str:  # An inlined `expand`, for speed.
-                children[key] = dense = TensorNode(
-                    item, len(tensors), PARAMETER * is_parameter(item)
-                )
+                children[key] = dense = TensorNode(item, len(nodes), PARAMETER * is_parameter(item))
                 nodes.append(dense)
-                tensors.append(item)
-                places.append((path, key, item))
+                memories.append(item)
+                locations.append((path, key, item))
                 continue
             self._path.append(key)
             name = key if type(key) is str else encoding.to_key(key, self._classes)

@@ -17,7 +17,6 @@ import torch
 from shardkeep.common import boxes, devices, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import (
-    COMPOSITES,
     CONTAINER,
     DIFFERS,
     NUMPY,
@@ -25,6 +24,7 @@ from shardkeep.common.schema import (
     PARTIAL,
     PER_RANK,
     TENSOR,
+    TENSOR_TAGS,
     TEXT_KEYS,
     VALUE,
     Box,
@@ -109,7 +109,7 @@ class ManifestTree:
     def is_subclass(self, index: int) -> bool:
         """Whether the entry is a tensor subclass, or was one on some of the ranks."""
         entry = self.entries[index]
-        return bool(entry.flags & PARTIAL) if entry.kind == TENSOR else entry.type in COMPOSITES
+        return bool(entry.flags & PARTIAL) if entry.kind == TENSOR else entry.type in TENSOR_TAGS
 
     def is_tensor(self, index: int) -> bool:
         """Whether the entry is a tensor of any kind, dense or a subclass."""

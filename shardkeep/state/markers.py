@@ -48,13 +48,13 @@ class RNG:
 
 
 class Sharded:
-    """This rank's piece of a tensor that is sharded by hand. It is restored in place.
+    """This rank's shard of a tensor that is sharded by hand. It is restored in place.
 
-    Over all ranks the pieces must cover the tensor. Ranks may hold the same piece, and a piece may
+    Over all ranks the shards must cover the tensor. Ranks may hold the same shard, and a shard may
     be empty.
 
     Args:
-        local: This rank's piece.
+        local: This rank's shard.
         shape: The shape of the whole tensor.
         offset: Where `local` begins in it, with one number for each dimension.
 
@@ -71,7 +71,7 @@ class Sharded:
         box = Box(self.offset, tuple(local.shape))
         if not boxes.inside(box, self.shape) and (local.numel() or len(offset) != len(shape)):
             raise UsageError(
-                f"A piece of shape {box.size} at offset {self.offset} does not lie inside a tensor "
+                f"A shard of shape {box.size} at offset {self.offset} does not lie inside a tensor "
                 f"of shape {self.shape}. Give one offset for each dimension."
             )
 

@@ -121,7 +121,7 @@ class ModuleState:
             if torch_private.flattens_dtensors(wrapper):
                 raise Refusal("an FSDP1 model with tensor parallelism", "Use `fully_shard`.")
             for part in torch_private.flat_parts(wrapper):
-                for owner, name in part.places:
+                for owner, name in part.owners:
                     parts.setdefault(id(owner), {})[name] = part
         versions = {}
         for prefix, inner in self.submodules:

@@ -13,7 +13,6 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, torch_private
-from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box, Shape
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.markers import Sharded
@@ -34,8 +33,6 @@ class LocalShard(NamedTuple):
     sharded: bool = False
     declares_replicas: bool = False
     """Whether the layout declares all the replicas equal, so that a save need not compare them."""
-    stored: StoredTensor | None = None
-    """For a tensor in another tool's file, which has no memory here, its placeholder."""
 
     def memory(self) -> Hashable:
         """A key that is equal for tied tensors; None if this rank has no element."""

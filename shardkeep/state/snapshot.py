@@ -18,7 +18,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Refused
 from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
@@ -51,7 +50,6 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.tensor_table import TensorMetadata, TensorTable
 from shardkeep.state.values import containers
-from shardkeep.state.values.decoding import REFUSED
 
 Row = tuple[int, Key, int, Any, tuple[Any, ...], int]
 """The first six fields of an `Entry`, except that a tensor has its number in place of its type."""
@@ -124,8 +122,6 @@ def _flatten(
 def _category(live: ValueNode) -> str:
     if live.encoded == b"\xc0":
         return "none"
-    if type(live.value) is Refused:
-        return REFUSED
     if type(live.value) in (bool, int, float, str):
         return "scalar"
     return "container" if containers.split(live.value, {}) else "scalar"
@@ -134,6 +130,8 @@ def _category(live: ValueNode) -> str:
 def _ties(rows: Sequence[Row], table: TensorTable) -> tuple[tuple[int, int], ...]:
     """Find the tied tensors. Only those that begin at one address can be, and few do."""
     addresses = table.addresses
+    if len(set(addresses)) == len(addresses):
+        return ()
     repeated = {at for at, count in Counter(addresses).items() if count > 1 and at}
     first_with: dict[Hashable, int] = {}
     ties = []
@@ -149,7 +147,7 @@ class Description(NamedTuple):
     """What a rank tells the coordinator of its state."""
 
     entries: list[Entry]
-    pieces: LocalShards
+    shards: LocalShards
 
 
 def describe(structure: Structure) -> Description:

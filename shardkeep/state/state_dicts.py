@@ -22,7 +22,7 @@ from shardkeep.state.values import decoding
 class StateDicts:
     """The results of those calls, each kept until the walk of the state takes it.
 
-    An object that is in the state twice is called again when the walk reaches its second place.
+    An object that is in the state twice is called again when the walk reaches its second path.
     """
 
     def __init__(self, world_size: int, *, restoring: bool) -> None:

@@ -60,7 +60,7 @@ def metadata_of(shard: LocalShard) -> TensorMetadata:
         is_flat=False,
         is_fillable=True,
         span=0,
-        order=shard.stored.order if shard.stored else (),
+        order=(),
     )
     if not shard.views:
         return empty
@@ -86,7 +86,7 @@ class TensorTable:
 
         Their rows are empty; inner tensors get their own.
         """
-        self._restoring = restoring
+        self.restoring = restoring
         self.distinct_metadata: list[TensorMetadata] = []
         self.metadata_ids: list[int] = []
         self.addresses: list[int] = []
@@ -141,7 +141,7 @@ class TensorTable:
         elif is_subclass(value):
             shard, cache_key = _NOTHING, None
             self.subclasses.append(len(self))
-        elif self._restoring and torch.nn.parameter.is_lazy(value):
+        elif self.restoring and torch.nn.parameter.is_lazy(value):
             shard = _NOTHING
         else:
             shard = self.shard_finder.local_shard(value)

@@ -55,7 +55,7 @@ def held(model, optimizer):
 
 
 def joined(by_rank):
-    return [torch.cat(pieces) for pieces in zip(*by_rank, strict=True)]
+    return [torch.cat(shards) for shards in zip(*by_rank, strict=True)]
 
 
 def low_bit(kind, rows, seed, *, sharded=True):
@@ -66,7 +66,7 @@ def low_bit(kind, rows, seed, *, sharded=True):
 
 
 @pytest.mark.slow
-def test_low_bit_state_of_a_piece_that_is_sharded_by_hand_is_refused_with_a_remedy(tmp_path):
+def test_low_bit_state_of_a_shard_that_is_sharded_by_hand_is_refused_with_a_remedy(tmp_path):
     model, optimizer = low_bit("AdamW8bit", 64, 1, sharded=False)
     train(model, optimizer, 128)
     state = {"weight": shardkeep.Sharded(model.weight, (64, 128), (0, 0)), "optimizer": optimizer}

@@ -149,17 +149,17 @@ def test_two_parameters_on_one_memory_each_keep_their_optimizer_state(whole, tmp
         assert_same(by_key(got), by_key(first.state_dict()))
 
 
-def test_empty_pieces_of_one_flat_buffer_are_told_apart(ranks, tmp_path):
+def test_empty_shards_of_one_flat_buffer_are_told_apart(ranks, tmp_path):
     def run(rank):
-        flat, at, pieces = torch.zeros(7), -7 * rank, {}
+        flat, at, shards = torch.zeros(7), -7 * rank, {}
         for name, size in {"a": 2, "b": 3, "c": 5, "d": 4}.items():
             local = flat[max(at, 0) : max(at + size, 0)].requires_grad_()
             local.grad = torch.full_like(local, size)
-            pieces[name] = shardkeep.Sharded(local, (size,), (min(max(-at, 0), size),))
+            shards[name] = shardkeep.Sharded(local, (size,), (min(max(-at, 0), size),))
             at += size
-        optimizer = torch.optim.SGD([piece.local for piece in pieces.values()], momentum=0.5)
+        optimizer = torch.optim.SGD([shard.local for shard in shards.values()], momentum=0.5)
         optimizer.step()
-        shardkeep.save({"model": pieces, "optimizer": optimizer}, tmp_path)
+        shardkeep.save({"model": shards, "optimizer": optimizer}, tmp_path)
 
     ranks.run(2, run)
     state = shardkeep.load(tmp_path, only="optimizer/state")

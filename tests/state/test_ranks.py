@@ -191,7 +191,7 @@ def test_a_per_rank_dict_keeps_each_ranks_order(kind, ranks, tmp_path):
 
 @pytest.mark.parametrize("name", ["FSDP2", "Zero", "FSDP1", "ByHand"])
 @pytest.mark.parametrize("keys", [["optimizer"], ["model", "optimizer", "scheduler"]])
-def test_per_rank_around_sharded_state_keeps_each_ranks_piece(name, keys, ranks, tmp_path):
+def test_per_rank_around_sharded_state_keeps_each_ranks_shard(name, keys, ranks, tmp_path):
     def run(rank):
         def own(job):
             return {key: PerRank(part) if key in keys else part for key, part in job.state.items()}

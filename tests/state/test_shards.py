@@ -1,4 +1,4 @@
-"""Pieces of any geometry add up to the tensor, and can be cut again in any other way."""
+"""Shards of any geometry add up to the tensor, and can be cut again in any other way."""
 
 import itertools
 import math
@@ -36,8 +36,8 @@ def test_any_tiling_restores_into_any_other(data, shape, sizes, ranks, tmp_path_
         return data.draw(st.permutations(tiling + copies))
 
     def save(rank, own):
-        piece = Sharded(whole[boxes.slices(own[rank])], shape, own[rank].offset)
-        shardkeep.save({"x": piece}, path)
+        shard = Sharded(whole[boxes.slices(own[rank])], shape, own[rank].offset)
+        shardkeep.save({"x": shard}, path)
 
     def restore(rank, own):
         local = torch.zeros(own[rank].size)
@@ -85,7 +85,7 @@ def test_every_placement_on_a_2_by_2_mesh_is_saved_and_filled(ranks, tmp_path):
     assert_same(shardkeep.load(tmp_path), whole)
 
 
-def test_strided_and_several_box_pieces_equal_the_unsharded_tensor(ranks, tmp_path):
+def test_strided_and_several_box_shards_equal_the_unsharded_tensor(ranks, tmp_path):
     whole = {str(n): ascending(n) for n in (5, 6, 7)}
     can_flatten = torch.__version__ >= "2.13"
 
@@ -144,7 +144,7 @@ def test_partial_and_mislabelled_dtensors_are_refused_by_name(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("offsets", [(0, 0), (0, 1)])
-def test_pieces_that_leave_a_gap_or_overlap_are_refused(offsets, ranks, tmp_path):
+def test_shards_that_leave_a_gap_or_overlap_are_refused(offsets, ranks, tmp_path):
     def run(rank):
         with pytest.raises(StateMismatchError, match="The shards of x do not cover"):
             shardkeep.save({"x": Sharded(torch.ones(2), [3], [offsets[rank]])}, tmp_path)
@@ -154,7 +154,7 @@ def test_pieces_that_leave_a_gap_or_overlap_are_refused(offsets, ranks, tmp_path
 
 
 @pytest.mark.parametrize(("shape", "offset"), [([3], [2]), ([3], [-1]), ([3, 1], [0]), ([3], [])])
-def test_a_piece_must_lie_inside_its_tensor(shape, offset):
+def test_a_shard_must_lie_inside_its_tensor(shape, offset):
     with pytest.raises(UsageError, match="does not lie inside"):
         Sharded(torch.ones(2), shape, offset)
 

@@ -114,7 +114,7 @@ def test_a_view_does_not_take_the_form_of_a_flat_tensor_before_it(tmp_path, view
     assert_same(fresh, state)
 
 
-def test_a_warning_that_is_new_is_given_though_the_outline_is_equal(tmp_path):
+def test_a_warning_that_is_new_is_given_though_the_structure_is_equal(tmp_path):
     model, outside = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(3), requires_grad=False)
     state = {"model": model, "optimizer": torch.optim.SGD([*model.parameters(), outside])}
     with shardkeep.Checkpointer(tmp_path) as checkpointer:
@@ -133,7 +133,7 @@ def test_memory_that_is_freed_between_two_saves_is_refused(tmp_path):
             checkpointer.save(2, state)
 
 
-def test_an_equal_outline_is_described_once_and_no_tensor_is_held(tmp_path, monkeypatch):
+def test_an_equal_structure_is_described_once_and_no_tensor_is_held(tmp_path, monkeypatch):
     described, describe = [], prepare.describe
     monkeypatch.setattr(prepare, "describe", lambda it: described.append(1) or describe(it))
     gc.disable()

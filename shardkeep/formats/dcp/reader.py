@@ -15,7 +15,7 @@ import torch
 
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import Refused, StoredTensor, Tagged
-from shardkeep.common.schema import COMPOSITES, ITEM_SIZES, PIECES, Box, Shape
+from shardkeep.common.schema import ITEM_SIZES, PIECES, TENSOR_TAGS, Box, Shape
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.formats import limits, trees
 from shardkeep.formats.contents import Contents
@@ -36,6 +36,7 @@ from shardkeep.formats.torch_file import reader as torch_reader
 from shardkeep.formats.unpickling import costs
 from shardkeep.formats.unpickling.pickled import Pickled
 from shardkeep.formats.unpickling.unpickler import Unpickler
+from shardkeep.state.subclasses.layout import BOXES_KEY, CONTENT_KEY
 
 FORMAT = "DCP"
 METADATA = ".metadata"
@@ -236,9 +237,9 @@ def _from_chunks(tensor: StoredTensor, chunks: list[Any]) -> Any:
         shape = chunk.detail[1] if _is_subclass(chunk) else getattr(chunk, "shape", None)
         if shape != stored.box.size:
             return chunk if type(chunk) is Refused else Refused("a damaged tensor")
-        shards[number] = {"place": ((tuple(stored.box),), None), "piece": chunk}
+        shards[number] = {BOXES_KEY: ((tuple(stored.box),), None), CONTENT_KEY: chunk}
     return chunks[0] if len(chunks) == 1 else Tagged(PIECES, (tensor.dtype, tensor.shape), shards)
 
 
 def _is_subclass(value: Any) -> bool:
-    return type(value) is Tagged and value.tag in COMPOSITES
+    return type(value) is Tagged and value.tag in TENSOR_TAGS

@@ -77,8 +77,8 @@ def reduced(value: Tagged | Coded) -> Global | Call | Instance:
         if value.tag == "enum":
             name, member, module = value.fields
             return Call(Global(name, module), (member,))
-    elif value.tag in _COMPOSITES:
-        return _COMPOSITES[value.tag](value)
+    elif value.tag in _WRITERS_BY_TAG:
+        return _WRITERS_BY_TAG[value.tag](value)
     elif value.tag == "namedtuple":
         return Instance(Global(*value.detail), tuple(value.values()), {})
     elif value.tag == "dataclass":
@@ -115,4 +115,4 @@ def _quantized(value: Tagged) -> Call:
     return _utility("_rebuild_qtensor", *view, settings, False, OrderedDict())
 
 
-_COMPOSITES = {SUBCLASS: _subclass, SPARSE: _sparse, QUANTIZED: _quantized}
+_WRITERS_BY_TAG = {SUBCLASS: _subclass, SPARSE: _sparse, QUANTIZED: _quantized}

@@ -127,7 +127,7 @@ class _Size(NamedTuple):
     text: int
     """Bytes of strings, and of the paths below."""
     paths: int
-    """How many places in it have a path that `show` or a message may print."""
+    """How many items in it have a path that `show` or a message may print."""
     height: int
 
 

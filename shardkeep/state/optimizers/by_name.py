@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,11 +22,11 @@ from shardkeep.state.live import (
     TensorNode,
     ValueNode,
 )
-from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.discovery import numbers, options
-from shardkeep.state.optimizers.parameters import ParameterNames, Path
+from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.optimizers.saved import LAYERS
+from shardkeep.state.pending_tensors import Modules
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers
@@ -40,7 +40,7 @@ def branch(
     names: ParameterNames,
     expand: Callable[[list[Any], Any], Node],
     cut: Callable[[TensorNode, LocalShard], None] | None,
-    modules: Sequence[tuple[Path, ModuleState]],
+    modules: Modules,
 ) -> ContainerNode:
     """Build the container that is stored for the optimizer.
 
@@ -99,7 +99,7 @@ def branch(
     return ContainerNode(None, containers.OPTIMIZER, containers.EXACT_TIES, {**parts, **rest})
 
 
-def _layers(modules: Sequence[tuple[Path, ModuleState]], listed: list[Any]) -> bytes | None:
+def _layers(modules: Modules, listed: list[Any]) -> bytes | None:
     """What `stage_order` needs to know of a group's modules; None if there is nothing to know."""
     paths = [path for path, _ in modules]
     has_stages = len(set(paths)) < len(paths)

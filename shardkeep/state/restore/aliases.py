@@ -24,15 +24,15 @@ class Aliases:
         folded = set(np.flatnonzero(np.isin(table.metadata_ids, forms)).tolist() if forms else ())
         self.shared = _overlapping(table, np.arange(len(table))) | folded
         """The numbers of the tensors that are tied to another, or may overlap one."""
-        pieces = {number: table.local_shard(number) for number in self.shared}
-        distinct = {shard.memory(): number for number, shard in pieces.items()}
+        shards = {number: table.local_shard(number) for number in self.shared}
+        distinct = {shard.memory(): number for number, shard in shards.items()}
         overlapping = _overlapping(table, np.array(list(distinct.values()), dtype=np.intp))
         self.overlapping = {
-            pieces[number].memory(): pieces[number] for number in overlapping | folded
+            shards[number].memory(): shards[number] for number in overlapping | folded
         }
         """By `LocalShard.memory()`, views that may overlap one that they are not tied to."""
         in_place = _filled_in_place(live.root) if self.shared else ()
-        self._in_place: set[Hashable] = {pieces[n].memory() for n in in_place if n in pieces}
+        self._in_place: set[Hashable] = {shards[n].memory() for n in in_place if n in shards}
 
     def can_overwrite(self, shard: LocalShard) -> bool:
         """Whether writing other values to the shard would change no other part of the state."""

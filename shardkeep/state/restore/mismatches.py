@@ -16,7 +16,7 @@ class Mismatches:
     """By path: a description of the saved value, and one of the live value."""
     taken: set[int] = field(default_factory=set)
     passed_over: set[int] = field(default_factory=set)
-    """Entries that this rank has no place for.
+    """Entries that this rank has no live key for.
 
     They are unexpected unless another rank takes them.
     """

@@ -16,7 +16,7 @@ from torch import nn
 
 
 class _Slot(NamedTuple):
-    """A place that holds a parameter: `container[key]`."""
+    """A parameter, and where it is held: at `container[key]`."""
 
     container: Any
     key: Any

@@ -16,7 +16,7 @@ from shardkeep.state.subclasses.flatten import flatten, local, name_of, only_par
 from shardkeep.state.values import containers
 from shardkeep.state.values.containers import Classes
 
-PLACE, PIECE = "place", "piece"
+BOXES_KEY, CONTENT_KEY = "place", "piece"
 """The children of a stored `pieces` container: a shard's boxes, and its flattened subclass."""
 
 
@@ -45,8 +45,8 @@ class SubclassLayout:
         key = parts.detail, dim, repr([getattr(it, "shape", it) for it in parts.values()])
         if key not in self._axes:
             self._axes[key] = None if dim is None else resharding.axes_of(local(tensor), dim)
-        place = tuple(map(tuple, held)), self._axes[key]
-        children = {PLACE: place, PIECE: parts}
+        location = tuple(map(tuple, held)), self._axes[key]
+        children = {BOXES_KEY: location, CONTENT_KEY: parts}
         return Tagged(PIECES, (name_of(tensor.dtype), shape), children), SHARDED | DIFFERS
 
 

@@ -8,7 +8,7 @@ tensors tell the rule.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -138,34 +138,34 @@ def cut(saved: Tagged, box: Box, classes: Mapping[str, Any]) -> Tagged:
 
 
 def joined(
-    pieces: Sequence[SavedShard], shape: Shape, fill: Fill, classes: Callable[[], Mapping[str, Any]]
+    shards: Sequence[SavedShard], shape: Shape, fill: Fill, classes: Mapping[str, Any]
 ) -> Tagged | StoredTensor:
     """The whole subclass.
 
     It reads only the inner tensors that each shard repeats, to compare them.
     """
-    if any(len(shard.boxes) > 1 for shard in pieces):
+    if any(len(shard.boxes) > 1 for shard in shards):
         raise CannotReshard("a rank had several boxes of it")
-    by_box = dict(sorted({it.boxes[0]: it for it in reversed(pieces) if it.boxes}.items()))
+    by_box = dict(sorted({it.boxes[0]: it for it in reversed(shards) if it.boxes}.items()))
     if not by_box or not boxes.tiles(list(by_box), shape):
-        raise CannotReshard("its pieces do not cover it")
+        raise CannotReshard("its shards do not cover it")
     first = next(iter(by_box.values()))
     if len(by_box) == 1:
         return first.content
     contents = [it.content for it in by_box.values() if isinstance(it.content, Tagged)]
     if len(contents) < len(by_box) or any(it.tag != SUBCLASS for it in contents):
-        raise CannotReshard("its pieces are not all of one subclass")
+        raise CannotReshard("its shards are not all of one subclass")
     one = contents[0]
     for other in contents:
         if other.keys() != one.keys() or not same(_attributes(other), _attributes(one)):
-            raise CannotReshard("its pieces have different settings")
+            raise CannotReshard("its shards have different settings")
     if (name := only_part(one)) and all(map(only_part, contents)):
         parts = [(box, it[name]) for box, it in zip(by_box, contents, strict=True)]
         return resized(one, shape, {name: _put_together(shape, parts)})
     dim, axes = sharded_dimension(list(by_box), shape), first.axes
     if dim is not None and axes is None:
         try:
-            axes = axes_of(_skeleton(one, classes()), dim)
+            axes = axes_of(_skeleton(one, classes), dim)
         except Unbuildable as error:
             raise CannotReshard(f"{error.problem}. {error.remedy[:-1]}") from None
     if dim is None or axes is None:
@@ -192,7 +192,7 @@ def _joined_part(
     first = parts[0]
     if axis is None:
         if len({(it.dtype, it.shape, _bytes_of(it, fill)) for it in parts}) > 1:
-            raise CannotReshard(f"each piece has its own {name}")
+            raise CannotReshard(f"each shard has its own {name}")
         return first
     placed, length = [], 0
     for box, part in zip(held, parts, strict=True):
@@ -201,7 +201,7 @@ def _joined_part(
             not is_alike
             or part.shape[axis] * held[0].size[dim] != first.shape[axis] * box.size[dim]
         ):
-            raise CannotReshard(f"its pieces are not alike in {name}")
+            raise CannotReshard(f"its shards are not alike in {name}")
         placed.append((_along(part.shape, axis, length, part.shape[axis]), part))
         length += part.shape[axis]
     return _put_together(_along(first.shape, axis, 0, length).size, placed)

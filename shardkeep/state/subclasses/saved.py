@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import COMPOSITES, PIECES, TENSOR, Box, Fill, ranks_in
+from shardkeep.common.schema import PIECES, TENSOR, TENSOR_TAGS, Box, ranks_in
 from shardkeep.errors import StateMismatchError
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.subclasses import resharding
 from shardkeep.state.subclasses.flatten import shape_of
-from shardkeep.state.subclasses.layout import PIECE, PLACE
+from shardkeep.state.subclasses.layout import BOXES_KEY, CONTENT_KEY
 from shardkeep.state.subclasses.resharding import CannotReshard, SavedShard
-from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
 
@@ -23,7 +22,7 @@ def _symbolic(tree: ManifestTree, index: int) -> Any:
     entry = tree.entries[index]
     if entry.kind == TENSOR:
         return tree.stored(index)
-    if entry.type in COMPOSITES:
+    if entry.type in TENSOR_TAGS:
         children = tree.content(index).items()
         return Tagged(
             entry.type, entry.detail, ((key, _symbolic(tree, at)) for key, at in children)
@@ -32,8 +31,8 @@ def _symbolic(tree: ManifestTree, index: int) -> Any:
 
 
 def _saved_shard(entry: Mapping[str, Any]) -> SavedShard:
-    held, axes = entry[PLACE]
-    return SavedShard(tuple(Box(*box) for box in held), axes, entry[PIECE])
+    held, axes = entry[BOXES_KEY]
+    return SavedShard(tuple(Box(*box) for box in held), axes, entry[CONTENT_KEY])
 
 
 def _saved_shards(tree: ManifestTree, index: int) -> list[SavedShard]:
@@ -46,8 +45,8 @@ def _saved_shards(tree: ManifestTree, index: int) -> list[SavedShard]:
         entry = tree.entries[at]
         if entry.kind == TENSOR:
             if tree.source.manifest.layouts[entry.layout]:
-                raise CannotReshard("its pieces are not all of one subclass")
-        elif tree.child(at, PIECE) is None:
+                raise CannotReshard("its shards are not all of one subclass")
+        elif tree.child(at, CONTENT_KEY) is None:
             found += map(_saved_shard, _symbolic(tree, at).values())
         else:
             found += (_saved_shard(_symbolic(tree.as_rank(r), at)) for r in ranks_in(entry.holders))
@@ -91,43 +90,26 @@ def _part(
     if not _is_sharded(tree, index):
         whole = _symbolic(tree, index)
     else:
-        if tree.holds(index) and tree.child(index, PIECE) is not None:
+        if tree.holds(index) and tree.child(index, CONTENT_KEY) is not None:
             own = _saved_shard(_symbolic(tree, index))
             if own.boxes == held:
                 return own.content
-        pieces = _saved_shards(tree, index)
-        if alike := [shard for shard in pieces if shard.boxes == held]:
+        shards = _saved_shards(tree, index)
+        if alike := [shard for shard in shards if shard.boxes == held]:
             return alike[0].content
-        whole = resharding.joined(pieces, shape_at(tree, index), tree.source.fill, lambda: classes)
+        whole = resharding.joined(shards, shape_at(tree, index), tree.source.fill, classes)
     if held is None or held == (boxes.whole(shape_of(whole)),):
         return whole
     if len(held) != 1 or not isinstance(whole, Tagged):
-        raise CannotReshard("this rank's piece is not one box")
+        raise CannotReshard("this rank's shard is not one box")
     return resharding.cut(whole, held[0], classes)
-
-
-def _refusal(path: str, error: CannotReshard) -> StateMismatchError:
-    return StateMismatchError(
-        f"{path} is a tensor subclass whose pieces cannot be joined: {error}. Nothing was changed. "
-        "Restore it in the layout that saved it, or leave that entry out."
-    )
 
 
 def whole(tree: ManifestTree, index: int, classes: Mapping[str, Any]) -> Tagged | StoredTensor:
     try:
         return part(tree, index, None, classes)
     except CannotReshard as error:
-        raise _refusal(tree.path(index), error) from None
-
-
-def of_chunks(chunks: Tagged, fill: Fill, path: Callable[[], str]) -> Tagged | StoredTensor:
-    """As `whole`, for another tool's tree, in which the container lists the shards."""
-
-    def join() -> Tagged | StoredTensor:
-        pieces = list(map(_saved_shard, chunks.values()))
-        return resharding.joined(pieces, shape_of(chunks), fill, containers.safe_classes)
-
-    try:
-        return problems.built(join, path)
-    except CannotReshard as error:
-        raise _refusal(path(), error) from None
+        raise StateMismatchError(
+            f"{tree.path(index)} is a tensor subclass whose shards cannot be joined: {error}. "
+            "Nothing was changed. Restore it in the layout that saved it, or leave that entry out."
+        ) from None

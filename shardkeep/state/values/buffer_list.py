@@ -105,10 +105,10 @@ def encoded(tree: Any) -> bytes | Encoded:
     try:
         return pack(tree)
     except (TypeError, OverflowError):
-        pieces: list[Segment] = []
-        _add_one_by_one([tree], pieces)
+        unjoined: list[Segment] = []
+        _add_one_by_one([tree], unjoined)
     segments: list[Segment] = []
-    for is_large, run in itertools.groupby(pieces, lambda shard: len(shard) >= LARGE_BYTES):
+    for is_large, run in itertools.groupby(unjoined, lambda it: len(it) >= LARGE_BYTES):
         some = list(run)
         segments += some if is_large else [b"".join(some)]
     return BufferList(segments, [0, *itertools.accumulate(map(len, segments))])

@@ -17,7 +17,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
-from shardkeep.common.schema import COMPOSITES, LARGE_BYTES, MAX_DEPTH, Encoded, Key
+from shardkeep.common.schema import LARGE_BYTES, MAX_DEPTH, TENSOR_TAGS, Encoded, Key
 from shardkeep.state import handlers
 from shardkeep.state.markers import PerRank, Sharded, Stages, Trainable
 from shardkeep.state.problems import Refusal
@@ -98,7 +98,7 @@ class Encoder:
             return self._arrays([value])[0]
         if isinstance(value, enum.Enum):
             return "enum", containers.remember(kind, self._classes), self.tree(value.value)
-        if isinstance(value, _NODES) or (kind is Tagged and value.tag in COMPOSITES):
+        if isinstance(value, _NODES) or (kind is Tagged and value.tag in TENSOR_TAGS):
             raise NotPlain
         if kind is Coded and value.tag == "enum":
             name, member, module = value.fields
