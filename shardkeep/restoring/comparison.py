@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,11 @@ from shardkeep.errors import some
 from shardkeep.restoring.sources import RenamedSource
 from shardkeep.state.restore.match import Match
 
+_WITHHELD_HINT = (
+    "A sharded module's loading code is not given tensors under other names, because every rank "
+    "would have to read the whole of them. Map or drop them with `rename=`."
+)
+
 
 class Masks(NamedTuple):
     """Sets of entries, as they are numbered before any renaming, which may differ between ranks."""
@@ -22,6 +28,7 @@ class Masks(NamedTuple):
     passed_over: bytes
     has_live_key: bytes
     undecided: bytes
+    withheld: bytes
 
 
 class RankComparison(NamedTuple):
@@ -37,6 +44,26 @@ class RankComparison(NamedTuple):
     masks: Masks
 
 
+class Unrestored(NamedTuple):
+    """The paths that a restore with `strict=False` lists in the `Checkpoint` that it returns."""
+
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    mismatched: tuple[str, ...]
+
+
+def reported(mine: Match) -> Unrestored:
+    """What this rank's custom loading code has not taken."""
+    report = mine.report
+    return Unrestored(tuple(report.missing), tuple(report.unexpected), tuple(report.mismatched))
+
+
+def union(results: Iterable[Unrestored]) -> Unrestored:
+    """Each path once, in the order in which it first occurs."""
+    by_field = zip(*results, strict=True)
+    return Unrestored(*(tuple(dict.fromkeys(itertools.chain(*paths))) for paths in by_field))
+
+
 class Differences(NamedTuple):
     """How the whole job's state and the checkpoint differ, and what the ranks must do alike."""
 
@@ -45,15 +72,19 @@ class Differences(NamedTuple):
     mismatched: Sequence[tuple[str, tuple[str, str]]]
     fills: bool
     hint: str
-    """What to say if no key of a module is in the checkpoint."""
+    """Advice on a module whose keys are not those of the checkpoint."""
     is_excusable: bool
-    """Whether `strict=False` may then go on."""
+    """Whether `strict=False` may go on. If not, there is a hint."""
     order: Sequence[str]
     """In which to load the objects; empty if every rank has that order anyway."""
     elsewhere: bytes | None
     """Of the entries that some rank is undecided on, those that other ranks' objects have."""
     takes_all: bool
     """Whether the job reads every entry of the checkpoint."""
+
+    def unrestored(self) -> Unrestored:
+        mismatched = tuple(path for path, _ in self.mismatched)
+        return Unrestored(self.missing, self.unexpected, mismatched)
 
 
 def _original(source: Source) -> Source:
@@ -82,14 +113,18 @@ def of_rank(mine: Match) -> RankComparison:
         source.manifest.entries
     )
 
-    def mask(indexes: Iterable[int], descend: bool = True) -> bytes:
+    def mask(indexes: Iterable[int], *, descend: bool = True) -> bytes:
         bits = np.zeros(len(_original(source).manifest.entries), dtype=bool)
         bits[list(indexes if is_as_saved else _origins(mine, indexes, descend=descend))] = True
         return np.packbits(bits).tobytes()
 
     undecided = (index for _, _, index in mine.undecided)
     masks = Masks(
-        mask(found.taken, False), *map(mask, (found.passed_over, found.has_live_key, undecided))
+        taken=mask(found.taken, descend=False),
+        passed_over=mask(found.passed_over),
+        has_live_key=mask(found.has_live_key),
+        undecided=mask(undecided),
+        withheld=mask(found.withheld),
     )
     fills = any(not mine.tree.children(i) or mine.tree.is_subclass(i) for i in found.taken)
     mismatched = list(found.mismatched.items())
@@ -102,7 +137,7 @@ def _members(mask: Any) -> list[int]:
 
 def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     """An entry is unexpected only if no rank takes it: pipeline stages pass over each other's."""
-    taken, passed_over, has_live_key, undecided = (
+    taken, passed_over, has_live_key, undecided, withheld = (
         functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
         for masks in zip(*(it.masks for it in ranks), strict=True)
     )
@@ -110,17 +145,21 @@ def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     fills = any(it.fills for it in ranks)
     hints = [hint for it in ranks for hint in it.hints] if missing else []
     hint, has_remedy = max(hints, key=operator.itemgetter(1), default=("", False))
+    is_excusable = not hint or (fills and not has_remedy)
+    unexpected = passed_over & ~taken
+    if not hint and (unexpected & withheld).any():
+        hint = _WITHHELD_HINT
     order = list(dict.fromkeys(path for it in ranks for path in it.loads))
     return Differences(
-        missing,
-        tuple(dict.fromkeys(_paths(mine, _members(passed_over & ~taken)))),
-        list(dict(item for it in reversed(ranks) for item in it.mismatched).items()),
-        fills,
-        hint,
-        fills and not has_remedy,
-        order if len({tuple(it.loads) for it in ranks}) > 1 else (),
-        (undecided & has_live_key).tobytes() if undecided.any() else None,
-        _takes_all(mine, np.unpackbits(taken)),
+        missing=missing,
+        unexpected=tuple(dict.fromkeys(_paths(mine, _members(unexpected)))),
+        mismatched=list(dict(item for it in reversed(ranks) for item in it.mismatched).items()),
+        fills=fills,
+        hint=hint,
+        is_excusable=is_excusable,
+        order=order if len({tuple(it.loads) for it in ranks}) > 1 else (),
+        elsewhere=(undecided & has_live_key).tobytes() if undecided.any() else None,
+        takes_all=_takes_all(mine, np.unpackbits(taken)),
     )
 
 

@@ -26,7 +26,7 @@ from shardkeep.errors import (
 )
 from shardkeep.formats.selection import Only
 from shardkeep.restoring import comparison, indexes, select, sources
-from shardkeep.restoring.comparison import Differences, RankComparison
+from shardkeep.restoring.comparison import Differences, RankComparison, Unrestored
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import Candidate, Candidates, Rejection
 from shardkeep.restoring.shared_reads import SharedReader
@@ -38,8 +38,9 @@ from shardkeep.state.restore.match import Match, match
 
 _EMPTY = Round[None, Sequence[str]]("empty")
 _CHECK = Round[RankComparison, Differences]("check")
-_APPLY = Round[float, int]("apply")
-"""From each rank's seconds of work, to the slowest rank."""
+_APPLY = Round[tuple[float, Unrestored], tuple[int, Unrestored]]("apply")
+"""From each rank's seconds of work and the paths that its loading code has reported, to the slowest
+rank and the paths of all ranks."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,11 +154,14 @@ class _Restore:
             with timer.phase("apply"), channel.round(_APPLY) as applying:
                 with self._own_work(None):
                     matched.apply()
-                if seconds := applying.gather(self._own_seconds):
-                    applying.broadcast(timings.slowest(seconds))
+                if results := applying.gather((self._own_seconds, comparison.reported(matched))):
+                    seconds, reported = zip(*results, strict=True)
+                    applying.broadcast((timings.slowest(seconds), comparison.union(reported)))
+            slowest_rank, after_loading = applying.answer
+            unrestored = comparison.union([differences.unrestored(), after_loading])
             if candidate:
                 assert isinstance(source, CheckpointSource)
-                in_full = differences.takes_all and not mismatches
+                in_full = differences.takes_all and not any(unrestored)
                 self._candidates.note_restored(candidate, source, in_full=in_full)
 
             warnings = [*matched.warnings(channel.size), *(reader.warnings() if reader else ())]
@@ -168,11 +172,11 @@ class _Restore:
             warnings.append(f"Fell back to {where}, past damage: {' '.join(candidate.damage[:3])}")
         checkpoint = dataclasses.replace(
             source.checkpoint,
-            missing=differences.missing,
-            unexpected=differences.unexpected,
-            mismatched=tuple(path for path, _ in differences.mismatched),
+            missing=unrestored.missing,
+            unexpected=unrestored.unexpected,
+            mismatched=unrestored.mismatched,
             pinned=candidate is not None and candidate.is_pinned,
-            timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": applying.answer},
+            timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": slowest_rank},
         )
         return checkpoint, warnings
 
@@ -215,7 +219,7 @@ class _Restore:
 
     def _raise_if_mismatched(self, mismatches: str, differences: Differences) -> None:
         effect = "The state is undefined." if self._filled_from_damaged else "Nothing was changed."
-        if differences.hint and not differences.is_excusable:
+        if not differences.is_excusable:
             raise StateMismatchError(f"{mismatches} {effect} {differences.hint}")
         if mismatches and self._options.strict:
             advice = f"{differences.hint} Pass strict=False to restore the rest."

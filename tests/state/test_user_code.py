@@ -17,7 +17,7 @@ from shardkeep.shard_io.storage.paths import locate
 from shardkeep.state.capture import capture
 from shardkeep.state.restore.match import match
 from tests.support import layouts
-from tests.support.same import assert_same
+from tests.support.same import assert_same, warned
 
 
 class Accumulates:
@@ -239,6 +239,34 @@ def test_keys_that_a_hook_reports_on_one_rank_are_an_error_on_all(ranks, tmp_pat
             shardkeep.restore(tmp_path, {"model": live})
 
     shardkeep.save({"model": layers("a")}, tmp_path)
+    ranks.run(2, run)
+
+
+def test_without_strict_every_rank_returns_the_keys_that_any_ranks_hook_reports(ranks, tmp_path):
+    def run(rank):
+        live = hooked(layers("a", "grown"), renames)
+        live["grown"] = nn.Linear(5, 4)
+        live.register_load_state_dict_post_hook(
+            lambda _, keys: keys.missing_keys.append(f"scale{rank}")
+        )
+        with warned():
+            found = shardkeep.restore(tmp_path, {"model": live, "epoch": 0}, strict=False)
+        return found.missing, found.unexpected, found.mismatched
+
+    shardkeep.save({"model": layers("a", "grown", "dropped")}, tmp_path)
+    missing = "epoch", "model/scale0", "model/scale1"
+    unexpected = "model/dropped.weight", "model/dropped.bias"
+    assert ranks.run(2, run) == [(missing, unexpected, ("model/grown.weight",))] * 2
+
+
+def test_a_tensor_that_the_hook_of_a_sharded_module_would_drop_names_rename(ranks, tmp_path):
+    def run(rank):
+        live = fully_shard(hooked(layers("a"), lambda state, _: state.pop("b.weight", None)))
+        with pytest.raises(StateMismatchError, match=r"Unexpected.*model/b\.weight.*`rename=`"):
+            shardkeep.restore(tmp_path, {"model": live})
+        shardkeep.restore(tmp_path, {"model": live}, rename={"model/b.": None})
+
+    shardkeep.save({"model": layers("a", "b")}, tmp_path)
     ranks.run(2, run)
 
 

@@ -22,6 +22,8 @@ class Mismatches:
     """
     has_live_key: set[int] = field(default_factory=set)
     """Entries in the state of an object or a module for which the live one has a key."""
+    withheld: set[int] = field(default_factory=set)
+    """Tensors with no live key that custom loading code is not given, as its module is sharded."""
     hints: list[tuple[str, bool]] = field(default_factory=list)
     """Hints for modules whose keys are not found, each with whether it names an option that fits.
     """

@@ -118,7 +118,10 @@ class ModulePlanner:
             prefix = outermost_prefix(key, loading.checks_keys)
             if prefix is None or key in module.left_out or module.is_in_absent_layer(key):
                 continue
-            votes.append(prefix not in with_shards or not self._tree.is_tensor(plan.entries[key]))
+            is_withheld = prefix in with_shards and self._tree.is_tensor(plan.entries[key])
+            votes.append(not is_withheld)
+            if is_withheld:
+                self._rebuilder.mismatches.withheld.add(plan.entries[key])
         self._note_unconvertible(module, sharded, plan)
 
     def _is_sharded(self, live: Node) -> bool:
