@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import Replicate, Shard
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from shardkeep.common.schema import Shape
 
@@ -104,6 +105,17 @@ def shards_in_mesh_order(dtensor_spec: Any) -> bool:
 def is_parameter(tensor: torch.Tensor) -> bool:
     """`isinstance(tensor, Parameter)`, in a quarter of the time."""
     return _Parameter in type(tensor).__mro__ or getattr(tensor, "_is_param", False)
+
+
+def written_and_read(operator: Any, args: Any, kwargs: Any) -> tuple[list[Any], list[Any]]:
+    """The arguments that an ATen operator writes to, and the others. Lists are flattened."""
+    written: list[Any] = []
+    read: list[Any] = []
+    for position, declared in enumerate(operator._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(declared.name)
+        is_written = declared.alias_info is not None and declared.alias_info.is_write
+        (written if is_written else read).extend(value if type(value) in (list, tuple) else [value])
+    return written, read
 
 
 def is_only_zeros(tensor: torch.Tensor) -> bool:

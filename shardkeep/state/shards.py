@@ -86,6 +86,12 @@ def _address(tensor: torch.Tensor) -> int:
         return 0
 
 
+def end_address(tensor: torch.Tensor) -> int:
+    """The address just past the tensor's last element."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * tensor.itemsize
+
+
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, detached. Anything but a plain strided tensor with real memory is refused."""
     kind = type(tensor)

@@ -65,13 +65,11 @@ def metadata_of(shard: LocalShard) -> TensorMetadata:
     if not shard.views:
         return empty
     first, last = shard.views[0], shard.views[-1]
-    steps = zip(last.shape, last.stride(), strict=True)
-    end = last.data_ptr() + (1 + sum((n - 1) * stride for n, stride in steps)) * last.itemsize
     return empty._replace(
         device=first.device,
         is_flat=len(shard.views) == 1 and tensor_bytes.is_flat(first),
         is_fillable=shard.is_fillable(),
-        span=end - first.data_ptr(),
+        span=shards.end_address(last) - first.data_ptr(),
         order=tensor_bytes.order_of(first),
         may_overlap_itself=shard.may_overlap_itself(),
     )

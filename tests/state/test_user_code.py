@@ -8,7 +8,10 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardkeep
 from shardkeep import CheckpointError, StateMismatchError, Trainable
@@ -261,7 +264,8 @@ def test_without_strict_every_rank_returns_the_keys_that_any_ranks_hook_reports(
 
 def test_a_tensor_that_the_hook_of_a_sharded_module_would_drop_names_rename(ranks, tmp_path):
     def run(rank):
-        live = fully_shard(hooked(layers("a"), lambda state, _: state.pop("b.weight", None)))
+        live = hooked(layers("a"), lambda state, _: state.pop("b.weight", None))
+        fully_shard(live.a)
         with pytest.raises(StateMismatchError, match=r"Unexpected.*model/b\.weight.*`rename=`"):
             shardkeep.restore(tmp_path, {"model": live})
         shardkeep.restore(tmp_path, {"model": live}, rename={"model/b.": None})
@@ -311,6 +315,114 @@ def test_a_hook_that_would_need_a_whole_sharded_tensor_is_told_to_use_rename(ran
 
     shardkeep.save({"model": (saved := layers("old", "same"))}, tmp_path)
     assert_same(ranks.run(2, run), [saved.old.weight.detach()] * 2)
+
+
+class Counters:
+    """Two sharded tensors, which `load(own, saved)` loads."""
+
+    def __init__(self, start, load=None):
+        mesh = init_device_mesh("cpu", (2,))
+        self.own = {
+            name: distribute_tensor(torch.arange(4.0) + start + offset, mesh, [Shard(0)])
+            for name, offset in (("a", 0), ("b", 10))
+        }
+        self.load = load
+
+    def state_dict(self):
+        return dict(self.own)
+
+    def load_state_dict(self, state):
+        self.load(self.own, state)
+
+
+LOSING = {
+    "reset and add": lambda own, saved: own["a"].zero_().add_(saved["a"]),
+    "reset and copy": lambda own, saved: own["a"].to_local().zero_().copy_(saved["a"].to_local()),
+    "reset and assign": lambda own, saved: (own["a"].zero_(), own.update(saved)),
+    "accumulate": lambda own, saved: own["a"].add_(saved["a"]),
+    "swap": lambda own, saved: (own["a"].copy_(saved["b"]), own["b"].copy_(saved["a"])),
+}
+DOUBLING = {
+    "convert and copy": lambda own, saved: own["a"].copy_(2 * saved["a"]),
+    "copy and convert": lambda own, saved: own["a"].copy_(saved["a"]).mul_(2),
+    "assign": lambda own, saved: own.update(a=2 * saved["a"]),
+}
+
+
+def test_an_object_that_would_lose_a_sharded_value_is_an_error(ranks, tmp_path):
+    def run(rank):
+        shardkeep.save({"object": Counters(1)}, tmp_path)
+        for load in LOSING.values():
+            with pytest.raises(CheckpointError, match=r"changed object/a .*`copy_`"):
+                shardkeep.restore(tmp_path, {"object": Counters(5, load)})
+        for load in DOUBLING.values():
+            shardkeep.restore(tmp_path, {"object": (live := Counters(5, load))})
+            assert_same(live.own["a"].full_tensor(), 2 * (torch.arange(4.0) + 1))
+
+    ranks.run(2, run)
+
+
+def test_a_hook_that_resets_a_sharded_parameter_is_an_error(ranks, tmp_path):
+    def run(rank):
+        live = layers("a")
+        fully_shard(live.a)
+        hooked(live.a, lambda *_: live.a.bias.data.zero_())
+        with pytest.raises(CheckpointError, match=r"changed model/a\.bias "):
+            shardkeep.restore(tmp_path, {"model": live})
+
+    shardkeep.save({"model": layers("a")}, tmp_path)
+    ranks.run(2, run)
+
+
+def test_an_optimizer_that_resets_its_sharded_state_is_an_error(ranks, tmp_path):
+    class Resets(torch.optim.Adam):
+        def load_state_dict(self, state):
+            for entry in self.state.values():
+                entry["exp_avg"].zero_()
+            super().load_state_dict(state)
+
+    def run(rank):
+        model = fully_shard(nn.Linear(4, 4))
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        (optimizer := Resets(model.parameters())).step()
+        shardkeep.save(state := {"model": model, "optimizer": optimizer}, tmp_path)
+        with pytest.raises(CheckpointError, match="changed the state of optimizer "):
+            shardkeep.restore(tmp_path, state)
+
+    ranks.run(2, run)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_a_wrapper_around_set_state_dict_is_filled_in_place(kind, ranks, tmp_path):
+    class Wrapper:
+        def __init__(self):
+            self.model = layers("a")
+            fully_shard(self.model.a)
+            self.optimizer = kind(self.model.parameters(), lr=0.1)
+
+        def state_dict(self):
+            weights, moments = get_state_dict(self.model, self.optimizer)
+            return {"weights": weights, "moments": moments}
+
+        def load_state_dict(self, state):
+            self.given = state["weights"]["a.weight"].to_local().data_ptr()
+            set_state_dict(
+                self.model,
+                self.optimizer,
+                model_state_dict=state["weights"],
+                optim_state_dict=state["moments"],
+            )
+
+    def run(rank):
+        shardkeep.save({"app": (saved := Wrapper())}, tmp_path)
+        live = Wrapper()
+        live.model.a.weight.data.zero_()
+        shardkeep.restore(tmp_path, {"app": live})
+        assert live.given == live.model.a.weight.to_local().data_ptr()
+        assert_same(live.model.a.weight.full_tensor(), saved.model.a.weight.full_tensor())
+
+    ranks.run(2, run)
 
 
 def test_every_state_dict_is_called_before_a_generator_is_read_wherever_it_lies(tmp_path):

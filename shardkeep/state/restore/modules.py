@@ -12,7 +12,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
 from shardkeep.common.schema import PARTIAL, Key
@@ -24,6 +23,7 @@ from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.restore import hints, keys
 from shardkeep.state.restore.rebuild import Rebuilder
+from shardkeep.state.restore.tensors import is_sharded
 from shardkeep.state.subclasses.saved import shape_at
 from shardkeep.state.values import containers
 
@@ -95,7 +95,7 @@ class ModulePlanner:
         """Add to the plan, and for each key of `extra` that the module's code would see, a vote."""
         loading = module.custom_loading
         own = {key: children[key] for key in module.raw_names if key in children}
-        sharded = {key for key, child in own.items() if self._is_sharded(child)}
+        sharded = {key for key, child in own.items() if is_sharded(child, self._table)}
         whole = {key: child for key, child in own.items() if key not in sharded}
         fresh = self._with_ties(
             whole, {key for key in whole if is_below(key, loading.reads_entries)}
@@ -123,11 +123,6 @@ class ModulePlanner:
             if is_withheld:
                 self._rebuilder.mismatches.withheld.add(plan.entries[key])
         self._note_unconvertible(module, sharded, plan)
-
-    def _is_sharded(self, live: Node) -> bool:
-        if not isinstance(live, TensorNode):
-            return False
-        return isinstance(live.value, DTensor) or self._table.metadata(live.number).sharded
 
     def _address(self, live: Node) -> Hashable:
         """A key that is equal for tied tensors. None for anything that is no tensor."""

@@ -68,7 +68,7 @@ def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch_private.like(parameter, local) if isinstance(parameter, DTensor) else local
 
 
-def _state_tensors(optim: OptimizerNode) -> Iterator[TensorNode]:
+def state_tensors(optim: OptimizerNode) -> Iterator[TensorNode]:
     """The tensors that lie directly in some parameter's state."""
     state = optim.by_name.children["state"] if optim.by_name else None
     assert isinstance(state, ContainerNode)
@@ -115,7 +115,7 @@ class OptimizerMatch:
         """The local shard of each parameter, by the parameter's `id`."""
         self._made: dict[Hashable, torch.Tensor] = {}
         """The state tensors made so far, so that state which was saved tied is tied again."""
-        self._in_state = {id(live.value): live for live in _state_tensors(optim)}
+        self._in_state = {id(live.value): live for live in state_tensors(optim)}
 
     def check_resized_parameters(self) -> None:
         """After the loads: drop and report the state of parameters that kept another shape."""

@@ -17,6 +17,7 @@ from shardkeep.common.schema import (
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
+    Node,
     TensorNode,
     is_data,
 )
@@ -24,9 +25,18 @@ from shardkeep.state.markers import Sharded
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.scope import Scope
+from shardkeep.state.restore.shard_guard import Filled
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.subclasses.flatten import local
 from shardkeep.state.subclasses.saved import shape_at
+from shardkeep.state.tensor_table import TensorTable
+
+
+def is_sharded(live: Node, table: TensorTable) -> bool:
+    """Whether it is a sharded tensor. The table does not say so of one that is a subclass."""
+    if not isinstance(live, TensorNode):
+        return False
+    return isinstance(live.value, DTensor | Sharded) or table.metadata(live.number).sharded
 
 
 class TensorMatcher:
@@ -41,6 +51,14 @@ class TensorMatcher:
         self._changes = changes
         self.fresh_parameters = 0
         """How many parameters `rebuilt` has made a fresh tensor for."""
+        self.exposed: list[Filled] = []
+        """The sharded tensors that loading code will be given, until its call is planned."""
+
+    def expose(self, live: Node, path: str) -> None:
+        """If it is a sharded tensor, record that the user's loading code gets its own memory."""
+        if isinstance(live, TensorNode) and is_sharded(live, self._table):
+            views = [live.value] if live.parts else self._table.local_shard(live.number).views
+            self.exposed += ((path, view) for view in views)
 
     def in_place(self, live: TensorNode, index: int, scope: Scope) -> Any:
         """Fill the live tensor, whose shape must fit. A lazy or expanded one is replaced."""
@@ -90,7 +108,8 @@ class TensorMatcher:
 
     def rebuilt(self, live: TensorNode, index: int, scope: Scope, *, of_module: bool) -> Any:
         """A fresh tensor, as from `torch.load`. Only a sharded one is filled in place."""
-        if self._table.metadata(live.number).sharded or isinstance(live.value, DTensor | Sharded):
+        if is_sharded(live, self._table):
+            self.expose(live, self._tree.path(index))
             return self.in_place(live, index, scope)
         if scope.in_value and (array := self._reused_array(live, index)) is not None:
             return array

@@ -17,7 +17,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common.schema import (
@@ -28,6 +27,7 @@ from shardkeep.common.schema import (
 )
 from shardkeep.common.torch_private import EXTRA_STATE, loads_as_stock
 from shardkeep.state.capture import Captured
+from shardkeep.state.custom_loading import is_below
 from shardkeep.state.live import (
     ContainerNode,
     Node,
@@ -42,16 +42,20 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.markers import RNG, PerRank, Stages
 from shardkeep.state.optimizers import saved
-from shardkeep.state.restore import keys, parameter_identity, text_keys
+from shardkeep.state.restore import keys, parameter_identity, shard_guard, text_keys
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.module_loading import ModuleLoader
 from shardkeep.state.restore.modules import ModulePlanner
 from shardkeep.state.restore.named_optimizers import converted
-from shardkeep.state.restore.optimizers import OptimizerMatch, settings_of_another_kind
+from shardkeep.state.restore.optimizers import (
+    OptimizerMatch,
+    settings_of_another_kind,
+    state_tensors,
+)
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.schedulers import Schedulers
 from shardkeep.state.restore.scope import Scope
-from shardkeep.state.restore.tensors import TensorMatcher
+from shardkeep.state.restore.tensors import TensorMatcher, is_sharded
 from shardkeep.state.restore.value_updates import ValueUpdater
 from shardkeep.state.values import containers
 
@@ -229,14 +233,14 @@ class Matcher:
             return self._rebuilder.mismatch(live, index, f"is {what}")
         if not isinstance(live.value, RNG | torch.optim.Optimizer | Stages):
             self._schedulers.may_be_hidden = True
-        fresh_parameters = self._tensors.fresh_parameters
+        fresh_parameters, first_exposed = self._tensors.fresh_parameters, len(self._tensors.exposed)
         state = self._rebuild(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
         if len(self._mismatches.mismatched) > before and state is live.inner.value:
             return live.value
         load = live.load
         if self._tensors.fresh_parameters > fresh_parameters:
             load = functools.partial(_load_keeping_parameters, live)
-        self._changes.load(live, state, self._tree.path(index), load)
+        self._changes.load(live, state, self._tree.path(index), self._guarded(load, first_exposed))
         return live.value
 
     def _module(self, live: ObjectNode, index: int, scope: Scope) -> None:
@@ -245,6 +249,7 @@ class Matcher:
         assert isinstance(state_dict, ContainerNode)
         plan, fresh_parameters = self._modules.plan(live, index), self._tensors.fresh_parameters
         children, entries = state_dict.children, plan.entries
+        first_exposed = len(self._tensors.exposed)
         if self._world_size > 1:  # Another rank's custom loading code must not be given these.
             self._mismatches.has_live_key.update(entries[key] for key in children if key in entries)
         if delegated := plan.fresh | plan.absent | plan.extra.keys():
@@ -277,7 +282,19 @@ class Matcher:
             has_versions=bool(versions) or metadata is not None,
             has_fresh_parameters=self._tensors.fresh_parameters > fresh_parameters,
         )
-        self._changes.load(live, state, path, loader.load)
+        if prefixes := {
+            it for module in live.modules for it in module.custom_loading.reads_entries
+        }:
+            for key, child in children.items():
+                if key in entries and is_below(key, prefixes):
+                    self._tensors.expose(child, self._tree.path(entries[key]))
+        self._changes.load(live, state, path, self._guarded(loader.load, first_exposed))
+
+    def _guarded(self, load: Any, first_exposed: int) -> Any:
+        """Wrap a load in a guard for the sharded tensors that were exposed from that one on."""
+        filled = self._tensors.exposed[first_exposed:]
+        del self._tensors.exposed[first_exposed:]
+        return functools.partial(shard_guard.call_guarded, load, filled) if filled else load
 
     def _fresh_entry(self, key: Key, live: Node, index: int, scope: Scope) -> Any:
         """A new value for an entry of a module's state dict, whatever its saved shape is."""
@@ -304,9 +321,7 @@ class Matcher:
             return self._optimizer(live, index, reuses_state=scope.is_stock)
         if isinstance(live, TensorNode) and self._tree.is_tensor(index):
             return self._tensors.rebuilt(live, index, scope, of_module=of_module)
-        if isinstance(live, TensorNode) and (
-            self._table.metadata(live.number).sharded or isinstance(live.value, DTensor)
-        ):
+        if is_sharded(live, self._table):
             return self._rebuilder.mismatch(live, index, "is a sharded tensor")
         if isinstance(live, ContainerNode) and self._tree.is_container(index):
             visit = functools.partial(self._rebuild, scope=scope)
@@ -364,6 +379,9 @@ class Matcher:
             return live.value
         match = OptimizerMatch(self._rebuilder, live, index, stored, reuses_state=reuses_state)
         self._optimizers[tuple(id(stage.optimizer) for stage in live.stages)] = match
+        if not reuses_state:  # The user's code gets the state, and only its shards are reused.
+            for tensor in state_tensors(live):
+                self._tensors.expose(tensor, f"the state of {match.path}")
         numbered = [match.numbered(stage) for stage in live.stages]
         return numbered if live.value is None else numbered[0]
 

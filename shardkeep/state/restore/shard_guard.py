@@ -1,0 +1,124 @@
+"""Catches loading code that destroys the saved value of a sharded tensor before it has used it.
+
+A sharded tensor is filled in place, because a second copy of a model may not fit on the device. So
+for loading code, `self.counts` and `state["counts"]` are one tensor, and `self.counts.zero_()`
+wipes both. The guard sees each operator that the code runs, and enforces two conditions:
+
+- The tensor is not changed until it has been the destination of a `copy_`, which loads it.
+- Once it has been changed, it is not the input of another operator.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardkeep.common import records, tensor_bytes, torch_private
+from shardkeep.state import shards
+
+_CHUNK_BYTES = 64 << 20
+
+Filled = tuple[str, Any]
+"""The path of a sharded tensor that is filled in place, and the tensor or one of its views."""
+
+
+@dataclass
+class _Shard:
+    path: str
+    memory: torch.Tensor
+    is_loaded: bool = False
+    """Whether it has been the destination of a `copy_`."""
+    is_changed: bool = False
+    """Whether it no longer has the saved value."""
+
+
+def call_guarded(load: Callable[[Any], object], filled: Sequence[Filled], state: Any) -> None:
+    """Call `load(state)`. The error comes after that, because the call may run collectives."""
+    with _Guard(filled) as guard:
+        load(state)
+    if guard.lost is not None:
+        raise RuntimeError(
+            f"It changed {guard.lost} before it had finished with the saved value, which is lost. "
+            "A sharded tensor is filled in place, so the saved tensor is the live one. Load it "
+            "with `copy_` before any other change, or clone the saved tensor first."
+        )
+
+
+class _Guard(torch_private.TorchDispatchMode):
+    def __init__(self, filled: Sequence[Filled]) -> None:
+        super().__init__()
+        self.lost: str | None = None
+        """The path of a tensor whose saved value has been lost."""
+        self._by_storage: dict[int, list[_Shard]] = defaultdict(list)
+        for path, tensor in filled:
+            for memory in _memories([tensor]):
+                self._by_storage[torch_private.storage_id(memory)].append(_Shard(path, memory))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        written, read = torch_private.written_and_read(func, args, kwargs)
+        targets, inputs = self._shards_in(written), self._shards_in(read)
+        is_copy = func is torch.ops.aten.copy_.default
+        if is_copy and targets and _is_same_memory(args[0], args[1]):
+            result = args[0]  # The usual case, in which there is nothing to do.
+        else:
+            # A write may change nothing, as in the step with a zero learning rate by which torch's
+            # `set_state_dict` initializes an optimizer.
+            before = [_checksums(shard) for shard in targets]
+            result = func(*args, **kwargs)
+            for shard, checksums in zip(targets, before, strict=True):
+                shard.is_changed |= _checksums(shard) != checksums
+        for shard in targets:
+            shard.is_loaded |= is_copy
+            if shard.is_changed and not shard.is_loaded:
+                self.lost = shard.path
+        for shard in inputs:
+            if shard.is_changed:
+                self.lost = shard.path
+        return result
+
+    def _shards_in(self, values: Iterable[Any]) -> list[_Shard]:
+        """The guarded shards that share memory with any of the values."""
+        return [
+            shard
+            for memory in _memories(values)
+            for shard in self._by_storage.get(torch_private.storage_id(memory), ())
+            if memory.data_ptr() < shards.end_address(shard.memory)
+            and shard.memory.data_ptr() < shards.end_address(memory)
+        ]
+
+
+def _memories(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The dense tensors that hold this rank's elements of the values."""
+    for value in values:
+        local = shards.local_part(value)
+        if not isinstance(local, torch.Tensor):
+            continue
+        if hasattr(local, "__tensor_flatten__"):
+            names, _ = local.__tensor_flatten__()
+            yield from _memories(getattr(local, name) for name in names)
+        elif torch_private.overrides_dispatch(type(local)) or local.is_nested:
+            continue
+        elif local.layout is torch.strided and local.numel():
+            yield local
+
+
+def _is_same_memory(one: Any, two: Any) -> bool:
+    def layout(value: Any) -> list[Any]:
+        return [
+            (it.data_ptr(), it.dtype, it.shape, it.stride(), it.is_conj(), it.is_neg())
+            for it in _memories([value])
+        ]
+
+    return layout(one) == layout(two)
+
+
+def _checksums(shard: _Shard) -> list[int]:
+    chunks = tensor_bytes.as_bytes(shard.memory.detach()).split(_CHUNK_BYTES)
+    return [records.checksum(tensor_bytes.to_bytes(chunk)) for chunk in chunks]
