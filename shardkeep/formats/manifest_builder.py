@@ -33,10 +33,6 @@ from shardkeep.state.values import buffer_list, containers, decoding, encoding
 _SCALARS = {type(None), bool, int, float, str}
 _SEQUENCES = {list, tuple}
 _CONTAINERS = {*_SEQUENCES, dict, OrderedDict, Counter, Tagged}
-_MAX_DICT_ENTRIES = 1024
-"""A dict with no tensors is one value beyond this size, which keeps the manifest small."""
-_MAX_ARRAY_ENTRIES = 256
-"""A sequence with more small NumPy arrays than this, and no tensor, is likewise one value."""
 
 
 class BuiltManifest(NamedTuple):
@@ -123,44 +119,39 @@ class _Builder:
         if needs_entries:
             is_expanded = True
         elif arrays:
-            is_expanded = type(container) not in _SEQUENCES or arrays <= _MAX_ARRAY_ENTRIES
+            is_expanded = type(container) not in _SEQUENCES or arrays <= encoding.MAX_ARRAY_ENTRIES
         else:
-            is_expanded = type(container) is dict and entries <= _MAX_DICT_ENTRIES
+            is_expanded = type(container) is dict and entries <= encoding.MAX_DICT_ENTRIES
         if is_expanded:
             self._expanded.add(id(container))
         return needs_entries, arrays, entries if is_expanded else 1
 
     def _add(self, parent: int, key: Key, value: Any) -> None:
-        if type(value) is StoredTensor:
+        if type(value) is StoredTensor or decoding.is_numeric_array(value):
             self._add_tensor(parent, key, value)
         elif type(value) is Refused:
             self._add_refused(parent, key, value.name)
-        elif decoding.is_numeric_array(value):
-            self._add_array(parent, key, value)
         elif id(value) in self._expanded:
             self._add_container(parent, key, value)
         else:
             self._add_value(parent, key, value)
 
-    def _add_tensor(self, parent: int, key: Key, tensor: StoredTensor) -> None:
+    def _add_tensor(self, parent: int, key: Key, tensor: Any) -> None:
+        """Add a `StoredTensor`, or a numeric array, whose bytes were inside the pickle."""
         index = len(self.entries)
         first = self._first_entry.setdefault(id(tensor), index)
-        flags = order_flags(tensor.order) if tensor.order else 0
-        entry = Entry(parent, key, TENSOR, tensor.dtype, tensor.shape, flags)
-        self.entries.append(entry if first == index else entry._replace(tie=first))
-        self.handles[index] = tensor.handle
-
-    def _add_array(self, parent: int, key: Key, array: Any) -> None:
-        """A numeric array lies inside the pickle, so its bytes are in memory already."""
-        index, dtype = len(self.entries), array.dtype.name
-        first = self._first_entry.setdefault(id(array), index)
-        flags = NUMPY | order_flags(boxes.order_of(array.shape, array.strides))
-        entry = Entry(parent, key, TENSOR, dtype, array.shape, flags)
-        self.entries.append(entry if first == index else entry._replace(tie=first))
-        if first == index:
-            self.handles[index] = Inline(dtype, array.shape, array.tobytes())
-        else:
+        if first != index:
+            entry = self.entries[first]._replace(parent=parent, key=key, tie=first)
             self.handles[index] = self.handles[first]
+        elif type(tensor) is StoredTensor:
+            flags = order_flags(tensor.order) if tensor.order else 0
+            entry = Entry(parent, key, TENSOR, tensor.dtype, tensor.shape, flags)
+            self.handles[index] = tensor.handle
+        else:
+            flags = NUMPY | order_flags(boxes.order_of(tensor.shape, tensor.strides))
+            entry = Entry(parent, key, TENSOR, tensor.dtype.name, tensor.shape, flags)
+            self.handles[index] = Inline(entry.type, tensor.shape, tensor.tobytes())
+        self.entries.append(entry)
 
     def _add_refused(self, parent: int, key: Key, name: str) -> None:
         self.values[len(self.entries)] = buffer_list.joined((decoding.REFUSED, name))

@@ -107,7 +107,7 @@ class MemorySource(Source):
         for index, first in snapshot.structure.ties:
             entries[index] = entries[index]._replace(tie=first)
         # Other threads will read the tensors, and they do not share the caller's device stream.
-        devices.synchronize({form.device for form in snapshot.structure.distinct_metadata})
+        devices.synchronize({it.device for it in snapshot.structure.distinct_metadata})
         self.manifest = Manifest(1, entries)
         self.checkpoint = Checkpoint(
             step=0,

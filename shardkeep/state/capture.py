@@ -41,13 +41,6 @@ from shardkeep.state.values import buffer_list, containers, decoding, encoding
 
 _TENSORS = (torch.Tensor, Sharded)
 _COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
-_MAX_PLAIN_NODES = 1024
-"""A dict with no tensors and more nodes than this is stored as one encoded value.
-
-That keeps its items out of the manifest.
-"""
-_MAX_ARRAY_NODES = 256
-"""A sequence with no tensor and more small NumPy arrays than this is one encoded value too."""
 _SCALARS = {type(None), bool, int, float}
 _SEQUENCES = {list, tuple, deque}
 
@@ -213,10 +206,7 @@ class _Capturer:
             self._generators.append((PerRankNode(value, ValueNode(None, b"")), list(self._path)))
             return self._generators[-1][0]
         if isinstance(value, PerRank | RNG):
-            outer, self._per_rank = self._per_rank, True
-            inner = self.expand(value.value) if isinstance(value, PerRank) else self._object(value)
-            self._per_rank = outer
-            return PerRankNode(value, inner)
+            return self._per_rank_node(value)
         parts = parts_of(value)
         if isinstance(parts[0], torch.nn.Module):
             return self._module(value, parts)
@@ -230,7 +220,7 @@ class _Capturer:
             return ObjectNode(value, self._optimizer(None, stages), load)
         if decoding.is_stateful(value):
             is_per_rank = handlers.of(value).is_per_rank and not self._per_rank
-            return self._per_rank_object(value) if is_per_rank else self._object(value)
+            return self._per_rank_node(value) if is_per_rank else self._object(value)
         if isinstance(value, dict) and (stage := self._optimizer_finder.owner(value)):
             return self._optimizer(value, [stage])
         return self._plain_or_branch(value)
@@ -258,7 +248,7 @@ class _Capturer:
     def _plain_or_branch(self, value: Any) -> Node:
         # A dict stays a container node, so that ranks may have different keys and still share the
         # values that are equal.
-        whole = type(value) is not dict or self._per_rank or len(value) > _MAX_PLAIN_NODES
+        whole = type(value) is not dict or self._per_rank or len(value) > encoding.MAX_DICT_ENTRIES
         whole = whole and not _shows_tensor(value) and not self._optimizer_finder.may_be_in(value)
         if whole and (plain := self._plain(value)):
             return plain
@@ -266,7 +256,7 @@ class _Capturer:
         if split is None:
             raise Refusal(f"a {type(value).__name__} that holds a tensor", "Store plain data.")
         branch = self._branch(value, split)
-        if (_plain_nodes(branch) or 0) > _MAX_PLAIN_NODES:
+        if (_plain_nodes(branch) or 0) > encoding.MAX_DICT_ENTRIES:
             return self._plain(value) or branch
         return branch
 
@@ -278,7 +268,7 @@ class _Capturer:
             encoded = encoder.encode(value)
         except encoding.NotPlain:
             return None
-        if 0 < len(encoder.arrays) <= _MAX_ARRAY_NODES:
+        if 0 < len(encoder.arrays) <= encoding.MAX_ARRAY_ENTRIES:
             return None
         self._arrays += encoder.arrays
         containers.add(own, self._classes)
@@ -320,10 +310,8 @@ class _Capturer:
             ) from error
 
     def _object(self, value: Any) -> ObjectNode:
-        (state, finder), before = (
-            self._call_state_dict(value, self._state_dicts.of_object),
-            len(self._optimizers),
-        )
+        state, finder = self._call_state_dict(value, self._state_dicts.of_object)
+        before = len(self._optimizers)
         outer, self._optimizer_finder = self._optimizer_finder, finder
         encoding.descend(value, self._above)
         load = handlers.of(value).load_state_dict
@@ -336,12 +324,12 @@ class _Capturer:
             return self._scheduler(stateful, (value,))
         return stateful
 
-    def _per_rank_object(self, value: Any) -> PerRankNode:
-        """Walk an object whose handler makes it per-rank state, as if it were in a `PerRank`."""
-        self._per_rank = True
-        stateful = self._object(value)
-        self._per_rank = False
-        return PerRankNode(value, stateful)
+    def _per_rank_node(self, value: Any) -> PerRankNode:
+        """Walk a `PerRank`, or an object that is saved as if it were in one."""
+        outer, self._per_rank = self._per_rank, True
+        inner = self.expand(value.value) if isinstance(value, PerRank) else self._object(value)
+        self._per_rank = outer
+        return PerRankNode(value, inner)
 
     def _scheduler(self, stateful: ObjectNode, parts: tuple[Any, ...]) -> ObjectNode:
         if (

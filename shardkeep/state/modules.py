@@ -20,18 +20,18 @@ from shardkeep.errors import some
 from shardkeep.state import custom_loading, shards
 from shardkeep.state.custom_loading import CustomLoading, is_below, overrides
 from shardkeep.state.problems import Refusal
+from shardkeep.state.shards import PLAIN_TENSORS
 
 Kept = frozenset[str] | None
 """For a `Trainable`, the names of the frozen weights that it saves. None for a whole module."""
 
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _memory_key(value: Any) -> Hashable:
     """Equal for a parameter and for the detached tensor that a state dict has in its place."""
     local = shards.local_part(value)
-    is_dense = type(local) in _PLAIN_TENSORS and local.layout is torch.strided and local.numel()
+    is_dense = type(local) in PLAIN_TENSORS and local.layout is torch.strided and local.numel()
     return (local.data_ptr(), local.shape) if is_dense else id(value)
 
 

@@ -13,7 +13,7 @@ from shardkeep.errors import some
 from shardkeep.state.live import TensorNode
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.problems import Refusal
-from shardkeep.state.shards import LocalShard
+from shardkeep.state.shards import PLAIN_TENSORS, LocalShard
 from shardkeep.state.tensor_table import TensorTable
 
 Path = tuple[Any, ...]
@@ -21,8 +21,6 @@ Modules = Sequence[tuple[Path, ModuleState]]
 """Each module of a state, with its path."""
 Location = tuple[Path, Any, Any]
 """The path of a tensor's container, its key there, and the live object."""
-
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class PendingTensors:
@@ -55,7 +53,7 @@ class PendingTensors:
         outside_modules = [
             number
             for number, (path, _, value) in enumerate(self.locations)
-            if type(value) in _PLAIN_TENSORS and path not in module_paths
+            if type(value) in PLAIN_TENSORS and path not in module_paths
         ]
         copies = torch_private.unsharded_copies() if outside_modules else {}
         for number in outside_modules if copies else ():

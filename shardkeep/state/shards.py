@@ -18,6 +18,9 @@ from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.markers import Sharded
 from shardkeep.state.problems import Refusal
 
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+"""The types that are no tensor subclass. Compare `type(value)` with them."""
+
 Ranges = list[tuple[int, int]]
 """Along one dimension, the (start, length) of each global range that the local tensor holds."""
 

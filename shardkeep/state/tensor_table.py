@@ -16,10 +16,9 @@ from shardkeep.common import tensor_bytes, torch_private
 from shardkeep.common.schema import Box, Shape
 from shardkeep.errors import CheckpointError
 from shardkeep.state import shards
-from shardkeep.state.shards import LocalShard
+from shardkeep.state.shards import PLAIN_TENSORS, LocalShard
 from shardkeep.state.subclasses.flatten import is_subclass
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ABOVE_ANY_OFFSET = 1 << 40
 _NOTHING = LocalShard(torch.uint8, (0,), (), ())
 
@@ -110,7 +109,7 @@ class TensorTable:
         for value in values:
             local, placed = unwrapped(value) if type(value) is DTensor else (value, None)
             cache_key = None
-            if type(local) in _PLAIN_TENSORS:
+            if type(local) in PLAIN_TENSORS:
                 try:
                     address = local.data_ptr()
                     cache_key = (

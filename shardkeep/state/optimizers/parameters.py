@@ -17,10 +17,9 @@ from shardkeep.state import shards
 from shardkeep.state.live import NamedParameter, StageOptimizer
 from shardkeep.state.markers import Sharded
 from shardkeep.state.modules import ModuleState
+from shardkeep.state.pending_tensors import Path
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import LocalShard
-
-Path = tuple[Any, ...]
 
 _TENSORS = (torch.Tensor, Sharded)
 
@@ -31,7 +30,7 @@ def _prefix(path: Path) -> str:
 
 def _memory(tensor: Any) -> Hashable:
     local = shards.local_part(tensor)
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+    if type(local) not in shards.PLAIN_TENSORS or local.layout is not torch.strided:
         return id(local)
     return torch_private.storage_id(local), local.storage_offset(), local.shape
 

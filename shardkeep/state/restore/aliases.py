@@ -18,10 +18,12 @@ class Aliases:
 
     def __init__(self, live: Captured) -> None:
         table = live.table
-        forms = [
+        folding = [
             n for n, metadata in enumerate(table.distinct_metadata) if metadata.may_overlap_itself
         ]
-        folded = set(np.flatnonzero(np.isin(table.metadata_ids, forms)).tolist() if forms else ())
+        folded = set(
+            np.flatnonzero(np.isin(table.metadata_ids, folding)).tolist() if folding else ()
+        )
         self.shared = _overlapping(table, np.arange(len(table))) | folded
         """The numbers of the tensors that are tied to another, or may overlap one."""
         shards = {number: table.local_shard(number) for number in self.shared}
@@ -42,16 +44,20 @@ class Aliases:
 
 def _overlapping(table: TensorTable, numbers: np.ndarray) -> set[int]:
     """Of these tensors, the numbers of those whose address range overlaps another's."""
-    forms = np.array(table.metadata_ids, dtype=np.intp)[numbers]
+    metadata_ids = np.array(table.metadata_ids, dtype=np.intp)[numbers]
     starts = np.array(table.addresses, dtype=np.uint64).view(np.int64)[numbers]
     stops = (
         starts
-        + np.array([metadata.span for metadata in table.distinct_metadata], dtype=np.int64)[forms]
+        + np.array([metadata.span for metadata in table.distinct_metadata], dtype=np.int64)[
+            metadata_ids
+        ]
     )
     found: set[int] = set()
     for device in {metadata.device for metadata in table.distinct_metadata} - {None}:
         here = np.flatnonzero(
-            np.array([metadata.device == device for metadata in table.distinct_metadata])[forms]
+            np.array([metadata.device == device for metadata in table.distinct_metadata])[
+                metadata_ids
+            ]
         )
         here = here[np.argsort(starts[here], kind="stable")]
         found.update(numbers[here[_overlaps_another(starts[here], stops[here])]].tolist())
@@ -70,7 +76,7 @@ def unshared_arrays(live: Captured) -> set[int]:
     """The `id`s of the numeric arrays that share no memory with any other array or tensor."""
     table, arrays = live.table, {id(array): array for array in live.arrays}
     owners = [*arrays, *[0] * len(table)]
-    for dense in _arrays_in_columns(live.root):
+    for dense in _array_nodes(live.root):
         if dense.value.ctypes.data == table.addresses[dense.number]:
             owners[len(arrays) + dense.number] = id(dense.value)
     bounds = list(map(_bounds, arrays.values()))
@@ -89,14 +95,14 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     return low, low + sum(map(abs, reaches)) + array.itemsize
 
 
-def _arrays_in_columns(live: Node) -> Iterator[TensorNode]:
+def _array_nodes(live: Node) -> Iterator[TensorNode]:
     if isinstance(live, TensorNode) and live.flags & NUMPY:
         yield live
     elif isinstance(live, ContainerNode):
         for child in live.children.values():
-            yield from _arrays_in_columns(child)
+            yield from _array_nodes(child)
     elif isinstance(live, PerRankNode):
-        yield from _arrays_in_columns(live.inner)
+        yield from _array_nodes(live.inner)
 
 
 def _filled_in_place(live: Node) -> Iterator[int]:

@@ -23,8 +23,8 @@ from shardkeep.state.markers import Sharded
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.restore import parameter_identity
 from shardkeep.state.restore.mismatches import LoadReport
+from shardkeep.state.shards import PLAIN_TENSORS
 
-_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 _TORCH_ERROR = "Error(s) in loading state_dict for"
 _SIZE_MISMATCH = re.compile(r"size mismatch for (.+?): copying a param")
 
@@ -221,9 +221,7 @@ def _frozen_entries(module: ModuleState) -> Iterator[dict[Any, Any]]:
             continue
         if not isinstance(live, torch.Tensor):
             entries[name] = copy.copy(live)
-        elif (
-            type(live) in _PLAIN_TENSORS and live.layout is torch.strided and not live.is_quantized
-        ):
+        elif type(live) in PLAIN_TENSORS and live.layout is torch.strided and not live.is_quantized:
             backup = live.detach().to(devices.HOST, copy=True)
             backups.append((live.detach(), backup))
             entries[name] = torch_private.copy_on_write(backup)
@@ -257,5 +255,5 @@ def _frozen_names(module: ModuleState) -> list[Any]:
 
 
 def _is_equal(one: Any, two: Any) -> bool:
-    are_dense = type(one) in _PLAIN_TENSORS and type(two) in _PLAIN_TENSORS
+    are_dense = type(one) in PLAIN_TENSORS and type(two) in PLAIN_TENSORS
     return are_dense and one.shape == two.shape and to_bytes(one) == to_bytes(two)

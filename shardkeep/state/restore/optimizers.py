@@ -345,7 +345,7 @@ class OptimizerMatch:
 
         It avoids `empty_like` on a DTensor, which is slow.
         """
-        if type(shards.local_part(parameter)) not in (torch.Tensor, torch.nn.Parameter):
+        if type(shards.local_part(parameter)) not in shards.PLAIN_TENSORS:
             return None
         shard = self._local_shards.get(id(parameter)) or self._rebuilder.local_shard(
             parameter, index

@@ -57,7 +57,7 @@ class BulkReads:
 
     def __init__(self, live: Captured, tree: ManifestTree, shared: set[int]) -> None:
         self._table = live.table
-        self._nodes = tree.entries
+        self._entries = tree.entries
         self._rank = tree.rank or 0
         self._shared = shared
         self._fitting = [
@@ -79,7 +79,7 @@ class BulkReads:
         """Plan to fill a live tensor from an entry, if it is ordinary. Returns whether it is."""
         metadata = self._table.metadata_ids[live.number]
         if (
-            self._nodes[index][2:5] != self._fitting[metadata]
+            self._entries[index][2:5] != self._fitting[metadata]
             or index in self._special
             or live.number in self._shared
             or live.flags & NUMPY
@@ -92,7 +92,7 @@ class BulkReads:
         """As `add`, for a box of the entry's shape and dtype in memory that was just allocated."""
         if index in self._special or not tensor_bytes.is_flat(local):
             return False
-        self._fresh[self._nodes[index][3:5], box].append((index, local))
+        self._fresh[self._entries[index][3:5], box].append((index, local))
         return True
 
     def addresses(self) -> Iterator[int]:
@@ -164,8 +164,7 @@ class Targets:
                 what = f"differs from {tree.path(first)}"
                 self._mismatches.mismatched[tree.path(index)] = (what, "is tied to it")
             return
-        if tensor_bytes.dtype_of(entry.type) is not shard.dtype:
-            self.cast(index, shard.dtype)
+        self.note_cast(index, entry.type, shard.dtype)
         if is_parameter and entry.flags & PARAMETER:
             other = self._parameters.setdefault(which, index)
             if other != index:
@@ -175,9 +174,7 @@ class Targets:
 
     def fill_from(self, shard: LocalShard, stored: StoredTensor, index: int) -> None:
         """Plan to fill the local shard from an inner tensor of the subclass at that entry."""
-        saved = tensor_bytes.dtype_of(stored.dtype)
-        if saved is not shard.dtype and not _keeps_every_value(saved, shard.dtype):
-            self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {shard.dtype})")
+        self.note_cast(index, stored.dtype, shard.dtype)
         for box, view in zip(shard.boxes, shard.views, strict=True):
             self.reads.append(ReadItem(stored.handle, box, view))
         self._parts.update(view.data_ptr() for view in shard.views[:1])
@@ -185,10 +182,10 @@ class Targets:
     def check_later(self, check: Callable[[], None], index: int) -> None:
         self._checks.append((check, index))
 
-    def cast(self, index: int, dtype: torch.dtype) -> None:
-        """Record a warning if casting the entry to this dtype may lose precision."""
-        saved = tensor_bytes.dtype_of(self._tree.entries[index].type)
-        if not _keeps_every_value(saved, dtype):
+    def note_cast(self, index: int, saved_dtype: str, dtype: torch.dtype) -> None:
+        """Record a warning at the entry if casting from its saved dtype may lose precision."""
+        saved = tensor_bytes.dtype_of(saved_dtype)
+        if saved is not dtype and not _keeps_every_value(saved, dtype):
             self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
 
     def reuse(self, shard: LocalShard, index: int, array: Any) -> None:

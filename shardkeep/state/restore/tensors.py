@@ -135,9 +135,9 @@ class TensorMatcher:
         is_whole_here = shape_at(self._tree, index) == tuple(live.value.shape)
         if self._tree.is_subclass(index):
             return self._rebuilder.subclass(index, device, is_whole_here=is_whole_here)
-        dtype = self._table.local_shard(live.number).dtype
-        if will_be_cast and not live.parts and DTYPE_NAMES[dtype] != self._tree.entries[index].type:
-            self._targets.cast(index, dtype)
+        if will_be_cast and not live.parts:
+            dtype = self._table.local_shard(live.number).dtype
+            self._targets.note_cast(index, self._tree.entries[index].type, dtype)
         return self._rebuilder.tensor(index, device, is_whole_here=is_whole_here)
 
     def _reused_array(self, live: TensorNode, index: int) -> Any:

@@ -355,7 +355,7 @@ class Matcher:
             if (
                 has_text_keys
                 and isinstance(child, ValueNode | ContainerNode)
-                and text_keys.has_no_leaf(child)
+                and text_keys.is_dropped(child.value)
             ):
                 items.append((key, copy.deepcopy(child.value)))
             elif not is_data(child):

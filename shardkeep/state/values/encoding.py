@@ -25,8 +25,13 @@ from shardkeep.state.values import buffer_list, containers, decoding
 from shardkeep.state.values.codecs import fields_of, type_name
 from shardkeep.state.values.containers import Classes
 
+MAX_DICT_ENTRIES = 1024
+"""A dict with no tensors that would take more manifest entries than this is one encoded value."""
+MAX_ARRAY_ENTRIES = 256
+"""A sequence with no tensor and more small NumPy arrays than this is one encoded value too."""
+
 _SIMPLE = {type(None), bool, int, float, str}
-_NODES = (torch.Tensor, StoredTensor, Refused, PerRank, Sharded, Stages, Trainable)
+_NOT_PLAIN = (torch.Tensor, StoredTensor, Refused, PerRank, Sharded, Stages, Trainable)
 _BATCH = 1024
 _MIN_ROWS = 8
 _MAX_COLUMNS = 128
@@ -98,7 +103,7 @@ class Encoder:
             return self._arrays([value])[0]
         if isinstance(value, enum.Enum):
             return "enum", containers.remember(kind, self._classes), self.tree(value.value)
-        if isinstance(value, _NODES) or (kind is Tagged and value.tag in TENSOR_TAGS):
+        if isinstance(value, _NOT_PLAIN) or (kind is Tagged and value.tag in TENSOR_TAGS):
             raise NotPlain
         if kind is Coded and value.tag == "enum":
             name, member, module = value.fields
