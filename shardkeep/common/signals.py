@@ -15,6 +15,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -73,6 +74,12 @@ def deliver() -> None:
     if _main.pending:
         with interruptible():
             pass
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether this is no ordinary error, or one that a signal handler has raised."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, Exception) or any(it.f_code is _run.__code__ for it in frames)
 
 
 class _Deferral:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
+from shardkeep.common import signals
 from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.commit_record import SaveResult
 from shardkeep.coordinator.session import Session
@@ -47,10 +48,11 @@ class SaveQueue:
             save.run_here()
         try:
             yield save.future, chunks
-        except Exception as error:
-            chunks.end(error)
-        except BaseException as interrupt:
-            chunks.end(CheckpointError(f"The save was interrupted by {interrupt!r}."))
+        except BaseException as error:
+            if not signals.is_interrupt(error):
+                chunks.end(error)
+                return
+            chunks.end(CheckpointError(f"The save was interrupted by {error!r}."))
             # Other ranks raise the failure in their next call. If there are any, this rank must
             # raise it then too, or it would go on alone.
             if self._session.channel.size == 1:

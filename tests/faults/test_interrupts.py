@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import shardkeep
+from shardkeep.shard_io.write.chunk_queue import ChunkQueue
 from tests.support import faults, interrupts, sweeps
 from tests.support.faults import Objects, blank, outcome, state_of, which
 from tests.support.same import assert_same
@@ -192,6 +193,26 @@ def test_signals_at_random_times_never_cost_an_acknowledged_save(tmp_path):
         job.close()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert interrupts_seen == 59 and gc.isenabled()
+
+
+def test_a_handlers_ordinary_error_comes_out_of_the_save_that_it_interrupts(tmp_path, monkeypatch):
+    def time_is_up(*_):
+        raise TimeoutError("alarm")
+
+    def put(queue, item, real=ChunkQueue.put):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        real(queue, item)
+
+    before = signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with shardkeep.Checkpointer(tmp_path) as job:
+            with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="alarm"):
+                patch.setattr(ChunkQueue, "put", put)
+                job.save(1, state_of(1))
+            job.save(2, state_of(2))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert faults.steps_in(tmp_path) == [2]
 
 
 def test_ctrl_c_does_not_wait_for_storage_that_is_stuck():
