@@ -30,7 +30,7 @@ class Coordinator:
         root: With the deadline of the work that may have to wait for retention.
         policy: Which checkpoints the job keeps.
         fixed: Whether the root is a path of `shardkeep.save`.
-        claims_in_pause: If True, the first save prepares the root before it returns, so that `save`
+        prepares_in_pause: If True, the first save prepares the root before it returns, so that `save`
             itself raises a refusal. If False, no pause waits for the storage.
     """
 
@@ -133,7 +133,7 @@ class Coordinator:
         self._update_lineage(wants_newest=is_open, newest_seen=newest_seen)
 
     def note_rollback(self) -> None:
-        """A resume named its checkpoint, so the next save may abandon newer ones."""
+        """A resume named an older checkpoint, so the next save may abandon newer ones."""
         self._update_lineage(wants_newest=False)
 
     def refuse_if_overtaken(self, root: StoragePath, commits: Iterable[Attempt]) -> None:
@@ -144,8 +144,8 @@ class Coordinator:
                 f"Another job has committed step {max(overtaking).step} to {root} since this job "
                 f"resumed {f'step {resumed.step}' if resumed else 'no checkpoint'}. Saving would "
                 "abandon that progress, so nothing was saved. Stop this job if it is a duplicate. "
-                "Otherwise call `resume` again to go on from the newest checkpoint, or pass it a "
-                "`step=` to roll back on purpose."
+                "Otherwise resume again: from the newest checkpoint to go on, or from an older "
+                "one that you name, as with `step=`, to roll back on purpose."
             )
 
     def _check_not_overtaken(self, root: StoragePath, attempts: list[Attempt] | None) -> None:
@@ -167,7 +167,8 @@ class Coordinator:
     def _check_listing(self, root: StoragePath, listing: RootListing) -> None:
         listing.check_usable(root, self.claim.id, fixed=self.claim.fixed)
         lineage = self.lineage
-        has_resumed = lineage.parent or lineage.resumed or lineage.wants_newest
+        found_empty = lineage.wants_newest and not lineage.newest_seen
+        has_resumed = lineage.parent or lineage.resumed or found_empty
         if listing.newest and not (self.claim.fixed or has_resumed or self.warnings):
             self.warnings.append(
                 f"{root} already holds step {listing.newest.step} of another run, and this job did "

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from shardkeep.common import records
 from shardkeep.common.background import warn_or_log
 from shardkeep.errors import CheckpointError, StorageError, SupersededError, some
+from shardkeep.local_tier import inventory
 from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.topology import Topology
 from shardkeep.shard_io import catalog
@@ -42,8 +43,9 @@ class NodeLeader:
         return {str(it): self._has_record(it) for it in self._node.attempts()}
 
     def commits(self) -> list[Attempt]:
-        """The attempts that have a commit record on this node."""
-        return [it for it in self._node.attempts() if self._has_record(it)]
+        """The attempts that have an intact commit record on this node, as a resume sees them."""
+        intact, _ = inventory.list_node(self._node)
+        return list(filter(None, map(catalog.parse_attempt, intact)))
 
     def _has_record(self, attempt: Attempt) -> bool:
         return catalog.COMMIT in (self._node.folder / str(attempt)).list()

@@ -93,7 +93,7 @@ class NodeCandidates:
             if self._topology.is_leader(channel.rank) and self._step != "best":
                 records, on_node = inventory.list_node(self._node)
             if reports := selecting.gather(_Report(SelectRequest(self._step, rejection), on_node)):
-                self._root.check_same_step([report.request for report in reports])
+                self._root.begin([report.request for report in reports])
                 try:
                     selecting.broadcast(self._choose(reports))
                 finally:
@@ -113,14 +113,12 @@ class NodeCandidates:
         found = inventory.combine([reports[ranks[0]].on_node for ranks in self._topology.members])
         self._reject([report.request for report in reports], found)
         claims = catalog.claims(self.path)
-        found = {
-            attempt: commit
-            for attempt, commit in found.items()
-            if attempt.job in claims and self._step in (None, attempt.step)
-        }
+        found = {attempt: it for attempt, it in found.items() if attempt.job in claims}
+        newest_on_nodes = max(found, default=None)
+        found = {attempt: it for attempt, it in found.items() if self._step in (None, attempt.step)}
         top = self._newest_in_root() if found else None
         top_attempt = catalog.parse_attempt(top.location.name) if top else None
-        self._newest_seen = max(filter(None, (*found, top_attempt)), default=None)
+        self._newest_seen = max(filter(None, (newest_on_nodes, top_attempt)), default=None)
         valid = {a: it for a, it in found.items() if self._is_parent_in_root(a, it, top)}
 
         candidate: Candidate | None
@@ -281,18 +279,14 @@ class NodeCandidates:
             self._root.note_restored(candidate, source, in_full=in_full)
         elif coordinator:  # The root's copy was not read, so this says nothing about its damage.
             coordinator.note_resume(candidate.name, source.commit, on_nodes.parent)
-        self._note_intent()
+        self._root.note_intent(catalog.parse_attempt(candidate.name), self._newest_seen)
         adopted = (
             self._adopt(on_nodes, source) if on_nodes and _is_only_on_nodes(candidate) else None
         )
         self._on_restored(catalog.parse_attempt(candidate.name), adopted)
 
     def note_empty(self) -> None:
-        self._note_intent()
-
-    def _note_intent(self) -> None:
-        seen = (self._root.selector.newest_seen, self._newest_seen)
-        self._root.note_intent(max(filter(None, seen), default=None))
+        self._root.note_intent(None, self._newest_seen)
 
     def _adopt(self, on_nodes: OnNodes, source: CheckpointSource) -> SaveOnNodes:
         """Share out the flush of a fast commit that an earlier job made."""

@@ -109,12 +109,14 @@ class RootCandidates:
         self.path, self.step = path, step
         self.selector = CheckpointSelector(path, step, falls_back=True)
         self._channel, self._coordinator = channel, coordinator
-        self._is_rollback = is_named or step is not None
+        self._root = path.parent if is_named else path
+        self._is_named = is_named or step is not None
+        self._newest_when_named: Attempt | None = None
 
     def select(self, rejection: Rejection | None) -> Selected:
         with self._channel.round(_SELECT) as selecting:
             if requests := selecting.gather(SelectRequest(self.step, rejection)):
-                self.check_same_step(requests)
+                self.begin(requests)
                 try:
                     self.reject(requests)
                     candidate = self.choose()
@@ -136,16 +138,18 @@ class RootCandidates:
             if in_full:  # A checkpoint that was recorded as damaged may have been repaired.
                 self._coordinator.note_damage(source.folder.name, is_damaged=False)
             self._coordinator.note_resume(source.folder.name, source.commit, source.commit.name)
-        self.note_intent(self.selector.newest_seen)
+        self.note_intent(catalog.parse_attempt(source.folder.name))
 
     def note_empty(self) -> None:
-        self.note_intent(self.selector.newest_seen)
+        self.note_intent(None)
 
     # The rest runs on rank 0. The local tier builds its own selection from these steps.
 
-    def check_same_step(self, requests: Sequence[SelectRequest]) -> None:
+    def begin(self, requests: Sequence[SelectRequest]) -> None:
         if any(request.step != self.step for request in requests):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
+        if self._coordinator and self._is_named:  # The selector looks only at what was named.
+            self._newest_when_named = catalog.newest_commit(self._root)
 
     def reject(self, requests: Sequence[SelectRequest]) -> None:
         if rejection := requests[0].rejection:
@@ -171,12 +175,17 @@ class RootCandidates:
             for url in self.selector.damage:
                 self._coordinator.note_damage(posixpath.basename(url))
 
-    def note_intent(self, newest_seen: Attempt | None) -> None:
-        """Tell the job whether its next save may abandon commits newer than `newest_seen`."""
-        if self._coordinator and self._is_rollback:
+    def note_intent(self, resumed: Attempt | None, also_seen: Attempt | None = None) -> None:
+        """Tell the job whether its next save may abandon newer commits.
+
+        Only a rollback may: a resume that names a checkpoint, and passes over a newer one.
+        """
+        seen = (resumed, self.selector.newest_seen, self._newest_when_named, also_seen)
+        newest = max(filter(None, seen), default=None)
+        if self._coordinator and self._is_named and resumed != newest:
             self._coordinator.note_rollback()
         elif self._coordinator:
-            self._coordinator.note_newest_wanted(newest_seen)
+            self._coordinator.note_newest_wanted(newest)
 
     def _warnings(self, candidate: Candidate | None) -> list[str]:
         if not self._coordinator or self._coordinator.claim.exists or self.step is not None:

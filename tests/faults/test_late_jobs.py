@@ -20,15 +20,16 @@ def save_and_wait(job, step):
     job.wait()
 
 
-@pytest.mark.parametrize("before", [[], [100]])
-def test_a_late_job_is_refused_and_goes_on_after_another_resume(where, before):
+@pytest.mark.parametrize(("before", "step"), [([], None), ([100], None), ([50, 100], 100)])
+def test_a_late_job_is_refused_and_goes_on_after_another_resume(where, before, step):
+    """To name the newest checkpoint is no rollback."""
     root, options = where
     run_job(root, before, **options)
     with shardkeep.Checkpointer(root, **options) as ahead:
         ahead.resume(blank())
         ahead.save(100, state_of(100)).result() if before else None
         late = shardkeep.Checkpointer(root, keep_last=1, **options)
-        late.resume(blank())
+        late.resume(blank(), step=step)
         ahead.save(1000, state_of(1000)).result()
         for _ in range(2):
             with pytest.raises(SupersededError, match="has committed step 1000"):
@@ -44,7 +45,8 @@ def test_a_late_job_is_refused_and_goes_on_after_another_resume(where, before):
 def test_an_explicit_rollback_may_abandon_commits_that_it_has_not_seen(where):
     root, options = where
     with shardkeep.Checkpointer(root, **options) as ahead:
-        ahead.save(100, state_of(100)).result()
+        ahead.save(100, state_of(100))
+        ahead.save(200, state_of(200)).result()
         late = shardkeep.Checkpointer(root, **options)
         late.resume(blank(), step=100)
         ahead.save(1000, state_of(1000))
@@ -82,3 +84,18 @@ def test_a_late_job_spares_newer_fast_commits_on_its_nodes(tmp_path):
                 late.save(101, state_of(101, job=2), durable=False)
                 assert "has committed step 1000" in str(faults.outcome(late.wait))
     assert restored(root) == (1, 1000)
+
+
+@pytest.mark.filterwarnings("ignore::shardkeep.CheckpointWarning")
+def test_a_fast_commit_with_a_damaged_record_is_not_taken_for_another_jobs_progress(tmp_path):
+    root, local = tmp_path / "root", tmp_path / "local"
+    with pytest.raises(InterruptedError), shardkeep.Checkpointer(root, local=local) as job:
+        job.save(1, state_of(1)).result()
+        job.save(2, state_of(2), durable=False).result()
+        raise InterruptedError
+    (record,) = local.glob("**/step-00000002*/commit.msgpack")
+    record.write_bytes(b"")
+    with shardkeep.Checkpointer(root, local=local) as job:
+        assert job.resume(blank()).step == 1
+        save_and_wait(job, 2)
+    assert restored(root) == (2, 2)

@@ -662,3 +662,19 @@ def test_the_example_trains_and_goes_on(tmp_path, monkeypatch):
     assert (older.step, newest.step) == (20, 30)
     best = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "best")
     runs.assert_equal(runs.weights(best), dict(shardkeep.load(tmp_path, only="model")))
+
+
+@pytest.mark.parametrize("before", ["nothing", "ours, by path", "stock"])
+def test_a_late_job_does_not_bury_a_run_that_has_gone_further(tmp_path, before):
+    class MeanwhileAnotherJobSaves(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            ahead.save(1000, {"weight": torch.ones(1)}).result()
+
+    if before != "nothing":
+        runs.train_until(2, runs.trainer(tmp_path, Stock if before == "stock" else Ours))
+    with shardkeep.Checkpointer(tmp_path) as ahead:
+        ahead.resume({}, strict=False) if before == "ours, by path" else None
+        late = runs.trainer(tmp_path, given={"callbacks": [MeanwhileAnotherJobSaves()]})
+        with pytest.raises(shardkeep.SupersededError, match="has committed step 1000"):
+            late.train(str(tmp_path / "checkpoint-2") if before == "ours, by path" else "auto")
+    assert faults.steps_in(tmp_path)[-1] == 1000

@@ -35,6 +35,7 @@ __all__ = [
     "listed",
     "local_path",
     "locate_for",
+    "note_resume_wanted",
     "restore",
     "trainable_with",
     "without_wrappers",
@@ -100,6 +101,15 @@ def listed(location: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:
     return [
         (it.step, catalog.describe(it.location, it.commit) if it.commit else None) for it in found
     ]
+
+
+def note_resume_wanted(checkpointer: Checkpointer) -> None:
+    """On rank 0: refuse the first save if another job commits to the root between now and then.
+
+    A resume from the root does this itself. This is for one from elsewhere, or from nothing.
+    """
+    session = checkpointer._session
+    session.require_coordinator().note_newest_wanted(catalog.newest_commit(session.root))
 
 
 def restore(

@@ -73,6 +73,7 @@ class RunCheckpoints:
 
         def find_on_rank_0(_: object) -> tuple[ResumePoint | None, list[str]]:
             warnings: list[str] = []
+            runs.note_resume_wanted(self.checkpointer)
             is_new = wanted == AUTO and not (
                 runs.listed(self._root) or stock_folders.find_all(self._folder)
             )

@@ -19,6 +19,7 @@ from shardkeep.shard_io.catalog.lookup import (
     candidates,
     check_files,
     check_is_folder,
+    newest_commit,
     nothing_at,
 )
 from shardkeep.shard_io.catalog.names import (
@@ -65,6 +66,7 @@ __all__ = [
     "have_left_nodes",
     "is_ours",
     "last_to_use_nodes",
+    "newest_commit",
     "nothing_at",
     "parse_attempt",
     "prevent_commit",

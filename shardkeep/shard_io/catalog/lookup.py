@@ -14,7 +14,13 @@ from shardkeep.errors import (
 )
 from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.catalog.listing import Enough, ListedAttempt, has_commit, scan
-from shardkeep.shard_io.catalog.names import MANIFEST, NODE_TOKEN, parse_attempt, shard_name
+from shardkeep.shard_io.catalog.names import (
+    MANIFEST,
+    NODE_TOKEN,
+    Attempt,
+    parse_attempt,
+    shard_name,
+)
 from shardkeep.shard_io.catalog.writer_claims import claims
 from shardkeep.shard_io.storage.base import FileInfo, StoragePath
 
@@ -46,6 +52,12 @@ def candidates(
     pruned = newest and step < newest.step and _pruning(newest)
     why = f" If that step was saved, it has been pruned{pruned}" if pruned else ""
     raise CheckpointNotFoundError(f"{source} has no checkpoint of step {step}. {steps}{why}")
+
+
+def newest_commit(root: StoragePath) -> Attempt | None:
+    """The root's highest commit, whether or not it is intact."""
+    found = candidates(root, None, has_commit)
+    return parse_attempt(found[0].location.name) if found else None
 
 
 def check_is_folder(root: StoragePath) -> None:
