@@ -30,8 +30,8 @@ class Coordinator:
         root: With the deadline of the work that may have to wait for retention.
         policy: Which checkpoints the job keeps.
         fixed: Whether the root is a path of `shardkeep.save`.
-        prepares_in_pause: If True, the first save prepares the root before it returns, so that `save`
-            itself raises a refusal. If False, no pause waits for the storage.
+        prepares_in_pause: If True, the first save prepares the root before it returns, so that
+            `save` itself raises a refusal. If False, no pause waits for the storage.
     """
 
     def __init__(

@@ -94,6 +94,58 @@ def test_an_object_that_assigns_its_parameters_keeps_those_that_an_optimizer_hol
     assert live.counts[0] is parameter and parameter.tolist() == [1, 1, 1]
 
 
+class Owner:
+    """It owns a model and its optimizer, and loads with `assign=True`."""
+
+    def __init__(self, rebuilds_optimizer, is_tied):
+        self.model, self.rebuilds_optimizer = layers("a", "b"), rebuilds_optimizer
+        if is_tied:
+            self.model.b.weight = self.model.a.weight
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"], assign=True)
+        if self.rebuilds_optimizer:
+            self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def train(self):
+        for _ in range(2):
+            self.model.b(self.model.a(torch.ones(4))).square().sum().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("rebuilds_optimizer", "is_tied"), [(True, False), (False, False), (False, True)]
+)
+def test_training_goes_on_after_code_that_assigns_parameters(rebuilds_optimizer, is_tied, tmp_path):
+    never_stopped, live = (Owner(rebuilds_optimizer, is_tied) for _ in range(2))
+    never_stopped.train()
+    state = never_stopped.state_dict()
+    state["model"] = {key: it.detach().clone() for key, it in state["model"].items()}  # No ties.
+    torch.save({"owner": state}, tmp_path / "file.pt")
+    shardkeep.restore(tmp_path / "file.pt", {"owner": live})
+    never_stopped.train()
+    live.train()
+    assert_same(live.model.state_dict(), never_stopped.model.state_dict())
+
+
+def test_missing_keys_are_listed_though_an_override_returns_nothing(tmp_path):
+    class ReturnsNothing(nn.ModuleDict):
+        def load_state_dict(self, state, strict=True):
+            super().load_state_dict(state, strict=strict)
+
+    shardkeep.save({"model": layers("a")}, tmp_path)
+    live = {"model": ReturnsNothing(layers("a", "b"))}
+    with pytest.warns(shardkeep.CheckpointWarning, match="b.weight"):
+        result = shardkeep.restore(tmp_path, live, strict=False)
+    assert set(result.missing) == {"model/b.weight", "model/b.bias"}
+
+
 def layers(*names):
     return nn.ModuleDict({name: nn.Linear(4, 4) for name in names})
 

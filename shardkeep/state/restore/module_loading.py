@@ -189,6 +189,8 @@ def _call(module: ModuleState, raw: dict[Any, Any], *, strict: bool) -> _Keys:
             if mismatched is None or not reported:
                 raise
             return _Keys(reported[-1].missing_keys, reported[-1].unexpected_keys, mismatched)
+    if result is None and options and reported:  # An override need not return what torch gave it.
+        result = reported[-1]
     return _Keys(getattr(result, "missing_keys", []), getattr(result, "unexpected_keys", []), [])
 
 

@@ -7,6 +7,7 @@ installs those, and an optimizer would go on stepping the parameters that they r
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ class _Slot(NamedTuple):
 def kept(owners: Iterable[Any]) -> Iterator[None]:
     """After the block, put each replaced parameter back, with the data of its replacement.
 
-    Code that ties or unties parameters has changed the structure on purpose, and is left alone.
+    A replacement stays if an optimizer holds it, as when the code has built its optimizer again.
+    So does one with which the code has tied or untied parameters on purpose.
     """
     attributes = [getattr(owner, "__dict__", {}) for owner in owners]
     before = dict(_slots(attributes, (), set()))
@@ -38,16 +40,37 @@ def kept(owners: Iterable[Any]) -> Iterator[None]:
     for path in before.keys() & after.keys():
         successors[id(before[path].parameter)].append(after[path])
     uses = Counter(id(slots[0].parameter) for slots in successors.values())
-    for key, slots in successors.items():
-        original, new = originals[key], slots[0].parameter
-        is_replaced = all(id(slot.parameter) not in originals for slot in slots)
-        is_one_tensor = len({slot.parameter.data_ptr() for slot in slots}) == 1
-        if is_replaced and is_one_tensor and uses[id(new)] == 1:
-            original.data = new.data.to(original.device)
-            original.requires_grad_(new.requires_grad)
-            vars(original).update(vars(new))
-            for slot in slots:
-                slot.container[slot.key] = original
+    replaced = {
+        key: slots
+        for key, slots in successors.items()
+        if uses[id(slots[0].parameter)] == 1
+        and all(id(slot.parameter) not in originals for slot in slots)
+    }
+    optimized = _held_by_optimizers() if replaced else set()
+    for key, slots in replaced.items():
+        news = [slot.parameter for slot in slots]
+        if any(id(new) in optimized for new in news):
+            continue
+        is_one_tensor = len({new.data_ptr() for new in news}) == 1
+        # A format that records no ties gives each name of a tied weight a tensor of its own.
+        if is_one_tensor or (key in optimized and all(news[0].equal(new) for new in news)):
+            _put_back(originals[key], slots)
+
+
+def _put_back(original: torch.Tensor, slots: list[_Slot]) -> None:
+    new = slots[0].parameter
+    original.data = new.data.to(original.device)
+    original.requires_grad_(new.requires_grad)
+    vars(original).update(vars(new))
+    for slot in slots:
+        slot.container[slot.key] = original
+
+
+def _held_by_optimizers() -> set[int]:
+    """The ids of the parameters of every optimizer in the process, in the state or not."""
+    optimizers = [it for it in gc.get_objects() if issubclass(type(it), torch.optim.Optimizer)]
+    groups = (group for it in optimizers for group in vars(it).get("param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
 
 
 def _slots(container: Any, path: tuple[Any, ...], seen: set[int]) -> Iterator[tuple[Any, _Slot]]:

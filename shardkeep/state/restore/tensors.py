@@ -50,7 +50,7 @@ class TensorMatcher:
         self._targets = rebuilder.targets
         self._changes = changes
         self.fresh_parameters = 0
-        """How many parameters `rebuilt` has made a fresh tensor for."""
+        """How many fresh tensors `rebuilt` has made that loading code may install as parameters."""
         self.exposed: list[Filled] = []
         """The sharded tensors that loading code will be given, until its call is planned."""
 
@@ -114,6 +114,7 @@ class TensorMatcher:
         if scope.in_value and (array := self._reused_array(live, index)) is not None:
             return array
         if is_data(live):
+            self.fresh_parameters += of_module  # A state dict has its parameters detached.
             return self.fresh(live, index, will_be_cast=of_module)
         if is_lazy(live.value) or shape_at(self._tree, index) != tuple(live.value.shape):
             return self.in_place(live, index, scope)  # This reports the mismatch.
