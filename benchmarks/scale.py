@@ -52,7 +52,7 @@ def coordinate(folder, size, shards, saves):
     pieces = [_pieces(rank, size, shards) for rank in range(size)]
     digests = [(b"structure", str(rank).encode()) for rank in range(size)]
     root = locate(folder)
-    coordinator = Coordinator(root, RetentionPolicy(), fixed=False, prepares_in_pause=True)
+    coordinator = Coordinator(root, RetentionPolicy(), one_shot=False, prepares_in_pause=True)
     session, planner = Session(root, Channel(0, 1, root.deadline), coordinator), coordinator.planner
     seconds, shared, manifest = [], None, None
 

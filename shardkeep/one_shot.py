@@ -19,7 +19,7 @@ from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
-_FIXED_PATH = SaveOptions(RetentionPolicy(last=1), staging_bytes=128 << 20, fixed=True)
+_ONE_SHOT = SaveOptions(RetentionPolicy(last=1), staging_bytes=128 << 20, one_shot=True)
 """The caller waits for the write anyway, so a small pool costs no time."""
 
 
@@ -54,7 +54,7 @@ def save(
     deadline = Deadline(arguments.checked_timeout(timeout))
     with signals.deferred():
         root = locate(path, storage_options, filesystem, deadline)
-        opened = open_root(root, _FIXED_PATH, process_group, collective)
+        opened = open_root(root, _ONE_SHOT, process_group, collective)
         with Checkpointer._around(opened) as checkpointer:
             future = checkpointer.save(step, state, metadata=metadata)
         return future.result()

@@ -28,14 +28,14 @@ from shardkeep.shard_io.write.reuse import Reuse
 
 @dataclass(frozen=True)
 class SaveOptions:
-    """The arguments of `Checkpointer` that say how to save. `fixed` is for `shardkeep.save`."""
+    """The arguments of `Checkpointer` that say how to save. `one_shot` is for `shardkeep.save`."""
 
     retention: RetentionPolicy
     staging_bytes: int | None = None
     max_failures: int = 0
     reuse_unchanged: bool = False
     local: PathLike | None = None
-    fixed: bool = False
+    one_shot: bool = False
 
     def __post_init__(self) -> None:
         size = self.staging_bytes
@@ -120,7 +120,7 @@ def _start_coordinator(
             coordinator = Coordinator(
                 root,
                 options.retention,
-                fixed=options.fixed,
-                prepares_in_pause=options.fixed or is_quick,
+                one_shot=options.one_shot,
+                prepares_in_pause=options.one_shot or is_quick,
             )
     return coordinator

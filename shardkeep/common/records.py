@@ -54,7 +54,7 @@ _TRAILER = struct.Struct(">BQ")
 _MAX_METADATA_BYTES = 16 << 20
 _MAX_TIMESTAMP = 2.5e11
 _PARENT = re.compile(rb"\xa6parent\xd9(.)(step-[-0-9a-f]+)", re.DOTALL)
-_STORED_KEYS = {"abandoned_ranges": "gaps", "branch_points": "turns"}
+_STORED_KEYS = {"abandoned_ranges": "gaps", "branch_points": "turns", "one_shot": "fixed"}
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -151,7 +151,7 @@ def _retention_policy(value: Any) -> RecordedPolicy:
         metric, mode, count = _typed(best, tuple)
         _require(mode in ("min", "max"), "the retention policy is malformed")
         best = _typed(metric, str), mode, _count(count, least=1)
-    return last, every, best
+    return RecordedPolicy(last, every, best)
 
 
 def _with_stored_keys(fields: dict[str, Any]) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def decode_claim(data: bytes, where: str) -> Claim:
             host=_typed(f["host"], str),
             pid=_count(f["pid"]),
             created=_time(f["created"]),
-            fixed=_typed(f["fixed"], bool),
+            one_shot=_typed(f["fixed"], bool),
             branch_points=tuple((_count(n), _abandoned_ranges(ranges)) for n, ranges in pairs),
             damaged=_names(f.get("damaged", ())),
             uses_nodes=_typed(f["uses_nodes"], bool) if "uses_nodes" in f else None,
@@ -227,7 +227,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             step=_count(f["step"]),
             run=_typed(f["run"], str),
             parent=_typed(f["parent"], str, type(None)),
-            fixed=_typed(f["fixed"], bool),
+            one_shot=_typed(f["fixed"], bool),
             created=_time(f["created"]),
             metrics=f["metrics"],
             metadata=_typed(json.loads(_typed(f["metadata"], str)), dict),
@@ -256,7 +256,9 @@ def encode_index(index: Index) -> bytes:
         "checksums": _pack_uint64s(index.checksums),
         "extents": extents,
     }
-    return _encode_record("index", fields | {"unsaved": index.unsaved} if index.unsaved else fields)
+    return _encode_record(
+        "index", fields | {"unsaved": index.unsaved_buffers} if index.unsaved_buffers else fields
+    )
 
 
 def decode_index(data: bytes, where: str, data_size: int) -> Index:
@@ -274,8 +276,10 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         _require(not functools.reduce(operator.or_, offsets, 0) % 16, "a leaf is not aligned")
         checksums = struct.unpack(f"<{len(sums) // 8}Q", sums)
         pairs = (_typed(pair, tuple) for pair in _typed(f.get("unsaved", ()), tuple))
-        unsaved = tuple((_typed(name, str), _count(number, 1 << 64)) for name, number in pairs)
-        return Index(block_size, checksums, entries, offsets, lengths, unsaved)
+        unsaved_buffers = tuple(
+            (_typed(name, str), _count(number, 1 << 64)) for name, number in pairs
+        )
+        return Index(block_size, checksums, entries, offsets, lengths, unsaved_buffers)
 
     return _decode_record("index", data, where, build)
 

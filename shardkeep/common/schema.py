@@ -83,8 +83,8 @@ def order_in(flags: int, dimensions: int) -> Shape:
     return order if sorted(order) == list(range(dimensions)) else ()
 
 
-SUBCLASS, SPARSE, QUANTIZED, PIECES = "subclass", "sparse", "quantized", "pieces"
-TENSOR_TAGS = (SUBCLASS, SPARSE, QUANTIZED, PIECES)
+SUBCLASS, SPARSE, QUANTIZED, SHARDED_SUBCLASS = "subclass", "sparse", "quantized", "pieces"
+TENSOR_TAGS = (SUBCLASS, SPARSE, QUANTIZED, SHARDED_SUBCLASS)
 """The tags of the containers that stand for one tensor that has several inner tensors."""
 OWN_MEMORY = ".data"
 """The part that has the elements of a subclass which wraps no other tensor."""
@@ -183,7 +183,7 @@ class WriteBatch:
     """Every device that an item may be on."""
     parts: Callable[[int], Sequence[Part]]
     """The item at a position, box by box. This works for any item, and is slower."""
-    unsaved: BufferFingerprints = ()
+    unsaved_buffers: BufferFingerprints = ()
     """What goes into the shard's index beside them."""
 
 
@@ -209,19 +209,25 @@ class Index:
     offsets: Sequence[int]
     lengths: Sequence[int]
     """These three are the columns of the leaves' extents, by rising offset."""
-    unsaved: BufferFingerprints = ()
+    unsaved_buffers: BufferFingerprints = ()
 
 
 AbandonedRange = tuple[str | None, str]
 """The names of two attempts, between which none is in a lineage. None lies below all attempts."""
 BranchPoint = tuple[int, tuple[AbandonedRange, ...]]
 """A job's first attempt after it opened or resumed, by number, and its abandoned ranges."""
-RecordedPolicy = tuple[int | None, int | None, tuple[str, str, int] | None]
-"""`keep_last`, `keep_every` and `keep_best`."""
+
+
+class RecordedPolicy(NamedTuple):
+    """A retention policy, as a commit record holds it."""
+
+    keep_last: int | None
+    keep_every: int | None
+    keep_best: tuple[str, str, int] | None
 
 
 def describe_policy(rules: RecordedPolicy) -> str:
-    options = zip(("keep_last", "keep_every", "keep_best"), rules, strict=True)
+    options = rules._asdict().items()
     return ", ".join(f"{name}={rule}" for name, rule in options if rule) or "no rule"
 
 
@@ -240,7 +246,7 @@ class Claim:
     host: str
     pid: int
     created: float
-    fixed: bool
+    one_shot: bool
     """True if made by `save`, whose path holds one checkpoint; False for a Checkpointer."""
     branch_points: tuple[BranchPoint, ...] = ()
     """The latest few. They give the lineage of a commit whose own record is damaged."""
@@ -258,7 +264,7 @@ class Commit:
     step: int
     run: str
     parent: str | None
-    fixed: bool
+    one_shot: bool
     created: float
     metrics: dict[str, Any]
     metadata: dict[str, Any]
@@ -342,7 +348,7 @@ class Source(Protocol):
 
     It may be our own checkpoint, another tool's files, a live state, or a view of other sources.
     A restore matches its manifest against the live state, and `load` builds a plain tree from it.
-    A class that inherits from this one gets defaults for `unsaved` and `parameter_name`.
+    A class that inherits from this one gets defaults for `unsaved_buffers` and `parameter_name`.
     """
 
     format: str
@@ -368,7 +374,7 @@ class Source(Protocol):
     @abstractmethod
     def close(self) -> None: ...
 
-    def unsaved(self, rank: int | None) -> BufferFingerprints:
+    def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
         """Fingerprints of the non-persistent buffers of that rank, and of every shard read."""
         return ()
 

@@ -20,7 +20,7 @@ from shardkeep.shard_io.catalog import Attempt, JobId
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import StoragePath
 
-_last_fixed_saves: dict[tuple[int, str], Attempt] = {}
+_last_one_shot_saves: dict[tuple[int, str], Attempt] = {}
 """By process and URL, the last commit of `shardkeep.save`, so that such calls share one claim."""
 
 
@@ -31,10 +31,10 @@ class WriterClaim:
     is committing writes. Each caller passes the root with its own deadline.
     """
 
-    def __init__(self, root: StoragePath, listing: RootListing, *, fixed: bool) -> None:
-        """`fixed` is for a path of `shardkeep.save`, which holds a single checkpoint."""
-        self.fixed = fixed
-        self.id, self._next_number = _identity(root, listing, fixed)
+    def __init__(self, root: StoragePath, listing: RootListing, *, one_shot: bool) -> None:
+        """`one_shot` is for a path of `shardkeep.save`, which holds a single checkpoint."""
+        self.one_shot = one_shot
+        self.id, self._next_number = _identity(root, listing, one_shot)
         self.is_continued = self.id in listing.claims
         """Whether an earlier call of `shardkeep.save` began this job, and cleaned up the path."""
         self.exists = self.is_continued
@@ -43,7 +43,7 @@ class WriterClaim:
         """Set for good once a later job's claim has been seen."""
         self.uses_nodes: bool | None = None
         """What the next write records as `Claim.uses_nodes`."""
-        self._record = Claim(socket.gethostname(), os.getpid(), time.time(), fixed)
+        self._record = Claim(socket.gethostname(), os.getpid(), time.time(), one_shot)
         self._is_written = self._is_synced = self.is_continued
         self._lock = threading.Lock()
 
@@ -56,7 +56,7 @@ class WriterClaim:
 
     def is_current(self, lineage: Lineage) -> bool:
         """Whether the stored claim says all that `write` would."""
-        return self._is_written and (self.fixed or self._record == self._updated(lineage))
+        return self._is_written and (self.one_shot or self._record == self._updated(lineage))
 
     def write(self, root: StoragePath, lineage: Lineage, *, may_be_empty: bool = False) -> None:
         """Write the claim, unless it is current.
@@ -121,14 +121,14 @@ class WriterClaim:
             self._store(root)
 
     def note_commit(self, root: StoragePath, attempt: Attempt) -> None:
-        if self.fixed:
-            _last_fixed_saves[os.getpid(), root.url] = attempt
+        if self.one_shot:
+            _last_one_shot_saves[os.getpid(), root.url] = attempt
 
 
-def _identity(root: StoragePath, listing: RootListing, fixed: bool) -> tuple[JobId, int]:
+def _identity(root: StoragePath, listing: RootListing, one_shot: bool) -> tuple[JobId, int]:
     """The job's id, and the number of its first attempt."""
     jobs = [*listing.claims, *(attempt.job for attempt in listing.attempts)]
-    earlier = _last_fixed_saves.pop((os.getpid(), root.url), None) if fixed else None
+    earlier = _last_one_shot_saves.pop((os.getpid(), root.url), None) if one_shot else None
     if earlier and earlier.job in listing.claims and earlier.job == max(jobs):
         return earlier.job, earlier.number + 1
     writer = f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"

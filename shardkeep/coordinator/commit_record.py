@@ -47,7 +47,7 @@ def build_record(
         step=proposal.attempt.step,
         run=proposal.run,
         parent=proposal.parent,
-        fixed=coordinator.claim.fixed,
+        one_shot=coordinator.claim.one_shot,
         created=time.time(),
         metrics=proposal.metrics,
         metadata=proposal.metadata,

@@ -35,17 +35,17 @@ class Coordinator:
     """
 
     def __init__(
-        self, root: StoragePath, policy: RetentionPolicy, *, fixed: bool, prepares_in_pause: bool
+        self, root: StoragePath, policy: RetentionPolicy, *, one_shot: bool, prepares_in_pause: bool
     ) -> None:
         catalog.check_is_folder(root)
         listing = RootListing.read(root)
         self.policy = policy
-        self.claim = WriterClaim(root, listing, fixed=fixed)
+        self.claim = WriterClaim(root, listing, one_shot=one_shot)
         self.planner = Planner()
         self.retention = RetentionManager(root, policy, self.claim)
         self.lineage = Lineage(run=str(self.claim.id))
         """Any thread may read it. It is only ever replaced, by `_update_lineage`."""
-        if fixed:  # Each save to a fixed path replaces all earlier ones, so none is abandoned.
+        if one_shot:  # Each save to a fixed path replaces all earlier ones, so none is abandoned.
             self.lineage = Lineage(self.lineage.run, None, ((0, ()),), needs_branch_point=False)
         self.warnings: list[str] = []
         """What a save has found out about the root, for every rank to warn of."""
@@ -159,17 +159,17 @@ class Coordinator:
         """Check the root as it is now, and read what is known of damage. Returns its attempts."""
         listing = RootListing.read(root).with_records(root)
         self._check_listing(root, listing)
-        if listing.newest and not self.claim.fixed:
+        if listing.newest and not self.claim.one_shot:
             self._update_lineage(damaged=history.known_damage(root, listing.claims, listing.newest))
         self._is_root_checked = True
         return listing.attempts
 
     def _check_listing(self, root: StoragePath, listing: RootListing) -> None:
-        listing.check_usable(root, self.claim.id, fixed=self.claim.fixed)
+        listing.check_usable(root, self.claim.id, one_shot=self.claim.one_shot)
         lineage = self.lineage
         found_empty = lineage.wants_newest and not lineage.newest_seen
         has_resumed = lineage.parent or lineage.resumed or found_empty
-        if listing.newest and not (self.claim.fixed or has_resumed or self.warnings):
+        if listing.newest and not (self.claim.one_shot or has_resumed or self.warnings):
             self.warnings.append(
                 f"{root} already holds step {listing.newest.step} of another run, and this job did "
                 "not resume. It starts a new run, which later resumes will continue; the old run's "

@@ -25,8 +25,8 @@ from shardkeep.common.schema import (
     PARAMETER,
     PARTIAL,
     PER_RANK,
-    PIECES,
     SHARDED,
+    SHARDED_SUBCLASS,
     TENSOR,
     VALUE,
     WHOLE,
@@ -136,7 +136,7 @@ def _unite(
     if len(structures) > 1:
         _check_kinds(entries)
         # Where some ranks' shards are tensor subclasses, the others' plain shards cover only part.
-        mixed = {entry[:2] for entry in entries if entry[2:4] == (CONTAINER, PIECES)}
+        mixed = {entry[:2] for entry in entries if entry[2:4] == (CONTAINER, SHARDED_SUBCLASS)}
         for index, entry in enumerate(entries if mixed else ()):
             if entry.kind == TENSOR and entry[:2] in mixed:
                 entries[index] = entry._replace(flags=entry.flags | PARTIAL)
@@ -144,7 +144,7 @@ def _unite(
 
 
 def _kind_of(entry: Entry) -> str:
-    if (entry.kind, entry.type) == (CONTAINER, PIECES):
+    if (entry.kind, entry.type) == (CONTAINER, SHARDED_SUBCLASS):
         return "a sharded {} tensor of shape {}".format(*entry.detail)
     if entry.kind == TENSOR:
         sharded = f"a sharded {entry.type} tensor of shape {entry.detail}"

@@ -53,7 +53,7 @@ class Pruner:
         self._has_warned_of_metric = False
         self._runs_saved: set[str] = set()
         """The runs in which this job has committed, so that their last policy is this job's."""
-        self._unapplied_policy = policy if claim.fixed else None
+        self._unapplied_policy = policy if claim.one_shot else None
         """What an earlier job was to apply after the commit that this job continues."""
 
     def use(self, root: StoragePath, lineage: Lineage) -> None:
@@ -108,7 +108,7 @@ class Pruner:
             self._scan(attempt, has_committed=False)
             if (earlier := self._unapplied_policy) and self._tracked:
                 newest = max(self._tracked)
-                if not self._claim.fixed and str(newest) != self._lineage.parent:
+                if not self._claim.one_shot and str(newest) != self._lineage.parent:
                     return  # As after a save of unknown outcome, whose record may not last.
                 # The killed job may not have synced the record that allows these deletions.
                 (self._root / str(newest) / catalog.COMMIT).secure()
@@ -205,14 +205,14 @@ class Pruner:
     def _may_be_governed(self, attempt: Attempt) -> bool:
         """Whether the policy may apply to an attempt, as far as its name tells."""
         is_resumed = self._resumed is not None and attempt <= self._resumed
-        return self._claim.fixed or attempt.job == self._claim.id or is_resumed
+        return self._claim.one_shot or attempt.job == self._claim.id or is_resumed
 
     def _is_governed(self, attempt: Attempt, commit: Commit) -> bool:
         """The policy applies to this job's commits, and to its run's up to the resumed one."""
         if self._policy.keep_all or commit.name != str(attempt):
             return False
-        if self._claim.fixed or attempt.job == self._claim.id:
-            return commit.fixed == self._claim.fixed
+        if self._claim.one_shot or attempt.job == self._claim.id:
+            return commit.one_shot == self._claim.one_shot
         return self._may_be_governed(attempt) and commit.run == self._lineage.run
 
     def _may_unread_have_expired(self) -> bool:

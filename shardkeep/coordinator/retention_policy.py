@@ -57,7 +57,8 @@ class RetentionPolicy:
             return min(int(count), _LARGEST_COUNT)
 
         best = (self.best[0], self.best[1], plain(self.best[2])) if self.best else None
-        return self.last and plain(self.last), self.every and plain(self.every), best
+        last, every = (count and plain(count) for count in (self.last, self.every))
+        return RecordedPolicy(last, every, best)
 
     @property
     def keep_all(self) -> bool:

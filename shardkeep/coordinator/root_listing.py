@@ -34,7 +34,7 @@ class RootListing(NamedTuple):
         owner = newest or (catalog.read_claim(root, self.claims[-1]) if self.claims else None)
         return self._replace(newest=newest, owner=owner)
 
-    def check_usable(self, root: StoragePath, job: JobId, *, fixed: bool) -> None:
+    def check_usable(self, root: StoragePath, job: JobId, *, one_shot: bool) -> None:
         """Refuse a path that is in use for something else."""
         if self.is_checkpoint:
             raise UsageError(f"{root} is a checkpoint's own directory. Save to another path.")
@@ -44,8 +44,8 @@ class RootListing(NamedTuple):
                 "count as newer than all that the job saves. Nothing was written. Open the "
                 "Checkpointer again, or use `shardkeep.restore` on the checkpoint where it was."
             )
-        if self.owner and self.owner.fixed != fixed:
-            owner = "`shardkeep.save`" if self.owner.fixed else "a Checkpointer"
+        if self.owner and self.owner.one_shot != one_shot:
+            owner = "`shardkeep.save`" if self.owner.one_shot else "a Checkpointer"
             raise UsageError(
                 f"{root} belongs to {owner}, and the two would replace each other's "
                 "checkpoints. Nothing was written. Save to another path."

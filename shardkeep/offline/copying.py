@@ -128,7 +128,7 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     newest = catalog.candidates(root, None, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())
-    coordinator = Coordinator(root, policy, fixed=False, prepares_in_pause=True)
+    coordinator = Coordinator(root, policy, one_shot=False, prepares_in_pause=True)
     if own:
         coordinator.note_resume(own, choice.commit, choice.commit.name)
     return coordinator

@@ -59,7 +59,7 @@ def restore(
     channel: Channel, candidates: Candidates, state: Any, options: RestoreOptions
 ) -> Checkpoint | None:
     """Collective: restore the first intact candidate. Returns None if there is no commit."""
-    # Modules load under `no_grad`, and Ctrl-C in the user's code could land just where that ends.
+    # This puts the grad mode back, in case Ctrl-C leaves a `no_grad` in the user's code open.
     with torch.set_grad_enabled(torch.is_grad_enabled()), channel.call():
         with gc_paused():
             handlers.before_restore(state)  # Even if there turns out to be nothing to restore.
@@ -242,7 +242,7 @@ class _Restore:
         matched.read()
         if reader and reader.has_copies:
             # `apply` needs this rank's index, and only a peer may have it. So fetch it now.
-            source.unsaved(matched.tree.rank)
+            source.unsaved_buffers(matched.tree.rank)
 
     @contextlib.contextmanager
     def _noting_damage(self, matched: Match) -> Iterator[None]:

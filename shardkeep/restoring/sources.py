@@ -68,8 +68,8 @@ class CheckpointSource(Source):
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         self.reader.fill(handles.read_from_memory(reads), bulk)
 
-    def unsaved(self, rank: int | None) -> BufferFingerprints:
-        return self.reader.unsaved(rank)
+    def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
+        return self.reader.unsaved_buffers(rank)
 
     def verify(self, progress: ProgressCallback | None) -> bool:
         self.reader.verify(progress)
@@ -173,8 +173,8 @@ class RenamedSource(Source):
         assert origin is not None
         return origin
 
-    def unsaved(self, rank: int | None) -> BufferFingerprints:
-        return self.inner.unsaved(rank)
+    def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
+        return self.inner.unsaved_buffers(rank)
 
     def parameter_name(self, name: str, *, is_path: bool) -> str | None:
         inner_name = self.inner.parameter_name(name, is_path=is_path)

@@ -111,7 +111,7 @@ class SavePreparer:
                 metadata = records.checked_metadata(metadata)
                 captured = capture(state, channel.size)
                 devices.finish_callers_work()
-                snapshot, unsaved = snapshot_of(captured), fingerprints_of(captured.modules)
+                snapshot, unsaved_buffers = snapshot_of(captured), fingerprints_of(captured.modules)
                 # A new warning needs the rounds that follow a new plan.
                 has_warned = session.warned.issuperset(captured.warnings)
                 if cached and has_warned and cached.structure == snapshot.structure:
@@ -138,7 +138,9 @@ class SavePreparer:
             proposal = Proposal(
                 decision.attempt, lineage.run, lineage.parent, cached.manifest, metrics, metadata
             )
-        batch = dataclasses.replace(items_of(snapshot, cached.to_write), unsaved=unsaved)
+        batch = dataclasses.replace(
+            items_of(snapshot, cached.to_write), unsaved_buffers=unsaved_buffers
+        )
         self._cached = cached
         save = PreparedSave(
             attempt=decision.attempt,

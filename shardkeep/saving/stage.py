@@ -32,7 +32,9 @@ class Stager:
         for device in async_devices:
             slots.buffer.pin_for(device)
         overlaps = bool(async_devices) or pool.cores > 2
-        chunks.put(ShardHeader(arranged, slots.size, slots.how_many(), overlaps, batch.unsaved))
+        chunks.put(
+            ShardHeader(arranged, slots.size, slots.how_many(), overlaps, batch.unsaved_buffers)
+        )
         try:
             for chunk in copy_chunks.chunks(
                 batch, fresh, slots, async_devices, chunks.wait_for_slot

@@ -1,4 +1,4 @@
-"""Converts between the caller's live objects and a manifest's entries. It does no I/O of its own.
+"""Converts between the caller's live objects and a manifest's entries. It opens no file.
 
 A save goes through two steps:
 

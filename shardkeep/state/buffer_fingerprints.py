@@ -47,7 +47,7 @@ def _found(modules: Modules) -> list[tuple[tuple[Any, ...], str, int]]:
     named = [
         (path, name, buffer)
         for path, state in modules
-        for name, buffer in state.unsaved().items()
+        for name, buffer in state.unsaved_buffers().items()
         if type(buffer) is torch.Tensor
         and buffer.layout is torch.strided
         and buffer.dtype in tensor_bytes.DTYPE_NAMES

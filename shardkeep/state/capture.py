@@ -18,7 +18,7 @@ from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError
 from shardkeep.state import generators, handlers, shards
 from shardkeep.state.live import (
     ContainerNode,
-    Node,
+    LiveNode,
     ObjectNode,
     OptimizerNode,
     PerRankNode,
@@ -49,7 +49,7 @@ _SEQUENCES = {list, tuple, deque}
 class Captured:
     """A live state as it was at one moment. It refers to the tensors, and does not copy them."""
 
-    root: Node
+    root: LiveNode
     table: TensorTable
     classes: containers.Classes
     warnings: list[str]
@@ -183,7 +183,7 @@ class _Capturer:
             self._path = path
             self._link(stateful, by_groups.get(discovery.groups_of(stateful.schedules)))
 
-    def expand(self, value: Any) -> Node:
+    def expand(self, value: Any) -> LiveNode:
         if type(value) in _SCALARS:
             return ValueNode(value, buffer_list.joined(value))
         if type(value) in _SEQUENCES:
@@ -225,7 +225,7 @@ class _Capturer:
             return self._optimizer(value, [stage])
         return self._plain_or_branch(value)
 
-    def _expand_at(self, keys: list[Any], value: Any) -> Node:
+    def _expand_at(self, keys: list[Any], value: Any) -> LiveNode:
         """Call `expand` on a value at these keys below the current path, outside the main walk."""
         path, above = self._path, self._above
         self._path = [*path, *keys]
@@ -245,7 +245,7 @@ class _Capturer:
         *above, key = self._path or [""]
         return self._tensors.add((tuple(above), key, value), memory, flags)
 
-    def _plain_or_branch(self, value: Any) -> Node:
+    def _plain_or_branch(self, value: Any) -> LiveNode:
         # A dict stays a container node, so that ranks may have different keys and still share the
         # values that are equal.
         whole = type(value) is not dict or self._per_rank or len(value) > encoding.MAX_DICT_ENTRIES
@@ -276,7 +276,7 @@ class _Capturer:
 
     def _branch(self, value: Any, split: containers.Split) -> ContainerNode:
         encoding.descend(value, self._above)
-        children: dict[Key, Node] = {}
+        children: dict[Key, LiveNode] = {}
         path, nodes = tuple(self._path), self._tensors.nodes
         memories, locations = self._tensors.memories, self._tensors.locations
         common, is_parameter = () if self._per_rank else _COMMON_TENSORS, torch_private.is_parameter
@@ -401,7 +401,7 @@ def _shows_tensor(value: Any) -> bool:
     return type(value) in _SEQUENCES and len(value) > 0 and type(value[0]) in _COMMON_TENSORS
 
 
-def _plain_nodes(live: Node) -> int | None:
+def _plain_nodes(live: LiveNode) -> int | None:
     if not isinstance(live, ContainerNode):
         return 1 if isinstance(live, ValueNode) else None
     total = 1

@@ -49,7 +49,7 @@ class ContainerNode:
     value: Any
     tag: str
     detail: tuple[Any, ...]
-    children: dict[Key, Node]
+    children: dict[Key, LiveNode]
     flags: int = 0
 
 
@@ -61,7 +61,7 @@ class ObjectNode:
     """
 
     value: Any
-    inner: Node
+    inner: LiveNode
     load: Callable[[Any], object] | None
     """None for a module, whose loading depends on the checkpoint; see `ModuleLoader`."""
     modules: tuple[ModuleState, ...] = ()
@@ -75,7 +75,7 @@ class PerRankNode:
     """State that each rank saves for itself, such as a `PerRank` or an `RNG`."""
 
     value: Any
-    inner: Node
+    inner: LiveNode
 
 
 @dataclass(slots=True, eq=False)
@@ -116,7 +116,7 @@ class OptimizerNode:
     """The position and shape of each trained parameter that is nowhere in the state."""
 
 
-Node = Union[ValueNode, TensorNode, ContainerNode, ObjectNode, PerRankNode, OptimizerNode]  # noqa: UP007
+LiveNode = Union[ValueNode, TensorNode, ContainerNode, ObjectNode, PerRankNode, OptimizerNode]  # noqa: UP007
 
 
 def is_state_dict(live: ContainerNode) -> bool:
@@ -124,7 +124,7 @@ def is_state_dict(live: ContainerNode) -> bool:
     return live.tag == "OrderedDict" and bool(live.detail)
 
 
-def is_plain(live: Node) -> bool:
+def is_plain(live: LiveNode) -> bool:
     """Whether it holds no torch tensor and no object with state."""
     if isinstance(live, ContainerNode):
         return all(map(is_plain, live.children.values()))
@@ -138,7 +138,7 @@ def _is_trained(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and (tensor.is_leaf or base_of(tensor) is not None)
 
 
-def is_data(live: Node, *, scalars: bool = False) -> bool:
+def is_data(live: LiveNode, *, scalars: bool = False) -> bool:
     """Whether it holds no parameter, no sharded tensor and no object with state.
 
     An object's saved state may replace such data, or lack it. With `scalars`, a tensor counts

@@ -195,7 +195,7 @@ class ModuleState:
             for name, buffer in torch_private.own_buffers(inner).items()
         }
 
-    def unsaved(self) -> dict[str, Any]:
+    def unsaved_buffers(self) -> dict[str, Any]:
         """The non-persistent buffers, as they are now."""
         return {
             prefix + name: buffer
@@ -205,7 +205,7 @@ class ModuleState:
         }
 
     def unsaved_on_meta(self) -> list[str]:
-        return [name for name, buffer in self.unsaved().items() if buffer.is_meta]
+        return [name for name, buffer in self.unsaved_buffers().items() if buffer.is_meta]
 
     def warnings(self, path: list[Any], *, saving: bool) -> list[str]:
         """What a checkpoint of this module will lack, or will be unable to restore."""

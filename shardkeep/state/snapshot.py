@@ -41,7 +41,7 @@ from shardkeep.common.schema import (
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
     ContainerNode,
-    Node,
+    LiveNode,
     ObjectNode,
     OptimizerNode,
     PerRankNode,
@@ -87,7 +87,7 @@ def snapshot_of(captured: Captured) -> Snapshot:
 
 
 def _flatten(
-    live: Node,
+    live: LiveNode,
     parent: int,
     key: Key,
     flags: int,

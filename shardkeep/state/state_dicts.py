@@ -2,6 +2,7 @@
 
 One of them may draw from a generator that is in the state too, or run a collective. So they all
 come first, and in a job of several ranks in an order that does not depend on how a rank lists them.
+The exceptions are generators, per-rank objects and ZeRO, which `capture` reads when it gets there.
 """
 
 from __future__ import annotations
@@ -78,7 +79,11 @@ class StateDicts:
         if isinstance(value, torch.nn.Module):
             return ModuleState(value, kept)
         handler, finder = handlers.of(value), discovery.OptimizerFinder(value)
-        read = (self._restoring and handler.template) or handler.state_dict or schedulers.state_of
+        read = (
+            (self._restoring and handler.template)
+            or handler.state_dict
+            or schedulers.call_state_dict
+        )
         with finder.recording(), signals.interruptible():
             return read(value), finder
 

@@ -15,7 +15,7 @@ import torch
 
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import Refused, StoredTensor, Tagged
-from shardkeep.common.schema import ITEM_SIZES, PIECES, TENSOR_TAGS, Box, Shape
+from shardkeep.common.schema import ITEM_SIZES, SHARDED_SUBCLASS, TENSOR_TAGS, Box, Shape
 from shardkeep.errors import CorruptCheckpointError, UnsupportedStateError
 from shardkeep.formats import limits, trees
 from shardkeep.formats.contents import Contents
@@ -238,7 +238,11 @@ def _from_chunks(tensor: StoredTensor, chunks: list[Any]) -> Any:
         if shape != stored.box.size:
             return chunk if type(chunk) is Refused else Refused("a damaged tensor")
         shards[number] = {BOXES_KEY: ((tuple(stored.box),), None), CONTENT_KEY: chunk}
-    return chunks[0] if len(chunks) == 1 else Tagged(PIECES, (tensor.dtype, tensor.shape), shards)
+    return (
+        chunks[0]
+        if len(chunks) == 1
+        else Tagged(SHARDED_SUBCLASS, (tensor.dtype, tensor.shape), shards)
+    )
 
 
 def _is_subclass(value: Any) -> bool:

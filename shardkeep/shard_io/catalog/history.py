@@ -13,7 +13,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 
 
 def descent_of(attempt: Attempt, commit: Commit) -> Descent:
-    if commit.fixed:  # Each save to a fixed path replaces all the earlier ones.
+    if commit.one_shot:  # Each save to a fixed path replaces all the earlier ones.
         return Descent(abandoned_ranges=())
     if commit.abandoned_ranges is None and commit.parent is None:
         return Descent(((None, str(attempt)),), run=commit.run)
@@ -95,7 +95,7 @@ def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> RootStatus:
     readable = {name: commits[name] for name in lineage if name in commits}
     last = next(reversed(readable.values()), newest)
     of_run = {str(a) for a, descent in known.items() if descent.run in (last and last.run, None)}
-    rule = last.rules[2] if last and last.rules else None
+    rule = last.rules.keep_best if last and last.rules else None
     scores = {name: score(rule, it.metrics) for name, it in readable.items() if name not in damaged}
     scored = {name: value for name, value in scores.items() if value is not None}
     best = min(scored, key=scored.__getitem__, default=None)  # Of equals, the older wins.

@@ -129,7 +129,7 @@ def nothing_at(source: StoragePath) -> CheckpointNotFoundError:
 
 def _pruning(newest: Commit) -> str:
     """Completes "it has been pruned". It is empty if the job of `newest` deletes nothing."""
-    if newest.fixed:
+    if newest.one_shot:
         return ": a later `shardkeep.save` to that path has replaced it."
     if newest.rules and not any(newest.rules):
         return ""

@@ -197,11 +197,11 @@ class ShardReader:
         with self._lock:
             self._ranges.workers.map(open_one, self.unopened(unopened), self._doing)
 
-    def unsaved(self, rank: int | None) -> BufferFingerprints:
+    def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
         """The buffer fingerprints in the open indexes. An unreadable index fails no restore."""
         with contextlib.suppress(CheckpointError):
             self._open([rank or 0])
-        return [pair for shard in self._shards.values() for pair in shard.unsaved]
+        return [pair for shard in self._shards.values() for pair in shard.unsaved_buffers]
 
     def _written(self, index: int) -> Sequence[tuple[int, Box]]:
         entry = self.manifest.entries[index]

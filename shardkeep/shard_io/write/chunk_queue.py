@@ -25,7 +25,7 @@ class ShardHeader(NamedTuple):
     slot_count: int
     overlaps_copy: bool
     """Whether to write during the copy. That is so only if it does not slow the copy down."""
-    unsaved: BufferFingerprints = ()
+    unsaved_buffers: BufferFingerprints = ()
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,12 @@ class ShardWriter:
         entries, offsets, lengths = (column.tolist() for column in arrangement.extents)
         index = records.encode_index(
             Index(
-                arrangement.block_size, checksums, entries, offsets, lengths, self._header.unsaved
+                arrangement.block_size,
+                checksums,
+                entries,
+                offsets,
+                lengths,
+                self._header.unsaved_buffers,
             )
         )
         self._sink.finish(index, self._writers)

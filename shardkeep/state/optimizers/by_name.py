@@ -16,8 +16,8 @@ from shardkeep.common.schema import Key
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.live import (
     ContainerNode,
+    LiveNode,
     NamedParameter,
-    Node,
     OptimizerNode,
     TensorNode,
     ValueNode,
@@ -38,7 +38,7 @@ SCALAR_STATE = {"step", "mu_product", "eta", "mu"}
 def branch(
     optim: OptimizerNode,
     names: ParameterNames,
-    expand: Callable[[list[Any], Any], Node],
+    expand: Callable[[list[Any], Any], LiveNode],
     cut: Callable[[TensorNode, LocalShard], None] | None,
     modules: Modules,
 ) -> ContainerNode:
@@ -48,9 +48,9 @@ def branch(
     at some keys below the optimizer. `cut` records that a state tensor is a shard of a larger one;
     it is None for per-rank state.
     """
-    state: dict[Key, Node] = {}
-    groups: dict[Key, Node] = {}
-    rest: dict[Key, Node] = {}
+    state: dict[Key, LiveNode] = {}
+    groups: dict[Key, LiveNode] = {}
+    rest: dict[Key, LiveNode] = {}
     position = itertools.count()
     for stage in optim.stages:
         number_of, entries = numbers(stage), stage.numbered["state"]
@@ -78,7 +78,7 @@ def branch(
             # Ranks share a group's entry exactly when they have the same parameters in it.
             packed = pack(listed)
             key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(packed)}"
-            children: dict[Key, Node] = {
+            children: dict[Key, LiveNode] = {
                 k: expand(["param_groups", g, k], v) for k, v in settings.items()
             }
             children["params"] = ValueNode(None, pack(packed))
@@ -92,7 +92,7 @@ def branch(
         if others and len(optim.stages) > 1:
             raise Refusal("a Stages of optimizers with state of their own", "Pass a list instead.")
         rest.update({key: expand([key], value) for key, value in others.items()})
-    parts: dict[Key, Node] = {
+    parts: dict[Key, LiveNode] = {
         "state": ContainerNode(None, "dict", (), state),
         "param_groups": ContainerNode(None, "dict", (), groups),
     }
@@ -128,7 +128,7 @@ def _with_own_scalars(entry: Any) -> Any:
 
 
 def _cut_like(
-    named: NamedParameter, entry: Node, cut: Callable[[TensorNode, LocalShard], None]
+    named: NamedParameter, entry: LiveNode, cut: Callable[[TensorNode, LocalShard], None]
 ) -> None:
     """Mark as sharded each state tensor that has the shape of the parameter's local shard."""
     for key, child in entry.children.items() if isinstance(entry, ContainerNode) else ():

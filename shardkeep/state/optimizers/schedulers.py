@@ -51,7 +51,7 @@ def _unknown_lists(state: dict[str, Any], length: int) -> list[str]:
     return own + [key for inner in state.get(_NESTED, ()) for key in _unknown_lists(inner, length)]
 
 
-def state_of(owner: Any) -> Any:
+def call_state_dict(owner: Any) -> Any:
     """Call `state_dict`, and drop the function that torch 2.9 leaves in that of an `SWALR`."""
     state = owner.state_dict()
     if isinstance(owner, SWALR):
@@ -62,7 +62,7 @@ def state_of(owner: Any) -> Any:
 def joined(stages: Sequence[Any]) -> dict[str, Any]:
     """The state that one scheduler would have over the groups of all the stages."""
     with signals.interruptible():
-        states = [state_of(stage) for stage in stages]
+        states = [call_state_dict(stage) for stage in stages]
     counts = [len(stage.optimizer.param_groups) for stage in stages]
     if not _alike(states):
         raise Refusal("a Stages of schedulers with different schedules", "Pass a list instead.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardkeep.common.schema import NUMPY
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import ContainerNode, Node, ObjectNode, PerRankNode, TensorNode
+from shardkeep.state.live import ContainerNode, LiveNode, ObjectNode, PerRankNode, TensorNode
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.tensor_table import TensorTable
 
@@ -95,7 +95,7 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     return low, low + sum(map(abs, reaches)) + array.itemsize
 
 
-def _array_nodes(live: Node) -> Iterator[TensorNode]:
+def _array_nodes(live: LiveNode) -> Iterator[TensorNode]:
     if isinstance(live, TensorNode) and live.flags & NUMPY:
         yield live
     elif isinstance(live, ContainerNode):
@@ -105,7 +105,7 @@ def _array_nodes(live: Node) -> Iterator[TensorNode]:
         yield from _array_nodes(live.inner)
 
 
-def _filled_in_place(live: Node) -> Iterator[int]:
+def _filled_in_place(live: LiveNode) -> Iterator[int]:
     """The numbers of the tensors that keep their identity, whatever the checkpoint says."""
     if isinstance(live, TensorNode) and not live.flags & NUMPY:
         yield live.number

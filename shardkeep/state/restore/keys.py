@@ -9,8 +9,8 @@ from typing import Any
 from shardkeep.common.schema import DIFFERS, VALUE, Key
 from shardkeep.state.live import (
     ContainerNode,
+    LiveNode,
     NamedParameter,
-    Node,
     ObjectNode,
     is_data,
     is_plain,
@@ -30,7 +30,7 @@ Listed = tuple[Group, Parameter]
 Detail = tuple[Any, ...]
 
 
-def of_top(live: Node, tree: ManifestTree, decoder: Decoder) -> tuple[Node, Keys | None]:
+def of_top(live: LiveNode, tree: ManifestTree, decoder: Decoder) -> tuple[LiveNode, Keys | None]:
     """What the saved root is matched against, and the entries that the state asks for.
 
     The entries are None if the whole root goes to one object. So it does for a bare module, and

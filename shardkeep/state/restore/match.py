@@ -1,6 +1,6 @@
 """The entry point of a restore: `match`, then `Match.read`, then `Match.apply`.
 
-Nothing in the caller's state changes before `read`.
+`match` only plans. `read` is the first step that changes the caller's state.
 """
 
 from __future__ import annotations
@@ -80,9 +80,9 @@ class Match:
                 f"{problems} The rest was restored. Map or drop those entries with `rename=`, or "
                 "pass strict=False."
             )
-        if any(state.unsaved() for _, state in self._live.modules):
-            noted = self.tree.source.unsaved(self.tree.rank)
-            self._rebuilder.warnings.unsaved.extend(
+        if any(state.unsaved_buffers() for _, state in self._live.modules):
+            noted = self.tree.source.unsaved_buffers(self.tree.rank)
+            self._rebuilder.warnings.unsaved_buffers.extend(
                 buffer_fingerprints.differing(self._live.modules, noted)
             )
 

@@ -64,7 +64,7 @@ class RestoreWarnings:
     """Per-rank state that stays as it was, with the number of ranks that saved it."""
     lacking: dict[str, str] = field(default_factory=dict)
     """Values that come back as plain data, with the classes that the live state lacks."""
-    unsaved: list[str] = field(default_factory=list)
+    unsaved_buffers: list[str] = field(default_factory=list)
     """Non-persistent buffers that differ from the saving job's. They are known after the load."""
 
     def warnings(self, world_size: int) -> list[str]:
@@ -86,7 +86,7 @@ class RestoreWarnings:
                 f"{savers} ranks, and this job has {world_size}.",
             ),
             (
-                self.unsaved,
+                self.unsaved_buffers,
                 "These non-persistent buffers differ from the saving job's, and no checkpoint "
                 "holds them: {}. Compute them again, as is needed after `to_empty`, or make them "
                 "persistent.",

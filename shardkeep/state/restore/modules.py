@@ -18,7 +18,7 @@ from shardkeep.common.schema import PARTIAL, Key
 from shardkeep.errors import some
 from shardkeep.state.capture import Captured
 from shardkeep.state.custom_loading import is_below, outermost_prefix
-from shardkeep.state.live import ContainerNode, Node, ObjectNode, TensorNode
+from shardkeep.state.live import ContainerNode, LiveNode, ObjectNode, TensorNode
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.restore import hints, keys
@@ -88,7 +88,7 @@ class ModulePlanner:
     def _plan_custom_loading(
         self,
         module: ModuleState,
-        children: dict[Key, Node],
+        children: dict[Key, LiveNode],
         plan: ModulePlan,
         extra: dict[Key, list[bool]],
     ) -> None:
@@ -124,21 +124,21 @@ class ModulePlanner:
                 self._rebuilder.mismatches.withheld.add(plan.entries[key])
         self._note_unconvertible(module, sharded, plan)
 
-    def _address(self, live: Node) -> Hashable:
+    def _address(self, live: LiveNode) -> Hashable:
         """A key that is equal for tied tensors. None for anything that is no tensor."""
         if not isinstance(live, TensorNode):
             return None
         address = self._table.addresses[live.number]  # A subclass or an empty tensor has none.
         return (address, self._table.metadata_ids[live.number]) if address else id(live.value)
 
-    def _with_ties(self, children: dict[Key, Node], chosen: set[Key]) -> set[Key]:
+    def _with_ties(self, children: dict[Key, LiveNode], chosen: set[Key]) -> set[Key]:
         """torch copies into a tied weight once for each name, and the last copy must win."""
         addresses = {self._address(children[key]) for key in chosen} - {None}
         if not addresses:
             return chosen
         return chosen | {key for key, it in children.items() if self._address(it) in addresses}
 
-    def _note_other_shape(self, module: ModuleState, key: Key, live: Node, index: int) -> bool:
+    def _note_other_shape(self, module: ModuleState, key: Key, live: LiveNode, index: int) -> bool:
         """Whether the saved shape differs. An optimizer must know if a parameter may be resized."""
         if not (isinstance(live, TensorNode) and self._tree.is_tensor(index)):
             return False

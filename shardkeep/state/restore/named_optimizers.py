@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardkeep.common.schema import CONTAINER
-from shardkeep.state.live import ContainerNode, NamedParameter, Node
+from shardkeep.state.live import ContainerNode, LiveNode, NamedParameter
 from shardkeep.state.optimizers import named_forms, saved
 from shardkeep.state.optimizers.named_forms import FLAT_GROUPS, FLAT_STATE
 from shardkeep.state.optimizers.saved import SavedOptimizer, same_options
 from shardkeep.state.restore import keys
 from shardkeep.state.restore.rebuild import Rebuilder
 
-Visit = Callable[[Node, int], Any]
+Visit = Callable[[LiveNode, int], Any]
 
 
 def converted(live: ContainerNode, index: int, rebuilder: Rebuilder, visit: Visit) -> Any:
@@ -58,7 +58,7 @@ class _Conversion:
         self._options = {named.names[0]: group.options for named, (group, _) in found.items()}
         self._state = {named.names[0]: stored.state.get(it.key) for named, (_, it) in found.items()}
 
-    def _item(self, live: Node | None, index: int) -> Any:
+    def _item(self, live: LiveNode | None, index: int) -> Any:
         return self._rebuilder.value(index) if live is None else self._visit(live, index)
 
     def nested(self, live: ContainerNode) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from shardkeep.common import devices
 from shardkeep.common.schema import NUMPY, ON_DEVICE, PARAMETER, PER_RANK, SHARDED, TENSOR, Key
 from shardkeep.state import shards
 from shardkeep.state.capture import Captured
-from shardkeep.state.live import ContainerNode, Node
+from shardkeep.state.live import ContainerNode, LiveNode
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import aliases
@@ -86,7 +86,7 @@ class Rebuilder:
             return False
         return True
 
-    def mismatch(self, live: Node, index: int, here: str) -> Any:
+    def mismatch(self, live: LiveNode, index: int, here: str) -> Any:
         """Record that the entry is of another kind than the live node, which stays as it is."""
         entry = self.tree.entries[index]
         there = ("is a container", "is a plain value", "is a tensor")[entry.kind]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from shardkeep.state.live import Node, ObjectNode
+from shardkeep.state.live import LiveNode, ObjectNode
 from shardkeep.state.optimizers import schedulers
 from shardkeep.state.restore import text_keys
 from shardkeep.state.restore.changes import Changes
@@ -23,7 +23,7 @@ class Schedulers:
     def match(
         self,
         optimizers: dict[tuple[int, ...], OptimizerMatch],
-        as_saved: Callable[[Node, int], Any],
+        as_saved: Callable[[LiveNode, int], Any],
         changes: Changes,
     ) -> None:
         """Queue each scheduler's load. `optimizers` is keyed by the `id`s of each one's stages."""

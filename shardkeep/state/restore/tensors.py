@@ -17,7 +17,7 @@ from shardkeep.common.schema import (
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
-    Node,
+    LiveNode,
     TensorNode,
     is_data,
 )
@@ -32,7 +32,7 @@ from shardkeep.state.subclasses.saved import shape_at
 from shardkeep.state.tensor_table import TensorTable
 
 
-def is_sharded(live: Node, table: TensorTable) -> bool:
+def is_sharded(live: LiveNode, table: TensorTable) -> bool:
     """Whether it is a sharded tensor. The table does not say so of one that is a subclass."""
     if not isinstance(live, TensorNode):
         return False
@@ -54,7 +54,7 @@ class TensorMatcher:
         self.exposed: list[Filled] = []
         """The sharded tensors that loading code will be given, until its call is planned."""
 
-    def expose(self, live: Node, path: str) -> None:
+    def expose(self, live: LiveNode, path: str) -> None:
         """If it is a sharded tensor, record that the user's loading code gets its own memory."""
         if isinstance(live, TensorNode) and is_sharded(live, self._table):
             views = [live.value] if live.parts else self._table.local_shard(live.number).views

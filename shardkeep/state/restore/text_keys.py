@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shardkeep.state.live import ContainerNode, Node, ObjectNode, PerRankNode, ValueNode
+from shardkeep.state.live import ContainerNode, LiveNode, ObjectNode, PerRankNode, ValueNode
 from shardkeep.state.values import containers
 
 _INT = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -24,7 +24,7 @@ def is_dropped(value: Any) -> bool:
     return type(value) is list and bool(value) and all(map(is_dropped, value))
 
 
-def has_no_leaf(live: Node) -> bool:
+def has_no_leaf(live: LiveNode) -> bool:
     while isinstance(live, ObjectNode | PerRankNode):
         live = live.inner
     return isinstance(live, ValueNode | ContainerNode) and is_dropped(live.value)

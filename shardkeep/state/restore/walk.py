@@ -30,7 +30,7 @@ from shardkeep.state.capture import Captured
 from shardkeep.state.custom_loading import is_below
 from shardkeep.state.live import (
     ContainerNode,
-    Node,
+    LiveNode,
     ObjectNode,
     OptimizerNode,
     PerRankNode,
@@ -82,11 +82,11 @@ class Matcher:
         # These are finished only after the whole tree has been visited.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
         self._schedulers = Schedulers(rebuilder)
-        self._absent: list[tuple[str, Node]] = []
+        self._absent: list[tuple[str, LiveNode]] = []
         self.undecided: list[tuple[dict[Any, Any], Key, int]] = []
         """See `Match.undecided`."""
 
-    def run(self, root: Node) -> list[OptimizerMatch]:
+    def run(self, root: LiveNode) -> list[OptimizerMatch]:
         """Match the whole state, and return the matches of its optimizers."""
         root, entries = keys.of_top(root, self._tree, self._rebuilder.decoder)
         self._tree.fetch([0] if entries is None else entries.values())
@@ -107,13 +107,13 @@ class Matcher:
         )
         return list(self._optimizers.values())
 
-    def _note_absent(self, index: int, key: Key, live: Node) -> None:
+    def _note_absent(self, index: int, key: Key, live: LiveNode) -> None:
         """Record that the container at `index` lacks a live key, unless it could not have it."""
         if not (self._tree.has_text_keys(index) and text_keys.has_no_leaf(live)):
             path = join_path([self._tree.path(index), key] if index else [key])
             self._absent.append((path, live))
 
-    def _is_missing(self, live: Node) -> bool:
+    def _is_missing(self, live: LiveNode) -> bool:
         """Whether this rank should report a node that the checkpoint lacks."""
         if not isinstance(live, TensorNode):
             return True
@@ -122,7 +122,7 @@ class Matcher:
             return False  # The ranks that hold a part of it report it.
         return self._targets.is_free(shard)  # Otherwise it is tied to a tensor that is filled.
 
-    def _restore_in_place(self, live: Node, index: int, scope: Scope) -> Any:
+    def _restore_in_place(self, live: LiveNode, index: int, scope: Scope) -> Any:
         """Restore a node that the caller may hold a reference to."""
         if not self._rebuilder.take(index):
             return live.value
@@ -153,7 +153,11 @@ class Matcher:
         return keys.with_live_key_types(entries, index, live, self._tree, self._rebuilder.decoder)
 
     def _per_rank(
-        self, live: PerRankNode, index: int, scope: Scope, visit: Callable[[Node, int, Scope], Any]
+        self,
+        live: PerRankNode,
+        index: int,
+        scope: Scope,
+        visit: Callable[[LiveNode, int, Scope], Any],
     ) -> Any:
         """Match the content of a `PerRank`, by `visit`. An export has it as a list by rank."""
         held = live.inner
@@ -186,7 +190,7 @@ class Matcher:
 
     def _children_in_place(
         self,
-        children: dict[Key, Node],
+        children: dict[Key, LiveNode],
         index: int,
         entries: keys.Keys,
         scope: Scope,
@@ -296,7 +300,7 @@ class Matcher:
         del self._tensors.exposed[first_exposed:]
         return functools.partial(shard_guard.call_guarded, load, filled) if filled else load
 
-    def _fresh_entry(self, key: Key, live: Node, index: int, scope: Scope) -> Any:
+    def _fresh_entry(self, key: Key, live: LiveNode, index: int, scope: Scope) -> Any:
         """A new value for an entry of a module's state dict, whatever its saved shape is."""
         is_tensor = self._tree.is_tensor(index) and not str(key).endswith(EXTRA_STATE)
         if not (isinstance(live, TensorNode) and is_tensor) or is_lazy(live.value):
@@ -305,7 +309,7 @@ class Matcher:
             return live.value
         return self._tensors.fresh(live, index, will_be_cast=True)
 
-    def _rebuild(self, live: Node, index: int, scope: Scope, *, of_module: bool = False) -> Any:
+    def _rebuild(self, live: LiveNode, index: int, scope: Scope, *, of_module: bool = False) -> Any:
         """Build the saved value anew.
 
         `of_module` says that it is an item of a module's state dict.

@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from shardkeep.common.placeholders import Tagged
-from shardkeep.common.schema import DIFFERS, PIECES, SHARDED, SUBCLASS
+from shardkeep.common.schema import DIFFERS, SHARDED, SHARDED_SUBCLASS, SUBCLASS
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import ShardFinder
 from shardkeep.state.subclasses import resharding
@@ -47,7 +47,7 @@ class SubclassLayout:
             self._axes[key] = None if dim is None else resharding.axes_of(local(tensor), dim)
         location = tuple(map(tuple, held)), self._axes[key]
         children = {BOXES_KEY: location, CONTENT_KEY: parts}
-        return Tagged(PIECES, (name_of(tensor.dtype), shape), children), SHARDED | DIFFERS
+        return Tagged(SHARDED_SUBCLASS, (name_of(tensor.dtype), shape), children), SHARDED | DIFFERS
 
 
 def require_known(needed: Classes, known: Classes) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import PIECES, TENSOR, TENSOR_TAGS, Box, ranks_in
+from shardkeep.common.schema import SHARDED_SUBCLASS, TENSOR, TENSOR_TAGS, Box, ranks_in
 from shardkeep.errors import StateMismatchError
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
@@ -54,7 +54,7 @@ def _saved_shards(tree: ManifestTree, index: int) -> list[SavedShard]:
 
 
 def _is_sharded(tree: ManifestTree, index: int) -> bool:
-    return any(tree.entries[at].type == PIECES for at in tree.variants(index))
+    return any(tree.entries[at].type == SHARDED_SUBCLASS for at in tree.variants(index))
 
 
 def shape_at(tree: ManifestTree, index: int) -> tuple[int, ...]:
