@@ -146,10 +146,10 @@ class Checkpointer:
             with timer.phase("wait"):
                 if skipped := self._queue.skip_if_storage_is_down(step):
                     return skipped
-                self._queue.report()
+                self._queue.wait_and_report()
                 flush = self._backend.plan_flush(step, durable)
             with gc_paused():
-                with self._session.channel.call(), timer.phase("open"):
+                with self._session.channel.call(), timer.phase("prepare"):
                     save, batch = self._preparer.prepare(
                         step, state, metrics=metrics, metadata=metadata, timer=timer
                     )
@@ -232,7 +232,7 @@ class Checkpointer:
             _open.discard(self)
             with self._resources:
                 try:
-                    self._queue.report(is_last=True)
+                    self._queue.wait_and_report(is_last=True)
                     if self._queue.policy.unreported:
                         raise self._queue.policy.unreported
                 finally:
@@ -283,8 +283,8 @@ class Checkpointer:
 
     def _wait(self) -> None:
         self._join()
-        self._queue.report()
-        self._backend.report()
+        self._queue.wait_and_report()
+        self._backend.wait_and_report()
 
     def _join_and_flush(self) -> None:
         """Wait for pending saves, then flush the newest one to the root."""

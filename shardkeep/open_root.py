@@ -91,7 +91,9 @@ def open_root(
         stager = Stager(pool, reuse, deadline, for_disk=root.is_local or node is not None)
 
         # The ranks agree on a skip while the pending save is using the channel.
-        skips = channel.open_stream("skip", deadline.dependent()) if options.max_failures else None
+        skips = (
+            channel.open_subchannel("skip", deadline.dependent()) if options.max_failures else None
+        )
         queue = SaveQueue(session, FailurePolicy(options.max_failures, skips or channel, deadline))
 
         backend: Backend

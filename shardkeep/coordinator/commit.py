@@ -45,7 +45,10 @@ class Participant(Protocol):
     """Writes one rank's files into an attempt's directory."""
 
     def start(self) -> None:
-        """Begin to write. The coordinator then writes the manifest, beside what is in flight."""
+        """Queue every write, which lasts as long as staging does.
+
+        The coordinator then writes the manifest, beside the writes that are in flight.
+        """
 
     def finish(self) -> WriteResult:
         """Return once every file is durable."""

@@ -29,8 +29,8 @@ class Coordinator:
     Args:
         root: With the deadline of the work that may have to wait for retention.
         policy: Which checkpoints the job keeps.
-        fixed: Whether the root is a path of `shardkeep.save`.
-        prepares_in_pause: If True, the first save prepares the root before it returns, so that
+        one_shot: Whether the root is a path of `shardkeep.save`.
+        prepares_in_pause: If True, a save prepares the root before it returns, so that
             `save` itself raises a refusal. If False, no pause waits for the storage.
     """
 
@@ -45,7 +45,7 @@ class Coordinator:
         self.retention = RetentionManager(root, policy, self.claim)
         self.lineage = Lineage(run=str(self.claim.id))
         """Any thread may read it. It is only ever replaced, by `_update_lineage`."""
-        if one_shot:  # Each save to a fixed path replaces all earlier ones, so none is abandoned.
+        if one_shot:  # Each one-shot save replaces all earlier ones, so none is abandoned.
             self.lineage = Lineage(self.lineage.run, None, ((0, ()),), needs_branch_point=False)
         self.warnings: list[str] = []
         """What a save has found out about the root, for every rank to warn of."""
@@ -93,12 +93,14 @@ class Coordinator:
         removes only the attempts of jobs that have a claim, so the claim must precede the files.
         """
         attempts = None if self._is_root_checked else self._check_root(root)
-        self._check_not_overtaken(root, attempts)  # The claim would stop the job that is ahead.
+        self._check_no_unseen_commit(root, attempts)  # The claim would stop the job that is ahead.
         if not self.lineage.is_recorded:
             recorded = self.lineage.record(root, attempt, attempts or catalog.attempts(root))
             self._update_lineage(**vars(recorded))
         self.claim.write(root, self.lineage, may_be_empty=True)
-        self._check_not_overtaken(root, None)  # With the claim in place, no earlier job can commit.
+        self._check_no_unseen_commit(
+            root, None
+        )  # With the claim in place, no earlier job can commit.
         self._update_lineage(wants_newest=False)
         if makes_room and (root.is_local or not self.retention.is_busy):
             self.warnings += self.retention.prepare(root, self.lineage, attempt)
@@ -128,7 +130,7 @@ class Coordinator:
 
     def note_newest_wanted(self, newest_seen: Attempt | None) -> None:
         """A resume asked for the newest checkpoint, so the next save must not abandon a newer."""
-        # Once this job's claim is in place and checked, no earlier job can have overtaken it.
+        # Once this job's claim is in place and checked, no earlier job can commit any more.
         is_open = self.lineage.wants_newest or not self.claim.exists
         self._update_lineage(wants_newest=is_open, newest_seen=newest_seen)
 
@@ -136,24 +138,24 @@ class Coordinator:
         """A resume named an older checkpoint, so the next save may abandon newer ones."""
         self._update_lineage(wants_newest=False)
 
-    def refuse_if_overtaken(self, root: StoragePath, commits: Iterable[Attempt]) -> None:
+    def refuse_unseen_commits(self, root: StoragePath, commits: Iterable[Attempt]) -> None:
         """Raise if another job made one of these commits after this job's resume."""
-        if overtaking := self.lineage.unseen(commits, self.claim.id):
+        if unseen := self.lineage.unseen(commits, self.claim.id):
             resumed = self.lineage.resumed
             raise SupersededError(
-                f"Another job has committed step {max(overtaking).step} to {root} since this job "
+                f"Another job has committed step {max(unseen).step} to {root} since this job "
                 f"resumed {f'step {resumed.step}' if resumed else 'no checkpoint'}. Saving would "
                 "abandon that progress, so nothing was saved. Stop this job if it is a duplicate. "
                 "Otherwise resume again: from the newest checkpoint to go on, or from an older "
                 "one that you name, as with `step=`, to roll back on purpose."
             )
 
-    def _check_not_overtaken(self, root: StoragePath, attempts: list[Attempt] | None) -> None:
+    def _check_no_unseen_commit(self, root: StoragePath, attempts: list[Attempt] | None) -> None:
         if self.lineage.wants_newest:
             listed = catalog.attempts(root) if attempts is None else attempts
             unseen = self.lineage.unseen(listed, self.claim.id)
             found = zip(unseen, catalog.read_commits(root, unseen), strict=True)
-            self.refuse_if_overtaken(root, (attempt for attempt, it in found if it.committed))
+            self.refuse_unseen_commits(root, (attempt for attempt, it in found if it.committed))
 
     def _check_root(self, root: StoragePath) -> list[Attempt]:
         """Check the root as it is now, and read what is known of damage. Returns its attempts."""

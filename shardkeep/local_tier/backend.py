@@ -57,7 +57,7 @@ _ADOPT = Round[bool, _Adoption]("adopt")
 
 
 class LocalTierBackend:
-    """Fast commits use `session`. Flushes have a session of their own, on another stream.
+    """Fast commits use `session`. Flushes have a session of their own, on a subchannel.
 
     `root` has the flushes' deadline.
     """
@@ -71,7 +71,7 @@ class LocalTierBackend:
         self._node_leader = NodeLeader.of_rank(channel.rank, node, self._topology)
         self._commits = FastCommitter(session, stager, node, self._topology, self._node_leader)
         flush_session = Session(
-            root, channel.open_stream("flush", root.deadline), session.coordinator
+            root, channel.open_subchannel("flush", root.deadline), session.coordinator
         )
         policy = FailurePolicy(max_failures, channel, root.deadline, "is saved only on the nodes")
         self._flushes = FlushScheduler(flush_session, policy)
@@ -99,7 +99,7 @@ class LocalTierBackend:
         if durable and not status.has_flush_ended and (skipped := flushes.skip_if_down(step)):
             return FlushPlan(is_flushed=False, future=skipped)
         if durable or status.has_flush_ended:
-            flushes.report()
+            flushes.wait_and_report()
         if durable:
             return FlushPlan(is_flushed=True, future=running_future())
         is_possible = status.has_flush_ended and not status.is_backing_off
@@ -170,8 +170,8 @@ class LocalTierBackend:
     def join(self) -> None:
         self._flushes.queue.join()
 
-    def report(self) -> None:
-        self._flushes.report()
+    def wait_and_report(self) -> None:
+        self._flushes.wait_and_report()
 
     def is_background_thread(self) -> bool:
         return self._flushes.queue.is_background_thread()
@@ -179,7 +179,7 @@ class LocalTierBackend:
     def flush_for_close(self) -> None:
         """A job that is exiting on an error does not flush, since a rank may be dead."""
         channel, flushes = self._session.channel, self._flushes
-        flushes.report_for_close()
+        flushes.wait_for_close()
         if channel.is_leaving or channel.broken or not flushes.is_due_at_close:
             return
         try:

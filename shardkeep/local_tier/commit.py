@@ -157,7 +157,7 @@ class FastCommitter:
         session, node_leader = self._session, self._node_leader
         with self._round(_COMMITS) as listing:
             if by_rank := listing.gather(node_leader.commits() if node_leader else ()):
-                self._refuse_if_overtaken({it for commits in by_rank for it in commits})
+                self._refuse_unseen_commits({it for commits in by_rank for it in commits})
                 session.require_coordinator().claim.uses_nodes = True
         session.prepare_root(attempt)
         with self._round(_ARRIVE) as arriving:
@@ -170,10 +170,10 @@ class FastCommitter:
                 node_leader.sweep(attempt, arriving.answer.stale_jobs, resumed=self.last)
         self._has_claimed_nodes = True
 
-    def _refuse_if_overtaken(self, commits: set[Attempt]) -> None:
+    def _refuse_unseen_commits(self, commits: set[Attempt]) -> None:
         root = self._session.root
         claims = catalog.claims(root) if commits else []
-        self._session.require_coordinator().refuse_if_overtaken(
+        self._session.require_coordinator().refuse_unseen_commits(
             root, (it for it in commits if it.job in claims)
         )
 

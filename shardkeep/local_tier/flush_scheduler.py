@@ -95,7 +95,7 @@ class FlushScheduler:
         )
         self.queue.submit_flush(save.attempt.step, work, future or running_future())
 
-    def report(self, *, is_last: bool = False, warns: bool = True) -> None:
+    def wait_and_report(self, *, is_last: bool = False, warns: bool = True) -> None:
         """Wait for the pending flush, if there is one, and raise its failure or warn of it."""
         if (pending := self.queue.pending) is None:
             return
@@ -106,7 +106,7 @@ class FlushScheduler:
         is_warning = error is not None and not (self._was_requested or ends_job)
         if is_warning:
             pending.mark_reported()
-        self.queue.report(is_last=is_last)
+        self.queue.wait_and_report(is_last=is_last)
         if is_warning and warns:
             warn(
                 f"Step {pending.step} is on the nodes, but could not be flushed to the root. A "
@@ -131,17 +131,17 @@ class FlushScheduler:
         Retention does not follow, since it could delete the very step that the job goes back to.
         """
         self.start(PhaseTimer("save"), running_future() if must_succeed else None, prunes=False)
-        self.report(is_last=must_succeed)
+        self.wait_and_report(is_last=must_succeed)
 
     def flush_for_close(self) -> None:
         self.start(PhaseTimer("save"), running_future())
-        self.report_for_close()
+        self.wait_for_close()
 
-    def report_for_close(self) -> None:
-        """Like `report`, but a failure is kept for `raise_failure_at_close`."""
+    def wait_for_close(self) -> None:
+        """Like `wait_and_report`, but a failure is kept for `raise_failure_at_close`."""
         is_newest = self._flushing is self.unflushed
         try:
-            self.report(is_last=is_newest, warns=False)
+            self.wait_and_report(is_last=is_newest, warns=False)
         except CheckpointError as error:
             self._failure_at_close = error
             self._given_up = self.unflushed if is_newest else None

@@ -52,7 +52,7 @@ class _Report(NamedTuple):
     """Only node leaders list their node."""
 
 
-_SELECT = Round[_Report, Selected]("restore")
+_CHOOSE = Round[_Report, Selected]("restore")
 _RECORD = Round[bytes | None, bytes]("record")
 
 
@@ -89,16 +89,16 @@ class NodeCandidates:
         channel = self._session.channel
         records: dict[str, bytes] = {}
         on_node: list[AttemptOnNode] = []
-        with channel.round(_SELECT) as selecting:
+        with channel.round(_CHOOSE) as choosing:
             if self._topology.is_leader(channel.rank) and self._step != "best":
                 records, on_node = inventory.list_node(self._node)
-            if reports := selecting.gather(_Report(SelectRequest(self._step, rejection), on_node)):
+            if reports := choosing.gather(_Report(SelectRequest(self._step, rejection), on_node)):
                 self._root.begin([report.request for report in reports])
                 try:
-                    selecting.broadcast(self._choose(reports))
+                    choosing.broadcast(self._choose(reports))
                 finally:
                     self._root.record_damage()
-        candidate, warnings = selecting.answer
+        candidate, warnings = choosing.answer
         if candidate and candidate.on_nodes and not candidate.record:
             is_holder = candidate.on_nodes.record_holder == self._node_number
             with channel.round(_RECORD) as fetching:

@@ -1,4 +1,4 @@
-"""The `check` round of a restore: what each rank has found, and what that comes to for the job."""
+"""The round that ends the match: what each rank has found, and what that comes to for the job."""
 
 from __future__ import annotations
 

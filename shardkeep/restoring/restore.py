@@ -1,4 +1,4 @@
-"""One restore, from top to bottom: select a checkpoint, check it, read it, and apply it."""
+"""One restore, from top to bottom: choose a checkpoint, match it, read it, and apply it."""
 
 from __future__ import annotations
 
@@ -240,7 +240,7 @@ class _Restore:
                 "not replace all of it. Build the state again, and restore with `step=`."
             )
         matched.read()
-        if reader and reader.has_copies:
+        if reader and reader.reads_from_nodes:
             # `apply` needs this rank's index, and only a peer may have it. So fetch it now.
             source.unsaved_buffers(matched.tree.rank)
 

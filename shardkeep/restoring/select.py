@@ -87,7 +87,7 @@ class Candidates(Protocol):
         """There was nothing to restore, so the job starts afresh."""
 
 
-_SELECT = Round[SelectRequest, Selected]("restore")
+_CHOOSE = Round[SelectRequest, Selected]("restore")
 
 
 class RootCandidates:
@@ -114,16 +114,16 @@ class RootCandidates:
         self._newest_when_named: Attempt | None = None
 
     def select(self, rejection: Rejection | None) -> Selected:
-        with self._channel.round(_SELECT) as selecting:
-            if requests := selecting.gather(SelectRequest(self.step, rejection)):
+        with self._channel.round(_CHOOSE) as choosing:
+            if requests := choosing.gather(SelectRequest(self.step, rejection)):
                 self.begin(requests)
                 try:
                     self.reject(requests)
                     candidate = self.choose()
                 finally:
                     self.record_damage()
-                selecting.broadcast(Selected(candidate, self._warnings(candidate)))
-        return selecting.answer
+                choosing.broadcast(Selected(candidate, self._warnings(candidate)))
+        return choosing.answer
 
     def shared_reader(self, candidate: Candidate) -> SharedReader | None:
         return SharedReader(self._channel, None) if candidate.shares_reads else None

@@ -92,7 +92,7 @@ class SharedReader(RangeReader):
 
     def __init__(self, channel: Channel, copies: NodeCopies | None) -> None:
         super().__init__(channel.deadline, local=False)
-        self.has_copies = copies is not None
+        self.reads_from_nodes = copies is not None
         self._bad_copies: dict[int, str] = {}
         """For each node whose copy of something was passed over, why."""
         self._channel, self._copies = channel, copies

@@ -42,7 +42,7 @@ class Backend(Protocol):
     def join(self) -> None:
         """Wait for the backend's own background work."""
 
-    def report(self) -> None:
+    def wait_and_report(self) -> None:
         """Raise the failure of that work, if the caller has not had it."""
 
     def is_background_thread(self) -> bool:
@@ -86,7 +86,7 @@ class DirectBackend:
 
     def join(self) -> None: ...
 
-    def report(self) -> None: ...
+    def wait_and_report(self) -> None: ...
 
     def is_background_thread(self) -> bool:
         return False

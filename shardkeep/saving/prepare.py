@@ -91,7 +91,11 @@ _COMPARE = Round[bytes, _Decision]("compare")
 
 
 class SavePreparer:
-    """A save takes one round here. If any rank's structure is new, it takes five."""
+    """A save takes one round here, `_REQUEST`.
+
+    If any rank's structure is new, `_DESCRIBE` and `_COMPARE` follow, and the rounds that share the
+    warnings.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session

@@ -25,7 +25,7 @@ class SaveQueue:
     def __init__(self, session: Session, policy: FailurePolicy, noun: str = "save") -> None:
         self.policy = policy
         self.pending: PendingSave | None = None
-        """The last save, until `report` has dealt with its outcome."""
+        """The last save, until `wait_and_report` has dealt with its outcome."""
         self._session = session
         self._logs_as = noun if session.coordinator else None
 
@@ -80,7 +80,7 @@ class SaveQueue:
         if self.pending:
             self.pending.join()
 
-    def report(self, *, is_last: bool = False) -> None:
+    def wait_and_report(self, *, is_last: bool = False) -> None:
         """Wait for the pending save, and raise its failure unless the policy tolerates it."""
         self.join()
         self._session.root.deadline.reset()

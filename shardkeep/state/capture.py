@@ -211,7 +211,7 @@ class _Capturer:
         if isinstance(parts[0], torch.nn.Module):
             return self._module(value, parts)
         if isinstance(value, Stages) and not isinstance(parts[0], torch.optim.Optimizer):
-            inner = self.expand(self._call_state_dict(parts, schedulers.joined))
+            inner = self.expand(self._take_state_dict(parts, schedulers.joined))
             stateful = ObjectNode(value, inner, functools.partial(schedulers.load_each, parts))
             return self._scheduler(stateful, parts)
         if isinstance(value, Stages) or discovery.is_zero(value):
@@ -296,7 +296,7 @@ class _Capturer:
         self._above.pop()
         return ContainerNode(value, split.tag, split.detail, children)
 
-    def _call_state_dict(self, value: Any, read: Any) -> Any:
+    def _take_state_dict(self, value: Any, read: Any) -> Any:
         if id(value) in self._above:
             raise Refusal(f"a {type(value).__name__} that contains itself", "Break the cycle.")
         try:
@@ -310,7 +310,7 @@ class _Capturer:
             ) from error
 
     def _object(self, value: Any) -> ObjectNode:
-        state, finder = self._call_state_dict(value, self._state_dicts.of_object)
+        state, finder = self._take_state_dict(value, self._state_dicts.of_object)
         before = len(self._optimizers)
         outer, self._optimizer_finder = self._optimizer_finder, finder
         encoding.descend(value, self._above)
@@ -361,7 +361,7 @@ class _Capturer:
 
     def _module(self, value: Any, modules: tuple[Any, ...]) -> ObjectNode:
         ask = functools.partial(self._state_dicts.of_module, kept=kept_by(value))
-        states = [self._call_state_dict(module, ask) for module in modules]
+        states = [self._take_state_dict(module, ask) for module in modules]
         entries = joined_entries(states)
         for state in states:
             self._modules.append(((*self._path,), state))

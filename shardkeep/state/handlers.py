@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim.swa_utils import SWALR
+
 from shardkeep.state import traversal
 from shardkeep.state.markers import PerRank
 
@@ -103,3 +105,11 @@ def _notify(value: Any) -> bool:
     if function := of(value).before_restore:
         function(value)
     return function is not None
+
+
+def call_state_dict(owner: Any) -> Any:
+    """How an object without a handler is read. torch 2.9 leaves a function in `SWALR`'s state."""
+    state = owner.state_dict()
+    if isinstance(owner, SWALR):
+        return {key: value for key, value in state.items() if key != "anneal_func"}
+    return state

@@ -16,7 +16,7 @@ from shardkeep.common.schema import MAX_DEPTH
 from shardkeep.state import handlers, traversal
 from shardkeep.state.markers import RNG, PerRank, kept_by, parts_of
 from shardkeep.state.modules import Kept, ModuleState
-from shardkeep.state.optimizers import discovery, schedulers
+from shardkeep.state.optimizers import discovery
 from shardkeep.state.values import decoding
 
 
@@ -80,9 +80,7 @@ class StateDicts:
             return ModuleState(value, kept)
         handler, finder = handlers.of(value), discovery.OptimizerFinder(value)
         read = (
-            (self._restoring and handler.template)
-            or handler.state_dict
-            or schedulers.call_state_dict
+            (self._restoring and handler.template) or handler.state_dict or handlers.call_state_dict
         )
         with finder.recording(), signals.interruptible():
             return read(value), finder

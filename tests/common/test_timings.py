@@ -62,7 +62,7 @@ def test_the_profiler_shows_the_phases(tmp_path):
         job.save(1, state_of(1))
         job.resume(blank())
     names = {event.name for event in profile.events()}
-    assert {f"shardkeep.save.{it}" for it in ("wait", "open", "walk", "copy")} <= names
+    assert {f"shardkeep.save.{it}" for it in ("wait", "prepare", "walk", "copy")} <= names
     assert {f"shardkeep.restore.{it}" for it in ("choose", "match", "read", "apply")} <= names
 
 

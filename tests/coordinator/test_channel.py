@@ -70,15 +70,15 @@ def test_each_rank_gets_only_its_own_answer_and_no_key_is_left():
     assert keys_after(job) == ([b"leader", large, b"small", large], keys_after(only_joins)[1])
 
 
-def test_streams_run_side_by_side_and_cost_one_connection_each():
+def test_subchannels_run_side_by_side_and_cost_one_connection_each():
     def job(link, requests):
-        def count(stream):
-            return [agree(stream, "count", lambda: 1, sum) for _ in range(20)]
+        def count(subchannel):
+            return [agree(subchannel, "count", lambda: 1, sum) for _ in range(20)]
 
         before = requests.count("clone")
-        streams = [link, *(link.open_stream(name, Deadline(60)) for name in "ab")]
+        subchannels = [link, *(link.open_subchannel(name, Deadline(60)) for name in "ab")]
         with ThreadPoolExecutor(3) as pool:
-            return list(pool.map(count, streams)), before, requests.count("clone")
+            return list(pool.map(count, subchannels)), before, requests.count("clone")
 
     assert counted(3, job)[0] == [([[3] * 20] * 3, 2, 4)] * 3
 

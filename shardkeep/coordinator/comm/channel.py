@@ -87,7 +87,7 @@ def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
 
 
 class Channel:
-    """A sequence of rounds. One thread uses it at a time; `open_stream` gives one to another.
+    """A sequence of rounds. One thread uses it at a time; `open_subchannel` gives one to another.
 
     A rank that is working, or waiting on something with a deadline of its own, shows that in its
     heartbeat. The other ranks wait for it for as long as the heartbeat changes.
@@ -109,7 +109,7 @@ class Channel:
         """By rank. Only rank 0 knows them all."""
         self._all_joined_call: bool | None = None
         """Whether the current `call` has completed a round. None until the first `call`."""
-        self._streams: list[Channel] = []
+        self._subchannels: list[Channel] = []
         self._resources = contextlib.ExitStack()
 
     def connect(self, store: Any) -> None:
@@ -128,15 +128,15 @@ class Channel:
         self._hosts[0] = hello.answer.host_of_rank_0
         self.ranks_on_host = hello.answer.other_counts.get(self.host, hello.answer.usual_count)
 
-    def open_stream(self, name: str, deadline: Deadline) -> Channel:
+    def open_subchannel(self, name: str, deadline: Deadline) -> Channel:
         """An independent sequence of rounds among the same ranks, which closes with this one."""
-        stream = Channel(self.rank, self.size, deadline)
-        stream.ranks_on_host, stream._hosts = self.ranks_on_host, self._hosts
-        self._streams.append(stream)
-        self._resources.callback(stream.close)
+        subchannel = Channel(self.rank, self.size, deadline)
+        subchannel.ranks_on_host, subchannel._hosts = self.ranks_on_host, self._hosts
+        self._subchannels.append(subchannel)
+        self._resources.callback(subchannel.close)
         if self.endpoint:
-            stream._open_endpoint(self.endpoint.client, self.endpoint.key("stream", name))
-        return stream
+            subchannel._open_endpoint(self.endpoint.client, self.endpoint.key("stream", name))
+        return subchannel
 
     def _open_endpoint(self, client: StoreClient, prefix: str | None) -> None:
         kind = FollowerEndpoint if self.rank else LeaderEndpoint
@@ -181,8 +181,8 @@ class Channel:
         self.is_leaving = True
         if self.endpoint:
             self.endpoint.hurry()
-        for stream in self._streams:
-            stream.hurry()
+        for subchannel in self._subchannels:
+            subchannel.hurry()
 
     def name(self, ranks: Sequence[int]) -> str:
         """Spell ranks for a message, with their hosts where this rank knows them."""
@@ -209,7 +209,7 @@ class Channel:
         self.endpoint.abandon()
 
     def close(self) -> None:
-        """Close the streams, and then this channel. Safe to call again."""
+        """Close the subchannels, and then this channel. Safe to call again."""
         self._resources.close()
 
 

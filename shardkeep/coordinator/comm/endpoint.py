@@ -59,7 +59,7 @@ def parse_log(log: bytes | None) -> dict[int, bytes]:
 
 
 class Endpoint(ABC):
-    """One rank's end of one stream. The streams of a channel share `client`."""
+    """One rank's end of one channel. A channel and its subchannels share `client`."""
 
     def __init__(self, client: StoreClient, rank: int, size: int, deadline: Deadline) -> None:
         self.client = client

@@ -13,7 +13,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 
 
 def descent_of(attempt: Attempt, commit: Commit) -> Descent:
-    if commit.one_shot:  # Each save to a fixed path replaces all the earlier ones.
+    if commit.one_shot:  # Each one-shot save replaces all the earlier ones.
         return Descent(abandoned_ranges=())
     if commit.abandoned_ranges is None and commit.parent is None:
         return Descent(((None, str(attempt)),), run=commit.run)

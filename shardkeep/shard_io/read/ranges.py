@@ -181,7 +181,7 @@ def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[Request]
 class RangeReader:
     """Owns the reading threads and their buffers. Several threads may call `read` at once."""
 
-    has_copies = False
+    reads_from_nodes = False
     """Whether it reads from nodes too, so that manifests and indexes must also go through it."""
 
     def __init__(self, deadline: Deadline, *, local: bool) -> None:

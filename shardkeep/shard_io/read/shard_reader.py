@@ -122,7 +122,7 @@ class ShardReader:
         self._ranges = reader or RangeReader(folder.deadline, local=folder.is_local)
         self._doing = f"reading {folder}"
         location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
-        data = self._through_ranges([record])[0] if self._ranges.has_copies else record.read()
+        data = self._through_ranges([record])[0] if self._ranges.reads_from_nodes else record.read()
         self.manifest = records.decode_manifest(data, location.url, len(commit.shards))
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
@@ -189,7 +189,7 @@ class ShardReader:
 
         if not (unopened := sorted(self.unopened(ranks))):
             return
-        if self._ranges.has_copies:
+        if self._ranges.reads_from_nodes:
             indexes = self._through_ranges([self._index(rank) for rank in unopened])
             for rank, index in zip(unopened, indexes, strict=True):
                 self.adopt(rank, index)

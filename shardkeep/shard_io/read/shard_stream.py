@@ -34,7 +34,7 @@ def _read_exactly(location: StoragePath, buffer: memoryview, offset: int) -> Non
 
 
 class Record:
-    """The manifest or an index, as a stream of one block."""
+    """The manifest or an index, read like a shard that has only one block."""
 
     def __init__(
         self, location: StoragePath, offset: int, size: int, checksum: int, origin: Origin

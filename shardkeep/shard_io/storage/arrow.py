@@ -183,7 +183,7 @@ class _ArrowAzurePath(_ArrowObjectPath):
         try:
             container = self.fs.get_file_info(self.bucket)
         except OSError as error:
-            if self._may_pass(error, 1, True):
+            if self._is_transient(error, 1, True):
                 raise
             return {}  # A token for a container cannot ask about the container itself.
         if container.type.name == "NotFound":

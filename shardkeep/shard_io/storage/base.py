@@ -225,7 +225,7 @@ class StoragePath(ABC):
     ) -> T:
         """Make one storage call. With `reading`, an absent file is an answer, not a failure.
 
-        An error that may pass is retried for as long as the timeout. A thread that has been given
+        A transient error is retried for as long as the timeout. A thread that has been given
         up on makes no further call, except one that `clears_up`.
         """
         deadline, now = self.deadline, self.deadline.clock.now
@@ -245,7 +245,7 @@ class StoragePath(ABC):
                 except Exception as error:
                     if reading and isinstance(error, FileNotFoundError):
                         raise
-                    if not (retry and self._may_pass(error, tries, reading)):
+                    if not (retry and self._is_transient(error, tries, reading)):
                         raise self._failure(verb, error) from error
                     # The last try comes just before this thread's owner would call it a stall.
                     first_failure = min(first_failure, now())
@@ -269,7 +269,7 @@ class StoragePath(ABC):
         return StorageError(f"Cannot {verb} {self}: {type(error).__name__}: {error}")
 
     @abstractmethod
-    def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
+    def _is_transient(self, error: Exception, tries: int, reading: bool) -> bool:
         """Whether another try is both safe and worth making."""
 
     @abstractmethod

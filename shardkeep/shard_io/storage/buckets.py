@@ -140,7 +140,7 @@ class BucketPath(RemotePath):
         try:
             return self._send_batch(keys)
         except Exception as error:
-            if isinstance(error, CheckpointError) or self._may_pass(error, 1, False):
+            if isinstance(error, CheckpointError) or self._is_transient(error, 1, False):
                 raise
             return keys  # Some stores and tokens allow no batches.
 

@@ -17,7 +17,7 @@ from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, Stora
 
 PAGE = 4096
 _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
-_PASSING = {errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
+_TRANSIENT = {errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
 _BINARY = getattr(os, "O_BINARY", 0)
 _NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "cifs", "smb", "fuse.", "9p")
 
@@ -35,10 +35,10 @@ def is_networked(path: str) -> bool:
 class LocalPath(StoragePath):
     is_local = True
 
-    def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
+    def _is_transient(self, error: Exception, tries: int, reading: bool) -> bool:
         # After a failed write or fsync the kernel may have dropped the pages and will report
         # success the next time, so only reads are tried again.
-        return reading and tries < 4 and getattr(error, "errno", None) in _PASSING
+        return reading and tries < 4 and getattr(error, "errno", None) in _TRANSIENT
 
     def _list(self) -> dict[str, FileInfo]:
         entries = {}

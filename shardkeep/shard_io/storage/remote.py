@@ -1,4 +1,4 @@
-"""What all storage that is reached through a client has in common: which errors may pass."""
+"""The base of all storage that is reached through a client: which errors are worth a retry."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from shardkeep.shard_io.storage.base import Bytes, StoragePath
 PIECE_BYTES = 1 << 20
 """The most that is copied at once. A copy holds the GIL, and so keeps training waiting."""
 
-_LASTING_ERRORS = (
+_PERMANENT_ERRORS = (
     FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError,
     ValueError, TypeError, LookupError, AttributeError, ImportError, NotImplementedError,
     MemoryError,
 )  # fmt: skip
-_LASTING_NUMBERS = {
+_PERMANENT_NUMBERS = {
     errno.ENOSPC, errno.EROFS, errno.EINVAL, errno.ENOTEMPTY, errno.EDQUOT, errno.ENAMETOOLONG,
 }  # fmt: skip
-_LASTING_KINDS = re.compile(r"Credential|Auth|Validation|Certificate")
+_PERMANENT_KINDS = re.compile(r"Credential|Auth|Validation|Certificate")
 _DENIED = re.compile(r"^Forbidden: |invalid_(grant|client)|AWS Error (ACCESS_DENIED|SIGNATURE_)")
-_LASTING_WORDS = re.compile(
+_PERMANENT_WORDS = re.compile(
     rf"{_DENIED.pattern}|AWS Error (NO_SUCH_|INVALID_)|CERTIFICATE_VERIFY_FAILED|not fork-safe"
 )
 _STATUS_IN_WORDS = re.compile(r"(?:HTTP status|Azure Error: \[\w*\]) (\d{3})\b")
 """pyarrow raises a plain OSError for most things, and only its message has the status."""
-_PASSING_STATUSES = {408, 429, 499, 500, 502, 503, 504, *range(520, 530)}
-_PASSING_CODES = re.compile(
+_TRANSIENT_STATUSES = {408, 429, 499, 500, 502, 503, 504, *range(520, 530)}
+_TRANSIENT_CODES = re.compile(
     r"\b(RequestTimeout|IncompleteBody|BadDigest|XAmzContentSHA256Mismatch|SlowDown|Throttling"
     r"|OperationAborted|LeaseAlreadyPresent|LeaseIdMissing|PendingCopyOperation)\b"
 )
@@ -52,17 +52,17 @@ class RemotePath(StoragePath):
         options = vars(self.fs) | self.fs.storage_options
         return options | (options.get("client_kwargs") or {})
 
-    def _may_pass(self, error: Exception, tries: int, reading: bool) -> bool:
+    def _is_transient(self, error: Exception, tries: int, reading: bool) -> bool:
         # Clients share no class for a transient error. So the store's answer decides, and if there
         # was none, any error is retried that is not known to last.
         if status := status_of(error):
             code = _s3_response(error).get("Error", {}).get("Code")
-            return status in _PASSING_STATUSES or bool(_PASSING_CODES.search(f"{code} {error}"))
+            return status in _TRANSIENT_STATUSES or bool(_TRANSIENT_CODES.search(f"{code} {error}"))
         return not (
-            isinstance(error, _LASTING_ERRORS)
-            or getattr(error, "errno", None) in _LASTING_NUMBERS
-            or _LASTING_KINDS.search(type(error).__name__)
-            or _LASTING_WORDS.search(str(error))
+            isinstance(error, _PERMANENT_ERRORS)
+            or getattr(error, "errno", None) in _PERMANENT_NUMBERS
+            or _PERMANENT_KINDS.search(type(error).__name__)
+            or _PERMANENT_WORDS.search(str(error))
         )
 
     def _failure(self, verb: str, error: Exception) -> StorageError:

@@ -40,7 +40,7 @@ class Group(NamedTuple):
 
 
 class Region(NamedTuple):
-    """A part of a shard that has files of its own."""
+    """A part of a shard that has files of its own. There is only one, except under `reuse.py`."""
 
     items: NDArray[np.intp]
     offsets: NDArray[np.int64]

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch.optim.swa_utils import SWALR
-
 from shardkeep.common import signals
 from shardkeep.common.schema import CONTAINER, ranks_in
+from shardkeep.state.handlers import call_state_dict
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers.saved import Group, same_options
 from shardkeep.state.problems import Refusal
@@ -49,14 +48,6 @@ def _unknown_lists(state: dict[str, Any], length: int) -> list[str]:
     known = _BY_GROUP | _NOT_BY_GROUP | {_NESTED}
     own = [k for k, v in state.items() if k not in known and type(v) is list and len(v) == length]
     return own + [key for inner in state.get(_NESTED, ()) for key in _unknown_lists(inner, length)]
-
-
-def call_state_dict(owner: Any) -> Any:
-    """Call `state_dict`, and drop the function that torch 2.9 leaves in that of an `SWALR`."""
-    state = owner.state_dict()
-    if isinstance(owner, SWALR):
-        return {key: value for key, value in state.items() if key != "anneal_func"}
-    return state
 
 
 def joined(stages: Sequence[Any]) -> dict[str, Any]:

@@ -125,7 +125,7 @@ class Targets:
         self._accelerators = live.table.accelerators()
         self.reads: list[ReadItem] = []
         self.bulk = BulkReads(live, tree, self._aliases.shared)
-        self._claimed: dict[Hashable, tuple[int, Copy, int]] = {}
+        self._assigned: dict[Hashable, tuple[int, Copy, int]] = {}
         """By `LocalShard.memory()`: the entry that fills it, which copy, and its address."""
         self._parameters: dict[Copy, int] = {}
         self._made: dict[Copy, torch.Tensor] = {}
@@ -136,19 +136,19 @@ class Targets:
 
     def addresses(self) -> set[int]:
         """The addresses of the tensors that will be filled, apart from whole fresh ones."""
-        claimed = (address for _, _, address in self._claimed.values())
-        return {*self.bulk.addresses(), *claimed, *self._parts}
+        assigned = (address for _, _, address in self._assigned.values())
+        return {*self.bulk.addresses(), *assigned, *self._parts}
 
     def is_free(self, shard: LocalShard) -> bool:
-        return shard.memory() not in self._claimed
+        return shard.memory() not in self._assigned
 
     def can_overwrite(self, shard: LocalShard) -> bool:
         """Whether a live tensor that could be replaced may safely be filled instead."""
         return self.is_free(shard) and self._aliases.can_overwrite(shard) and shard.is_fillable()
 
     def will_hold(self, shard: LocalShard, index: int) -> bool:
-        claim = self._claimed.get(shard.memory())
-        return claim is not None and claim[1] == self._tree.copy_of(index)
+        assignment = self._assigned.get(shard.memory())
+        return assignment is not None and assignment[1] == self._tree.copy_of(index)
 
     def fill(self, shard: LocalShard, index: int, *, is_parameter: bool = False) -> None:
         """Plan to fill the local shard, whose global shape is the entry's."""
@@ -157,10 +157,10 @@ class Targets:
         if not shard.views:
             return
         which = tree.copy_of(index, own=self._has_own_boxes(shard, index))
-        claim = index, which, shard.views[0].data_ptr()
-        first, claimed, _ = self._claimed.setdefault(shard.memory(), claim)
+        assignment = index, which, shard.views[0].data_ptr()
+        first, assigned, _ = self._assigned.setdefault(shard.memory(), assignment)
         if first != index:
-            if claimed != which and not self._equal(shard, claimed, which):
+            if assigned != which and not self._equal(shard, assigned, which):
                 what = f"differs from {tree.path(first)}"
                 self._mismatches.mismatched[tree.path(index)] = (what, "is tied to it")
             return
@@ -253,9 +253,9 @@ class Targets:
             problems.built(check, functools.partial(self._tree.path, index))
         # Views that overlap here may have been apart when saved. Then one overwrites the other.
         for memory, shard in self._aliases.overlapping.items():
-            if memory not in self._claimed:
+            if memory not in self._assigned:
                 continue
-            index, which, _ = self._claimed[memory]
+            index, which, _ = self._assigned[memory]
             if any(to_bytes(live) != to_bytes(saved) for live, saved in self._slabs(shard, which)):
                 raise StateMismatchError(
                     f"{self._tree.path(index)} shares memory with another tensor here, or with "

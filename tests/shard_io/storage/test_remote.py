@@ -155,7 +155,7 @@ def error_with(**attributes):
         (OSError(errno.ENOSPC, "full"), False),
     ],
 )
-def test_only_errors_that_may_pass_are_retried(error, passes):
+def test_only_transient_errors_are_retried(error, passes):
     errors, objects = [error, error], {}
 
     def through(verb, path, act):
