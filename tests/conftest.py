@@ -2,6 +2,7 @@
 
 import gc
 import re
+import signal
 import uuid
 
 import fsspec
@@ -11,6 +12,7 @@ from harness import clouds, gpu, loopback, s3
 from harness.ranks import Groups
 
 loopback.apply()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` makes Python ignore it.
 
 _ALL_SLOW = re.compile(r"^pytestmark = \[?\s*pytest\.mark\.slow\b", re.MULTILINE)
 
