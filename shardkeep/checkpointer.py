@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be registered before ours.)
 import contextlib
+import ctypes
 import functools
 import os
 import secrets
@@ -329,6 +330,18 @@ def _close_all() -> None:
             checkpointer.close()
         except CheckpointError as error:
             log.error("The last save to %s failed: %s", checkpointer._session.root, error)
+            _set_exit_status(1)
+
+
+def _set_exit_status(status: int) -> None:
+    """Make a process that is already exiting end with this status.
+
+    Python ignores `sys.exit` in an exit hook, and `os._exit` would skip the other hooks and leave
+    files unflushed. So the C library is asked to call `_exit` once Python has shut down.
+    """
+    if os.name == "posix":
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(status), None)
 
 
 # The last save finishes in threading's exit hook. An `atexit` hook would be too late, since

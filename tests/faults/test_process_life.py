@@ -62,10 +62,14 @@ def test_the_failure_of_a_last_save_is_reported_without_close(tmp_path):
     script = """
         once_the_script_has_ended(lambda act: faults.refuse())
         shardkeep.Checkpointer(root).save(1, faults.state_of(1))
+        log = open(f"{root}/log", "w")
+        log.write("never flushed by the script")
         ended.set()
     """
-    assert "The last save to" in (errors := run_script(script, tmp_path).stderr)
-    assert "EIO" in errors and steps_in(tmp_path) == []
+    result = run_script(script, tmp_path)
+    assert result.returncode == 1 and "The last save to" in result.stderr
+    assert "EIO" in result.stderr and steps_in(tmp_path) == []
+    assert (tmp_path / "log").read_text() == "never flushed by the script"
 
 
 def test_ctrl_c_during_close_still_commits(tmp_path):
