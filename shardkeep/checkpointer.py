@@ -228,6 +228,8 @@ class Checkpointer:
             return
         if _is_failure(self._exception()):
             self._session.channel.hurry()
+        is_deliberate = isinstance(self._exception(), SystemExit)  # As after a preemption.
+        has_crashed = self._session.channel.is_leaving and not is_deliberate
         with self._call():
             self._join_and_flush()  # If this is interrupted, the save goes on, and the exit waits.
             _open.discard(self)
@@ -237,7 +239,7 @@ class Checkpointer:
                     if self._queue.policy.unreported:
                         raise self._queue.policy.unreported
                 finally:
-                    self._backend.finish()
+                    self._backend.finish(expects_restart=has_crashed)
 
     def __enter__(self) -> Checkpointer:
         return self

@@ -225,7 +225,7 @@ class LocalTierBackend:
         )
         return _Adoption(is_in_root, is_unclaimed)
 
-    def finish(self) -> None:
+    def finish(self, *, expects_restart: bool) -> None:
         """If the root has the newest save, record that in the claim and empty the nodes."""
         session, flushes, commits = self._session, self._flushes, self._commits
         coordinator, is_leaving = session.coordinator, session.channel.is_leaving
@@ -236,7 +236,7 @@ class LocalTierBackend:
             except CheckpointError as error:
                 log.warning("Nothing is lost, but a later resume may fear so: %s", error)
         job = self._own_job or self._adopted_job
-        if flushes.has_flushed_newest and self._node_leader and job and not is_leaving:
+        if flushes.has_flushed_newest and self._node_leader and job and not expects_restart:
             self._node_leader.remove_all(job)
         if flushes.unflushed and commits.last and coordinator:
             log.warning(

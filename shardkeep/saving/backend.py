@@ -51,8 +51,11 @@ class Backend(Protocol):
     def flush_for_close(self) -> None:
         """Collective: bring the newest save to the root. `finish` raises any failure."""
 
-    def finish(self) -> None:
-        """The job is ending: clean up, and raise a failure that is still unreported."""
+    def finish(self, *, expects_restart: bool) -> None:
+        """The job is ending: clean up, and raise a failure that is still unreported.
+
+        If it `expects_restart`, files that would speed up the next resume are left in place.
+        """
 
     def close(self) -> None:
         """Release threads, locks and connections."""
@@ -93,6 +96,6 @@ class DirectBackend:
 
     def flush_for_close(self) -> None: ...
 
-    def finish(self) -> None: ...
+    def finish(self, *, expects_restart: bool) -> None: ...
 
     def close(self) -> None: ...

@@ -135,7 +135,7 @@ def test_each_node_has_a_partner_on_another_machine_and_is_one(machines):
     assert machines == "aa" or all(machines[n] != machines[p] for n, p in enumerate(chosen))
 
 
-def test_a_signals_save_is_durable(tmp_path):
+def test_a_signals_save_is_durable_and_leaves_nothing_on_the_node(tmp_path):
     with (
         pytest.warns(shardkeep.CheckpointWarning, match="has one node"),
         pytest.raises(SystemExit),
@@ -147,6 +147,7 @@ def test_a_signals_save_is_durable(tmp_path):
                 signal.raise_signal(signal.SIGUSR1)
             preemption.check(step, faults.state_of(step), save=True, durable=False)
     assert faults.steps_in(tmp_path / "run") == [1, 4]
+    assert not list(tmp_path.glob("a/*/*/**/*.shard"))
 
 
 def test_fast_saves_do_not_put_off_the_timed_one(tmp_path):
