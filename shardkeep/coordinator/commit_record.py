@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardkeep.common import records, timings
 from shardkeep.common.schema import Checkpoint, Commit, Shard
@@ -118,5 +118,5 @@ class SaveResult(NamedTuple):
     checkpoint: Checkpoint
     after_commit: Callable[[], None] | None
     """Starts retention, or empties the nodes of older saves. It runs after the future resolves."""
-    is_durable: bool = True
-    """Whether it is in the root, and not only on the nodes."""
+    safety: Literal["durable", "on the nodes", "without a second copy"] = "durable"
+    """For the log. The last is a durable save that is not committed until it is flushed."""

@@ -141,7 +141,9 @@ class LocalTierBackend:
                 committed=self._commits.last,
                 unflushed=self._flushes.needed,
             )
-        return SaveResult(checkpoint, after_commit, is_durable=False)
+        if self._commits.last != save.attempt:
+            return SaveResult(checkpoint, after_commit, "without a second copy")
+        return SaveResult(checkpoint, after_commit, "on the nodes")
 
     def begin_resume(self, step: Step) -> Candidates:
         """First flush the newest save, since the resume may leave it behind."""

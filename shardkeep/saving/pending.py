@@ -103,12 +103,13 @@ class PendingSave:
 def _log_commit(result: SaveResult) -> None:
     checkpoint = result.checkpoint
     log.info(
-        "Committed step %d to %s: %.1f MB, paused %.3f s, %s after %.2f s",
+        "%s step %d to %s: %.1f MB, paused %.3f s, %s after %.2f s",
+        "Wrote" if result.safety == "without a second copy" else "Committed",
         checkpoint.step,
         checkpoint.path,
         checkpoint.nbytes / 1e6,
         checkpoint.timings["pause"],
-        "durable" if result.is_durable else "on the nodes",
+        result.safety,
         checkpoint.timings["total"],
         extra=timings.attributes(checkpoint),
     )

@@ -127,14 +127,17 @@ def test_a_full_node_is_an_error_on_every_rank_and_loses_nothing(site, pattern):
     assert site.resumed("ab") == (1, 2)
 
 
-def test_a_durable_save_reaches_the_root_without_its_second_copy(site):
+def test_a_durable_save_reaches_the_root_without_its_second_copy(site, caplog):
     def body(me):
         me.resume()
         return me.save(3, True).result().step
 
     site.crash_after("ab", [1, 2])
-    with full("b", "rank-00000"):
+    with full("b", "rank-00000"), caplog.at_level("INFO", "shardkeep"):
         assert site.job("ab", body, crashes=True) == [3, 3]
+    wrote, committed = (line for line in caplog.messages if "step 3 to" in line)
+    assert wrote.startswith("Wrote") and "without a second copy" in wrote
+    assert committed.startswith("Committed") and "durable after" in committed
     assert "has no second copy" in site.warnings[0] and site.steps_on("a") == [2]
     assert site.in_root()[-1] == site.resumed("ab") == (2, 3)
 
