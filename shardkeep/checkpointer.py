@@ -129,7 +129,8 @@ class Checkpointer:
             metrics: Single numbers or strings by name, for `keep_best` and for listings.
             metadata: Any dict that JSON can hold. Of this and `metrics`, rank 0's is stored.
             durable: If False, the save commits on the nodes, where it survives the loss of any one
-                of them, and never waits for the root. That needs `local`.
+                of them, and does not wait for the root. That needs `local`. A save that
+                `keep_every` or `keep_best` would keep is durable in any case.
 
         Returns:
             A future that gets the checkpoint once it has committed, or else the error.
@@ -148,7 +149,7 @@ class Checkpointer:
                 if skipped := self._queue.skip_if_storage_is_down(step):
                     return skipped
                 self._queue.wait_and_report()
-                flush = self._backend.plan_flush(step, durable)
+                flush = self._backend.plan_flush(step, durable, metrics)
             with gc_paused():
                 with self._session.channel.call(), timer.phase("prepare"):
                     save, batch = self._preparer.prepare(

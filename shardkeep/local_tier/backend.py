@@ -17,6 +17,7 @@ from shardkeep.errors import CheckpointError, CheckpointWarning, UsageError, log
 from shardkeep.local_tier.commit import FastCommitter
 from shardkeep.local_tier.flush import SaveOnNodes
 from shardkeep.local_tier.flush_scheduler import FlushScheduler
+from shardkeep.local_tier.kept_saves import KeptSaves
 from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.node_leader import NodeLeader
 from shardkeep.local_tier.select import NodeCandidates
@@ -39,6 +40,7 @@ class _RankStatus(NamedTuple):
 
 
 class _JobStatus(NamedTuple):
+    is_durable: bool
     has_flush_ended: bool
     is_backing_off: bool
     is_claim_missing: bool
@@ -75,6 +77,7 @@ class LocalTierBackend:
         )
         policy = FailurePolicy(max_failures, channel, root.deadline, "is saved only on the nodes")
         self._flushes = FlushScheduler(flush_session, policy)
+        self._kept = KeptSaves(session.coordinator.policy) if session.coordinator else None
         self._own_job: JobId | None = None
         """This job's id. Every rank knows it once the job has saved."""
         self._adopted_job: JobId | None = None
@@ -84,16 +87,17 @@ class LocalTierBackend:
         if self._node_leader:
             self._node_leader.occupy()
 
-    def plan_flush(self, step: int, durable: Any) -> FlushPlan:
+    def plan_flush(self, step: int, durable: Any, metrics: Any) -> FlushPlan:
         """The first round of a save. All ranks hear in it how the last flush has ended."""
         channel, flushes = self._session.channel, self._flushes
         with channel.call():
             with channel.round(_PLAN_FLUSH) as planning:
-                arguments.checked_step(step)
+                step, metrics = arguments.checked_step(step), arguments.checked_metrics(metrics)
                 durable = arguments.checked_flag("durable", durable)
                 if statuses := planning.gather(_RankStatus(durable, flushes.has_ended())):
-                    planning.broadcast(self._combine(statuses))
+                    planning.broadcast(self._combine(statuses, step, metrics))
             status = planning.answer
+            durable = status.is_durable
             if status.warnings:
                 shared_warnings.announce_or_stop(channel, status.warnings)
         if durable and not status.has_flush_ended and (skipped := flushes.skip_if_down(step)):
@@ -105,15 +109,18 @@ class LocalTierBackend:
         is_possible = status.has_flush_ended and not status.is_backing_off
         return FlushPlan(is_possible and (flushes.is_owed or status.is_claim_missing))
 
-    def _combine(self, statuses: Sequence[_RankStatus]) -> _JobStatus:
+    def _combine(
+        self, statuses: Sequence[_RankStatus], step: int, metrics: dict[str, Any]
+    ) -> _JobStatus:
         is_durable, watcher = statuses[0].is_durable, self._commits.claim_watcher
         if odd := [rank for rank, it in enumerate(statuses) if it.is_durable != is_durable]:
             raise UsageError(
                 f"Every rank must pass the same `durable`, but rank 0 passed {is_durable} "
                 f"and rank {some(odd)} did not. Nothing was written."
             )
-        assert watcher is not None
+        assert watcher is not None and self._kept is not None
         return _JobStatus(
+            is_durable=is_durable or self._kept.includes(step, metrics),
             has_flush_ended=all(status.has_flush_ended for status in statuses),
             is_backing_off=self._flushes.is_backing_off,
             is_claim_missing=watcher.is_claim_missing,
@@ -130,6 +137,8 @@ class LocalTierBackend:
                 future.set_exception(error)
             raise
         self._own_job = save.attempt.job
+        if future and self._kept and save.proposal:
+            self._kept.note_durable(save.proposal.metrics, future)
         self._flushes.note_newest(on_nodes)
         if flush.is_flushed:
             self._flushes.start(save.timer, future)
@@ -168,6 +177,8 @@ class LocalTierBackend:
     ) -> None:
         self._commits.note_resume(attempt, is_newest=is_newest)
         self._flushes.note_resume(adopted)
+        if self._kept:
+            self._kept.note_resume()
 
     def join(self) -> None:
         self._flushes.queue.join()

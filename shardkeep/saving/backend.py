@@ -30,7 +30,7 @@ class FlushPlan(NamedTuple):
 class Backend(Protocol):
     """Every method but `persist` runs in the caller's thread."""
 
-    def plan_flush(self, step: int, durable: Any) -> FlushPlan:
+    def plan_flush(self, step: int, durable: Any, metrics: Any) -> FlushPlan:
         """Collective, before a save is prepared: act on its `durable` argument."""
 
     def persist(self, save: PreparedSave, flush: FlushPlan, chunks: ChunkQueue) -> SaveResult:
@@ -67,7 +67,7 @@ class DirectBackend:
     def __init__(self, session: Session, stager: Stager) -> None:
         self._session, self._stager = session, stager
 
-    def plan_flush(self, step: int, durable: Any) -> FlushPlan:
+    def plan_flush(self, step: int, durable: Any, metrics: Any) -> FlushPlan:
         if not arguments.checked_flag("durable", durable):
             raise UsageError("`durable=False` saves to the nodes. Pass `local=` when you open.")
         return FlushPlan()

@@ -95,11 +95,11 @@ def resume(me):
 def test_the_flush_keeps_the_rules_of_the_job_that_saved(site, step):
     def save(me):
         me.resume()
-        me.save(5)
+        me.save(7)
 
-    site.crash_after("ab", [1, 2, 3, 4], durable=[2, 3], keep_last=1, keep_every=2)
+    site.crash_after("ab", [1, 2, 3, 5], durable=[3], keep_last=1, keep_every=2)
     site.job("ab", lambda me: (me.resume(), step and me.resume(step=step)), keep_last=1)
-    assert site.in_root() == [(1, 2), (1, 3), (1, 4)] and not site.warnings
+    assert site.in_root() == [(1, 2), (1, 3), (1, 5)] and not site.warnings
     site.job("ab", save, keep_last=1)
     assert "has kept step 2" in site.warnings[0] and (1, 2) in site.in_root()
 

@@ -123,13 +123,16 @@ def test_a_job_rolls_back_to_its_own_saves(site):
     assert site.in_root() == [(1, 1), (1, 3), (1, 2)] and site.resumed("ab") == (1, 2)
 
 
-def test_the_best_is_the_roots(site):
+def test_fast_saves_that_a_rule_would_keep_reach_the_root_and_no_others(site):
     def body(me):
-        for step, loss in ((1, 2.0), (2, 1.0), (3, 3.0), (4, 0.0)):
-            me.save(step, step < 4, metrics={"loss": loss}).result()
+        losses = [5.0, 1.0, 3.0, 4.0, 9.0, 3.0, float("nan"), 0.0, 2.0]
+        saves = [me.save(step, metrics={"loss": it}) for step, it in enumerate(losses, start=1)]
+        return [it.result().step for it in saves if str(site.folder) not in it.result().path]
 
-    site.job("ab", body, crashes=True, keep_best=("loss", "min", 1))
-    assert site.resumed("ab", step="best") == (1, 2)
+    options = {"keep_every": 5, "keep_best": ("loss", "min", 2)}
+    assert site.job("ab", body, crashes=True, **options) == [[1, 2, 3, 5, 8]] * 2
+    assert site.in_root() == [(1, 2), (1, 5), (1, 8)]
+    assert site.resumed("ab", step="best") == (1, 8)
 
 
 def test_files_from_before_the_root_was_deleted_count_for_nothing(site):
