@@ -47,9 +47,9 @@ class Checkpointer:
             error. While one waits for storage that is down, further saves are skipped.
         reuse_unchanged: Link tensors that have not changed, rather than write them again.
             Checkpoints that are linked share any damage to those bytes.
-        local: A directory on each node's own disk or tmpfs. Every save commits there first, with a
-            copy on another node, and `save(durable=False)` stops at that. It cannot be combined
-            with `reuse_unchanged`.
+        local: A directory on each node's own disk or tmpfs. Every save goes there first, with a
+            copy on another node, and only durable ones must go on to the root. It cannot be
+            combined with `reuse_unchanged`.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
@@ -88,16 +88,16 @@ class Checkpointer:
         deadline = Deadline(arguments.checked_timeout(timeout))
         with signals.deferred():
             path = locate(root, storage_options, filesystem, deadline)
-            self._adopt(open_root(path, options, process_group, collective))
+            self._take_over(open_root(path, options, process_group, collective))
 
     @classmethod
-    def _around(cls, opened: OpenRoot) -> Checkpointer:
+    def _from_open_root(cls, opened: OpenRoot) -> Checkpointer:
         """A Checkpointer for a root that is already open, as `shardkeep.save` needs."""
         checkpointer = cls.__new__(cls)
-        checkpointer._adopt(opened)
+        checkpointer._take_over(opened)
         return checkpointer
 
-    def _adopt(self, opened: OpenRoot) -> None:
+    def _take_over(self, opened: OpenRoot) -> None:
         self._session, self._queue, self._backend = opened.session, opened.queue, opened.backend
         self._preparer, self._stager = opened.preparer, opened.stager
         self._process_group, self._resources = opened.process_group, opened.resources
@@ -130,7 +130,8 @@ class Checkpointer:
             metadata: Any dict that JSON can hold. Of this and `metrics`, rank 0's is stored.
             durable: If False, the save commits on the nodes, where it survives the loss of any one
                 of them, and does not wait for the root. That needs `local`. A save that
-                `keep_every` or `keep_best` would keep is durable in any case.
+                `keep_every` or `keep_best` would keep is durable in any case, and a job's first
+                save, or its first after a resume, needs the root.
 
         Returns:
             A future that gets the checkpoint once it has committed, or else the error.
@@ -155,12 +156,13 @@ class Checkpointer:
                     save, batch = self._preparer.prepare(
                         step, state, metrics=metrics, metadata=metadata, timer=timer
                     )
+                # `submit` starts `persist` in the save's thread, and `stage` feeds it the chunks.
                 persist = functools.partial(self._backend.persist, save, flush)
                 with self._queue.submit(save.attempt.step, persist) as (future, chunks):
                     with timer.phase("copy"):
                         self._stager.stage(batch, chunks)
                     timer.add("pause", timer.elapsed())
-            return flush.future or future
+            return flush.future or future  # With `local`, a durable save ends with its flush.
 
     def resume(
         self,
@@ -228,7 +230,7 @@ class Checkpointer:
         if self not in _open or os.getpid() != self._pid:
             return
         if _is_failure(self._exception()):
-            self._session.channel.hurry()
+            self._session.channel.mark_leaving()
         is_deliberate = isinstance(self._exception(), SystemExit)  # As after a preemption.
         has_crashed = self._session.channel.is_leaving and not is_deliberate
         with self._call():
@@ -321,7 +323,7 @@ def _finish_saves() -> None:
     has_failed = _is_failure(getattr(sys, "last_value", None)) and not hasattr(sys, "ps1")
     for checkpointer in [it for it in _open if it._pid == os.getpid()]:
         if has_failed:
-            checkpointer._session.channel.hurry()
+            checkpointer._session.channel.mark_leaving()
         checkpointer._join()
         with contextlib.suppress(CheckpointError), checkpointer._call():  # `close` reports it.
             checkpointer._join_and_flush()

@@ -55,7 +55,7 @@ def save(
     with signals.deferred():
         root = locate(path, storage_options, filesystem, deadline)
         opened = open_root(root, _ONE_SHOT, process_group, collective)
-        with Checkpointer._around(opened) as checkpointer:
+        with Checkpointer._from_open_root(opened) as checkpointer:
             future = checkpointer.save(step, state, metadata=metadata)
         return future.result()
 

@@ -69,7 +69,7 @@ class Checkup:
         """A copy into warm memory, a write with fsync and a read, with no checksums."""
         with self._channel.all_or_none("allocate"):
             buffer = self._allocate()
-        for device in devices.with_queues([self._device]):
+        for device in devices.asynchronous([self._device]):
             buffer.pin_for(device)
             self.facts["pinned"] = buffer.is_pinned
         starts = range(0, buffer.size, _CHUNK_BYTES)

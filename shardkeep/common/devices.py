@@ -24,7 +24,7 @@ _PORTABLE = 1
 _plain_path = threading.Lock()
 
 
-def with_queues(devices: Iterable[torch.device | None]) -> set[torch.device]:
+def asynchronous(devices: Iterable[torch.device | None]) -> set[torch.device]:
     """Those of the devices whose copies are queued on a stream, that is, CUDA's."""
     return {device for device in devices if device is not None and device.type == "cuda"}
 
@@ -68,7 +68,7 @@ def finish_callers_work() -> None:
 def synchronize(devices: Iterable[torch.device | None]) -> None:
     """`finish_callers_work`, and wait for every other stream of these devices too."""
     finish_callers_work()
-    for device in with_queues(devices):
+    for device in asynchronous(devices):
         torch.cuda.synchronize(device)  # See `Marker`.
 
 

@@ -45,7 +45,7 @@ class Participant(Protocol):
     """Writes one rank's files into an attempt's directory."""
 
     def start(self) -> None:
-        """Queue every write, which lasts as long as staging does.
+        """Submit the writes. In a save this returns only once staging has ended.
 
         The coordinator then writes the manifest, beside the writes that are in flight.
         """
@@ -79,7 +79,7 @@ class TwoPhaseCommit:
 
     def run(self, participant: Participant, *, prunes: bool = True) -> SaveResult:
         """Collective. A failure on any rank is raised on all. With `prunes`, retention follows."""
-        proposal, record = self._proposal, None
+        proposal, record = self._proposal, None  # Only the coordinator has a proposal.
         voting = self._session.channel.round(_VOTE, on_error=self._abort)
         try:
             with voting:

@@ -131,7 +131,7 @@ class LocalTierBackend:
         """Make the fast commit, and start its flush if it has one."""
         future = flush.future if flush.is_flushed else None
         try:
-            checkpoint, on_nodes = self._commits.commit(save, chunks, is_durable=bool(future))
+            checkpoint, on_nodes = self._commits.commit(save, chunks, must_flush=bool(future))
         except BaseException as error:
             if future:
                 future.set_exception(error)

@@ -115,7 +115,7 @@ class FastCommitter:
         self.last, self._has_claimed_nodes, self._has_resumed_newest = attempt, False, is_newest
 
     def commit(
-        self, save: PreparedSave, chunks: ChunkQueue, *, is_durable: bool
+        self, save: PreparedSave, chunks: ChunkQueue, *, must_flush: bool
     ) -> tuple[Checkpoint, SaveOnNodes]:
         """Collective. A failure on any rank is raised on all.
 
@@ -129,7 +129,7 @@ class FastCommitter:
                 self._claim_nodes(attempt)
             written, stats = self._write(save, chunks)
             with save.timer.phase("send"):
-                copies, decision = self._replicate(save, folder, written, stats, is_durable)
+                copies, decision = self._replicate(save, folder, written, stats, must_flush)
             voted_at = time.monotonic()
             if decision.is_replicated:
                 recording, self.may_have_committed = self._round(_RECORD), True
@@ -239,13 +239,13 @@ class FastCommitter:
         folder: StoragePath,
         written: WrittenShard,
         stats: RankStats,
-        is_durable: bool,
+        must_flush: bool,
     ) -> tuple[dict[int, Shard], _Decision]:
         """Send each shard to the partner node, and vote. Returns the shards that this rank got."""
         copies: dict[int, Shard] = {}
         # A link waits for only a part of the timeout, and a disk at either end may pause for all
         # of it. So a fast save gets a second try.
-        may_retry = not is_durable
+        may_retry = not must_flush
         while True:
             with self._round(_REPLICATE) as voting:
                 problem = None
@@ -257,7 +257,7 @@ class FastCommitter:
                     if may_retry and self._is_worth_retrying(votes):
                         voting.broadcast(None)
                     else:
-                        voting.scatter(self._decide(save, folder, votes, is_durable))
+                        voting.scatter(self._decide(save, folder, votes, must_flush))
             if not (voting.answer and voting.answer.is_replicated):
                 self._replicator.links.reset()
             if voting.answer:
@@ -273,13 +273,13 @@ class FastCommitter:
         return True
 
     def _decide(
-        self, save: PreparedSave, folder: StoragePath, votes: Sequence[_Vote], is_durable: bool
+        self, save: PreparedSave, folder: StoragePath, votes: Sequence[_Vote], must_flush: bool
     ) -> list[_Decision]:
         """On rank 0: the answer for each rank."""
         session, step = self._session, save.attempt.step
         assert save.proposal is not None and self.claim_watcher is not None
         error = self._explain([vote.problem for vote in votes])
-        if error and not is_durable:
+        if error and not must_flush:
             raise error
         self.claim_watcher.check(afresh=error is not None)
         if error:

@@ -50,7 +50,7 @@ _UPLOADED = Round[_UploadReport, Sequence[int]]("uploaded")
 def flush(
     session: Session, save: SaveOnNodes, timer: PhaseTimer, *, is_retry: bool, prunes: bool
 ) -> SaveResult:
-    """Collective. `session` is the flushes' own, whose stream and deadline no fast save touches."""
+    """Collective. `session` is the flushes' own, whose channel and deadline no fast save uses."""
     channel, root = session.channel, session.root
     with channel.round(_BEGIN) as beginning:
         if beginning.gather(None):

@@ -40,12 +40,12 @@ class FastCommit(NamedTuple):
 
     header: RecordHeader
     record_holders: Sequence[int]
-    holders: Sequence[Sequence[int]]
+    nodes_by_file: Sequence[Sequence[int]]
     """The nodes that have each shard, and last those that have the manifest."""
 
     @property
     def is_whole(self) -> bool:
-        return all(self.holders)
+        return all(self.nodes_by_file)
 
 
 def _name_of(file: int) -> str:
@@ -78,19 +78,19 @@ def list_node(node: Node) -> tuple[dict[str, bytes], list[AttemptOnNode]]:
 def combine(by_node: Sequence[Sequence[AttemptOnNode]]) -> dict[Attempt, FastCommit]:
     """The fast commits that the nodes' listings add up to, newest first."""
     headers: dict[str, dict[int, RecordHeader]] = defaultdict(dict)
-    holders: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    nodes_by_file: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for node, attempts in enumerate(by_node):
         for it in attempts:
             if it.header:
                 headers[it.name][node] = it.header
             for file in it.files:
-                holders[it.name][file].append(node)
+                nodes_by_file[it.name][file].append(node)
     commits = {}
     for name, header_by_node in headers.items():
         attempt, header = catalog.parse_attempt(name), next(iter(header_by_node.values()))
         assert attempt is not None
         files = (*range(header.world_size), MANIFEST_FILE)
-        by_file = [holders[name][file] for file in files]
+        by_file = [nodes_by_file[name][file] for file in files]
         commits[attempt] = FastCommit(header, list(header_by_node), by_file)
     return dict(sorted(commits.items(), reverse=True))
 

@@ -203,7 +203,7 @@ class NodeCandidates:
         if is_orphan or (is_same_run and is_ancestor):
             parent = str(newest)
         self._last_from_nodes = attempt, commit
-        on_nodes = OnNodes(commit.holders, commit.record_holders[0], parent)
+        on_nodes = OnNodes(commit.nodes_by_file, commit.record_holders[0], parent)
         return Candidate(str(attempt), b"", (), False, shares_reads=True, on_nodes=on_nodes)
 
     def _from_root(self, valid: FastCommits, top: ListedAttempt | None) -> Candidate | None:
@@ -219,7 +219,7 @@ class NodeCandidates:
         if not (newest and copy):
             return candidate
         if candidate and candidate.name == str(newest):
-            return candidate._replace(on_nodes=OnNodes(copy.holders, None, candidate.name))
+            return candidate._replace(on_nodes=OnNodes(copy.nodes_by_file, None, candidate.name))
         return self._from_nodes(newest, copy, top) if copy.is_whole else candidate
 
     def _warn_of_losses(
@@ -233,7 +233,7 @@ class NodeCandidates:
             return []
         for attempt, commit in valid.items():
             if (chosen is None or attempt > chosen) and not commit.is_whole:
-                ranks = [rank for rank, nodes in enumerate(commit.holders[:-1]) if not nodes]
+                ranks = [rank for rank, nodes in enumerate(commit.nodes_by_file[:-1]) if not nodes]
                 lacks = f"the shards of rank {some(ranks)}" if ranks else "its manifest"
                 return [
                     f"Steps may be lost: step {attempt.step} was committed on the nodes, but no "
@@ -253,11 +253,11 @@ class NodeCandidates:
     def shared_reader(self, candidate: Candidate) -> SharedReader | None:
         if not (on_nodes := candidate.on_nodes):
             return self._root.shared_reader(candidate)
-        files = (*range(len(on_nodes.holders) - 1), MANIFEST_FILE)
-        here = [file for file in files if self._node_number in on_nodes.holders[file]]
+        files = (*range(len(on_nodes.nodes_by_file) - 1), MANIFEST_FILE)
+        here = [file for file in files if self._node_number in on_nodes.nodes_by_file[file]]
         opened = OpenFiles(self._node.folder / candidate.name, here)
         copies = NodeCopies(
-            holdings=Holdings(self._topology.node_of, on_nodes.holders),
+            holdings=Holdings(self._topology.node_of, on_nodes.nodes_by_file),
             names=self._topology.names,
             is_in_root=on_nodes.record_holder is None,
             read=opened.read,
@@ -309,7 +309,7 @@ class NodeCandidates:
     def _shards_to_flush(self, commit: Commit, on_nodes: OnNodes, copy: int) -> dict[int, Shard]:
         """The shards whose first (0) or second (1) copy is this rank's to upload."""
         mine, members = {}, self._topology.members[self._node_number]
-        for file, nodes in enumerate(on_nodes.holders[:-1]):
+        for file, nodes in enumerate(on_nodes.nodes_by_file[:-1]):
             is_here = copy < len(nodes) and nodes[(file + copy) % len(nodes)] == self._node_number
             if is_here and members[file // len(nodes) % len(members)] == self._session.channel.rank:
                 mine[file] = commit.shards[file]

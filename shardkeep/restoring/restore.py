@@ -37,7 +37,7 @@ from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
 
 _EMPTY = Round[None, Sequence[str]]("empty")
-_CHECK = Round[RankComparison, Differences]("check")
+_MATCH = Round[RankComparison, Differences]("match")
 _APPLY = Round[tuple[float, Unrestored], tuple[int, Unrestored]]("apply")
 """From each rank's seconds of work and the paths that its loading code has reported, to the slowest
 rank and the paths of all ranks."""
@@ -130,7 +130,7 @@ class _Restore:
                     with channel.all_or_none("open checkpoint"), self._own_work(None):
                         source = self._open(candidate, reader, stack)
                     indexes.share_for_values(channel, source)
-                with channel.round(_CHECK) as checking:
+                with channel.round(_MATCH) as checking:
                     with self._own_work(reader):
                         live = self._capture(candidate)
                         source = source or self._open(candidate, reader, stack)

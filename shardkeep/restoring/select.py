@@ -24,7 +24,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 class OnNodes(NamedTuple):
     """Which nodes of the local tier have a checkpoint's files."""
 
-    holders: Sequence[Sequence[int]]
+    nodes_by_file: Sequence[Sequence[int]]
     """The nodes that have each shard, and last those that have the manifest."""
     record_holder: int | None
     """The node that supplies the commit record. None if the root has the checkpoint too."""

@@ -130,7 +130,7 @@ class SavePreparer:
             cached, decision = self._replan(step, snapshot, cached, is_representative)
         warnings = [*decision.warnings]
         if decision.manifest:
-            cached, plan_warnings = self._adopt_manifest(cached, decision.manifest)
+            cached, plan_warnings = self._use_manifest(cached, decision.manifest)
             warnings += plan_warnings
         if decision.manifest or decision.warnings:
             # Before anything is copied, so that a save which raises a warning does not commit.
@@ -174,7 +174,7 @@ class SavePreparer:
                 comparing.broadcast(self._decide(step, fingerprints))
         return dataclasses.replace(cached, to_compare=to_compare), comparing.answer
 
-    def _adopt_manifest(self, cached: _CachedPlan, encoded: bytes) -> tuple[_CachedPlan, list[str]]:
+    def _use_manifest(self, cached: _CachedPlan, encoded: bytes) -> tuple[_CachedPlan, list[str]]:
         """Work out this rank's writes under a new manifest, and the manifest's warnings."""
         channel = self._session.channel
         manifest = records.decode_manifest(encoded, "The new manifest", channel.size)

@@ -28,7 +28,7 @@ class Stager:
         arranged = self._arrange(batch, chunks)
         fresh = [region for region in arranged.regions if not region.is_linked]
         slots = pool.reserve(sum(it.size for it in fresh), len(fresh), for_disk=self._for_disk)
-        async_devices = devices.with_queues(batch.devices)
+        async_devices = devices.asynchronous(batch.devices)
         for device in async_devices:
             slots.buffer.pin_for(device)
         overlaps = bool(async_devices) or pool.cores > 2

@@ -76,7 +76,7 @@ class Buffer:
         elif not tensor_bytes.is_flat(part):
             item, queued = (
                 part.itemsize,
-                self.is_pinned and bool(devices.with_queues([part.device])),
+                self.is_pinned and bool(devices.asynchronous([part.device])),
             )
             for box in boxes.flat_range(tuple(part.shape), start // item, stop // item):
                 target = self.typed(offset, box.volume, part.dtype).view(box.size)

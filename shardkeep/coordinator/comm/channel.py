@@ -172,7 +172,7 @@ class Channel:
             self.mark_broken(interrupt)
             raise
 
-    def hurry(self) -> None:
+    def mark_leaving(self) -> None:
         """Note that the program is exiting on an error, perhaps because a rank has died.
 
         From now on, no rank waits long for one that shows no sign of life. A round among live ranks
@@ -180,9 +180,9 @@ class Channel:
         """
         self.is_leaving = True
         if self.endpoint:
-            self.endpoint.hurry()
+            self.endpoint.mark_leaving()
         for subchannel in self._subchannels:
-            subchannel.hurry()
+            subchannel.mark_leaving()
 
     def name(self, ranks: Sequence[int]) -> str:
         """Spell ranks for a message, with their hosts where this rank knows them."""

@@ -93,10 +93,10 @@ class Endpoint(ABC):
         is_handshake = self._needs_handshake and self._round == 1
         return HELLO_WAKE if is_handshake else self.key_of_round(0)
 
-    def hurry(self) -> None:
+    def mark_leaving(self) -> None:
         self.is_leaving = True
         for client in (self.client, self._blocking_client):
-            client.hurry(TIMEOUT_WHEN_LEAVING)
+            client.mark_leaving(TIMEOUT_WHEN_LEAVING)
 
     def abandon(self) -> None:
         """Tell the other end that this one takes part in no further round."""

@@ -61,7 +61,7 @@ class PeerLinks:
                 continue
             prefix = endpoint.key_of_round("link", *sorted((rank, peer)))
             self._store = self._store or endpoint.client.clone()
-            self._store.hurry(2 * self._timeout)
+            self._store.mark_leaving(2 * self._timeout)
             try:
                 made = self._store.call(functools.partial(self._pair, prefix, peer))
             except RankLostError:

@@ -71,7 +71,7 @@ class StoreClient:
             "is cut off. Restart the job: it will resume from the newest commit."
         )
 
-    def hurry(self, seconds: float) -> None:
+    def mark_leaving(self, seconds: float) -> None:
         """From now on, wait no longer than this for the Store."""
         self._workers.deadline.timeout = min(seconds, self._workers.deadline.timeout)
 

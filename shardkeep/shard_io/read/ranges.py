@@ -208,7 +208,7 @@ class RangeReader:
         size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
-        self.carry_out(requests, ReadContext(doing, devices.with_queues(used)))
+        self.carry_out(requests, ReadContext(doing, devices.asynchronous(used)))
 
     def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
         steps = (Step(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
@@ -299,7 +299,7 @@ def _deliver(buffer: Buffer, request: Request) -> None:
 
 
 def _convert(buffer: Buffer, start: int, stop: int, to: Strided) -> None:
-    for device in devices.with_queues([to.target.device]):
+    for device in devices.asynchronous([to.target.device]):
         buffer.pin_for(device)
     data = buffer.tensor[start:stop]
     if start % to.dtype.itemsize:  # Other tools' files need not align their tensors.

@@ -54,5 +54,5 @@ def fingerprints(
                 add_up()
     if slab:
         add_up()
-    devices.Marker(devices.with_queues([device])).wait()
+    devices.Marker(devices.asynchronous([device])).wait()
     return [xxhash.xxh3_64_intdigest(part.numpy()) for part in sums.split(counts)]
