@@ -99,7 +99,7 @@ def outage(folder, count):
 
 _COPY = """
 import ast, re, sys, time
-import fsspec, shardkeep, shardkeep.copying
+import fsspec, shardkeep, shardkeep.offline.copying
 def kilobytes(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 options = ast.literal_eval(sys.argv[3])
