@@ -44,7 +44,8 @@ def _converter(kind: Any) -> Converter | None:
     """The function that restores the named tuples in a decoded value. None if it has none."""
     if isinstance(kind, type) and hasattr(kind, "_fields"):
         fields = [_converter(it) for it in typing.get_type_hints(kind).values()]
-        return lambda value: kind(*_convert_each(fields, value))
+        make = functools.partial(tuple.__new__, kind)  # Rank 0 calls it for each rank's report.
+        return (lambda value: make(_convert_each(fields, value))) if any(fields) else make
     origin = typing.get_origin(kind)
     arguments = () if origin is typing.Literal else typing.get_args(kind)
     converters = [_converter(it) for it in arguments]
@@ -61,8 +62,11 @@ def _converter(kind: Any) -> Converter | None:
 
 
 def _convert_each(converters: list[Converter | None], values: Any) -> list[Any]:
-    pairs = zip(converters, values, strict=True)
-    return [convert(value) if convert else value for convert, value in pairs]
+    items = list(values)
+    for position, convert in enumerate(converters):
+        if convert:
+            items[position] = convert(items[position])
+    return items
 
 
 class Failure(NamedTuple):
