@@ -87,7 +87,8 @@ def straggler(by_rank: Sequence[RankStats]) -> Straggler | None:
         fair = expected(stats).seconds
         return stats.seconds > max(_SLOW_FACTOR * fair, fair + _SLOW_SECONDS)
 
-    slow = [rank for rank, stats in enumerate(by_rank) if is_slow(stats)]
+    least = usual.seconds + _SLOW_SECONDS  # This spares nearly all ranks the slower test.
+    slow = [rank for rank, it in enumerate(by_rank) if it.seconds > least and is_slow(it)]
     if not slow:
         return None
     slow.sort(key=lambda rank: -by_rank[rank].seconds)
