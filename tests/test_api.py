@@ -26,7 +26,7 @@ SIGNATURES = {
     f"timeout=300.0, {PATHS}, {RANKS})",
     "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
     "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "
-    f"metadata=None, {PATHS}, progress=None)",
+    f"metadata=None, overwrite=False, {PATHS}, progress=None)",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
     "checkpoints": f"(root, *, {PATHS})",
     "pin": f"(source, *, step=None, {PATHS})",
@@ -51,7 +51,7 @@ LAUNCHERS = {
     ("huggingface", "ShardkeepTrainer"): "args checkpointer_options kwargs",
     ("huggingface", "ShardkeepTrainerMixin"): "args checkpointer_options kwargs",
     ("huggingface", "load_pretrained"): "source model",
-    ("huggingface", "export_pretrained"): "source folder model step only dtype",
+    ("huggingface", "export_pretrained"): "source folder model step only dtype overwrite",
 }
 ERRORS = {
     "CheckpointError": Exception,
@@ -71,7 +71,7 @@ COMMANDS = {
     "ls": f"root {COMMON}",
     "show": f"source --step --only --depth {COMMON}",
     "verify": f"source --step --all {COMMON}",
-    "export": f"source destination --step --only --rename --dtype --metadata {COMMON}",
+    "export": f"source destination --step --only --rename --dtype --metadata --force {COMMON}",
     "diff": f"first second --step --only --second-step --second-only {COMMON}",
     "doctor": f"root --size --local --local-dir {COMMON}",
     "pin": f"source --step {COMMON}",

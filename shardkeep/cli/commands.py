@@ -159,6 +159,14 @@ def export(
         str | None,
         typer.Option(metavar="FILE", help="Add this JSON object: a file, - for stdin, or {...}."),
     ] = None,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force",
+            help="Replace even a read-only file, another tool's model in a folder, or the source "
+            "with a part or a cast of it.",
+        ),
+    ] = False,
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
@@ -178,6 +186,7 @@ def export(
             rename=renames,
             dtype=dtype,
             metadata=added_metadata,
+            overwrite=force,
             storage_options=options,
             progress=progress,
         )

@@ -19,6 +19,7 @@ from shardkeep.formats import hub_layout, trees, writing
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection
+from shardkeep.offline import overwriting
 from shardkeep.offline.casting import Cast, Dtype, checked_dtype
 from shardkeep.offline.loading import report_progress, with_source
 from shardkeep.restoring import sources
@@ -42,6 +43,7 @@ def export(
     rename: Rename = None,
     dtype: Dtype = None,
     metadata: dict[str, Any] | None = None,
+    overwrite: bool = False,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
     progress: ProgressCallback | None = None,
@@ -57,6 +59,8 @@ def export(
         dtype: Cast floating tensors to this. A function is given each one's path in the
             checkpoint, and returns a dtype, or None to spare it.
         metadata: JSON to add to the checkpoint's own.
+        overwrite: Replace even a read-only file, a model in a folder that Shardkeep did not write,
+            or the source itself with an export that lacks some of it.
         storage_options: For the fsspec file systems that the URLs name.
         filesystem: An fsspec or pyarrow file system that both paths lie on, unless one of them
             begins with `file://`.
@@ -65,6 +69,7 @@ def export(
     Raises:
         CheckpointError: Any that `load` raises. The destination is then as it was.
         UnsupportedStateError: The format of the destination cannot hold some value.
+        UsageError: The destination needs `overwrite`. Nothing was written.
     """
     selection = Selection(only)
     request = _Request(
@@ -73,6 +78,7 @@ def export(
         rule=rule_for(rename, selection.single),
         dtype=checked_dtype(dtype),
         destination=_locate_destination(destination, storage_options, filesystem),
+        overwrite=overwrite,
         progress=progress,
     )
     with_origin(source, step, functools.partial(_export, request), storage_options, filesystem)
@@ -87,13 +93,16 @@ class _Request:
     rule: Rule | None
     dtype: Dtype
     destination: StoragePath
+    overwrite: bool
     progress: ProgressCallback | None
 
 
 def _export(request: _Request, opened: Source) -> None:
     selection, cast = request.selection, Cast(request.dtype)
     target = writing.main_file(request.destination)
-    is_in_place = isinstance(opened, ForeignSource) and _replaces(opened, request.destination)
+    is_in_place = bool(overwriting.among([target], overwriting.files_of(opened)))
+    if not request.overwrite:
+        _require_replaceable(request, opened, target)
     source = sources.for_export(opened, selection=selection, rule=request.rule)
     # The cast comes before the unwrapping, because a `dtype` function is given full paths.
     tree = selection.unwrap(cast.apply(plain_tree(source, selection, streams=True)))
@@ -145,20 +154,27 @@ def with_origin(
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
 
 
-def _replaces(source: ForeignSource, target: StoragePath) -> bool:
-    """Whether the export overwrites its source. Raises if that would lose something."""
-    if not any(file.location.is_same_file(target) for file in source.files.opened):
-        return False
-    if len(source.files.opened) > 1 and not target.name.endswith(hub_layout.INDEX_SUFFIX):
-        problem = f"{target} is one of the files that {source.files.location} is made of"
-    elif source.simplified:
-        problem = (
-            f"An export has plain data in place of {some(source.simplified)}, and {target} may "
-            "be the only copy of those"
-        )
-    else:
-        return True
-    raise UsageError(f"{problem}. Nothing was changed. Export it under another name.")
+def _require_replaceable(request: _Request, source: Source, target: StoragePath) -> None:
+    """Raise if the export would destroy something that the caller may not have meant to lose."""
+    model: list[StoragePath] = []
+    if target.name.lower().endswith(hub_layout.INDEX_SUFFIX):
+        model = overwriting.model_files(target.parent, target.name[: -len(hub_layout.INDEX_SUFFIX)])
+    elif target.name in hub_layout.MODEL_FILES and writing.is_safetensors(target):
+        model = overwriting.model_files(target.parent, target.name.removesuffix(hub_layout.SUFFIX))
+    source_files, replaced = overwriting.files_of(source), [target, *model]
+    overwriting.require_source_kept(source_files, replaced, _loss(request, source))
+    rewritten = overwriting.among(model, source_files)
+    overwriting.require_ours([file for file in model if file not in rewritten])
+    overwriting.require_writable(replaced)
+
+
+def _loss(request: _Request, source: Source) -> str | None:
+    """How the export differs from its source. None if it has everything, unchanged."""
+    if request.selection.paths or request.rule or request.dtype:
+        return "selects, renames or casts entries"
+    if isinstance(source, ForeignSource) and source.simplified:
+        return f"has plain data in place of {some(source.simplified)}"
+    return None
 
 
 def _warn_of_names(tree: Any, target: StoragePath) -> None:

@@ -259,6 +259,15 @@ def test_diff_finds_an_export_equal_to_its_entry(run, root, tmp_path):
     assert result[:2] == (0, "0 different, 3 the same.\n")
 
 
+def test_export_replaces_its_source_with_a_part_only_by_force(run, tmp_path):
+    torch.save({"w": WEIGHT, "n": 1}, file := tmp_path / "a.pt")
+    refused = run("export", file, file, "--only", "w")
+    assert refused.code == 2 and "--force" in refused.err
+    assert_same(torch.load(file), {"w": WEIGHT, "n": 1})
+    assert run("export", file, file, "--only", "w", "--force").code == 0
+    assert_same(torch.load(file), WEIGHT)
+
+
 def test_clean_removes_only_what_nobody_can_be_writing(run, root):
     here = records.decode_claim(next((root / catalog.CLAIMS).iterdir()).read_bytes(), "")
     elsewhere, week = Claim("another-host", 1, time.time(), False), 7 * 86400

@@ -183,7 +183,8 @@ def test_keys_that_become_one_are_named(tmp_path):
 
 def test_torchs_own_marks_on_a_tensor_do_not_stop_an_export_in_place(tmp_path):
     torch.save({"x": nn.Buffer(torch.ones(1))}, path := tmp_path / "a.pt")
-    shardkeep.export(path, path, dtype="bfloat16")
+    shardkeep.export(path, path)
+    shardkeep.export(path, path, dtype="bfloat16", overwrite=True)
     assert_same(torch.load(path)["x"], torch.ones(1).bfloat16())
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from harness import needs
-from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError, UsageError
+from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.formats import hub_layout, slabs, writing
 from shardkeep.formats.safetensors import writer as safetensors_writer
@@ -160,10 +160,10 @@ def test_a_folder_exported_again_holds_only_the_new_files(tmp_path, monkeypatch)
         assert_same(read(tmp_path), tree)
 
 
-def test_a_folder_export_that_a_single_file_would_hide_is_refused(tmp_path):
+def test_a_folder_export_removes_the_single_file_that_would_hide_it(tmp_path):
     write({"w": torch.ones(1)}, tmp_path / "model.safetensors")
-    with pytest.raises(UsageError, match="would open instead"):
-        write({"w": torch.zeros(1)}, tmp_path)
+    write({"w": torch.zeros(1)}, tmp_path)
+    assert_same(read(tmp_path), {"w": torch.zeros(1)})
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", hub_layout.INDEX])

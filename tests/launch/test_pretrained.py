@@ -206,7 +206,9 @@ def test_a_missing_expert_is_an_error(tmp_path):
     zoo.tiny(name).save_pretrained(tmp_path)
     file = tmp_path / "model.safetensors"
     for lost in ("0.block_sparse_moe.experts.3.w1", "0.block_sparse_moe.experts.3."):
-        shardkeep.export({k: v for k, v in shardkeep.load(file).items() if lost not in k}, file)
+        shardkeep.export(
+            {k: v for k, v in shardkeep.load(file).items() if lost not in k}, file, overwrite=True
+        )
         with pytest.raises(StateMismatchError, match=r"layers\.0\.mlp\.experts"):
             load_pretrained(tmp_path, zoo.on_meta(name, tmp_path))
 
@@ -244,11 +246,33 @@ def test_an_export_replaces_older_weights_of_either_form(llama, tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(safetensors_file, "SINGLE_BYTES", 20_000)
         patch.setattr(safetensors_file, "FILE_BYTES", 20_000)
-        export_pretrained(tmp_path / "run", folder, llama)
+        export_pretrained(tmp_path / "run", folder, llama, overwrite=True)
     assert len(list(folder.glob("model-*.safetensors"))) > 1
     zoo.assert_equal_models(stock(folder), llama)
     export_pretrained(tmp_path / "run", folder, llama)
     zoo.assert_equal_folders(folder, tmp_path / "source")
+
+
+@pytest.mark.parametrize("case", ["model", "adapter", "under an adapter", "source", "read-only"])
+def test_an_export_destroys_nothing_without_overwrite(llama, tmp_path, case):
+    folder, source, model, only = tmp_path / "hub", None, llama, "model"
+    if case in ("source", "read-only"):
+        export_pretrained(tmp_path / "run", folder, llama)
+    if "adapter" in case:
+        model = peft.get_peft_model(zoo.tiny(LLAMA), peft.LoraConfig(r=2))
+    if case == "source":
+        source, only = folder, None
+    elif case == "read-only":
+        (folder / "config.json").chmod(0o444)
+    else:
+        (model if case == "adapter" else llama).save_pretrained(folder)
+    before = {it.name: (it.stat().st_ino, it.read_bytes()) for it in folder.iterdir()}
+    arguments = (source or {"model": model}, folder, model)
+    with pytest.raises(UsageError, match="overwrite=True"):
+        export_pretrained(*arguments, only=only)
+    assert {it.name: (it.stat().st_ino, it.read_bytes()) for it in folder.iterdir()} == before
+    export_pretrained(*arguments, only=only, overwrite=True)
+    assert {it.name: (it.stat().st_ino, it.read_bytes()) for it in folder.iterdir()} != before
 
 
 def test_a_failed_export_leaves_the_older_model_or_no_config(llama, tmp_path, monkeypatch):
@@ -259,7 +283,7 @@ def test_a_failed_export_leaves_the_older_model_or_no_config(llama, tmp_path, mo
     (shard,) = (tmp_path / "damaged").rglob("*.shard")
     shard.write_bytes(bytes(it ^ (at == 5000) for at, it in enumerate(shard.read_bytes())))
     with pytest.raises(CorruptCheckpointError):
-        export_pretrained(tmp_path / "damaged", folder, llama)
+        export_pretrained(tmp_path / "damaged", folder, llama, overwrite=True)
     zoo.assert_equal_folders(folder, tmp_path / "older")
 
     def fail(place, data):
@@ -267,7 +291,7 @@ def test_a_failed_export_leaves_the_older_model_or_no_config(llama, tmp_path, mo
 
     monkeypatch.setattr(StoragePath, "write", fail)
     with pytest.raises(StorageError):
-        export_pretrained(tmp_path / "run", folder, llama)
+        export_pretrained(tmp_path / "run", folder, llama, overwrite=True)
     assert not (folder / "config.json").exists()
 
 

@@ -40,8 +40,8 @@ def read(file: File, budget: Budget) -> Contents:
             name: _tensor(file, data_start, name, fields, budget) for name, fields in header.items()
         }
         _require_no_gaps(header, file.size - data_start)
+        metadata = {key: it for key, it in strings.items() if key not in ("format", SHARDKEEP_KEY)}
         if SHARDKEEP_KEY not in strings:
-            metadata = {key: text for key, text in strings.items() if key != "format"}
             return Contents(FORMAT, tensors, metadata)
         ours = json_text.parse(strings[SHARDKEEP_KEY], budget, outer_levels=1)
         # Another tool may have kept this metadata while it untied or renamed the tensors.
@@ -50,7 +50,7 @@ def read(file: File, budget: Budget) -> Contents:
             for name, stored_as in ours["ties"].items()
             if stored_as in tensors and name not in tensors
         }
-        return Contents(FORMAT, tensors | tied, dict(ours["metadata"].items()))
+        return Contents(FORMAT, tensors | tied, metadata | dict(ours["metadata"].items()))
 
 
 def _tensor(

@@ -16,7 +16,7 @@ import torch
 
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ITEM_SIZES, Fill, ProgressCallback
-from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError, some, warn
+from shardkeep.errors import CheckpointError, UnsupportedStateError, some, warn
 from shardkeep.formats import json_text, limits, slabs, trees
 from shardkeep.formats.hub_layout import INDEX_SUFFIX, SUFFIX
 from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED, SHARDKEEP_KEY
@@ -92,8 +92,7 @@ def _file_parts(
     }
     strings["format"] = "pt"
     ties = {name: kept for name, kept in ties.items() if kept in tensors}
-    if metadata or ties:
-        strings[SHARDKEEP_KEY] = json.dumps({"metadata": metadata, "ties": ties})
+    strings[SHARDKEEP_KEY] = json.dumps({"metadata": metadata, "ties": ties})
     header: dict[str, Any] = {"__metadata__": strings, **dict.fromkeys(tensors)}
     # No gaps are allowed, so the widest dtypes go first to keep every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -ITEM_SIZES[trees.dtype_name(item[1])])
@@ -127,6 +126,16 @@ def write(
     slabs.write(_file_parts(*_flatten(tree), metadata), fill, destination, progress)
 
 
+def has_written(file: StoragePath) -> bool:
+    """Whether a file is safetensors whose header has the entry that this writer always adds."""
+    try:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length, 8)) if length <= MAX_HEADER_BYTES else {}
+        return SHARDKEEP_KEY in header["__metadata__"]
+    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        return False
+
+
 def _split_into_files(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor]]:
     groups: list[dict[str, AnyTensor]] = [{}]
     size = 0
@@ -139,7 +148,7 @@ def _split_into_files(tensors: dict[str, AnyTensor]) -> list[dict[str, AnyTensor
     return groups
 
 
-def _files_listed_in(index: StoragePath) -> set[str]:
+def files_listed_in(index: StoragePath) -> set[str]:
     try:
         listing = json_text.parse(index.read(limits.JSON_BYTES.base), limits.Budget(index))
         return {name for name in listing["weight_map"].values() if isinstance(name, str)}
@@ -161,14 +170,10 @@ def write_folder(
     metadata: dict[str, Any],
     progress: ProgressCallback | None = None,
 ) -> None:
-    """Write several files and their index. An older export is intact until the index changes."""
-    folder, stem = index.parent, index.name[: -len(INDEX_SUFFIX)]
-    if stem + SUFFIX in folder.list():
-        raise UsageError(
-            f"{folder} already holds {stem}{SUFFIX}, which `from_pretrained` would open instead of "
-            "this export. Export to that file to replace it, or choose another folder."
-        )
+    """Write several files and their index. An older export is intact until these are whole."""
     _write_shards(tree, fill, index, metadata, progress)
+    # `from_pretrained` would open a single file instead of the index.
+    (index.parent / (index.name[: -len(INDEX_SUFFIX)] + SUFFIX)).remove()
 
 
 def replace(
@@ -188,7 +193,7 @@ def replace(
         _write_shards(tensors, fill, index, {}, progress)
         single.remove()
     else:
-        older = _files_listed_in(index)
+        older = files_listed_in(index)
         write(tensors, fill, single, metadata={}, progress=progress)
         index.remove()
         _remove_shards(index, older)
@@ -210,7 +215,7 @@ def _write_shards(
 ) -> None:
     """Write the files under unused names, replace the index, and remove the older index's files."""
     folder, stem = index.parent, index.name[: -len(INDEX_SUFFIX)]
-    present, older = folder.list(), _files_listed_in(index)
+    present, older = folder.list(), files_listed_in(index)
     tensors, ties = _flatten(tree)
     groups = _split_into_files(tensors)
     names = [f"{stem}-{n + 1:05d}-of-{len(groups):05d}{SUFFIX}" for n in range(len(groups))]

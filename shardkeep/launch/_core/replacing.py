@@ -69,7 +69,7 @@ def export_over(source: str, path: str, filesystem: Any, storage_options: Any) -
     location = locate(path, storage_options)
     target = location.parent / f".{location.name}.new" if location.is_link() else location
     url = f"file://{target.path}" if target.is_local else target.url
-    export(source, url, filesystem=filesystem, storage_options=storage_options)
+    export(source, url, overwrite=True, filesystem=filesystem, storage_options=storage_options)
     if target is not location:
         os.replace(target.path, location.path)
 

@@ -20,7 +20,7 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, ReadItem, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some
-from shardkeep.formats import trees
+from shardkeep.formats import hub_layout, trees
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.safetensors import writer as safetensors_writer
 from shardkeep.formats.selection import Only, Selection
@@ -28,7 +28,7 @@ from shardkeep.launch._core import lazy_tensors
 from shardkeep.launch._core.lazy_tensors import LazyTensor
 from shardkeep.launch._core.meta_model import MetaModel, Slot
 from shardkeep.launch._core.view_expressions import STEP_BYTES, Reader
-from shardkeep.offline import exporting
+from shardkeep.offline import exporting, overwriting
 from shardkeep.offline.casting import Cast, Dtype, floating
 from shardkeep.restoring import sources
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
@@ -70,6 +70,7 @@ class LazyStateDict:
     reader: Reader
     not_dense: frozenset[str]
     """The names of the sparse and quantized tensors, which `tensors` lacks."""
+    source_files: Sequence[StoragePath]
 
     def require_dense(self, names: Iterable[str]) -> None:
         if refused := [name for name in names if name in self.not_dense]:
@@ -97,7 +98,7 @@ def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> Lazy
         name: made(it) for name, it in leaves.items() if isinstance(it, StoredTensor)
     }
     not_dense = frozenset(name for name, it in leaves.items() if it is _NOT_DENSE)
-    return LazyStateDict(where, tensors, cast, reader, not_dense)
+    return LazyStateDict(where, tensors, cast, reader, not_dense, overwriting.files_of(source))
 
 
 def _dense(leaf: Any) -> Any:
@@ -160,6 +161,18 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             if not self._location.stat().is_folder:
                 raise UsageError(f"{self._location} is a file. Name a folder.")
+
+    def require_replaceable(
+        self, weights: Iterable[str], small: Iterable[str], saved: LazyStateDict
+    ) -> None:
+        """Raise unless `write` may replace these files without the caller's `overwrite`."""
+        model = overwriting.model_files(self._location, "model")
+        for file in (self._location / name for name in weights):
+            model += overwriting.model_files(file.parent, file.name.removesuffix(hub_layout.SUFFIX))
+        loss = "keeps only the weights that the model has"
+        overwriting.require_source_kept(saved.source_files, model, loss)
+        overwriting.require_ours(model)
+        overwriting.require_writable([*model, *(self._location / name for name in small)])
 
     def write(
         self,

@@ -50,6 +50,7 @@ def export_pretrained(
     step: int | str | None = None,
     only: str | None = "model",
     dtype: weights.Dtype = None,
+    overwrite: bool = False,
 ) -> None:
     """Write the folder that `save_pretrained` would, had the model the checkpoint's weights.
 
@@ -57,17 +58,20 @@ def export_pretrained(
 
     Args:
         source: Anything that `shardkeep.export` takes.
-        folder: A directory or an fsspec URL. Older weights in it are replaced.
+        folder: A directory or an fsspec URL. An earlier export in it is replaced.
         model: A transformers model or a `PeftModel`, which gives the class and the configs. Its
             weights are never used, so it may be on `meta`, wrapped or sharded. Of a model with
             adapters, only those are written.
         step: As for `shardkeep.export`.
         only: The entry that holds the model's state dict, or None if the source is that dict.
         dtype: As for `shardkeep.export`. One dtype spares what transformers keeps in float32.
+        overwrite: Replace even a read-only file, a model that Shardkeep did not write, or the
+            source itself.
 
     Raises:
         StateMismatchError: The checkpoint lacks a weight of the model, or has it in another shape.
         UnsupportedStateError: The model is quantized, and has no adapter.
+        UsageError: The folder needs `overwrite`. Nothing was written.
         CheckpointError: Any that `shardkeep.export` raises.
     """
     destination = weights.Folder(folder)
@@ -82,6 +86,8 @@ def export_pretrained(
         small = _small_files(contents)
         if destination.has(_MODEL_CARD):
             small.pop(_MODEL_CARD, None)
+        if not overwrite:
+            destination.require_replaceable(contents.files, small, saved)
         seals = [it for it in small if it.split("/")[-1] in (CONFIG_NAME, ADAPTER_CONFIG_NAME)]
         splits = SAFE_WEIGHTS_NAME in contents.files
         destination.write(contents.files, small, saved, seals=seals, splits=splits)

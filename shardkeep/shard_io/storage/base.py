@@ -14,7 +14,7 @@ import re
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from shardkeep.common.deadline import Deadline
@@ -201,13 +201,16 @@ class StoragePath(ABC):
         with contextlib.suppress(FileNotFoundError):
             self.call("remove", self._remove_folder, reading=True)
 
-    def is_same_file(self, other: StoragePath) -> bool:
-        if self.is_local and other.is_local and os.path.exists(other.path):
-            return os.path.samefile(self.path, other.path)
-        return self.url == other.url
+    def identity(self) -> Hashable:
+        """A value that is equal for all the names of one file."""
+        return self.url
 
     def is_link(self) -> bool:
         """Whether this is a symbolic link. `remove` then removes it, and not what it leads to."""
+        return False
+
+    def is_read_only(self) -> bool:
+        """Whether this is a file that its mode protects from being written."""
         return False
 
     def secure(self) -> None:

@@ -10,6 +10,7 @@ import pathlib
 import stat
 import sys
 import threading
+from collections.abc import Hashable
 
 from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import CheckpointError
@@ -133,8 +134,26 @@ class LocalPath(StoragePath):
     def _remove_folder(self) -> None:
         os.rmdir(self.path)
 
+    def identity(self) -> Hashable:
+        def look_up() -> Hashable:
+            if not os.path.exists(self.path):
+                return self.path
+            status = os.stat(self.path)
+            return status.st_dev, status.st_ino
+
+        return self.call("look up", look_up)
+
     def is_link(self) -> bool:
         return self.call("look up", lambda: os.path.islink(self.path))
+
+    def is_read_only(self) -> bool:
+        def look_up() -> bool:
+            if not os.path.exists(self.path):
+                return False
+            # `access` alone would let the superuser write any file.
+            return not (os.stat(self.path).st_mode & 0o222 and os.access(self.path, os.W_OK))
+
+        return self.call("look up", look_up)
 
     def secure(self) -> None:
         def sync_parents() -> None:
