@@ -14,7 +14,7 @@ from shardkeep.cli import terminal
 from shardkeep.errors import CheckpointNotFoundError, UsageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, ListedAttempt, history
-from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
+from shardkeep.shard_io.storage.base import EXPORT_TEMP_SUFFIX, StoragePath
 
 Row = dict[str, Any]
 
@@ -136,17 +136,27 @@ def _is_leftover(
 
 def clean(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
     """Report uncommitted attempts and the temporary files of killed exports, or remove them."""
-    return _clean_attempts(root, idle, delete=delete) + _clean_temp_files(root, idle, delete=delete)
+    found = _scan(root)
+    if not (catalog.attempts(root) or catalog.claims(root)):
+        raise UsageError(
+            f"{root} is not a root: no job has saved there. Nothing was removed. Name the folder "
+            "that a job saves to, or a node's `local` directory."
+        )
+    rows = _clean_attempts(root, found, idle, delete=delete)
+    return rows + _clean_temp_files(root, idle, delete=delete)
 
 
-def _clean_attempts(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
+def _clean_attempts(
+    root: StoragePath, found: list[ListedAttempt], idle: float, *, delete: bool
+) -> list[Row]:
     rows = []
-    listed = {catalog.parse_attempt(it.location.name): it for it in _scan(root)}
+    listed = {catalog.parse_attempt(it.location.name): it for it in found}
     attempts = [attempt for attempt in listed if attempt]
     for attempt in attempts:
-        if listed[attempt].committed:
-            continue
         folder = listed[attempt].location
+        # Shardkeep makes no links. One may lead to a checkpoint on a volume that is not mounted.
+        if listed[attempt].committed or folder.is_link():
+            continue
         nbytes, changed = usage(folder)
         is_leftover, reason = _is_leftover(root, attempt, attempts, changed, idle)
         if is_leftover and delete:
@@ -160,7 +170,7 @@ def _clean_attempts(root: StoragePath, idle: float, *, delete: bool) -> list[Row
 def _clean_temp_files(root: StoragePath, idle: float, *, delete: bool) -> list[Row]:
     rows = []
     for name, entry in sorted(root.list().items()):
-        if not TEMP_NAME.fullmatch(name) or entry.is_folder or catalog.is_ours(name):
+        if not name.endswith(EXPORT_TEMP_SUFFIX) or entry.is_folder:
             continue
         file = root / name
         is_leftover, reason = _is_idle(entry.modified, idle)

@@ -25,7 +25,7 @@ from shardkeep.offline.loading import report_progress, with_source
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.base import EXPORT_TEMP_SUFFIX, StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.subclasses.flatten import only_part
@@ -205,6 +205,7 @@ def _locate_destination(
     destination: PathLike, storage_options: dict[str, Any] | None, filesystem: Any
 ) -> StoragePath:
     location = _locate(destination, storage_options, filesystem)
+    location.temp_suffix = EXPORT_TEMP_SUFFIX
     if os.fspath(destination).endswith(("/", os.sep)):
         location /= hub_layout.INDEX
     if catalog.is_ours(location.name):

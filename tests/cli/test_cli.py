@@ -276,7 +276,7 @@ def test_clean_removes_only_what_nobody_can_be_writing(run, root):
     recent = unfinished(root, jobs[0], 1)
     stale = unfinished(root, jobs[1], 0, claim=elsewhere, age=week)
     running = unfinished(root, jobs[2], 0, claim=here, age=week)
-    (draft := root / ".a.pt.0123abcd.tmp").touch()
+    (draft := root / ".a.pt.0123abcd.shardkeep.tmp").touch()
     everything = set(root.iterdir())
     assert "dry run" in run("clean", root).out
     assert set(root.iterdir()) == everything
@@ -285,6 +285,30 @@ def test_clean_removes_only_what_nobody_can_be_writing(run, root):
     run("clean", root, "--delete", "--idle", "0")
     assert everything - set(root.iterdir()) == {passed, stale, recent, draft}
     assert running.exists() and len(shardkeep.checkpoints(root)) == 2
+
+
+def test_clean_tells_a_killed_exports_file_from_the_users(run, root, tmp_path):
+    def copy_temp_file(done, total):
+        for path in set(root.iterdir()) - users:
+            shutil.copy(path, tmp_path / "kept")
+            names.add(path.name)
+
+    (root / ".notes.20270101.tmp").touch()
+    (root / str(catalog.Attempt(catalog.JobId(2, "a" * 22), 0, 30))).symlink_to("/not/mounted")
+    users, names = set(root.iterdir()), set()
+    shardkeep.export(root, root / "a.pt", progress=copy_temp_file)
+    (root / "a.pt").unlink()
+    (name,) = names
+    shutil.copy(tmp_path / "kept", root / name)
+    assert run("clean", root, "--delete", "--idle", "0").code == 0
+    assert set(root.iterdir()) == users
+
+
+def test_clean_refuses_a_folder_that_is_no_root(run, root, tmp_path):
+    for folder in (tmp_path, next(root.glob("step-*"))):
+        (file := folder / ".a.pt.0123abcd.shardkeep.tmp").touch()
+        result = run("clean", folder, "--delete", "--idle", "0")
+        assert result.code == 2 and "not a root" in result.err and file.exists()
 
 
 def test_storage_options_reach_s3(run, bucket):

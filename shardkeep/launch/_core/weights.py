@@ -32,7 +32,7 @@ from shardkeep.offline import exporting, overwriting
 from shardkeep.offline.casting import Cast, Dtype, floating
 from shardkeep.restoring import sources
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
-from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.base import EXPORT_TEMP_SUFFIX, StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state import shards
 from shardkeep.state.names import without_wrappers
@@ -158,6 +158,7 @@ class Folder:
 
     def __init__(self, path: PathLike) -> None:
         self._location = locate(path)
+        self._location.temp_suffix = EXPORT_TEMP_SUFFIX
         with contextlib.suppress(FileNotFoundError):
             if not self._location.stat().is_folder:
                 raise UsageError(f"{self._location} is a file. Name a folder.")

@@ -30,6 +30,8 @@ T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
 
 TEMP_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
+EXPORT_TEMP_SUFFIX = ".shardkeep.tmp"
+"""An export's temporary file lies among the user's files, so its name must say whose it is."""
 _LONGEST_PAUSE = 3.0
 _DELETERS = 16
 _ADVICE = {
@@ -92,6 +94,8 @@ class StoragePath(ABC):
     """Whether an `AtomicWriter` takes writes at any offset, from several threads."""
     follows_link = True
     """Whether a write replaces what a symbolic link leads to, as `open` would, or the link."""
+    temp_suffix = ".tmp"
+    """Ends the name that a file has while it is being written."""
     _batch_size = 1
     """How many files one request can remove."""
 
@@ -131,7 +135,7 @@ class StoragePath(ABC):
         return other
 
     def _temp_path(self) -> str:
-        return (self.parent / f".{self.name[:48]}.{secrets.token_hex(4)}.tmp").path
+        return (self.parent / f".{self.name[:48]}.{secrets.token_hex(4)}{self.temp_suffix}").path
 
     def list(self) -> dict[str, FileInfo]:
         """The names in this folder; none if it does not exist or is a file."""
