@@ -1,20 +1,64 @@
-"""What Shardkeep raises, and how it warns."""
+"""What Shardkeep raises, how it warns, and what is kept out of every message."""
 
 from __future__ import annotations
 
 import io
 import logging
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
+# One slash after the scheme is enough, because `pathlib` shortens a URL to that.
+_IN_ONE_URL = r"(?:(?!:/).)"
+_CREDENTIALS = re.compile(
+    # `user:password@`. A colon that is followed by a port does not begin a password. A password
+    # that was pasted in without escaping may contain a slash or a space.
+    rf"""(://?)[^/\s:\[]*:(?!\d*[.,:;)'"]*(?:[/\s]|$))(?:[^/\s]*|{_IN_ONE_URL}*?)(?=@)"""
+    # `token@`, which HTTP sends as credentials. In other schemes it names a user or a container.
+    r"|(https?://?)[^/\s]+(?=@)",
+    re.IGNORECASE,
+)
+_QUERY = re.compile(rf"""(:/{_IN_ONE_URL}*?\?)[\w.%-]+=(?:\S*[^\s.,:;)'"])?""")
+
+
+def redacted(text: str) -> str:
+    """Replace the credentials and the query of each URL in a text with `***`.
+
+    All of a query goes, because each service has its own names for tokens and signatures.
+    """
+    if ":/" not in text:
+        return text
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub(r"\1\2***", text))
+
+
+def safe_cause(error: BaseException) -> BaseException | None:
+    """For `raise ... from`: another library's error, or None if its traceback must not be shown."""
+    text = "".join(traceback.format_exception(error, limit=0))
+    return error if redacted(text) == text else None
+
+
+def _filter_record(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if record.exc_info and (error := record.exc_info[1]) and not safe_cause(error):
+        message += "\n" + "".join(traceback.format_exception(error))
+        record.exc_info = None
+    if (safe := redacted(message)) != record.getMessage():
+        record.msg, record.args = safe, ()
+    return True
+
+
 log = logging.getLogger("shardkeep")
+log.addFilter(_filter_record)
 
 
 class CheckpointError(Exception):
     """Base of every error that Shardkeep raises."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(it) if isinstance(it, str) else it for it in args))
 
 
 class UsageError(CheckpointError, ValueError):
@@ -66,6 +110,7 @@ def warn(message: str, *, speaks: bool = True) -> None:
 
     If another rank `speaks` for this one, only the filters here see the warning.
     """
+    message = redacted(message)
     if speaks and log.hasHandlers():
         log.warning("%s", message)
     show = warnings.showwarning

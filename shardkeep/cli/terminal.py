@@ -1,6 +1,7 @@
 """Formats and prints the command's output.
 
 Control characters are escaped here, so that text stored in a file cannot control the terminal.
+The credentials in URLs are redacted.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.cells import cell_len
+
+from shardkeep.errors import redacted
 
 
 class OutputError(BaseException):
@@ -56,7 +59,7 @@ class Output:
 
 
 def escaped(text: object) -> str:
-    text = str(text)
+    text = redacted(str(text))
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -95,8 +98,18 @@ def table(rows: Sequence[Sequence[object]], *, right: Sequence[int] = ()) -> Non
         print_line("  ".join(padded).rstrip())
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(_strict(value), indent=2, allow_nan=False).replace("\x7f", "\\u007f"))
+def print_json(value: Any, *, indent: int | None = 2) -> None:
+    text = json.dumps(_strict(_without_secrets(value)), indent=indent, allow_nan=False)
+    print(text.replace("\x7f", "\\u007f"))
+
+
+def _without_secrets(value: Any) -> Any:
+    """Metadata stays as the user stored it, since a script may read it back from here."""
+    if isinstance(value, dict):
+        return {key: it if key == "metadata" else _without_secrets(it) for key, it in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(item) for item in value]
+    return redacted(value) if isinstance(value, str) else value
 
 
 def _strict(value: Any) -> Any:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Union
+
+from shardkeep.errors import redacted
 
 if TYPE_CHECKING:
     from numpy import int64
@@ -306,6 +308,11 @@ class Checkpoint:
 
     def __fspath__(self) -> str:
         return self.path
+
+    def __repr__(self) -> str:
+        values = vars(self) | {"path": redacted(self.path)}
+        shown = (f"{it.name}={values[it.name]!r}" for it in fields(self) if it.repr)
+        return f"Checkpoint({', '.join(shown)})"
 
 
 class ReadItem(NamedTuple):

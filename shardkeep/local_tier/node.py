@@ -1,7 +1,7 @@
 """A node: one `local` directory, and the files that it holds for one root.
 
     <local>/<user>/node                  a random token that identifies the node
-    <local>/<user>/<digest>/root         the root's URL, for `shardkeep ls`
+    <local>/<user>/<digest>/root         the root's URL without credentials, for `shardkeep ls`
     <local>/<user>/<digest>/<attempt>/   the shards of the node's ranks and its partner's, the
                                          manifest and the commit record
     <local>/<user>/<digest>/spare/       old shard files, which the next save overwrites, as that
@@ -69,7 +69,7 @@ class Node:
             )
         self._user = self.local / str(os.getuid())
         self.folder = self._user / digest_of(root)
-        self._root_url = root.url
+        self._root_url = str(root)
         self._lock: int | None = None
 
     def token(self) -> str:

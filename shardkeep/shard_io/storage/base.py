@@ -24,7 +24,7 @@ from shardkeep.common.threads import (
     note_retry,
     raise_if_abandoned,
 )
-from shardkeep.errors import CheckpointError, StorageError, log
+from shardkeep.errors import CheckpointError, StorageError, log, redacted, safe_cause
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
@@ -105,7 +105,8 @@ class StoragePath(ABC):
         self.deadline = deadline
 
     def __str__(self) -> str:
-        return self.url
+        """The URL as it may be shown or stored. `url` itself may hold credentials."""
+        return redacted(self.url)
 
     def __truediv__(self, name: str) -> StoragePath:
         return self._moved(posixpath.join(self.path, name), posixpath.join(self.url, name))
@@ -251,15 +252,17 @@ class StoragePath(ABC):
                     raise
                 except Exception as error:
                     if reading and isinstance(error, FileNotFoundError):
-                        raise
+                        if safe_cause(error):
+                            raise
+                        raise FileNotFoundError(str(self)) from None
                     if not (retry and self._is_transient(error, tries, reading)):
-                        raise self._failure(verb, error) from error
+                        raise self._failure(verb, error) from safe_cause(error)
                     # The last try comes just before this thread's owner would call it a stall.
                     first_failure = min(first_failure, now())
                     left = first_failure + deadline.limit - deadline.interval / 2 - now()
                     if left <= 0:
                         deadline.has_expired = True  # Clearing up must not take as long again.
-                        raise self._failure(verb, error) from error
+                        raise self._failure(verb, error) from safe_cause(error)
                     note_retry(error)
                     if tries == 3:
                         log.warning("Still trying to %s %s: %r", verb, self, error)

@@ -15,7 +15,7 @@ from fsspec.implementations.cached import CachingFileSystem, WholeFileCacheFileS
 from fsspec.implementations.local import LocalFileSystem
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.errors import UsageError
+from shardkeep.errors import UsageError, redacted
 from shardkeep.shard_io.storage.arrow import arrow_place
 from shardkeep.shard_io.storage.azure import AzurePath
 from shardkeep.shard_io.storage.base import StoragePath
@@ -120,11 +120,14 @@ def _from_url(url: str, protocol: str, options: dict[str, Any]) -> tuple[Any, st
     try:
         fs, path = fsspec.core.url_to_fs(url[:end], **options)
     except (ImportError, ValueError, TypeError) as error:
-        if isinstance(error, ImportError) or protocol not in fsspec.available_protocols():
+        is_known = protocol in fsspec.available_protocols() or protocol in fsspec.registry
+        if isinstance(error, ImportError) or not is_known:
             extra = _EXTRAS.get(protocol)
             remedy = f"Install shardkeep with its `{extra}` extra." if extra else str(error)
             raise UsageError(f"No library for {protocol}:// is installed. {remedy}") from error
-        raise UsageError(f"Cannot open {url}: {error}") from error
+        # A client that cannot parse a URL quotes pieces of it, which `redacted` would not know.
+        reason = error if redacted(url) == url else "its client rejects the URL or an option."
+        raise UsageError(f"Cannot open {url}: {reason}") from (error if reason is error else None)
     return fs, path + url[end:]
 
 
