@@ -29,7 +29,7 @@ from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
-from shardkeep.shard_io.storage.local import LocalPath
+from shardkeep.shard_io.storage.local import LocalPath, close_descriptor, open_descriptor
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.write.arrangement import File
 from shardkeep.shard_io.write.sinks import FileSink
@@ -190,11 +190,11 @@ def locked(location: StoragePath, *, is_shared: bool) -> int | None:
     def lock() -> int | None:
         import fcntl
 
-        descriptor = os.open(location.path, os.O_RDONLY)
+        descriptor = open_descriptor(location.path, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(descriptor)
+            close_descriptor(descriptor)
             return None
         except OSError:
             pass  # Some file systems have no locks.
@@ -209,8 +209,8 @@ def unlock(descriptor: int) -> None:
     import fcntl
 
     with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child has the descriptor too.
-    os.close(descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A new child may not have dropped its copy yet.
+    close_descriptor(descriptor)
 
 
 def is_occupied(folder: StoragePath) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Hashable
 
 from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import CheckpointError
+from shardkeep.shard_io.storage import forks
 from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
 
 PAGE = 4096
@@ -33,6 +34,20 @@ def is_networked(path: str) -> bool:
     return False
 
 
+def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
+    """`os.open`, for a file that no forked child keeps. Close it with `close_descriptor`."""
+    with forks.delayed():
+        descriptor = os.open(path, flags, mode)
+        forks.descriptors.add(descriptor)
+    return descriptor
+
+
+def close_descriptor(descriptor: int) -> None:
+    with forks.delayed():
+        forks.descriptors.discard(descriptor)
+        os.close(descriptor)
+
+
 class LocalPath(StoragePath):
     is_local = True
 
@@ -43,7 +58,9 @@ class LocalPath(StoragePath):
 
     def _list(self) -> dict[str, FileInfo]:
         entries = {}
-        with contextlib.suppress(NotADirectoryError), os.scandir(self.path) as found:
+        with contextlib.suppress(NotADirectoryError):
+            with forks.delayed(), os.scandir(self.path) as scanning:
+                found = list(scanning)
             for entry in found:
                 try:
                     entries[entry.name] = _entry(entry.stat())
@@ -73,25 +90,25 @@ class LocalPath(StoragePath):
         if not buffer:
             return 0
         try:
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+            descriptor = open_descriptor(self.path, os.O_RDONLY | os.O_DIRECT)
             try:
                 return os.preadv(descriptor, [buffer], offset)
             finally:
-                os.close(descriptor)
+                close_descriptor(descriptor)
         except OSError as error:
             if error.errno not in _REFUSALS:
                 raise
             return 0
 
     def _read_buffered(self, buffer: memoryview, offset: int) -> int:
-        descriptor, done = os.open(self.path, os.O_RDONLY | _BINARY), 0
+        descriptor, done = open_descriptor(self.path, os.O_RDONLY | _BINARY), 0
         try:
             with open(descriptor, "rb", buffering=0, closefd=False) as file:
                 file.seek(offset)
                 while done < len(buffer) and (count := file.readinto(buffer[done:])):
                     done += count
         finally:
-            os.close(descriptor)
+            close_descriptor(descriptor)
         return done
 
     def _write(self, data: Bytes) -> None:
@@ -119,11 +136,11 @@ class LocalPath(StoragePath):
         try:
             os.link(self.path, to.path)
         except OSError:  # No hard links here, or no more of them for this file.
-            with open(self.path, "rb") as source, _LocalWriter(to, 0) as writer:
-                offset = 0
-                while data := source.read(4 << 20):
-                    writer.write_at(data, offset)
-                    offset += len(data)
+            with _LocalWriter(to, 0) as writer:
+                buffer, offset = memoryview(bytearray(4 << 20)), 0
+                while count := self._read_buffered(buffer, offset):
+                    writer.write_at(buffer[:count], offset)
+                    offset += count
         _sync_folder(to.parent.path)
 
     def _remove(self, durable: bool) -> None:
@@ -175,12 +192,12 @@ class _LocalWriter(AtomicWriter):
         raise_if_abandoned()
         taken = _take_over(spare, self.path) if spare else None
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
-        self._plain = os.open(self.path, flags, 0o666) if taken is None else taken
+        self._plain = open_descriptor(self.path, flags) if taken is None else taken
         self._reserved = 0 if taken is None else os.fstat(taken).st_size
         self._open = [self._plain]
         if size >= PAGE and hasattr(os, "O_DIRECT"):
             with contextlib.suppress(OSError):
-                self._direct = os.open(self.path, os.O_WRONLY | os.O_DIRECT)
+                self._direct = open_descriptor(self.path, os.O_WRONLY | os.O_DIRECT)
                 self._open.append(self._direct)
                 self._reserved = max(size, self._reserved)
                 _preallocate(self._plain, size)
@@ -253,7 +270,7 @@ class _LocalWriter(AtomicWriter):
                 return  # A stuck write still uses the descriptors, so they must not be reused.
         with contextlib.ExitStack() as stack:
             for descriptor in descriptors:
-                stack.callback(os.close, descriptor)
+                stack.callback(close_descriptor, descriptor)
 
 
 def _take_over(spare: str, path: str) -> int | None:
@@ -264,13 +281,13 @@ def _take_over(spare: str, path: str) -> int | None:
         os.rename(spare, path)
     except FileNotFoundError:
         return None
-    descriptor = os.open(path, os.O_WRONLY)
+    descriptor = open_descriptor(path, os.O_WRONLY)
     with contextlib.suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would keep the lock.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         if os.fstat(descriptor).st_nlink == 1:  # Another name may be somebody's backup.
             return descriptor
-    os.close(descriptor)
+    close_descriptor(descriptor)
     os.unlink(path)
     return None
 
@@ -310,11 +327,11 @@ def _sync_file(descriptor: int) -> None:
 
 def _sync_folder(path: str) -> None:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = open_descriptor(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
-            os.close(descriptor)
+            close_descriptor(descriptor)
     except OSError as error:  # Windows cannot open a folder, and some mounts cannot sync one.
         if error.errno not in _REFUSALS | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EROFS}:
             raise
