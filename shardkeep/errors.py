@@ -34,10 +34,22 @@ def redacted(text: str) -> str:
     return _QUERY.sub(r"\1***", _CREDENTIALS.sub(r"\1\2***", text))
 
 
+def escaped(text: str, *, keep: str = "") -> str:
+    """Spell out control characters, so that text from a file cannot control a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def safe_message(text: str) -> str:
+    """What every error, warning and log record goes through. It may have several lines."""
+    return escaped(redacted(text), keep="\n\t")
+
+
 def safe_cause(error: BaseException) -> BaseException | None:
     """For `raise ... from`: another library's error, or None if its traceback must not be shown."""
     text = "".join(traceback.format_exception(error, limit=0))
-    return error if redacted(text) == text else None
+    return error if safe_message(text) == text else None
 
 
 def _filter_record(record: logging.LogRecord) -> bool:
@@ -45,7 +57,7 @@ def _filter_record(record: logging.LogRecord) -> bool:
     if record.exc_info and (error := record.exc_info[1]) and not safe_cause(error):
         message += "\n" + "".join(traceback.format_exception(error))
         record.exc_info = None
-    if (safe := redacted(message)) != record.getMessage():
+    if (safe := safe_message(message)) != record.getMessage():
         record.msg, record.args = safe, ()
     return True
 
@@ -58,7 +70,7 @@ class CheckpointError(Exception):
     """Base of every error that Shardkeep raises."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(redacted(it) if isinstance(it, str) else it for it in args))
+        super().__init__(*(safe_message(it) if isinstance(it, str) else it for it in args))
 
 
 class UsageError(CheckpointError, ValueError):
@@ -110,7 +122,7 @@ def warn(message: str, *, speaks: bool = True) -> None:
 
     If another rank `speaks` for this one, only the filters here see the warning.
     """
-    message = redacted(message)
+    message = safe_message(message)
     if speaks and log.hasHandlers():
         log.warning("%s", message)
     show = warnings.showwarning
@@ -160,4 +172,4 @@ def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names for a message, and a count of the rest."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + rest
+    return escaped(", ".join(listed[:most])) + rest

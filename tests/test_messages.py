@@ -1,7 +1,9 @@
 """What errors, warnings, the log and the command must never show."""
 
 import http.server
+import json
 import logging
+import struct
 import threading
 import traceback
 
@@ -140,3 +142,25 @@ def test_the_traceback_of_a_signed_url_has_no_signature(status, at):
             server.shutdown()
     text += "".join(traceback.format_exception(caught.value))
     assert "a.pt?***" in text and SECRET not in text
+
+
+CLEARS_SCREEN = "a\x1b[2J\x9b\r\u202e"
+SPELLED_OUT = r"a\x1b[2J\x9b\r\u202e"
+
+
+def test_a_stored_key_cannot_control_the_terminal(tmp_path, caplog):
+    shardkeep.save({CLEARS_SCREEN: torch.ones(1), "b.\nerror: forged": 1}, tmp_path / "root")
+    header = json.dumps({CLEARS_SCREEN: {"dtype": "U8", "shape": [2], "data_offsets": [0, 1]}})
+    (tmp_path / "bad").write_bytes(struct.pack("<Q", len(header)) + header.encode() + b"1")
+    with pytest.warns(CheckpointWarning) as warned:
+        shardkeep.restore(tmp_path / "root", {CLEARS_SCREEN: torch.ones(2)}, strict=False)
+    errors.log.error("%s", CLEARS_SCREEN)
+    for text in (
+        traceback_of(shardkeep.restore, tmp_path / "root", {CLEARS_SCREEN: torch.ones(2)}),
+        traceback_of(shardkeep.load, tmp_path / "root", only="absent"),
+        traceback_of(shardkeep.load, tmp_path / "bad"),
+        " ".join(str(it.message) for it in warned),
+        caplog.text,
+    ):
+        assert SPELLED_OUT in text and not set(text) & set(CLEARS_SCREEN) - set("a[2J")
+        assert "\nerror: forged" not in text

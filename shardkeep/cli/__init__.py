@@ -41,7 +41,7 @@ def _run_subcommand() -> None:
         terminal.print_error("error", error)
         sys.exit(exit_codes.of_error(type(error)))
     except Exception:
-        print(errors.redacted(traceback.format_exc()), end="", file=sys.stderr)
+        print(errors.safe_message(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(exit_codes.INTERNAL_ERROR)
     finally:
         sys.stdout.flush()

@@ -19,7 +19,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from shardkeep.errors import redacted
+from shardkeep import errors
 
 
 class OutputError(BaseException):
@@ -59,10 +59,7 @@ class Output:
 
 
 def escaped(text: object) -> str:
-    text = redacted(str(text))
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return errors.escaped(errors.redacted(str(text)))
 
 
 def print_line(line: object = "") -> None:
@@ -109,7 +106,7 @@ def _without_secrets(value: Any) -> Any:
         return {key: it if key == "metadata" else _without_secrets(it) for key, it in value.items()}
     if isinstance(value, list | tuple):
         return [_without_secrets(item) for item in value]
-    return redacted(value) if isinstance(value, str) else value
+    return errors.redacted(value) if isinstance(value, str) else value
 
 
 def _strict(value: Any) -> Any:

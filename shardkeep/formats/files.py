@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 
 from shardkeep.common import boxes, tensor_bytes
 from shardkeep.common.schema import Box, ProgressCallback, ReadItem, Shape
-from shardkeep.errors import CheckpointError, CorruptCheckpointError
+from shardkeep.errors import CheckpointError, CorruptCheckpointError, safe_cause
 from shardkeep.formats.limits import Budget
 from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
@@ -36,7 +36,7 @@ def parsing(location: StoragePath) -> Iterator[None]:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or "malformed"
         raise CorruptCheckpointError(
             f"{location} is damaged: {reason[:500]}. {COPY_AGAIN}"
-        ) from error
+        ) from safe_cause(error)
 
 
 @dataclass(eq=False)
