@@ -29,7 +29,12 @@ from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
-from shardkeep.shard_io.storage.local import LocalPath, close_descriptor, open_descriptor
+from shardkeep.shard_io.storage.local import (
+    LocalPath,
+    close_descriptor,
+    make_folders,
+    open_descriptor,
+)
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.shard_io.write.arrangement import File
 from shardkeep.shard_io.write.sinks import FileSink
@@ -98,6 +103,7 @@ class Node:
 
     def _make_private(self) -> None:
         def make() -> None:
+            make_folders(self.local.path, for_all_users=True)
             os.makedirs(self._user.path, 0o700, exist_ok=True)
             if (status := os.lstat(self._user.path)).st_uid != os.getuid():
                 raise PermissionError(errno.EACCES, "it belongs to another user")

@@ -131,7 +131,7 @@ class LocalPath(StoragePath):
         return self.call("create", lambda: _LocalWriter(self, size, spare.path))
 
     def _duplicate(self, to: StoragePath) -> None:
-        _make_folders(to.parent.path)
+        make_folders(to.parent.path)
         raise_if_abandoned()
         try:
             os.link(self.path, to.path)
@@ -188,7 +188,7 @@ class _LocalWriter(AtomicWriter):
         self._writing = 0
         self._end = 0
         self._direct: int | None = None
-        _make_folders(location.parent.path)
+        make_folders(location.parent.path)
         raise_if_abandoned()
         taken = _take_over(spare, self.path) if spare else None
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
@@ -337,12 +337,34 @@ def _sync_folder(path: str) -> None:
             raise
 
 
-def _make_folders(path: str) -> None:
+def make_folders(path: str, *, for_all_users: bool = False) -> None:
+    """Make a folder and those above it. In a shared folder, a new one is shared in the same way.
+
+    A folder such as /tmp, in which anyone may make files of their own, does not count as shared,
+    unless the new folder is meant `for_all_users` as well.
+    """
     parent = os.path.dirname(path)
     if parent == path or os.path.isdir(path):
         return
-    _make_folders(parent)
+    make_folders(parent, for_all_users=for_all_users)
     raise_if_abandoned()
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
+        with contextlib.suppress(OSError, AttributeError):  # Not all systems have owners and modes.
+            _share_like(os.stat(parent), path, for_all_users=for_all_users)
     _sync_folder(parent)
+
+
+def _share_like(parent: os.stat_result, path: str, *, for_all_users: bool) -> None:
+    """Give a new folder its parent's group and mode, since the umask would lock the others out."""
+    is_public = parent.st_mode & stat.S_ISVTX and parent.st_mode & stat.S_IWOTH
+    if not parent.st_mode & stat.S_IWGRP or (is_public and not for_all_users):
+        return
+    # Another user could have put a link in the new folder's place.
+    descriptor = open_descriptor(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if not parent.st_mode & stat.S_IWOTH:  # If this fails, the wrong group gets no rights.
+            os.fchown(descriptor, -1, parent.st_gid)
+        os.fchmod(descriptor, stat.S_IMODE(parent.st_mode) | stat.S_IRWXU)
+    finally:
+        close_descriptor(descriptor)
