@@ -21,6 +21,9 @@ from shardkeep.common import signals
 from shardkeep.common.deadline import Deadline
 from shardkeep.errors import StorageError
 
+if sys.platform != "win32":
+    import resource  # By the time that it is needed, there may be no memory to load it in.
+
 T = TypeVar("T")
 
 _SIGNAL_POLL_SECONDS = 0.05
@@ -94,8 +97,22 @@ def start(thread: threading.Thread) -> None:
         with signals.deferred():  # `Thread.start` waits on an event, which Ctrl-C could corrupt.
             thread.start()
     except RuntimeError as error:
-        advice = "Cannot start a thread. Raise the limit on processes, or free memory."
-        raise StorageError(errno.EAGAIN, advice) from error
+        raise StorageError(errno.EAGAIN, f"Cannot start a thread. {_advice_on_limits()}") from error
+
+
+def _advice_on_limits() -> str:
+    """The system does not say which limit a thread has met, so name those that are in force."""
+    limits = []
+    if sys.platform != "win32":
+        for flag, kind in (("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                limits.append(f"`ulimit {flag}` limits this process to {limit >> 20:,} MiB")
+    if not limits:
+        return "Raise the limit on processes (`ulimit -u`), or free memory."
+    return (
+        f"{' and '.join(limits)}, and each thread's stack and heap count towards that. Raise that "
+        "limit, or if it has room, the one on processes (`ulimit -u`)."
+    )
 
 
 class DaemonThreadPool:

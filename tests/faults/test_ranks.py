@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from harness import loopback
 from harness.ranks import Group
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
 from shardkeep.coordinator.comm import endpoint, heartbeats
@@ -293,6 +294,27 @@ def test_a_save_in_flight_outlives_destroy_process_group(tmp_path):
     with Group(2) as group:
         assert group.run(job) == [1, 1]
     assert restored(tmp_path) == (1, 1)
+
+
+@pytest.mark.parametrize("new_ranks", [(0, 1), (1, 0), (0, None)], ids=str)
+def test_under_a_new_process_group_a_save_works_or_says_why_not(tmp_path, new_ranks):
+    def job(rank, address):
+        with Checkpointer(tmp_path, timeout=TIMEOUT) as checkpointer:
+            checkpointer.save(1, state_of(1)).result()
+            dist.destroy_process_group()
+            if new_ranks[rank] is None:
+                return None
+            size = 2 - new_ranks.count(None)
+            dist.init_process_group("gloo", address, rank=new_ranks[rank], world_size=size)
+            return str(outcome(lambda: checkpointer.save(2, state_of(2)).result().step))
+
+    with Group(2) as group:
+        results = list(filter(None, group.run(job, f"tcp://127.0.0.1:{loopback.free_port()}")))
+    if new_ranks == (0, 1):
+        assert results == ["2", "2"] and steps_in(tmp_path) == [1, 2]
+    else:
+        assert all("process group was made again" in it for it in results)
+        assert steps_in(tmp_path) == [1]
 
 
 def test_an_interrupt_on_one_rank_while_copying_commits_nothing(ranks, tmp_path):

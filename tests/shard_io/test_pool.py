@@ -108,6 +108,25 @@ def test_the_pool_shrinks_to_the_address_space_that_is_left(tmp_path, spare):
         assert group.run(job) == [True]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.parametrize("spare", [4, 32, 64, 90])
+def test_with_hardly_any_address_space_a_save_works_or_names_the_limit(tmp_path, spare):
+    def job(rank):
+        state = {"weights": torch.arange(8 * MIB, dtype=torch.int32)}
+        used = needs.module("psutil").Process().memory_info().vms
+        resource.setrlimit(resource.RLIMIT_AS, (used + spare * MIB, resource.RLIM_INFINITY))
+        result = outcome(shardkeep.save, state, tmp_path)
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+        if isinstance(result, Exception):
+            return "`ulimit -v`" in str(result) or str(result)
+        return torch.equal(shardkeep.load(tmp_path)["weights"], state["weights"])
+
+    import resource
+
+    with Group(1) as group:
+        assert group.run(job) == [True]
+
+
 @pytest.mark.parametrize("most", [MIB, 0])
 def test_a_pool_that_the_system_refuses_shrinks_or_says_why(tmp_path, monkeypatch, most):
     make, state = pools.Buffer, {"weights": torch.randn(3 * MIB)}

@@ -66,7 +66,8 @@ def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
         if process_group is not None:
             raise UsageError("Pass `process_group` or `collective=False`, not both.")
         return Channel(0, 1, deadline)
-    if process_group is None and dist.is_available() and dist.is_initialized():
+    is_default = process_group is None
+    if is_default and dist.is_available() and dist.is_initialized():
         process_group = dist.group.WORLD
     if process_group is None:
         if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "0", "1"):
@@ -81,6 +82,7 @@ def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
             "`process_group` is not a group that this rank is in. Only its members make the call."
         )
     channel = Channel(process_group.rank(), process_group.size(), deadline)
+    channel.follows_default_group = is_default
     if channel.size > 1:
         channel.connect(process_group.get_group_store())
     return channel
@@ -99,6 +101,8 @@ class Channel:
         self.deadline = deadline
         self.host = socket.gethostname()
         self.ranks_on_host = 1
+        self.follows_default_group = False
+        """Whether `rank` and `size` came from the default process group."""
         self.endpoint: LeaderEndpoint | FollowerEndpoint | None = None
         """None in a job of one rank."""
         self.broken: RankLostError | None = None
@@ -165,12 +169,26 @@ class Channel:
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         """Group the rounds of one public call. If it is interrupted, other ranks hear at once."""
+        self._require_same_ranks()
         self._all_joined_call = False
         try:
             yield
         except (KeyboardInterrupt, SystemExit) as interrupt:
             self.mark_broken(interrupt)
             raise
+
+    def _require_same_ranks(self) -> None:
+        """The channel outlives its process group, but cannot serve a new one with other ranks."""
+        if not (self.follows_default_group and dist.is_initialized()):
+            return
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if (rank, size) != (self.rank, self.size):
+            raise UsageError(
+                f"The process group was made again: this process was rank {self.rank} of "
+                f"{self.size} when the Checkpointer was opened, and is now rank {rank} of {size}. "
+                "Close the Checkpointer before `destroy_process_group`, and open another after "
+                "`init_process_group`."
+            )
 
     def mark_leaving(self) -> None:
         """Note that the program is exiting on an error, perhaps because a rank has died.
