@@ -123,7 +123,8 @@ def ranks_in(listed: ListedAttempt) -> tuple[list[int], list[int]]:
     named = {rank for rank in map(catalog.rank_of, names) if rank is not None}
     if not listed.commit:
         return sorted(named), []
-    absent = set(catalog.absent_files(listed.location, listed.commit.shards, names).values())
+    files = catalog.absent_files(listed.location, listed.commit, names)
+    absent = {rank for name, rank in files.items() if name != catalog.MANIFEST}
     whole = [rank for rank in range(len(listed.commit.shards)) if rank not in absent]
     return whole, sorted(named & absent)
 

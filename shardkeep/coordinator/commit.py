@@ -23,6 +23,7 @@ from shardkeep.errors import (
     RankLostError,
     StorageError,
     SupersededError,
+    some,
 )
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
@@ -122,7 +123,7 @@ class TwoPhaseCommit:
         shards = self._tally(votes)
         with self._timer.phase("record"):
             record, encoded = build_record(coordinator, proposal, shards)
-            self._check_shards_visible(shards)
+            self._check_files_visible(record)
             if not coordinator.has_read_back:
                 self._check_attempt_listed()
             with _prepared_record(self._folder / catalog.COMMIT, encoded) as prepared:
@@ -169,16 +170,16 @@ class TwoPhaseCommit:
         coordinator = self._session.require_coordinator()
         coordinator.retention.note_commit(coordinator.lineage, self._attempt, record, prunes=prunes)
 
-    def _check_shards_visible(self, shards: Sequence[Shard]) -> None:
+    def _check_files_visible(self, record: Commit) -> None:
         for _ in _polls(self._folder):
-            if not (absent := catalog.absent_files(self._folder, shards)):
+            if not (absent := catalog.absent_files(self._folder, record)):
                 return
             self._session.require_coordinator().claim.check(self._root)
         writers = self._session.channel.name(sorted(set(absent.values())))
         raise StorageError(
-            f"{self._root} is not shared, or something removes files from it: rank 0 cannot "
-            f"see what {writers} wrote there. Use a file system that all nodes mount, or an "
-            "object store."
+            f"{self._root} is not shared, or something removes files from it or cuts them short: "
+            f"rank 0 cannot see what {writers} wrote there ({some(absent)}). Use a file system "
+            "that all nodes mount, or an object store."
         )
 
     # A job's first commit counts only if a resume would find it. Some clients hide new names.

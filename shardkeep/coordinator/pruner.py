@@ -176,7 +176,7 @@ class Pruner:
             commit = listed.commit
             # A checkpoint that lacks a file is not tracked, so that it displaces no intact one.
             is_governed = commit and self._is_governed(attempt, commit)
-            if commit and is_governed and not catalog.absent_files(folder, commit.shards):
+            if commit and is_governed and not catalog.absent_files(folder, commit):
                 self.track(attempt, commit)
         except CheckpointError as error:
             return error

@@ -249,3 +249,18 @@ def test_a_checkpoint_renamed_to_another_attempts_name_is_left_alone(tmp_path):
     os.rename(first, first.replace("step-00000001", "step-00000000"))
     run_job(tmp_path, [3], keep_last=1)
     assert steps_in(tmp_path) == [1, 3]
+
+
+@pytest.mark.parametrize("name", ["manifest.msgpack", "rank-00000-0.shard"])
+def test_a_file_that_the_store_cuts_short_fails_the_save_and_costs_no_checkpoint(name):
+    def cut_short(verb, path, act):
+        result = act()
+        if verb == "put" and "step-00000002" in path and path.endswith(name):
+            objects[path] = objects[path][:-1]
+        return result
+
+    objects = {}
+    store = faults.Objects(objects, cut_short)
+    with pytest.raises(shardkeep.StorageError, match=f"cuts them short.*{name}"):
+        faults.run_job("run", [1, 2], keep_last=1, timeout=1, filesystem=store)
+    assert faults.restored("run", filesystem=store) == (1, 1)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from shardkeep.common.schema import Commit, Shard, describe_policy
+from shardkeep.common.schema import Commit, describe_policy
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -74,9 +74,9 @@ def check_is_folder(root: StoragePath) -> None:
 
 
 def absent_files(
-    folder: StoragePath, shards: Iterable[Shard], listed: Mapping[str, FileInfo] | None = None
+    folder: StoragePath, commit: Commit, listed: Mapping[str, FileInfo] | None = None
 ) -> dict[str, int]:
-    """The shard files that are not there at the size their rank wrote, each with that rank."""
+    """The files that are not there at the size that the record gives, each with its writer."""
     listing = folder.list() if listed is None else listed
 
     def present(name: str, size: int) -> bool:
@@ -87,19 +87,20 @@ def absent_files(
         except FileNotFoundError:
             return False
 
-    return {
+    absent = {
         shard_name(rank, number): rank
-        for rank, shard in enumerate(shards)
+        for rank, shard in enumerate(commit.shards)
         for number, size in enumerate(shard.file_sizes)
         if not present(shard_name(rank, number), size)
     }
+    return absent if present(MANIFEST, commit.manifest_size) else {**absent, MANIFEST: 0}
 
 
 def check_files(
     folder: StoragePath, commit: Commit, listing: Mapping[str, FileInfo] | None = None
 ) -> None:
-    """Raise unless every shard file is there, at the size that was committed."""
-    if absent := absent_files(folder, commit.shards, listing):
+    """Raise unless every file is there, at the size that was committed."""
+    if absent := absent_files(folder, commit, listing):
         if _is_on_node(folder):
             raise MissingFileError(f"{folder} lacks {some(absent)}. {_OF_A_NODE}")
         raise MissingFileError(

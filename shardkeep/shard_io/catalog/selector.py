@@ -121,7 +121,7 @@ class CheckpointSelector:
         """Say why the last choice failed. `missing_elsewhere`: another rank missed a file."""
         folder, commit = self._chosen.location, self._chosen.commit
         listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
-        whole_here = listed_here and commit and not catalog.absent_files(folder, commit.shards)
+        whole_here = listed_here and commit and not catalog.absent_files(folder, commit)
         if not catalog.read_commit(folder).committed:
             self._start_over()
         elif whole_here:
