@@ -17,10 +17,16 @@ from tests.support import faults
 from tests.support.faults import Objects, blank, outcome, state_of, which
 
 STORAGE_CREWS = ("call", "read", "write", "list", "delete", "gather", "export")
+of_earlier_tests = set()
+
+
+@pytest.fixture(autouse=True)
+def note_threads_of_earlier_tests():
+    of_earlier_tests.update(threading.enumerate())
 
 
 def join_stragglers():
-    for thread in threading.enumerate():
+    for thread in set(threading.enumerate()) - of_earlier_tests:
         if thread.name.startswith("shardkeep-") and thread.name.endswith(STORAGE_CREWS):
             thread.join(60)
 

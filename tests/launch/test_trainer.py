@@ -318,6 +318,7 @@ def test_another_batch_size_is_a_warning(tmp_path):
 
 
 def test_train_may_be_called_again(tmp_path):
+    before = set(threading.enumerate())
     stock, ours = (trained(tmp_path / it.__name__, it, max_steps=4) for it in (Stock, Ours))
     for trainer in (stock, ours):
         trainer.args.max_steps = 6
@@ -329,7 +330,7 @@ def test_train_may_be_called_again(tmp_path):
     with pytest.warns(shardkeep.CheckpointWarning, match="starts a new run"):
         ours.train()
     runs.assert_equal(runs.outcome(ours), runs.outcome(stock))
-    assert not [it for it in threading.enumerate() if it.name.startswith("shardkeep")]
+    assert not [it for it in set(threading.enumerate()) - before if it.name.startswith("shardkeep")]
 
 
 def test_auto_resumes_whatever_there_is_and_otherwise_begins(tmp_path, never_stopped):
