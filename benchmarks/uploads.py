@@ -36,7 +36,11 @@ def _stalls(protocol, port, data, count):
     bucket.fsspec().mkdir(bucket.name)
     direct = locate(f"{bucket.url}/direct", bucket.storage_options)
     arrow = locate(f"{bucket.name}/arrow", filesystem=bucket.pyarrow())
-    ways = lambda: bytes(data), lambda: direct.write_unread(data), lambda: arrow.write_unread(data)
+    ways = (
+        lambda: bytes(data),
+        lambda: direct.write_nonatomic(data),
+        lambda: arrow.write_nonatomic(data),
+    )
     direct.write(b"")  # The first request builds the client.
     rounds = [[_longest_stall(way) for way in ways] for _ in range(count)]
     assert direct.stat().size == arrow.stat().size == SIZE

@@ -88,7 +88,7 @@ def open_root(
         pool = StagingPool(cap, channel.ranks_on_host)
         resources.callback(pool.release)
         reuse = Reuse() if options.reuse_unchanged else None
-        stager = Stager(pool, reuse, deadline, for_disk=root.is_local or node is not None)
+        stager = Stager(pool, reuse, deadline, for_disk=root.is_on_disk or node is not None)
 
         # The ranks agree on a skip while the pending save is using the channel.
         skips = (
@@ -118,7 +118,7 @@ def _start_coordinator(
                 raise UsageError("Every rank must pass the same `max_failures`.")
             if any(it.has_local != has_local for it in reports):
                 raise UsageError("Every rank must pass `local`, or none. The paths may differ.")
-            is_quick = root.is_local and not options.max_failures and not has_local
+            is_quick = root.is_on_disk and not options.max_failures and not has_local
             coordinator = Coordinator(
                 root,
                 options.retention,

@@ -96,7 +96,7 @@ class Checkup:
             self.together("copy", copy)
             self.together("write", functools.partial(each, write))
             self.together("read", functools.partial(each, read))
-        if self._scratch.is_local:
+        if self._scratch.is_on_disk:
             self.facts["direct_io"] = _reads_directly(files[0].path, buffer)
         with self._channel.all_or_none("remove"):
             each(lambda at: files[at].remove())

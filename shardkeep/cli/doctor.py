@@ -171,7 +171,7 @@ def _report(
 
 def _absent_folders(location: StoragePath) -> Iterator[StoragePath]:
     """Those that a scratch folder in a new root would leave behind, innermost first."""
-    while location.is_local and not os.path.lexists(location.path):
+    while location.is_on_disk and not os.path.lexists(location.path):
         yield location
         location = location.parent
 

@@ -80,7 +80,7 @@ def _is_unreadable_users_folder(location: StoragePath) -> bool:
 
 def find(location: StoragePath) -> LocalContents | None:
     """Return None unless the path is a `local`, or a user's, root's or attempt's folder in one."""
-    if not (location.is_local and hasattr(os, "getuid") and os.path.isdir(location.path)):
+    if not (location.is_on_disk and hasattr(os, "getuid") and os.path.isdir(location.path)):
         return None
     location = locate(os.path.realpath(location.path), deadline=location.deadline)
     if catalog.parse_attempt(location.name):

@@ -110,7 +110,7 @@ class WriterClaim:
         if self.id not in self.check(root):
             self._store(root)  # The root was emptied. With no claim, a later job would rank lower.
         if not self._is_synced:  # A killed job may have made the folders without syncing them.
-            (root / catalog.CLAIMS).secure()
+            (root / catalog.CLAIMS).sync_parents()
             self._is_synced = True
 
     def record_nodes_released(self, root: StoragePath) -> None:

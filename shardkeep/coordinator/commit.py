@@ -227,7 +227,7 @@ def _prepared_record(path: StoragePath, data: bytes) -> Iterator[AtomicWriter | 
 
     That lets the later job stop this commit, and so delete the shards safely.
     """
-    if not path.is_local:
+    if not path.is_on_disk:
         yield _Upload(path, data)
         return
     path.follows_link = False

@@ -83,7 +83,7 @@ class Coordinator:
             and not lineage.wants_newest
         )
         if self.retention.is_busy:  # On a disk, the shards need the room that it is making.
-            return is_prepared and not root.is_local
+            return is_prepared and not root.is_on_disk
         return is_prepared and (self._prepares_in_pause or self.retention.is_ready)
 
     def prepare_root(self, root: StoragePath, attempt: Attempt, *, makes_room: bool = True) -> None:
@@ -102,7 +102,7 @@ class Coordinator:
             root, None
         )  # With the claim in place, no earlier job can commit.
         self._update_lineage(wants_newest=False)
-        if makes_room and (root.is_local or not self.retention.is_busy):
+        if makes_room and (root.is_on_disk or not self.retention.is_busy):
             self.warnings += self.retention.prepare(root, self.lineage, attempt)
         self.claim.write(root, self.lineage)  # A full disk may have had no room for it until now.
 

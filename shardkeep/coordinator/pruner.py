@@ -90,7 +90,7 @@ class Pruner:
 
     @property
     def _may_need_room(self) -> bool:
-        return self._needs_scan and self._root.is_local and not self._claim.is_continued
+        return self._needs_scan and self._root.is_on_disk and not self._claim.is_continued
 
     def prepare(self, attempt: Attempt) -> list[str]:
         """After the job's claim is written, and before any file of `attempt`. Returns warnings."""
@@ -111,7 +111,7 @@ class Pruner:
                 if not self._claim.one_shot and str(newest) != self._lineage.parent:
                     return  # As after a save of unknown outcome, whose record may not last.
                 # The killed job may not have synced the record that allows these deletions.
-                (self._root / str(newest) / catalog.COMMIT).secure()
+                (self._root / str(newest) / catalog.COMMIT).sync_parents()
                 self.prune(
                     lambda checkpoints: self._policy.expired_under_both(earlier, checkpoints)
                 )

@@ -88,7 +88,7 @@ class File:
         self.location = location
         self.size = info.size
         self._info = info
-        self.block_size = 1 << (12 if location.is_local else 16)
+        self.block_size = 1 << (12 if location.is_on_disk else 16)
         self.lock = threading.RLock()
         self._checked: list[Extent] = []
         """The extents that have a CRC, in the file's order."""
@@ -234,7 +234,7 @@ class FileSet:
         self.budget = Budget(location)
         self.opened: list[File] = []
         self.modified = 0.0
-        self._ranges = RangeReader(location.deadline, local=location.is_local)
+        self._ranges = RangeReader(location.deadline, on_disk=location.is_on_disk)
         self._locating = threading.Lock()
 
     @property
@@ -254,7 +254,7 @@ class FileSet:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Call a function that makes small reads on each item; on remote storage, in parallel."""
-        size = 2048 if self.location.is_local else max(1, min(16, len(items) // 16))
+        size = 2048 if self.location.is_on_disk else max(1, min(16, len(items) // 16))
         batches = [items[at : at + size] for at in range(0, len(items), size)]
         done = self._ranges.workers.map(
             lambda batch: [function(item) for item in batch], batches, f"reading {self.location}"

@@ -136,7 +136,7 @@ def write(
     crcs: list[int] = []
     doing, sent = f"writing {location}", 0
     slabs = _slabs(parts)
-    writer_count = _SLABS_BEING_WRITTEN if location.is_local else 1
+    writer_count = _SLABS_BEING_WRITTEN if location.is_on_disk else 1
     with (
         location.open_atomic(total) as file,
         DaemonThreadPool("gather", _SLABS_BEING_READ, location.deadline) as readers,

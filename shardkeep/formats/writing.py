@@ -30,7 +30,7 @@ def write(
     """
     destination = main_file(destination)
     name, path = destination.name.lower(), destination.path
-    if destination.is_local and os.path.exists(path) and not os.path.isfile(path):
+    if destination.is_on_disk and os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{destination} is not a regular file, and an export would replace it.")
     if name.endswith(hub_layout.INDEX_SUFFIX):
         safetensors_writer.write_folder(

@@ -110,7 +110,7 @@ class OpenFiles:
         path, descriptor = self._paths[file], self._open.get(file)
         if descriptor is None:
             raise MissingFileError(f"{path} is missing, or cannot be opened.")
-        count = path.call("read", lambda: os.preadv(descriptor, [buffer], offset), reading=True)
+        count = path.call("read", lambda: os.preadv(descriptor, [buffer], offset), idempotent=True)
         if count < len(buffer):
             raise CorruptCheckpointError(f"{path} is truncated.")
 

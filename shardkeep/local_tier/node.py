@@ -51,7 +51,7 @@ def machine() -> str:
 
 
 def digest_of(root: StoragePath) -> str:
-    where = os.path.realpath(root.path) if root.is_local else f"{root.service}/{root.path}"
+    where = os.path.realpath(root.path) if root.is_on_disk else f"{root.service}/{root.path}"
     return xxhash.xxh3_64_hexdigest(os.fsencode(where))
 
 
@@ -66,7 +66,7 @@ class Node:
         if not hasattr(os, "getuid"):
             raise UsageError("`local` needs Linux or macOS. Leave it out.")
         self.local = locate(local, deadline=root.deadline)
-        is_on_disk = root.is_local and pathlib.Path(os.path.realpath(self.local.path))
+        is_on_disk = root.is_on_disk and pathlib.Path(os.path.realpath(self.local.path))
         if is_on_disk and is_on_disk.is_relative_to(os.path.realpath(root.path)):
             raise UsageError(
                 f"`local` ({self.local}) lies in the root, which all nodes share. Choose a "
@@ -207,7 +207,7 @@ def locked(location: StoragePath, *, is_shared: bool) -> int | None:
         return descriptor
 
     with contextlib.suppress(FileNotFoundError):
-        return location.call("read", lock, reading=True)
+        return location.call("read", lock, idempotent=True)
     return None
 
 

@@ -81,8 +81,8 @@ def copy(
 
 
 def _locate(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> StoragePath:
-    is_local = isinstance(path, str) and path.startswith("file://")
-    return locate(path, storage_options, None if is_local else filesystem)
+    is_on_disk = isinstance(path, str) and path.startswith("file://")
+    return locate(path, storage_options, None if is_on_disk else filesystem)
 
 
 def _take_if_possible(lease: Lease) -> None:

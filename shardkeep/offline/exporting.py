@@ -197,8 +197,8 @@ def _warn_of_names(tree: Any, target: StoragePath) -> None:
 
 def _locate(path: PathLike, storage_options: dict[str, Any] | None, filesystem: Any) -> StoragePath:
     """`filesystem` applies to the source and the destination, except to a `file://` URL."""
-    is_local = isinstance(path, str) and path.startswith("file://")
-    return locate(path, storage_options, None if is_local else filesystem)
+    is_on_disk = isinstance(path, str) and path.startswith("file://")
+    return locate(path, storage_options, None if is_on_disk else filesystem)
 
 
 def _locate_destination(

@@ -155,7 +155,7 @@ class _Follower:
                 if failure:
                     raise failure
                 return
-            least = 0.05 if self._root.is_local else 0.5
+            least = 0.05 if self._root.is_on_disk else 0.5
             time.sleep(min(max(least, idle / 10), _LONGEST_SLEEP, self._timeout - idle))
 
     def _new_checkpoints(self) -> Generator[Checkpoint, None, None]:

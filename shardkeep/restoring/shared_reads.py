@@ -37,7 +37,7 @@ def is_worthwhile(channel: Channel, root: StoragePath, nbytes: int) -> bool:
     """Whether ranks should share their reads. One machine reads its own disk faster than that."""
     if channel.size == 1 or nbytes < LEAST_BYTES:
         return False
-    return not root.is_local or channel.ranks_on_host < channel.size or is_networked(root.path)
+    return not root.is_on_disk or channel.ranks_on_host < channel.size or is_networked(root.path)
 
 
 class NodeCopies(NamedTuple):
@@ -91,7 +91,7 @@ class SharedReader(RangeReader):
     """Every rank makes one for the same checkpoint, between the same two rounds."""
 
     def __init__(self, channel: Channel, copies: NodeCopies | None) -> None:
-        super().__init__(channel.deadline, local=False)
+        super().__init__(channel.deadline, on_disk=False)
         self.reads_from_nodes = copies is not None
         self._bad_copies: dict[int, str] = {}
         """For each node whose copy of something was passed over, why."""

@@ -70,7 +70,7 @@ class Transfer:
                 self._running.append(self._workers.submit(self._copy, stream, sink, chunk, slot))
             while self._running:
                 self._finish_oldest()
-            if not sink.files and self._target.is_local:
+            if not sink.files and self._target.is_on_disk:
                 sink.add(0)
             sink.finish(index, self._workers)
         self._count(len(index))

@@ -25,7 +25,7 @@ class Stream:
 @pytest.fixture
 def read(monkeypatch):
     monkeypatch.setattr(ranges, "WINDOW_BYTES", 1024)
-    reader = ranges.RangeReader(Deadline(), local=True)
+    reader = ranges.RangeReader(Deadline(), on_disk=True)
 
     def read(stream, views, dtype=torch.float32):
         targets = [torch.zeros(view.shape, dtype=dtype) for view in views]

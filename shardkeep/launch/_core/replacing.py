@@ -37,7 +37,7 @@ def remove_if_uncommitted(root: PathLike, storage_options: Any = None) -> None:
 def temp_path_for(path: str, storage_options: Any = None) -> str | None:
     """Return a hidden sibling of `path` for an unfinished folder, or None if there can be none."""
     folder, name = os.path.split(path.rstrip("/"))
-    if not locate(path, storage_options).is_local or len(os.fsencode(name)) > _MAX_NAME_BYTES:
+    if not locate(path, storage_options).is_on_disk or len(os.fsencode(name)) > _MAX_NAME_BYTES:
         return None
     return os.path.join(folder, f".{name}.first")
 
@@ -54,7 +54,7 @@ def publish(temp_path: str, path: str) -> bool:
         return True
 
     if renamed := location.call("write", rename):
-        location.secure()
+        location.sync_parents()
     return renamed
 
 
@@ -68,7 +68,7 @@ def export_over(source: str, path: str, filesystem: Any, storage_options: Any) -
     """Like `export`, but replace a link at `path` itself. `filesystem` is only for `source`."""
     location = locate(path, storage_options)
     target = location.parent / f".{location.name}.new" if location.is_link() else location
-    url = f"file://{target.path}" if target.is_local else target.url
+    url = f"file://{target.path}" if target.is_on_disk else target.url
     export(source, url, overwrite=True, filesystem=filesystem, storage_options=storage_options)
     if target is not location:
         os.replace(target.path, location.path)

@@ -72,21 +72,21 @@ def locate_for(
     if path is None or path.rstrip("/") == root.url:
         return root
     above, _, name = path.rstrip("/").rpartition("/")
-    if above == root.url and (catalog.parse_attempt(name) or not root.is_local):
+    if above == root.url and (catalog.parse_attempt(name) or not root.is_on_disk):
         return root / name
     protocol, is_url, _ = path.partition("://")
     is_alike = is_url and root.url.startswith(f"{protocol}://")
     location = locate(path, storage_options if is_alike else None, None, root.deadline)
-    if not location.is_local:
+    if not location.is_on_disk:
         return location
-    real, home = os.path.realpath(location.path), root.is_local and os.path.realpath(root.path)
+    real, home = os.path.realpath(location.path), root.is_on_disk and os.path.realpath(root.path)
     if os.path.dirname(real) == home:
         return root / os.path.basename(real)
     return root if real == home else locate(real, deadline=root.deadline)
 
 
 def local_path(location: StoragePath) -> str | None:
-    return location.path if location.is_local else None
+    return location.path if location.is_on_disk else None
 
 
 def listed(location: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:

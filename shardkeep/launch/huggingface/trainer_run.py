@@ -194,7 +194,7 @@ class RunCheckpoints:
             path = future.result().path
             if on_best:
                 on_best(path)
-            if self._is_rank_0 and self._root.is_local:
+            if self._is_rank_0 and self._root.is_on_disk:
                 stock_folders.remove_dead_links(self._folder)
                 stock_folders.link(self._folder, step, self._locate(path).path)
 

@@ -83,7 +83,7 @@ def for_each(
     root: StoragePath, function: Callable[[StoragePath], T], folders: Iterable[StoragePath]
 ) -> list[T]:
     """Call a function for many directories of a root. On an object store the calls overlap."""
-    with DaemonThreadPool("list", 1 if root.is_local else _THREADS, root.deadline) as workers:
+    with DaemonThreadPool("list", 1 if root.is_on_disk else _THREADS, root.deadline) as workers:
         return workers.map(function, folders, f"reading {root}")
 
 

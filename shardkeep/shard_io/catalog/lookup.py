@@ -141,4 +141,4 @@ def _pruning(newest: Commit) -> str:
 def _is_on_node(folder: StoragePath) -> bool:
     """Whether it is an attempt's directory in a node's `local`."""
     is_named_so = parse_attempt(folder.name) and _ON_NODE.search(folder.parent.path)
-    return bool(folder.is_local and is_named_so) and NODE_TOKEN in folder.parent.parent.list()
+    return bool(folder.is_on_disk and is_named_so) and NODE_TOKEN in folder.parent.parent.list()

@@ -22,7 +22,7 @@ from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
 
 WINDOW_BYTES = 4 << 20
 """No span is longer than this, and no request is longer than two."""
-_LOCAL_THREADS = 4
+_DISK_THREADS = 4
 _REMOTE_THREADS = 12
 _WAITING_REQUESTS = 2
 """How many requests may wait for a thread or for delivery, so that the storage is never idle."""
@@ -184,11 +184,11 @@ class RangeReader:
     reads_from_nodes = False
     """Whether it reads from nodes too, so that manifests and indexes must also go through it."""
 
-    def __init__(self, deadline: Deadline, *, local: bool) -> None:
-        threads = _LOCAL_THREADS if local else _REMOTE_THREADS
+    def __init__(self, deadline: Deadline, *, on_disk: bool) -> None:
+        threads = _DISK_THREADS if on_disk else _REMOTE_THREADS
         self._is_tight = address_space_left() < TIGHT_BYTES
         self.workers = DaemonThreadPool("read", 1 if self._is_tight else threads, deadline)
-        self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if local else WINDOW_BYTES
+        self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if on_disk else WINDOW_BYTES
         self._spare: list[Buffer] = []
 
     def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:

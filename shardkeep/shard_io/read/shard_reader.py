@@ -119,7 +119,7 @@ class ShardReader:
     ) -> None:
         self._folder = folder
         self._commit = commit
-        self._ranges = reader or RangeReader(folder.deadline, local=folder.is_local)
+        self._ranges = reader or RangeReader(folder.deadline, on_disk=folder.is_on_disk)
         self._doing = f"reading {folder}"
         location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
         data = self._through_ranges([record])[0] if self._ranges.reads_from_nodes else record.read()

@@ -85,7 +85,7 @@ class ArrowPath(RemotePath):
         names = set(names)
         if len(names) >= _LEAST_BATCH and self._may_go() and self.list().keys() <= names:
             with contextlib.suppress(FileNotFoundError):
-                self.call("delete from", self._empty, reading=True)
+                self.call("delete from", self._empty, idempotent=True)
         else:
             super().remove_files(names)
 
@@ -198,7 +198,7 @@ class _ArrowAzurePath(_ArrowObjectPath):
                 raise
             return FileInfo(0, True, None)
 
-    def write_unread(self, data: Bytes) -> None:
+    def write_nonatomic(self, data: Bytes) -> None:
         self.call("write", lambda: _ArrowObjectPath._upload(self, memoryview(data)))
 
     def _upload(self, data: memoryview) -> None:

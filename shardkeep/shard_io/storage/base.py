@@ -90,8 +90,8 @@ class StoragePath(ABC):
     is listing a folder in a bucket that does not exist.
     """
 
-    is_local: bool
-    """Whether an `AtomicWriter` takes writes at any offset, from several threads."""
+    is_on_disk: bool
+    """True for any mounted file system. Its `AtomicWriter` takes writes at any offset at once."""
     follows_link = True
     """Whether a write replaces what a symbolic link leads to, as `open` would, or the link."""
     temp_suffix = ".tmp"
@@ -141,12 +141,12 @@ class StoragePath(ABC):
     def list(self) -> dict[str, FileInfo]:
         """The names in this folder; none if it does not exist or is a file."""
         try:
-            return self.call("list", self._list, reading=True)
+            return self.call("list", self._list, idempotent=True)
         except FileNotFoundError:
             return {}
 
     def stat(self) -> FileInfo:
-        return self.call("look up", self._stat, reading=True)
+        return self.call("look up", self._stat, idempotent=True)
 
     def read(self, size: int, offset: int = 0) -> bytes:
         """`size` bytes from `offset`, or fewer if the file ends first."""
@@ -156,18 +156,18 @@ class StoragePath(ABC):
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset`, and return the count: less only if the file ends first."""
-        return self.call("read", lambda: self._read_into(buffer, offset), reading=True)
+        return self.call("read", lambda: self._read_into(buffer, offset), idempotent=True)
 
     def write(self, data: Bytes) -> None:
         """Make a file appear whole and durable, with any folders that it needs."""
         self.call("write", lambda: self._write(data))
 
-    def write_unread(self, data: Bytes) -> None:
+    def write_nonatomic(self, data: Bytes) -> None:
         """`write`, for a file that nobody reads until this returns. It may appear bit by bit."""
         self.write(data)
 
     def open_atomic(self, size: int) -> AtomicWriter:
-        """Begin a file of at most `size` bytes, with any folders that it needs."""
+        """Begin a file and its folders. `size` limits it on a store, and is a hint on a disk."""
         return self.call("create", lambda: self._open_atomic(size))
 
     def duplicate(self, to: StoragePath) -> None:
@@ -177,7 +177,7 @@ class StoragePath(ABC):
     def remove(self, *, durable: bool = False) -> None:
         """Remove this file, if it is there."""
         with contextlib.suppress(FileNotFoundError):
-            self.call("remove", lambda: self._remove(durable), reading=True)
+            self.call("remove", lambda: self._remove(durable), idempotent=True)
 
     def remove_files(self, names: Iterable[str]) -> None:
         """Remove those of the named files below this folder that are there, in any order.
@@ -188,7 +188,7 @@ class StoragePath(ABC):
         names, size = sorted(names), self._batch_size
         batches = [names[at : at + size] for at in range(0, len(names), size)]
         with DaemonThreadPool(
-            "delete", 1 if self.is_local else _DELETERS, self.deadline
+            "delete", 1 if self.is_on_disk else _DELETERS, self.deadline
         ) as workers:
             workers.map(self._remove_batch, batches, f"deleting from {self}")
 
@@ -204,7 +204,7 @@ class StoragePath(ABC):
         """
         self.remove_files(files)
         with contextlib.suppress(FileNotFoundError):
-            self.call("remove", self._remove_folder, reading=True)
+            self.call("remove", self._remove_folder, idempotent=True)
 
     def identity(self) -> Hashable:
         """A value that is equal for all the names of one file."""
@@ -218,7 +218,7 @@ class StoragePath(ABC):
         """Whether this is a file that its mode protects from being written."""
         return False
 
-    def secure(self) -> None:
+    def sync_parents(self) -> None:
         """Make this folder's name durable, and those above it, whoever made them."""
         return
 
@@ -227,11 +227,14 @@ class StoragePath(ABC):
         verb: str,
         function: Callable[[], T],
         *,
-        reading: bool = False,
+        idempotent: bool = False,
         retry: bool = True,
         clears_up: bool = False,
     ) -> T:
-        """Make one storage call. With `reading`, an absent file is an answer, not a failure.
+        """Make one storage call.
+
+        An `idempotent` one is a read or a removal. It raises a plain `FileNotFoundError` for an
+        absent file, and is retried on a disk too.
 
         A transient error is retried for as long as the timeout. A thread that has been given
         up on makes no further call, except one that `clears_up`.
@@ -251,11 +254,11 @@ class StoragePath(ABC):
                 except CheckpointError:
                     raise
                 except Exception as error:
-                    if reading and isinstance(error, FileNotFoundError):
+                    if idempotent and isinstance(error, FileNotFoundError):
                         if safe_cause(error):
                             raise
                         raise FileNotFoundError(str(self)) from None
-                    if not (retry and self._is_transient(error, tries, reading)):
+                    if not (retry and self._is_transient(error, tries, idempotent)):
                         raise self._failure(verb, error) from safe_cause(error)
                     # The last try comes just before this thread's owner would call it a stall.
                     first_failure = min(first_failure, now())
@@ -279,7 +282,7 @@ class StoragePath(ABC):
         return StorageError(f"Cannot {verb} {self}: {type(error).__name__}: {error}")
 
     @abstractmethod
-    def _is_transient(self, error: Exception, tries: int, reading: bool) -> bool:
+    def _is_transient(self, error: Exception, tries: int, idempotent: bool) -> bool:
         """Whether another try is both safe and worth making."""
 
     @abstractmethod

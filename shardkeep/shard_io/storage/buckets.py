@@ -92,7 +92,7 @@ class BucketPath(RemotePath):
         return FOLDER
 
     def read(self, size: int, offset: int = 0) -> bytes:
-        return self.call("read", lambda: self._read(size, offset), reading=True)
+        return self.call("read", lambda: self._read(size, offset), idempotent=True)
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
         data = self._read(len(buffer), offset)

@@ -49,12 +49,12 @@ def close_descriptor(descriptor: int) -> None:
 
 
 class LocalPath(StoragePath):
-    is_local = True
+    is_on_disk = True
 
-    def _is_transient(self, error: Exception, tries: int, reading: bool) -> bool:
+    def _is_transient(self, error: Exception, tries: int, idempotent: bool) -> bool:
         # After a failed write or fsync the kernel may have dropped the pages and will report
-        # success the next time, so only reads are tried again.
-        return reading and tries < 4 and getattr(error, "errno", None) in _TRANSIENT
+        # success the next time, so those are never tried again.
+        return idempotent and tries < 4 and getattr(error, "errno", None) in _TRANSIENT
 
     def _list(self) -> dict[str, FileInfo]:
         entries = {}
@@ -172,7 +172,7 @@ class LocalPath(StoragePath):
 
         return self.call("look up", look_up)
 
-    def secure(self) -> None:
+    def sync_parents(self) -> None:
         def sync_parents() -> None:
             for folder in pathlib.Path(os.path.realpath(self.path)).parents:
                 _sync_folder(str(folder))

@@ -39,7 +39,7 @@ _ADDRESSES = ("endpoint_url", "endpoint_override", "account_name", "host")
 
 
 class RemotePath(StoragePath):
-    is_local = False
+    is_on_disk = False
     fs: Any
 
     @property
@@ -52,7 +52,7 @@ class RemotePath(StoragePath):
         options = vars(self.fs) | self.fs.storage_options
         return options | (options.get("client_kwargs") or {})
 
-    def _is_transient(self, error: Exception, tries: int, reading: bool) -> bool:
+    def _is_transient(self, error: Exception, tries: int, idempotent: bool) -> bool:
         # Clients share no class for a transient error. So the store's answer decides, and if there
         # was none, any error is retried that is not known to last.
         if status := status_of(error):

@@ -70,7 +70,7 @@ class Reuse:
         for position, bundle in enumerate(bundles):
             first, folder = bundle.contents[0], bundle.files[0].location.parent
             # An object store copies a file, and the earlier copies may be intact.
-            shared = linked_in.get(first, []) if folder.is_local and first in self._reused else []
+            shared = linked_in.get(first, []) if folder.is_on_disk and first in self._reused else []
             names = [*shared[-_MOST_NAMES:], folder.name]
             # New bundles start at different counts, so that each save checks only a few.
             left = earlier.get(first, CHECK_EVERY - position % CHECK_EVERY) - 1

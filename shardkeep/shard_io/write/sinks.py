@@ -106,10 +106,10 @@ class ObjectSink(Sink):
         return [min(chunk_size, region_size - at) for at in range(0, region_size, chunk_size)]
 
     def write(self, file: File, offset: int, data: memoryview) -> None:
-        file.location.write_unread(data)
+        file.location.write_nonatomic(data)
 
     def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
-        self.add(len(index)).location.write_unread(index)
+        self.add(len(index)).location.write_nonatomic(index)
 
     def discard(self) -> None:
         """No upload stays open, so there is nothing to drop."""
@@ -119,4 +119,4 @@ class ObjectSink(Sink):
 
 
 def sink_for(folder: StoragePath, rank: int) -> Sink:
-    return FileSink(folder, rank) if folder.is_local else ObjectSink(folder, rank)
+    return FileSink(folder, rank) if folder.is_on_disk else ObjectSink(folder, rank)
