@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 
 import fsspec
@@ -17,6 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import shardkeep
 from shardkeep import CorruptCheckpointError, UsageError
+from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same, bits, flip, tensors, values
 
 
@@ -181,6 +183,19 @@ shardkeep.export({"w": torch.ones(1).expand(30 << 20)}, sys.argv[1], progress=ki
     process = subprocess.run([sys.executable, "-c", script, tmp_path / "out.pt"])
     assert process.returncode == -signal.SIGKILL
     assert_same(torch.load(tmp_path / "out.pt"), older)
+
+
+def test_ctrl_c_while_the_file_is_being_created_leaves_no_file(tmp_path, monkeypatch):
+    def create(location, size, real=LocalPath._open_atomic):
+        writer = real(location, size)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+        return writer
+
+    monkeypatch.setattr(LocalPath, "_open_atomic", create)
+    with pytest.raises(KeyboardInterrupt):
+        shardkeep.export({"w": torch.ones(1)}, tmp_path / "a.pt")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("option", ["progress", "rename", "dtype"])

@@ -59,7 +59,7 @@ class AtomicWriter(ABC):
 
     @abstractmethod
     def write_at(self, data: Bytes, offset: int) -> None:
-        """Write all of `data`. Unless the path is local, offsets must follow one another."""
+        """Write all of `data`. Except on a disk, offsets must follow one another."""
 
     @abstractmethod
     def publish(self) -> None:
@@ -168,7 +168,14 @@ class StoragePath(ABC):
 
     def open_atomic(self, size: int) -> AtomicWriter:
         """Begin a file and its folders. `size` limits it on a store, and is a hint on a disk."""
-        return self.call("create", lambda: self._open_atomic(size))
+        opened: list[AtomicWriter] = []
+        try:
+            self.call("create", lambda: opened.append(self._open_atomic(size)))
+        except BaseException:  # Ctrl-C ends the wait, but the call may still have made the file.
+            for writer in opened:
+                writer.discard()
+            raise
+        return opened[0]
 
     def duplicate(self, to: StoragePath) -> None:
         """Give this file a second name, without moving its bytes where the storage can."""
