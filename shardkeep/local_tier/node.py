@@ -50,8 +50,13 @@ def machine() -> str:
     return socket.gethostname()
 
 
+def _resolved(location: StoragePath) -> str:
+    """`realpath`, under the deadline, since it hangs on a mount whose server is down."""
+    return location.call("resolve", lambda: os.path.realpath(location.path))
+
+
 def digest_of(root: StoragePath) -> str:
-    where = os.path.realpath(root.path) if root.is_on_disk else f"{root.service}/{root.path}"
+    where = _resolved(root) if root.is_on_disk else f"{root.service}/{root.path}"
     return xxhash.xxh3_64_hexdigest(os.fsencode(where))
 
 
@@ -66,8 +71,7 @@ class Node:
         if not hasattr(os, "getuid"):
             raise UsageError("`local` needs Linux or macOS. Leave it out.")
         self.local = locate(local, deadline=root.deadline)
-        is_on_disk = root.is_on_disk and pathlib.Path(os.path.realpath(self.local.path))
-        if is_on_disk and is_on_disk.is_relative_to(os.path.realpath(root.path)):
+        if root.is_on_disk and pathlib.Path(_resolved(self.local)).is_relative_to(_resolved(root)):
             raise UsageError(
                 f"`local` ({self.local}) lies in the root, which all nodes share. Choose a "
                 "directory on each node's own disk or tmpfs."

@@ -186,3 +186,18 @@ def test_a_superseded_job_does_not_promise_that_a_resume_takes_its_step(site, ca
 
     assert isinstance(site.job("a", old)[0], shardkeep.SupersededError)
     assert not site.files("a") and "unless the later job has saved" in caplog.text
+
+
+def test_opening_on_a_mount_whose_server_is_down_ends_at_the_timeout(tmp_path, monkeypatch):
+    def lstat(path, *rest, real=os.lstat, **options):
+        if str(path) == str(tmp_path / "dead"):
+            assert server_is_back.wait(30)
+        return real(path, *rest, **options)
+
+    server_is_back = threading.Event()
+    monkeypatch.setattr(os, "lstat", lstat)
+    try:
+        with pytest.raises(shardkeep.StorageError, match="No progress"):
+            shardkeep.Checkpointer(tmp_path / "dead", local=tmp_path / "local", timeout=0.3)
+    finally:
+        server_is_back.set()
