@@ -7,6 +7,7 @@ import logging
 import re
 import sys
 import traceback
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -38,7 +39,13 @@ def escaped(text: str, *, keep: str = "") -> str:
     """Spell out control characters, so that text from a file cannot control a terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+    return "".join(c if c in keep or _is_text(c) else ascii(c)[1:-1] for c in text)
+
+
+def _is_text(character: str) -> bool:
+    """`isprintable` leaves out the spaces and joiners of some scripts."""
+    is_space = unicodedata.category(character) == "Zs"
+    return character.isprintable() or is_space or character in "\u200c\u200d"
 
 
 def safe_message(text: str) -> str:

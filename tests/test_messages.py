@@ -148,6 +148,11 @@ CLEARS_SCREEN = "a\x1b[2J\x9b\r\u202e"
 SPELLED_OUT = r"a\x1b[2J\x9b\r\u202e"
 
 
+def test_the_spaces_and_joiners_of_other_scripts_stay_as_they_are(tmp_path):
+    name = "a\u3000b\xa0c\u200cd"
+    assert name in traceback_of(shardkeep.load, tmp_path / name)
+
+
 def test_a_stored_key_cannot_control_the_terminal(tmp_path, caplog):
     shardkeep.save({CLEARS_SCREEN: torch.ones(1), "b.\nerror: forged": 1}, tmp_path / "root")
     header = json.dumps({CLEARS_SCREEN: {"dtype": "U8", "shape": [2], "data_offsets": [0, 1]}})
