@@ -21,13 +21,15 @@ from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import Checkpoint, Step
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.retention_policy import RetentionPolicy
-from shardkeep.errors import CheckpointError, UsageError, log
+from shardkeep.errors import CheckpointError, SupersededError, UsageError, log
 from shardkeep.open_root import OpenRoot, SaveOptions, open_root
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.restore import RestoreOptions, restore
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
 _open: set[Checkpointer] = set()
+_replaced: set[Checkpointer] = set()
+"""The open ones whose root this process has opened again, as a function that is run twice does."""
 
 
 class Checkpointer:
@@ -105,6 +107,7 @@ class Checkpointer:
         self._call_lock = threading.Lock()
         self._exception_mark = f"_shardkeep_{secrets.token_hex(8)}"
         self._disregard_exception()
+        _replaced.update(it for it in _open if it._session.root.url == self._session.root.url)
         _open.add(self)
 
     def save(
@@ -236,6 +239,7 @@ class Checkpointer:
         with self._call():
             self._join_and_flush()  # If this is interrupted, the save goes on, and the exit waits.
             _open.discard(self)
+            _replaced.discard(self)
             with self._resources:
                 try:
                     self._queue.wait_and_report(is_last=True)
@@ -331,11 +335,13 @@ def _finish_saves() -> None:
 
 def _close_all() -> None:
     for checkpointer in list(_open):
+        is_replaced = checkpointer in _replaced
         try:
             checkpointer.close()
         except CheckpointError as error:
             log.error("The last save to %s failed: %s", checkpointer._session.root, error)
-            _set_exit_status(1)
+            if not (is_replaced and isinstance(error, SupersededError)):
+                _set_exit_status(1)
 
 
 def _set_exit_status(status: int) -> None:

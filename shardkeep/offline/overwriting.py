@@ -52,7 +52,8 @@ def require_ours(files: Sequence[StoragePath]) -> None:
         is_index = file.name.endswith(hub_layout.INDEX_SUFFIX)
         if not (is_index or safetensors_writer.has_written(file)):
             raise _refusal(
-                f"{file.parent} holds a model that Shardkeep did not write, in {file.name}"
+                f"{file.parent} holds a model in {file.name} that Shardkeep did not write, or that "
+                "is a torch file and so does not say who wrote it"
             )
 
 

@@ -72,6 +72,18 @@ def test_the_failure_of_a_last_save_is_reported_without_close(tmp_path):
     assert (tmp_path / "log").read_text() == "never flushed by the script"
 
 
+def test_a_script_that_opens_its_root_twice_and_closes_neither_succeeds(tmp_path):
+    script = """
+        for first in (1, 3):
+            job = shardkeep.Checkpointer(f"{root}/run", local=f"{root}/local")
+            job.resume(faults.blank())
+            for step in (first, first + 1):
+                job.save(step, faults.state_of(step), durable=False).result()
+    """
+    assert run_script(script, tmp_path).returncode == 0
+    assert steps_in(tmp_path / "run")[-1] == 4
+
+
 def test_ctrl_c_during_close_still_commits(tmp_path):
     script = """
         import os, signal
