@@ -60,7 +60,10 @@ def test_2000_saves_leak_nothing_and_the_last_costs_what_the_first_did(ranks, tm
                 marks.append(measure(steps.stop))
         return marks
 
-    for (early, early_calls), (late, late_calls) in ranks.run(2, job):
+    by_rank = ranks.run(2, job)
+    # The rank that wins the race also looks at the parent's mode, so only the sum is fixed.
+    assert sum(late.pop("stat") - early.pop("stat") for (_, early), (_, late) in by_rank) == 0
+    for (early, early_calls), (late, late_calls) in by_rank:
         assert late_calls == early_calls
         assert all(late[name] <= early[name] for name in ("threads", "descriptors", "keys"))
         assert late["blocks"] - early["blocks"] < 950  # Less than one for every two saves.
