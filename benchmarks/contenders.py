@@ -122,6 +122,8 @@ class TunedDCP(DCP):
                 use_non_blocking_copy=False,
             )
         )
+        if torch.__version__ < "2.13":  # 2.11 closes it in each save, and the next one fails.
+            self.stager._state_dict_stager.close = lambda: None
         self.planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
 
     def writer(self, where):

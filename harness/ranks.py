@@ -45,7 +45,7 @@ def _serve(pipe, rank, size, port, environment):
     if gpu.KIND:
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if gpu.KIND == "real" else "gloo",
+        gpu.backend(size),
         init_method=f"tcp://127.0.0.1:{port}",
         rank=rank,
         world_size=size,
@@ -68,7 +68,6 @@ class Group:
     """`size` ranks. Rank 0 hosts the Store. Use a group of your own if a rank is to die."""
 
     def __init__(self, size):
-        gpu.need_devices(size)
         port = loopback.free_port()
         self.pipes, self.processes = [], []
         for rank in range(size):

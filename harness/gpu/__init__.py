@@ -30,8 +30,15 @@ def by_default(wanted=True):
         yield
 
 
+def backend(ranks):
+    """NCCL takes one rank for each GPU. Ranks that share one use gloo."""
+    import torch
+
+    has_enough = KIND == "real" and ranks <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if has_enough else "gloo"
+
+
 def need_devices(count):
-    """NCCL takes one rank for each GPU."""
     import torch
 
     if KIND == "real" and count > torch.cuda.device_count():

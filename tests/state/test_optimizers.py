@@ -42,7 +42,8 @@ def mlp(seed=0):
 def train(model, *optimizers, steps=range(2)):
     for step in steps:
         dtype = next(model.parameters()).dtype
-        x = torch.randn(4, 3, generator=torch.Generator().manual_seed(step)).to(dtype)
+        drawn = torch.randn(4, 3, generator=torch.Generator().manual_seed(step), device="cpu")
+        x = drawn.to(gpu.DEVICE, dtype)
         model.zero_grad()
         model(x).abs().sum().backward()
         for optimizer in optimizers:
@@ -63,6 +64,8 @@ def moments(state):
 def test_every_optimizer_resumes_and_exports_exactly(name, switches, tmp_path):
     if gpu.IS_SIMULATED and name == "SparseAdam":
         pytest.skip("the simulated GPU has no sparse tensors")
+    if gpu.KIND == "real" and name == "Adagrad" and switches.get("fused"):
+        pytest.skip("not every torch has a fused Adagrad for CUDA")
 
     def make(seed):
         torch.manual_seed(seed)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import shardkeep
+from harness import gpu
 from shardkeep import CheckpointWarning, StateMismatchError, UnsupportedStateError
 from shardkeep.common.schema import ITEM_SIZES
 from tests.support.same import assert_same, bits
@@ -30,7 +31,8 @@ def noise(dtype, seed):
     """Any bits at all, so NaNs with payloads too."""
     generator = torch.Generator().manual_seed(seed)
     size, most = (4, 6 * dtype.itemsize), 2 if dtype is torch.bool else 256
-    return torch.randint(most, size, dtype=torch.uint8, generator=generator).view(dtype)
+    drawn = torch.randint(most, size, dtype=torch.uint8, generator=generator, device="cpu")
+    return drawn.to(gpu.DEVICE).view(dtype)
 
 
 @pytest.mark.parametrize("name", [name for name in ITEM_SIZES if hasattr(torch, name)])

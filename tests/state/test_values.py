@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
 import shardkeep
+from harness import gpu
 from shardkeep import CheckpointWarning, CorruptCheckpointError, UnsupportedStateError
 from shardkeep.common.records import pack
 from shardkeep.state.values import decoding
@@ -317,7 +318,8 @@ def test_values_that_are_one_object_here_but_were_two_are_not_mixed_up(tmp_path)
 def test_generators_are_restored_in_place_wherever_they_are(tmp_path):
     def make(seed):
         numpy = np.random.default_rng(seed), np.random.RandomState(seed)
-        return torch.Generator().manual_seed(seed), random.Random(seed), *numpy
+        device = "cuda" if gpu.KIND == "real" else "cpu"
+        return torch.Generator(device).manual_seed(seed), random.Random(seed), *numpy
 
     def draw(generators):
         first, *others = generators
