@@ -34,6 +34,8 @@ class Handler:
     load_state_dict: Callable[[Any, Any], object] | None = None
     before_restore: Callable[[Any], object] | None = None
     """Called when a restore begins, even if there is no checkpoint to restore."""
+    settings: tuple[str, ...] = ()
+    """Keys of the state dict that a restore cannot change. Another saved value is a mismatch."""
     is_per_rank: bool = False
     """Whether the object is saved as if it were wrapped in `PerRank`."""
     rejects_frozen_entries: bool = False
@@ -66,9 +68,9 @@ def _for_type(kind: type) -> Handler:
         package = str(base.__module__).partition(".")[0]
         if package in _plugins():
             importlib.import_module(f"{_PLUGIN_PACKAGE}.{package}")
-            for name in (base.__name__, None):
-                if (package, name) in _registered:
-                    return _registered[package, name]
+        for name in (base.__name__, None):
+            if (package, name) in _registered:
+                return _registered[package, name]
     return DEFAULT
 
 

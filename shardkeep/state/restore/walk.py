@@ -26,6 +26,7 @@ from shardkeep.common.schema import (
     join_path,
 )
 from shardkeep.common.torch_private import EXTRA_STATE, loads_as_stock
+from shardkeep.state import handlers
 from shardkeep.state.capture import Captured
 from shardkeep.state.custom_loading import is_below
 from shardkeep.state.live import (
@@ -241,11 +242,27 @@ class Matcher:
         state = self._rebuild(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
         if len(self._mismatches.mismatched) > before and state is live.inner.value:
             return live.value
+        if not self._has_same_settings(live, state, self._tree.path(index)):
+            return live.value
         load = live.load
         if self._tensors.fresh_parameters > fresh_parameters:
             load = functools.partial(_load_keeping_parameters, live)
         self._changes.load(live, state, self._tree.path(index), self._guarded(load, first_exposed))
         return live.value
+
+    def _has_same_settings(self, live: ObjectNode, state: Any, path: str) -> bool:
+        """Record a mismatch for each of `Handler.settings` that differs in the saved state."""
+        is_same = True
+        for key in handlers.of(live.value).settings:
+            own = live.inner.value[key]
+            if not (isinstance(state, dict) and key in state):
+                here = f"is a {type(live.value).__name__}"
+                self._mismatches.mismatched[path] = f"has no {key}", here
+                return False
+            if state[key] != own:
+                self._mismatches.mismatched[f"{path}/{key}"] = f"is {state[key]!r}", f"is {own!r}"
+                is_same = False
+        return is_same
 
     def _module(self, live: ObjectNode, index: int, scope: Scope) -> None:
         """Build the state dict that the module will be given, as its `ModulePlan` says."""
