@@ -21,6 +21,7 @@ from shardkeep.errors import (
 
 if TYPE_CHECKING:
     from shardkeep.checkpointer import Checkpointer
+    from shardkeep.data.loader import ElasticDataLoader
     from shardkeep.offline.copying import copy
     from shardkeep.offline.exporting import export
     from shardkeep.offline.loading import checkpoints, load, verify
@@ -36,6 +37,7 @@ __all__ = [
     "CheckpointWarning",
     "Checkpointer",
     "CorruptCheckpointError",
+    "ElasticDataLoader",
     "NewerFormatError",
     "OutcomeUnknownError",
     "PerRank",
@@ -63,6 +65,7 @@ __all__ = [
 # Most of these import torch, which the command line seldom needs, so they load on first use.
 _HOMES = {
     "Checkpointer": "checkpointer",
+    "ElasticDataLoader": "data.loader",
     **dict.fromkeys(["restore", "save"], "one_shot"),
     **dict.fromkeys(["checkpoints", "load", "verify"], "offline.loading"),
     "copy": "offline.copying",

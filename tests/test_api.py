@@ -34,6 +34,9 @@ SIGNATURES = {
     "follow": f"(root, *, timeout=None, {PATHS})",
     "copy": "(source, root, *, step=None, storage_options=None, root_storage_options=None, "
     "filesystem=None, progress=None)",
+    "ElasticDataLoader": "(dataset, *, global_batch_size, shuffle=False, seed=0, "
+    "process_group=None, **loader_options)",
+    "ElasticDataLoader.set_epoch": "(self, epoch)",
     "PerRank": "(x)",
     "RNG": "()",
     "Sharded": "(local, shape, offset)",

@@ -1,0 +1,1 @@
+"""`ElasticDataLoader`, whose position does not depend on the world size."""
