@@ -44,7 +44,7 @@ SIGNATURES = {
     "Trainable": "(model)",
 }
 LAUNCHERS = {
-    ("preemption", "Preemption"): "checkpointer every_minutes signals",
+    ("preemption", "Preemption"): "checkpointer every_minutes every_steps signals",
     ("preemption", "Preemption.check"): "self step state save metrics metadata durable",
     ("preemption", "Preemption.close"): "self",
     ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged max_failures",

@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common.arguments import checked_count, checked_step
 from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.launch import _core
@@ -45,6 +46,7 @@ class Preemption:
     Args:
         checkpointer: What `check` saves with. Its ranks and its timeout are this one's too.
         every_minutes: Also save, and go on, this long after `check` last saved, by rank 0's clock.
+        every_steps: Also save, and go on, at each step that is a multiple of this.
         signals: The signals that announce a preemption. Handlers that were already installed
             still run, and `close` puts them back.
 
@@ -65,12 +67,16 @@ class Preemption:
         checkpointer: Checkpointer,
         *,
         every_minutes: float | None = None,
+        every_steps: int | None = None,
         signals: Iterable[int] = _SIGNALS,
     ) -> None:
         minutes = math.inf if every_minutes is None else every_minutes
         if not (isinstance(minutes, int | float) and minutes > 0):
             raise UsageError(f"`every_minutes` must be a number above 0, or None, not {minutes!r}.")
+        if every_steps is not None and not checked_count("every_steps", every_steps, ", or None"):
+            raise UsageError("`every_steps` must be above 0, or None.")
         self._checkpointer = checkpointer
+        self._every_steps = every_steps
         self._period = minutes * 60
         self._pid = os.getpid()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # Safe in a signal handler.
@@ -115,8 +121,8 @@ class Preemption:
         Args:
             step, state, metrics, metadata: As for `Checkpointer.save`.
             save: Save at this step in any case. Every rank passes the same.
-            durable: As for `Checkpointer.save`. A signal's save, and one that `every_minutes`
-                calls for, is durable in any case, and a fast save does not put that one off.
+            durable: As for `Checkpointer.save`. A signal's save, and one that `every_minutes` or
+                `every_steps` calls for, is durable in any case, and a fast save puts none off.
 
         Returns:
             The future of the save, or None if none was made.
@@ -126,6 +132,8 @@ class Preemption:
                 signal's number.
             CheckpointError: Any that `Checkpointer.save` raises.
         """
+        if self._every_steps and checked_step(step) % self._every_steps == 0:
+            save = durable = True
         with self._changed:
             if self._closed:
                 raise UsageError("This Preemption is closed. Open another.")

@@ -82,6 +82,28 @@ def test_the_clock_makes_ranks_of_uneven_pace_save_the_same_steps(ranks, tmp_pat
     assert [c.step for c in shardkeep.checkpoints(tmp_path)] == first
 
 
+def test_every_steps_saves_its_multiples_to_the_root_between_fast_saves(ranks, tmp_path):
+    def job(rank):
+        with (
+            Checkpointer(tmp_path / "run", local=tmp_path / f"node-{rank}") as keeper,
+            Preemption(keeper, every_steps=3) as preemption,
+        ):
+            saved = []
+            for step in range(2, 11):  # As after a resume, the first step is not 1.
+                if preemption.check(step, {"step": step}, save=step in (5, 6, 10), durable=False):
+                    saved.append(step)
+                keeper.wait()
+            return saved, [c.step for c in shardkeep.checkpoints(tmp_path / "run")]
+
+    assert ranks.run(2, job) == [([3, 5, 6, 9, 10], [3, 6, 9])] * 2
+
+
+@pytest.mark.parametrize("every_steps", [0, -1, 2.5, True])
+def test_every_steps_is_a_whole_number_above_0(tmp_path, every_steps):
+    with Checkpointer(tmp_path) as keeper, pytest.raises(shardkeep.UsageError, match="every_steps"):
+        Preemption(keeper, every_steps=every_steps)
+
+
 def test_a_notice_after_one_rank_has_finished_lets_the_others_finish(ranks, tmp_path):
     def job(rank):
         with Checkpointer(tmp_path / "run") as keeper, Preemption(keeper) as preemption:
