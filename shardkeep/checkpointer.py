@@ -52,6 +52,8 @@ class Checkpointer:
         local: A directory on each node's own disk or tmpfs. Every save goes there first, with a
             copy on another node, and only durable ones must go on to the root. It cannot be
             combined with `reuse_unchanged`.
+        check_finite: Mark a save as diverged if a parameter or an optimizer's state has turned NaN.
+            It then takes no healthy checkpoint's place, and `resume` passes over it.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
@@ -75,6 +77,7 @@ class Checkpointer:
         max_failures: int = 0,
         reuse_unchanged: bool = False,
         local: PathLike | None = None,
+        check_finite: bool = True,
         storage_options: dict[str, Any] | None = None,
         filesystem: Any = None,
         process_group: Any = None,
@@ -86,6 +89,7 @@ class Checkpointer:
             max_failures=arguments.checked_count("max_failures", max_failures),
             reuse_unchanged=reuse_unchanged,
             local=local,
+            check_finite=arguments.checked_flag("check_finite", check_finite),
         )
         deadline = Deadline(arguments.checked_timeout(timeout))
         with signals.deferred():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,7 @@ def save(
     *,
     step: int = 0,
     metadata: dict[str, Any] | None = None,
+    check_finite: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
@@ -37,12 +39,14 @@ def save(
 ) -> Checkpoint:
     """Save to a fixed path such as `best`, and wait. Every rank calls it.
 
-    What an earlier `save` put there is removed once the new checkpoint has committed.
+    What an earlier `save` put there is removed once the new checkpoint has committed, unless the
+    new one has diverged.
 
     Args:
         state, step, metadata: As for `Checkpointer.save`.
         path: A directory or an fsspec URL that every rank can reach.
-        timeout, storage_options, filesystem, process_group, collective: As for `Checkpointer`.
+        check_finite, timeout, storage_options, filesystem, process_group, collective: As for
+            `Checkpointer`.
 
     Returns:
         The checkpoint, which has committed.
@@ -54,7 +58,10 @@ def save(
     deadline = Deadline(arguments.checked_timeout(timeout))
     with signals.deferred():
         root = locate(path, storage_options, filesystem, deadline)
-        opened = open_root(root, _ONE_SHOT, process_group, collective)
+        options = dataclasses.replace(
+            _ONE_SHOT, check_finite=arguments.checked_flag("check_finite", check_finite)
+        )
+        opened = open_root(root, options, process_group, collective)
         with Checkpointer._from_open_root(opened) as checkpointer:
             future = checkpointer.save(step, state, metadata=metadata)
         return future.result()

@@ -35,6 +35,7 @@ class SaveOptions:
     max_failures: int = 0
     reuse_unchanged: bool = False
     local: PathLike | None = None
+    check_finite: bool = True
     one_shot: bool = False
 
     def __post_init__(self) -> None:
@@ -61,6 +62,7 @@ class _SharedOptions(NamedTuple):
 
     max_failures: int
     has_local: bool
+    check_finite: bool
 
 
 _OPEN = Round[_SharedOptions, None]("open")
@@ -82,7 +84,7 @@ def open_root(
             resources.callback(coordinator.retention.close)
         session = Session(saves_root, channel, coordinator)
 
-        preparer = SavePreparer(session)
+        preparer = SavePreparer(session, check_finite=options.check_finite)
         resources.callback(preparer.forget_plan)
         cap = options.staging_bytes and int(options.staging_bytes)
         pool = StagingPool(cap, channel.ranks_on_host)
@@ -113,7 +115,10 @@ def _start_coordinator(
     """Check that the ranks' options agree. Rank 0 then reads the root, and gets the coordinator."""
     coordinator, has_local = None, options.local is not None
     with channel.round(_OPEN) as opening:
-        if reports := opening.gather(_SharedOptions(options.max_failures, has_local)):
+        own = _SharedOptions(options.max_failures, has_local, options.check_finite)
+        if reports := opening.gather(own):
+            if any(it.check_finite != options.check_finite for it in reports):
+                raise UsageError("Every rank must pass the same `check_finite`.")
             if any(it.max_failures != options.max_failures for it in reports):
                 raise UsageError("Every rank must pass the same `max_failures`.")
             if any(it.has_local != has_local for it in reports):
@@ -124,5 +129,6 @@ def _start_coordinator(
                 options.retention,
                 one_shot=options.one_shot,
                 prepares_in_pause=options.one_shot or is_quick,
+                check_finite=options.check_finite,
             )
     return coordinator

@@ -16,12 +16,13 @@ RANKS = "process_group=None, collective=True"
 SIGNATURES = {
     "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, "
     f"staging_bytes=None, timeout=300.0, max_failures=0, reuse_unchanged=False, local=None, "
-    f"{PATHS}, {RANKS})",
+    f"check_finite=True, {PATHS}, {RANKS})",
     "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None, durable=True)",
     "Checkpointer.resume": "(self, state, *, step=None, strict=True, rename=None)",
     "Checkpointer.wait": "(self)",
     "Checkpointer.close": "(self)",
-    "save": f"(state, path, *, step=0, metadata=None, timeout=300.0, {PATHS}, {RANKS})",
+    "save": f"(state, path, *, step=0, metadata=None, check_finite=True, timeout=300.0, "
+    f"{PATHS}, {RANKS})",
     "restore": f"(source, state, *, step=None, strict=True, only=None, rename=None, "
     f"timeout=300.0, {PATHS}, {RANKS})",
     "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
@@ -115,7 +116,7 @@ def test_a_checkpoint_keeps_its_fields():
     names = " ".join(field.name for field in dataclasses.fields(shardkeep.Checkpoint))
     assert names == (
         "step path metrics metadata world_size nbytes created missing unexpected mismatched parent "
-        "pinned timings"
+        "pinned timings marks"
     )
 
 

@@ -237,6 +237,8 @@ def decode_commit(data: bytes, where: str) -> Commit:
             abandoned_ranges=None if f.get("gaps") is None else _abandoned_ranges(f["gaps"]),
             rules=None if f.get("rules") is None else _retention_policy(f["rules"]),
             damaged=_names(f.get("damaged", ())),
+            non_finite=None if f.get("non_finite") is None else _names(f["non_finite"]),
+            diverged=_names(f.get("diverged", ())),
         )
 
     return _decode_record("commit", data, where, build)

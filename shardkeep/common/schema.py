@@ -277,6 +277,15 @@ class Commit:
     """The attempts that its lineage skips. This and `rules` are None in format 1."""
     rules: RecordedPolicy | None = None
     damaged: tuple[str, ...] = ()
+    non_finite: tuple[str, ...] | None = None
+    """The paths that were not finite in the last healthy checkpoint. None if nobody has looked."""
+    diverged: tuple[str, ...] = ()
+    """The paths that have turned non-finite since. It is empty in a healthy checkpoint."""
+
+
+BEST, PINNED, ABANDONED, DAMAGED, DIVERGED = "best", "pinned", "abandoned", "damaged", "diverged"
+MARKS = (BEST, PINNED, ABANDONED, DAMAGED, DIVERGED)
+"""What `Checkpoint.marks` may hold, in the order in which `ls` shows them."""
 
 
 @dataclass(frozen=True)
@@ -286,7 +295,8 @@ class Checkpoint:
     `missing`, `unexpected` and `mismatched` are filled only by a restore with `strict=False`:
     the paths that the checkpoint lacks, that the state lacks, and that did not fit.
     `parent` is the directory name of the checkpoint that this one continues, if there is one.
-    `pinned` says whether it had a pin when it was looked up. `timings` is filled by a save or a
+    `marks` has those of "best", "pinned", "abandoned", "damaged" and "diverged" that held when it
+    was looked up, and `pinned` says whether it has that mark. `timings` is filled by a save or a
     restore: this rank's seconds for each phase, and the number of the slowest rank.
 
     It is a `PathLike` for its `path`, so it can be passed wherever a source is taken.
@@ -305,6 +315,7 @@ class Checkpoint:
     parent: str | None = field(default=None, compare=False)
     pinned: bool = field(default=False, compare=False)
     timings: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
+    marks: frozenset[str] = field(default=frozenset(), compare=False)
 
     def __fspath__(self) -> str:
         return self.path

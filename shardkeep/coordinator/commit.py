@@ -40,6 +40,8 @@ class WriteResult(NamedTuple):
     stats: RankStats
     damaged: Sequence[str] = ()
     """The checkpoints whose files this rank meant to link, and found damaged."""
+    non_finite: bytes = b""
+    """The entries in which this rank has found NaNs, as `divergence.mask_of` gives them."""
 
 
 class Participant(Protocol):
@@ -98,8 +100,7 @@ class TwoPhaseCommit:
                 # Phase 2: the coordinator publishes the commit record.
                 if proposal:
                     record = self._commit(proposal, votes)
-                    stats = [it.stats for it in votes]
-                    voting.broadcast(CommitSummary.of(self._folder, record, stats))
+                    voting.broadcast(self._summarize(record, votes))
         except CheckpointError as error:
             action = after_failure(
                 error, is_abortable=self._is_abortable, answered=voting.was_answered
@@ -113,7 +114,7 @@ class TwoPhaseCommit:
             if proposal:
                 self._abort(CheckpointError(repr(interrupt)))
             raise
-        checkpoint = voting.answer.to_checkpoint(self._folder, self._timer, voted_at)
+        checkpoint = voting.answer.announce(self._folder, self._timer, voted_at)
         retention = functools.partial(self._start_retention, record, prunes) if record else None
         return SaveResult(checkpoint, after_commit=retention)
 
@@ -122,6 +123,7 @@ class TwoPhaseCommit:
         coordinator, root = self._session.require_coordinator(), self._root
         shards = self._tally(votes)
         with self._timer.phase("record"):
+            proposal = proposal.judged(coordinator, [vote.non_finite for vote in votes])
             record, encoded = build_record(coordinator, proposal, shards)
             self._check_files_visible(record)
             if not coordinator.has_read_back:
@@ -165,6 +167,10 @@ class TwoPhaseCommit:
         session.stragglers.warn_of_new(self._attempt.step, stats, session.channel.name)
         by_rank = {rank: shard for vote in votes for rank, shard in vote.shards.items()}
         return [by_rank[rank] for rank in range(len(by_rank))]
+
+    def _summarize(self, record: Commit, votes: Sequence[WriteResult]) -> CommitSummary:
+        coordinator, stats = self._session.require_coordinator(), [vote.stats for vote in votes]
+        return CommitSummary.of(coordinator, self._folder, record, stats)
 
     def _start_retention(self, record: Commit, prunes: bool) -> None:
         coordinator = self._session.require_coordinator()

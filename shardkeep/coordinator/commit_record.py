@@ -5,14 +5,16 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
 
 from shardkeep.common import records, timings
-from shardkeep.common.schema import Checkpoint, Commit, Shard
+from shardkeep.common.background import warn_or_log
+from shardkeep.common.schema import DIVERGED, Checkpoint, Commit, Shard
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator.coordinator import Coordinator
+from shardkeep.coordinator.divergence import Health
 from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.errors import CorruptCheckpointError, UsageError
 from shardkeep.shard_io import catalog
@@ -35,13 +37,21 @@ class Proposal:
     metadata: dict[str, Any]
     policy: RetentionPolicy | None = None
     """That of the job which made the save, if that is not the job which commits it."""
+    health: Health | None = None
+    """None until the ranks' votes have been judged. A flush or a copy knows it from the start."""
+
+    def judged(self, coordinator: Coordinator, non_finite: Sequence[bytes]) -> Proposal:
+        """With its `health`, given what each rank's scan has found."""
+        if self.health is not None:
+            return self
+        return replace(self, health=coordinator.divergence.judge(non_finite, self.manifest))
 
 
 def build_record(
     coordinator: Coordinator, proposal: Proposal, shards: Sequence[Shard]
 ) -> tuple[Commit, bytes]:
     """The commit record, and its encoding, which is checked to decode again."""
-    lineage = coordinator.lineage
+    lineage, health = coordinator.lineage, proposal.health or Health()
     record = Commit(
         name=str(proposal.attempt),
         step=proposal.attempt.step,
@@ -57,6 +67,8 @@ def build_record(
         abandoned_ranges=lineage.abandoned_ranges,
         rules=(proposal.policy or coordinator.policy).recorded,
         damaged=lineage.damaged,
+        non_finite=health.non_finite,
+        diverged=health.diverged,
     )
     encoded = records.encode_commit(record)
     try:
@@ -81,9 +93,17 @@ class CommitSummary(NamedTuple):
     metrics: dict[str, Any]
     metadata_json: str
     slowest_rank: int
+    is_diverged: bool
+    warning: str | None
 
     @classmethod
-    def of(cls, folder: StoragePath, record: Commit, stats: Sequence[RankStats]) -> CommitSummary:
+    def of(
+        cls,
+        coordinator: Coordinator,
+        folder: StoragePath,
+        record: Commit,
+        stats: Sequence[RankStats],
+    ) -> CommitSummary:
         return cls(
             step=record.step,
             world_size=len(record.shards),
@@ -93,9 +113,14 @@ class CommitSummary(NamedTuple):
             metrics=record.metrics,
             metadata_json=json.dumps(record.metadata),
             slowest_rank=timings.slowest([it.seconds for it in stats]),
+            is_diverged=bool(record.diverged),
+            warning=coordinator.divergence.warning_for(record),
         )
 
-    def to_checkpoint(self, folder: StoragePath, timer: PhaseTimer, voted_at: float) -> Checkpoint:
+    def announce(self, folder: StoragePath, timer: PhaseTimer, voted_at: float) -> Checkpoint:
+        """On every rank, once the save has committed. It gives the `warning`."""
+        if self.warning:
+            warn_or_log(self.warning)
         seconds = {name: timer.seconds.get(name, 0.0) for name in _PHASES}
         seconds |= {it: timer.seconds[it] for it in _LOCAL_TIER_PHASES if it in timer.seconds}
         seconds |= {"commit": time.monotonic() - voted_at, "total": timer.elapsed()}
@@ -109,6 +134,7 @@ class CommitSummary(NamedTuple):
             created=datetime.fromtimestamp(self.created, timezone.utc),
             parent=self.parent,
             timings=seconds | {"slowest_rank": self.slowest_rank},
+            marks=frozenset([DIVERGED] if self.is_diverged else ()),
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardkeep.common.schema import Commit
 from shardkeep.coordinator.claim import WriterClaim
+from shardkeep.coordinator.divergence import DivergenceCheck
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.planner import Planner
 from shardkeep.coordinator.retention import RetentionManager
@@ -32,16 +33,24 @@ class Coordinator:
         one_shot: Whether the root is a path of `shardkeep.save`.
         prepares_in_pause: If True, a save prepares the root before it returns, so that
             `save` itself raises a refusal. If False, no pause waits for the storage.
+        check_finite: If False, no checkpoint counts as diverged.
     """
 
     def __init__(
-        self, root: StoragePath, policy: RetentionPolicy, *, one_shot: bool, prepares_in_pause: bool
+        self,
+        root: StoragePath,
+        policy: RetentionPolicy,
+        *,
+        one_shot: bool,
+        prepares_in_pause: bool,
+        check_finite: bool = True,
     ) -> None:
         catalog.check_is_folder(root)
         listing = RootListing.read(root)
         self.policy = policy
         self.claim = WriterClaim(root, listing, one_shot=one_shot)
         self.planner = Planner()
+        self.divergence = DivergenceCheck(is_on=check_finite)
         self.retention = RetentionManager(root, policy, self.claim)
         self.lineage = Lineage(run=str(self.claim.id))
         """Any thread may read it. It is only ever replaced, by `_update_lineage`."""
@@ -125,6 +134,7 @@ class Coordinator:
         if attempt is None or attempt.job != self.claim.id:
             self._is_root_checked = False
         self.warnings = []
+        self.divergence.continue_from(commit.non_finite)
         self._update_lineage(run=commit.run, parent=parent, resumed=commit, needs_branch_point=True)
         self.retention.note_resume(attempt)
 
@@ -163,6 +173,8 @@ class Coordinator:
         self._check_listing(root, listing)
         if listing.newest and not self.claim.one_shot:
             self._update_lineage(damaged=history.known_damage(root, listing.claims, listing.newest))
+        if listing.newest and self.claim.one_shot:  # The save replaces that one.
+            self.divergence.continue_from(listing.newest.non_finite)
         self._is_root_checked = True
         return listing.attempts
 

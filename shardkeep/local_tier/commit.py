@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import time
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from shardkeep.coordinator.comm import peer_links, shared_warnings
 from shardkeep.coordinator.comm.channel import OpenRound
 from shardkeep.coordinator.comm.messages import Answer, Report, Round
 from shardkeep.coordinator.commit_record import CommitSummary, build_record
+from shardkeep.coordinator.divergence import Health, mask_of
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import (
     CheckpointError,
@@ -68,12 +70,15 @@ class _WriteReport(NamedTuple):
 class _Vote(NamedTuple):
     shard: Shard
     stats: RankStats
+    non_finite: bytes
     problem: _Problem | None
 
 
 class _Decision(NamedTuple):
     summary: CommitSummary
     is_replicated: bool
+    health: Health | None
+    """Only the coordinator gets it, for the proposal of the save's flush."""
     record: bytes | None
     """Only node leaders get it, and only if every shard has its second copy."""
 
@@ -149,8 +154,9 @@ class FastCommitter:
                 self._node_leader.remove_failed(attempt)
             raise
         own = {self._session.channel.rank: written.shard}
-        checkpoint = decision.summary.to_checkpoint(folder, save.timer, voted_at)
-        return checkpoint, SaveOnNodes(attempt, folder, save.proposal, own, copies)
+        checkpoint = decision.summary.announce(folder, save.timer, voted_at)
+        proposal = save.proposal and dataclasses.replace(save.proposal, health=decision.health)
+        return checkpoint, SaveOnNodes(attempt, folder, proposal, own, copies)
 
     def _claim_nodes(self, attempt: Attempt) -> None:
         """At a job's first save, and its first after a resume: claim the root, then make room."""
@@ -216,7 +222,7 @@ class FastCommitter:
         with self._round(_WRITE) as writing:
             try:
                 sink = SpareSink(self._node, self._node.begin(save.attempt), rank)
-                shard = StagedShard(rank, sink, chunks, self._stager, save.timer)
+                shard = StagedShard(rank, sink, chunks, self._stager, save)
                 with contextlib.closing(shard):
                     shard.start()
                     if self._node_leader:
@@ -253,7 +259,9 @@ class FastCommitter:
                     copies |= self._replicator.run(folder, written)
                 except CheckpointError as error:
                     problem = self._describe(error)
-                if votes := voting.gather(_Vote(written.shard, stats, problem)):
+                if votes := voting.gather(
+                    _Vote(written.shard, stats, mask_of(written.non_finite), problem)
+                ):
                     if may_retry and self._is_worth_retrying(votes):
                         voting.broadcast(None)
                     else:
@@ -289,13 +297,15 @@ class FastCommitter:
             )
         stats = [vote.stats for vote in votes]
         session.stragglers.warn_of_new(step, stats, session.channel.name)
-        record, encoded = build_record(
-            session.require_coordinator(), save.proposal, [it.shard for it in votes]
-        )
-        plain = _Decision(CommitSummary.of(folder, record, stats), not error, None)
+        coordinator = session.require_coordinator()
+        proposal = save.proposal.judged(coordinator, [vote.non_finite for vote in votes])
+        record, encoded = build_record(coordinator, proposal, [it.shard for it in votes])
+        summary = CommitSummary.of(coordinator, folder, record, stats)
+        plain = _Decision(summary, not error, None, None)
         decisions, with_record = [plain] * len(votes), plain._replace(record=encoded)
         for ranks in () if error else self._topology.members:
             decisions[ranks[0]] = with_record
+        decisions[0] = decisions[0]._replace(health=proposal.health)
         return decisions
 
     def _store_record(self, attempt: Attempt, record: bytes | None) -> _Problem | None:

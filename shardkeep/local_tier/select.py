@@ -14,6 +14,7 @@ from typing import NamedTuple
 from shardkeep.common.schema import Commit, Shard, Step
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.commit_record import Proposal
+from shardkeep.coordinator.divergence import Health
 from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
@@ -74,7 +75,7 @@ class NodeCandidates:
         expected: Attempt | None,
         on_restored: Callable[[Attempt | None, SaveOnNodes | None], None],
     ) -> None:
-        self.path = session.root
+        self.path, self.coordinator = session.root, session.coordinator
         self._session, self._step, self._node, self._topology = session, step, node, topology
         self._expected, self._on_restored = expected, on_restored
         self._root = RootCandidates(session.channel, session.root, step, session.coordinator)
@@ -302,6 +303,7 @@ class NodeCandidates:
                 metrics=commit.metrics,
                 metadata=commit.metadata,
                 policy=RetentionPolicy(*commit.rules or ()),
+                health=Health.of(commit),
             )
         primary, backup = (self._shards_to_flush(commit, on_nodes, copy) for copy in (0, 1))
         return SaveOnNodes(attempt, source.folder, proposal, primary, backup, is_adopted=True)

@@ -12,6 +12,7 @@ from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
 from shardkeep.coordinator.commit_record import Proposal
 from shardkeep.coordinator.coordinator import Coordinator
+from shardkeep.coordinator.divergence import Health
 from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
@@ -103,7 +104,13 @@ def _copy(choice: Choice, root: StoragePath, progress: ProgressCallback | None) 
     coordinator.prepare_root(root, attempt, makes_room=False)
     lineage = coordinator.lineage
     proposal = Proposal(
-        attempt, lineage.run, lineage.parent, manifest, original.metrics, original.metadata
+        attempt,
+        lineage.run,
+        lineage.parent,
+        manifest,
+        original.metrics,
+        original.metadata,
+        health=Health.of(original),
     )
     session = Session(root, Channel(0, 1, root.deadline), coordinator)
     shards = _CopiedShards(choice, root / str(attempt), progress)
@@ -128,7 +135,9 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     newest = catalog.candidates(root, None, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())
-    coordinator = Coordinator(root, policy, one_shot=False, prepares_in_pause=True)
+    coordinator = Coordinator(
+        root, policy, one_shot=False, prepares_in_pause=True, check_finite=False
+    )
     if own:
         coordinator.note_resume(own, choice.commit, choice.commit.name)
     return coordinator

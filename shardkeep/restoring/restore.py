@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ from shardkeep.errors import (
     log,
 )
 from shardkeep.formats.selection import Only
-from shardkeep.restoring import comparison, indexes, select, sources
+from shardkeep.restoring import comparison, indexes, live_scan, select, sources
 from shardkeep.restoring.comparison import Differences, RankComparison, Unrestored
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import Candidate, Candidates, Rejection
@@ -36,11 +36,19 @@ from shardkeep.state import handlers
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
 
+
+class _Applied(NamedTuple):
+    slowest_rank: int
+    unrestored: Unrestored
+    in_full: bool
+    needs_scan: bool
+
+
 _EMPTY = Round[None, Sequence[str]]("empty")
 _MATCH = Round[RankComparison, Differences]("match")
-_APPLY = Round[tuple[float, Unrestored], tuple[int, Unrestored]]("apply")
-"""From each rank's seconds of work and the paths that its loading code has reported, to the slowest
-rank and the paths of all ranks."""
+_APPLY = Round[tuple[float, Unrestored], _Applied]("apply")
+"""Each rank reports its seconds of work, and the paths that its loading code has not restored."""
+_SCAN = Round[Sequence[str], None]("scan")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,14 +163,13 @@ class _Restore:
                 with self._own_work(None):
                     matched.apply()
                 if results := applying.gather((self._own_seconds, comparison.reported(matched))):
-                    seconds, reported = zip(*results, strict=True)
-                    applying.broadcast((timings.slowest(seconds), comparison.union(reported)))
-            slowest_rank, after_loading = applying.answer
-            unrestored = comparison.union([differences.unrestored(), after_loading])
+                    applying.broadcast(self._combine(results, source, differences))
+            slowest_rank, unrestored, in_full, needs_scan = applying.answer
             if candidate:
                 assert isinstance(source, CheckpointSource)
-                in_full = differences.takes_all and not any(unrestored)
                 self._candidates.note_restored(candidate, source, in_full=in_full)
+                if needs_scan:
+                    self._scan_live_state(candidate)
 
             warnings = [*matched.warnings(channel.size), *(reader.warnings() if reader else ())]
         if mismatches:
@@ -179,6 +186,29 @@ class _Restore:
             timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": slowest_rank},
         )
         return checkpoint, warnings
+
+    def _combine(
+        self, results: Sequence[tuple[float, Unrestored]], source: Source, differences: Differences
+    ) -> _Applied:
+        """On rank 0."""
+        seconds, reported = zip(*results, strict=True)
+        unrestored = comparison.union([differences.unrestored(), *reported])
+        in_full = differences.takes_all and not any(unrestored)
+        coordinator, needs_scan = self._candidates.coordinator, False
+        if coordinator and coordinator.divergence.is_on and isinstance(source, CheckpointSource):
+            # The record cannot tell which live tensors are non-finite if nobody has scanned the
+            # checkpoint, or if the state has other tensors or names than it.
+            is_known = in_full and source.commit.non_finite is not None
+            needs_scan = not (is_known or source.commit.diverged)
+        return _Applied(timings.slowest(seconds), unrestored, in_full, needs_scan)
+
+    def _scan_live_state(self, candidate: Candidate) -> None:
+        """Tell the job which tensors are non-finite to begin with, so that they raise no alarm."""
+        state = self._part_of_state(self._keys_for(candidate))
+        with self._channel.round(_SCAN) as scanning:
+            by_rank = scanning.gather(live_scan.non_finite_paths(state, self._channel.size))
+            if coordinator := self._candidates.coordinator:
+                coordinator.divergence.continue_from({it for paths in by_rank for it in paths})
 
     def _start_afresh(self) -> Sequence[str]:
         with self._channel.round(_EMPTY) as looking:
@@ -202,14 +232,19 @@ class _Restore:
 
     def _capture(self, candidate: Candidate | None) -> Captured:
         """The live state. A fallback uses it again, so that each `state_dict` is called once."""
-        keys = None
-        if candidate and self._options.keys_for:
-            commit = records.decode_commit(candidate.record, self._candidates.path.url)
-            keys = self._options.keys_for(commit)
-        if keys not in self._captured:
-            state = self._state if keys is None else {key: self._state[key] for key in keys}
+        if (keys := self._keys_for(candidate)) not in self._captured:
+            state = self._part_of_state(keys)
             self._captured[keys] = capture(state, self._channel.size, restoring=True)
         return self._captured[keys]
+
+    def _keys_for(self, candidate: Candidate | None) -> tuple[Any, ...] | None:
+        if not (candidate and self._options.keys_for):
+            return None
+        commit = records.decode_commit(candidate.record, self._candidates.path.url)
+        return self._options.keys_for(commit)
+
+    def _part_of_state(self, keys: tuple[Any, ...] | None) -> Any:
+        return self._state if keys is None else {key: self._state[key] for key in keys}
 
     def _match(self, live: Captured, source: Source) -> Match:
         options = self._options

@@ -70,6 +70,10 @@ class Candidates(Protocol):
     @property
     def path(self) -> StoragePath: ...
 
+    @property
+    def coordinator(self) -> Coordinator | None:
+        """On rank 0 in a resume: that of the job which goes on from the checkpoint."""
+
     def select(self, rejection: Rejection | None) -> Selected:
         """Collective: the first candidate, or the next one after a rejection."""
 
@@ -108,7 +112,7 @@ class RootCandidates:
         """`is_named` says that `path` is one checkpoint in the job's root, and not the root."""
         self.path, self.step = path, step
         self.selector = CheckpointSelector(path, step, falls_back=True)
-        self._channel, self._coordinator = channel, coordinator
+        self._channel, self.coordinator = channel, coordinator
         self._root = path.parent if is_named else path
         self._is_named = is_named or step is not None
         self._newest_when_named: Attempt | None = None
@@ -134,10 +138,10 @@ class RootCandidates:
     def note_restored(
         self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
     ) -> None:
-        if self._coordinator:
+        if self.coordinator:
             if in_full:  # A checkpoint that was recorded as damaged may have been repaired.
-                self._coordinator.note_damage(source.folder.name, is_damaged=False)
-            self._coordinator.note_resume(source.folder.name, source.commit, source.commit.name)
+                self.coordinator.note_damage(source.folder.name, is_damaged=False)
+            self.coordinator.note_resume(source.folder.name, source.commit, source.commit.name)
         self.note_intent(catalog.parse_attempt(source.folder.name))
 
     def note_empty(self) -> None:
@@ -148,7 +152,7 @@ class RootCandidates:
     def begin(self, requests: Sequence[SelectRequest]) -> None:
         if any(request.step != self.step for request in requests):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
-        if self._coordinator and self._is_named:  # The selector looks only at what was named.
+        if self.coordinator and self._is_named:  # The selector looks only at what was named.
             self._newest_when_named = catalog.newest_commit(self._root)
 
     def reject(self, requests: Sequence[SelectRequest]) -> None:
@@ -171,9 +175,9 @@ class RootCandidates:
 
     def record_damage(self) -> None:
         """Tell the job what the selector has found. It may go on after a resume that fails."""
-        if self._coordinator:
+        if self.coordinator:
             for url in self.selector.damage:
-                self._coordinator.note_damage(posixpath.basename(url))
+                self.coordinator.note_damage(posixpath.basename(url))
 
     def note_intent(self, resumed: Attempt | None, also_seen: Attempt | None = None) -> None:
         """Tell the job whether its next save may abandon newer commits.
@@ -182,13 +186,13 @@ class RootCandidates:
         """
         seen = (resumed, self.selector.newest_seen, self._newest_when_named, also_seen)
         newest = max(filter(None, seen), default=None)
-        if self._coordinator and self._is_named and resumed != newest:
-            self._coordinator.note_rollback()
-        elif self._coordinator:
-            self._coordinator.note_newest_wanted(newest)
+        if self.coordinator and self._is_named and resumed != newest:
+            self.coordinator.note_rollback()
+        elif self.coordinator:
+            self.coordinator.note_newest_wanted(newest)
 
     def _warnings(self, candidate: Candidate | None) -> list[str]:
-        if not self._coordinator or self._coordinator.claim.exists or self.step is not None:
+        if not self.coordinator or self.coordinator.claim.exists or self.step is not None:
             return []
         newest = catalog.parse_attempt(candidate.name) if candidate else None
         advice = "To resume them, pass the `local` that it had, before this job saves."

@@ -77,7 +77,7 @@ class DirectBackend:
         if not save.is_root_ready:
             session.prepare_root(save.attempt)
         sink = sinks.sink_for(session.root / str(save.attempt), rank)
-        shard = StagedShard(rank, sink, chunks, self._stager, save.timer)
+        shard = StagedShard(rank, sink, chunks, self._stager, save)
         result = TwoPhaseCommit(session, save.attempt, save.proposal, save.timer).run(shard)
         if self._stager.reuse:
             self._stager.reuse.committed(shard.written.bundles)

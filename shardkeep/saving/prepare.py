@@ -14,6 +14,7 @@ from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator import plan, planner
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.commit_record import Proposal
+from shardkeep.coordinator.divergence import Watchlist
 from shardkeep.coordinator.planner import Digests, SaveRequest, StateDescription
 from shardkeep.coordinator.session import Session
 from shardkeep.shard_io.catalog import Attempt
@@ -42,6 +43,7 @@ class PreparedSave:
     is_root_ready: bool
     """If not, the ranks must call `Session.prepare_root` before they write."""
     manifest: bytes
+    watchlist: Watchlist
     nbytes: int
     """This rank's share."""
     timer: PhaseTimer
@@ -61,11 +63,13 @@ class _CachedPlan:
     """The leaves that other ranks may have too. They are fingerprinted at every save."""
     to_write: CopyList
     manifest: bytes
+    watchlist: Watchlist
 
     @classmethod
     def empty(cls, structure: Structure) -> _CachedPlan:
         description, nothing = describe(structure), copy_list(structure, ())
-        return cls(structure, description, Digests.of(*description), nothing, nothing, b"")
+        digests = Digests.of(*description)
+        return cls(structure, description, digests, nothing, nothing, b"", Watchlist(()))
 
 
 class _Decision(NamedTuple):
@@ -97,8 +101,8 @@ class SavePreparer:
     warnings.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, *, check_finite: bool) -> None:
+        self._session, self._check_finite = session, check_finite
         self._cached: _CachedPlan | None = None
 
     def prepare(
@@ -151,6 +155,7 @@ class SavePreparer:
             proposal=proposal,
             is_root_ready=decision.is_root_ready,
             manifest=cached.manifest,
+            watchlist=cached.watchlist,
             nbytes=int(batch.sizes.sum()),
             timer=timer,
         )
@@ -180,7 +185,10 @@ class SavePreparer:
         manifest = records.decode_manifest(encoded, "The new manifest", channel.size)
         items = plan.write_items(manifest, channel.rank, cached.description.entries)
         to_write = copy_list(cached.structure, items)
-        updated = dataclasses.replace(cached, to_write=to_write, manifest=encoded)
+        watchlist = Watchlist(manifest.entries if self._check_finite else ())
+        updated = dataclasses.replace(
+            cached, to_write=to_write, manifest=encoded, watchlist=watchlist
+        )
         return updated, plan.warnings(manifest)
 
     def _answer(self, requests: Sequence[SaveRequest]) -> _Answer:

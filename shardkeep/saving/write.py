@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import time
 
-from shardkeep.common.timings import PhaseTimer, RankStats
+from shardkeep.common.timings import RankStats
 from shardkeep.coordinator.commit import WriteResult
+from shardkeep.coordinator.divergence import mask_of
+from shardkeep.saving.prepare import PreparedSave
 from shardkeep.saving.stage import Stager
 from shardkeep.shard_io.write.chunk_queue import ChunkQueue
 from shardkeep.shard_io.write.shard_writer import ShardWriter, WrittenShard
@@ -20,10 +22,10 @@ class StagedShard:
     """Set by `finish`."""
 
     def __init__(
-        self, rank: int, sink: Sink, chunks: ChunkQueue, stager: Stager, timer: PhaseTimer
+        self, rank: int, sink: Sink, chunks: ChunkQueue, stager: Stager, save: PreparedSave
     ) -> None:
-        self._rank, self._sink, self._chunks, self._timer = rank, sink, chunks, timer
-        self._reuse = stager.reuse
+        self._rank, self._sink, self._chunks, self._timer = rank, sink, chunks, save.timer
+        self._reuse, self._watchlist = stager.reuse, save.watchlist
         self._writer = ShardWriter(sink, chunks, stager.pool)
         self._write_phase = contextlib.ExitStack()
         self._began = 0.0
@@ -31,7 +33,7 @@ class StagedShard:
     def start(self) -> None:
         self._began = time.monotonic()
         self._write_phase.enter_context(self._timer.phase("write"))
-        self._writer.start()
+        self._writer.start(self._watchlist)
 
     def finish(self) -> WriteResult:
         self.written = self._writer.finish()
@@ -48,7 +50,9 @@ class StagedShard:
             writing=timer.seconds["write"],
         )
         damaged = self._reuse.damaged if self._reuse else ()
-        return WriteResult({self._rank: self.written.shard}, stats, damaged)
+        return WriteResult(
+            {self._rank: self.written.shard}, stats, damaged, mask_of(self.written.non_finite)
+        )
 
     def close(self) -> None:
         self._write_phase.close()

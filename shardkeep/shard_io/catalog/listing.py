@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import TypeVar
 
 from shardkeep.common import records
-from shardkeep.common.schema import Checkpoint, Commit
+from shardkeep.common.schema import DIVERGED, Checkpoint, Commit
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import (
     CheckpointNotFoundError,
@@ -153,6 +153,7 @@ def describe(location: StoragePath, commit: Commit, *, pinned: bool = False) -> 
         created=datetime.fromtimestamp(commit.created, timezone.utc),
         parent=commit.parent,
         pinned=pinned,
+        marks=frozenset([DIVERGED] if commit.diverged else ()),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,8 @@ class Bundle(NamedTuple):
     contents: tuple[Content, ...]
     files: Sequence[File] = ()
     checksums: Sequence[int] = ()
-    """This and `files` are empty until the bundle has been written."""
+    non_finite: Collection[int] = ()
+    """Its entries that have NaNs. All but `contents` are empty until it has been written."""
 
 
 class Group(NamedTuple):

@@ -10,10 +10,13 @@ from shardkeep.common.schema import Index, Shard
 from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.shard_io.write.arrangement import Bundle, File, Region
 from shardkeep.shard_io.write.chunk_queue import ChunkQueue, ShardHeader
+from shardkeep.shard_io.write.non_finite import Scanner, Watched
 from shardkeep.shard_io.write.pool import StagingPool
 from shardkeep.shard_io.write.sinks import Sink
 
 _CHECKSUM_THREADS = 4
+_SCAN_BYTES = 1 << 20
+"""About as much as is still in the processor's cache when its checksums have been computed."""
 
 
 class WrittenShard(NamedTuple):
@@ -21,27 +24,36 @@ class WrittenShard(NamedTuple):
     bundles: list[Bundle]
     in_pool: dict[int, memoryview]
     """The last chunks, by their offsets in their file. They are valid until the next save."""
+    non_finite: set[int]
+    """The entries that have failed their `Check`."""
 
 
 class _WrittenRegion(NamedTuple):
     region: Region
     files: list[File]
     checksums: list[int]
-    """It grows as the region's chunks finish."""
+    non_finite: set[int]
+    """This and `checksums` grow as the region's chunks finish."""
 
 
 class _Chunk(NamedTuple):
     file: File
     offset: int
     data: memoryview
+    shard_offset: int
+    region: _WrittenRegion
+
+
+class _Inspection(NamedTuple):
     checksums: list[int]
-    """Its region's list."""
+    non_finite: list[int]
 
 
 class ShardWriter:
     """Call `start`, then `finish`, and in any case `close`. Chunks finish in order."""
 
     _header: ShardHeader
+    _scanner: Scanner
 
     def __init__(self, sink: Sink, chunks: ChunkQueue, pool: StagingPool) -> None:
         self._sink, self._chunks, self._pool = sink, chunks, pool
@@ -52,13 +64,14 @@ class ShardWriter:
         self._regions: list[_WrittenRegion] = []
         self._links: list[Task[None]] = []
         self._waiting: deque[_Chunk] = deque()
-        self._running: deque[tuple[Task[None], Task[list[int]], list[int]]] = deque()
+        self._running: deque[tuple[Task[None], Task[_Inspection], _WrittenRegion]] = deque()
         self._in_pool: deque[_Chunk] = deque()
         self._chunks_to_come = 0
 
-    def start(self) -> None:
+    def start(self, watched: Watched) -> None:
         """Take each chunk as it comes. Returns when the copy has ended, with writes in flight."""
         self._header = header = self._chunks.get_header()
+        self._scanner = Scanner(watched, header.arrangement.extents)
         if self._pool.is_tight:  # Each thread takes address space, and the commit needs some too.
             self._writers.size = self._hashers.size = 1
         if self._chunks.limits.follows_failure:
@@ -82,15 +95,17 @@ class ShardWriter:
         files = [self._sink.add(old.size) for old in bundle.files]
         for old, new in zip(bundle.files, files, strict=True):
             self._links.append(self._writers.submit(old.location.duplicate, new.location))
-        self._regions.append(_WrittenRegion(region, files, list(bundle.checksums)))
+        linked = _WrittenRegion(region, files, list(bundle.checksums), set(bundle.non_finite))
+        self._regions.append(linked)
 
     def _receive_region(self, region: Region, writes_at_once: bool) -> None:
         chunk_size, slot_count = self._header.chunk_size, self._header.slot_count
         files = [self._sink.add(size) for size in self._sink.file_sizes(region.size, chunk_size)]
-        self._regions.append(written := _WrittenRegion(region, files, []))
+        origin = sum(it.region.size for it in self._regions)
+        self._regions.append(written := _WrittenRegion(region, files, [], set()))
         for start in range(0, region.size, chunk_size):
             number, offset = divmod(start, files[0].size)
-            chunk = _Chunk(files[number], offset, self._chunks.get_chunk(), written.checksums)
+            chunk = _Chunk(files[number], offset, self._chunks.get_chunk(), origin + start, written)
             self._chunks_to_come -= 1
             self._waiting.append(chunk)
             self._in_pool.append(chunk)
@@ -102,17 +117,28 @@ class ShardWriter:
                 self._chunks.free_slot()
 
     def _submit_waiting(self) -> None:
-        block_size = self._header.arrangement.block_size
         while self._waiting:
             chunk = self._waiting.popleft()
-            hashing = self._hashers.submit(_checksums, chunk.data, block_size)
+            hashing = self._hashers.submit(self._inspect, chunk.data, chunk.shard_offset)
             writing = self._writers.submit(self._sink.write, chunk.file, chunk.offset, chunk.data)
-            self._running.append((writing, hashing, chunk.checksums))
+            self._running.append((writing, hashing, chunk.region))
+
+    def _inspect(self, chunk: memoryview, offset: int) -> _Inspection:
+        """Compute the checksums, and look for NaNs in the same pass over main memory."""
+        found, block = _Inspection([], []), self._header.arrangement.block_size
+        for start in range(0, len(chunk), _SCAN_BYTES):
+            data = chunk[start : start + _SCAN_BYTES]
+            blocks = (data[at : at + block] for at in range(0, len(data), block))
+            found.checksums.extend(map(records.checksum, blocks))
+            found.non_finite.extend(self._scanner.scan(data, offset + start))
+        return found
 
     def _finish_oldest(self) -> None:
-        writing, hashing, checksums = self._running[0]
+        writing, hashing, region = self._running[0]
         self._writers.result(writing, self._doing)
-        checksums += self._hashers.result(hashing, self._doing)
+        found = self._hashers.result(hashing, self._doing)
+        region.checksums.extend(found.checksums)
+        region.non_finite.update(found.non_finite)
         self._running.popleft()
 
     def finish(self) -> WrittenShard:
@@ -139,11 +165,12 @@ class ShardWriter:
         return WrittenShard(
             Shard(file_sizes, len(index), records.checksum(index)),
             bundles=[
-                Bundle(it.region.bundle.contents, it.files, it.checksums)
+                Bundle(it.region.bundle.contents, it.files, it.checksums, it.non_finite)
                 for it in self._regions
                 if it.region.bundle
             ],
             in_pool={chunk.offset: chunk.data for chunk in self._in_pool},
+            non_finite={entry for it in self._regions for entry in it.non_finite},
         )
 
     def close(self) -> None:
@@ -158,7 +185,3 @@ class ShardWriter:
         if self._writers.is_abandoned:  # A stuck write may still read its chunk.
             self._pool.retire()
         self._sink.discard()
-
-
-def _checksums(data: memoryview, block: int) -> list[int]:
-    return [records.checksum(data[at : at + block]) for at in range(0, len(data), block)]
