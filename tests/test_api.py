@@ -38,7 +38,7 @@ SIGNATURES = {
     "ElasticDataLoader": "(dataset, *, global_batch_size, shuffle=False, seed=0, "
     "process_group=None, **loader_options)",
     "ElasticDataLoader.set_epoch": "(self, epoch)",
-    "PerRank": "(x)",
+    "PerRank": "(x, reshard=None)",
     "RNG": "()",
     "Sharded": "(local, shape, offset)",
     "Stages": "(*parts)",

@@ -127,6 +127,7 @@ def _replace_cuda(torch, library):
         synchronize=lambda device=None: accelerator.synchronize(index(device)),
         cudart=lambda: runtime,
         manual_seed_all=lambda seed: [it.fill_(seed % 256) for it in generators],
+        manual_seed=lambda seed: generator(None).fill_(seed % 256),
         get_rng_state=lambda device=None: generator(device).clone(),
         set_rng_state=lambda state, device=None: generator(device).copy_(state),
         memory_allocated=lambda: counters.bytes,

@@ -84,6 +84,11 @@ def set_rng_state(state: torch.Tensor, device: torch.device) -> None:
     torch.get_device_module(device).set_rng_state(state, device)
 
 
+def seed_rng(seed: int, device: torch.device) -> None:
+    with torch.accelerator.device_index(device.index):
+        torch.get_device_module(device).manual_seed(seed)
+
+
 def pin(memory: torch.Tensor, device: torch.device) -> bool:
     """Let devices copy to and from this host memory directly. Copies work even if that fails."""
     with torch.accelerator.device_index(device.index):

@@ -15,6 +15,7 @@ from shardkeep.errors import some
 from shardkeep.restoring.sources import RenamedSource
 from shardkeep.state.restore.match import Match
 
+_MOST_REMEDIES = 3
 _WITHHELD_HINT = (
     "A sharded module's loading code is not given tensors under other names, because every rank "
     "would have to read the whole of them. Map or drop them with `rename=`."
@@ -37,6 +38,9 @@ class RankComparison(NamedTuple):
     missing: Sequence[str]
     mismatched: Sequence[tuple[str, tuple[str, str]]]
     hints: Sequence[tuple[str, bool]]
+    remedies: Sequence[str]
+    seeding: Sequence[tuple[str, int]]
+    """See `Resharder.seeding`."""
     loads: Sequence[str]
     """The objects that it will load, in its own order."""
     fills: bool
@@ -72,13 +76,15 @@ class Differences(NamedTuple):
     mismatched: Sequence[tuple[str, tuple[str, str]]]
     fills: bool
     hint: str
-    """Advice on a module whose keys are not those of the checkpoint."""
+    """What to do about the differences."""
     is_excusable: bool
     """Whether `strict=False` may go on. If not, there is a hint."""
     order: Sequence[str]
     """In which to load the objects; empty if every rank has that order anyway."""
     elsewhere: bytes | None
     """Of the entries that some rank is undecided on, those that other ranks' objects have."""
+    first_alike: Sequence[tuple[str, Sequence[int]]]
+    """For each generator that is resharded, and each rank, the lowest rank that is seeded alike."""
     takes_all: bool
     """Whether the job reads every entry of the checkpoint."""
 
@@ -127,8 +133,16 @@ def of_rank(mine: Match) -> RankComparison:
         withheld=mask(found.withheld),
     )
     fills = any(not mine.tree.children(i) or mine.tree.is_subclass(i) for i in found.taken)
-    mismatched = list(found.mismatched.items())
-    return RankComparison(found.missing, mismatched, found.hints, mine.changes.loads, fills, masks)
+    return RankComparison(
+        missing=found.missing,
+        mismatched=list(found.mismatched.items()),
+        hints=found.hints,
+        remedies=list(dict.fromkeys(found.remedies.values())),
+        seeding=list(mine.resharder.seeding.items()),
+        loads=mine.changes.loads,
+        fills=fills,
+        masks=masks,
+    )
 
 
 def _members(mask: Any) -> list[int]:
@@ -149,18 +163,29 @@ def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     unexpected = passed_over & ~taken
     if not hint and (unexpected & withheld).any():
         hint = _WITHHELD_HINT
+    remedies = dict.fromkeys(remedy for it in ranks for remedy in it.remedies)
     order = list(dict.fromkeys(path for it in ranks for path in it.loads))
     return Differences(
         missing=missing,
         unexpected=tuple(dict.fromkeys(_paths(mine, _members(unexpected)))),
         mismatched=list(dict(item for it in reversed(ranks) for item in it.mismatched).items()),
         fills=fills,
-        hint=hint,
+        hint=" ".join([hint, *list(remedies)[:_MOST_REMEDIES]]).strip(),
         is_excusable=is_excusable,
         order=order if len({tuple(it.loads) for it in ranks}) > 1 else (),
         elsewhere=(undecided & has_live_key).tobytes() if undecided.any() else None,
+        first_alike=_first_alike([dict(it.seeding) for it in ranks]),
         takes_all=_takes_all(mine, np.unpackbits(taken)),
     )
+
+
+def _first_alike(seedings: Sequence[dict[str, int]]) -> list[tuple[str, list[int]]]:
+    result = []
+    for name in dict.fromkeys(itertools.chain(*seedings)):
+        first: dict[int | None, int] = {}
+        lowest = [first.setdefault(it.get(name), rank) for rank, it in enumerate(seedings)]
+        result.append((name, lowest))
+    return result
 
 
 def _takes_all(mine: Match, taken: Any) -> bool:

@@ -171,7 +171,7 @@ class _Restore:
                 if needs_scan:
                     self._scan_live_state(candidate)
 
-            warnings = [*matched.warnings(channel.size), *(reader.warnings() if reader else ())]
+            warnings = [*matched.warnings(), *(reader.warnings() if reader else ())]
         if mismatches:
             what = "The rest" if differences.fills else "Nothing"
             warnings.append(f"{mismatches} {what} was restored.")
@@ -264,6 +264,11 @@ class _Restore:
         """Adopt the common order of loading, and leave out what belongs to other ranks' objects."""
         if differences.order:
             matched.changes.follow(differences.order)
+        if differences.first_alike:
+            first_alike = {
+                name: ranks[self._channel.rank] for name, ranks in differences.first_alike
+            }
+            matched.resharder.share_streams(first_alike)
         if differences.elsewhere is not None:
             with self._channel.all_or_none("settle"):
                 comparison.settle(matched, differences)

@@ -38,6 +38,11 @@ class Handler:
     """Keys of the state dict that a restore cannot change. Another saved value is a mismatch."""
     is_per_rank: bool = False
     """Whether the object is saved as if it were wrapped in `PerRank`."""
+    reshard: Callable[[Any, list[Any], int, int], Any] | None = None
+    """For a per-rank object: as `PerRank`'s `reshard`, unless the user gives one.
+
+    It must change nothing. To refuse, it raises a `StateMismatchError` whose text is the remedy.
+    """
     rejects_frozen_entries: bool = False
     """For a module: whether its loading code must not be given what a `Trainable` leaves out."""
     to_plain: str | None = None

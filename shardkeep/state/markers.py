@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, Generic, Literal, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -14,19 +14,30 @@ from shardkeep.errors import UsageError
 from shardkeep.state import generators
 
 T = TypeVar("T")
+RESET: Final = "reset"
+Reshard = Callable[[list[Any], int, int], Any] | Literal["reset"] | None
 
 
 class PerRank(Generic[T]):
     """State that is each rank's own, such as a data loader's position.
 
-    Each rank gets its own back. At another world size it is left as it is, with a warning.
+    Each rank gets its own back. At another world size, `reshard` decides.
 
     Args:
         x: Anything that a state may hold. After a restore, read a plain value from `.value`.
+        reshard: A function `(saved_by_rank, rank, world_size)` that returns this rank's state, or
+            `"reset"` to leave `x` as it is. With None, another world size is a mismatch.
+            `saved_by_rank` has each saving rank's value or state dict, in host memory.
+
+    Raises:
+        UsageError: `reshard` is none of these.
     """
 
-    def __init__(self, x: T) -> None:
+    def __init__(self, x: T, reshard: Reshard = None) -> None:
+        if not (reshard is None or callable(reshard) or str(reshard) == RESET):
+            raise UsageError(f'`reshard` must be a function, "reset" or None, not {reshard!r}.')
         self.value = x
+        self.reshard = reshard
 
     def __repr__(self) -> str:
         return f"PerRank({self.value!r})"
@@ -36,7 +47,8 @@ class RNG:
     """This rank's global random generators: Python's, NumPy's, torch's and the devices'.
 
     The devices are those that the state's tensors are on, and the current one if it is in use.
-    Each rank gets its own back. At another world size they are left as they are, with a warning.
+    Each rank gets its own back. At another world size, a generator that was equal on all ranks is
+    restored, and any other starts a new stream that is derived from the saved ones.
     """
 
     def state_dict(self) -> dict[str, Any]:

@@ -96,14 +96,12 @@ def test_a_run_moves_between_fsdp2_and_one_process(groups, pretrained, tmp_path)
 
     def end(rank):
         probe = Probe(runs.on_ranks("fsdp2", tmp_path, pretrained))
-        with pytest.warns(shardkeep.CheckpointWarning, match="rng"):
-            probe.trainer.train(True)
+        probe.trainer.train(True)
         return probe.outcome, probe.trainer.state.global_step
 
     on_two, _ = groups[-1].run(begin)
     probe = Probe(runs.trainer(tmp_path))
-    with pytest.warns(shardkeep.CheckpointWarning, match="rng"):
-        runs.train_until(4, probe.trainer, True)
+    runs.train_until(4, probe.trainer, True)
     runs.assert_equal(probe.outcome, on_two)
     for began_with, step in groups[-1].run(end):
         runs.assert_equal(began_with, runs.outcome(probe.trainer))

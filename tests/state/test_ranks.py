@@ -115,7 +115,7 @@ def loader(rank, size, **options):
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 2), (2, 4), (4, 2)])
-def test_a_loader_resumes_at_its_world_size_and_is_left_alone_at_another(
+def test_a_loader_resumes_at_its_world_size_and_may_be_reset_at_another(
     before, after, ranks, tmp_path
 ):
     needs.module("torchdata")
@@ -130,17 +130,15 @@ def test_a_loader_resumes_at_its_world_size_and_is_left_alone_at_another(
 
     def resume(rank):
         model, data, untouched = layouts.Net(seed=1), loader(rank, after), loader(rank, after)
-        with warned() as messages:
-            shardkeep.restore(tmp_path, {"model": model, "loader": PerRank(data)})
+        shardkeep.restore(tmp_path, {"model": model, "loader": PerRank(data, reshard="reset")})
         assert_same(model.state_dict(), layouts.Net().state_dict())
         for each in (data, untouched):
             each.sampler.set_epoch(1)
-        return messages, list(data), list(untouched)
+        return list(data), list(untouched)
 
     rest = ranks.run(before, save)
-    for rank, (messages, batches, epoch) in enumerate(ranks.run(after, resume)):
+    for rank, (batches, epoch) in enumerate(ranks.run(after, resume)):
         assert_same(batches, rest[rank] if before == after else epoch)
-        assert ["left as it was: loader" in m for m in messages] == [True] * (before != after)
 
 
 @pytest.mark.host
@@ -277,8 +275,8 @@ def test_an_export_gives_each_rank_its_own_back_at_the_same_world_size(ranks, tm
     saved = ranks.run(2, save)
     shardkeep.export(tmp_path / "saved", tmp_path / "file.pt")
     assert ranks.run(2, restore) == saved
-    with pytest.warns(CheckpointWarning, match=r"left as it was: n, list, rng.* saved by 2 ranks"):
-        assert restore(0)[:2] == (9, [9])
+    with pytest.raises(StateMismatchError, match=r"n is each rank's own, from 2 .*1 more: list\)"):
+        restore(0)
 
 
 def test_a_list_that_was_saved_without_per_rank_is_not_taken_for_a_list_by_rank(tmp_path):

@@ -18,6 +18,7 @@ from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.mismatches import LoadReport, Mismatches
 from shardkeep.state.restore.optimizers import OptimizerMatch
+from shardkeep.state.restore.per_rank import Resharder
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.targets import Targets
 from shardkeep.state.restore.walk import Matcher
@@ -31,6 +32,7 @@ class Match:
     targets: Targets
     changes: Changes
     mismatches: Mismatches
+    resharder: Resharder
     _live: Captured
     _rebuilder: Rebuilder
     _optimizers: list[OptimizerMatch]
@@ -86,9 +88,9 @@ class Match:
                 buffer_fingerprints.differing(self._live.modules, noted)
             )
 
-    def warnings(self, world_size: int) -> list[str]:
+    def warnings(self) -> list[str]:
         """What to tell the user, once `apply` has run."""
-        warnings = self._rebuilder.warnings.warnings(world_size)
+        warnings = self._rebuilder.warnings.warnings()
         if problems := self.report.explain():
             warnings.append(f"{problems} The rest was restored.")
         return [*self._live.warnings, *self.tree.warnings(), *warnings]
@@ -118,6 +120,7 @@ def match(
         targets=rebuilder.targets,
         changes=changes,
         mismatches=rebuilder.mismatches,
+        resharder=matcher.resharder,
         _live=live,
         _rebuilder=rebuilder,
         _optimizers=optimizers,

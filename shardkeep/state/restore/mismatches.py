@@ -27,6 +27,12 @@ class Mismatches:
     hints: list[tuple[str, bool]] = field(default_factory=list)
     """Hints for modules whose keys are not found, each with whether it names an option that fits.
     """
+    remedies: dict[str, str] = field(default_factory=dict)
+    """By path, what to do about some of `mismatched`."""
+
+    def add(self, path: str, there: str, here: str, remedy: str) -> None:
+        self.mismatched[path] = (there, here)
+        self.remedies[path] = remedy
 
 
 @dataclass
@@ -60,16 +66,13 @@ class RestoreWarnings:
     lossy: list[str] = field(default_factory=list)
     untied: list[str] = field(default_factory=list)
     gathered: list[str] = field(default_factory=list)
-    left: dict[str, int] = field(default_factory=dict)
-    """Per-rank state that stays as it was, with the number of ranks that saved it."""
     lacking: dict[str, str] = field(default_factory=dict)
     """Values that come back as plain data, with the classes that the live state lacks."""
     unsaved_buffers: list[str] = field(default_factory=list)
     """Non-persistent buffers that differ from the saving job's. They are known after the load."""
 
-    def warnings(self, world_size: int) -> list[str]:
+    def warnings(self) -> list[str]:
         lacking = [f"{path} ({kinds})" for path, kinds in self.lacking.items()]
-        savers = next(reversed(self.left.values()), 0)
         sentences = [
             (
                 self.lossy,
@@ -79,11 +82,6 @@ class RestoreWarnings:
                 self.untied,
                 "{} were tied when saved, and are not here. Each has the saved value; tie them "
                 "again, or they will drift apart.",
-            ),
-            (
-                list(self.left),
-                "Not restored, and left as it was: {}. It is each rank's own, saved by "
-                f"{savers} ranks, and this job has {world_size}.",
             ),
             (
                 self.unsaved_buffers,

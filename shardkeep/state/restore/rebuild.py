@@ -22,6 +22,11 @@ from shardkeep.state.shards import LocalShard
 from shardkeep.state.values import containers, decoding
 from shardkeep.state.values.decoding import Decoder
 
+_RESHARD = (
+    "To say what it becomes, wrap it in `shardkeep.PerRank(x, reshard=function)`; to start it "
+    'afresh, pass `reshard="reset"`. A `shardkeep.ElasticDataLoader` needs neither.'
+)
+
 
 class Rebuilder:
     """Builds values, and holds what all parts of one match share.
@@ -82,9 +87,31 @@ class Rebuilder:
         """
         self.mismatches.taken.update(self.tree.variants(index))
         if self.is_per_rank(index) and not self.tree.holds(index):
-            self.warnings.left[self.tree.path(index)] = self.tree.world_size
+            self.note_other_ranks(index, self.tree.world_size)
             return False
         return True
+
+    def note_other_ranks(self, index: int, savers: int, remedy: str = _RESHARD) -> None:
+        """Record a mismatch for per-rank state of which this rank has saved no copy."""
+        here = f"there are {self._world_size}"
+        if savers == self._world_size:
+            here = f"is also wanted by rank {self.tree.rank}"
+        there = f"is each rank's own, from {savers} {'rank' if savers == 1 else 'ranks'}"
+        self.mismatches.add(self.tree.path(index), there, here, remedy)
+
+    def of_every_rank(self, index: int) -> list[Any]:
+        """Read each saving rank's copy of the entry now, to the host. None if a rank has none."""
+        tree, on_host = self.tree.as_rank(0), (devices.HOST, devices.HOST)
+        reader = Rebuilder(self._live, tree, 1, moves=on_host, strict=True)
+        tree.fetch(tree.variants(index), all_ranks=True)
+        copies = []
+        for rank in range(tree.world_size):
+            tree.rank = rank
+            own = next(filter(tree.holds, tree.variants(index)), None)
+            copies.append(None if own is None else reader.value(own))
+        reader.targets.read()
+        self.warnings.lacking.update(reader.warnings.lacking)
+        return copies
 
     def mismatch(self, live: LiveNode, index: int, here: str) -> Any:
         """Record that the entry is of another kind than the live node, which stays as it is."""

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from shardkeep.common.schema import (
     CONTAINER,
     NUMPY,
+    OURS,
     Key,
     join_path,
 )
@@ -53,6 +53,7 @@ from shardkeep.state.restore.optimizers import (
     settings_of_another_kind,
     state_tensors,
 )
+from shardkeep.state.restore.per_rank import Resharder
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.schedulers import Schedulers
 from shardkeep.state.restore.scope import Scope
@@ -80,6 +81,7 @@ class Matcher:
         self._changes = changes
         self._updater = ValueUpdater(changes, rebuilder.newer, rebuilder.unshared_arrays)
         self._rank, self._world_size = rank, world_size
+        self.resharder = Resharder(rebuilder, changes, self._updater, self._put, rank, world_size)
         # These are finished only after the whole tree has been visited.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
         self._schedulers = Schedulers(rebuilder)
@@ -125,11 +127,11 @@ class Matcher:
 
     def _restore_in_place(self, live: LiveNode, index: int, scope: Scope) -> Any:
         """Restore a node that the caller may hold a reference to."""
+        if isinstance(live, PerRankNode):
+            return self._per_rank(live, index, scope, is_rebuilt=False)
         if not self._rebuilder.take(index):
             return live.value
         entry = self._tree.entries[index]
-        if isinstance(live, PerRankNode):
-            return self._per_rank(live, index, scope, self._restore_in_place)
         if isinstance(live, ObjectNode):
             return self._object(live, index, scope)
         if isinstance(live, TensorNode) and not live.flags & NUMPY:
@@ -153,21 +155,19 @@ class Matcher:
     ) -> keys.Keys:
         return keys.with_live_key_types(entries, index, live, self._tree, self._rebuilder.decoder)
 
-    def _per_rank(
-        self,
-        live: PerRankNode,
-        index: int,
-        scope: Scope,
-        visit: Callable[[LiveNode, int, Scope], Any],
-    ) -> Any:
-        """Match the content of a `PerRank`, by `visit`. An export has it as a list by rank."""
+    def _per_rank(self, live: PerRankNode, index: int, scope: Scope, *, is_rebuilt: bool) -> Any:
+        """Match the content of a `PerRank`. An export has it as a list by rank."""
+        self._mismatches.taken.update(self._tree.variants(index))
         held = live.inner
         like = held.inner.value if isinstance(held, ObjectNode) else held.value
-        if count := 0 if scope.in_per_rank else self._tree.by_rank(index, like):
-            if count != self._world_size:
-                self._rebuilder.warnings.left[self._tree.path(index)] = count
-                return live.value
-            index = self._tree.pick(index, self._rank)
+        tree = self._tree
+        listed = 0 if scope.in_per_rank else tree.by_rank(index, like)
+        if listed == self._world_size:
+            index = tree.pick(index, self._rank)
+        elif listed or not (scope.in_per_rank or tree.holds(index) or tree.source.format != OURS):
+            self.resharder.restore(live, index, listed or tree.world_size, is_rebuilt=is_rebuilt)
+            return live.value
+        visit = self._rebuild if is_rebuilt else self._restore_in_place
         new = visit(live.inner, index, scope._replace(in_per_rank=True))
         if isinstance(live.value, PerRank):
             self._changes.add(setattr, live.value, "value", new)
@@ -176,7 +176,10 @@ class Matcher:
     def _container_in_place(
         self, live: ContainerNode, index: int, entries: keys.Keys, scope: Scope
     ) -> Any:
-        replaced = self._children_in_place(live.children, index, entries, scope)
+        return self._put(live, self._children_in_place(live.children, index, entries, scope))
+
+    def _put(self, live: ContainerNode, replaced: dict[Key, Any]) -> Any:
+        """Plan to replace these items of a container. A tuple is itself replaced."""
         if replaced and isinstance(live.value, tuple):
             items = (replaced.get(key, child.value) for key, child in live.children.items())
             return tuple.__new__(type(live.value), items)
@@ -331,11 +334,11 @@ class Matcher:
 
         `of_module` says that it is an item of a module's state dict.
         """
+        if isinstance(live, PerRankNode):
+            return self._per_rank(live, index, scope, is_rebuilt=True)
         if not self._rebuilder.take(index):
             return live.value
         entry = self._tree.entries[index]
-        if isinstance(live, PerRankNode):
-            return self._per_rank(live, index, scope, self._rebuild)
         if isinstance(live, ObjectNode):
             return self._object(live, index, scope)
         if isinstance(live, OptimizerNode):

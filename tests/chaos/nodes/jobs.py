@@ -55,8 +55,8 @@ def as_state(parts, rank, plan):
         "sharded": shardkeep.Sharded(piece, whole, (first_row, 0)),
         "replicated": torch.from_numpy(parts["replicated"]),
         "bias": torch.from_numpy(parts["bias"]),
-        "own_noise": shardkeep.PerRank(torch.from_numpy(parts["own_noise"])),
-        "own_position": shardkeep.PerRank(parts["own_position"]),
+        "own_noise": shardkeep.PerRank(torch.from_numpy(parts["own_noise"]), reshard="reset"),
+        "own_position": shardkeep.PerRank(parts["own_position"], reshard="reset"),
     }
 
 

@@ -27,6 +27,5 @@ def _template(loader: Any) -> Any:
     return loader.next_iter_state or {}
 
 
-handlers.register(
-    "torchdata", "StatefulDataLoader", handlers.Handler(state_dict=_state_dict, template=_template)
-)
+_HANDLER = handlers.Handler(state_dict=_state_dict, template=_template, is_per_rank=True)
+handlers.register("torchdata", "StatefulDataLoader", _HANDLER)
