@@ -7,11 +7,12 @@ import concurrent.futures.thread  # noqa: F401  (Its exit hook must be registere
 import contextlib
 import ctypes
 import functools
+import multiprocessing
 import os
 import secrets
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -157,6 +158,10 @@ class Checkpointer:
                 if skipped := self._queue.skip_if_storage_is_down(step):
                     return skipped
                 self._queue.wait_and_report()
+                with self._session.channel.checking_arguments():
+                    step = arguments.checked_step(step)
+                    metrics = arguments.checked_metrics(metrics)
+                    durable = arguments.checked_flag("durable", durable)
                 flush = self._backend.plan_flush(step, durable, metrics)
             with gc_paused():
                 with self._session.channel.call(), timer.phase("prepare"):
@@ -203,11 +208,14 @@ class Checkpointer:
         """
         with self._call():
             self._wait()
-            candidates = self._backend.begin_resume(arguments.wanted_step(step))
+            channel = self._session.channel
+            with channel.call(), channel.all_or_none("resume"):
+                step = arguments.wanted_step(step)
+            candidates = self._backend.begin_resume(step)
             if self._stager.reuse:
                 self._stager.reuse.forget_files()  # They may be the very files that are damaged.
             options = RestoreOptions(strict=strict, rename=rename)
-            return restore(self._session.channel, candidates, state, options)
+            return restore(channel, candidates, state, options)
 
     def wait(self) -> None:
         """Finish the save in flight, if there is one, and the flush and retention that follow it.
@@ -335,9 +343,27 @@ def _finish_saves() -> None:
         checkpointer._join()
         with contextlib.suppress(CheckpointError), checkpointer._call():  # `close` reports it.
             checkpointer._join_and_flush()
+    if _open and multiprocessing.parent_process():
+        # A child that multiprocessing has forked ends in `os._exit`, and runs no `atexit` hook.
+        os._exit = functools.partial(_close_all_and_exit, os._exit)  # type: ignore[assignment]
 
 
-def _close_all() -> None:
+def _close_all_and_exit(exit_now: Callable[[int], object], status: int) -> None:
+    has_saved = False
+    try:
+        has_saved = _close_all()
+    finally:
+        exit_now(status if status or has_saved else 1)
+
+
+def _close_all_at_exit() -> None:
+    if not _close_all():
+        _set_exit_status(1)
+
+
+def _close_all() -> bool:
+    """Returns False if a last save has failed."""
+    has_saved = True
     for checkpointer in list(_open):
         is_replaced = checkpointer in _replaced
         try:
@@ -345,7 +371,8 @@ def _close_all() -> None:
         except CheckpointError as error:
             log.error("The last save to %s failed: %s", checkpointer._session.root, error)
             if not (is_replaced and isinstance(error, SupersededError)):
-                _set_exit_status(1)
+                has_saved = False
+    return has_saved
 
 
 def _set_exit_status(status: int) -> None:
@@ -363,4 +390,4 @@ def _set_exit_status(status: int) -> None:
 # fsspec's executors refuse work by then, and multiprocessing's children do not run one at all.
 with contextlib.suppress(RuntimeError):
     getattr(threading, "_register_atexit", atexit.register)(_finish_saves)
-atexit.register(_close_all)
+atexit.register(_close_all_at_exit)

@@ -102,8 +102,9 @@ def restore(
     options = restoring.RestoreOptions(strict=strict, rename=rename, only=only, takes_foreign=True)
     with signals.deferred():
         path = locate(source, storage_options, filesystem, deadline)
-        wanted = arguments.wanted_step(step)
         with contextlib.closing(join(process_group, collective, deadline)) as channel:
+            with channel.checking_arguments():
+                wanted = arguments.wanted_step(step)
             candidates = RootCandidates(channel, path, wanted)
             checkpoint = restoring.restore(channel, candidates, state, options)
     assert checkpoint is not None

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardkeep.common import arguments
 from shardkeep.common.deadline import TIMEOUT_WHEN_LEAVING, Deadline
 from shardkeep.common.schema import Step
 from shardkeep.coordinator.comm import shared_warnings
@@ -87,13 +86,11 @@ class LocalTierBackend:
         if self._node_leader:
             self._node_leader.occupy()
 
-    def plan_flush(self, step: int, durable: Any, metrics: Any) -> FlushPlan:
+    def plan_flush(self, step: int, durable: bool, metrics: dict[str, Any]) -> FlushPlan:
         """The first round of a save. All ranks hear in it how the last flush has ended."""
         channel, flushes = self._session.channel, self._flushes
         with channel.call():
             with channel.round(_PLAN_FLUSH) as planning:
-                step, metrics = arguments.checked_step(step), arguments.checked_metrics(metrics)
-                durable = arguments.checked_flag("durable", durable)
                 if statuses := planning.gather(_RankStatus(durable, flushes.has_ended())):
                     planning.broadcast(self._combine(statuses, step, metrics))
             status = planning.answer

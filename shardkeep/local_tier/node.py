@@ -55,9 +55,8 @@ def _resolved(location: StoragePath) -> str:
     return location.call("resolve", lambda: os.path.realpath(location.path))
 
 
-def digest_of(root: StoragePath) -> str:
-    where = _resolved(root) if root.is_on_disk else f"{root.service}/{root.path}"
-    return xxhash.xxh3_64_hexdigest(os.fsencode(where))
+def address_of(root: StoragePath) -> str:
+    return _resolved(root) if root.is_on_disk else f"{root.service}/{root.path}"
 
 
 class Node:
@@ -71,13 +70,14 @@ class Node:
         if not hasattr(os, "getuid"):
             raise UsageError("`local` needs Linux or macOS. Leave it out.")
         self.local = locate(local, deadline=root.deadline)
-        if root.is_on_disk and pathlib.Path(_resolved(self.local)).is_relative_to(_resolved(root)):
+        address = address_of(root)
+        if root.is_on_disk and pathlib.Path(_resolved(self.local)).is_relative_to(address):
             raise UsageError(
                 f"`local` ({self.local}) lies in the root, which all nodes share. Choose a "
                 "directory on each node's own disk or tmpfs."
             )
         self._user = self.local / str(os.getuid())
-        self.folder = self._user / digest_of(root)
+        self.folder = self._user / xxhash.xxh3_64_hexdigest(os.fsencode(address))
         self._root_url = str(root)
         self._lock: int | None = None
 

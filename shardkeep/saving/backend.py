@@ -5,7 +5,6 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-from shardkeep.common import arguments
 from shardkeep.common.schema import Checkpoint, Step
 from shardkeep.coordinator.commit import TwoPhaseCommit
 from shardkeep.coordinator.commit_record import SaveResult
@@ -30,7 +29,7 @@ class FlushPlan(NamedTuple):
 class Backend(Protocol):
     """Every method but `persist` runs in the caller's thread."""
 
-    def plan_flush(self, step: int, durable: Any, metrics: Any) -> FlushPlan:
+    def plan_flush(self, step: int, durable: bool, metrics: dict[str, Any]) -> FlushPlan:
         """Collective, before a save is prepared: act on its `durable` argument."""
 
     def persist(self, save: PreparedSave, flush: FlushPlan, chunks: ChunkQueue) -> SaveResult:
@@ -67,9 +66,10 @@ class DirectBackend:
     def __init__(self, session: Session, stager: Stager) -> None:
         self._session, self._stager = session, stager
 
-    def plan_flush(self, step: int, durable: Any, metrics: Any) -> FlushPlan:
-        if not arguments.checked_flag("durable", durable):
-            raise UsageError("`durable=False` saves to the nodes. Pass `local=` when you open.")
+    def plan_flush(self, step: int, durable: bool, metrics: dict[str, Any]) -> FlushPlan:
+        with self._session.channel.checking_arguments():
+            if not durable:
+                raise UsageError("`durable=False` saves to the nodes. Pass `local=` when you open.")
         return FlushPlan()
 
     def persist(self, save: PreparedSave, flush: FlushPlan, chunks: ChunkQueue) -> SaveResult:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from shardkeep.common import arguments, devices, records
+from shardkeep.common import devices, records
 from shardkeep.common.schema import WriteBatch, WriteItem
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator import plan, planner
@@ -106,7 +106,7 @@ class SavePreparer:
         self._cached: _CachedPlan | None = None
 
     def prepare(
-        self, step: Any, state: Any, *, metrics: Any, metadata: Any, timer: PhaseTimer
+        self, step: int, state: Any, *, metrics: dict[str, Any], metadata: Any, timer: PhaseTimer
     ) -> tuple[PreparedSave, WriteBatch]:
         """Collective. Returns the save, and the memory that this rank is to copy for it."""
         session, channel = self._session, self._session.channel
@@ -114,8 +114,6 @@ class SavePreparer:
         cached, self._cached = self._cached, None
         with channel.round(_REQUEST) as requesting:
             with timer.phase("walk"):
-                step = arguments.checked_step(step)
-                metrics = arguments.checked_metrics(metrics)
                 metadata = records.checked_metadata(metadata)
                 captured = capture(state, channel.size)
                 devices.finish_callers_work()

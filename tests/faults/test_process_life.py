@@ -72,6 +72,27 @@ def test_the_failure_of_a_last_save_is_reported_without_close(tmp_path):
     assert (tmp_path / "log").read_text() == "never flushed by the script"
 
 
+def test_a_forked_child_whose_last_save_fails_does_not_exit_with_0(tmp_path):
+    script = """
+        import multiprocessing
+
+        def child(name):
+            if name == "fails":
+                once_the_script_has_ended(lambda act: faults.refuse())
+            shardkeep.Checkpointer(f"{root}/{name}").save(1, faults.state_of(1))
+            ended.set()
+
+        for name in ("fails", "commits"):
+            process = multiprocessing.get_context("fork").Process(target=child, args=(name,))
+            process.start()
+            process.join()
+            print(process.exitcode)
+    """
+    result = run_script(script, tmp_path)
+    assert result.stdout.split() == ["1", "0"] and "The last save to" in result.stderr
+    assert steps_in(tmp_path / "commits") == [1]
+
+
 def test_a_script_that_opens_its_root_twice_and_closes_neither_succeeds(tmp_path):
     script = """
         for first in (1, 3):

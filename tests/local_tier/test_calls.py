@@ -117,6 +117,30 @@ def test_what_cannot_work_is_refused(site, tmp_path, monkeypatch):
     assert "is shared by the machines" in refusal("aab")
 
 
+@pytest.mark.parametrize("wrong_rank", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"local": None}, {"local": None, "max_failures": 1}])
+def test_a_bad_argument_on_one_rank_is_raised_on_all_and_the_job_goes_on(site, options, wrong_rank):
+    def body(me):
+        def pick(wrong, right):
+            return wrong if me.rank == wrong_rank else right
+
+        me.save(1, True)
+        restore = {"filesystem": site.store, "process_group": me.checkpointer._process_group}
+        errors = [
+            faults.outcome(me.save, 2, pick("no", True)),
+            faults.outcome(me.save, 2, pick(False, True)),
+            faults.outcome(me.save, 2, True, metrics=pick([], {})),
+            faults.outcome(me.checkpointer.save, pick(-2, 2), {}),
+            faults.outcome(me.resume, step=pick("last", None)),
+            faults.outcome(shardkeep.restore, "run", {}, step=pick(-1, 1), timeout=9, **restore),
+        ]
+        me.save(2, True)
+        return kinds(errors)
+
+    assert site.job("ab", body, **options) == [{shardkeep.UsageError}] * 2
+    assert site.in_root() == [(1, 1), (1, 2)]
+
+
 def test_all_ranks_have_a_node_or_none(tmp_path):
     def job(rank, group):
         local = tmp_path / "a" if rank else None

@@ -82,7 +82,7 @@ def test_a_roots_folder_goes_by_its_endpoint_and_not_by_its_keys():
 
     def digest(url, port, key="key"):
         options = {"client_kwargs": {"endpoint_url": f"http://127.0.0.1:{port}"}, "key": key}
-        return node.digest_of(locate(url, options | {"secret": "secret"}))
+        return node.address_of(locate(url, options | {"secret": "secret"}))
 
     assert digest("s3://b/run", 1) == digest("s3a://b/run/", 1, "new") != digest("s3://b/run", 2)
 

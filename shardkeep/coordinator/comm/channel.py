@@ -167,6 +167,18 @@ class Channel:
             pass
 
     @contextlib.contextmanager
+    def checking_arguments(self) -> Iterator[None]:
+        """For checks that come just before a round. It costs nothing unless they fail.
+
+        Their error takes the place of this rank's report in that round, so all ranks raise it.
+        """
+        try:
+            yield
+        except Exception:
+            with self.call(), self.all_or_none("arguments"):
+                raise
+
+    @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         """Group the rounds of one public call. If it is interrupted, other ranks hear at once."""
         self._require_same_ranks()
@@ -331,14 +343,14 @@ class OpenRound(Generic[Report, Answer]):
         if isinstance(channel.endpoint, LeaderEndpoint):
             packed += channel.endpoint.gather(channel.new_monitor())
         names, failures, reports = zip(*map(unpack, packed), strict=True)
+        if failed := {rank: Failure(*it) for rank, it in enumerate(failures) if it}:
+            raise _combine(failed, channel).to_error()
         for rank, name in enumerate(names):
             if name != self._kind.name:
                 raise UsageError(
                     f"Rank 0 is at `{self._kind.name}` but {channel.name([rank])} is at `{name}`. "
                     "Every rank must make the same calls in the same order."
                 )
-        if failed := {rank: Failure(*it) for rank, it in enumerate(failures) if it}:
-            raise _combine(failed, channel).to_error()
         return list(reports)
 
 
