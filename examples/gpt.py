@@ -49,7 +49,13 @@ def text():
     return torch.tensor(list(" ".join(words).encode("ascii", "ignore")))
 
 
+def summed_loss(model, passages):
+    """The sum, over the passages, of each one's mean loss on its next tokens."""
+    logits = model(passages[:, :-1]).flatten(0, 1)
+    total = F.cross_entropy(logits, passages[:, 1:].flatten(), reduction="sum")
+    return total / (passages.shape[1] - 1)
+
+
 def loss_on_a_batch(model, data, size=16, context=32):
     starts = torch.randint(len(data) - context, (size, 1))
-    batch = data[starts + torch.arange(context + 1)]
-    return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+    return summed_loss(model, data[starts + torch.arange(context + 1)]) / size

@@ -7,12 +7,13 @@ costs about one step.
 """
 
 import argparse
+import itertools
 import logging
 import os
 
 import torch
 import torch.distributed as dist
-from gpt import GPT, loss_on_a_batch, text
+from gpt import GPT, summed_loss, text
 from torch.distributed.fsdp import fully_shard
 
 import shardkeep
@@ -39,15 +40,24 @@ for module in (*model.blocks, model):
     fully_shard(module, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.998)
-torch.manual_seed(1 + dist.get_rank())  # Each rank draws its own batches.
-data = text().to(device)
+torch.manual_seed(1 + dist.get_rank())  # Each rank draws its own dropout.
+passages = text().unfold(0, size=model.context + 1, step=model.context)
+loader = shardkeep.ElasticDataLoader(passages, global_batch_size=32, shuffle=True)
 
-state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": shardkeep.RNG()}
+state = {
+    "model": model,
+    "optimizer": optimizer,
+    "scheduler": scheduler,
+    "loader": loader,
+    "rng": shardkeep.RNG(),
+}
 
 with shardkeep.Checkpointer(args.root, local=args.local_dir, keep_last=3) as checkpointer:
     resumed = checkpointer.resume(state)
-    for step in range(resumed.step + 1 if resumed else 1, args.steps + 1):
-        loss = loss_on_a_batch(model, data)
+    steps = range(resumed.step + 1 if resumed else 1, args.steps + 1)
+    batches = (batch for _ in itertools.count() for batch in loader)  # Epoch after epoch.
+    for step, batch in zip(steps, batches, strict=False):
+        loss = summed_loss(model, batch.to(device)) * loader.sample_weight
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,5 +1,8 @@
-"""Jobs of two real torchrun agents."""
+"""Jobs of several real torchrun agents."""
 
+import itertools
+import json
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -42,7 +45,8 @@ def test_a_job_that_loses_a_worker_and_then_a_node_in_a_save_resumes_by_itself(t
 
 
 def test_two_nodes_save_one_checkpoint_when_one_is_preempted_and_one_node_continues(tmp_path):
-    port, command = loopback.free_port(), (EXAMPLES / "train_nodes.py", tmp_path, "--steps")
+    port = loopback.free_port()
+    command = EXAMPLES / "train_nodes.py", tmp_path, "--save-every", 10**9, "--steps"
     with (
         torchrun.node(port, *command, 10**9, nnodes="2") as first,
         torchrun.node(port, *command, 10**9, nnodes="2", first=False) as second,
@@ -60,16 +64,65 @@ def test_two_nodes_save_one_checkpoint_when_one_is_preempted_and_one_node_contin
     output = torchrun.run(2, *command, steps)
     assert f"resumed step {saved.step}: saved by 4 ranks, now 2" in output
 
+    loaded = shardkeep.load(tmp_path, step=steps, only="model")
+    torch.testing.assert_close(loaded, unbroken_run(steps)[2], atol=1e-4, rtol=0)
+
+
+def test_from_2_ranks_to_3_to_1_through_kills_the_samples_and_losses_are_the_unbroken_runs(
+    tmp_path,
+):
+    port, watcher = loopback.free_port(), Path(__file__).with_name("watched_example.py")
+    example = EXAMPLES / "train_nodes.py", tmp_path / "run", "--steps", 51, "--save-every", 10
+
+    def node(first=False):
+        options = {"nnodes": "1:3", "ranks": 1, "restarts": 8, "first": first, "env": FRESH_STORE}
+        return torchrun.node(port, watcher, tmp_path, *example, **options)
+
+    with node(first=True) as first, node() as second:
+        first.wait_for("2 ranks wait to be killed")
+        with node() as third:  # torchrun ends the two workers to let it in.
+            first.wait_for("3 ranks wait to be killed")
+            (tmp_path / "may finish").touch()
+            second.kill()
+            third.kill()
+            output = first.finish()
+    resumes = re.findall(r"resumed step (\d+): saved by (\d) ranks, now (\d)", output)
+    assert resumes[0] == ("10", "2", "3") and resumes[-1] == ("40", "3", "1"), output
+
+    # A kill undoes the steps since the last save. Those that count are the last of each number.
+    samples = {step: [] for step in range(1, 52)}
+    for size, steps in {2: range(1, 11), 3: range(11, 41), 1: range(41, 52)}.items():
+        for rank, step in itertools.product(range(size), steps):
+            samples[step] += json.loads((tmp_path / f"{size}-{rank}-{step}").read_text())
+    batches, losses, weights = unbroken_run(51)
+    assert [sorted(batch) for batch in samples.values()] == batches
+    for epoch in range(3):
+        seen = [it for step in range(1, 18) for it in samples[17 * epoch + step]]
+        assert len(seen) == len(set(seen)) == 1025
+    printed = re.findall(r"step (\d+): loss (\S+)", output)
+    assert {int(step) for step, _ in printed} == set(samples)
+    for step, loss in printed:
+        assert float(loss) == pytest.approx(losses[int(step) - 1], rel=1e-5, abs=1e-5)
+    loaded = shardkeep.load(tmp_path / "run", step=51, only="model")
+    torch.testing.assert_close(loaded, weights, atol=1e-5, rtol=0)
+
+
+def unbroken_run(steps):
+    """`train_nodes.py` in one plain process: each step's samples and mean loss, and the weights."""
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 256), torch.nn.GELU(), torch.nn.Linear(256, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for step in range(1, steps + 1):
-        inputs = torch.randn(48, 32, generator=torch.Generator().manual_seed(step))
-        (model(inputs) - inputs.sin().sum(1, keepdim=True)).square().mean().backward()
+    samples = torch.randn(1025, 32, generator=torch.Generator().manual_seed(0))
+    loader = shardkeep.ElasticDataLoader(samples, global_batch_size=64, shuffle=True)
+    batches, losses = [], []
+    for inputs in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
+        loss = (model(inputs) - inputs.sin().sum(1, keepdim=True)).square().mean()
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    loaded = shardkeep.load(tmp_path, step=steps, only="model")
-    torch.testing.assert_close(loaded, model.state_dict(), atol=1e-4, rtol=0)
+        batches.append(sorted(inputs.sum(1, dtype=torch.float64).tolist()))
+        losses.append(loss.item())
+    return batches, losses, model.state_dict()
 
 
 def test_the_slurm_script_parses():
