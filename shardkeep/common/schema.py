@@ -256,6 +256,8 @@ class Claim:
     """The names of the root's checkpoints that are known to be damaged."""
     uses_nodes: bool | None = None
     """Whether the job may have fast commits that the root lacks. None if it has no `local`."""
+    stand_in: bool = False
+    """Whether it was made only to flush a fast commit for the job that it directly follows."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Collection
 
 from shardkeep.common import records
 from shardkeep.common.schema import Claim
@@ -20,6 +21,7 @@ from shardkeep.shard_io.catalog import Attempt, JobId
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import StoragePath
 
+_TIME_DIGITS = 14
 _last_one_shot_saves: dict[tuple[int, str], Attempt] = {}
 """By process and URL, the last commit of `shardkeep.save`, so that such calls share one claim."""
 
@@ -27,8 +29,8 @@ _last_one_shot_saves: dict[tuple[int, str], Attempt] = {}
 class WriterClaim:
     """Names this job and its attempts, writes its claim, and notices a later job's claim.
 
-    Making one writes nothing. Any thread may call `next_attempt` and `check`; only the thread that
-    is committing writes. Each caller passes the root with its own deadline.
+    Making one writes nothing. Any thread may call `next_attempt`, `check` and `confirm`; only the
+    thread that is committing calls `write`. Each caller passes the root with its own deadline.
     """
 
     def __init__(self, root: StoragePath, listing: RootListing, *, one_shot: bool) -> None:
@@ -43,13 +45,29 @@ class WriterClaim:
         """Set for good once a later job's claim has been seen."""
         self.uses_nodes: bool | None = None
         """What the next write records as `Claim.uses_nodes`."""
+        self.rewrites = 0
+        """How often the claim was found missing, and written again."""
+        self._tolerated: Collection[JobId] = ()
         self._record = Claim(socket.gethostname(), os.getpid(), time.time(), one_shot)
         self._is_written = self._is_synced = self.is_continued
         self._lock = threading.Lock()
 
+    def become_stand_in(self, follows: JobId, tolerated: Collection[JobId]) -> None:
+        """Rank just above the job `follows`, and so below every job that has opened since.
+
+        The `tolerated` claims may be higher. They must be of jobs that no longer write.
+        """
+        self.id = JobId(follows.epoch, _writer(int(follows.writer[:_TIME_DIGITS], 16) + 1))
+        self._record = dataclasses.replace(self._record, stand_in=True)
+        self._tolerated, self.uses_nodes = tolerated, False
+
     def next_attempt(self, step: int) -> Attempt:
         if self.superseded:
             raise self.superseded
+        return self.new_name(step)
+
+    def new_name(self, step: int) -> Attempt:
+        """`next_attempt`, for a caller that checks the claims before it writes."""
         with self._lock:
             self._next_number += 1
             return Attempt(self.id, self._next_number - 1, step)
@@ -92,7 +110,7 @@ class WriterClaim:
     def check(self, root: StoragePath) -> list[JobId]:
         """Return the root's claims, or raise `SupersededError` if one is higher than this one."""
         claims = catalog.claims(root)
-        highest = max(claims, default=self.id)
+        highest = max(set(claims).difference(self._tolerated), default=self.id)
         if highest <= self.id:
             return claims
         other = None
@@ -108,6 +126,7 @@ class WriterClaim:
     def confirm(self, root: StoragePath) -> None:
         """`check`, and make sure that this job's own claim is there and durable."""
         if self.id not in self.check(root):
+            self.rewrites += 1
             self._store(root)  # The root was emptied. With no claim, a later job would rank lower.
         if not self._is_synced:  # A killed job may have made the folders without syncing them.
             (root / catalog.CLAIMS).sync_parents()
@@ -125,11 +144,15 @@ class WriterClaim:
             _last_one_shot_saves[os.getpid(), root.url] = attempt
 
 
+def _writer(microseconds: int) -> str:
+    return f"{microseconds:0{_TIME_DIGITS}x}{secrets.token_hex(4)}"
+
+
 def _identity(root: StoragePath, listing: RootListing, one_shot: bool) -> tuple[JobId, int]:
     """The job's id, and the number of its first attempt."""
     jobs = [*listing.claims, *(attempt.job for attempt in listing.attempts)]
     earlier = _last_one_shot_saves.pop((os.getpid(), root.url), None) if one_shot else None
     if earlier and earlier.job in listing.claims and earlier.job == max(jobs):
         return earlier.job, earlier.number + 1
-    writer = f"{time.time_ns() // 1000:014x}{secrets.token_hex(4)}"
+    writer = _writer(time.time_ns() // 1000)
     return JobId(max((job.epoch for job in jobs), default=0) + 1, writer), 0

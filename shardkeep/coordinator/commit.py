@@ -125,6 +125,7 @@ class TwoPhaseCommit:
         with self._timer.phase("record"):
             proposal = proposal.judged(coordinator, [vote.non_finite for vote in votes])
             record, encoded = build_record(coordinator, proposal, shards)
+            rewrites = coordinator.claim.rewrites
             self._check_files_visible(record)
             if not coordinator.has_read_back:
                 self._check_attempt_listed()
@@ -135,7 +136,9 @@ class TwoPhaseCommit:
                     prepared.publish()
                     # A later job may have removed the shards since the first check. It wrote its
                     # claim before it did so, and so this check finds it.
-                    coordinator.claim.check(root)
+                    has_claim = coordinator.claim.id in coordinator.claim.check(root)
+                    if not has_claim or coordinator.claim.rewrites != rewrites:
+                        self._check_files_visible(record)  # Someone has just emptied the root.
                     if not coordinator.has_read_back:
                         self._check_record_readable()
                 except SupersededError:

@@ -165,7 +165,11 @@ class Coordinator:
             listed = catalog.attempts(root) if attempts is None else attempts
             unseen = self.lineage.unseen(listed, self.claim.id)
             found = zip(unseen, catalog.read_commits(root, unseen), strict=True)
-            self.refuse_unseen_commits(root, (attempt for attempt, it in found if it.committed))
+            commits = (attempt for attempt, it in found if it.committed)
+            # A stand-in's commit is no new progress: it was on nodes that the resume warned of.
+            self.refuse_unseen_commits(
+                root, (it for it in commits if not catalog.is_stand_in(root, it.job))
+            )
 
     def _check_root(self, root: StoragePath) -> list[Attempt]:
         """Check the root as it is now, and read what is known of damage. Returns its attempts."""

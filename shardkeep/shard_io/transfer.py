@@ -10,7 +10,6 @@ from typing import NamedTuple
 from shardkeep.common import signals
 from shardkeep.common.schema import ProgressCallback, Shard
 from shardkeep.common.threads import DaemonThreadPool, Task
-from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
 from shardkeep.shard_io.storage.base import StoragePath
@@ -33,8 +32,7 @@ class Transfer:
         progress: ProgressCallback | None = None,
     ) -> None:
         """`source` and `target` are attempts' directories, and `shards` is by rank."""
-        self.source_has_failed = False
-        """Whether the source was damaged or unreadable, so that another copy might do."""
+        self._unfinished_reads: set[object] = set()
         self._source, self._shards, self._target = source, shards, target
         self._progress = progress
         self._done, self._total = 0, sum(sum(it.file_sizes) for it in shards.values())
@@ -42,6 +40,11 @@ class Transfer:
         self._workers = DaemonThreadPool("copy", _CHUNKS_AT_ONCE, target.deadline)
         self._running: deque[Task[int]] = deque()
         self._sinks: list[sinks.Sink] = []
+
+    @property
+    def source_has_failed(self) -> bool:
+        """After an error: whether a read failed or hangs, so that another copy might do."""
+        return bool(self._unfinished_reads)
 
     def run(self) -> dict[int, Shard]:
         """Returns the new shards by rank, once they are durable."""
@@ -85,11 +88,9 @@ class Transfer:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            self.source_has_failed = True
-            raise
+        self._unfinished_reads.add(read := object())
+        yield
+        self._unfinished_reads.remove(read)
 
     def _finish_oldest(self) -> None:
         self._count(self._workers.result(self._running[0], self._doing))

@@ -36,7 +36,9 @@ from shardkeep.shard_io.catalog.names import (
 )
 from shardkeep.shard_io.catalog.writer_claims import (
     claims,
+    has_been_resumed,
     have_left_nodes,
+    is_stand_in,
     last_to_use_nodes,
     read_claim,
 )
@@ -62,9 +64,11 @@ __all__ = [
     "describe",
     "described",
     "for_each",
+    "has_been_resumed",
     "has_commit",
     "have_left_nodes",
     "is_ours",
+    "is_stand_in",
     "last_to_use_nodes",
     "newest_commit",
     "nothing_at",

@@ -9,7 +9,7 @@ from shardkeep.common.schema import Claim
 from shardkeep.errors import (
     CorruptCheckpointError,
 )
-from shardkeep.shard_io.catalog.names import CLAIMS, JOB, JobId
+from shardkeep.shard_io.catalog.names import CLAIMS, JOB, Attempt, JobId
 from shardkeep.shard_io.storage.base import StoragePath
 
 
@@ -26,6 +26,18 @@ def read_claim(root: StoragePath, job: JobId) -> Claim | None:
         return records.decode_claim(location.read(1 << 16), location.url)
     except (FileNotFoundError, CorruptCheckpointError):
         return None
+
+
+def is_stand_in(root: StoragePath, job: JobId) -> bool:
+    claim = read_claim(root, job)
+    return claim is not None and claim.stand_in
+
+
+def has_been_resumed(root: StoragePath, attempt: Attempt) -> bool:
+    """Whether a later job has recorded in its claim that it goes on from this attempt."""
+    later = filter(None, (read_claim(root, job) for job in claims(root) if job > attempt.job))
+    ranges = (it for claim in later for _, ranges in claim.branch_points for it in ranges)
+    return any(after == str(attempt) for after, _ in ranges)
 
 
 def last_to_use_nodes(root: StoragePath, jobs: Sequence[JobId]) -> Claim | None:
