@@ -263,7 +263,7 @@ def test_what_custom_loading_code_does_not_take_is_listed(strict, tmp_path):
             found.apply()
     else:
         found.apply()
-        assert "Missing: added.weight" in found.warnings(1)[-1]
+        assert "Missing: added.weight" in found.warnings()[-1]
     assert found.report.unexpected == ["dropped.weight", "dropped.bias"]
     assert_same([live.new.weight, live.grown.bias], [saved.old.weight, saved.grown.bias])
 
