@@ -27,6 +27,7 @@ from shardkeep.open_root import OpenRoot, SaveOptions, open_root
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.restore import RestoreOptions, restore
 from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.state.restore.paths import Paths
 
 _open: set[Checkpointer] = set()
 _replaced: set[Checkpointer] = set()
@@ -183,6 +184,8 @@ class Checkpointer:
         step: Step = None,
         strict: bool = True,
         rename: Rename = None,
+        skip: Paths = None,
+        grow: Paths = None,
     ) -> Checkpoint | None:
         """Restore the newest intact checkpoint into `state`, and continue its run.
 
@@ -194,6 +197,10 @@ class Checkpointer:
             rename: A dict from the beginning of a saved path to its replacement, as in
                 `{"model/old.": "model/new."}`, or a function from a saved path to a new one. None
                 drops the entry. An optimizer's state follows its parameter.
+            skip: Paths whose live values stay as they are, and need not match, such as
+                `["scheduler", "optimizer/param_groups"]`.
+            grow: Paths of tensors that may be larger than they were saved. The saved one fills the
+                leading corner, and an optimizer's state for it is padded with zeros.
 
         Returns:
             The checkpoint that was restored, or None if the root holds no commit.
@@ -214,7 +221,7 @@ class Checkpointer:
             candidates = self._backend.begin_resume(step)
             if self._stager.reuse:
                 self._stager.reuse.forget_files()  # They may be the very files that are damaged.
-            options = RestoreOptions(strict=strict, rename=rename)
+            options = RestoreOptions(strict=strict, rename=rename, skip=skip, grow=grow)
             return restore(channel, candidates, state, options)
 
     def wait(self) -> None:

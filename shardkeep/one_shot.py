@@ -19,6 +19,7 @@ from shardkeep.restoring import restore as restoring
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io.storage.paths import PathLike, locate
+from shardkeep.state.restore.paths import Paths
 
 _ONE_SHOT = SaveOptions(RetentionPolicy(last=1), staging_bytes=128 << 20, one_shot=True)
 """The caller waits for the write anyway, so a small pool costs no time."""
@@ -75,6 +76,8 @@ def restore(
     strict: bool = True,
     only: Only = None,
     rename: Rename = None,
+    skip: Paths = None,
+    grow: Paths = None,
     timeout: float = DEFAULT_TIMEOUT,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
@@ -86,7 +89,7 @@ def restore(
     Args:
         source: A root, one checkpoint in it, a torch file, safetensors or a DCP directory.
         state: As for `Checkpointer.resume`, or a bare module or other object with state.
-        step, strict, rename: As for `Checkpointer.resume`.
+        step, strict, rename, skip, grow: As for `Checkpointer.resume`.
         only: As for `load`, as in `restore("last.ckpt", model, only="state_dict")`.
         timeout, storage_options, filesystem, process_group, collective: As for `Checkpointer`.
 
@@ -99,7 +102,9 @@ def restore(
         CheckpointError: Any other that `Checkpointer.resume` raises.
     """
     deadline = Deadline(arguments.checked_timeout(timeout))
-    options = restoring.RestoreOptions(strict=strict, rename=rename, only=only, takes_foreign=True)
+    options = restoring.RestoreOptions(
+        strict=strict, rename=rename, only=only, skip=skip, grow=grow, takes_foreign=True
+    )
     with signals.deferred():
         path = locate(source, storage_options, filesystem, deadline)
         with contextlib.closing(join(process_group, collective, deadline)) as channel:

@@ -18,12 +18,14 @@ SIGNATURES = {
     f"staging_bytes=None, timeout=300.0, max_failures=0, reuse_unchanged=False, local=None, "
     f"check_finite=True, {PATHS}, {RANKS})",
     "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None, durable=True)",
-    "Checkpointer.resume": "(self, state, *, step=None, strict=True, rename=None)",
+    "Checkpointer.resume": "(self, state, *, step=None, strict=True, rename=None, skip=None, "
+    "grow=None)",
     "Checkpointer.wait": "(self)",
     "Checkpointer.close": "(self)",
     "save": f"(state, path, *, step=0, metadata=None, check_finite=True, timeout=300.0, "
     f"{PATHS}, {RANKS})",
-    "restore": f"(source, state, *, step=None, strict=True, only=None, rename=None, "
+    "restore": f"(source, state, *, step=None, strict=True, only=None, rename=None, skip=None, "
+    f"grow=None, "
     f"timeout=300.0, {PATHS}, {RANKS})",
     "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
     "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "

@@ -109,9 +109,13 @@ class RayCheckpointer(Checkpointer):
         step: Step = None,
         strict: bool = True,
         rename: Any = None,
+        skip: Any = None,
+        grow: Any = None,
     ) -> Checkpoint | None:
         """`Checkpointer.resume`. It also reports the commits that Ray has not heard of."""
-        resumed = super().resume(state, step=step, strict=strict, rename=rename)
+        resumed = super().resume(
+            state, step=step, strict=strict, rename=rename, skip=skip, grow=grow
+        )
         # Commits after the resumed one are damaged or unwanted. They are not reported, because
         # Ray might then delete the resumed one to keep them.
         self._catch_up(resumed)

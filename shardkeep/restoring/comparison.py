@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import itertools
 import operator
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkeep.common.schema import Source, path_of
-from shardkeep.errors import some
+from shardkeep.errors import UsageError, some
 from shardkeep.restoring.sources import RenamedSource
 from shardkeep.state.restore.match import Match
 
@@ -39,6 +40,7 @@ class RankComparison(NamedTuple):
     mismatched: Sequence[tuple[str, tuple[str, str]]]
     hints: Sequence[tuple[str, bool]]
     remedies: Sequence[str]
+    given_paths: Sequence[tuple[str, str, bool]]
     seeding: Sequence[tuple[str, int]]
     """See `Resharder.seeding`."""
     loads: Sequence[str]
@@ -138,6 +140,7 @@ def of_rank(mine: Match) -> RankComparison:
         mismatched=list(found.mismatched.items()),
         hints=found.hints,
         remedies=list(dict.fromkeys(found.remedies.values())),
+        given_paths=mine.given_paths(),
         seeding=list(mine.resharder.seeding.items()),
         loads=mine.changes.loads,
         fills=fills,
@@ -151,6 +154,7 @@ def _members(mask: Any) -> list[int]:
 
 def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     """An entry is unexpected only if no rank takes it: pipeline stages pass over each other's."""
+    _require_matches(mine, [given for it in ranks for given in it.given_paths])
     taken, passed_over, has_live_key, undecided, withheld = (
         functools.reduce(operator.or_, (np.frombuffer(mask, np.uint8) for mask in masks))
         for masks in zip(*(it.masks for it in ranks), strict=True)
@@ -179,6 +183,19 @@ def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
     )
 
 
+def _require_matches(mine: Match, given: Sequence[tuple[str, str, bool]]) -> None:
+    """A path need match on one rank only, as a pipeline stage's does."""
+    matched = {(option, path) for option, path, is_matched in given if is_matched}
+    for option, path, _ in given:
+        if (option, path) not in matched:
+            saved = list(map(mine.tree.path, range(1, len(mine.tree.entries))))
+            similar = difflib.get_close_matches(path, saved, cutoff=0)
+            raise UsageError(
+                f"The path {path!r} in `{option}` matches nothing in the state or the checkpoint. "
+                f"Nothing was changed. The nearest saved paths are {some(similar)}."
+            )
+
+
 def _first_alike(seedings: Sequence[dict[str, int]]) -> list[tuple[str, list[int]]]:
     result = []
     for name in dict.fromkeys(itertools.chain(*seedings)):
@@ -189,7 +206,7 @@ def _first_alike(seedings: Sequence[dict[str, int]]) -> list[tuple[str, list[int
 
 
 def _takes_all(mine: Match, taken: Any) -> bool:
-    is_part = isinstance(mine.tree.source, RenamedSource) or mine.leaves_out_parameters
+    is_part = isinstance(mine.tree.source, RenamedSource) or mine.leaves_out_entries
     return not is_part and bool(
         taken[list(mine.tree.in_manifest(mine.tree.children(0).values()))].all()
     )

@@ -35,6 +35,7 @@ from shardkeep.shard_io.catalog import MissingFileError
 from shardkeep.state import handlers
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
+from shardkeep.state.restore.paths import Paths, checked
 
 
 class _Applied(NamedTuple):
@@ -49,6 +50,7 @@ _MATCH = Round[RankComparison, Differences]("match")
 _APPLY = Round[tuple[float, Unrestored], _Applied]("apply")
 """Each rank reports its seconds of work, and the paths that its loading code has not restored."""
 _SCAN = Round[Sequence[str], None]("scan")
+_SKIP = "What `skip=` names need not match, and keeps its live value."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,8 @@ class RestoreOptions:
     strict: bool = True
     rename: Rename = None
     only: Only = None
+    skip: Paths = None
+    grow: Paths = None
     takes_foreign: bool = False
     """Whether a path that has no commit is opened as another tool's checkpoint."""
     moves: Moves = (None, None)
@@ -250,14 +254,24 @@ class _Restore:
         options = self._options
         wanted = sources.for_restore(source, only=options.only, rename=options.rename)
         rank, size = self._channel.rank, self._channel.size
-        return match(live, wanted, rank, size, moves=options.moves, strict=options.strict)
+        skip, grow = checked("skip", options.skip), checked("grow", options.grow)
+        return match(
+            live,
+            wanted,
+            rank,
+            size,
+            moves=options.moves,
+            strict=options.strict,
+            skip=skip,
+            grow=grow,
+        )
 
     def _raise_if_mismatched(self, mismatches: str, differences: Differences) -> None:
         effect = "The state is undefined." if self._filled_from_damaged else "Nothing was changed."
         if not differences.is_excusable:
             raise StateMismatchError(f"{mismatches} {effect} {differences.hint}")
         if mismatches and self._options.strict:
-            advice = f"{differences.hint} Pass strict=False to restore the rest."
+            advice = f"{differences.hint} Pass strict=False to restore the rest. {_SKIP}"
             raise StateMismatchError(f"{mismatches} {effect} {advice.lstrip()}")
 
     def _align_ranks(self, matched: Match, differences: Differences) -> None:

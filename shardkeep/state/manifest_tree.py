@@ -160,6 +160,10 @@ class ManifestTree:
     def path(self, index: int) -> str:
         return path_of(self.entries, index)
 
+    def prefix(self, index: int) -> str:
+        """How the paths of the entry's children begin."""
+        return f"{self.path(index)}/" if index else ""
+
     def holds(self, index: int) -> bool:
         """Whether the reader is one of the ranks that saved this entry."""
         return self.is_among(self.entries[index].holders)

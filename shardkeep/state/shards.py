@@ -82,6 +82,20 @@ class LocalShard(NamedTuple):
         ]
 
 
+def fits_in(saved: Shape, live: Shape) -> bool:
+    """Whether a tensor of the `live` shape could have grown from one of the `saved` shape."""
+    return len(saved) == len(live) and all(a <= b for a, b in zip(saved, live, strict=True))
+
+
+def leading_corner(shard: LocalShard, shape: Shape) -> LocalShard:
+    """This rank's shard of the tensor's first `shape` elements along each dimension."""
+    if shape == shard.shape:
+        return shard
+    overlaps = (boxes.intersect(box, boxes.whole(shape)) for box in shard.boxes)
+    found = tuple(box for box in overlaps if box and box.volume)
+    return shard._replace(shape=shape, boxes=found, views=shard.parts(found))
+
+
 def _address(tensor: torch.Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr()

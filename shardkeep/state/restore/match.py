@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,8 +51,14 @@ class Match:
                 container[key] = self._rebuilder.value(index)
 
     @property
-    def leaves_out_parameters(self) -> bool:
-        return any(state.left_out for _, state in self._live.modules)
+    def leaves_out_entries(self) -> bool:
+        modules = self._live.modules
+        return bool(self._rebuilder.skip) or any(state.left_out for _, state in modules)
+
+    def given_paths(self) -> list[tuple[str, str, bool]]:
+        """Each path of `skip=` and `grow=`, after its option and before whether it matches."""
+        options = {"skip": self._rebuilder.skip, "grow": self._rebuilder.grow}
+        return [(name, *item) for name, it in options.items() for item in it.is_matched.items()]
 
     def overwritten(self) -> set[int]:
         """The addresses of the caller's tensors that `read` fills."""
@@ -79,8 +85,8 @@ class Match:
             optimizer.check_resized_parameters()
         if self.report.is_strict and (problems := self.report.explain()):
             raise StateMismatchError(
-                f"{problems} The rest was restored. Map or drop those entries with `rename=`, or "
-                "pass strict=False."
+                f"{problems} The rest was restored. Map or drop those entries with `rename=`, "
+                "name them in `skip=`, or pass strict=False."
             )
         if any(state.unsaved_buffers() for _, state in self._live.modules):
             noted = self.tree.source.unsaved_buffers(self.tree.rank)
@@ -104,6 +110,8 @@ def match(
     *,
     moves: Moves = (None, None),
     strict: bool = True,
+    skip: Sequence[str] = (),
+    grow: Sequence[str] = (),
 ) -> Match:
     """Work out this rank's part of a restore. It reads plain values, and changes nothing.
 
@@ -111,7 +119,8 @@ def match(
     code reports.
     """
     tree = ManifestTree(saved, rank if world_size == saved.manifest.world_size else None)
-    rebuilder, changes = Rebuilder(live, tree, world_size, moves=moves, strict=strict), Changes()
+    rebuilder = Rebuilder(live, tree, world_size, moves=moves, strict=strict, skip=skip, grow=grow)
+    changes = Changes()
     matcher = Matcher(live, rebuilder, changes, rank, world_size)
     optimizers = matcher.run(live.root)
     rebuilder.note_lacking(rebuilder.decoder, 0)  # Optimizers and schedulers share this decoder.

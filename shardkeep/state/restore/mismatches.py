@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from shardkeep.common.schema import Shape
 from shardkeep.errors import some
+from shardkeep.state.shards import fits_in
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Mismatches:
     def add(self, path: str, there: str, here: str, remedy: str) -> None:
         self.mismatched[path] = (there, here)
         self.remedies[path] = remedy
+
+    def add_shapes(self, path: str, saved: Shape, live: Shape) -> None:
+        self.mismatched[path] = (f"has shape {saved}", str(live))
+        if fits_in(saved, live):
+            self.remedies[path] = "If a tensor is meant to be larger, name it in `grow=`."
 
 
 @dataclass

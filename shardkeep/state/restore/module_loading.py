@@ -42,6 +42,7 @@ class ModuleLoader:
 
     Args:
         prefix: The module's path, as it begins the paths of its entries.
+        skipped: The plain names of the entries that are to stay as they are.
         has_versions: Whether the checkpoint has a state dict's `_metadata` there.
         has_fresh_parameters: Whether the extra state has a parameter, which gets a fresh tensor.
     """
@@ -52,12 +53,14 @@ class ModuleLoader:
         prefix: str,
         report: LoadReport,
         *,
+        skipped: set[Any],
         has_versions: bool,
         has_fresh_parameters: bool,
     ) -> None:
         self._modules = modules
         self._prefix = prefix
         self._report = report
+        self._skipped = skipped
         self._has_versions = has_versions
         self._has_fresh_parameters = has_fresh_parameters
 
@@ -83,19 +86,21 @@ class ModuleLoader:
             self._load(module, {name: entries[name] for name in names}, entries)
 
     def _load(self, module: ModuleState, given: dict[Any, Any], entries: dict[Any, Any]) -> None:
-        absent = [n for n in module.entries if n in module.raw_names and n not in given]
+        left = module.left_out | self._skipped
+        absent = [n for n in module.raw_names if n not in given and n not in left]
         has_other_names = bool(absent) or not given.keys() <= module.entries.keys()
         other_versions = torch_private.module_versions(entries) or {}
         if not module.custom_loading and not other_versions:
             _drop_filled_parameters(module, given)
-        with _frozen_entries(module) as frozen, self._keeping_parameters(module):
+        with _frozen_entries(module, left) as frozen, self._keeping_parameters(module):
             raw = _raw_state_dict(module, frozen | given)
             # A source with no versions and the live names is loaded under the live versions.
             # One with other names is loaded as after `torch.load`, with none.
             if self._has_versions or not has_other_names:
                 _set_versions(raw, module, other_versions)
             keys = _call(module, raw, strict=self._report.is_strict)
-        self._note_missing(module, keys.missing, absent)
+        missing = [name for name in map(module.plain_name, keys.missing) if name not in left]
+        self._note_missing(module, missing, absent)
         self._note_unexpected(module, keys.unexpected, raw)
         self._report.mismatched += (self._path(module, key) for key in keys.mismatched)
 
@@ -106,9 +111,8 @@ class ModuleLoader:
     def _path(self, module: ModuleState, key: Any) -> str:
         return f"{self._prefix}{module.plain_name(key)}"
 
-    def _note_missing(self, module: ModuleState, keys: list[str], absent: list[Any]) -> None:
+    def _note_missing(self, module: ModuleState, names: list[str], absent: list[Any]) -> None:
         """`absent` has the entries of the live state dict that the checkpoint lacks."""
-        names = [name for name in map(module.plain_name, keys) if name not in module.left_out]
         if not module.custom_loading:  # The matcher has compared all the keys.
             names = [n for n in names if n not in module.raw_names and n not in module.parameters]
         if not names:
@@ -142,7 +146,7 @@ def _load_fsdp1(module: ModuleState, entries: dict[Any, Any]) -> None:
     for wrapper in module.fsdp1_wrappers:
         torch_private.reshard_fsdp1(wrapper)
     for prefix, submodule in module.submodules:
-        if type(submodule).get_extra_state is not nn.Module.get_extra_state:
+        if prefix + EXTRA_STATE in entries:
             submodule.set_extra_state(entries[prefix + EXTRA_STATE])
 
 
@@ -210,14 +214,14 @@ def _only_mismatches(message: str) -> list[str] | None:
 
 
 @contextlib.contextmanager
-def _frozen_entries(module: ModuleState) -> Iterator[dict[Any, Any]]:
-    """The entries that a `Trainable` leaves out, where loading code may count on them.
+def _frozen_entries(module: ModuleState, left: set[Any]) -> Iterator[dict[Any, Any]]:
+    """The entries that a `Trainable` or `skip=` leaves out, where loading code may count on them.
 
     The user's code gets copies. The weights were converted when they were first loaded, so they
     get their present values back afterwards, whatever that code has made of the copies.
     """
     loading, entries, backups = module.custom_loading, {}, []
-    for name in _frozen_names(module):
+    for name in _frozen_names(module, left):
         entries[name] = live = module.raw[module.raw_names[name]]
         if not is_below(name, loading.reads_entries):
             continue
@@ -241,8 +245,8 @@ def _frozen_entries(module: ModuleState) -> Iterator[dict[Any, Any]]:
             parameter.data = memory
 
 
-def _frozen_names(module: ModuleState) -> list[Any]:
-    if not (module.left_out and module.custom_loading):
+def _frozen_names(module: ModuleState, left: set[Any]) -> list[Any]:
+    if not (left and module.custom_loading):
         return []
     rejecting = {p for p, it in module.submodules if handlers.of(it).rejects_frozen_entries}
     if overrides(module.module, "load_state_dict"):  # It may be strict, and so need every key.
@@ -250,7 +254,7 @@ def _frozen_names(module: ModuleState) -> list[Any]:
     return [
         name
         for name in module.raw_names
-        if name in module.left_out
+        if name in left
         and is_below(name, module.custom_loading.checks_keys)
         and not is_below(name, rejecting)
     ]

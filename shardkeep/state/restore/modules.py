@@ -42,6 +42,8 @@ class ModulePlan:
     """Live keys that the checkpoint lacks, and that the module may be able to do without."""
     extra: keys.Keys = field(default_factory=dict)
     """Saved entries with no live key, which custom loading code may rename, convert or drop."""
+    skipped: set[Key] = field(default_factory=set)
+    """Live keys that `skip=` names. They have no entry."""
 
 
 class ModulePlanner:
@@ -68,9 +70,12 @@ class ModulePlanner:
         if not tree.is_container(index):
             return ModulePlan({})
         children = state_dict.children
-        plan = ModulePlan(
-            self._without_frozen(live, keys.of_module(state_dict, tree, index), index)
-        )
+        entries = self._without_frozen(live, keys.of_module(state_dict, tree, index), index)
+        skipped: set[Key] = set()
+        if skip := self._rebuilder.skip:
+            skipped = {key for key, it in children.items() if skip.names(it, entries.get(key))}
+            entries = {k: at for k, at in entries.items() if not skip.names(children.get(k), at)}
+        plan = ModulePlan(entries)
         if not children.keys() <= plan.entries.keys():
             for module in live.modules:
                 self._rename_weight_norm(module, plan, index)
@@ -81,6 +86,7 @@ class ModulePlanner:
                 self._plan_custom_loading(module, children, plan, extra)
         # Of several stages, one alone must be able to take a key.
         plan.extra.update({key: plan.entries[key] for key, it in extra.items() if it == [True]})
+        plan.skipped.update(skipped - plan.entries.keys())  # A tie may have given it an entry.
         if plan.entries and not plan.extra and plan.entries.keys().isdisjoint(children):
             self._note_unmatched(live)
         return plan
@@ -167,7 +173,7 @@ class ModulePlanner:
 
     def _rename_weight_norm(self, module: ModuleState, plan: ModulePlan, index: int) -> None:
         """Do what torch's hook would do with the keys of the old `weight_norm`."""
-        saved_prefix = f"{self._tree.path(index)}/" if index else ""
+        saved_prefix = self._tree.prefix(index)
         for prefix, submodule in module.submodules:
             if not torch_private.has_weight_norm_hook(submodule):
                 continue

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common import tensor_bytes, torch_private
-from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Entry, Key
+from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Entry, Key, Shape
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.errors import some
 from shardkeep.state import shards
@@ -44,6 +44,7 @@ _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weig
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
 """In the optimizers of `torch.optim`, these have the shape of their parameter."""
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+_START_AFRESH = "Name that state in `skip=`, so that it starts afresh."
 
 
 def settings_of_another_kind(optim: OptimizerNode, saved: SavedOptimizer) -> tuple[str, str] | None:
@@ -94,17 +95,23 @@ class OptimizerMatch:
         self._tree = rebuilder.tree
         self._mismatches = rebuilder.mismatches
         self.saved = saved
-        self.path = self._tree.path(index)
+        self.path, self._prefix = self._tree.path(index), self._tree.prefix(index)
         self._is_per_rank = rebuilder.is_per_rank(index)
         self._is_torchs = type(optim.stages[0].inner).__module__.startswith("torch.optim.")
         self._has_torchs_step = torch_private.is_from(optim.stages[0].inner.step, "torch.optim.")
         self._expected_shapes: list[tuple[str, StageOptimizer, torch.Tensor, tuple[int, ...]]] = []
         """The parameters whose state fits only if their module resizes them as it loads."""
+        self._skipped: set[NamedParameter] = set()
+        """The parameters that keep their live state because of `skip=`."""
+        self._grown: dict[NamedParameter, Shape] = {}
+        """The saved shape of each parameter whose state is padded with zeros."""
         self._matches = self._match(optim)
         self.saved_groups: list[Group | None] = []
         """For each live group, the saved one whose settings it gets."""
         self.is_scheduled = any("initial_lr" in g for g in optim.stages[0].optimizer.param_groups)
-        self._mismatches.passed_over.update(saved.state.values())
+        self._mismatches.passed_over.update(
+            at for key, at in saved.state.items() if not rebuilder.skip.covers(str(key))
+        )
         self.cast_undoers = [
             CastUndoer(it) for stage in optim.stages for it in discovery.optimizers_in(stage.inner)
         ]
@@ -148,17 +155,25 @@ class OptimizerMatch:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not named.names):
                     matches[named] = flat[position]
-            name = f"{self.path}/state/{named.names[0] if named.names else position}"
-            if named not in matches:
-                self._mismatches.missing.append(name)
-                continue
-            if is_lazy(tensor):
-                continue
-            shape = self._saved_shape(matches[named][1], named)
-            if shape in map(self._rebuilder.saved_shapes.get, named.names):
-                self._expected_shapes.append((name, stage, tensor, shape))
+            paths = [f"{self._prefix}state/{name}" for name in named.names or [str(position)]]
+            parameter = matches[named][1] if named in matches else None
+            shape = None
+            if parameter:
+                shape = named.shape if is_lazy(tensor) else self._saved_shape(parameter, named)
+            if self._is_skipped(named, parameter, paths, fits=shape == named.shape):
+                self._skipped.add(named)
+                if parameter:
+                    self._take(parameter)
+            elif parameter is None or shape is None:
+                self._mismatches.missing.append(paths[0])
+            elif shape != named.shape and self._may_grow(named, paths, shape):
+                self._grown[named] = shape
+                if not self._check_padding(parameter, paths[0], shape):
+                    self._take(matches.pop(named)[1])
+            elif shape in map(self._rebuilder.saved_shapes.get, named.names):
+                self._expected_shapes.append((paths[0], stage, tensor, shape))
             elif shape != named.shape:
-                self._mismatches.mismatched[name] = (f"has shape {shape}", f"{named.shape}")
+                self._mismatches.add_shapes(paths[0], shape, named.shape)
                 self._take(matches.pop(named)[1])
         in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
         if isinstance(optim.stages[0].inner, torch.optim.LBFGS) and not in_order:
@@ -166,6 +181,33 @@ class OptimizerMatch:
             self._mismatches.mismatched[self.path] = what
             return {}
         return matches
+
+    def _is_skipped(
+        self, named: NamedParameter, parameter: Parameter | None, paths: list[str], *, fits: bool
+    ) -> bool:
+        """Whether `skip=` names any of this state, or names a parameter that it does not fit."""
+        if not (skip := self._rebuilder.skip):
+            return False
+        index = self.saved.state.get(parameter.key, -2) if parameter else -2
+        if not skip.entries.isdisjoint((index, *self._tree.children(index).values())):
+            return True
+        return any(map(skip.covers, paths if fits else [*paths, *named.names]))
+
+    def _may_grow(self, named: NamedParameter, paths: list[str], shape: Shape) -> bool:
+        is_named = any(map(self._rebuilder.grow.covers, [*paths, *self._saved_as(named)]))
+        return is_named and shards.fits_in(shape, named.shape)
+
+    def _check_padding(self, parameter: Parameter, path: str, shape: Shape) -> bool:
+        """Only the algorithm knows how state of another shape than its parameter's would grow."""
+        tree = self._tree
+        for key, index in tree.children(self.saved.state.get(parameter.key, -2)).items():
+            entry = tree.entries[index]
+            is_dense = entry.kind == TENSOR and not tree.is_subclass(index)
+            if tree.children(index) or (is_dense and entry.detail not in ((), shape)):
+                there = f"has {key!s}, which is no plain tensor of the parameter's shape,"
+                self._mismatches.add(path, there, "would have to grow", _START_AFRESH)
+                return False
+        return True
 
     def _saved_as(self, named: NamedParameter) -> Iterator[str]:
         """The names under which the parameter's state may be stored.
@@ -262,8 +304,13 @@ class OptimizerMatch:
                 stepped.setdefault(number_of[id(parameter)], (parameter, []))[1].append(named)
         for number, (parameter, parts) in stepped.items():
             entry = state.pop(number, None)
-            if all(map(self._matches.__contains__, parts)):
+            restored = [it for it in parts if it in self._matches and it not in self._skipped]
+            if len(restored) == len(parts):
                 entry = self._entry(parameter, parts, entry)
+            elif not self._skipped.isdisjoint(parts):
+                for named in restored:
+                    path, here = f"{self._prefix}state/{named.names[0]}", "shares a flat parameter"
+                    self._mismatches.add(path, "is apart from skipped state", here, _START_AFRESH)
             if entry is not None:
                 state[number] = entry
         rest: dict[Any, Any] = {key: self._rebuilder.value(i) for key, i in self.saved.rest.items()}
@@ -280,15 +327,17 @@ class OptimizerMatch:
         if not stage.groups[g]:
             sources = [self._empty[g]] if g in self._empty else []
         distinct = list({id(source): source for source in sources}.values())
-        options = dict(distinct[0].options) if distinct else {}
-        for other in distinct[1:]:
-            if not same_options(distinct[0].options, other.options):
-                self._mismatches.mismatched[f"{self.path}/param_groups/{g}"] = (
-                    "spans groups with different settings",
-                    "is one group",
-                )
-                options = {}
-        self.saved_groups.append(distinct[0] if options else None)
+        path, skip = f"{self._prefix}param_groups/{g}", self._rebuilder.skip
+        wanted = [
+            {key: it for key, it in group.options.items() if not skip.covers(f"{path}/{key}")}
+            for group in distinct
+        ]
+        if not all(same_options(wanted[0], other) for other in wanted):
+            what = "spans groups with different settings", "is one group"
+            self._mismatches.mismatched[path] = what
+            distinct = []
+        self.saved_groups.append(distinct[0] if distinct else None)
+        options = wanted[0] if distinct else {}
         for key, value in options.items():
             if isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
                 options[key] = value.to(live[key].device)
@@ -401,7 +450,9 @@ class OptimizerMatch:
                 return made
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(shards.local_part(parameter).shape) if not named.cut else shape
-        is_shaped = entry.detail == (local if self._is_per_rank else named.shape)
+        is_padded = not self._grown.keys().isdisjoint(sources)
+        as_saved = self._grown.get(named, local if self._is_per_rank else named.shape)
+        is_shaped = entry.detail == as_saved
         is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
         tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
         if is_shaped:
@@ -410,6 +461,7 @@ class OptimizerMatch:
             reusable = isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (shape, dtype)
             if (
                 reusable
+                and not is_padded
                 and (self._reuses_state or is_sharded)
                 and not is_subclass(old)
                 and targets.can_overwrite(self._rebuilder.local_shard(old, index))
@@ -422,10 +474,13 @@ class OptimizerMatch:
                     else functools.partial(_dense_like, parameter, dtype)
                 )
                 tensor = self._allocated(index, math.prod(local) * dtype.itemsize, make)
+                if is_padded:
+                    shards.local_part(tensor).zero_()
             for part, source in sources.items():
                 cut = None if self._is_per_rank else part.cut
+                shard = cut(tensor) if cut else self._rebuilder.local_shard(tensor, index)
                 targets.fill(
-                    cut(tensor) if cut else self._rebuilder.local_shard(tensor, index), source
+                    shards.leading_corner(shard, self._grown.get(part, shard.shape)), source
                 )
             self._made[tie] = tensor
             return tensor

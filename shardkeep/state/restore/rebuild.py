@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import aliases
 from shardkeep.state.restore.mismatches import LoadReport, Mismatches, RestoreWarnings
+from shardkeep.state.restore.paths import NamedPaths
 from shardkeep.state.restore.subclasses import SubclassRestorer
 from shardkeep.state.restore.targets import Targets
 from shardkeep.state.shards import LocalShard
@@ -42,8 +44,12 @@ class Rebuilder:
         *,
         moves: devices.Moves,
         strict: bool,
+        skip: Iterable[str] = (),
+        grow: Iterable[str] = (),
     ) -> None:
         self.tree = tree
+        self.skip = NamedPaths(skip, live.root, tree)
+        self.grow = NamedPaths(grow, live.root, tree)
         self.mismatches = Mismatches()
         self.warnings = RestoreWarnings()
         self.report = LoadReport(strict)
@@ -133,13 +139,25 @@ class Rebuilder:
             return self.subclass(index, None)
         if entry.kind != TENSOR:
             decoder = self._decoder_with(own_classes or {})
-            built = saved.build(self.tree, index, decoder, self.value)
+            content = self.tree.content(index) if self.skip else {}
+            if self.skip.entries.isdisjoint(content.values()) or entry.type == containers.OPTIMIZER:
+                built = saved.build(self.tree, index, decoder, self.value)
+            else:
+                wanted = {key: at for key, at in content.items() if at not in self.skip.entries}
+                items = [(key, self.value(at)) for key, at in wanted.items()]
+                built = self.tree.assemble(index, items, decoder)
             self.note_lacking(decoder, index)
             return built
         tensor = self.tensor(index, None)
         if entry.flags & PARAMETER and not entry.flags & NUMPY and entry.tie < 0:
             return torch.nn.Parameter(tensor, tensor.is_floating_point())
         return tensor
+
+    def with_skipped(self, new: Any, live: LiveNode, index: int) -> Any:
+        """A value that was built whole, with the live items at the paths of `skip=` inside it."""
+        if not self.skip:
+            return new
+        return self.skip.with_live_items(new, live.value, self.tree.prefix(index)[:-1])
 
     def tensor(
         self, index: int, device: torch.device | None, *, is_whole_here: bool = False

@@ -16,6 +16,7 @@ from shardkeep.state.restore.rebuild import Rebuilder
 class Schedulers:
     def __init__(self, rebuilder: Rebuilder) -> None:
         self._tree, self._decoder = rebuilder.tree, rebuilder.decoder
+        self._rebuilder = rebuilder
         self.waiting: list[tuple[ObjectNode, int]] = []
         self.may_be_hidden = False
         """Whether some other object may hold a scheduler, whose lists would not be reordered."""
@@ -40,8 +41,10 @@ class Schedulers:
             self.may_be_hidden |= key not in optimizers
             if state is None:
                 state = as_saved(live.inner, index)
-            elif tree.has_text_keys(index):
-                state = text_keys.like(state, live.inner.value)
+            else:
+                if tree.has_text_keys(index):
+                    state = text_keys.like(state, live.inner.value)
+                state = self._rebuilder.with_skipped(state, live.inner, index)
             changes.load(live, state, tree.path(index), live.load)
         for optimizer in unscheduled.values() if self.may_be_hidden else ():
             groups = optimizer.saved.groups, optimizer.saved_groups

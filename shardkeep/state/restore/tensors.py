@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from shardkeep.common.schema import (
     NUMPY,
     ORDER,
     PARAMETER,
+    Shape,
     order_flags,
 )
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.state import shards
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
     LiveNode,
@@ -53,6 +56,23 @@ class TensorMatcher:
         """How many fresh tensors `rebuilt` has made that loading code may install as parameters."""
         self.exposed: list[Filled] = []
         """The sharded tensors that loading code will be given, until its call is planned."""
+        self.grown: set[Hashable] = set()
+        """The `LocalShard.memory()` of each live tensor whose leading corner is filled."""
+        self._may_grow = set(map(self._stored_at, rebuilder.grow.entries))
+
+    def _stored_at(self, index: int) -> int:
+        tie = self._tree.entries[index].tie
+        return index if tie < 0 else tie
+
+    def _grows(self, live: TensorNode, index: int, shape: Shape) -> bool:
+        """Whether the live tensor is larger, and `grow=` names it or one that was tied to it."""
+        if not (
+            self._rebuilder.grow.names(live, index) or self._stored_at(index) in self._may_grow
+        ):
+            return False
+        saved = self._tree.entries[index].detail
+        is_dense = not (live.parts or self._tree.is_subclass(index))
+        return is_dense and saved != shape and shards.fits_in(saved, shape)
 
     def expose(self, live: LiveNode, path: str) -> None:
         """If it is a sharded tensor, record that the user's loading code gets its own memory."""
@@ -78,13 +98,15 @@ class TensorMatcher:
         shard = self._table.local_shard(live.number)
         if self._rebuilder.is_per_rank(index):
             shard = self._rebuilder.local_shard(live.value, index)
+        if self._grows(live, index, shard.shape) and shard.is_fillable():
+            self.grown.add(shard.memory())
+            shard = shards.leading_corner(shard, entry.detail)
         if entry.detail != shard.shape:
             # `load_state_dict` fills a tensor with no dimensions from one of shape (1,) too.
             is_loaded = any(entry.key in module.raw_names for module in scope.modules)
             if is_loaded and (entry.detail, shard.shape, shard.sharded) == ((1,), (), False):
                 return self._targets.fresh(index, live.value.device)
-            shapes = (f"has shape {entry.detail}", str(shard.shape))
-            self._mismatches.mismatched[self._tree.path(index)] = shapes
+            self._mismatches.add_shapes(self._tree.path(index), entry.detail, shard.shape)
         elif shard.is_fillable():
             self._targets.fill(shard, index, is_parameter=bool(live.flags & PARAMETER))
         elif shard.sharded or scope.modules:
@@ -116,7 +138,10 @@ class TensorMatcher:
         if is_data(live):
             self.fresh_parameters += of_module  # A state dict has its parameters detached.
             return self.fresh(live, index, will_be_cast=of_module)
-        if is_lazy(live.value) or shape_at(self._tree, index) != tuple(live.value.shape):
+        if is_lazy(live.value) or not (
+            shape_at(self._tree, index) == tuple(live.value.shape)
+            or self._grows(live, index, tuple(live.value.shape))
+        ):
             return self.in_place(live, index, scope)  # This reports the mismatch.
         self.fresh_parameters += 1
         tensor = self.fresh(live, index, will_be_cast=True)
@@ -131,6 +156,8 @@ class TensorMatcher:
 
     def fresh(self, live: TensorNode, index: int, *, will_be_cast: bool) -> Any:
         """A new tensor on the live one's device, into which it is copied if `will_be_cast`."""
+        if self._grows(live, index, tuple(live.value.shape)):
+            return self._grown_copy(live, index)
         device = None if live.flags & NUMPY else live.value.device
         # A tensor that the state holds whole is not gathered by accident, so it needs no warning.
         is_whole_here = shape_at(self._tree, index) == tuple(live.value.shape)
@@ -140,6 +167,14 @@ class TensorMatcher:
             dtype = self._table.local_shard(live.number).dtype
             self._targets.note_cast(index, self._tree.entries[index].type, dtype)
         return self._rebuilder.tensor(index, device, is_whole_here=is_whole_here)
+
+    def _grown_copy(self, live: TensorNode, index: int) -> Any:
+        """A copy of the live tensor, whose leading corner will be filled."""
+        tensor = torch.as_tensor(live.value, device="cpu") if live.flags & NUMPY else live.value
+        tensor = tensor.detach().clone()
+        corner = shards.leading_corner(shards.whole(tensor), self._tree.entries[index].detail)
+        self._targets.fill(corner, index)
+        return tensor.numpy() if live.flags & NUMPY else tensor
 
     def _reused_array(self, live: TensorNode, index: int) -> Any:
         """The live array of a plain value, if the read can go straight into it; or else None."""

@@ -43,7 +43,7 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.markers import RNG, PerRank, Stages
 from shardkeep.state.optimizers import saved
-from shardkeep.state.restore import keys, parameter_identity, shard_guard, text_keys
+from shardkeep.state.restore import keys, parameter_identity, paths, shard_guard, text_keys
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.module_loading import ModuleLoader
 from shardkeep.state.restore.modules import ModulePlanner
@@ -78,6 +78,7 @@ class Matcher:
         self._tree = rebuilder.tree
         self._mismatches = rebuilder.mismatches
         self._targets = rebuilder.targets
+        self._skip = rebuilder.skip
         self._changes = changes
         self._updater = ValueUpdater(changes, rebuilder.newer, rebuilder.unshared_arrays)
         self._rank, self._world_size = rank, world_size
@@ -108,13 +109,15 @@ class Matcher:
         self._mismatches.missing.extend(
             path for path, live in self._absent if self._is_missing(live)
         )
+        missing = self._mismatches.missing
+        missing[:] = [path for path in missing if not self._skip.covers(path)]
+        self._mismatches.passed_over.difference_update(self._skip.entries)
         return list(self._optimizers.values())
 
     def _note_absent(self, index: int, key: Key, live: LiveNode) -> None:
         """Record that the container at `index` lacks a live key, unless it could not have it."""
         if not (self._tree.has_text_keys(index) and text_keys.has_no_leaf(live)):
-            path = join_path([self._tree.path(index), key] if index else [key])
-            self._absent.append((path, live))
+            self._absent.append((self._tree.prefix(index) + join_path([key]), live))
 
     def _is_missing(self, live: LiveNode) -> bool:
         """Whether this rank should report a node that the checkpoint lacks."""
@@ -123,7 +126,10 @@ class Matcher:
         shard = self._table.local_shard(live.number)
         if shard.sharded and not shard.views:
             return False  # The ranks that hold a part of it report it.
-        return self._targets.is_free(shard)  # Otherwise it is tied to a tensor that is filled.
+        # Otherwise it is tied to a tensor that is filled.
+        return self._targets.is_free(shard) and not (
+            shard.views and shard.memory() in self._tensors.grown
+        )
 
     def _restore_in_place(self, live: LiveNode, index: int, scope: Scope) -> Any:
         """Restore a node that the caller may hold a reference to."""
@@ -202,10 +208,12 @@ class Matcher:
         of_module: bool = False,
     ) -> dict[Key, Any]:
         """Match each live child, and return those items that get another object."""
-        replaced = {}
+        replaced, skips = {}, bool(self._skip)
         add_to_bulk, taken = self._targets.bulk.add, self._mismatches.taken
         for key, child in children.items():
             at = entries.get(key)
+            if skips and self._skip.names(child, at):
+                continue
             if at is None:
                 self._note_absent(index, key, child)
                 continue
@@ -276,7 +284,7 @@ class Matcher:
         first_exposed = len(self._tensors.exposed)
         if self._world_size > 1:  # Another rank's custom loading code must not be given these.
             self._mismatches.has_live_key.update(entries[key] for key in children if key in entries)
-        if delegated := plan.fresh | plan.absent | plan.extra.keys():
+        if delegated := plan.fresh | plan.absent | plan.skipped | plan.extra.keys():
             children = {key: it for key, it in children.items() if key not in delegated}
             entries = {key: at for key, at in entries.items() if key not in delegated}
         replaced = self._children_in_place(children, index, entries, scope, of_module=True)
@@ -284,7 +292,7 @@ class Matcher:
         for key, child in state_dict.children.items():
             if key in plan.fresh:
                 items.append((key, self._fresh_entry(key, child, plan.entries[key], scope)))
-            elif key not in plan.absent:
+            elif key not in plan.absent and key not in plan.skipped:
                 items.append((key, replaced.get(key, child.value)))
         # An extra entry may be another pipeline stage's, so it is read only once that is known.
         undecided = plan.extra if self._world_size > 1 else {}
@@ -301,8 +309,9 @@ class Matcher:
         path = self._tree.path(index)
         loader = ModuleLoader(
             live.modules,
-            f"{path}/" if index else "",
+            self._tree.prefix(index),
             self._rebuilder.report,
+            skipped=plan.skipped,
             has_versions=bool(versions) or metadata is not None,
             has_fresh_parameters=self._tensors.fresh_parameters > fresh_parameters,
         )
@@ -334,6 +343,8 @@ class Matcher:
 
         `of_module` says that it is an item of a module's state dict.
         """
+        if self._skip.names(live, index):
+            return paths.unaliased(live)
         if isinstance(live, PerRankNode):
             return self._per_rank(live, index, scope, is_rebuilt=True)
         if not self._rebuilder.take(index):
@@ -350,11 +361,12 @@ class Matcher:
         if isinstance(live, ContainerNode) and self._tree.is_container(index):
             visit = functools.partial(self._rebuild, scope=scope)
             if (named := converted(live, index, self._rebuilder, visit)) is not None:
-                return named
+                return self._rebuilder.with_skipped(named, live, index)
             if entry.type != containers.OPTIMIZER:
                 return self._rebuild_container(live, index, scope)
         new = self._rebuilder.value(index, live.classes if isinstance(live, ValueNode) else None)
-        return text_keys.like(new, live.value) if self._tree.has_text_keys(index) else new
+        new = text_keys.like(new, live.value) if self._tree.has_text_keys(index) else new
+        return self._rebuilder.with_skipped(new, live, index)
 
     def _rebuild_container(self, live: ContainerNode, index: int, scope: Scope) -> Any:
         """A new container with the saved keys. Live keys of mere data may be absent from it."""
@@ -368,6 +380,8 @@ class Matcher:
             if (child := live.children.get(key)) is not None:
                 self._mismatches.has_live_key.update(tree.variants(at))
                 items.append((key, self._rebuild(child, at, scope, of_module=of_module)))
+            elif at in self._skip.entries:
+                continue
             elif self._world_size > 1 and keys.may_be_another_ranks(live, tree, at):
                 items.append((key, None))
                 undecided.append((key, at))
@@ -376,7 +390,9 @@ class Matcher:
         for key, child in live.children.items():
             if key in entries or key == containers.METADATA:
                 continue
-            if (
+            if self._skip.names(child, None):
+                items.append((key, paths.unaliased(child)))
+            elif (
                 has_text_keys
                 and isinstance(child, ValueNode | ContainerNode)
                 and text_keys.is_dropped(child.value)
