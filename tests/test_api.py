@@ -31,7 +31,7 @@ SIGNATURES = {
     "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "
     f"metadata=None, overwrite=False, {PATHS}, progress=None)",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
-    "checkpoints": f"(root, *, {PATHS})",
+    "checkpoints": f"(root, *, all=False, {PATHS})",
     "pin": f"(source, *, step=None, {PATHS})",
     "unpin": f"(source, *, step=None, {PATHS})",
     "follow": f"(root, *, timeout=None, {PATHS})",

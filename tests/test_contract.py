@@ -13,6 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
 from harness import clouds, needs
+from shardkeep.shard_io.catalog import lost_records
+from tests.support import faults
 from tests.support.faults import blank, restored, run_job, state_of, steps_in, which
 
 CLOUDS = [
@@ -170,9 +172,32 @@ def test_an_attempt_without_a_commit_is_ignored_and_then_cleared(storage):
     root = f"{storage.url}/run"
     run_job(root, [1, 2], **storage.options)
     storage.remove(storage.newest("commit.msgpack"))
+    storage.remove(max(name for name in storage.files() if name.endswith(".shard")))
     assert restored(root, **storage.options) == (1, 1)
     run_job(root, [3], 2, **storage.options)
     assert not [name for name in storage.files() if "step-00000002" in name]
+
+
+def test_an_attempt_that_may_have_lost_its_record_is_reported_and_outlives_a_grace_period(
+    storage, monkeypatch
+):
+    def stands():
+        return any("step-00000002" in name for name in storage.files())
+
+    root = f"{storage.url}/run"
+    run_job(root, [1, 2], keep_last=2, **storage.options)
+    storage.remove(storage.newest("commit.msgpack"))
+    with shardkeep.Checkpointer(root, keep_last=2, **storage.options) as job:
+        with pytest.warns(shardkeep.CheckpointWarning, match=f"step-00000002.* {faults.NO_RECORD}"):
+            assert job.resume(faults.blank()).step == 1
+        with pytest.warns(shardkeep.CheckpointWarning, match=faults.NO_RECORD):
+            for step in (3, 4, 5):
+                job.save(step, state_of(step))
+            job.wait()
+        assert stands()
+        monkeypatch.setattr(lost_records, "GRACE_SECONDS", 0)
+        job.save(6, state_of(6))
+    assert not stands()
 
 
 @pytest.mark.parametrize("name", ["run[1]", "r*n 1 + 模型 é%20#"])

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import posixpath
 import socket
 import time
 from datetime import datetime, timezone
 from typing import Any
 
 from shardkeep.cli import terminal
+from shardkeep.common.schema import MARKS
 from shardkeep.errors import CheckpointNotFoundError, UsageError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, ListedAttempt, history
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, history, lost_records
 from shardkeep.shard_io.storage.base import EXPORT_TEMP_SUFFIX, StoragePath
 
 Row = dict[str, Any]
@@ -40,22 +40,9 @@ def usage(folder: StoragePath) -> tuple[int, float | None]:
     return nbytes, max(filter(None, (entry.modified for entry in entries)), default=None)
 
 
-def _marks(root: StoragePath, found: list[ListedAttempt]) -> dict[str, set[str]]:
-    """For each mark, the names of the checkpoints that have it."""
-    assessment = history.judge(root, found)
-    pinned = {posixpath.basename(it.path) for it in catalog.described(root, found) if it.pinned}
-    best = {assessment.best} if assessment.best else set()
-    return {
-        "best": best,
-        "pinned": pinned,
-        "abandoned": assessment.abandoned,
-        "damaged": assessment.damaged,
-    }
-
-
 def listing(root: StoragePath) -> list[Row]:
     rows, scanned = [], _scan(root)
-    marks = _marks(root, scanned)
+    marks = history.marks_by_name(root, scanned)
     for listed in scanned:
         row: Row = {"step": listed.step, "path": listed.location.url, "name": listed.location.name}
         created: float | None
@@ -70,7 +57,7 @@ def listing(root: StoragePath) -> list[Row]:
         when = None if created is None else datetime.fromtimestamp(created, timezone.utc)
         row |= {"created": when and when.isoformat()}
         row |= {"parent": listed.commit.parent if listed.commit else None}
-        rows.append(row | {"marks": [mark for mark in marks if row["name"] in marks[mark]]})
+        rows.append(row | {"marks": [it for it in MARKS if it in marks.get(row["name"], ())]})
     return rows
 
 
@@ -125,6 +112,9 @@ def _is_leftover(
     root: StoragePath, attempt: Attempt, others: list[Attempt], changed: float | None, idle: float
 ) -> tuple[bool, str]:
     """Whether an uncommitted attempt can be removed, and the reason to print."""
+    if lost_records.may_have_committed(root / str(attempt)):
+        is_idle, reason = _is_idle(changed, idle)
+        return is_idle, f"it has all its shards, and may have lost its commit record; {reason}"
     claim = catalog.read_claim(root, attempt.job)
     if claim and any(other.job == attempt.job and other > attempt for other in others):
         return True, "its job went on to a later save"  # A job has one save in flight at a time.

@@ -32,7 +32,7 @@ def _check_choice(step: Step, *, every: bool) -> None:
 def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
     """Verify one checkpoint, or with `every` all of a root's, and yield a row for each."""
     _check_choice(step, every=every)
-    committed = [listed.location for listed in catalog.candidates(source, None)] if every else []
+    committed = [listed.location for listed in catalog.commits(source)] if every else []
     for location in reversed(committed or [source]):
         try:
             with terminal.progress("Verifying") as progress:

@@ -39,6 +39,7 @@ from shardkeep.common.schema import (
     Index,
     Layout,
     Manifest,
+    NamedResume,
     RecordedPolicy,
     Shard,
 )
@@ -154,6 +155,11 @@ def _retention_policy(value: Any) -> RecordedPolicy:
     return RecordedPolicy(last, every, best)
 
 
+def _named_resume(value: Any) -> NamedResume:
+    step, launch = _typed(value, tuple)
+    return NamedResume(step if step == "best" else _count(step), _names(launch))
+
+
 def _with_stored_keys(fields: dict[str, Any]) -> dict[str, Any]:
     return {_STORED_KEYS.get(name, name): value for name, value in fields.items()}
 
@@ -176,7 +182,6 @@ def decode_claim(data: bytes, where: str) -> Claim:
             created=_time(f["created"]),
             one_shot=_typed(f["fixed"], bool),
             branch_points=tuple((_count(n), _abandoned_ranges(ranges)) for n, ranges in pairs),
-            damaged=_names(f.get("damaged", ())),
             uses_nodes=_typed(f["uses_nodes"], bool) if "uses_nodes" in f else None,
             stand_in=_typed(f.get("stand_in", False), bool),
         )
@@ -242,6 +247,9 @@ def decode_commit(data: bytes, where: str) -> Commit:
             damaged=_names(f.get("damaged", ())),
             non_finite=None if f.get("non_finite") is None else _names(f["non_finite"]),
             diverged=_names(f.get("diverged", ())),
+            named_resume=None
+            if f.get("named_resume") is None
+            else _named_resume(f["named_resume"]),
         )
 
     return _decode_record("commit", data, where, build)
@@ -264,6 +272,11 @@ def encode_index(index: Index) -> bytes:
     return _encode_record(
         "index", fields | {"unsaved": index.unsaved_buffers} if index.unsaved_buffers else fields
     )
+
+
+def begins_index(data: bytes) -> bool:
+    """Whether these are the first bytes of an encoded index."""
+    return data[1:].startswith(pack("record") + pack("index"))
 
 
 def decode_index(data: bytes, where: str, data_size: int) -> Index:
@@ -308,6 +321,10 @@ def encode_manifest(manifest: Manifest) -> bytes:
             "nodes": entries,
         },
     )
+
+
+def world_size_in(manifest: bytes, where: str) -> int:
+    return _decode_record("manifest", manifest, where, lambda f: _count(f["world_size"], least=1))
 
 
 def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:

@@ -252,12 +252,18 @@ class Claim:
     """True if made by `save`, whose path holds one checkpoint; False for a Checkpointer."""
     branch_points: tuple[BranchPoint, ...] = ()
     """The latest few. They give the lineage of a commit whose own record is damaged."""
-    damaged: tuple[str, ...] = ()
-    """The names of the root's checkpoints that are known to be damaged."""
     uses_nodes: bool | None = None
     """Whether the job may have fast commits that the root lacks. None if it has no `local`."""
     stand_in: bool = False
     """Whether it was made only to flush a fast commit for the job that it directly follows."""
+
+
+class NamedResume(NamedTuple):
+    """The `step=` with which a job began, so that its automatic restart does not go back again."""
+
+    step: int | Literal["best"]
+    launch: tuple[str, ...]
+    """The job's `launcher.Launch.ids`."""
 
 
 @dataclass(frozen=True)
@@ -279,10 +285,12 @@ class Commit:
     """The attempts that its lineage skips. This and `rules` are None in format 1."""
     rules: RecordedPolicy | None = None
     damaged: tuple[str, ...] = ()
+    """The checkpoints that release 0.2.0 knew to be damaged. A job turns them into marks."""
     non_finite: tuple[str, ...] | None = None
     """The paths that were not finite in the last healthy checkpoint. None if nobody has looked."""
     diverged: tuple[str, ...] = ()
     """The paths that have turned non-finite since. It is empty in a healthy checkpoint."""
+    named_resume: NamedResume | None = None
 
 
 BEST, PINNED, ABANDONED, DAMAGED, DIVERGED = "best", "pinned", "abandoned", "damaged", "diverged"

@@ -98,7 +98,6 @@ class WriterClaim:
         return dataclasses.replace(
             self._record,
             branch_points=lineage.branch_points,
-            damaged=lineage.damaged,
             uses_nodes=self.uses_nodes,
         )
 

@@ -26,7 +26,7 @@ from shardkeep.errors import (
     some,
 )
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt
+from shardkeep.shard_io.catalog import Attempt, damage
 from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
 
 _VISIBLE_WITHIN = 5.0
@@ -74,6 +74,7 @@ class TwoPhaseCommit:
     ) -> None:
         self._session, self._attempt, self._proposal = session, attempt, proposal
         self._root, self._folder, self._timer = session.root, session.root / str(attempt), timer
+        self._record = _RecordFile(self._folder / catalog.COMMIT)
         self._is_abortable = True
         """Whether this rank is sure that the attempt has not committed, and so may remove files.
 
@@ -91,6 +92,7 @@ class TwoPhaseCommit:
                     participant.start()
                     if proposal:
                         self._session.require_coordinator().claim.confirm(self._root)
+                        self._record.open()
                         (self._folder / catalog.MANIFEST).write(proposal.manifest)
                     vote = participant.finish()
                 if not proposal:
@@ -114,6 +116,8 @@ class TwoPhaseCommit:
             if proposal:
                 self._abort(CheckpointError(repr(interrupt)))
             raise
+        finally:
+            self._record.discard()
         checkpoint = voting.answer.announce(self._folder, self._timer, voted_at)
         retention = functools.partial(self._start_retention, record, prunes) if record else None
         return SaveResult(checkpoint, after_commit=retention)
@@ -129,28 +133,29 @@ class TwoPhaseCommit:
             self._check_files_visible(record)
             if not coordinator.has_read_back:
                 self._check_attempt_listed()
-            with _prepared_record(self._folder / catalog.COMMIT, encoded) as prepared:
-                coordinator.claim.check(root)
-                self._is_abortable = False
-                try:
-                    prepared.publish()
-                    # A later job may have removed the shards since the first check. It wrote its
-                    # claim before it did so, and so this check finds it.
-                    has_claim = coordinator.claim.id in coordinator.claim.check(root)
-                    if not has_claim or coordinator.claim.rewrites != rewrites:
-                        self._check_files_visible(record)  # Someone has just emptied the root.
-                    if not coordinator.has_read_back:
-                        self._check_record_readable()
-                except SupersededError:
-                    raise
-                except Exception as error:
-                    raise _unknown_outcome(self._folder, error) from error
+            self._record.prepare(encoded)
+            coordinator.claim.check(root)
+            self._is_abortable = False
+            try:
+                self._record.publish()
+                # A later job may have removed the shards since the first check. It wrote its
+                # claim before it did so, and so this check finds it.
+                has_claim = coordinator.claim.id in coordinator.claim.check(root)
+                if not has_claim or coordinator.claim.rewrites != rewrites:
+                    self._check_files_visible(record)  # Someone has just emptied the root.
+                if not coordinator.has_read_back:
+                    self._check_record_readable()
+            except SupersededError:
+                raise
+            except Exception as error:
+                raise _unknown_outcome(self._folder, error) from error
         coordinator.note_commit(root, self._attempt)
         return record
 
     def _abort(self, error: CheckpointError) -> CheckpointError:
         """On rank 0: remove the attempt, unless it may have committed. Returns what to raise."""
         coordinator = self._session.require_coordinator()
+        self._record.discard()
         coordinator.retention.note_abort(self._root, coordinator.lineage, self._attempt, error)
         with contextlib.suppress(CheckpointError):
             coordinator.claim.check(self._root)  # A later job's clean-up may be the cause.
@@ -166,6 +171,7 @@ class TwoPhaseCommit:
         session = self._session
         for name in {name for vote in votes for name in vote.damaged}:
             session.require_coordinator().note_damage(name)
+            damage.mark(self._root / name)
         stats = [vote.stats for vote in votes]
         session.stragglers.warn_of_new(self._attempt.step, stats, session.channel.name)
         by_rank = {rank: shard for vote in votes for rank, shard in vote.shards.items()}
@@ -220,33 +226,39 @@ def after_failure(error: CheckpointError, *, is_abortable: bool, answered: bool)
     return AfterFailure.KEEP if may_stand else AfterFailure.WITHDRAW
 
 
-class _Upload(NamedTuple):
-    """On an object store nothing can be prepared. The record appears with a single request."""
+class _RecordFile:
+    """The commit record on its way. On an object store it appears with a single request.
 
-    path: StoragePath
-    data: bytes
+    On a disk it is a temporary file from before the manifest is written. That shows that the
+    attempt has not committed. A later job can also remove the file, which stops the commit, and
+    so lets that job delete the shards safely.
+    """
+
+    def __init__(self, path: StoragePath) -> None:
+        self._path, self._data = path, b""
+        self._writer: AtomicWriter | None = None
+
+    def open(self) -> None:
+        if self._path.is_on_disk:
+            self._path.follows_link = False
+            self._writer = self._path.open_atomic(0)
+
+    def prepare(self, data: bytes) -> None:
+        self._data = data
+        if self._writer:
+            self._writer.write_at(data, 0)
 
     def publish(self) -> None:
-        self.path.write(self.data)
+        if self._writer:
+            self._writer.publish()
+        else:
+            self._path.write(self._data)
+        self._writer = None
 
-
-@contextlib.contextmanager
-def _prepared_record(path: StoragePath, data: bytes) -> Iterator[AtomicWriter | _Upload]:
-    """On a disk the record first goes into a temporary file, which a later job can remove.
-
-    That lets the later job stop this commit, and so delete the shards safely.
-    """
-    if not path.is_on_disk:
-        yield _Upload(path, data)
-        return
-    path.follows_link = False
-    writer = path.open_atomic(0)
-    try:
-        writer.write_at(data, 0)
-        yield writer
-    except BaseException:
-        writer.discard()
-        raise
+    def discard(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.discard()
 
 
 def _polls(folder: StoragePath) -> Iterator[None]:

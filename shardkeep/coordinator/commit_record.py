@@ -66,7 +66,7 @@ def build_record(
         shards=tuple(shards),
         abandoned_ranges=lineage.abandoned_ranges,
         rules=(proposal.policy or coordinator.policy).recorded,
-        damaged=lineage.damaged,
+        named_resume=lineage.named_resume,
         non_finite=health.non_finite,
         diverged=health.diverged,
     )

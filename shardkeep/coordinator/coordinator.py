@@ -8,7 +8,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from shardkeep.common.schema import Commit
+from shardkeep.common import launcher
+from shardkeep.common.schema import Commit, NamedResume
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.divergence import DivergenceCheck
 from shardkeep.coordinator.lineage import Lineage
@@ -18,7 +19,7 @@ from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.root_listing import RootListing
 from shardkeep.errors import CheckpointError, SupersededError, UsageError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, history
+from shardkeep.shard_io.catalog import Attempt, damage
 from shardkeep.shard_io.storage.base import StoragePath
 
 
@@ -49,9 +50,10 @@ class Coordinator:
         listing = RootListing.read(root)
         self.policy = policy
         self.claim = WriterClaim(root, listing, one_shot=one_shot)
+        self.launch = launcher.this_launch()
         self.planner = Planner()
         self.divergence = DivergenceCheck(is_on=check_finite)
-        self.retention = RetentionManager(root, policy, self.claim)
+        self.retention = RetentionManager(root, policy, self.claim, check_finite=check_finite)
         self.lineage = Lineage(run=str(self.claim.id))
         """Any thread may read it. It is only ever replaced, by `_update_lineage`."""
         if one_shot:  # Each one-shot save replaces all earlier ones, so none is abandoned.
@@ -88,7 +90,7 @@ class Coordinator:
         is_prepared = (
             self._is_root_checked
             and self.claim.is_current(lineage)
-            and lineage.is_recorded
+            and not lineage.needs_branch_point
             and not lineage.wants_newest
         )
         if self.retention.is_busy:  # On a disk, the shards need the room that it is making.
@@ -103,13 +105,12 @@ class Coordinator:
         """
         attempts = None if self._is_root_checked else self._check_root(root)
         self._check_no_unseen_commit(root, attempts)  # The claim would stop the job that is ahead.
-        if not self.lineage.is_recorded:
-            recorded = self.lineage.record(root, attempt, attempts or catalog.attempts(root))
-            self._update_lineage(**vars(recorded))
+        if self.lineage.needs_branch_point:
+            branched = self.lineage.branched(root, attempt, attempts or catalog.attempts(root))
+            self._update_lineage(branch_points=branched.branch_points, needs_branch_point=False)
         self.claim.write(root, self.lineage, may_be_empty=True)
-        self._check_no_unseen_commit(
-            root, None
-        )  # With the claim in place, no earlier job can commit.
+        # With the claim in place, no earlier job can commit any more.
+        self._check_no_unseen_commit(root, None)
         self._update_lineage(wants_newest=False)
         if makes_room and (root.is_on_disk or not self.retention.is_busy):
             self.warnings += self.retention.prepare(root, self.lineage, attempt)
@@ -121,8 +122,13 @@ class Coordinator:
         self._update_lineage(parent=str(attempt))
 
     def note_damage(self, name: str, *, is_damaged: bool = True) -> None:
-        """Note what reading a checkpoint has shown. The next save records it."""
-        self._update_lineage(damage_reports={**self.lineage.damage_reports, name: is_damaged})
+        """Note what reading a checkpoint has shown."""
+        others = self.lineage.damaged - {name}
+        self._update_lineage(damaged=others | {name} if is_damaged else others)
+
+    def note_named_resume(self, named: NamedResume) -> None:
+        """The job begins by naming a checkpoint. Each of its commits records that."""
+        self._update_lineage(named_resume=named)
 
     def note_resume(self, name: str, commit: Commit, parent: str | None) -> None:
         """Continue from the checkpoint in the directory `name`.
@@ -136,7 +142,7 @@ class Coordinator:
         self.warnings = []
         self.divergence.continue_from(commit.non_finite)
         self._update_lineage(run=commit.run, parent=parent, resumed=commit, needs_branch_point=True)
-        self.retention.note_resume(attempt)
+        self.retention.note_resume(attempt, commit)
 
     def note_newest_wanted(self, newest_seen: Attempt | None) -> None:
         """A resume asked for the newest checkpoint, so the next save must not abandon a newer."""
@@ -172,11 +178,12 @@ class Coordinator:
             )
 
     def _check_root(self, root: StoragePath) -> list[Attempt]:
-        """Check the root as it is now, and read what is known of damage. Returns its attempts."""
+        """Check the root as it is now. Returns its attempts."""
         listing = RootListing.read(root).with_records(root)
         self._check_listing(root, listing)
-        if listing.newest and not self.claim.one_shot:
-            self._update_lineage(damaged=history.known_damage(root, listing.claims, listing.newest))
+        for name in listing.newest.damaged if listing.newest else ():
+            if catalog.parse_attempt(name) and name != self.lineage.parent:
+                damage.mark(root / name)
         if listing.newest and self.claim.one_shot:  # The save replaces that one.
             self.divergence.continue_from(listing.newest.non_finite)
         self._is_root_checked = True

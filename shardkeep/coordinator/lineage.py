@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from shardkeep.common.schema import AbandonedRange, BranchPoint, Commit
+from shardkeep.common.schema import AbandonedRange, BranchPoint, Commit, NamedResume
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, ancestry, history
 from shardkeep.shard_io.storage.base import StoragePath
 
 _MAX_BRANCH_POINTS = 4
-_MAX_DAMAGED = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +26,12 @@ class Lineage:
     """The newest checkpoint in the root that the job has saved or resumed."""
     branch_points: tuple[BranchPoint, ...] = ()
     """For each time that the job opened or resumed: its next attempt, and what that abandons."""
-    damaged: tuple[str, ...] = ()
-    """The checkpoints that this job or an earlier one has recorded as damaged."""
+    damaged: frozenset[str] = frozenset()
+    """The checkpoints that this job has found damaged, even if it could not mark them."""
     resumed: Commit | None = None
+    named_resume: NamedResume | None = None
     needs_branch_point: bool = True
     """Whether the job has opened or resumed since it last recorded a branch point."""
-    damage_reports: Mapping[str, bool] = dataclasses.field(default_factory=dict)
-    """For each checkpoint read since the last save, whether it was damaged."""
     wants_newest: bool = False
     """Whether the job asked for the newest checkpoint, and so must not abandon a newer one."""
     newest_seen: Attempt | None = None
@@ -44,35 +42,23 @@ class Lineage:
         """Those of the job's latest attempt."""
         return self.branch_points[-1][1]
 
-    @property
-    def is_recorded(self) -> bool:
-        """Whether `record` has nothing to do."""
-        return not (self.needs_branch_point or self.damage_reports)
-
     def is_damaged(self, name: str) -> bool:
-        return self.damage_reports.get(name, name in self.damaged)
+        return name in self.damaged
 
     def unseen(self, attempts: Iterable[Attempt], job: JobId) -> list[Attempt]:
         """The attempts of jobs before `job` that it must not abandon, if they have committed."""
         others = (it for it in attempts if self.wants_newest and it.job < job)
         return [it for it in others if self.newest_seen is None or it > self.newest_seen]
 
-    def record(self, root: StoragePath, first: Attempt, attempts: list[Attempt]) -> Lineage:
-        """Add the branch point and the damage reports, which hold from the attempt `first` on.
+    def branched(self, root: StoragePath, first: Attempt, attempts: list[Attempt]) -> Lineage:
+        """With the branch point that holds from the attempt `first` on.
 
-        Both leave out checkpoints that have been deleted, so they do not grow as the run goes on.
+        It leaves out checkpoints that have been deleted, so it does not grow as the run goes on.
         """
-        branch_points = self.branch_points
-        if self.needs_branch_point:
-            ranges = ancestry.abandoned_ranges_of(first, self._ancestors(root, attempts), attempts)
-            branch_points = (*branch_points, (first.number, tuple(ranges)))
-        damaged = tuple(filter(self.is_damaged, map(str, attempts)))
+        ranges = ancestry.abandoned_ranges_of(first, self._ancestors(root, attempts), attempts)
+        branch_points = (*self.branch_points, (first.number, tuple(ranges)))
         return dataclasses.replace(
-            self,
-            branch_points=branch_points[-_MAX_BRANCH_POINTS:],
-            damaged=damaged[-_MAX_DAMAGED:],
-            needs_branch_point=False,
-            damage_reports={},
+            self, branch_points=branch_points[-_MAX_BRANCH_POINTS:], needs_branch_point=False
         )
 
     def _ancestors(self, root: StoragePath, attempts: list[Attempt]) -> set[Attempt]:

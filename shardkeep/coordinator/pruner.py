@@ -1,22 +1,25 @@
-"""Finds what a job may delete in its root, and deletes it.
+"""Deletes the checkpoints that the retention policy no longer keeps.
 
-That is the checkpoints which the retention policy no longer keeps, and attempts that never
-committed. "Retention and clean-up" in `docs/protocol.md` says why each deletion is safe.
+"Retention and clean-up" in `docs/protocol.md` says why each deletion is safe.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Sequence
 
 from shardkeep.common.background import warn_or_log
-from shardkeep.common.schema import Commit
+from shardkeep.common.schema import DAMAGED, DIVERGED, Commit
+from shardkeep.coordinator import full_disk, policy_change
 from shardkeep.coordinator.claim import WriterClaim
+from shardkeep.coordinator.leftovers import Leftovers, is_storage_down
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
-from shardkeep.errors import CheckpointError, some
+from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry, damage, marks
+from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.base import StoragePath
 
 Expiry = Callable[[list[CheckpointInfo]], list[int]]
@@ -32,11 +35,18 @@ class Pruner:
     uses it at a time, and first calls `use`.
     """
 
-    def __init__(self, root: StoragePath, policy: RetentionPolicy, claim: WriterClaim) -> None:
+    def __init__(
+        self, root: StoragePath, policy: RetentionPolicy, claim: WriterClaim, *, check_finite: bool
+    ) -> None:
         self._root, self._policy, self._claim = root, policy, claim
+        self._check_finite = check_finite
         self._lineage = Lineage(str(claim.id))
+        self._leftovers = Leftovers(claim.id)
         self._resumed: Attempt | None = None
-        self._just_committed: Attempt | None = None
+        self._read_back: Attempt | None = None
+        """The last checkpoint of the lineage that this job has read, in full or a sample."""
+        self._save_bytes = 0
+        """The size of the checkpoint that the job has last saved or resumed."""
         self._tracked: dict[Attempt, CheckpointInfo] = {}
         """The checkpoints that the policy applies to."""
         self._expired: set[Attempt] = set()
@@ -64,10 +74,11 @@ class Pruner:
         """Apply a framework's variant of the job's policy. Its saves need not have a score."""
         self._policy, self._has_warned_of_metric = policy, True
 
-    def note_resume(self, attempt: Attempt | None) -> None:
+    def note_resume(self, attempt: Attempt | None, commit: Commit) -> None:
         """Of earlier jobs' checkpoints, track from now on those up to the resumed one."""
         job = self._claim.id
-        self._unapplied_policy = self._just_committed = None
+        self._unapplied_policy = self._read_back = None
+        self._save_bytes = catalog.describe(self._root, commit).nbytes
         if self._expired:  # They had expired in the old lineage, and the new one may need them.
             self._expired, self._needs_scan = set(), True
         if attempt is None or attempt.job != job:
@@ -79,9 +90,20 @@ class Pruner:
         self._needs_scan = True
         self._aborted.add(attempt)
 
-    def track(self, attempt: Attempt, commit: Commit) -> None:
+    def note_commit(self, attempt: Attempt, commit: Commit) -> None:
+        self._save_bytes = catalog.describe(self._root, commit).nbytes
+        self._track(attempt, commit, is_damaged=False)
+
+    def _track(self, attempt: Attempt, commit: Commit, *, is_damaged: bool) -> None:
         if not self._policy.keep_all:
-            self._tracked[attempt] = CheckpointInfo(commit.step, commit.metrics)
+            self._tracked[attempt] = CheckpointInfo(
+                commit.step, commit.metrics, damaged=is_damaged, diverged=self._has_diverged(commit)
+            )
+
+    def _has_diverged(self, commit: Commit) -> bool:
+        return self._check_finite and bool(commit.diverged)
+
+    # Before a save is written.
 
     @property
     def is_ready(self) -> bool:
@@ -97,11 +119,34 @@ class Pruner:
         warnings = [] if self._is_policy_compared else self._compare_policies(attempt.step)
         self._is_policy_compared = True
         if self._may_need_room:
-            self.make_room(attempt)
+            self.make_room(attempt, is_full=False)
         return warnings
 
-    def make_room(self, attempt: Attempt) -> None:
-        """Remove what a killed job was about to remove. A failure is left to the next commit."""
+    def _compare_policies(self, step: int) -> list[str]:
+        """Warn of the checkpoints that the run's earlier policy kept, and this job's does not."""
+        root, lineage = self._root, self._lineage
+        if self._policy.keep_all or self._resumed is None or lineage.run in self._runs_saved:
+            return []
+        if (newest := policy_change.newest_of_run(root, lineage.run)) is None:
+            return []
+        if newest.rules and newest.name == lineage.parent:
+            self._unapplied_policy = RetentionPolicy(*newest.rules)
+        if (change := policy_change.compare(root, lineage, newest, self._policy, step)) is None:
+            return []
+        if change.is_first_policy:
+            warn_or_log(f"{change.description}.")
+            return []
+        self._spared.update(change.at_risk)
+        return [
+            f"{change.description} from its next save on. To keep them, use `shardkeep pin`, or "
+            "stop this job and go back to the earlier rules."
+        ]
+
+    def make_room(self, attempt: Attempt, *, is_full: bool) -> None:
+        """Remove what a killed job was about to remove. A failure is left to the next commit.
+
+        `is_full` says that a save has just failed for lack of room.
+        """
         with contextlib.suppress(CheckpointError):
             if self._claim.id not in self._claim.check(self._root):
                 return
@@ -115,29 +160,148 @@ class Pruner:
                 self.prune(
                     lambda checkpoints: self._policy.expired_under_both(earlier, checkpoints)
                 )
+            self._delete_unusable_if_full(is_full=is_full)
+
+    def _delete_unusable_if_full(self, *, is_full: bool) -> None:
+        if self._policy.keep_all or self._claim.superseded:
+            return
+        if not (is_full or full_disk.lacks_room(self._root, self._save_bytes)):
+            return
+        checkpoints = self._present()
+        usable = max((it for it, info in checkpoints.items() if info.is_usable), default=None)
+        if usable and self._reads_back(usable):
+            unusable = {DAMAGED, DIVERGED} if self._check_finite else {DAMAGED}
+            run, needed = self._lineage.run, self._save_bytes
+            full_disk.delete_unusable(self._root, usable, run, needed, unusable=unusable)
+
+    # After a commit.
 
     def prune_after_commit(self, newest: Attempt) -> None:
         """Remove failed attempts and apply the policy. Failures only warn."""
-        self._unapplied_policy, self._just_committed = None, newest
+        self._unapplied_policy = None
         self._runs_saved.add(self._lineage.run)
-        failure = None
         try:
+            failure = None
             if self._needs_scan or (self._unread and self._may_unread_have_expired()):
                 failure = self._scan(newest, has_committed=True)
             self._needs_scan = failure is not None
             self._expire(self._policy.expired)
         except CheckpointError as error:
             failure = error
+        self._spared = set()
+        self._delete_expired()
+        try:
+            if self._read_back and not (failure or self._claim.superseded):
+                self._leftovers.remove_overdue(self._root, self._read_back)
+            if not failure:
+                self._delete_unusable_if_full(is_full=False)
+        except CheckpointError as error:
+            failure = error
         if failure:
             warn_or_log(
                 f"Could not tidy {self._root}, and will try after the next commit: {failure}"
             )
-        self._spared = set()
-        self._delete_expired()
 
     def prune(self, expiry: Expiry) -> None:
         self._expire(expiry)
         self._delete_expired()
+
+    def _expire(self, expiry: Expiry) -> None:
+        """Mark checkpoints as due for deletion, once those that take their places prove usable."""
+        if not expiry(list(self._with_status().values())):
+            return
+        checkpoints = self._present()
+        while True:
+            order, infos = list(checkpoints), list(checkpoints.values())
+            positions = expiry(infos)
+            replacing = [order[i] for i in self._policy.replacing(infos, positions)]
+            if not (unusable := self._unusable_among(replacing)):
+                break
+            for attempt in unusable:
+                checkpoints[attempt] = dataclasses.replace(checkpoints[attempt], damaged=True)
+        for attempt in {order[position] for position in positions} - self._spared:
+            del self._tracked[attempt]
+            self._expired.add(attempt)
+        best, has_warned = self._policy.best, self._has_warned_of_metric
+        if best and not has_warned and all(self._policy.score(it) is None for it in infos):
+            self._has_warned_of_metric = True
+            warn_or_log(
+                f"`keep_best` has kept nothing: no save so far had a number for "
+                f"{best[0]!r}. Pass it in `metrics=` on rank 0."
+            )
+
+    def _with_status(self) -> dict[Attempt, CheckpointInfo]:
+        """The tracked checkpoints, oldest first, with all that the job knows of them."""
+        abandoned = ancestry.within(self._lineage.abandoned_ranges, self._tracked)
+        damaged = set(map(catalog.parse_attempt, self._lineage.damaged))
+        return {
+            attempt: CheckpointInfo(
+                it.step,
+                it.metrics,
+                attempt in abandoned,
+                it.damaged or attempt in damaged,
+                it.diverged,
+            )
+            for attempt, it in sorted(self._tracked.items())
+        }
+
+    def _present(self) -> dict[Attempt, CheckpointInfo]:
+        """`_with_status`, without those that someone has removed or renamed.
+
+        The job's last commit counts in any case, since a listing may be too old to show it.
+        """
+        present = {*catalog.attempts(self._root), catalog.parse_attempt(self._lineage.parent or "")}
+        return {attempt: it for attempt, it in self._with_status().items() if attempt in present}
+
+    def _unusable_among(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Those that have lost their record, or that anyone has marked as damaged.
+
+        The last one is also read back, because all the deletions rest on it.
+        """
+        older = attempts[:-1]
+        results = catalog.for_each(
+            self._root, _is_unmarked_commit, (self._root / str(it) for it in older)
+        )
+        unusable = [it for it, is_good in zip(older, results, strict=True) if not is_good]
+        return unusable + [it for it in attempts[-1:] if not self._reads_back(it)]
+
+    def _reads_back(self, attempt: Attempt) -> bool:
+        folder = self._root / str(attempt)
+        if attempt == self._read_back:
+            return _is_unmarked_commit(folder)
+        listed = catalog.read_commit(folder)
+        if not listed.committed or marks.has(folder, marks.DAMAGED):
+            return False
+        try:
+            read_back.check_sample(folder, listed.intact_commit(), attempt.number)
+        except CorruptCheckpointError as error:
+            damage.mark(folder)
+            self._tracked[attempt] = dataclasses.replace(self._tracked[attempt], damaged=True)
+            warn_or_log(
+                f"Step {attempt.step} does not read back as it was written, so it takes no older "
+                f"checkpoint's place. Check the storage. {error}"
+            )
+            return False
+        self._read_back = attempt
+        return True
+
+    def _delete_expired(self) -> None:
+        """One with a pin or a lease stays due, and is tried again after the next commit."""
+        for attempt in sorted(self._expired):
+            if self._claim.superseded:
+                return
+            folder = self._root / str(attempt)
+            try:
+                if catalog.delete(folder, committed=True, markers=self._deletion_markers):
+                    self._expired.remove(attempt)
+            except CheckpointError as error:
+                warn_or_log(
+                    f"Could not delete {attempt}, and will try after the next commit: {error}"
+                )
+                if is_storage_down(self._root):
+                    return
+
+    # Finding the earlier checkpoints.
 
     def _scan(self, newest: Attempt, *, has_committed: bool) -> CheckpointError | None:
         """Track the commits below `newest`, and remove the attempts there that never committed.
@@ -161,7 +325,7 @@ class Pruner:
             for attempt, it in zip(order, results, strict=True)
             if isinstance(it, ListedAttempt) and not it.committed
         ]
-        failures += self._remove_uncommitted(uncommitted, is_below_commit=has_committed)
+        failures += self._leftovers.remove(self._root, uncommitted, is_below_commit=has_committed)
         if not failures:
             self._aborted = {attempt for attempt in self._aborted if attempt >= newest}
         self._unread = set(unread) - wanted
@@ -173,34 +337,14 @@ class Pruner:
         assert attempt is not None
         try:
             listed = catalog.read_commit(folder)
-            commit = listed.commit
-            # A checkpoint that lacks a file is not tracked, so that it displaces no intact one.
-            is_governed = commit and self._is_governed(attempt, commit)
-            if commit and is_governed and not catalog.absent_files(folder, commit):
-                self.track(attempt, commit)
+            if (commit := listed.commit) and self._is_governed(attempt, commit):
+                names = folder.list()
+                # One that lacks a file may be a copy under way. It is neither counted nor deleted.
+                if not catalog.absent_files(folder, commit, names):
+                    self._track(attempt, commit, is_damaged=marks.DAMAGED in names)
         except CheckpointError as error:
             return error
         return listed
-
-    def _remove_uncommitted(
-        self, attempts: list[Attempt], *, is_below_commit: bool
-    ) -> list[CheckpointError]:
-        """An attempt whose job has no claim here stays: someone may be copying it in."""
-        claimed = set(catalog.claims(self._root)) if attempts else set()
-        failures = []
-        for folder in (self._root / str(it) for it in attempts if it.job in claimed):
-            try:
-                if is_below_commit or catalog.prevent_commit(folder):
-                    catalog.delete(folder, committed=False, may_commit=is_below_commit)
-            except CheckpointError as error:
-                failures.append(error)
-                if self._is_storage_down():
-                    break
-        return failures
-
-    def _is_storage_down(self) -> bool:
-        """After a failure: whether it came from a timeout, so that the next call would wait too."""
-        return self._root.deadline.longest_stall > self._root.deadline.timeout / 4
 
     def _may_be_governed(self, attempt: Attempt) -> bool:
         """Whether the policy may apply to an attempt, as far as its name tells."""
@@ -208,101 +352,22 @@ class Pruner:
         return self._claim.one_shot or attempt.job == self._claim.id or is_resumed
 
     def _is_governed(self, attempt: Attempt, commit: Commit) -> bool:
-        """The policy applies to this job's commits, and to its run's up to the resumed one."""
+        """The policy applies to this job's commits, and to its run's up to the resumed one.
+
+        It also applies to the diverged ones that the resume has passed over.
+        """
         if self._policy.keep_all or commit.name != str(attempt):
             return False
         if self._claim.one_shot or attempt.job == self._claim.id:
             return commit.one_shot == self._claim.one_shot
-        return self._may_be_governed(attempt) and commit.run == self._lineage.run
+        is_passed = self._may_be_governed(attempt) or self._has_diverged(commit)
+        return is_passed and commit.run == self._lineage.run
 
     def _may_unread_have_expired(self) -> bool:
         order = sorted(it for it in (*self._unread, *self._tracked) if self._may_be_governed(it))
         at_risk = self._policy.may_be_expired([attempt.step for attempt in order])
         return any(order[position] in self._unread for position in at_risk)
 
-    def _with_status(self, checkpoints: Mapping[Attempt, CheckpointInfo]) -> list[CheckpointInfo]:
-        """The checkpoints, each marked as abandoned or damaged if the job knows it to be."""
-        abandoned = ancestry.within(self._lineage.abandoned_ranges, checkpoints)
-        damaged = set(map(catalog.parse_attempt, self._lineage.damaged))
-        return [
-            CheckpointInfo(info.step, info.metrics, attempt in abandoned, attempt in damaged)
-            for attempt, info in checkpoints.items()
-        ]
 
-    def _expire(self, expiry: Expiry) -> None:
-        order = sorted(self._tracked)
-        if not expiry(self._with_status({attempt: self._tracked[attempt] for attempt in order})):
-            return
-        # A checkpoint that someone has removed or renamed must not take the place of a kept one.
-        # The one just committed counts in any case, since a listing may be too old to show it.
-        present = {*catalog.attempts(self._root), self._just_committed}
-        order = [attempt for attempt in order if attempt in present]
-        checkpoints = self._with_status({attempt: self._tracked[attempt] for attempt in order})
-        for attempt in {order[position] for position in expiry(checkpoints)} - self._spared:
-            del self._tracked[attempt]
-            self._expired.add(attempt)
-        best, has_warned = self._policy.best, self._has_warned_of_metric
-        if best and not has_warned and all(self._policy.score(it) is None for it in checkpoints):
-            self._has_warned_of_metric = True
-            warn_or_log(
-                f"`keep_best` has kept nothing: no save so far had a number for "
-                f"{best[0]!r}. Pass it in `metrics=` on rank 0."
-            )
-
-    def _delete_expired(self) -> None:
-        """One with a pin or a lease stays due, and is tried again after the next commit."""
-        for attempt in sorted(self._expired):
-            if self._claim.superseded:
-                return
-            folder = self._root / str(attempt)
-            try:
-                if catalog.delete(folder, committed=True, markers=self._deletion_markers):
-                    self._expired.remove(attempt)
-            except CheckpointError as error:
-                warn_or_log(
-                    f"Could not delete {attempt}, and will try after the next commit: {error}"
-                )
-                if self._is_storage_down():
-                    return
-
-    def _compare_policies(self, step: int) -> list[str]:
-        """Warn of the checkpoints that the run's earlier policy kept, and this job's does not."""
-        root, run = self._root, self._lineage.run
-        if self._policy.keep_all or self._resumed is None or run in self._runs_saved:
-            return []
-        attempts = catalog.attempts(root)
-        records = (catalog.read_commit(root / str(it)).commit for it in reversed(attempts))
-        newest = next((commit for commit in records if commit and commit.run == run), None)
-        if newest is None:
-            return []
-        earlier = RetentionPolicy(*newest.rules) if newest.rules else None
-        self._unapplied_policy = earlier if newest.name == self._lineage.parent else None
-        if newest.rules == self._policy.recorded:
-            return []
-
-        commits = {
-            attempt: it.commit
-            for attempt, it in zip(attempts, catalog.read_commits(root, attempts), strict=True)
-            if it.commit and it.commit.run == run and it.commit.name == str(attempt)
-        }
-        infos = {attempt: CheckpointInfo(it.step, it.metrics) for attempt, it in commits.items()}
-        order = list(commits)
-        positions = self._policy.newly_deletable(earlier, self._with_status(infos), step)
-        if not (newly_deletable := [order[position] for position in positions]):
-            return []
-        loss = (
-            f"{root} has kept step {some((it.step for it in newly_deletable), 10)} under "
-            f"{earlier or 'earlier rules'}. This job has {self._policy}, which may delete them"
-        )
-        # Format 1 recorded no policy. There, a missing parent shows that the run had one.
-        names = {None, *map(str, attempts)}
-        was_pruned = any(commit.parent not in names for commit in commits.values())
-        had_policy = not earlier.keep_all if earlier else was_pruned
-        if not had_policy:  # Whoever sets the run's first policy means to delete checkpoints.
-            warn_or_log(f"{loss}.")
-            return []
-        self._spared.update(newly_deletable)
-        return [
-            f"{loss} from its next save on. To keep them, use `shardkeep pin`, or stop "
-            "this job and go back to the earlier rules."
-        ]
+def _is_unmarked_commit(folder: StoragePath) -> bool:
+    return marks.has(folder, catalog.COMMIT) and not marks.has(folder, marks.DAMAGED)

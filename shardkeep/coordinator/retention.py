@@ -29,10 +29,12 @@ class RetentionManager:
     retention's stalls do not shorten a save's timeout.
     """
 
-    def __init__(self, root: StoragePath, policy: RetentionPolicy, claim: WriterClaim) -> None:
+    def __init__(
+        self, root: StoragePath, policy: RetentionPolicy, claim: WriterClaim, *, check_finite: bool
+    ) -> None:
         self._waiters_deadline = root.deadline
         self._root = root.with_deadline(Deadline(root.deadline.timeout, root.deadline.clock))
-        self._pruner = Pruner(root, policy, claim)
+        self._pruner = Pruner(root, policy, claim, check_finite=check_finite)
         self._executor = SerialExecutor("retention")
         self._prune_after: Attempt | None = None
 
@@ -61,7 +63,7 @@ class RetentionManager:
 
     def _track_and_prune(self, lineage: Lineage, attempt: Attempt, commit: Commit) -> None:
         self._pruner.use(self._root, lineage)
-        self._pruner.track(attempt, commit)
+        self._pruner.note_commit(attempt, commit)
         if attempt == self._prune_after:
             self._pruner.prune_after_commit(attempt)
 
@@ -69,15 +71,15 @@ class RetentionManager:
         self, root: StoragePath, lineage: Lineage, attempt: Attempt, error: CheckpointError
     ) -> None:
         if getattr(error, "errno", None) in NO_ROOM:
-            self.borrow(root, lineage).make_room(attempt)
+            self.borrow(root, lineage).make_room(attempt, is_full=True)
         if self.is_busy:
             self._submit(self._pruner.note_abort, attempt)
         else:
             self._pruner.note_abort(attempt)
 
-    def note_resume(self, attempt: Attempt | None) -> None:
+    def note_resume(self, attempt: Attempt | None, commit: Commit) -> None:
         self.wait()
-        self._pruner.note_resume(attempt)
+        self._pruner.note_resume(attempt, commit)
 
     def borrow(self, root: StoragePath, lineage: Lineage) -> Pruner:
         """The pruner, for the calling thread, once the background thread is done with it."""

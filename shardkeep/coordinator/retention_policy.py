@@ -21,7 +21,12 @@ class CheckpointInfo:
     abandoned: bool = False
     """Whether a rollback or a fallback has left it out of the current lineage."""
     damaged: bool = False
-    """Whether a job has found damage in it."""
+    """Whether anyone has found damage in it."""
+    diverged: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.abandoned or self.damaged or self.diverged)
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,27 @@ class RetentionPolicy:
         return score(self.best, checkpoint.metrics)
 
     def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
-        """The positions that no rule keeps, of checkpoints given oldest first."""
+        """The positions that no rule keeps, and that a newer, usable checkpoint replaces.
+
+        Of diverged checkpoints only the newest is kept, whatever the rules are.
+        """
         if self.keep_all:
             return []
         keep = RetentionPolicy(self.last or 1, self.every, self.best)._chosen(checkpoints)
-        return [i for i in range(len(checkpoints)) if i not in keep]
+        keep |= _kept_for_study(checkpoints)
+        newest_usable = max((i for i, it in enumerate(checkpoints) if it.is_usable), default=-1)
+        replaced = (i for i, it in enumerate(checkpoints) if i < newest_usable or it.diverged)
+        return [i for i in replaced if i not in keep]
+
+    def replacing(self, checkpoints: Sequence[CheckpointInfo], expired: Sequence[int]) -> list[int]:
+        """The usable positions that may have taken the place of an expired one, in order."""
+        if not expired:
+            return []
+        gone, steps = set(expired), {checkpoints[i].step for i in expired}
+        usable = [i for i, it in enumerate(checkpoints) if it.is_usable and i not in gone]
+        best = self.ranked(checkpoints, usable)[: self.best[2]] if self.best else []
+        same_step = (i for i in usable if checkpoints[i].step in steps)
+        return sorted({*usable[-(self.last or 1) :], *best, *same_step})
 
     def may_be_expired(self, steps: Sequence[int]) -> list[int]:
         """Given only the attempts' steps, the positions whose records are needed to decide.
@@ -132,9 +153,9 @@ class RetentionPolicy:
 
         The lineage's intact ones, so that abandoned and damaged ones do not count towards a rule.
         The whole lineage, so that a damaged one which has been repaired is not lost. And all of
-        them, so that a rollback deletes nothing sooner.
+        them, so that a rollback deletes nothing sooner. Diverged ones are in none of the sets.
         """
-        everything = tuple(range(len(checkpoints)))
+        everything = tuple(i for i, it in enumerate(checkpoints) if not it.diverged)
         lineage = tuple(i for i in everything if not checkpoints[i].abandoned)
         intact = tuple(i for i in lineage if not checkpoints[i].damaged)
         keep: set[int] = set()
@@ -152,6 +173,16 @@ class RetentionPolicy:
                     distinct.setdefault((checkpoints[i].step, self.score(checkpoints[i])), i)
                 keep.update(ranked[: self.best[2]], list(distinct.values())[: self.best[2]])
         return keep
+
+
+def _kept_for_study(checkpoints: Sequence[CheckpointInfo]) -> set[int]:
+    """The newest diverged checkpoint, until the run has gone on from it or passed its step."""
+    newest = max((i for i, it in enumerate(checkpoints) if it.diverged), default=None)
+    if newest is None:
+        return set()
+    diverged, later = checkpoints[newest], [it for it in checkpoints[newest:] if it.is_usable]
+    is_passed = any(it.step > diverged.step or not diverged.abandoned for it in later)
+    return set() if is_passed else {newest}
 
 
 def _is_count(value: Any) -> bool:

@@ -31,12 +31,11 @@ from shardkeep.restoring.select import (
     RootCandidates,
     Selected,
     SelectRequest,
-    warn_of_steps_on_nodes,
 )
 from shardkeep.restoring.shared_reads import NodeCopies, SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry, cautions
 from shardkeep.shard_io.catalog.selector import MAX_RESTARTS
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
@@ -205,7 +204,7 @@ class NodeCandidates:
             parent = str(newest)
         self._last_from_nodes = attempt, commit
         on_nodes = OnNodes(commit.nodes_by_file, commit.record_holders[0], parent)
-        return Candidate(str(attempt), b"", (), False, shares_reads=True, on_nodes=on_nodes)
+        return Candidate(str(attempt), b"", (), (), shares_reads=True, on_nodes=on_nodes)
 
     def _from_root(self, valid: FastCommits, top: ListedAttempt | None) -> Candidate | None:
         """The root's choice. If the nodes have its newest checkpoint too, their copy helps."""
@@ -249,7 +248,7 @@ class NodeCandidates:
         known = {attempt.job for attempt, commit in valid.items() if commit.is_whole}
         known.add(self._session.require_coordinator().claim.id)
         unknown = list(itertools.takewhile(lambda job: job not in known, claims[::-1]))[::-1]
-        return warn_of_steps_on_nodes(self.path, unknown, newest_in_root, _ADVICE)
+        return cautions.of_steps_on_nodes(self.path, unknown, newest_in_root, _ADVICE)
 
     def shared_reader(self, candidate: Candidate) -> SharedReader | None:
         if not (on_nodes := candidate.on_nodes):

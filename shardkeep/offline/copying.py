@@ -68,7 +68,7 @@ def copy(
         else:
             target = locate(root, root_storage_options)
         selector = CheckpointSelector(origin, arguments.wanted_step(step), falls_back=False)
-        while choice := selector.choose():
+        while choice := selector.choose_and_warn():
             lease = Lease(choice.folder, choice.commit)
             try:
                 _take_if_possible(lease)
@@ -132,7 +132,7 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     # The source may be a link, or have been renamed.
     names = filter(catalog.parse_attempt, (choice.commit.name, choice.folder.name))
     own = next((it for it in names if catalog.read_commit(root / it).commit == choice.commit), None)
-    newest = catalog.candidates(root, None, enough=catalog.has_commit) if own else []
+    newest = catalog.commits(root, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())
     coordinator = Coordinator(

@@ -12,7 +12,7 @@ import torch
 from shardkeep.common import arguments, boxes, devices, signals, tensor_bytes
 from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import Checkpoint, ProgressCallback, ReadItem, Source, Step
+from shardkeep.common.schema import ABANDONED, Checkpoint, ProgressCallback, ReadItem, Source, Step
 from shardkeep.errors import CorruptCheckpointError, warn
 from shardkeep.formats import trees
 from shardkeep.formats.plain_tree import plain_tree
@@ -20,6 +20,7 @@ from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import history
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -38,10 +39,10 @@ def with_source(location: StoragePath, step: Step, use: Callable[[Source], T]) -
     """
     with signals.deferred(), gc_paused():
         selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
-        while choice := selector.choose():
+        while choice := selector.choose_and_warn():
             try:
                 with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
-                    ours.checkpoint = catalog.describe(*choice, pinned=selector.is_pinned)
+                    ours.checkpoint = selector.checkpoint
                     return use(ours)
             except CorruptCheckpointError as error:
                 selector.reject(str(error))
@@ -189,12 +190,17 @@ def _verify(source: Source, *, progress: ProgressCallback | None) -> Checkpoint:
 
 
 def checkpoints(
-    root: PathLike, *, storage_options: dict[str, Any] | None = None, filesystem: Any = None
+    root: PathLike,
+    *,
+    all: bool = False,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
 ) -> list[Checkpoint]:
-    """List a root, from its commit records and pins alone.
+    """List a root, from its commit records and marks alone.
 
     Args:
         root: A directory or an fsspec URL. It need not exist.
+        all: Include the checkpoints that a rollback or a fallback has abandoned.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
 
@@ -210,4 +216,4 @@ def checkpoints(
     for listed in found:
         if listed.damage:
             warn(str(listed.damage))
-    return catalog.described(location, found)
+    return [it for it in history.described(location, found) if all or ABANDONED not in it.marks]

@@ -19,7 +19,7 @@ from shardkeep.errors import (
     warn,
 )
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import leases, marks
+from shardkeep.shard_io.catalog import cautions, history, leases, marks
 from shardkeep.shard_io.catalog.leases import Lease, UndecidedError
 from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
 from shardkeep.shard_io.storage.base import StoragePath
@@ -53,11 +53,11 @@ def pin(
         CheckpointError: A job stopped in the middle of deleting it, and might go on.
     """
     location = locate(source, storage_options, filesystem)
-    choice = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False).choose()
-    if choice is None:
+    selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
+    if (choice := selector.choose_and_warn()) is None:
         raise none_of_ours(location, "pinned")
     leases.protect(choice.folder, choice.commit, marks.PIN, b"")
-    return catalog.describe(choice.folder, choice.commit, pinned=True)
+    return catalog.describe(choice.folder, choice.commit, selector.checkpoint.marks | {marks.PIN})
 
 
 def unpin(
@@ -79,15 +79,13 @@ def unpin(
     location, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
     found = CheckpointSelector(location, wanted, falls_back=False).candidates()
     if isinstance(wanted, int):
-        saves = catalog.scan(location, among=lambda attempt: attempt.step == wanted)
-        found = [
-            it for it in reversed(saves) if it.commit and marks.is_pinned(it.location)
-        ] or found
+        saves = catalog.saves_of(location, wanted)
+        found = [it for it in saves if it.commit and marks.has(it.location, marks.PIN)] or found
     if not found:
         raise none_of_ours(location, "unpinned")
-    if not (isinstance(wanted, int) or marks.is_pinned(found[0].location)):
+    if not (isinstance(wanted, int) or marks.has(found[0].location, marks.PIN)):
         # The newest and the best change, so this may not be the one that `pin` once found.
-        steps = [it.step for it in catalog.described(location, catalog.scan(location)) if it.pinned]
+        steps = [it.step for it in history.described(location, catalog.scan(location)) if it.pinned]
         if steps:
             warn(
                 f"Step {found[0].step} has no pin. {location} still has one on step {some(steps)}."
@@ -106,7 +104,8 @@ def follow(
     """Yield each checkpoint in a root, oldest commit first, and then each new one.
 
     The one that was last yielded has a lease against retention, until the next is asked for or the
-    iterator is closed. Those that retention deletes before their turn are passed over.
+    iterator is closed. Those that retention deletes before their turn are passed over, and so are
+    abandoned, diverged and damaged ones.
 
     Args:
         root: A directory or an fsspec URL. It need not exist yet.
@@ -166,16 +165,27 @@ class _Follower:
         while found and not found[-1].committed:
             found.pop()  # It may yet commit. One that lies below a commit never will.
         for listed in found:
-            if listed.damage and listed.location.name not in self._seen:
-                warn(f"Passed over a checkpoint: {listed.damage}")
-            elif listed.commit and listed.location.name not in self._seen:
-                lease = Lease(listed.location, listed.commit)
-                try:
-                    if self._take_lease(listed, lease):
-                        yield from catalog.described(self._root, [listed])
-                finally:
-                    lease.release()
+            if listed.committed and listed.location.name not in self._seen:
+                yield from self._offer(listed)
             self._seen.add(listed.location.name)
+
+    def _offer(self, listed: catalog.ListedAttempt) -> Iterator[Checkpoint]:
+        """Yield the checkpoint under a lease, unless it is of no use or gone."""
+        folder, commit = listed.location, listed.commit
+        if commit is None:
+            return warn(f"Passed over a checkpoint: {listed.damage}")
+        if history.is_abandoned(listed):
+            return
+        if commit.diverged:
+            return warn(f"Passed over a checkpoint: {cautions.of_diverged(folder, commit)}")
+        if marks.DAMAGED in (stored := marks.stored_in(folder)):
+            return warn(f"Passed over a checkpoint: {folder} has been found damaged.")
+        lease = Lease(folder, commit)
+        try:
+            if self._take_lease(listed, lease):
+                yield catalog.describe(folder, commit, stored)
+        finally:
+            lease.release()
 
     def _take_lease(self, listed: catalog.ListedAttempt, lease: Lease) -> bool:
         """Take the lease, if that can be done. False if the checkpoint is gone or incomplete."""

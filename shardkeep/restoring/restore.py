@@ -13,7 +13,7 @@ import torch
 from shardkeep.common import records, timings
 from shardkeep.common.devices import Moves
 from shardkeep.common.gc_pause import gc_paused
-from shardkeep.common.schema import Checkpoint, Commit, Source
+from shardkeep.common.schema import DAMAGED, PINNED, Checkpoint, Commit, Source
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
@@ -181,12 +181,17 @@ class _Restore:
             warnings.append(f"{mismatches} {what} was restored.")
         if candidate and candidate.damage:
             warnings.append(f"Fell back to {where}, past damage: {' '.join(candidate.damage[:3])}")
+        marks = source.checkpoint.marks
+        if candidate:
+            warnings += candidate.warnings
+            marks = marks.union(candidate.marks) - ({DAMAGED} if in_full else set())
         checkpoint = dataclasses.replace(
             source.checkpoint,
             missing=unrestored.missing,
             unexpected=unrestored.unexpected,
             mismatched=unrestored.mismatched,
-            pinned=candidate is not None and candidate.is_pinned,
+            pinned=PINNED in marks,
+            marks=marks,
             timings=timer.seconds | {"total": timer.elapsed(), "slowest_rank": slowest_rank},
         )
         return checkpoint, warnings

@@ -6,8 +6,9 @@ import posixpath
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from shardkeep.common import records
-from shardkeep.common.schema import Step
+from shardkeep.common import launcher, records
+from shardkeep.common.launcher import Launch
+from shardkeep.common.schema import DAMAGED, NamedResume, Step
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.coordinator import Coordinator
@@ -16,7 +17,7 @@ from shardkeep.restoring import shared_reads
 from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, other_tools
+from shardkeep.shard_io.catalog import Attempt, damage, other_tools
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -40,9 +41,10 @@ class Candidate(NamedTuple):
     record: bytes
     damage: Sequence[str]
     """What was wrong with the newer ones."""
-    is_pinned: bool
+    marks: Sequence[str]
     shares_reads: bool
     on_nodes: OnNodes | None = None
+    warnings: Sequence[str] = ()
 
 
 class Selected(NamedTuple):
@@ -62,6 +64,7 @@ class Rejection(NamedTuple):
 class SelectRequest(NamedTuple):
     step: Step
     rejection: Rejection | None
+    launch: Launch | None = None
 
 
 class Candidates(Protocol):
@@ -110,16 +113,27 @@ class RootCandidates:
         is_named: bool = False,
     ) -> None:
         """`is_named` says that `path` is one checkpoint in the job's root, and not the root."""
-        self.path, self.step = path, step
-        self.selector = CheckpointSelector(path, step, falls_back=True)
-        self._channel, self.coordinator = channel, coordinator
+        self.path, self.coordinator, self._channel = path, coordinator, channel
         self._root = path.parent if is_named else path
-        self._is_named = is_named or step is not None
+        self._asked_for = step
+        self._aim_at(path, step)
         self._newest_when_named: Attempt | None = None
+        self._named_resume: NamedResume | None = None
+        self._restart_warnings: list[str] = []
+
+    def _aim_at(self, path: StoragePath, step: Step) -> None:
+        check_finite = self.coordinator is None or self.coordinator.divergence.is_on
+        self.selector = CheckpointSelector(path, step, falls_back=True, check_finite=check_finite)
+        self.step, self._is_named = step, step is not None or path is not self._root
+
+    def request(self, rejection: Rejection | None) -> SelectRequest:
+        """This rank's report."""
+        launch = launcher.this_launch() if self._is_named else None
+        return SelectRequest(self._asked_for, rejection, launch)
 
     def select(self, rejection: Rejection | None) -> Selected:
         with self._channel.round(_CHOOSE) as choosing:
-            if requests := choosing.gather(SelectRequest(self.step, rejection)):
+            if requests := choosing.gather(self.request(rejection)):
                 self.begin(requests)
                 try:
                     self.reject(requests)
@@ -133,13 +147,15 @@ class RootCandidates:
         return SharedReader(self._channel, None) if candidate.shares_reads else None
 
     def folder(self, candidate: Candidate) -> StoragePath:
-        return self.path / candidate.name if candidate.name else self.path
+        return self._root / candidate.name if candidate.name else self.path
 
     def note_restored(
         self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
     ) -> None:
+        if in_full and DAMAGED in candidate.marks and self._channel.rank == 0:
+            damage.clear(source.folder)  # It has been repaired.
         if self.coordinator:
-            if in_full:  # A checkpoint that was recorded as damaged may have been repaired.
+            if in_full:
                 self.coordinator.note_damage(source.folder.name, is_damaged=False)
             self.coordinator.note_resume(source.folder.name, source.commit, source.commit.name)
         self.note_intent(catalog.parse_attempt(source.folder.name))
@@ -150,10 +166,36 @@ class RootCandidates:
     # The rest runs on rank 0. The local tier builds its own selection from these steps.
 
     def begin(self, requests: Sequence[SelectRequest]) -> None:
-        if any(request.step != self.step for request in requests):
+        if any(request.step != self._asked_for for request in requests):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
         if self.coordinator and self._is_named:  # The selector looks only at what was named.
             self._newest_when_named = catalog.newest_commit(self._root)
+            if not self.coordinator.claim.exists:
+                others = (request.launch for request in requests if request.launch)
+                self._check_for_restart([self.coordinator.launch, *others])
+
+    def _check_for_restart(self, launches: Sequence[Launch]) -> None:
+        """A script that names a step names it again when it is restarted. It then goes on."""
+        attempt = catalog.parse_attempt(self.path.name) if self.path is not self._root else None
+        if (step := attempt.step if attempt else self.step) is None:
+            return
+        self._named_resume = NamedResume(step, tuple(launches[0].ids))
+        found = catalog.commits(self._root, lambda window: any(it.commit for it in window))
+        newest = next((listed.commit for listed in found if listed.commit), None)
+        if not (newest and newest.named_resume and newest.named_resume.step == step):
+            return
+        story = f"began at step {step} too, and has reached step {newest.step} in {self._root}."
+        if launcher.is_restart(launches, newest.named_resume.launch):
+            self._aim_at(self._root, None)
+            self._restart_warnings = [
+                f"The launcher has restarted a job that {story} So this one does not go back "
+                "again, and resumes the newest checkpoint."
+            ]
+        elif step != "best":
+            self._restart_warnings = [
+                f"An earlier job {story} This job's first save abandons that progress. If it is "
+                "meant to go on, stop it and resume with no step."
+            ]
 
     def reject(self, requests: Sequence[SelectRequest]) -> None:
         if rejection := requests[0].rejection:
@@ -164,13 +206,14 @@ class RootCandidates:
         if (choice := self.selector.choose()) is None:
             return None
         folder, commit = choice
-        nbytes = catalog.describe(folder, commit).nbytes
+        nbytes = self.selector.checkpoint.nbytes
         return Candidate(
             name="" if folder.url == self.path.url else folder.name,
             record=records.encode_commit(commit),
             damage=list(self.selector.damage.values()),
-            is_pinned=self.selector.is_pinned,
+            marks=list(self.selector.checkpoint.marks),
             shares_reads=shared_reads.is_worthwhile(self._channel, self.path, nbytes),
+            warnings=self.selector.warnings(),
         )
 
     def record_damage(self) -> None:
@@ -186,34 +229,21 @@ class RootCandidates:
         """
         seen = (resumed, self.selector.newest_seen, self._newest_when_named, also_seen)
         newest = max(filter(None, seen), default=None)
+        if self.coordinator and self._named_resume:
+            self.coordinator.note_named_resume(self._named_resume)
         if self.coordinator and self._is_named and resumed != newest:
             self.coordinator.note_rollback()
         elif self.coordinator:
             self.coordinator.note_newest_wanted(newest)
 
+    def warnings(self) -> list[str]:
+        """Those that hold wherever the checkpoint is read from."""
+        return self._restart_warnings
+
     def _warnings(self, candidate: Candidate | None) -> list[str]:
-        if not self.coordinator or self.coordinator.claim.exists or self.step is not None:
-            return []
-        newest = catalog.parse_attempt(candidate.name) if candidate else None
-        advice = "To resume them, pass the `local` that it had, before this job saves."
-        return warn_of_steps_on_nodes(self.path, catalog.claims(self.path), newest, advice)
-
-
-def warn_of_steps_on_nodes(
-    root: StoragePath, jobs: Sequence[JobId], newest: Attempt | None, advice: str
-) -> list[str]:
-    """The warning if one of `jobs` may have left steps on nodes that this job cannot reach.
-
-    Jobs older than that of `newest`, the root's newest checkpoint, have already been dealt with.
-    """
-    recent = [job for job in jobs if newest is None or job >= newest.job]
-    if (claim := catalog.last_to_use_nodes(root, recent)) is None:
-        return []
-    return [
-        f"Steps may be lost: another job in {root} (process {claim.pid} on "
-        f"{claim.host}) has saved to its nodes and has not closed, and none of those saves is "
-        f"whole on this job's nodes. That is no loss if it still runs. {advice}"
-    ]
+        has_saved = self.coordinator and self.coordinator.claim.exists
+        of_nodes = [] if has_saved else self.selector.warnings_of_nodes()
+        return [*self.warnings(), *of_nodes, *(() if candidate else self.selector.warnings())]
 
 
 def warn_of_other_tools(root: StoragePath) -> list[str]:

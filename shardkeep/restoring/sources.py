@@ -12,6 +12,7 @@ from typing import Any
 from shardkeep.common import boxes, devices
 from shardkeep.common.schema import (
     CONTAINER,
+    DAMAGED,
     OURS,
     TENSOR,
     TENSOR_TAGS,
@@ -36,6 +37,7 @@ from shardkeep.formats.selection import Only, Selection, is_atomic
 from shardkeep.restoring.renamed_manifest import Unit, rename_manifest, units_of
 from shardkeep.restoring.renaming import ParameterRenames, Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import damage
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.read.shard_reader import ShardReader
 from shardkeep.shard_io.storage.base import StoragePath
@@ -73,6 +75,11 @@ class CheckpointSource(Source):
 
     def verify(self, progress: ProgressCallback | None) -> bool:
         self.reader.verify(progress)
+        if DAMAGED in self.checkpoint.marks:  # It has been repaired.
+            damage.clear(self.folder)
+            self.checkpoint = catalog.describe(
+                self.folder, self.commit, self.checkpoint.marks - {DAMAGED}
+            )
         return True
 
     def close(self) -> None:

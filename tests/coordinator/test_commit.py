@@ -70,6 +70,7 @@ def test_the_later_opening_wins_even_if_the_earlier_job_saves_later(tmp_path):
     assert steps_in(tmp_path) == [1]
 
 
+@faults.stops_before_a_commit
 def test_a_zombies_late_commit_is_not_acknowledged_and_hides_nothing(tmp_path):
     def before_the_record_lands(verb, path, act):
         if verb == "put" and "step-00000009" in path and path.endswith("commit.msgpack"):
@@ -113,6 +114,7 @@ def test_retention_removes_a_link_and_not_the_checkpoint_it_leads_to(tmp_path):
     assert restored(original) == (1, 1)
 
 
+@faults.stops_before_a_commit
 def test_a_copy_that_is_still_arriving_is_not_cleaned_up(tmp_path):
     original = Path(run_job(tmp_path / "old", [1])[0].path)
     copy = tmp_path / "new" / original.name

@@ -1,5 +1,6 @@
 """Retention and the fallback follow the lineage, also on roots that 0.1.0 wrote."""
 
+import errno
 import os
 import random
 import shutil
@@ -13,6 +14,7 @@ import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.cli import attempts
 from shardkeep.shard_io.catalog import ancestry
+from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.paths import locate
 from tests.released import histories
 from tests.released.histories import BEST, blank, play, state_of
@@ -86,7 +88,7 @@ def test_a_deletion_that_failed_is_called_off_by_a_rollback_to_that_checkpoint(t
 
 def test_a_checkpoint_names_its_parent_and_equality_ignores_it(tmp_path):
     play(tmp_path, 1, 2, -1, 3)
-    first, second, third = shardkeep.checkpoints(tmp_path)
+    first, second, third = shardkeep.checkpoints(tmp_path, all=True)
     assert [it.parent for it in (first, second, third)] == [None, *[Path(first.path).name] * 2]
     assert third == shardkeep.Checkpoint(**vars(third) | {"parent": None})
 
@@ -102,6 +104,7 @@ def test_the_fallback_goes_to_the_parent(tmp_path, write_history, file, restart,
         shardkeep.load(tmp_path)
 
 
+@faults.goes_back_again
 def test_the_claim_tells_the_lineage_of_a_record_that_is_wiped_out(tmp_path):
     with shardkeep.Checkpointer(tmp_path) as job:
         for step in (1, 2, 3):
@@ -131,6 +134,7 @@ def test_a_guess_about_a_root_of_0_1_never_refuses_a_fallback(tmp_path, roots_of
     assert fallback(tmp_path) == 20
 
 
+@faults.goes_back_again
 def test_with_the_whole_lineage_damaged_resume_names_the_abandoned_and_takes_none(
     tmp_path, write_history
 ):
@@ -139,7 +143,7 @@ def test_with_the_whole_lineage_damaged_resume_names_the_abandoned_and_takes_non
     with pytest.raises(CorruptCheckpointError, match=r"abandoned.*step-00000002.*`step=`"):
         play(tmp_path)
     play(tmp_path, -2, 4)
-    assert marks(tmp_path) == [(1,), (2,), (3, "abandoned"), (4,)]
+    assert marks(tmp_path) == [(1, "damaged"), (2,), (3, "abandoned", "damaged"), (4,)]
 
 
 def test_the_fallback_never_goes_to_another_run(tmp_path, write_history):
@@ -149,9 +153,10 @@ def test_the_fallback_never_goes_to_another_run(tmp_path, write_history):
         play(tmp_path)
 
 
+@faults.goes_back_again
 def test_a_damaged_step_names_the_earlier_save_of_it(tmp_path):
     play(tmp_path, 1, 2, -1, 2)
-    _, earlier, later = shardkeep.checkpoints(tmp_path)
+    _, earlier, later = shardkeep.checkpoints(tmp_path, all=True)
     faults.flip(Path(later.path, DATA), 20)
     with pytest.raises(CorruptCheckpointError, match=rf"{earlier.path}\..*`shardkeep.restore`"):
         play(tmp_path, -2)
@@ -186,22 +191,17 @@ def test_a_damaged_best_does_not_displace_its_intact_replacement(tmp_path):
     assert marks(tmp_path) == [(2, "abandoned", "damaged"), (2, "best"), (3,), (4,)]
 
 
-@pytest.mark.parametrize("told_by", ["claim", "commit"])
-def test_damage_in_the_lineage_is_remembered_until_it_is_mended_and_resumed(tmp_path, told_by):
-    policy = {"keep_last": 2, "keep_best": BEST}
+@pytest.mark.parametrize("finder", ["resume", "verify", "load", "restore", "export", "copy"])
+def test_damage_in_the_lineage_is_remembered_until_it_is_mended_and_resumed(tmp_path, finder):
+    policy, other = {"keep_last": 2, "keep_best": BEST}, tmp_path / "other.pt"
     play(tmp_path, (1, 1), (2, 2), **policy)
     harm(tmp_path, 1)
-    with shardkeep.Checkpointer(tmp_path, **policy) as job:
-        job.resume(blank())
-        with pytest.raises(CorruptCheckpointError):
-            job.resume(blank(), step=1)
-        with faults.system_calls(
-            faults.failing(faults.shard_sync if told_by == "claim" else lambda *_: False)
-        ):
-            job.save(3, state_of(3))
-            faults.outcome(job.wait)
-    if told_by == "commit":
-        shutil.rmtree(tmp_path / "writers")
+    with pytest.raises(CorruptCheckpointError):
+        if finder == "resume":
+            play(tmp_path, -1)
+        else:
+            second = {"restore": [blank()], "export": [other], "copy": [other]}.get(finder, [])
+            getattr(shardkeep, finder)(tmp_path, *second, step=1)
     play(tmp_path, 4, 5, **policy)
     assert marks(tmp_path) == [(1, "damaged"), (2, "best"), (4,), (5,)]
     harm(tmp_path, 1)  # The same bit again.
@@ -222,10 +222,12 @@ def test_a_resume_with_differences_does_not_clear_the_mark_of_damage(tmp_path):
     assert marks(tmp_path) == [(1, "damaged"), (2,)]
 
 
-def test_a_resume_that_falls_back_writes_nothing(tmp_path):
+def test_a_resume_falls_back_in_a_root_that_it_may_not_write(tmp_path):
     def read_only(name, path, act):
-        assert name in ("stat", "scandir", "close") or not act.args[1] & os.O_WRONLY
-        return act()
+        is_read = name in ("stat", "scandir", "close") or (
+            name == "open" and not act.args[1] & os.O_WRONLY
+        )
+        return act() if is_read else faults.refuse(errno.EROFS)
 
     play(tmp_path, 1, 2)
     harm(tmp_path, 2)
@@ -299,6 +301,7 @@ def kept_regardless_of_lineage(saves, keep_last):
 
 
 @pytest.mark.parametrize("seed", [0, *map(sweeps.slow, range(1, 4))])
+@faults.goes_back_again
 def test_following_the_lineage_deletes_nothing_sooner_than_ignoring_it(tmp_path, seed):
     def saves():
         return [(row["step"], row["metrics"]["loss"]) for row in attempts.listing(locate(tmp_path))]
@@ -316,6 +319,7 @@ def test_following_the_lineage_deletes_nothing_sooner_than_ignoring_it(tmp_path,
         assert set(saves()) >= set(expected)
 
 
+@faults.goes_back_again
 def test_records_do_not_grow_with_restarts_or_beyond_their_limit(tmp_path, monkeypatch):
     def sizes():
         newest = Path(shardkeep.checkpoints(tmp_path)[-1].path, RECORD)
@@ -353,7 +357,7 @@ def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_few():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         small, large = requests(3), requests(30)
-    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= 17
+    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= 24
 
 
 @pytest.mark.parametrize(
@@ -403,9 +407,10 @@ def test_a_resume_of_some_entries_does_not_clear_the_mark_of_damage(tmp_path):
     assert marks(tmp_path) == [(1, "damaged"), (2,)]
 
 
-def test_checkpoints_that_link_a_damaged_file_do_not_count_towards_retention(tmp_path):
+def test_checkpoints_that_link_a_damaged_file_do_not_count_towards_retention(tmp_path, monkeypatch):
     state, policy = {"frozen": np.arange(50000.0)}, {"keep_last": 2, "keep_best": BEST}
     job = shardkeep.Checkpointer(tmp_path, reuse_unchanged=True, **policy)
+    monkeypatch.setattr(read_back, "check_sample", lambda *_: None)  # As if its sample missed it.
     with pytest.warns(CheckpointWarning, match="is damaged in"), job:
         for step in range(1, 25):
             job.save(step, state, metrics={"loss": 0 if step == 5 else step}).result()

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import shardkeep
+from shardkeep.shard_io.catalog import lost_records
 from tests.support import faults, sweeps
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
 
@@ -92,7 +93,10 @@ def some(images, every):
 
 @sweeps.sampled(5)
 @pytest.mark.parametrize(("ranks", "fixed"), [(1, False), (2, False), (2, True)])
-def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks, fixed, every):
+@faults.stops_before_a_commit
+def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(
+    ranks, fixed, every, monkeypatch
+):
     objects, images, lock = {}, {}, threading.Lock()
 
     def through(verb, path, act):
@@ -103,6 +107,7 @@ def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks,
     history = History("root", ranks, fixed, filesystem=Objects(objects, through))
     history.run()
     assert history.acknowledged == 4 and len(images) > 25
+    monkeypatch.setattr(lost_records, "GRACE_SECONDS", 0)
     for image, acknowledged in some(images, every):
         left = dict(image)
         check("root", acknowledged, fixed, filesystem=Objects(left))
@@ -110,6 +115,7 @@ def test_a_kill_between_any_two_requests_to_an_object_store_loses_nothing(ranks,
 
 
 @sweeps.sampled(5)
+@faults.stops_before_a_commit
 def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_back_to(every):
     objects, images, lock = {}, {}, threading.Lock()
 
@@ -133,6 +139,7 @@ def test_a_kill_around_a_rollback_leaves_the_newest_commit_its_parent_to_fall_ba
 
 
 @sweeps.sampled(5)
+@faults.stops_before_a_commit
 def test_a_kill_at_any_request_of_a_pin_a_follower_or_a_copy_breaks_no_promise(every):
     def through(verb, path, act):
         with lock:
@@ -256,6 +263,7 @@ def test_a_cut_between_any_two_system_calls_loses_nothing(tmp_path, cut, rolls_b
 @pytest.mark.parametrize(
     ("takes_effect", "every"), [(False, 13), (True, 5), sweeps.slow(False, 1), sweeps.slow(True, 1)]
 )
+@faults.stops_before_a_commit
 def test_any_one_request_may_fail_before_or_after_it_takes_effect(takes_effect, every):
     kinds = set()
     for target in itertools.count():

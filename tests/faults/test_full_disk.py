@@ -67,13 +67,8 @@ def test_after_a_kill_at_any_instant_the_next_save_has_room(tmp_path, keep):
         assert restored(left) == (1, 4) and len(attempts_in(left)) == count
 
 
-def without_record(root, step):
-    next(root.glob(f"step-{step:08d}*/commit.msgpack")).unlink()
-
-
 def test_room_is_made_even_where_the_claim_does_not_fit(tmp_path):
-    run_job(tmp_path, [1, 2])
-    without_record(tmp_path, 2)
+    faults.leave_uncommitted(run_job(tmp_path, [1, 2])[1])
     next(tmp_path.glob("step-00000002*/*.shard")).write_bytes(bytes(30_000))
     with quota(tmp_path, used(tmp_path)):
         run_job(tmp_path, [3])
@@ -124,13 +119,14 @@ def test_a_zombies_draft_goes_before_its_shards(tmp_path):
         return act()
 
     folder, removed = Path(run_job(tmp_path, [1, 2])[1].path), []
-    (folder / "commit.msgpack").rename(folder / ".commit.msgpack.0123abcd.tmp")
+    faults.leave_uncommitted(folder)
     with faults.system_calls(note):
         run_job(tmp_path, [3])
-    assert removed[-4:-2] == [".commit.msgpack.0123abcd.tmp", "look"]
+    assert removed[-4:-1] == [".commit.msgpack.0123abcd.tmp", "look", "manifest.msgpack"]
 
 
 @pytest.mark.parametrize("why", ["other rules", "rollback", "superseded", "abandoned"])
+@faults.goes_back_again
 def test_a_save_that_fails_deletes_no_commit_that_was_not_overdue(tmp_path, why):
     run_job(tmp_path, [1, 2, 3])
     if why != "other rules":
@@ -140,12 +136,12 @@ def test_a_save_that_fails_deletes_no_commit_that_was_not_overdue(tmp_path, why)
             with faults.system_calls(busy):
                 job.save(4, state_of(4))
                 job.wait()
-    before = steps_in(tmp_path)
+    before, error = steps_in(tmp_path), errno.EIO if why == "abandoned" else errno.ENOSPC
     with shardkeep.Checkpointer(tmp_path, keep_last=1) as job:
         job.resume(faults.blank(), step=3 if why == "rollback" else None)
         if why == "superseded":
             (tmp_path / f"writers/7-{'0' * 22}").touch()
-        with faults.system_calls(faults.failing(faults.shard_sync, errno.ENOSPC)):
+        with faults.system_calls(faults.failing(faults.shard_sync, error)):
             job.save(5, state_of(5))
             assert faults.outcome(job.wait)
     assert steps_in(tmp_path) == before and len(before) > 2
@@ -161,7 +157,7 @@ def test_an_overdue_commit_stays_if_the_next_job_keeps_more(tmp_path):
 def test_making_room_leaves_the_draft_that_a_link_leads_to(tmp_path):
     root, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
     folder = Path(run_job(root, [1, 2])[1].path)
-    (folder / "commit.msgpack").rename(folder / ".commit.msgpack.0123abcd.tmp")
+    faults.leave_uncommitted(folder)
     folder.symlink_to(folder.rename(elsewhere))
     before = sorted(elsewhere.iterdir())
     run_job(root, [3])
@@ -209,7 +205,8 @@ def test_other_storage_gets_the_room_back_once_it_has_run_out():
     objects = {}
     full = Objects(objects, through)
     run_job("root", [1, 2], filesystem=full)
-    del objects[max(key for key in objects if "commit" in key)]
+    for name in ("commit", ".shard"):
+        del objects[max(key for key in objects if name in key)]
     with pytest.raises(shardkeep.StorageError, match="ENOSPC"):
         run_job("root", [3], filesystem=full)
     assert run_job("root", [3], filesystem=full)

@@ -127,6 +127,7 @@ def export(storage, state):
 @pytest.mark.parametrize(
     ("kind", "call"), [*itertools.product([Disk, Store], [save, restore]), (Disk, export)]
 )
+@faults.stops_before_a_commit
 def test_nothing_changes_when_any_one_call_returns_late(
     tmp_path, monkeypatch, kind, call, acts_first, every
 ):

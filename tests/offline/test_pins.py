@@ -195,9 +195,27 @@ def test_a_hold_is_renewed_while_it_is_needed_and_a_dead_followers_runs_out(tmp_
         job.save(2, state_of(2))
         job.wait()
         assert steps_in(tmp_path) == [1, 2]
-        monkeypatch.setattr(time, "time", lambda: int(lease) + 1.0)
+        monkeypatch.setattr(marks, "LEASE_SECONDS", 0.05)
+        time.sleep(0.06)
+        hold.write_text("2\n")  # It has been renewed after all.
         job.save(3, state_of(3))
-    assert steps_in(tmp_path) == [3] and len(faults.attempts_in(tmp_path)) == 1
+        job.wait()
+        assert steps_in(tmp_path) == [1, 3]
+        time.sleep(0.06)
+        job.save(4, state_of(4))
+    assert steps_in(tmp_path) == [4] and len(faults.attempts_in(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("seconds", [600, -600, 1e7])
+def test_a_lease_holds_whatever_the_jobs_clock_says(tmp_path, monkeypatch, seconds):
+    run_job(tmp_path, [1], keep_last=1)
+    checkpoints, now, now_ns = shardkeep.follow(tmp_path), time.time, time.time_ns
+    next(checkpoints)
+    monkeypatch.setattr(time, "time", lambda: now() + seconds)
+    monkeypatch.setattr(time, "time_ns", lambda: now_ns() + int(seconds * 1e9))
+    run_job(tmp_path, [2, 3], keep_last=1)
+    assert steps_in(tmp_path) == [1, 3]
+    checkpoints.close()
 
 
 def test_a_follower_that_cannot_write_warns_once_and_holds_nothing():

@@ -118,12 +118,23 @@ def test_ranks_link_their_shares_of_replicated_tensors(tmp_path, ranks):
 @pytest.mark.parametrize("healthy_saves", [2, 20])
 def test_damage_to_a_linked_file_ends_within_the_stated_number_of_saves(tmp_path, healthy_saves):
     state = lora()
-    with shardkeep.Checkpointer(tmp_path, keep_last=1, reuse_unchanged=True) as checkpointer:
+    with shardkeep.Checkpointer(tmp_path, reuse_unchanged=True) as checkpointer:
         last = train_and_save(checkpointer, state, range(healthy_saves))
         faults.flip(Path(last.path, "rank-00000-0.shard"))
         with pytest.warns(shardkeep.CheckpointWarning, match="rank-00000-0.shard") as caught:
             train_and_save(checkpointer, state, range(100, 117))
     assert len(caught) == 1
+    assert_holds(tmp_path, state)
+
+
+def test_nothing_is_linked_from_a_checkpoint_that_verify_has_found_damaged(tmp_path):
+    state = lora()
+    with shardkeep.Checkpointer(tmp_path, reuse_unchanged=True) as checkpointer:
+        faults.flip(Path(train_and_save(checkpointer, state, range(3)).path, "rank-00000-0.shard"))
+        assert isinstance(
+            faults.outcome(shardkeep.verify, tmp_path), shardkeep.CorruptCheckpointError
+        )
+        train_and_save(checkpointer, state, [3])
     assert_holds(tmp_path, state)
 
 

@@ -8,12 +8,18 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from fsspec import AbstractFileSystem
 
 import shardkeep
 from shardkeep.shard_io.storage import local
+
+NO_RECORD = "has all its shards but no commit record"
+stops_before_a_commit = pytest.mark.filterwarnings(f"ignore:.*{NO_RECORD}")
+"""For a test whose jobs stop where it cannot be told whether they have committed."""
+goes_back_again = pytest.mark.filterwarnings("ignore:.*( is abandoned|An earlier job began at)")
 
 
 def state_of(step, job=1, size=3000):
@@ -51,7 +57,13 @@ def run_job(root, steps, job=1, *, resume=True, **options):
 
 
 def steps_in(root, **options):
-    return [checkpoint.step for checkpoint in shardkeep.checkpoints(root, **options)]
+    """The steps that stand, abandoned ones too."""
+    return [checkpoint.step for checkpoint in shardkeep.checkpoints(root, all=True, **options)]
+
+
+def leave_uncommitted(folder):
+    """Make a checkpoint on a disk look as a kill just before its commit leaves it."""
+    Path(folder, "commit.msgpack").rename(Path(folder, ".commit.msgpack.0123abcd.tmp"))
 
 
 def attempts_in(root):

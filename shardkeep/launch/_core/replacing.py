@@ -30,7 +30,7 @@ def remove_if_uncommitted(root: PathLike, storage_options: Any = None) -> None:
     """Remove a root whose first save failed, as far as the storage allows."""
     location = locate(root, storage_options)
     with contextlib.suppress(CheckpointError, FileNotFoundError):
-        if not catalog.candidates(location, None):
+        if not catalog.commits(location):
             catalog.delete_root(location)
 
 

@@ -97,7 +97,7 @@ def listed(location: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:
     with contextlib.suppress(FileNotFoundError):
         if not location.stat().is_folder:
             return []
-    found = catalog.candidates(location, None)
+    found = catalog.commits(location)
     return [
         (it.step, catalog.describe(it.location, it.commit) if it.commit else None) for it in found
     ]
@@ -180,7 +180,7 @@ class _BestCounts(RetentionPolicy):
     """The best checkpoint counts towards `last`, though the newest is always kept."""
 
     def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
-        intact = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
+        intact = [i for i, it in enumerate(checkpoints) if it.is_usable]
         last, best = self.last, self.ranked(checkpoints, intact)[:1]
         if last and best and best[0] not in intact[-last:]:
             last = max(last - 1, 1)
@@ -201,7 +201,7 @@ def keep_only_the_best(checkpointer: Checkpointer) -> None:
     policy = coordinator.policy
 
     def expired(checkpoints: list[CheckpointInfo]) -> list[int]:
-        intact = [i for i, it in enumerate(checkpoints) if not (it.abandoned or it.damaged)]
+        intact = [i for i, it in enumerate(checkpoints) if it.is_usable]
         best = policy.ranked(checkpoints, intact)[:1]
         others = (i for i in intact if best and i != best[0])
         return [i for i in others if not policy.every or checkpoints[i].step % policy.every]

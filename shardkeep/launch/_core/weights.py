@@ -139,7 +139,7 @@ def newest(path: PathLike) -> str | None:
 def open_weights(path: PathLike, deadline: Deadline, stack: contextlib.ExitStack) -> LazyStateDict:
     """Another tool's state dict, or the "model" of a checkpoint. The stack closes it."""
     location = locate(path, deadline=deadline)
-    choice = CheckpointSelector(location, None, falls_back=False).choose()
+    choice = CheckpointSelector(location, None, falls_back=False).choose_and_warn()
     source: Source = sources.CheckpointSource(*choice) if choice else sources.foreign(location)
     stack.callback(source.close)
     return _lazy_state_dict(source, Selection("model" if source.format == OURS else None), None)

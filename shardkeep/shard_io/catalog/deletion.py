@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.catalog.listing import attempts, read_commit
-from shardkeep.shard_io.catalog.names import CLAIMS, COMMIT, is_ours
+from shardkeep.shard_io.catalog.names import CLAIMS, COMMIT, MANIFEST, is_ours
 from shardkeep.shard_io.catalog.writer_claims import claims
 from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
 
@@ -62,7 +62,11 @@ def delete(
         return False
     ours = {name for name in names if is_ours(name)}
     last = ours & {marker.name} if may_commit else set()  # It stays while a record can land.
-    folder.remove_files(ours - last - {COMMIT})
+    if MANIFEST in ours:
+        (
+            folder / MANIFEST
+        ).remove()  # Or the rest could pass for a checkpoint that lost its record.
+    folder.remove_files(ours - last - {COMMIT, MANIFEST})
     folder.remove_folder(last) if len(ours) == len(names) else folder.remove_files(last)
     if markers:
         markers -= ours

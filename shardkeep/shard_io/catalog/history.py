@@ -1,13 +1,15 @@
-"""Reads what a root's records and claims say about lineages, and about known damage."""
+"""Reads what a root says about its checkpoints: their lineages, and their marks."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardkeep.common.schema import Commit, score
+from shardkeep.common.schema import ABANDONED, BEST, DAMAGED, DIVERGED, Checkpoint, Commit, score
+from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry, marks
 from shardkeep.shard_io.catalog.ancestry import Descent
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -52,51 +54,73 @@ def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedA
     return [by_name[str(attempt)] for attempt in dict.fromkeys(order)]
 
 
-def known_damage(
-    root: StoragePath, claims: Sequence[JobId], newest: Commit | None
-) -> tuple[str, ...]:
-    """The names of the checkpoints that jobs have found damaged. `newest` is the newest record.
+class CurrentLineage(NamedTuple):
+    """Where some checkpoints stand, by name. Those of another run are in neither field."""
 
-    Each job records the whole list in its claim and its commits, so only the latest one is read.
-    """
-    newest_attempt = (
-        catalog.parse_attempt(newest.name)
-        if newest and newest.abandoned_ranges is not None
-        else None
-    )
-    for job in reversed(claims):
-        if newest_attempt and job < newest_attempt.job:
-            break
-        claim = catalog.read_claim(root, job)
-        if claim and claim.branch_points:  # Format 1's claims have neither.
-            return claim.damaged
-    return newest.damaged if newest else ()
-
-
-class RootStatus(NamedTuple):
-    """The status of a root's checkpoints, by name."""
-
-    best: str | None
-    """The intact one in the lineage that the newest commit's `keep_best` ranks first."""
+    members: list[str]
+    """Oldest first."""
     abandoned: set[str]
-    damaged: set[str]
 
 
-def judge(root: StoragePath, found: Sequence[ListedAttempt]) -> RootStatus:
-    """`found` is all that a scan of the root has given."""
-    commits = {listed.location.name: listed.commit for listed in found if listed.commit}
-    newest = next(reversed(commits.values()), None)
-    damaged = {listed.location.name for listed in found if listed.damage}
-    damaged.update(commits.keys() & known_damage(root, catalog.claims(root), newest))
+def _lineage_in(root: StoragePath, found: Sequence[ListedAttempt]) -> CurrentLineage:
+    """`found` includes the root's newest commit."""
     known = descents(root, found)
     if not known or found[0].location.url == root.url:
-        return RootStatus(None, set(), damaged)
-    lineage = [str(attempt) for attempt in reversed(ancestry.follow(max(known), known))]
-    readable = {name: commits[name] for name in lineage if name in commits}
-    last = next(reversed(readable.values()), newest)
-    of_run = {str(a) for a, descent in known.items() if descent.run in (last and last.run, None)}
+        return CurrentLineage([], set())
+    lineage = ancestry.follow(max(known), known)
+    runs = (known[attempt].run for attempt in (*lineage, *sorted(known, reverse=True)))
+    run = next(filter(None, runs), None)
+    of_run = {attempt for attempt, descent in known.items() if descent.run in (run, None)}
+    return CurrentLineage([*map(str, lineage[::-1])], {*map(str, of_run.difference(lineage))})
+
+
+def current_lineage(root: StoragePath, among: Sequence[ListedAttempt]) -> CurrentLineage:
+    """Where these commits stand. Of the others, it reads only the newest if that tells enough."""
+    top = [listed for listed in catalog.scan(root, enough=catalog.has_commit) if listed.committed]
+    if top and not (top[-1].commit and top[-1].commit.abandoned_ranges is not None):
+        top = catalog.scan(root)
+    return _lineage_in(root, [*top, *among])
+
+
+def is_abandoned(listed: ListedAttempt) -> bool:
+    """For a checkpoint that was named by its path. The folder above it need not be readable."""
+    if catalog.parse_attempt(name := listed.location.name):
+        with contextlib.suppress(CheckpointError):
+            return name in current_lineage(listed.location.parent, [listed]).abandoned
+    return False
+
+
+def marks_by_name(root: StoragePath, found: Sequence[ListedAttempt]) -> dict[str, set[str]]:
+    """The marks of each commit. `found` is all that a scan of the root has given."""
+    committed = [listed for listed in found if listed.committed]
+    stored = catalog.for_each(root, marks.stored_in, [listed.location for listed in committed])
+    by_name = {listed.location.name: it for listed, it in zip(committed, stored, strict=True)}
+    commits = {listed.location.name: listed.commit for listed in committed if listed.commit}
+    newest = next(reversed(commits.values()), None)
+    lineage = _lineage_in(root, committed)
+    for name, own in by_name.items():
+        if name not in commits or (newest and name in newest.damaged):
+            own.add(DAMAGED)
+        if name in commits and commits[name].diverged:
+            own.add(DIVERGED)
+        if name in lineage.abandoned:
+            own.add(ABANDONED)
+
+    members = {name: commits[name] for name in lineage.members if name in commits}
+    last = next(reversed(members.values()), None)
     rule = last.rules.keep_best if last and last.rules else None
-    scores = {name: score(rule, it.metrics) for name, it in readable.items() if name not in damaged}
-    scored = {name: value for name, value in scores.items() if value is not None}
-    best = min(scored, key=scored.__getitem__, default=None)  # Of equals, the older wins.
-    return RootStatus(best, of_run.difference(lineage), damaged)
+    usable = (name for name in members if by_name[name].isdisjoint((DAMAGED, DIVERGED)))
+    scores = {name: it for name in usable if (it := score(rule, members[name].metrics)) is not None}
+    if scores:
+        by_name[min(scores, key=scores.__getitem__)].add(BEST)  # Of equals, the older wins.
+    return by_name
+
+
+def described(root: StoragePath, found: Sequence[ListedAttempt]) -> list[Checkpoint]:
+    """Those of a whole scan that have an intact record, with their marks."""
+    by_name = marks_by_name(root, found)
+    return [
+        catalog.describe(listed.location, listed.commit, by_name[listed.location.name])
+        for listed in found
+        if listed.commit
+    ]

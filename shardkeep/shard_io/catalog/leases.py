@@ -44,7 +44,7 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> N
     while True:
         names = folder.list()
         if not catalog.read_commit(folder).committed:
-            _withdraw(folder, name)
+            marks.withdraw(folder, name)
             raise CheckpointNotFoundError(
                 f"{folder} was pruned by retention just now, so it is too late to keep it."
             )
@@ -56,14 +56,6 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> N
                 "suspended, it may still delete the checkpoint. `shardkeep cp` makes a safe copy."
             )
         time.sleep(0.05)
-
-
-def _withdraw(folder: StoragePath, name: str) -> None:
-    """Remove the file, and the directory if writing the file has created that again."""
-    with contextlib.suppress(CheckpointError):
-        (folder / name).remove()
-        if not folder.list():
-            folder.remove_folder()
 
 
 class Lease:
@@ -80,7 +72,7 @@ class Lease:
     def take(self) -> None:
         self._is_written = True
         _taken.add(self)
-        protect(self._folder, self._commit, self._name, marks.lease_expiry())
+        protect(self._folder, self._commit, self._name, marks.new_lease_content())
         threads.start(self._thread)
 
     def release(self) -> None:
@@ -92,7 +84,7 @@ class Lease:
         if self._thread.is_alive():
             self._thread.join()
         if self._is_written:
-            _withdraw(self._folder, self._name)
+            marks.withdraw(self._folder, self._name)
             self._is_written = False
         _taken.discard(self)
 
@@ -101,7 +93,7 @@ class Lease:
             with contextlib.suppress(queue.Empty):
                 return self._stops.get(timeout=marks.LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
             try:
-                protect(self._folder, self._commit, self._name, marks.lease_expiry())
+                protect(self._folder, self._commit, self._name, marks.new_lease_content())
             except CheckpointNotFoundError:
                 return warn_or_log(f"{self._folder} was deleted while it was in use.")
             except CheckpointError as error:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import TypeVar
 
 from shardkeep.common import records
-from shardkeep.common.schema import DIVERGED, Checkpoint, Commit
+from shardkeep.common.schema import DIVERGED, PINNED, Checkpoint, Commit
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     StorageError,
 )
-from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.catalog.names import COMMIT, Attempt, parse_attempt
 from shardkeep.shard_io.storage.base import FileInfo, StoragePath
 
@@ -142,7 +141,8 @@ def _read_newest(
         count += max(1, count // 4)
 
 
-def describe(location: StoragePath, commit: Commit, *, pinned: bool = False) -> Checkpoint:
+def describe(location: StoragePath, commit: Commit, marks: Collection[str] = ()) -> Checkpoint:
+    """`marks` are those that the record does not show."""
     return Checkpoint(
         step=commit.step,
         path=location.url,
@@ -152,13 +152,6 @@ def describe(location: StoragePath, commit: Commit, *, pinned: bool = False) -> 
         nbytes=commit.manifest_size + sum(sum(shard.file_sizes) for shard in commit.shards),
         created=datetime.fromtimestamp(commit.created, timezone.utc),
         parent=commit.parent,
-        pinned=pinned,
-        marks=frozenset([DIVERGED] if commit.diverged else ()),
+        pinned=PINNED in marks,
+        marks=frozenset([*marks, DIVERGED] if commit.diverged else marks),
     )
-
-
-def described(root: StoragePath, found: Iterable[ListedAttempt]) -> list[Checkpoint]:
-    """The committed ones as `Checkpoint`s, each with whether it is pinned."""
-    commits = [(listed.location, listed.commit) for listed in found if listed.commit]
-    pins = for_each(root, marks.is_pinned, [location for location, _ in commits])
-    return [describe(*it, pinned=pinned) for it, pinned in zip(commits, pins, strict=True)]

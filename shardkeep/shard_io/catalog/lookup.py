@@ -12,7 +12,7 @@ from shardkeep.errors import (
     UsageError,
     some,
 )
-from shardkeep.shard_io.catalog import marks
+from shardkeep.shard_io.catalog import lost_records, marks
 from shardkeep.shard_io.catalog.listing import Enough, ListedAttempt, has_commit, scan
 from shardkeep.shard_io.catalog.names import (
     MANIFEST,
@@ -35,18 +35,19 @@ class MissingFileError(CorruptCheckpointError):
     """A file is absent. That is damage only if the commit record is still there."""
 
 
-def candidates(
-    source: StoragePath, step: int | None, enough: Enough | None = None
-) -> list[ListedAttempt]:
-    """The commits to choose from, newest first. With a step, only its newest commit."""
-    if step is None:
-        return [listed for listed in reversed(scan(source, enough=enough)) if listed.committed]
-    named = scan(source, among=lambda attempt: attempt.step == step, enough=has_commit)
+def commits(source: StoragePath, enough: Enough | None = None) -> list[ListedAttempt]:
+    """The commits in a root, newest first; or the source itself, if it is a checkpoint."""
+    return [listed for listed in reversed(scan(source, enough=enough)) if listed.committed]
+
+
+def saves_of(source: StoragePath, step: int) -> list[ListedAttempt]:
+    """The commits of a step, newest first. If there is none, it raises."""
+    named = reversed(scan(source, among=lambda attempt: attempt.step == step))
     if exact := [listed for listed in named if listed.committed and listed.step == step]:
-        return exact[-1:]
-    found = candidates(source, None)  # A directory may have been given another step's name.
+        return exact
+    found = commits(source)  # A directory may have been given another step's name.
     if exact := [listed for listed in found if listed.step == step]:
-        return exact[:1]
+        return exact
     steps = f"It has steps {some((f.step for f in found), 10)}." if found else "It has none."
     newest = found[0].commit if found and found[0].location.url != source.url else None
     pruned = newest and step < newest.step and _pruning(newest)
@@ -56,7 +57,7 @@ def candidates(
 
 def newest_commit(root: StoragePath) -> Attempt | None:
     """The root's highest commit, whether or not it is intact."""
-    found = candidates(root, None, has_commit)
+    found = commits(root, has_commit)
     return parse_attempt(found[0].location.name) if found else None
 
 
@@ -101,7 +102,7 @@ def check_files(
 ) -> None:
     """Raise unless every file is there, at the size that was committed."""
     if absent := absent_files(folder, commit, listing):
-        if _is_on_node(folder):
+        if is_on_node(folder):
             raise MissingFileError(f"{folder} lacks {some(absent)}. {_OF_A_NODE}")
         raise MissingFileError(
             f"{folder} is damaged: {some(absent)} {'is' if len(absent) == 1 else 'are'} missing, "
@@ -111,15 +112,18 @@ def check_files(
 
 def nothing_at(source: StoragePath) -> CheckpointNotFoundError:
     """The error for a path that has no commit, with the most likely reason."""
-    if _is_on_node(source):
+    if is_on_node(source):
         return CheckpointNotFoundError(f"{source} has been replaced or removed. {_OF_A_NODE}")
     names = source.list()
     unfinished = MANIFEST in names and not marks.has_deletion_marker(names)
-    if unfinished or any(map(parse_attempt, names)):
+    folders = [source, *(source / name for name in names if parse_attempt(name))]
+    if lost := next(filter(lost_records.may_have_committed, folders), None):
+        return CheckpointNotFoundError(lost_records.report(lost))
+    if unfinished or len(folders) > 1:
         return CheckpointNotFoundError(f"{source} holds only a save that never committed.")
     attempt = parse_attempt(source.name)
     if attempt and attempt.job in claims(source.parent):
-        found = candidates(source.parent, None, has_commit)
+        found = commits(source.parent, has_commit)
         newest = found[0].commit if found else None
         if newest and (pruned := _pruning(newest)):
             now = f"The newest checkpoint beside it is of step {newest.step}."
@@ -138,7 +142,7 @@ def _pruning(newest: Commit) -> str:
     return f" by retention{rules}. `shardkeep.pin` and `shardkeep.follow` keep a checkpoint."
 
 
-def _is_on_node(folder: StoragePath) -> bool:
+def is_on_node(folder: StoragePath) -> bool:
     """Whether it is an attempt's directory in a node's `local`."""
     is_named_so = parse_attempt(folder.name) and _ON_NODE.search(folder.parent.path)
     return bool(folder.is_on_disk and is_named_so) and NODE_TOKEN in folder.parent.parent.list()

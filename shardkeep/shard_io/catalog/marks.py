@@ -1,4 +1,4 @@
-"""The small files in a checkpoint's directory: pins, leases and deletion markers.
+"""The small files in a checkpoint's directory: pins, leases, and deletion and damage markers.
 
 Whoever protects a checkpoint writes a pin or a lease, and then looks for a deletion marker. Whoever
 deletes it writes a marker, and then looks for pins and leases. So at least one of them sees the
@@ -14,20 +14,25 @@ import secrets
 import time
 from collections.abc import Collection
 
+from shardkeep.common import schema
 from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.shard_io.storage.base import StoragePath
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-PIN = "pinned"
+PIN, DAMAGED = schema.PINNED, schema.DAMAGED
+"""These files have the names of the marks that they stand for."""
 LEASE_SECONDS = 300.0
-"""How long a lease lasts unless it is renewed. The clocks of two machines must differ by less."""
+"""How long a lease lasts unless it is renewed."""
 
 _LEASE = re.compile(r"held-[0-9a-f]{16}")
 _DELETION_MARKER = re.compile(r"expired-[0-9a-f]{16}")
+_leases_seen: dict[str, dict[bytes, float]] = {}
+"""By directory: the content of each lease, and when this process first saw that content."""
 
 
 def is_mark(name: str) -> bool:
-    return name == PIN or bool(_LEASE.fullmatch(name) or _DELETION_MARKER.fullmatch(name))
+    is_numbered = _LEASE.fullmatch(name) or _DELETION_MARKER.fullmatch(name)
+    return name in (PIN, DAMAGED) or bool(is_numbered)
 
 
 def new_lease_name() -> str:
@@ -39,33 +44,55 @@ def new_deletion_marker() -> str:
     return f"expired-{secrets.token_hex(8)}"
 
 
-def lease_expiry() -> bytes:
-    """The content of a lease's file: the Unix time at which it runs out."""
-    return b"%d\n" % (time.time() + LEASE_SECONDS)
+def new_lease_content() -> bytes:
+    """It has only to differ from that of the last renewal."""
+    return b"%d\n" % time.time_ns()
 
 
 def has_deletion_marker(names: Collection[str]) -> bool:
     return any(map(_DELETION_MARKER.fullmatch, names))
 
 
-def is_pinned(folder: StoragePath) -> bool:
+def has(folder: StoragePath, name: str) -> bool:
     try:
-        (folder / PIN).stat()
+        (folder / name).stat()
     except FileNotFoundError:
         return False
     return True
 
 
+def stored_in(folder: StoragePath) -> set[str]:
+    """The marks that are files, without a listing, which grows with the number of ranks."""
+    return {name for name in (PIN, DAMAGED) if has(folder, name)}
+
+
+def among(names: Collection[str]) -> set[str]:
+    """`stored_in` for a directory that has been listed."""
+    return {name for name in (PIN, DAMAGED) if name in names}
+
+
+def withdraw(folder: StoragePath, name: str) -> None:
+    """Remove a mark, and the directory if writing the mark has created that again."""
+    with contextlib.suppress(CheckpointError):
+        (folder / name).remove()
+        if not folder.list():
+            folder.remove_folder()
+
+
 def is_protected(folder: StoragePath, names: Collection[str]) -> bool:
-    """Whether a directory with these names in it has a pin, or a lease that has not run out."""
+    """Whether a directory with these names in it has a pin, or a lease that has not run out.
 
-    def is_running(lease: str) -> bool:
-        try:
-            return int((folder / lease).read(32)) > time.time()
-        except (FileNotFoundError, ValueError):
-            return False
-
-    return PIN in names or any(map(is_running, filter(_LEASE.fullmatch, names)))
+    A lease has run out once this process has seen it unchanged for `LEASE_SECONDS`. So no two
+    machines' clocks are compared.
+    """
+    now, earlier, seen = time.monotonic(), _leases_seen.pop(folder.url, {}), {}
+    for name in filter(_LEASE.fullmatch, names):
+        with contextlib.suppress(FileNotFoundError):
+            content = name.encode() + (folder / name).read(32)
+            seen[content] = earlier.get(content, now)
+    if seen:
+        _leases_seen[folder.url] = seen
+    return PIN in names or any(now - since < LEASE_SECONDS for since in seen.values())
 
 
 def announce_deletion(

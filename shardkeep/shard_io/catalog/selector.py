@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from shardkeep.common.schema import Commit, Step
+from shardkeep.common.schema import ABANDONED, BEST, DAMAGED, Checkpoint, Commit, Step
 from shardkeep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -15,7 +15,7 @@ from shardkeep.errors import (
     warn,
 )
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import ListedAttempt, history, marks, other_tools
+from shardkeep.shard_io.catalog import ListedAttempt, cautions, damage, history, marks, other_tools
 from shardkeep.shard_io.storage.base import StoragePath
 
 MAX_RESTARTS = 100
@@ -46,24 +46,32 @@ class CheckpointSelector:
 
     A checkpoint fails if it is damaged, or if a live job deletes it while it is being read. After
     a deletion the search starts over. After damage it goes down the newest commit's lineage if
-    `falls_back`, and otherwise ends in an error that names the older ones in that lineage.
+    `falls_back`, and otherwise ends in an error that names the older ones in that lineage. One
+    that falls back also passes over diverged checkpoints, unless `check_finite` is False.
     """
 
-    def __init__(self, source: StoragePath, step: Step, *, falls_back: bool) -> None:
+    checkpoint: Checkpoint
+    """The last choice, with its marks."""
+
+    def __init__(
+        self, source: StoragePath, step: Step, *, falls_back: bool, check_finite: bool = True
+    ) -> None:
         self.damage: dict[str, str] = {}
         """What was wrong with each checkpoint that was passed over, by its URL."""
-        self.is_pinned = False
-        """Whether the last choice has a pin."""
-        self._source = source
-        self._step = step
-        self._falls_back = falls_back
+        self._source, self._step = source, step
+        self._falls_back, self._check_finite = falls_back, check_finite
+        self._scanned: list[ListedAttempt] = []
+        """The root's newest attempts, committed or not, if no step was asked for."""
         self._found: list[ListedAttempt] = []
-        self._chosen = ListedAttempt(source)
+        self._chosen: ListedAttempt | None = None
+        self._marks: dict[str, set[str]] = {}
+        """Those that the search has come across, by name."""
         self._best: ListedAttempt | None = None
         self._restarts = 0
 
     def choose(self) -> Choice | None:
         """A commit whose files are all there. None if the source holds no commit at all."""
+        self._chosen = None
         while found := self.candidates():
             self._found = found
             if not (untried := self._next(found)):
@@ -72,11 +80,51 @@ class CheckpointSelector:
             try:
                 commit, names = listed.intact_commit(), listed.location.list()
                 catalog.check_files(listed.location, commit, names)
-                self.is_pinned = marks.PIN in names
-                return Choice(listed.location, commit)
             except CorruptCheckpointError as error:
                 self.reject(str(error))
+                continue
+            own = marks.among(names) | self._marks.get(listed.location.name, set())
+            if self._is_source(listed) and history.is_abandoned(listed):
+                own.add(ABANDONED)
+            self.checkpoint = catalog.describe(listed.location, commit, own)
+            return Choice(listed.location, commit)
         return None
+
+    def choose_and_warn(self) -> Choice | None:
+        """`choose` for a call that has no ranks, and gives the warnings itself."""
+        if choice := self.choose():
+            for warning in (*self.warnings(), *self.warnings_of_nodes()):
+                warn(warning)
+        return choice
+
+    def warnings(self) -> list[str]:
+        """Why the last choice may not be the checkpoint that the user expects."""
+        chosen = self._chosen
+        newer = self._scanned[self._scanned.index(chosen) + 1 :] if chosen in self._scanned else []
+        warnings = cautions.of_lost_records(newer if chosen else self._scanned)
+        if chosen is None or chosen.commit is None:
+            return warnings
+        if ABANDONED in self.checkpoint.marks:
+            warnings.append(cautions.of_abandoned(chosen.location))
+        if chosen.commit.diverged and self._check_finite:
+            warnings.append(cautions.of_diverged(chosen.location, chosen.commit))
+        if diverged := [it.commit for it in newer if it.commit and self._passes_over(it)]:
+            warnings.append(cautions.of_fallback(chosen.commit.step, diverged))
+        if doubtful := [
+            n for n, it in self._marks.items() if it >= {DAMAGED} and ABANDONED not in it
+        ]:
+            warnings.append(
+                f"The best in {self._source} was chosen without {some(doubtful)}, for damage."
+            )
+        return warnings
+
+    def warnings_of_nodes(self) -> list[str]:
+        """The warning if a job has left newer steps on its nodes, for a reader without `local`."""
+        if self._step is not None or (self._chosen and self._is_source(self._chosen)):
+            return []
+        advice = "Only `resume` with the `local` that it had reads them, until another job saves."
+        jobs = catalog.claims(self._source)
+        return cautions.of_steps_on_nodes(self._source, jobs, self.newest_seen, advice)
 
     @property
     def newest_seen(self) -> catalog.Attempt | None:
@@ -88,88 +136,117 @@ class CheckpointSelector:
         if self._step == "best":
             self._best = self._best or self._find_best()
             return [self._best]
-        return catalog.candidates(self._source, self._step, self._is_enough)
+        if self._step is not None:
+            return [self._find_step(self._step)]
+        self._scanned = catalog.scan(self._source, enough=self._is_enough)
+        return [listed for listed in reversed(self._scanned) if listed.committed]
 
     def _is_enough(self, window: list[ListedAttempt]) -> bool:
         found = [listed for listed in reversed(window) if listed.committed]
-        if not (untried := self._next(found)) or not self.damage:
+        if not (untried := self._next(found)) or untried[0] is found[0]:
             return bool(untried)
         # Format 1's records do not define their lineage unless the older ones are read too.
         commits = [listed.commit for listed in found if listed.commit]
         return bool(commits) and all(commit.abandoned_ranges is not None for commit in commits)
 
     def _next(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
-        return self._untried(history.fallbacks(self._source, found) if self.damage else found)
+        """The commits that are left to try, in order."""
+        if found and (self.damage or self._passes_over(found[0])):
+            return self._untried(history.fallbacks(self._source, found))
+        return found
+
+    def _untried(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
+        return [it for it in found if not (it.location.url in self.damage or self._passes_over(it))]
+
+    def _passes_over(self, listed: ListedAttempt) -> bool:
+        is_named = self._step is not None or self._is_source(listed)
+        is_diverged = bool(listed.commit and listed.commit.diverged)
+        return is_diverged and self._falls_back and self._check_finite and not is_named
+
+    def _is_source(self, listed: ListedAttempt) -> bool:
+        return listed.location.url == self._source.url
+
+    def _find_step(self, step: int) -> ListedAttempt:
+        """The newest commit of the step in the current lineage, or else the newest of all."""
+        saves = catalog.saves_of(self._source, step)
+        if self._is_source(saves[0]):
+            return saves[0]
+        lineage = history.current_lineage(self._source, saves)
+        self._marks = {name: {ABANDONED} for name in lineage.abandoned}
+        return next((it for it in saves if it.location.name in lineage.members), saves[0])
 
     def _find_best(self) -> ListedAttempt:
         found = [listed for listed in catalog.scan(self._source) if listed.committed]
-        if found and found[0].location.url == self._source.url:
+        if found and self._is_source(found[0]):
             raise UsageError(f'{self._source} is one checkpoint. For step="best", pass its root.')
-        judged = history.judge(self._source, found)
-        if judged.best is None:
-            rules = next((it.commit.rules for it in reversed(found) if it.commit), None)
-            why = "its last job had no `keep_best` rule" if found else "no Checkpointer saved there"
-            *_, keep_best = rules or (None,)
-            if keep_best:
-                why = f"none of its checkpoints has a number for the metric {keep_best[0]!r}"
-            raise CheckpointNotFoundError(f"{self._source} has no best checkpoint: {why}.")
-        if doubtful := sorted(judged.damaged - judged.abandoned):
-            warn(f"The best in {self._source} was chosen without {some(doubtful)}, for damage.")
-        return next(listed for listed in found if listed.location.name == judged.best)
+        self._marks = history.marks_by_name(self._source, found)
+        if best := [listed for listed in found if BEST in self._marks[listed.location.name]]:
+            return best[0]
+        rules = next((it.commit.rules for it in reversed(found) if it.commit), None)
+        why = "its last job had no `keep_best` rule" if found else "no Checkpointer saved there"
+        if rules and rules.keep_best:
+            why = f"none of its checkpoints has a number for the metric {rules.keep_best[0]!r}"
+        raise CheckpointNotFoundError(f"{self._source} has no best checkpoint: {why}.")
 
     def reject(self, failure: str, *, missing_elsewhere: bool = False) -> None:
         """Say why the last choice failed. `missing_elsewhere`: another rank missed a file."""
-        folder, commit = self._chosen.location, self._chosen.commit
+        chosen, self._chosen = self._chosen, None
+        assert chosen is not None
+        folder, commit = chosen.location, chosen.commit
         listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
         whole_here = listed_here and commit and not catalog.absent_files(folder, commit)
         if not catalog.read_commit(folder).committed:
-            self._start_over()
-        elif whole_here:
+            return self._start_over()
+        if whole_here:
             raise StorageError(
                 f"{self._source} is not shared: rank 0 sees files there that other ranks do "
                 f"not. {failure} Use a file system that all nodes mount, or an object store."
             )
-        elif self._falls_back:
-            self.damage[folder.url] = failure
-        else:
-            older = self._older() if self._step is None else self._earlier_saves_of_step()
+        # The failure may be that of another source which was being read beside this one.
+        if commit and str(folder) in failure:
+            damage.mark(folder)
+        if not self._falls_back:
+            older = self._older(chosen) if self._step is None else self._other_saves_of_step()
             names = some(listed.location for listed in older)
             hint = f" Older checkpoints, newest first: {names}." if older else ""
             raise CorruptCheckpointError(f"{failure}{hint}")
+        self.damage[folder.url] = failure
 
-    def _untried(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
-        return [listed for listed in found if listed.location.url not in self.damage]
-
-    def _older(self) -> list[ListedAttempt]:
-        found = catalog.candidates(self._source, None, lambda window: len(window) >= _MOST_NAMED)
+    def _older(self, chosen: ListedAttempt) -> list[ListedAttempt]:
+        found = catalog.commits(self._source, lambda window: len(window) >= _MOST_NAMED)
         lineage = history.fallbacks(self._source, found)
-        return [listed for listed in lineage if listed.location.url != self._chosen.location.url]
+        return [listed for listed in lineage if listed.location.url != chosen.location.url]
 
-    def _earlier_saves_of_step(self) -> list[ListedAttempt]:
-        """The earlier saves of the step that was asked for, newest first."""
+    def _other_saves_of_step(self) -> list[ListedAttempt]:
+        """The other saves of the step that was asked for, newest first."""
         if not isinstance(step := self._step, int):
             return []
-        found = catalog.scan(self._source, among=lambda attempt: attempt.step == step)[::-1]
         failed = {listed.location.url for listed in self._found}
-        return [it for it in found if it.committed and it.location.url not in failed]
+        return [it for it in catalog.saves_of(self._source, step) if it.location.url not in failed]
 
     def _none_left(self) -> CorruptCheckpointError:
-        damage = " ".join(list(self.damage.values())[:3])
+        reasons = " ".join(list(self.damage.values())[:3])
+        if diverged := [it.commit for it in self._found if it.commit and self._passes_over(it)]:
+            return CorruptCheckpointError(
+                f"No healthy checkpoint is left in the lineage of the newest in {self._source}. "
+                f"{reasons} Step {diverged[0].step} has diverged in {some(diverged[0].diverged)}. "
+                "To take it all the same, pass its `step=`."
+            )
         if others := [listed.location.name for listed in self._untried(self._found)]:
             return CorruptCheckpointError(
                 f"No intact checkpoint is left in the lineage of the newest in {self._source}. "
-                f"{damage} These were abandoned, or are of another run: {some(others)}. To go on "
+                f"{reasons} These were abandoned, or are of another run: {some(others)}. To go on "
                 "from one of them, pass its `step=`."
             )
-        if earlier := self._untried(self._earlier_saves_of_step()):
+        if saves := self._untried(self._other_saves_of_step()):
             return CorruptCheckpointError(
-                f"The newest checkpoint of step {self._step} in {self._source} is not intact. "
-                f"{damage} That step was saved before, in {some(it.location for it in earlier)}. "
+                f"The checkpoint of step {self._step} in {self._source} is not intact. "
+                f"{reasons} That step was also saved in {some(it.location for it in saves)}. "
                 "To read such a checkpoint, pass its path to `shardkeep.restore`."
             )
         return CorruptCheckpointError(
             f"No intact checkpoint{'' if self._step is None else ' of that step'} is left "
-            f"in {self._source}. {damage}"
+            f"in {self._source}. {reasons}"
         )
 
     def _start_over(self) -> None:

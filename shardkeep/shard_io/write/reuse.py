@@ -14,6 +14,7 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import WriteBatch
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import StorageError, some
+from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.write import fingerprint
 from shardkeep.shard_io.write.arrangement import Bundle, Content, Group
@@ -121,6 +122,8 @@ def _is_intact(bundle: Bundle) -> bool | None:
 def _still_present(bundles: Sequence[Bundle], timeout: float | None) -> Iterator[Bundle]:
     """Those whose files are all still there. They lie in one checkpoint.
 
+    There are none if anyone has found that checkpoint damaged, since links would share the damage.
+
     Storage that does not answer within `timeout` is taken to have them all. If it has not, the
     link fails behind training.
     """
@@ -134,7 +137,7 @@ def _still_present(bundles: Sequence[Bundle], timeout: float | None) -> Iterator
             raise
         yield from bundles
         return
-    for bundle in bundles:
+    for bundle in () if marks.DAMAGED in listing else bundles:
         if all(f.name in listing and listing[f.name].size == size for f, size in bundle.files):
             yield bundle
 

@@ -1,0 +1,45 @@
+"""Tells whether torchrun, Slurm or Ray has restarted this job by itself, and which job that was."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+_PROCESS = f"process {secrets.token_hex(8)}"
+
+
+class Launch(NamedTuple):
+    ids: Sequence[str]
+    """They name this process and the launchers above it, for a later job to compare with."""
+    restart_of: Sequence[str]
+    """An earlier job that has recorded one of these ids is one that this job restarts."""
+
+    def with_id(self, name: str) -> Launch:
+        """For a launcher whose id two jobs share only if one is a restart of the other."""
+        return Launch((*self.ids, name), (*self.restart_of, name))
+
+
+def this_launch() -> Launch:
+    env, launch = os.environ, Launch((f"{_PROCESS} {os.getpid()}",), ())
+    # torchrun's agent keeps its log directory when it restarts its workers, also when a node joins
+    # and it counts no restart. The file is <directory>/attempt_<n>/<rank>/error.json.
+    agent = env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
+    if agent:
+        launch = launch.with_id(f"torchrun agent {agent}")
+    run = env.get("TORCHELASTIC_RUN_ID", "none")
+    # Users choose these ids, or start several jobs under one. So only a count shows a restart.
+    counted = {
+        f"torchrun {agent if run == 'none' else run}": env.get("TORCHELASTIC_RESTART_COUNT"),
+        f"slurm {env.get('SLURM_JOB_ID', '')}": env.get("SLURM_RESTART_COUNT"),
+    }
+    restarted = (name for name, count in counted.items() if count not in (None, "", "0"))
+    return Launch((*launch.ids, *counted), (*launch.restart_of, *restarted))
+
+
+def is_restart(launches: Sequence[Launch], earlier_ids: Collection[str]) -> bool:
+    """Whether ranks with these launches restart the job whose rank 0 had those ids."""
+    is_same_process = launches[0].ids[0] in earlier_ids
+    restart_of = {name for launch in launches for name in launch.restart_of}
+    return not is_same_process and not restart_of.isdisjoint(earlier_ids)

@@ -1,0 +1,59 @@
+"""The warnings that every call gives when the checkpoint it picks may not be the expected one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardkeep.common.schema import Commit
+from shardkeep.errors import some
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lost_records
+from shardkeep.shard_io.storage.base import StoragePath
+
+
+def of_abandoned(folder: StoragePath) -> str:
+    return (
+        f"{folder} is abandoned: the run went back to an earlier checkpoint, and its newest does "
+        "not continue this one. `shardkeep ls` shows which checkpoints it does continue."
+    )
+
+
+def of_diverged(folder: StoragePath, commit: Commit) -> str:
+    return (
+        f"{folder} has diverged: {some(commit.diverged)} turned NaN or infinite. `shardkeep ls` "
+        "shows the healthy checkpoints, which `step=` names."
+    )
+
+
+def of_fallback(step: int, diverged: Sequence[Commit]) -> str:
+    """`diverged` are the commits that a resume has passed over, oldest first."""
+    return (
+        f"Fell back to step {step}, the last healthy one. Step {some(it.step for it in diverged)} "
+        f"has diverged: {some(diverged[0].diverged)} turned NaN or infinite."
+    )
+
+
+def of_lost_records(newer: Sequence[ListedAttempt]) -> list[str]:
+    """For the newest of these attempts, given oldest first, that may have committed."""
+    for listed in reversed(newer):
+        if not listed.committed and lost_records.may_have_committed(listed.location):
+            has_committed_since = catalog.read_commit(listed.location).committed
+            return [] if has_committed_since else [lost_records.report(listed.location)]
+    return []
+
+
+def of_steps_on_nodes(
+    root: StoragePath, jobs: Sequence[JobId], newest: Attempt | None, advice: str
+) -> list[str]:
+    """The warning if one of `jobs` may have left steps on nodes that the caller cannot reach.
+
+    Jobs older than that of `newest`, the root's newest checkpoint, have already been dealt with.
+    """
+    recent = [job for job in jobs if newest is None or job >= newest.job]
+    if (claim := catalog.last_to_use_nodes(root, recent)) is None:
+        return []
+    return [
+        f"Steps may be lost: another job in {root} (process {claim.pid} on {claim.host}) has "
+        "saved to its nodes and has not closed, and none of those saves is whole here. That is "
+        f"no loss if it still runs. {advice}"
+    ]
