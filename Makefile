@@ -4,8 +4,9 @@ GPU_TESTS := tests/devices tests/state
 
 # More workers than cores, because many tests wait for a timeout. WORKERS=0 runs them in one process.
 WORKERS ?= 4
+TEST_PYTHON = $(BIN)/python
 # One thread each, as the workers fill the cores. Bytecode is kept for the many processes they start.
-PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(TEST_PYTHON) -m pytest -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-simulated test-slow test-all gpu lint bench minio azurite
 
@@ -30,9 +31,11 @@ test-slow: .venv/all
 	$(PYTEST) -m slow $(SLOW) $(ARGS)
 
 # With the Python that is there, and its own torch. Nothing is installed.
+gpu: TEST_PYTHON = $(PYTHON)
+gpu: WORKERS = $(shell $(PYTHON) -m harness.gpu)
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch finds no GPU'"
-	TEST_GPU=real $(PYTHON) -m pytest -m "not slow" $(GPU_TESTS) $(ARGS)
+	TEST_GPU=real $(PYTEST) -m "not slow" $(GPU_TESTS) $(ARGS)
 	$(PYTHON) -m benchmarks --only cuda
 
 lint: .venv/all

@@ -1,6 +1,7 @@
 """Real processes in a gloo group, kept between tests because importing torch takes seconds."""
 
 import datetime
+import faulthandler
 import gc
 import multiprocessing
 import multiprocessing.connection
@@ -35,6 +36,7 @@ class RankFailed(Exception):
 def _serve(pipe, rank, size, port, environment):
     gc.freeze()  # Or the first full collection would walk, and so copy, all that was preloaded.
     os.environ.update(environment)
+    faulthandler.enable()
     import torch
     import torch.distributed as dist
 
@@ -44,6 +46,8 @@ def _serve(pipe, rank, size, port, environment):
     warnings.simplefilter("error", CheckpointWarning)
     if gpu.KIND:
         torch.cuda.set_device(rank % torch.cuda.device_count())
+    if gpu.KIND == "real" and gpu.backend(size) == "gloo":
+        gpu.gather_through_the_host()
     dist.init_process_group(
         gpu.backend(size),
         init_method=f"tcp://127.0.0.1:{port}",

@@ -8,12 +8,14 @@ import contextlib
 import importlib
 import io
 import os
+import warnings
 
 import cloudpickle
 
 KIND = os.environ.get("TEST_GPU")
 IS_SIMULATED = KIND == "simulated"
 DEVICE = "cuda" if KIND else "cpu"
+_kept = []
 
 if IS_SIMULATED:
     from harness.gpu import simulator
@@ -36,6 +38,27 @@ def backend(ranks):
 
     has_enough = KIND == "real" and ranks <= torch.cuda.device_count()
     return "cpu:gloo,cuda:nccl" if has_enough else "gloo"
+
+
+def gather_through_the_host():
+    """For ranks that share a real GPU.
+
+    With CUDA tensors, gloo's coalesced all-gather, which `full_tensor` uses, crashes in torch 2.11.
+    """
+    import torch
+
+    def gather(outputs, inputs, *rest):
+        on_host = [[tensor.cpu() for tensor in tensors] for tensors in (outputs, inputs)]
+        work = torch.ops.c10d.allgather_into_tensor_coalesced_(*on_host, *rest)
+        torch.distributed.Work.unbox(work).wait()
+        for output, gathered in zip(outputs, on_host[0], strict=True):
+            output.copy_(gathered)
+        return work
+
+    _kept.append(library := torch.library.Library("c10d", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("allgather_into_tensor_coalesced_", gather, "CUDA")
 
 
 def need_devices(count):

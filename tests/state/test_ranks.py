@@ -114,6 +114,7 @@ def loader(rank, size, **options):
     return kind(range(48), 2, sampler=sampler, generator=torch.Generator(), **options)
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(("before", "after"), [(2, 2), (2, 4), (4, 2)])
 def test_a_loader_resumes_at_its_world_size_and_may_be_reset_at_another(
     before, after, ranks, tmp_path

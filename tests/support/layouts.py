@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.functional import mse_loss
 
 import shardkeep
-from harness.gpu import DEVICE
+from harness.gpu import DEVICE, KIND
 from tests.support.same import by_key
 
 LAYERS = 4
@@ -402,7 +402,9 @@ LAYOUTS = {
     "by-hand-3": (ByHand, 3),
     "subgroup-2-of-3": (Subgroup, 3),
 }
-if DEVICE != "cpu":  # A few of two ranks, so that a run on real GPUs is short and needs only two.
+if KIND == "real":  # gloo cannot send from a device, so stages that share one cannot be run.
+    LAYOUTS = {name: it for name, it in LAYOUTS.items() if not issubclass(it[0], Pipeline)}
+elif KIND:  # A few, so that the run on the simulated GPU is short.
     LAYOUTS = {name: LAYOUTS[name] for name in ("single", "ddp-2", "zero-2")} | {
         "fsdp2-2": (FSDP2, 2)
     }
