@@ -119,7 +119,7 @@ class TunedDCP(DCP):
                 use_pinned_memory=cuda,
                 use_shared_memory=False,
                 use_async_staging=False,
-                use_non_blocking_copy=False,
+                use_non_blocking_copy=cuda,
             )
         )
         if torch.__version__ < "2.13":  # 2.11 closes it in each save, and the next one fails.

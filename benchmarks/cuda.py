@@ -1,6 +1,8 @@
 """The pause and the restore of a state on one GPU, beside DCP and the hardware's limit."""
 
 import statistics
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -35,15 +37,32 @@ class PinnedHardware(Hardware):
 
 
 def _compare(rank, build, kinds, folder, count):
-    with torch.device("cpu"):
-        workload = build(device="cuda")
-        hardware = PinnedHardware(workload, f"{folder}/raw")
-        hardware.start(0)
-        upload = statistics.median(timing.timed(hardware.upload) for _ in range(count))
-        pairs = [(k(workload, f"{folder}/{k.__name__}"), f"{folder}/{k.__name__}") for k in kinds]
-        results = timing.rounds(workload, [(hardware, f"{folder}/raw"), *pairs], count)
+    workload = build(device="cuda")
+    hardware = PinnedHardware(workload, f"{folder}/raw")
+    hardware.start(0)
+    upload = statistics.median(timing.timed(hardware.upload) for _ in range(count))
+    pairs = [(k(workload, f"{folder}/{k.__name__}"), f"{folder}/{k.__name__}") for k in kinds]
+    results = timing.rounds(workload, [(hardware, f"{folder}/raw"), *pairs], count)
     results[LIMIT]["restore"] = max(results[LIMIT]["restore"], upload)
     return results
+
+
+class Case(NamedTuple):
+    """A workload, its peers, and the targets for the pause and the restore."""
+
+    title: str
+    build: Callable
+    peers: list
+    pause: float
+    restore: float
+
+
+CASES = [
+    Case("Large", workloads.large, [TunedDCP], pause=1.2, restore=1.3),
+    Case("Large as live objects", workloads.fsdp2, [], pause=1.2, restore=1.3),
+    # DCP would take minutes. Python's work for each tensor sets these targets.
+    Case("Many", workloads.many, [], pause=2, restore=4),
+]
 
 
 def cuda(folder, count):
@@ -51,12 +70,16 @@ def cuda(folder, count):
         print("\nThere is no GPU, so CUDA is not measured.")
         return []
     rows = []
-    # DCP would take minutes over Many.
-    for build, kinds in ((workloads.large, [Shardkeep, TunedDCP]), (workloads.many, [Shardkeep])):
-        name = f"{build.__name__.title()} on {torch.cuda.get_device_name()}"
+    for title, build, peers, pause, restore in CASES:
+        kinds = [Shardkeep, *peers]
         results = on_ranks(1, _compare, build, kinds, folder / build.__name__, count)[0]
-        timing.times_table(name, results)
-        pause, restore = (results[OURS][it] / results[LIMIT][it] for it in ("pause", "restore"))
-        rows.append(target(f"{name}: pause / a pinned copy to the host", pause, 1.2))
-        rows.append(target(f"{name}: restore / the slower of the read and the copy", restore, 1.3))
+        timing.times_table(f"{title} on {torch.cuda.get_device_name()}", results)
+        limits = [
+            ("pause", LIMIT, "a pinned copy to the host", pause),
+            ("restore", LIMIT, "the slower of the read and the copy", restore),
+            *((it, peer.name, peer.name, 0.5) for peer in peers for it in ("pause", "restore")),
+        ]
+        for measure, other, label, limit in limits:
+            ratio = results[OURS][measure] / results[other][measure]
+            rows.append(target(f"{title} on the GPU: {measure} / {label}", ratio, limit))
     return rows

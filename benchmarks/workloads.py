@@ -97,23 +97,23 @@ def many(device="cpu"):
     return of_shapes(("model", "exp_avg", "exp_avg_sq"), shapes, 0, device)
 
 
-def _live(config):
+def _live(config, device="cpu"):
     """The model under FSDP2, and AdamW after one real step."""
     torch.manual_seed(0)
-    model = GPT(**config)
+    model = GPT(**config).to(device)
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh())
+        fully_shard(module, mesh=mesh(device))
     optimizer = torch.optim.AdamW(model.parameters())
-    model(torch.zeros(1, 4, dtype=torch.long)).mean().backward()
+    model(torch.zeros(1, 4, dtype=torch.long, device=device)).mean().backward()
     optimizer.step()
     optimizer.zero_grad()
     moments = [s[key] for s in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
     return Workload({"model": model, "optimizer": optimizer}, [*model.parameters(), *moments])
 
 
-def fsdp2():
+def fsdp2(device="cpu"):
     """Large as live objects."""
-    return _live(GPT2)
+    return _live(GPT2, device)
 
 
 def small_fsdp2():
