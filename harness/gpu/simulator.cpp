@@ -117,6 +117,14 @@ bool is_pinned(const void* address) {
   return after != pinned.begin() && (--after, address < after->first + after->second);
 }
 
+// CUDA refuses a copy that begins in one pinned range and ends beyond it.
+void check_pinned_range(const Tensor& host) {
+  auto* first = static_cast<const char*>(host.const_data_ptr());
+  if (!host.is_contiguous() || !is_pinned(first)) return;
+  auto range = --pinned.upper_bound(first);
+  TORCH_CHECK(first + host.nbytes() <= range->first + range->second, "CUDA error: invalid argument");
+}
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   static Stream made(int device, long id) {
     return Stream(Stream::UNSAFE, Device(kCUDA, device), id);
@@ -270,6 +278,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   Tensor target = on_host(to), source = on_host(from);
   bool crosses = to.is_cpu() || from.is_cpu();
   bool is_pageable = crosses && !is_pinned((to.is_cpu() ? to : from).const_data_ptr());
+  if (crosses) check_pinned_range(to.is_cpu() ? to : from);
   if (non_blocking && !(is_pageable && to.is_cpu())) {
     touch(device);
     ++counters.operations;

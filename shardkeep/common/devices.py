@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from shardkeep.common import torch_private
-from shardkeep.errors import log
 
 HOST = torch.device("cpu")
 Moves = tuple[torch.device | None, torch.device | None]
@@ -93,7 +92,6 @@ def pin(memory: torch.Tensor, device: torch.device) -> bool:
     """Let devices copy to and from this host memory directly. Copies work even if that fails."""
     with torch.accelerator.device_index(device.index):
         if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), _PORTABLE)):
-            log.warning("Cannot pin %d MiB of memory; copies will be slower.", len(memory) >> 20)
             # CUDA raises the error at the next kernel launch, which must not be the caller's.
             # Filling with zeros would not do, since that may be a memset and no kernel.
             with contextlib.suppress(RuntimeError):

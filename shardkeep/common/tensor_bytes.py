@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -17,6 +17,8 @@ from shardkeep.errors import CheckpointError, UnsupportedStateError
 DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_SIZES if hasattr(torch, name)}
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+"""Every device has the kernels to copy and join these, and those keep every bit."""
 _BRIEF_COPY_BYTES = 64 << 10
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -65,9 +67,14 @@ def empty(
     return allocated(lambda: torch.empty(shape, dtype=dtype, device=device), nbytes, where)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the memory from `data_ptr()` on holds exactly the tensor's logical value."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether host memory from `data_ptr()` on holds exactly the tensor's logical value."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    """Whether it is dense and in host memory, so that its bytes can be copied by address."""
+    return tensor.is_cpu and is_dense(tensor)
 
 
 def order_of(tensor: torch.Tensor) -> Shape:
@@ -76,8 +83,17 @@ def order_of(tensor: torch.Tensor) -> Shape:
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The logical value as a flat byte tensor: a view if the strides allow, or else a copy."""
-    dense = _as_integers(tensor.resolve_conj().resolve_neg()).contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    if not is_dense(tensor):
+        tensor = _as_integers(tensor.resolve_conj().resolve_neg()).contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The logical values of tensors on one device, one after another, as a flat byte tensor."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) == 1 and dtypes <= _USUAL_DTYPES:  # This spares two calls for each tensor.
+        return as_bytes(torch.ops.aten.flatten_dense_tensors(tensors))
+    return torch.cat([as_bytes(tensor) for tensor in tensors])
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
@@ -91,11 +107,21 @@ def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_SAME_WIDTH.get(tensor.itemsize, tensor.dtype))
 
 
+def _is_transfer(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether CUDA copies between these, which have one dtype, as bytes and with no kernel."""
+    crosses = (target.is_cuda and source.is_cpu) or (source.is_cuda and target.is_cpu)
+    return crosses and target.is_contiguous() and source.is_contiguous()
+
+
 def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
     """`copy_` that keeps every bit, NaN payloads too, and needs no kernel for the dtype."""
     lazy = source.is_conj() or source.is_neg() or target.is_conj() or target.is_neg()
-    target, source = target.detach(), source.detach()
+    if target.requires_grad or source.requires_grad:
+        target, source = target.detach(), source.detach()
     if source.dtype == target.dtype and not lazy:
+        if _is_transfer(target, source) and not target.is_inference():
+            target.copy_(source, non_blocking=non_blocking)
+            return
         target, source = _as_integers(target), _as_integers(source)
     mode = torch.inference_mode() if target.is_inference() else contextlib.nullcontext()
     with mode, devices.one_at_a_time(target, source):

@@ -8,13 +8,21 @@ import mmap
 import os
 import weakref
 
+import numpy as np
 import torch
 
 from shardkeep.common import boxes, devices, tensor_bytes
-from shardkeep.common.schema import Part
+from shardkeep.common.schema import Part, Shape
+from shardkeep.common.threads import DaemonThreadPool
+from shardkeep.errors import log
 
 PARALLEL_COPY_BYTES = 1 << 20
 """From this size on, torch's threads copy faster than one thread does."""
+PINNED_PIECE_BYTES = 1 << 30
+"""Some kernels refuse to pin 2 GB in one call. CUDA refuses a copy that spans two pieces."""
+_FAULT_BYTES = 16 << 20
+_STRIDED_BYTES = 8 << 20
+"""A device makes a strided tensor contiguous before it sends it, so that is done in parts."""
 
 _alive: weakref.WeakSet[object] = weakref.WeakSet()
 """Every buffer and every mapping. Views can keep a mapping alive after its buffer has gone."""
@@ -33,6 +41,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_never_free_inherited)
 
 
+def _fault_in(memory: memoryview) -> None:
+    """Write to each page. NumPy lets other threads run meanwhile."""
+    np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 0
+
+
 class Buffer:
     """Anonymous memory, seen as a memoryview and as a byte tensor. Untouched pages cost nothing."""
 
@@ -49,15 +62,42 @@ class Buffer:
         self.view = memoryview(memory)
         self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
         self.address = self.tensor.data_ptr()
-        self._pin_tried = self.is_pinned = False
+        self._is_piece_pinned: list[bool] = []
+        """For the pieces that have been tried."""
+        self._elements: dict[torch.dtype, torch.Tensor] = {}
 
-    def pin_for(self, device: torch.device) -> None:
-        """Let devices copy to and from this memory directly. Only the first call does anything."""
-        if not self._pin_tried:
-            self._pin_tried = True
-            self.is_pinned = devices.pin(self.tensor, device)
-            if self.is_pinned:
-                weakref.finalize(self, devices.unpin, self.tensor, device).atexit = False
+    @property
+    def is_pinned(self) -> bool:
+        return sum(self._is_piece_pinned) * PINNED_PIECE_BYTES >= self.size
+
+    def pin_for(self, device: torch.device, workers: DaemonThreadPool | None = None) -> None:
+        """Let devices copy to and from this memory directly. Each piece is tried only once.
+
+        `workers` fault the pages in first, which destroys their contents. The driver would do that
+        in one thread, and under a lock that holds up other calls to CUDA.
+        """
+        tried, refused = len(self._is_piece_pinned) * PINNED_PIECE_BYTES, 0
+        for start in range(tried, self.size, PINNED_PIECE_BYTES):
+            piece = self.tensor[start : start + PINNED_PIECE_BYTES]
+            if workers:
+                view = self.view[start : start + PINNED_PIECE_BYTES]
+                parts = (view[at : at + _FAULT_BYTES] for at in range(0, len(view), _FAULT_BYTES))
+                workers.map(_fault_in, parts, "allocating the staging pool")
+            self._is_piece_pinned.append(devices.pin(piece, device))
+            if self._is_piece_pinned[-1]:
+                weakref.finalize(self, devices.unpin, piece, device).atexit = False
+            else:
+                refused += len(piece)
+        if refused:
+            log.warning("Cannot pin %d MiB of memory; copies will be slower.", refused >> 20)
+
+    def strided(
+        self, offset: int, dtype: torch.dtype, shape: Shape, strides: Shape
+    ) -> torch.Tensor:
+        """The elements that begin at byte `offset`, which is a multiple of their size."""
+        if dtype not in self._elements:
+            self._elements[dtype] = self.typed(0, self.size // dtype.itemsize, dtype)
+        return self._elements[dtype].as_strided(shape, strides, offset // dtype.itemsize)
 
     def typed(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """`count` elements that begin at byte `offset`, which is a multiple of their size."""
@@ -66,24 +106,28 @@ class Buffer:
     def take(self, offset: int, part: Part, start: int, stop: int) -> None:
         """Copy in bytes `start` to `stop` of the part's logical value, in row-major order.
 
-        If the buffer is pinned, a copy from a device is only queued, on the current stream.
+        After `pin_for`, a copy from a device may only be queued, on the current stream. It must
+        then stay within one pinned piece.
         """
         size = stop - start
         if isinstance(part, bytes):
             self.view[offset : offset + size] = memoryview(part)[start:stop]
         elif not isinstance(part, torch.Tensor):
             part.read_into(self.view[offset : offset + size], start)
-        elif not tensor_bytes.is_flat(part):
-            item, queued = (
-                part.itemsize,
-                self.is_pinned and bool(devices.asynchronous([part.device])),
-            )
-            for box in boxes.flat_range(tuple(part.shape), start // item, stop // item):
-                target = self.typed(offset, box.volume, part.dtype).view(box.size)
-                tensor_bytes.copy(target, part[boxes.slices(box)], non_blocking=queued)
-                offset += box.volume * item
-        elif size < PARALLEL_COPY_BYTES or torch.get_num_threads() == 1:
+        elif not tensor_bytes.is_dense(part):
+            item, shape = part.itemsize, tuple(part.shape)
+            for low in range(start, stop, _STRIDED_BYTES):
+                high = min(stop, low + _STRIDED_BYTES)
+                for box in boxes.flat_range(shape, low // item, high // item):
+                    target = self.typed(offset, box.volume, part.dtype).view(box.size)
+                    self._copy_in(target, part[boxes.slices(box)])
+                    offset += box.volume * item
+        elif part.is_cpu and (size < PARALLEL_COPY_BYTES or torch.get_num_threads() == 1):
             ctypes.memmove(self.address + offset, part.data_ptr() + start, size)
         else:
             flat = tensor_bytes.as_bytes(part)
-            tensor_bytes.copy(self.tensor[offset : offset + size], flat[start:stop])
+            self._copy_in(self.tensor[offset : offset + size], flat[start:stop])
+
+    def _copy_in(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        is_queued = source.is_cuda and bool(self._is_piece_pinned)
+        tensor_bytes.copy(target, source, non_blocking=is_queued)

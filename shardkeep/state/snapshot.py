@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep.common import boxes
+from shardkeep.common.devices import HOST
 from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,
@@ -189,11 +190,13 @@ class CopyList:
     """Each item's byte offset in its tensor, if the item is contiguous in host memory."""
     values: list[int]
     """The positions of the plain values."""
+    whole: list[int]
+    """The positions of the items that are all of a one-box tensor on a device."""
 
 
 def copy_list(structure: Structure, items: Iterable[WriteItem]) -> CopyList:
-    items, table, values = list(items), [], []
-    ranges: dict[Hashable, tuple[int, int]] = {}
+    items, table, values, whole = list(items), [], [], []
+    ranges: dict[Hashable, tuple[int, int, bool]] = {}
     for position, (local, entry, wanted) in enumerate(items):
         _, _, kind, number, _, _ = structure.rows[local]
         if kind != TENSOR:
@@ -202,11 +205,19 @@ def copy_list(structure: Structure, items: Iterable[WriteItem]) -> CopyList:
             continue
         key = structure.metadata_ids[number], wanted
         if key not in ranges:
-            ranges[key] = _byte_range(structure.distinct_metadata[key[0]], wanted)
-        size, skip = ranges[key]
+            metadata = structure.distinct_metadata[key[0]]
+            ranges[key] = *_byte_range(metadata, wanted), _is_whole_on_device(metadata, wanted)
+        size, skip, is_whole = ranges[key]
         table.append((entry, size, number, skip))
+        if is_whole:
+            whole.append(position)
     entries, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T
-    return CopyList(items, entries, sizes, numbers, skips, values)
+    return CopyList(items, entries, sizes, numbers, skips, values, whole)
+
+
+def _is_whole_on_device(metadata: TensorMetadata, wanted: tuple[Box, ...] | None) -> bool:
+    is_whole = len(metadata.boxes) == 1 and wanted in (None, metadata.boxes)
+    return is_whole and metadata.device not in (None, HOST)
 
 
 def _byte_range(metadata: TensorMetadata, wanted: tuple[Box, ...] | None) -> tuple[int, int]:
@@ -223,17 +234,24 @@ def _byte_range(metadata: TensorMetadata, wanted: tuple[Box, ...] | None) -> tup
 
 def items_of(snapshot: Snapshot, wanted: CopyList) -> WriteBatch:
     """The items of the copy list, at the addresses that they have in this snapshot."""
+    table, rows = snapshot.table, snapshot.structure.rows
+    tensors = table.first_views(wanted.numbers[wanted.whole].tolist())
+    whole = dict(zip(wanted.whole, tensors, strict=True))
 
     def parts(position: int) -> Sequence[Part]:
         local, _, some_boxes = wanted.items[position]
         if local in snapshot.encoded:
             return [snapshot.encoded[local]]
-        return snapshot.table.local_shard(snapshot.structure.rows[local][3]).parts(some_boxes)
+        # A device's tensors are not copied by address, and `local_shard` is slow for thousands.
+        number, tensor = rows[local][3], whole.get(position)
+        if tensor is not None and tensor.data_ptr() == table.addresses[number]:
+            return [tensor.detach() if tensor.requires_grad else tensor]
+        return table.local_shard(number).parts(some_boxes)
 
     sizes = wanted.sizes.copy()
     encoded = (snapshot.encoded[wanted.items[at].local] for at in wanted.values)
     sizes[wanted.values] = [len(it) if isinstance(it, bytes) else it.nbytes for it in encoded]
-    starts = np.array(snapshot.table.addresses or [0], dtype=np.uint64).view(np.int64)
+    starts = np.array(table.addresses or [0], dtype=np.uint64).view(np.int64)
     addresses = np.where(wanted.skips == _NOT_CONTIGUOUS, 0, starts[wanted.numbers] + wanted.skips)
     devices = {
         metadata.device

@@ -9,7 +9,9 @@ import torch
 import shardkeep
 from harness import gpu
 from harness.gpu import simulator
+from shardkeep.shard_io import buffers
 from shardkeep.shard_io.write import copy_chunks
+from shardkeep.shard_io.write.chunk_queue import ChunkQueue
 from shardkeep.shard_io.write.fingerprint import fingerprints, on_device
 from tests.support import faults
 from tests.support.same import assert_same
@@ -49,6 +51,85 @@ def test_device_tensors_come_back_exactly(tmp_path, staging_bytes):
         checkpointer.resume(fresh)
     assert_same(fresh, state)
     assert_same(shardkeep.load(tmp_path), state)
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """The pool is pinned in pieces of 16 MiB."""
+    monkeypatch.setattr(buffers, "PINNED_PIECE_BYTES", 16 * MIB)
+    monkeypatch.setattr(copy_chunks, "_BATCH_BYTES", 16 * MIB)
+
+
+@pytest.mark.parametrize("staging_bytes", [40 * MIB, None])
+def test_tensors_lie_across_the_pinned_pieces_of_the_pool(tmp_path, small_pieces, staging_bytes):
+    state = {"first": mixed(), "second": mixed(), "third": mixed()}
+    options = {"staging_bytes": staging_bytes, "reuse_unchanged": True}
+    with shardkeep.Checkpointer(tmp_path, **options) as checkpointer:
+        for step in (1, 2, 3):  # The second has several regions.
+            state["second"]["large"] += 1
+            checkpointer.save(step, state).result()
+            assert_same(shardkeep.load(tmp_path), state)
+
+
+def test_the_writer_gets_no_chunk_that_has_not_arrived(tmp_path, monkeypatch):
+    def check_and_put(queue, message):
+        if isinstance(message, memoryview):
+            seen.append(bytes(message))
+        put(queue, message)
+
+    seen, put = [], ChunkQueue.put
+    monkeypatch.setattr(ChunkQueue, "put", check_and_put)
+    weights = torch.rand(12 * MIB, device="cuda")
+    shardkeep.save({"weights": weights}, tmp_path)
+    assert len(seen) > 1 and b"".join(seen) == weights.cpu().numpy().tobytes()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_small_tensors_that_are_joined_keep_every_bit(tmp_path, dtype):
+    """Every pattern of 16 bits occurs, and so do NaNs of all kinds."""
+    bits = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16, device="cuda").view(dtype)
+    state = {
+        "odd": bits[1:].clone(),
+        "turned": bits.clone().view(64, -1).T,
+        "stepped": bits.clone()[::3],
+        "trained": torch.nn.Parameter(bits.clone()),
+        "scalar": bits[-1].clone(),
+    }
+    shardkeep.save(state, tmp_path)
+    integers = torch.int32 if dtype is torch.float32 else torch.int16
+    for key, found in shardkeep.load(tmp_path).items():
+        assert torch.equal(found.view(integers).cpu(), state[key].view(integers).cpu()), key
+
+
+def test_a_parameter_that_is_given_other_memory_during_the_copy_fails_the_save(
+    tmp_path, monkeypatch
+):
+    def swap_then_copy(*arguments):
+        weights.data = on_gpu(2, 5)
+        copy(*arguments)
+
+    copy, weights = copy_chunks._copy, torch.nn.Parameter(on_gpu(1))
+    monkeypatch.setattr(copy_chunks, "_copy", swap_then_copy)
+    with pytest.raises(shardkeep.CheckpointError, match="given other memory"):
+        shardkeep.save({"first": on_gpu(0), "weights": weights}, tmp_path)
+
+
+def test_a_pool_that_a_stuck_thread_may_write_to_is_not_used_again(tmp_path, monkeypatch):
+    def stuck_once(memory):
+        if not stuck:
+            stuck.append(memory)
+            released.wait(60)
+        fault_in(memory)
+
+    stuck, released, fault_in = [], threading.Event(), buffers._fault_in
+    monkeypatch.setattr(buffers, "_fault_in", stuck_once)
+    with shardkeep.Checkpointer(tmp_path, timeout=1) as checkpointer:
+        checkpointer.save(1, state := {"weights": on_gpu(1)})
+        assert "No progress" in str(faults.outcome(checkpointer.wait))
+        checkpointer.save(2, state).result()
+        released.set()
+    assert not any(stuck[0][:4096])
+    assert shardkeep.load(tmp_path)["weights"].eq(1).all()
 
 
 def test_a_save_sees_queued_work_and_none_that_follows(tmp_path):
@@ -187,6 +268,37 @@ def test_a_fingerprint_takes_few_operations_and_one_wait(count, size):
     setting_up = 2
     assert simulator.counters.operations - setting_up <= 8 * -(-count * size // (64 * MIB))
     assert simulator.counters.waits == 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("count", "size"), [(1, 128 * MIB), (4000, 16 << 10)])
+def test_a_save_takes_few_copies_and_few_waits(tmp_path, count, size):
+    state = {str(n): torch.empty(size // 4, device="cuda") for n in range(count)}
+    simulator.reset()
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state)
+    assert 1 <= simulator.counters.queued <= min(count, 8) and simulator.counters.waits <= 4
+
+
+@pytest.mark.simulated
+def test_a_piece_that_cannot_be_pinned_leaves_the_others_pinned(
+    tmp_path, small_pieces, monkeypatch, caplog
+):
+    def refuse_the_second(*arguments):
+        sizes.append(arguments[1])
+        simulator.counters.pin_fails = len(sizes) == 2
+        return register(*arguments)
+
+    sizes, register = [], torch.cuda.cudart().cudaHostRegister
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", refuse_the_second)
+    state = {"weights": torch.rand(11 * MIB, device="cuda")}
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state).result()
+        simulator.reset()
+        checkpointer.save(2, state)
+    assert sizes == [16 * MIB] * 3 and simulator.counters.queued == 2
+    assert caplog.text.count("Cannot pin") == 1 and "pin 16 MiB" in caplog.text
+    assert_same(shardkeep.load(tmp_path), state)
 
 
 @pytest.mark.simulated

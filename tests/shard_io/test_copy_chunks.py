@@ -1,6 +1,9 @@
 """The stream that a rank writes, against one that is put together byte by byte."""
 
+from unittest import mock
+
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,16 +38,18 @@ def items_of(leaves):
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(LEAVES, st.integers(0, 12), st.integers(1, 3))
-def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_count):
+@given(LEAVES, st.integers(0, 12), st.sampled_from([1, 2, 3, 9, 40]), st.booleans())
+def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_count, is_queued):
     items, raw = items_of(leaves)
     order = arrangement.small_first(items.sizes, 4096)
     groups = [Group(order[:bundled], Bundle(())), Group(order[bundled:])]
     arranged = arrangement.arrange(items.entries, items.sizes, groups, 8192)
     slots = Slots(Buffer(4096 * slot_count), 4096)
     slots.buffer.tensor.fill_(255)
-    chunks = copy_chunks.chunks(items, arranged.regions, slots, [], lambda: None)
-    stream = b"".join(bytes(chunk) for chunk in chunks)
+    queued_on = ["a stream"] * is_queued
+    with mock.patch.object(devices, "Marker"):
+        chunks = copy_chunks.chunks(items, arranged.regions, slots, queued_on, lambda: None)
+        stream = b"".join(bytes(chunk) for chunk in chunks)
 
     expected, end = bytearray(len(stream)), 0
     for node, offset, size in zip(*arranged.extents, strict=True):
@@ -54,23 +59,30 @@ def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_c
     assert stream == expected and arranged.regions[0].size % 8192 == 0
 
 
-def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch):
+@pytest.mark.parametrize("slot_count", [1, 7, 64])
+def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch, slot_count):
     class Marker:
         def __init__(self, streams):
-            self.number = len(marked)
-            marked.append(self)
+            self.stop = copied[-1]
 
         def wait(self):
-            arrived.append(self.number)
+            arrived.append(self.stop)
+
+    def copy(items, region, start, stop, buffer, slot):
+        assert slot // 8192 == (slot + stop - start - 1) // 8192
+        copied.append(stop)
 
     def wait_for_slot():
-        assert yielded == len(marked)  # The writer cannot free a slot that it was never given.
+        assert yielded == copied[-1]  # The writer cannot free a slot that it was never given.
 
-    marked, arrived, yielded = [], [], 0
+    copied, arrived, yielded = [], [0], 0
     monkeypatch.setattr(devices, "Marker", Marker)
-    items, _ = items_of([("flat", 9000)] * 6)
-    arranged = arrangement.arrange(items.entries, items.sizes, [Group(np.arange(6))], 4096)
-    slots = Slots(Buffer(4096 * 8), 4096)
-    for _ in copy_chunks.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
-        assert arrived == list(range(yielded := yielded + 1))
-    assert yielded == 14
+    monkeypatch.setattr(copy_chunks, "_copy", copy)
+    monkeypatch.setattr(copy_chunks, "_BATCH_BYTES", 8192)
+    items, _ = items_of([("flat", 9008)] * 12)
+    arranged = arrangement.arrange(items.entries, items.sizes, [Group(np.arange(12))], 4096)
+    slots = Slots(Buffer(4096 * slot_count), 4096)
+    for chunk in copy_chunks.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
+        assert len(chunk) == min(4096, 12 * 9008 - yielded)
+        assert (yielded := yielded + len(chunk)) <= arrived[-1]
+    assert yielded == 12 * 9008

@@ -241,6 +241,8 @@ class RangeReader:
     def _deliver_oldest(self, begun: _Begun, sending: _Sending, context: ReadContext) -> None:
         buffer, is_filled = self.workers.result(begun[0][0], context.doing)
         if (request := begun.popleft()[1]) and is_filled:
+            for device in context.queued:
+                buffer.pin_for(device)
             _deliver(buffer, request)
         # Copies to a device are only queued, and read the buffer until their marker is passed.
         sending.append((devices.Marker(context.queued), buffer))
@@ -299,10 +301,9 @@ def _deliver(buffer: Buffer, request: Request) -> None:
 
 
 def _convert(buffer: Buffer, start: int, stop: int, to: Strided) -> None:
-    for device in devices.asynchronous([to.target.device]):
-        buffer.pin_for(device)
-    data = buffer.tensor[start:stop]
-    if start % to.dtype.itemsize:  # Other tools' files need not align their tensors.
-        data = data.clone()
-    stored = data.view(to.dtype).as_strided(to.target.shape, to.strides)
-    tensor_bytes.copy(to.target, stored, non_blocking=buffer.is_pinned and to.target.is_cuda)
+    target, dtype, strides = to
+    if start % dtype.itemsize:  # Other tools' files need not align their tensors.
+        stored = buffer.tensor[start:stop].clone().view(dtype).as_strided(target.shape, strides)
+    else:
+        stored = buffer.strided(start, dtype, target.shape, strides)
+    tensor_bytes.copy(target, stored, non_blocking=target.is_cuda)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardkeep.common import devices, tensor_bytes
+from shardkeep.common import devices, signals, tensor_bytes
 from shardkeep.common.schema import Part, WriteBatch
-from shardkeep.shard_io.buffers import PARALLEL_COPY_BYTES, Buffer
+from shardkeep.shard_io.buffers import PARALLEL_COPY_BYTES, PINNED_PIECE_BYTES, Buffer
 from shardkeep.shard_io.write.arrangement import ALIGNMENT, Region
 from shardkeep.shard_io.write.pool import Slots
 
-_QUEUED_CHUNKS = 4
-"""How far the copies that are queued on a device may run ahead of the chunks that are yielded."""
-_BATCH_BYTES = 4 << 20
-_SMALL_BYTES = 256 << 10
+_BATCH_BYTES = PINNED_PIECE_BYTES // 4
+"""How much is queued from a device under one event. So no batch spans two pinned pieces."""
+_QUEUED_BATCHES = 8
+"""How far the queued copies may run ahead of the chunks that are yielded. Once the writer has
+chunks, its threads compete for the GIL, and the device must have work while this thread waits."""
+_JOINED_BYTES = 8 << 20
+_SMALL_BYTES = 1 << 20
+"""A tensor of this size crosses the link in about the time that it takes to queue its copy."""
 
 
 def chunks(
@@ -38,18 +45,39 @@ def chunks(
         while len(queued) > keep:
             marker, data = queued.popleft()
             marker.wait()
-            yield data
+            yield from (data[at : at + slots.size] for at in range(0, len(data), slots.size))
 
-    cuts = ((r, start) for r in regions for start in range(0, r.size, slots.size))
-    for number, (region, start) in enumerate(cuts):
-        if number >= slots.how_many():
+    # A device fills a slot faster than Python can ask for it, so it is given many at once.
+    batch_size = max(slots.size, _BATCH_BYTES) if queued_on else slots.size
+    for region, start, stop, slot, is_reused in _cuts(regions, slots, batch_size):
+        if is_reused:
             yield from arrived(keep=0)
             wait_for_slot()
-        slot, stop = number % slots.how_many() * slots.size, min(region.size, start + slots.size)
+        signals.deliver()
         _copy(items, region, start, stop, slots.buffer, slot)
         queued.append((devices.Marker(queued_on), slots.buffer.view[slot : slot + stop - start]))
-        yield from arrived(keep=_QUEUED_CHUNKS if queued_on else 0)
+        yield from arrived(keep=_QUEUED_BATCHES if queued_on else 0)
     yield from arrived(keep=0)
+
+
+def _cuts(
+    regions: Iterable[Region], slots: Slots, batch_size: int
+) -> Iterator[tuple[Region, int, int, int, bool]]:
+    """Ranges of the regions, each with its offset in the buffer and whether that was used before.
+
+    Unused slots are taken together, up to the next multiple of `batch_size`. Used ones come free
+    one by one.
+    """
+    capacity, taken = slots.how_many() * slots.size, 0
+    for region in regions:
+        start = 0
+        while start < region.size:
+            is_reused = taken >= capacity
+            unused = min(batch_size - taken % batch_size, capacity - taken)
+            size = min(slots.size if is_reused else unused, region.size - start)
+            yield region, start, start + size, taken % capacity, is_reused
+            start += size
+            taken += size + -size % slots.size
 
 
 def _copy(
@@ -73,11 +101,9 @@ def _copy(
     by_address = (addresses != 0) & (sizes > 0)
     if torch.get_num_threads() > 1:
         by_address &= sizes < PARALLEL_COPY_BYTES
-    moves = np.stack((lows + shift + buffer.address, addresses + lows - begins, sizes))
-    for target, source, size in zip(*moves[:, by_address].tolist(), strict=True):
-        tensor_bytes.move(target, source, size)
     others = np.flatnonzero(~by_address & (sizes > 0))
-    for run in np.split(others, np.flatnonzero(np.diff(others) > 1) + 1) if len(others) else ():
+    # Large items lie last. A device sends them while Python deals with all the small ones.
+    for run in reversed(_runs(others, sizes)):
         at = int(begins[run[0]])
         for part in batched(map(items.parts, positions[run].tolist())):
             size = _size(part)
@@ -85,6 +111,17 @@ def _copy(
             if low < high:
                 buffer.take(low + shift, part, low - at, high - at)
             at += size
+    moves = np.stack((lows + shift + buffer.address, addresses + lows - begins, sizes))
+    for target, source, size in zip(*moves[:, by_address].tolist(), strict=True):
+        tensor_bytes.move(target, source, size)
+
+
+def _runs(indexes: NDArray[np.intp], sizes: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+    """Cut the indexes into runs of neighbours, which are all small or all large."""
+    if not len(indexes):
+        return []
+    breaks = (np.diff(indexes) > 1) | np.diff(sizes[indexes] > _SMALL_BYTES)
+    return np.split(indexes, np.flatnonzero(breaks) + 1)
 
 
 def _size(part: Part) -> int:
@@ -97,21 +134,25 @@ def batched(items: Iterable[Sequence[Part]], device_type: str = "cuda") -> Itera
     Runs of small tensors on a device are joined there, so that one transfer moves them.
     """
     run: list[torch.Tensor] = []
-    run_size = 0
-    zeros: dict[torch.device, torch.Tensor] = {}
+    run_size, run_device = 0, None
+    zeros = functools.cache(_zeros)
     for parts in items:
-        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        size = sum(map(_size, parts))
-        device = tensors[0].device if tensors and size <= _SMALL_BYTES else None
-        if run and (device != run[0].device or run_size >= _BATCH_BYTES):
-            yield torch.cat(run)
+        first = parts[0] if parts else b""
+        size = _size(first) if len(parts) == 1 else sum(map(_size, parts))
+        device = first.device if isinstance(first, torch.Tensor) and size <= _SMALL_BYTES else None
+        if run and (device != run_device or run_size >= _JOINED_BYTES):
+            yield tensor_bytes.joined(run)
             run, run_size = [], 0
-        if device is None or device.type != device_type:
+        if not run and (device is None or device.type != device_type):
             yield from (*parts, bytes(-size % ALIGNMENT))
             continue
-        if device not in zeros:
-            zeros[device] = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=device)
-        run += [*map(tensor_bytes.as_bytes, tensors), zeros[device][: -size % ALIGNMENT]]
-        run_size += size
+        run += cast("Sequence[torch.Tensor]", parts)
+        run_size, run_device = run_size + size, device
+        if size % ALIGNMENT:
+            run.append(zeros(-size % ALIGNMENT, run[-1].dtype, device))
     if run:
-        yield torch.cat(run)
+        yield tensor_bytes.joined(run)
+
+
+def _zeros(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device=device).view(dtype)

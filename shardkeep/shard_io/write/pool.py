@@ -5,6 +5,10 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+import torch
+
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
@@ -111,8 +115,19 @@ class StagingPool:
         safe = max(_LEAST_DEFAULT_BYTES, half)
         return min(safe, self._cap or safe, self._granted or safe)
 
+    def pin_for(self, device: torch.device, deadline: Deadline) -> None:
+        """Pin the reserved buffer. Meanwhile other ranks see progress, and signals arrive."""
+        assert self._buffer is not None
+        workers = DaemonThreadPool("fault", 1 if self.is_tight else self.cores, deadline)
+        try:
+            with workers:
+                self._buffer.pin_for(device, workers)
+        finally:
+            if workers.is_abandoned:  # A thread may yet write zeros into a later save's chunks.
+                self.retire()
+
     def retire(self) -> None:
-        """Give later saves another buffer, because a stuck write still reads this one.
+        """Give later saves another buffer, because a stuck thread still uses this one.
 
         The writer's thread calls this. Letting go here would unpin it, which is a call to CUDA.
         """
