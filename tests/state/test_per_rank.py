@@ -138,6 +138,7 @@ def test_a_handler_may_reshard_or_refuse_with_its_own_remedy(monkeypatch, ranks,
         shardkeep.restore(tmp_path, {"counter": Counter(-1)})
 
 
+@pytest.mark.host
 def test_an_unwrapped_stateful_loader_is_a_mismatch_at_another_world_size(ranks, tmp_path):
     kind = needs.module("torchdata.stateful_dataloader").StatefulDataLoader
 
