@@ -30,7 +30,7 @@ class Stager:
         slots = pool.reserve(sum(it.size for it in fresh), len(fresh), for_disk=self._for_disk)
         async_devices = devices.asynchronous(batch.devices)
         for device in async_devices:
-            slots.buffer.pin_for(device)
+            pool.pin_for(device, self._deadline)
         overlaps = bool(async_devices) or pool.cores > 2
         chunks.put(
             ShardHeader(arranged, slots.size, slots.how_many(), overlaps, batch.unsaved_buffers)
