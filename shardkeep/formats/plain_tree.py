@@ -58,7 +58,7 @@ def _keeps_its_keys(tree: ManifestTree, index: int) -> bool:
     entry = tree.entries[index]
     if is_atomic(tree, index) or entry.type in (*containers.SEQUENCES, "namedtuple"):
         return False
-    is_scheduler = entry.type == "dict" and bool(entry.detail)
+    is_scheduler = bool(schedulers.link_of(entry).optimizer)
     return not is_scheduler and bytes not in map(type, tree.children(index))
 
 
@@ -175,11 +175,11 @@ class _Builder:
 
         An export merges the groups of pipeline stages, so it may have fewer than were saved.
         """
-        entry = tree.entries[index]
-        if entry.type != "dict" or not entry.detail or tree.rank is not None:
+        path = schedulers.link_of(tree.entries[index]).optimizer
+        if not path or tree.rank is not None:
             return None
         at: int | None = 0
-        for key in entry.detail:  # A scheduler's detail is the path of its optimizer.
+        for key in path:
             at = tree.child(at, key) if at is not None and isinstance(key, Key) else None
         if at is None or tree.entries[at].flags & PER_RANK:
             return None

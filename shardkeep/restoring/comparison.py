@@ -39,6 +39,7 @@ class RankComparison(NamedTuple):
     missing: Sequence[str]
     mismatched: Sequence[tuple[str, tuple[str, str]]]
     hints: Sequence[tuple[str, bool]]
+    inexact: Sequence[str]
     remedies: Sequence[str]
     given_paths: Sequence[tuple[str, str, bool]]
     seeding: Sequence[tuple[str, int]]
@@ -76,6 +77,8 @@ class Differences(NamedTuple):
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
     mismatched: Sequence[tuple[str, tuple[str, str]]]
+    inexact: Sequence[str]
+    """Sentences on what fits, but would not come back exactly."""
     fills: bool
     hint: str
     """What to do about the differences."""
@@ -135,11 +138,13 @@ def of_rank(mine: Match) -> RankComparison:
         withheld=mask(found.withheld),
     )
     fills = any(not mine.tree.children(i) or mine.tree.is_subclass(i) for i in found.taken)
+    refusals = mine.refusals()
     return RankComparison(
         missing=found.missing,
         mismatched=list(found.mismatched.items()),
         hints=found.hints,
-        remedies=list(dict.fromkeys(found.remedies.values())),
+        inexact=[problem for problem, _ in refusals],
+        remedies=list(dict.fromkeys([*found.remedies.values(), *(it for _, it in refusals)])),
         given_paths=mine.given_paths(),
         seeding=list(mine.resharder.seeding.items()),
         loads=mine.changes.loads,
@@ -173,6 +178,7 @@ def compare(mine: Match, ranks: Sequence[RankComparison]) -> Differences:
         missing=missing,
         unexpected=tuple(dict.fromkeys(_paths(mine, _members(unexpected)))),
         mismatched=list(dict(item for it in reversed(ranks) for item in it.mismatched).items()),
+        inexact=next((it.inexact for it in ranks if it.inexact), ()),
         fills=fills,
         hint=" ".join([hint, *list(remedies)[:_MOST_REMEDIES]]).strip(),
         is_excusable=is_excusable,
@@ -240,4 +246,4 @@ def explain(where: str, differences: Differences) -> str:
         sentences.append(f"Missing from {where}: {some(differences.missing, 10)}.")
     if differences.unexpected:
         sentences.append(f"Unexpected in {where}: {some(differences.unexpected, 10)}.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *differences.inexact])

@@ -14,6 +14,7 @@ from shardkeep.common.schema import CONTAINER, TEXT_KEYS, Entry, Key, Manifest, 
 from shardkeep.errors import UsageError
 from shardkeep.formats.selection import is_atomic
 from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.optimizers import schedulers
 from shardkeep.state.values import containers
 
 Keys = tuple[Key, ...]
@@ -257,8 +258,10 @@ class _Builder:
         if entry.type == "OrderedDict":
             versions = dict(entry.detail) | self._versions[index]
             return entry._replace(detail=tuple(versions.items()))
-        if entry.type == "dict":  # A scheduler's detail is the path of its optimizer.
-            return entry._replace(detail=self.new_keys.get(entry.detail, ()))
+        if entry.type == "dict":
+            optimizer, kind = schedulers.link_of(entry)
+            link = schedulers.Link(self.new_keys.get(optimizer, ()), kind)
+            return entry._replace(detail=link.detail())
         if entry.type in containers.SEQUENCES and keys != set(range(len(keys))):
             return entry._replace(type="dict", detail=())  # Each item keeps its index as a key.
         return entry

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep.common import torch_private
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
@@ -29,7 +30,7 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable, kept_by, parts_of
 from shardkeep.state.modules import ModuleState, joined_entries
-from shardkeep.state.optimizers import by_name, discovery, omissions, schedulers
+from shardkeep.state.optimizers import by_name, discovery, kinds, omissions, schedulers
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.pending_tensors import Path, PendingTensors
 from shardkeep.state.problems import Refusal
@@ -342,17 +343,22 @@ class _Capturer:
         return stateful
 
     def _link(self, stateful: ObjectNode, found: tuple[OptimizerNode, list[Any]] | None) -> None:
-        """Store, with a scheduler, the path of the optimizer whose groups its lists follow."""
+        """Store a scheduler's kind, and the path of the optimizer whose groups its lists follow."""
         assert isinstance(stateful.inner, ContainerNode)
+        first, keys = parts_of(stateful.value)[0], []
         if found:
             optim, path = found
             stateful.schedules = tuple(stage.optimizer for stage in optim.stages)
-            stateful.inner.detail = tuple(encoding.to_key(key, self._classes) for key in path)
+            keys = [encoding.to_key(key, self._classes) for key in path]
         elif isinstance(stateful.value, Stages):
             raise Refusal(
                 "a Stages of schedulers without their optimizers",
                 "Put a Stages of those in the state too, in the same order.",
             )
+        # Another object with an `optimizer`, such as a trainer, may change its class freely.
+        is_scheduler = isinstance(first, LRScheduler) or hasattr(first, "last_epoch")
+        kind = kinds.kind_of(first) if is_scheduler else None
+        stateful.inner.detail = schedulers.Link(tuple(keys), kind).detail()
 
     def _optimizer(self, value: Any, stages: list[StageOptimizer]) -> OptimizerNode:
         optim = OptimizerNode(value, stages)

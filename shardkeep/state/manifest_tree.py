@@ -45,6 +45,12 @@ from shardkeep.state.values.decoding import Decoder
 Copy = tuple[int, int]
 """The entry that stores a leaf's bytes, and the rank whose copy of those bytes is meant."""
 
+_DIFFERED = (
+    "To say what such a value becomes, wrap it in `shardkeep.PerRank(x, reshard=function)`; "
+    "strict=False takes the lowest rank's."
+)
+_MISPLACED = "Build the groups as they were, or name the scheduler in `skip=`."
+
 
 class ManifestTree:
     """Navigates a source's entries, and builds Python objects from them.
@@ -326,9 +332,32 @@ class ManifestTree:
                 f"{some(map(self.path, self.borrowed))}; the lowest rank's copy is used."
             )
         if self.misplaced:
-            found.append(
-                "The optimizer's groups are not in the number and order that were saved, and "
-                f"{some(self.misplaced)} may list values by position. Check the learning rates, "
-                "or build the groups as they were."
-            )
+            found.append(f"{self._misplaced()} Check the learning rates.")
         return found
+
+    def refusals(self) -> list[tuple[str, str]]:
+        """Those of the warnings that a strict restore raises, each with its remedy.
+
+        A module's buffers are not among them: DDP too gives every rank the lowest one's.
+        """
+        found = []
+        if differing := [index for index in self.borrowed if not self._is_of_module(index)]:
+            paths = some(map(self.path, differing))
+            found.append(
+                (f"The {self.world_size} ranks that saved differed in {paths}.", _DIFFERED)
+            )
+        if self.misplaced:
+            found.append((self._misplaced(), _MISPLACED))
+        return found
+
+    def _misplaced(self) -> str:
+        return (
+            "The optimizer's groups are not in the number and order that were saved, and "
+            f"{some(self.misplaced)} may list values by position."
+        )
+
+    def _is_of_module(self, index: int) -> bool:
+        while (index := self.entries[index].parent) >= 0:
+            if self.entries[index].type == "OrderedDict" and self.entries[index].detail:
+                return True
+        return False

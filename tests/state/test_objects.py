@@ -67,7 +67,7 @@ def test_an_object_that_returns_its_parts_themselves_moves_between_wrappers(tmp_
 def test_a_lossy_cast_into_a_model_inside_an_object_warns(tmp_path):
     shardkeep.save({"trainer": Trainer()}, tmp_path)
     with pytest.warns(CheckpointWarning, match=r"trainer/model/0.weight \(torch.float32 to"):
-        shardkeep.restore(tmp_path, {"trainer": Trainer(wrap=nn.Module.bfloat16)})
+        shardkeep.restore(tmp_path, {"trainer": Trainer(wrap=nn.Module.bfloat16)}, strict=False)
 
 
 def test_a_model_on_a_flat_buffer_inside_an_object_stays_on_that_buffer(tmp_path):
@@ -204,6 +204,6 @@ def test_none_where_the_state_has_an_object_is_a_mismatch_and_changes_nothing(tm
 
 def test_an_error_in_load_state_dict_names_the_entry(tmp_path):
     job = layouts.Single()
-    shardkeep.save({"scheduler": torch.optim.lr_scheduler.StepLR(job.optimizer, 1)}, tmp_path)
+    shardkeep.save({"scheduler": {"last_epoch": 3}}, tmp_path)
     with pytest.raises(CheckpointError, match=r"of scheduler raised KeyError.*\n.*undefined"):
         shardkeep.restore(tmp_path, {"scheduler": job.scheduler})

@@ -258,7 +258,7 @@ def test_the_state_of_another_kind_of_optimizer_is_a_mismatch(saved, live, tmp_p
     train(*first.values())
     before = copy.deepcopy(second["optimizer"].state_dict())
     shardkeep.save(first, tmp_path)
-    with pytest.warns(CheckpointWarning, match="optimizer has the settings"):
+    with pytest.warns(CheckpointWarning, match=f"optimizer is of the class {saved}"):
         assert shardkeep.restore(tmp_path, second, strict=False).mismatched == ("optimizer",)
     assert_same(second["optimizer"].state_dict(), before)
     assert_same(second["model"].state_dict(), first["model"].state_dict())

@@ -38,8 +38,10 @@ def test_each_rank_gets_its_own_back_and_another_world_size_gets_the_lowest(rank
 
     ranks.run(3, run)
     state = {**make(7), "ragged": None}
-    with warned() as messages:
+    with pytest.raises(StateMismatchError, match=r"differed in number, .*array\. .*PerRank"):
         shardkeep.restore(tmp_path, state)
+    with warned() as messages:
+        shardkeep.restore(tmp_path, state, strict=False)
     assert_same(plain(state), plain(make(0)))
     (message,) = messages
     assert "differed in number, nested/order" in message and "lowest rank" in message

@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import SWALR
 
 import shardkeep
-from shardkeep import CheckpointWarning, Stages, UnsupportedStateError
+from shardkeep import CheckpointWarning, Stages, StateMismatchError, UnsupportedStateError
 from tests.support.same import assert_same
 
 RATES = {"a": 0.1, "b": 0.4}
@@ -161,7 +161,7 @@ def test_a_new_group_keeps_its_own_items_in_the_scheduler(tmp_path):
     assert rates["b"] == wanted["b"] and rates["a"][1:] == wanted["a"][1:]
 
 
-def test_a_list_that_cannot_follow_its_groups_is_a_warning(tmp_path):
+def test_a_list_that_cannot_follow_its_groups_is_a_mismatch(tmp_path):
     class Hidden:
         def __init__(self, scheduler):
             self.state_dict = scheduler.state_dict
@@ -170,9 +170,9 @@ def test_a_list_that_cannot_follow_its_groups_is_a_warning(tmp_path):
     first, second = job("StepLR"), job("StepLR", "ba")
     first["scheduler"].floors = [0.0, 0.2]
     shardkeep.save(first, tmp_path)
-    with pytest.warns(CheckpointWarning, match="scheduler/floors may list values by position"):
+    with pytest.raises(StateMismatchError, match="scheduler/floors may list values by position"):
         shardkeep.restore(tmp_path, second)
-    with pytest.warns(CheckpointWarning, match="the scheduler of optimizer may list"):
+    with pytest.raises(StateMismatchError, match="scheduler may list"):
         shardkeep.restore(tmp_path, {**second, "scheduler": Hidden(second["scheduler"])})
 
 

@@ -204,7 +204,7 @@ def test_a_class_that_the_state_lacks_is_never_imported_and_its_value_is_plain_d
     shardkeep.save({"config": Config(0.5), "phase": Phase.WARM, "point": Point(1, 2)}, tmp_path)
     state = dict.fromkeys(["config", "phase", "point"])
     with pytest.warns(CheckpointWarning, match=r"config \(Config\), phase \(Phase\), point"):
-        shardkeep.restore(tmp_path, state)
+        shardkeep.restore(tmp_path, state, strict=False)
     assert_same(state, {"config": {"rate": 0.5, "tags": []}, "phase": "warm", "point": (1, 2)})
 
 
@@ -216,7 +216,7 @@ def test_classes_of_one_name_are_told_apart_by_their_fields_or_not_at_all(tmp_pa
     state = {"all": (model(0), data(0), one.A, two.A)}
     shardkeep.restore(tmp_path, state)
     assert_same(state, saved)
-    with pytest.warns(CheckpointWarning, match=r"plain data.*all \(Config\)"):
+    with pytest.raises(shardkeep.StateMismatchError, match=r"plain data.*all \(Config\)"):
         shardkeep.restore(tmp_path, {"all": (*state["all"], twin(0))})
 
 

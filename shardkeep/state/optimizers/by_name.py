@@ -24,6 +24,7 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers.discovery import numbers, options
+from shardkeep.state.optimizers.kinds import kind_of
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.optimizers.saved import LAYERS
 from shardkeep.state.pending_tensors import Modules
@@ -77,7 +78,7 @@ def branch(
                 settings["param_names"] = [without_wrappers(name) for name in given]
             # Ranks share a group's entry exactly when they have the same parameters in it.
             packed = pack(listed)
-            key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(packed)}"
+            key = f"{g}-{len(groups)}-{xxhash.xxh3_64_hexdigest(packed)}-{kind_of(stage.inner)}"
             children: dict[Key, LiveNode] = {
                 k: expand(["param_groups", g, k], v) for k, v in settings.items()
             }

@@ -48,6 +48,8 @@ class Group:
     """Whether its ranks each had more than one pipeline stage."""
     siblings: Sequence[tuple[str, Sequence[str]]] = ()
     """For modules with layers set to None: their path, and the names of all their children."""
+    kind: str | None = None
+    """The kind of its optimizer, if that was stored."""
     is_ordered: bool = True
     """False if `merged` has joined it from several stages, whose order is unknown."""
 
@@ -133,7 +135,7 @@ def _read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | 
         state, listed = rest.pop("state", None), rest.pop("param_groups")
         if is_ours:
             groups = [
-                _group(tree.read_now(child, decoder), str(key).split("-")[:2], tree, child)
+                _group(tree.read_now(child, decoder), str(key).split("-", 3), tree, child)
                 for key, child in tree.children(listed).items()
             ]
         else:
@@ -155,7 +157,8 @@ def _read(tree: ManifestTree, index: int, decoder: Decoder) -> SavedOptimizer | 
     return SavedOptimizer(groups, {} if state is None else tree.children(state), rest, is_ours)
 
 
-def _group(options: dict[str, Any], numbers: Any, tree: ManifestTree, index: int) -> Group:
+def _group(options: dict[str, Any], fields: Any, tree: ManifestTree, index: int) -> Group:
+    """`fields` has its position and number, and in our form then a hash and perhaps its kind."""
     listed = options.pop("params")
     if isinstance(listed, bytes):
         parameters = [Parameter(key, tuple(shape), dtype) for key, shape, dtype in unpack(listed)]
@@ -165,7 +168,7 @@ def _group(options: dict[str, Any], numbers: Any, tree: ManifestTree, index: int
         raise TypeError("a parameter's name is neither a str nor an int")
     if labels := options.pop("param_names", None):
         parameters = [p._replace(label=label) for p, label in zip(parameters, labels, strict=True)]
-    position, number = map(int, numbers)
+    position, number = map(int, fields[:2])
     has_stages, siblings = unpack(options.pop(LAYERS)) if LAYERS in options else (False, ())
     return Group(
         parameters,
@@ -175,6 +178,7 @@ def _group(options: dict[str, Any], numbers: Any, tree: ManifestTree, index: int
         holders=tree.entries[index].holders,
         is_of_several_stages=has_stages or number != position,
         siblings=siblings,
+        kind=fields[3] if len(fields) > 3 else None,
     )
 
 

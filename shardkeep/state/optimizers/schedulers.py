@@ -7,12 +7,13 @@ group by its parameters' names.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardkeep.common import signals
-from shardkeep.common.schema import CONTAINER, ranks_in
+from shardkeep.common.schema import CONTAINER, Entry, Key, ranks_in
 from shardkeep.state.handlers import call_state_dict
 from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.optimizers.kinds import NESTED
 from shardkeep.state.optimizers.saved import Group, same_options
 from shardkeep.state.problems import Refusal
 from shardkeep.state.values.decoding import Decoder
@@ -21,10 +22,27 @@ _BY_GROUP = {
     "base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"
 }  # fmt: skip
 _NOT_BY_GROUP = {"milestones", "_milestones", "_schedule_phases"}
-_NESTED = "_schedulers"
 
 Pick = tuple[dict[str, Any], int]
 """A scheduler's state, and a position in its lists."""
+
+
+class Link(NamedTuple):
+    """What the `detail` of a scheduler's entry says. Both are empty for any other entry."""
+
+    optimizer: tuple[Key, ...]
+    """The path of the optimizer whose groups its lists follow."""
+    kind: str | None
+
+    def detail(self) -> tuple[Any, ...]:
+        return (*self.optimizer, (self.kind,)) if self.kind else self.optimizer
+
+
+def link_of(entry: Entry) -> Link:
+    detail = entry.detail if (entry.kind, entry.type) == (CONTAINER, "dict") else ()
+    if detail and isinstance(detail[-1], tuple | list) and detail[-1]:
+        return Link(detail[:-1], str(detail[-1][0]))
+    return Link(detail, None)
 
 
 def _picked(picks: Sequence[Pick], like: dict[str, Any]) -> dict[str, Any]:
@@ -32,10 +50,10 @@ def _picked(picks: Sequence[Pick], like: dict[str, Any]) -> dict[str, Any]:
     state = dict(like)
     for key in _BY_GROUP & like.keys():
         state[key] = [source[key][at] for source, at in picks]
-    if _NESTED in like:
-        state[_NESTED] = [
-            _picked([(source[_NESTED][i], at) for source, at in picks], inner)
-            for i, inner in enumerate(like[_NESTED])
+    if NESTED in like:
+        state[NESTED] = [
+            _picked([(source[NESTED][i], at) for source, at in picks], inner)
+            for i, inner in enumerate(like[NESTED])
         ]
     return state
 
@@ -45,9 +63,9 @@ def _alike(states: Sequence[dict[str, Any]]) -> bool:
 
 
 def _unknown_lists(state: dict[str, Any], length: int) -> list[str]:
-    known = _BY_GROUP | _NOT_BY_GROUP | {_NESTED}
+    known = _BY_GROUP | _NOT_BY_GROUP | {NESTED}
     own = [k for k, v in state.items() if k not in known and type(v) is list and len(v) == length]
-    return own + [key for inner in state.get(_NESTED, ()) for key in _unknown_lists(inner, length)]
+    return own + [key for inner in state.get(NESTED, ()) for key in _unknown_lists(inner, length)]
 
 
 def joined(stages: Sequence[Any]) -> dict[str, Any]:
@@ -115,7 +133,7 @@ def regrouped(
         tree.misplaced[tree.path(index)] = None
         return None
     for name, child in tree.children(index).items():
-        if name not in (*_BY_GROUP, _NESTED) and tree.entries[child].kind != CONTAINER:
+        if name not in (*_BY_GROUP, NESTED) and tree.entries[child].kind != CONTAINER:
             tree.copy_of(child)  # This records a warning if the ranks differed on the value.
     return state
 

@@ -49,6 +49,15 @@ class Match:
                 del container[key]
             else:
                 container[key] = self._rebuilder.value(index)
+        if refusals := self.refusals():
+            raise StateMismatchError(" Nothing was changed. ".join(refusals[0]))
+
+    def refusals(self) -> list[tuple[str, str]]:
+        """What would come back inexactly, each with its remedy. Only `strict` refuses it."""
+        if not self.report.is_strict:
+            return []
+        warnings = self._rebuilder.warnings
+        return [*self.tree.refusals(), *warnings.refusals(is_training=bool(self._optimizers))]
 
     @property
     def leaves_out_entries(self) -> bool:

@@ -8,6 +8,25 @@ from shardkeep.common.schema import Shape
 from shardkeep.errors import some
 from shardkeep.state.shards import fits_in
 
+_LOSSY = "Precision may be lost in casting {}.", "Use the saved dtype for an exact restore."
+_UNTIED = (
+    "{} were tied when saved, and are not here.",
+    "Tie them again, or they will drift apart.",
+)
+_UNSAVED_BUFFERS = (
+    "These non-persistent buffers differ from the saving job's, and no checkpoint holds them: {}.",
+    "Compute them again, as is needed after `to_empty`, or make them persistent.",
+)
+_GATHERED = (
+    "{} was sharded, and is restored whole because the state has no sharded tensor there.",
+    "Create one before restoring.",
+)
+_LACKING = (
+    "These come back only as plain data, because no class is imported by name: {}.",
+    "Put an instance of the class in the state before restoring, or the class in "
+    "`torch.serialization.add_safe_globals`.",
+)
+
 
 @dataclass(frozen=True)
 class Mismatches:
@@ -79,32 +98,26 @@ class RestoreWarnings:
     """Non-persistent buffers that differ from the saving job's. They are known after the load."""
 
     def warnings(self) -> list[str]:
-        lacking = [f"{path} ({kinds})" for path, kinds in self.lacking.items()]
         sentences = [
-            (
-                self.lossy,
-                "Precision may be lost in casting {}. Use the saved dtype for an exact restore.",
-            ),
-            (
-                self.untied,
-                "{} were tied when saved, and are not here. Each has the saved value; tie them "
-                "again, or they will drift apart.",
-            ),
-            (
-                self.unsaved_buffers,
-                "These non-persistent buffers differ from the saving job's, and no checkpoint "
-                "holds them: {}. Compute them again, as is needed after `to_empty`, or make them "
-                "persistent.",
-            ),
-            (
-                self.gathered,
-                "{} was sharded, and is restored whole because the state has no sharded tensor "
-                "there. Create one before restoring.",
-            ),
-            (
-                lacking,
-                "Restored as plain data, because no class is imported by name: {}. Put an instance "
-                "of the class in the state before restoring.",
-            ),
+            (self.lossy, *_LOSSY),
+            (self.untied, *_UNTIED),
+            (self.unsaved_buffers, *_UNSAVED_BUFFERS),
+            (self.gathered, *_GATHERED),
+            (self._lacking(), *_LACKING),
         ]
-        return [sentence.format(some(names)) for names, sentence in sentences if names]
+        return [
+            f"{what.format(some(names))} {remedy}" for names, what, remedy in sentences if names
+        ]
+
+    def refusals(self, *, is_training: bool) -> list[tuple[str, str]]:
+        """Those of the warnings that a strict restore raises, each with its remedy.
+
+        A state with no optimizer continues no training, so it may cast and untie its weights.
+        """
+        sentences = [(self._lacking(), *_LACKING)]
+        if is_training:
+            sentences += [(self.lossy, *_LOSSY), (self.untied, *_UNTIED)]
+        return [(what.format(some(names)), remedy) for names, what, remedy in sentences if names]
+
+    def _lacking(self) -> list[str]:
+        return [f"{path} ({kinds})" for path, kinds in self.lacking.items()]

@@ -16,7 +16,6 @@ from torch.nn.parameter import is_lazy
 from shardkeep.common import tensor_bytes, torch_private
 from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Entry, Key, Shape
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
-from shardkeep.errors import some
 from shardkeep.state import shards
 from shardkeep.state.live import (
     ContainerNode,
@@ -25,7 +24,7 @@ from shardkeep.state.live import (
     StageOptimizer,
     TensorNode,
 )
-from shardkeep.state.optimizers import discovery
+from shardkeep.state.optimizers import discovery, kinds
 from shardkeep.state.optimizers.by_name import SCALAR_STATE
 from shardkeep.state.optimizers.casts import CastUndoer
 from shardkeep.state.optimizers.saved import (
@@ -40,26 +39,10 @@ from shardkeep.state.restore import keys
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.subclasses.flatten import is_subclass
 
-_SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
 """In the optimizers of `torch.optim`, these have the shape of their parameter."""
-_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+Matches = dict[NamedParameter, keys.Listed]
 _START_AFRESH = "Name that state in `skip=`, so that it starts afresh."
-
-
-def settings_of_another_kind(optim: OptimizerNode, saved: SavedOptimizer) -> tuple[str, str] | None:
-    """How the settings differ, if each side has some that the other lacks.
-
-    Settings on one side alone mean nothing, because a release of torch may add or drop one.
-    """
-    stage = optim.stages[0]
-    here = set(getattr(stage.inner, "defaults", ())) - _SWITCHES
-    there = {key for group in saved.groups for key in group.options}
-    only_here = here - there
-    only_there = there - set(discovery.options(stage, 0)) - _SWITCHES - _SET_BY_SCHEDULERS
-    if not (only_here and only_there):
-        return None
-    return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
 
 
 def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -105,13 +88,14 @@ class OptimizerMatch:
         """The parameters that keep their live state because of `skip=`."""
         self._grown: dict[NamedParameter, Shape] = {}
         """The saved shape of each parameter whose state is padded with zeros."""
-        self._matches = self._match(optim)
+        self._matches = self._pair(optim)
+        self.is_refused = self.path in self._mismatches.mismatched
+        """Whether the optimizer as a whole does not fit."""
+        if not self.is_refused:
+            self._check(optim)
         self.saved_groups: list[Group | None] = []
         """For each live group, the saved one whose settings it gets."""
         self.is_scheduled = any("initial_lr" in g for g in optim.stages[0].optimizer.param_groups)
-        self._mismatches.passed_over.update(
-            at for key, at in saved.state.items() if not rebuilder.skip.covers(str(key))
-        )
         self.cast_undoers = [
             CastUndoer(it) for stage in optim.stages for it in discovery.optimizers_in(stage.inner)
         ]
@@ -135,8 +119,8 @@ class OptimizerMatch:
                     f"{path} has shape {shape}, but its parameter has {tuple(parameter.shape)}."
                 )
 
-    def _match(self, optim: OptimizerNode) -> dict[NamedParameter, keys.Listed]:
-        """Pair live and saved parameters by name, and report those that do not fit.
+    def _pair(self, optim: OptimizerNode) -> Matches:
+        """Pair live and saved parameters by name.
 
         Where one side has no names they are paired by position, if the groups have the same sizes.
         """
@@ -150,11 +134,26 @@ class OptimizerMatch:
         groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
         matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
         used = {parameter.key for _, parameter in matches.values()}
-        for position, (stage, _, tensor, named) in enumerate(discovery.positions(optim)):
+        for position, named in enumerate(live):
             if named not in matches and alike:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not named.names):
                     matches[named] = flat[position]
+        in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
+        if difference := self._other_kind(optim, matches):
+            self._mismatches.add(self.path, *difference, kinds.REMEDY)
+        elif isinstance(optim.stages[0].inner, torch.optim.LBFGS) and not in_order:
+            what = ("has one history over its parameters in their order", "another order")
+            self._mismatches.mismatched[self.path] = what
+        return matches
+
+    def _check(self, optim: OptimizerNode) -> None:
+        """Report the parameters whose state is missing or does not fit, and unexpected state."""
+        matches, skip = self._matches, self._rebuilder.skip
+        self._mismatches.passed_over.update(
+            at for key, at in self.saved.state.items() if not skip.covers(str(key))
+        )
+        for position, (stage, _, tensor, named) in enumerate(discovery.positions(optim)):
             paths = [f"{self._prefix}state/{name}" for name in named.names or [str(position)]]
             parameter = matches[named][1] if named in matches else None
             shape = None
@@ -175,12 +174,22 @@ class OptimizerMatch:
             elif shape != named.shape:
                 self._mismatches.add_shapes(paths[0], shape, named.shape)
                 self._take(matches.pop(named)[1])
-        in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
-        if isinstance(optim.stages[0].inner, torch.optim.LBFGS) and not in_order:
-            what = ("has one history over its parameters in their order", "another order")
-            self._mismatches.mismatched[self.path] = what
-            return {}
-        return matches
+
+    def _other_kind(self, optim: OptimizerNode, matches: Matches) -> kinds.Difference | None:
+        """Compare each live group with the saved one that it would continue, or else the first."""
+        for stage in optim.stages if self.saved.groups else ():
+            for g, pairs in enumerate(stage.groups):
+                found = (matches[named] for _, named in pairs if named in matches)
+                group, parameter = next(found, (self.saved.groups[0], None))
+                if group.kind is not None:
+                    difference = kinds.of_names(group.kind, stage.inner)
+                else:
+                    index = self.saved.state.get(parameter.key, -2) if parameter else -2
+                    state, settings = self._tree.children(index), discovery.options(stage, g)
+                    difference = kinds.of_optimizers(group.options, state, stage.inner, settings)
+                if difference:
+                    return difference
+        return None
 
     def _is_skipped(
         self, named: NamedParameter, parameter: Parameter | None, paths: list[str], *, fits: bool

@@ -15,7 +15,6 @@ import copy
 import functools
 from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common.schema import (
@@ -41,7 +40,7 @@ from shardkeep.state.live import (
     is_plain,
     is_state_dict,
 )
-from shardkeep.state.markers import RNG, PerRank, Stages
+from shardkeep.state.markers import PerRank
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import keys, parameter_identity, paths, shard_guard, text_keys
 from shardkeep.state.restore.changes import Changes
@@ -50,7 +49,6 @@ from shardkeep.state.restore.modules import ModulePlanner
 from shardkeep.state.restore.named_optimizers import converted
 from shardkeep.state.restore.optimizers import (
     OptimizerMatch,
-    settings_of_another_kind,
     state_tensors,
 )
 from shardkeep.state.restore.per_rank import Resharder
@@ -247,8 +245,6 @@ class Matcher:
             is_optimizer = isinstance(live.inner, OptimizerNode)
             what = "an optimizer" if is_optimizer else "an object with a state dict"
             return self._rebuilder.mismatch(live, index, f"is {what}")
-        if not isinstance(live.value, RNG | torch.optim.Optimizer | Stages):
-            self._schedulers.may_be_hidden = True
         fresh_parameters, first_exposed = self._tensors.fresh_parameters, len(self._tensors.exposed)
         state = self._rebuild(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
         if len(self._mismatches.mismatched) > before and state is live.inner.value:
@@ -363,10 +359,12 @@ class Matcher:
             if (named := converted(live, index, self._rebuilder, visit)) is not None:
                 return self._rebuilder.with_skipped(named, live, index)
             if entry.type != containers.OPTIMIZER:
-                return self._rebuild_container(live, index, scope)
+                return self._schedulers.checked(
+                    self._rebuild_container(live, index, scope), live, index
+                )
         new = self._rebuilder.value(index, live.classes if isinstance(live, ValueNode) else None)
         new = text_keys.like(new, live.value) if self._tree.has_text_keys(index) else new
-        return self._rebuilder.with_skipped(new, live, index)
+        return self._schedulers.checked(self._rebuilder.with_skipped(new, live, index), live, index)
 
     def _rebuild_container(self, live: ContainerNode, index: int, scope: Scope) -> Any:
         """A new container with the saved keys. Live keys of mere data may be absent from it."""
@@ -414,10 +412,9 @@ class Matcher:
             stored = saved.read(self._tree, index, self._rebuilder.decoder)
         if stored is None:
             return self._rebuilder.mismatch(live, index, "is an optimizer")
-        if foreign := settings_of_another_kind(live, stored):
-            self._mismatches.mismatched[self._tree.path(index)] = foreign
-            return live.value
         match = OptimizerMatch(self._rebuilder, live, index, stored, reuses_state=reuses_state)
+        if match.is_refused:
+            return live.value
         self._optimizers[tuple(id(stage.optimizer) for stage in live.stages)] = match
         if not reuses_state:  # The user's code gets the state, and only its shards are reused.
             for tensor in state_tensors(live):
