@@ -18,7 +18,7 @@ from shardkeep.errors import UsageError, some
 from shardkeep.formats import trees
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import named_forms
-from shardkeep.state.values import containers
+from shardkeep.state.values import containers, encoding
 
 Only = str | int | Iterable[str | int] | None
 
@@ -48,13 +48,21 @@ class Selection:
         self.single = str(only).removesuffix("/") if is_single else None
         """The path, if it was given alone and not in a list."""
 
-    def resolve(self, tree: ManifestTree, can_enter: Callable[[int], bool]) -> Selected:
-        """Follow the paths through the manifest, as far as `can_enter` allows for each entry."""
+    def resolve(
+        self, tree: ManifestTree, can_enter: Callable[[int], bool], *, is_export: bool = True
+    ) -> Selected:
+        """Follow the paths through the manifest, as far as `can_enter` allows for each entry.
+
+        Paths that name stored keys, as messages do, also lead into an optimizer or a `PerRank`.
+        """
         selected = Selected({}, {})
         pending: list[tuple[int, list[str], trees.Path]] = [(0, self.paths, ())]
         while pending:
             index, paths, above = pending.pop()
-            if not (paths and can_enter(index)):
+            if not (
+                paths
+                and (can_enter(index) or leads_inside(tree, index, paths, is_export=is_export))
+            ):
                 selected.entries[index] = paths
                 continue
             children = tree.children(index)
@@ -90,6 +98,23 @@ def is_atomic(tree: ManifestTree, index: int) -> bool:
         or tree.is_subclass(index)
         or len(tree.variants(index)) > 1
     )
+
+
+def leads_inside(tree: ManifestTree, index: int, paths: list[str], *, is_export: bool) -> bool:
+    """Whether these paths below an optimizer or a `PerRank` name its keys as they are stored.
+
+    In an export a number is that of a parameter or of a rank instead.
+    """
+    entry, children = tree.entries[index], tree.children(index)
+    if not children or tree.is_subclass(index) or len(tree.variants(index)) > 1:
+        return False
+    if is_optimizer(children):
+        can_enter = entry.type == containers.OPTIMIZER or not is_export
+        can_enter &= all(path.startswith("state/") and path != "state/" for path in paths)
+        paths = [path.removeprefix("state/") for path in paths]
+    else:
+        can_enter = bool(entry.flags & PER_RANK)
+    return can_enter and not (is_export and any(it.partition("/")[0].isdigit() for it in paths))
 
 
 def is_optimizer(children: dict[Key, int]) -> bool:
@@ -139,6 +164,10 @@ class _KeyIndex:
     def __init__(self, keys: Sequence[Any], to_text: Callable[[Any], str]) -> None:
         self._keys = keys
         self._by_text = {to_text(key): key for key in reversed(keys)}
+        # A restore's messages give a key that is neither a str nor an int by its encoding.
+        for key in keys if to_text is str else ():
+            if type(key) not in (str, int):
+                self._by_text.setdefault(join_path([encoding.to_key(key, {})]), key)
 
     def leading(self, path: str) -> tuple[Any, str] | None:
         """The longest key that begins the path, and the rest of it. Keys may contain slashes."""

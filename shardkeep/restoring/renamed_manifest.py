@@ -7,7 +7,7 @@ containers around the units are built anew, each with the type of the one that i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from shardkeep.common.schema import CONTAINER, TEXT_KEYS, Entry, Key, Manifest, join_path
@@ -32,18 +32,21 @@ class Unit(NamedTuple):
     """Its own index in the manifest."""
 
 
-def units_of(tree: ManifestTree) -> list[Unit]:
-    return list(_units_below(tree, (), (0,)))
+def units_of(tree: ManifestTree, opened: Container[int] = ()) -> list[Unit]:
+    """`opened` has entries that are to be taken apart, though they would be units."""
+    return list(_units_below(tree, (), (0,), opened))
 
 
-def _units_below(tree: ManifestTree, keys: Keys, ancestors: tuple[int, ...]) -> Iterator[Unit]:
+def _units_below(
+    tree: ManifestTree, keys: Keys, ancestors: tuple[int, ...], opened: Container[int]
+) -> Iterator[Unit]:
     for key, index in tree.children(ancestors[-1]).items():
         if key == containers.METADATA:
             continue
-        if is_atomic(tree, index):
+        if index not in opened and is_atomic(tree, index):
             yield Unit(join_path((*keys, key)), (*keys, key), ancestors, index)
         else:
-            yield from _units_below(tree, (*keys, key), (*ancestors, index))
+            yield from _units_below(tree, (*keys, key), (*ancestors, index), opened)
 
 
 class RenamedManifest(NamedTuple):
@@ -54,8 +57,13 @@ class RenamedManifest(NamedTuple):
     """By its old keys, the new keys of each unit that was kept."""
 
 
-def rename_manifest(tree: ManifestTree, moves: list[tuple[Unit, str | None]]) -> RenamedManifest:
-    """`moves` has every unit of the tree, each with its new path or with None to drop it."""
+def rename_manifest(
+    tree: ManifestTree, moves: list[tuple[Unit, str | None]], dropped: Container[int] = ()
+) -> RenamedManifest:
+    """`moves` has every unit of the tree, each with its new path or with None to drop it.
+
+    `dropped` has entries inside units that are left out.
+    """
     old_containers = {unit.keys[:n]: at for unit, _ in moves for n, at in enumerate(unit.ancestors)}
     old_keys = {*old_containers, *(unit.keys for unit, _ in moves)}
     taken_by: dict[str, str] = {}
@@ -71,7 +79,7 @@ def rename_manifest(tree: ManifestTree, moves: list[tuple[Unit, str | None]]) ->
             kept.append((unit, _with_int_keys(_split_path(path, unit.keys), old_keys)))
     builder = _Builder(tree, old_containers)
     builder.add_units(_sorted_by_position(kept, tree, old_containers))
-    builder.finish()
+    builder.finish(dropped)
     manifest = Manifest(tree.world_size, builder.entries, tree.source.manifest.layouts)
     return RenamedManifest(manifest, builder.origins, builder.new_keys)
 
@@ -224,7 +232,7 @@ class _Builder:
         if old_module in self._old_versions[old_parent]:
             self._versions[new_parent][new_module] = self._old_versions[old_parent][old_module]
 
-    def finish(self) -> None:
+    def finish(self, dropped: Container[int]) -> None:
         """Add what lies inside the units, and update the references between entries."""
         for index, template in self._templates.items():
             versions = None if template is None else self._tree.child(template, containers.METADATA)
@@ -232,7 +240,11 @@ class _Builder:
                 self._add(self._old[versions]._replace(parent=index), versions)
         new_index = {origin: at for at, origin in enumerate(self.origins) if origin is not None}
         for old_index, entry in enumerate(self._old):  # Parents come before their children.
-            if old_index not in new_index and entry.parent in new_index:
+            if (
+                old_index not in new_index
+                and old_index not in dropped
+                and entry.parent in new_index
+            ):
                 moved = entry._replace(parent=new_index[entry.parent])
                 new_index[old_index] = self._add(moved, old_index)
         self._update_ties(new_index)
@@ -262,6 +274,8 @@ class _Builder:
             optimizer, kind = schedulers.link_of(entry)
             link = schedulers.Link(self.new_keys.get(optimizer, ()), kind)
             return entry._replace(detail=link.detail())
+        if entry.type == containers.OPTIMIZER:  # It was taken apart, and so is one no more.
+            return entry._replace(type="dict", detail=())
         if entry.type in containers.SEQUENCES and keys != set(range(len(keys))):
             return entry._replace(type="dict", detail=())  # Each item keeps its index as a key.
         return entry

@@ -6,13 +6,14 @@ import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from shardkeep.common import signals
 from shardkeep.common.schema import TENSOR
 from shardkeep.errors import UsageError, some
-from shardkeep.formats.selection import is_optimizer
-from shardkeep.restoring.renamed_manifest import Unit
+from shardkeep.formats.selection import is_optimizer, leads_inside
+from shardkeep.restoring.renamed_manifest import Unit, units_of
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.optimizers import saved
@@ -20,8 +21,67 @@ from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import Decoder
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
-Rule = Callable[[Sequence[str]], list[str | None]]
-"""Maps the paths of all units to their new paths. None drops a unit."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A validated `rename=`."""
+
+    new_paths: Callable[[Sequence[str]], list[str | None]]
+    """Maps the paths of all units to their new paths. None drops a unit."""
+    prefixes: Sequence[str] = ()
+    """The old paths that a dict may mean. These may lead inside a unit."""
+
+
+class Moves(NamedTuple):
+    """What a `rename=` or an `only=` does to a manifest."""
+
+    units: list[tuple[Unit, str | None]]
+    dropped_state: set[int]
+    """The entries in optimizers' `state` that are dropped."""
+    state_names: dict[str, str]
+    """The new names of the parameters whose state a rule names."""
+
+
+def moves_of(tree: ManifestTree, rule: Rule) -> Moves:
+    """Apply the rule. A dict's paths may lead into a `PerRank`, and to a parameter's state."""
+    opened: set[int] = set()
+    while True:
+        units = units_of(tree, opened)
+        entered = [unit for unit in units if _is_entered(tree, unit, rule.prefixes)]
+        optimizers = [unit for unit in entered if is_optimizer(tree.children(unit.entry))]
+        if len(optimizers) == len(entered):
+            break
+        opened.update(unit.entry for unit in entered if unit not in optimizers)
+    states = [
+        (unit, key, index)
+        for unit in optimizers
+        for key, index in tree.children(tree.child(unit.entry, "state") or -2).items()
+    ]
+    paths = [unit.path for unit in units]
+    new_paths = rule.new_paths([*paths, *(f"{unit.path}/state/{key!s}" for unit, key, _ in states)])
+    moves = Moves(list(zip(units, new_paths, strict=False)), set(), {})
+    new_path_of = dict(zip(paths, new_paths, strict=False))
+    for (unit, key, index), path in zip(states, new_paths[len(units) :], strict=True):
+        prefix = f"{new_path_of[unit.path]}/state/"
+        if path is None:
+            moves.dropped_state.update(tree.variants(index))
+        elif path != f"{prefix}{key!s}":
+            if not (isinstance(key, str) and path.startswith(prefix)):
+                raise UsageError(
+                    f"`rename` cannot make {path} of {unit.path}/state/{key!s}. State may only be "
+                    "dropped, or go by name to another parameter of its optimizer."
+                )
+            moves.state_names[key] = path.removeprefix(prefix)
+    return moves
+
+
+def _is_entered(tree: ManifestTree, unit: Unit, prefixes: Sequence[str]) -> bool:
+    if not tree.children(unit.entry):
+        return False
+    start = f"{unit.path}/"
+    inner = [it.removeprefix(start) for it in prefixes if it.startswith(start) and it != start]
+    return bool(inner) and leads_inside(tree, unit.entry, inner, is_export=False)
 
 
 def rule_for(rename: Rename, within: str | None = None) -> Rule | None:
@@ -30,9 +90,10 @@ def rule_for(rename: Rename, within: str | None = None) -> Rule | None:
         return None
     if isinstance(rename, Mapping):
         prefixes = {old: _checked(old, new) for old, new in rename.items()}
-        return functools.partial(_replace_prefixes, prefixes, within) if prefixes else None
+        olds = [base + old for old in prefixes for base in _bases(within)]
+        return Rule(functools.partial(_replace_prefixes, prefixes, within), olds) if olds else None
     if callable(rename):
-        return functools.partial(_call_on_each, rename)
+        return Rule(functools.partial(_call_on_each, rename))
     raise UsageError(f"`rename` must be a dict or a function, not {rename!r}.")
 
 
@@ -47,12 +108,16 @@ def _call_on_each(rename: Callable[[str], str | None], paths: Sequence[str]) -> 
         return [_checked(path, rename(path)) for path in paths]
 
 
+def _bases(within: str | None) -> tuple[str, ...]:
+    return ("", f"{within}/", f"{within}.") if within else ("",)
+
+
 def _replace_prefixes(
     given: dict[str, str | None], within: str | None, paths: Sequence[str]
 ) -> list[str | None]:
     """Replace the longest matching prefix of each path."""
     ordered = sorted(paths)
-    bases = ("", f"{within}/", f"{within}.") if within else ("",)
+    bases = _bases(within)
     prefixes: dict[str, str | None] = {}
     for old, new in given.items():
         base = next((base for base in bases if _begins_any(base + old, ordered)), None)
@@ -88,11 +153,11 @@ class ParameterRenames:
     use a short name, such as `head.weight`, which several models may have in common.
     """
 
-    def __init__(
-        self, tree: ManifestTree, moves: list[tuple[Unit, str | None]], *, drops_state: bool
-    ) -> None:
+    def __init__(self, tree: ManifestTree, change: Moves, *, drops_state: bool) -> None:
         """With `drops_state`, a parameter that is dropped leaves its optimizer too."""
+        moves = change.units
         self._tree = tree
+        self._state_names = change.state_names
         self._drops_state = drops_state
         self._new_paths = {unit.path: path for unit, path in moves}
         self._kept = [(unit, path) for unit, path in moves if path is not None]
@@ -113,6 +178,8 @@ class ParameterRenames:
 
     def new_name(self, name: str, *, is_path: bool) -> str | None:
         """See `Source.parameter_name`. Of several models with a name, state follows the renamed."""
+        if name in self._state_names:
+            return self._state_names[name]
         if is_path:
             candidates = {self._new_paths.get(name, name)}
         else:

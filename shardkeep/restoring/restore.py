@@ -257,7 +257,9 @@ class _Restore:
 
     def _match(self, live: Captured, source: Source) -> Match:
         options = self._options
-        wanted = sources.for_restore(source, only=options.only, rename=options.rename)
+        wanted = sources.for_restore(
+            source, only=options.only, rename=options.rename, strict=options.strict
+        )
         rank, size = self._channel.rank, self._channel.size
         skip, grow = checked("skip", options.skip), checked("grow", options.grow)
         return match(

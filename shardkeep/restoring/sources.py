@@ -28,14 +28,14 @@ from shardkeep.common.schema import (
     join_path,
     path_of,
 )
-from shardkeep.errors import UsageError, some, warn
+from shardkeep.errors import StateMismatchError, UsageError, some, warn
 from shardkeep.formats import handles
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.opening import open_foreign
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection, is_atomic
-from shardkeep.restoring.renamed_manifest import Unit, rename_manifest, units_of
-from shardkeep.restoring.renaming import ParameterRenames, Rename, Rule, rule_for
+from shardkeep.restoring.renamed_manifest import rename_manifest, units_of
+from shardkeep.restoring.renaming import Moves, ParameterRenames, Rename, Rule, moves_of, rule_for
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import damage
 from shardkeep.shard_io.read.ranges import RangeReader
@@ -148,16 +148,12 @@ class RenamedSource(Source):
     def __init__(self, inner: Source, change: Rule | Selection) -> None:
         """`change` is a restore's `only=`, or the rule of a `rename=`."""
         tree = ManifestTree(inner, None)
-        units = units_of(tree)
-        if isinstance(change, Selection):
-            new_paths = _selected_paths(tree, units, change)
-        else:
-            new_paths = change([unit.path for unit in units])
-        moves = list(zip(units, new_paths, strict=True))
+        moves = _selected(tree, change) if isinstance(change, Selection) else moves_of(tree, change)
         self.inner = inner
         self.format = inner.format
         self.checkpoint = inner.checkpoint
-        self.manifest, self.origins, self._new_keys = rename_manifest(tree, moves)
+        renamed = rename_manifest(tree, moves.units, moves.dropped_state)
+        self.manifest, self.origins, self._new_keys = renamed
         # An optimizer that is selected without its model must keep the state of all parameters.
         drops_state = not isinstance(change, Selection)
         self._parameters = ParameterRenames(tree, moves, drops_state=drops_state)
@@ -193,19 +189,20 @@ class RenamedSource(Source):
     def close(self) -> None:
         self.inner.close()
 
-    def warn_of_optimizer_order(self, selection: Selection, *, for_export: bool) -> None:
-        """Warn of the selected optimizers whose state does not follow the renamed parameters."""
+    def misordered_state(self, selection: Selection, *, for_export: bool) -> str:
+        """Describe the selected optimizers whose state does not follow the renamed parameters."""
         units = self._parameters.optimizers_out_of_order(for_export=for_export)
         keys = [self._new_keys.get(unit.keys, ()) for unit in units]
         if keys and selection.paths:
             top_level = selection.resolve(ManifestTree(self, None), lambda index: index == 0)
             keys = [it for it in keys if not it or it[0] in top_level.containers[0]]
-        if keys:
-            warn(
-                "`rename` makes parameters trade places, but the state in "
-                f"{some(map(join_path, keys))} goes by position and keeps its order. Give the "
-                "optimizer its parameters in the saved order, or drop it with None."
-            )
+        if not keys:
+            return ""
+        return (
+            "`rename` makes parameters trade places, but the state in "
+            f"{some(map(join_path, keys))} goes by position and keeps its order. Give the "
+            "optimizer its parameters in the saved order, or drop it with None."
+        )
 
 
 def foreign(location: StoragePath) -> ForeignSource:
@@ -222,18 +219,22 @@ def for_export(source: Source, *, selection: Selection, rule: Rule | None) -> So
         return source
     _require_dict(source)
     source = RenamedSource(source, rule)
-    source.warn_of_optimizer_order(selection, for_export=True)
+    if problem := source.misordered_state(selection, for_export=True):
+        warn(problem)
     return source
 
 
-def for_restore(source: Source, *, only: Only, rename: Rename) -> Source:
+def for_restore(source: Source, *, only: Only, rename: Rename, strict: bool) -> Source:
     """The source as a restore sees it: first renamed, then reduced to what `only=` names."""
     selection = Selection(only)
     rule = rule_for(rename, selection.single)
     _require_dict(source)
     if rule is not None:
         source = RenamedSource(source, rule)
-        source.warn_of_optimizer_order(selection, for_export=False)
+        if problem := source.misordered_state(selection, for_export=False):
+            if strict:
+                raise StateMismatchError(f"{problem} If it has that order, pass strict=False.")
+            warn(problem)
     return RenamedSource(source, selection) if selection.paths else source
 
 
@@ -249,11 +250,11 @@ def _require_dict(source: Source) -> None:
         )
 
 
-def _selected_paths(
-    tree: ManifestTree, units: list[Unit], selection: Selection
-) -> list[str | None]:
+def _selected(tree: ManifestTree, selection: Selection) -> Moves:
     """Each unit's path under `only=`: None if not selected, and relative to a single path."""
-    selected = selection.resolve(tree, lambda index: index == 0 or not is_atomic(tree, index))
+    selected = selection.resolve(
+        tree, lambda index: index == 0 or not is_atomic(tree, index), is_export=False
+    )
     for index, inner_paths in selected.entries.items():
         if inner_paths:
             raise UsageError(
@@ -261,7 +262,8 @@ def _selected_paths(
             )
     prefix_length = 0 if selection.single is None else len(selection.single) + 1
     indexes = selected.entries.keys()
-    return [
-        None if indexes.isdisjoint((*unit.ancestors, unit.entry)) else unit.path[prefix_length:]
-        for unit in units
+    units = [
+        (it, None if indexes.isdisjoint((*it.ancestors, it.entry)) else it.path[prefix_length:])
+        for it in units_of(tree, selected.containers)
     ]
+    return Moves(units, set(), {})

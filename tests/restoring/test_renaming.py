@@ -155,7 +155,7 @@ def test_state_that_goes_by_position_warns_if_parameters_trade_places(labels, tm
     group.update({"param_names": labels} if labels else {})
     torch.save(dicts, tmp_path / "a.pt")
     with pytest.warns(CheckpointWarning, match="the state in optimizer goes by position"):
-        shardkeep.restore(tmp_path / "a.pt", run("ab"), rename=swapped)
+        shardkeep.restore(tmp_path / "a.pt", run("ab"), rename=swapped, strict=False)
     with pytest.warns(CheckpointWarning, match="the state in optimizer goes by position"):
         shardkeep.export(tmp_path / "ours", tmp_path / "b.pt", rename=swapped)
     with warned() as messages:
@@ -183,7 +183,7 @@ def test_what_is_refused_outside_only_does_not_stop_a_rename(tmp_path):
 
 def test_a_rule_or_a_path_for_each_of_many_keys_is_quick(tmp_path):
     paths = [f"model/{n}.weight" for n in range(50_000)]
-    assert rule_for({path: path + "s" for path in paths})(paths)[-1] == paths[-1] + "s"
+    assert rule_for({path: path + "s" for path in paths}).new_paths(paths)[-1] == paths[-1] + "s"
     weights = dict.fromkeys((path.removeprefix("model/") for path in paths), torch.ones(1))
     torch.save({"model": weights}, tmp_path / "a.pt")
     assert shardkeep.load(tmp_path / "a.pt", only=paths)["model"].keys() == weights.keys()
