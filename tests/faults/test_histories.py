@@ -50,8 +50,6 @@ class Histories(RuleBasedStateMachine):
             self.job.close()
         self.job = shardkeep.Checkpointer(self.root, **rules)
         self.oracle.restart(rules)
-        for save in self.oracle.standing:  # A job that ends before it saves has written nothing.
-            save.known_damaged = save in self.recorded_damage
 
     def pick(self, age):
         return self.oracle.standing[-1 - age % len(self.oracle.standing)]
@@ -66,11 +64,13 @@ class Histories(RuleBasedStateMachine):
             return
         assert faults.which(state) == (expected.number, expected.step)
         assert result.parent == (expected.parent and expected.parent.name)
-        assert bool(caught) == (step is None and expected is not self.oracle.standing[-1])
+        said, newest = " ".join(str(it.message) for it in caught), self.oracle.standing[-1]
+        assert ("Fell back" in said) == (step is None and expected is not newest)
+        assert ("is abandoned" in said) == (expected not in newest.line())
 
     @initialize(rules=RULES, saves=SAVES)
     def begin(self, rules, saves):
-        self.recorded_damage, self.saved = set(), []
+        self.saved = []
         self.open(rules)
         self.save(saves)
 
@@ -104,7 +104,6 @@ class Histories(RuleBasedStateMachine):
         if is_first and earlier and (lost := oracle.must_stand(earlier[0]) - oracle.may_stand()):
             assert warned and (lost <= found or not earlier[0])
         oracle.standing = [it for it in oracle.standing if it in found]
-        self.recorded_damage = {it for it in found if it.known_damaged}
         self.check_marks(new)
 
     def check_marks(self, newest):

@@ -60,7 +60,8 @@ class Oracle:
         if step is None:
             tries = [it for it in self.standing[-1].line() if it in self.standing]
         else:
-            tries = [it for it in self.standing if it.step == step][-1:]
+            saves = [it for it in self.standing if it.step == step]
+            tries = ([it for it in saves if it in self.standing[-1].line()] or saves)[-1:]
         for save in reversed(tries):
             save.known_damaged = save.harm is not None
             if not save.harm:
