@@ -96,9 +96,11 @@ class DivergenceCheck:
 
     def judge(self, masks: Sequence[bytes], manifest: bytes) -> Health:
         """`masks` has, from each rank, the `mask_of` the entries that have failed their check."""
-        if not self.is_on:
-            return Health()
-        tolerated, non_finite = self._tolerated, _paths_in(masks, manifest)
+        return self.compare(_paths_in(masks, manifest)) if self.is_on else Health()
+
+    def compare(self, non_finite: Sequence[str]) -> Health:
+        """`non_finite` has the paths of a save that have failed their check."""
+        tolerated = self._tolerated
         if tolerated is None and non_finite:
             log.warning(
                 "The run's first checkpoint has NaN or infinity in %s. That is taken to be "
