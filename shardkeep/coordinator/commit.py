@@ -184,6 +184,8 @@ class TwoPhaseCommit:
     def _start_retention(self, record: Commit, prunes: bool) -> None:
         coordinator = self._session.require_coordinator()
         coordinator.retention.note_commit(coordinator.lineage, self._attempt, record, prunes=prunes)
+        if coordinator.on_commit:
+            coordinator.on_commit(self._root, record)
 
     def _check_files_visible(self, record: Commit) -> None:
         for _ in _polls(self._folder):

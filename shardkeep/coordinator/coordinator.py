@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardkeep.common import launcher
@@ -62,6 +62,8 @@ class Coordinator:
         """What a save has found out about the root, for every rank to warn of."""
         self.has_read_back = self.claim.is_continued
         """Whether a commit of this job has been found in the way that a resume would find it."""
+        self.on_commit: Callable[[StoragePath, Commit], None] | None = None
+        """For an adapter: called with the root after each commit there, in the save's thread."""
         self._prepares_in_pause = prepares_in_pause
         self._is_root_checked = False
         self._lock = threading.Lock()
