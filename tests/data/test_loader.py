@@ -203,6 +203,19 @@ def test_other_settings_are_a_mismatch_before_anything_changes(tmp_path, change,
     assert weights.all() and lists(loader) == lists(shuffled(**change))
 
 
+def test_skipping_the_batch_size_goes_on_from_the_same_sample(tmp_path):
+    saved, loader = shuffled(), shuffled(global_batch_size=5)
+    next(iter(saved))
+    shardkeep.save({"loader": saved}, tmp_path)
+    shardkeep.restore(tmp_path, {"loader": loader}, skip=["loader/global_batch_size"])
+    order = [index for batch in lists(shuffled()) for index in batch]
+    assert lists(loader) == [order[4:9], order[9:]]
+
+    loader = shuffled(11)
+    shardkeep.restore(tmp_path, {"loader": loader}, skip=["loader"])
+    assert lists(loader) == lists(shuffled(11))
+
+
 def test_another_loaders_state_is_a_mismatch(tmp_path):
     shardkeep.save({"loader": {"yielded": 3}}, tmp_path)
     with pytest.raises(StateMismatchError, match="Nothing was changed"):
