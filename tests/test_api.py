@@ -50,7 +50,8 @@ LAUNCHERS = {
     ("preemption", "Preemption"): "checkpointer every_minutes every_steps signals",
     ("preemption", "Preemption.check"): "self step state save metrics metadata durable",
     ("preemption", "Preemption.close"): "self",
-    ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged max_failures",
+    ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged max_failures "
+    "local check_finite",
     ("lightning", "ShardkeepIO"): "metadata max_failures",
     ("lightning", "ShardkeepStrategy"): "metadata max_failures options",
     ("lightning", "ShardkeepModelParallelStrategy"): "metadata max_failures options",

@@ -5,7 +5,6 @@ import json
 import os
 import runpy
 import signal
-import tempfile
 import threading
 from pathlib import Path
 
@@ -14,53 +13,20 @@ import torch
 
 import shardkeep
 from harness import clouds, needs, torchrun
+from tests.support.ray_runs import fit, local_cluster, ray, reports
 
-ray = needs.module("ray")
-needs.module("ray.train.torch")
+# isort: split
+import pyarrow.fs
 
-import pyarrow.fs  # noqa: E402
-
-from shardkeep.launch.ray_train import RayCheckpointer  # noqa: E402
+from shardkeep.launch.ray_train import RayCheckpointer
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
-        # Without this file, Ray asks the clouds' metadata addresses where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        patch.setenv("HOME", home)
-        patch.setenv("OMP_NUM_THREADS", "1")
-        patch.setenv("PYTHONPATH", torchrun.environment()["PYTHONPATH"])
-        patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.2")
-        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "300")
-        try:
-            ray.init(
-                address="local",
-                num_cpus=3,
-                num_gpus=0,
-                include_dashboard=False,
-                object_store_memory=100 << 20,
-                _temp_dir=home,
-            )
-            yield
-        finally:
-            ray.shutdown()
-
-
-def fit(function, workers, path, filesystem=None, *, failures=0, **keep):
-    return ray.train.torch.TorchTrainer(
-        function,
-        scaling_config=ray.train.ScalingConfig(num_workers=workers),
-        run_config=ray.train.RunConfig(
-            name="run",
-            storage_path=str(path),
-            storage_filesystem=filesystem,
-            checkpoint_config=ray.train.CheckpointConfig(**keep),
-            failure_config=ray.train.FailureConfig(max_failures=failures),
-        ),
-    ).fit()
+    with local_cluster(cpus=3):
+        yield
 
 
 def network():
@@ -81,10 +47,6 @@ def train_one(model, optimizer, step):
 def reference(steps):
     model, optimizer = network()
     return {n: train_one(model, optimizer, n).item() for n in range(1, steps + 1)}, model
-
-
-def reports(result):
-    return [metrics for _, metrics in result.best_checkpoints]
 
 
 def test_a_worker_dies_between_commit_and_report_and_the_run_goes_on(cluster, tmp_path):
@@ -222,6 +184,122 @@ def test_under_max_failures_no_failed_or_skipped_save_is_reported(cluster, tmp_p
     seen = json.loads((tmp_path / "seen-0").read_text())
     assert seen == [{"step": n, "n": n} for n in (0, 1, 3, 5)]
     assert [c.step for c in shardkeep.checkpoints(tmp_path / "run")] == [0, 1, 3, 5]
+
+
+def test_with_local_ray_hears_of_each_commit_in_the_root_and_of_no_other(cluster, tmp_path):
+    def function():
+        rank, state = torch.distributed.get_rank(), {"n": 0}
+        with RayCheckpointer(local=tmp_path / f"node-{rank}", timeout=60) as checkpointer:
+            resumed = checkpointer.resume(state)
+            for step in range(6, 9) if resumed else range(1, 6):
+                checkpointer.save(step, {"n": step}, metrics={"n": step}, durable=step == 3)
+                checkpointer.wait()
+            if not resumed:
+                raise RuntimeError("The first attempt fails, with step 5 on the nodes alone.")
+            assert state == {"n": 5}
+
+    # A job's first save is flushed, and so is its last.
+    assert reports(fit(function, 2, tmp_path, failures=1)) == [
+        {"step": n, "n": n} for n in (1, 3, 6, 8)
+    ]
+    assert [c.step for c in shardkeep.checkpoints(tmp_path / "run")] == [1, 3, 6, 8]
+
+
+def steps_in(root):
+    return [int(path.name.split("-")[1]) for path in sorted(root.glob("step-*"))]
+
+
+def test_rays_pruning_spares_a_pin_until_it_is_given_back(cluster, tmp_path):
+    def function():
+        def save(step):
+            saved = checkpointer.save(step, {"n": step}).result()
+            ray.train.get_all_reported_checkpoints()  # Ray has then pruned.
+            return saved
+
+        with RayCheckpointer() as checkpointer:
+            shardkeep.pin(save(1))
+            shardkeep.pin(second := save(2))
+            Path(save(3).path, "notes.txt").write_text("Ray deletes whole directories.")
+            save(4)
+            assert steps_in(tmp_path / "run") == [1, 2, 4]
+            shardkeep.unpin(second)
+            save(5)
+
+    assert reports(fit(function, 1, tmp_path, num_to_keep=1)) == [{"step": 5}]
+    assert steps_in(tmp_path / "run") == [1, 5]
+    assert shardkeep.load(tmp_path / "run", step=1) == {"n": 1}
+
+
+@pytest.mark.parametrize("has_local", [False])
+def test_diverged_saves_displace_no_healthy_one_and_a_restart_goes_back(
+    cluster, tmp_path, has_local
+):
+    root, seen = tmp_path / "run", tmp_path / "seen"
+
+    def function():
+        model, optimizer = network()
+        state = {"model": model, "optimizer": optimizer}
+        local = tmp_path / f"node-{torch.distributed.get_rank()}" if has_local else None
+        with RayCheckpointer(local=local, timeout=60) as checkpointer:
+            resumed = checkpointer.resume(state)
+            for step in range(resumed.step + 1 if resumed else 1, 9 if resumed else 7):
+                train_one(model, optimizer, step)
+                if step == 3 and not resumed:
+                    model[0].weight.data[0, 0] = torch.nan
+                checkpointer.save(step, state)
+            checkpointer.wait()
+            known = [it.metrics["step"] for it in ray.train.get_all_reported_checkpoints()]
+            if torch.distributed.get_rank() == 0:
+                with seen.open("a") as file:
+                    print(resumed and resumed.step, known, steps_in(root), file=file)
+            torch.distributed.barrier()
+            if not resumed:
+                raise FloatingPointError("The loss is NaN.")
+
+    result = fit(function, 2, tmp_path, failures=1, num_to_keep=1)
+    assert seen.read_text().splitlines() == ["None [2] [2, 6]", "2 [8] [8]"]
+    weights = shardkeep.load(result.checkpoint, only="model")
+    torch.testing.assert_close(weights, reference(8)[1].state_dict(), rtol=0, atol=0)
+
+
+def test_rays_restart_does_not_repeat_a_rollback_but_another_fit_does(cluster, tmp_path):
+    with shardkeep.Checkpointer(tmp_path / "run") as earlier:
+        for step in (1, 2, 3):
+            earlier.save(step, {"n": step})
+
+    def function():
+        with RayCheckpointer() as checkpointer:
+            resumed = checkpointer.resume({"n": 0}, step=1)
+            with (tmp_path / "resumed").open("a") as file:
+                print(resumed.step, file=file)
+            checkpointer.save(resumed.step + 10, {"n": 0})
+        if not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise RuntimeError("The first attempt fails, as if its node were lost.")
+
+    assert fit(function, 1, tmp_path, failures=1).metrics == {"step": 21}
+    assert fit(function, 1, tmp_path).metrics == {"step": 11}
+    assert (tmp_path / "resumed").read_text().split() == ["1", "11", "1"]
+
+
+def test_under_pbt_a_trial_goes_on_from_anothers_state_at_its_mutated_rate(cluster, tmp_path):
+    example = runpy.run_path(str(torchrun.REPOSITORY / "examples/tune_pbt.py"))
+    results = example["main"]([str(tmp_path), "--epochs", "3"])
+    slow, fast = sorted(results, key=lambda result: result.metrics_dataframe["lr"].iloc[0])
+    mutated = slow.config["lr"]
+    assert list(slow.metrics_dataframe["lr"]) == [1e-4, 1e-4, mutated] and mutated != 1e-2
+
+    torch.manual_seed(0)
+    model = torch.nn.Linear(8, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = shardkeep.ElasticDataLoader(torch.randn(256, 8), global_batch_size=32, shuffle=True)
+    for optimizer.param_groups[0]["lr"] in (fast.config["lr"], fast.config["lr"], mutated):
+        for inputs in loader:
+            (model(inputs) - inputs.sum(1, keepdim=True)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    weights = shardkeep.load(slow.checkpoint, only="model")
+    torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
 
 
 def test_lightnings_strategies_pass_prepare_trainer_and_resume_from_what_ray_keeps(

@@ -13,7 +13,8 @@ def test_state_names_no_library_that_has_an_integration():
     names = [it.stem for it in package.glob("launch/_core/integrations/[a-z]*.py")]
     assert "accelerate" in names
     for file in package.glob("state/**/*.py"):
-        assert not re.search("|".join(names), file.read_text(), re.IGNORECASE), file
+        pattern = rf"(?<![a-z])({'|'.join(names)})"  # An array is not Ray's.
+        assert not re.search(pattern, file.read_text(), re.IGNORECASE), file
 
 
 def test_an_integration_is_imported_only_when_one_of_its_types_is_met():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +10,6 @@ from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import devices, signals
 from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.records import checked_metadata
-from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.comm.store_client import StoreClient
@@ -29,7 +27,6 @@ from shardkeep.launch._core.replacing import (
 )
 from shardkeep.restoring import restore
 from shardkeep.restoring.select import RootCandidates
-from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.names import without_wrappers
 
@@ -40,16 +37,16 @@ __all__ = [
     "Round",
     "StoreClient",
     "checked_metadata",
-    "decide",
     "entries_of",
     "export_over",
     "forget_listings",
     "format_path",
-    "is_in_flight",
+    "is_broken",
     "kind_of",
     "leaves",
     "load_with_types",
     "map_leaves",
+    "name_launch",
     "publish",
     "remove",
     "remove_dcp",
@@ -68,27 +65,15 @@ def world_size(checkpointer: Checkpointer) -> int:
     return checkpointer._session.channel.size
 
 
-def is_in_flight(checkpointer: Checkpointer, future: object) -> bool:
-    """Whether the future that `save` has just returned is of a save that began, on any rank."""
-    pending = checkpointer._queue.pending
-    return pending is not None and pending.future is future
+def is_broken(checkpointer: Checkpointer) -> bool:
+    """Whether a rank has been lost, so that no collective call can succeed."""
+    return bool(checkpointer._session.channel.broken)
 
 
-def decide(
-    checkpointer: Checkpointer, topic: str, on_rank_0: Callable[[list[Checkpoint]], Any]
-) -> Any:
-    """Call a function on rank 0 with the root's checkpoints, and return its result on every rank.
-
-    It is collective, and no save may be in flight. The result is what msgpack can carry.
-    """
-    session = checkpointer._session
-    with checkpointer._call(), session.channel.call():
-        with session.channel.round(Round[None, Any](topic)) as deciding:
-            if deciding.gather(None):
-                found = catalog.scan(session.root)
-                listed = [catalog.describe(it.location, it.commit) for it in found if it.commit]
-                deciding.broadcast(on_rank_0(listed))
-        return deciding.answer
+def name_launch(checkpointer: Checkpointer, name: str) -> None:
+    """Say that an earlier job which gave the same name is one that this job restarts."""
+    if coordinator := checkpointer._session.coordinator:
+        coordinator.launch = coordinator.launch.with_id(name)
 
 
 def side_channel(checkpointer: Checkpointer) -> Channel:

@@ -1,5 +1,5 @@
 """Handlers for other libraries' types; see `shardkeep.state.handlers`.
 
 Each module has the name of a library's top-level package, and is imported when a state first holds
-an instance of one of that package's classes. None of them imports its library.
+an instance of one of that package's classes.
 """
