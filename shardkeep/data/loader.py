@@ -149,13 +149,17 @@ class ElasticDataLoader(DataLoader[Any]):
         """torch's iterator from the position on. With persistent workers there is only one."""
         self._shares.start = self._epoch, self._offset
         self._generator.manual_seed(self._shares.seed_at(self._epoch, self._offset))
-        batches = super().__iter__()
+        try:
+            batches = super().__iter__()
+        finally:
+            self._shares.start = None
         self._reader = reader
         return batches
 
     def _leave(self, reader: object) -> None:
         """A loop that is left after the epoch's last batch, as by `break`, ends the epoch too."""
-        if reader is self._reader is not None and not self._order.batch_at(self._offset):
+        is_reading = reader is not None and reader is self._reader
+        if is_reading and not self._order.batch_at(self._offset):
             self._move_to(self._epoch + 1, 0)
 
 
@@ -206,14 +210,21 @@ class _Shares:
     order: Order
     rank: int
     world_size: int
-    start: tuple[int, int] = (0, 0)
-    """An epoch and an offset."""
+    start: tuple[int, int] | None = None
+    """An epoch and an offset, while the loader is making an iterator."""
 
     def seed_at(self, epoch: int, offset: int) -> int:
         return derive_seed("workers", self.order.seed, epoch, offset + self.rank)
 
     def __iter__(self) -> Iterator[list[int]]:
-        epoch, offset = self.start
+        if self.start is None:
+            raise UsageError(
+                "Another loader has taken an ElasticDataLoader's batch sampler, as Accelerate's "
+                "`prepare` does, and would lose its position. Loop over the loader itself."
+            )
+        return self._from(*self.start)
+
+    def _from(self, epoch: int, offset: int) -> Iterator[list[int]]:
         while offsets := self.order.batch_at(offset):
             seed = self.seed_at(epoch, offset)
             if own := offsets[self.rank :: self.world_size]:

@@ -259,6 +259,8 @@ def test_what_would_repeat_or_drop_samples_later_is_refused(monkeypatch):
     list(loader)
     with pytest.raises(UsageError, match=r"range\(loader.epoch, epochs\)"):
         loader.set_epoch(0)
+    with pytest.raises(UsageError, match="Loop over the loader itself"):
+        list(DataLoader(samples, batch_sampler=loader.batch_sampler))
     samples.append(3)
     with pytest.raises(UsageError, match="had 2 samples"):
         iter(loader)
