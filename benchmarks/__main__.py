@@ -16,6 +16,7 @@ SECTIONS = {
     for section in (
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
+        speed.divergence,
         *(scale.ranks, channel.channel, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, tier.tier),
     )

@@ -79,6 +79,13 @@ class Shardkeep:
         self.checkpointer.close()
 
 
+class Unchecked(Shardkeep):
+    name = "Shardkeep, check_finite=False"
+
+    def __init__(self, workload, folder):
+        super().__init__(workload, folder, check_finite=False)
+
+
 class _Failed(Exception):
     """Stands for whatever error ends a job."""
 

@@ -90,6 +90,22 @@ def small_fsdp2(folder, count):
     ]
 
 
+def divergence(folder, count):
+    """What the scan for NaNs costs. It looks only at parameters and at an optimizer's state."""
+    rows, other = [], contenders.Unchecked
+    for name, build, limit in (
+        ("Large", workloads.fsdp2, 1.1),
+        ("Small", workloads.small_fsdp2, None),
+    ):
+        r = compare(
+            f"{name}, live, with and without the scan", build, [other], folder / name, count
+        )
+        pause, durable = (r[OURS][it] / r[other.name][it] for it in ("pause", "durable"))
+        rows.append(target(f"{name}: pause / the same without the scan", pause, None))
+        rows.append(target(f"{name}: until durable / the same without the scan", durable, limit))
+    return rows
+
+
 def _save_both(rank, folder):
     state = workloads.large().state
     shardkeep.save(state, f"{folder}/ours")

@@ -242,8 +242,8 @@ class RootCandidates:
 
     def _warnings(self, candidate: Candidate | None) -> list[str]:
         has_saved = self.coordinator and self.coordinator.claim.exists
-        of_nodes = [] if has_saved else self.selector.warnings_of_nodes()
-        return [*self.warnings(), *of_nodes, *(() if candidate else self.selector.warnings())]
+        of_claims = [] if has_saved else self.selector.warnings_of_claims()
+        return [*self.warnings(), *of_claims, *(() if candidate else self.selector.warnings())]
 
 
 def warn_of_other_tools(root: StoragePath) -> list[str]:

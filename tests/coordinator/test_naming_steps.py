@@ -1,6 +1,7 @@
 """A step names the current lineage's checkpoint, and a restart does not repeat a rollback."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,15 @@ def test_listing_and_following_leave_out_what_is_abandoned(undone):
     assert list(shardkeep.follow(undone, timeout=0)) == shardkeep.checkpoints(undone)
     everything = shardkeep.checkpoints(undone, all=True)
     assert [it.step for it in everything if it.marks == {"abandoned"}] == [200, 250]
+
+
+def test_a_checkpoint_that_another_tool_has_put_on_top_of_a_run_is_named(tmp_path):
+    for step in (1, 2):
+        (foreign,) = run_job(tmp_path / "other", [step])
+    run_job(tmp_path / "run", [7])
+    shutil.copytree(foreign, tmp_path / "run" / Path(foreign).name)
+    with pytest.warns(CheckpointWarning, match="counts as newer than step 7"):
+        assert faults.restored(tmp_path / "run") == (1, 2)
 
 
 def torchrun_env(run="none", count=0, agent="/logs/a"):

@@ -13,7 +13,6 @@ import pytest
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
 from shardkeep.cli import attempts
-from shardkeep.shard_io.catalog import ancestry
 from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.paths import locate
 from tests.released import histories
@@ -319,24 +318,20 @@ def test_following_the_lineage_deletes_nothing_sooner_than_ignoring_it(tmp_path,
         assert set(saves()) >= set(expected)
 
 
-@faults.goes_back_again
-def test_records_do_not_grow_with_restarts_or_beyond_their_limit(tmp_path, monkeypatch):
-    def sizes():
-        newest = Path(shardkeep.checkpoints(tmp_path)[-1].path, RECORD)
-        return newest.stat().st_size, max(f.stat().st_size for f in tmp_path.glob("writers/*"))
-
-    def go_back_often(count):
-        play(tmp_path, *[-1, 2] * count)
-        play(tmp_path, *[move for n in range(3, 3 + count) for move in (n, 99, -n)], 100)
-        return sizes()
-
-    play(tmp_path, 1)
+def test_records_do_not_grow_with_restarts_or_with_rollbacks_that_have_been_pruned(tmp_path):
     for _ in range(12):
-        play(tmp_path, 1)
-    assert max(sizes()) < 500
-    monkeypatch.setattr(ancestry, "MAX_ABANDONED_RANGES", 3)
-    early, late = go_back_often(5), go_back_often(15)
-    assert late[0] < early[0] + 30 and late[1] < early[1] + 60
+        play(tmp_path, 1, keep_last=3)
+    play(tmp_path, *[move for n in range(3, 30) for move in (n, 99, -n)], 100, keep_last=3)
+    records = [
+        Path(shardkeep.checkpoints(tmp_path)[-1].path, RECORD),
+        *tmp_path.glob("writers/*-*"),
+    ]
+    assert max(it.stat().st_size for it in records) < 1000
+
+
+def test_no_abandoned_checkpoint_returns_to_the_lineage_after_many_rollbacks(tmp_path):
+    play(tmp_path, *[move for n in range(1, 70) for move in (n, 99, -n)], 100)
+    assert [it.step for it in shardkeep.checkpoints(tmp_path)] == [*range(1, 70), 100]
 
 
 def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_few():

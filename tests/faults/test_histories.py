@@ -138,11 +138,10 @@ class Histories(RuleBasedStateMachine):
         save.harm = None
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(200, marks=pytest.mark.slow)])
-def test_the_root_holds_and_a_resume_gives_what_the_oracle_says(examples):
+def run_seeded(machine, examples, steps):
     seeded = settings(
         max_examples=examples,
-        stateful_step_count=14,
+        stateful_step_count=steps,
         derandomize=True,
         deadline=None,
         database=None,
@@ -150,4 +149,9 @@ def test_the_root_holds_and_a_resume_gives_what_the_oracle_says(examples):
         suppress_health_check=list(HealthCheck),
     )
     with faults.system_calls(faults.without_syncing):
-        run_state_machine_as_test(Histories, settings=seeded)
+        run_state_machine_as_test(machine, settings=seeded)
+
+
+@pytest.mark.parametrize("examples", [15, pytest.param(200, marks=pytest.mark.slow)])
+def test_the_root_holds_and_a_resume_gives_what_the_oracle_says(examples):
+    run_seeded(Histories, examples, steps=14)

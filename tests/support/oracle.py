@@ -17,6 +17,7 @@ class Saved:
     name: str = ""
     harm: str | None = None
     known_damaged: bool = False
+    has_nan: bool = False
 
     def line(self):
         """Itself and its ancestors, oldest first."""
@@ -97,3 +98,35 @@ class Oracle:
     def may_stand(self):
         readable = [it for it in self.standing if self._may_delete(it) and it.harm != "record"]
         return self._kept(self.rules, readable) | set(self.standing).difference(readable)
+
+
+class SafetyRules:
+    """Two rules that hold whatever the retention policy is, for the saves of one run."""
+
+    def __init__(self):
+        self.saves = []
+        """All that were acknowledged, in order. The last one's lineage is the current one."""
+
+    def acknowledge(self, step, parent, *, has_nan):
+        self.saves.append(Saved(len(self.saves) + 1, 0, step, 0, parent, {}, has_nan=has_nan))
+        return self.saves[-1]
+
+    def healthy(self):
+        return [it for it in self.saves[-1].line() if not it.has_nan]
+
+    def allows_deleting(self, save, in_root):
+        """Nothing goes unless a newer checkpoint of the lineage is known to be usable.
+
+        A diverged one is itself of no use. One that has lost its record stays for a long while.
+        """
+        usable = (it for it in self.healthy() if it.harm != "record" and not it.known_damaged)
+        is_replaced = any(it.number > save.number and it in in_root for it in usable)
+        return save.harm != "record" and (save.has_nan or is_replaced)
+
+    def must_resume(self, in_root):
+        """Only a rollback abandons commits, so a resume takes the lineage's newest good one.
+
+        The newest healthy save must be somewhere. The nodes need not have kept an older one.
+        """
+        healthy = self.healthy()
+        return [it for it in healthy if not it.harm and (it in in_root or it is healthy[-1])][-1]

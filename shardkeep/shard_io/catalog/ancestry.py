@@ -14,9 +14,6 @@ from typing import NamedTuple
 from shardkeep.common.schema import AbandonedRange
 from shardkeep.shard_io.catalog import Attempt, parse_attempt
 
-MAX_ABANDONED_RANGES = 64
-"""A record holds the newest ranges only. What lies in older ones counts as in the lineage."""
-
 
 class Descent(NamedTuple):
     """What is known about the origin of one checkpoint. None stands for "not known"."""
@@ -73,5 +70,5 @@ def abandoned_ranges_of(
     ends = {bisect.bisect_left(order, it) for it in others if it < first and it not in lineage}
     return [
         (str(order[end - 1]) if end else None, str(order[end]))
-        for end in sorted(ends | {len(order) - 1})[-MAX_ABANDONED_RANGES:]
+        for end in sorted(ends | {len(order) - 1})
     ]

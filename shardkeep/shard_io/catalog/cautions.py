@@ -42,6 +42,23 @@ def of_lost_records(newer: Sequence[ListedAttempt]) -> list[str]:
     return []
 
 
+def of_a_copy(root: StoragePath, jobs: Sequence[JobId], newest: Attempt | None) -> list[str]:
+    """The warning if another tool has put the newest checkpoint above those of the root's jobs.
+
+    Its name carries the order of the root that it came from.
+    """
+    if newest is None or newest.job in jobs or not jobs:
+        return []
+    own = [attempt for attempt in catalog.attempts(root) if attempt.job in jobs]
+    if not own or own[-1] > newest:
+        return []
+    return [
+        f"{root / str(newest)} was copied there by another tool, and counts as newer than step "
+        f"{own[-1].step} of that root's own jobs. If that is not meant, move it out before a "
+        "job saves."
+    ]
+
+
 def of_steps_on_nodes(
     root: StoragePath, jobs: Sequence[JobId], newest: Attempt | None, advice: str
 ) -> list[str]:

@@ -93,7 +93,7 @@ class CheckpointSelector:
     def choose_and_warn(self) -> Choice | None:
         """`choose` for a call that has no ranks, and gives the warnings itself."""
         if choice := self.choose():
-            for warning in (*self.warnings(), *self.warnings_of_nodes()):
+            for warning in (*self.warnings(), *self.warnings_of_claims()):
                 warn(warning)
         return choice
 
@@ -118,13 +118,15 @@ class CheckpointSelector:
             )
         return warnings
 
-    def warnings_of_nodes(self) -> list[str]:
-        """The warning if a job has left newer steps on its nodes, for a reader without `local`."""
+    def warnings_of_claims(self) -> list[str]:
+        """Why the root's newest may not be the run's newest, for a reader without `local`."""
         if self._step is not None or (self._chosen and self._is_source(self._chosen)):
             return []
         advice = "Only `resume` with the `local` that it had reads them, until another job saves."
-        jobs = catalog.claims(self._source)
-        return cautions.of_steps_on_nodes(self._source, jobs, self.newest_seen, advice)
+        root, jobs, newest = self._source, catalog.claims(self._source), self.newest_seen
+        return cautions.of_steps_on_nodes(root, jobs, newest, advice) + cautions.of_a_copy(
+            root, jobs, newest
+        )
 
     @property
     def newest_seen(self) -> catalog.Attempt | None:

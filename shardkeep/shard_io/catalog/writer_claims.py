@@ -23,7 +23,7 @@ def read_claim(root: StoragePath, job: JobId) -> Claim | None:
     """What a claim says, or None if it is gone or damaged. Its name alone still counts."""
     location = root / CLAIMS / str(job)
     try:
-        return records.decode_claim(location.read(1 << 16), location.url)
+        return records.decode_claim(location.read(records.MAX_RECORD_BYTES), location.url)
     except (FileNotFoundError, CorruptCheckpointError):
         return None
 
