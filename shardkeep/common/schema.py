@@ -302,6 +302,7 @@ MARKS = (BEST, PINNED, ABANDONED, DAMAGED, DIVERGED)
 class Checkpoint:
     """A committed checkpoint.
 
+    `step` is None only for another tool's checkpoint that stores no step.
     `missing`, `unexpected` and `mismatched` are filled only by a restore with `strict=False`:
     the paths that the checkpoint lacks, that the state lacks, and that did not fit.
     `parent` is the directory name of the checkpoint that this one continues, if there is one.

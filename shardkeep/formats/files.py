@@ -39,6 +39,13 @@ def parsing(location: StoragePath) -> Iterator[None]:
         ) from safe_cause(error)
 
 
+class PartCrc(NamedTuple):
+    offset: int
+    """From the start of its extent."""
+    size: int
+    crc: int
+
+
 @dataclass(eq=False)
 class Extent:
     """A byte range of a file. Its CRC, if it has one, is checked once all of it has been read."""
@@ -48,6 +55,7 @@ class Extent:
     stop: int
     crc: int | None = None
     name: str = ""
+    is_checked: bool = False
     damaged: bool = False
     _summed: tuple[int, int] = (0, 0)
     """How many bytes from the start have been read without a gap, and their CRC."""
@@ -74,11 +82,28 @@ class Extent:
                 done, crc = done + size, zlib_ng.crc32_combine(crc, more, size)
             self._summed = (done, crc)
             if done == self.stop - self.start:
-                self.damaged = crc != self.crc
+                self.is_checked, self.damaged = True, crc != self.crc
                 self.reset_crc()
 
     def reset_crc(self) -> None:
         self._summed, self._ahead = (0, 0), {}
+
+    def parts(self) -> list[PartCrc]:
+        """What has been read of an extent that is not yet checked."""
+        found = {**self._ahead, 0: self._summed}
+        return [PartCrc(offset, size, crc) for offset, (size, crc) in found.items() if size]
+
+    def check_parts(self, parts: Sequence[PartCrc]) -> None:
+        """Check the CRC from these parts, which are sorted, and read what lies between them."""
+        done = crc = 0
+        for offset, size, more in (*parts, PartCrc(self.stop - self.start, 0, 0)):
+            while done < offset:
+                gap = memoryview(bytearray(min(ranges.WINDOW_BYTES, offset - done)))
+                self.file.read_into(gap, self.start + done)
+                done, crc = done + len(gap), zlib_ng.crc32(gap, crc)
+            if offset == done:
+                done, crc = done + size, zlib_ng.crc32_combine(crc, more, size)
+        self.is_checked, self.damaged = True, crc != self.crc
 
 
 class File:

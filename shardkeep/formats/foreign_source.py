@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, cast
 
 from shardkeep.common.schema import (
     BulkRead,
@@ -18,8 +18,11 @@ from shardkeep.common.schema import (
 from shardkeep.errors import CorruptCheckpointError, some, warn
 from shardkeep.formats import handles
 from shardkeep.formats.contents import Contents
-from shardkeep.formats.files import COPY_AGAIN, Extent, FileSet, StoredBox, parsing
+from shardkeep.formats.files import COPY_AGAIN, Extent, FileSet, PartCrc, StoredBox, parsing
 from shardkeep.formats.manifest_builder import build_manifest
+
+_STEP_PATHS = (("step",), ("global_step",), ("train_state", "step"))
+"""Where training loops, Lightning and torchtitan keep the step."""
 
 
 class ForeignSource(Source):
@@ -31,7 +34,7 @@ class ForeignSource(Source):
         self.simplified = contents.simplified
         self.zip_extras = contents.zip_extras
         self.checkpoint = Checkpoint(
-            step=0,
+            step=cast(int, _stored_step(contents)),
             path=files.location.url,
             metrics={},
             metadata=contents.metadata,
@@ -39,6 +42,7 @@ class ForeignSource(Source):
             nbytes=files.nbytes,
             created=datetime.fromtimestamp(files.modified, timezone.utc),
         )
+        self._read: set[Extent] = set()
         self._other_extents = contents.other_extents
         self._verify_warnings = contents.verify_warnings
         with parsing(files.location):
@@ -53,7 +57,17 @@ class ForeignSource(Source):
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         if remaining := handles.read_from_memory([*reads, *handles.unbatched(self, bulk)]):
-            self._require_intact(self.files.read_boxes(remaining))
+            self._read.update(extents := self.files.read_boxes(remaining))
+            self._require_intact(extents)
+
+    def partly_read(self) -> list[Extent]:
+        """The extents whose CRC is still unchecked, because `fill` has wanted only some bytes."""
+        return [it for it in self._read if it.crc is not None and not it.is_checked]
+
+    def check_parts(self, parts: Mapping[Extent, Sequence[PartCrc]]) -> None:
+        """Raise if the CRC of one of those is wrong, given what all ranks have read of it."""
+        self.files.map(lambda extent: extent.check_parts(parts[extent]), list(parts))
+        self._require_intact(parts)
 
     def verify(self, progress: ProgressCallback | None) -> bool:
         located = self.files.locate([box for _, box in self._stored_boxes()])
@@ -92,3 +106,15 @@ class ForeignSource(Source):
         raise CorruptCheckpointError(
             f"{problems} torch.load would not notice, and return wrong values. {COPY_AGAIN}"
         )
+
+
+def _stored_step(contents: Contents) -> int | None:
+    """None if the checkpoint has no step as a plain int, or several that differ."""
+    found = [contents.metadata.get("step")]
+    for path in _STEP_PATHS:
+        value = contents.tree
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        found.append(value)
+    steps = {step for step in found if type(step) is int}
+    return steps.pop() if len(steps) == 1 else None

@@ -24,8 +24,9 @@ from shardkeep.errors import (
     StateMismatchError,
     log,
 )
+from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.selection import Only
-from shardkeep.restoring import comparison, indexes, live_scan, select, sources
+from shardkeep.restoring import comparison, indexes, live_scan, select, shared_crcs, sources
 from shardkeep.restoring.comparison import Differences, RankComparison, Unrestored
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import Candidate, Candidates, Rejection
@@ -78,7 +79,7 @@ def restore(
             checkpoint, warnings = _Restore(channel, candidates, state, options).run()
         if checkpoint and channel.rank == 0:
             log.info(
-                "Restored step %d from %s: %.1f MB in %.2f s",
+                "Restored step %s from %s: %.1f MB in %.2f s",
                 checkpoint.step,
                 checkpoint.path,
                 checkpoint.nbytes / 1e6,
@@ -161,6 +162,8 @@ class _Restore:
                     indexes.share_for_tensors(channel, source, matched)
                 with channel.all_or_none("read"), self._own_work(reader):
                     self._read(matched, source, reader)
+                if isinstance(source, ForeignSource):
+                    shared_crcs.check(channel, source)
 
             # Apply: call `load_state_dict`, and put plain values in place.
             with timer.phase("apply"), channel.round(_APPLY) as applying:

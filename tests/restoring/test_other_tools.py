@@ -1,0 +1,66 @@
+"""What a restore makes of other tools' files: their CRCs under sharding, and their step."""
+
+import zipfile
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import shardkeep
+from shardkeep.formats.files import File
+from tests.support import faults
+
+WHOLE = torch.arange(3000 * 1001, dtype=torch.int32).view(3000, 1001)
+
+
+def restore_rows(path, size, rows=3000):
+    def job(rank, group):
+        start, stop = (rows * it // size for it in (rank, rank + 1))
+        local = torch.zeros_like(WHOLE[start:stop])
+        state = {"w": shardkeep.Sharded(local, (rows, 1001), (start, 0))}
+        result = faults.outcome(shardkeep.restore, path, state, process_group=group)
+        return result if isinstance(result, Exception) else torch.equal(local, WHOLE[start:stop])
+
+    return faults.in_threads(size, job)
+
+
+@pytest.mark.parametrize("at", [100, 4_004_100, 6_006_000, 12_011_900])
+@pytest.mark.parametrize(("size", "rows"), [(2, 3000), (3, 3000), (7, 3000), (1, 1000), (3, 2000)])
+def test_a_flipped_bit_is_found_though_no_rank_reads_the_whole_storage(tmp_path, size, rows, at):
+    torch.save({"w": WHOLE[:rows]}, path := tmp_path / "a.pt")
+    assert restore_rows(path, size, rows) == [True] * size
+    faults.flip(path, path.read_bytes().index(WHOLE[0].numpy().tobytes()) + at)
+    assert zipfile.ZipFile(path).testzip()
+    for error in restore_rows(path, size, rows):
+        assert isinstance(error, shardkeep.CorruptCheckpointError)
+        assert "the CRC is wrong for w." in str(error)
+
+
+def test_the_ranks_read_nothing_twice_to_check_it(tmp_path, monkeypatch):
+    def counted(file, buffer, offset):
+        sizes.append(len(buffer))
+        return read_into(file, buffer, offset)
+
+    sizes, read_into = [], File.read_into
+    monkeypatch.setattr(File, "read_into", counted)
+    torch.save({"w": WHOLE}, tmp_path / "a.pt")
+    assert restore_rows(tmp_path / "a.pt", 3) == [True] * 3
+    assert WHOLE.nbytes < sum(sizes) < 1.03 * WHOLE.nbytes
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("save", [torch.save, lambda it, path: dcp.save(it, checkpoint_id=path)])
+@pytest.mark.parametrize(
+    ("stored", "step"),
+    [
+        ({"step": 9000}, 9000),
+        ({"global_step": 7, "epoch": 1}, 7),
+        ({"train_state": {"step": 12}}, 12),
+        ({"epoch": 3}, None),
+        ({"step": 1, "global_step": 2}, None),
+        ({"step": "last"}, None),
+    ],
+)
+def test_the_step_is_the_stored_one_and_is_never_made_up(tmp_path, save, stored, step):
+    save({"w": torch.ones(2), **stored}, tmp_path / "old")
+    assert shardkeep.restore(tmp_path / "old", {"w": torch.zeros(2)}).step == step
