@@ -22,7 +22,7 @@ from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import Checkpoint, Step
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.retention_policy import RetentionPolicy
-from shardkeep.errors import CheckpointError, SupersededError, UsageError, log
+from shardkeep.errors import CheckpointError, UsageError, log
 from shardkeep.open_root import OpenRoot, SaveOptions, open_root
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.restore import RestoreOptions, restore
@@ -30,8 +30,6 @@ from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.restore.paths import Paths
 
 _open: set[Checkpointer] = set()
-_replaced: set[Checkpointer] = set()
-"""The open ones whose root this process has opened again, as a function that is run twice does."""
 
 
 class Checkpointer:
@@ -113,7 +111,6 @@ class Checkpointer:
         self._call_lock = threading.Lock()
         self._exception_mark = f"_shardkeep_{secrets.token_hex(8)}"
         self._disregard_exception()
-        _replaced.update(it for it in _open if it._session.root.url == self._session.root.url)
         _open.add(self)
 
     def save(
@@ -241,9 +238,9 @@ class Checkpointer:
     def close(self) -> None:
         """Finish the save in flight, and let go of threads and memory. Safe to call again.
 
-        While an exception is on its way out, a rank that has died is waited for only briefly.
-        With `local`, the newest save then stays on the nodes, with a warning if the root lacks it.
-        Otherwise the ranks flush it, and then remove their local files.
+        With `local`, the ranks also flush the newest save, and then remove their local files.
+        While an exception is on its way out, a rank that has died is waited for only briefly, and
+        the local files stay for the restart.
 
         Raises:
             CheckpointError: The last save failed or was skipped, whatever `max_failures` is. The
@@ -258,7 +255,6 @@ class Checkpointer:
         with self._call():
             self._join_and_flush()  # If this is interrupted, the save goes on, and the exit waits.
             _open.discard(self)
-            _replaced.discard(self)
             with self._resources:
                 try:
                     self._queue.wait_and_report(is_last=True)
@@ -372,13 +368,11 @@ def _close_all() -> bool:
     """Returns False if a last save has failed."""
     has_saved = True
     for checkpointer in list(_open):
-        is_replaced = checkpointer in _replaced
         try:
             checkpointer.close()
         except CheckpointError as error:
             log.error("The last save to %s failed: %s", checkpointer._session.root, error)
-            if not (is_replaced and isinstance(error, SupersededError)):
-                has_saved = False
+            has_saved = False
     return has_saved
 
 

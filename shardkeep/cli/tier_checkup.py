@@ -16,7 +16,7 @@ from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CheckpointError, StorageError
-from shardkeep.local_tier.node import Node, machine
+from shardkeep.local_tier.node import SAVES_HELD, Node, machine
 from shardkeep.local_tier.topology import Topology, discover_topology
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
@@ -25,8 +25,8 @@ from shardkeep.shard_io.storage.local import LocalPath
 Row = dict[str, Any]
 
 _CHUNK_BYTES = 4 * MIB
-_SHARES = 5
-"""Of a node's own share: two saves of its own, two of its partner's, and one under a flush."""
+_SHARES = 2 * SAVES_HELD
+"""A node holds its own share of each save, and its partner's."""
 _WARM_UP = 2
 """Fast saves before one can write over the files of another."""
 
@@ -60,7 +60,7 @@ class TierCheckup:
 
     def _check_room(self, topology: Topology) -> None:
         for number, row in enumerate(self.nodes):
-            needed = (2 * len(topology.held_by(number)) + len(row["ranks"])) * self._nbytes
+            needed = SAVES_HELD * len(topology.held_by(number)) * self._nbytes
             if row["free_bytes"] < needed:
                 raise StorageError(
                     errno.ENOSPC,

@@ -61,6 +61,10 @@ class WriterClaim:
         self._record = dataclasses.replace(self._record, stand_in=True)
         self._tolerated, self.uses_nodes = tolerated, False
 
+    @property
+    def is_stand_in(self) -> bool:
+        return self._record.stand_in
+
     def next_attempt(self, step: int) -> Attempt:
         if self.superseded:
             raise self.superseded
@@ -122,14 +126,15 @@ class WriterClaim:
         )
         raise self.superseded
 
-    def confirm(self, root: StoragePath) -> None:
+    def confirm(self, root: StoragePath) -> list[JobId]:
         """`check`, and make sure that this job's own claim is there and durable."""
-        if self.id not in self.check(root):
+        if self.id not in (claims := self.check(root)):
             self.rewrites += 1
             self._store(root)  # The root was emptied. With no claim, a later job would rank lower.
         if not self._is_synced:  # A killed job may have made the folders without syncing them.
             (root / catalog.CLAIMS).sync_parents()
             self._is_synced = True
+        return claims
 
     def record_nodes_released(self, root: StoragePath) -> None:
         """Record that no save is on the nodes alone, unless the root has been emptied."""

@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Checkpoint, Shard
 from shardkeep.common.timings import RankStats
-from shardkeep.coordinator.comm import peer_links, shared_warnings
 from shardkeep.coordinator.comm.channel import OpenRound
 from shardkeep.coordinator.comm.messages import Answer, Report, Round
 from shardkeep.coordinator.commit_record import CommitSummary, build_record
@@ -29,49 +27,36 @@ from shardkeep.errors import (
     SupersededError,
     log,
 )
-from shardkeep.local_tier.claim_watcher import ClaimWatcher
+from shardkeep.local_tier import inventory
 from shardkeep.local_tier.flush import SaveOnNodes
 from shardkeep.local_tier.node import Node, SpareSink
 from shardkeep.local_tier.node_leader import NodeLeader
-from shardkeep.local_tier.replicate import LinkError, Replicator
+from shardkeep.local_tier.problems import Problem, explain
+from shardkeep.local_tier.replicate import Replicator
+from shardkeep.local_tier.rescue import Rescuer
+from shardkeep.local_tier.root_watcher import RootWatcher
 from shardkeep.local_tier.topology import Topology
 from shardkeep.saving.prepare import PreparedSave
 from shardkeep.saving.stage import Stager
 from shardkeep.saving.write import StagedShard
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt
+from shardkeep.shard_io.catalog import Attempt, JobId
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.write.chunk_queue import ChunkQueue
 from shardkeep.shard_io.write.shard_writer import WrittenShard
 
 
-class _Problem(NamedTuple):
-    """A failure that a rank reports as data, because rank 0 can explain it better."""
-
-    text: str
-    errno: int | None = None
-    free_bytes: int = 0
-    peer: int | None = None
-    """The rank at the other end of a link that has failed."""
-
-
-class _Arrival(NamedTuple):
-    stale_jobs: Sequence[JobId]
-    """Jobs that have files on the nodes, but no claim in the root."""
-    warnings: Sequence[str]
-
-
 class _WriteReport(NamedTuple):
     nbytes: int
-    problem: _Problem | None
+    problem: Problem | None
 
 
 class _Vote(NamedTuple):
     shard: Shard
     stats: RankStats
     non_finite: bytes
-    problem: _Problem | None
+    problem: Problem | None
 
 
 class _Decision(NamedTuple):
@@ -83,13 +68,20 @@ class _Decision(NamedTuple):
     """Only node leaders get it, and only if every shard has its second copy."""
 
 
-_COMMITS = Round[Sequence[Attempt], None]("commits")
-_ARRIVE = Round[Mapping[str, bool], _Arrival]("arrive")
+class _Stored(NamedTuple):
+    later_jobs: Sequence[JobId] = ()
+    """Those that have files on the node. They may be another root's."""
+    problem: Problem | None = None
+
+
+_COMMITS = Round[Sequence[Attempt], bool]("commits")
+"""The answer says whether the job has asked to resume the newest checkpoint."""
+_ARRIVE = Round[None, Sequence[JobId]]("arrive")
 _SWEEP = Round[None, None]("sweep")
 _WRITE = Round[_WriteReport, None]("write")
 _REPLICATE = Round[_Vote, _Decision | None]("copy")
 """The answer is None if the ranks are to try again over new links."""
-_RECORD = Round[_Problem | None, None]("record")
+_RECORD = Round[_Stored, None]("record")
 
 
 class FastCommitter:
@@ -105,11 +97,12 @@ class FastCommitter:
     ) -> None:
         self.last: Attempt | None = None
         """The job's last fast commit, or the checkpoint that it has resumed since."""
+        self.last_healthy: Attempt | None = None
+        """The same, but for those that have diverged."""
         self.may_have_committed = False
         """Whether any node may have a commit record of this job."""
-        self.claim_watcher = None
-        if session.coordinator:
-            self.claim_watcher = ClaimWatcher(session.root, session.coordinator.claim)
+        coordinator = session.coordinator
+        self.watcher = RootWatcher(session.root, coordinator) if coordinator else None
         self._session, self._stager, self._node = session, stager, node
         self._topology, self._node_leader = topology, node_leader
         self._replicator = Replicator(session.channel, node, topology)
@@ -117,7 +110,9 @@ class FastCommitter:
         self._shard_sizes: Sequence[int] = ()
 
     def note_resume(self, attempt: Attempt | None, *, is_newest: bool) -> None:
-        self.last, self._has_claimed_nodes, self._has_resumed_newest = attempt, False, is_newest
+        """Only rank 0 need know whether the resume `is_newest`, and not of a named step."""
+        self.last = self.last_healthy = attempt
+        self._has_claimed_nodes, self._has_resumed_newest = False, is_newest
 
     def commit(
         self, save: PreparedSave, chunks: ChunkQueue, *, must_flush: bool
@@ -132,6 +127,8 @@ class FastCommitter:
         try:
             if not self._has_claimed_nodes:
                 self._claim_nodes(attempt)
+            if self.watcher:
+                self.watcher.start_poll()
             written, stats = self._write(save, chunks)
             with save.timer.phase("send"):
                 copies, decision = self._replicate(save, folder, written, stats, must_flush)
@@ -139,9 +136,11 @@ class FastCommitter:
             if decision.is_replicated:
                 recording, self.may_have_committed = self._round(_RECORD), True
                 with recording:
-                    if problems := recording.gather(self._store_record(attempt, decision.record)):
-                        self._raise_if_any(problems)
+                    if reports := recording.gather(self._store_record(attempt, decision.record)):
+                        self._confirm(reports)
                 self.last = attempt
+                if not decision.summary.is_diverged:
+                    self.last_healthy = attempt
         except CheckpointError as error:
             self._replicator.links.reset()
             if recording and not recording.was_answered:
@@ -156,24 +155,30 @@ class FastCommitter:
         own = {self._session.channel.rank: written.shard}
         checkpoint = decision.summary.announce(folder, save.timer, voted_at)
         proposal = save.proposal and dataclasses.replace(save.proposal, health=decision.health)
-        return checkpoint, SaveOnNodes(attempt, folder, proposal, own, copies)
+        is_diverged = decision.summary.is_diverged
+        return checkpoint, SaveOnNodes(attempt, folder, proposal, own, copies, is_diverged)
 
     def _claim_nodes(self, attempt: Attempt) -> None:
         """At a job's first save, and its first after a resume: claim the root, then make room."""
         session, node_leader = self._session, self._node_leader
         with self._round(_COMMITS) as listing:
-            if by_rank := listing.gather(node_leader.commits() if node_leader else ()):
+            intact = inventory.list_node(self._node)[0] if node_leader else {}
+            if by_rank := listing.gather(list(filter(None, map(catalog.parse_attempt, intact)))):
                 self._refuse_unseen_commits({it for commits in by_rank for it in commits})
                 session.require_coordinator().claim.uses_nodes = True
+                listing.broadcast(self._has_resumed_newest)
         session.prepare_root(attempt)
         with self._round(_ARRIVE) as arriving:
-            if listings := arriving.gather(node_leader.arrive(attempt) if node_leader else {}):
-                arriving.broadcast(self._judge_arrival(attempt, listings))
-        if arriving.answer.warnings:
-            shared_warnings.announce_or_stop(session.channel, arriving.answer.warnings)
+            if node_leader:
+                node_leader.arrive(attempt)
+            if arriving.gather(None):
+                arriving.broadcast(session.require_coordinator().claim.confirm(session.root))
+        if not listing.answer:
+            Rescuer(session, self._node, self._topology).before_first_save(self.last)
         with self._round(_SWEEP):
             if node_leader:
-                node_leader.sweep(attempt, arriving.answer.stale_jobs, resumed=self.last)
+                node_leader.claims = {*arriving.answer, attempt.job}
+                node_leader.sweep(attempt, resumed=self.last)
         self._has_claimed_nodes = True
 
     def _refuse_unseen_commits(self, commits: set[Attempt]) -> None:
@@ -182,39 +187,6 @@ class FastCommitter:
         self._session.require_coordinator().refuse_unseen_commits(
             root, (it for it in commits if it.job in claims)
         )
-
-    def _judge_arrival(self, attempt: Attempt, listings: Sequence[Mapping[str, bool]]) -> _Arrival:
-        root, claim = self._session.root, self._session.require_coordinator().claim
-        others = {
-            (it, has_record)
-            for listing in listings
-            for name, has_record in listing.items()
-            if (it := catalog.parse_attempt(name)) and it.job != attempt.job
-        }
-        claim.confirm(root)
-        assert self.claim_watcher is not None
-        self.claim_watcher.start()
-        # The claims are listed after the nodes, so that no later job's files count as stale.
-        stale = {it.job for it, _ in others}.difference(claim.check(root) if others else ())
-        commits = [it for it, has_record in others if has_record and it.job not in stale]
-        return _Arrival(list(stale), self._warn_if_not_resumed(max(commits, default=None)))
-
-    def _warn_if_not_resumed(self, newest: Attempt | None) -> list[str]:
-        """The warning for an earlier job's fast commit that this job has not looked at."""
-        if newest is None or self._has_resumed_newest or (self.last and newest <= self.last):
-            return []
-        since = catalog.scan(self._session.root, among=newest.__le__, enough=self._has_intact)
-        if self._has_intact(since):
-            return []  # It was flushed, perhaps under a new name, or a later commit replaces it.
-        return [
-            f"The nodes hold step {newest.step} of an earlier job, which the root lacks. This job "
-            "has not resumed it, and removes it with its first commit. To go on from it, call "
-            "`resume`, with no `step`, before the first save."
-        ]
-
-    def _has_intact(self, found: list[ListedAttempt]) -> bool:
-        lineage = self._session.require_coordinator().lineage
-        return any(it.commit and not lineage.is_damaged(it.location.name) for it in found)
 
     def _write(self, save: PreparedSave, chunks: ChunkQueue) -> tuple[WrittenShard, RankStats]:
         """Each rank makes its shard durable on its node, and each node leader the manifest."""
@@ -231,7 +203,7 @@ class FastCommitter:
             except StorageError as error:
                 if error.errno not in NO_ROOM:
                     raise
-                problem = self._describe(error)
+                problem = Problem.of(error, self._node)
             finally:
                 chunks.stop()
             if reports := writing.gather(_WriteReport(save.nbytes, problem)):
@@ -258,10 +230,9 @@ class FastCommitter:
                 try:
                     copies |= self._replicator.run(folder, written)
                 except CheckpointError as error:
-                    problem = self._describe(error)
-                if votes := voting.gather(
-                    _Vote(written.shard, stats, mask_of(written.non_finite), problem)
-                ):
+                    problem = Problem.of(error, self._node)
+                vote = _Vote(written.shard, stats, mask_of(written.non_finite), problem)
+                if votes := voting.gather(vote):
                     if may_retry and self._is_worth_retrying(votes):
                         voting.broadcast(None)
                     else:
@@ -285,11 +256,12 @@ class FastCommitter:
     ) -> list[_Decision]:
         """On rank 0: the answer for each rank."""
         session, step = self._session, save.attempt.step
-        assert save.proposal is not None and self.claim_watcher is not None
+        assert save.proposal is not None and self.watcher is not None
         error = self._explain([vote.problem for vote in votes])
         if error and not must_flush:
             raise error
-        self.claim_watcher.check(afresh=error is not None)
+        self.watcher.raise_if_superseded(afresh=error is not None)
+        self.watcher.restore_claim()
         if error:
             warn_or_log(
                 f"Step {step} has no second copy on the nodes, and is safe only "
@@ -299,6 +271,8 @@ class FastCommitter:
         session.stragglers.warn_of_new(step, stats, session.channel.name)
         coordinator = session.require_coordinator()
         proposal = save.proposal.judged(coordinator, [vote.non_finite for vote in votes])
+        if self.watcher.is_parent_missing:  # With that parent, no resume would take the commit.
+            proposal = dataclasses.replace(proposal, parent=None)
         record, encoded = build_record(coordinator, proposal, [it.shard for it in votes])
         summary = CommitSummary.of(coordinator, folder, record, stats)
         plain = _Decision(summary, not error, None, None)
@@ -308,68 +282,42 @@ class FastCommitter:
         decisions[0] = decisions[0]._replace(health=proposal.health)
         return decisions
 
-    def _store_record(self, attempt: Attempt, record: bytes | None) -> _Problem | None:
+    def _store_record(self, attempt: Attempt, record: bytes | None) -> _Stored:
         try:
             if self._node_leader and record:
-                self._node_leader.store_record(attempt, record)
+                return _Stored(self._node_leader.store_record(attempt, record))
         except StorageError as error:
             if error.errno not in NO_ROOM:
                 raise
-            return self._describe(error)
-        return None
+            return _Stored(problem=Problem.of(error, self._node))
+        return _Stored()
+
+    def _confirm(self, reports: Sequence[_Stored]) -> None:
+        """On rank 0: raise unless every node has the record, and no later job has come."""
+        assert self.watcher is not None
+        self.watcher.raise_if_of_this_root({job for it in reports for job in it.later_jobs})
+        self._raise_if_any([it.problem for it in reports])
 
     def _round(self, kind: Round[Report, Answer]) -> OpenRound[Report, Answer]:
         return self._session.channel.round(kind, on_error=self._blame_later_job)
 
     def _blame_later_job(self, error: CheckpointError) -> CheckpointError:
         """A later job's sweep of the nodes may be what made the round fail."""
-        assert self.claim_watcher is not None
+        assert self.watcher is not None
         try:
-            self.claim_watcher.check(afresh=True)
+            self.watcher.raise_if_superseded(afresh=True)
         except SupersededError as superseded:
             return superseded
         return error
 
-    def _describe(self, error: CheckpointError) -> _Problem:
-        if isinstance(error, LinkError):
-            return _Problem(error.why, peer=error.peer)
-        number = getattr(error, "errno", None)
-        text = getattr(error, "strerror", None) or str(error)
-        return _Problem(text, number, self._node.free_bytes() if number in NO_ROOM else 0)
-
-    def _raise_if_any(self, problems: Sequence[_Problem | None]) -> None:
+    def _raise_if_any(self, problems: Sequence[Problem | None]) -> None:
         if error := self._explain(problems):
             raise error
 
-    def _explain(self, problems: Sequence[_Problem | None]) -> StorageError | None:
-        """The error for the most likely cause among the ranks' problems. Links fail in its wake."""
-        reported = [(rank, problem) for rank, problem in enumerate(problems) if problem]
-        if not reported:
-            return None
-        name, topology = self._session.channel.name, self._topology
-        rank, cause = min(
-            reported, key=lambda it: (it[1].peer is not None, it[1].text in peer_links.CONSEQUENCES)
-        )
-        if cause.peer is not None:
-            ends = name(sorted((rank, cause.peer)))
-            return StorageError(
-                f"The link between {ends} failed: {cause.text}. {peer_links.ADVICE}"
-            )
-        if cause.errno not in NO_ROOM:
-            text = f"On {name([rank])}, a copy between nodes failed: {cause.text}"
-            return StorageError(cause.errno or errno.EIO, text)
-        node = topology.node_of[rank]
-        own = sum(self._shard_sizes[it] for it in topology.members[node])
-        held = sum(self._shard_sizes[it] for it in topology.held_by(node))
-        return StorageError(
-            cause.errno,
-            f"`local` ({topology.names[node]}) is full, with {cause.free_bytes:,} bytes free. This "
-            f"job needs {2 * held + own:,} bytes there: for two saves of {held:,}, and {own:,} "
-            "under a flush. No earlier save is lost. Free some room, see `shardkeep ls` for what "
-            "dead jobs have left, or choose another directory.",
-        )
+    def _explain(self, problems: Sequence[Problem | None]) -> StorageError | None:
+        return explain(problems, self._session.channel, self._topology, self._shard_sizes)
 
     def close(self) -> None:
-        if self.claim_watcher:
-            self.claim_watcher.close()
+        if self.watcher:
+            self.watcher.close()
         self._replicator.close()

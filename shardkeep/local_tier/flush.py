@@ -8,13 +8,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardkeep.common.background import warn_or_log
-from shardkeep.common.schema import Shard
+from shardkeep.common.schema import Commit, Shard
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
 from shardkeep.coordinator.commit_record import Proposal, SaveResult
+from shardkeep.coordinator.divergence import Health
+from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError
+from shardkeep.local_tier.topology import Topology
+from shardkeep.restoring.select import OnNodes
+from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.transfer import Transfer
@@ -33,8 +38,42 @@ class SaveOnNodes:
     """The shards that this rank uploads, by the rank that saved each."""
     backup: Mapping[int, Shard]
     """The second copies that it uploads if the first are damaged."""
-    is_adopted: bool = False
-    """Whether an earlier job saved it, and this job has resumed it."""
+    is_diverged: bool
+
+    @classmethod
+    def adopt(
+        cls,
+        commit: Commit,
+        manifest: bytes,
+        folder: StoragePath,
+        on_nodes: OnNodes,
+        topology: Topology,
+        rank: int,
+    ) -> SaveOnNodes:
+        """Share out the flush of a fast commit that was found on the nodes, among this job's ranks.
+
+        Only rank 0 needs the `manifest`.
+        """
+        attempt = catalog.parse_attempt(commit.name)
+        assert attempt is not None
+        proposal = Proposal(
+            attempt=attempt,
+            run=commit.run,
+            parent=on_nodes.parent,
+            manifest=manifest,
+            metrics=commit.metrics,
+            metadata=commit.metadata,
+            policy=RetentionPolicy(*commit.rules or ()),
+            health=Health.of(commit),
+        )
+        copies: tuple[dict[int, Shard], ...] = ({}, {})  # The first and the second of each shard.
+        for file, nodes in enumerate(on_nodes.nodes_by_file[:-1]):
+            for copy, shards in enumerate(copies[: len(nodes)]):
+                members = topology.members[nodes[(file + copy) % len(nodes)]]
+                if members[file // len(nodes) % len(members)] == rank:
+                    shards[file] = commit.shards[file]
+        is_diverged = bool(commit.diverged)
+        return cls(attempt, folder, None if rank else proposal, copies[0], copies[1], is_diverged)
 
 
 class _UploadReport(NamedTuple):
@@ -48,19 +87,17 @@ _UPLOADED = Round[_UploadReport, Sequence[int]]("uploaded")
 
 
 def flush(
-    session: Session, save: SaveOnNodes, timer: PhaseTimer, *, is_retry: bool, prunes: bool
+    session: Session, save: SaveOnNodes, name: Attempt | None, timer: PhaseTimer, *, prunes: bool
 ) -> SaveResult:
-    """Collective. `session` is the flushes' own, whose channel and deadline no fast save uses."""
+    """Collective. Rank 0 passes the `name` that the save is to have in the root."""
     channel, root = session.channel, session.root
     with channel.round(_BEGIN) as beginning:
         if beginning.gather(None):
-            coordinator, attempt = session.require_coordinator(), save.attempt
-            if is_retry or save.is_adopted:  # A name serves one try of one job.
-                attempt = coordinator.claim.next_attempt(attempt.step)
+            assert name is not None
+            coordinator = session.require_coordinator()
             coordinator.claim.check(root)
-            # This job's retention policy applies only from its own first save on.
-            coordinator.prepare_root(root, attempt, makes_room=not save.is_adopted)
-            beginning.broadcast(attempt)
+            coordinator.prepare_root(root, name, makes_room=not coordinator.claim.is_stand_in)
+            beginning.broadcast(name)
     attempt = beginning.answer
     proposal = save.proposal and dataclasses.replace(
         save.proposal, attempt=attempt, parent=session.require_coordinator().lineage.parent
@@ -74,7 +111,7 @@ def flush(
             uploading.broadcast(sorted(unreadable & backups))
     upload.from_backup = set(uploading.answer)
     commit = TwoPhaseCommit(session, attempt, proposal, timer)
-    return commit.run(upload, prunes=prunes and not save.is_adopted)
+    return commit.run(upload, prunes=prunes)
 
 
 class _Upload:
@@ -101,6 +138,7 @@ class _Upload:
                 if not self._transfers[-1].source_has_failed:
                     break
                 unreadable.append(rank)
+                self._target.deadline.reset()  # A read that hung says nothing about the root.
         nbytes = sum(sum(shard.file_sizes) for shard in self._uploaded.values())
         self._stats = RankStats(nbytes, 0.0, 0.0, self._timer.seconds.get("flush", 0.0))
         return unreadable

@@ -1,13 +1,15 @@
-"""Tracks which save the root still lacks, starts its flush, and reports how that ended."""
+"""Tracks which saves the root still lacks, starts their flush, and reports how that ended."""
 
 from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from shardkeep.common.schema import Checkpoint
 from shardkeep.common.timings import PhaseTimer
+from shardkeep.coordinator.commit_record import SaveResult
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError, RankLostError, SupersededError, warn
 from shardkeep.local_tier.flush import SaveOnNodes, flush
@@ -31,16 +33,20 @@ class FlushScheduler:
         self.queue = SaveQueue(session, policy, noun="flush")
         self.is_owed = True
         """Whether the next save is flushed even if it is not durable."""
-        self.unflushed: SaveOnNodes | None = None
-        """The newest save, until the root is known to have it."""
+        self.unflushed: list[SaveOnNodes] = []
+        """The newest save, until the root is known to have it.
+
+        If that one has diverged, the last healthy one comes before it, here and in every flush.
+        """
         self.has_flushed_newest = False
         self._session = session
-        self._flushing: SaveOnNodes | None = None
+        self._flushing: list[SaveOnNodes] = []
+        self._flushed: list[Attempt] = []
+        """Those of `_flushing` that have committed. The flush's thread adds to it."""
         self._was_requested = False
         """Whether the user has asked for the pending flush. If not, its failure is a warning."""
-        self._last_tried: Attempt | None = None
-        self._given_up: SaveOnNodes | None = None
-        self._failure_at_close: Exception | None = None
+        self._last_name: Attempt | None = None
+        self._has_given_up = False
         self._failures, self._backoff_until = 0, 0.0
 
     @property
@@ -56,23 +62,24 @@ class FlushScheduler:
     @property
     def needed(self) -> set[Attempt]:
         """The attempts whose files a flush reads, or may yet read."""
-        return {it.attempt for it in (self._flushing, self.unflushed) if it}
+        return {it.attempt for it in (*self._flushing, *self.unflushed)}
 
     @property
     def is_due_at_close(self) -> bool:
-        return self.unflushed is not None and self.unflushed is not self._given_up
+        return bool(self.unflushed) and not self._has_given_up
 
     def has_ended(self) -> bool:
         """Whether no flush is running on this rank."""
         return self.queue.pending is None or self.queue.pending.wait(0)
 
-    def note_newest(self, save: SaveOnNodes | None) -> None:
-        self.unflushed, self.has_flushed_newest = save, False
+    def note_newest(self, save: SaveOnNodes) -> None:
+        healthy = [it for it in self.unflushed if save.is_diverged and not it.is_diverged]
+        self.unflushed, self.has_flushed_newest = [*healthy, save], False
 
     def note_resume(self, adopted: SaveOnNodes | None) -> None:
         """The next save is flushed. Otherwise losing the nodes would undo a rollback."""
         if adopted or self.unflushed:
-            self.note_newest(adopted)
+            self.unflushed, self.has_flushed_newest = [adopted] if adopted else [], False
         self.is_owed, self._backoff_until = True, 0.0
 
     def skip_if_down(self, step: int) -> Future[Checkpoint] | None:
@@ -84,16 +91,39 @@ class FlushScheduler:
     def start(
         self, timer: PhaseTimer, future: Future[Checkpoint] | None, *, prunes: bool = True
     ) -> None:
-        """Flush the newest save. `future` is None if the user has not asked for that."""
-        save = self.unflushed
-        assert save is not None and self.queue.pending is None
-        is_retry = save.attempt == self._last_tried
-        self._flushing, self._last_tried = save, save.attempt
+        """Flush what the root lacks. `future` is None if the user has not asked for that."""
+        assert self.unflushed and self.queue.pending is None
+        self._flushing = saves = self.unflushed
         self._was_requested, self.is_owed = future is not None, False
-        work = functools.partial(
-            flush, self._session, save, timer, is_retry=is_retry, prunes=prunes
-        )
-        self.queue.submit_flush(save.attempt.step, work, future or running_future())
+        names = [self._name_in_root(save.attempt) for save in saves]
+        work = functools.partial(self._flush_in_order, saves, names, timer, prunes)
+        self.queue.submit_flush(saves[-1].attempt.step, work, future or running_future())
+
+    def _name_in_root(self, attempt: Attempt) -> Attempt | None:
+        """On rank 0. A name serves one try of one job, and must rank above the last flush's.
+
+        It is chosen before the flush's thread starts, so that it ranks below the next fast save.
+        """
+        if (coordinator := self._session.coordinator) is None:
+            return None
+        if attempt.job != coordinator.claim.id or (self._last_name and attempt <= self._last_name):
+            attempt = coordinator.claim.new_name(attempt.step)
+        self._last_name = attempt
+        return attempt
+
+    def _flush_in_order(
+        self,
+        saves: Sequence[SaveOnNodes],
+        names: Sequence[Attempt | None],
+        timer: PhaseTimer,
+        prunes: bool,
+    ) -> SaveResult:
+        for save, name in zip(saves, names, strict=True):
+            result = flush(self._session, save, name, timer, prunes=prunes)
+            self._flushed.append(save.attempt)
+            if save is not saves[-1] and result.after_commit:
+                result.after_commit()
+        return result
 
     def wait_and_report(self, *, is_last: bool = False, warns: bool = True) -> None:
         """Wait for the pending flush, if there is one, and raise its failure or warn of it."""
@@ -121,9 +151,9 @@ class FlushScheduler:
             self.is_owed, self._failures = True, self._failures + 1
         else:
             self._failures, self._backoff_until = 0, 0.0
-            if self._flushing is self.unflushed:
-                self.unflushed, self.has_flushed_newest = None, True
-        self._flushing = None
+        self.unflushed = [it for it in self.unflushed if it.attempt not in self._flushed]
+        self.has_flushed_newest = not self.unflushed
+        self._flushing, self._flushed = [], []
 
     def flush_for_resume(self, *, must_succeed: bool) -> None:
         """Flush the newest save, and wait for that.
@@ -135,22 +165,16 @@ class FlushScheduler:
 
     def flush_for_close(self) -> None:
         self.start(PhaseTimer("save"), running_future())
-        self.wait_for_close()
+        self.wait_and_report(is_last=True)
 
     def wait_for_close(self) -> None:
-        """Like `wait_and_report`, but a failure is kept for `raise_failure_at_close`."""
-        is_newest = self._flushing is self.unflushed
+        """Like `wait_and_report`. If this raises for the newest save, no other try is due."""
+        is_newest = bool(self._flushing) and self._flushing[-1] is self.unflushed[-1]
         try:
             self.wait_and_report(is_last=is_newest, warns=False)
-        except CheckpointError as error:
-            self._failure_at_close = error
-            self._given_up = self.unflushed if is_newest else None
+        except CheckpointError:
+            self._has_given_up = is_newest
+            raise
 
-    def give_up(self, error: Exception) -> None:
-        """Let the job close without its flush. `raise_failure_at_close` says why."""
-        self._failure_at_close, self._given_up = self._failure_at_close or error, self.unflushed
-
-    def raise_failure_at_close(self) -> None:
-        error, self._failure_at_close = self._failure_at_close, None
-        if error:
-            raise error
+    def give_up(self) -> None:
+        self._has_given_up = True

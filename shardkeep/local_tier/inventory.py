@@ -1,8 +1,12 @@
-"""What the nodes hold: each one's listing, and the fast commits that those add up to."""
+"""What the nodes hold: each one's listing, and the fast commits that those add up to.
+
+"Which fast commit counts" in `docs/protocol.md` has the rules.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,10 +14,14 @@ from typing import NamedTuple
 
 from shardkeep.common import records
 from shardkeep.common.schema import AbandonedRange
+from shardkeep.coordinator.comm.channel import Channel
+from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CorruptCheckpointError, StorageError
-from shardkeep.local_tier.node import Node, locked, unlock
+from shardkeep.local_tier.node import Node, is_occupied, locked, unlock
+from shardkeep.local_tier.topology import Topology
+from shardkeep.restoring.select import OnNodes
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, MissingFileError
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, MissingFileError, ancestry
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -25,6 +33,7 @@ class RecordHeader(NamedTuple):
     parent: str | None
     abandoned_ranges: Sequence[AbandonedRange]
     world_size: int
+    diverged: Sequence[str]
 
 
 class AttemptOnNode(NamedTuple):
@@ -47,6 +56,16 @@ class FastCommit(NamedTuple):
     def is_whole(self) -> bool:
         return all(self.nodes_by_file)
 
+    @property
+    def diverged(self) -> Sequence[str]:
+        return self.header.diverged
+
+
+FastCommits = dict[Attempt, FastCommit]
+"""Newest first."""
+
+_RECORD = Round[bytes | None, bytes]("record")
+
 
 def _name_of(file: int) -> str:
     return catalog.MANIFEST if file == MANIFEST_FILE else catalog.shard_name(file, 0)
@@ -60,23 +79,31 @@ def _files_in(folder: StoragePath) -> list[int]:
 
 
 def list_node(node: Node) -> tuple[dict[str, bytes], list[AttemptOnNode]]:
-    """A node's intact records by name, and its attempts. What cannot be read is left out."""
-    encoded, attempts = {}, []
+    """A node's intact records by name, and its attempts. What cannot be read is left out.
+
+    That takes in other roots' attempts, which only this root's claims can tell from its own. Those
+    of a live job at another address are left out, since this root may be a copy of that job's.
+    """
+    encoded, attempts, folders = {}, [], []
     with contextlib.suppress(StorageError):
-        for name in map(str, node.attempts()):
-            folder, header = node.folder / name, None
-            with contextlib.suppress(StorageError):
-                commit = catalog.read_commit(folder).commit
-                if commit and commit.name == name:
-                    encoded[name] = records.encode_commit(commit)
-                    ranges = commit.abandoned_ranges or ()
-                    header = RecordHeader(commit.run, commit.parent, ranges, len(commit.shards))
-                attempts.append(AttemptOnNode(name, header, _files_in(folder)))
+        folders += [node.folder / str(it) for it in node.attempts()]
+    with contextlib.suppress(StorageError):
+        for other in node.other_folders():
+            if not is_occupied(other):
+                folders += [other / str(it) for it in catalog.attempts(other)]
+    for folder in folders:
+        with contextlib.suppress(StorageError):
+            commit, header = catalog.read_commit(folder).commit, None
+            if commit and commit.name == folder.name:
+                encoded[commit.name] = records.encode_commit(commit)
+                ranges, size = commit.abandoned_ranges or (), len(commit.shards)
+                header = RecordHeader(commit.run, commit.parent, ranges, size, commit.diverged)
+            attempts.append(AttemptOnNode(folder.name, header, _files_in(folder)))
     return encoded, attempts
 
 
-def combine(by_node: Sequence[Sequence[AttemptOnNode]]) -> dict[Attempt, FastCommit]:
-    """The fast commits that the nodes' listings add up to, newest first."""
+def combine(by_node: Sequence[Sequence[AttemptOnNode]]) -> FastCommits:
+    """The fast commits that the nodes' listings add up to."""
     headers: dict[str, dict[int, RecordHeader]] = defaultdict(dict)
     nodes_by_file: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for node, attempts in enumerate(by_node):
@@ -93,6 +120,75 @@ def combine(by_node: Sequence[Sequence[AttemptOnNode]]) -> dict[Attempt, FastCom
         by_file = [nodes_by_file[name][file] for file in files]
         commits[attempt] = FastCommit(header, list(header_by_node), by_file)
     return dict(sorted(commits.items(), reverse=True))
+
+
+def with_parent_in_root(
+    root: StoragePath, commits: FastCommits, top: ListedAttempt | None
+) -> FastCommits:
+    """Those whose parent the root still has, or a later checkpoint of their run.
+
+    The others follow a checkpoint that the user has deleted. `top` is the root's newest.
+    """
+
+    def counts(attempt: Attempt, commit: FastCommit) -> bool:
+        if (parent := catalog.parse_attempt(commit.header.parent or "")) is None:
+            return True
+        has_parent = functools.partial(_has_parent, attempt, commit, parent)
+        if top and has_parent([top]):
+            return True
+        return has_parent(catalog.scan(root, among=parent.__le__, enough=has_parent))
+
+    return {attempt: commit for attempt, commit in commits.items() if counts(attempt, commit)}
+
+
+def _has_parent(
+    attempt: Attempt, commit: FastCommit, parent: Attempt, listed: list[ListedAttempt]
+) -> bool:
+    """Whether one of the listed is a fast commit's parent, or a later commit of its run or job."""
+    for it in listed:
+        other = catalog.parse_attempt(it.location.name)
+        if other and other >= parent and it.committed:
+            is_same_run = it.commit is not None and it.commit.run == commit.header.run
+            if is_same_run or other == parent or other.job == attempt.job:
+                return True
+    return False
+
+
+def usable(commits: FastCommits) -> list[Attempt]:
+    """Those that are whole, and that no other has abandoned by a rollback. Newest first."""
+    ranges = [it for commit in commits.values() for it in commit.header.abandoned_ranges]
+    abandoned = ancestry.within(ranges, commits)
+    return [attempt for attempt, it in commits.items() if it.is_whole and attempt not in abandoned]
+
+
+def locate(
+    root: StoragePath, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
+) -> OnNodes:
+    """Where to read a commit from the nodes alone, and which of the root's it continues."""
+    header, newest = commit.header, catalog.parse_attempt(top.location.name if top else "")
+    parent = header.parent
+    # A flush may have ended since this commit began, and given it a newer parent in the root.
+    is_same_run = top and top.commit and top.commit.run == header.run
+    is_ancestor = (
+        newest and newest < attempt and not ancestry.within(header.abandoned_ranges, [newest])
+    )
+    # The root may have a damaged copy of this very commit, which a user may well delete. So
+    # that copy serves as the parent only if the real parent has been pruned.
+    is_orphan = newest == attempt and parent and not catalog.read_commit(root / parent).committed
+    if is_orphan or (is_same_run and is_ancestor):
+        parent = str(newest)
+    return OnNodes(commit.nodes_by_file, commit.record_holders[0], parent)
+
+
+def fetch_record(
+    channel: Channel, topology: Topology, on_nodes: OnNodes, own_copy: bytes | None
+) -> bytes:
+    """Collective: one node gives all ranks a commit's record, as `list_node` has read it."""
+    is_holder = on_nodes.record_holder == topology.node_of[channel.rank]
+    with channel.round(_RECORD) as fetching:
+        if found := fetching.gather(own_copy if is_holder else None):
+            fetching.broadcast(next(filter(None, found)))
+    return fetching.answer
 
 
 class OpenFiles:

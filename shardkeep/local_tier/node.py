@@ -7,7 +7,9 @@
     <local>/<user>/<digest>/spare/       old shard files, which the next save overwrites, as that
                                          is faster than writing new ones
 
-`<user>` is the user's numeric id, and only that user may enter the directory.
+`<user>` is the user's numeric id, and only that user may enter the directory. `<digest>` is that of
+the root's address, which two roots may share, and of which one root may have several. What tells
+whose an attempt is, is its job's claim: that has a random name, and is stored in the root.
 """
 
 from __future__ import annotations
@@ -40,6 +42,8 @@ from shardkeep.shard_io.write.arrangement import File
 from shardkeep.shard_io.write.sinks import FileSink
 
 TOKEN, ROOT_NOTE, SPARE = catalog.NODE_TOKEN, "root", "spare"
+SAVES_HELD = 3
+"""The last fast commit, the save in progress, and one under a flush or the last healthy one."""
 _TRIES_TO_LOCK = 20
 
 
@@ -100,7 +104,7 @@ class Node:
                 raise StorageError(
                     error.errno or errno.EIO,
                     f"`local` cannot be used. {error.strerror or error} It must be a directory "
-                    "that this user can write, with room for five times the node's share of the "
+                    "that this user can write, with room for six times the node's share of the "
                     "state.",
                 ) from error
         return token.read(64).hex()
@@ -152,6 +156,19 @@ class Node:
     def attempts(self) -> list[Attempt]:
         return catalog.attempts(self.folder)
 
+    def other_folders(self) -> list[StoragePath]:
+        """This user's folders for other addresses."""
+        names = (name for name, entry in self._user.list().items() if entry.is_folder)
+        return [self._user / name for name in sorted(names) if name != self.folder.name]
+
+    def folder_of(self, attempt: Attempt) -> StoragePath:
+        """An attempt's directory, under whichever address its job knew the root."""
+        with contextlib.suppress(StorageError):
+            for folder in (self.folder, *self.other_folders()):
+                if str(attempt) in folder.list():
+                    return folder / str(attempt)
+        return self.folder / str(attempt)
+
     def spare_for(self, name: str) -> StoragePath:
         return self.folder / SPARE / name
 
@@ -175,20 +192,13 @@ class Node:
             self.remove(attempt)
 
     def remove(self, attempt: Attempt) -> None:
-        """Remove an attempt, its record first. What others have put there stays."""
-        folder = self.folder / str(attempt)
-        (folder / catalog.COMMIT).remove()
-        _clear(folder)
+        remove_attempt(self.folder / str(attempt))
 
     def remove_spares(self) -> None:
         _clear(self.folder / SPARE)
 
     def leave(self) -> None:
-        """Remove the root's folder, unless it holds an attempt."""
-        self.remove_spares()
-        if set(self.folder.list()) <= {ROOT_NOTE}:
-            with contextlib.suppress(StorageError):  # Another job has just begun here.
-                self.folder.remove_folder([ROOT_NOTE])
+        remove_unless_needed(self.folder)
 
     def free_bytes(self) -> int:
         return self.local.call("look up", lambda: shutil.disk_usage(self.local.path).free)
@@ -243,14 +253,27 @@ class SpareSink(FileSink):
         return file.location.open_atomic_over(self._node.spare_for(file.location.name), file.size)
 
 
+def remove_attempt(folder: StoragePath) -> None:
+    """The record goes first. What others have put there stays."""
+    (folder / catalog.COMMIT).remove()
+    _clear(folder)
+
+
+def remove_unless_needed(folder: StoragePath) -> None:
+    """Remove the spares in a root's folder, and the folder too unless it holds an attempt."""
+    _clear(folder / SPARE)
+    if set(folder.list()) <= {ROOT_NOTE}:
+        with contextlib.suppress(StorageError):  # Another job has just begun here.
+            folder.remove_folder([ROOT_NOTE])
+
+
 def _clear(folder: StoragePath) -> None:
     names = folder.list()
     folder.remove_files(ours := [name for name in names if catalog.is_ours(name)])
     if len(ours) == len(names):
         try:
             folder.remove_folder()
-        except (
-            StorageError
-        ) as error:  # A superseded job has just written here. It is removed later.
+        except StorageError as error:
+            # A superseded job may just have written here. Its file is removed later.
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise

@@ -6,25 +6,29 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Collection
 
 from shardkeep.common import records
 from shardkeep.common.background import warn_or_log
-from shardkeep.errors import CheckpointError, StorageError, SupersededError, some
-from shardkeep.local_tier import inventory
-from shardkeep.local_tier.node import Node
+from shardkeep.errors import CheckpointError, StorageError, log, some
+from shardkeep.local_tier.node import Node, is_occupied, remove_attempt, remove_unless_needed
 from shardkeep.local_tier.topology import Topology
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId
+from shardkeep.shard_io.storage.base import StoragePath
+
+_GRACE_DAYS = 7
+"""For how long files that may be another root's are left alone, once no job uses them."""
 
 
 class NodeLeader:
     def __init__(self, node: Node, topology: Topology, number: int) -> None:
+        self.claims: Collection[JobId] = ()
+        """The jobs that are known to be this root's. The node may hold other roots' too."""
         self._node = node
         self._held = topology.held_by(number)
         self._own_files = {catalog.shard_name(rank, 0) for rank in topology.members[number]}
-        self._stale: set[JobId] = set()
-        """The jobs that have left files here, and have no claim in the root."""
         self._has_warned = False
 
     @classmethod
@@ -32,66 +36,80 @@ class NodeLeader:
         """None unless that rank leads its node."""
         return cls(node, topology, topology.node_of[rank]) if topology.is_leader(rank) else None
 
-    def arrive(self, attempt: Attempt) -> dict[str, bool]:
-        """Make the attempt's directory, which tells earlier jobs of this one.
-
-        Returns the names of the node's attempts, each with whether it has a commit record.
-        """
+    def arrive(self, attempt: Attempt) -> None:
+        """Make the attempt's directory, which tells earlier jobs of this one."""
         with contextlib.suppress(StorageError):  # If no room is made, the write will fail.
             self._node.begin(attempt)
         self.occupy()
-        return {str(it): self._has_record(it) for it in self._node.attempts()}
-
-    def commits(self) -> list[Attempt]:
-        """The attempts that have an intact commit record on this node, as a resume sees them."""
-        intact, _ = inventory.list_node(self._node)
-        return list(filter(None, map(catalog.parse_attempt, intact)))
-
-    def _has_record(self, attempt: Attempt) -> bool:
-        return catalog.COMMIT in (self._node.folder / str(attempt)).list()
 
     def occupy(self) -> None:
         with contextlib.suppress(StorageError):  # That is the same as having no locks.
             self._node.occupy()
 
-    def is_alone_with(self, adopted: Attempt) -> bool:
-        """Whether no other job runs here, and `adopted` is its own job's last commit."""
-        later = (it for it in self._node.attempts() if it.job == adopted.job and it > adopted)
-        return not (self._node.has_other_occupant() or any(map(self._has_record, later)))
+    def _attempts(self) -> list[Attempt]:
+        return [it for it in self._node.attempts() if it.job in self.claims]
 
-    def sweep(self, attempt: Attempt, stale: Collection[JobId], *, resumed: Attempt | None) -> None:
+    def _files_of(self, attempt: Attempt) -> dict[str, int]:
+        """Their sizes, by name."""
+        return {name: it.size for name, it in (self._node.folder / str(attempt)).list().items()}
+
+    def sweep(self, attempt: Attempt, *, resumed: Attempt | None) -> None:
         """Before a job's first save, remove what no resume would take instead of `resumed`."""
-        self._stale.update(stale)
-        for it in self._node.attempts():
-            is_recordless = not self._has_record(it)
+        for it in self._attempts():
+            is_recordless = catalog.COMMIT not in self._files_of(it)
             is_older = resumed is not None and it < resumed
-            if it.job in stale or is_older or (is_recordless and resumed != it < attempt):
+            if is_older or (is_recordless and resumed != it < attempt):
                 self._node.remove(it)
         self._node.remove_spares()
+        for folder in (self._node.folder, *self._node.other_folders()):
+            with contextlib.suppress(StorageError):
+                self._expire_doubtful(folder)
+
+    def _expire_doubtful(self, folder: StoragePath) -> None:
+        """Remove what may be this root's or another's, once it has long been unused.
+
+        An attempt at this root's address with no claim is from before the root was deleted, or from
+        another root with that address. One with a claim at another address is from this root under
+        another name, or from the root that this one was copied from.
+        """
+        is_own_address, listing = folder.path == self._node.folder.path, folder.list()
+        attempts = catalog.attempts_in(listing)
+        doubtful = [str(it) for it in attempts if (it.job in self.claims) != is_own_address]
+        if not doubtful:
+            return
+        if self._node.has_other_occupant() if is_own_address else is_occupied(folder):
+            return
+        for name in doubtful:
+            if time.time() - (listing[name].modified or time.time()) > _GRACE_DAYS * 86400:
+                remove_attempt(folder / name)
+            else:
+                log.warning(
+                    "%s may be another root's fast save, so it stays until it is %d days old. If "
+                    "you do not need it, `shardkeep clean` frees its room.",
+                    folder / name,
+                    _GRACE_DAYS,
+                )
+        if not is_own_address:
+            remove_unless_needed(folder)
 
     def store_manifest(self, attempt: Attempt, manifest: bytes) -> None:
         self._node.occupy()
         (self._node.folder / str(attempt) / catalog.MANIFEST).write(manifest)
 
-    def store_record(self, attempt: Attempt, record: bytes) -> None:
-        """Commit on this node, and then make sure that all is there and no later job has come."""
+    def store_record(self, attempt: Attempt, record: bytes) -> list[JobId]:
+        """Commit on this node, and make sure that all is there. Returns the later jobs here."""
         folder = self._node.folder / str(attempt)
         (folder / catalog.COMMIT).write(record)
-        jobs = {it.job for it in self._node.attempts()} - self._stale
-        if (highest := max(jobs, default=attempt.job)) > attempt.job:
-            raise SupersededError(
-                f"Job {highest} opened the root after this one ({attempt.job}) and has begun to "
-                f"save to {self._node.local}. Stop this job, or give each job its own root."
-            )
-        commit = records.decode_commit(record, folder.url)
+        later_jobs = {it.job for it in self._node.attempts() if it.job > attempt.job}
+        commit, found = records.decode_commit(record, folder.url), self._files_of(attempt)
         sizes = {catalog.shard_name(r, 0): commit.shards[r].file_sizes[0] for r in self._held}
         sizes[catalog.MANIFEST] = commit.manifest_size
-        found = {name: entry.size for name, entry in folder.list().items()}
         if absent := [name for name, size in sizes.items() if found.get(name) != size]:
             raise StorageError(
                 f"Something has removed or changed {some(absent)} in {folder} during the save. "
                 "Keep other programs, such as a cleaner of temporary files, out of `local`."
             )
+        return list(later_jobs)
 
     def remove_failed(self, attempt: Attempt) -> None:
         """Remove a failed attempt. The spares go too, since the disk may be full."""
@@ -100,28 +118,39 @@ class NodeLeader:
             self._node.remove_spares()
 
     def remove_obsolete(
-        self, job: JobId, *, committed: Attempt | None, unflushed: Collection[Attempt]
+        self, job: JobId, *, kept: Collection[Attempt], unflushed: Collection[Attempt]
     ) -> None:
-        """Remove the job's files, except its last fast commit and what a flush may yet read.
+        """Remove all but the `kept` fast commits, and the shards that a flush may yet read.
 
-        The files of earlier jobs go once this job has a fast commit of its own.
+        The files of earlier jobs go only once this job has a fast commit of its own.
         """
+        has_committed = any(it.job == job for it in kept)
         try:
-            for it in self._node.attempts():
-                if it.job == job and it != committed:
-                    self._node.retire(it, but=self._own_files if it in unflushed else ())
-                elif committed and it.job < job and committed.job == job:
+            for it in self._attempts():
+                if it in kept:
+                    continue
+                if it.job == job:
+                    self._node.retire(it, but=self._shards_for_flush(it) if it in unflushed else ())
+                elif has_committed and it not in unflushed:
                     self._node.remove(it)
         except CheckpointError as error:
             if not self._has_warned:
                 warn_or_log(f"Could not tidy {self._node.folder}, and will try again: {error}")
             self._has_warned = True
 
-    def remove_all(self, job: JobId) -> None:
-        """Once the root has the job's last save: remove its files, and those of earlier jobs."""
+    def _shards_for_flush(self, attempt: Attempt) -> Collection[str]:
+        """All of them, unless the next save needs the room of the second copies."""
+        files = self._files_of(attempt)
+        shards = {name: size for name, size in files.items() if catalog.rank_of(name) is not None}
+        is_decided = catalog.COMMIT not in files
+        has_room = is_decided or self._node.free_bytes() > sum(files.values())
+        return shards if has_room else self._own_files
+
+    def remove_all(self, *, but: Collection[Attempt] = ()) -> None:
+        """Once the root has the newest save: remove the files of the root's jobs."""
         try:
-            for it in self._node.attempts():
-                if it.job <= job:
+            for it in self._attempts():
+                if it not in but:
                     self._node.remove(it)
             self._node.leave()
         except CheckpointError as error:

@@ -6,21 +6,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from shardkeep.common.schema import Commit, Shard, Step
+from shardkeep.common.schema import Step
 from shardkeep.coordinator.comm.messages import Round
-from shardkeep.coordinator.commit_record import Proposal
-from shardkeep.coordinator.divergence import Health
-from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
 from shardkeep.local_tier import inventory
 from shardkeep.local_tier.flush import SaveOnNodes
-from shardkeep.local_tier.inventory import AttemptOnNode, FastCommit, OpenFiles
+from shardkeep.local_tier.inventory import AttemptOnNode, FastCommit, FastCommits, OpenFiles
 from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.routes import Holdings
@@ -35,13 +31,10 @@ from shardkeep.restoring.select import (
 from shardkeep.restoring.shared_reads import NodeCopies, SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry, cautions
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, cautions
 from shardkeep.shard_io.catalog.selector import MAX_RESTARTS
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
-
-FastCommits = dict[Attempt, FastCommit]
-"""Newest first."""
 
 _ADVICE = "If its nodes still have their files, start this job there, before it saves."
 
@@ -53,7 +46,15 @@ class _Report(NamedTuple):
 
 
 _CHOOSE = Round[_Report, Selected]("restore")
-_RECORD = Round[bytes | None, bytes]("record")
+
+
+class Resumed(NamedTuple):
+    attempt: Attempt | None
+    is_newest: bool
+    """Whether the job asked for the newest checkpoint. Only rank 0 knows that for sure."""
+    is_on_nodes: bool
+    unflushed: SaveOnNodes | None
+    """How to flush it, if the root lacks it."""
 
 
 class NodeCandidates:
@@ -61,7 +62,7 @@ class NodeCandidates:
 
     Args:
         expected: The job's own last fast commit, if the root may lack it.
-        on_restored: Is told what has been restored, and how to flush it if the root lacks it.
+        on_restored: Is told what has been restored.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class NodeCandidates:
         topology: Topology,
         *,
         expected: Attempt | None,
-        on_restored: Callable[[Attempt | None, SaveOnNodes | None], None],
+        on_restored: Callable[[Resumed], None],
     ) -> None:
         self.path, self.coordinator = session.root, session.coordinator
         self._session, self._step, self._node, self._topology = session, step, node, topology
@@ -90,7 +91,7 @@ class NodeCandidates:
         records: dict[str, bytes] = {}
         on_node: list[AttemptOnNode] = []
         with channel.round(_CHOOSE) as choosing:
-            if self._topology.is_leader(channel.rank) and self._step != "best":
+            if self._topology.is_leader(channel.rank):
                 records, on_node = inventory.list_node(self._node)
             if reports := choosing.gather(_Report(SelectRequest(self._step, rejection), on_node)):
                 self._root.begin([report.request for report in reports])
@@ -100,11 +101,9 @@ class NodeCandidates:
                     self._root.record_damage()
         candidate, warnings = choosing.answer
         if candidate and candidate.on_nodes and not candidate.record:
-            is_holder = candidate.on_nodes.record_holder == self._node_number
-            with channel.round(_RECORD) as fetching:
-                if found := fetching.gather(records.get(candidate.name) if is_holder else None):
-                    fetching.broadcast(next(filter(None, found)))
-            candidate = candidate._replace(record=fetching.answer)
+            own_copy = records.get(candidate.name)
+            record = inventory.fetch_record(channel, self._topology, candidate.on_nodes, own_copy)
+            candidate = candidate._replace(record=record)
         return Selected(candidate, warnings)
 
     # From here to `shared_reader`, all runs on rank 0.
@@ -112,14 +111,14 @@ class NodeCandidates:
     def _choose(self, reports: Sequence[_Report]) -> Selected:
         found = inventory.combine([reports[ranks[0]].on_node for ranks in self._topology.members])
         self._reject([report.request for report in reports], found)
-        claims = catalog.claims(self.path)
+        step, claims = self._root.step, catalog.claims(self.path)
         found = {attempt: it for attempt, it in found.items() if attempt.job in claims}
         newest_on_nodes = max(found, default=None)
-        found = {attempt: it for attempt, it in found.items() if self._step in (None, attempt.step)}
+        found = {attempt: it for attempt, it in found.items() if step in (None, attempt.step)}
         top = self._newest_in_root() if found else None
         top_attempt = catalog.parse_attempt(top.location.name) if top else None
         self._newest_seen = max(filter(None, (newest_on_nodes, top_attempt)), default=None)
-        valid = {a: it for a, it in found.items() if self._is_parent_in_root(a, it, top)}
+        valid = inventory.with_parent_in_root(self.path, found, top)
 
         candidate: Candidate | None
         if attempt := self._newest_usable(valid, above=top_attempt):
@@ -161,49 +160,18 @@ class NodeCandidates:
             return next(iter(self._root.selector.candidates()), None)
         return None
 
-    def _is_parent_in_root(
-        self, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
-    ) -> bool:
-        """Whether the root has a fast commit's parent, or a later checkpoint of its run.
-
-        If not, the root was deleted and made again after that fast commit.
-        """
-        if (parent := catalog.parse_attempt(commit.header.parent or "")) is None:
-            return True
-        has_parent = functools.partial(_has_parent, attempt, commit, parent)
-        if top and has_parent([top]):
-            return True
-        return has_parent(catalog.scan(self.path, among=parent.__le__, enough=has_parent))
-
     def _newest_usable(self, valid: FastCommits, *, above: Attempt | None) -> Attempt | None:
-        ranges = [it for commit in valid.values() for it in commit.header.abandoned_ranges]
-        abandoned = ancestry.within(ranges, valid) if self._step is None else set()
-        for attempt, commit in valid.items():
-            is_intact = commit.is_whole and attempt not in self._damage
-            if is_intact and attempt not in abandoned and (above is None or attempt > above):
-                return attempt
-        return None
+        whole = [attempt for attempt, commit in valid.items() if commit.is_whole]
+        usable = inventory.usable(valid) if self._root.step is None else whole
+        intact = (it for it in usable if it not in self._damage)
+        return next((it for it in intact if above is None or it > above), None)
 
     def _from_nodes(
         self, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
     ) -> Candidate:
         """The candidate for a commit that is read from the nodes alone."""
-        header, newest = commit.header, catalog.parse_attempt(top.location.name if top else "")
-        parent = header.parent
-        # A flush may have ended since this commit began, and given it a newer parent in the root.
-        is_same_run = top and top.commit and top.commit.run == header.run
-        is_ancestor = (
-            newest and newest < attempt and not ancestry.within(header.abandoned_ranges, [newest])
-        )
-        # The root may have a damaged copy of this very commit, which a user may well delete. So
-        # that copy serves as the parent only if the real parent has been pruned.
-        is_orphan = (
-            newest == attempt and parent and not catalog.read_commit(self.path / parent).committed
-        )
-        if is_orphan or (is_same_run and is_ancestor):
-            parent = str(newest)
         self._last_from_nodes = attempt, commit
-        on_nodes = OnNodes(commit.nodes_by_file, commit.record_holders[0], parent)
+        on_nodes = inventory.locate(self.path, attempt, commit, top)
         return Candidate(str(attempt), b"", (), (), shares_reads=True, on_nodes=on_nodes)
 
     def _from_root(self, valid: FastCommits, top: ListedAttempt | None) -> Candidate | None:
@@ -229,7 +197,7 @@ class NodeCandidates:
         claims: Sequence[JobId],
         newest_in_root: Attempt | None,
     ) -> list[str]:
-        if self._step is not None:
+        if self._root.step is not None:
             return []
         for attempt, commit in valid.items():
             if (chosen is None or attempt > chosen) and not commit.is_whole:
@@ -255,7 +223,7 @@ class NodeCandidates:
             return self._root.shared_reader(candidate)
         files = (*range(len(on_nodes.nodes_by_file) - 1), MANIFEST_FILE)
         here = [file for file in files if self._node_number in on_nodes.nodes_by_file[file]]
-        opened = OpenFiles(self._node.folder / candidate.name, here)
+        opened = OpenFiles(self._folder_on_node(candidate), here)
         copies = NodeCopies(
             holdings=Holdings(self._topology.node_of, on_nodes.nodes_by_file),
             names=self._topology.names,
@@ -268,8 +236,13 @@ class NodeCandidates:
 
     def folder(self, candidate: Candidate) -> StoragePath:
         if _is_only_on_nodes(candidate):
-            return self._node.folder / candidate.name
+            return self._folder_on_node(candidate)
         return self._root.folder(candidate)
+
+    def _folder_on_node(self, candidate: Candidate) -> StoragePath:
+        attempt = catalog.parse_attempt(candidate.name)
+        assert attempt is not None
+        return self._node.folder_of(attempt)
 
     def note_restored(
         self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
@@ -279,56 +252,18 @@ class NodeCandidates:
             self._root.note_restored(candidate, source, in_full=in_full)
         elif coordinator:  # The root's copy was not read, so this says nothing about its damage.
             coordinator.note_resume(candidate.name, source.commit, on_nodes.parent)
-        self._root.note_intent(catalog.parse_attempt(candidate.name), self._newest_seen)
-        adopted = (
-            self._adopt(on_nodes, source) if on_nodes and _is_only_on_nodes(candidate) else None
-        )
-        self._on_restored(catalog.parse_attempt(candidate.name), adopted)
+        attempt, unflushed = catalog.parse_attempt(candidate.name), None
+        self._root.note_intent(attempt, self._newest_seen)
+        if on_nodes and _is_only_on_nodes(candidate):
+            manifest, rank = source.reader.encoded_manifest, self._session.channel.rank
+            unflushed = SaveOnNodes.adopt(
+                source.commit, manifest, source.folder, on_nodes, self._topology, rank
+            )
+        self._on_restored(Resumed(attempt, self._root.step is None, bool(on_nodes), unflushed))
 
     def note_empty(self) -> None:
         self._root.note_intent(None, self._newest_seen)
 
-    def _adopt(self, on_nodes: OnNodes, source: CheckpointSource) -> SaveOnNodes:
-        """Share out the flush of a fast commit that an earlier job made."""
-        commit, proposal = source.commit, None
-        attempt = catalog.parse_attempt(commit.name)
-        assert attempt is not None
-        if self._session.coordinator:
-            proposal = Proposal(
-                attempt=attempt,
-                run=commit.run,
-                parent=on_nodes.parent,
-                manifest=source.reader.encoded_manifest,
-                metrics=commit.metrics,
-                metadata=commit.metadata,
-                policy=RetentionPolicy(*commit.rules or ()),
-                health=Health.of(commit),
-            )
-        primary, backup = (self._shards_to_flush(commit, on_nodes, copy) for copy in (0, 1))
-        return SaveOnNodes(attempt, source.folder, proposal, primary, backup, is_adopted=True)
-
-    def _shards_to_flush(self, commit: Commit, on_nodes: OnNodes, copy: int) -> dict[int, Shard]:
-        """The shards whose first (0) or second (1) copy is this rank's to upload."""
-        mine, members = {}, self._topology.members[self._node_number]
-        for file, nodes in enumerate(on_nodes.nodes_by_file[:-1]):
-            is_here = copy < len(nodes) and nodes[(file + copy) % len(nodes)] == self._node_number
-            if is_here and members[file // len(nodes) % len(members)] == self._session.channel.rank:
-                mine[file] = commit.shards[file]
-        return mine
-
 
 def _is_only_on_nodes(candidate: Candidate) -> bool:
     return candidate.on_nodes is not None and candidate.on_nodes.record_holder is not None
-
-
-def _has_parent(
-    attempt: Attempt, commit: FastCommit, parent: Attempt, listed: list[ListedAttempt]
-) -> bool:
-    """Whether one of the listed is a fast commit's parent, or a later commit of its run or job."""
-    for it in listed:
-        other = catalog.parse_attempt(it.location.name)
-        if other and other >= parent and it.committed:
-            is_same_run = it.commit is not None and it.commit.run == commit.header.run
-            if is_same_run or other == parent or other.job == attempt.job:
-                return True
-    return False

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import DaemonThreadPool, StalledError
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
@@ -21,6 +23,7 @@ from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageError, log
 from shardkeep.restoring import routes
 from shardkeep.restoring.routes import ROOT, Holdings, Part, Plan, Range
+from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.read.ranges import RangeReader, ReadContext, Request, Step
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import is_networked
@@ -31,6 +34,7 @@ LEAST_BYTES = 16 << 20
 Once they are connected, a quarter of this is worth a round.
 """
 _MAX_ROUNDS_WITHOUT_PROGRESS = 3
+_HANGS = "a read of its copy hangs."
 
 
 def is_worthwhile(channel: Channel, root: StoragePath, nbytes: int) -> bool:
@@ -60,6 +64,7 @@ class _Status(enum.IntEnum):
     READ = 0
     UNREADABLE = 1
     CUT_OFF = 2
+    STALLED = 3
 
 
 @dataclass
@@ -97,6 +102,9 @@ class SharedReader(RangeReader):
         """For each node whose copy of something was passed over, why."""
         self._channel, self._copies = channel, copies
         self._links = PeerLinks(channel)
+        # A read is given up before the links that wait for its bytes would be.
+        patience = Deadline(channel.deadline.timeout / 8)
+        self._node_reads = DaemonThreadPool("node", self.workers.size, patience)
         self._is_serving = False
         self._reads_root_alone = False
         """Whether the links have failed, so that each rank reads the root for itself."""
@@ -160,7 +168,8 @@ class SharedReader(RangeReader):
             return ROOT
         if not left:
             reasons = (f"In {copies.names[node]}: {why}" for node, why in want.failed.items())
-            raise CorruptCheckpointError(" ".join(reasons))
+            has_hung = _HANGS in want.failed.values()  # That is no reason to fall back.
+            raise (StorageError if has_hung else CorruptCheckpointError)(" ".join(reasons))
         return None
 
     def _request_plan(self, wants: dict[Range, _WantedRange], *, is_done: bool) -> Plan | None:
@@ -228,13 +237,12 @@ class SharedReader(RangeReader):
         self, part: Part, want: _WantedRange | None, buffer: memoryview
     ) -> bool:
         """Get a range and pass it on. True if this rank wants it, and it is intact."""
-        data, why = buffer[:-1], "its copy cannot be read."
+        data, why = buffer[:-1], ""
         if part.parent is not None:
             if not self._links.receive(part.parent, buffer, part.tag):
                 buffer[-1] = _Status.CUT_OFF
         else:
-            problem = self._read(part, want, data)
-            buffer[-1], why = (_Status.UNREADABLE, problem) if problem else (_Status.READ, why)
+            buffer[-1], why = self._read(part, want, data)
         self._links.send(part.children, buffer, part.tag)
         if want is None or buffer[-1] == _Status.CUT_OFF:
             return False
@@ -245,6 +253,7 @@ class SharedReader(RangeReader):
                 return True
             except CorruptCheckpointError as error:
                 why = str(error)
+        why = why or (_HANGS if buffer[-1] == _Status.STALLED else "its copy cannot be read.")
         if self._copies and part.source != ROOT:  # The path is that of this rank's own node.
             why = why.replace(self._copies.path_prefix, "")
         want.failed[part.source] = why
@@ -252,21 +261,37 @@ class SharedReader(RangeReader):
             self._bad_copies.setdefault(part.source, why)
         return False
 
-    def _read(self, part: Part, want: _WantedRange | None, data: memoryview) -> str | None:
-        """Returns why the copy is of no use, or None. An error of the root's storage is raised."""
+    def _read(self, part: Part, want: _WantedRange | None, data: memoryview) -> tuple[_Status, str]:
+        """Returns also why a copy is unreadable. An error of the root's storage is raised."""
         if part.source == ROOT:
             assert want is not None
             try:
                 want.request.stream.read_blocks(data, want.request.start)
             except CorruptCheckpointError as error:
-                return str(error)
-            return None
-        assert self._copies is not None
+                return _Status.UNREADABLE, str(error)
+            return _Status.READ, ""
+        copies = self._copies
+        assert copies is not None
+        read = functools.partial(copies.read, part.range.file, data, part.range.start)
         try:
-            self._copies.read(part.range.file, data, part.range.start)
+            if not (copies.is_in_root or copies.holdings.holders[part.range.file][1:]):
+                read()  # The only copy gets the whole timeout.
+            elif self._node_reads.is_abandoned:
+                return _Status.STALLED, ""
+            else:
+                self._node_reads.result(self._node_reads.submit(read), "reading from the node")
+        except StalledError:
+            raise  # To `_fetch`.
         except CheckpointError as error:
-            return str(error)
-        return None
+            return _Status.UNREADABLE, str(error)
+        return _Status.READ, ""
+
+    def _fetch(self, size: int, fetch: Callable[[memoryview], bool]) -> tuple[Buffer, bool]:
+        """A read that hangs may yet fill its buffer. So the step starts over with another."""
+        try:
+            return super()._fetch(size, fetch)
+        except StalledError:
+            return super()._fetch(size, fetch)
 
     def warnings(self) -> list[str]:
         names = self._copies.names if self._copies else ()
@@ -279,7 +304,7 @@ class SharedReader(RangeReader):
     def close(self) -> None:
         if self._copies:
             self._copies.close()
-        with contextlib.closing(self._links):
+        with contextlib.closing(self._links), self._node_reads:
             super().close()
 
 

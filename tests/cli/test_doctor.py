@@ -152,7 +152,7 @@ def _damaged(patch, rank):
     ("nodes", "fault", "kind", "text"),
     [
         ("aa", _shared, "UsageError", "is shared by the machines"),
-        ("ab", _full, "StorageError", "has 1,000 bytes free, and a state of this size needs 10,4"),
+        ("ab", _full, "StorageError", "has 1,000 bytes free, and a state of this size needs 12,5"),
         ("ab", _cut_off, "StorageError", "failed: Connection refused"),
         ("ab", _damaged, "CorruptCheckpointError", "is not what was saved"),
         (["a", "file/b"], lambda *_: None, "StorageError", "`local` cannot be used"),

@@ -8,6 +8,7 @@ import shardkeep
 from shardkeep import SupersededError
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
+from tests.support.nodes import crash
 
 
 @pytest.fixture(params=["disk", "store"])
@@ -89,10 +90,10 @@ def test_a_late_job_spares_newer_fast_commits_on_its_nodes(tmp_path):
 @pytest.mark.filterwarnings("ignore::shardkeep.CheckpointWarning")
 def test_a_fast_commit_with_a_damaged_record_is_not_taken_for_another_jobs_progress(tmp_path):
     root, local = tmp_path / "root", tmp_path / "local"
-    with pytest.raises(InterruptedError), shardkeep.Checkpointer(root, local=local) as job:
+    with shardkeep.Checkpointer(root, local=local) as job:
         job.save(1, state_of(1)).result()
         job.save(2, state_of(2), durable=False).result()
-        raise InterruptedError
+        crash(job)
     (record,) = local.glob("**/step-00000002*/commit.msgpack")
     record.write_bytes(b"")
     with shardkeep.Checkpointer(root, local=local) as job:

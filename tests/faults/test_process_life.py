@@ -93,6 +93,16 @@ def test_a_forked_child_whose_last_save_fails_does_not_exit_with_0(tmp_path):
     assert steps_in(tmp_path / "commits") == [1]
 
 
+def test_a_script_that_ends_on_an_error_flushes_its_fast_save(tmp_path):
+    script = """
+        job = shardkeep.Checkpointer(f"{root}/run", local=f"{root}/local")
+        for step in (1, 2, 3):
+            job.save(step, faults.state_of(step), durable=False)
+        raise MemoryError
+    """
+    assert run_script(script, tmp_path).returncode == 1 and steps_in(tmp_path / "run") == [1, 3]
+
+
 def test_a_script_that_opens_its_root_twice_and_closes_neither_succeeds(tmp_path):
     script = """
         for first in (1, 3):

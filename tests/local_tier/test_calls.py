@@ -13,6 +13,7 @@ import pytest
 import shardkeep
 from shardkeep.launch.preemption import Preemption
 from shardkeep.local_tier import topology
+from shardkeep.local_tier.node import Node
 from tests.support import faults
 from tests.support.nodes import kinds, until
 
@@ -28,7 +29,7 @@ def test_a_clean_close_leaves_the_newest_save_in_the_root_and_nothing_on_the_nod
     assert site.resumed("aabb") == (1, 5) and not site.warnings
 
 
-def test_an_error_keeps_the_files_and_starts_no_flush(site):
+def test_a_crash_leaves_the_newest_save_on_each_node(site):
     site.crash_after("ab", [1, 2, 3])
     assert site.in_root() == [(1, 1)]
     for node in "ab":
@@ -42,7 +43,7 @@ def test_an_error_keeps_the_files_and_starts_no_flush(site):
     assert shardkeep.load(site.files("a")[0].parent)["stamp"] == (1, 3)
 
 
-def test_a_fast_save_asks_nothing_of_the_root(site):
+def test_a_fast_save_only_looks_at_the_root(site):
     def body(me):
         me.save(1, True).result()
         me.checkpointer.wait()
@@ -50,13 +51,14 @@ def test_a_fast_save_asks_nothing_of_the_root(site):
             site.through = lambda verb, path, act: (requests.append((verb, path)), act())[1]
         for step in range(2, 9):
             me.save(step).result()
-        return set(requests)
+        return {verb for verb, _ in requests}
 
     requests = []
-    assert all(it <= {("list", "run/writers")} for it in site.job("ab", body, crashes=True))
+    assert all(it <= {"list", "stat"} for it in site.job("ab", body, crashes=True))
 
 
-def test_a_node_needs_room_for_five_times_its_share(site):
+@pytest.mark.parametrize("shares", [6, 5])
+def test_a_node_uses_six_times_its_share_and_does_with_five(site, shares, monkeypatch):
     site.columns, sizes = 50_000, []
 
     def body(me):
@@ -70,11 +72,13 @@ def test_a_node_needs_room_for_five_times_its_share(site):
             sizes.append(sum(it.stat().st_size for it in (site.folder / "a").rglob("*rank-*")))
         return result
 
+    if shares == 5:
+        monkeypatch.setattr(Node, "free_bytes", lambda _: 7 * 50_000 * 4)
     gate = site.gate("put", ".shard")
     with faults.system_calls(measure):
         site.job("ab", body)
     share = (6 + 1) * 50_000 * 4
-    assert 4 * share < max(sizes) <= 5.01 * share
+    assert (shares - 1) * share < max(sizes) <= shares * share
 
 
 def test_retention_sees_the_root_only(site):

@@ -4,13 +4,15 @@ import errno
 import os
 import re
 import threading
+import time
 
 import pytest
 
 import shardkeep
 from shardkeep.coordinator.comm.peer_links import PeerLinks
+from shardkeep.restoring.shared_reads import SharedReader
 from tests.support import faults
-from tests.support.nodes import kinds
+from tests.support.nodes import kinds, until
 
 
 def test_a_block_that_is_spoiled_on_its_way_to_the_partner_fails_the_save(site, monkeypatch):
@@ -41,16 +43,42 @@ def test_the_link_that_failed_first_is_named_and_not_those_that_it_took_along(si
     assert all(re.search(r"between ranks 1 .*2 .*failed: no route", str(it)) for it in errors)
 
 
-def test_a_job_whose_root_is_emptied_fills_it_again(site):
-    def body(me):
-        first = me.save(1, True).result().path.rpartition("/")[2]
+@pytest.mark.parametrize("part", ["", "step-"], ids=["all", "its checkpoints"])
+def test_a_job_whose_root_is_emptied_acknowledges_only_what_resumes(site, part):
+    def body(me, last):
+        me.save(1, True).result()
         me.checkpointer.wait()
         if me.rank == 0:
-            site.objects.clear()
-        return next(step for step in range(2, 9999) if me.save(step).result().parent != first)
+            for key in [it for it in site.objects if part in it]:
+                del site.objects[key]
+        for step in range(2, last + 1):
+            me.save(step).result()
 
-    (step, _) = site.job("ab", body, crashes=True, timeout=4)
-    assert site.in_root() and site.resumed("ab") == (1, step)
+    site.job("ab", lambda me: body(me, 2), crashes=True)
+    assert not site.in_root() and site.resumed("ab") == (1, 2)
+    site.objects.clear()
+    site.job("ab", lambda me: body(me, 3), crashes=True)
+    assert site.in_root() == [(3, 3)]
+
+
+@pytest.mark.parametrize("file", [".shard", "commit"])
+def test_a_root_that_is_emptied_in_a_flush_fails_that_save_and_no_later_one(site, file):
+    def body(me):
+        me.save(1, True).result()
+        me.checkpointer.wait()
+        durable = me.save(2, True)
+        assert gate.reached.wait(60)
+        if me.rank == 0:
+            until(lambda: any("00002-" in key and ".shard" in key for key in site.objects.copy()))
+            site.objects.clear()
+        me.save(3).result()
+        gate.opened.set()
+        return isinstance(durable.exception(), shardkeep.CheckpointError)
+
+    gate = faults.Gate(lambda verb, path: verb == "put" and "00002-" in path and file in path)
+    site.through = gate
+    assert site.job("ab", body, crashes=True, timeout=4) == [True] * 2
+    assert site.resumed("ab") == (1, 3)
 
 
 def test_fast_saves_go_on_while_the_root_is_down(site, caplog):
@@ -123,7 +151,7 @@ def test_a_full_node_is_an_error_on_every_rank_and_loses_nothing(site, pattern):
     assert kinds(errors) == {shardkeep.StorageError} and len(set(map(str, errors))) == 1
     assert errors[0].errno == errno.ENOSPC and f"({site.folder / 'b'} on" in str(errors[0])
     needs = int(str(errors[0]).partition("needs ")[2].split()[0].replace(",", ""))
-    assert 5 * 6 * 2000 <= needs <= 5 * 7 * 2000 + 100
+    assert 6 * 6 * 2000 <= needs <= 6 * 7 * 2000 + 100
     assert site.resumed("ab") == (1, 2)
 
 
@@ -179,13 +207,97 @@ def test_a_flush_takes_the_partners_copy_of_a_shard_with_a_bad_sector(site, who,
     assert site.in_root() == [(1, 1), (1, 3)]
 
 
-def test_a_superseded_job_does_not_promise_that_a_resume_takes_its_step(site, caplog):
+@pytest.mark.parametrize("does", ["resume", "forget to resume", "run elsewhere"])
+def test_a_superseded_job_fails_at_close_only_if_its_step_is_left_behind(site, caplog, does):
+    def new(me):
+        assert does == "forget to resume" or me.resume()
+        me.save(3, True).result()
+
     def old(me):
         me.save(1, True).result(), me.save(2).result()
-        site.start("a", lambda new: (new.resume(), new.save(3, True).result()))
+        assert site.start("b" if does == "run elsewhere" else "a", new) == [None]
 
-    assert isinstance(site.job("a", old)[0], shardkeep.SupersededError)
-    assert not site.files("a") and "unless the later job has saved" in caplog.text
+    (result,) = site.job("a", old)
+    if does == "run elsewhere":
+        assert isinstance(result, shardkeep.SupersededError)
+        assert "unless the later job has saved" in caplog.text
+    else:
+        assert result is None and not site.files("a")
+
+
+def test_a_flush_takes_the_partners_copy_after_later_fast_saves(site):
+    def body(me):
+        me.save(1, True).result()
+        me.checkpointer.wait()
+        if me.rank == 0:
+            gates.append(site.gate("list", "writers"))
+        durable = me.save(2, True)
+        for step in (3, 4, 5):
+            me.save(step).result()
+        if me.rank == 0:
+            faults.flip(site.files("a", "rank-00000-0.shard")[0])
+            gates[0].opened.set()
+        return durable.result().step
+
+    gates = []
+    assert site.job("ab", body) == [2, 2] and site.in_root() == [(1, 1), (1, 2), (1, 5)]
+    assert any("the flush takes the partner's" in it for it in site.warnings)
+
+
+@pytest.fixture
+def hanging(monkeypatch):
+    """`hanging(*files)`: reads of their data hang, and at the test's end return nonsense."""
+
+    def preadv(descriptor, buffers, offset, *rest, real=os.preadv):
+        if os.fstat(descriptor).st_ino in inodes and len(buffers[0]) > 5000:
+            hang.returns.wait(120)
+            buffers[0][:] = bytes(len(buffers[0]))
+            return len(buffers[0])
+        return real(descriptor, buffers, offset, *rest)
+
+    def hang(*files):
+        inodes.update(file.stat().st_ino for file in files)
+
+    inodes, hang.returns = set(), threading.Event()
+    monkeypatch.setattr(os, "preadv", preadv)
+    yield hang
+    hang.returns.set()
+
+
+@pytest.mark.parametrize("nodes", ["ab", "cab"])
+def test_a_resume_takes_the_partners_copy_if_a_read_hangs(site, hanging, nodes, monkeypatch):
+    def late(reader, *arguments, real=SharedReader._receive_and_forward):
+        """The read that hung returns between the check of the partner's bytes and their use."""
+        is_intact = real(reader, *arguments)
+        if is_intact and reader._node_reads.is_abandoned:
+            hanging.returns.set()
+            time.sleep(0.1)
+        return is_intact
+
+    site.crash_after("ab", [1, 2])
+    hanging(*site.files("a", "rank-00000-0.shard"))
+    monkeypatch.setattr(SharedReader, "_receive_and_forward", late)
+    assert site.job(nodes, lambda me: me.resume(), crashes=True, timeout=6) == [(1, 2)] * len(nodes)
+    assert "a read of its copy hangs" in site.warnings[0]
+
+
+def test_reads_that_hang_on_both_nodes_lead_to_no_older_step(site, hanging):
+    site.crash_after("ab", [1, 2])
+    hanging(*site.files("a", "rank-00000-0.shard"), *site.files("b", "rank-00000-0.shard"))
+    errors = site.job("ab", lambda me: me.resume(), crashes=True, timeout=6)
+    assert kinds(errors) == {shardkeep.StorageError} and "hangs" in str(errors[0])
+
+
+def test_a_flush_takes_the_partners_copy_if_a_read_hangs(site, hanging):
+    def save(me):
+        for step in (1, 2, 3):
+            me.save(step).result()
+        if me.rank == 0:
+            hanging(site.files("a", "rank-00000-0.shard")[-1])
+
+    assert site.job("ab", save, timeout=3) == [None] * 2
+    hanging.returns.set()
+    assert "the flush takes the partner's" in site.warnings[0] and site.in_root()[-1] == (1, 3)
 
 
 def test_opening_on_a_mount_whose_server_is_down_ends_at_the_timeout(tmp_path, monkeypatch):

@@ -13,12 +13,12 @@ import torch
 import shardkeep
 from harness.ranks import Group
 from shardkeep.coordinator.pruner import Pruner
-from shardkeep.local_tier import claim_watcher, inventory
+from shardkeep.local_tier import inventory, root_watcher
 from shardkeep.local_tier.select import NodeCandidates
 from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.shard_io.transfer import Transfer
 from tests.support import faults
-from tests.support.nodes import Rank, share_of, until
+from tests.support.nodes import Crash, Rank, share_of, train, until
 
 WHOLE = {"commit.msgpack", "manifest.msgpack", "rank-00000-0.shard", "rank-00001-0.shard"}
 
@@ -214,21 +214,16 @@ def test_a_zombie_that_moves_on_during_a_resume_has_overtaken_it(
 def test_a_zombie_is_stopped_and_takes_nothing_from_its_successor(site, nodes):
     zombie = Zombie(site)
     site.crash_after(nodes, [3, 4])
-    if nodes == "ab":  # The nodes tell it, though the root does not.
-        gate = site.gate("list", "writers")
-        assert zombie.save(3, 4, 5) == {shardkeep.SupersededError}
-        gate.opened.set()
-    else:
-        until(lambda: zombie.save(3) == {shardkeep.SupersededError})
+    if nodes == "ab":  # The nodes tell it, though the root's listing is stale.
+        site.through = lambda verb, path, act: act()[:1] if path == "run/writers" else act()
+    assert zombie.save(3, 4, 5) == {shardkeep.SupersededError}
+    site.through = lambda verb, path, act: act()
     zombie.save()
     assert site.resumed(nodes) == (2, 4) and not site.warnings
 
 
 def test_a_job_that_was_frozen_looks_at_the_claims_before_it_acknowledges(tmp_path):
     def zombie(rank, root, local):
-        claim_watcher.ClaimWatcher._sleep = lambda self: (
-            self._wakes.get()
-        )  # It has not woken by itself yet.
         with shardkeep.Checkpointer(root, local=local / str(rank), timeout=4) as checkpointer:
             me = Rank(checkpointer, rank, 2, 1, 500)
             me.save(1, True).result()
@@ -244,7 +239,6 @@ def test_a_job_that_was_frozen_looks_at_the_claims_before_it_acknowledges(tmp_pa
         for process in group.processes:
             until(lambda pid=process.pid: ") T " in open(f"/proc/{pid}/stat").read())  # noqa: SIM115
         shardkeep.copy(tmp_path / "run", tmp_path / "run")
-        time.sleep(2.1)
         for process in group.processes:
             os.kill(process.pid, signal.SIGCONT)
         assert [kind for kind, _ in group.results()] == [shardkeep.SupersededError] * 2
@@ -315,3 +309,61 @@ def test_close_keeps_the_files_after_a_flush_of_unknown_outcome(site):
     errors = site.job("ab", lambda me: [me.save(step) for step in (1, 2)])
     assert all(isinstance(error, shardkeep.OutcomeUnknownError) for error in errors)
     assert site.steps_on("a") == site.steps_on("b") == [2] and site.resumed("ab") == (1, 2)
+
+
+def test_no_fast_save_waits_long_for_a_root_that_is_slow(site, monkeypatch):
+    def slow(verb, path, act):
+        polls.append(path)
+        time.sleep(0.3)
+        return act()
+
+    def body(me):
+        me.save(1, True).result()
+        me.checkpointer.wait()
+        through, site.through = site.through, slow
+        for step in range(2, 42):
+            me.save(step).result()
+        site.through = through
+
+    polls = []
+    monkeypatch.setattr(root_watcher, "_LONGEST_WAIT", 0.2)
+    assert site.job("a", body, crashes=True) == [None] and 0 < polls.count("run/writers") < 20
+
+
+@pytest.mark.parametrize("end", ["with", "except", "one rank alone"])
+def test_a_job_that_ends_on_an_error_flushes_if_all_its_ranks_live(tmp_path, end):
+    def job(rank, group):
+        options = {"local": tmp_path / str(rank), "process_group": group}
+        checkpointer = shardkeep.Checkpointer(tmp_path / "run", **options)
+        train(checkpointer)
+        if end == "with":
+            with pytest.raises(Crash), checkpointer:
+                raise Crash
+        elif end == "except" or rank == 1:
+            try:
+                raise Crash
+            except Crash:
+                checkpointer.close()
+        else:
+            checkpointer.close()
+
+    faults.in_threads(2, job)
+    assert faults.steps_in(tmp_path / "run") == [1, 3]
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_job_that_ends_on_an_error_does_not_wait_for_a_dead_rank(tmp_path, dead):
+    def job(rank):
+        options = {"local": tmp_path / str(rank), "timeout": 3000}
+        with pytest.raises(Crash), shardkeep.Checkpointer(tmp_path / "run", **options) as opened:
+            train(opened)
+            opened.wait()
+            torch.distributed.barrier()
+            if rank == dead:
+                os._exit(1)
+            raise Crash
+        return "left"
+
+    with Group(2) as group:
+        assert group.run(job, dead=[dead], timeout=100)[1 - dead] == "left"
+    assert faults.steps_in(tmp_path / "run") == [1] and list(tmp_path.glob("1/*/*/step-00000003*"))

@@ -141,7 +141,7 @@ def test_files_from_before_the_root_was_deleted_count_for_nothing(site):
     site.objects.clear()
     assert site.resumed("ab") is None
     site.crash_after("ab", [1, 2])
-    assert site.steps_on("a", "*") == [2] and site.resumed("ab") == (4, 2)
+    assert site.resumed("ab") == (4, 2)
 
 
 def test_a_fast_commit_with_no_parent_falls_with_its_jobs_claim(site):

@@ -59,13 +59,17 @@ def test_a_job_does_not_keep_the_exception_that_it_was_opened_under(opened):
         assert references[0]() is None
 
 
-def test_a_close_that_flushes_nothing_says_so(opened, tmp_path, caplog):
-    train(checkpointer := opened())
-    try:
-        raise StopIteration
-    except StopIteration:
-        checkpointer.close()
-    assert shardkeep.load(tmp_path / "root")["w"] == 1 and "Step 3 is on the nodes" in caplog.text
+def test_a_flush_that_fails_on_the_way_out_leaves_the_jobs_own_error_standing(site, caplog):
+    def body(me):
+        me.save(1, True).result(), me.save(2).result()
+        site.through = refusing_puts("step-")
+        try:
+            raise StopIteration
+        except StopIteration:
+            me.checkpointer.close()
+
+    assert site.job("a", body) == [None] and "Step 2 is on the nodes" in caplog.text
+    assert site.resumed("a") == (1, 2)
 
 
 def test_one_path_on_two_storages_is_two_roots(site, tmp_path):
@@ -88,7 +92,7 @@ def test_a_roots_folder_goes_by_its_endpoint_and_not_by_its_keys():
 
 
 @pytest.mark.parametrize("rolls_back", [False, True])
-def test_a_job_that_passes_over_a_fast_commit_is_told_before_it_goes(site, rolls_back):
+def test_a_job_that_passes_over_a_fast_commit_is_told_before_it_saves(site, rolls_back):
     def body(me):
         assert not rolls_back or me.resume(step=1) == (1, 1)
         me.save(2).result()
@@ -239,7 +243,8 @@ def test_a_rollback_does_not_prune_the_step_that_it_asks_for(site, restarts):
     if restarts:
         site.crash_after("ab", [1, 2, 3], keep_last=1)
     assert site.job("ab", body, keep_last=1) == [(1, 1)] * 2
-    assert site.in_root() == [(1 + restarts, 2)] and not site.warnings
+    assert site.in_root() == ([(1, 3), (2, 2)] if restarts else [(1, 2)])
+    assert all("The nodes hold step 3" in it for it in site.warnings)
 
 
 def test_a_zombie_that_writes_during_the_sweep_does_not_stop_its_successor(site):

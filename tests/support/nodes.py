@@ -18,6 +18,14 @@ class Crash(Exception):
     """Ends a job as an error in training would."""
 
 
+def crash(checkpointer):
+    """End a job as the loss of a rank would, once what is in flight has ended: with no flush."""
+    with contextlib.suppress(Crash), checkpointer:
+        checkpointer._join()
+        checkpointer._session.channel.broken = shardkeep.RankLostError("A rank was killed.")
+        raise Crash
+
+
 def whole(step, job=1, columns=500):
     return torch.arange(ROWS * columns, dtype=torch.int32).view(ROWS, -1) * 7 + 101 * step + job
 
@@ -98,17 +106,12 @@ class Site:
 
         def run(rank, group):
             settings = {"local": self.folder / nodes[rank], "timeout": 20} | options
-            results = []
-            with (
-                contextlib.suppress(Crash),
-                shardkeep.Checkpointer(
-                    "run", filesystem=self.store, process_group=group, **settings
-                ) as checkpointer,
-            ):
-                results.append(body(Rank(checkpointer, rank, len(nodes), number, self.columns)))
+            settings.setdefault("filesystem", self.store)
+            with shardkeep.Checkpointer("run", process_group=group, **settings) as checkpointer:
+                result = body(Rank(checkpointer, rank, len(nodes), number, self.columns))
                 if crashes:
-                    raise Crash
-            return results[0]
+                    crash(checkpointer)
+                return result
 
         return faults.in_threads(len(nodes), lambda *given: faults.outcome(run, *given))
 

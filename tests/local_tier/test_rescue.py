@@ -1,16 +1,17 @@
-"""A job that has resumed a fast commit flushes it, unless that could harm another job or a step."""
+"""A fast commit that an earlier job has left is flushed, and that harms no other job or step."""
 
-import contextlib
 import errno
 import fcntl
+import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shardkeep
 from tests.support import faults
-from tests.support.nodes import refusing_puts, train
+from tests.support.nodes import crash, refusing_puts, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:This job has one node")
 
@@ -34,13 +35,9 @@ def test_a_job_that_only_resumes_does_not_stop_one_that_runs(site):
 
 
 @pytest.mark.parametrize("end", ["crashes", "closes", "restarts", "is replaced elsewhere"])
-def test_an_evaluator_that_outlasts_the_trainer_changes_nothing(tmp_path, end):
+def test_an_evaluator_that_outlasts_the_trainer_does_no_harm(tmp_path, end):
     def job(local="local"):
         return shardkeep.Checkpointer(tmp_path / "root", local=tmp_path / local)
-
-    def crash(checkpointer):
-        with contextlib.suppress(MemoryError), checkpointer:
-            raise MemoryError
 
     state = {"w": torch.tensor(0)}
     train(trainer := job())
@@ -59,7 +56,10 @@ def test_an_evaluator_that_outlasts_the_trainer_changes_nothing(tmp_path, end):
             successor.save(1, state).result()
         claims = sorted((tmp_path / "root/writers").iterdir())
         evaluator.close()
-        assert sorted((tmp_path / "root/writers").iterdir()) == claims
+        if end == "crashes":
+            assert faults.steps_in(tmp_path / "root") == [1, 4]
+        else:
+            assert sorted((tmp_path / "root/writers").iterdir()) == claims
         if end in ("restarts", "is replaced elsewhere"):
             successor.resume(state)
             successor.save(4, state).result()
@@ -115,7 +115,7 @@ def test_a_job_that_commits_nothing_neither_bars_the_flush_nor_hides_a_loss(site
     def body(me):
         me.resume()
         if part.endswith("3"):
-            me.save(3).result()
+            return faults.outcome(me.save(3).result)
 
     site.crash_after("ab", [1, 2])
     fails = faults.failing(
@@ -123,7 +123,7 @@ def test_a_job_that_commits_nothing_neither_bars_the_flush_nor_hides_a_loss(site
     )
     through, site.through = site.through, fails
     with faults.system_calls(fails):
-        assert all(isinstance(it, OSError) for it in site.job("ab", body))
+        assert all(isinstance(it, OSError) for it in site.job("ab", body, crashes="3" in part))
     site.through = through
     assert site.resumed("cd") == (1, 1) and "Steps may be lost" in site.warnings[0]
     assert site.job("ab", resume) == [(1, 2)] * 2 and not site.warnings
@@ -135,7 +135,9 @@ def test_no_number_of_failed_restarts_hides_a_loss(site):
     full = faults.failing(lambda name, path: name == "pwrite" and "00003-" in path, errno.ENOSPC)
     with faults.system_calls(full):
         for _ in range(20):
-            (result,) = site.job("a", lambda me: (me.resume(), me.save(3).result()))
+            (result,) = site.job(
+                "a", lambda me: me.resume() and me.save(3).exception(), crashes=True
+            )
             assert isinstance(result, shardkeep.StorageError)
     assert site.job("c", resume, local=None) == [(1, 1)] and "Steps may be lost" in site.warnings[0]
 
@@ -166,12 +168,15 @@ def test_the_flush_does_not_stop_a_job_without_local_in_its_first_save(site):
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_save_that_was_flushed_under_a_new_name_is_lacking_only_if_damaged(site, is_damaged):
     site.crash_after("ab", [1, 2, 3])
-    site.job("ab", lambda me: (me.resume(), me.resume(step=1)), crashes=True)
+    for node in "ab":
+        shutil.copytree(site.folder / node, site.folder / node.upper())
+    site.job("AB", resume)
     if is_damaged:
         record = max(path for path in site.objects if path.endswith("commit.msgpack"))
         site.objects[record] = site.objects[record][::-1]
     assert site.job("ab", lambda me: (me.resume(step=1), me.save(2).result().step))[0][1] == 2
     assert any("which the root lacks" in it for it in site.warnings) == is_damaged
+    assert site.resumed("cd", step=3) == (1, 3)
 
 
 def test_a_claim_that_found_no_room_does_not_bar_the_flush(site):
@@ -217,3 +222,67 @@ def test_without_locks_nothing_is_flushed_for_a_job_that_may_live(site, monkeypa
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert site.job("ab", resume) == [(1, 2)] * 2 and "is not flushed" in site.warnings[0]
     assert site.in_root() == [(1, 1)]
+
+
+@pytest.mark.parametrize("closes_during", [None, "writers", "commit"])
+def test_an_evaluator_does_not_displace_a_trainer_that_has_yet_to_save(site, closes_during):
+    """The trainer has restarted on other nodes, so nothing shows the evaluator that it runs."""
+
+    def train(me):
+        assert me.resume() == (1, 1)
+        if not closes_during:
+            assert site.start("ab", resume) == [(1, 3)] * 2
+            return me.save(2, True).result().step
+        gate = faults.Gate(lambda verb, path: verb == "put" and closes_during in path)
+        site.through = gate
+        with ThreadPoolExecutor() as pool:
+            evaluator = pool.submit(site.start, "ab", resume)
+            assert gate.reached.wait(60)
+            saved = me.save(2, True).result()
+            gate.opened.set()
+            assert evaluator.result() == [(1, 3)] * 2
+        return saved.step
+
+    site.crash_after("ab", [1, 2, 3])
+    assert site.job("c", train) == [2] and site.resumed("ab") == (2, 2)
+    assert closes_during or site.resumed("cd", step=3) == (1, 3)
+
+
+@pytest.mark.parametrize("nodes", ["ab", "bca"])
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_fast_commit_that_a_job_passes_over_is_flushed_below_its_saves(site, nodes, rolls_back):
+    def body(me):
+        assert not rolls_back or me.resume(step=1) == (1, 1)
+        me.save(2).result()
+
+    site.crash_after("ab", [1, 2, 3])
+    faults.flip(*site.files("b", "manifest.msgpack"))
+    faults.flip(*site.files("a", "rank-00000-0.shard"))
+    site.job(nodes, body, keep_last=1 + rolls_back)
+    assert any("The nodes hold step 3" in it for it in site.warnings)
+    assert site.in_root() == [(1, 1), (1, 3), (2, 2)] and not site.files("a")
+    assert site.resumed("ab") == (2, 2) and site.resumed("ab", step=3) == (1, 3)
+
+
+def test_a_job_saves_nothing_until_the_commit_that_it_passes_over_is_safe(site):
+    site.crash_after("ab", [1, 2, 3])
+    through, site.through = site.through, refusing_puts("step-00000003")
+    errors = site.job("ab", lambda me: me.save(7).result())
+    assert all("step 3 of an earlier job must be flushed first" in str(it) for it in errors)
+    site.through = through
+    assert site.steps_on("a") == [3] and site.resumed("ab") == (1, 3)
+
+
+def test_a_commit_that_is_beyond_rescue_does_not_stop_a_new_run(site):
+    site.crash_after("ab", [1, 2, 3])
+    for node in "ab":
+        faults.flip(*site.files(node, "rank-00000-0.shard"))
+    assert site.job("ab", lambda me: me.save(7).result().step) == [7, 7]
+    assert any("Step 3 is damaged on the nodes" in it for it in site.warnings)
+    assert site.in_root() == [(1, 1), (2, 7)]
+
+
+def test_a_job_that_only_resumes_removes_what_the_root_has_too(site):
+    site.crash_after("ab", [1, 2], durable=[2])
+    assert site.files("a") and site.job("ab", resume) == [(1, 2)] * 2
+    assert site.in_root() == [(1, 1), (1, 2)] and not site.files("a")
