@@ -92,9 +92,11 @@ class _Failed(Exception):
 
 @contextlib.contextmanager
 def failing_job(root, **options):
-    """A Checkpointer that is left on an error, so it keeps its local files and flushes nothing."""
+    """A Checkpointer that ends as if a rank had died: it keeps its files, and flushes nothing."""
     with contextlib.suppress(_Failed), shardkeep.Checkpointer(root, **options) as checkpointer:
         yield checkpointer
+        checkpointer.wait()
+        checkpointer._session.channel.broken = shardkeep.RankLostError("A rank was killed.")
         raise _Failed
 
 

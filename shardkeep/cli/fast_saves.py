@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from shardkeep.cli import attempts, local_folders, terminal
 from shardkeep.cli.attempts import Row
 from shardkeep.cli.local_folders import LocalContents
+from shardkeep.common.schema import DIVERGED
 from shardkeep.local_tier.node import ROOT_NOTE, SPARE, is_occupied
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import ListedAttempt, marks
@@ -27,6 +28,7 @@ def _row(location: StoragePath, status: str, listed: ListedAttempt | None = None
         "path": location.url,
         "name": location.name,
         "status": "damaged" if damaged_ranks else status,
+        "marks": [DIVERGED] if commit and commit.diverged else [],
         "nbytes": nbytes,
         "ranks": complete_ranks,
         "world_size": commit and len(commit.shards),
@@ -79,7 +81,7 @@ def print_listing(location: StoragePath, rows: list[Row]) -> None:
                 attempts.age(row),
                 terminal.size(row["nbytes"]),
                 _shards(row["ranks"], row["world_size"]),
-                row["status"],
+                ",".join([row["status"], *row["marks"]]),
                 row["name"],
                 attempts.metrics(row["metrics"]),
             )

@@ -8,7 +8,6 @@ commit that an earlier job has left, and that this job does not continue, goes t
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +84,10 @@ class LocalTierBackend:
         self._kept = KeptSaves(session.coordinator.policy) if session.coordinator else None
         self._own_job: JobId | None = None
         """This job's id. Every rank knows it once the job has saved."""
-        self._has_read_nodes = self._has_diverged = False
+        self._has_read_nodes = False
+        """Whether a resume has used files on the nodes, which a close may flush or remove."""
+        self._has_diverged = False
+        """Whether the last save has."""
         self._failure_at_close: Exception | None = None
         if session.coordinator:
             session.coordinator.claim.uses_nodes = False
@@ -135,6 +137,8 @@ class LocalTierBackend:
         """Make the fast commit, and start its flush if it has one."""
         future = flush.future if flush.is_flushed else None
         try:
+            if self._has_diverged:
+                self._remove_obsolete()  # The files of the flush that `plan_flush` has waited for.
             checkpoint, on_nodes = self._commits.commit(save, chunks, must_flush=bool(future))
         except BaseException as error:
             if future:
@@ -146,17 +150,16 @@ class LocalTierBackend:
         self._flushes.note_newest(on_nodes)
         if flush.is_flushed:
             self._flushes.start(save.timer, future)
-        after_commit = None
-        if self._node_leader:
-            after_commit = functools.partial(
-                self._node_leader.remove_obsolete,
-                self._own_job,
-                kept=[it for it in (self._commits.last, self._commits.last_healthy) if it],
-                unflushed=self._flushes.needed,
-            )
         if self._commits.last != save.attempt:
-            return SaveResult(checkpoint, after_commit, "without a second copy")
-        return SaveResult(checkpoint, after_commit, "on the nodes")
+            return SaveResult(checkpoint, self._remove_obsolete, "without a second copy")
+        return SaveResult(checkpoint, self._remove_obsolete, "on the nodes")
+
+    def _remove_obsolete(self) -> None:
+        if self._node_leader and self._own_job:
+            kept = [it for it in (self._commits.last, self._commits.last_healthy) if it]
+            self._node_leader.remove_obsolete(
+                self._own_job, kept=kept, unflushed=self._flushes.needed
+            )
 
     def begin_resume(self, step: Step) -> Candidates:
         """First flush the job's newest save, since the resume may leave it behind."""
@@ -183,6 +186,7 @@ class LocalTierBackend:
 
     def _note_resume(self, resumed: Resumed) -> None:
         self._has_read_nodes |= resumed.is_on_nodes
+        self._has_diverged = False
         self._commits.note_resume(resumed.attempt, is_newest=resumed.is_newest)
         self._flushes.note_resume(resumed.unflushed)
         if self._kept:

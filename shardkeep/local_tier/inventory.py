@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import AbandonedRange
+from shardkeep.common.schema import AbandonedRange, Commit
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CorruptCheckpointError, StorageError
@@ -29,11 +29,17 @@ from shardkeep.shard_io.storage.base import StoragePath
 class RecordHeader(NamedTuple):
     """What selection needs of a commit record. The record itself grows with the ranks."""
 
+    step: int
     run: str
     parent: str | None
     abandoned_ranges: Sequence[AbandonedRange]
     world_size: int
     diverged: Sequence[str]
+
+    @classmethod
+    def of(cls, commit: Commit) -> RecordHeader:
+        ranges, world_size = commit.abandoned_ranges or (), len(commit.shards)
+        return cls(commit.step, commit.run, commit.parent, ranges, world_size, commit.diverged)
 
 
 class AttemptOnNode(NamedTuple):
@@ -55,10 +61,6 @@ class FastCommit(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return all(self.nodes_by_file)
-
-    @property
-    def diverged(self) -> Sequence[str]:
-        return self.header.diverged
 
 
 FastCommits = dict[Attempt, FastCommit]
@@ -96,8 +98,7 @@ def list_node(node: Node) -> tuple[dict[str, bytes], list[AttemptOnNode]]:
             commit, header = catalog.read_commit(folder).commit, None
             if commit and commit.name == folder.name:
                 encoded[commit.name] = records.encode_commit(commit)
-                ranges, size = commit.abandoned_ranges or (), len(commit.shards)
-                header = RecordHeader(commit.run, commit.parent, ranges, size, commit.diverged)
+                header = RecordHeader.of(commit)
             attempts.append(AttemptOnNode(folder.name, header, _files_in(folder)))
     return encoded, attempts
 

@@ -29,7 +29,7 @@ from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.select import OnNodes
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, marks
 
 
 class _Report(NamedTuple):
@@ -43,7 +43,7 @@ class Survey(NamedTuple):
 
     claims: Sequence[JobId]
     lacking: Sequence[Attempt]
-    """The fast commits of other jobs that are newer than the root's checkpoints, newest first."""
+    """Other jobs' healthy fast commits that are newer than the root's usable checkpoints."""
     best: Attempt | None
     """The one of those that a resume would take."""
     on_nodes: OnNodes | None
@@ -65,7 +65,7 @@ class Rescuer:
     def before_first_save(self, resumed: Attempt | None) -> None:
         """For a job that has claimed the root, and has not resumed the newest checkpoint."""
         survey = self._survey()
-        passed_over = survey.best or next(iter(survey.lacking), None)
+        passed_over = survey.best or max(survey.lacking, default=None)
         if passed_over is None or passed_over == resumed:
             return
         what = "flushes it before its own first save"
@@ -98,7 +98,8 @@ class Rescuer:
         with contextlib.suppress(SupersededError):
             if survey.is_alone:
                 self._flush(survey)
-                lacking = [it for it in survey.lacking if not survey.best or it > survey.best]
+                left = filter(None, (*survey.lacking, resumed))
+                lacking = [it for it in left if not survey.best or it > survey.best]
                 return survey._replace(lacking=lacking)
         if resumed and survey.best:
             warn(
@@ -126,28 +127,33 @@ class Rescuer:
         root, coordinator = self._session.root, self._session.require_coordinator()
         own, claims = coordinator.claim.id, catalog.claims(root)
         found = {attempt: it for attempt, it in found.items() if own != attempt.job in claims}
-        top = self._newest_intact(catalog.scan(root, enough=self._has_intact)) if found else None
+        top = self._newest_usable(catalog.scan(root, enough=self._has_usable)) if found else None
         above = catalog.parse_attempt(top.location.name) if top else None
-        lacking = {attempt: it for attempt, it in found.items() if not above or attempt > above}
-        lacking = inventory.with_parent_in_root(root, lacking, top)
-        usable = inventory.usable(lacking)
-        healthy = (it for it in usable if not (coordinator.divergence.is_on and found[it].diverged))
-        if (best := next(healthy, None) or next(iter(usable), None)) is None:
-            return Survey(claims, list(lacking), None, None, is_alone)
+        newer = {attempt: it for attempt, it in found.items() if not above or attempt > above}
+        newer = inventory.with_parent_in_root(root, newer, top)
+        lacking = [attempt for attempt, it in newer.items() if self._is_healthy(it.header.diverged)]
+        if (best := next((it for it in inventory.usable(newer) if it in lacking), None)) is None:
+            return Survey(claims, lacking, None, None, is_alone)
         jobs_since = [job for job in claims if best.job < job != own]
         is_alone = is_alone and catalog.have_left_nodes(root, jobs_since)
         on_nodes = inventory.locate(root, best, found[best], top)
-        return Survey(claims, list(lacking), best, on_nodes, is_alone)
+        return Survey(claims, lacking, best, on_nodes, is_alone)
 
-    def _newest_intact(self, found: list[ListedAttempt]) -> ListedAttempt | None:
+    def _is_healthy(self, diverged: Sequence[str]) -> bool:
+        return not (diverged and self._session.require_coordinator().divergence.is_on)
+
+    def _newest_usable(self, found: list[ListedAttempt]) -> ListedAttempt | None:
+        """Of the root's checkpoints: one that is healthy, and not known to be damaged."""
         lineage = self._session.require_coordinator().lineage
-        intact = (
-            it for it in found[::-1] if it.commit and not lineage.is_damaged(it.location.name)
-        )
-        return next(intact, None)
+        for it in reversed(found):
+            is_healthy = it.commit is not None and self._is_healthy(it.commit.diverged)
+            is_damaged = lineage.is_damaged(it.location.name)
+            if is_healthy and not is_damaged and not marks.has(it.location, marks.DAMAGED):
+                return it
+        return None
 
-    def _has_intact(self, found: list[ListedAttempt]) -> bool:
-        return self._newest_intact(found) is not None
+    def _has_usable(self, found: list[ListedAttempt]) -> bool:
+        return self._newest_usable(found) is not None
 
     def _flush(self, survey: Survey) -> None:
         attempt, on_nodes = survey.best, survey.on_nodes
@@ -169,6 +175,8 @@ class Rescuer:
                     stand_in = self._stand_in(attempt, survey.claims)
                     stack.callback(stand_in.retention.close)
                     stand_in.note_resume(commit.name, commit, on_nodes.parent)
+                    if commit.named_resume:
+                        stand_in.note_named_resume(commit.named_resume)
                     name = stand_in.claim.new_name(attempt.step)
             session = Session(root, channel, stand_in)
             result = flush(session, save, name, PhaseTimer("save"), prunes=False)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import posixpath
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from shardkeep.common.schema import Step
+from shardkeep.common.schema import DIVERGED, Step
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError, some
@@ -76,7 +77,7 @@ class NodeCandidates:
         on_restored: Callable[[Resumed], None],
     ) -> None:
         self.path, self.coordinator = session.root, session.coordinator
-        self._session, self._step, self._node, self._topology = session, step, node, topology
+        self._session, self._node, self._topology = session, node, topology
         self._expected, self._on_restored = expected, on_restored
         self._root = RootCandidates(session.channel, session.root, step, session.coordinator)
         self._node_number = topology.node_of[session.channel.rank]
@@ -93,7 +94,7 @@ class NodeCandidates:
         with channel.round(_CHOOSE) as choosing:
             if self._topology.is_leader(channel.rank):
                 records, on_node = inventory.list_node(self._node)
-            if reports := choosing.gather(_Report(SelectRequest(self._step, rejection), on_node)):
+            if reports := choosing.gather(_Report(self._root.request(rejection), on_node)):
                 self._root.begin([report.request for report in reports])
                 try:
                     choosing.broadcast(self._choose(reports))
@@ -120,23 +121,31 @@ class NodeCandidates:
         self._newest_seen = max(filter(None, (newest_on_nodes, top_attempt)), default=None)
         valid = inventory.with_parent_in_root(self.path, found, top)
 
+        newer = self._usable_above(valid, top_attempt)
+        diverged = list(itertools.takewhile(lambda it: self._passes_over(valid[it]), newer))
         candidate: Candidate | None
-        if attempt := self._newest_usable(valid, above=top_attempt):
+        if attempt := next(iter(newer[len(diverged) :]), None):
             candidate = self._from_nodes(attempt, valid[attempt], top)
         else:
             candidate = self._from_root(valid, top)
-        if candidate is None and self._damage:
+        if candidate is None and (self._damage or diverged):
             raise CorruptCheckpointError(
-                f"{self.path} has no checkpoint yet, and no fast commit is intact. "
+                f"{self.path} has no checkpoint yet, and no fast commit is intact and healthy. "
                 f"{' '.join(self._damage.values())} To start afresh, empty `local` on every node."
             )
+
         chosen = catalog.parse_attempt(candidate.name) if candidate else None
-        warnings = self._warn_of_losses(valid, chosen, claims, top_attempt or chosen)
+        losses = self._warn_of_losses(valid, chosen, claims, top_attempt or chosen)
+        warnings = [*self._root.warnings(), *losses]
+        if candidate is None:
+            return Selected(None, [*warnings, *self._root.selector.warnings()])
+        if diverged and chosen:
+            headers = [valid[it].header for it in reversed(diverged)]
+            warnings.append(cautions.of_fallback(chosen.step, headers))
         if self._last_from_nodes and (root_damage := list(self._root.selector.damage.values())):
             warnings.append(f"The nodes' copy was read in place of the root's. {root_damage[0]}")
-        if candidate:
-            candidate = candidate._replace(damage=[*self._damage.values(), *candidate.damage])
-        return Selected(candidate, warnings)
+        damage = [*self._damage.values(), *candidate.damage]
+        return Selected(candidate._replace(damage=damage), warnings)
 
     def _reject(self, requests: Sequence[SelectRequest], found: FastCommits) -> None:
         """Note why the last candidate failed, if there was one."""
@@ -160,35 +169,53 @@ class NodeCandidates:
             return next(iter(self._root.selector.candidates()), None)
         return None
 
-    def _newest_usable(self, valid: FastCommits, *, above: Attempt | None) -> Attempt | None:
+    def _usable_above(self, valid: FastCommits, top: Attempt | None) -> list[Attempt]:
+        """Newest first. A step that is asked for by name may have been abandoned."""
         whole = [attempt for attempt, commit in valid.items() if commit.is_whole]
         usable = inventory.usable(valid) if self._root.step is None else whole
-        intact = (it for it in usable if it not in self._damage)
-        return next((it for it in intact if above is None or it > above), None)
+        return [it for it in usable if it not in self._damage and (top is None or it > top)]
+
+    def _has_diverged(self, commit: FastCommit) -> bool:
+        return bool(commit.header.diverged) and self._session.require_coordinator().divergence.is_on
+
+    def _passes_over(self, commit: FastCommit) -> bool:
+        return self._has_diverged(commit) and self._root.step is None
 
     def _from_nodes(
         self, attempt: Attempt, commit: FastCommit, top: ListedAttempt | None
     ) -> Candidate:
         """The candidate for a commit that is read from the nodes alone."""
-        self._last_from_nodes = attempt, commit
-        on_nodes = inventory.locate(self.path, attempt, commit, top)
-        return Candidate(str(attempt), b"", (), (), shares_reads=True, on_nodes=on_nodes)
+        self._last_from_nodes, warnings = (attempt, commit), []
+        if self._has_diverged(commit):
+            warnings.append(cautions.of_diverged(self._node.folder_of(attempt), commit.header))
+        return Candidate(
+            name=str(attempt),
+            record=b"",
+            damage=(),
+            marks=[DIVERGED] if commit.header.diverged else [],
+            shares_reads=True,
+            on_nodes=inventory.locate(self.path, attempt, commit, top),
+            warnings=warnings,
+        )
 
     def _from_root(self, valid: FastCommits, top: ListedAttempt | None) -> Candidate | None:
-        """The root's choice. If the nodes have its newest checkpoint too, their copy helps."""
-        newest = catalog.parse_attempt(top.location.name) if top else None
-        copy = valid.get(newest) if newest and newest not in self._damage else None
+        """The root's choice. Where the nodes have a checkpoint too, their copy helps."""
+        copies = {str(it): it for it in valid if it not in self._damage}
+        candidate, failure = None, None
         try:
             candidate = self._root.choose()
-        except CorruptCheckpointError:
-            if not (copy and copy.is_whole):
-                raise
-            candidate = None
-        if not (newest and copy):
+        except CorruptCheckpointError as error:
+            failure = error
+        for name in map(posixpath.basename, self._root.selector.damage):
+            copy = valid[copies[name]] if name in copies else None
+            if copy and copy.is_whole and not self._passes_over(copy):
+                return self._from_nodes(copies[name], copy, top)
+        if failure:
+            raise failure
+        if candidate is None or candidate.name not in copies:
             return candidate
-        if candidate and candidate.name == str(newest):
-            return candidate._replace(on_nodes=OnNodes(copy.nodes_by_file, None, candidate.name))
-        return self._from_nodes(newest, copy, top) if copy.is_whole else candidate
+        nodes_by_file = valid[copies[candidate.name]].nodes_by_file
+        return candidate._replace(on_nodes=OnNodes(nodes_by_file, None, candidate.name))
 
     def _warn_of_losses(
         self,

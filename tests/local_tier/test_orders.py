@@ -238,7 +238,8 @@ def test_a_job_that_was_frozen_looks_at_the_claims_before_it_acknowledges(tmp_pa
         group.start(zombie, tmp_path / "run", tmp_path)
         for process in group.processes:
             until(lambda pid=process.pid: ") T " in open(f"/proc/{pid}/stat").read())  # noqa: SIM115
-        shardkeep.copy(tmp_path / "run", tmp_path / "run")
+        with pytest.warns(shardkeep.CheckpointWarning, match="Steps may be lost"):
+            shardkeep.copy(tmp_path / "run", tmp_path / "run")
         for process in group.processes:
             os.kill(process.pid, signal.SIGCONT)
         assert [kind for kind, _ in group.results()] == [shardkeep.SupersededError] * 2

@@ -95,7 +95,7 @@ def test_a_resume_warns_if_the_last_jobs_fast_saves_are_gone(site, nodes):
 def test_a_resume_without_local_warns_too_unless_the_root_had_the_last_save(site):
     site.crash_after("ab", [1, 2])
     assert site.job("a", lambda me: me.resume(), local=None) == [(1, 1)]
-    assert "pass the `local`" in site.warnings[0]
+    assert "with the `local` that it had" in site.warnings[0]
     site.crash_after("ab", [3], durable=[3])
     assert site.job("a", lambda me: me.resume(), local=None) == [(3, 3)] and not site.warnings
 

@@ -140,9 +140,11 @@ class Site:
     def in_root(self):
         """The `(job, step)` of each checkpoint in the root, each checked against the whole."""
         store, found = faults.Objects(self.objects), []
-        for checkpoint in shardkeep.checkpoints("run", filesystem=store):
+        for checkpoint in shardkeep.checkpoints("run", filesystem=store, all=True):
             name = checkpoint.path.rpartition("/")[2]
-            loaded = shardkeep.load(f"run/{name}", filesystem=store)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* is abandoned")
+                loaded = shardkeep.load(f"run/{name}", filesystem=store)
             job, step = loaded["stamp"]
             assert torch.equal(loaded["rows"], whole(step, job, self.columns))
             found.append((job, step))

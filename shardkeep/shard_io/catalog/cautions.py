@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
-from shardkeep.common.schema import Commit
 from shardkeep.errors import some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lost_records
 from shardkeep.shard_io.storage.base import StoragePath
+
+
+class Record(Protocol):
+    """A `Commit`, or as much of one as the nodes report."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def diverged(self) -> Sequence[str]: ...
 
 
 def of_abandoned(folder: StoragePath) -> str:
@@ -18,14 +28,14 @@ def of_abandoned(folder: StoragePath) -> str:
     )
 
 
-def of_diverged(folder: StoragePath, commit: Commit) -> str:
+def of_diverged(folder: StoragePath, commit: Record) -> str:
     return (
         f"{folder} has diverged: {some(commit.diverged)} turned NaN or infinite. `shardkeep ls` "
         "shows the healthy checkpoints, which `step=` names."
     )
 
 
-def of_fallback(step: int, diverged: Sequence[Commit]) -> str:
+def of_fallback(step: int, diverged: Sequence[Record]) -> str:
     """`diverged` are the commits that a resume has passed over, oldest first."""
     return (
         f"Fell back to step {step}, the last healthy one. Step {some(it.step for it in diverged)} "
