@@ -195,7 +195,7 @@ class _Capturer:
             and _begins_with_tensor(value)
         ):
             return self._branch(value, containers.Split("dict", (), value.items()))
-        if isinstance(value, _TENSORS):
+        if isinstance(value, _TENSORS) or shards.declares_shards(value):
             return self._tensor(value)
         if isinstance(value, LocalShard):
             if self._per_rank:
@@ -238,6 +238,8 @@ class _Capturer:
     def _tensor(self, value: Any) -> TensorNode:
         if self._per_rank and torch_private.is_sharded_tensor(value):
             raise Refusal("a ShardedTensor inside PerRank", "Leave out the PerRank.")
+        if self._per_rank and shards.declares_shards(value):
+            raise Refusal("a tensor that declares its shards, in PerRank", "Leave out the PerRank.")
         local = shards.local_part(value) if self._per_rank or type(value) is Sharded else value
         flags = PARAMETER if torch_private.is_parameter(local) else 0
         return self._dense(value, local if self._per_rank else value, flags)

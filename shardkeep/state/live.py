@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep.common.schema import NUMPY, Encoded, Key, Shape
 from shardkeep.common.torch_private import base_of
 from shardkeep.state.modules import ModuleState
-from shardkeep.state.shards import LocalShard
+from shardkeep.state.shards import LocalShard, declares_shards
 from shardkeep.state.values.containers import Classes
 
 
@@ -148,6 +148,7 @@ def is_data(live: LiveNode, *, scalars: bool = False) -> bool:
         is_whole = type(live.value) is torch.Tensor or (
             live.parts is not None and not isinstance(live.value, DTensor)
         )
+        is_whole = is_whole and not declares_shards(live.value)
         plain = is_whole and not (_is_trained(live.value) or (live.parts and live.flags))
         return (plain or bool(live.flags & NUMPY)) and not (scalars and live.value.ndim)
     if isinstance(live, ContainerNode):

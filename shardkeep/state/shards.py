@@ -6,6 +6,7 @@ A box is an offset and a size in each dimension of the global tensor.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from shardkeep.state.problems import Refusal
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 """The types that are no tensor subclass. Compare `type(value)` with them."""
+
+_ANNOTATIONS = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+_MEND_SHARDS = "Declare shards that lie inside both the local tensor and the whole."
 
 Ranges = list[tuple[int, int]]
 """Along one dimension, the (start, length) of each global range that the local tensor holds."""
@@ -80,6 +84,66 @@ class LocalShard(NamedTuple):
             )
             for box in wanted
         ]
+
+
+def declares_shards(value: Any) -> bool:
+    """Whether it is sharded by one of DCP's protocols, and not by a DTensor's placements."""
+    local = torch_private.local_tensor(value) if isinstance(value, DTensor) else value
+    return is_annotated(value) or (
+        hasattr(type(local), "__create_chunk_list__") and not isinstance(local, DTensor)
+    )
+
+
+def is_annotated(value: Any) -> bool:
+    """Whether it is what DCP calls a `CheckpointableTensor`."""
+    if not (isinstance(value, torch.Tensor) and hasattr(value, "global_offsets")):
+        return False  # A shortcut, because each parameter is asked at every save.
+    return all(hasattr(value, name) for name in _ANNOTATIONS)
+
+
+def annotated(like: Any, local: torch.Tensor) -> LocalShard:
+    """The local shard in a tensor that is laid out as the attributes of `like` say."""
+    local = dense(local.as_subclass(torch.Tensor) if type(local) not in PLAIN_TENSORS else local)
+    places = like.global_offsets, like.local_offsets, like.local_sizes
+    if len(set(map(len, places))) > 1:
+        raise Refusal("a tensor whose lists of shards differ in length", _MEND_SHARDS)
+    pieces = []
+    for offset, start, size in zip(*places, strict=True):
+        if len(size) > local.ndim > 0:  # The leading dimensions are merged into rows.
+            rows = math.prod(size[: len(size) - local.ndim + 1])
+            view = local[start[0] : start[0] + rows]
+            view = view.view(tuple(size)) if view.numel() == math.prod(size) else view
+        else:
+            view = local[boxes.slices(Box(tuple(start), tuple(size)))]
+        pieces.append((Box(tuple(offset), tuple(size)), view))
+    return _of_pieces(local.dtype, tuple(like.global_shape), pieces)
+
+
+def _chunked(value: Any) -> LocalShard:
+    """The local shard of what DCP calls `_Checkpointable`, such as a `LocalShardsWrapper`."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex  # Such a value has loaded it.
+
+    pieces = []
+    for number, chunk in enumerate(value.__create_chunk_list__()):
+        if (box := Box(tuple(chunk.offsets), tuple(chunk.sizes))).volume:
+            view = value.__get_tensor_shard__(MetadataIndex("", chunk.offsets, number))
+            pieces.append((box, dense(view)))
+    if items := value.__create_write_items__("", value):
+        whole = items[0].tensor_data
+        return _of_pieces(whole.properties.dtype, tuple(whole.size), pieces)
+    return _of_pieces(value.dtype, tuple(value.shape), pieces)
+
+
+def _of_pieces(dtype: torch.dtype, shape: Shape, pieces: list[tuple[Box, Any]]) -> LocalShard:
+    pieces = [(box, view) for box, view in pieces if box.volume]
+    for box, view in pieces:
+        if tuple(view.shape) != box.size or not boxes.inside(box, shape):
+            raise Refusal(
+                f"a tensor of shape {shape} that declares a shard of shape {box.size} at "
+                f"{box.offset}, and has {tuple(view.shape)} for it",
+                _MEND_SHARDS,
+            )
+    return LocalShard(dtype, shape, tuple(it for it, _ in pieces), [it for _, it in pieces], True)
 
 
 def fits_in(saved: Shape, live: Shape) -> bool:
@@ -224,6 +288,8 @@ class ShardFinder:
         self._known: dict[Hashable, _Placement] = {}
 
     def local_shard(self, value: Any) -> LocalShard:
+        if declares_shards(value):
+            return annotated(value, value) if is_annotated(value) else _chunked(value)
         if isinstance(value, DTensor):
             return self.of_dtensor(value, torch_private.local_tensor(value))
         if isinstance(value, Sharded):

@@ -109,7 +109,7 @@ class TensorTable:
         for value in values:
             local, placed = unwrapped(value) if type(value) is DTensor else (value, None)
             cache_key = None
-            if type(local) in PLAIN_TENSORS:
+            if type(local) in PLAIN_TENSORS and not hasattr(local, "global_offsets"):
                 try:
                     address = local.data_ptr()
                     cache_key = (
@@ -135,7 +135,7 @@ class TensorTable:
     def _add_slowly(self, value: Any, cache_key: Hashable) -> None:
         if isinstance(value, LocalShard):
             shard = value
-        elif is_subclass(value):
+        elif is_subclass(value) and not shards.declares_shards(value):
             shard, cache_key = _NOTHING, None
             self.subclasses.append(len(self))
         elif self.restoring and torch.nn.parameter.is_lazy(value):

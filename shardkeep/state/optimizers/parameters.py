@@ -113,7 +113,8 @@ class ParameterNames:
         flat: dict[int, NamedParameter] = {}
         stepped, order = self._stepped, itertools.count()
         for name, tensor in self._occurrences():
-            if id(tensor) in stepped and id(tensor) not in found:  # By far the commonest case.
+            is_annotated = shards.is_annotated(tensor)
+            if id(tensor) in stepped and id(tensor) not in found and not is_annotated:
                 found[id(tensor)] = [NamedParameter([name], next(order), _shape(tensor))]
                 continue
             if isinstance(tensor, FlatPart):
@@ -132,6 +133,9 @@ class ParameterNames:
                 if isinstance(tensor, Sharded):
                     named.shape, named.local_shape = tensor.shape, tuple(local.shape)
                     named.cut = functools.partial(_cut_like, tensor)
+                elif is_annotated:
+                    named.shape, named.local_shape = tuple(tensor.global_shape), tuple(local.shape)
+                    named.cut = functools.partial(shards.annotated, tensor)
             if name not in named.names:
                 named.names.append(name)
         return found
