@@ -62,7 +62,8 @@ class Unrestored(NamedTuple):
 def reported(mine: Match) -> Unrestored:
     """What this rank's custom loading code has not taken."""
     report = mine.report
-    return Unrestored(tuple(report.missing), tuple(report.unexpected), tuple(report.mismatched))
+    unexpected = (*report.unexpected, *report.unused)
+    return Unrestored(tuple(report.missing), unexpected, tuple(report.mismatched))
 
 
 def union(results: Iterable[Unrestored]) -> Unrestored:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -57,6 +58,11 @@ class Changes:
 
     def apply(self, contexts: Iterable[contextlib.AbstractContextManager[None]]) -> None:
         with contextlib.ExitStack() as stack:
+            # From 2.16 torch warns of the casts in a load. A restore has judged those itself.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings(
+                "ignore", "(?s).*(cast|dtype)", FutureWarning, r"(torch|shardkeep)\."
+            )
             for context in contexts:
                 stack.enter_context(context)
             for change in (*(change for _, change in self._queue), *self._last):

@@ -36,6 +36,7 @@ class Match:
     _live: Captured
     _rebuilder: Rebuilder
     _optimizers: list[OptimizerMatch]
+    _unused: list[int]
     undecided: list[tuple[dict[Any, Any], Key, int]]
     """Saved items that an object or a module has no key for, as (container, key, entry).
 
@@ -92,6 +93,7 @@ class Match:
         self.changes.apply(undoer.hooked() for it in self._optimizers for undoer in it.cast_undoers)
         for optimizer in self._optimizers:
             optimizer.check_resized_parameters()
+        self.report.unused += map(self.tree.path, self._unused)
         if self.report.is_strict and (problems := self.report.explain()):
             raise StateMismatchError(
                 f"{problems} The rest was restored. Map or drop those entries with `rename=`, "
@@ -142,5 +144,6 @@ def match(
         _live=live,
         _rebuilder=rebuilder,
         _optimizers=optimizers,
+        _unused=matcher.unused,
         undecided=matcher.undecided,
     )

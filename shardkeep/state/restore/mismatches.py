@@ -69,6 +69,8 @@ class LoadReport:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     mismatched: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    """Saved tensors that an object's `load_state_dict` has ignored."""
     details: list[str] = field(default_factory=list)
     """Sentences on those of `mismatched` whose shapes are known."""
 
@@ -80,9 +82,14 @@ class LoadReport:
             "Of another shape": self.mismatched,
         }
         found = [f"{kind}: {some(paths, 10)}." for kind, paths in kinds.items() if paths]
-        if not found:
-            return ""
-        return " ".join(["A module's own loading code has run.", *found, *self.details[:1]])
+        if found:
+            found = ["A module's own loading code has run.", *found, *self.details[:1]]
+        if self.unused:
+            found.append(
+                f"An object's `load_state_dict` has ignored {some(self.unused, 10)}. It is given "
+                "new tensors, as from `torch.load`, and must copy or keep them."
+            )
+        return " ".join(found)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,22 @@
 
 A sharded tensor is filled in place, because a second copy of a model may not fit on the device. So
 for loading code, `self.counts` and `state["counts"]` are one tensor, and `self.counts.zero_()`
-wipes both. The guard sees each operator that the code runs, and enforces two conditions:
+wipes both. The guard sees each operator that the code runs, and enforces three conditions:
 
 - The tensor is not changed until it has been the destination of a `copy_`, which loads it.
 - Once it has been changed, it is not the input of another operator.
+- Until it is loaded, no result that the code keeps comes from two separate reads of it. In
+  `self.counts + state["counts"]`, one of the two was meant to give the value before the restore.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -26,7 +30,7 @@ Filled = tuple[str, Any]
 """The path of a sharded tensor that is filled in place, and the tensor or one of its views."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Shard:
     path: str
     memory: torch.Tensor
@@ -46,6 +50,12 @@ def call_guarded(load: Callable[[Any], object], filled: Sequence[Filled], state:
             "A sharded tensor is filled in place, so the saved tensor is the live one. Load it "
             "with `copy_` before any other change, or clone the saved tensor first."
         )
+    if (path := guard.combined or next(iter(guard.combinations.values()), None)) is not None:
+        raise RuntimeError(
+            f"It combined {path} with itself. A sharded tensor is filled in place, so the saved "
+            "tensor is the live one, and the earlier value is gone. Load it with `copy_`; to use "
+            "the saved value twice, clone it first."
+        )
 
 
 class _Guard(torch_private.TorchDispatchMode):
@@ -53,6 +63,13 @@ class _Guard(torch_private.TorchDispatchMode):
         super().__init__()
         self.lost: str | None = None
         """The path of a tensor whose saved value has been lost."""
+        self.combinations: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        """For each living storage that was computed from two reads of a tensor, its path."""
+        self.combined: str | None = None
+        """The path of a tensor from which such a result has changed a guarded one."""
+        self._reads: WeakKeyDictionary[Any, dict[_Shard, int]] = WeakKeyDictionary()
+        """For each storage, the reads of guarded tensors that it was computed from, by number."""
+        self._numbers = itertools.count()
         self._by_storage: dict[int, list[_Shard]] = defaultdict(list)
         for path, tensor in filled:
             for memory in _memories([tensor]):
@@ -74,6 +91,9 @@ class _Guard(torch_private.TorchDispatchMode):
             result = func(*args, **kwargs)
             for shard, checksums in zip(targets, before, strict=True):
                 shard.is_changed |= _checksums(shard) != checksums
+            combined = self._trace(func, read, [result, *written], replaces=is_copy)
+            if combined and any(shard.is_changed for shard in targets):
+                self.combined = combined
         for shard in targets:
             shard.is_loaded |= is_copy
             if shard.is_changed and not shard.is_loaded:
@@ -82,6 +102,26 @@ class _Guard(torch_private.TorchDispatchMode):
             if shard.is_changed:
                 self.lost = shard.path
         return result
+
+    def _trace(
+        self, func: Any, read: list[Any], results: list[Any], *, replaces: bool
+    ) -> str | None:
+        """Record which reads the results come from. Returns the path of a tensor read twice."""
+        if func.__name__.startswith("new_") or "_like" in func.__name__:  # These read no values.
+            return None
+        unguarded = (it for it in _memories(_flattened(results)) if not self._shards_in([it]))
+        outputs = [it.untyped_storage() for it in unguarded]
+        inputs = [it.untyped_storage() for it in _memories(read)] + ([] if replaces else outputs)
+        reads = [(it, next(self._numbers)) for it in self._shards_in(read) if not it.is_loaded]
+        reads += (item for it in inputs for item in self._reads.get(it, {}).items())
+        first: dict[_Shard, int] = {}
+        twice = [it.path for it, number in reads if first.setdefault(it, number) != number]
+        path = next(iter(twice or filter(None, map(self.combinations.get, inputs))), None)
+        for storage in outputs:
+            self._reads[storage] = first
+            self.combinations.pop(storage, None)
+            self.combinations.update({storage: path} if path else {})
+        return path
 
     def _shards_in(self, values: Iterable[Any]) -> list[_Shard]:
         """The guarded shards that share memory with any of the values."""
@@ -92,6 +132,10 @@ class _Guard(torch_private.TorchDispatchMode):
             if memory.data_ptr() < shards.end_address(shard.memory)
             and shard.memory.data_ptr() < shards.end_address(memory)
         ]
+
+
+def _flattened(values: list[Any]) -> list[Any]:
+    return [it for value in values for it in (value if type(value) in (list, tuple) else [value])]
 
 
 def _memories(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -29,6 +29,7 @@ from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.scope import Scope
 from shardkeep.state.restore.shard_guard import Filled
+from shardkeep.state.restore.unused_tensors import Handed, is_dense
 from shardkeep.state.shards import LocalShard
 from shardkeep.state.subclasses.flatten import local
 from shardkeep.state.subclasses.saved import shape_at
@@ -56,6 +57,8 @@ class TensorMatcher:
         """How many fresh tensors `rebuilt` has made that loading code may install as parameters."""
         self.exposed: list[Filled] = []
         """The sharded tensors that loading code will be given, until its call is planned."""
+        self.handed: list[Handed] = []
+        """The fresh tensors that loading code will be given, until its call is planned."""
         self.grown: set[Hashable] = set()
         """The `LocalShard.memory()` of each live tensor whose leading corner is filled."""
         self._may_grow = set(map(self._stored_at, rebuilder.grow.entries))
@@ -137,7 +140,7 @@ class TensorMatcher:
             return array
         if is_data(live):
             self.fresh_parameters += of_module  # A state dict has its parameters detached.
-            return self.fresh(live, index, will_be_cast=of_module)
+            return self._hand(self.fresh(live, index, will_be_cast=of_module), live, index)
         if is_lazy(live.value) or not (
             shape_at(self._tree, index) == tuple(live.value.shape)
             or self._grows(live, index, tuple(live.value.shape))
@@ -151,8 +154,13 @@ class TensorMatcher:
             tensor.is_floating_point() or tensor.is_complex()
         )
         if isinstance(live.value, torch.nn.Parameter):
-            return torch.nn.Parameter(tensor, is_trained)
-        return tensor.detach().requires_grad_(is_trained)
+            return self._hand(torch.nn.Parameter(tensor, is_trained), live, index)
+        return self._hand(tensor.detach().requires_grad_(is_trained), live, index)
+
+    def _hand(self, fresh: Any, live: TensorNode, index: int) -> Any:
+        if is_dense(fresh) and is_dense(live.value):
+            self.handed.append(Handed(index, fresh, live.value))
+        return fresh
 
     def fresh(self, live: TensorNode, index: int, *, will_be_cast: bool) -> Any:
         """A new tensor on the live one's device, into which it is copied if `will_be_cast`."""

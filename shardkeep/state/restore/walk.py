@@ -56,6 +56,7 @@ from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.restore.schedulers import Schedulers
 from shardkeep.state.restore.scope import Scope
 from shardkeep.state.restore.tensors import TensorMatcher, is_sharded
+from shardkeep.state.restore.unused_tensors import Handed, call_watching
 from shardkeep.state.restore.value_updates import ValueUpdater
 from shardkeep.state.values import containers
 
@@ -87,6 +88,8 @@ class Matcher:
         self._absent: list[tuple[str, LiveNode]] = []
         self.undecided: list[tuple[dict[Any, Any], Key, int]] = []
         """See `Match.undecided`."""
+        self.unused: list[int] = []
+        """Once the loads have run, the entries of the tensors that they have ignored."""
 
     def run(self, root: LiveNode) -> list[OptimizerMatch]:
         """Match the whole state, and return the matches of its optimizers."""
@@ -246,7 +249,9 @@ class Matcher:
             what = "an optimizer" if is_optimizer else "an object with a state dict"
             return self._rebuilder.mismatch(live, index, f"is {what}")
         fresh_parameters, first_exposed = self._tensors.fresh_parameters, len(self._tensors.exposed)
+        first_handed = len(self._tensors.handed)
         state = self._rebuild(live.inner, index, scope._replace(is_stock=_is_stock_optimizer(live)))
+        handed = self._take_handed(first_handed)
         if len(self._mismatches.mismatched) > before and state is live.inner.value:
             return live.value
         if not self._has_same_settings(live, state, self._tree.path(index)):
@@ -254,6 +259,8 @@ class Matcher:
         load = live.load
         if self._tensors.fresh_parameters > fresh_parameters:
             load = functools.partial(_load_keeping_parameters, live)
+        if handed and load:
+            load = functools.partial(call_watching, load, live.value, handed, self.unused)
         self._changes.load(live, state, self._tree.path(index), self._guarded(load, first_exposed))
         return live.value
 
@@ -277,7 +284,7 @@ class Matcher:
         assert isinstance(state_dict, ContainerNode)
         plan, fresh_parameters = self._modules.plan(live, index), self._tensors.fresh_parameters
         children, entries = state_dict.children, plan.entries
-        first_exposed = len(self._tensors.exposed)
+        first_exposed, first_handed = len(self._tensors.exposed), len(self._tensors.handed)
         if self._world_size > 1:  # Another rank's custom loading code must not be given these.
             self._mismatches.has_live_key.update(entries[key] for key in children if key in entries)
         if delegated := plan.fresh | plan.absent | plan.skipped | plan.extra.keys():
@@ -302,6 +309,7 @@ class Matcher:
             "OrderedDict", keys.other_versions(versions, state_dict.detail), items
         )
         self.undecided += [(state, key, at) for key, at in undecided.items()]
+        self._take_handed(first_handed)  # A module reports what it does not take.
         path = self._tree.path(index)
         loader = ModuleLoader(
             live.modules,
@@ -318,6 +326,11 @@ class Matcher:
                 if key in entries and is_below(key, prefixes):
                     self._tensors.expose(child, self._tree.path(entries[key]))
         self._changes.load(live, state, path, self._guarded(loader.load, first_exposed))
+
+    def _take_handed(self, first: int) -> list[Handed]:
+        handed = self._tensors.handed[first:]
+        del self._tensors.handed[first:]
+        return handed
 
     def _guarded(self, load: Any, first_exposed: int) -> Any:
         """Wrap a load in a guard for the sharded tensors that were exposed from that one on."""
