@@ -32,6 +32,8 @@ class SaveRequest(NamedTuple):
     digests: Digests
     fingerprints: bytes | None
     """Of the leaves that other ranks may have too. None if the rank has no plan for this state."""
+    changed_frozen: Sequence[str] = ()
+    """The frozen weights of a `Trainable` in which the rank has just found a change."""
 
 
 class StateDescription(NamedTuple):

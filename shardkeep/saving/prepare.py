@@ -87,6 +87,8 @@ class _Answer(NamedTuple):
 
     decision: _Decision | None
     representatives: Sequence[int]
+    changed_frozen: Sequence[str] = ()
+    """If only some ranks saw these frozen weights change, all must capture the state again."""
 
 
 _REQUEST = Round[SaveRequest, _Answer]("save")
@@ -124,9 +126,13 @@ class SavePreparer:
                     fingerprints = _fingerprints(snapshot, cached.to_compare)
                 else:
                     cached, fingerprints = _CachedPlan.empty(snapshot.structure), None
-            if requests := requesting.gather(SaveRequest(step, cached.digests, fingerprints)):
+            request = SaveRequest(step, cached.digests, fingerprints, captured.changed_frozen())
+            if requests := requesting.gather(request):
                 requesting.broadcast(self._answer(requests))
 
+        if requesting.answer.changed_frozen:
+            captured.keep_frozen(set(requesting.answer.changed_frozen))
+            return self.prepare(step, state, metrics=metrics, metadata=metadata, timer=timer)
         if (decision := requesting.answer.decision) is None:
             is_representative = channel.rank in requesting.answer.representatives
             cached, decision = self._replan(step, snapshot, cached, is_representative)
@@ -191,6 +197,8 @@ class SavePreparer:
 
     def _answer(self, requests: Sequence[SaveRequest]) -> _Answer:
         """On rank 0."""
+        if len(changes := {tuple(request.changed_frozen) for request in requests}) > 1:
+            return _Answer(None, (), sorted(set().union(*changes)))
         if representatives := self._session.require_coordinator().planner.check_requests(requests):
             return _Answer(None, representatives)
         fingerprints = [request.fingerprints or b"" for request in requests]

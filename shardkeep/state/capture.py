@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from shardkeep.common import torch_private
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError
-from shardkeep.state import generators, handlers, shards
+from shardkeep.state import frozen_base, generators, handlers, shards
 from shardkeep.state.live import (
     ContainerNode,
     LiveNode,
@@ -29,7 +29,7 @@ from shardkeep.state.live import (
     is_data,
 )
 from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable, kept_by, parts_of
-from shardkeep.state.modules import ModuleState, joined_entries
+from shardkeep.state.modules import ModuleState, joined_entries, stepped_tensor
 from shardkeep.state.optimizers import by_name, discovery, kinds, omissions, schedulers
 from shardkeep.state.optimizers.parameters import ParameterNames
 from shardkeep.state.pending_tensors import Path, PendingTensors
@@ -58,6 +58,16 @@ class Captured:
     arrays: list[Any]
     """The numeric NumPy arrays inside plain values, which are not in the tensor table."""
     modules: list[tuple[Path, ModuleState]]
+
+    def changed_frozen(self) -> list[str]:
+        """The paths of the frozen weights that this rank has only now found to have changed."""
+        return [_joined(*path, name) for path, it in self.modules for name in it.newly_changed]
+
+    def keep_frozen(self, paths: Container[str]) -> None:
+        """Have later captures include the frozen weights that other ranks have found changed."""
+        for path, module in self.modules:
+            names = (name for name in module.frozen if _joined(*path, name) in paths)
+            module.baselines.mark_changed(stepped_tensor(module.parameters[name]) for name in names)
 
 
 def capture(state: Any, world_size: int, *, restoring: bool = False) -> Captured:
@@ -381,6 +391,8 @@ class _Capturer:
         branch.flags = PARTIAL if isinstance(value, Trainable) else 0
         branch.value = entries
         for state in states:
+            if state.frozen and not self._restoring:
+                branch.detail += tuple(frozen_base.fingerprint(state, self._table.shard_finder))
             for name in state.parameters:
                 if isinstance(child := branch.children.get(name), TensorNode):
                     child.flags |= PARAMETER

@@ -17,8 +17,8 @@ from typing import Any
 
 from torch.optim.swa_utils import SWALR
 
-from shardkeep.state import traversal
-from shardkeep.state.markers import PerRank
+from shardkeep.state import frozen_changes, traversal
+from shardkeep.state.markers import PerRank, Trainable, parts_of
 
 _PLUGIN_PACKAGE = "shardkeep.launch._core.integrations"
 
@@ -87,8 +87,11 @@ def _plugins() -> frozenset[str]:
 
 
 def before_restore(state: Any) -> None:
-    """Call `Handler.before_restore` for the objects in a state, and for their attributes."""
-    if _plugins().isdisjoint(sys.modules):
+    """Call `Handler.before_restore` for the objects in a state, and for their attributes.
+
+    The frozen weights of a `Trainable` count as loaded by now.
+    """
+    if _plugins().isdisjoint(sys.modules) and not frozen_changes.is_in_use():
         return
     waiting, seen = [state], {}
     while waiting:
@@ -98,6 +101,9 @@ def before_restore(state: Any) -> None:
         seen[id(value)] = value
         if isinstance(value, PerRank):
             waiting.append(value.value)
+        elif isinstance(value, Trainable):
+            for part in parts_of(value):
+                frozen_changes.Baselines(part).begin_again()
         elif _notify(value):
             continue
         elif callable(getattr(type(value), "state_dict", None)):

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from shardkeep.common import boxes, devices
 from shardkeep.common.schema import Box
 from shardkeep.errors import UsageError
-from shardkeep.state import generators
+from shardkeep.state import frozen_changes, generators
 
 T = TypeVar("T")
 RESET: Final = "reset"
@@ -94,7 +94,9 @@ class Sharded:
 class Trainable:
     """Of a module, all but the frozen weights: what trains, the buffers and any other state.
 
-    It also restores from a checkpoint of the whole model, and then reads nothing else.
+    A frozen weight that changes after this is made, or after a resume, is saved too. A restore onto
+    other frozen weights is a mismatch. It also restores from a checkpoint of the whole model, and
+    then reads nothing else.
 
     Args:
         model: A module, wrapped or sharded in any way; or a `Stages` of modules.
@@ -109,6 +111,8 @@ class Trainable:
             raise UsageError(f"Trainable takes a module, not {type(parts[0]).__name__}.")
         self._parts = parts
         self._kept: frozenset[str] = frozenset()
+        for part in parts:
+            frozen_changes.Baselines(part).begin()
 
 
 def trainable_with(model: torch.nn.Module, kept: Iterable[str]) -> Trainable:

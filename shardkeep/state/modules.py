@@ -17,7 +17,7 @@ from torch import nn
 from shardkeep.common import signals, torch_private
 from shardkeep.common.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 from shardkeep.errors import some
-from shardkeep.state import custom_loading, shards
+from shardkeep.state import custom_loading, frozen_changes, shards
 from shardkeep.state.custom_loading import CustomLoading, is_below, overrides
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import PLAIN_TENSORS
@@ -35,6 +35,18 @@ def _memory_key(value: Any) -> Hashable:
     return (local.data_ptr(), local.shape) if is_dense else id(value)
 
 
+def stepped_tensor(parameter: torch.Tensor | FlatPart) -> torch.Tensor:
+    """The tensor that an optimizer would hold for an item of `ModuleState.parameters`."""
+    return parameter.parameter if isinstance(parameter, FlatPart) else parameter
+
+
+def _is_entry_of(entry: Any, parameter: torch.Tensor | FlatPart) -> bool:
+    """Whether the entry is the parameter's own memory, and not a copy that a hook has made."""
+    if entry is parameter or isinstance(parameter, FlatPart):
+        return True
+    return _memory_key(entry) == _memory_key(parameter) or not shards.local_part(parameter).numel()
+
+
 def _paths(path: list[Any], names: Iterable[Any]) -> str:
     return some("/".join(map(str, [*path, name])) for name in names)
 
@@ -42,7 +54,7 @@ def _paths(path: list[Any], names: Iterable[Any]) -> str:
 class ModuleState:
     """The result of one call of a module's `state_dict`, and what is known of its submodules."""
 
-    def __init__(self, module: nn.Module, kept: Kept = None) -> None:
+    def __init__(self, module: nn.Module, kept: Kept = None, *, restoring: bool = False) -> None:
         self.module = module = torch_private.running_module(module)
         self._has_wrappers = False
         self._data_parallel_prefixes: set[str] = set()
@@ -64,6 +76,13 @@ class ModuleState:
             self._read_fsdp1()
         else:
             self._read()
+        self.is_partial = kept is not None
+        self.frozen: dict[str, Any] = {}
+        """Those of the entries that are left out which are the parameters themselves."""
+        self.newly_changed: list[str] = []
+        """The frozen weights that this capture is the first to save, because they have changed."""
+        if kept is not None and not restoring:
+            kept |= self._changed_frozen(kept)
         self.left_out = set() if kept is None else self._leave_out_frozen(kept)
         """The names of the entries that a `Trainable` does not save."""
         flattened = any(map(torch_private.is_flattened, self.parameters.values()))
@@ -142,17 +161,33 @@ class ModuleState:
                     self.entries[prefix + EXTRA_STATE] = inner.get_extra_state()
         torch_private.set_module_versions(self.entries, versions)
 
+    @functools.cached_property
+    def baselines(self) -> frozen_changes.Baselines:
+        return frozen_changes.Baselines(self.module)
+
+    def _changed_frozen(self, kept: frozenset[str]) -> set[str]:
+        tensors = {name: stepped_tensor(it) for name, it in self.parameters.items()}
+        frozen = {n: it for n, it in tensors.items() if not (it.requires_grad or n in kept)}
+        found = self.baselines.find_changes(frozen.values())
+        self.newly_changed = [name for name, it in frozen.items() if id(it) in found]
+        return {name for name, it in frozen.items() if self.baselines.has_changed(it)}
+
     def _leave_out_frozen(self, kept: frozenset[str]) -> set[Any]:
         """Remove the frozen weights from `entries`, except the kept ones. Returns their names."""
         trained = {
             name: it
             for name, it in self.parameters.items()
-            if (it.parameter if isinstance(it, FlatPart) else it).requires_grad or name in kept
+            if stepped_tensor(it).requires_grad or name in kept
         }
         wanted = trained | self.buffers()
         # A module's own `state_dict` may give other names, and more than parameters and buffers.
         renamed = {_memory_key(it): name for name, it in wanted.items() if name not in self.entries}
         left = {name for name in self.parameters if name in self.entries and name not in trained}
+        self.frozen = {
+            name: self.entries[name]
+            for name, it in self.parameters.items()
+            if name in left and _is_entry_of(self.entries[name], it)
+        }
         added = [
             name
             for name, it in self.entries.items()

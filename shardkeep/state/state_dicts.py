@@ -77,7 +77,7 @@ class StateDicts:
 
     def _read(self, value: Any, kept: Kept) -> Any:
         if isinstance(value, torch.nn.Module):
-            return ModuleState(value, kept)
+            return ModuleState(value, kept, restoring=self._restoring)
         handler, finder = handlers.of(value), discovery.OptimizerFinder(value)
         read = (
             (self._restoring and handler.template) or handler.state_dict or handlers.call_state_dict

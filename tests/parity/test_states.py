@@ -283,8 +283,9 @@ def test_trainable_has_what_trains_and_the_buffers_and_takes_only_that_of_a_whol
     assert_same(new.state_dict(), expected)
     shardkeep.save({"model": Trainable(old)}, path.with_name("b"))
     assert len(shardkeep.load(path.with_name("b"))["model"]) == 5
-    shardkeep.restore(path.with_name("b"), Trainable(new := adapted(2)), only="model")
-    assert_same(new.state_dict(), expected)
+    (new := adapted(2))[0].load_state_dict(old[0].state_dict())
+    shardkeep.restore(path.with_name("b"), Trainable(new), only="model")
+    assert_same(new.state_dict(), old.state_dict())
 
 
 def test_a_layer_that_trained_and_is_frozen_now_is_never_dropped_silently(tmp_path):
@@ -292,12 +293,15 @@ def test_a_layer_that_trained_and_is_frozen_now_is_never_dropped_silently(tmp_pa
     state = {"model": Trainable(model), "optimizer": stepped(model)}
     shardkeep.save(state, tmp_path / "a")
     model[0].requires_grad_(False)
-    with pytest.raises(StateMismatchError, match=r"Unexpected.*model/0\.weight"):
-        shardkeep.restore(tmp_path / "a", state)
+    shardkeep.save(state, tmp_path / "b")
+    assert_same(shardkeep.load(tmp_path / "b", only="model"), model.state_dict())
+
+    (optimizer := stepped(other := mlp())).zero_grad()
+    other[0].requires_grad_(False)
     with pytest.warns(
         CheckpointWarning, match=r"state for model/0\.weight, model/0\.bias.*Trainable"
     ):
-        shardkeep.save(state, tmp_path / "b")
+        shardkeep.save({"model": Trainable(other), "optimizer": optimizer}, tmp_path / "c")
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ class Changes:
         self._queue.append((None, functools.partial(change, *arguments)))
 
     def add_last(self, change: Callable[..., object], *arguments: Any) -> None:
-        """Queue a change to a random generator. It runs last, because a load may draw from it."""
+        """Queue a change that must follow the loads, as one to a generator that they draw from."""
         self._last.append(functools.partial(change, *arguments))
 
     def load(

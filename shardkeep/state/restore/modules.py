@@ -44,6 +44,8 @@ class ModulePlan:
     """Saved entries with no live key, which custom loading code may rename, convert or drop."""
     skipped: set[Key] = field(default_factory=set)
     """Live keys that `skip=` names. They have no entry."""
+    frozen: keys.Keys = field(default_factory=dict)
+    """Saved entries of weights that are frozen here. They had changed, or were trained."""
 
 
 class ModulePlanner:
@@ -75,7 +77,8 @@ class ModulePlanner:
         if skip := self._rebuilder.skip:
             skipped = {key for key, it in children.items() if skip.names(it, entries.get(key))}
             entries = {k: at for k, at in entries.items() if not skip.names(children.get(k), at)}
-        plan = ModulePlan(entries)
+        frozen = [name for it in live.modules for name in it.frozen if name in entries]
+        plan = ModulePlan(entries, frozen={name: entries.pop(name) for name in frozen})
         if not children.keys() <= plan.entries.keys():
             for module in live.modules:
                 self._rename_weight_norm(module, plan, index)
@@ -207,7 +210,7 @@ class ModulePlanner:
     def _without_frozen(self, live: ObjectNode, entries: keys.Keys, index: int) -> keys.Keys:
         """A `Trainable` ignores the frozen weights in a checkpoint of a whole model.
 
-        Whatever another `Trainable` saved has been trained, so there they are unexpected.
+        Whatever another `Trainable` saved differs from the base, so there they are restored.
         """
         left = set().union(*(module.left_out for module in live.modules))
         is_whole = not self._tree.entries[index].flags & PARTIAL

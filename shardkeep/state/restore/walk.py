@@ -44,6 +44,7 @@ from shardkeep.state.markers import PerRank
 from shardkeep.state.optimizers import saved
 from shardkeep.state.restore import keys, parameter_identity, paths, shard_guard, text_keys
 from shardkeep.state.restore.changes import Changes
+from shardkeep.state.restore.frozen import FrozenMatcher
 from shardkeep.state.restore.module_loading import ModuleLoader
 from shardkeep.state.restore.modules import ModulePlanner
 from shardkeep.state.restore.named_optimizers import converted
@@ -72,6 +73,7 @@ class Matcher:
     ) -> None:
         self._table = live.table
         self._modules = ModulePlanner(live, rebuilder)
+        self._frozen = FrozenMatcher(live, rebuilder, changes)
         self._tensors = TensorMatcher(live, rebuilder, changes)
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
@@ -287,6 +289,7 @@ class Matcher:
         first_exposed, first_handed = len(self._tensors.exposed), len(self._tensors.handed)
         if self._world_size > 1:  # Another rank's custom loading code must not be given these.
             self._mismatches.has_live_key.update(entries[key] for key in children if key in entries)
+        self._frozen.match(live.modules, index, plan.frozen)
         if delegated := plan.fresh | plan.absent | plan.skipped | plan.extra.keys():
             children = {key: it for key, it in children.items() if key not in delegated}
             entries = {key: at for key, at in entries.items() if key not in delegated}
@@ -304,7 +307,7 @@ class Matcher:
             items.append((key, None if key in undecided else self._rebuilder.value(at)))
         if (metadata := self._tree.child(index, containers.METADATA)) is not None:
             items.append((containers.METADATA, self._rebuilder.value(metadata)))
-        versions = entry.detail if entry.type == "OrderedDict" else ()
+        versions = containers.versions_in(entry.detail) if entry.type == "OrderedDict" else ()
         state = containers.plain(
             "OrderedDict", keys.other_versions(versions, state_dict.detail), items
         )

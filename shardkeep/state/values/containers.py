@@ -31,6 +31,8 @@ NAMESPACES: dict[str, Any] = {
 TAGS = (*SEQUENCES, *_MAPPINGS, *NAMESPACES, "defaultdict", "namedtuple", "dataclass", "mapping")
 METADATA = "._metadata"
 """The key of an extra item, for those entries of a `_metadata` that plain msgpack cannot hold."""
+FROZEN = "._frozen/"
+"""How the keys begin of the items in a `Trainable`'s `detail` that are no module's version."""
 _SCALARS = (type(None), bool, int, float, str)
 _FROZEN = (TypeError, AttributeError, NotImplementedError)
 """The errors by which a subclass of dict says that it is immutable."""
@@ -154,13 +156,18 @@ def _packed_version(version: int) -> bytes:
     return pack({"version": version})
 
 
+def versions_in(detail: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The module versions in the `detail` of an OrderedDict."""
+    return tuple(item for item in detail if not str(item[0]).startswith(FROZEN))
+
+
 def plain(tag: str, detail: tuple[Any, ...], items: Iterable[tuple[Any, Any]]) -> Any:
     """The nearest container that `torch.load(weights_only=True)` accepts."""
     if tag in SEQUENCES or tag == "namedtuple":
         return (list if tag in ("list", "deque") else tuple)(value for _, value in items)
     mapping = _MAPPINGS.get(tag, dict)(dict(items))
     if tag == "OrderedDict" and (detail or METADATA in mapping):
-        versions = OrderedDict((prefix, unpack(entry)) for prefix, entry in detail)
+        versions = OrderedDict((prefix, unpack(entry)) for prefix, entry in versions_in(detail))
         versions.update(mapping.pop(METADATA, ()))
         torch_private.set_module_versions(mapping, versions)
     return mapping
