@@ -334,17 +334,16 @@ def test_interleaved_stages_export_only_if_their_order_is_stored(
     assert_same(optimizer.state_dict()["state"], whole_model_state())
 
 
-def test_one_stage_on_each_rank_exports_in_the_order_of_the_ranks(ranks, tmp_path):
+def test_one_stage_on_each_rank_is_refused_unless_numbers_confirm_the_order(ranks, tmp_path):
     def save(rank):
-        shardkeep.save(trained_stages(stage(LAYERS[2 * rank :][:2])), tmp_path / "adjacent")
+        shardkeep.save(trained_stages(stage(LAYERS[rank::2])), tmp_path / "named")
         layers = nn.ModuleDict({str(i): nn.Linear(2, 2) for i in (rank, rank + 2)})
         shardkeep.save(trained_stages(layers), tmp_path / "apart")
 
     ranks.run(2, save)
-    loaded = shardkeep.load(tmp_path / "adjacent", only="optimizer")
-    assert_same(loaded["state"], whole_model_state())
-    with pytest.raises(StateMismatchError, match="in which order"):
-        shardkeep.load(tmp_path / "apart", only="optimizer")
+    for name in ("named", "apart"):
+        with pytest.raises(StateMismatchError, match="in which order"):
+            shardkeep.load(tmp_path / name, only="optimizer")
 
 
 def test_a_torch_file_may_have_moments_of_another_shape_than_their_parameter(tmp_path):

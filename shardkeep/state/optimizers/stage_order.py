@@ -5,7 +5,8 @@ moments on another. The order follows from three facts, and is unknown if they l
 
 - Each stage lists its own parameters in order.
 - A stage that sets other stages' layers to None still has all their names, in order.
-- With one stage on each rank, the stages are in the order of the ranks, as in torch's schedules.
+- With one stage on each rank, layers whose names differ only in a number are in the order of the
+  ranks, if the numbers agree with it. For other names, a rank may have held layers from far apart.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ def merge(
 def _total_order(
     names: list[str], sequences: list[Sequence[str]], *, breaks_ties: bool
 ) -> list[str] | None:
-    """The one order that agrees with all the sequences. Ties may go by the order of `names`."""
+    """The one order that agrees with all the sequences. Numbered ties may go by that of `names`."""
     sorter = graphlib.TopologicalSorter[str](dict.fromkeys(names, ()))
     for sequence in sequences:
         for earlier, later in itertools.pairwise(sequence):
@@ -77,15 +78,21 @@ def _total_order(
     ready: list[str] = []
     had_tie = False
     while ready := sorted([*ready, *sorter.get_ready()], key=position.__getitem__):
+        if len(set(map(_without_numbers, ready))) > 1:
+            return None
         had_tie |= len(ready) > 1
         order.append(ready.pop(0))
         sorter.done(order[-1])
     return None if had_tie and (not breaks_ties or _counts_backwards(order)) else order
 
 
+def _without_numbers(name: str) -> str:
+    return re.sub("[0-9]+", "0", name)
+
+
 def _counts_backwards(names: list[str]) -> bool:
     """Whether, say, layer 2 comes before layer 1. Then a rank held layers that are not adjacent."""
     numbers: dict[str, list[list[int]]] = defaultdict(list)
     for name in names:
-        numbers[re.sub("[0-9]+", "0", name)].append([int(n) for n in re.findall("[0-9]+", name)])
+        numbers[_without_numbers(name)].append([int(n) for n in re.findall("[0-9]+", name)])
     return any(found != sorted(found) for found in numbers.values())
