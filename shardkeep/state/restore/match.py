@@ -92,7 +92,7 @@ class Match:
         """
         self.changes.apply(undoer.hooked() for it in self._optimizers for undoer in it.cast_undoers)
         for optimizer in self._optimizers:
-            optimizer.check_resized_parameters()
+            optimizer.pairs.check_resized_parameters()
         self.report.unused += map(self.tree.path, self._unused)
         if self.report.is_strict and (problems := self.report.explain()):
             raise StateMismatchError(

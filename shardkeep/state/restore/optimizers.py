@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common import tensor_bytes, torch_private
-from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Entry, Key, Shape
+from shardkeep.common.schema import CONTAINER, NUMPY, SHARDED, TENSOR, Key
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
 from shardkeep.state import shards
 from shardkeep.state.live import (
@@ -24,25 +24,18 @@ from shardkeep.state.live import (
     StageOptimizer,
     TensorNode,
 )
-from shardkeep.state.optimizers import discovery, kinds
+from shardkeep.state.optimizers import discovery
 from shardkeep.state.optimizers.by_name import SCALAR_STATE
 from shardkeep.state.optimizers.casts import CastUndoer
 from shardkeep.state.optimizers.saved import (
     Group,
-    Parameter,
     SavedOptimizer,
     build,
-    merged,
     same_options,
 )
-from shardkeep.state.restore import keys
+from shardkeep.state.restore.parameter_pairs import START_AFRESH, ParameterPairs
 from shardkeep.state.restore.rebuild import Rebuilder
 from shardkeep.state.subclasses.flatten import is_subclass
-
-_SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
-"""In the optimizers of `torch.optim`, these have the shape of their parameter."""
-Matches = dict[NamedParameter, keys.Listed]
-_START_AFRESH = "Name that state in `skip=`, so that it starts afresh."
 
 
 def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -62,7 +55,7 @@ def state_tensors(optim: OptimizerNode) -> Iterator[TensorNode]:
 
 
 class OptimizerMatch:
-    """Pairs a live optimizer's parameters with saved ones, and builds the state dict to load."""
+    """Builds the state dict that a live optimizer will load."""
 
     def __init__(
         self,
@@ -81,18 +74,7 @@ class OptimizerMatch:
         self.path, self._prefix = self._tree.path(index), self._tree.prefix(index)
         self._is_per_rank = rebuilder.is_per_rank(index)
         self._is_torchs = type(optim.stages[0].inner).__module__.startswith("torch.optim.")
-        self._has_torchs_step = torch_private.is_from(optim.stages[0].inner.step, "torch.optim.")
-        self._expected_shapes: list[tuple[str, StageOptimizer, torch.Tensor, tuple[int, ...]]] = []
-        """The parameters whose state fits only if their module resizes them as it loads."""
-        self._skipped: set[NamedParameter] = set()
-        """The parameters that keep their live state because of `skip=`."""
-        self._grown: dict[NamedParameter, Shape] = {}
-        """The saved shape of each parameter whose state is padded with zeros."""
-        self._matches = self._pair(optim)
-        self.is_refused = self.path in self._mismatches.mismatched
-        """Whether the optimizer as a whole does not fit."""
-        if not self.is_refused:
-            self._check(optim)
+        self.pairs = ParameterPairs(rebuilder, optim, index, saved)
         self.saved_groups: list[Group | None] = []
         """For each live group, the saved one whose settings it gets."""
         self.is_scheduled = any("initial_lr" in g for g in optim.stages[0].optimizer.param_groups)
@@ -108,146 +90,6 @@ class OptimizerMatch:
         """The state tensors made so far, so that state which was saved tied is tied again."""
         self._in_state = {id(live.value): live for live in state_tensors(optim)}
 
-    def check_resized_parameters(self) -> None:
-        """After the loads: drop and report the state of parameters that kept another shape."""
-        report = self._rebuilder.report
-        for path, stage, parameter, shape in self._expected_shapes:
-            if tuple(parameter.shape) != shape:
-                stage.inner.state.pop(parameter, None)
-                report.mismatched.append(path)
-                report.details.append(
-                    f"{path} has shape {shape}, but its parameter has {tuple(parameter.shape)}."
-                )
-
-    def _pair(self, optim: OptimizerNode) -> Matches:
-        """Pair live and saved parameters by name.
-
-        Where one side has no names they are paired by position, if the groups have the same sizes.
-        """
-        mine = [group for group in self.saved.groups if self._tree.is_among(group.holders)]
-        ordered = merged(mine or self.saved.groups)
-        flat = [(g, p) for g in ordered for p in g.parameters]
-        sizes = [len(pairs) for stage in optim.stages for pairs in stage.groups]
-        alike = sizes == [len(group.parameters) for group in ordered]
-        alike &= all(group.is_ordered for group in ordered)
-        live = [named for *_, named in discovery.positions(optim)]
-        groups, is_ours = [*mine, *self.saved.groups], self.saved.is_ours
-        matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
-        used = {parameter.key for _, parameter in matches.values()}
-        for position, named in enumerate(live):
-            if named not in matches and alike:
-                key = flat[position][1].key
-                if key not in used and (isinstance(key, int) or not named.names):
-                    matches[named] = flat[position]
-        in_order = [p.key for _, p in flat] == [s in matches and matches[s][1].key for s in live]
-        if difference := self._other_kind(optim, matches):
-            self._mismatches.add(self.path, *difference, kinds.REMEDY)
-        elif isinstance(optim.stages[0].inner, torch.optim.LBFGS) and not in_order:
-            what = ("has one history over its parameters in their order", "another order")
-            self._mismatches.mismatched[self.path] = what
-        return matches
-
-    def _check(self, optim: OptimizerNode) -> None:
-        """Report the parameters whose state is missing or does not fit, and unexpected state."""
-        matches, skip = self._matches, self._rebuilder.skip
-        self._mismatches.passed_over.update(
-            at for key, at in self.saved.state.items() if not skip.covers(str(key))
-        )
-        for position, (stage, _, tensor, named) in enumerate(discovery.positions(optim)):
-            paths = [f"{self._prefix}state/{name}" for name in named.names or [str(position)]]
-            parameter = matches[named][1] if named in matches else None
-            shape = None
-            if parameter:
-                shape = named.shape if is_lazy(tensor) else self._saved_shape(parameter, named)
-            if self._is_skipped(named, parameter, paths, fits=shape == named.shape):
-                self._skipped.add(named)
-                if parameter:
-                    self._take(parameter)
-            elif parameter is None or shape is None:
-                self._mismatches.missing.append(paths[0])
-            elif shape != named.shape and self._may_grow(named, paths, shape):
-                self._grown[named] = shape
-                if not self._check_padding(parameter, paths[0], shape):
-                    self._take(matches.pop(named)[1])
-            elif shape in map(self._rebuilder.saved_shapes.get, named.names):
-                self._expected_shapes.append((paths[0], stage, tensor, shape))
-            elif shape != named.shape:
-                self._mismatches.add_shapes(paths[0], shape, named.shape)
-                self._take(matches.pop(named)[1])
-
-    def _other_kind(self, optim: OptimizerNode, matches: Matches) -> kinds.Difference | None:
-        """Compare each live group with the saved one that it would continue, or else the first."""
-        for stage in optim.stages if self.saved.groups else ():
-            for g, pairs in enumerate(stage.groups):
-                found = (matches[named] for _, named in pairs if named in matches)
-                group, parameter = next(found, (self.saved.groups[0], None))
-                if group.kind is not None:
-                    difference = kinds.of_names(group.kind, stage.inner)
-                else:
-                    index = self.saved.state.get(parameter.key, -2) if parameter else -2
-                    state, settings = self._tree.children(index), discovery.options(stage, g)
-                    difference = kinds.of_optimizers(group.options, state, stage.inner, settings)
-                if difference:
-                    return difference
-        return None
-
-    def _is_skipped(
-        self, named: NamedParameter, parameter: Parameter | None, paths: list[str], *, fits: bool
-    ) -> bool:
-        """Whether `skip=` names any of this state, or names a parameter that it does not fit."""
-        if not (skip := self._rebuilder.skip):
-            return False
-        index = self.saved.state.get(parameter.key, -2) if parameter else -2
-        if not skip.entries.isdisjoint((index, *self._tree.children(index).values())):
-            return True
-        return any(map(skip.covers, paths if fits else [*paths, *named.names]))
-
-    def _may_grow(self, named: NamedParameter, paths: list[str], shape: Shape) -> bool:
-        is_named = any(map(self._rebuilder.grow.covers, [*paths, *self._saved_as(named)]))
-        return is_named and shards.fits_in(shape, named.shape)
-
-    def _check_padding(self, parameter: Parameter, path: str, shape: Shape) -> bool:
-        """Only the algorithm knows how state of another shape than its parameter's would grow."""
-        tree = self._tree
-        for key, index in tree.children(self.saved.state.get(parameter.key, -2)).items():
-            entry = tree.entries[index]
-            is_dense = entry.kind == TENSOR and not tree.is_subclass(index)
-            if tree.children(index) or (is_dense and entry.detail not in ((), shape)):
-                there = f"has {key!s}, which is no plain tensor of the parameter's shape,"
-                self._mismatches.add(path, there, "would have to grow", _START_AFRESH)
-                return False
-        return True
-
-    def _saved_as(self, named: NamedParameter) -> Iterator[str]:
-        """The names under which the parameter's state may be stored.
-
-        A tied parameter's state is stored under only one of its names, which this state may lack.
-        """
-        former_paths = self._rebuilder.former_paths
-        names = (
-            [former_paths.get(name, name) for name in named.names] if former_paths else named.names
-        )
-        yield from names
-        if self.saved.is_ours:
-            yield from (other for name in names for other in self._ties.get(name, ()))
-
-    @functools.cached_property
-    def _ties(self) -> dict[str, list[str]]:
-        """For each saved tensor's path, all the paths that it had."""
-        paths: dict[int, list[str]] = {}
-        for path, index in self._tree.tensors.items():
-            # A subclass is tied if its inner tensors are.
-            parts = self._tree.children(index).values()
-            first = next((at for at in parts if self._tree.entries[at].kind == TENSOR), index)
-            tie = self._tree.entries[first].tie
-            paths.setdefault(first if tie < 0 else tie, []).append(path)
-        return {path: tied for tied in paths.values() for path in tied}
-
-    def _saved_parameter(self, named: NamedParameter) -> Entry | None:
-        """The entry of the parameter itself, if the source has it under the live name."""
-        tensors = self._tree.tensors
-        return next((self._tree.entries[tensors[n]] for n in named.names if n in tensors), None)
-
     def _dtype(self, parameter: Any, named: NamedParameter, index: int) -> torch.dtype:
         """The saved one, unless the state follows a cast of its parameter.
 
@@ -255,12 +97,12 @@ class OptimizerMatch:
         `load_state_dict`, except that an optimizer from outside torch keeps wider state.
         """
         name = self._tree.entries[index].type
-        dtype, was = tensor_bytes.dtype_of(name), self._matches[named][1].dtype
+        dtype, was = tensor_bytes.dtype_of(name), self.pairs.matches[named][1].dtype
         if was is not None or dtype is parameter.dtype:
             return parameter.dtype if name == was else dtype
         if not (dtype.is_floating_point and parameter.dtype.is_floating_point):
             return dtype
-        entry, is_narrower = self._saved_parameter(named), dtype.itemsize <= parameter.itemsize
+        entry, is_narrower = self.pairs.saved_parameter(named), dtype.itemsize <= parameter.itemsize
         is_narrower &= dtype.itemsize > 1
         return (
             parameter.dtype
@@ -274,34 +116,11 @@ class OptimizerMatch:
         If it was a subclass only because its parameter was, and that is plain here, it is plain
         too.
         """
-        entry = self._saved_parameter(named)
+        entry = self.pairs.saved_parameter(named)
         unwraps = bool(entry and entry.kind == CONTAINER) and not is_subclass(parameter)
         self._rebuilder.take(index)
         subclasses = self._rebuilder.subclasses
         return subclasses.like(parameter, index, unwraps=unwraps, is_per_rank=self._is_per_rank)
-
-    def _saved_shape(self, parameter: Parameter, named: NamedParameter) -> tuple[int, ...]:
-        """The shape of the parameter that the state was saved for; the live one if it is unknown.
-
-        Our checkpoints store it. Another tool's file may have the parameter itself. The state tells
-        it only for torch's own algorithms: others keep moments of any shape, such as low-rank ones.
-        """
-        if parameter.shape is not None:
-            return parameter.shape
-        if self._has_torchs_step:
-            state = self._tree.children(self.saved.state.get(parameter.key, -2))
-            for key in _SHAPED_LIKE_PARAMETER:
-                if key in state and self._tree.entries[state[key]].kind == TENSOR:
-                    return self._tree.entries[state[key]].detail
-            return named.shape
-        entry = self._saved_parameter(named)
-        return entry.detail if entry and entry.kind == TENSOR else named.shape
-
-    def _take(self, parameter: Parameter) -> int | None:
-        index = self.saved.state.get(parameter.key)
-        if index is not None:
-            self._mismatches.taken.update(self._tree.variants(index))
-        return index
 
     def numbered(self, stage: StageOptimizer) -> dict[str, Any]:
         """What to give `load_state_dict`. Parameters that the checkpoint lacks keep their state."""
@@ -313,13 +132,15 @@ class OptimizerMatch:
                 stepped.setdefault(number_of[id(parameter)], (parameter, []))[1].append(named)
         for number, (parameter, parts) in stepped.items():
             entry = state.pop(number, None)
-            restored = [it for it in parts if it in self._matches and it not in self._skipped]
+            restored = [
+                it for it in parts if it in self.pairs.matches and it not in self.pairs.skipped
+            ]
             if len(restored) == len(parts):
                 entry = self._entry(parameter, parts, entry)
-            elif not self._skipped.isdisjoint(parts):
+            elif not self.pairs.skipped.isdisjoint(parts):
                 for named in restored:
                     path, here = f"{self._prefix}state/{named.names[0]}", "shares a flat parameter"
-                    self._mismatches.add(path, "is apart from skipped state", here, _START_AFRESH)
+                    self._mismatches.add(path, "is apart from skipped state", here, START_AFRESH)
             if entry is not None:
                 state[number] = entry
         rest: dict[Any, Any] = {key: self._rebuilder.value(i) for key, i in self.saved.rest.items()}
@@ -331,7 +152,9 @@ class OptimizerMatch:
     def _group(self, stage: StageOptimizer, g: int) -> dict[str, Any]:
         live = discovery.options(stage, g)
         sources = [
-            self._matches[named][0] for _, named in stage.groups[g] if named in self._matches
+            self.pairs.matches[named][0]
+            for _, named in stage.groups[g]
+            if named in self.pairs.matches
         ]
         if not stage.groups[g]:
             sources = [self._empty[g]] if g in self._empty else []
@@ -359,7 +182,7 @@ class OptimizerMatch:
         """One parameter's state. An FSDP1 flat parameter's is assembled from that of its parts."""
         held = {}
         for named in parts:
-            index = self._take(self._matches[named][1])
+            index = self.pairs.take(self.pairs.matches[named][1])
             if named.is_held:
                 held[named] = index
         children = {it: self._tree.children(at) for it, at in held.items() if at is not None}
@@ -394,7 +217,7 @@ class OptimizerMatch:
             return False
         if not (self._reuses_state or isinstance(old, DTensor)):
             return False
-        if self._matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
+        if self.pairs.matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
             return False  # The model has been cast, and its state may have to follow.
         return self._rebuilder.targets.bulk.add(live, index)
 
@@ -459,8 +282,8 @@ class OptimizerMatch:
                 return made
         shape = named.local_shape if named.cut else tuple(parameter.shape)
         local = tuple(shards.local_part(parameter).shape) if not named.cut else shape
-        is_padded = not self._grown.keys().isdisjoint(sources)
-        as_saved = self._grown.get(named, local if self._is_per_rank else named.shape)
+        is_padded = not self.pairs.grown.keys().isdisjoint(sources)
+        as_saved = self.pairs.grown.get(named, local if self._is_per_rank else named.shape)
         is_shaped = entry.detail == as_saved
         is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
         tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
@@ -489,7 +312,7 @@ class OptimizerMatch:
                 cut = None if self._is_per_rank else part.cut
                 shard = cut(tensor) if cut else self._rebuilder.local_shard(tensor, index)
                 targets.fill(
-                    shards.leading_corner(shard, self._grown.get(part, shard.shape)), source
+                    shards.leading_corner(shard, self.pairs.grown.get(part, shard.shape)), source
                 )
             self._made[tie] = tensor
             return tensor

@@ -429,7 +429,7 @@ class Matcher:
         if stored is None:
             return self._rebuilder.mismatch(live, index, "is an optimizer")
         match = OptimizerMatch(self._rebuilder, live, index, stored, reuses_state=reuses_state)
-        if match.is_refused:
+        if match.pairs.is_refused:
             return live.value
         self._optimizers[tuple(id(stage.optimizer) for stage in live.stages)] = match
         if not reuses_state:  # The user's code gets the state, and only its shards are reused.
