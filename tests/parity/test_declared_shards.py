@@ -108,7 +108,7 @@ def test_an_annotated_parameter_trains_on_at_another_world_size(ranks, tmp_path)
         return train(state, 3)["model"].weight.detach()[:, 1:].clone()
 
     ranks.run(2, save)
-    wanted = train(job(nn.Parameter(whole())), 5)["model"].weight.detach()
+    wanted = train(job(nn.Parameter(whole())), 5)["model"].weight.detach().cpu()
     torch.testing.assert_close(ranks.run(3, resume), [wanted[:, rank::3] for rank in range(3)])
 
 

@@ -140,6 +140,18 @@ def test_a_scheduler_inside_another_object_is_compared_too(wrap, tmp_path):
     assert scheduler.last_epoch == 0
 
 
+def test_a_new_group_is_not_compared_with_another_stages_kind(tmp_path):
+    def make(*extra):
+        torch.manual_seed(0)
+        model = nn.ModuleDict({name: nn.Linear(1, 1) for name in ("a", "b", *extra)})
+        groups = [{"params": model[name].parameters()} for name in ("b", *extra)]
+        stages = shardkeep.Stages(optim.SGD(model.a.parameters()), optim.Adam(groups))
+        return {"model": model, "optimizer": stages}
+
+    shardkeep.save(make(), tmp_path)
+    assert not shardkeep.restore(tmp_path, make("c"), skip="model/c").mismatched
+
+
 def test_skip_goes_on_with_the_new_kinds(tmp_path):
     shardkeep.save(old := job(optim.Adam, steps=2), tmp_path)
     new, stock = job(optim.Adamax, lrs.LinearLR), job(optim.Adamax, lrs.LinearLR)

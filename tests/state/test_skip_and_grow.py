@@ -232,12 +232,12 @@ def test_grow_allows_neither_a_smaller_tensor_nor_one_that_it_does_not_name(tmp_
             shardkeep.restore(tmp_path, job(1, **sizes), grow="model/embed")
 
 
-def test_state_of_another_shape_than_its_parameters_cannot_grow_and_may_be_skipped(tmp_path):
-    shardkeep.save(old := train(job(0, optimizer=torch.optim.Adafactor)), tmp_path)
+def test_state_of_another_shape_than_its_parameters_cannot_grow_and_may_be_skipped(store):
+    source = store(old := train(job(0, optimizer=torch.optim.Adafactor)))
     new, path = job(1, optimizer=torch.optim.Adafactor, words=8), "optimizer/state/model/embed"
     with pytest.raises(StateMismatchError, match=f"{path}.weight has row_var.*`skip=`"):
-        shardkeep.restore(tmp_path, new, grow="model/embed")
-    shardkeep.restore(tmp_path, new, grow="model/embed", skip=path)
+        shardkeep.restore(source, new, grow="model/embed")
+    shardkeep.restore(source, new, grow="model/embed", skip=path)
     assert torch.equal(new["model"].embed.weight[:5], old["model"].embed.weight)
     assert sorted(int(it["step"]) for it in train(new, 1)["optimizer"].state.values()) == [1, 3, 3]
 

@@ -121,11 +121,16 @@ class ParameterPairs:
                 self.take(matches.pop(named)[1])
 
     def _other_kind(self, optim: OptimizerNode, matches: Matches) -> kinds.Difference | None:
-        """Compare each live group with the saved one that it would continue, or else the first."""
+        """Compare each live group with the saved one that it would continue.
+
+        If no parameter has a match, they are compared with the first, which names the real cause.
+        """
         for stage in optim.stages if self._saved.groups else ():
             for g, pairs in enumerate(stage.groups):
                 found = (matches[named] for _, named in pairs if named in matches)
                 group, parameter = next(found, (self._saved.groups[0], None))
+                if parameter is None and matches:
+                    continue
                 if group.kind is not None:
                     difference = kinds.of_names(group.kind, stage.inner)
                 else:
@@ -206,7 +211,8 @@ class ParameterPairs:
             for key in _SHAPED_LIKE_PARAMETER:
                 if key in state and self._tree.entries[state[key]].kind == TENSOR:
                     return self._tree.entries[state[key]].detail
-            return named.shape
+            if not state:
+                return named.shape
         entry = self.saved_parameter(named)
         return entry.detail if entry and entry.kind == TENSOR else named.shape
 

@@ -55,10 +55,10 @@ class NamedPaths:
         """For each path, whether it has named anything so far."""
         self.entries: set[int] = set()
         """The entries that the paths name."""
-        self._nodes: set[int] = set()
+        self._nodes: dict[int, object] = {}
         if not self.is_matched:
             return
-        self._nodes = {id(live) for path, live in self._live_paths(root, "") if self.covers(path)}
+        self._nodes = {id(it): it for path, it in self._live_paths(root, "") if self.covers(path)}
         saved_paths = [""]
         for index, entry in enumerate(tree.source.manifest.entries[1:], 1):
             saved_paths.append(below(saved_paths[entry.parent], entry.key))
@@ -81,6 +81,10 @@ class NamedPaths:
     def names(self, live: LiveNode | None, index: int | None) -> bool:
         """Whether the node or its entry is named. Their paths differ if wrappers were saved."""
         return id(live) in self._nodes or index in self.entries
+
+    def tensors(self) -> set[int]:
+        """The `id`s of the live tensors that are named. A tied one has other paths too."""
+        return {id(it.value) for it in self._nodes.values() if isinstance(it, TensorNode)}
 
     def _live_paths(self, live: LiveNode, path: str) -> Iterator[tuple[str, object]]:
         yield path, live

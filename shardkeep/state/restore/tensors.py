@@ -61,17 +61,17 @@ class TensorMatcher:
         """The fresh tensors that loading code will be given, until its call is planned."""
         self.grown: set[Hashable] = set()
         """The `LocalShard.memory()` of each live tensor whose leading corner is filled."""
-        self._may_grow = set(map(self._stored_at, rebuilder.grow.entries))
+        self._growing_tensors = rebuilder.grow.tensors()
+        self._growing_entries = set(map(self._stored_at, rebuilder.grow.entries))
 
     def _stored_at(self, index: int) -> int:
         tie = self._tree.entries[index].tie
         return index if tie < 0 else tie
 
     def _grows(self, live: TensorNode, index: int, shape: Shape) -> bool:
-        """Whether the live tensor is larger, and `grow=` names it or one that was tied to it."""
-        if not (
-            self._rebuilder.grow.names(live, index) or self._stored_at(index) in self._may_grow
-        ):
+        """Whether the live tensor is larger, and `grow=` names it or one that is tied to it."""
+        is_named = id(live.value) in self._growing_tensors
+        if not (is_named or self._stored_at(index) in self._growing_entries):
             return False
         saved = self._tree.entries[index].detail
         is_dense = not (live.parts or self._tree.is_subclass(index))
