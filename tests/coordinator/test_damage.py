@@ -122,3 +122,25 @@ def test_a_full_disk_does_not_cost_what_a_rollback_has_yet_to_abandon(tmp_path):
         job.save(3, state_of(3))
         assert faults.outcome(job.wait)
     assert restored(tmp_path) == (1, 2)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+@pytest.mark.filterwarnings("ignore:.*(does not read back|has no room for a save)")
+def test_what_a_rollback_has_abandoned_stays_while_all_that_follows_is_damaged(
+    tmp_path, monkeypatch, is_full
+):
+    def spoil(name, path, act):
+        if not (name == "pwrite" and ".shard" in path and "step-0000001" in path):
+            return act()
+        Path(path).with_name("pinned").touch()  # So that it cannot make room itself.
+        return act(bytes(len(act.args[1])), act.args[2])
+
+    with faults.system_calls(spoil), shardkeep.Checkpointer(tmp_path, keep_last=2) as job:
+        for step in (1, 2):
+            job.save(step, state_of(step))
+        job.resume(blank(), step=1)
+        if is_full:
+            monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
+        for step in (10, 11, 12):
+            job.save(step, state_of(step))
+    assert steps_in(tmp_path)[:2] == [1, 2]
