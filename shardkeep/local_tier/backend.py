@@ -17,13 +17,7 @@ from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.commit_record import SaveResult
 from shardkeep.coordinator.session import Session
-from shardkeep.errors import (
-    CheckpointError,
-    CheckpointWarning,
-    UsageError,
-    log,
-    some,
-)
+from shardkeep.errors import CheckpointError, CheckpointWarning, UsageError, log, some
 from shardkeep.local_tier.commit import FastCommitter
 from shardkeep.local_tier.flush_scheduler import FlushScheduler
 from shardkeep.local_tier.kept_saves import KeptSaves
@@ -75,12 +69,11 @@ class LocalTierBackend:
         self._topology = discover_topology(channel, node)
         self._node_leader = NodeLeader.of_rank(channel.rank, node, self._topology)
         self._commits = FastCommitter(session, stager, node, self._topology, self._node_leader)
-        self._flush_session = flush_session = Session(
-            root, channel.open_subchannel("flush", root.deadline), session.coordinator
-        )
+        flush_channel = channel.open_subchannel("flush", root.deadline)
+        self._flush_session = Session(root, flush_channel, session.coordinator)
         policy = FailurePolicy(max_failures, channel, root.deadline, "is saved only on the nodes")
-        self._flushes = FlushScheduler(flush_session, policy)
-        self._rescuer = Rescuer(flush_session, node, self._topology)
+        self._flushes = FlushScheduler(self._flush_session, policy)
+        self._rescuer = Rescuer(self._flush_session, node, self._topology)
         self._kept = KeptSaves(session.coordinator.policy) if session.coordinator else None
         self._own_job: JobId | None = None
         """This job's id. Every rank knows it once the job has saved."""
@@ -187,7 +180,7 @@ class LocalTierBackend:
     def _note_resume(self, resumed: Resumed) -> None:
         self._has_read_nodes |= resumed.is_on_nodes
         self._has_diverged = False
-        self._commits.note_resume(resumed.attempt, is_newest=resumed.is_newest)
+        self._commits.note_resume(resumed.attempt, resumed.damaged)
         self._flushes.note_resume(resumed.unflushed)
         if self._kept:
             self._kept.note_resume()
@@ -227,8 +220,9 @@ class LocalTierBackend:
             else:
                 flushes.flush_for_close()
         elif self._has_read_nodes and not (self._own_job or self._commits.may_have_committed):
+            resumed = self._commits.last if flushes.unflushed else None
             with self._flush_session.channel.call():
-                left = self._rescuer.at_close(self._commits.last if flushes.unflushed else None)
+                left = self._rescuer.at_close(resumed, self._commits.damaged)
             self._has_read_nodes = False
             flushes.note_resume(None)
             if left and self._node_leader and not self._session.channel.is_leaving:

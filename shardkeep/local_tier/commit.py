@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardkeep.common.background import warn_or_log
@@ -74,8 +74,7 @@ class _Stored(NamedTuple):
     problem: Problem | None = None
 
 
-_COMMITS = Round[Sequence[Attempt], bool]("commits")
-"""The answer says whether the job has asked to resume the newest checkpoint."""
+_COMMITS = Round[Sequence[Attempt], None]("commits")
 _ARRIVE = Round[None, Sequence[JobId]]("arrive")
 _SWEEP = Round[None, None]("sweep")
 _WRITE = Round[_WriteReport, None]("write")
@@ -101,18 +100,20 @@ class FastCommitter:
         """The same, but for those that have diverged."""
         self.may_have_committed = False
         """Whether any node may have a commit record of this job."""
+        self.damaged: set[Attempt] = set()
+        """On rank 0: the fast commits that a resume could not read."""
         coordinator = session.coordinator
         self.watcher = RootWatcher(session.root, coordinator) if coordinator else None
         self._session, self._stager, self._node = session, stager, node
         self._topology, self._node_leader = topology, node_leader
         self._replicator = Replicator(session.channel, node, topology)
-        self._has_claimed_nodes = self._has_resumed_newest = False
+        self._has_claimed_nodes = False
         self._shard_sizes: Sequence[int] = ()
 
-    def note_resume(self, attempt: Attempt | None, *, is_newest: bool) -> None:
-        """Only rank 0 need know whether the resume `is_newest`, and not of a named step."""
+    def note_resume(self, attempt: Attempt | None, damaged: Iterable[Attempt]) -> None:
         self.last = self.last_healthy = attempt
-        self._has_claimed_nodes, self._has_resumed_newest = False, is_newest
+        self.damaged.update(damaged)
+        self._has_claimed_nodes = False
 
     def commit(
         self, save: PreparedSave, chunks: ChunkQueue, *, must_flush: bool
@@ -166,15 +167,14 @@ class FastCommitter:
             if by_rank := listing.gather(list(filter(None, map(catalog.parse_attempt, intact)))):
                 self._refuse_unseen_commits({it for commits in by_rank for it in commits})
                 session.require_coordinator().claim.uses_nodes = True
-                listing.broadcast(self._has_resumed_newest)
         session.prepare_root(attempt)
         with self._round(_ARRIVE) as arriving:
             if node_leader:
                 node_leader.arrive(attempt)
             if arriving.gather(None):
                 arriving.broadcast(session.require_coordinator().claim.confirm(session.root))
-        if not listing.answer:
-            Rescuer(session, self._node, self._topology).before_first_save(self.last)
+        if Rescuer(session, self._node, self._topology).before_first_save(self.last, self.damaged):
+            session.prepare_root(attempt)
         with self._round(_SWEEP):
             if node_leader:
                 node_leader.claims = {*arriving.answer, attempt.job}

@@ -16,11 +16,17 @@ from shardkeep.coordinator.commit_record import Proposal, SaveResult
 from shardkeep.coordinator.divergence import Health
 from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+)
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.select import OnNodes
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt
+from shardkeep.shard_io.catalog import Attempt, damage
+from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.transfer import Transfer
 
@@ -111,7 +117,25 @@ def flush(
             uploading.broadcast(sorted(unreadable & backups))
     upload.from_backup = set(uploading.answer)
     commit = TwoPhaseCommit(session, attempt, proposal, timer)
-    return commit.run(upload, prunes=prunes)
+    result = commit.run(upload, prunes=prunes)
+    with channel.all_or_none("read back"):
+        if session.coordinator:
+            _read_back(root / str(attempt), attempt, result)
+    return result
+
+
+def _read_back(folder: StoragePath, attempt: Attempt, result: SaveResult) -> None:
+    """The nodes' copies will be removed for this one, so a sample of it is checked first."""
+    try:
+        read_back.check_sample(folder, catalog.read_commit(folder).intact_commit(), attempt.number)
+    except (CorruptCheckpointError, CheckpointNotFoundError) as error:
+        damage.mark(folder)
+        if result.after_commit:
+            result.after_commit()  # So that retention knows of it.
+        raise StorageError(
+            f"Step {attempt.step} does not read back from the root as it was written, so the nodes "
+            f"keep it. Check the storage. {error}"
+        ) from error
 
 
 class _Upload:

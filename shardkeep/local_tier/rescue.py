@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from shardkeep.common import records
@@ -24,12 +26,12 @@ from shardkeep.coordinator.session import Session
 from shardkeep.errors import CorruptCheckpointError, StorageError, SupersededError, log, warn
 from shardkeep.local_tier import inventory
 from shardkeep.local_tier.flush import SaveOnNodes, flush
-from shardkeep.local_tier.inventory import AttemptOnNode, FastCommits
+from shardkeep.local_tier.inventory import AttemptOnNode, FastCommit, FastCommits
 from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.select import OnNodes
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, marks
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry, marks
 
 
 class _Report(NamedTuple):
@@ -43,9 +45,9 @@ class Survey(NamedTuple):
 
     claims: Sequence[JobId]
     lacking: Sequence[Attempt]
-    """Other jobs' healthy fast commits that are newer than the root's usable checkpoints."""
+    """Other jobs' healthy fast commits, which no usable checkpoint in the root continues."""
     best: Attempt | None
-    """The one of those that a resume would take."""
+    """The newest of those that is whole."""
     on_nodes: OnNodes | None
     is_alone: bool
     """Whether no other job uses the nodes, or may be saving to the root since `best` was made."""
@@ -62,19 +64,21 @@ class Rescuer:
         self._session, self._node, self._topology = session, node, topology
         self._records: dict[str, bytes] = {}
 
-    def before_first_save(self, resumed: Attempt | None) -> None:
-        """For a job that has claimed the root, and has not resumed the newest checkpoint."""
-        survey = self._survey()
+    def before_first_save(self, resumed: Attempt | None, damaged: Collection[Attempt]) -> bool:
+        """For a job that has claimed the root. Returns whether it must prepare the root again.
+
+        Rank 0 passes the commits that its resume has found `damaged`.
+        """
+        survey = self._survey(damaged)
         passed_over = survey.best or max(survey.lacking, default=None)
         if passed_over is None or passed_over == resumed:
-            return
+            return False
         what = "flushes it before its own first save"
         if not survey.best:
             what = "removes what they have of it, which is not enough to flush it"
         warning = (
             f"The nodes hold step {passed_over.step} of an earlier job, which the root lacks. This "
-            f"job has not resumed it, and {what}. To go on from it, call `resume`, with no `step`, "
-            "before the first save."
+            f"job has not resumed it, and {what}. To go on from it, resume it before saving."
         )
         shared_warnings.announce_or_stop(self._session.channel, [warning])
         try:
@@ -88,13 +92,16 @@ class Rescuer:
                 f"flushed first. `shardkeep clean` on each node gives that step up. "
                 f"{error.strerror or error}",
             ) from error
+        if coordinator := self._session.coordinator:
+            coordinator.branch_again()
+        return True
 
-    def at_close(self, resumed: Attempt | None) -> Survey | None:
+    def at_close(self, resumed: Attempt | None, damaged: Collection[Attempt]) -> Survey | None:
         """For a job that has saved nothing. It has `resumed` that commit, if the root lacked it.
 
         Returns what the root still lacks, or None if the files are another job's concern.
         """
-        survey = self._survey()
+        survey = self._survey(damaged)
         with contextlib.suppress(SupersededError):
             if survey.is_alone:
                 self._flush(survey)
@@ -110,7 +117,7 @@ class Rescuer:
             )
         return None
 
-    def _survey(self) -> Survey:
+    def _survey(self, damaged: Collection[Attempt]) -> Survey:
         channel, report = self._session.channel, _Report((), is_alone=True)
         with channel.round(_SURVEY) as surveying:
             if self._topology.is_leader(channel.rank):
@@ -118,8 +125,9 @@ class Rescuer:
                 report = _Report(on_node, not self._node.has_other_occupant())
             if reports := surveying.gather(report):
                 by_node = [reports[ranks[0]].on_node for ranks in self._topology.members]
-                is_alone = all(it.is_alone for it in reports)
-                surveying.broadcast(self._judge(inventory.combine(by_node), is_alone))
+                found = inventory.combine(by_node)
+                intact = {attempt: it for attempt, it in found.items() if attempt not in damaged}
+                surveying.broadcast(self._judge(intact, all(it.is_alone for it in reports)))
         return surveying.answer
 
     def _judge(self, found: FastCommits, is_alone: bool) -> Survey:
@@ -127,33 +135,41 @@ class Rescuer:
         root, coordinator = self._session.root, self._session.require_coordinator()
         own, claims = coordinator.claim.id, catalog.claims(root)
         found = {attempt: it for attempt, it in found.items() if own != attempt.job in claims}
-        top = self._newest_usable(catalog.scan(root, enough=self._has_usable)) if found else None
+        top = next(iter(catalog.commits(root, catalog.has_commit)), None) if found else None
+        found = inventory.with_parent_in_root(root, found, top)
+        whole = inventory.usable(found)
         above = catalog.parse_attempt(top.location.name) if top else None
-        newer = {attempt: it for attempt, it in found.items() if not above or attempt > above}
-        newer = inventory.with_parent_in_root(root, newer, top)
-        lacking = [attempt for attempt, it in newer.items() if self._is_healthy(it.header.diverged)]
-        if (best := next((it for it in inventory.usable(newer) if it in lacking), None)) is None:
+        # Parts of a commit are worth a warning only while no later job has moved on.
+        of_use = (it for it in found if it in whole or above is None or it > above)
+        lacking = [it for it in of_use if self._is_lacking(it, found[it])]
+        if (best := next((it for it in lacking if it in whole), None)) is None:
             return Survey(claims, lacking, None, None, is_alone)
         jobs_since = [job for job in claims if best.job < job != own]
         is_alone = is_alone and catalog.have_left_nodes(root, jobs_since)
         on_nodes = inventory.locate(root, best, found[best], top)
         return Survey(claims, lacking, best, on_nodes, is_alone)
 
-    def _is_healthy(self, diverged: Sequence[str]) -> bool:
-        return not (diverged and self._session.require_coordinator().divergence.is_on)
+    def _is_lacking(self, attempt: Attempt, commit: FastCommit) -> bool:
+        """Whether it is healthy, and the root has neither it nor a usable one that continues it."""
+        coordinator = self._session.require_coordinator()
 
-    def _newest_usable(self, found: list[ListedAttempt]) -> ListedAttempt | None:
-        """Of the root's checkpoints: one that is healthy, and not known to be damaged."""
-        lineage = self._session.require_coordinator().lineage
-        for it in reversed(found):
-            is_healthy = it.commit is not None and self._is_healthy(it.commit.diverged)
-            is_damaged = lineage.is_damaged(it.location.name)
-            if is_healthy and not is_damaged and not marks.has(it.location, marks.DAMAGED):
-                return it
-        return None
+        def has_diverged(names: Sequence[str]) -> bool:
+            return bool(names) and coordinator.divergence.is_on
 
-    def _has_usable(self, found: list[ListedAttempt]) -> bool:
-        return self._newest_usable(found) is not None
+        def replaces(listed: ListedAttempt) -> bool:
+            record, folder = listed.commit, listed.location
+            if record is None or record.run != commit.header.run or has_diverged(record.diverged):
+                return False
+            is_damaged = coordinator.lineage.is_damaged(folder.name)
+            has_abandoned = ancestry.within(record.abandoned_ranges or (), [attempt])
+            return not (has_abandoned or is_damaged or marks.has(folder, marks.DAMAGED))
+
+        if has_diverged(commit.header.diverged):
+            return False
+        later = catalog.scan(
+            self._session.root, among=attempt.__le__, enough=lambda it: any(map(replaces, it))
+        )
+        return not any(map(replaces, later))
 
     def _flush(self, survey: Survey) -> None:
         attempt, on_nodes = survey.best, survey.on_nodes
@@ -187,11 +203,13 @@ class Rescuer:
 
     def _stand_in(self, attempt: Attempt, claims: Sequence[JobId]) -> Coordinator:
         """On rank 0. It also ranks above earlier stand-ins, whose commits may be damaged."""
-        root, own = self._session.root, self._session.require_coordinator().claim.id
+        root = self._session.root
         stand_in = Coordinator(
             root, RetentionPolicy(), one_shot=False, prepares_in_pause=True, check_finite=False
         )
-        follows = max(job for job in claims if job.epoch == attempt.job.epoch and job != own)
+        later = (job for job in claims if job > attempt.job)
+        earlier_stand_ins = itertools.takewhile(functools.partial(catalog.is_stand_in, root), later)
+        follows = max(earlier_stand_ins, default=attempt.job)
         stand_in.claim.become_stand_in(follows, tolerated=claims)
         return stand_in
 

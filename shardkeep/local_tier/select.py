@@ -51,8 +51,8 @@ _CHOOSE = Round[_Report, Selected]("restore")
 
 class Resumed(NamedTuple):
     attempt: Attempt | None
-    is_newest: bool
-    """Whether the job asked for the newest checkpoint. Only rank 0 knows that for sure."""
+    damaged: Sequence[Attempt]
+    """On rank 0: the fast commits that could not be read."""
     is_on_nodes: bool
     unflushed: SaveOnNodes | None
     """How to flush it, if the root lacks it."""
@@ -286,7 +286,7 @@ class NodeCandidates:
             unflushed = SaveOnNodes.adopt(
                 source.commit, manifest, source.folder, on_nodes, self._topology, rank
             )
-        self._on_restored(Resumed(attempt, self._root.step is None, bool(on_nodes), unflushed))
+        self._on_restored(Resumed(attempt, list(self._damage), bool(on_nodes), unflushed))
 
     def note_empty(self) -> None:
         self._root.note_intent(None, self._newest_seen)

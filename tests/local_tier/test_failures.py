@@ -225,6 +225,21 @@ def test_a_superseded_job_fails_at_close_only_if_its_step_is_left_behind(site, c
         assert result is None and not site.files("a")
 
 
+def test_the_nodes_are_not_emptied_for_a_flush_that_the_root_has_spoiled(site):
+    def spoil(verb, path, act):
+        result = act()
+        if verb == "put" and "00002-" in path and ".shard" in path:
+            site.objects[path] = bytes(site.objects[path])[::-1]
+        return result
+
+    site.through = spoil
+    errors = site.job("ab", lambda me: [me.save(step) for step in (1, 2)])
+    assert all("does not read back" in str(it) for it in errors)
+    site.through = lambda verb, path, act: act()
+    assert site.job("ab", lambda me: me.resume()) == [(1, 2)] * 2 and not site.files("a")
+    assert site.resumed("cd") == (1, 2) and not site.warnings
+
+
 def test_a_flush_takes_the_partners_copy_after_later_fast_saves(site):
     def body(me):
         me.save(1, True).result()

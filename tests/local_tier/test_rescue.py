@@ -286,3 +286,20 @@ def test_a_job_that_only_resumes_removes_what_the_root_has_too(site):
     site.crash_after("ab", [1, 2], durable=[2])
     assert site.files("a") and site.job("ab", resume) == [(1, 2)] * 2
     assert site.in_root() == [(1, 1), (1, 2)] and not site.files("a")
+
+
+@pytest.mark.filterwarnings("ignore:Steps may be lost")
+def test_a_commit_that_a_rollback_by_copy_has_left_is_flushed_and_stays_abandoned(site):
+    site.crash_after("ab", [1, 2, 3])
+    shardkeep.copy("run", "run", step=1, filesystem=site.store)
+    assert site.job("ab", lambda me: (me.resume(), me.save(2))[0]) == [(1, 1)] * 2
+    assert site.in_root() == [(1, 1), (1, 3), (1, 1), (2, 2)]
+    assert [it.step for it in shardkeep.checkpoints("run", filesystem=site.store)] == [1, 1, 2]
+
+
+def test_a_commit_that_the_resume_could_not_read_is_not_tried_again(site):
+    site.crash_after("ab", [1, 2, 3])
+    for node in "ab":
+        faults.flip(*site.files(node, "rank-00000-0.shard"))
+    assert site.job("ab", lambda me: (me.resume(), me.save(2))[0]) == [(1, 1)] * 2
+    assert len(site.warnings) == 1 and "Fell back to step 1" in site.warnings[0]
