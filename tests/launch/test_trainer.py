@@ -311,10 +311,25 @@ def test_the_saved_trainer_state_is_that_of_stock(tmp_path):
     assert checkpoint.metrics["loss"] == json.loads(stock)["log_history"][-1]["loss"]
 
 
-def test_another_batch_size_is_a_warning(tmp_path):
-    runs.train_until(2, runs.trainer(tmp_path))
-    with pytest.warns(shardkeep.CheckpointWarning, match="took 4 samples.*takes 2 now"):
-        trained(tmp_path, resume=True, per_device_train_batch_size=2)
+HALVES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("both", "change", "message"),
+    [
+        ({}, {"per_device_train_batch_size": 2}, "took 4 samples, and takes 2 now"),
+        ({}, {"given": {"train_dataset": runs.rows(8)}}, "had 5 steps, and has 2 now"),
+        ({"train_sampling_strategy": "group_by_length"}, HALVES, "1 ranks with batches of 4"),
+    ],
+)
+def test_a_resume_that_would_lose_its_place_in_the_data_is_refused(tmp_path, both, change, message):
+    runs.train_until(2, runs.trainer(tmp_path, **both))
+    trainer = runs.trainer(tmp_path, **both, **change)
+    with pytest.raises(shardkeep.StateMismatchError, match=f"{message}.*ignore_data_skip"):
+        trainer.train(True)
+    runs.assert_equal(runs.weights(trainer.model), runs.weights(runs.base_model()))
+    resumed = trained(tmp_path, resume=True, ignore_data_skip=True, **both, **change)
+    assert resumed.state.global_step == 8
 
 
 def test_train_may_be_called_again(tmp_path):

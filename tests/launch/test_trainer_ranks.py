@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardkeep
 from harness import needs
@@ -106,6 +107,37 @@ def test_a_run_moves_between_fsdp2_and_one_process(groups, pretrained, tmp_path)
     for began_with, step in groups[-1].run(end):
         runs.assert_equal(began_with, runs.outcome(probe.trainer))
         assert step == 8
+
+
+def test_each_step_has_the_same_samples_and_new_draws_at_another_world_size(groups, tmp_path):
+    def steps(rank, folder, until, resume, kind=runs.ShardkeepTrainer):
+        """This rank's samples in each step, and the generator's state at each batch."""
+        seen, states = {}, []
+
+        class Recording(kind):
+            def training_step(self, model, inputs, *args):
+                seen.setdefault(self.state.global_step, []).extend(inputs["input_ids"].tolist())
+                states.append(torch.get_rng_state().numpy().tobytes())
+                return super().training_step(model, inputs, *args)
+
+        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        if rank is not None:
+            runs.as_under_torchrun()
+            sizes["gradient_accumulation_steps"] = 1
+        trainer = runs.trainer(tmp_path / folder, Recording, max_steps=12, **sizes)
+        runs.train_until(until, trainer, resume)
+        return seen, states
+
+    parts = [
+        *groups[-1].run(steps, "run", 2, None),
+        steps(None, "run", 8, True),
+        *groups[-1].run(steps, "run", 11, True),
+    ]
+    expected, _ = steps(None, "stock", 11, None, transformers.Trainer)
+    for step, samples in expected.items():
+        assert sorted(it for seen, _ in parts for it in seen.get(step, ())) == sorted(samples)
+    of_rank_0 = [state for _, states in (parts[0], parts[2], parts[3]) for state in states]
+    assert len(set(of_rank_0)) == len(of_rank_0)
 
 
 def test_the_best_model_is_loaded_under_fsdp2(groups, pretrained, tmp_path):

@@ -9,18 +9,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.common.schema import Checkpoint
+from shardkeep.common.launcher import Launch, this_launch
+from shardkeep.common.schema import Checkpoint, NamedResume
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedStateError
+from shardkeep.launch._core import health
 from shardkeep.restoring import sources
 from shardkeep.restoring.restore import RestoreOptions
 from shardkeep.restoring.restore import restore as restore_from
-from shardkeep.restoring.select import RootCandidates
+from shardkeep.restoring.select import RootCandidates, SelectRequest
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import ancestry, history
 from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.local import make_folders
 from shardkeep.shard_io.storage.paths import locate
 from shardkeep.state.markers import trainable_with
 from shardkeep.state.names import without_wrappers
@@ -35,8 +38,13 @@ __all__ = [
     "listed",
     "local_path",
     "locate_for",
+    "make_folders",
+    "note_finite_start",
+    "note_named_resume",
     "note_resume_wanted",
     "restore",
+    "step_in_name",
+    "this_launch",
     "trainable_with",
     "without_wrappers",
 ]
@@ -112,6 +120,40 @@ def note_resume_wanted(checkpointer: Checkpointer) -> None:
     session.require_coordinator().note_newest_wanted(catalog.newest_commit(session.root))
 
 
+def step_in_name(location: StoragePath) -> int | None:
+    """The step of a checkpoint's path, whether or not it still exists."""
+    attempt = catalog.parse_attempt(location.name)
+    return attempt.step if attempt else None
+
+
+def note_named_resume(checkpointer: Checkpointer, step: int, launches: Sequence[Any]) -> list[str]:
+    """On rank 0: record that the job begins at a checkpoint which the script names, wherever it is.
+
+    `launches` has each rank's `this_launch`. The result is empty, unless a launcher has restarted
+    a job that began there too. It then has the warning, and the job must resume its own newest.
+    """
+    session = checkpointer._session
+    coordinator = session.require_coordinator()
+    candidates = RootCandidates(session.channel, session.root, step, coordinator)
+    candidates.begin([SelectRequest(step, None, Launch(*launch)) for launch in launches])
+    coordinator.note_named_resume(NamedResume(step, tuple(coordinator.launch.ids)))
+    return candidates.warnings() if candidates.step is None else []
+
+
+def note_finite_start(checkpointer: Checkpointer, state: dict[str, Any]) -> None:
+    """Collective, before training: if the state is finite, even the first save can have diverged.
+
+    After a resume from the root, the job compares with that checkpoint instead.
+    """
+
+    def note(found: list[list[str]]) -> None:
+        coordinator = checkpointer._session.require_coordinator()
+        if not (coordinator.lineage.resumed or any(found)):
+            coordinator.divergence.continue_from(())
+
+    agree(checkpointer, "finite", health.non_finite_paths(state), note)
+
+
 def restore(
     checkpointer: Checkpointer,
     location: StoragePath,
@@ -132,7 +174,7 @@ def restore(
     )
     is_resume = continues and (is_root or is_in_root)
     coordinator = session.coordinator if is_resume else None
-    candidates = RootCandidates(session.channel, location, step, coordinator, is_named=not is_root)
+    candidates = RootCandidates(session.channel, location, step, coordinator, is_named=is_in_root)
     options = RestoreOptions(keys_for=lambda commit: tuple(entries(dict(commit.metadata))))
     checkpointer.wait()
     with checkpointer._call():

@@ -83,11 +83,15 @@ def weight_names(folder: Path) -> set[str]:
 
 
 def link(output_dir: str, step: int, checkpoint: str) -> None:
-    """Link `checkpoint-N` to our checkpoint, for `get_last_checkpoint`, if links are possible."""
+    """Link `checkpoint-N` to our checkpoint, for `get_last_checkpoint`, if links are possible.
+
+    Links of later steps go, since the run has left those checkpoints behind.
+    """
     path = Path(output_dir, f"checkpoint-{step}")
     with contextlib.suppress(OSError):
-        if _is_our_link(path):
-            path.unlink()
+        for other in Path(output_dir).glob("checkpoint-*"):
+            if _is_our_link(other) and (step_of(other) or 0) >= step:
+                other.unlink()
         target = os.path.relpath(os.path.realpath(checkpoint), os.path.realpath(output_dir))
         path.symlink_to(target, target_is_directory=True)
 

@@ -8,6 +8,7 @@ folder and the checkpoint.
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import shardkeep
 from shardkeep.errors import warn
+from shardkeep.launch._core import runs
 from shardkeep.launch.huggingface import (
     refusals,
     stock_folders,
@@ -78,6 +80,8 @@ class ShardkeepTrainerMixin(_Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         refusals.check_arguments(self.args, self.__checkpointer_options)
         super().create_accelerator_and_postprocess()
+        if self.args.should_save:  # The Trainer would make it by the umask, and lock others out.
+            runs.make_folders(os.path.abspath(self.args.output_dir))
         refusals.check_engine(self.accelerator)
 
     def _validate_args(self) -> None:
@@ -100,12 +104,13 @@ class ShardkeepTrainerMixin(_Trainer):
         refusals.check_arguments(self.args, self.__checkpointer_options)
         with self._open_shardkeep(trial) as call:
             folder = None
-            if start := call.run.find(resume_from_checkpoint):
+            if start := call.run.find(resume_from_checkpoint, continues=True):
                 folder = start.path
                 if not start.is_stock:
                     call.start, folder = start, str(call.resume_folder)
                     trainer_resume.write_early_files(self, call, start)
-            return super().train(folder, trial, *args, **kwargs)
+            with call.redirecting_jit_saves(self.callback_handler.callbacks):
+                return super().train(folder, trial, *args, **kwargs)
 
     @contextlib.contextmanager
     def _open_shardkeep(self, trial: Any) -> Iterator[TrainCall]:
@@ -249,9 +254,11 @@ class ShardkeepTrainerMixin(_Trainer):
     ) -> Any:
         prepared, self.__call.prepared = self.__call.prepared, None
         if prepared is None:
-            return super()._prepare_for_training(
+            prepared = super()._prepare_for_training(
                 max_steps, train_dataloader, resume_from_checkpoint
             )
+            runs.note_finite_start(self.__call.run.checkpointer, {"model": self.model})
+            return prepared
         # The folder has none of the files that the Trainer loads here, but may have a subclass's.
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         self._load_scaler(resume_from_checkpoint)
@@ -261,6 +268,8 @@ class ShardkeepTrainerMixin(_Trainer):
         super()._load_rng_state(checkpoint)
         if self._shardkeep and self._shardkeep.rng_state:
             shardkeep.RNG().load_state_dict(self._shardkeep.rng_state)
+        elif checkpoint:
+            trainer_resume.reseed_at_another_size(self, checkpoint)
 
     # The end of training.
 
@@ -268,6 +277,10 @@ class ShardkeepTrainerMixin(_Trainer):
         call, state = self.__call, self.state
         recorded_best = state.best_model_checkpoint
         state.best_model_checkpoint = call.run.best(recorded_best, state.best_global_step)
+        if state.best_global_step in call.run.diverged_steps:
+            best = state.best_model_checkpoint
+            record = call.run.step_and_score(best) if best else (None, None)
+            state.best_global_step, state.best_metric = record
         if call.run.lost_best and not state.best_model_checkpoint:
             message = "Every save of a best model failed, so there is no best checkpoint."
             warn(message, speaks=self.is_world_process_zero())
@@ -288,7 +301,7 @@ class ShardkeepTrainerMixin(_Trainer):
         with contextlib.nullcontext() if self._shardkeep else self._open_shardkeep(None):
             run = self.__call.run
             run.checkpointer.wait()
-            start = run.find(path)
+            start = run.find(path, continues=False)
             weights = trainer_state.weights(self, start.frozen if start else ())
             best = run.restore(path, weights, {}, continues=False)
         if best.step != self.state.best_global_step:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,3 +45,20 @@ class TrainCall:
                 yield Path(folder)
             finally:
                 self.output_dir_override, self.is_saving = None, False
+
+    @contextlib.contextmanager
+    def redirecting_jit_saves(self, callbacks: Iterable[Any]) -> Iterator[None]:
+        """Keep `enable_jit_checkpoint` from making a folder `checkpoint-N` in `output_dir`.
+
+        That would stay empty, follow the umask, and take the name of the checkpoint's link.
+        """
+        with contextlib.ExitStack() as stack:
+            for manager in filter(None, (getattr(it, "jit_manager", None) for it in callbacks)):
+                save = functools.partial(self._save_elsewhere, manager.execute_jit_checkpoint)
+                manager.execute_jit_checkpoint = save
+                stack.callback(delattr, manager, "execute_jit_checkpoint")
+            yield
+
+    def _save_elsewhere(self, save: Callable[[], None]) -> None:
+        with self.temporary_output_dir(is_saving=False):
+            save()

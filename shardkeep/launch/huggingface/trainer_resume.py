@@ -6,8 +6,11 @@ folder, from which the Trainer reads them as it would from a `checkpoint-N` of i
 
 from __future__ import annotations
 
+import functools
 import json
+import random
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -16,7 +19,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 import shardkeep
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import subclasses, trainer_state
+from shardkeep.launch.huggingface import data_position, subclasses, trainer_state
 from shardkeep.launch.huggingface.trainer_call import TrainCall
 from shardkeep.launch.huggingface.trainer_run import METADATA, ResumePoint
 
@@ -37,8 +40,11 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
     files: dict[str, bytes] = {}
     needed = trainer_state.weights(trainer, start.frozen) | {"files": files}
     progress = trainer_state.progress(trainer)
-    checkpoint = call.run.restore(start.path, needed, progress, step=start.step, continues=True)
-    if "rng" in checkpoint.metadata[METADATA]["entries"] and call.run.is_same_size(checkpoint):
+    check = functools.partial(data_position.check, trainer, call.loader)
+    checkpoint = call.run.restore(
+        start.path, needed, progress, step=start.step, continues=True, check=check
+    )
+    if "rng" in checkpoint.metadata[METADATA]["entries"]:
         call.rng_state = shardkeep.RNG().state_dict()
 
     files = call.run.merge_files(files, checkpoint)
@@ -50,11 +56,23 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
     )
     best = call.run.best(recorded_best, saved["best_global_step"], checkpoint)
 
-    warnings = _warnings(trainer, checkpoint, progress)
+    warnings = _warnings(checkpoint, progress)
     if recorded_best and not best:
         warnings.append(f"The best checkpoint so far, {recorded_best}, is gone.")
     runs.announce(call.run.checkpointer, warnings)
     return best
+
+
+def reseed_at_another_size(trainer: Any, folder: str) -> None:
+    """Start new random streams if a stock folder has generators, but none for this rank.
+
+    The Trainer would keep the script's seed, and replay the draws of the first steps.
+    """
+    args = trainer.args
+    own = f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
+    if any(Path(folder).glob("rng_state*.pth")) and not Path(folder, own).is_file():
+        source = random.Random(f"{args.seed} {trainer.state.global_step} {args.world_size}")
+        transformers.set_seed(source.getrandbits(32))
 
 
 def _check_files(
@@ -73,19 +91,12 @@ def _check_files(
         )
 
 
-def _warnings(trainer: Any, checkpoint: shardkeep.Checkpoint, wanted: Iterable[str]) -> list[str]:
+def _warnings(checkpoint: shardkeep.Checkpoint, wanted: Iterable[str]) -> list[str]:
     """Describe why training will not continue exactly as the saved run would have."""
     metadata, warnings = checkpoint.metadata[METADATA], []
     if lacking := [name for name in wanted if name not in metadata["entries"]]:
         warnings.append(
             f"{checkpoint.path} was saved without {', '.join(lacking)}, as `save_only_model` "
             "does, so training goes on with fresh ones."
-        )
-    before, now = metadata["total_batch_size"], trainer.get_total_train_batch_size(trainer.args)
-    if before != now:
-        warnings.append(
-            f"A step took {before} samples until {checkpoint.path}, and takes {now} now. The "
-            "Trainer finds its position in the data by the step, so it will skip or repeat "
-            "samples. Change the batch size or `gradient_accumulation_steps` to match."
         )
     return warnings

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers.trainer import TRAINER_STATE_NAME
+
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.common.schema import Checkpoint
+from shardkeep.common.schema import DIVERGED, Checkpoint
 from shardkeep.errors import CorruptCheckpointError, UsageError
 from shardkeep.launch import _core
 from shardkeep.launch._core import runs
@@ -55,12 +58,15 @@ class RunCheckpoints:
         self.may_lose_saves = bool(options.get("max_failures"))
         self.lost_best = False
         """Whether the save of a best model has failed, under `max_failures`."""
+        self.diverged_steps: set[int] = set()
+        """Those of this call's saves."""
+        self._checks_finite = options.get("check_finite", True)
         self._folder = folder
         self._is_rank_0 = args.process_index == 0
         self._storage_options = options.get("storage_options")
         self._root = runs.locate_for(self.checkpointer, None)
 
-    def find(self, wanted: Any) -> ResumePoint | None:
+    def find(self, wanted: Any, *, continues: bool) -> ResumePoint | None:
         """Resolve `resume_from_checkpoint` on rank 0, for all ranks. None means a new run."""
         if wanted is None or wanted is False:
             return None
@@ -71,28 +77,47 @@ class RunCheckpoints:
             )
         path = None if wanted in (True, AUTO) else os.fspath(wanted)
 
-        def find_on_rank_0(_: object) -> tuple[ResumePoint | None, list[str]]:
+        def find_on_rank_0(launches: list[Any]) -> tuple[ResumePoint | None, list[str]]:
             warnings: list[str] = []
             runs.note_resume_wanted(self.checkpointer)
+            step = self._step_named_by(path) if path and continues else None
+            if step is not None:
+                warnings += runs.note_named_resume(self.checkpointer, step, launches)
+            if warnings:
+                return self._find(None, warnings), warnings
             is_new = wanted == AUTO and not (
                 runs.listed(self._root) or stock_folders.find_all(self._folder)
             )
             return None if is_new else self._find(path, warnings), warnings
 
-        start, warnings = runs.agree(self.checkpointer, "find", None, find_on_rank_0)
+        start, warnings = runs.agree(self.checkpointer, "find", runs.this_launch(), find_on_rank_0)
         runs.announce(self.checkpointer, warnings)
         return ResumePoint(*start) if start else None
 
+    def _step_named_by(self, path: str) -> int | None:
+        """The step at which a path begins the run. None if it asks for this run's newest."""
+        location = self._locate(path)
+        if self._is_output_dir(path) or location.url == self._root.url:
+            return None
+        # The name comes first, because retention may have deleted the checkpoint by now.
+        steps = [stock_folders.step_of(path), runs.step_in_name(location)]
+        if steps == [None, None]:
+            steps = [step for step, _ in runs.listed(location)]
+            steps += [*map(stock_folders.step_of, stock_folders.find_all(path)), 0]
+        return next(step for step in steps if step is not None)
+
+    def _is_output_dir(self, path: str) -> bool:
+        return os.path.realpath(path) == os.path.realpath(self._folder)
+
     def _find(self, path: str | None, warnings: list[str]) -> ResumePoint:
-        if path and os.path.realpath(path) == os.path.realpath(self._folder):
+        if path and self._is_output_dir(path):
             path = None
         location = self._locate(path)
         commits, folder = runs.listed(location), runs.local_path(location) if path else self._folder
         if path and folder and not commits and (step := stock_folders.step_of(path)) is not None:
             # The path is `checkpoint-N` but not a link of ours, so look for step N in its parent.
             parent = os.path.dirname(os.path.abspath(path))
-            is_output_dir = os.path.realpath(parent) == os.path.realpath(self._folder)
-            root = self._root if is_output_dir else self._locate(parent)
+            root = self._root if self._is_output_dir(parent) else self._locate(parent)
             of_step = [it for at, it in runs.listed(root) if at == step]
             if of_step and not self._is_stock_newer(Path(folder), of_step[0]):
                 return _resume_point(root.url, step, of_step)
@@ -104,8 +129,9 @@ class RunCheckpoints:
             return ResumePoint(folder, True)
 
         stock, problems = stock_folders.find_all(folder) if folder else [], []
-        if commits:  # Consider only stock folders that were written after our newest checkpoint.
-            step, newest = commits[0]
+        healthy = [(at, it) for at, it in commits if not self._passes_over(it)]
+        if healthy:  # Consider only stock folders that were written after our newest checkpoint.
+            step, newest = healthy[0]
             later = (it for it in stock if (stock_folders.step_of(it) or 0) > (step or 0))
             stock = [it for it in later if self._is_stock_newer(it, newest)]
         start = _resume_point(location.url, None, [it for _, it in commits]) if commits else None
@@ -121,7 +147,12 @@ class RunCheckpoints:
             )
         if problems:
             warnings.append(f"Fell back to {start.path}, past damage: {' '.join(problems[:3])}")
+        if start.is_stock and commits and not healthy:
+            warnings.append(f"Fell back to {start.path}, since step {commits[0][0]} has diverged.")
         return start
+
+    def _passes_over(self, checkpoint: Checkpoint | None) -> bool:
+        return bool(self._checks_finite and checkpoint and DIVERGED in checkpoint.marks)
 
     def _locate(self, path: str | None) -> Any:
         return runs.locate_for(self.checkpointer, path, self._storage_options)
@@ -141,8 +172,12 @@ class RunCheckpoints:
         *,
         step: int | None = None,
         continues: bool,
+        check: Callable[[dict[str, Any]], None] | None = None,
     ) -> Checkpoint:
-        """Restore all of `needed`, and those entries of `optional` that the checkpoint has."""
+        """Restore all of `needed`, and those entries of `optional` that the checkpoint has.
+
+        `check` is given the checkpoint's metadata, and may refuse it before anything is changed.
+        """
 
         def entries(metadata: dict[str, Any]) -> list[str]:
             if METADATA not in metadata:
@@ -150,15 +185,14 @@ class RunCheckpoints:
                     f"ShardkeepTrainer did not write {path}, so it holds no state of a Trainer. "
                     "To start from its weights, pass it to `shardkeep.restore` before `train()`."
                 )
+            if check:
+                check(metadata[METADATA])
             return [*needed, *(name for name in optional if name in metadata[METADATA]["entries"])]
 
         location, state = self._locate(path), needed | optional
         return runs.restore(
             self.checkpointer, location, state, entries, step=step, continues=continues
         )
-
-    def is_same_size(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.world_size == _core.world_size(self.checkpointer)
 
     def files_of(self, start: ResumePoint) -> dict[str, bytes]:
         """Read only the checkpoint's small files, ahead of the full restore."""
@@ -168,8 +202,8 @@ class RunCheckpoints:
 
     def merge_files(self, files: dict[str, bytes], checkpoint: Checkpoint) -> dict[str, bytes]:
         """Return the files of all ranks, as a shared folder would have shown them."""
-        if not self.is_same_size(checkpoint):  # The restore gave every rank all the files.
-            return files
+        if checkpoint.world_size != _core.world_size(self.checkpointer):
+            return files  # The restore gave every rank all the files.
 
         def union(reports: list[dict[str, bytes]]) -> dict[str, bytes]:
             return {name: data for report in reversed(reports) for name, data in report.items()}
@@ -185,11 +219,14 @@ class RunCheckpoints:
         metadata: dict[str, Any],
         on_best: Callable[[str], None] | None,
     ) -> None:
-        """For a best model, pass `on_best`. It is called with the path if the save commits."""
+        """For a best model, pass `on_best`. It gets the path if the save commits as healthy."""
 
         def on_done(future: Future[Checkpoint]) -> None:
             if future.cancelled() or future.exception():
                 self.lost_best |= on_best is not None
+                return
+            if DIVERGED in future.result().marks:
+                self.diverged_steps.add(step)
                 return
             path = future.result().path
             if on_best:
@@ -215,7 +252,8 @@ class RunCheckpoints:
             lineage = runs.lineage_of(
                 self.checkpointer, self._locate(newest.path) if newest else None
             )
-            scored = [it for it in reversed(lineage) if it.metrics.get(BEST) is not None]
+            healthy = (it for it in reversed(lineage) if not self._passes_over(it))
+            scored = [it for it in healthy if it.metrics.get(BEST) is not None]
             is_in_lineage = any(it.step == step or it.path == recorded for it in scored)
             if recorded and not is_in_lineage and self._exists(recorded):
                 return recorded
@@ -225,11 +263,24 @@ class RunCheckpoints:
         self.checkpointer.wait()
         return runs.agree(self.checkpointer, "best", None, choose)
 
+    def step_and_score(self, path: str) -> tuple[int | None, float | None]:
+        """Of a checkpoint that `best` has returned."""
+
+        def read(_: object) -> tuple[int | None, float | None]:
+            if is_stock(path):
+                state = json.loads(Path(path, TRAINER_STATE_NAME).read_bytes())
+                return state["global_step"], state["best_metric"]
+            step, checkpoint = runs.listed(self._locate(path))[0]
+            return step, checkpoint.metrics.get(BEST) if checkpoint else None
+
+        step, score = runs.agree(self.checkpointer, "score", None, read)
+        return step, score
+
     def _exists(self, path: str) -> bool:
         return is_stock(path) or bool(runs.listed(self._locate(path)))
 
     def drop_all_but_best(self) -> None:
-        if self._limit == 1:
+        if self._limit == 1 and not self.diverged_steps:  # Or the last healthy one would go.
             checkpointer = self.checkpointer
             runs.agree(checkpointer, "trim", None, lambda _: runs.keep_only_the_best(checkpointer))
 

@@ -12,7 +12,7 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import trainer_state
+from shardkeep.launch.huggingface import data_position, trainer_state
 from shardkeep.launch.huggingface.trainer_call import TrainCall
 from shardkeep.launch.huggingface.trainer_run import BEST
 
@@ -35,8 +35,7 @@ def save(trainer: Any, call: TrainCall, write_files: Callable[[], None]) -> None
         "entries": list(entries),
         "frozen": call.frozen,
         "batch_size": trainer._train_batch_size,
-        "total_batch_size": trainer.get_total_train_batch_size(trainer.args),
-    }
+    } | data_position.describe(trainer, call.loader)
 
     if run.may_lose_saves and (call.was_preempted or trainer.control.should_training_stop):
         # Under `max_failures` a save may be skipped behind a slow one, and the last must not be.
@@ -45,7 +44,7 @@ def save(trainer: Any, call: TrainCall, write_files: Callable[[], None]) -> None
     run.save(
         step,
         entries | {"files": files},
-        metrics=_metrics(trainer, may_lose_saves=run.may_lose_saves),
+        metrics=_metrics(trainer, may_lose_best=run.may_lose_saves or bool(run.diverged_steps)),
         metadata=metadata,
         on_best=set_best_path if state.best_global_step == step else None,
     )
@@ -77,14 +76,14 @@ def _collect_files(
     return files
 
 
-def _metrics(trainer: Any, *, may_lose_saves: bool) -> dict[str, float]:
+def _metrics(trainer: Any, *, may_lose_best: bool) -> dict[str, float]:
     """Return this step's logged metrics, with `BEST` if the checkpoint competes for `keep_best`."""
     state, name = trainer.state, trainer.args.metric_for_best_model
     metrics = trainer_state.metrics_of(state)
     metrics.pop(BEST, None)
     if name and state.best_global_step == state.global_step:
         metrics[BEST] = float(state.best_metric)
-    elif name and may_lose_saves:  # If the best model's save fails, this one may be the best left.
+    elif name and may_lose_best:  # Without the best model's save, this one may be the best left.
         value = metrics.get(name if name.startswith("eval_") else f"eval_{name}")
         if value is not None and not math.isnan(value):
             metrics[BEST] = value
