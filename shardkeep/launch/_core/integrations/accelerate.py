@@ -3,7 +3,8 @@
 Such a loader keeps no position, or one that lacks its epoch and its shuffle. So from the first call
 that is given one, each pass over it is tracked. A pass that was under way is resumed by starting it
 again with the generator states that it started with, and skipping the batches that were used. A
-stateful loader first seeks to just before the last of those.
+stateful loader first seeks to just before the last of those. At another world size the pass starts
+in the same order, and skips as many samples.
 """
 
 from __future__ import annotations
@@ -19,12 +20,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import xxhash
 
 from shardkeep.common import torch_private
 from shardkeep.errors import StateMismatchError, warn
+from shardkeep.launch._core import sample_order
 from shardkeep.launch._core.integrations import torchdata
-from shardkeep.state import handlers
+from shardkeep.launch._core.sample_order import is_stream
+from shardkeep.state import generators, handlers
 from shardkeep.state.problems import Refusal
 
 _RNG_STATES = 2
@@ -93,6 +97,7 @@ class Position:
                 if len(now.loader_states) > _REPLAYED and not is_ended
                 else None,
                 "digests": _digests(now.last),
+                "batching": _batching(loader),
             }
         return state
 
@@ -174,15 +179,14 @@ def _can_seek(loader: Any) -> bool:
 
     A dispatcher's state is that of some batches later, and a stream may have none at all.
     """
-    if not loader.use_stateful_dataloader or hasattr(loader, "slice_fn"):
+    if not loader.use_stateful_dataloader or sample_order.is_dispatcher(loader):
         return False
-    return not _is_stream(loader) or hasattr(loader.dataset, "state_dict")
+    return not is_stream(loader) or hasattr(loader.dataset, "state_dict")
 
 
 def _replay(loader: Any, begin: Any, saved: dict[str, Any]) -> tuple[_Pass, Iterator[Any]]:
     start, count = saved["start"], saved["count"]
-    with _keeping_global():
-        _set_own_generators(loader, start)
+    with _keeping_global(), _starting_as(loader, start):
         has_sought = _prime(loader, start, saved["seek"])
         _set_global(start["global"])
         now, batches = _Pass(start, count - _REPLAYED if has_sought else 0), begin(loader)
@@ -206,12 +210,34 @@ def _replay(loader: Any, begin: Any, saved: dict[str, Any]) -> tuple[_Pass, Iter
     return now, batches
 
 
+@contextlib.contextmanager
+def _starting_as(loader: Any, start: dict[str, Any]) -> Iterator[None]:
+    """Within this, a pass begins with the order and the workers' seeds that `start` has."""
+    _set_own_generators(loader, start)
+    base, sampler = loader.base_dataloader, _shuffler(loader)
+    with contextlib.ExitStack() as stack:
+        if sampler is not None and start.get("sampler_has_generator") is False:
+            stack.callback(setattr, sampler, "generator", sampler.generator)
+            sampler.generator = None
+        if seed := start.get("worker_seed"):
+            stack.callback(setattr, base, "worker_init_fn", base.worker_init_fn)
+            base.worker_init_fn = functools.partial(_reseed_worker, seed, base.worker_init_fn)
+        yield
+
+
+def _reseed_worker(seed: int, worker_init_fn: Any, worker: int) -> None:
+    _set_global(_seeded(generators.digest([seed, worker])))
+    if worker_init_fn:
+        worker_init_fn(worker)
+
+
 def _start_of(loader: Any) -> dict[str, Any]:
-    base = loader.base_dataloader
+    base, sampler = loader.base_dataloader, _shuffler(loader)
     has_iterator = torch_private.has_iterator(base)
     return {
         "epoch": loader.iteration,
         "generators": [it.get_state().numpy().tobytes() for it in _own_generators(loader)],
+        "sampler_has_generator": None if sampler is None else sampler.generator is not None,
         "has_workers": has_iterator and loader.persistent_workers,
         "was_made_ahead": loader.use_stateful_dataloader and torchdata.has_unused_iterator(base),
     }
@@ -224,7 +250,7 @@ def _prime(loader: Any, start: dict[str, Any], seek: Any) -> bool:
     """
     base, is_ahead = loader.base_dataloader, start["was_made_ahead"]
     # The workers of an iterator that was made ahead had drawn their order before `start`.
-    is_drawn = is_ahead and base.num_workers and not _is_stream(base)
+    is_drawn = is_ahead and base.num_workers and not is_stream(base)
     seeks = bool(seek) and _can_seek(loader) and not (is_drawn or start["has_workers"])
     if loader.use_stateful_dataloader and (seeks or not is_ahead):
         base.load_state_dict(seek if seeks else {})
@@ -235,10 +261,6 @@ def _prime(loader: Any, start: dict[str, Any], seek: Any) -> bool:
             base.state_dict() if is_ahead else iter(base)
         _set_own_generators(loader, own)
     return seeks
-
-
-def _is_stream(loader: Any) -> bool:
-    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
 
 
 def _length(loader: Any) -> int | None:
@@ -264,14 +286,27 @@ def _own_generators(loader: Any) -> list[torch.Generator]:
     return list(found.values())
 
 
+def _shuffler(loader: Any) -> Any:
+    """The sampler, if Accelerate gives it a generator on several ranks, and none on one."""
+    sampler = sample_order.sampler_of(loader)
+    if not hasattr(sampler, "generator") or hasattr(sampler, "initial_seed"):
+        return None
+    is_loaders = sampler.generator is not None and sampler.generator is loader.generator
+    return None if is_loaders else sampler
+
+
 def _set_own_generators(loader: Any, start: dict[str, Any]) -> None:
-    generators, states = _own_generators(loader), start["generators"]
-    if len(generators) != len(states):
+    sampler, had_generator = _shuffler(loader), start.get("sampler_has_generator")
+    if sampler is not None and had_generator and sampler.generator is None:
+        sampler.generator = torch.Generator()
+    unsaved = sampler.generator if sampler is not None and had_generator is False else None
+    own, states = [it for it in _own_generators(loader) if it is not unsaved], start["generators"]
+    if len(own) != len(states):
         raise StateMismatchError(
             f"The loader shuffled with {len(states)} generators of its own, and has "
-            f"{len(generators)} now. Build it as it was, or leave it out."
+            f"{len(own)} now. Build it as it was, or leave it out."
         )
-    for generator, state in zip(generators, states, strict=True):
+    for generator, state in zip(own, states, strict=True):
         generator.set_state(_as_tensor(state))
 
 
@@ -285,6 +320,15 @@ def _global() -> tuple[Any, Any, bytes]:
         random.getstate(),
         np.random.get_state(legacy=False),
         torch.get_rng_state().numpy().tobytes(),
+    )
+
+
+def _seeded(seed: int) -> tuple[Any, Any, bytes]:
+    """What `_global` gives for new streams."""
+    return (
+        random.Random(seed).getstate(),
+        np.random.RandomState(np.random.MT19937(seed)).get_state(legacy=False),
+        torch.Generator().manual_seed(seed).get_state().numpy().tobytes(),
     )
 
 
@@ -322,6 +366,38 @@ def _digests(last: list[tuple[torch.Tensor, int]]) -> list[str | None]:
     return [digest(it) if torch_private.version(it) == version else None for it, version in last]
 
 
+def _batching(loader: Any) -> dict[str, Any] | None:
+    """How the ranks take the samples. None if that may decide their order."""
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    samples = sample_order.global_batch(loader, world_size)
+    if samples is None or not getattr(loader.batch_sampler, "even_batches", True):
+        return None
+    return {
+        "samples": samples,
+        "accumulation": loader.gradient_state.num_steps,
+        "epoch": None if is_stream(loader) else len(sample_order.sampler_of(loader)),
+    }
+
+
+def _reshard(loader: Any, saved_by_rank: list[Any], rank: int, world_size: int) -> dict[str, Any]:
+    """The position after as many samples of the same order, with new draws for the dataset."""
+    state = saved_by_rank[rank % len(saved_by_rank)]
+    if not isinstance(state, dict) or not (saved := state.get("pass")) or saved["is_ended"]:
+        return state
+    start, now = saved["start"], _batching(loader)
+    # The workers of an iterator that was made ahead had drawn their order before `start`.
+    is_drawn = start["was_made_ahead"] and loader.num_workers and not is_stream(loader)
+    count = sample_order.batches_used(
+        saved["count"], None if is_drawn else saved.get("batching"), now
+    )
+    seed, draws = generators.digest([start["global"], saved["draws"], rank, world_size]), []
+    if not is_stream(loader):  # A stream's draws may decide its order.
+        start = start | {"worker_seed": seed}
+        draws = [_seeded(seed)] if count > 1 else []  # The first fetch draws the order.
+    changes = {"start": start, "count": count, "draws": draws, "seek": None, "digests": []}
+    return state | {"length": _length(loader), "pass": saved | changes | {"batching": now}}
+
+
 def _template(loader: Any) -> dict[str, Any]:
     """A restore needs nothing of the present position, which may be unknown."""
     position_of(loader)
@@ -334,6 +410,7 @@ _HANDLER = handlers.Handler(
     load_state_dict=lambda loader, state: position_of(loader).load_state_dict(state),
     before_restore=position_of,
     is_per_rank=True,
+    reshard=_reshard,
 )
 handlers.register("accelerate", "DataLoaderShard", _HANDLER)
 handlers.register("accelerate", "DataLoaderDispatcher", _HANDLER)
