@@ -20,6 +20,7 @@ class ShardkeepManager(BaseCheckpointManager):
     @dataclass(kw_only=True, slots=True)
     class Config(BaseCheckpointManager.Config):
         last_save_model_only: bool = False
+        check_finite: bool = True
 
     def __init__(
         self, config, *, dataloader, model_parts, optimizers, lr_schedulers, states, **others
@@ -42,7 +43,9 @@ class ShardkeepManager(BaseCheckpointManager):
         # A folder of its own, because torchtitan's manager deletes whatever is named `step-N`.
         self.root = filesystem.join(self.folder, "shardkeep")
         keep_last = config.keep_latest_k or None
-        self.checkpointer = shardkeep.Checkpointer(self.root, keep_last=keep_last)
+        self.checkpointer = shardkeep.Checkpointer(
+            self.root, keep_last=keep_last, check_finite=config.check_finite
+        )
 
     def _save(self, curr_step, last_step=False):
         config = self.config
@@ -55,25 +58,31 @@ class ShardkeepManager(BaseCheckpointManager):
         return True
 
     def _load(self, step=-1):
-        config = self.config
-        ours = [it.step for it in shardkeep.checkpoints(self.root)]
-        if step == -1 and not ours:
-            # The list leaves out damaged records. If there are only such, this raises.
-            self.checkpointer.resume(self._wanted(False, config.exclude_from_loading))
-        theirs = self._torchtitans_steps()
-        if step == -1 and not (ours or theirs):
-            if config.initial_load_path:
-                wanted = self._wanted(config.initial_load_model_only, config.exclude_from_loading)
-                self._restore(config.initial_load_path, wanted)
-            return bool(config.initial_load_path)
-        chosen = step if step != -1 else ours[-1] if ours else max(theirs)
-        # Step 0 is a seed checkpoint, of which only the weights count.
-        wanted = self._wanted(chosen == 0, config.exclude_from_loading)
-        if chosen in ours:
-            self.checkpointer.resume(wanted, step=None if step == -1 else step)
-        else:
-            self._restore(filesystem.join(self.folder, f"step-{chosen}"), wanted)
-        return True
+        config, theirs = self.config, self._torchtitans_steps()
+        ours = shardkeep.checkpoints(self.root, all=True)
+        if step == -1:
+            # Step 0 is a seed checkpoint, of which only the weights count.
+            usable = [it for it in ours if not it.marks & {"abandoned", "damaged", "diverged"}]
+            if self._resume(None, is_seed=bool(usable) and usable[-1].step == 0):
+                return True
+            step = max(theirs, default=-1)
+        if step in theirs and all(it.step != step for it in ours):
+            wanted = self._wanted(step == 0, config.exclude_from_loading)
+            self._restore(filesystem.join(self.folder, f"step-{step}"), wanted)
+        elif step != -1:
+            self._resume(step, is_seed=step == 0)
+        elif config.initial_load_path:
+            wanted = self._wanted(config.initial_load_model_only, config.exclude_from_loading)
+            self._restore(config.initial_load_path, wanted)
+        return step != -1 or bool(config.initial_load_path)
+
+    def _resume(self, step, *, is_seed):
+        """`resume` passes over diverged checkpoints, and over `step` after an automatic restart."""
+        excluded = self.config.exclude_from_loading
+        checkpoint = self.checkpointer.resume(self._wanted(is_seed, excluded), step=step)
+        if is_seed and checkpoint.step != 0:
+            return self.checkpointer.resume(self._wanted(False, excluded))
+        return checkpoint
 
     def _restore(self, source, wanted):
         """torchtitan has the model's keys beside the other entries, which must not pass for its."""

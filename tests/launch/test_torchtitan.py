@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardkeep
 from harness.torchrun import REPOSITORY
+from shardkeep.common import launcher
 
 FLAT = dcp_state.StateDictOptions(flatten_optimizer_state_dict=True)
 
@@ -216,6 +217,44 @@ def test_the_options_for_loading_mean_what_they_do_in_torchtitan(ranks, tmp_path
         assert_equal(job.weights(), first.weights())
         with pytest.raises(shardkeep.UsageError, match="last_save_in_hf"):
             manager_of(job, tmp_path, last_save_in_hf=True)
+
+    ranks.run(2, run)
+
+
+@pytest.mark.parametrize("healthy_step", [0, 2])
+def test_a_diverged_run_goes_on_from_its_last_healthy_step(ranks, tmp_path, healthy_step):
+    def run(rank):
+        job = Job("fsdp").train(healthy_step)
+        manager = manager_of(job, tmp_path)
+        manager._save(healthy_step)
+        job.weights()[1].fill_(torch.nan)
+        with pytest.warns(shardkeep.CheckpointWarning, match=r"diverged: model/0\.out\.weight"):
+            job.train(8, manager)
+        with pytest.warns(shardkeep.CheckpointWarning, match=f"Fell back to step {healthy_step}"):
+            job, manager = loaded("fsdp", tmp_path)
+        assert_equal(job.train(5, manager).weights(), Job("fsdp").train(5).weights())
+
+    ranks.run(2, run)
+
+
+@pytest.mark.parametrize("load_step", [0, 2])
+def test_a_restart_does_not_go_back_to_load_step(ranks, tmp_path, load_step):
+    def launch(restarts):
+        slurm = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
+        with mock.patch.dict(os.environ, slurm), mock.patch.object(launcher, "_PROCESS", restarts):
+            return loaded("fsdp", tmp_path, load_step)
+
+    def run(rank):
+        job = Job("fsdp").train(load_step)
+        manager = manager_of(job, tmp_path)
+        manager._save(load_step)
+        manager._close()
+        job, manager = launch(0)
+        job.train(8, manager)
+        with pytest.warns(shardkeep.CheckpointWarning, match="does not go back again"):
+            job, manager = launch(1)
+        assert job.progress.step == 8
+        assert_equal(job.train(9, manager).weights(), Job("fsdp").train(9).weights())
 
     ranks.run(2, run)
 
