@@ -52,9 +52,9 @@ LAUNCHERS = {
     ("preemption", "Preemption.close"): "self",
     ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged max_failures "
     "local check_finite",
-    ("lightning", "ShardkeepIO"): "metadata max_failures",
-    ("lightning", "ShardkeepStrategy"): "metadata max_failures options",
-    ("lightning", "ShardkeepModelParallelStrategy"): "metadata max_failures options",
+    ("lightning", "ShardkeepIO"): "metadata max_failures check_finite",
+    ("lightning", "ShardkeepStrategy"): "metadata max_failures check_finite options",
+    ("lightning", "ShardkeepModelParallelStrategy"): "metadata max_failures check_finite options",
     ("huggingface", "ShardkeepTrainer"): "args checkpointer_options kwargs",
     ("huggingface", "ShardkeepTrainerMixin"): "args checkpointer_options kwargs",
     ("huggingface", "load_pretrained"): "source model",

@@ -44,6 +44,23 @@ def assert_equal(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_no_draw_is_replayed_on_another_number_of_ranks(two, tmp_path):
+    def job(rank, epochs, **options):
+        draws = []
+
+        class Drawing(ParallelModel):
+            def on_train_batch_start(self, *_):
+                draws.append(torch.rand((), dtype=torch.float64).item())
+
+        fit(tmp_path, epochs, model=Drawing(), **options)
+        return draws
+
+    with Group(1) as one:
+        (first,) = one.run(job, 2)
+    second, _ = two.run(lambda rank: job(rank, 4, resume=tmp_path / "last.ckpt"))
+    assert second and not set(first) & set(second)
+
+
 def test_a_run_that_is_killed_in_a_save_ends_as_one_that_never_stopped(two, tmp_path):
     def job(rank, name, epochs, **options):
         return outcome(fit(tmp_path / name, epochs, model=ParallelModel(dropout=0.1), **options))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from shardkeep.common.schema import OURS, SHARDED, Source
+from shardkeep.common.schema import SHARDED, Source
 from shardkeep.offline.loading import with_source
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.manifest_tree import ManifestTree
@@ -20,8 +20,6 @@ class Entries(NamedTuple):
     optimizers: set[Any]
     refused: set[Any]
     """Those with an object that only running another tool's pickle could rebuild."""
-    ranks: int | None
-    """How many ranks saved it; None if it is another tool's."""
 
 
 def entries_of(source: PathLike) -> Entries:
@@ -32,8 +30,7 @@ def entries_of(source: PathLike) -> Entries:
 def _entries(source: Source) -> Entries:
     entries, decoder = source.manifest.entries, Decoder()
     keys = [*map(decoder.key, ManifestTree(source, None).children(0))]
-    ranks = source.checkpoint.world_size if source.format == OURS else None
-    found = Entries(keys, set(), set(), set(), ranks)
+    found = Entries(keys, set(), set(), set())
     top: list[Any] = [None]  # For each entry, the top-level key that it lies under.
     for entry in entries[1:]:
         top.append(top[entry.parent] if entry.parent else decoder.key(entry.key))

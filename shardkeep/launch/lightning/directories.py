@@ -84,6 +84,7 @@ def save(
             path,
             step=step if type(step) is int else 0,
             metadata=metadata,
+            check_finite=False,  # `divergence` has checked the state, and knows its parameters.
             storage_options=storage_options,
             filesystem=filesystem,
             collective=collective,

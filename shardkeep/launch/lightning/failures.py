@@ -12,22 +12,15 @@ import copy
 import functools
 from typing import Any
 
-from shardkeep.errors import CheckpointError, OutcomeUnknownError, StorageError, UsageError, warn
+from shardkeep.errors import CheckpointError, OutcomeUnknownError, StorageError, warn
 from shardkeep.launch import _core
-from shardkeep.launch.lightning import directories
+from shardkeep.launch.lightning import directories, divergence
 from shardkeep.launch.lightning.packages import Package, PortableStrategy
-
-_SAVE_METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint")
 
 
 def tolerate(strategy: Any, package: Package, max_failures: int) -> None:
     """Make the `ModelCheckpoint`s of this strategy's Trainer tolerate failed saves."""
     stock = package.get("callbacks.ModelCheckpoint")
-    if moved := [name for name in _SAVE_METHODS if not hasattr(stock, name)]:
-        raise UsageError(
-            f"`max_failures` does not work with this release of {package.name}, whose "
-            f"ModelCheckpoint has no `{moved[0]}`. Leave it out, or install Lightning 2.6."
-        )
     strategy.setup = functools.partial(_setup, strategy, stock, max_failures)
     if not isinstance(strategy, PortableStrategy):
         strategy.save_checkpoint = functools.partial(_save_and_share_error, strategy)
@@ -39,7 +32,7 @@ def _setup(strategy: Any, stock: Any, max_failures: int, trainer: Any) -> None:
         if isinstance(callback, stock):
             counter = _FailureCounter(callback, max_failures)
             vars(callback).update(
-                {name: functools.partial(counter.save, name) for name in _SAVE_METHODS}
+                {name: functools.partial(counter.save, name) for name in divergence.SAVE_METHODS}
             )
             vars(callback)["on_train_end"] = counter.end
             if type(callback).file_exists is stock.file_exists:
@@ -74,7 +67,7 @@ class _FailureCounter:
             return  # Several hooks may ask for the same step.
         before = vars(callback) | {"best_k_models": copy.copy(callback.best_k_models)}
         try:
-            getattr(type(callback), method)(callback, trainer, *arguments)
+            divergence.save_for_callback(callback, method, trainer, *arguments)
         except (StorageError, OutcomeUnknownError) as error:
             if self._is_saved(before):
                 # Only the removal of an older checkpoint failed, which rank 0 performs alone.

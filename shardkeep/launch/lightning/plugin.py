@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from shardkeep.common.arguments import checked_count
+from shardkeep.common.arguments import checked_count, checked_flag
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.launch import _core
 from shardkeep.launch._core import checked_metadata
-from shardkeep.launch.lightning import directories, failures, packages
+from shardkeep.launch.lightning import directories, divergence, failures, packages
 from shardkeep.launch.lightning.packages import TorchCheckpointIO
 from shardkeep.offline import loading
 
@@ -37,12 +37,17 @@ class ShardkeepIO(TorchCheckpointIO):
         metadata: JSON to store inside each file, or a function from the checkpoint to that.
         max_failures: So many saves of a `ModelCheckpoint` in a row may fail on storage with a
             warning instead of an error. It then goes on as if it had not tried them.
+        check_finite: Once a parameter or an optimizer's state has turned NaN, let no save replace
+            a healthy checkpoint, and refuse to load one that was saved in that state.
     """
 
-    def __init__(self, metadata: Metadata = None, *, max_failures: int = 0) -> None:
+    def __init__(
+        self, metadata: Metadata = None, *, max_failures: int = 0, check_finite: bool = True
+    ) -> None:
         super().__init__()
         self._metadata = metadata if callable(metadata) else checked_metadata(metadata)
         self._max_failures = checked_count("max_failures", max_failures)
+        self._check_finite = checked_flag("check_finite", check_finite)
         self._warned: set[str] = set()
         for package in packages.imported():
             package.get("plugins.CheckpointIO").register(ShardkeepIO)
@@ -111,14 +116,32 @@ def _attach(given: Any, strategy: Any, package: packages.Package) -> None:
             f"{type(strategy).__name__} writes its checkpoints itself, and would never call "
             f"ShardkeepIO. {remedy}"
         )
-    if not plugin._max_failures:
-        return
-    if package.is_fabric or plugin is not given:
+    if plugin._max_failures and (package.is_fabric or plugin is not given):
         raise UsageError(
             "`max_failures` needs a Trainer, and a plugin that no other wraps. With Fabric, "
             "catch `shardkeep.StorageError` from `fabric.save`, or use a `shardkeep.Checkpointer`."
         )
-    failures.tolerate(strategy, package, plugin._max_failures)
+    if not package.is_fabric and (plugin._max_failures or plugin._check_finite):
+        _check_callback_methods(package)
+    divergence.unwatch(strategy)  # A strategy may be given a plugin again.
+    if plugin._max_failures:
+        failures.tolerate(strategy, package, plugin._max_failures)
+    if plugin._check_finite and plugin is given:
+        divergence.watch(strategy, package)
+    elif plugin._check_finite:
+        warn(
+            f"Inside {type(given).__name__}, ShardkeepIO cannot keep a save with NaNs from "
+            "replacing a healthy checkpoint. Use the plugin alone, or pass it `check_finite=False`."
+        )
+
+
+def _check_callback_methods(package: packages.Package) -> None:
+    stock = package.get("callbacks.ModelCheckpoint")
+    if moved := [name for name in divergence.SAVE_METHODS if not hasattr(stock, name)]:
+        raise UsageError(
+            f"`max_failures` and `check_finite` do not work with this release of {package.name}, "
+            f"whose ModelCheckpoint has no `{moved[0]}`. Turn them off, or install Lightning 2.6."
+        )
 
 
 def _remedy_for_bypass(strategy: Any) -> str | None:

@@ -128,7 +128,7 @@ class Sharded(PortableStrategy):
             live[_OPTIMIZERS] = list(self.optimizers)
         elif "lr_schedulers" in saved.keys:  # Otherwise it has only weights, as Lightning will say.
             live |= {f"optimizer_{number}": it for number, it in enumerate(self.optimizers)}
-        if GENERATORS in saved.keys and saved.ranks == self.world_size:
+        if GENERATORS in saved.keys:
             live[GENERATORS] = shardkeep.RNG()
         return live
 
