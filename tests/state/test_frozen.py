@@ -65,7 +65,7 @@ def test_the_fingerprint_means_the_same_under_every_layout(saved, ranks, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "edit", [lambda it: it.data.mul_(0.9), lambda it: it[7, 3:4].add_(1)], ids=["data", "one"]
+    "edit", [lambda it: it.data.mul_(0.9), lambda it: it[1, 2:3].add_(1)], ids=["data", "one"]
 )
 def test_a_frozen_weight_that_changes_is_saved_through_every_resume(edit, tmp_path):
     def run(path, last):
