@@ -132,3 +132,31 @@ def test_a_place_that_cannot_be_kept_is_a_mismatch(run, tmp_path, changes, messa
         shardkeep.restore(tmp_path, state)
     shardkeep.restore(tmp_path, state, skip=["loader"])
     assert sum(len(batch["index"]) for batch in state["loader"]) == SAMPLES
+
+
+def scheduled(rank, with_optimizer, size, root):
+    """The rates of two updates, after a resume if there is a checkpoint."""
+    if rank is not None:
+        accelerate_ranks.as_under_torchrun()
+    accelerator = accelerate.Accelerator(cpu=True, step_scheduler_with_optimizer=with_optimizer)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+    state, rates = {"model": model, "optimizer": optimizer, "scheduler": scheduler}, []
+    with shardkeep.Checkpointer(root) as checkpointer:
+        checkpointer.resume(state)
+        for _ in range(2):
+            optimizer.step()
+            scheduler.step()
+            rates += scheduler.get_last_lr()
+        checkpointer.save(size, state)
+    return rates
+
+
+def test_a_scheduler_keeps_its_pace_or_is_refused(run, tmp_path):
+    run(2, scheduled, False, tmp_path / "steady")
+    assert run(1, scheduled, False, tmp_path / "steady") == [[0.125, 0.0625]]
+    run(2, scheduled, True, tmp_path / "paced")
+    with pytest.raises(shardkeep.CheckpointError, match=r"2 times in each update.*skip="):
+        run(1, scheduled, True, tmp_path / "paced")

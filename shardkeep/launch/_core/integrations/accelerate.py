@@ -31,6 +31,7 @@ from shardkeep.launch._core.sample_order import is_stream
 from shardkeep.state import generators, handlers
 from shardkeep.state.problems import Refusal
 
+_PACE = "steps_per_update"
 _RNG_STATES = 2
 """How many generator states to keep.
 
@@ -366,10 +367,13 @@ def _digests(last: list[tuple[torch.Tensor, int]]) -> list[str | None]:
     return [digest(it) if torch_private.version(it) == version else None for it, version in last]
 
 
+def _world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def _batching(loader: Any) -> dict[str, Any] | None:
     """How the ranks take the samples. None if that may decide their order."""
-    world_size = dist.get_world_size() if dist.is_initialized() else 1
-    samples = sample_order.global_batch(loader, world_size)
+    samples = sample_order.global_batch(loader, _world_size())
     if samples is None or not getattr(loader.batch_sampler, "even_batches", True):
         return None
     return {
@@ -403,6 +407,29 @@ def _template(loader: Any) -> dict[str, Any]:
     position_of(loader)
     return {}
 
+
+def _pace(scheduler: Any) -> int:
+    """A prepared scheduler takes one step for each rank in every update, unless told otherwise."""
+    return _world_size() if scheduler.step_with_optimizer and not scheduler.split_batches else 1
+
+
+def _load_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
+    state = dict(state)
+    if (saved := state.pop(_PACE, _pace(scheduler))) != _pace(scheduler):
+        raise StateMismatchError(
+            f"Accelerate stepped the scheduler {saved} times in each update, and would step it "
+            f"{_pace(scheduler)} times now, which changes the schedule. Name it in `skip=`, and "
+            "step it up to the resumed update. `step_scheduler_with_optimizer=False` avoids this."
+        )
+    scheduler.load_state_dict(state)
+
+
+_SCHEDULER = handlers.Handler(
+    state_dict=lambda scheduler: scheduler.state_dict() | {_PACE: _pace(scheduler)},
+    template=lambda scheduler: scheduler.state_dict(),
+    load_state_dict=_load_scheduler,
+)
+handlers.register("accelerate", "AcceleratedScheduler", _SCHEDULER)
 
 _HANDLER = handlers.Handler(
     state_dict=lambda loader: position_of(loader).state_dict(),
