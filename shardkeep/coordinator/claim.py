@@ -45,8 +45,6 @@ class WriterClaim:
         """Set for good once a later job's claim has been seen."""
         self.uses_nodes: bool | None = None
         """What the next write records as `Claim.uses_nodes`."""
-        self.rewrites = 0
-        """How often the claim was found missing, and written again."""
         self._tolerated: Collection[JobId] = ()
         self._record = Claim(socket.gethostname(), os.getpid(), time.time(), one_shot)
         self._is_written = self._is_synced = self.is_continued
@@ -129,7 +127,6 @@ class WriterClaim:
     def confirm(self, root: StoragePath) -> list[JobId]:
         """`check`, and make sure that this job's own claim is there and durable."""
         if self.id not in (claims := self.check(root)):
-            self.rewrites += 1
             self._store(root)  # The root was emptied. With no claim, a later job would rank lower.
         if not self._is_synced:  # A killed job may have made the folders without syncing them.
             (root / catalog.CLAIMS).sync_parents()

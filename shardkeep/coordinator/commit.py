@@ -129,7 +129,6 @@ class TwoPhaseCommit:
         with self._timer.phase("record"):
             proposal = proposal.judged(coordinator, [vote.non_finite for vote in votes])
             record, encoded = build_record(coordinator, proposal, shards)
-            rewrites = coordinator.claim.rewrites
             self._check_files_visible(record)
             if not coordinator.has_read_back:
                 self._check_attempt_listed()
@@ -140,8 +139,7 @@ class TwoPhaseCommit:
                 self._record.publish()
                 # A later job may have removed the shards since the first check. It wrote its
                 # claim before it did so, and so this check finds it.
-                has_claim = coordinator.claim.id in coordinator.claim.check(root)
-                if not has_claim or coordinator.claim.rewrites != rewrites:
+                if coordinator.claim.id not in coordinator.claim.check(root):
                     self._check_files_visible(record)  # Someone has just emptied the root.
                 if not coordinator.has_read_back:
                     self._check_record_readable()

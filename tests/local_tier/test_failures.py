@@ -81,6 +81,17 @@ def test_a_root_that_is_emptied_in_a_flush_fails_that_save_and_no_later_one(site
     assert site.resumed("ab") == (1, 3)
 
 
+def test_without_local_a_root_that_is_emptied_in_a_commit_fails_that_save_too(site):
+    def empty(verb, path, act):
+        if verb == "put" and "commit" in path:
+            site.objects.clear()
+        return act()
+
+    site.through = empty
+    (error,) = site.job("a", lambda me: me.save(1, True).result(), local=None, timeout=1)
+    assert isinstance(error, shardkeep.OutcomeUnknownError)
+
+
 def test_fast_saves_go_on_while_the_root_is_down(site, caplog):
     def body(me):
         me.save(1, True).result()

@@ -12,6 +12,7 @@ import torch
 
 import shardkeep
 from harness.ranks import Group
+from shardkeep.common.threads import SerialExecutor
 from shardkeep.coordinator.pruner import Pruner
 from shardkeep.local_tier import inventory, root_watcher
 from shardkeep.local_tier.select import NodeCandidates
@@ -211,11 +212,14 @@ def test_a_zombie_that_moves_on_during_a_resume_has_overtaken_it(
 
 
 @pytest.mark.parametrize("nodes", ["ab", "cd"])
-def test_a_zombie_is_stopped_and_takes_nothing_from_its_successor(site, nodes):
+def test_a_zombie_is_stopped_and_takes_nothing_from_its_successor(site, nodes, monkeypatch):
     zombie = Zombie(site)
     site.crash_after(nodes, [3, 4])
     if nodes == "ab":  # The nodes tell it, though the root's listing is stale.
         site.through = lambda verb, path, act: act()[:1] if path == "run/writers" else act()
+    else:  # The root answers only after the shards are on the nodes.
+        monkeypatch.setattr(root_watcher, "_LONGEST_WAIT", 30)
+        site.through = lambda verb, path, act: time.sleep(0.3) or act()
     assert zombie.save(3, 4, 5) == {shardkeep.SupersededError}
     site.through = lambda verb, path, act: act()
     zombie.save()
@@ -312,23 +316,20 @@ def test_close_keeps_the_files_after_a_flush_of_unknown_outcome(site):
     assert site.steps_on("a") == site.steps_on("b") == [2] and site.resumed("ab") == (1, 2)
 
 
-def test_no_fast_save_waits_long_for_a_root_that_is_slow(site, monkeypatch):
-    def slow(verb, path, act):
-        polls.append(path)
-        time.sleep(0.3)
-        return act()
+def test_only_one_fast_save_waits_for_a_root_that_is_down(site, monkeypatch):
+    def wait(executor, seconds, real=SerialExecutor.wait):
+        waits.append(executor._name)
+        return real(executor, seconds)
 
     def body(me):
-        me.save(1, True).result()
-        me.checkpointer.wait()
-        through, site.through = site.through, slow
-        for step in range(2, 42):
+        once_settled(me, site, None, "", gates)
+        monkeypatch.setattr(SerialExecutor, "wait", wait)
+        for step in range(2, 9):
             me.save(step).result()
-        site.through = through
+        gates[0].opened.set()
 
-    polls = []
-    monkeypatch.setattr(root_watcher, "_LONGEST_WAIT", 0.2)
-    assert site.job("a", body, crashes=True) == [None] and 0 < polls.count("run/writers") < 20
+    gates, waits = [], []
+    assert site.job("a", body, crashes=True) == [None] and waits.count("shardkeep-claims") <= 1
 
 
 @pytest.mark.parametrize("end", ["with", "except", "one rank alone"])
