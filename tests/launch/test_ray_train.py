@@ -230,7 +230,7 @@ def test_rays_pruning_spares_a_pin_until_it_is_given_back(cluster, tmp_path):
     assert shardkeep.load(tmp_path / "run", step=1) == {"n": 1}
 
 
-@pytest.mark.parametrize("has_local", [False])
+@pytest.mark.parametrize("has_local", [False, True])
 def test_diverged_saves_displace_no_healthy_one_and_a_restart_goes_back(
     cluster, tmp_path, has_local
 ):
