@@ -104,7 +104,7 @@ class Rescuer:
         survey = self._survey(damaged)
         with contextlib.suppress(SupersededError):
             if survey.is_alone:
-                self._flush(survey)
+                self._flush(survey, is_newest=True)
                 left = filter(None, (*survey.lacking, resumed))
                 lacking = [it for it in left if not survey.best or it > survey.best]
                 return survey._replace(lacking=lacking)
@@ -171,7 +171,8 @@ class Rescuer:
         )
         return not any(map(replaces, later))
 
-    def _flush(self, survey: Survey) -> None:
+    def _flush(self, survey: Survey, *, is_newest: bool = False) -> None:
+        """An adapter hears of the commit only if it `is_newest`, and no save will abandon it."""
         attempt, on_nodes = survey.best, survey.on_nodes
         if not (attempt and on_nodes):
             return
@@ -190,12 +191,16 @@ class Rescuer:
                 if channel.rank == 0:
                     stand_in = self._stand_in(attempt, survey.claims)
                     stack.callback(stand_in.retention.close)
+                    if is_newest:
+                        stand_in.on_commit = self._session.require_coordinator().on_commit
                     stand_in.note_resume(commit.name, commit, on_nodes.parent)
                     if commit.named_resume:
                         stand_in.note_named_resume(commit.named_resume)
                     name = stand_in.claim.new_name(attempt.step)
             session = Session(root, channel, stand_in)
             result = flush(session, save, name, PhaseTimer("save"), prunes=False)
+            if result.after_commit:
+                result.after_commit()
         if channel.rank == 0:
             log.info(
                 "Flushed step %d of an earlier job to %s", attempt.step, result.checkpoint.path

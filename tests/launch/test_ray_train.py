@@ -191,18 +191,19 @@ def test_with_local_ray_hears_of_each_commit_in_the_root_and_of_no_other(cluster
         rank, state = torch.distributed.get_rank(), {"n": 0}
         with RayCheckpointer(local=tmp_path / f"node-{rank}", timeout=60) as checkpointer:
             resumed = checkpointer.resume(state)
-            for step in range(6, 9) if resumed else range(1, 6):
+            for step in {0: range(1, 6), 5: range(6, 9), 8: ()}[state["n"]]:
                 checkpointer.save(step, {"n": step}, metrics={"n": step}, durable=step == 3)
                 checkpointer.wait()
             if not resumed:
-                raise RuntimeError("The first attempt fails, with step 5 on the nodes alone.")
-            assert state == {"n": 5}
+                raise RuntimeError("The first attempt fails, and flushes step 5 as it closes.")
+            if resumed.step == 5:
+                ray.train.get_all_reported_checkpoints()
+                torch.distributed.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)  # The third attempt only flushes step 8.
 
-    # A job's first save is flushed, and so is its last.
-    assert reports(fit(function, 2, tmp_path, failures=1)) == [
-        {"step": n, "n": n} for n in (1, 3, 6, 8)
-    ]
-    assert [c.step for c in shardkeep.checkpoints(tmp_path / "run")] == [1, 3, 6, 8]
+    steps = [1, 3, 5, 6, 8]  # Each job's first save is flushed, and so is its last.
+    assert reports(fit(function, 2, tmp_path, failures=2)) == [{"step": n, "n": n} for n in steps]
+    assert [c.step for c in shardkeep.checkpoints(tmp_path / "run")] == steps
 
 
 def steps_in(root):
