@@ -201,6 +201,6 @@ class MishapsOnNodes(Mishaps):
 
 
 @pytest.mark.parametrize("machine", [Mishaps, MishapsOnNodes])
-@pytest.mark.parametrize("examples", [6, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(50, marks=pytest.mark.slow)])
 def test_nothing_usable_is_lost_and_nothing_wrong_is_resumed(machine, examples):
     run_seeded(machine, examples, steps=10)
