@@ -7,12 +7,14 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import xxhash
+
 _PROCESS = f"process {secrets.token_hex(8)}"
 
 
 class Launch(NamedTuple):
     ids: Sequence[str]
-    """They name this process and the launchers above it, for a later job to compare with."""
+    """They name this process, and then the launchers above it."""
     restart_of: Sequence[str]
     """An earlier job that has recorded one of these ids is one that this job restarts."""
 
@@ -25,21 +27,25 @@ def this_launch() -> Launch:
     env, launch = os.environ, Launch((f"{_PROCESS} {os.getpid()}",), ())
     # torchrun's agent keeps its log directory when it restarts its workers, also when a node joins
     # and it counts no restart. The file is <directory>/attempt_<n>/<rank>/error.json.
-    agent = env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
-    if agent:
-        launch = launch.with_id(f"torchrun agent {agent}")
-    run = env.get("TORCHELASTIC_RUN_ID", "none")
-    # Users choose these ids, or start several jobs under one. So only a count shows a restart.
-    counted = {
-        f"torchrun {agent if run == 'none' else run}": env.get("TORCHELASTIC_RESTART_COUNT"),
-        f"slurm {env.get('SLURM_JOB_ID', '')}": env.get("SLURM_RESTART_COUNT"),
-    }
+    counted = {f"slurm {env.get('SLURM_JOB_ID', '')}": env.get("SLURM_RESTART_COUNT")}
+    if agent := env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]:
+        launch = launch.with_id(xxhash.xxh3_64_hexdigest(os.fsencode(agent)))
+    else:
+        run = env.get("TORCHELASTIC_RUN_ID", "")
+        counted[f"torchrun {run}"] = env.get("TORCHELASTIC_RESTART_COUNT")
+    # Several jobs may be started under one of these ids, so only a count shows a restart.
     restarted = (name for name, count in counted.items() if count not in (None, "", "0"))
     return Launch((*launch.ids, *counted), (*launch.restart_of, *restarted))
 
 
+def ids_of(launches: Sequence[Launch]) -> tuple[str, ...]:
+    """What a job records: rank 0's process, and all ranks' launchers, any of which may last."""
+    launchers = {name for launch in launches for name in launch.ids[1:]}
+    return (launches[0].ids[0], *sorted(launchers))
+
+
 def is_restart(launches: Sequence[Launch], earlier_ids: Collection[str]) -> bool:
-    """Whether ranks with these launches restart the job whose rank 0 had those ids."""
+    """Whether ranks with these launches restart the job that recorded those ids."""
     is_same_process = launches[0].ids[0] in earlier_ids
     restart_of = {name for launch in launches for name in launch.restart_of}
     return not is_same_process and not restart_of.isdisjoint(earlier_ids)

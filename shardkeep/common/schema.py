@@ -263,7 +263,7 @@ class NamedResume(NamedTuple):
 
     step: int | Literal["best"]
     launch: tuple[str, ...]
-    """The job's `launcher.Launch.ids`."""
+    """From `launcher.ids_of`."""
 
 
 @dataclass(frozen=True)

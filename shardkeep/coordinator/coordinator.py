@@ -191,7 +191,8 @@ class Coordinator:
             if catalog.parse_attempt(name) and name != self.lineage.parent:
                 damage.mark(root / name)
         if listing.newest and self.claim.one_shot:  # The save replaces that one.
-            self.divergence.continue_from(listing.newest.non_finite)
+            manifest = root / listing.newest.name / catalog.MANIFEST
+            self.divergence.continue_from(listing.newest.non_finite, manifest)
         self._is_root_checked = True
         return listing.attempts
 

@@ -1,7 +1,7 @@
-"""Which tensors are checked for NaNs, and whether a save has diverged.
+"""Judges whether a save has diverged, from the NaNs that the ranks have found in it.
 
-A save has diverged if one of those tensors has turned non-finite since the last healthy checkpoint
-of its lineage. So a parameter that is infinite by design, such as a mask, raises no alarm.
+A save has diverged if a tensor of its `Watchlist` has turned non-finite since the last healthy
+checkpoint of its lineage. So a parameter that is infinite by design, as a mask is, raises no alarm.
 """
 
 from __future__ import annotations
@@ -12,47 +12,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import CONTAINER, PARAMETER, TENSOR, Commit, Entry, path_of
-from shardkeep.errors import log, some
-from shardkeep.shard_io.write.non_finite import FLOAT_TYPES, Check
-
-
-class Watchlist:
-    """The checks for a list of entries. They are worked out when first used, behind training."""
-
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._entries = entries
-
-    @functools.cached_property
-    def checks(self) -> dict[int, Check]:
-        """By entry: parameters must be finite, and an optimizer's state free of NaNs.
-
-        Buffers, other tensors and infinite second moments are left out. Training survives those,
-        and a false alarm would throw work away.
-        """
-        entries = self._entries
-        states = _optimizer_states(entries)
-        # An optimizer's state is stored under its parameter's path. That tells the parameters
-        # from the buffers in a plain `state_dict()`, whose tensors are all detached.
-        stepped = {entry.key for entry in entries if entry.parent in states}
-        checks: dict[int, Check] = {}
-        for index, entry in enumerate(entries):
-            if entry.kind == CONTAINER and entry.parent in states:
-                states.add(index)
-            if entry.kind != TENSOR or entry.type not in FLOAT_TYPES:
-                continue
-            stored_in = index if entry.tie < 0 else entry.tie
-            if entry.parent in states:
-                checks.setdefault(stored_in, Check(entry.type, counts_infinity=False))
-            elif entry.flags & PARAMETER or (stepped and path_of(entries, index) in stepped):
-                checks[stored_in] = Check(entry.type, counts_infinity=True)
-        return checks
-
-
-def _optimizer_states(entries: Sequence[Entry]) -> set[int]:
-    """The containers named `state` beside a `param_groups`, as torch's optimizers have them."""
-    optimizers = {entry.parent for entry in entries if entry.key == "param_groups"}
-    return {i for i, it in enumerate(entries) if it.key == "state" and it.parent in optimizers}
+from shardkeep.common.schema import Commit, Entry, path_of
+from shardkeep.coordinator.watchlist import Watchlist
+from shardkeep.errors import CorruptCheckpointError, log, some
+from shardkeep.shard_io.storage.base import StoragePath
 
 
 def mask_of(entries: Iterable[int]) -> bytes:
@@ -61,13 +24,9 @@ def mask_of(entries: Iterable[int]) -> bytes:
     return mask.to_bytes((mask.bit_length() + 7) // 8, "little")
 
 
-def _paths_in(masks: Sequence[bytes], manifest: bytes) -> list[str]:
-    """The paths of the entries that are in any rank's mask."""
-    if not any(masks):
-        return []
-    entries = records.decode_manifest(manifest, "The new manifest", len(masks)).entries
-    union = functools.reduce(operator.or_, (int.from_bytes(it, "little") for it in masks))
-    return list(dict.fromkeys(path_of(entries, i) for i in range(len(entries)) if union >> i & 1))
+def _entries_of(manifest: bytes) -> Sequence[Entry]:
+    where = "The manifest"
+    return records.decode_manifest(manifest, where, records.world_size_in(manifest, where)).entries
 
 
 class Health(NamedTuple):
@@ -88,17 +47,47 @@ class DivergenceCheck:
         self.is_on = is_on
         self._tolerated: set[str] | None = None
         """What was not finite in the last healthy checkpoint. None if the lineage has none."""
+        self._manifest: bytes | StoragePath | None = None
         self._has_warned = False
 
-    def continue_from(self, non_finite: Collection[str] | None) -> None:
+    def continue_from(
+        self, non_finite: Collection[str] | None, manifest: bytes | StoragePath | None = None
+    ) -> None:
+        """`manifest` tells which tensors that checkpoint had. It is read only if that matters."""
         self._tolerated = None if non_finite is None else set(non_finite)
-        self._has_warned = False
+        self._manifest, self._has_warned = manifest, False
+
+    def note_manifest(self, manifest: bytes) -> None:
+        self._manifest = manifest
 
     def judge(self, masks: Sequence[bytes], manifest: bytes) -> Health:
         """`masks` has, from each rank, the `mask_of` the entries that have failed their check."""
-        return self.compare(_paths_in(masks, manifest)) if self.is_on else Health()
+        if not self.is_on:
+            return Health()
+        entries = _entries_of(manifest) if any(masks) else ()
+        union = functools.reduce(operator.or_, (int.from_bytes(it, "little") for it in masks))
+        failed = {path_of(entries, i): i for i in range(len(entries)) if union >> i & 1}
+        # An optimizer's state appears after its first step, and is never NaN by design.
+        checks = Watchlist(entries).checks
+        parameters = {path for path, index in failed.items() if checks[index].counts_infinity}
+        health = self.compare(list(failed), added=self._added(parameters))
+        if not health.diverged:
+            self._manifest = manifest
+        return health
 
-    def compare(self, non_finite: Sequence[str]) -> Health:
+    def _added(self, paths: set[str]) -> set[str]:
+        """Those that the last healthy checkpoint did not have, and so cannot have turned NaN."""
+        if not (paths := paths.difference(self._tolerated or ())) or self._manifest is None:
+            return set()
+        try:
+            if isinstance(self._manifest, StoragePath):
+                self._manifest = self._manifest.read(records.MAX_RECORD_BYTES)
+            entries = _entries_of(self._manifest)
+        except (FileNotFoundError, CorruptCheckpointError):
+            return set()
+        return paths.difference(path_of(entries, index) for index in range(len(entries)))
+
+    def compare(self, non_finite: Sequence[str], added: Collection[str] = ()) -> Health:
         """`non_finite` has the paths of a save that have failed their check."""
         tolerated = self._tolerated
         if tolerated is None and non_finite:
@@ -107,9 +96,10 @@ class DivergenceCheck:
                 "intended, so those tensors will not count as diverged.",
                 some(non_finite),
             )
-        elif tolerated is not None and not tolerated.issuperset(non_finite):
-            diverged = tuple(path for path in non_finite if path not in tolerated)
-            return Health(tuple(sorted(tolerated)), diverged)
+        elif tolerated is not None:
+            diverged = tuple(it for it in non_finite if it not in tolerated and it not in added)
+            if diverged:
+                return Health(tuple(sorted(tolerated)), diverged)
         self.continue_from(non_finite)
         return Health(tuple(non_finite))
 

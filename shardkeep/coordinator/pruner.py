@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from shardkeep.common.background import warn_or_log
-from shardkeep.common.schema import DAMAGED, DIVERGED, Commit
+from shardkeep.common.schema import Commit
 from shardkeep.coordinator import full_disk, policy_change
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.leftovers import Leftovers, is_storage_down
@@ -170,9 +170,9 @@ class Pruner:
         checkpoints = self._present()
         usable = max((it for it, info in checkpoints.items() if info.is_usable), default=None)
         if usable and self._reads_back(usable):
-            unusable = {DAMAGED, DIVERGED} if self._check_finite else {DAMAGED}
-            run, needed = self._lineage.run, self._save_bytes
-            full_disk.delete_unusable(self._root, usable, run, needed, unusable=unusable)
+            full_disk.delete_unusable(
+                self._root, self._lineage, usable, self._save_bytes, check_finite=self._check_finite
+            )
 
     # After a commit.
 

@@ -94,9 +94,10 @@ class Extent:
         return [PartCrc(offset, size, crc) for offset, (size, crc) in found.items() if size]
 
     def check_parts(self, parts: Sequence[PartCrc]) -> None:
-        """Check the CRC from these parts, which are sorted, and read what lies between them."""
+        """Check the CRC from these parts, which may overlap, and read what lies between them."""
         done = crc = 0
-        for offset, size, more in (*parts, PartCrc(self.stop - self.start, 0, 0)):
+        longest_first = sorted(parts, key=lambda part: (part.offset, -part.size))
+        for offset, size, more in (*longest_first, PartCrc(self.stop - self.start, 0, 0)):
             while done < offset:
                 gap = memoryview(bytearray(min(ranges.WINDOW_BYTES, offset - done)))
                 self.file.read_into(gap, self.start + done)

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from shardkeep.common import arguments, signals
-from shardkeep.common.schema import Checkpoint, ProgressCallback, Step
+from shardkeep.common.schema import DAMAGED, Checkpoint, ProgressCallback, Step
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
@@ -17,6 +17,7 @@ from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import damage
 from shardkeep.shard_io.catalog.leases import Lease
 from shardkeep.shard_io.catalog.selector import CheckpointSelector, Choice, none_of_ours
 from shardkeep.shard_io.read.shard_stream import Record
@@ -72,7 +73,10 @@ def copy(
             lease = Lease(choice.folder, choice.commit)
             try:
                 _take_if_possible(lease)
-                return _copy(choice, target, progress)
+                copied = _copy(choice, target, progress)
+                if DAMAGED in selector.checkpoint.marks:
+                    damage.clear(choice.folder)
+                return copied
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 failure = str(error)
             finally:
@@ -140,6 +144,9 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     )
     if own:
         coordinator.note_resume(own, choice.commit, choice.commit.name)
+    # The copy stops a running job, whose restart must not go back to the step in its script.
+    if newest and newest[0].commit and newest[0].commit.named_resume:
+        coordinator.note_named_resume(newest[0].commit.named_resume)
     return coordinator
 
 

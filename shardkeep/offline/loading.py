@@ -20,7 +20,7 @@ from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import history
+from shardkeep.shard_io.catalog import cautions, history
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -43,7 +43,10 @@ def with_source(location: StoragePath, step: Step, use: Callable[[Source], T]) -
             try:
                 with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
                     ours.checkpoint = selector.checkpoint
-                    return use(ours)
+                    result = use(ours)
+                for warning in cautions.of_marks(ours.checkpoint.path, ours.checkpoint.marks):
+                    warn(warning)
+                return result
             except CorruptCheckpointError as error:
                 selector.reject(str(error))
         with contextlib.closing(sources.foreign(location)) as foreign:

@@ -57,6 +57,8 @@ def pin(
     if (choice := selector.choose_and_warn()) is None:
         raise none_of_ours(location, "pinned")
     leases.protect(choice.folder, choice.commit, marks.PIN, b"")
+    for warning in cautions.of_marks(choice.folder.url, selector.checkpoint.marks):
+        warn(warning)
     return catalog.describe(choice.folder, choice.commit, selector.checkpoint.marks | {marks.PIN})
 
 

@@ -23,6 +23,7 @@ from shardkeep.errors import (
     CorruptCheckpointError,
     StateMismatchError,
     log,
+    some,
 )
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.selection import Only
@@ -32,7 +33,7 @@ from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import Candidate, Candidates, Rejection
 from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.restoring.sources import CheckpointSource
-from shardkeep.shard_io.catalog import MissingFileError
+from shardkeep.shard_io.catalog import MissingFileError, cautions
 from shardkeep.state import handlers
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
@@ -50,7 +51,7 @@ _EMPTY = Round[None, Sequence[str]]("empty")
 _MATCH = Round[RankComparison, Differences]("match")
 _APPLY = Round[tuple[float, Unrestored], _Applied]("apply")
 """Each rank reports its seconds of work, and the paths that its loading code has not restored."""
-_SCAN = Round[Sequence[str], None]("scan")
+_SCAN = Round[Sequence[str], Sequence[str]]("scan")
 _SKIP = "What `skip=` names need not match, and keeps its live value."
 
 
@@ -172,13 +173,16 @@ class _Restore:
                 if results := applying.gather((self._own_seconds, comparison.reported(matched))):
                     applying.broadcast(self._combine(results, source, differences))
             slowest_rank, unrestored, in_full, needs_scan = applying.answer
+            of_scan: Sequence[str] = ()
             if candidate:
                 assert isinstance(source, CheckpointSource)
                 self._candidates.note_restored(candidate, source, in_full=in_full)
+                if coordinator := self._candidates.coordinator:
+                    coordinator.divergence.note_manifest(source.reader.encoded_manifest)
                 if needs_scan:
-                    self._scan_live_state(candidate)
+                    of_scan = self._scan_live_state(candidate, source.commit)
 
-            warnings = [*matched.warnings(), *(reader.warnings() if reader else ())]
+            warnings = [*of_scan, *matched.warnings(), *(reader.warnings() if reader else ())]
         if mismatches:
             what = "The rest" if differences.fills else "Nothing"
             warnings.append(f"{mismatches} {what} was restored.")
@@ -188,6 +192,7 @@ class _Restore:
         if candidate:
             warnings += candidate.warnings
             marks = marks.union(candidate.marks) - ({DAMAGED} if in_full else set())
+            warnings += cautions.of_marks(source.checkpoint.path, marks)
         checkpoint = dataclasses.replace(
             source.checkpoint,
             missing=unrestored.missing,
@@ -214,13 +219,25 @@ class _Restore:
             needs_scan = not (is_known or source.commit.diverged)
         return _Applied(timings.slowest(seconds), unrestored, in_full, needs_scan)
 
-    def _scan_live_state(self, candidate: Candidate) -> None:
-        """Tell the job which tensors are non-finite to begin with, so that they raise no alarm."""
+    def _scan_live_state(self, candidate: Candidate, commit: Commit) -> Sequence[str]:
+        """Tell the job which tensors are non-finite to begin with. Returns the warnings."""
         state = self._part_of_state(self._keys_for(candidate))
         with self._channel.round(_SCAN) as scanning:
             by_rank = scanning.gather(live_scan.non_finite_paths(state, self._channel.size))
             if coordinator := self._candidates.coordinator:
-                coordinator.divergence.continue_from({it for paths in by_rank for it in paths})
+                paths, healthy = {it for paths in by_rank for it in paths}, None
+                if paths and commit.non_finite is None:
+                    path = self._candidates.path
+                    root = path if candidate.name else path.parent
+                    healthy = live_scan.finite_earlier(root, commit, paths)
+                coordinator.divergence.continue_from(paths if healthy is None else ())
+                warning = (
+                    f"Step {commit.step} was saved without a check, and has diverged: "
+                    f"{some(sorted(paths))} turned NaN or infinite after step {healthy}. Resume an "
+                    "earlier one with `step=`. Until then no save takes an earlier one's place."
+                )
+                scanning.broadcast([] if healthy is None else [warning])
+        return scanning.answer
 
     def _start_afresh(self) -> Sequence[str]:
         with self._channel.round(_EMPTY) as looking:

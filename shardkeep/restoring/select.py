@@ -118,7 +118,7 @@ class RootCandidates:
         self._asked_for = step
         self._aim_at(path, step)
         self._newest_when_named: Attempt | None = None
-        self._named_resume: NamedResume | None = None
+        self.named_resume: NamedResume | None = None
         self._restart_warnings: list[str] = []
 
     def _aim_at(self, path: StoragePath, step: Step) -> None:
@@ -179,7 +179,7 @@ class RootCandidates:
         attempt = catalog.parse_attempt(self.path.name) if self.path is not self._root else None
         if (step := attempt.step if attempt else self.step) is None:
             return
-        self._named_resume = NamedResume(step, tuple(launches[0].ids))
+        self.named_resume = NamedResume(step, launcher.ids_of(launches))
         found = catalog.commits(self._root, lambda window: any(it.commit for it in window))
         newest = next((listed.commit for listed in found if listed.commit), None)
         if not (newest and newest.named_resume and newest.named_resume.step == step):
@@ -229,8 +229,8 @@ class RootCandidates:
         """
         seen = (resumed, self.selector.newest_seen, self._newest_when_named, also_seen)
         newest = max(filter(None, seen), default=None)
-        if self.coordinator and self._named_resume:
-            self.coordinator.note_named_resume(self._named_resume)
+        if self.coordinator and self.named_resume:
+            self.coordinator.note_named_resume(self.named_resume)
         if self.coordinator and self._is_named and resumed != newest:
             self.coordinator.note_rollback()
         elif self.coordinator:

@@ -43,5 +43,5 @@ def _assign(reports: Sequence[Sequence[_Parts]]) -> list[list[_Parts]]:
             parts.setdefault(key, set()).update(some)
     assigned: list[list[_Parts]] = [[] for _ in reports]
     for turn, (key, ranks) in enumerate(readers.items()):
-        assigned[ranks[turn % len(ranks)]].append(_Parts(key, sorted(parts[key])))
+        assigned[ranks[turn % len(ranks)]].append(_Parts(key, list(parts[key])))
     return assigned

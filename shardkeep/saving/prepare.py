@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator import plan, planner
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.commit_record import Proposal
-from shardkeep.coordinator.divergence import Watchlist
 from shardkeep.coordinator.planner import Digests, SaveRequest, StateDescription
 from shardkeep.coordinator.session import Session
+from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.write import fingerprint
 from shardkeep.state.buffer_fingerprints import fingerprints_of
@@ -47,6 +47,16 @@ class PreparedSave:
     nbytes: int
     """This rank's share."""
     timer: PhaseTimer
+    copied: CopyList
+    addresses: Sequence[int]
+    """Where each tensor lay in the pause, by its number in `copied`."""
+
+    def counting(self, non_finite: Collection[int]) -> set[int]:
+        """Of the entries in which the scan has found NaNs, those that count towards divergence."""
+        if not non_finite:
+            return set()
+        numbers = dict(zip(self.copied.entries.tolist(), self.copied.numbers.tolist(), strict=True))
+        return self.watchlist.counting({it: self.addresses[numbers[it]] for it in non_finite})
 
 
 @dataclass(frozen=True)
@@ -162,6 +172,8 @@ class SavePreparer:
             watchlist=cached.watchlist,
             nbytes=int(batch.sizes.sum()),
             timer=timer,
+            copied=cached.to_write,
+            addresses=snapshot.table.addresses,
         )
         return save, batch
 

@@ -25,7 +25,7 @@ class StagedShard:
         self, rank: int, sink: Sink, chunks: ChunkQueue, stager: Stager, save: PreparedSave
     ) -> None:
         self._rank, self._sink, self._chunks, self._timer = rank, sink, chunks, save.timer
-        self._reuse, self._watchlist = stager.reuse, save.watchlist
+        self._reuse, self._save = stager.reuse, save
         self._writer = ShardWriter(sink, chunks, stager.pool)
         self._write_phase = contextlib.ExitStack()
         self._began = 0.0
@@ -33,10 +33,11 @@ class StagedShard:
     def start(self) -> None:
         self._began = time.monotonic()
         self._write_phase.enter_context(self._timer.phase("write"))
-        self._writer.start(self._watchlist)
+        self._writer.start(self._save.watchlist)
 
     def finish(self) -> WriteResult:
-        self.written = self._writer.finish()
+        written = self._writer.finish()
+        self.written = written._replace(non_finite=self._save.counting(written.non_finite))
         self._write_phase.close()
         # The writer ran beside the copy. That time counts as writing only where the copy waited.
         timer, chunks = self._timer, self._chunks

@@ -194,6 +194,7 @@ def test_save_and_a_checkpointer_refuse_each_others_paths(tmp_path):
 
 
 @pytest.mark.parametrize("saved_before", [False, True])
+@pytest.mark.filterwarnings("ignore:.*was copied there by another tool")
 def test_a_checkpoint_copied_in_after_opening_cannot_outrank_the_jobs_saves(tmp_path, saved_before):
     original = Path([run_job(tmp_path / "old", [n])[0] for n in (1, 2, 3)][-1].path)
     with Checkpointer(tmp_path / "new") as checkpointer:

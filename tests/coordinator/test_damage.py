@@ -5,6 +5,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardkeep
 from shardkeep import CheckpointWarning, CorruptCheckpointError
@@ -144,3 +145,32 @@ def test_what_a_rollback_has_abandoned_stays_while_all_that_follows_is_damaged(
         for step in (10, 11, 12):
             job.save(step, state_of(step))
     assert steps_in(tmp_path)[:2] == [1, 2]
+
+
+@pytest.mark.parametrize("call", ["pin", "load", "restore"])
+def test_a_call_that_does_not_meet_known_damage_warns_of_it(tmp_path, call):
+    saved = shardkeep.save({"small": 1, "large": torch.zeros(1 << 20)}, tmp_path)
+    faults.flip(Path(saved, DATA), 3 << 20)
+    assert isinstance(faults.outcome(shardkeep.verify, tmp_path), CorruptCheckpointError)
+    options = {"load": {"only": "small"}, "restore": {"state": {"small": 0}}}.get(call, {})
+    with pytest.warns(CheckpointWarning, match="has been found damaged"):
+        getattr(shardkeep, call)(tmp_path, **options)
+
+
+@faults.goes_back_again
+@pytest.mark.filterwarnings("ignore:.*has no room for a save")
+@pytest.mark.parametrize("way", ["an undone rollback", "a stale mark"])
+def test_a_full_disk_costs_no_intact_checkpoint_of_the_jobs_lineage(tmp_path, monkeypatch, way):
+    _, second, _ = run_job(tmp_path, [1, 2, 3], keep_every=1)
+    with shardkeep.Checkpointer(tmp_path, keep_every=1) as job:
+        if way == "a stale mark":
+            found_damaged(second)
+            faults.flip(Path(second, DATA))
+        else:
+            job.resume(blank(), step=1)
+            job.save(10, state_of(10))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
+    with shardkeep.Checkpointer(tmp_path, keep_every=1) as job:
+        job.resume(blank(), step=3)
+        job.save(4, state_of(4))
+    assert marks(tmp_path) == [(1,), (2,), (3,), (4,)]

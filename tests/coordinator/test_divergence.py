@@ -1,6 +1,8 @@
 """A run that turns to NaN keeps its last healthy checkpoints, and goes back to them."""
 
+import copy
 import shutil
+import types
 import warnings
 from pathlib import Path
 
@@ -95,7 +97,7 @@ def moment(state, name):
 
 CHANGES = {
     "a parameter's infinity": (lambda it: spoil(it, -INF), "model/0.weight"),
-    "a NaN moment": (lambda it: moment(it, "exp_avg").fill_(NAN), "optimizer/state/.*/exp_avg"),
+    "a NaN moment": (lambda it: moment(it, "exp_avg").fill_(NAN), "optimizer/state/.+/exp_avg"),
     "an infinite moment": (lambda it: moment(it, "exp_avg_sq").fill_(INF), None),
     "a buffer": (lambda it: it["model"][1].running_var.fill_(NAN), None),
     "another tensor": (lambda it: it["loss"].fill_(NAN), None),
@@ -103,7 +105,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("plain", [(), ("model",)])
+@pytest.mark.parametrize("plain", [(), ("model",), ("model", "optimizer")])
 def test_only_what_training_cannot_survive_counts(tmp_path, change, plain):
     def saved():
         return state | {key: state[key].state_dict() for key in plain}
@@ -118,15 +120,47 @@ def test_only_what_training_cannot_survive_counts(tmp_path, change, plain):
     assert result.marks == ({"diverged"} if named else set())
 
 
-def test_a_state_of_plain_state_dicts_diverges_by_its_optimizer(tmp_path):
+def test_a_state_of_copies_diverges_by_its_optimizer(tmp_path):
     state = training()
     with pytest.warns(CheckpointWarning, match="optimizer/state/0/exp_avg"):
         for step in (1, 2, 3):
             train(state, step)
-            saved = {key: value.state_dict() for key, value in state.items()}
+            saved = {key: copy.deepcopy(value.state_dict()) for key, value in state.items()}
             shardkeep.save(saved, tmp_path, step=step)
             spoil(state)
     assert marks(tmp_path) == [(1,), (3, "diverged")]
+
+
+@quiet
+def test_weights_alone_in_a_wrappers_state_dict_are_known_for_parameters(tmp_path):
+    state = training(kind=torch.optim.SGD)
+    wrapper = types.SimpleNamespace(state_dict=state["model"].state_dict, load_state_dict=print)
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"app": wrapper})
+        spoil(state)
+        assert checkpointer.save(2, {"app": wrapper}).result().marks == {"diverged"}
+
+
+@pytest.mark.parametrize("way", ["in one job", "after a resume", "at a fixed path"])
+def test_a_parameter_that_is_infinite_when_it_is_added_has_not_diverged(tmp_path, way):
+    state = training()
+    if way == "at a fixed path":
+        shardkeep.save(state, tmp_path, step=1)
+        shardkeep.save(state | {"teacher": masked()["model"]}, tmp_path, step=2)
+    else:
+        run(tmp_path, [1] * (way == "after a resume"), keep_last=1)
+        with shardkeep.Checkpointer(tmp_path, keep_last=1) as checkpointer:
+            checkpointer.resume(state) or checkpointer.save(1, state)
+            checkpointer.save(2, state | {"teacher": masked()["model"]})
+    assert marks(tmp_path) == [(2,)]
+
+
+@quiet
+def test_a_run_that_diverged_unscanned_is_told_so_and_keeps_its_older_checkpoints(tmp_path):
+    run(tmp_path, [1, 2, 3], nan_at=3, state=masked(), keep_last=3, check_finite=False)
+    with pytest.warns(CheckpointWarning, match="Step 3 was saved without a check.* after step 1"):
+        run(tmp_path, [4, 5], state=masked(), keep_last=3)
+    assert marks(tmp_path) == [(1,), (2,), (3,), (5, "diverged")]
 
 
 @quiet

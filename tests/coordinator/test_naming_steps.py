@@ -52,6 +52,15 @@ def test_a_step_is_looked_for_in_the_current_lineage_first(undone, call):
         assert job_taken_by(call, undone, step=250) == 2
 
 
+def test_a_step_that_only_an_earlier_run_has_is_taken_with_a_warning(tmp_path):
+    run_job(tmp_path, [100, 200])
+    with pytest.warns(CheckpointWarning, match="starts a new run"):
+        run_job(tmp_path, [100], job=2, resume=False)
+    assert job_taken_by("load", tmp_path, step=100) == 2
+    with pytest.warns(CheckpointWarning, match="is of another run"):
+        assert job_taken_by("load", tmp_path, step=200) == 1
+
+
 def test_an_abandoned_checkpoint_that_is_named_by_its_path_warns_too(undone):
     (path,) = undone.glob("step-00000200-2-*")
     with pytest.warns(CheckpointWarning, match="is abandoned"):
@@ -89,11 +98,10 @@ def slurm_env(job, count=0):
 LAUNCHES = {
     "torchrun restarts its workers": (torchrun_env(), torchrun_env(count=1), True),
     "a node joins": (torchrun_env("r"), torchrun_env("r"), True),
-    "rank 0 moves to another node": (torchrun_env("r"), torchrun_env("r", 1, "/logs/b"), True),
     "Slurm requeues": (slurm_env("7"), slurm_env("7", 1) | torchrun_env("new"), True),
     "by hand": ({}, {}, False),
     "torchrun again by hand": (torchrun_env("r"), torchrun_env("r", 0, "/logs/b"), False),
-    "a new launch that fails early": (torchrun_env(), torchrun_env("none", 1, "/logs/b"), False),
+    "a new launch that fails early": (torchrun_env("r"), torchrun_env("r", 1, "/logs/b"), False),
     "again in one allocation": (slurm_env("7"), slurm_env("7"), False),
     "another Slurm job is requeued": (slurm_env("7"), slurm_env("8", 1), False),
 }
@@ -110,6 +118,28 @@ def test_only_a_restart_of_the_same_launch_goes_on_instead_of_back(tmp_path, mon
         monkeypatch.setattr(launcher, "_PROCESS", f"process {process}")
         with pytest.warns(CheckpointWarning, match="began at step 20 too, and has reached step"):
             assert go_back(tmp_path, 20, [90], 3) == newest
+
+
+def test_a_job_whose_first_node_was_replaced_is_a_restart_by_the_agent_that_is_left(monkeypatch):
+    def launches(*agents):
+        monkeypatch.setattr(launcher, "_PROCESS", agents[0])
+        for agent in agents:
+            monkeypatch.setattr(os, "environ", torchrun_env(agent=agent))
+            yield launcher.this_launch()
+
+    recorded = launcher.ids_of(list(launches("/a", "/b")))
+    assert launcher.is_restart(list(launches("/c", "/b")), recorded)
+    assert not launcher.is_restart(list(launches("/c", "/d")), recorded)
+
+
+def test_a_rollback_by_copy_holds_when_the_job_that_it_stops_is_restarted(tmp_path, monkeypatch):
+    run_job(tmp_path, [20])
+    monkeypatch.setattr(os, "environ", torchrun_env())
+    go_back(tmp_path, 20, [70, 80], 2)
+    shardkeep.copy(tmp_path, tmp_path, step=70)
+    monkeypatch.setattr(launcher, "_PROCESS", "another")
+    with pytest.warns(CheckpointWarning, match="does not go back again"):
+        assert go_back(tmp_path, 20, [], 3) == 70
 
 
 @faults.goes_back_again

@@ -215,7 +215,10 @@ def test_a_resume_with_differences_does_not_clear_the_mark_of_damage(tmp_path):
         harm(tmp_path, 1, at=6 << 20)
         with pytest.raises(CorruptCheckpointError):
             job.resume(state)
-        with pytest.warns(CheckpointWarning, match="The rest was restored"):
+        with (
+            pytest.warns(CheckpointWarning, match="The rest was restored"),
+            pytest.warns(CheckpointWarning, match="has been found damaged"),
+        ):
             job.resume({"small": 0, "renamed": state["large"]}, strict=False)
         job.save(2, state)
     assert marks(tmp_path) == [(1, "damaged"), (2,)]
@@ -397,7 +400,8 @@ def test_a_resume_of_some_entries_does_not_clear_the_mark_of_damage(tmp_path):
         job.save(1, state).result()
         harm(tmp_path, 1, at=6 << 20)
         assert isinstance(faults.outcome(job.resume, state), CorruptCheckpointError)
-        job.resume({"model": 0})
+        with pytest.warns(CheckpointWarning, match="has been found damaged"):
+            job.resume({"model": 0})
         job.save(2, state)
     assert marks(tmp_path) == [(1, "damaged"), (2,)]
 

@@ -13,11 +13,12 @@ from tests.support import faults
 WHOLE = torch.arange(3000 * 1001, dtype=torch.int32).view(3000, 1001)
 
 
-def restore_rows(path, size, rows=3000):
+def restore_rows(path, size, rows=3000, names="w"):
     def job(rank, group):
         start, stop = (rows * it // size for it in (rank, rank + 1))
         local = torch.zeros_like(WHOLE[start:stop])
-        state = {"w": shardkeep.Sharded(local, (rows, 1001), (start, 0))}
+        state = {it: shardkeep.Sharded(local.clone(), (rows, 1001), (start, 0)) for it in names}
+        local = state["w"].local
         result = faults.outcome(shardkeep.restore, path, state, process_group=group)
         return result if isinstance(result, Exception) else torch.equal(local, WHOLE[start:stop])
 
@@ -43,9 +44,9 @@ def test_the_ranks_read_nothing_twice_to_check_it(tmp_path, monkeypatch):
 
     sizes, read_into = [], File.read_into
     monkeypatch.setattr(File, "read_into", counted)
-    torch.save({"w": WHOLE}, tmp_path / "a.pt")
-    assert restore_rows(tmp_path / "a.pt", 3) == [True] * 3
-    assert WHOLE.nbytes < sum(sizes) < 1.03 * WHOLE.nbytes
+    torch.save({name: WHOLE.clone() for name in "uvw"}, tmp_path / "a.pt")
+    assert restore_rows(tmp_path / "a.pt", 3, names="uvw") == [True] * 3
+    assert 3 * WHOLE.nbytes < sum(sizes) < 3.05 * WHOLE.nbytes
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

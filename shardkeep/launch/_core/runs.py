@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.launcher import Launch, this_launch
-from shardkeep.common.schema import Checkpoint, NamedResume
+from shardkeep.common.schema import Checkpoint
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
@@ -136,7 +136,8 @@ def note_named_resume(checkpointer: Checkpointer, step: int, launches: Sequence[
     coordinator = session.require_coordinator()
     candidates = RootCandidates(session.channel, session.root, step, coordinator)
     candidates.begin([SelectRequest(step, None, Launch(*launch)) for launch in launches])
-    coordinator.note_named_resume(NamedResume(step, tuple(coordinator.launch.ids)))
+    assert candidates.named_resume is not None
+    coordinator.note_named_resume(candidates.named_resume)
     return candidates.warnings() if candidates.step is None else []
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from shardkeep.common.schema import DAMAGED
 from shardkeep.errors import some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, lost_records
@@ -26,6 +27,23 @@ def of_abandoned(folder: StoragePath) -> str:
         f"{folder} is abandoned: the run went back to an earlier checkpoint, and its newest does "
         "not continue this one. `shardkeep ls` shows which checkpoints it does continue."
     )
+
+
+def of_another_run(folder: StoragePath) -> str:
+    return (
+        f"{folder} is of another run than the newest checkpoint in its root, whose lineage lacks "
+        "that step. To name it without this warning, pass its path."
+    )
+
+
+def of_marks(path: str, marks: Collection[str]) -> list[str]:
+    """For a call that has ended well, and may have read only the intact part of a checkpoint."""
+    if DAMAGED not in marks:
+        return []
+    return [
+        f"{path} has been found damaged, though not by this call. `shardkeep verify` names the "
+        "damage, or clears the mark if the checkpoint has been repaired."
+    ]
 
 
 def of_diverged(folder: StoragePath, commit: Record) -> str:

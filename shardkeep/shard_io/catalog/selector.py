@@ -67,6 +67,7 @@ class CheckpointSelector:
         self._marks: dict[str, set[str]] = {}
         """Those that the search has come across, by name."""
         self._best: ListedAttempt | None = None
+        self._has_left_lineage = False
         self._restarts = 0
 
     def choose(self) -> Choice | None:
@@ -106,6 +107,8 @@ class CheckpointSelector:
             return warnings
         if ABANDONED in self.checkpoint.marks:
             warnings.append(cautions.of_abandoned(chosen.location))
+        elif self._has_left_lineage:
+            warnings.append(cautions.of_another_run(chosen.location))
         if chosen.commit.diverged and self._check_finite:
             warnings.append(cautions.of_diverged(chosen.location, chosen.commit))
         if diverged := [it.commit for it in newer if it.commit and self._passes_over(it)]:
@@ -175,7 +178,9 @@ class CheckpointSelector:
             return saves[0]
         lineage = history.current_lineage(self._source, saves)
         self._marks = {name: {ABANDONED} for name in lineage.abandoned}
-        return next((it for it in saves if it.location.name in lineage.members), saves[0])
+        members = [it for it in saves if it.location.name in lineage.members]
+        self._has_left_lineage = not members
+        return (members or saves)[0]
 
     def _find_best(self) -> ListedAttempt:
         found = [listed for listed in catalog.scan(self._source) if listed.committed]
@@ -217,7 +222,8 @@ class CheckpointSelector:
     def _older(self, chosen: ListedAttempt) -> list[ListedAttempt]:
         found = catalog.commits(self._source, lambda window: len(window) >= _MOST_NAMED)
         lineage = history.fallbacks(self._source, found)
-        return [listed for listed in lineage if listed.location.url != chosen.location.url]
+        others = (listed for listed in lineage if listed.location.url != chosen.location.url)
+        return [listed for listed in others if not (listed.commit and listed.commit.diverged)]
 
     def _other_saves_of_step(self) -> list[ListedAttempt]:
         """The other saves of the step that was asked for, newest first."""
