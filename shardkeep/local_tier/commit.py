@@ -306,6 +306,9 @@ class FastCommitter:
         assert self.watcher is not None
         try:
             self.watcher.raise_if_superseded(afresh=True)
+            with contextlib.suppress(StorageError):  # The root may be too slow for the poll.
+                own = self._session.require_coordinator().claim.id
+                self.watcher.raise_if_of_this_root(self._node.jobs_after(own))
         except SupersededError as superseded:
             return superseded
         return error

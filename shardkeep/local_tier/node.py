@@ -28,7 +28,7 @@ import xxhash
 
 from shardkeep.errors import StorageError, UsageError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt
+from shardkeep.shard_io.catalog import Attempt, JobId
 from shardkeep.shard_io.catalog.marks import NO_ROOM
 from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
 from shardkeep.shard_io.storage.local import (
@@ -155,6 +155,10 @@ class Node:
 
     def attempts(self) -> list[Attempt]:
         return catalog.attempts(self.folder)
+
+    def jobs_after(self, job: JobId) -> set[JobId]:
+        """The later jobs that have files here. They may be another root's."""
+        return {it.job for it in self.attempts() if it.job > job}
 
     def other_folders(self) -> list[StoragePath]:
         """This user's folders for other addresses."""

@@ -100,7 +100,7 @@ class NodeLeader:
         """Commit on this node, and make sure that all is there. Returns the later jobs here."""
         folder = self._node.folder / str(attempt)
         (folder / catalog.COMMIT).write(record)
-        later_jobs = {it.job for it in self._node.attempts() if it.job > attempt.job}
+        later_jobs = self._node.jobs_after(attempt.job)
         commit, found = records.decode_commit(record, folder.url), self._files_of(attempt)
         sizes = {catalog.shard_name(r, 0): commit.shards[r].file_sizes[0] for r in self._held}
         sizes[catalog.MANIFEST] = commit.manifest_size

@@ -226,6 +226,23 @@ def test_a_zombie_is_stopped_and_takes_nothing_from_its_successor(site, nodes, m
     assert site.resumed(nodes) == (2, 4) and not site.warnings
 
 
+def test_a_zombie_whose_files_are_swept_blames_its_successor_though_the_root_is_slow(site):
+    def old(me):
+        once_settled(me, site, "list", "writers", gates)
+        with faults.system_calls(in_write):
+            future = me.save(2)
+            assert in_write.reached.wait(60)
+            plain = {"filesystem": faults.Objects(site.objects), "crashes": True}
+            site.start("a", lambda new: (new.resume(), new.save(2).result()), **plain)
+            in_write.opened.set()
+            error = future.exception()
+        gates[0].opened.set()
+        return error
+
+    gates, in_write = [], faults.Gate(faults.shard_sync)
+    assert isinstance(site.job("a", old, crashes=True)[0], shardkeep.SupersededError)
+
+
 def test_a_job_that_was_frozen_looks_at_the_claims_before_it_acknowledges(tmp_path):
     def zombie(rank, root, local):
         with shardkeep.Checkpointer(root, local=local / str(rank), timeout=4) as checkpointer:

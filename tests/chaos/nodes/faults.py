@@ -268,7 +268,10 @@ def root_recreated(chain):
 
 
 def root_emptied_under_the_job(chain):
-    """Whatever the job saves counts again once a durable save that it began later has committed."""
+    """What the job saves may count once it has claimed the root again.
+
+    It must count once a durable save that the job began later has committed.
+    """
     job, root = chain.run_to_a_random_instant(), chain.cluster.root
     root.empty()
     begun = max((event.step for event in job.events("begun")), default=0)
@@ -276,7 +279,8 @@ def root_emptied_under_the_job(chain):
     job.kill()
     job.join()
     durable = [event for event in job.events("saved") if event.durable and event.step > begun]
-    chain.journal.note("deleted", spares=job.number if root.commits() else None)
+    has_claimed = any("/writers/" in key for key in root.sizes())
+    chain.journal.note("deleted", spares=job.number if has_claimed or root.commits() else None)
     if durable:
         chain.journal.note("saved", job.number, step=durable[-1].step, durable=True)
         last = max(event.step for event in job.events("saved"))
