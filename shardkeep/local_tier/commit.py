@@ -128,8 +128,6 @@ class FastCommitter:
         try:
             if not self._has_claimed_nodes:
                 self._claim_nodes(attempt)
-            if self.watcher:
-                self.watcher.start_poll()
             written, stats = self._write(save, chunks)
             with save.timer.phase("send"):
                 copies, decision = self._replicate(save, folder, written, stats, must_flush)
@@ -197,6 +195,8 @@ class FastCommitter:
                 shard = StagedShard(rank, sink, chunks, self._stager, save)
                 with contextlib.closing(shard):
                     shard.start()
+                    if self.watcher:  # The pause is over, so the poll takes nothing from it.
+                        self.watcher.start_poll()
                     if self._node_leader:
                         self._node_leader.store_manifest(save.attempt, save.manifest)
                     stats = shard.finish().stats

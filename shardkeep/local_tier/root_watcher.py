@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.threads import SerialExecutor
+from shardkeep.common.threads import DaemonThreadPool, SerialExecutor
 from shardkeep.coordinator.coordinator import Coordinator
 from shardkeep.errors import CheckpointError, SupersededError
 from shardkeep.shard_io import catalog
@@ -49,8 +49,10 @@ class RootWatcher:
         parent = self._coordinator.lineage.parent
         root.deadline.reset()
         try:
-            self._is_claim_missing = claim.id not in claim.check(root)
-            is_missing = parent and not _exists(root / parent / catalog.COMMIT)
+            with DaemonThreadPool("parent", 1, root.deadline) as pool:  # To overlap the requests.
+                found = pool.submit(_exists, root / parent / catalog.COMMIT) if parent else None
+                self._is_claim_missing = claim.id not in claim.check(root)
+                is_missing = found and not pool.result(found, f"looking up {parent} in {root}")
             self._missing_parent = parent if is_missing else None
         except SupersededError:
             pass  # The claim remembers it.
