@@ -28,8 +28,8 @@ DELAY = 0.05
 BUCKET = "s3://tier"
 WARM_UP = 3
 """Fast saves before any is timed. A job's first ones pay for fresh memory and new files."""
-ROOM = 7 * 1.5e9
-"""In the tmpfs, for Large: five times the state for the tier, and twice for the bare writes."""
+ROOM = 8 * 1.5e9
+"""In the tmpfs, for Large: six times the state for the tier, and twice for the bare writes."""
 
 
 class Bare:
