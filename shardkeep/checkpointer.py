@@ -52,8 +52,8 @@ class Checkpointer:
         local: A directory on each node's own disk or tmpfs. Every save goes there first, with a
             copy on another node, and only durable ones must go on to the root. It cannot be
             combined with `reuse_unchanged`.
-        check_finite: Mark a save as diverged if a parameter or an optimizer's state has turned NaN.
-            It then takes no healthy checkpoint's place, and `resume` passes over it.
+        check_finite: Mark a save as diverged if a parameter has turned NaN or infinite, or an
+            optimizer's state NaN. It then takes no healthy checkpoint's place, and is not resumed.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
@@ -189,7 +189,8 @@ class Checkpointer:
         Args:
             state: A dict such as `save` takes. Its tensors are filled in place, its objects are
                 given their state, and its plain values are replaced.
-            step: Restore the newest commit of this step, or the `"best"`, and never another.
+            step: Restore this step, or the `"best"`, and never fall back. But if a launcher has
+                restarted a job that began there and has committed since, restore the newest.
             strict: If False, restore what fits. The result and a warning list the rest.
             rename: A dict from the beginning of a saved path to its replacement, as in
                 `{"model/old.": "model/new."}`, or a function from a saved path to a new one. None

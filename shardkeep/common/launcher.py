@@ -10,6 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 _PROCESS = f"process {secrets.token_hex(8)}"
+_MOST_IDS = 16
 
 
 class Launch(NamedTuple):
@@ -39,9 +40,9 @@ def this_launch() -> Launch:
 
 
 def ids_of(launches: Sequence[Launch]) -> tuple[str, ...]:
-    """What a job records: rank 0's process, and all ranks' launchers, any of which may last."""
-    launchers = {name for launch in launches for name in launch.ids[1:]}
-    return (launches[0].ids[0], *sorted(launchers))
+    """What a job records: rank 0's process, and enough of the launchers that one will survive."""
+    launchers = dict.fromkeys(name for launch in launches for name in launch.ids[1:])
+    return (launches[0].ids[0], *launchers)[:_MOST_IDS]
 
 
 def is_restart(launches: Sequence[Launch], earlier_ids: Collection[str]) -> bool:

@@ -168,8 +168,8 @@ def encode_claim(claim: Claim) -> bytes:
     fields = _with_stored_keys(asdict(claim))
     if claim.uses_nodes is None:
         del fields["uses_nodes"]
-    if not claim.stand_in:
-        del fields["stand_in"]
+    if not claim.recovery:
+        del fields["recovery"]
     return _encode_record("claim", fields)
 
 
@@ -183,7 +183,7 @@ def decode_claim(data: bytes, where: str) -> Claim:
             one_shot=_typed(f["fixed"], bool),
             branch_points=tuple((_count(n), _abandoned_ranges(ranges)) for n, ranges in pairs),
             uses_nodes=_typed(f["uses_nodes"], bool) if "uses_nodes" in f else None,
-            stand_in=_typed(f.get("stand_in", False), bool),
+            recovery=_typed(f.get("recovery", False), bool),
         )
 
     return _decode_record("claim", data, where, build)

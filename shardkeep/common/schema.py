@@ -254,7 +254,7 @@ class Claim:
     """The latest few. They give the lineage of a commit whose own record is damaged."""
     uses_nodes: bool | None = None
     """Whether the job may have fast commits that the root lacks. None if it has no `local`."""
-    stand_in: bool = False
+    recovery: bool = False
     """Whether it was made only to flush a fast commit for the job that it directly follows."""
 
 

@@ -50,18 +50,18 @@ class WriterClaim:
         self._is_written = self._is_synced = self.is_continued
         self._lock = threading.Lock()
 
-    def become_stand_in(self, follows: JobId, tolerated: Collection[JobId]) -> None:
-        """Rank just above the job `follows`, and so below every job that has opened since.
+    def become_recovery(self, follows: JobId, tolerated: Collection[JobId]) -> None:
+        """Sort just after the job `follows`, and so before every job that has opened since.
 
         The `tolerated` claims may be higher. They must be of jobs that no longer write.
         """
         self.id = JobId(follows.epoch, _writer(int(follows.writer[:_TIME_DIGITS], 16) + 1))
-        self._record = dataclasses.replace(self._record, stand_in=True)
+        self._record = dataclasses.replace(self._record, recovery=True)
         self._tolerated, self.uses_nodes = tolerated, False
 
     @property
-    def is_stand_in(self) -> bool:
-        return self._record.stand_in
+    def is_recovery(self) -> bool:
+        return self._record.recovery
 
     def next_attempt(self, step: int) -> Attempt:
         if self.superseded:

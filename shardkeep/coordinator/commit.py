@@ -40,7 +40,7 @@ class WriteResult(NamedTuple):
     stats: RankStats
     damaged: Sequence[str] = ()
     """The checkpoints whose files this rank meant to link, and found damaged."""
-    non_finite: bytes = b""
+    non_finite_mask: bytes = b""
     """The entries in which this rank has found NaNs, as `divergence.mask_of` gives them."""
 
 
@@ -127,7 +127,7 @@ class TwoPhaseCommit:
         coordinator, root = self._session.require_coordinator(), self._root
         shards = self._tally(votes)
         with self._timer.phase("record"):
-            proposal = proposal.judged(coordinator, [vote.non_finite for vote in votes])
+            proposal = proposal.judged(coordinator, [vote.non_finite_mask for vote in votes])
             record, encoded = build_record(coordinator, proposal, shards)
             self._check_files_visible(record)
             if not coordinator.has_read_back:

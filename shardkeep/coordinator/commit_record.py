@@ -40,11 +40,11 @@ class Proposal:
     health: Health | None = None
     """None until the ranks' votes have been judged. A flush or a copy knows it from the start."""
 
-    def judged(self, coordinator: Coordinator, non_finite: Sequence[bytes]) -> Proposal:
+    def judged(self, coordinator: Coordinator, masks: Sequence[bytes]) -> Proposal:
         """With its `health`, given what each rank's scan has found."""
         if self.health is not None:
             return self
-        return replace(self, health=coordinator.divergence.judge(non_finite, self.manifest))
+        return replace(self, health=coordinator.divergence.judge(masks, self.manifest))
 
 
 def build_record(

@@ -142,7 +142,6 @@ class Coordinator:
         if attempt is None or attempt.job != self.claim.id:
             self._is_root_checked = False
         self.warnings = []
-        self.divergence.continue_from(commit.non_finite)
         self._update_lineage(run=commit.run, parent=parent, resumed=commit, needs_branch_point=True)
         self.retention.note_resume(attempt, commit)
 
@@ -178,9 +177,9 @@ class Coordinator:
             unseen = self.lineage.unseen(listed, self.claim.id)
             found = zip(unseen, catalog.read_commits(root, unseen), strict=True)
             commits = (attempt for attempt, it in found if it.committed)
-            # A stand-in's commit is no new progress: it was on nodes that the resume warned of.
+            # A recovery job's commit is no new progress: the resume has warned of it.
             self.refuse_unseen_commits(
-                root, (it for it in commits if not catalog.is_stand_in(root, it.job))
+                root, (it for it in commits if not catalog.is_recovery(root, it.job))
             )
 
     def _check_root(self, root: StoragePath) -> list[Attempt]:
@@ -190,11 +189,16 @@ class Coordinator:
         for name in listing.newest.damaged if listing.newest else ():
             if catalog.parse_attempt(name) and name != self.lineage.parent:
                 damage.mark(root / name)
-        if listing.newest and self.claim.one_shot:  # The save replaces that one.
-            manifest = root / listing.newest.name / catalog.MANIFEST
-            self.divergence.continue_from(listing.newest.non_finite, manifest)
+        if listing.newest and self.claim.one_shot:
+            self._note_replaced(root, listing.newest)
         self._is_root_checked = True
         return listing.attempts
+
+    def _note_replaced(self, root: StoragePath, newest: Commit) -> None:
+        """A one-shot save is compared with the last healthy checkpoint at its path."""
+        older = (it.commit for it in catalog.commits(root)) if newest.diverged else ()
+        baseline = next((it for it in older if it and not it.diverged), newest)
+        self.divergence.set_stored_baseline(root / baseline.name, baseline)
 
     def _check_listing(self, root: StoragePath, listing: RootListing) -> None:
         listing.check_usable(root, self.claim.id, one_shot=self.claim.one_shot)

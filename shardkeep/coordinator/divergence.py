@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from shardkeep.common import records
 from shardkeep.common.schema import Commit, Entry, path_of
+from shardkeep.coordinator import stored_scan
 from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.errors import CorruptCheckpointError, log, some
+from shardkeep.shard_io.read.shard_stream import Record
 from shardkeep.shard_io.storage.base import StoragePath
 
 
@@ -41,67 +43,72 @@ class Health(NamedTuple):
 
 
 class DivergenceCheck:
-    """On rank 0: compares each save with the last healthy one."""
+    """On rank 0: compares each save with the *baseline*, which is the last healthy one."""
 
     def __init__(self, *, is_on: bool) -> None:
         self.is_on = is_on
-        self._tolerated: set[str] | None = None
-        """What was not finite in the last healthy checkpoint. None if the lineage has none."""
-        self._manifest: bytes | StoragePath | None = None
+        self._non_finite: set[str] | None = None
+        """The baseline's non-finite paths. None if the lineage has no baseline yet."""
+        self._manifest: bytes | None = None
+        """The baseline's, if it is known. It tells which tensors have been added since."""
+        self._stored: tuple[StoragePath, Commit] | None = None
         self._has_warned = False
 
-    def continue_from(
-        self, non_finite: Collection[str] | None, manifest: bytes | StoragePath | None = None
+    def set_baseline(
+        self, non_finite: Collection[str] | None, manifest: bytes | None = None
     ) -> None:
-        """`manifest` tells which tensors that checkpoint had. It is read only if that matters."""
-        self._tolerated = None if non_finite is None else set(non_finite)
-        self._manifest, self._has_warned = manifest, False
+        self._non_finite = None if non_finite is None else set(non_finite)
+        self._manifest, self._stored, self._has_warned = manifest, None, False
 
-    def note_manifest(self, manifest: bytes) -> None:
-        self._manifest = manifest
+    def set_stored_baseline(self, folder: StoragePath, commit: Commit) -> None:
+        """A checkpoint that the job has not read. It is read only if a save has NaNs."""
+        self._stored = folder, commit
 
     def judge(self, masks: Sequence[bytes], manifest: bytes) -> Health:
-        """`masks` has, from each rank, the `mask_of` the entries that have failed their check."""
+        """`masks` has, from each rank, the `mask_of` the entries in which it has found NaNs."""
         if not self.is_on:
             return Health()
         entries = _entries_of(manifest) if any(masks) else ()
         union = functools.reduce(operator.or_, (int.from_bytes(it, "little") for it in masks))
         failed = {path_of(entries, i): i for i in range(len(entries)) if union >> i & 1}
-        # An optimizer's state appears after its first step, and is never NaN by design.
+        if failed and self._stored:
+            self._read_baseline(*self._stored, failed)
+        # An optimizer's state is added by its first step, and is never NaN by design.
         checks = Watchlist(entries).checks
         parameters = {path for path, index in failed.items() if checks[index].counts_infinity}
-        health = self.compare(list(failed), added=self._added(parameters))
-        if not health.diverged:
-            self._manifest = manifest
-        return health
+        return self.judge_paths(list(failed), self._added(parameters), manifest)
 
-    def _added(self, paths: set[str]) -> set[str]:
-        """Those that the last healthy checkpoint did not have, and so cannot have turned NaN."""
-        if not (paths := paths.difference(self._tolerated or ())) or self._manifest is None:
-            return set()
-        try:
-            if isinstance(self._manifest, StoragePath):
-                self._manifest = self._manifest.read(records.MAX_RECORD_BYTES)
-            entries = _entries_of(self._manifest)
-        except (FileNotFoundError, CorruptCheckpointError):
-            return set()
-        return paths.difference(path_of(entries, index) for index in range(len(entries)))
-
-    def compare(self, non_finite: Sequence[str], added: Collection[str] = ()) -> Health:
-        """`non_finite` has the paths of a save that have failed their check."""
-        tolerated = self._tolerated
-        if tolerated is None and non_finite:
+    def judge_paths(
+        self, failed: Sequence[str], added: Collection[str] = (), manifest: bytes | None = None
+    ) -> Health:
+        """Judge a save by its non-finite paths. If it is healthy, it becomes the baseline."""
+        if (baseline := self._non_finite) is not None:
+            if diverged := tuple(it for it in failed if it not in baseline and it not in added):
+                return Health(tuple(sorted(baseline)), diverged)
+        elif failed:
             log.warning(
                 "The run's first checkpoint has NaN or infinity in %s. That is taken to be "
                 "intended, so those tensors will not count as diverged.",
-                some(non_finite),
+                some(failed),
             )
-        elif tolerated is not None:
-            diverged = tuple(it for it in non_finite if it not in tolerated and it not in added)
-            if diverged:
-                return Health(tuple(sorted(tolerated)), diverged)
-        self.continue_from(non_finite)
-        return Health(tuple(non_finite))
+        self.set_baseline(failed, manifest)
+        return Health(tuple(failed))
+
+    def _read_baseline(self, folder: StoragePath, commit: Commit, failed: Collection[str]) -> None:
+        non_finite: Collection[str] | None = commit.non_finite
+        if non_finite is None:
+            non_finite = () if stored_scan.has_finite(folder, commit, failed) else failed
+        try:
+            self.set_baseline(non_finite, Record.manifest(folder, commit).read())
+        except CorruptCheckpointError:
+            self.set_baseline(non_finite)
+
+    def _added(self, paths: set[str]) -> set[str]:
+        """Those that the baseline did not have, and so cannot have turned NaN."""
+        if not (paths := paths.difference(self._non_finite or ())) or self._manifest is None:
+            return set()
+        entries = _entries_of(self._manifest)
+        return paths.difference(path_of(entries, index) for index in range(len(entries)))
 
     def warning_for(self, commit: Commit) -> str | None:
         """The warning for the first of a series of diverged commits."""

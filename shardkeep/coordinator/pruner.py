@@ -31,8 +31,10 @@ _RECENT_ATTEMPTS = 8
 class Pruner:
     """Tracks the checkpoints that the retention policy governs, and deletes the expired ones.
 
-    It scans the root at a job's first save, and from then on adds the job's own commits. One thread
-    uses it at a time, and first calls `use`.
+    It scans the root at a job's first save. An earlier attempt is then either tracked, or left
+    unread until its name shows that it may have expired. The job's own commits are tracked as they
+    come. A checkpoint stays tracked until it is gone, so a deletion that a pin, a lease or an error
+    has delayed is decided anew after each commit. One thread uses this at a time, and calls `use`.
     """
 
     def __init__(
@@ -43,19 +45,17 @@ class Pruner:
         self._lineage = Lineage(str(claim.id))
         self._leftovers = Leftovers(claim.id)
         self._resumed: Attempt | None = None
-        self._read_back: Attempt | None = None
+        self._last_verified: Attempt | None = None
         """The last checkpoint of the lineage that this job has read, in full or a sample."""
         self._save_bytes = 0
         """The size of the checkpoint that the job has last saved or resumed."""
         self._tracked: dict[Attempt, CheckpointInfo] = {}
         """The checkpoints that the policy applies to."""
-        self._expired: set[Attempt] = set()
-        """Those that are due for deletion. A pin, a lease or an error may have delayed it."""
         self._unread: set[Attempt] = set()
         """Earlier attempts whose names show that they stay, so their records were not read."""
         self._aborted: set[Attempt] = set()
         self._spared: set[Attempt] = set()
-        """What a warning has just named. It outlasts one commit, so that the user can act."""
+        """Named in the warning of a new policy. They outlast one commit, to give time for a pin."""
         self._deletion_markers: set[str] = set()
         """Those of the deletions that have failed half-way."""
         self._needs_scan = True
@@ -77,10 +77,8 @@ class Pruner:
     def note_resume(self, attempt: Attempt | None, commit: Commit) -> None:
         """Of earlier jobs' checkpoints, track from now on those up to the resumed one."""
         job = self._claim.id
-        self._unapplied_policy = self._read_back = None
+        self._unapplied_policy = self._last_verified = None
         self._save_bytes = catalog.describe(self._root, commit).nbytes
-        if self._expired:  # They had expired in the old lineage, and the new one may need them.
-            self._expired, self._needs_scan = set(), True
         if attempt is None or attempt.job != job:
             self._resumed, self._needs_scan, self._is_policy_compared = attempt, True, False
             self._tracked = {a: info for a, info in self._tracked.items() if a.job == job}
@@ -169,7 +167,7 @@ class Pruner:
             return
         checkpoints = self._present()
         usable = max((it for it, info in checkpoints.items() if info.is_usable), default=None)
-        if usable and self._reads_back(usable):
+        if usable and self._verify_or_mark(usable):
             full_disk.delete_unusable(
                 self._root, self._lineage, usable, self._save_bytes, check_finite=self._check_finite
             )
@@ -185,29 +183,21 @@ class Pruner:
             if self._needs_scan or (self._unread and self._may_unread_have_expired()):
                 failure = self._scan(newest, has_committed=True)
             self._needs_scan = failure is not None
-            self._expire(self._policy.expired)
-        except CheckpointError as error:
-            failure = error
-        self._spared = set()
-        self._delete_expired()
-        try:
-            if self._read_back and not (failure or self._claim.superseded):
-                self._leftovers.remove_overdue(self._root, self._read_back)
+            self.prune(self._policy.expired)
+            if self._last_verified and not (failure or self._claim.superseded):
+                self._leftovers.remove_overdue(self._root, self._last_verified)
             if not failure:
                 self._delete_unusable_if_full(is_full=False)
         except CheckpointError as error:
             failure = error
+        self._spared = set()
         if failure:
             warn_or_log(
                 f"Could not tidy {self._root}, and will try after the next commit: {failure}"
             )
 
     def prune(self, expiry: Expiry) -> None:
-        self._expire(expiry)
-        self._delete_expired()
-
-    def _expire(self, expiry: Expiry) -> None:
-        """Mark checkpoints as due for deletion, once those that take their places prove usable."""
+        """Delete the expired checkpoints, once those that take their places have proved usable."""
         if not expiry(list(self._with_status().values())):
             return
         checkpoints = self._present()
@@ -219,9 +209,7 @@ class Pruner:
                 break
             for attempt in unusable:
                 checkpoints[attempt] = dataclasses.replace(checkpoints[attempt], damaged=True)
-        for attempt in {order[position] for position in positions} - self._spared:
-            del self._tracked[attempt]
-            self._expired.add(attempt)
+        self._delete({order[position] for position in positions} - self._spared)
         best, has_warned = self._policy.best, self._has_warned_of_metric
         if best and not has_warned and all(self._policy.score(it) is None for it in infos):
             self._has_warned_of_metric = True
@@ -263,17 +251,20 @@ class Pruner:
             self._root, _is_unmarked_commit, (self._root / str(it) for it in older)
         )
         unusable = [it for it, is_good in zip(older, results, strict=True) if not is_good]
-        return unusable + [it for it in attempts[-1:] if not self._reads_back(it)]
+        return unusable + [it for it in attempts[-1:] if not self._verify_or_mark(it)]
 
-    def _reads_back(self, attempt: Attempt) -> bool:
+    def _verify_or_mark(self, attempt: Attempt) -> bool:
+        """Read a sample back, unless that has been done. On damage, mark it and return False."""
         folder = self._root / str(attempt)
-        if attempt == self._read_back:
+        if attempt == self._last_verified:
             return _is_unmarked_commit(folder)
         listed = catalog.read_commit(folder)
         if not listed.committed or marks.has(folder, marks.DAMAGED):
             return False
         try:
-            read_back.check_sample(folder, listed.intact_commit(), attempt.number)
+            read_back.check_sample(
+                folder, listed.intact_commit(), attempt.job.epoch + attempt.number
+            )
         except CorruptCheckpointError as error:
             damage.mark(folder)
             self._tracked[attempt] = dataclasses.replace(self._tracked[attempt], damaged=True)
@@ -282,18 +273,17 @@ class Pruner:
                 f"checkpoint's place. Check the storage. {error}"
             )
             return False
-        self._read_back = attempt
+        self._last_verified = attempt
         return True
 
-    def _delete_expired(self) -> None:
-        """One with a pin or a lease stays due, and is tried again after the next commit."""
-        for attempt in sorted(self._expired):
+    def _delete(self, expired: set[Attempt]) -> None:
+        for attempt in sorted(expired):
             if self._claim.superseded:
                 return
             folder = self._root / str(attempt)
             try:
                 if catalog.delete(folder, committed=True, markers=self._deletion_markers):
-                    self._expired.remove(attempt)
+                    del self._tracked[attempt]
             except CheckpointError as error:
                 warn_or_log(
                     f"Could not delete {attempt}, and will try after the next commit: {error}"
@@ -310,7 +300,7 @@ class Pruner:
         the error of an attempt that could not be read or removed.
         """
         older = [attempt for attempt in catalog.attempts(self._root) if attempt < newest]
-        unread = [it for it in older if it not in self._tracked and it not in self._expired]
+        unread = [it for it in older if it not in self._tracked]
         governed = [attempt for attempt in (*older, newest) if self._may_be_governed(attempt)]
         at_risk = {governed[i] for i in self._policy.may_be_expired([a.step for a in governed])}
         # Each job cleans up after its first commit, so leftovers lie near the top.

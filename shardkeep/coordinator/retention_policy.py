@@ -75,7 +75,7 @@ class RetentionPolicy:
     def expired(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
         """The positions that no rule keeps, and that a newer, usable checkpoint replaces.
 
-        Of diverged checkpoints only the newest is kept, whatever the rules are.
+        If any rule is set, at most the newest diverged checkpoint is kept.
         """
         if self.keep_all:
             return []
@@ -176,7 +176,7 @@ class RetentionPolicy:
 
 
 def _kept_for_study(checkpoints: Sequence[CheckpointInfo]) -> set[int]:
-    """The newest diverged checkpoint, until the run has gone on from it or passed its step."""
+    """The newest diverged one, until a later usable checkpoint continues it or passes its step."""
     newest = max((i for i, it in enumerate(checkpoints) if it.diverged), default=None)
     if newest is None:
         return set()

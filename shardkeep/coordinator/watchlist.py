@@ -5,9 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+import torch
+
+from shardkeep.common import signals, tensor_bytes
 from shardkeep.common.schema import CONTAINER, PARAMETER, TENSOR, Entry
 from shardkeep.shard_io.write.non_finite import FLOAT_TYPES, Check
 from shardkeep.state.optimizers import live_parameters
+
+_PIECE_BYTES = 4 << 20
 
 
 class Watchlist:
@@ -19,8 +25,8 @@ class Watchlist:
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries
-        self._counts: dict[int, bool] = {}
-        """By entry, where it is known."""
+        self._is_trained: dict[int, bool] = {}
+        """By entry, for those that a search of the heap has had to decide."""
 
     @functools.cached_property
     def checks(self) -> dict[int, Check]:
@@ -31,25 +37,38 @@ class Watchlist:
             if entry.kind == CONTAINER and is_state:
                 states.add(index)
             elif entry.kind == TENSOR and entry.type in FLOAT_TYPES:
-                stored_in = index if entry.tie < 0 else entry.tie
-                checks[stored_in] = Check(entry.type, counts_infinity=not is_state)
-                if is_state or entry.flags & PARAMETER:
-                    self._counts[stored_in] = True
+                checks[_stored_in(index, entry)] = Check(entry.type, counts_infinity=not is_state)
         return checks
 
-    def counting(self, failed: Mapping[int, int]) -> set[int]:
-        """Of the entries that have failed their check, each with its address, those that count.
+    def trained_among(self, failed: Mapping[int, int]) -> set[int]:
+        """The parameters and optimizer state among failed entries, which come with their addresses.
 
         In a plain `state_dict()` a parameter is detached, and looks like a buffer. Only the memory
         that it shares with a live optimizer's parameter tells them apart.
         """
-        if unknown := failed.keys() - self._counts.keys():
-            trained = live_parameters.addresses()
-            self._counts.update((entry, failed[entry] in trained) for entry in unknown)
-        return {entry for entry in failed if self._counts[entry]}
+        flagged = {_stored_in(i, it) for i, it in enumerate(self._entries) if it.flags & PARAMETER}
+        certain = {it for it in failed if it in flagged or not self.checks[it].counts_infinity}
+        if undecided := failed.keys() - certain - self._is_trained.keys():
+            addresses = live_parameters.addresses()
+            self._is_trained.update((entry, failed[entry] in addresses) for entry in undecided)
+        return {entry for entry in failed if entry in certain or self._is_trained[entry]}
+
+
+def _stored_in(index: int, entry: Entry) -> int:
+    return index if entry.tie < 0 else entry.tie
 
 
 def _optimizer_states(entries: Sequence[Entry]) -> set[int]:
     """The containers named `state` beside a `param_groups`, as torch's optimizers have them."""
     optimizers = {entry.parent for entry in entries if entry.key == "param_groups"}
     return {i for i, it in enumerate(entries) if it.key == "state" and it.parent in optimizers}
+
+
+def fails(check: Check, tensor: torch.Tensor) -> bool:
+    """Apply a check to a tensor on any device. It is copied to the host a few MiB at a time."""
+    if tensor.numel() and not tensor.is_meta:
+        for piece in tensor_bytes.as_bytes(tensor.detach()).split(_PIECE_BYTES):
+            signals.deliver()
+            if check.fails(np.frombuffer(tensor_bytes.to_bytes(piece), np.uint8)):
+                return True
+    return False

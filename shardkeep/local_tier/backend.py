@@ -80,7 +80,7 @@ class LocalTierBackend:
         self._has_read_nodes = False
         """Whether a resume has used files on the nodes, which a close may flush or remove."""
         self._has_diverged = False
-        """Whether the last save has."""
+        """Whether the last save has diverged."""
         self._failure_at_close: Exception | None = None
         if session.coordinator:
             session.coordinator.claim.uses_nodes = False
@@ -100,7 +100,7 @@ class LocalTierBackend:
                 shared_warnings.announce_or_stop(channel, status.warnings)
         if durable and not status.has_flush_ended and (skipped := flushes.skip_if_down(step)):
             return FlushPlan(is_flushed=False, future=skipped)
-        # After divergence, the last healthy save takes the room that one under a flush would need.
+        # After a divergence the nodes keep the last healthy save too, so the flush must end first.
         if durable or status.has_flush_ended or self._has_diverged:
             flushes.wait_and_report()
         if durable:

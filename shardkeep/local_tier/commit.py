@@ -97,7 +97,7 @@ class FastCommitter:
         self.last: Attempt | None = None
         """The job's last fast commit, or the checkpoint that it has resumed since."""
         self.last_healthy: Attempt | None = None
-        """The same, but for those that have diverged."""
+        """The job's last fast commit that has not diverged, or the checkpoint resumed since."""
         self.may_have_committed = False
         """Whether any node may have a commit record of this job."""
         self.damaged: set[Attempt] = set()

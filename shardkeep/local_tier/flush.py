@@ -102,7 +102,7 @@ def flush(
             assert name is not None
             coordinator = session.require_coordinator()
             coordinator.claim.check(root)
-            coordinator.prepare_root(root, name, makes_room=not coordinator.claim.is_stand_in)
+            coordinator.prepare_root(root, name, makes_room=not coordinator.claim.is_recovery)
             beginning.broadcast(name)
     attempt = beginning.answer
     proposal = save.proposal and dataclasses.replace(

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import AbandonedRange, Commit
+from shardkeep.common.schema import AbandonedRange, Commit, NamedResume
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CorruptCheckpointError, StorageError
@@ -35,11 +35,20 @@ class RecordHeader(NamedTuple):
     abandoned_ranges: Sequence[AbandonedRange]
     world_size: int
     diverged: Sequence[str]
+    named_resume: NamedResume | None
 
     @classmethod
     def of(cls, commit: Commit) -> RecordHeader:
         ranges, world_size = commit.abandoned_ranges or (), len(commit.shards)
-        return cls(commit.step, commit.run, commit.parent, ranges, world_size, commit.diverged)
+        return cls(
+            commit.step,
+            commit.run,
+            commit.parent,
+            ranges,
+            world_size,
+            commit.diverged,
+            commit.named_resume,
+        )
 
 
 class AttemptOnNode(NamedTuple):
@@ -155,7 +164,7 @@ def _has_parent(
     return False
 
 
-def usable(commits: FastCommits) -> list[Attempt]:
+def whole_in_lineage(commits: FastCommits) -> list[Attempt]:
     """Those that are whole, and that no other has abandoned by a rollback. Newest first."""
     ranges = [it for commit in commits.values() for it in commit.header.abandoned_ranges]
     abandoned = ancestry.within(ranges, commits)

@@ -58,7 +58,7 @@ class NodeLeader:
         for it in self._attempts():
             is_recordless = catalog.COMMIT not in self._files_of(it)
             is_older = resumed is not None and it < resumed
-            if is_older or (is_recordless and resumed != it < attempt):
+            if is_older or (is_recordless and it != resumed and it < attempt):
                 self._node.remove(it)
         self._node.remove_spares()
         for folder in (self._node.folder, *self._node.other_folders()):

@@ -1,8 +1,8 @@
 """Flushes a fast commit that an earlier job has left on the nodes, before its files are removed.
 
-The flush is made by a *stand-in*: a job of one save, which ranks just above the job that it stands
-in for. So the checkpoint lands where that job would have put it, below all that later jobs write,
-and no later job is superseded. It deletes nothing.
+The flush is made by a *recovery job*, which has one save, and whose id sorts just after that of the
+earlier job. So the checkpoint lands where that job would have put it, below all that later jobs
+write, and no later job is superseded. It deletes nothing.
 """
 
 from __future__ import annotations
@@ -46,11 +46,11 @@ class Survey(NamedTuple):
     claims: Sequence[JobId]
     lacking: Sequence[Attempt]
     """Other jobs' healthy fast commits, which no usable checkpoint in the root continues."""
-    best: Attempt | None
+    to_flush: Attempt | None
     """The newest of those that is whole."""
     on_nodes: OnNodes | None
     is_alone: bool
-    """Whether no other job uses the nodes, or may be saving to the root since `best` was made."""
+    """Whether no other job uses the nodes, or may have saved to the root since `to_flush`."""
 
 
 _SURVEY = Round[_Report, Survey]("survey")
@@ -70,11 +70,11 @@ class Rescuer:
         Rank 0 passes the commits that its resume has found `damaged`.
         """
         survey = self._survey(damaged)
-        passed_over = survey.best or max(survey.lacking, default=None)
+        passed_over = survey.to_flush or max(survey.lacking, default=None)
         if passed_over is None or passed_over == resumed:
             return False
         what = "flushes it before its own first save"
-        if not survey.best:
+        if not survey.to_flush:
             what = "removes what they have of it, which is not enough to flush it"
         warning = (
             f"The nodes hold step {passed_over.step} of an earlier job, which the root lacks. This "
@@ -106,9 +106,9 @@ class Rescuer:
             if survey.is_alone:
                 self._flush(survey, is_newest=True)
                 left = filter(None, (*survey.lacking, resumed))
-                lacking = [it for it in left if not survey.best or it > survey.best]
+                lacking = [it for it in left if not survey.to_flush or it > survey.to_flush]
                 return survey._replace(lacking=lacking)
-        if resumed and survey.best:
+        if resumed and survey.to_flush:
             warn(
                 f"Step {resumed.step} was resumed from the nodes, and is not flushed to the root, "
                 "because another job still runs there, or has come since. If this job is the one "
@@ -134,20 +134,24 @@ class Rescuer:
         """On rank 0."""
         root, coordinator = self._session.root, self._session.require_coordinator()
         own, claims = coordinator.claim.id, catalog.claims(root)
-        found = {attempt: it for attempt, it in found.items() if own != attempt.job in claims}
+        found = {
+            attempt: it
+            for attempt, it in found.items()
+            if attempt.job != own and attempt.job in claims
+        }
         top = next(iter(catalog.commits(root, catalog.has_commit)), None) if found else None
         found = inventory.with_parent_in_root(root, found, top)
-        whole = inventory.usable(found)
+        whole = inventory.whole_in_lineage(found)
         above = catalog.parse_attempt(top.location.name) if top else None
         # Parts of a commit are worth a warning only while no later job has moved on.
         of_use = (it for it in found if it in whole or above is None or it > above)
         lacking = [it for it in of_use if self._is_lacking(it, found[it])]
-        if (best := next((it for it in lacking if it in whole), None)) is None:
+        if (to_flush := next((it for it in lacking if it in whole), None)) is None:
             return Survey(claims, lacking, None, None, is_alone)
-        jobs_since = [job for job in claims if best.job < job != own]
+        jobs_since = [job for job in claims if job > to_flush.job and job != own]
         is_alone = is_alone and catalog.have_left_nodes(root, jobs_since)
-        on_nodes = inventory.locate(root, best, found[best], top)
-        return Survey(claims, lacking, best, on_nodes, is_alone)
+        on_nodes = inventory.locate(root, to_flush, found[to_flush], top)
+        return Survey(claims, lacking, to_flush, on_nodes, is_alone)
 
     def _is_lacking(self, attempt: Attempt, commit: FastCommit) -> bool:
         """Whether it is healthy, and the root has neither it nor a usable one that continues it."""
@@ -172,8 +176,8 @@ class Rescuer:
         return not any(map(replaces, later))
 
     def _flush(self, survey: Survey, *, is_newest: bool = False) -> None:
-        """An adapter hears of the commit only if it `is_newest`, and no save will abandon it."""
-        attempt, on_nodes = survey.best, survey.on_nodes
+        """An adapter's `on_commit` is called only if `is_newest`. Otherwise a save abandons it."""
+        attempt, on_nodes = survey.to_flush, survey.on_nodes
         if not (attempt and on_nodes):
             return
         root, channel, topology = self._session.root, self._session.channel, self._topology
@@ -186,18 +190,18 @@ class Rescuer:
         save = SaveOnNodes.adopt(commit, manifest, folder, on_nodes, topology, channel.rank)
 
         with contextlib.ExitStack() as stack:
-            stand_in, name = None, None
-            with channel.all_or_none("stand in"):
+            recovery, name = None, None
+            with channel.all_or_none("recover"):
                 if channel.rank == 0:
-                    stand_in = self._stand_in(attempt, survey.claims)
-                    stack.callback(stand_in.retention.close)
+                    recovery = self._recovery(attempt, survey.claims)
+                    stack.callback(recovery.retention.close)
                     if is_newest:
-                        stand_in.on_commit = self._session.require_coordinator().on_commit
-                    stand_in.note_resume(commit.name, commit, on_nodes.parent)
+                        recovery.on_commit = self._session.require_coordinator().on_commit
+                    recovery.note_resume(commit.name, commit, on_nodes.parent)
                     if commit.named_resume:
-                        stand_in.note_named_resume(commit.named_resume)
-                    name = stand_in.claim.new_name(attempt.step)
-            session = Session(root, channel, stand_in)
+                        recovery.note_named_resume(commit.named_resume)
+                    name = recovery.claim.new_name(attempt.step)
+            session = Session(root, channel, recovery)
             result = flush(session, save, name, PhaseTimer("save"), prunes=False)
             if result.after_commit:
                 result.after_commit()
@@ -206,17 +210,17 @@ class Rescuer:
                 "Flushed step %d of an earlier job to %s", attempt.step, result.checkpoint.path
             )
 
-    def _stand_in(self, attempt: Attempt, claims: Sequence[JobId]) -> Coordinator:
-        """On rank 0. It also ranks above earlier stand-ins, whose commits may be damaged."""
+    def _recovery(self, attempt: Attempt, claims: Sequence[JobId]) -> Coordinator:
+        """On rank 0. It also sorts after earlier recovery jobs, whose commits may be damaged."""
         root = self._session.root
-        stand_in = Coordinator(
+        recovery = Coordinator(
             root, RetentionPolicy(), one_shot=False, prepares_in_pause=True, check_finite=False
         )
         later = (job for job in claims if job > attempt.job)
-        earlier_stand_ins = itertools.takewhile(functools.partial(catalog.is_stand_in, root), later)
-        follows = max(earlier_stand_ins, default=attempt.job)
-        stand_in.claim.become_stand_in(follows, tolerated=claims)
-        return stand_in
+        recoveries = itertools.takewhile(functools.partial(catalog.is_recovery, root), later)
+        follows = max(recoveries, default=attempt.job)
+        recovery.claim.become_recovery(follows, tolerated=claims)
+        return recovery
 
     def _fetch_manifest(self, attempt: Attempt, commit: Commit, on_nodes: OnNodes) -> bytes:
         """Rank 0 gets the manifest, from the first node that has it intact."""

@@ -95,7 +95,6 @@ class NodeCandidates:
             if self._topology.is_leader(channel.rank):
                 records, on_node = inventory.list_node(self._node)
             if reports := choosing.gather(_Report(self._root.request(rejection), on_node)):
-                self._root.begin([report.request for report in reports])
                 try:
                     choosing.broadcast(self._choose(reports))
                 finally:
@@ -111,9 +110,12 @@ class NodeCandidates:
 
     def _choose(self, reports: Sequence[_Report]) -> Selected:
         found = inventory.combine([reports[ranks[0]].on_node for ranks in self._topology.members])
-        self._reject([report.request for report in reports], found)
-        step, claims = self._root.step, catalog.claims(self.path)
+        requests, claims = [report.request for report in reports], catalog.claims(self.path)
         found = {attempt: it for attempt, it in found.items() if attempt.job in claims}
+        healthy = (it for it in inventory.whole_in_lineage(found) if not found[it].header.diverged)
+        self._root.begin(requests, {it: found[it].header.named_resume for it in healthy})
+        self._reject(requests, found)
+        step = self._root.step
         newest_on_nodes = max(found, default=None)
         found = {attempt: it for attempt, it in found.items() if step in (None, attempt.step)}
         top = self._newest_in_root() if found else None
@@ -172,7 +174,7 @@ class NodeCandidates:
     def _usable_above(self, valid: FastCommits, top: Attempt | None) -> list[Attempt]:
         """Newest first. A step that is asked for by name may have been abandoned."""
         whole = [attempt for attempt, commit in valid.items() if commit.is_whole]
-        usable = inventory.usable(valid) if self._root.step is None else whole
+        usable = inventory.whole_in_lineage(valid) if self._root.step is None else whole
         return [it for it in usable if it not in self._damage and (top is None or it > top)]
 
     def _has_diverged(self, commit: FastCommit) -> bool:

@@ -23,7 +23,6 @@ from shardkeep.errors import (
     CorruptCheckpointError,
     StateMismatchError,
     log,
-    some,
 )
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.selection import Only
@@ -45,6 +44,7 @@ class _Applied(NamedTuple):
     unrestored: Unrestored
     in_full: bool
     needs_scan: bool
+    """Whether a job goes on from a checkpoint that was not scanned for NaNs."""
 
 
 _EMPTY = Round[None, Sequence[str]]("empty")
@@ -177,10 +177,7 @@ class _Restore:
             if candidate:
                 assert isinstance(source, CheckpointSource)
                 self._candidates.note_restored(candidate, source, in_full=in_full)
-                if coordinator := self._candidates.coordinator:
-                    coordinator.divergence.note_manifest(source.reader.encoded_manifest)
-                if needs_scan:
-                    of_scan = self._scan_live_state(candidate, source.commit)
+                of_scan = self._set_baseline(candidate, source, needs_scan=needs_scan)
 
             warnings = [*of_scan, *matched.warnings(), *(reader.warnings() if reader else ())]
         if mismatches:
@@ -211,32 +208,31 @@ class _Restore:
         seconds, reported = zip(*results, strict=True)
         unrestored = comparison.union([differences.unrestored(), *reported])
         in_full = differences.takes_all and not any(unrestored)
-        coordinator, needs_scan = self._candidates.coordinator, False
-        if coordinator and coordinator.divergence.is_on and isinstance(source, CheckpointSource):
-            # The record cannot tell which live tensors are non-finite if nobody has scanned the
-            # checkpoint, or if the state has other tensors or names than it.
-            is_known = in_full and source.commit.non_finite is not None
-            needs_scan = not (is_known or source.commit.diverged)
+        coordinator = self._candidates.coordinator
+        is_unscanned = isinstance(source, CheckpointSource) and source.commit.non_finite is None
+        needs_scan = bool(coordinator and coordinator.divergence.is_on and is_unscanned)
         return _Applied(timings.slowest(seconds), unrestored, in_full, needs_scan)
 
-    def _scan_live_state(self, candidate: Candidate, commit: Commit) -> Sequence[str]:
+    def _set_baseline(
+        self, candidate: Candidate, source: CheckpointSource, *, needs_scan: bool
+    ) -> Sequence[str]:
         """Tell the job which tensors are non-finite to begin with. Returns the warnings."""
+        coordinator, manifest = self._candidates.coordinator, source.reader.encoded_manifest
+        if not needs_scan:
+            if coordinator:
+                coordinator.divergence.set_baseline(source.commit.non_finite, manifest)
+            return ()
         state = self._part_of_state(self._keys_for(candidate))
         with self._channel.round(_SCAN) as scanning:
             by_rank = scanning.gather(live_scan.non_finite_paths(state, self._channel.size))
-            if coordinator := self._candidates.coordinator:
-                paths, healthy = {it for paths in by_rank for it in paths}, None
-                if paths and commit.non_finite is None:
-                    path = self._candidates.path
-                    root = path if candidate.name else path.parent
-                    healthy = live_scan.finite_earlier(root, commit, paths)
-                coordinator.divergence.continue_from(paths if healthy is None else ())
-                warning = (
-                    f"Step {commit.step} was saved without a check, and has diverged: "
-                    f"{some(sorted(paths))} turned NaN or infinite after step {healthy}. Resume an "
-                    "earlier one with `step=`. Until then no save takes an earlier one's place."
+            if coordinator:
+                paths = {path for own in by_rank for path in own}
+                root = self._candidates.path if candidate.name else self._candidates.path.parent
+                warnings = (
+                    live_scan.warnings_if_diverged(root, source.commit, paths) if paths else []
                 )
-                scanning.broadcast([] if healthy is None else [warning])
+                coordinator.divergence.set_baseline(() if warnings else paths, manifest)
+                scanning.broadcast(warnings)
         return scanning.answer
 
     def _start_afresh(self) -> Sequence[str]:

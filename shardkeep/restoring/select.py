@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from shardkeep.common import launcher, records
@@ -110,11 +110,11 @@ class RootCandidates:
         step: Step,
         coordinator: Coordinator | None = None,
         *,
-        is_named: bool = False,
+        is_checkpoint: bool = False,
     ) -> None:
-        """`is_named` says that `path` is one checkpoint in the job's root, and not the root."""
+        """`is_checkpoint` says that `path` is one checkpoint in the job's root."""
         self.path, self.coordinator, self._channel = path, coordinator, channel
-        self._root = path.parent if is_named else path
+        self._root = path.parent if is_checkpoint else path
         self._asked_for = step
         self._aim_at(path, step)
         self._newest_when_named: Attempt | None = None
@@ -122,13 +122,14 @@ class RootCandidates:
         self._restart_warnings: list[str] = []
 
     def _aim_at(self, path: StoragePath, step: Step) -> None:
+        """Set what is selected: at first what was asked for, and after a restart the newest."""
         check_finite = self.coordinator is None or self.coordinator.divergence.is_on
         self.selector = CheckpointSelector(path, step, falls_back=True, check_finite=check_finite)
-        self.step, self._is_named = step, step is not None or path is not self._root
+        self.step, self._is_explicit = step, step is not None or path is not self._root
 
     def request(self, rejection: Rejection | None) -> SelectRequest:
         """This rank's report."""
-        launch = launcher.this_launch() if self._is_named else None
+        launch = launcher.this_launch() if self._is_explicit else None
         return SelectRequest(self._asked_for, rejection, launch)
 
     def select(self, rejection: Rejection | None) -> Selected:
@@ -165,27 +166,38 @@ class RootCandidates:
 
     # The rest runs on rank 0. The local tier builds its own selection from these steps.
 
-    def begin(self, requests: Sequence[SelectRequest]) -> None:
+    def begin(
+        self, requests: Sequence[SelectRequest], on_nodes: Mapping[Attempt, NamedResume | None] = {}
+    ) -> None:
+        """`on_nodes` has the fast commits that could be resumed, each with its `named_resume`."""
         if any(request.step != self._asked_for for request in requests):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
-        if self.coordinator and self._is_named:  # The selector looks only at what was named.
+        if self.coordinator and self._is_explicit:  # The selector looks only at what was named.
             self._newest_when_named = catalog.newest_commit(self._root)
             if not self.coordinator.claim.exists:
                 others = (request.launch for request in requests if request.launch)
-                self._check_for_restart([self.coordinator.launch, *others])
+                self._check_for_restart([self.coordinator.launch, *others], on_nodes)
 
-    def _check_for_restart(self, launches: Sequence[Launch]) -> None:
+    def _check_for_restart(
+        self, launches: Sequence[Launch], on_nodes: Mapping[Attempt, NamedResume | None]
+    ) -> None:
         """A script that names a step names it again when it is restarted. It then goes on."""
         attempt = catalog.parse_attempt(self.path.name) if self.path is not self._root else None
         if (step := attempt.step if attempt else self.step) is None:
             return
         self.named_resume = NamedResume(step, launcher.ids_of(launches))
         found = catalog.commits(self._root, lambda window: any(it.commit for it in window))
-        newest = next((listed.commit for listed in found if listed.commit), None)
-        if not (newest and newest.named_resume and newest.named_resume.step == step):
+        in_root = {
+            name: it.commit.named_resume
+            for it in found
+            if it.commit and (name := catalog.parse_attempt(it.location.name))
+        }
+        recorded = {**on_nodes, **in_root}
+        newest = max(recorded, default=None)
+        if not (newest and (earlier := recorded[newest]) and earlier.step == step):
             return
         story = f"began at step {step} too, and has reached step {newest.step} in {self._root}."
-        if launcher.is_restart(launches, newest.named_resume.launch):
+        if launcher.is_restart(launches, earlier.launch):
             self._aim_at(self._root, None)
             self._restart_warnings = [
                 f"The launcher has restarted a job that {story} So this one does not go back "
@@ -231,7 +243,7 @@ class RootCandidates:
         newest = max(filter(None, seen), default=None)
         if self.coordinator and self.named_resume:
             self.coordinator.note_named_resume(self.named_resume)
-        if self.coordinator and self._is_named and resumed != newest:
+        if self.coordinator and self._is_explicit and resumed != newest:
             self.coordinator.note_rollback()
         elif self.coordinator:
             self.coordinator.note_newest_wanted(newest)

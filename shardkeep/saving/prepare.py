@@ -51,12 +51,12 @@ class PreparedSave:
     addresses: Sequence[int]
     """Where each tensor lay in the pause, by its number in `copied`."""
 
-    def counting(self, non_finite: Collection[int]) -> set[int]:
+    def trained_among(self, non_finite: Collection[int]) -> set[int]:
         """Of the entries in which the scan has found NaNs, those that count towards divergence."""
         if not non_finite:
             return set()
         numbers = dict(zip(self.copied.entries.tolist(), self.copied.numbers.tolist(), strict=True))
-        return self.watchlist.counting({it: self.addresses[numbers[it]] for it in non_finite})
+        return self.watchlist.trained_among({it: self.addresses[numbers[it]] for it in non_finite})
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class StagedShard:
     """The commit's `Participant` for a save: it writes the chunks that `Stager.stage` sends."""
 
     written: WrittenShard
-    """Set by `finish`."""
+    """Set by `finish`. Its `non_finite` has only the entries that count towards divergence."""
 
     def __init__(
         self, rank: int, sink: Sink, chunks: ChunkQueue, stager: Stager, save: PreparedSave
@@ -37,7 +37,7 @@ class StagedShard:
 
     def finish(self) -> WriteResult:
         written = self._writer.finish()
-        self.written = written._replace(non_finite=self._save.counting(written.non_finite))
+        self.written = written._replace(non_finite=self._save.trained_among(written.non_finite))
         self._write_phase.close()
         # The writer ran beside the copy. That time counts as writing only where the copy waited.
         timer, chunks = self._timer, self._chunks

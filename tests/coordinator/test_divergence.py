@@ -164,6 +164,41 @@ def test_a_run_that_diverged_unscanned_is_told_so_and_keeps_its_older_checkpoint
 
 
 @quiet
+def test_a_fixed_path_compares_with_a_save_that_was_not_scanned(tmp_path):
+    shardkeep.save(state := masked(), tmp_path, step=1, check_finite=False)
+    spoil(state)
+    for step in (2, 3):
+        shardkeep.save(state, tmp_path, step=step)
+    assert marks(tmp_path) == [(1,), (3, "diverged")]
+    shardkeep.save(masked(), tmp_path, step=4)
+    assert marks(tmp_path) == [(4,)]
+
+
+@quiet
+def test_a_nan_that_a_resume_has_skipped_is_not_taken_to_be_intended(tmp_path):
+    run(tmp_path, [1], state=(state := training()), keep_last=1)
+    spoil(state)
+    with shardkeep.Checkpointer(tmp_path, keep_last=1) as checkpointer:
+        checkpointer.resume(state, skip=["model/0.weight"])
+        assert checkpointer.save(2, state).result().marks == {"diverged"}
+
+
+@quiet
+def test_a_deletion_that_a_pin_has_delayed_is_decided_again(tmp_path):
+    state = training()
+    with shardkeep.Checkpointer(tmp_path, keep_last=1) as checkpointer:
+        shardkeep.pin(first := checkpointer.save(1, state).result())
+        second = checkpointer.save(2, state).result()
+        checkpointer.wait()
+        faults.flip(Path(second, "rank-00000-0.shard"))
+        assert isinstance(faults.outcome(shardkeep.verify, second), CorruptCheckpointError)
+        shardkeep.unpin(first)
+        spoil(state)
+        checkpointer.save(3, state)
+    assert marks(tmp_path) == [(1,), (2, "damaged"), (3, "diverged")]
+
+
+@quiet
 def test_a_fixed_path_keeps_its_healthy_save_until_there_is_another(tmp_path):
     state = training()
     shardkeep.save(state, tmp_path)

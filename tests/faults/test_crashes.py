@@ -230,7 +230,15 @@ def check_images(images, scratch, keep, every):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="follows inodes")
-@pytest.mark.parametrize("cut", ["kill", "power cut", "partial power cut", "after a killed job"])
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "kill",
+        "power cut",
+        pytest.param("partial power cut", marks=faults.stops_before_a_commit),
+        "after a killed job",
+    ],
+)
 @pytest.mark.parametrize(
     ("rolls_back", "every"), [(False, 5), sweeps.slow(False, 1), sweeps.slow(True, 1)]
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardkeep
+from shardkeep.common import launcher
 from tests.support import faults
 from tests.support.nodes import refusing_puts, share_of
 
@@ -197,3 +198,20 @@ def test_a_job_without_local_is_warned_of_one_that_came_after_it_opened(site):
         return me.resume()
 
     assert site.job("x", early, local=None) == [(2, 1)] and "Steps may be lost" in site.warnings[0]
+
+
+def test_a_restart_does_not_repeat_a_rollback_that_only_the_nodes_record(site, monkeypatch):
+    def go_back(me):
+        me.resume(step=1)
+        site.through = refusing_puts("step-")
+        for step in (7, 8):
+            me.save(step).result()
+
+    site.job("ab", lambda me: [me.save(step, durable=True).result() for step in (1, 2)])
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    site.job("ab", go_back, crashes=True)
+    site.through = lambda verb, path, act: act()
+    assert site.in_root() == [(1, 1), (1, 2)]
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    monkeypatch.setattr(launcher, "_PROCESS", "another")
+    assert site.resumed("ab", step=1) == (2, 8)

@@ -150,7 +150,7 @@ def note_finite_start(checkpointer: Checkpointer, state: dict[str, Any]) -> None
     def note(found: list[list[str]]) -> None:
         coordinator = checkpointer._session.require_coordinator()
         if not (coordinator.lineage.resumed or any(found)):
-            coordinator.divergence.continue_from(())
+            coordinator.divergence.set_baseline(())
 
     agree(checkpointer, "finite", health.non_finite_paths(state), note)
 
@@ -175,7 +175,9 @@ def restore(
     )
     is_resume = continues and (is_root or is_in_root)
     coordinator = session.coordinator if is_resume else None
-    candidates = RootCandidates(session.channel, location, step, coordinator, is_named=is_in_root)
+    candidates = RootCandidates(
+        session.channel, location, step, coordinator, is_checkpoint=is_in_root
+    )
     options = RestoreOptions(keys_for=lambda commit: tuple(entries(dict(commit.metadata))))
     checkpointer.wait()
     with checkpointer._call():

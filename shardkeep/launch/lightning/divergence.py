@@ -87,7 +87,7 @@ class _Guard:
     def check(self, state: dict[str, Any]) -> None:
         """Collective. The first of a series of diverged states is a warning."""
         had_diverged = self.diverged
-        self.diverged = self._check.compare(self._non_finite(state)).diverged
+        self.diverged = self._check.judge_paths(self._non_finite(state)).diverged
         if self.diverged and not had_diverged:
             self._warn(
                 f"The run has diverged: {some(self.diverged)} turned NaN or infinite. "
@@ -99,7 +99,7 @@ class _Guard:
     def _begin_with(self, state: dict[str, Any]) -> None:
         """Collective. What is not finite now is taken to be so by design, as a mask is."""
         non_finite, self.diverged = self._non_finite(state), ()
-        self._check.continue_from(non_finite)
+        self._check.set_baseline(non_finite)
         if non_finite:
             self._warn(
                 f"Training begins with NaN or infinity in {some(non_finite)}. That is taken to be "

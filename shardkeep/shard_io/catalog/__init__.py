@@ -39,7 +39,7 @@ from shardkeep.shard_io.catalog.writer_claims import (
     claims,
     has_been_resumed,
     have_left_nodes,
-    is_stand_in,
+    is_recovery,
     last_to_use_nodes,
     read_claim,
 )
@@ -69,7 +69,7 @@ __all__ = [
     "have_left_nodes",
     "is_on_node",
     "is_ours",
-    "is_stand_in",
+    "is_recovery",
     "last_to_use_nodes",
     "newest_commit",
     "nothing_at",

@@ -28,9 +28,9 @@ def read_claim(root: StoragePath, job: JobId) -> Claim | None:
         return None
 
 
-def is_stand_in(root: StoragePath, job: JobId) -> bool:
+def is_recovery(root: StoragePath, job: JobId) -> bool:
     claim = read_claim(root, job)
-    return claim is not None and claim.stand_in
+    return claim is not None and claim.recovery
 
 
 def has_been_resumed(root: StoragePath, attempt: Attempt) -> bool:

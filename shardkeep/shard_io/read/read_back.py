@@ -38,7 +38,7 @@ def _check(folder: StoragePath, commit: Commit, rank: int, turn: int, size: int)
     shard = commit.shards[rank]
     stream = ShardStream(folder, shard, rank, Record.index(folder, shard, rank).read())
     if stream.size:
-        start = turn % -(-stream.size // _SAMPLE_BYTES) * _SAMPLE_BYTES
+        start = turn % -(-stream.size // size) * size
         start -= start % stream.block_size
         size = min(size + -size % stream.block_size, stream.size - start)
         buffer = memoryview(mmap.mmap(-1, size))  # It is aligned, so the read bypasses the cache.
