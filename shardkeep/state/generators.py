@@ -74,16 +74,15 @@ def resharded(
     """This rank's generators at another world size. None of them replays a draw.
 
     `first_alike` gives, for each generator, the lowest rank that this job has seeded as it has this
-    one. Those ranks share a new stream, as a tensor-parallel group must, unless the checkpoint
-    shows that every rank had its own. It also tells whether a lone saver's stream is for all ranks.
+    one. Those ranks share a stream, as a tensor-parallel group must, and no others do. If all
+    the saving ranks had one stream, the ranks that are seeded as rank 0 is go on with it.
     """
     saved = [state for state in saved_by_rank if state is not None]
     result = {}
     for name, own in saved[rank % len(saved)].items():
         digests = [digest(state[name]) for state in saved if name in state]
-        distinct = len(set(digests))
-        stream = rank if distinct == len(digests) > 1 else (first_alike or {}).get(name, rank)
-        if distinct == 1 and (len(digests) > 1 or stream == 0):
+        stream = (first_alike or {}).get(name, rank)
+        if len(set(digests)) == 1 and stream == 0:
             result[name] = own
         else:
             result[name] = _new_stream(name, own, digest([name, digests, world_size, stream]))

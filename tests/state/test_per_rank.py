@@ -189,7 +189,7 @@ def test_generators_that_differed_start_new_streams(after, source_of, ranks, tmp
     for generator in range(3):
         draws = [x for it in [*resumed, *(before for before, _ in saved)] for x in it[generator]]
         assert len(set(draws)) == len(draws)
-    assert resume_and_draw(ranks, after, lambda rank: 77, source) == resumed
+    assert resume_and_draw(ranks, after, lambda rank: 77 + rank, source) == resumed
 
     run_and_save(ranks, 2, lambda rank: rank + 2, tmp_path / "other")
     assert resume_and_draw(ranks, after, lambda rank: rank, tmp_path / "other")[0] != resumed[0]
@@ -204,15 +204,19 @@ def test_a_generator_that_was_equal_on_all_ranks_is_restored(ranks, tmp_path):
         return draw()
 
     wanted = ranks.run(2, run)[0]
-    resumed = resume_and_draw(ranks, 3, lambda rank: rank, tmp_path)
+    resumed = resume_and_draw(ranks, 3, lambda rank: 5, tmp_path)
     assert_same([it[1:] for it in resumed], [wanted[1:]] * 3)
-    assert len({it[0][0] for it in [*resumed, wanted]}) == 4
+    assert resumed[0][0] != wanted[0]
 
 
-def test_ranks_that_are_seeded_alike_go_on_sharing_a_stream(ranks, tmp_path):
-    run_and_save(ranks, 3, lambda rank: rank // 2, tmp_path)
+@pytest.mark.parametrize("alike", [1, 2, 3])
+def test_ranks_share_a_stream_exactly_if_they_are_seeded_alike(alike, ranks, tmp_path):
+    saved = run_and_save(ranks, 3, lambda rank: rank // alike, tmp_path)
     a, b, c, d = resume_and_draw(ranks, 4, lambda rank: rank // 2, tmp_path)
-    assert a == b != c == d
+    assert a == b and c == d
+    for generator in range(3):
+        used = {x for before, _ in saved for x in before[generator]}
+        assert len({*a[generator], *c[generator]} - used) == 100
 
 
 def test_one_process_hands_its_stream_to_the_ranks_that_are_seeded_as_rank_0(ranks, tmp_path):
