@@ -98,3 +98,20 @@ def test_a_warning_of_torchs_about_a_cast_does_not_come_out_of_a_restore(monkeyp
     with pytest.warns(FutureWarning) as caught:
         shardkeep.restore(tmp_path, {"model": nn.Linear(2, 2)})
     assert [str(it.message) for it in caught] == ["Something else."]
+
+
+def test_a_tensor_that_the_object_derives_again_need_not_be_loaded(tmp_path):
+    class Cached:
+        def __init__(self, epoch):
+            self.epoch, self.orders = epoch, {}
+
+        def state_dict(self):
+            order = self.orders.setdefault(self.epoch, torch.arange(4).roll(self.epoch))
+            return {"epoch": self.epoch, "order": order}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    shardkeep.save({"sampler": Cached(3)}, tmp_path)
+    shardkeep.restore(tmp_path, {"sampler": (live := Cached(0))})
+    assert_same(live.state_dict(), Cached(3).state_dict())

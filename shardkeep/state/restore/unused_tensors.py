@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardkeep.common import torch_private
 from shardkeep.common.tensor_bytes import to_bytes
+from shardkeep.state.handlers import call_state_dict
 from shardkeep.state.shards import PLAIN_TENSORS
 
 _COLLECTIONS = (list, tuple, deque)
@@ -44,18 +45,26 @@ def call_watching(
     """Call `load(state)`, and add to `unused` the entries that it has left unrestored.
 
     For such an entry the saved tensor was neither used nor kept, and the owner still has the live
-    one, with other values.
+    one, with other values. Only then is it asked for its state, which it may derive anew.
     """
     with _Uses() as uses:
         load(state)
     suspects = [it for it in handed if id(it.saved) not in uses.ids and _differs(it)]
     held = set(map(torch_private.storage_id, _tensors_of(owner))) if suspects else set()
-    unused += (
-        it.entry
+    ignored = [
+        it
         for it in suspects
         if torch_private.storage_id(it.live) in held
         and torch_private.storage_id(it.saved) not in held
-    )
+    ]
+    now = list(_tensors_of(call_state_dict(owner))) if ignored else []
+    unused += (it.entry for it in ignored if not _is_derived(it, now))
+
+
+def _is_derived(it: Handed, now: Sequence[torch.Tensor]) -> bool:
+    """Whether a state with these tensors has the saved values in place of the stale tensor."""
+    is_stale = torch_private.storage_id(it.live) in map(torch_private.storage_id, now)
+    return not is_stale and not all(_differs(it._replace(live=tensor)) for tensor in now)
 
 
 class _Uses(TorchFunctionMode):
