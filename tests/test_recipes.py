@@ -59,6 +59,7 @@ def anneal(build, train):
 def change(build, train):
     train(NO_SAVES, state := build(), 0, 40)
     state["optimizer"].param_groups[0]["weight_decay"] = 0.05
+    state["optimizer"].param_groups[0]["lr"] = 0.003
     state["scheduler"].base_lrs = [0.003]
     return state, 40
 
@@ -69,7 +70,6 @@ def add_group(build, train):
     group = {"params": state["model"].norm.parameters(), "lr": 0.02, "initial_lr": 0.02}
     state["optimizer"].add_param_group(group)
     state["scheduler"] = LambdaLR(state["optimizer"], lambda _: 1, last_epoch=39)
-    state["optimizer"].param_groups[1]["lr"] = 0.02 * (1 / 5)  # Until the scheduler's next step.
     return state, 40
 
 

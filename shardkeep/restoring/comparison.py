@@ -6,6 +6,7 @@ import difflib
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from shardkeep.restoring.sources import RenamedSource
 from shardkeep.state.restore.match import Match
 
 _MOST_REMEDIES = 3
+_STORED_GROUP = re.compile(r"(?<=param_groups/)(\d+)-\d+-[^/]+")
+"""The key under which a parameter group is stored. It begins with the group's position."""
 _WITHHELD_HINT = (
     "A sharded module's loading code is not given tensors under other names, because every rank "
     "would have to read the whole of them. Map or drop them with `rename=`."
@@ -195,7 +198,8 @@ def _require_matches(mine: Match, given: Sequence[tuple[str, str, bool]]) -> Non
     matched = {(option, path) for option, path, is_matched in given if is_matched}
     for option, path, _ in given:
         if (option, path) not in matched:
-            saved = list(map(mine.tree.path, range(1, len(mine.tree.entries))))
+            stored = map(mine.tree.path, range(1, len(mine.tree.entries)))
+            saved = {_STORED_GROUP.sub(r"\1", it) for it in stored}
             similar = difflib.get_close_matches(path, saved, cutoff=0)
             raise UsageError(
                 f"The path {path!r} in `{option}` matches nothing in the state or the checkpoint. "

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep.common import torch_private
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
@@ -368,8 +367,7 @@ class _Capturer:
                 "Put a Stages of those in the state too, in the same order.",
             )
         # Another object with an `optimizer`, such as a trainer, may change its class freely.
-        is_scheduler = isinstance(first, LRScheduler) or hasattr(first, "last_epoch")
-        kind = kinds.kind_of(first) if is_scheduler else None
+        kind = kinds.kind_of(first) if kinds.is_scheduler(first) else None
         stateful.inner.detail = schedulers.Link(tuple(keys), kind).detail()
 
     def _optimizer(self, value: Any, stages: list[StageOptimizer]) -> OptimizerNode:

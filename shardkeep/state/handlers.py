@@ -36,6 +36,11 @@ class Handler:
     """Called when a restore begins, even if there is no checkpoint to restore."""
     settings: tuple[str, ...] = ()
     """Keys of the state dict that a restore cannot change. Another saved value is a mismatch."""
+    check_skipped: Callable[[Any, Any, str], tuple[str, str, str] | None] | None = None
+    """Takes no instance, but the saved state, what `skip=` has made of it, and the object's path.
+
+    If that is no valid state, it returns a description of each side, and the remedy.
+    """
     is_per_rank: bool = False
     """Whether the object is saved as if it were wrapped in `PerRank`."""
     reshard: Callable[[Any, list[Any], int, int], Any] | None = None

@@ -158,3 +158,63 @@ def test_skip_goes_on_with_the_new_kinds(tmp_path):
     shardkeep.restore(tmp_path, new, skip=["optimizer", "scheduler"])
     stock["model"].load_state_dict(old["model"].state_dict())
     assert_same(train(new, 3)["model"].weight, train(stock, 3)["model"].weight)
+
+
+class Logged(Decay):
+    def describe(self):
+        return str(self.get_last_lr())
+
+
+def decoupled_adam(parameters, **options):
+    optimizer = optim.Adam(parameters, **options)
+    if "decoupled_weight_decay" not in optimizer.defaults:
+        pytest.skip("this torch's Adam cannot decouple its weight decay")
+    return optim.Adam(optimizer.param_groups[0]["params"], decoupled_weight_decay=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        ((optim.SGD, Decay), (optim.SGD, Logged)),
+        ((decoupled_adam,), (optim.AdamW,)),
+        ((optim.AdamW,), (decoupled_adam,)),
+    ],
+)
+def test_another_class_that_takes_the_same_steps_is_restored(saved, live, tmp_path):
+    shardkeep.save(job(*saved, steps=2), tmp_path)
+    shardkeep.restore(tmp_path, state := job(*live))
+    assert_same(train(state, 3)["model"].weight, job(*saved, steps=5)["model"].weight)
+
+
+def test_the_remedy_for_a_renamed_class_keeps_its_state(tmp_path):
+    renamed = type("Renamed", (lrs.LRScheduler,), {"get_lr": Decay.get_lr})
+    shardkeep.save(job(scheduler=Decay, steps=2), tmp_path / "saved")
+    with pytest.raises(StateMismatchError, match=r"renamed.*`shardkeep\.export`"):
+        shardkeep.restore(tmp_path / "saved", state := job(scheduler=renamed))
+    shardkeep.export(tmp_path / "saved", tmp_path / "file.pt")
+    shardkeep.restore(tmp_path / "file.pt", state)
+    assert_same(train(state, 3)["model"].weight, job(scheduler=Decay, steps=5)["model"].weight)
+
+
+@pytest.mark.parametrize("attribute", ["optimizer", "scheduled"])
+@pytest.mark.parametrize("by_torch", [False, True])
+def test_a_scheduler_of_torchs_and_a_handwritten_one_do_not_mix(attribute, by_torch, tmp_path):
+    class Counting:
+        def __init__(self, optimizer):
+            setattr(self, attribute, optimizer)
+            self.count = 0
+
+        def step(self):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    for n, (saved, live) in enumerate([(cosine, Counting), (Counting, cosine)]):
+        path = stored(job(scheduler=saved, steps=2), tmp_path / str(n), by_torch=by_torch)
+        with pytest.raises(StateMismatchError, match=r"^scheduler .*name it in `skip=`"):
+            shardkeep.restore(path, state := job(scheduler=live))
+        assert_same(train(state, 2)["model"].weight, job(scheduler=live, steps=2)["model"].weight)

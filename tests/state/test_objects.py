@@ -203,7 +203,6 @@ def test_none_where_the_state_has_an_object_is_a_mismatch_and_changes_nothing(tm
 
 
 def test_an_error_in_load_state_dict_names_the_entry(tmp_path):
-    job = layouts.Single()
-    shardkeep.save({"scheduler": {"last_epoch": 3}}, tmp_path)
-    with pytest.raises(CheckpointError, match=r"of scheduler raised KeyError.*\n.*undefined"):
-        shardkeep.restore(tmp_path, {"scheduler": job.scheduler})
+    shardkeep.save({"scaler": {"scale": 3.0}}, tmp_path)
+    with pytest.raises(CheckpointError, match=r"of scaler raised KeyError.*\n.*undefined"):
+        shardkeep.restore(tmp_path, {"scaler": torch.amp.GradScaler("cpu")})

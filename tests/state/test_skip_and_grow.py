@@ -3,6 +3,7 @@
 import argparse
 import copy
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -296,3 +297,53 @@ def test_state_that_shares_a_flat_parameter_is_skipped_together(ranks, tmp_path)
         return len(new.optimizer.state)
 
     assert ranks.run(2, run) == [layouts.LAYERS] * 2
+
+
+def test_a_setting_is_skipped_by_the_path_that_is_suggested_or_stored(tmp_path):
+    shardkeep.save(train(job(0)), tmp_path)
+    with pytest.raises(UsageError, match="paths are optimizer/param_groups/0/lr,"):
+        shardkeep.restore(tmp_path, job(1), skip="optimizer/param_groups/0/lrr")
+    stored = b"".join(it.read_bytes() for it in tmp_path.rglob("*") if it.is_file())
+    key = re.search(rb"0-0-[0-9a-f]{16}-AdamW", stored)[0].decode()
+    state, wanted = job(1), train(job(0))
+    wanted["optimizer"].param_groups[0]["lr"] = state["optimizer"].param_groups[0]["lr"] = 0.5
+    shardkeep.restore(tmp_path, state, skip=f"optimizer/param_groups/{key}/lr")
+    assert_same(plain(train(state)), plain(train(wanted)))
+
+
+@pytest.mark.parametrize("has_own_group", [False, True])
+def test_added_parameters_leave_the_others_their_moments(has_own_group, store):
+    def extend(state):
+        model, optimizer = state["model"], state["optimizer"]
+        model.added = nn.Linear(1, 1, bias=False)
+        nn.init.ones_(model.added.weight)
+        if has_own_group:
+            optimizer.add_param_group({"params": model.added.parameters()})
+        else:
+            optimizer.param_groups[0]["params"].insert(0, model.added.weight)
+        return state
+
+    source = store(old := train(job(0)))
+    with pytest.raises(StateMismatchError, match=r"model/added\.weight") as caught:
+        shardkeep.restore(source, new := extend(job(1)))
+    assert "embed" not in str(caught.value) and "Unexpected" not in str(caught.value)
+    shardkeep.restore(source, new, skip="model/added")
+    assert_same(plain(train(new)), plain(train(extend(old))))
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "value", "key"),
+    [
+        (torch.optim.AdamW, "amsgrad", True, "max_exp_avg_sq"),
+        (torch.optim.RMSprop, "momentum", 0.9, "momentum_buffer"),
+        (torch.optim.RMSprop, "centered", True, "grad_avg"),
+    ],
+)
+def test_a_kept_option_starts_the_state_that_it_needs(kind, option, value, key, store):
+    old, new = train(job(0, optimizer=kind)), job(1, optimizer=kind)
+    new["optimizer"].param_groups[0][option] = value
+    shardkeep.restore(store(old), new, skip="optimizer/param_groups")
+    old["optimizer"].param_groups[0][option] = value
+    for parameter, entry in old["optimizer"].state.items():
+        entry[key] = torch.zeros_like(parameter)
+    assert_same(plain(train(new)), plain(train(old)))

@@ -79,3 +79,19 @@ def test_regrouping_is_no_error_for_lists_that_are_skipped_or_for_other_objects(
     for path in ("scheduler", "scheduler/floors"):
         shardkeep.restore(tmp_path, state := make(-1), skip=path)
         assert (state["scheduler"].floors, state["scheduler"].base_lrs) == ([2, 1], [0.2, 0.1])
+
+
+def test_only_a_cast_of_parameters_or_optimizer_state_is_an_error(tmp_path):
+    def make(count, best):
+        state = job(0) | {"count": torch.tensor(count), "best": best}
+        state["model"].register_buffer("mean", best.clone())
+        return state
+
+    shardkeep.save(make(3, torch.tensor(0.1, dtype=torch.float64)), tmp_path)
+    with pytest.warns(CheckpointWarning, match="Precision may be lost"):
+        shardkeep.restore(tmp_path, state := make(0.0, torch.tensor(torch.inf)))
+    got = [state["count"], state["best"], state["model"].mean]
+    assert_same(got, [torch.tensor(it) for it in (3.0, 0.1, 0.1)])
+    state["model"] = state["model"][:].bfloat16().state_dict()
+    with pytest.raises(StateMismatchError, match=r"casting model/0\.weight"):
+        shardkeep.restore(tmp_path, state, skip=["model/mean", "optimizer/state"])

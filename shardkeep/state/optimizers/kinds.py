@@ -10,6 +10,8 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from shardkeep.errors import some
 
 Difference = tuple[str, str]
@@ -17,7 +19,8 @@ Difference = tuple[str, str]
 
 REMEDY = (
     "Build the optimizer or scheduler that was saved, or name it in `skip=` to go on with the new "
-    "one."
+    "one. If its class was only renamed or extended, keep its state by restoring an export "
+    "(`shardkeep.export`), which stores no class."
 )
 
 NESTED = "_schedulers"
@@ -25,7 +28,7 @@ NESTED = "_schedulers"
 
 _ABSTRACT = {"Optimizer", "LRScheduler", "_LRScheduler"}
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
-_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
 _MOMENTS = {"exp_avg", "exp_avg_sq"}
 _REQUIRED_STATE = {
     **dict.fromkeys(["Adam", "AdamW", "RAdam", "SparseAdam"], _MOMENTS),
@@ -38,6 +41,11 @@ _REQUIRED_STATE = {
     "Rprop": {"prev"},
 }
 """What the step of each of torch's optimizers looks up in a parameter's state, once it has any."""
+_STATE_OF_OPTIONS = (
+    ("amsgrad", "max_exp_avg_sq", "exp_avg_sq"),
+    ("momentum", "momentum_buffer", "square_avg"),
+    ("centered", "grad_avg", "square_avg"),
+)
 _DEFINING_SETTINGS = {"amsgrad", "momentum_decay"}
 """These tell apart optimizers of torch's that have the same state."""
 _DEFINING_ATTRIBUTES = {
@@ -56,8 +64,45 @@ def kind_of(value: object) -> str:
     return type(value).__name__
 
 
+def is_scheduler(value: object) -> bool:
+    return isinstance(value, LRScheduler) or hasattr(value, "last_epoch")
+
+
 def of_names(saved: str, live: object) -> Difference | None:
-    return None if saved == kind_of(live) else (f"is of the class {saved}", kind_of(live))
+    is_same = saved == kind_of(live) or _only_extends(type(live), saved)
+    return None if is_same else (f"is of the class {saved}", kind_of(live))
+
+
+def _only_extends(kind: type, name: str) -> bool:
+    """Whether the class has a base of that name, and overrides no more than its constructor."""
+    added: set[str] = set()
+    for base in kind.__mro__:
+        if base.__name__ == name:
+            return not any(hasattr(base, it) for it in added if not it.startswith("__"))
+        if base.__module__.startswith("torch.optim."):
+            break
+        added.update(vars(base))
+    return False
+
+
+def are_one_adam(
+    saved: str, settings: Mapping[str, Any], live: object, live_settings: Mapping[str, Any]
+) -> bool:
+    """Whether one is Adam and the other AdamW, with settings under which they take equal steps."""
+    is_decoupled = settings.get("decoupled_weight_decay")
+    if (saved, kind_of(live)) == ("Adam", "AdamW"):
+        return bool(is_decoupled or not settings.get("weight_decay"))
+    is_adam = (saved, kind_of(live)) == ("AdamW", "Adam")
+    return bool(is_adam and is_decoupled and live_settings.get("decoupled_weight_decay"))
+
+
+def state_to_start(settings: Mapping[str, Any], state: Collection[Any]) -> dict[str, str]:
+    """The state that a newly set option of torch's needs, each with the key that it is like."""
+    return {
+        key: like
+        for option, key, like in _STATE_OF_OPTIONS
+        if like in state and key not in state and settings.get(option)
+    }
 
 
 def of_optimizers(
@@ -68,7 +113,7 @@ def of_optimizers(
     Settings on one side alone mean little, because a release of torch may add or drop one.
     """
     only_here = set(getattr(live, "defaults", ())) - _SWITCHES - settings.keys()
-    only_there = settings.keys() - live_settings.keys() - _SWITCHES - _SET_BY_SCHEDULERS
+    only_there = settings.keys() - live_settings.keys() - _SWITCHES - SET_BY_SCHEDULERS
     if only_here and only_there:
         return f"has the settings {some(sorted(only_there, key=str))}", some(sorted(only_here))
     if not type(live).__module__.startswith("torch.optim."):
@@ -86,9 +131,9 @@ def of_optimizers(
 
 def schedulers_in(saved: Any, live: Any) -> list[tuple[Any, Any]]:
     """If the values are schedulers' state dicts, or lists of them, each saved and live pair."""
-    if _is_scheduler_state(saved) and _is_scheduler_state(live):
+    if is_scheduler_state(saved) and is_scheduler_state(live):
         return [(saved, live)]
-    if type(saved) is type(live) is list and all(map(_is_scheduler_state, chain(saved, live))):
+    if type(saved) is type(live) is list and all(map(is_scheduler_state, chain(saved, live))):
         return list(zip(saved, live, strict=False))
     return []
 
@@ -105,6 +150,16 @@ def of_schedulers(saved: Any, live: Any) -> Difference | None:
     return of_inner_schedulers(saved, live)
 
 
+def of_objects(saved: Any, live: Any) -> Difference | None:
+    """Compare two objects' states, of which one alone may be that of a scheduler of torch's."""
+    if not (type(saved) is type(live) is dict and live):
+        return None
+    if is_scheduler_state(saved) == is_scheduler_state(live):
+        return None
+    there, here = (some(sorted(it, key=str)) or "no state" for it in (saved, live))
+    return f"is an object with {there}", f"with {here}"
+
+
 def of_inner_schedulers(saved: Any, live: Any) -> Difference | None:
     """Compare the phases of a `SequentialLR`, or the links of a `ChainedScheduler`."""
     there, here = saved.get(NESTED, ()), live.get(NESTED, ())
@@ -113,7 +168,7 @@ def of_inner_schedulers(saved: Any, live: Any) -> Difference | None:
     return next(filter(None, map(of_schedulers, there, here)), None)
 
 
-def _is_scheduler_state(value: Any) -> bool:
+def is_scheduler_state(value: Any) -> bool:
     if type(value) is not dict:
         return False
     return NESTED in value or (

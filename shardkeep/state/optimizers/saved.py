@@ -50,6 +50,8 @@ class Group:
     """For modules with layers set to None: their path, and the names of all their children."""
     kind: str | None = None
     """The kind of its optimizer, if that was stored."""
+    stored_path: str | None = None
+    """In our form, the path of its entry, which messages may print."""
     is_ordered: bool = True
     """False if `merged` has joined it from several stages, whose order is unknown."""
 
@@ -179,6 +181,7 @@ def _group(options: dict[str, Any], fields: Any, tree: ManifestTree, index: int)
         is_of_several_stages=has_stages or number != position,
         siblings=siblings,
         kind=fields[3] if len(fields) > 3 else None,
+        stored_path=tree.path(index) if len(fields) > 2 else None,
     )
 
 

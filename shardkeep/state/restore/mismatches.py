@@ -97,6 +97,8 @@ class RestoreWarnings:
     """The paths at which a successful restore gives something other than exactly what was saved."""
 
     lossy: list[str] = field(default_factory=list)
+    lossy_data: list[str] = field(default_factory=list)
+    """The same for tensors that are neither parameters nor optimizer state. None is refused."""
     untied: list[str] = field(default_factory=list)
     gathered: list[str] = field(default_factory=list)
     lacking: dict[str, str] = field(default_factory=dict)
@@ -106,7 +108,7 @@ class RestoreWarnings:
 
     def warnings(self) -> list[str]:
         sentences = [
-            (self.lossy, *_LOSSY),
+            (self.lossy + self.lossy_data, *_LOSSY),
             (self.untied, *_UNTIED),
             (self.unsaved_buffers, *_UNSAVED_BUFFERS),
             (self.gathered, *_GATHERED),

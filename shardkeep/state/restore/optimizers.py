@@ -24,7 +24,7 @@ from shardkeep.state.live import (
     StageOptimizer,
     TensorNode,
 )
-from shardkeep.state.optimizers import discovery
+from shardkeep.state.optimizers import discovery, kinds
 from shardkeep.state.optimizers.by_name import SCALAR_STATE
 from shardkeep.state.optimizers.casts import CastUndoer
 from shardkeep.state.optimizers.saved import (
@@ -43,6 +43,14 @@ def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_like(parameter, dtype=dtype)
     local = torch.empty(shards.local_part(parameter).shape, dtype=dtype, device=parameter.device)
     return torch_private.like(parameter, local) if isinstance(parameter, DTensor) else local
+
+
+def _start_new_state(groups: list[dict[str, Any]], state: dict[Any, Any]) -> None:
+    """Add the zeros that a kept option such as `amsgrad` needs. torch makes them only at step 1."""
+    for group in groups:
+        for entry in filter(None, map(state.get, group["params"])):
+            for key, like in kinds.state_to_start(group, entry).items():
+                entry[key] = torch.zeros_like(entry[like])
 
 
 def state_tensors(optim: OptimizerNode) -> Iterator[TensorNode]:
@@ -70,7 +78,7 @@ class OptimizerMatch:
         self._rebuilder = rebuilder
         self._tree = rebuilder.tree
         self._mismatches = rebuilder.mismatches
-        self.saved = saved
+        self.saved, self.stages = saved, optim.stages
         self.path, self._prefix = self._tree.path(index), self._tree.prefix(index)
         self._is_per_rank = rebuilder.is_per_rank(index)
         self._is_torchs = type(optim.stages[0].inner).__module__.startswith("torch.optim.")
@@ -147,7 +155,14 @@ class OptimizerMatch:
         state.update(rest.pop("other_state", {}))
         state.update({key: self._rebuilder.value(i) for key, i in self.saved.shared().items()})
         groups = [self._group(stage, g) for g in range(len(stage.groups))]
+        if self._rebuilder.skip and torch_private.is_from(stage.inner.step, "torch.optim."):
+            _start_new_state(groups, state)
         return {**stage.numbered, **rest, "state": state, "param_groups": groups}
+
+    def keeps(self, g: int, source: Group, key: str) -> bool:
+        """Whether `skip=` names a setting of the live group `g`, or of its saved one."""
+        paths = f"{self._prefix}param_groups/{g}", source.stored_path
+        return any(self._rebuilder.skip.covers(f"{path}/{key}") for path in paths if path)
 
     def _group(self, stage: StageOptimizer, g: int) -> dict[str, Any]:
         live = discovery.options(stage, g)
@@ -159,9 +174,9 @@ class OptimizerMatch:
         if not stage.groups[g]:
             sources = [self._empty[g]] if g in self._empty else []
         distinct = list({id(source): source for source in sources}.values())
-        path, skip = f"{self._prefix}param_groups/{g}", self._rebuilder.skip
+        path = f"{self._prefix}param_groups/{g}"
         wanted = [
-            {key: it for key, it in group.options.items() if not skip.covers(f"{path}/{key}")}
+            {key: it for key, it in group.options.items() if not self.keeps(g, group, key)}
             for group in distinct
         ]
         if not all(same_options(wanted[0], other) for other in wanted):

@@ -18,6 +18,7 @@ from shardkeep.state.live import (
 )
 from shardkeep.state.optimizers import discovery, kinds
 from shardkeep.state.optimizers.saved import (
+    Group,
     Parameter,
     SavedOptimizer,
     merged,
@@ -72,15 +73,13 @@ class ParameterPairs:
         mine = [group for group in self._saved.groups if self._tree.is_among(group.holders)]
         ordered = merged(mine or self._saved.groups)
         flat = [(g, p) for g in ordered for p in g.parameters]
-        sizes = [len(pairs) for stage in optim.stages for pairs in stage.groups]
-        alike = sizes == [len(group.parameters) for group in ordered]
-        alike &= all(group.is_ordered for group in ordered)
         live = [named for *_, named in discovery.positions(optim)]
         groups, is_ours = [*mine, *self._saved.groups], self._saved.is_ours
         matches = keys.of_parameters(live, groups, is_ours=is_ours, saved_as=self._saved_as)
         used = {parameter.key for _, parameter in matches.values()}
-        for position, named in enumerate(live):
-            if named not in matches and alike:
+        is_paired = len(matches) == len(live)
+        for position, named in enumerate([] if is_paired else self._by_position(optim, ordered)):
+            if named not in matches:
                 key = flat[position][1].key
                 if key not in used and (isinstance(key, int) or not named.names):
                     matches[named] = flat[position]
@@ -91,6 +90,29 @@ class ParameterPairs:
             what = ("has one history over its parameters in their order", "another order")
             self._mismatches.mismatched[self._path] = what
         return matches
+
+    def _by_position(self, optim: OptimizerNode, groups: list[Group]) -> list[NamedParameter]:
+        """The live parameters that the saved groups list, in order; or none if no sizes agree.
+
+        Those that the source's model lacks, or that `skip=` names, may have been added since.
+        """
+        if not all(group.is_ordered for group in groups):
+            return []
+        live = [[named for _, named in pairs] for stage in optim.stages for pairs in stage.groups]
+        listed = [named for group in live for named in group if named.names]
+        absent = {it for it in listed if self._tree.tensors.keys().isdisjoint(self._saved_as(it))}
+        skipped = {
+            named
+            for named in listed
+            for name in named.names
+            if any(map(self._rebuilder.skip.covers, (name, f"{self._prefix}state/{name}")))
+        }
+        for added in (absent, set(), skipped):
+            old = [[named for named in group if named not in added] for group in live]
+            sizes = [len(rest) for rest, group in zip(old, live, strict=True) if rest or not group]
+            if sizes == [len(group.parameters) for group in groups]:
+                return [named for group in old for named in group]
+        return []
 
     def _check(self, optim: OptimizerNode) -> None:
         """Report the parameters whose state is missing or does not fit, and unexpected state."""
@@ -131,11 +153,14 @@ class ParameterPairs:
                 group, parameter = next(found, (self._saved.groups[0], None))
                 if parameter is None and matches:
                     continue
+                settings = discovery.options(stage, g)
                 if group.kind is not None:
+                    if kinds.are_one_adam(group.kind, group.options, stage.inner, settings):
+                        continue
                     difference = kinds.of_names(group.kind, stage.inner)
                 else:
                     index = self._saved.state.get(parameter.key, -2) if parameter else -2
-                    state, settings = self._tree.children(index), discovery.options(stage, g)
+                    state = self._tree.children(index)
                     difference = kinds.of_optimizers(group.options, state, stage.inner, settings)
                 if difference:
                     return difference

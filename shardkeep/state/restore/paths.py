@@ -55,15 +55,21 @@ class NamedPaths:
         """For each path, whether it has named anything so far."""
         self.entries: set[int] = set()
         """The entries that the paths name."""
+        self.entry_at: dict[str, int] = {}
+        """The same by path."""
+        self.nodes: list[tuple[str, object]] = []
+        """The live nodes that the paths name, each after its path."""
         self._nodes: dict[int, object] = {}
         if not self.is_matched:
             return
-        self._nodes = {id(it): it for path, it in self._live_paths(root, "") if self.covers(path)}
+        self.nodes = [(path, it) for path, it in self._live_paths(root, "") if self.covers(path)]
+        self._nodes = {id(it): it for _, it in self.nodes}
         saved_paths = [""]
         for index, entry in enumerate(tree.source.manifest.entries[1:], 1):
             saved_paths.append(below(saved_paths[entry.parent], entry.key))
             if self.covers(saved_paths[-1]):
                 self.entries.add(index)
+                self.entry_at[saved_paths[-1]] = index
 
     def __bool__(self) -> bool:
         return bool(self.is_matched)

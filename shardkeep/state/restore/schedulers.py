@@ -12,6 +12,7 @@ from shardkeep.state.optimizers import kinds, schedulers
 from shardkeep.state.restore import text_keys
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.optimizers import OptimizerMatch
+from shardkeep.state.restore.rates import Rates
 from shardkeep.state.restore.rebuild import Rebuilder
 
 
@@ -41,6 +42,12 @@ class Schedulers:
             return live.value
         return new
 
+    def fits(self, state: Any, live: ObjectNode, index: int) -> bool:
+        """False, with a mismatch, if only one of the two objects is a scheduler of torch's."""
+        if difference := kinds.of_objects(state, live.inner.value):
+            self._rebuilder.mismatches.add(self._tree.path(index), *difference, kinds.REMEDY)
+        return not difference
+
     def match(
         self,
         optimizers: dict[tuple[int, ...], OptimizerMatch],
@@ -51,6 +58,7 @@ class Schedulers:
         # A flattened optimizer was saved without groups, so there the lists stay in their order.
         unscheduled = {key: it for key, it in optimizers.items() if not it.saved.is_flat}
         grouped, tree = dict(unscheduled), self._tree
+        rates = Rates(self._rebuilder, optimizers, changes)
         for live, index in self.waiting:
             key, state = tuple(map(id, live.schedules)), None
             unscheduled.pop(key, None)
@@ -70,8 +78,12 @@ class Schedulers:
                     state = text_keys.like(state, live.inner.value)
                 state = self._rebuilder.with_skipped(state, live.inner, index)
                 state = self.checked(state, live.inner, index)
-            if state is not live.inner.value:
+            if state is not live.inner.value and self.fits(state, live, index):
+                if kinds.is_scheduler(parts_of(live.value)[0]):
+                    rates.join(live, state, tree.path(index))
                 changes.load(live, state, tree.path(index), live.load)
+        if self._unlinked:
+            rates.join_hidden()
         for optimizer in unscheduled.values() if self._unlinked else ():
             groups = optimizer.saved.groups, optimizer.saved_groups
             had_one = any("initial_lr" in group.options for group in groups[0])

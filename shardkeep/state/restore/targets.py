@@ -132,6 +132,8 @@ class Targets:
         self._reused: dict[Copy, Any] = {}
         self._parts: set[int] = set()
         """The addresses of the inner tensors of subclasses that will be filled."""
+        self.data: set[int] = set()
+        """Entries that are known to be neither parameters nor optimizer state."""
         self._checks: list[tuple[Callable[[], None], int]] = []
 
     def addresses(self) -> set[int]:
@@ -186,7 +188,8 @@ class Targets:
         """Record a warning at the entry if casting from its saved dtype may lose precision."""
         saved = tensor_bytes.dtype_of(saved_dtype)
         if saved is not dtype and not _keeps_every_value(saved, dtype):
-            self._warnings.lossy.append(f"{self._tree.path(index)} ({saved} to {dtype})")
+            casts = self._warnings.lossy_data if index in self.data else self._warnings.lossy
+            casts.append(f"{self._tree.path(index)} ({saved} to {dtype})")
 
     def reuse(self, shard: LocalShard, index: int, array: Any) -> None:
         """Plan to fill the live array of a plain value, which then serves the entry's ties too."""

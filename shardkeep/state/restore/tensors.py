@@ -83,6 +83,21 @@ class TensorMatcher:
             views = [live.value] if live.parts else self._table.local_shard(live.number).views
             self.exposed += ((path, view) for view in views)
 
+    def note_if_data(self, live: TensorNode, index: int, scope: Scope) -> None:
+        """Record a tensor that may be cast in training, such as a counter or a buffer.
+
+        The plain state dict of a model or an optimizer does not show what its tensors are.
+        """
+        entries, at = self._tree.entries, index
+        if entries[index].type == DTYPE_NAMES.get(getattr(live.value, "dtype", None)):
+            return
+        if not is_data(live) or (live.flags | entries[index].flags) & PARAMETER:
+            return
+        while not scope.modules and (at := entries[at].parent) >= 0:
+            if entries[at].type == "OrderedDict" or self._tree.child(at, "param_groups"):
+                return
+        self._targets.data.add(index)
+
     def in_place(self, live: TensorNode, index: int, scope: Scope) -> Any:
         """Fill the live tensor, whose shape must fit. A lazy or expanded one is replaced."""
         entry = self._tree.entries[index]
@@ -98,6 +113,7 @@ class TensorMatcher:
             return self._subclass(live, index, scope)
         if self._targets.bulk.add(live, index):
             return live.value
+        self.note_if_data(live, index, scope)
         shard = self._table.local_shard(live.number)
         if self._rebuilder.is_per_rank(index):
             shard = self._rebuilder.local_shard(live.value, index)

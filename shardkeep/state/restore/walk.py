@@ -256,7 +256,10 @@ class Matcher:
         handed = self._take_handed(first_handed)
         if len(self._mismatches.mismatched) > before and state is live.inner.value:
             return live.value
-        if not self._has_same_settings(live, state, self._tree.path(index)):
+        if not (
+            self._has_same_settings(live, state, index)
+            and self._schedulers.fits(state, live, index)
+        ):
             return live.value
         load = live.load
         if self._tensors.fresh_parameters > fresh_parameters:
@@ -266,10 +269,10 @@ class Matcher:
         self._changes.load(live, state, self._tree.path(index), self._guarded(load, first_exposed))
         return live.value
 
-    def _has_same_settings(self, live: ObjectNode, state: Any, path: str) -> bool:
+    def _has_same_settings(self, live: ObjectNode, state: Any, index: int) -> bool:
         """Record a mismatch for each of `Handler.settings` that differs in the saved state."""
-        is_same = True
-        for key in handlers.of(live.value).settings:
+        is_same, path, handler = True, self._tree.path(index), handlers.of(live.value)
+        for key in handler.settings:
             own = live.inner.value[key]
             if not (isinstance(state, dict) and key in state):
                 here = f"is a {type(live.value).__name__}"
@@ -278,6 +281,11 @@ class Matcher:
             if state[key] != own:
                 self._mismatches.mismatched[f"{path}/{key}"] = f"is {state[key]!r}", f"is {own!r}"
                 is_same = False
+        if is_same and handler.check_skipped and self._skip.leads_into(path):
+            as_saved = self._tree.read_now(index, self._rebuilder.decoder)
+            if refusal := handler.check_skipped(as_saved, state, path):
+                self._mismatches.add(path, *refusal)
+                return False
         return is_same
 
     def _module(self, live: ObjectNode, index: int, scope: Scope) -> None:
@@ -348,6 +356,7 @@ class Matcher:
             return self._rebuild(live, index, scope)
         if not self._rebuilder.take(index):
             return live.value
+        self._tensors.note_if_data(live, index, scope)
         return self._tensors.fresh(live, index, will_be_cast=True)
 
     def _rebuild(self, live: LiveNode, index: int, scope: Scope, *, of_module: bool = False) -> Any:
