@@ -96,7 +96,7 @@ class ElasticDataLoader(DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
-        """The epoch under way, from 0. It advances when a loop that had its last batch ends."""
+        """The epoch under way, from 0. It advances when a loop asks for a batch past its last."""
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -120,7 +120,8 @@ class ElasticDataLoader(DataLoader[Any]):
                 f"The dataset had {self._order.dataset_length} samples when the loader was made, "
                 f"and has {length}. Make a new loader for it."
             )
-        self._leave(self._reader)
+        if self._reader is not None and not self._order.batch_at(self._offset):
+            self._move_to(self._epoch + 1, 0)  # A loop was left after the epoch's last batch.
         return _Batches(self)
 
     def state_dict(self) -> dict[str, Any]:
@@ -156,12 +157,6 @@ class ElasticDataLoader(DataLoader[Any]):
         self._reader = reader
         return batches
 
-    def _leave(self, reader: object) -> None:
-        """A loop that is left after the epoch's last batch, as by `break`, ends the epoch too."""
-        is_reading = reader is not None and reader is self._reader
-        if is_reading and not self._order.batch_at(self._offset):
-            self._move_to(self._epoch + 1, 0)
-
 
 class _Batches:
     """One loop over a loader. It always gives the batch at the loader's position.
@@ -172,8 +167,7 @@ class _Batches:
 
     def __init__(self, loader: ElasticDataLoader) -> None:
         self._loader, self._id = loader, object()
-        self._prefetched: Iterator[Any] | None = None
-        self._prefetched = loader._start_reading(self._id)
+        self._prefetched: Iterator[Any] | None = loader._start_reading(self._id)
 
     def __iter__(self) -> _Batches:
         return self
@@ -198,9 +192,6 @@ class _Batches:
         loader._reader, loader._offset = self._id, offsets.stop
         loader.sample_weight = loader._world_size / len(offsets)
         return batch
-
-    def __del__(self) -> None:
-        self._loader._leave(self._id)
 
 
 @dataclasses.dataclass
@@ -299,4 +290,18 @@ def _rank_and_size(group: Any) -> tuple[int, int]:
     return group.rank(), group.size()
 
 
-handlers.register("shardkeep", "ElasticDataLoader", handlers.Handler(settings=_SETTINGS))
+def _check_skipped(saved: Any, state: Any, path: str) -> tuple[str, str, str] | None:
+    """An offset counts the samples of one order, so it cannot be carried into another."""
+    deciding = ("shuffle", "seed", "dataset_length") if state["shuffle"] else ("shuffle",)
+    changed = [name for name in deciding if saved.get(name) != state[name]]
+    if not (changed and state["offset"]):
+        return None
+    return (
+        f"is {state['offset']} samples into an epoch",
+        f"has another {changed[0]}, which would repeat some samples and miss others,",
+        f'Name "{path}/offset" in `skip=` too, to begin that epoch again in the new order.',
+    )
+
+
+_HANDLER = handlers.Handler(settings=_SETTINGS, check_skipped=_check_skipped)
+handlers.register("shardkeep", "ElasticDataLoader", _HANDLER)

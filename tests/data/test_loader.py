@@ -154,9 +154,9 @@ def test_every_iterator_goes_on_from_the_last_batch_that_was_given(workers):
     assert lists(one) == expected[1:5]
 
 
-def test_leaving_a_loop_on_the_epochs_last_batch_ends_the_epoch():
+def test_the_loop_after_one_that_was_left_on_the_last_batch_is_the_next_epoch():
     reference, loader = shuffled(), shuffled()
-    assert lists(itertools.islice(loader, 3)) == lists(reference) and loader.epoch == 1
+    assert lists(itertools.islice(loader, 3)) == lists(reference) and loader.epoch == 0
     held = iter(loader)
     assert lists(itertools.islice(held, 3)) == lists(reference)
     assert lists(loader) == lists(reference) and loader.epoch == 3
@@ -296,3 +296,50 @@ def test_a_batch_of_another_class_is_left_to_the_collate_function():
     assert empty_batch({0}, {0}, set) == set()
     with pytest.raises(UsageError, match=r"holds a set\. .*drop_last=True"):
         empty_batch({0}, {0}, lambda samples: {samples[0]})
+
+
+@pytest.mark.parametrize("stop", [2, 3, 6])
+def test_a_save_after_a_break_keeps_the_code_for_the_end_of_the_epoch(stop, tmp_path):
+    def train(root, stop):
+        state = {"loader": (loader := shuffled()), "events": [], "step": 0}
+        with shardkeep.Checkpointer(root) as checkpointer:
+            checkpointer.resume(state)
+            for epoch in range(loader.epoch, 3):
+                for batch in loader:
+                    state["events"].append(batch.tolist())
+                    state["step"] += 1
+                    if state["step"] == stop:
+                        break
+                else:
+                    state["events"].append(f"end of epoch {epoch}")
+                    continue
+                break
+            checkpointer.save(state["step"], state)
+        return state["events"]
+
+    train(tmp_path / "stopped", stop)
+    assert train(tmp_path / "stopped", None) == train(tmp_path / "unbroken", None)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [({"length": 15}, "dataset_length"), ({"seed": 1}, "seed"), ({"shuffle": False}, "shuffle")],
+)
+def test_a_position_is_not_carried_into_another_order(change, name, tmp_path):
+    saved, loader, wanted = shuffled(), shuffled(**change), shuffled(**change)
+    saved.set_epoch(2)
+    wanted.set_epoch(2)
+    next(iter(saved))
+    shardkeep.save({"data": saved}, tmp_path)
+    with pytest.raises(StateMismatchError, match=f'another {name}.*"data/offset" in `skip=`'):
+        shardkeep.restore(tmp_path, {"data": loader}, skip=f"data/{name}")
+    shardkeep.restore(tmp_path, {"data": loader}, skip=[f"data/{name}", "data/offset"])
+    assert lists(loader) == lists(wanted)
+
+
+def test_an_unshuffled_dataset_may_grow_in_the_middle_of_an_epoch(tmp_path):
+    saved, loader = shuffled(shuffle=False), shuffled(12, shuffle=False)
+    next(iter(saved))
+    shardkeep.save({"loader": saved}, tmp_path)
+    shardkeep.restore(tmp_path, {"loader": loader}, skip="loader/dataset_length")
+    assert lists(loader) == [[4, 5, 6, 7], [8, 9, 10, 11]]
