@@ -229,7 +229,8 @@ def test_damage_in_streamed_bytes_is_found_and_spares_the_other_entries(tmp_path
     state = {"b": None}
     with pytest.warns(CheckpointWarning, match="Fell back"):
         shardkeep.restore(tmp_path, state)
-    assert state == {"b": b"older"} and shardkeep.load(tmp_path, only="a") == saved["a"]
+    with pytest.warns(CheckpointWarning, match="has been found damaged"):
+        assert state == {"b": b"older"} and shardkeep.load(tmp_path, only="a") == saved["a"]
 
 
 def grouped(count, rate):
