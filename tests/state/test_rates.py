@@ -9,10 +9,12 @@ from torch.optim import lr_scheduler as lr
 from torch.optim.swa_utils import SWALR
 
 import shardkeep
-from shardkeep import StateMismatchError
+from shardkeep import CheckpointWarning, StateMismatchError
 from tests.state.test_kinds import Wrapper
 from tests.state.test_schedulers import SCHEDULERS as EVERY_CLASS
 from tests.state.test_schedulers import run
+from tests.support import layouts
+from tests.support.same import by_key
 
 
 def each(optimizer, factor):
@@ -148,3 +150,39 @@ def test_a_scheduler_inside_another_object_stays_with_its_rates(tmp_path):
         assert_go_on_alike(state, job(schedule, steps, a=0.1))
     with pytest.raises(StateMismatchError, match="/lr has a schedule"):
         shardkeep.restore(tmp_path, job(schedule, a=0.3), skip="optimizer")
+
+
+@pytest.mark.parametrize("saved", ["none", "another kind", "another kind in a file"])
+def test_a_scheduler_that_a_lenient_restore_leaves_starts_as_it_was_built(saved, tmp_path):
+    old = job(warm_cosine, 5, a=0.1)
+    if saved == "none":
+        del old["scheduler"]
+    if saved.endswith("file"):
+        torch.save({key: it.state_dict() for key, it in old.items()}, tmp_path / "saved")
+    else:
+        shardkeep.save(old, tmp_path / "saved")
+    with pytest.warns(CheckpointWarning, match="scheduler"):
+        shardkeep.restore(tmp_path / "saved", state := job(lr.LinearLR, a=0.1), strict=False)
+    assert run(state) == run(job(lr.LinearLR, a=0.1))
+
+
+@pytest.mark.parametrize("name", layouts.LAYOUTS)
+def test_each_layout_keeps_its_rates_on_the_restored_schedule(name, ranks, tmp_path):
+    old = layouts.Single()
+    for step in (0, 1):
+        old.train(step)
+    shardkeep.save(old.state, tmp_path)
+    for step in (2, 3):
+        old.train(step)
+
+    def resume(rank, layout):
+        new = layout(seed=1)
+        if new.takes_part:
+            shardkeep.restore(tmp_path, new.state, skip="optimizer/param_groups", **new.options)
+            for step in (2, 3):
+                new.train(step)
+            return by_key(new.weights())
+
+    layout, size = layouts.LAYOUTS[name]
+    got, wanted = ranks.run(size, resume, layout)[-1], by_key(old.weights())
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-5, check_device=False)

@@ -53,19 +53,24 @@ class Rates:
         self._linked: set[tuple[int, ...]] = set()
         """Those of the keys that `join` has met."""
         self._restarted: set[int] = set()
-        """The `id` of the parameter list of each group whose scheduler is skipped."""
+        """The `id` of the parameter list of each group whose scheduler is not restored."""
         for path, node in rebuilder.skip.nodes:
             if isinstance(node, OptimizerNode):
                 key = tuple(id(stage.optimizer) for stage in node.stages)
                 self._groups.setdefault(key, list(self._skipped(node, path)))
-            elif isinstance(node, ObjectNode):
-                groups = (it for optimizer in _scheduled_by(node) for it in optimizer.param_groups)
-                self._restarted.update(id(group["params"]) for group in groups)
-        for group in (it for groups in self._groups.values() for it in groups):
-            if group.saved and self._is_restarted(group):
+        for _, node in rebuilder.skip.nodes:
+            self.restart(node)
+
+    def restart(self, node: object) -> None:
+        """For a scheduler that is not restored, keep what it has set in its groups."""
+        optimizers = _scheduled_by(node) if isinstance(node, ObjectNode) else ()
+        own = {id(group["params"]) for it in optimizers for group in it.param_groups}
+        self._restarted |= own
+        for group in (it for groups in self._groups.values() for it in groups) if own else ():
+            if group.saved and id(group.settings["params"]) in own:
                 built = rates.as_built(group.settings, group.saved.options)
                 stale = list(kinds.SET_BY_SCHEDULERS - built.keys())
-                changes.add_last(rates.put, group.optimizer, group.number, built, stale)
+                self._changes.add_last(rates.put, group.optimizer, group.number, built, stale)
 
     def _is_restarted(self, group: LiveGroup) -> bool:
         return id(group.settings["params"]) in self._restarted

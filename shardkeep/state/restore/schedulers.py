@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardkeep.state.live import LiveNode, ObjectNode
@@ -53,18 +53,25 @@ class Schedulers:
         optimizers: dict[tuple[int, ...], OptimizerMatch],
         as_saved: Callable[[LiveNode, int], Any],
         changes: Changes,
+        absent: Iterable[LiveNode],
     ) -> None:
-        """Queue each scheduler's load. `optimizers` is keyed by the `id`s of each one's stages."""
+        """Queue each scheduler's load. `optimizers` is keyed by the `id`s of each one's stages.
+
+        `absent` are the live nodes that the checkpoint lacks.
+        """
         # A flattened optimizer was saved without groups, so there the lists stay in their order.
         unscheduled = {key: it for key, it in optimizers.items() if not it.saved.is_flat}
         grouped, tree = dict(unscheduled), self._tree
         rates = Rates(self._rebuilder, optimizers, changes)
+        for node in absent:
+            rates.restart(node)
         for live, index in self.waiting:
             key, state = tuple(map(id, live.schedules)), None
             unscheduled.pop(key, None)
             kind = schedulers.link_of(tree.entries[index]).kind
             if kind and (difference := kinds.of_names(kind, parts_of(live.value)[0])):
                 self._rebuilder.mismatches.add(tree.path(index), *difference, kinds.REMEDY)
+                rates.restart(live)
                 continue
             if optimizer := grouped.get(key):
                 groups = optimizer.saved.groups, optimizer.saved_groups
@@ -82,6 +89,8 @@ class Schedulers:
                 if kinds.is_scheduler(parts_of(live.value)[0]):
                     rates.join(live, state, tree.path(index))
                 changes.load(live, state, tree.path(index), live.load)
+            else:
+                rates.restart(live)
         if self._unlinked:
             rates.join_hidden()
         for optimizer in unscheduled.values() if self._unlinked else ():

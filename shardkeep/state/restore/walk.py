@@ -108,7 +108,8 @@ class Matcher:
             self._container_in_place(root, 0, entries, Scope())
             self._modules.note_unmatched_modules(root, entries)
         as_saved = functools.partial(self._rebuild, scope=Scope())
-        self._schedulers.match(self._optimizers, as_saved, self._changes)
+        absent = (live for _, live in self._absent)
+        self._schedulers.match(self._optimizers, as_saved, self._changes, absent)
         self._mismatches.missing.extend(
             path for path, live in self._absent if self._is_missing(live)
         )
