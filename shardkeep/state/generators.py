@@ -102,7 +102,9 @@ def _new_stream(name: str, saved: Any, seed: int) -> Any:
         return seed
     if name == "further_devices":
         return [digest([seed, position]) for position in range(len(saved))]
-    raise StateMismatchError(f"No stream can be derived for {name}: wrap the `RNG` in `PerRank`.")
+    raise StateMismatchError(
+        f"No stream can be derived for {name}: use `PerRank(RNG(), reshard=...)`."
+    )
 
 
 def digest(state: Any) -> int:

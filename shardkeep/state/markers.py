@@ -26,7 +26,8 @@ class PerRank(Generic[T]):
     Args:
         x: Anything that a state may hold. After a restore, read a plain value from `.value`.
         reshard: A function `(saved_by_rank, rank, world_size)` that returns this rank's state, or
-            `"reset"` to leave `x` as it is. With None, another world size is a mismatch.
+            `"reset"` to leave `x` as it is. With None, another world size is a mismatch, unless
+            `x` has a rule of its own, as `RNG` does.
             `saved_by_rank` has each saving rank's value or state dict, in host memory.
 
     Raises:

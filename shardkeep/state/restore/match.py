@@ -63,10 +63,11 @@ class Match:
     @property
     def leaves_out_entries(self) -> bool:
         modules = self._live.modules
-        return bool(self._rebuilder.skip) or any(state.left_out for _, state in modules)
+        is_skipping = bool(self._rebuilder.skip) or self.resharder.leaves_out_entries
+        return is_skipping or any(state.left_out for _, state in modules)
 
     def given_paths(self) -> list[tuple[str, str, bool]]:
-        """Each path of `skip=` and `grow=`, after its option and before whether it matches."""
+        """`(option, path, is_matched)` for each path in `skip=` and `grow=`."""
         options = {"skip": self._rebuilder.skip, "grow": self._rebuilder.grow}
         return [(name, *item) for name, it in options.items() for item in it.is_matched.items()]
 

@@ -75,6 +75,7 @@ class NamedPaths:
         return bool(self.is_matched)
 
     def covers(self, path: str) -> bool:
+        """Whether a given path names this one, or one above it. That path is noted as matched."""
         prefixes = (path[: it.start()] for it in _SEPARATOR.finditer(path)) if self else ()
         found = [prefix for prefix in prefixes if prefix in self.is_matched]
         self.is_matched.update(dict.fromkeys(found, True))
@@ -132,7 +133,7 @@ class NamedPaths:
 
 
 def unaliased(live: LiveNode) -> Any:
-    """A skipped node's value for loading code, with copies of its data, as that may be reset."""
+    """A copy of a skipped value for `load_state_dict`, which may clear the live object first."""
     shared: dict[int, Any] = {}
     waiting = [live]
     for node in waiting:

@@ -10,7 +10,7 @@ import torch
 
 from shardkeep.common import signals
 from shardkeep.common.schema import NUMPY, Key, join_path
-from shardkeep.errors import CheckpointError, StateMismatchError
+from shardkeep.errors import CheckpointError, StateMismatchError, UsageError
 from shardkeep.state import generators, handlers, shards
 from shardkeep.state.live import (
     ContainerNode,
@@ -54,6 +54,7 @@ class Resharder:
         self._rebuilder, self._changes, self._updater, self._put = rebuilder, changes, updater, put
         self._tree, self._mismatches = rebuilder.tree, rebuilder.mismatches
         self._rank, self._world_size = rank, world_size
+        self.leaves_out_entries = False
         self._generators: list[tuple[dict[str, Any], list[Any]]] = []
         """For each `RNG`, the state that it will be given, and the saved ones."""
         self.seeding: dict[str, int] = {}
@@ -74,7 +75,13 @@ class Resharder:
         if reshard is None:
             self._rebuilder.note_other_ranks(index, savers)
         if reshard is None or reshard == RESET:
+            self.leaves_out_entries = True
             return
+        if self._rebuilder.skip.leads_into(path):
+            raise UsageError(
+                f"`skip=` names a part of {path}, whose `reshard` gives all of it at this world "
+                "size. Nothing was changed. Skip all of it, or let `reshard` keep that part."
+            )
         saved_by_rank = self._rebuilder.of_every_rank(index)
         if savers != len(saved_by_rank):  # An export has them as a list, from one process.
             saved_by_rank = saved_by_rank[0]
