@@ -215,9 +215,11 @@ def checked_metadata(metadata: Any) -> dict[str, Any]:
 
 
 def encode_commit(commit: Commit) -> bytes:
-    return _encode_record(
-        "commit", _with_stored_keys(vars(commit)) | {"metadata": json.dumps(commit.metadata)}
-    )
+    fields = _with_stored_keys(vars(commit)) | {"metadata": json.dumps(commit.metadata)}
+    for name in ("must_flush", "recovered_from"):
+        if not fields[name]:
+            del fields[name]
+    return _encode_record("commit", fields)
 
 
 def decode_commit(data: bytes, where: str) -> Commit:
@@ -250,6 +252,8 @@ def decode_commit(data: bytes, where: str) -> Commit:
             named_resume=None
             if f.get("named_resume") is None
             else _named_resume(f["named_resume"]),
+            must_flush=_typed(f.get("must_flush", False), bool),
+            recovered_from=_typed(f.get("recovered_from"), str, type(None)),
         )
 
     return _decode_record("commit", data, where, build)

@@ -291,6 +291,10 @@ class Commit:
     diverged: tuple[str, ...] = ()
     """The paths that have turned non-finite since. It is empty in a healthy checkpoint."""
     named_resume: NamedResume | None = None
+    must_flush: bool = False
+    """In a fast commit: whether it must reach the root, even once a newer one continues it."""
+    recovered_from: str | None = None
+    """In a recovery job's checkpoint: the name of the fast commit that it is a copy of."""
 
 
 BEST, PINNED, ABANDONED, DAMAGED, DIVERGED = "best", "pinned", "abandoned", "damaged", "diverged"

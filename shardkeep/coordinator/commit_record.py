@@ -39,6 +39,8 @@ class Proposal:
     """That of the job which made the save, if that is not the job which commits it."""
     health: Health | None = None
     """None until the ranks' votes have been judged. A flush or a copy knows it from the start."""
+    must_flush: bool = False
+    recovered_from: str | None = None
 
     def judged(self, coordinator: Coordinator, masks: Sequence[bytes]) -> Proposal:
         """With its `health`, given what each rank's scan has found."""
@@ -69,6 +71,8 @@ def build_record(
         named_resume=lineage.named_resume,
         non_finite=health.non_finite,
         diverged=health.diverged,
+        must_flush=proposal.must_flush,
+        recovered_from=proposal.recovered_from,
     )
     encoded = records.encode_commit(record)
     try:

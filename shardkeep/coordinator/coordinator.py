@@ -145,9 +145,12 @@ class Coordinator:
         self._update_lineage(run=commit.run, parent=parent, resumed=commit, needs_branch_point=True)
         self.retention.note_resume(attempt, commit)
 
-    def branch_again(self) -> None:
-        """A checkpoint has been added below this job's, and its lineage must skip that one too."""
-        self._update_lineage(needs_branch_point=True)
+    def note_recovery(self, name: str, *, is_continued: bool) -> None:
+        """A checkpoint has been added below this job's, for its lineage to take in or to skip."""
+        if is_continued:
+            self._update_lineage(parent=name, needs_branch_point=True)
+        else:
+            self._update_lineage(skipped=self.lineage.skipped | {name}, needs_branch_point=True)
 
     def note_newest_wanted(self, newest_seen: Attempt | None) -> None:
         """A resume asked for the newest checkpoint, so the next save must not abandon a newer."""

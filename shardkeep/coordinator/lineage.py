@@ -28,6 +28,8 @@ class Lineage:
     """For each time that the job opened or resumed: its next attempt, and what that abandons."""
     damaged: frozenset[str] = frozenset()
     """The checkpoints that this job has found damaged, even if it could not mark them."""
+    skipped: frozenset[str] = frozenset()
+    """Those that it has recovered from the nodes, and does not continue. No record says so yet."""
     resumed: Commit | None = None
     named_resume: NamedResume | None = None
     needs_branch_point: bool = True
@@ -70,4 +72,9 @@ class Lineage:
             known = history.descents(root, catalog.read_commits(root, attempts))
         else:
             known = dict.fromkeys(attempts, ancestry.Descent())
-        return set(ancestry.follow(tip, known | {tip: history.descent_of(tip, self.resumed)}))
+        ancestors = set(ancestry.follow(tip, known | {tip: history.descent_of(tip, self.resumed)}))
+        parent = catalog.parse_attempt(self.parent or "")
+        if parent and parent > tip:  # A recovery job has flushed an ancestor under a higher name.
+            flushed = history.descents(root, [catalog.read_commit(root / str(parent))])
+            ancestors.update(ancestry.follow(parent, known | flushed) if flushed else ())
+        return {it for it in ancestors if it == tip or str(it) not in self.skipped}

@@ -78,7 +78,7 @@ class LocalTierBackend:
         self._own_job: JobId | None = None
         """This job's id. Every rank knows it once the job has saved."""
         self._has_read_nodes = False
-        """Whether a resume has used files on the nodes, which a close may flush or remove."""
+        """Whether a resume has used files on the nodes, which a close may flush."""
         self._has_diverged = False
         """Whether the last save has diverged."""
         self._failure_at_close: Exception | None = None
@@ -140,7 +140,7 @@ class LocalTierBackend:
         self._own_job, self._has_diverged = save.attempt.job, on_nodes.is_diverged
         if future and self._kept and save.proposal and not on_nodes.is_diverged:
             self._kept.note_durable(save.proposal.metrics, future)
-        self._flushes.note_newest(on_nodes)
+        self._flushes.note_newest(on_nodes, rescued=self._commits.rescued)
         if flush.is_flushed:
             self._flushes.start(save.timer, future)
         if self._commits.last != save.attempt:
@@ -180,7 +180,7 @@ class LocalTierBackend:
     def _note_resume(self, resumed: Resumed) -> None:
         self._has_read_nodes |= resumed.is_on_nodes
         self._has_diverged = False
-        self._commits.note_resume(resumed.attempt, resumed.damaged)
+        self._commits.note_resume(resumed)
         self._flushes.note_resume(resumed.unflushed)
         if self._kept:
             self._kept.note_resume()
@@ -214,29 +214,26 @@ class LocalTierBackend:
 
     def _flush_what_is_left(self) -> None:
         flushes = self._flushes
-        if self._has_unflushed_save and flushes.is_due_at_close:
-            if self._is_handed_over():
+        if self._own_job and flushes.is_due_at_close:
+            if self._is_handed_over(self._own_job):
                 flushes.note_resume(None)
             else:
                 flushes.flush_for_close()
         elif self._has_read_nodes and not (self._own_job or self._commits.may_have_committed):
             resumed = self._commits.last if flushes.unflushed else None
-            with self._flush_session.channel.call():
-                left = self._rescuer.at_close(resumed, self._commits.damaged)
+            flushed = self._rescuer.at_close(resumed, self._commits.unusable)
             self._has_read_nodes = False
             flushes.note_resume(None)
-            if left and self._node_leader and not self._session.channel.is_leaving:
-                self._node_leader.claims = left.claims
-                if not self._node.has_other_occupant():  # One may have come during the flush.
-                    self._node_leader.remove_all(but=left.lacking)
+            if flushed and self._node_leader and not self._session.channel.is_leaving:
+                self._node_leader.remove_flushed(flushed)
 
-    def _is_handed_over(self) -> bool:
+    def _is_handed_over(self, job: JobId) -> bool:
         """Whether a later job has resumed this job's newest save, and so is the one to flush it."""
         root, channel = self._flush_session.root, self._flush_session.channel
         with channel.call(), channel.round(_HANDED_OVER) as asking:
             if asking.gather(None):
-                saves = self._flushes.unflushed
-                asking.broadcast(any(catalog.has_been_resumed(root, it.attempt) for it in saves))
+                saves = (it.attempt for it in self._flushes.unflushed)
+                asking.broadcast(any(catalog.has_been_resumed(root, it, since=job) for it in saves))
         return asking.answer
 
     def finish(self, *, expects_restart: bool) -> None:
@@ -250,7 +247,8 @@ class LocalTierBackend:
             except CheckpointError as error:
                 log.warning("Nothing is lost, but a later resume may fear so: %s", error)
         if flushes.has_flushed_newest and self._node_leader and not expects_restart:
-            self._node_leader.remove_all()
+            assert self._own_job is not None
+            self._node_leader.remove_all(self._own_job)
         if flushes.unflushed and commits.last and coordinator:
             log.warning(
                 "Step %d is on the nodes, and the root may lack it. A resume with the same `local` "

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardkeep.common.background import warn_or_log
@@ -35,6 +35,7 @@ from shardkeep.local_tier.problems import Problem, explain
 from shardkeep.local_tier.replicate import Replicator
 from shardkeep.local_tier.rescue import Rescuer
 from shardkeep.local_tier.root_watcher import RootWatcher
+from shardkeep.local_tier.select import Resumed
 from shardkeep.local_tier.topology import Topology
 from shardkeep.saving.prepare import PreparedSave
 from shardkeep.saving.stage import Stager
@@ -100,8 +101,10 @@ class FastCommitter:
         """The job's last fast commit that has not diverged, or the checkpoint resumed since."""
         self.may_have_committed = False
         """Whether any node may have a commit record of this job."""
-        self.damaged: set[Attempt] = set()
-        """On rank 0: the fast commits that a resume could not read."""
+        self.unusable: set[Attempt] = set()
+        """On rank 0: the fast commits that a resume has found to be damaged or diverged."""
+        self.rescued: Sequence[Attempt] = ()
+        """The commits of earlier jobs that were flushed before this job's save."""
         coordinator = session.coordinator
         self.watcher = RootWatcher(session.root, coordinator) if coordinator else None
         self._session, self._stager, self._node = session, stager, node
@@ -110,9 +113,10 @@ class FastCommitter:
         self._has_claimed_nodes = False
         self._shard_sizes: Sequence[int] = ()
 
-    def note_resume(self, attempt: Attempt | None, damaged: Iterable[Attempt]) -> None:
-        self.last = self.last_healthy = attempt
-        self.damaged.update(damaged)
+    def note_resume(self, resumed: Resumed) -> None:
+        self.last = resumed.attempt
+        self.last_healthy = None if resumed.attempt in resumed.unusable else resumed.attempt
+        self.unusable.update(resumed.unusable)
         self._has_claimed_nodes = False
 
     def commit(
@@ -171,7 +175,9 @@ class FastCommitter:
                 node_leader.arrive(attempt)
             if arriving.gather(None):
                 arriving.broadcast(session.require_coordinator().claim.confirm(session.root))
-        if Rescuer(session, self._node, self._topology).before_first_save(self.last, self.damaged):
+        rescuer = Rescuer(session, self._node, self._topology)
+        self.rescued = rescuer.before_first_save(self.last, self.unusable)
+        if self.rescued:
             session.prepare_root(attempt)
         with self._round(_SWEEP):
             if node_leader:
@@ -271,6 +277,7 @@ class FastCommitter:
         session.stragglers.warn_of_new(step, stats, session.channel.name)
         coordinator = session.require_coordinator()
         proposal = save.proposal.judged(coordinator, [vote.non_finite for vote in votes])
+        proposal = dataclasses.replace(proposal, must_flush=must_flush)
         if self.watcher.is_parent_missing:  # With that parent, no resume would take the commit.
             proposal = dataclasses.replace(proposal, parent=None)
         record, encoded = build_record(coordinator, proposal, [it.shard for it in votes])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
 from shardkeep.common.schema import Checkpoint
@@ -72,8 +72,9 @@ class FlushScheduler:
         """Whether no flush is running on this rank."""
         return self.queue.pending is None or self.queue.pending.wait(0)
 
-    def note_newest(self, save: SaveOnNodes) -> None:
-        healthy = [it for it in self.unflushed if save.is_diverged and not it.is_diverged]
+    def note_newest(self, save: SaveOnNodes, *, rescued: Collection[Attempt]) -> None:
+        lacking = (it for it in self.unflushed if it.attempt not in rescued)
+        healthy = [it for it in lacking if save.is_diverged and not it.is_diverged]
         self.unflushed, self.has_flushed_newest = [*healthy, save], False
 
     def note_resume(self, adopted: SaveOnNodes | None) -> None:

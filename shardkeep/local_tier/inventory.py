@@ -21,7 +21,7 @@ from shardkeep.local_tier.node import Node, is_occupied, locked, unlock
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.select import OnNodes
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, ListedAttempt, MissingFileError, ancestry
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, MissingFileError, ancestry, history
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -36,6 +36,7 @@ class RecordHeader(NamedTuple):
     world_size: int
     diverged: Sequence[str]
     named_resume: NamedResume | None
+    must_flush: bool
 
     @classmethod
     def of(cls, commit: Commit) -> RecordHeader:
@@ -48,6 +49,7 @@ class RecordHeader(NamedTuple):
             world_size,
             commit.diverged,
             commit.named_resume,
+            commit.must_flush,
         )
 
 
@@ -179,8 +181,9 @@ def locate(
     parent = header.parent
     # A flush may have ended since this commit began, and given it a newer parent in the root.
     is_same_run = top and top.commit and top.commit.run == header.run
+    saved = history.saved_as(top) if top else None
     is_ancestor = (
-        newest and newest < attempt and not ancestry.within(header.abandoned_ranges, [newest])
+        saved and saved < attempt and not ancestry.within(header.abandoned_ranges, [saved])
     )
     # The root may have a damaged copy of this very commit, which a user may well delete. So
     # that copy serves as the parent only if the real parent has been pruned.

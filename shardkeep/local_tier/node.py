@@ -148,10 +148,15 @@ class Node:
 
     def has_other_occupant(self) -> bool:
         """On a file system without locks this is True, since nobody can be ruled out."""
+        return self.is_locked_by_another() or (
+            self._lock is not None and not is_occupied(self.folder)
+        )
+
+    def is_locked_by_another(self) -> bool:
         self.vacate()
         is_used = is_occupied(self.folder)
         self.occupy()
-        return is_used or (self._lock is not None and not is_occupied(self.folder))
+        return is_used
 
     def attempts(self) -> list[Attempt]:
         return catalog.attempts(self.folder)

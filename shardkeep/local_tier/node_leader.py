@@ -29,6 +29,7 @@ class NodeLeader:
         self._node = node
         self._held = topology.held_by(number)
         self._own_files = {catalog.shard_name(rank, 0) for rank in topology.members[number]}
+        self._kept_for_flush: dict[Attempt, Collection[str]] = {}
         self._has_warned = False
 
     @classmethod
@@ -59,11 +60,19 @@ class NodeLeader:
             is_recordless = catalog.COMMIT not in self._files_of(it)
             is_older = resumed is not None and it < resumed
             if is_older or (is_recordless and it != resumed and it < attempt):
-                self._node.remove(it)
+                self._remove(it, attempt.job)
         self._node.remove_spares()
         for folder in (self._node.folder, *self._node.other_folders()):
             with contextlib.suppress(StorageError):
                 self._expire_doubtful(folder)
+
+    def _remove(self, attempt: Attempt, own_job: JobId | None) -> None:
+        """Another job's commit stays while any other job is here, whose root may be a clone."""
+        if attempt.job != own_job and catalog.COMMIT in self._files_of(attempt):
+            if self._node.is_locked_by_another():
+                return
+            log.info("Removing %s, an earlier job's fast commit.", self._node.folder / str(attempt))
+        self._node.remove(attempt)
 
     def _expire_doubtful(self, folder: StoragePath) -> None:
         """Remove what may be this root's or another's, once it has long been unused.
@@ -81,6 +90,7 @@ class NodeLeader:
             return
         for name in doubtful:
             if time.time() - (listing[name].modified or time.time()) > _GRACE_DAYS * 86400:
+                log.warning("Removing %s, which is over %d days old.", folder / name, _GRACE_DAYS)
                 remove_attempt(folder / name)
             else:
                 log.warning(
@@ -120,38 +130,50 @@ class NodeLeader:
     def remove_obsolete(
         self, job: JobId, *, kept: Collection[Attempt], unflushed: Collection[Attempt]
     ) -> None:
-        """Remove all but the `kept` fast commits, and the shards that a flush may yet read.
+        """Remove all but the `kept` fast commits, and those that a flush may yet read.
 
         The files of earlier jobs go only once this job has a fast commit of its own.
         """
         has_committed = any(it.job == job for it in kept)
+        self._kept_for_flush = {k: v for k, v in self._kept_for_flush.items() if k in unflushed}
         try:
             for it in self._attempts():
                 if it in kept:
                     continue
                 if it.job == job:
-                    self._node.retire(it, but=self._shards_for_flush(it) if it in unflushed else ())
+                    self._node.retire(it, but=self._files_for_flush(it) if it in unflushed else ())
                 elif has_committed and it not in unflushed:
-                    self._node.remove(it)
+                    self._remove(it, job)
         except CheckpointError as error:
             if not self._has_warned:
                 warn_or_log(f"Could not tidy {self._node.folder}, and will try again: {error}")
             self._has_warned = True
 
-    def _shards_for_flush(self, attempt: Attempt) -> Collection[str]:
-        """All of them, unless the next save needs the room of the second copies."""
-        files = self._files_of(attempt)
-        shards = {name: size for name, size in files.items() if catalog.rank_of(name) is not None}
-        is_decided = catalog.COMMIT not in files
-        has_room = is_decided or self._node.free_bytes() > sum(files.values())
-        return shards if has_room else self._own_files
+    def _files_for_flush(self, attempt: Attempt) -> Collection[str]:
+        """The shards, and all of a durable save, so that the next job can finish its flush."""
+        if attempt not in self._kept_for_flush:  # The room is weighed once, before any is used.
+            files = self._files_of(attempt)
+            kept = {name for name in files if catalog.rank_of(name) is not None}
+            if self._node.free_bytes() <= sum(files.values()):  # The next save needs the room.
+                kept = set(self._own_files)
+            commit = catalog.read_commit(self._node.folder / str(attempt)).commit
+            if commit and commit.must_flush:
+                kept |= {catalog.MANIFEST, catalog.COMMIT}
+            self._kept_for_flush[attempt] = kept
+        return self._kept_for_flush[attempt]
 
-    def remove_all(self, *, but: Collection[Attempt] = ()) -> None:
-        """Once the root has the newest save: remove the files of the root's jobs."""
+    def remove_all(self, job: JobId) -> None:
+        """Once the root has this job's newest save: remove the files of the root's jobs."""
+        self._leave(None, job)
+
+    def remove_flushed(self, flushed: Collection[Attempt]) -> None:
+        """For a job that has saved nothing, and has flushed these commits and read them back."""
+        self._leave(flushed, None)
+
+    def _leave(self, only: Collection[Attempt] | None, own_job: JobId | None) -> None:
         try:
-            for it in self._attempts():
-                if it not in but:
-                    self._node.remove(it)
+            for it in self._attempts() if only is None else only:
+                self._remove(it, own_job)
             self._node.leave()
         except CheckpointError as error:
             warn_or_log(f"Could not empty {self._node.folder}. `shardkeep clean` can. {error}")

@@ -1,13 +1,14 @@
-"""Flushes a fast commit that an earlier job has left on the nodes, before its files are removed.
+"""Flushes the fast commits that earlier jobs have left on the nodes, before they are removed.
 
-The flush is made by a *recovery job*, which has one save, and whose id sorts just after that of the
-earlier job. So the checkpoint lands where that job would have put it, below all that later jobs
-write, and no later job is superseded. It deletes nothing.
+Each flush is made by a *recovery job*, which has one save, and whose id sorts just after that of
+the earlier job. So the checkpoint lands where that job would have put it, below all that later jobs
+write, and no later job is superseded. It deletes nothing. `lacking.py` picks the commits.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import functools
 import itertools
@@ -26,12 +27,13 @@ from shardkeep.coordinator.session import Session
 from shardkeep.errors import CorruptCheckpointError, StorageError, SupersededError, log, warn
 from shardkeep.local_tier import inventory
 from shardkeep.local_tier.flush import SaveOnNodes, flush
-from shardkeep.local_tier.inventory import AttemptOnNode, FastCommit, FastCommits
+from shardkeep.local_tier.inventory import AttemptOnNode
+from shardkeep.local_tier.lacking import Lacking
 from shardkeep.local_tier.node import Node
 from shardkeep.local_tier.topology import Topology
 from shardkeep.restoring.select import OnNodes
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, ancestry, marks
+from shardkeep.shard_io.catalog import Attempt, JobId
 
 
 class _Report(NamedTuple):
@@ -41,20 +43,24 @@ class _Report(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What the nodes hold that the root lacks."""
+    """The oldest fast commit that the root lacks, and that would be lost with its files."""
 
-    claims: Sequence[JobId]
-    lacking: Sequence[Attempt]
-    """Other jobs' healthy fast commits, which no usable checkpoint in the root continues."""
-    to_flush: Attempt | None
-    """The newest of those that is whole."""
+    attempt: Attempt
     on_nodes: OnNodes | None
+    """None if the nodes have only a part of it."""
+    is_continued: bool
+    """Whether this job has resumed it, or a commit that continues it."""
+    claims: Sequence[JobId]
     is_alone: bool
-    """Whether no other job uses the nodes, or may have saved to the root since `to_flush`."""
+    """Whether no other job uses the nodes, or may have saved to the root since that commit."""
 
 
-_SURVEY = Round[_Report, Survey]("survey")
+_SURVEY = Round[_Report, Survey | None]("survey")
 _MANIFEST = Round[bytes | None, bool]("manifest")
+_LEFT_TO_ANOTHER = (
+    "because another job still runs there, or has come since. If this job is the one that trains, "
+    "let it save."
+)
 
 
 class Rescuer:
@@ -64,60 +70,75 @@ class Rescuer:
         self._session, self._node, self._topology = session, node, topology
         self._records: dict[str, bytes] = {}
 
-    def before_first_save(self, resumed: Attempt | None, damaged: Collection[Attempt]) -> bool:
-        """For a job that has claimed the root. Returns whether it must prepare the root again.
+    def before_first_save(
+        self, resumed: Attempt | None, unusable: Collection[Attempt]
+    ) -> list[Attempt]:
+        """For a job that has claimed the root. It must prepare that again if this returns any.
 
-        Rank 0 passes the commits that its resume has found `damaged`.
+        Rank 0 passes the commits that its resume has found `unusable`.
         """
-        survey = self._survey(damaged)
-        passed_over = survey.to_flush or max(survey.lacking, default=None)
-        if passed_over is None or passed_over == resumed:
-            return False
+        done: list[Attempt] = []
+        while survey := self._survey(resumed, {*unusable, *done}, saves=True):
+            done.append(survey.attempt)
+            step = survey.attempt.step
+            if not survey.is_continued:
+                self._warn_of_passing_over(survey)
+            try:
+                name = self._flush(survey)
+            except CorruptCheckpointError as error:
+                warn_or_log(f"Step {step} is damaged on the nodes, and is lost. {error}")
+                continue
+            except StorageError as error:
+                raise StorageError(
+                    error.errno or errno.EIO,
+                    f"Nothing was saved, because step {step} of an earlier job must be flushed "
+                    f"first. `shardkeep clean` on each node gives that step up. "
+                    f"{error.strerror or error}",
+                ) from error
+            if name and (coordinator := self._session.coordinator):
+                coordinator.note_recovery(str(name), is_continued=survey.is_continued)
+        return done
+
+    def _warn_of_passing_over(self, survey: Survey) -> None:
         what = "flushes it before its own first save"
-        if not survey.to_flush:
+        if not survey.on_nodes:
             what = "removes what they have of it, which is not enough to flush it"
         warning = (
-            f"The nodes hold step {passed_over.step} of an earlier job, which the root lacks. This "
-            f"job has not resumed it, and {what}. To go on from it, resume it before saving."
+            f"The nodes hold step {survey.attempt.step} of an earlier job, which the root lacks. "
+            f"This job has not resumed it, and {what}. To go on from it, resume it before saving."
         )
         shared_warnings.announce_or_stop(self._session.channel, [warning])
-        try:
-            self._flush(survey)
-        except CorruptCheckpointError as error:
-            warn_or_log(f"Step {passed_over.step} is damaged on the nodes, and is lost. {error}")
-        except StorageError as error:
-            raise StorageError(
-                error.errno or errno.EIO,
-                f"Nothing was saved, because step {passed_over.step} of an earlier job must be "
-                f"flushed first. `shardkeep clean` on each node gives that step up. "
-                f"{error.strerror or error}",
-            ) from error
-        if coordinator := self._session.coordinator:
-            coordinator.branch_again()
-        return True
 
-    def at_close(self, resumed: Attempt | None, damaged: Collection[Attempt]) -> Survey | None:
+    def at_close(self, resumed: Attempt | None, unusable: Collection[Attempt]) -> list[Attempt]:
         """For a job that has saved nothing. It has `resumed` that commit, if the root lacked it.
 
-        Returns what the root still lacks, or None if the files are another job's concern.
+        Returns the commits that it has flushed. Nobody has asked for that, so a failure only warns.
         """
-        survey = self._survey(damaged)
-        with contextlib.suppress(SupersededError):
-            if survey.is_alone:
-                self._flush(survey, is_newest=True)
-                left = filter(None, (*survey.lacking, resumed))
-                lacking = [it for it in left if not survey.to_flush or it > survey.to_flush]
-                return survey._replace(lacking=lacking)
-        if resumed and survey.to_flush:
+        channel, problem = self._session.channel, None
+        flushed: list[Attempt] = []
+        try:
+            with channel.call():
+                while survey := self._survey(resumed, {*unusable, *flushed}, saves=False):
+                    if not survey.is_alone:
+                        problem = _LEFT_TO_ANOTHER if resumed else None
+                        break
+                    self._flush(survey, is_newest=True)
+                    flushed.append(survey.attempt)
+        except SupersededError:
+            problem = _LEFT_TO_ANOTHER if resumed else None
+        except (StorageError, CorruptCheckpointError) as error:
+            problem = f"and it stays there. {error}"
+        if problem:
+            what = f"Step {resumed.step} was resumed from" if resumed else "A step may be only on"
             warn(
-                f"Step {resumed.step} was resumed from the nodes, and is not flushed to the root, "
-                "because another job still runs there, or has come since. If this job is the one "
-                "that trains, let it save.",
-                speaks=self._session.channel.rank == 0,
+                f"{what} the nodes, and is not flushed to the root, {problem}",
+                speaks=channel.rank == 0,
             )
-        return None
+        return flushed
 
-    def _survey(self, damaged: Collection[Attempt]) -> Survey:
+    def _survey(
+        self, resumed: Attempt | None, ignored: Collection[Attempt], *, saves: bool
+    ) -> Survey | None:
         channel, report = self._session.channel, _Report((), is_alone=True)
         with channel.round(_SURVEY) as surveying:
             if self._topology.is_leader(channel.rank):
@@ -126,60 +147,37 @@ class Rescuer:
             if reports := surveying.gather(report):
                 by_node = [reports[ranks[0]].on_node for ranks in self._topology.members]
                 found = inventory.combine(by_node)
-                intact = {attempt: it for attempt, it in found.items() if attempt not in damaged}
-                surveying.broadcast(self._judge(intact, all(it.is_alone for it in reports)))
+                coordinator = self._session.require_coordinator()
+                lacking = Lacking(self._session.root, coordinator, found, ignored, saves=saves)
+                is_alone = all(it.is_alone for it in reports)
+                surveying.broadcast(self._judge(lacking, resumed, is_alone))
         return surveying.answer
 
-    def _judge(self, found: FastCommits, is_alone: bool) -> Survey:
+    def _judge(self, lacking: Lacking, resumed: Attempt | None, is_alone: bool) -> Survey | None:
         """On rank 0."""
-        root, coordinator = self._session.root, self._session.require_coordinator()
-        own, claims = coordinator.claim.id, catalog.claims(root)
-        found = {
-            attempt: it
-            for attempt, it in found.items()
-            if attempt.job != own and attempt.job in claims
-        }
-        top = next(iter(catalog.commits(root, catalog.has_commit)), None) if found else None
-        found = inventory.with_parent_in_root(root, found, top)
-        whole = inventory.whole_in_lineage(found)
-        above = catalog.parse_attempt(top.location.name) if top else None
-        # Parts of a commit are worth a warning only while no later job has moved on.
-        of_use = (it for it in found if it in whole or above is None or it > above)
-        lacking = [it for it in of_use if self._is_lacking(it, found[it])]
-        if (to_flush := next((it for it in lacking if it in whole), None)) is None:
-            return Survey(claims, lacking, None, None, is_alone)
-        jobs_since = [job for job in claims if job > to_flush.job and job != own]
-        is_alone = is_alone and catalog.have_left_nodes(root, jobs_since)
-        on_nodes = inventory.locate(root, to_flush, found[to_flush], top)
-        return Survey(claims, lacking, to_flush, on_nodes, is_alone)
-
-    def _is_lacking(self, attempt: Attempt, commit: FastCommit) -> bool:
-        """Whether it is healthy, and the root has neither it nor a usable one that continues it."""
-        coordinator = self._session.require_coordinator()
-
-        def has_diverged(names: Sequence[str]) -> bool:
-            return bool(names) and coordinator.divergence.is_on
-
-        def replaces(listed: ListedAttempt) -> bool:
-            record, folder = listed.commit, listed.location
-            if record is None or record.run != commit.header.run or has_diverged(record.diverged):
-                return False
-            is_damaged = coordinator.lineage.is_damaged(folder.name)
-            has_abandoned = ancestry.within(record.abandoned_ranges or (), [attempt])
-            return not (has_abandoned or is_damaged or marks.has(folder, marks.DAMAGED))
-
-        if has_diverged(commit.header.diverged):
-            return False
-        later = catalog.scan(
-            self._session.root, among=attempt.__le__, enough=lambda it: any(map(replaces, it))
+        if (attempt := lacking.oldest(resumed)) is None:
+            return None
+        root, own = self._session.root, self._session.require_coordinator().claim.id
+        commit = lacking.commits[attempt]
+        jobs_since = [job for job in lacking.claims if job > attempt.job and job != own]
+        return Survey(
+            attempt=attempt,
+            on_nodes=inventory.locate(root, attempt, commit, lacking.top)
+            if commit.is_whole
+            else None,
+            is_continued=resumed is not None and lacking.continues(resumed, attempt),
+            claims=lacking.claims,
+            is_alone=is_alone and catalog.have_left_nodes(root, jobs_since),
         )
-        return not any(map(replaces, later))
 
-    def _flush(self, survey: Survey, *, is_newest: bool = False) -> None:
-        """An adapter's `on_commit` is called only if `is_newest`. Otherwise a save abandons it."""
-        attempt, on_nodes = survey.to_flush, survey.on_nodes
-        if not (attempt and on_nodes):
-            return
+    def _flush(self, survey: Survey, *, is_newest: bool = False) -> Attempt | None:
+        """Returns its name in the root, on rank 0.
+
+        An adapter's `on_commit` is called only if `is_newest`. Otherwise a save follows it.
+        """
+        attempt, on_nodes = survey.attempt, survey.on_nodes
+        if not on_nodes:
+            return None
         root, channel, topology = self._session.root, self._session.channel, self._topology
         folder = self._node.folder_of(attempt)
         record = self._records.get(str(attempt))
@@ -188,6 +186,8 @@ class Rescuer:
         )
         manifest = self._fetch_manifest(attempt, commit, on_nodes)
         save = SaveOnNodes.adopt(commit, manifest, folder, on_nodes, topology, channel.rank)
+        proposal = save.proposal and dataclasses.replace(save.proposal, recovered_from=commit.name)
+        save = dataclasses.replace(save, proposal=proposal)
 
         with contextlib.ExitStack() as stack:
             recovery, name = None, None
@@ -209,6 +209,7 @@ class Rescuer:
             log.info(
                 "Flushed step %d of an earlier job to %s", attempt.step, result.checkpoint.path
             )
+        return name
 
     def _recovery(self, attempt: Attempt, claims: Sequence[JobId]) -> Coordinator:
         """On rank 0. It also sorts after earlier recovery jobs, whose commits may be damaged."""

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import posixpath
 from collections.abc import Callable, Sequence
@@ -32,7 +33,8 @@ from shardkeep.restoring.select import (
 from shardkeep.restoring.shared_reads import NodeCopies, SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, cautions
+from shardkeep.shard_io.catalog import Attempt, JobId, ListedAttempt, cautions, history
+from shardkeep.shard_io.catalog.ancestry import Descent
 from shardkeep.shard_io.catalog.selector import MAX_RESTARTS
 from shardkeep.shard_io.read.shard_stream import MANIFEST_FILE
 from shardkeep.shard_io.storage.base import StoragePath
@@ -51,8 +53,8 @@ _CHOOSE = Round[_Report, Selected]("restore")
 
 class Resumed(NamedTuple):
     attempt: Attempt | None
-    damaged: Sequence[Attempt]
-    """On rank 0: the fast commits that could not be read."""
+    unusable: Sequence[Attempt]
+    """On rank 0: the fast commits that could not be read, or in which a scan has found NaNs."""
     is_on_nodes: bool
     unflushed: SaveOnNodes | None
     """How to flush it, if the root lacks it."""
@@ -112,18 +114,20 @@ class NodeCandidates:
         found = inventory.combine([reports[ranks[0]].on_node for ranks in self._topology.members])
         requests, claims = [report.request for report in reports], catalog.claims(self.path)
         found = {attempt: it for attempt, it in found.items() if attempt.job in claims}
-        healthy = (it for it in inventory.whole_in_lineage(found) if not found[it].header.diverged)
-        self._root.begin(requests, {it: found[it].header.named_resume for it in healthy})
+        lineage = inventory.whole_in_lineage(found)
+        self._root.begin(requests, {it: found[it].header.named_resume for it in lineage})
         self._reject(requests, found)
         step = self._root.step
         newest_on_nodes = max(found, default=None)
         found = {attempt: it for attempt, it in found.items() if step in (None, attempt.step)}
+        self._root.selector.fast_commit = None
         top = self._newest_in_root() if found else None
         top_attempt = catalog.parse_attempt(top.location.name) if top else None
         self._newest_seen = max(filter(None, (newest_on_nodes, top_attempt)), default=None)
         valid = inventory.with_parent_in_root(self.path, found, top)
+        top = self._follow_newest(valid, top)
 
-        newer = self._usable_above(valid, top_attempt)
+        newer = self._usable_above(valid, history.saved_as(top) if top else None)
         diverged = list(itertools.takewhile(lambda it: self._passes_over(valid[it]), newer))
         candidate: Candidate | None
         if attempt := next(iter(newer[len(diverged) :]), None):
@@ -132,8 +136,9 @@ class NodeCandidates:
             candidate = self._from_root(valid, top)
         if candidate is None and (self._damage or diverged):
             raise CorruptCheckpointError(
-                f"{self.path} has no checkpoint yet, and no fast commit is intact and healthy. "
-                f"{' '.join(self._damage.values())} To start afresh, empty `local` on every node."
+                f"{self.path} has no checkpoint yet that the newest fast commit continues, and no "
+                f"fast commit is intact and healthy. {' '.join(self._damage.values())} To give "
+                "them up, empty `local` on every node."
             )
 
         chosen = catalog.parse_attempt(candidate.name) if candidate else None
@@ -170,6 +175,18 @@ class NodeCandidates:
         with contextlib.suppress(CheckpointNotFoundError):
             return next(iter(self._root.selector.candidates()), None)
         return None
+
+    def _follow_newest(self, valid: FastCommits, top: ListedAttempt | None) -> ListedAttempt | None:
+        """Keep a fallback to the newest commit's lineage. Returns the root's newest in that."""
+        newest = next(iter(inventory.whole_in_lineage(valid)), None)
+        in_root = history.saved_as(top) if top else None
+        if self._root.step is not None or not (newest and in_root and newest > in_root):
+            return top
+        if newest not in self._damage and not self._passes_over(valid[newest]):
+            return top
+        header = valid[newest].header
+        self._root.selector.fast_commit = Descent(tuple(header.abandoned_ranges), run=header.run)
+        return self._newest_in_root()
 
     def _usable_above(self, valid: FastCommits, top: Attempt | None) -> list[Attempt]:
         """Newest first. A step that is asked for by name may have been abandoned."""
@@ -274,21 +291,31 @@ class NodeCandidates:
         return self._node.folder_of(attempt)
 
     def note_restored(
-        self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
+        self,
+        candidate: Candidate,
+        source: CheckpointSource,
+        *,
+        in_full: bool,
+        diverged: Sequence[str],
     ) -> None:
         on_nodes, coordinator = candidate.on_nodes, self._session.coordinator
         if not on_nodes:
-            self._root.note_restored(candidate, source, in_full=in_full)
+            self._root.note_restored(candidate, source, in_full=in_full, diverged=diverged)
         elif coordinator:  # The root's copy was not read, so this says nothing about its damage.
             coordinator.note_resume(candidate.name, source.commit, on_nodes.parent)
         attempt, unflushed = catalog.parse_attempt(candidate.name), None
         self._root.note_intent(attempt, self._newest_seen)
-        if on_nodes and _is_only_on_nodes(candidate):
+        unusable = list(self._damage)
+        if attempt and on_nodes and _is_only_on_nodes(candidate):
+            commit = source.commit
+            if diverged:  # Its record does not say so, and it would pass for healthy.
+                commit = dataclasses.replace(commit, non_finite=(), diverged=tuple(diverged))
+                unusable.append(attempt)
             manifest, rank = source.reader.encoded_manifest, self._session.channel.rank
             unflushed = SaveOnNodes.adopt(
-                source.commit, manifest, source.folder, on_nodes, self._topology, rank
+                commit, manifest, source.folder, on_nodes, self._topology, rank
             )
-        self._on_restored(Resumed(attempt, list(self._damage), bool(on_nodes), unflushed))
+        self._on_restored(Resumed(attempt, unusable, bool(on_nodes), unflushed))
 
     def note_empty(self) -> None:
         self._root.note_intent(None, self._newest_seen)

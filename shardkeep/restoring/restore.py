@@ -39,6 +39,11 @@ from shardkeep.state.restore.match import Match, match
 from shardkeep.state.restore.paths import Paths, checked
 
 
+class _Scanned(NamedTuple):
+    diverged: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+
+
 class _Applied(NamedTuple):
     slowest_rank: int
     unrestored: Unrestored
@@ -51,7 +56,7 @@ _EMPTY = Round[None, Sequence[str]]("empty")
 _MATCH = Round[RankComparison, Differences]("match")
 _APPLY = Round[tuple[float, Unrestored], _Applied]("apply")
 """Each rank reports its seconds of work, and the paths that its loading code has not restored."""
-_SCAN = Round[Sequence[str], Sequence[str]]("scan")
+_SCAN = Round[Sequence[str], _Scanned]("scan")
 _SKIP = "What `skip=` names need not match, and keeps its live value."
 
 
@@ -176,8 +181,10 @@ class _Restore:
             of_scan: Sequence[str] = ()
             if candidate:
                 assert isinstance(source, CheckpointSource)
-                self._candidates.note_restored(candidate, source, in_full=in_full)
-                of_scan = self._set_baseline(candidate, source, needs_scan=needs_scan)
+                diverged, of_scan = self._set_baseline(candidate, source, needs_scan=needs_scan)
+                self._candidates.note_restored(
+                    candidate, source, in_full=in_full, diverged=diverged
+                )
 
             warnings = [*of_scan, *matched.warnings(), *(reader.warnings() if reader else ())]
         if mismatches:
@@ -215,13 +222,13 @@ class _Restore:
 
     def _set_baseline(
         self, candidate: Candidate, source: CheckpointSource, *, needs_scan: bool
-    ) -> Sequence[str]:
-        """Tell the job which tensors are non-finite to begin with. Returns the warnings."""
+    ) -> _Scanned:
+        """Tell the job which tensors are non-finite to begin with."""
         coordinator, manifest = self._candidates.coordinator, source.reader.encoded_manifest
         if not needs_scan:
             if coordinator:
                 coordinator.divergence.set_baseline(source.commit.non_finite, manifest)
-            return ()
+            return _Scanned()
         state = self._part_of_state(self._keys_for(candidate))
         with self._channel.round(_SCAN) as scanning:
             by_rank = scanning.gather(live_scan.non_finite_paths(state, self._channel.size))
@@ -232,7 +239,7 @@ class _Restore:
                     live_scan.warnings_if_diverged(root, source.commit, paths) if paths else []
                 )
                 coordinator.divergence.set_baseline(() if warnings else paths, manifest)
-                scanning.broadcast(warnings)
+                scanning.broadcast(_Scanned(sorted(paths) if warnings else (), warnings))
         return scanning.answer
 
     def _start_afresh(self) -> Sequence[str]:

@@ -86,9 +86,17 @@ class Candidates(Protocol):
     def folder(self, candidate: Candidate) -> StoragePath: ...
 
     def note_restored(
-        self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
+        self,
+        candidate: Candidate,
+        source: CheckpointSource,
+        *,
+        in_full: bool,
+        diverged: Sequence[str],
     ) -> None:
-        """Every rank has applied all or part of the candidate."""
+        """Every rank has applied all or part of the candidate.
+
+        `diverged` has the paths that have turned non-finite, if its own job did not scan it.
+        """
 
     def note_empty(self) -> None:
         """There was nothing to restore, so the job starts afresh."""
@@ -151,7 +159,12 @@ class RootCandidates:
         return self._root / candidate.name if candidate.name else self.path
 
     def note_restored(
-        self, candidate: Candidate, source: CheckpointSource, *, in_full: bool
+        self,
+        candidate: Candidate,
+        source: CheckpointSource,
+        *,
+        in_full: bool,
+        diverged: Sequence[str],
     ) -> None:
         if in_full and DAMAGED in candidate.marks and self._channel.rank == 0:
             damage.clear(source.folder)  # It has been repaired.
@@ -169,7 +182,7 @@ class RootCandidates:
     def begin(
         self, requests: Sequence[SelectRequest], on_nodes: Mapping[Attempt, NamedResume | None] = {}
     ) -> None:
-        """`on_nodes` has the fast commits that could be resumed, each with its `named_resume`."""
+        """`on_nodes` has the fast commits of the current lineage, each with its `named_resume`."""
         if any(request.step != self._asked_for for request in requests):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
         if self.coordinator and self._is_explicit:  # The selector looks only at what was named.

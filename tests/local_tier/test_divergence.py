@@ -138,7 +138,7 @@ def test_a_job_that_forgets_to_resume_flushes_the_last_healthy_save(site):
 def test_the_nodes_stand_in_for_a_damaged_healthy_checkpoint_below_a_diverged_one(site):
     run(site, [1, 2], [3], durable=[3], crashes=True)
     del site.objects[next(it for it in site.objects if "00002-" in it and ".shard" in it)]
-    assert site.job("ab", resume) == [2, 2] and not site.steps_on("a")
+    assert site.job("ab", resume) == [2, 2] and site.steps_on("a") == [3]
     assert site.job("cd", resume) == [2, 2]
 
 

@@ -233,7 +233,9 @@ def test_a_superseded_job_fails_at_close_only_if_its_step_is_left_behind(site, c
         assert isinstance(result, shardkeep.SupersededError)
         assert "unless the later job has saved" in caplog.text
     else:
-        assert result is None and not site.files("a")
+        assert result is None and 2 in site.steps_on("a")  # The old job had it open.
+        site.job("a", lambda me: (me.resume(), me.save(4)))
+        assert not site.files("a")
 
 
 def test_the_nodes_are_not_emptied_for_a_flush_that_the_root_has_spoiled(site):
@@ -247,7 +249,7 @@ def test_the_nodes_are_not_emptied_for_a_flush_that_the_root_has_spoiled(site):
     errors = site.job("ab", lambda me: [me.save(step) for step in (1, 2)])
     assert all("does not read back" in str(it) for it in errors)
     site.through = lambda verb, path, act: act()
-    assert site.job("ab", lambda me: me.resume()) == [(1, 2)] * 2 and not site.files("a")
+    assert site.job("ab", lambda me: me.resume()) == [(1, 2)] * 2 and not site.steps_on("a")
     assert site.resumed("cd") == (1, 2) and not site.warnings
 
 

@@ -123,7 +123,11 @@ def test_a_job_that_commits_nothing_neither_bars_the_flush_nor_hides_a_loss(site
     )
     through, site.through = site.through, fails
     with faults.system_calls(fails):
-        assert all(isinstance(it, OSError) for it in site.job("ab", body, crashes="3" in part))
+        results = site.job("ab", body, crashes="3" in part)
+    if "3" in part:
+        assert all(isinstance(it, OSError) for it in results)
+    else:
+        assert results == [None] * 2 and "is not flushed" in site.warnings[0]
     site.through = through
     assert site.resumed("cd") == (1, 1) and "Steps may be lost" in site.warnings[0]
     assert site.job("ab", resume) == [(1, 2)] * 2 and not site.warnings
@@ -188,7 +192,7 @@ def test_a_claim_that_found_no_room_does_not_bar_the_flush(site):
 
     site.crash_after("ab", [1, 2])
     through, site.through = site.through, no_room
-    assert all(isinstance(it, OSError) for it in site.job("ab", resume))
+    assert site.job("ab", resume) == [(1, 2)] * 2 and "is not flushed" in site.warnings[0]
     site.through = through
     assert b"" in site.objects.values()
     assert site.job("ab", resume) == [(1, 2)] * 2 and site.in_root() == [(1, 1), (1, 2)]
@@ -201,7 +205,7 @@ def test_a_close_that_cannot_see_the_root_still_lets_go(site):
 
     site.crash_after("a", [1, 2])
     through = site.through
-    assert isinstance(site.job("a", body)[0], shardkeep.StorageError)
+    assert site.job("a", body) == [None] and "is not flushed" in site.warnings[-1]
     site.through = through
     assert site.job("a", resume) == [(1, 2)] and site.in_root()[-1] == (1, 2)
 
@@ -282,10 +286,12 @@ def test_a_commit_that_is_beyond_rescue_does_not_stop_a_new_run(site):
     assert site.in_root() == [(1, 1), (2, 7)]
 
 
-def test_a_job_that_only_resumes_removes_what_the_root_has_too(site):
+def test_a_job_that_only_resumes_removes_nothing_that_it_has_not_flushed(site):
     site.crash_after("ab", [1, 2], durable=[2])
-    assert site.files("a") and site.job("ab", resume) == [(1, 2)] * 2
-    assert site.in_root() == [(1, 1), (1, 2)] and not site.files("a")
+    for path in [it for it in site.objects if "00002-" in it and ".shard" in it]:
+        site.objects[path] = bytes(len(site.objects[path]))
+    for _ in range(2):
+        assert site.job("ab", resume) == [(1, 2)] * 2 and not site.warnings
 
 
 @pytest.mark.filterwarnings("ignore:Steps may be lost")

@@ -168,7 +168,8 @@ def test_a_copy_into_the_root_outranks_the_nodes(site):
 
 @pytest.mark.parametrize("keep_last", [1, 2], ids=["its parent was pruned", "it is deleted"])
 def test_a_fast_commit_counts_though_it_follows_a_damaged_checkpoint(site, keep_last):
-    site.crash_after("ab", [1, 2], durable=[2], keep_last=keep_last)
+    for step in (1, 2):  # A job's first save is flushed.
+        site.crash_after("ab", [step], keep_last=keep_last)
     record = max(path for path in site.objects if path.endswith("commit.msgpack"))
     site.objects[record] = site.objects[record][::-1]
     through = site.through
@@ -178,7 +179,7 @@ def test_a_fast_commit_counts_though_it_follows_a_damaged_checkpoint(site, keep_
     if keep_last == 2:
         for path in [path for path in site.objects if "step-00000002" in path]:
             del site.objects[path]
-    assert site.resumed("ab") == (2, 3)
+    assert site.resumed("ab") == (3, 3)
 
 
 def test_a_job_is_warned_when_its_own_fast_saves_are_gone(site):

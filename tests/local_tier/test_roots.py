@@ -104,5 +104,5 @@ def test_a_root_that_may_not_be_written_is_resumed(site, durable):
     site.through, resumed = refusing_puts(), []
     at_close = kinds(site.job("ab", body))
     assert resumed == [(1, 2)] * 2
-    assert at_close == {type(None) if durable else shardkeep.StorageError}
+    assert at_close == {type(None)} and bool(site.warnings) != bool(durable)
     assert site.resumed("ab") == (1, 2)

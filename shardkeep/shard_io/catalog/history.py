@@ -6,7 +6,16 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardkeep.common.schema import ABANDONED, BEST, DAMAGED, DIVERGED, Checkpoint, Commit, score
+from shardkeep.common.schema import (
+    ABANDONED,
+    BEST,
+    DAMAGED,
+    DIVERGED,
+    AbandonedRange,
+    Checkpoint,
+    Commit,
+    score,
+)
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry, marks
@@ -42,6 +51,32 @@ def descents(root: StoragePath, found: Iterable[ListedAttempt]) -> dict[Attempt,
         return Descent(parent=parent if parent and parent in commits and parent < attempt else None)
 
     return {attempt: descent(attempt, listed) for attempt, listed in commits.items()}
+
+
+def saved_as(listed: ListedAttempt) -> Attempt | None:
+    """A checkpoint's place among fast commits: a recovery job's is that of the one it flushed."""
+    recovered_from = listed.commit.recovered_from if listed.commit else None
+    return catalog.parse_attempt(recovered_from or listed.location.name)
+
+
+def has_abandoned(
+    root: StoragePath, tip: Attempt, ranges: Sequence[AbandonedRange], attempt: Attempt
+) -> bool:
+    """Whether the lineage of `tip`, which records `ranges`, leaves out an earlier fast commit.
+
+    A job drops the ranges in which the root has nothing. So this also asks the claim of each job
+    that the lineage has passed through since.
+    """
+    while not ancestry.within(ranges, [attempt]):
+        resumed = catalog.parse_attempt(ranges[-1][0] or "") if ranges else None
+        if resumed is None or not attempt < resumed < tip:
+            return False
+        claim = catalog.read_claim(root, resumed.job)
+        if claim is None or claim.recovery:
+            return False
+        earlier = (it for number, it in reversed(claim.branch_points) if number <= resumed.number)
+        tip, ranges = resumed, next(earlier, ())
+    return True
 
 
 def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:

@@ -15,7 +15,15 @@ from shardkeep.errors import (
     warn,
 )
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import ListedAttempt, cautions, damage, history, marks, other_tools
+from shardkeep.shard_io.catalog import (
+    ListedAttempt,
+    ancestry,
+    cautions,
+    damage,
+    history,
+    marks,
+    other_tools,
+)
 from shardkeep.shard_io.storage.base import StoragePath
 
 MAX_RESTARTS = 100
@@ -58,6 +66,8 @@ class CheckpointSelector:
     ) -> None:
         self.damage: dict[str, str] = {}
         """What was wrong with each checkpoint that was passed over, by its URL."""
+        self.fast_commit: ancestry.Descent | None = None
+        """That of a fast commit above the root's newest. Only its lineage is then offered."""
         self._source, self._step = source, step
         self._falls_back, self._check_finite = falls_back, check_finite
         self._scanned: list[ListedAttempt] = []
@@ -144,10 +154,20 @@ class CheckpointSelector:
         if self._step is not None:
             return [self._find_step(self._step)]
         self._scanned = catalog.scan(self._source, enough=self._is_enough)
-        return [listed for listed in reversed(self._scanned) if listed.committed]
+        return self._commits_in(self._scanned)
+
+    def _commits_in(self, window: list[ListedAttempt]) -> list[ListedAttempt]:
+        return [it for it in reversed(window) if it.committed and not self._is_left_behind(it)]
+
+    def _is_left_behind(self, listed: ListedAttempt) -> bool:
+        if self.fast_commit is None or (attempt := history.saved_as(listed)) is None:
+            return False
+        if listed.commit and listed.commit.run != self.fast_commit.run:
+            return True
+        return bool(ancestry.within(self.fast_commit.abandoned_ranges or (), [attempt]))
 
     def _is_enough(self, window: list[ListedAttempt]) -> bool:
-        found = [listed for listed in reversed(window) if listed.committed]
+        found = self._commits_in(window)
         if not (untried := self._next(found)) or untried[0] is found[0]:
             return bool(untried)
         # Format 1's records do not define their lineage unless the older ones are read too.

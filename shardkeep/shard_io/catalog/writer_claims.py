@@ -33,9 +33,9 @@ def is_recovery(root: StoragePath, job: JobId) -> bool:
     return claim is not None and claim.recovery
 
 
-def has_been_resumed(root: StoragePath, attempt: Attempt) -> bool:
-    """Whether a later job has recorded in its claim that it goes on from this attempt."""
-    later = filter(None, (read_claim(root, job) for job in claims(root) if job > attempt.job))
+def has_been_resumed(root: StoragePath, attempt: Attempt, *, since: JobId) -> bool:
+    """Whether a job after `since` has recorded in its claim that it goes on from this attempt."""
+    later = filter(None, (read_claim(root, job) for job in claims(root) if job > since))
     ranges = (it for claim in later for _, ranges in claim.branch_points for it in ranges)
     return any(after == str(attempt) for after, _ in ranges)
 
