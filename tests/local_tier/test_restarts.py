@@ -80,6 +80,15 @@ def test_a_rollback_holds_although_its_only_save_is_unusable(site, flaw):
     assert (9, "abandoned") in in_root(site)
 
 
+def test_a_diverged_fast_commit_shows_that_a_job_has_named_its_step_before(site):
+    run(site, [4, 5, 9], durable=[5])
+    through, site.through = site.through, refusing_puts("step-")
+    site.job("a", lambda me: (resume(me, step=5), save(me, [], [6])), crashes=True)
+    site.through = through
+    assert site.job("a", lambda me: resume(me, step=5)) == [5]
+    assert any("began at step 5 too, and has reached step 6" in it for it in site.warnings)
+
+
 @pytest.mark.parametrize("check_finite", [False, True])
 def test_an_evaluator_keeps_the_healthy_step_and_the_diverged_one(site, check_finite):
     run(site, [1, 2], [3], crashes=True)
