@@ -142,7 +142,8 @@ class NodeCandidates:
             )
 
         chosen = catalog.parse_attempt(candidate.name) if candidate else None
-        losses = self._warn_of_losses(valid, chosen, claims, top_attempt or chosen)
+        newest_in_root = top_attempt or self._root.selector.newest_seen or chosen
+        losses = self._warn_of_losses(valid, chosen, claims, newest_in_root)
         warnings = [*self._root.warnings(), *losses]
         if candidate is None:
             return Selected(None, [*warnings, *self._root.selector.warnings()])

@@ -98,6 +98,13 @@ def test_an_evaluator_keeps_the_healthy_step_and_the_diverged_one(site, check_fi
     assert site.job("ab", lambda me: resume(me, step=3)) == [3, 3]
 
 
+def test_a_fallback_below_a_job_that_has_closed_fears_no_loss(site):
+    run(site, [1, 2], [3], durable=[2], crashes=True)
+    run(site, [], [3], resumes=True)
+    assert site.job("ab", resume) == [2, 2]
+    assert len(site.warnings) == 1 and "Fell back to step 2" in site.warnings[0]
+
+
 def test_an_evaluator_that_cannot_write_to_the_root_is_only_warned(site):
     run(site, [1, 2], crashes=True)
     site.through = refusing_puts()
