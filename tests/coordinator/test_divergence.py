@@ -322,7 +322,7 @@ def test_a_nan_on_one_rank_warns_on_all_under_any_layout(name, ranks, tmp_path):
             with shardkeep.Checkpointer(tmp_path, keep_last=1, **trained.options) as checkpointer:
                 trained.train(1)
                 checkpointer.save(1, trained.state)
-                if rank == size - 1:
+                if rank == size - 1 or (name, rank) == ("hsdp-4", 1):  # Either replica may write.
                     models = getattr(trained, "parts", None) or [trained.model]
                     shards = (getattr(p, "_local_tensor", p).data for p in models[0].parameters())
                     max(shards, key=torch.numel).fill_(NAN)

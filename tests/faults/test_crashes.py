@@ -81,7 +81,7 @@ def check(root, acknowledged, fixed=False, keep=1, **options):
     if fixed:
         shardkeep.save(state_of(9, 2), root, step=9, **options)
     else:
-        run_job(root, range(10 - keep, 10), 2, keep_last=keep, **options)
+        run_job(root, range(9 - keep, 10), 2, keep_last=keep, **options)
     assert restored(root, **options) == (2, 9)
     assert steps_in(root, **options) == list(range(10 - keep, 10))
 

@@ -66,7 +66,8 @@ class Histories(RuleBasedStateMachine):
         assert result.parent == (expected.parent and expected.parent.name)
         said, newest = " ".join(str(it.message) for it in caught), self.oracle.standing[-1]
         assert ("Fell back" in said) == (step is None and expected is not newest)
-        assert ("is abandoned" in said) == (expected not in newest.line())
+        has_left_lineage = "is abandoned" in said or "is of another run" in said
+        assert has_left_lineage == (expected not in newest.line())
 
     @initialize(rules=RULES, saves=SAVES)
     def begin(self, rules, saves):

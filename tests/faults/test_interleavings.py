@@ -26,6 +26,8 @@ FEWEST_SEEDS, MOST_SEEDS = 60, 600
 _RECORD = re.compile(r"root/.*/commit\.msgpack")
 pytestmark = [
     pytest.mark.slow,
+    faults.stops_before_a_commit,
+    faults.goes_back_again,
     pytest.mark.filterwarnings("ignore:.*another run", "ignore:Could not (delete|tidy)"),
 ]
 
