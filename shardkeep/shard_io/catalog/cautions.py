@@ -77,6 +77,8 @@ def of_a_copy(root: StoragePath, jobs: Sequence[JobId], newest: Attempt | None) 
     """
     if newest is None or newest.job in jobs or not jobs:
         return []
+    if catalog.read_claim(root, newest.job):  # The listing of the claims may be stale.
+        return []
     own = [attempt for attempt in catalog.attempts(root) if attempt.job in jobs]
     if not own or own[-1] > newest:
         return []
