@@ -19,7 +19,7 @@ import torch
 
 from harness import loopback, s3
 from tests.chaos import trials
-from tests.chaos.jobs import FORK, PATIENCE
+from tests.chaos.jobs import FORK, PATIENCE, end_group
 from tests.chaos.subjects import SUBJECTS
 
 OURS = "shardkeep"
@@ -69,7 +69,7 @@ def run_all(cases, arguments, scratch, s3_options):
                         outcome = pipe.recv() if pipe.poll() else outcome
                     except EOFError:
                         outcome = "crash"
-                    end(running.pop(pipe)[2])
+                    end_group(running.pop(pipe)[2])
                     if case[1] == OURS and outcome not in (trials.EXACT, trials.FELL_BACK):
                         kept = shutil.move(folder, tempfile.mkdtemp(prefix="chaos-trial-"))
                         print(f"{case[0].__name__} {case[2]}: {outcome}; see {kept}", flush=True)
@@ -77,14 +77,7 @@ def run_all(cases, arguments, scratch, s3_options):
                     yield case, outcome
     finally:
         for _, _, process, _ in running.values():
-            end(process)
-
-
-def end(process):
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.join()
+            end_group(process)
 
 
 def table(counts, subjects):

@@ -1,8 +1,10 @@
 """Jobs of forked ranks that save at every step, and the journal of what they were told."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -120,3 +122,11 @@ class Job:
             process.join(max(0, give_up - time.monotonic()))
         if self.alive():
             raise Hang
+
+
+def end_group(process):
+    """Kill a process that leads a group, and all in that group."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.join()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
-from tests.support.ray_runs import fit, local_cluster
+from tests.support.ray_runs import RERUN, fit, local_cluster
 
 # isort: split
 import pyarrow as pa
@@ -21,7 +21,7 @@ import ray.train.torch
 
 from shardkeep.launch.ray_train import RayCheckpointer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, RERUN]
 
 ROWS = 96
 

@@ -13,14 +13,14 @@ import torch
 
 import shardkeep
 from harness import clouds, needs, torchrun
-from tests.support.ray_runs import fit, local_cluster, ray, reports
+from tests.support.ray_runs import RERUN, fit, local_cluster, ray, reports
 
 # isort: split
 import pyarrow.fs
 
 from shardkeep.launch.ray_train import RayCheckpointer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, RERUN]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,10 @@ from harness import needs, torchrun
 
 ray = needs.module("ray")
 needs.module("ray.train.torch")
+needs.module("pytest_rerunfailures")
+
+RERUN = pytest.mark.flaky(reruns=1, only_rerun="The actor never ran")
+"""Ray does not restart an actor of its own whose process dies while it is being started."""
 
 _HOME = tempfile.TemporaryDirectory()
 """One for the process, because a second `ray.init` looks there for the first one's token."""

@@ -9,7 +9,6 @@ import multiprocessing.connection
 import os
 import random
 import shutil
-import signal
 import statistics
 import sys
 import tempfile
@@ -20,7 +19,7 @@ import torch
 
 from harness import loopback, s3
 from tests.chaos import namespaces
-from tests.chaos.jobs import FORK, Hang
+from tests.chaos.jobs import FORK, Hang, end_group
 from tests.chaos.nodes import judge, reference
 from tests.chaos.nodes.chain import Chain
 from tests.chaos.nodes.cluster import Cluster, warm_session
@@ -94,34 +93,30 @@ def run_lane(trials, arguments, folder, pipe):
 
 def run_all(trials, arguments, scratch):
     """Yield the outcomes as they come. A lane is a process group, which ends with the run."""
-    lanes, processes = {}, []
+    lanes = {}
     try:
         for lane in range(arguments.at_once):
             folder, (ours, theirs) = scratch / str(lane), FORK.Pipe(duplex=False)
             folder.mkdir()
             share = trials[lane :: arguments.at_once]
-            processes.append(FORK.Process(target=run_lane, args=(share, arguments, folder, theirs)))
-            processes[-1].start()
+            process = FORK.Process(target=run_lane, args=(share, arguments, folder, theirs))
+            process.start()
             theirs.close()
-            lanes[ours] = processes[-1], folder
+            lanes[ours] = process, folder
         while lanes:
             multiprocessing.connection.wait(lanes, 0.5)
             for pipe, (process, folder) in list(lanes.items()):
-                status = process.exitcode
+                if (status := process.exitcode) is not None:
+                    end_group(lanes.pop(pipe)[0])  # Later its number may be a stranger's.
                 with contextlib.suppress(EOFError):
                     while pipe.poll():
                         yield pipe.recv()
                 if status:
                     logs = [log.read_text()[-3000:] for log in folder.glob("records/log")]
                     raise RuntimeError(f"The trial itself has failed.\n{''.join(logs)}")
-                if status == 0:
-                    del lanes[pipe]
     finally:
-        for process in processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
+        for process, _ in lanes.values():
+            end_group(process)
 
 
 def table(counts, durations):
