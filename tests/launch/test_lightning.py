@@ -241,9 +241,8 @@ def test_metadata_that_json_cannot_hold_is_refused_before_training():
 def test_the_plugin_saves_prunes_and_resumes_on_s3(s3):
     url, _ = s3
     fit(f"{url}/run", 4, plugins=ShardkeepIO())
-    assert (
-        fit(f"{url}/run", 6, plugins=ShardkeepIO(), resume=f"{url}/run/last.ckpt").global_step == 36
-    )
+    trainer = fit(f"{url}/run", 6, plugins=ShardkeepIO(), resume="last")
+    assert (trainer.ckpt_path, trainer.global_step) == (f"{url}/run/last.ckpt", 36)
     found = fsspec.filesystem("s3").find(url)
     assert [name.rpartition("/")[2] for name in found] == [
         KEPT[0],
@@ -327,10 +326,11 @@ def test_the_strategy_saves_prunes_and_resumes_on_s3(two, s3):
 
     def job(rank, epochs, resume):
         fsspec.config.conf["s3"] = options
-        return fit(f"{url}/run", epochs, resume=resume, strategy=ShardkeepStrategy()).global_step
+        trainer = fit(f"{url}/run", epochs, resume=resume, strategy=ShardkeepStrategy())
+        return trainer.ckpt_path, trainer.global_step
 
-    two.run(job, 4, None)
-    assert two.run(job, 6, f"{url}/run/last.ckpt") == [18, 18]
+    assert two.run(job, 4, "last") == [(None, 12)] * 2
+    assert two.run(job, 6, "last") == [(f"{url}/run/last.ckpt", 18)] * 2
     found = {name.split("/")[2] for name in fsspec.filesystem("s3").find(url)}
     assert sorted(found) == [KEPT[0], "epoch=5-score=0.5.ckpt", "last.ckpt"]
 

@@ -13,7 +13,7 @@ from shardkeep.common.arguments import checked_count, checked_flag
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.launch import _core
 from shardkeep.launch._core import checked_metadata
-from shardkeep.launch.lightning import directories, divergence, failures, packages
+from shardkeep.launch.lightning import directories, divergence, failures, finding, packages
 from shardkeep.launch.lightning.packages import TorchCheckpointIO
 from shardkeep.offline import loading
 
@@ -49,9 +49,12 @@ class ShardkeepIO(TorchCheckpointIO):
         self._max_failures = checked_count("max_failures", max_failures)
         self._check_finite = checked_flag("check_finite", check_finite)
         self._warned: set[str] = set()
-        for package in packages.imported():
-            package.get("plugins.CheckpointIO").register(ShardkeepIO)
-            _watch_strategies(package)
+        _patch_packages()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A rank that Lightning has spawned gets its plugin by pickle."""
+        vars(self).update(state)
+        _patch_packages()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -94,6 +97,24 @@ class ShardkeepIO(TorchCheckpointIO):
         return checked_metadata(given(checkpoint) if callable(given) else given)
 
 
+def _patch_packages() -> None:
+    for package in packages.imported():
+        package.get("plugins.CheckpointIO").register(ShardkeepIO)
+        _watch_strategies(package)
+        if not package.is_fabric:
+            finding.install(package, _has_our_plugin)
+
+
+def _ours_in(given: Any) -> ShardkeepIO | None:
+    """Shardkeep's plugin, if that is what was given or what it wraps."""
+    plugin = given if isinstance(given, ShardkeepIO) else getattr(given, "checkpoint_io", None)
+    return plugin if isinstance(plugin, ShardkeepIO) else None
+
+
+def _has_our_plugin(strategy: Any) -> bool:
+    return _ours_in(strategy._checkpoint_io) is not None
+
+
 @functools.cache
 def _watch_strategies(package: packages.Package) -> None:
     """Patch the setter of `checkpoint_io`, since nothing else tells a plugin its strategy."""
@@ -108,8 +129,7 @@ def _watch_strategies(package: packages.Package) -> None:
 
 
 def _attach(given: Any, strategy: Any, package: packages.Package) -> None:
-    plugin = given if isinstance(given, ShardkeepIO) else getattr(given, "checkpoint_io", None)
-    if not isinstance(plugin, ShardkeepIO):
+    if not (plugin := _ours_in(given)):
         return
     if remedy := _remedy_for_bypass(strategy):
         raise UsageError(
