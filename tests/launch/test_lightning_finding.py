@@ -133,6 +133,6 @@ def test_fabric_loads_what_it_has_saved_and_raises_where_there_is_nothing(root, 
     ours = ShardkeepIO() if option == "plugins" else ShardkeepStrategy()
     fabric = Fabric(accelerator="cpu", devices=1, **{option: ours})
     with pytest.raises((FileNotFoundError, shardkeep.CheckpointNotFoundError)):
-        fabric.load(f"{root}/last.ckpt")
-    fabric.save(f"{root}/last.ckpt", {"step": 7})
-    assert fabric.load(f"{root}/last.ckpt") == {"step": 7}
+        fabric.strategy.load_checkpoint(f"{root}/last.ckpt")
+    fabric.strategy.save_checkpoint(f"{root}/last.ckpt", {"step": 7})
+    assert fabric.strategy.load_checkpoint(f"{root}/last.ckpt") == {"step": 7}
