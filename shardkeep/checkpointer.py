@@ -44,7 +44,8 @@ class Checkpointer:
             rules are applied.
         staging_bytes: The most memory that this rank copies state into. If its share of the state
             is larger, `save` waits for the storage to make room.
-        timeout: Seconds that a rank or the storage may be absent or make no progress.
+        timeout: Seconds that a rank may show no sign of life, or a call make no progress. A live
+            rank that is late for a call is waited for as long as its process group would wait.
         max_failures: So many saves in a row may fail on the storage with a warning, instead of an
             error. While one waits for storage that is down, further saves are skipped.
         reuse_unchanged: Link tensors that have not changed, rather than write them again.
@@ -54,6 +55,9 @@ class Checkpointer:
             combined with `reuse_unchanged`.
         check_finite: Mark a save as diverged if a parameter has turned NaN or infinite, or an
             optimizer's state NaN. It then takes no healthy checkpoint's place, and is not resumed.
+        share_reads: In a resume, one rank reads what several need, and sends it to the others. If
+            False on any rank, each reads the root for itself, which is faster where the network
+            between the ranks is slower than the storage.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
@@ -61,7 +65,7 @@ class Checkpointer:
 
     Raises:
         UsageError: An argument is wrong, or `root` is a file.
-        RankLostError: Some rank did not open one within `timeout`.
+        RankLostError: Some rank did not open one.
         StorageError: The root cannot be listed, or `local` cannot be written.
     """
 
@@ -78,6 +82,7 @@ class Checkpointer:
         reuse_unchanged: bool = False,
         local: PathLike | None = None,
         check_finite: bool = True,
+        share_reads: bool = True,
         storage_options: dict[str, Any] | None = None,
         filesystem: Any = None,
         process_group: Any = None,
@@ -90,6 +95,7 @@ class Checkpointer:
             reuse_unchanged=reuse_unchanged,
             local=local,
             check_finite=arguments.checked_flag("check_finite", check_finite),
+            share_reads=arguments.checked_flag("share_reads", share_reads),
         )
         deadline = Deadline(arguments.checked_timeout(timeout))
         with signals.deferred():
@@ -106,7 +112,7 @@ class Checkpointer:
     def _take_over(self, opened: OpenRoot) -> None:
         self._session, self._queue, self._backend = opened.session, opened.queue, opened.backend
         self._preparer, self._stager = opened.preparer, opened.stager
-        self._process_group, self._resources = opened.process_group, opened.resources
+        self._resources = opened.resources
         self._pid = os.getpid()
         self._call_lock = threading.Lock()
         self._exception_mark = f"_shardkeep_{secrets.token_hex(8)}"

@@ -78,6 +78,7 @@ def restore(
     rename: Rename = None,
     skip: Paths = None,
     grow: Paths = None,
+    share_reads: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
@@ -91,7 +92,8 @@ def restore(
         state: As for `Checkpointer.resume`, or a bare module or other object with state.
         step, strict, rename, skip, grow: As for `Checkpointer.resume`.
         only: As for `load`, as in `restore("last.ckpt", model, only="state_dict")`.
-        timeout, storage_options, filesystem, process_group, collective: As for `Checkpointer`.
+        share_reads, timeout, storage_options, filesystem, process_group, collective: As for
+            `Checkpointer`.
 
     Returns:
         The checkpoint that was restored.
@@ -110,7 +112,8 @@ def restore(
         with contextlib.closing(join(process_group, collective, deadline)) as channel:
             with channel.checking_arguments():
                 wanted = arguments.wanted_step(step)
-            candidates = RootCandidates(channel, path, wanted)
+                share_reads = arguments.checked_flag("share_reads", share_reads)
+            candidates = RootCandidates(channel, path, wanted, share_reads=share_reads)
             checkpoint = restoring.restore(channel, candidates, state, options)
     assert checkpoint is not None
     return checkpoint

@@ -36,6 +36,7 @@ class SaveOptions:
     reuse_unchanged: bool = False
     local: PathLike | None = None
     check_finite: bool = True
+    share_reads: bool = True
     one_shot: bool = False
 
     def __post_init__(self) -> None:
@@ -52,7 +53,6 @@ class OpenRoot(NamedTuple):
     stager: Stager
     queue: SaveQueue
     backend: Backend
-    process_group: Any
     resources: contextlib.ExitStack
     """Closing it releases the threads, memory and connections of all the parts."""
 
@@ -82,7 +82,7 @@ def open_root(
         coordinator = _start_coordinator(channel, root, options)
         if coordinator:
             resources.callback(coordinator.retention.close)
-        session = Session(saves_root, channel, coordinator)
+        session = Session(saves_root, channel, coordinator, share_reads=options.share_reads)
 
         preparer = SavePreparer(session, check_finite=options.check_finite)
         resources.callback(preparer.forget_plan)
@@ -104,9 +104,7 @@ def open_root(
         else:
             backend = LocalTierBackend(session, stager, node, root, options.max_failures)
         resources.callback(backend.close)
-        return OpenRoot(
-            session, preparer, stager, queue, backend, process_group, resources.pop_all()
-        )
+        return OpenRoot(session, preparer, stager, queue, backend, resources.pop_all())
 
 
 def _start_coordinator(

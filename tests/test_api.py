@@ -16,7 +16,7 @@ RANKS = "process_group=None, collective=True"
 SIGNATURES = {
     "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, "
     f"staging_bytes=None, timeout=300.0, max_failures=0, reuse_unchanged=False, local=None, "
-    f"check_finite=True, {PATHS}, {RANKS})",
+    f"check_finite=True, share_reads=True, {PATHS}, {RANKS})",
     "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None, durable=True)",
     "Checkpointer.resume": "(self, state, *, step=None, strict=True, rename=None, skip=None, "
     "grow=None)",
@@ -25,7 +25,7 @@ SIGNATURES = {
     "save": f"(state, path, *, step=0, metadata=None, check_finite=True, timeout=300.0, "
     f"{PATHS}, {RANKS})",
     "restore": f"(source, state, *, step=None, strict=True, only=None, rename=None, skip=None, "
-    f"grow=None, "
+    f"grow=None, share_reads=True, "
     f"timeout=300.0, {PATHS}, {RANKS})",
     "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
     "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "
@@ -51,7 +51,7 @@ LAUNCHERS = {
     ("preemption", "Preemption.check"): "self step state save metrics metadata durable",
     ("preemption", "Preemption.close"): "self",
     ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged max_failures "
-    "local check_finite",
+    "local check_finite share_reads",
     ("lightning", "ShardkeepIO"): "metadata max_failures check_finite",
     ("lightning", "ShardkeepStrategy"): "metadata max_failures check_finite options",
     ("lightning", "ShardkeepModelParallelStrategy"): "metadata max_failures check_finite options",

@@ -33,6 +33,13 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+def timeout_of(process_group: Any) -> float:
+    """How many seconds a group's collectives wait. A third party's backend may not say."""
+    backends = map(process_group._get_backend, process_group._device_types)
+    options = (getattr(backend, "options", None) for backend in backends)
+    return max((it._timeout.total_seconds() for it in options if it), default=0.0)
+
+
 def is_sharded_tensor(value: Any) -> bool:
     return is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 

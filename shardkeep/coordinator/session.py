@@ -24,6 +24,7 @@ class Session:
     channel: Channel
     coordinator: Coordinator | None
     """Only rank 0 has one."""
+    share_reads: bool = True
     warned: set[str] = field(default_factory=set)
     """The warnings that a save has given, and that later saves do not repeat."""
     stragglers: StragglerLog = field(default_factory=StragglerLog)

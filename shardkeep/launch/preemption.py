@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 import queue
-import secrets
 import signal
 import threading
 import time
@@ -35,7 +34,6 @@ class _Status(NamedTuple):
     is_closed: bool
 
 
-_OPEN = _core.Round[None, str]("preemption")
 _AGREE = _core.Round[_Status, tuple[int | None, int]]("signal")
 """The answer is the number of the `check` that saves, and the signal to exit on."""
 
@@ -56,8 +54,8 @@ class Preemption:
     """
 
     # Ranks may be at different steps, or inside a collective, so a thread on each rank agrees on
-    # its behalf. After a signal, at the time for a save, or on `close`, the thread sets a key in
-    # the Store. Each thread that sees that key reports how many calls of `check`
+    # its behalf. After a signal, at the time for a save, or on `close`, the thread sets a flag in
+    # the Store. Each thread that sees that flag reports how many calls of `check`
     # its rank has passed, and blocks the next call until rank 0 answers. The answer is the first
     # call that no rank has passed, and that call saves. The threads never wait for a training
     # loop, so a blocked `check` cannot keep them from agreeing.
@@ -96,11 +94,7 @@ class Preemption:
             self._take_handlers(signals)
             self._channel = channel = _core.side_channel(checkpointer)
             undo.callback(channel.close)
-            with channel.round(_OPEN) as opening:
-                if opening.gather(None):
-                    opening.broadcast(f"shardkeep/preemption/{secrets.token_hex(8)}")
-            self._key_prefix = opening.answer
-            self._store = _core.store_client(checkpointer)
+            channel.barrier("preemption")
             undo.pop_all()
         self._next_save = time.monotonic() + self._period
         self._thread = threading.Thread(target=self._run, name="shardkeep-preemption", daemon=True)
@@ -220,8 +214,7 @@ class Preemption:
     def _run(self) -> None:
         try:
             for round_ in itertools.count():
-                key = f"{self._key_prefix}/{round_}"
-                if not (self._listen(key) and self._agree(key)):
+                if not (self._listen(str(round_)) and self._agree(str(round_))):
                     break
         except Exception as error:
             self._failure = error
@@ -230,30 +223,30 @@ class Preemption:
                 self._listening = False
                 self._changed.notify_all()
             self._channel.close()
-            self._store.close()
 
-    def _listen(self, key: str) -> bool:
-        """Wait until some rank sets the key. False if this rank is leaving on an exception."""
+    def _listen(self, flag: str) -> bool:
+        """Wait until some rank sets the flag. False if this rank is leaving on an exception."""
         size = self._channel.size
         pause = max(_POLL, min(1, size / _USUAL_POLLS_A_SECOND), size / _MOST_POLLS_A_SECOND)
         while not self._abandoned:
             is_time = self._channel.rank == 0 and time.monotonic() >= self._next_save
             if self._signal or self._closed or is_time:
-                self._store.call(lambda store: store.set(key, ""))
-            if self._store.call(lambda store: store.check([key])):
+                self._channel.set_flag(flag, is_set=True)
+                return True
+            if self._channel.is_flag_set(flag):
                 return True
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=pause)
         return False
 
-    def _agree(self, key: str) -> bool:
+    def _agree(self, flag: str) -> bool:
         """Agree on which `check` saves. False once a rank has closed or has had a signal."""
         with self._changed:
             self._is_agreeing = True
             status = _Status(self._passed, self._signal, self._closed)
         with self._channel.round(_AGREE) as agreeing:
             if statuses := agreeing.gather(status):
-                self._store.call(lambda store: store.delete_key(key))
+                self._channel.set_flag(flag, is_set=False)
                 is_closing = any(it.is_closed for it in statuses)
                 first_open = max(it.checks_passed for it in statuses) + 1
                 highest = max(it.signal_number for it in statuses)

@@ -34,7 +34,7 @@ class RayCheckpointer(Checkpointer):
     prunes those by its `CheckpointConfig`, so there are no `keep_` options.
 
     Args:
-        staging_bytes, timeout, reuse_unchanged, check_finite: As for `Checkpointer`.
+        staging_bytes, timeout, reuse_unchanged, check_finite, share_reads: As for `Checkpointer`.
         max_failures, local: As for `Checkpointer`. With either, a commit is reported only by the
             first `save`, `resume`, `wait` or `close` after it. Fast commits are not reported.
 
@@ -51,6 +51,7 @@ class RayCheckpointer(Checkpointer):
         max_failures: int = 0,
         local: str | os.PathLike[str] | None = None,
         check_finite: bool = True,
+        share_reads: bool = True,
     ) -> None:
         try:
             context = ray.train.get_context()
@@ -76,6 +77,7 @@ class RayCheckpointer(Checkpointer):
             reuse_unchanged=reuse_unchanged,
             local=local,
             check_finite=check_finite,
+            share_reads=share_reads,
         )
         if _core.world_size(self) != context.get_world_size():
             self.close()

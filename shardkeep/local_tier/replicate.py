@@ -56,6 +56,7 @@ class Replicator:
 
     def __init__(self, channel: Channel, node: Node, topology: Topology) -> None:
         self.links = PeerLinks(channel)
+        channel.watch(self.links)
         self._rank, self._deadline, self._node = channel.rank, channel.deadline, node
         self._receiver = topology.receivers.get(channel.rank)
         self._senders = [rank for rank, to in topology.receivers.items() if to == channel.rank]

@@ -81,7 +81,7 @@ class NodeCandidates:
         self.path, self.coordinator = session.root, session.coordinator
         self._session, self._node, self._topology = session, node, topology
         self._expected, self._on_restored = expected, on_restored
-        self._root = RootCandidates(session.channel, session.root, step, session.coordinator)
+        self._root = RootCandidates.of_session(session, step)
         self._node_number = topology.node_of[session.channel.rank]
         self._last_from_nodes: tuple[Attempt, FastCommit] | None = None
         """The last candidate, if only the nodes have it."""
@@ -235,7 +235,8 @@ class NodeCandidates:
         if candidate is None or candidate.name not in copies:
             return candidate
         nodes_by_file = valid[copies[candidate.name]].nodes_by_file
-        return candidate._replace(on_nodes=OnNodes(nodes_by_file, None, candidate.name))
+        on_nodes = OnNodes(nodes_by_file, None, candidate.name)
+        return candidate._replace(on_nodes=on_nodes, shares_reads=self._root.all_share_reads)
 
     def _warn_of_losses(
         self,
@@ -279,7 +280,7 @@ class NodeCandidates:
             close=opened.close,
             path_prefix=self.folder(candidate).url.removesuffix(candidate.name),
         )
-        return SharedReader(self._session.channel, copies)
+        return SharedReader(self._session.channel, copies, is_wanted=candidate.shares_reads)
 
     def folder(self, candidate: Candidate) -> StoragePath:
         if _is_only_on_nodes(candidate):

@@ -12,6 +12,7 @@ from shardkeep.common.schema import DAMAGED, NamedResume, Step
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.coordinator import Coordinator
+from shardkeep.coordinator.session import Session
 from shardkeep.errors import UsageError, some
 from shardkeep.restoring import shared_reads
 from shardkeep.restoring.shared_reads import SharedReader
@@ -64,7 +65,8 @@ class Rejection(NamedTuple):
 class SelectRequest(NamedTuple):
     step: Step
     rejection: Rejection | None
-    launch: Launch | None = None
+    launch: Launch | None
+    share_reads: bool = True
 
 
 class Candidates(Protocol):
@@ -119,15 +121,22 @@ class RootCandidates:
         coordinator: Coordinator | None = None,
         *,
         is_checkpoint: bool = False,
+        share_reads: bool = True,
     ) -> None:
         """`is_checkpoint` says that `path` is one checkpoint in the job's root."""
         self.path, self.coordinator, self._channel = path, coordinator, channel
         self._root = path.parent if is_checkpoint else path
-        self._asked_for = step
+        self._asked_for, self._share_reads = step, share_reads
+        self.all_share_reads = share_reads
         self._aim_at(path, step)
         self._newest_when_named: Attempt | None = None
         self.named_resume: NamedResume | None = None
         self._restart_warnings: list[str] = []
+
+    @classmethod
+    def of_session(cls, session: Session, step: Step) -> RootCandidates:
+        channel, root = session.channel, session.root
+        return cls(channel, root, step, session.coordinator, share_reads=session.share_reads)
 
     def _aim_at(self, path: StoragePath, step: Step) -> None:
         """Set what is selected: at first what was asked for, and after a restart the newest."""
@@ -138,7 +147,7 @@ class RootCandidates:
     def request(self, rejection: Rejection | None) -> SelectRequest:
         """This rank's report."""
         launch = launcher.this_launch() if self._is_explicit else None
-        return SelectRequest(self._asked_for, rejection, launch)
+        return SelectRequest(self._asked_for, rejection, launch, self._share_reads)
 
     def select(self, rejection: Rejection | None) -> Selected:
         with self._channel.round(_CHOOSE) as choosing:
@@ -185,6 +194,7 @@ class RootCandidates:
         """`on_nodes` has the fast commits of the current lineage, each with its `named_resume`."""
         if any(request.step != self._asked_for for request in requests):
             raise UsageError("Every rank must ask for the same step. Nothing was changed.")
+        self.all_share_reads = all(request.share_reads for request in requests)
         if self.coordinator and self._is_explicit:  # The selector looks only at what was named.
             self._newest_when_named = catalog.newest_commit(self._root)
             if not self.coordinator.claim.exists:
@@ -232,12 +242,13 @@ class RootCandidates:
             return None
         folder, commit = choice
         nbytes = self.selector.checkpoint.nbytes
+        is_worthwhile = shared_reads.is_worthwhile(self._channel, self.path, nbytes)
         return Candidate(
             name="" if folder.url == self.path.url else folder.name,
             record=records.encode_commit(commit),
             damage=list(self.selector.damage.values()),
             marks=list(self.selector.checkpoint.marks),
-            shares_reads=shared_reads.is_worthwhile(self._channel, self.path, nbytes),
+            shares_reads=self.all_share_reads and is_worthwhile,
             warnings=self.selector.warnings(),
         )
 

@@ -95,7 +95,10 @@ _FETCH = Round[_Report, _Answer]("fetch")
 class SharedReader(RangeReader):
     """Every rank makes one for the same checkpoint, between the same two rounds."""
 
-    def __init__(self, channel: Channel, copies: NodeCopies | None) -> None:
+    def __init__(
+        self, channel: Channel, copies: NodeCopies | None, *, is_wanted: bool = True
+    ) -> None:
+        """If sharing is not wanted, a rank reads its own node's copies, and otherwise the root."""
         super().__init__(channel.deadline, on_disk=False)
         self.reads_from_nodes = copies is not None
         self._bad_copies: dict[int, str] = {}
@@ -106,8 +109,8 @@ class SharedReader(RangeReader):
         patience = Deadline(channel.deadline.timeout / 8)
         self._node_reads = DaemonThreadPool("node", self.workers.size, patience)
         self._is_serving = False
-        self._reads_root_alone = False
-        """Whether the links have failed, so that each rank reads the root for itself."""
+        self._reads_root_alone = not is_wanted
+        """Whether each rank reads the root for itself, as it does once the links have failed."""
         self._has_progressed = False
         self._link_failures = self._rounds_without_progress = 0
 

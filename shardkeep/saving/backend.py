@@ -85,7 +85,7 @@ class DirectBackend:
 
     def begin_resume(self, step: Step) -> Candidates:
         session = self._session
-        return RootCandidates(session.channel, session.root, step, session.coordinator)
+        return RootCandidates.of_session(session, step)
 
     def join(self) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from harness.ranks import Group
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import channel, heartbeats, store_client
 from shardkeep.coordinator.comm.messages import Round
+from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.shard_io.catalog import JobId
 from tests.support import faults
 from tests.support.faults import restored, state_of
@@ -70,7 +72,7 @@ def test_each_rank_gets_only_its_own_answer_and_no_key_is_left():
     assert keys_after(job) == ([b"leader", large, b"small", large], keys_after(only_joins)[1])
 
 
-def test_subchannels_run_side_by_side_and_cost_one_connection_each():
+def test_subchannels_run_side_by_side_and_cost_no_connection():
     def job(link, requests):
         def count(subchannel):
             return [agree(subchannel, "count", lambda: 1, sum) for _ in range(20)]
@@ -80,7 +82,7 @@ def test_subchannels_run_side_by_side_and_cost_one_connection_each():
         with ThreadPoolExecutor(3) as pool:
             return list(pool.map(count, subchannels)), before, requests.count("clone")
 
-    assert counted(3, job)[0] == [([[3] * 20] * 3, 2, 4)] * 3
+    assert counted(3, job)[0] == [([[3] * 20] * 3, 2, 2)] * 3
 
 
 def test_messages_over_the_stores_limit_travel_both_ways_and_leave_no_key(ranks):
@@ -224,24 +226,28 @@ def test_many_processes_without_a_group_are_refused_unless_each_acts_alone(tmp_p
 
 def test_a_rank_that_gives_up_leaves_its_report_for_rank_0_to_fetch(monkeypatch):
     def collect(store, keys):
-        if keys[0].endswith("/2/from/1"):  # Rank 0 has seen the report of rank 1.
+        if (
+            keys[0].endswith("/from/1") and has_joined.is_set()
+        ):  # Rank 0 has seen the report of rank 1.
             seen.set()
             left.wait(60)
         return real_collect(store, keys)
 
-    def check(monitor, beats, missing, now, is_leaving):
+    def check(monitor, beats, missing, now):
         if seen.is_set() and missing == [0]:
             raise KeyboardInterrupt
 
     def job(rank, group):
         with joined(group, timeout=5) as link:
             if rank == 0:
+                has_joined.set()
                 return faults.outcome(agree, link, "count", lambda: 1, sum)
             with pytest.raises(KeyboardInterrupt):
                 agree(link, "count", lambda: 2)
         left.set()
 
     seen, left, real_collect = threading.Event(), threading.Event(), store_client.collect
+    has_joined = threading.Event()
     monkeypatch.setattr(store_client, "collect", collect)
     monkeypatch.setattr(heartbeats.HeartbeatMonitor, "check", check)
     assert faults.in_threads(2, job) == [3, None]
@@ -281,12 +287,40 @@ def counted(size, job):
 
 
 def test_rank_0_makes_no_request_for_each_rank():
-    def job(link, _):
-        return [agree(link, "count", lambda: 1, sum) for _ in range(2)], link.ranks_on_host
+    def job(link, requests):
+        before = len(requests)
+        counts = [agree(link, "count", lambda: 1, sum) for _ in range(2)]
+        return (counts, link.ranks_on_host), len(requests) - before
 
-    results, requests = counted(150, job)
-    assert results == [([150, 150], 150)] * 150
-    assert len(requests[0]) < 100
+    results, asked = zip(*counted(150, job)[0], strict=True)
+    assert results == (([150, 150], 150),) * 150 and asked[0] < 100
+
+
+@pytest.mark.parametrize("fault", [None, "no link", "spoiled", "dies"])
+def test_a_large_answer_spreads_between_ranks_and_the_store_is_the_fallback(monkeypatch, fault):
+    def fetch(store, key):
+        fetched.append(key)
+        return real_fetch(store, key)
+
+    def receive(links, peer, buffer, tag):
+        if fault == "dies" and links._channel.rank == 2:
+            raise SystemExit
+        has_come = real_receive(links, peer, buffer, tag)
+        buffer[7] ^= fault == "spoiled" and links._channel.rank == 2
+        return has_come
+
+    def job(rank, group):
+        with joined(group, timeout=8) as link, contextlib.suppress(SystemExit):
+            return agree(link, "large", decide=lambda _: large) == large
+
+    large, fetched = os.urandom(1 << 20), []
+    real_fetch, real_receive = store_client.fetch, PeerLinks.receive
+    monkeypatch.setattr(store_client, "fetch", fetch)
+    monkeypatch.setattr(PeerLinks, "receive", receive)
+    if fault == "no link":
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
+    assert faults.in_threads(8, job) == [True, True, None if fault == "dies" else True, *[True] * 5]
+    assert len(fetched) == {None: 1, "no link": 7, "spoiled": 2, "dies": 3}[fault]
 
 
 def test_a_store_may_carry_out_the_start_of_a_long_request_twice(monkeypatch):

@@ -2,12 +2,15 @@
 
 import ctypes
 import errno
+import gc
+import glob
 import os
 import signal
 import socket
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +20,8 @@ import shardkeep
 from harness import loopback
 from harness.ranks import Group
 from shardkeep import Checkpointer, OutcomeUnknownError, RankLostError, StorageError
-from shardkeep.coordinator.comm import endpoint, heartbeats
+from shardkeep.coordinator.comm import connections, heartbeats
+from shardkeep.launch.preemption import Preemption
 from shardkeep.shard_io.write.pool import StagingPool
 from tests.support import faults
 from tests.support.faults import attempts_in, blank, outcome, restored, state_of, steps_in, which
@@ -28,7 +32,8 @@ TIMEOUT = 3
 
 def impatient(root, **options):
     dist.barrier()
-    return Checkpointer(root, timeout=TIMEOUT, **options)
+    with faults.group_timeout(TIMEOUT):
+        return Checkpointer(root, timeout=TIMEOUT, **options)
 
 
 def save_and_wait(checkpointer, step, state=None):
@@ -128,9 +133,97 @@ def test_a_rank_that_does_not_come_is_named_and_nothing_commits(tmp_path, how):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_live_rank_is_waited_for_as_long_as_its_group_would_wait(ranks, tmp_path, late):
+    def job(rank):
+        def evaluate():
+            time.sleep(4.5 * (rank == late))
+
+        evaluate()
+        with Checkpointer(tmp_path, timeout=2) as checkpointer:
+            evaluate()
+            return save_and_wait(checkpointer, 1)
+
+    assert ranks.run(2, job) == [1, 1]
+
+
+@pytest.mark.parametrize("how", ["dies", "is stopped", "is stuck in the call"])
+def test_the_groups_long_timeout_is_not_spent_on_a_rank_without_a_sign_of_life(tmp_path, how):
+    class Stuck:
+        def state_dict(self):
+            time.sleep(3600 * dist.get_rank())
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def job(rank):
+        with faults.group_timeout(3600):
+            checkpointer = Checkpointer(tmp_path, timeout=2)
+        if rank and how != "is stuck in the call":
+            os.kill(os.getpid(), signal.SIGKILL if how == "dies" else signal.SIGSTOP)
+        return save_and_wait(checkpointer, 1, {"stuck": Stuck()})
+
+    with Group(2) as group:
+        error, _ = group.run(job, dead=[1], timeout=60)
+    assert isinstance(error, RankLostError) and f"{RANK_1} for 2 s" in str(error)
+
+
+@pytest.mark.parametrize("dead", [0, 3])
+def test_a_job_that_is_leaving_does_not_wait_for_a_rank_whose_link_has_closed(tmp_path, dead):
+    def job(rank):
+        heartbeats.TIMEOUT_WHEN_LEAVING = 3600
+        checkpointer = Checkpointer(tmp_path / "run", local=tmp_path / str(rank // 2), timeout=3600)
+        checkpointer.save(1, own(rank)).result()
+        killing = dying(lambda *call: rank == dead and faults.shard_sync(*call))
+        with pytest.raises(RuntimeError), faults.system_calls(killing), checkpointer:
+            future = checkpointer.save(2, own(rank), durable=False)
+            while True:
+                dist.barrier()
+        return future.exception()
+
+    def own(rank):
+        return {"own": shardkeep.PerRank(torch.ones(9) * rank)}
+
+    with Group(4) as group:
+        errors = group.run(job, dead=[dead], timeout=100)
+    assert all(isinstance(errors[rank], RankLostError) for rank in range(4) if rank != dead)
+
+
+def test_a_rank_has_three_connections_to_the_store_whatever_the_options(ranks, tmp_path):
+    def connections_to(port):
+        sockets = {os.readlink(it) for it in glob.glob("/proc/self/fd/*") if os.path.exists(it)}
+        tables = (Path(f"/proc/net/{it}") for it in ("tcp", "tcp6"))
+        rows = [row.split() for it in tables if it.exists() for row in it.read_text().splitlines()]
+        return sum(it[2].endswith(f":{port:04X}") and f"socket:[{it[9]}]" in sockets for it in rows)
+
+    class Probe:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            self.count = connections_to(self.port)
+
+    def job(rank):
+        probe, store = Probe(), dist.group.WORLD.get_group_store()
+        while not isinstance(store, dist.TCPStore):
+            store = store.underlying_store
+        probe.port, state = store.port, {"probe": probe, "w": torch.ones(5 << 20)}
+        gc.collect()
+        before = connections_to(probe.port)
+        options = {"local": tmp_path / str(rank), "max_failures": 1}
+        with Checkpointer(tmp_path / "run", **options) as it, Preemption(it, signals=()):
+            it.save(1, state).result()
+            it.resume(state)
+        return probe.count - before
+
+    assert ranks.run(3, job) == [3] * 3
+
+
 def test_a_call_under_if_rank_0_is_explained(tmp_path):
     def job(rank):
-        return outcome(shardkeep.save, state_of(1), tmp_path, timeout=1) if rank == 0 else None
+        with faults.group_timeout(1):
+            return None if rank else outcome(shardkeep.save, state_of(1), tmp_path, timeout=1)
 
     with Group(2) as group:
         error, _ = group.run(job)
@@ -383,7 +476,7 @@ def test_a_save_with_a_slow_rank_still_commits_when_training_raises(tmp_path, mo
 
     slow, real = [], StagingPool.reserve
     monkeypatch.setattr(StagingPool, "reserve", reserve)
-    for module in (endpoint, heartbeats):
+    for module in (connections, heartbeats):
         monkeypatch.setattr(module, "TIMEOUT_WHEN_LEAVING", 1.6)
     assert faults.in_threads(2, job) == [1, 1]
 

@@ -51,13 +51,13 @@ class Store:
         self.reads.append(len(result) if verb == "get" else 0)
         return result
 
-    def restore(self, size):
+    def restore(self, size, **given):
         """The step that each rank has got exactly."""
 
         def restore(rank, group):
             state = {"parts": [part.clone() for part in weights(0).chunk(6)]}
             options = {"filesystem": self.client, "process_group": group, "timeout": 8}
-            step = shardkeep.restore("run", state, **options).step
+            step = shardkeep.restore("run", state, **options, **given).step
             assert torch.equal(torch.cat(state["parts"]), weights(step))
             return step
 
@@ -69,6 +69,20 @@ def test_the_job_reads_each_byte_once(size):
     store = Store()
     assert store.restore(size) == [2] * size
     assert 4 * ELEMENTS <= sum(store.reads) < 1.01 * 4 * ELEMENTS
+
+
+def test_without_share_reads_each_rank_reads_for_itself_and_makes_no_link(monkeypatch):
+    def resume(rank, group):
+        options = {"filesystem": store.client, "process_group": group, "share_reads": rank != 1}
+        with shardkeep.Checkpointer("run", **options) as checkpointer:
+            return checkpointer.resume({"parts": list(weights(0).chunk(6))}).step
+
+    store = Store()
+    monkeypatch.setattr(peer_links.PeerLinks, "_pair", None)
+    assert store.restore(3, share_reads=False) == faults.in_threads(3, resume) == [2] * 3
+    assert sum(store.reads) >= 6 * 4 * ELEMENTS
+    with pytest.raises(shardkeep.UsageError, match="share_reads"):
+        store.restore(2, share_reads="no")
 
 
 def test_large_bytes_are_read_about_once_too():

@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,17 @@ def in_threads(size, function):
     with ThreadPoolExecutor(size) as pool:
         groups = [dist.ProcessGroup(store, rank, size) for rank in range(size)]
         return list(pool.map(function, range(size), groups))
+
+
+@contextlib.contextmanager
+def group_timeout(seconds):
+    """What is opened in the block waits this long for a live rank that is late."""
+    backend = dist.group.WORLD._get_backend(dist.group.WORLD._device_types[0])
+    before, backend.options._timeout = backend.options._timeout, timedelta(seconds=seconds)
+    try:
+        yield
+    finally:
+        backend.options._timeout = before
 
 
 def refuse(number=errno.EIO):

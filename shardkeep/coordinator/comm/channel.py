@@ -22,13 +22,16 @@ from typing import Any, Generic, NamedTuple
 
 import torch.distributed as dist
 
+from shardkeep.common import torch_private
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.records import pack, unpack
+from shardkeep.coordinator.comm.connections import Connections
+from shardkeep.coordinator.comm.endpoint import MAIN
 from shardkeep.coordinator.comm.follower import FollowerEndpoint
-from shardkeep.coordinator.comm.heartbeats import HeartbeatMonitor
+from shardkeep.coordinator.comm.heartbeats import HeartbeatMonitor, Patience
 from shardkeep.coordinator.comm.leader import LeaderEndpoint
 from shardkeep.coordinator.comm.messages import Answer, Failure, Report, Round
-from shardkeep.coordinator.comm.store_client import StoreClient
+from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -84,6 +87,7 @@ def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
     channel = Channel(process_group.rank(), process_group.size(), deadline)
     channel.follows_default_group = is_default
     if channel.size > 1:
+        channel.group_timeout = torch_private.timeout_of(process_group)
         channel.connect(process_group.get_group_store())
     return channel
 
@@ -92,7 +96,8 @@ class Channel:
     """A sequence of rounds. One thread uses it at a time; `open_subchannel` gives one to another.
 
     A rank that is working, or waiting on something with a deadline of its own, shows that in its
-    heartbeat. The other ranks wait for it for as long as the heartbeat changes.
+    heartbeat. The other ranks wait for it for as long as the heartbeat changes. A live rank that
+    has yet to make the call is waited for as long as a collective would wait.
     """
 
     def __init__(self, rank: int, size: int, deadline: Deadline) -> None:
@@ -103,6 +108,8 @@ class Channel:
         self.ranks_on_host = 1
         self.follows_default_group = False
         """Whether `rank` and `size` came from the default process group."""
+        self.group_timeout = 0.0
+        """How long the process group waits for a rank, in seconds."""
         self.endpoint: LeaderEndpoint | FollowerEndpoint | None = None
         """None in a job of one rank."""
         self.broken: RankLostError | None = None
@@ -113,15 +120,19 @@ class Channel:
         """By rank. Only rank 0 knows them all."""
         self._all_joined_call: bool | None = None
         """Whether the current `call` has completed a round. None until the first `call`."""
+        self._is_meeting = False
+        """Whether a rank that is late for this round has no heartbeat yet."""
         self._subchannels: list[Channel] = []
+        self._side_channels = 0
+        self.links = PeerLinks(self, "relay")
+        """Those over which large answers spread."""
         self._resources = contextlib.ExitStack()
 
     def connect(self, store: Any) -> None:
         """Meet the other ranks on a c10d Store."""
         try:
-            client = StoreClient(store, self.deadline)
-            self._resources.callback(client.close)
-            self._open_endpoint(client, prefix=None)
+            self._is_meeting = True
+            self._open_endpoint(Connections(store, self.rank, self.size, self.deadline), MAIN)
             with self.round(_HELLO) as hello:
                 if hosts := hello.gather(self.host):
                     self._hosts = dict(enumerate(hosts))
@@ -134,19 +145,37 @@ class Channel:
 
     def open_subchannel(self, name: str, deadline: Deadline) -> Channel:
         """An independent sequence of rounds among the same ranks, which closes with this one."""
-        subchannel = Channel(self.rank, self.size, deadline)
-        subchannel.ranks_on_host, subchannel._hosts = self.ranks_on_host, self._hosts
+        subchannel = self._open_sibling(name, deadline)
         self._subchannels.append(subchannel)
         self._resources.callback(subchannel.close)
-        if self.endpoint:
-            subchannel._open_endpoint(self.endpoint.client, self.endpoint.key("stream", name))
         return subchannel
 
-    def _open_endpoint(self, client: StoreClient, prefix: str | None) -> None:
+    def open_side_channel(self, deadline: Deadline) -> Channel:
+        """Like a subchannel, but it may outlive this one. All ranks open them in the same order."""
+        self._side_channels += 1
+        side_channel = self._open_sibling(f"side-{self._side_channels}", deadline)
+        side_channel._is_meeting = True
+        return side_channel
+
+    def _open_sibling(self, stream: str, deadline: Deadline) -> Channel:
+        sibling = Channel(self.rank, self.size, deadline)
+        sibling.ranks_on_host, sibling._hosts = self.ranks_on_host, self._hosts
+        sibling.group_timeout = self.group_timeout
+        if self.endpoint:
+            if not self.endpoint.connections.share():
+                raise UsageError("This Checkpointer is closed. Open another.")
+            sibling._open_endpoint(self.endpoint.connections, stream)
+        return sibling
+
+    def _open_endpoint(self, connections: Connections, stream: str) -> None:
+        self._resources.callback(connections.close, is_main=stream == MAIN)
+        self._resources.callback(self.links.close)
         kind = FollowerEndpoint if self.rank else LeaderEndpoint
-        self.endpoint = kind(client, self.rank, self.size, self.deadline)
+        self.endpoint = kind(connections, stream, self.deadline)
         self._resources.callback(self.endpoint.close)
-        self.endpoint.open(prefix, self.new_monitor())
+        if stream == MAIN:
+            self.endpoint.shake_hands(self.new_monitor())
+        self.endpoint.start()
 
     def round(
         self, kind: Round[Report, Answer], *, on_error: ErrorHook | None = None
@@ -214,6 +243,23 @@ class Channel:
         for subchannel in self._subchannels:
             subchannel.mark_leaving()
 
+    def watch(self, links: PeerLinks) -> None:
+        """A job that is leaving waits only briefly for a rank whose link among these has closed."""
+        if self.endpoint:
+            self.endpoint.connections.closed_links = links.closed
+
+    def set_flag(self, name: str, *, is_set: bool) -> None:
+        """A flag lets one rank call the others to a round. They must poll it."""
+        if endpoint := self.endpoint:
+            key = endpoint.key("flag", name)
+            endpoint.client.call(lambda it: it.set(key, "") if is_set else it.delete_key(key))
+
+    def is_flag_set(self, name: str) -> bool:
+        endpoint = self.endpoint
+        return endpoint is not None and endpoint.client.call(
+            lambda store: store.check([endpoint.key("flag", name)])
+        )
+
     def name(self, ranks: Sequence[int]) -> str:
         """Spell ranks for a message, with their hosts where this rank knows them."""
         named = some(f"{r} (on {self._hosts[r]})" if r in self._hosts else r for r in ranks)
@@ -221,9 +267,13 @@ class Channel:
 
     def new_monitor(self) -> HeartbeatMonitor:
         hint = _HINT_IF_UNDER_WAY if self._all_joined_call else _HINT_IF_ABSENT
-        return HeartbeatMonitor(self.rank, self.deadline, self.name, hint)
+        seconds = 0.0 if self._all_joined_call else self.group_timeout
+        patience = Patience(seconds, needs_pulse=not self._is_meeting)
+        assert self.endpoint is not None
+        return HeartbeatMonitor(self.endpoint.connections, self.deadline, patience, self.name, hint)
 
     def mark_round_complete(self) -> None:
+        self._is_meeting = False
         if self._all_joined_call is not None:
             self._all_joined_call = True
 
@@ -287,6 +337,7 @@ class OpenRound(Generic[Report, Answer]):
         if broken := self._channel.broken:
             raise RankLostError(f"This job's ranks have lost touch. Earlier: {broken}")
         if self._channel.endpoint:
+            self._channel.deadline.progress.advance()
             self._channel.endpoint.open_rounds += 1
         return self
 
@@ -299,7 +350,8 @@ class OpenRound(Generic[Report, Answer]):
             if own_error is not None and not self._has_gathered:
                 self._report = pack((self._kind.name, Failure.of(own_error), None))
             if isinstance(channel.endpoint, FollowerEndpoint):
-                packed = channel.endpoint.exchange(self._report, channel.new_monitor())
+                monitor = channel.new_monitor()
+                packed = channel.endpoint.exchange(self._report, monitor, channel.links.relay)
             else:
                 packed = self._send_answers(own_error)
         except BaseException as error:
@@ -333,7 +385,8 @@ class OpenRound(Generic[Report, Answer]):
                 failure = Failure.of(self._on_error(failure.to_error()))
             self._answers = pack((failure, None))
         if isinstance(endpoint := self._channel.endpoint, LeaderEndpoint):
-            endpoint.answer(self._answers)
+            # Links are made over one connection, where two threads could wait for each other.
+            endpoint.answer(self._answers, may_spread=endpoint.stream == MAIN and not failure)
         return self._answers if isinstance(self._answers, bytes) else self._answers[0]
 
     def _collect(self) -> list[Any]:

@@ -5,59 +5,60 @@ from __future__ import annotations
 import contextlib
 import functools
 import secrets
+from collections.abc import Callable
 from typing import Any
 
+from shardkeep.common.records import unpack
 from shardkeep.coordinator.comm import store_client
+from shardkeep.coordinator.comm.connections import Message
 from shardkeep.coordinator.comm.endpoint import (
     BEATS,
     DEPARTURES,
-    FOR_EVER,
     HELLO_COUNT,
     HELLO_REPLY,
-    HELLO_WAKE,
     HELLOS,
-    READ,
     REPORTED,
-    SCATTERED,
+    Delivery,
     Endpoint,
+    compress,
+    decompress,
 )
-from shardkeep.coordinator.comm.heartbeats import GONE, Beat, HeartbeatMonitor, HeartbeatSender
+from shardkeep.coordinator.comm.heartbeats import GONE, Beat, HeartbeatMonitor, beat_interval
 from shardkeep.coordinator.comm.store_client import peek
 from shardkeep.errors import RankLostError
+
+Relay = Callable[[Delivery, Callable[[], bytes]], bytes]
+"""Gets an answer from a rank's parent, or else by the function, and sends it to its children."""
 
 
 class FollowerEndpoint(Endpoint):
     """Methods that take a `store` run in the thread of a `StoreClient`."""
 
     _has_announced_leaving = False
-    _woken_by: str | None = None
-    """The key that ended the last wait. Rank 0 may set it again, so it is deleted late."""
+    _is_waiting = False
+    _reply_key = ""
+    """Where the handshake's reply lies. Rank 0 may set it again, so it is deleted late."""
 
-    def open(self, prefix: str | None, monitor: HeartbeatMonitor) -> None:
-        self._needs_handshake = prefix is None
-        if prefix is None:
-            nonce = secrets.token_hex(16)
-            reply = HELLO_REPLY.format(nonce=nonce)
-            greet = functools.partial(self._greet, nonce, reply)
-            prefix = self._block(reply, greet, functools.partial(self._poll_reply, reply, monitor))
-            self._woken_by = reply
-        self._prefix = prefix
-        self._heartbeat = HeartbeatSender(self)
-
-    def _greet(self, nonce: str, reply: str, store: Any) -> str:
+    def shake_hands(self, monitor: HeartbeatMonitor) -> None:
         """Offer a nonce, and wait for the key prefix."""
-        self._append(store, HELLOS, nonce.encode())
-        if store.add(HELLO_COUNT, 1) >= self.size - 1:
-            store.set(HELLO_WAKE, "")
-        store.wait([reply], FOR_EVER)
-        if not (prefix := peek(store, reply)):  # This rank has given up, and set the key itself.
-            store.delete_key(reply)
-        return (prefix or b"").decode()
+        nonce, waiter = secrets.token_hex(16), self.connections.waiter
+        self._reply_key = HELLO_REPLY.format(nonce=nonce)
+        greeting = waiter.begin(functools.partial(self._greet, nonce))
+        now = self.deadline.clock.now
+        polled_at = now()
+        while not greeting.wait(self.deadline.interval):
+            if now() - polled_at >= 0.9 * beat_interval(self.deadline):
+                polled_at = now()
+                monitor.check({}, [0], polled_at)
+                # This call has its own deadline, which tells a frozen Store from a late rank 0.
+                self.client.call(lambda store: store.check([HELLOS]))
+        self.connections.prefix = waiter.result(greeting)
 
-    def _poll_reply(self, reply: str, monitor: HeartbeatMonitor, now: float) -> bool:
-        monitor.check({}, [0], now, is_leaving=self.is_leaving)
-        # This call has a deadline of its own, which tells a frozen Store from an absent rank 0.
-        return self.client.call(lambda store: store.check([reply]))
+    def _greet(self, nonce: str, store: Any) -> str:
+        self._append(store, HELLOS, nonce.encode())
+        store.add(HELLO_COUNT, 1)
+        prefix = self.connections.wait_for(store, self._reply_key)
+        return (prefix or b"").decode()
 
     def _append(self, store: Any, log: str, text: bytes = b"") -> None:
         store.append(log, b"%d:%s\n" % (self.rank, text))
@@ -72,64 +73,67 @@ class FollowerEndpoint(Endpoint):
     @property
     def is_pulsing(self) -> bool:
         """Once a rank has reported, nobody watches its pulse, so it spares the Store that."""
-        return self.open_rounds > 0 and not self._blocked
+        return self.open_rounds > 0 and not self._is_waiting
 
-    def exchange(self, report: bytes, monitor: HeartbeatMonitor) -> bytes:
+    def exchange(self, report: bytes, monitor: HeartbeatMonitor, relay: Relay) -> bytes:
         """Send this rank's report, and wait for its answer."""
         self._round += 1
-        report_key, wake = self.key_of_round("from", self.rank), self.key_of_round(self.rank)
-        send = functools.partial(self._send_and_wait, report_key, report, wake)
-        parts, answer = self._block(wake, send, functools.partial(self._poll_leader, wake, monitor))
-        if answer is None:
-            raise RankLostError("Rank 0 has ended the call without this rank. See its log.")
-        clean_up = functools.partial(self._clean_up, report_key, parts, self._woken_by)
-        self._woken_by = wake
-        with contextlib.suppress(RankLostError):
-            self._blocking_client.begin(clean_up)
-        return answer
+        self._is_waiting = True
+        sending = self.client.begin(functools.partial(self._send, compress(report)))
+        self.connections.expect(self.stream, self._round)
+        parts = self.client.result(sending)
+        answer = self._wait(monitor).body or self._own_answer(relay)
+        self._is_waiting, self.completed_rounds = False, self._round
+        if parts > 1:  # The next report takes the place of a short one.
+            key = self.key("from", self.rank)
+            with contextlib.suppress(RankLostError):
+                self.client.call(lambda store: store_client.retract(store, key, parts))
+        return decompress(answer)
 
-    def _send_and_wait(
-        self, report_key: str, report: bytes, wake: str, store: Any
-    ) -> tuple[int, bytes | None]:
-        """Returns the number of parts of the report, and the answer if there is one."""
-        parts = store_client.post(store, report_key, report)
+    def _send(self, report: bytes, store: Any) -> int:
+        """Returns the number of the report's parts."""
+        parts = store_client.post(store, self.key("from", self.rank), report)
         self._append(store, self.key(REPORTED))
         if store.add(self.key("count"), 1) == self._round * (self.size - 1):
-            store.set(self._leader_wake_key(), "")
-        store.wait([wake], FOR_EVER)
-        answer = store_client.message_at(store, key := self.key_of_round("answer"))
-        if answer and answer.startswith(SCATTERED):
-            answer = store_client.message_at(store, f"{key}-{(peek(store, wake) or b'').decode()}")
-        return parts, answer
+            self.connections.call_leader(store, Message(self.stream, self._round))
+        return parts
 
-    def _poll_leader(self, wake: str, monitor: HeartbeatMonitor, now: float) -> bool:
-        try:
-            beat = self.client.call(lambda store: peek(store, self.key("beat")))
-            monitor.check({0: Beat.parse(beat or b"")}, [0], now, is_leaving=self.is_leaving)
-        except RankLostError:  # Rank 0 may have answered before it left.
-            is_answered = self._blocked is not None and self._blocked[0].is_done
-            with contextlib.suppress(RankLostError):
-                is_answered = is_answered or self.client.call(lambda store: store.check([wake]))
-            if not is_answered:
+    def _wait(self, monitor: HeartbeatMonitor) -> Message:
+        waits = self._waits()
+        while (message := next(waits)) is None:
+            try:
+                self._check_leader(monitor)
+            except RankLostError:  # Rank 0 may have answered before it left.
+                with contextlib.suppress(RankLostError):
+                    if message := self._last_word():
+                        return message
+                    if 0 in self.connections.lost:  # The other ranks need not wait as long.
+                        self.client.set(self.key("beat"), GONE)
                 raise
-            return True
-        return False
+        return message
 
-    def _clean_up(self, report_key: str, parts: int, earlier_wake: str | None, store: Any) -> None:
-        # A report is deleted only once it is answered. Rank 0 would wait for ever for one that it
-        # had seen in the log and not yet fetched.
-        store_client.retract(store, report_key, parts)
-        if earlier_wake:
-            store.delete_key(earlier_wake)
-        self._append(store, self.key(READ))
+    def _check_leader(self, monitor: HeartbeatMonitor) -> None:
+        beat = self.client.call(lambda store: peek(store, self.key("beat")))
+        monitor.check({0: Beat.parse(beat or b"")}, [0], self.deadline.clock.now())
 
-    def _leave(self) -> int:
-        # On the blocking client, so that it follows the last round's clean-up.
-        return self._blocking_client.call(self._count_out)
+    def _last_word(self) -> Message | None:
+        """This round's answer, if it is in the Store or has just arrived."""
+        if message := self.connections.receive(self.stream, self._round, 0.05):
+            return message
+        if self.client.call(lambda store: peek(store, self.key("answered"))) == b"%d" % self._round:
+            return self.connections.receive(self.stream, self._round, self.deadline.timeout)
+        return None
 
-    def _count_out(self, store: Any) -> int:
-        if self._woken_by:
-            store.delete_key(self._woken_by)
-        if (count := store.add(self.key("left"), 1)) == self.size - 1:
-            store.set(self.key("all-left"), "")
-        return count
+    def _own_answer(self, relay: Relay) -> bytes:
+        own = unpack(self.client.call(lambda store: peek(store, self.key("to", self.rank))) or b"")
+        if isinstance(own, bytes):
+            return own
+        key = self.key_of_round("answer", (delivery := Delivery(*own)).number)
+        return relay(delivery, lambda: self.client.call(lambda it: store_client.fetch(it, key)))
+
+    def _clean_up(self) -> None:
+        # An unanswered report stays. Rank 0 may have seen it in the log, and be about to fetch it.
+        keys = [] if self._is_waiting else [self.key(it, self.rank) for it in ("from", "to")]
+        keys += filter(None, [self._reply_key])
+        with contextlib.suppress(RankLostError):
+            self.client.call(lambda store: [*map(store.delete_key, keys)])

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from shardkeep.common.threads import note_progress
-from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.comm.store_client import StoreClient
-from shardkeep.errors import RankLostError
+from shardkeep.common import records
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import bounded, note_progress
+from shardkeep.coordinator.comm.endpoint import Delivery, Endpoint
+from shardkeep.errors import RankLostError, log
 
 ADVICE = (
     "If that rank lives, check the network between the nodes, or name the interface in "
@@ -29,6 +30,14 @@ _UNUSED_TAG = (1 << 31) - 1
 _SOURCE_LINE = re.compile(r"^\[[^\]]*\]\s*|\. This is typically.*", re.DOTALL)
 
 
+class _Channel(Protocol):
+    rank: int
+    deadline: Deadline
+
+    @property
+    def endpoint(self) -> Endpoint | None: ...
+
+
 class PeerLinks:
     """One rank's links. Several threads may send and receive at once, under different tags.
 
@@ -36,12 +45,12 @@ class PeerLinks:
     call on that link. What that means is for the next round to say, which can name a lost rank.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: _Channel, name: str = "link") -> None:
+        """Links that are made after the same round need different names."""
         self.failures: dict[int, str] = {}
         """Why each link that has failed did so."""
-        self._channel = channel
+        self._channel, self._name = channel, name
         self._pairs: dict[int, Any] = {}
-        self._store: StoreClient | None = None
         # A round follows a link's failure, and the two together must not take much over a timeout.
         self._timeout = channel.deadline.timeout / 4
 
@@ -59,15 +68,15 @@ class PeerLinks:
             if self.failures:  # Each further link could take as long to fail.
                 self.failures[peer] = _GAVE_UP
                 continue
-            prefix = endpoint.key_of_round("link", *sorted((rank, peer)))
-            self._store = self._store or endpoint.client.clone()
-            self._store.mark_leaving(2 * self._timeout)
+            prefix = endpoint.key_of_round(self._name, *sorted((rank, peer)))
+            client = endpoint.connections.link_client()
+            client.mark_leaving(2 * self._timeout)
             try:
-                made = self._store.call(functools.partial(self._pair, prefix, peer))
+                made = client.call(functools.partial(self._pair, prefix, peer))
             except RankLostError:
                 # gloo retries beyond its own deadline. If the Store has gone, the next round tells.
                 made = TimeoutError("no connection could be made")
-                self._close_store()
+                endpoint.connections.drop_link_client()
             if isinstance(made, Exception):
                 self._fail(peer, made)
             else:
@@ -125,15 +134,56 @@ class PeerLinks:
     def _fail(self, peer: int, error: Exception) -> None:
         self.failures.setdefault(peer, _SOURCE_LINE.sub("", str(error)).rstrip("."))
 
+    def closed(self) -> list[int]:
+        """The peers whose link has failed, or was closed at their end, as it is when they die."""
+        found = list(self.failures)
+        for peer, pair in list(self._pairs.items()):
+            try:  # gloo refuses a transfer at once if it has seen the connection close.
+                self._receive_nothing(peer, pair)
+            except RuntimeError:
+                found.append(peer)
+        return sorted(set(found))
+
+    def _receive_nothing(self, peer: int, pair: Any) -> Any:
+        nothing = [torch.empty(1, dtype=torch.uint8)]
+        return pair.recv(nothing, int(peer > self._channel.rank), _UNUSED_TAG)
+
+    def relay(self, delivery: Delivery, from_store: Callable[[], bytes]) -> bytes:
+        """Get a round's answer from this rank's parent, and send it to its children.
+
+        The Store has the answer too, so a link that fails costs only time.
+        """
+        if delivery.parent is None and not delivery.children:
+            return from_store()
+        # In another thread, since gloo's waits do not end for a signal.
+        deadline = self._channel.deadline.dependent()
+        relay = functools.partial(self._relay, delivery, from_store)
+        return bounded(relay, deadline, "passing on an answer")
+
+    def _relay(self, delivery: Delivery, from_store: Callable[[], bytes]) -> bytes:
+        parent, has_failed = delivery.parent, bool(self.failures)
+        self.connect(peer for peer in (parent, *delivery.children) if peer is not None)
+        data = bytearray(delivery.size)
+        has_come = parent is not None and self.receive(parent, memoryview(data), 0)
+        if not (has_come and records.checksum(data) == delivery.checksum):
+            data = bytearray(from_store())
+        self.send(delivery.children, memoryview(data), 0)
+        if self.failures and not has_failed:
+            peer, why = next(iter(self.failures.items()))
+            log.warning(
+                "The link between ranks %d and %d failed: %s. Large records go by the Store. %s",
+                *(self._channel.rank, peer, why, ADVICE),
+            )
+            self.cut()  # Or the peers would wait for this rank next time.
+        return bytes(data)
+
     def cut(self) -> None:
         """End every transfer on this rank's links, at both ends. Safe to call again."""
         for peer, pair in list(self._pairs.items()):
             self.failures.setdefault(peer, _GAVE_UP)
             # A gloo group has no call that closes it, but a wait that runs out does so.
             with contextlib.suppress(RuntimeError):
-                nothing = [torch.empty(1, dtype=torch.uint8)]
-                work = pair.recv(nothing, int(peer > self._channel.rank), _UNUSED_TAG)
-                work.wait(timedelta(milliseconds=1))
+                self._receive_nothing(peer, pair).wait(timedelta(milliseconds=1))
 
     def reset(self) -> None:
         """Drop all links. Every rank does so, after a round has told of a failure."""
@@ -142,10 +192,3 @@ class PeerLinks:
     def close(self) -> None:
         """Safe to call again."""
         self._pairs = {}
-        self._close_store()
-
-    def _close_store(self) -> None:
-        if self._store:
-            with contextlib.suppress(RankLostError):
-                self._store.close()
-            self._store = None

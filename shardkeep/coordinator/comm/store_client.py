@@ -53,7 +53,7 @@ class StoreClient:
     def begin(self, function: Callable[[Any], T]) -> Task[T]:
         """Start a call. It has no deadline until someone asks for its `result`."""
         if self._client is _CLOSED or self._workers.is_abandoned:
-            raise self._lost("does not answer")
+            raise self.lost("does not answer")
         return self._workers.submit(function, self._client)
 
     def result(self, task: Task[T]) -> T:
@@ -61,9 +61,9 @@ class StoreClient:
             return self._workers.result(task, "calling the Store")
         except (StalledError, RuntimeError) as error:
             why = "does not answer" if isinstance(error, StalledError) else "has gone"
-            raise self._lost(why) from error
+            raise self.lost(why) from error
 
-    def _lost(self, why: str) -> RankLostError:
+    def lost(self, why: str) -> RankLostError:
         where = _innermost(self._original)
         at = f" at {where.host}:{where.port}" if hasattr(where, "host") else ""
         return RankLostError(
@@ -135,18 +135,9 @@ def _whole(store: Any, key: str, head: bytes) -> bytes:
     return b"".join([head[2:], *(store.get(f"{key}/{number}") for number in range(1, count))])
 
 
-def message_head(store: Any, key: str) -> bytes:
-    """The first part of a message. It is empty if there is none."""
-    return (peek(store, key) or b"")[2:]
-
-
-def count_parts(store: Any, key: str) -> int:
-    return int.from_bytes((peek(store, key) or b"")[:2], "big")
-
-
-def message_at(store: Any, key: str) -> bytes | None:
-    head = peek(store, key)
-    return None if head is None else _whole(store, key, head)
+def fetch(store: Any, key: str) -> bytes:
+    """A message that is known to exist."""
+    return _whole(store, key, peek(store, key) or b"")
 
 
 def collect(store: Any, keys: Sequence[str]) -> list[bytes]:
@@ -156,7 +147,11 @@ def collect(store: Any, keys: Sequence[str]) -> list[bytes]:
     return [_whole(store, key, head) for key, head in zip(keys, heads, strict=True)]
 
 
+def keys_of(key: str, parts: int) -> list[str]:
+    return [*(f"{key}/{number}" for number in range(1, parts)), key]
+
+
 def retract(store: Any, key: str, parts: int) -> None:
     """Delete a message."""
-    for name in (*(f"{key}/{number}" for number in range(1, parts)), key):
+    for name in keys_of(key, parts):
         store.delete_key(name)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch.distributed as dist
-
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common import devices, signals
 from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.records import checked_metadata
 from shardkeep.coordinator.comm.channel import Channel, join
 from shardkeep.coordinator.comm.messages import Round
-from shardkeep.coordinator.comm.store_client import StoreClient
 from shardkeep.formats.torch_file import writer as torch_writer
 from shardkeep.formats.trees import format_path, leaves, map_leaves
 from shardkeep.launch._core.entries import Entries, entries_of
@@ -35,7 +32,6 @@ __all__ = [
     "Channel",
     "Entries",
     "Round",
-    "StoreClient",
     "checked_metadata",
     "entries_of",
     "export_over",
@@ -53,7 +49,6 @@ __all__ = [
     "remove_if_uncommitted",
     "remove_root",
     "side_channel",
-    "store_client",
     "temp_path_for",
     "without_wrappers",
     "world_size",
@@ -79,17 +74,7 @@ def name_launch(checkpointer: Checkpointer, name: str) -> None:
 def side_channel(checkpointer: Checkpointer) -> Channel:
     """Collective: another channel between the same ranks, which may outlive the Checkpointer."""
     session = checkpointer._session
-    is_alone = session.channel.size == 1
-    group = None if is_alone else checkpointer._process_group
-    return join(group, not is_alone, Deadline(session.root.deadline.timeout))
-
-
-def store_client(checkpointer: Checkpointer) -> StoreClient:
-    """A connection to the Store that the ranks share; in a job of one rank, to a private one."""
-    session = checkpointer._session
-    group: Any = checkpointer._process_group or dist.group.WORLD
-    store = group.get_group_store() if session.channel.size > 1 else dist.HashStore()
-    return StoreClient(store, session.root.deadline)
+    return session.channel.open_side_channel(Deadline(session.root.deadline.timeout))
 
 
 def kind_of(

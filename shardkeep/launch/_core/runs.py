@@ -176,7 +176,12 @@ def restore(
     is_resume = continues and (is_root or is_in_root)
     coordinator = session.coordinator if is_resume else None
     candidates = RootCandidates(
-        session.channel, location, step, coordinator, is_checkpoint=is_in_root
+        session.channel,
+        location,
+        step,
+        coordinator,
+        is_checkpoint=is_in_root,
+        share_reads=session.share_reads,
     )
     options = RestoreOptions(keys_for=lambda commit: tuple(entries(dict(commit.metadata))))
     checkpointer.wait()
