@@ -79,4 +79,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -r requirements-all.txt
 	@# Apart from the rest, because this torchvision breaks other imports beside a CPU build of torch.
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/vision timm torchvision==0.28.0
+	@# Apart too, because transformers, Accelerate and Lightning change once they find DeepSpeed.
+	DS_ACCELERATOR=cpu $(BIN)/python -m pip install --no-deps --upgrade --target .venv/other_tools \
+	    deepspeed==0.20.4 einops hjson ninja py-cpuinfo torch_checkpointing==0.1.1
 	touch $@

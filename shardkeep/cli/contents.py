@@ -26,6 +26,8 @@ def _tensors(tree: Any) -> list[StoredTensor]:
 
 def _sharding(shards: Sequence[Box]) -> str:
     counts = [len(set(starts)) for starts in zip(*(box.offset for box in shards), strict=True)]
+    if math.prod(counts) > len(shards):  # They form no grid, but runs of its elements.
+        return "sharded: flattened"
     cuts = [f"dim {d} in {count}" for d, count in enumerate(counts) if count > 1]
     return f"sharded: {', '.join(cuts)}" if cuts else "whole"
 

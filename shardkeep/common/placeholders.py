@@ -65,6 +65,8 @@ class Refused:
     """Stands for an object in another tool's file that only running code could rebuild."""
 
     name: str
+    shard: Any = None
+    """For one rank's shard of a DTensor, what it takes to join it with the other ranks'."""
 
     def __repr__(self) -> str:
         return f"<{self.name}>"

@@ -21,8 +21,10 @@ from shardkeep.formats.contents import Contents
 from shardkeep.formats.files import COPY_AGAIN, Extent, FileSet, PartCrc, StoredBox, parsing
 from shardkeep.formats.manifest_builder import build_manifest
 
-_STEP_PATHS = (("step",), ("global_step",), ("train_state", "step"))
-"""Where training loops, Lightning and torchtitan keep the step."""
+_STEP_PATHS = (
+    ("step",), ("global_step",), ("train_state", "step"), ("trainer_state", "global_step"),
+)  # fmt: skip
+"""Where training loops, Lightning, torchtitan and the Trainer keep the step."""
 
 
 class ForeignSource(Source):

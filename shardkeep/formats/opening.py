@@ -1,21 +1,16 @@
-"""Detects the format of another tool's checkpoint by its content, and calls the reader for it."""
+"""Opens another tool's checkpoint. `_read_folder` is where the kinds of folder are told apart."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
-from shardkeep.formats import hub_layout, json_text, limits
+from shardkeep.formats import any_file, hub_layout
 from shardkeep.formats.contents import Contents
 from shardkeep.formats.dcp import reader as dcp_reader
-from shardkeep.formats.files import COPY_AGAIN, File, FilePart, FileSet, is_file_name, parsing
+from shardkeep.formats.files import FileSet
+from shardkeep.formats.folders import by_rank, deepspeed, trainer
+from shardkeep.formats.folders.folder import Folder
 from shardkeep.formats.foreign_source import ForeignSource
-from shardkeep.formats.safetensors import reader as safetensors_reader
-from shardkeep.formats.torch_file import reader as torch_reader
 from shardkeep.shard_io.storage.base import StoragePath
-
-_HEAD_BYTES = 64
-"""How much of a file it takes to detect its format."""
 
 
 def open_foreign(location: StoragePath) -> ForeignSource | None:
@@ -24,94 +19,45 @@ def open_foreign(location: StoragePath) -> ForeignSource | None:
         is_folder = location.stat().is_folder
     except FileNotFoundError:
         return None
-    main_file = _main_file(location) if is_folder else location
-    if main_file is None:
-        return None
     files = FileSet(location)
     try:
-        if is_folder and main_file.name == dcp_reader.METADATA:
-            return ForeignSource(files, dcp_reader.read(files))
-        return ForeignSource(files, _read_file_or_index(files, files.open(main_file)))
+        if not is_folder:
+            return ForeignSource(files, _read_lone_file(files, location))
+        if contents := _read_folder(Folder(files, location)):
+            return ForeignSource(files, contents)
     except BaseException:
         files.close()
         raise
+    files.close()
+    return None
 
 
-def _main_file(folder: StoragePath) -> StoragePath | None:
-    """The file at which reading a folder's checkpoint begins."""
-    names = [name for name, info in folder.list().items() if not info.is_folder]
-    for name in (dcp_reader.METADATA, *hub_layout.MODEL_FILES):
-        if name in names:
-            return folder / name
-    if any(name.endswith(".distcp") for name in names):
+def _read_folder(folder: Folder) -> Contents | None:
+    """The first kind that fits wins. A Trainer's folder contains several of the later kinds."""
+    if dcp_reader.METADATA in folder.names:
+        return dcp_reader.read(folder.files, folder.location)
+    if trainer.recognizes(folder):
+        return trainer.read(folder)
+    if name := next((it for it in hub_layout.MODEL_FILES if it in folder.names), None):
+        return any_file.read(folder.files, folder.location / name)
+    if tag := deepspeed.tag_folder(folder):
+        return deepspeed.read(tag)
+    if any(name.endswith(".distcp") for name in folder.names):
         raise CorruptCheckpointError(
             f"{folder} holds DCP's data files but no {dcp_reader.METADATA}: the save did not "
             "finish, or a copy left out hidden files."
         )
     for suffix in (hub_layout.INDEX_SUFFIX, hub_layout.SUFFIX):
-        found = sorted(name for name in names if name.endswith(suffix))
+        found = [name for name in folder.names if name.endswith(suffix)]
         if len(found) == 1 and "-of-" not in found[0]:
-            return folder / found[0]
+            return any_file.read(folder.files, folder.location / found[0])
         if found:
             raise UsageError(f"{folder} holds {some(found)}, and no one index. Name one file.")
-    return None
+    return by_rank.read(folder) if by_rank.recognizes(folder) else None
 
 
-def _head(file: File) -> bytes:
-    return FilePart(file, 0, file.size).read_at(0, _HEAD_BYTES)
-
-
-def _read_file_or_index(files: FileSet, file: File) -> Contents:
-    head = _head(file)
-    if head.lstrip().startswith(b"{") and not safetensors_reader.recognizes(head):
-        files.budget.check(limits.JSON_BYTES, file.size)
-        text = FilePart(file, 0, file.size).read()
-        if b'"weight_map"' in text:
-            return _read_index(files, file.location, text)
-    return _read_file(files, file, head)
-
-
-def _read_file(files: FileSet, file: File, head: bytes) -> Contents:
-    if safetensors_reader.recognizes(head):
-        return safetensors_reader.read(file, files.budget)
-    if torch_reader.recognizes(head):
-        return torch_reader.read(file, head, files.budget)
-    if head.startswith(b"version https://git-lfs"):
-        problem = "is a Git LFS pointer, not the file itself. Run `git lfs pull`."
-    elif file.size < 16:
-        problem = f"is truncated: it has {file.size} bytes. {COPY_AGAIN}"
-    else:
-        problem = (
-            "is not a torch file or a safetensors file, or its first bytes are damaged. "
-            "For a Shardkeep or DCP checkpoint, name the directory."
-        )
-    raise CorruptCheckpointError(f"{file.location} {problem}")
-
-
-def _read_index(files: FileSet, index: StoragePath, text: bytes) -> Contents:
-    """Read the files that a Hugging Face index lists, as one state dict."""
-    with parsing(index):
-        file_of = json_text.parse(text, files.budget)["weight_map"]
-        keys_in: dict[str, list[str]] = {}
-        for key, name in file_of.items():
-            keys_in.setdefault(name, []).append(key)
-        if not all(map(is_file_name, keys_in)):
-            raise ValueError("it names a file outside its folder")
-        parts: list[Contents] = []
-        tree: dict[str, Any] = {}
-        for name, keys in keys_in.items():
-            file = files.open(index.parent / name)
-            parts.append(part := _read_file(files, file, _head(file)))
-            # A file could give other keys equal hashes, and merging them would be quadratic.
-            if not isinstance(part.tree, dict) or not all(type(key) is str for key in part.tree):
-                raise ValueError(f"{name} does not hold entries by name")
-            if absent := [key for key in keys if key not in part.tree]:
-                raise ValueError(f"{name} lacks {some(absent)}")
-            tree |= {key: it for key, it in part.tree.items() if file_of.get(key, name) == name}
-    return Contents(
-        format=f"sharded {parts[-1].format if parts else safetensors_reader.FORMAT}",
-        tree=tree,
-        metadata={key: value for part in parts for key, value in part.metadata.items()},
-        other_extents=[find for part in parts for find in part.other_extents],
-        verify_warnings=[message for part in parts for message in part.verify_warnings],
-    )
+def _read_lone_file(files: FileSet, location: StoragePath) -> Contents:
+    contents = any_file.read(files, location)
+    deepspeed.require_whole(contents.tree, location)
+    by_rank.require_whole(contents.tree, location)
+    return contents

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -268,6 +268,17 @@ def shard_ranges(ranges: Ranges, count: int, index: int, split_factor: int) -> R
     return joined
 
 
+def boxes_in(ranges: Sequence[Ranges]) -> Iterator[tuple[Box, Box]]:
+    """Each box that these ranges of the dimensions span, and where it lies in the local tensor."""
+    located = [
+        list(zip(row, itertools.accumulate((n for _, n in row), initial=0), strict=False))
+        for row in ranges
+    ]
+    for choice in itertools.product(*located):
+        size = tuple(n for (_, n), _ in choice)
+        yield Box(tuple(s for (s, _), _ in choice), size), Box(tuple(at for _, at in choice), size)
+
+
 class _Placement(NamedTuple):
     """This rank's boxes of a DTensor, and where each lies in the local tensor."""
 
@@ -340,14 +351,8 @@ class ShardFinder:
                 )
             dim, count = placement.dim, spec.mesh.size(d)
             ranges[dim] = shard_ranges(ranges[dim], count, coordinate[d], factor)
-        located = [
-            list(zip(row, itertools.accumulate((n for _, n in row), initial=0), strict=False))
-            for row in ranges
-        ]
-        found, indexes = [], []
-        for choice in itertools.product(*located):
-            found.append(Box(tuple(s for (s, _), _ in choice), tuple(n for (_, n), _ in choice)))
-            indexes.append(tuple(slice(at, at + n) for (_, n), at in choice))
+        found = dict(boxes_in(ranges))
+        indexes = list(map(boxes.slices, found.values()))
         local_shape = tuple(sum(n for _, n in row) for row in ranges)
         # Ranks outside a submesh may hold the same boxes, and nothing says that those are equal.
         return _Placement(local_shape, tuple(found), indexes, spec.mesh.size() == self._world_size)

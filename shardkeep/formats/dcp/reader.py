@@ -36,6 +36,7 @@ from shardkeep.formats.torch_file import reader as torch_reader
 from shardkeep.formats.unpickling import costs
 from shardkeep.formats.unpickling.pickled import Pickled
 from shardkeep.formats.unpickling.unpickler import Unpickler
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state.subclasses.layout import BOXES_KEY, CONTENT_KEY
 
 FORMAT = "DCP"
@@ -50,14 +51,14 @@ The offset is text, because a file could choose tuples of ints that all have the
 """
 
 
-def read(files: FileSet) -> Contents:
-    file, budget = files.open(files.location / METADATA), files.budget
+def read(files: FileSet, folder: StoragePath) -> Contents:
+    file, budget = files.open(folder / METADATA), files.budget
     with parsing(file.location):
         data = FilePart(file, 0, file.size).read()
         metadata = Unpickler(io.BytesIO(data), len(data), budget).load().state
         entries, paths = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
         names = [_checked_name(name, budget) for name in entries]
-        items = _locate_items(files, metadata["storage_data"])
+        items = _locate_items(files, folder, metadata["storage_data"])
 
         plain = [name for name in names if entries[name].name.endswith(".BytesStorageMetadata")]
         read_item = functools.partial(torch_reader.read_embedded, budget=budget)
@@ -73,13 +74,13 @@ def read(files: FileSet) -> Contents:
         leaves = [(_checked_path(paths.get(name, [name]), budget), found[name]) for name in names]
         tree = unflatten(leaves, budget)
         costs.charge_tree(tree, budget)
-    return _with_lightning_file(files, tree)
+    return _with_lightning_file(files, folder, tree)
 
 
-def _with_lightning_file(files: FileSet, tree: Any) -> Contents:
+def _with_lightning_file(files: FileSet, folder: StoragePath, tree: Any) -> Contents:
     keys = frozenset(tree if isinstance(tree, dict) else ())
     contents = Contents(FORMAT, tree, with_text_keys=keys)
-    location = files.location / _LIGHTNING_FILE
+    location = folder / _LIGHTNING_FILE
     try:
         if location.stat().is_folder:
             return contents
@@ -116,13 +117,13 @@ def _checked_path(keys: Any, budget: Budget) -> trees.Path:
     )
 
 
-def _locate_items(files: FileSet, storage_data: dict[Any, Any]) -> _Items:
+def _locate_items(files: FileSet, folder: StoragePath, storage_data: dict[Any, Any]) -> _Items:
     """Open the data files, and find the byte range of each item."""
     budget, infos = files.budget, [info.state for info in storage_data.values()]
     names = sorted({_checked_name(info["relative_path"], budget) for info in infos})
     if not all(map(is_file_name, names)):
         raise ValueError("it names a file outside its directory")
-    opened = files.map(lambda name: files.open(files.location / name), names)
+    opened = files.map(lambda name: files.open(folder / name), names)
     by_name = dict(zip(names, opened, strict=True))
     items: _Items = {}
     for index, info in zip(storage_data, infos, strict=True):
@@ -132,7 +133,7 @@ def _locate_items(files: FileSet, storage_data: dict[Any, Any]) -> _Items:
         items[name, chunk] = by_name[info["relative_path"]].extent(start, size)
     if any(info.get("transform_descriptors") for info in infos) or _is_safetensors(items):
         raise UnsupportedStateError(
-            f"{files.location} was saved with a DCP extension, such as compression, or in DCP's "
+            f"{folder} was saved with a DCP extension, such as compression, or in DCP's "
             "safetensors layout. Load it with DCP, and save it with the default writer."
         )
     spans: dict[object, list[tuple[int, int]]] = {file: [] for file in opened}

@@ -25,6 +25,7 @@ from shardkeep.formats.unpickling import (
     attributes,
     classes,
     costs,
+    dtensors,
     known_values,
     modules,
 )
@@ -325,8 +326,7 @@ class Converter:
             shape = self._budget.shape(base.args[2])
         if it.qualname == "DTensor":
             local = self.convert(dict(pairs)["_local_tensor"], depth)
-            is_whole = type(local) is StoredTensor and local.shape == shape
-            return local if is_whole else Refused("one rank's shard of a DTensor")
+            return dtensors.convert(local, shape, dict(pairs)["_spec"], self._budget)
         self._subclass_depth += 1
         try:
             tensor = self._tagged(SUBCLASS, (dtype, shape, it.qualname, it.module), pairs, depth)
