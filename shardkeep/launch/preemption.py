@@ -15,9 +15,10 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common import loader_workers
 from shardkeep.common.arguments import checked_count, checked_step
 from shardkeep.common.schema import Checkpoint
-from shardkeep.errors import CheckpointError, UsageError, log
+from shardkeep.errors import CheckpointError, UsageError, log, warn
 from shardkeep.launch import _core
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
@@ -25,6 +26,8 @@ _POLL = 0.1
 _USUAL_POLLS_A_SECOND, _MOST_POLLS_A_SECOND = 80, 2000
 """For all ranks together. The first holds until each rank polls the Store only once a second."""
 _LINGER = 5.0
+
+loader_workers.protect()  # A loader may start its workers before there is a Preemption.
 
 
 class _Status(NamedTuple):
@@ -193,6 +196,11 @@ class Preemption:
                 f"Cannot handle the signals {signals!r}: {error}. Make the Preemption on the main "
                 "thread, with signals that can be caught, or pass `signals=()`."
             ) from error
+        if self._earlier_handlers and loader_workers.has_unprotected():
+            warn(
+                "A DataLoader's workers would die of a preemption's signal, and end training "
+                "before its save. Import `shardkeep.launch.preemption` at the top of the script."
+            )
 
     def _put_handlers_back(self) -> None:
         for number, handler in self._earlier_handlers.items():

@@ -4,7 +4,6 @@ import itertools
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -210,30 +209,6 @@ def test_a_forked_child_can_still_be_terminated(tmp_path):
         child.terminate()
         child.join()
     assert child.exitcode == -signal.SIGTERM
-
-
-LOADING = """
-import os, signal, sys, torch, shardkeep
-from shardkeep.launch.preemption import Preemption
-
-loader = torch.utils.data.DataLoader(
-    range(100), num_workers=1, worker_init_fn=lambda _: os.setpgrp(), multiprocessing_context="fork"
-)
-batches = iter(loader)
-with shardkeep.Checkpointer(sys.argv[1]) as checkpointer, Preemption(checkpointer) as preemption:
-    for step, batch in enumerate(batches):
-        if step == 2:
-            os.killpg(0, signal.SIGTERM)  # As torchrun does.
-            for _ in range(10):
-                next(batches)
-        preemption.check(step, {"step": step})
-"""
-
-
-def test_loader_workers_in_a_group_of_their_own_let_the_step_finish_and_the_job_exit(tmp_path):
-    command = [sys.executable, "-c", LOADING, tmp_path]
-    assert subprocess.run(command, start_new_session=True, timeout=120).returncode == 143
-    assert shardkeep.load(tmp_path) == {"step": 2}
 
 
 @pytest.mark.parametrize("alone", [False, True])

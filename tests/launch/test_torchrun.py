@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -125,5 +126,30 @@ def unbroken_run(steps):
     return batches, losses, model.state_dict()
 
 
-def test_the_slurm_script_parses():
-    assert subprocess.run(["bash", "-n", EXAMPLES / "slurm.sbatch"]).returncode == 0
+SLURM_COMMANDS = {
+    "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi',
+    "srun": 'echo $$ > "$JOB/task"; echo "srun $1 $2"; shift 2; exec "$@"',
+    "scancel": 'kill -"${1#--signal=}" "$(cat "$JOB/task")"',
+    # The real one, with one rank on a CPU, and a free port.
+    "torchrun": 'set -- "${@/#gpu/1}"; exec "$PYTHON" -m torch.distributed.run '
+    '--local-addr=127.0.0.1 --rdzv-conf=is_host=1 "${@/%:29400/:$PORT}"',
+}
+
+
+def test_the_slurm_script_saves_and_requeues_at_the_time_limit(tmp_path):
+    for name, body in SLURM_COMMANDS.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    script, environment = EXAMPLES / "slurm.sbatch", torchrun.environment()
+    cpus = re.search(r"#SBATCH --cpus-per-task=(\d+)", script.read_text())[1]
+    environment |= {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_CPUS_PER_TASK": cpus}
+    environment |= {"JOB": str(tmp_path), "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"PATH": f"{tmp_path}:{environment['PATH']}", "PORT": str(loopback.free_port())}
+    command = ["bash", script, tmp_path / "run", "--steps=1000000", "--save-every=1000000"]
+    options = {"cwd": EXAMPLES.parent, "env": environment, "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as job:
+        assert next(job.stdout) == f"srun --cpus-per-task {cpus}\n"
+        assert any(line.startswith("step 2:") for line in job.stdout)
+        job.send_signal(signal.SIGUSR1)
+        assert job.stdout.read().endswith("scontrol requeue 7\n")
+    assert shardkeep.verify(tmp_path / "run").step >= 2

@@ -1,0 +1,95 @@
+"""Keeps a DataLoader's workers alive through a signal that was meant for their rank.
+
+torchrun signals each rank's process group, and Slurm every process of the job. If the workers died
+of that, torch would raise in the training loop before the rank could save. So a worker disregards
+such signals, and ends when its parent tells it to, or has ended itself.
+
+Loaders have no hook for this, and a spawned worker imports for seconds before it runs any code of
+ours. So `Process.start` is replaced by one that blocks the signals first, which a child inherits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+import weakref
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+_NAMES = ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP")
+_SIGNALS = {getattr(signal, name) for name in _NAMES if hasattr(signal, name)}
+_stock_start = BaseProcess.start
+_earlier_children: list[BaseProcess] = []
+
+
+def protect() -> None:
+    """Cover the workers that this process starts from now on, torch's and torchdata's."""
+    if os.name == "posix":
+        BaseProcess.start = _start  # type: ignore[method-assign,assignment]
+        if signal_handling._SIGCHLD_handler_set:  # Some loader has started workers.
+            _earlier_children[:] = [it for it in multiprocessing.active_children() if it.daemon]
+
+
+def has_unprotected() -> bool:
+    """Whether workers that were started before `protect` are still running."""
+    return any(it in _earlier_children for it in multiprocessing.active_children())
+
+
+def _start(process: Any) -> None:
+    name = getattr(process._target, "__name__", None)
+    is_worker = name == "_worker_loop" and process._target.__module__.startswith("torch")
+    method = getattr(process, "_start_method", "custom") or multiprocessing.get_start_method()
+    if is_worker:
+        process._target = functools.partial(_run_worker, process._target)
+    elif method == "forkserver":
+        # This start may launch the server. Workers end with it, so it keeps the signals blocked.
+        process._shardkeep_unblock = _UnblockOnArrival()
+    else:
+        return _stock_start(process)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        _stock_start(process)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if is_worker:
+        process._popen.terminate = functools.partial(_kill, weakref.proxy(process._popen))
+
+
+class _UnblockOnArrival:
+    """Unblocks the signals in the process that unpickles it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def _kill(popen: Any) -> None:
+    """Takes the place of `terminate`, with which Python ends the workers when it exits."""
+    with contextlib.suppress(RuntimeError):  # torch's handler of SIGCHLD reports the death.
+        popen.kill()
+        popen.wait(5)
+
+
+def _run_worker(loop: Any, *args: Any, **kwargs: Any) -> None:
+    # torch's loop begins by installing handlers, which would replace ours.
+    signal_handling._set_worker_signal_handlers()
+    vars(signal_handling)["_set_worker_signal_handlers"] = lambda: None
+    threading.Thread(target=_exit_with_parent, name="shardkeep-parent", daemon=True).start()
+    for number in _SIGNALS:  # Not SIG_IGN, which a program that the dataset runs would inherit.
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    loop(*args, **kwargs)
+
+
+def _exit_with_parent() -> None:
+    """torch looks for its parent only between batches, and may then block on a full pipe."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(0)

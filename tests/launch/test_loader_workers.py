@@ -1,0 +1,121 @@
+"""A loader's workers outlive the signal for a preemption, and never their rank."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import shardkeep
+from harness import loopback, torchrun
+
+pytestmark = pytest.mark.slow
+JOB = Path(__file__).with_name("loading_job.py")
+
+
+def run(*arguments):
+    """In a process group of its own, which the job may signal."""
+    options = {"env": torchrun.environment(), "start_new_session": True, "timeout": 300}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
+def wait_for_end(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(pid)
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
+
+
+@pytest.mark.parametrize(("method", "first"), [("fork", "preemption"), ("spawn", "loader")])
+def test_a_signal_through_torchrun_is_followed_by_a_save(tmp_path, method, first):
+    arguments = JOB, tmp_path, method, "torch", first, "training"
+    with torchrun.node(loopback.free_port(), *arguments, ranks=1) as agent:
+        agent.wait_for("Signal me")
+        agent.process.send_signal(signal.SIGTERM)
+        agent.wait()
+        assert "DataLoader worker" not in agent.output
+    assert shardkeep.load(tmp_path / "run")["batch"].tolist() == [13]
+    wait_for_end(int((tmp_path / "worker").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("method", "library", "first"),
+    [
+        ("fork", "torchdata", "loader"),
+        ("spawn", "torch", "preemption"),
+        ("forkserver", "torch", "loader"),
+    ],
+)
+def test_a_signal_while_the_workers_start_is_followed_by_a_save(tmp_path, method, library, first):
+    ended = run(JOB, tmp_path, method, library, first, "starting")
+    assert ended.returncode == 128 + signal.SIGTERM and "Traceback" not in ended.stderr, (
+        ended.stderr
+    )
+    assert shardkeep.load(tmp_path / "run")["batch"].tolist() == [0]
+
+
+STUCK = """
+import multiprocessing, os, signal, sys, time, torch, shardkeep.launch.preemption
+
+def stuck(batch):
+    is_stuck.set()
+    time.sleep(10_000)
+
+is_stuck = multiprocessing.get_context("fork").Event()
+options = {"num_workers": 2, "collate_fn": stuck, "multiprocessing_context": "fork"}
+batches = iter(torch.utils.data.DataLoader(range(9), **options))
+is_stuck.wait()
+if sys.argv[1] == "signal":
+    os.killpg(0, signal.SIGTERM)
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("exit", 0), ("signal", -signal.SIGTERM)])
+def test_workers_that_are_stuck_end_with_their_rank(ending, status):
+    ended = run("-c", STUCK, ending)  # It reads the pipes until the workers have closed them too.
+    assert (ended.returncode, ended.stderr) == (status, "")
+
+
+OTHERS = """
+import multiprocessing, signal, subprocess, torch, shardkeep.launch.preemption
+
+def run_a_program(batch):
+    with subprocess.Popen(["sleep", "10000"]) as program:
+        program.terminate()
+    return program.returncode
+
+options = {"num_workers": 1, "collate_fn": run_a_program, "multiprocessing_context": "fork"}
+print(*torch.utils.data.DataLoader(range(1), **options))
+for method in ("fork", "spawn", "forkserver"):
+    child = multiprocessing.get_context(method).Process(target=signal.pause)
+    child.start()
+    child.terminate()
+    child.join()
+    print(child.exitcode)
+"""
+
+
+def test_other_processes_can_still_be_terminated():
+    assert run("-c", OTHERS).stdout.split() == ["-15"] * 4
+
+
+LATE = """
+import sys, torch, shardkeep
+batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+from shardkeep.launch.preemption import Preemption
+with shardkeep.Checkpointer(sys.argv[1]) as checkpointer:
+    Preemption(checkpointer).close()
+    del batches
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+    Preemption(checkpointer).close()
+"""
+
+
+def test_workers_from_before_the_import_are_a_warning(tmp_path):
+    ended = run("-Walways::UserWarning", "-c", LATE, os.fspath(tmp_path))
+    assert ended.returncode == 0 and ended.stderr.count("at the top of the script") == 1
