@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,10 +76,8 @@ class MergedState:
     geometries: dict[int, Geometry]
     """For each leaf that is neither tied to another nor declared per-rank."""
     structure_of: list[int]
-    shared: list[NDArray[np.intp]]
-    """For each structure, its entries that other ranks may have too, and that need fingerprints."""
-    columns: list[NDArray[np.intp]]
-    """For each structure, the indexes of those entries in `entries`."""
+    ids: list[NDArray[np.intp]]
+    """For each structure, the indexes of its entries in `entries`."""
 
 
 def merge(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) -> MergedState:
@@ -90,13 +88,7 @@ def merge(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) ->
     entries, ids = _unite(structures, masks)
     geometries = _geometries(entries, ids, states)
     _tie(entries, ids, states, geometries)
-    compared = np.zeros(len(entries), dtype=bool)
-    compared[[i for i, geometry in geometries.items() if geometry.reference_rank is not None]] = (
-        True
-    )
-    shared = [np.flatnonzero(compared[mine]) for mine in ids]
-    columns = [mine[chosen] for mine, chosen in zip(ids, shared, strict=True)]
-    return MergedState(entries, geometries, [h.structure for h in states], shared, columns)
+    return MergedState(entries, geometries, [state.structure for state in states], ids)
 
 
 def _unite(
@@ -237,25 +229,6 @@ def _tie(
             geometries.pop(alias, None)
 
 
-def differing(merged: MergedState, fingerprints: Sequence[bytes]) -> frozenset[int]:
-    """The leaves on which ranks that should hold the same bytes do not."""
-    if len(merged.shared) == 1 and len(set(fingerprints)) == 1:
-        return frozenset()
-    wanted = np.unique(np.concatenate(merged.columns))
-    positions = [np.searchsorted(wanted, columns) for columns in merged.columns]
-    table = np.zeros((len(fingerprints), len(wanted)), dtype=np.uint64)
-    for rank, data in enumerate(fingerprints):
-        table[rank, positions[merged.structure_of[rank]]] = np.frombuffer(data, dtype="<u8")
-    groups: dict[Geometry, list[int]] = defaultdict(list)
-    for position in np.flatnonzero((table != table[0]).any(axis=0)).tolist():
-        groups[merged.geometries[int(wanted[position])]].append(position)
-    found: list[int] = []
-    for geometry, chosen in groups.items():
-        part = table[:, chosen]
-        found += wanted[chosen][(part != part[geometry.reference_rank]).any(axis=0)].tolist()
-    return frozenset(found)
-
-
 def assign_writers(merged: MergedState, differ: frozenset[int]) -> Manifest:
     """Choose a writer for every box, spreading replicated bytes evenly over their holders."""
     chosen: dict[int, tuple[Geometry, tuple[int, ...] | None]] = {}
@@ -314,20 +287,46 @@ def _layout(geometry: Geometry, replicas: tuple[int, ...] | None) -> Layout:
     )
 
 
-def write_items(manifest: Manifest, rank: int, mine: Sequence[Entry]) -> list[WriteItem]:
-    """What a rank writes. `mine` are the entries of its own state."""
-    held = {(n.parent, n.key): i for i, n in enumerate(manifest.entries) if n.holders >> rank & 1}
-    my_boxes = [tuple(box for r, box in layout if r == rank) for layout in manifest.layouts]
-    ids: list[int] = []
-    found = []
-    for local, own in enumerate(mine):
-        ids.append(held[ids[own.parent] if local else -1, own.key])
-        entry = manifest.entries[ids[-1]]
-        if entry.kind != CONTAINER and entry.tie < 0 and 0 not in entry.detail:
-            to_write = my_boxes[entry.layout] if entry.layout >= 0 else (boxes.whole(entry.detail),)
-            if to_write:
-                found.append(WriteItem(local, ids[-1], to_write))
-    return found
+class Placement(NamedTuple):
+    """What the ranks that have one structure need to know of the manifest."""
+
+    layouts: Sequence[int]
+    """For each of their entries: its layout, `WHOLE`, or `_ABSENT` if it has no bytes to store."""
+    ties: Mapping[int, int]
+    """For each of their entries that is tied, the manifest's entry that stores its bytes."""
+
+
+OwnBoxes = Mapping[int, Sequence[Any]]
+"""By layout, the boxes that one rank writes."""
+
+
+def placement(manifest: Manifest, ids: NDArray[np.intp]) -> Placement:
+    own = [manifest.entries[index] for index in ids.tolist()]
+    layouts = [
+        it.layout if it.kind != CONTAINER and it.tie < 0 and 0 not in it.detail else _ABSENT
+        for it in own
+    ]
+    return Placement(layouts, {local: it.tie for local, it in enumerate(own) if it.tie >= 0})
+
+
+def boxes_by_rank(manifest: Manifest) -> list[OwnBoxes]:
+    found: list[dict[int, list[Box]]] = [{} for _ in range(manifest.world_size)]
+    for number, layout in enumerate(manifest.layouts):
+        for rank, box in layout:
+            found[rank].setdefault(number, []).append(box)
+    return list(found)
+
+
+def write_items(
+    mine: Sequence[Entry], ids: Sequence[int], layouts: Sequence[int], own_boxes: OwnBoxes
+) -> list[WriteItem]:
+    """What a rank writes. `mine` are its own entries, and `ids` their indexes in the manifest."""
+    by_layout = {number: tuple(Box(*it) for it in some) for number, some in own_boxes.items()}
+    return [
+        WriteItem(local, index, by_layout.get(layout) or (boxes.whole(entry.detail),))
+        for local, (entry, index, layout) in enumerate(zip(mine, ids, layouts, strict=True))
+        if layout == WHOLE or layout in by_layout
+    ]
 
 
 def warnings(manifest: Manifest) -> list[str]:

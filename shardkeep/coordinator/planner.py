@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from shardkeep.common import records
-from shardkeep.common.schema import Entry, LocalShards
+from shardkeep.common.schema import Entry, LocalShards, Manifest
 from shardkeep.coordinator import plan
+from shardkeep.coordinator.replicas import Grouping, Groups
 from shardkeep.errors import UnsupportedStateError, UsageError, some
 
 
@@ -31,7 +31,7 @@ class SaveRequest(NamedTuple):
     step: int
     digests: Digests
     fingerprints: bytes | None
-    """Of the leaves that other ranks may have too. None if the rank has no plan for this state."""
+    """`Grouping.digests`, or None if the rank has no plan for this state."""
     changed_frozen: Sequence[str] = ()
     """The frozen weights of a `Trainable` in which the rank has just found a change."""
 
@@ -45,20 +45,30 @@ class StateDescription(NamedTuple):
     """The fields of a `LocalShards`, left as plain tuples because there can be very many."""
 
 
-def entries_in(mask: bytes) -> list[int]:
-    """The entries that an answer of `Planner.describe` names."""
-    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8))).tolist()
+class Instructions(NamedTuple):
+    """What the ranks that have one structure do next, if the last save's plan does not hold."""
+
+    grouping: Grouping
+    placement: plan.Placement | None = None
+    """None if they are to send their digests again, for these groups."""
 
 
 class Planner:
     """Runs on rank 0. Each method takes every rank's report.
 
-    A save calls `check_requests`, then `describe` if a structure is new, and then `compare`.
+    A save calls `check_requests`, then `describe` if a structure is new, and then `compare` until
+    that has a plan.
     """
 
+    _merged: plan.MergedState
+    _groups: Groups
+
     def __init__(self) -> None:
+        self.manifest = b""
+        self.warnings: Sequence[str] = ()
+        """Those of the manifest."""
+        self._own_boxes: list[plan.OwnBoxes] = []
         self._digests: list[Digests] = []
-        self._merged: plan.MergedState | None = None
         self._planned_for: list[Digests] = []
         self._differing: frozenset[int] | None = None
 
@@ -81,8 +91,8 @@ class Planner:
             representatives.setdefault(digests.entries, rank)
         return list(representatives.values())
 
-    def describe(self, descriptions: Sequence[StateDescription]) -> list[bytes]:
-        """Returns, for each rank, a bit mask of those of its entries that it must fingerprint."""
+    def describe(self, descriptions: Sequence[StateDescription]) -> list[Instructions]:
+        """Returns, for each rank, what it must fingerprint."""
         numbers: dict[bytes, int] = {}
         ranks = [
             plan.RankState(numbers.setdefault(digests.entries, len(numbers)), *it.local_shards)
@@ -90,24 +100,38 @@ class Planner:
         ]
         structures = [records.unpack(it.entries) for it in descriptions if it.entries]
         self._merged, self._differing = plan.merge(structures, ranks), None
-        masks = []
-        for structure, shared in zip(structures, self._merged.shared, strict=True):
-            mask = np.zeros(len(structure), dtype=bool)
-            mask[shared] = True
-            masks.append(np.packbits(mask).tobytes())
-        return [masks[rank.structure] for rank in ranks]
+        return self._regroup(())
 
-    def compare(self, fingerprints: Sequence[bytes]) -> bytes | None:
-        """Find the replicas that differ. Returns the manifest, or None if it is the last save's."""
-        assert self._merged is not None
-        differing = plan.differing(self._merged, fingerprints)
+    def compare(self, digests: Sequence[bytes]) -> list[Instructions] | None:
+        """Find the replicas that differ. Returns None if the last save's plan still holds."""
+        differing = self._groups.differing(digests)
+        if not differing <= self._groups.singles:
+            self._differing = None
+            return self._regroup(differing | self._groups.singles)
         if differing == self._differing:
             return None
-        manifest = records.encode_manifest(plan.assign_writers(self._merged, differing))
-        if len(manifest) > records.MAX_RECORD_BYTES:
+        manifest = plan.assign_writers(self._merged, differing)
+        encoded = records.encode_manifest(manifest)
+        if len(encoded) > records.MAX_RECORD_BYTES:
             raise UnsupportedStateError(
-                f"The state has too many parts: its manifest takes {len(manifest) >> 20} MiB. "
+                f"The state has too many parts: its manifest takes {len(encoded) >> 20} MiB. "
                 "Nothing was written. Stack small tensors into larger ones."
             )
+        records.decode_manifest(encoded, "The new manifest", manifest.world_size)
+        self.manifest, self.warnings = encoded, plan.warnings(manifest)
         self._differing, self._planned_for = differing, self._digests
-        return manifest
+        self._own_boxes = plan.boxes_by_rank(manifest)
+        return self._regroup(differing, manifest)
+
+    def _regroup(self, singles: Collection[int], new: Manifest | None = None) -> list[Instructions]:
+        self._groups = Groups(self._merged, singles)
+        by_structure = [
+            Instructions(grouping, plan.placement(new, ids) if new else None)
+            for grouping, ids in zip(self._groups.groupings(), self._merged.ids, strict=True)
+        ]
+        return [by_structure[structure] for structure in self._merged.structure_of]
+
+    def take_boxes(self) -> list[plan.OwnBoxes]:
+        """For each rank, what it writes under the plan that `compare` has just made."""
+        boxes, self._own_boxes = self._own_boxes, []
+        return boxes

@@ -23,8 +23,9 @@ class Watchlist:
     false alarm would throw work away. All is worked out when first used, behind training.
     """
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._entries = entries
+    def __init__(self, entries: Sequence[Entry], stored_in: Sequence[int] | None = None) -> None:
+        """For one rank's entries, `stored_in` has the manifest's entry with each one's bytes."""
+        self._entries, self._given = entries, stored_in
         self._is_trained: dict[int, bool] = {}
         """By entry, for those that a search of the heap has had to decide."""
 
@@ -37,7 +38,7 @@ class Watchlist:
             if entry.kind == CONTAINER and is_state:
                 states.add(index)
             elif entry.kind == TENSOR and entry.type in FLOAT_TYPES:
-                checks[_stored_in(index, entry)] = Check(entry.type, counts_infinity=not is_state)
+                checks[self._stored_in(index)] = Check(entry.type, counts_infinity=not is_state)
         return checks
 
     def trained_among(self, failed: Mapping[int, int]) -> set[int]:
@@ -46,16 +47,17 @@ class Watchlist:
         In a plain `state_dict()` a parameter is detached, and looks like a buffer. Only the memory
         that it shares with a live optimizer's parameter tells them apart.
         """
-        flagged = {_stored_in(i, it) for i, it in enumerate(self._entries) if it.flags & PARAMETER}
+        flagged = {self._stored_in(i) for i, it in enumerate(self._entries) if it.flags & PARAMETER}
         certain = {it for it in failed if it in flagged or not self.checks[it].counts_infinity}
         if undecided := failed.keys() - certain - self._is_trained.keys():
             addresses = live_parameters.addresses()
             self._is_trained.update((entry, failed[entry] in addresses) for entry in undecided)
         return {entry for entry in failed if entry in certain or self._is_trained[entry]}
 
-
-def _stored_in(index: int, entry: Entry) -> int:
-    return index if entry.tie < 0 else entry.tie
+    def _stored_in(self, index: int) -> int:
+        if self._given:
+            return self._given[index]
+        return index if self._entries[index].tie < 0 else self._entries[index].tie
 
 
 def _optimizer_states(entries: Sequence[Entry]) -> set[int]:

@@ -78,6 +78,7 @@ class _Stored(NamedTuple):
 _COMMITS = Round[Sequence[Attempt], None]("commits")
 _ARRIVE = Round[None, Sequence[JobId]]("arrive")
 _SWEEP = Round[None, None]("sweep")
+_MANIFEST = Round[None, bytes]("new manifest")
 _WRITE = Round[_WriteReport, None]("write")
 _REPLICATE = Round[_Vote, _Decision | None]("copy")
 """The answer is None if the ranks are to try again over new links."""
@@ -112,6 +113,8 @@ class FastCommitter:
         self._replicator = Replicator(session.channel, node, topology)
         self._has_claimed_nodes = False
         self._shard_sizes: Sequence[int] = ()
+        self._manifest, self._manifest_checksum = b"", -1
+        """The last save's. All ranks have its checksum, and node leaders its bytes."""
 
     def note_resume(self, resumed: Resumed) -> None:
         self.last = resumed.attempt
@@ -132,6 +135,8 @@ class FastCommitter:
         try:
             if not self._has_claimed_nodes:
                 self._claim_nodes(attempt)
+            if save.manifest_checksum != self._manifest_checksum:
+                self._share_manifest(save)
             written, stats = self._write(save, chunks)
             with save.timer.phase("send"):
                 copies, decision = self._replicate(save, folder, written, stats, must_flush)
@@ -192,6 +197,14 @@ class FastCommitter:
             root, (it for it in commits if it.job in claims)
         )
 
+    def _share_manifest(self, save: PreparedSave) -> None:
+        with self._round(_MANIFEST) as sharing:
+            if ranks := range(len(sharing.gather(None))):
+                assert save.proposal is not None
+                manifest, is_leader = save.proposal.manifest, self._topology.is_leader
+                sharing.scatter([manifest if is_leader(rank) else b"" for rank in ranks])
+        self._manifest, self._manifest_checksum = sharing.answer, save.manifest_checksum
+
     def _write(self, save: PreparedSave, chunks: ChunkQueue) -> tuple[WrittenShard, RankStats]:
         """Each rank makes its shard durable on its node, and each node leader the manifest."""
         rank, problem = self._session.channel.rank, None
@@ -204,7 +217,7 @@ class FastCommitter:
                     if self.watcher:  # The pause is over, so the poll takes nothing from it.
                         self.watcher.start_poll()
                     if self._node_leader:
-                        self._node_leader.store_manifest(save.attempt, save.manifest)
+                        self._node_leader.store_manifest(save.attempt, self._manifest)
                     stats = shard.finish().stats
             except StorageError as error:
                 if error.errno not in NO_ROOM:

@@ -26,7 +26,7 @@ from shardkeep.errors import (
 )
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.selection import Only
-from shardkeep.restoring import comparison, indexes, live_scan, select, shared_crcs, sources
+from shardkeep.restoring import comparison, live_scan, select, shared_crcs, sources
 from shardkeep.restoring.comparison import Differences, RankComparison, Unrestored
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import Candidate, Candidates, Rejection
@@ -137,25 +137,18 @@ class _Restore:
         """Restore one candidate. None stands for another tool's checkpoint at the path."""
         channel, timer = self._channel, self._timer
         reader = self._candidates.shared_reader(candidate) if candidate else None
-        shares_indexes = bool(candidate and not candidate.on_nodes) and indexes.are_shared(channel)
         with contextlib.ExitStack() as stack:
             if reader:
                 stack.callback(reader.close)
 
             # Check: match the live state against the manifest. Nothing is changed yet.
-            with timer.phase("match"):
-                source = None
-                if shares_indexes:
-                    with channel.all_or_none("open checkpoint"), self._own_work(None):
-                        source = self._open(candidate, reader, stack)
-                    indexes.share_for_values(channel, source)
-                with channel.round(_MATCH) as checking:
-                    with self._own_work(reader):
-                        live = self._capture(candidate)
-                        source = source or self._open(candidate, reader, stack)
-                        matched = self._match(live, source)
-                    if reports := checking.gather(comparison.of_rank(matched)):
-                        checking.broadcast(comparison.compare(matched, reports))
+            with timer.phase("match"), channel.round(_MATCH) as checking:
+                with self._own_work(reader):
+                    live = self._capture(candidate)
+                    source = self._open(candidate, reader, stack)
+                    matched = self._match(live, source)
+                if reports := checking.gather(comparison.of_rank(matched)):
+                    checking.broadcast(comparison.compare(matched, reports))
             differences = checking.answer
             where = f"step {source.checkpoint.step}" if candidate else source.checkpoint.path
             mismatches = comparison.explain(where, differences)
@@ -164,8 +157,6 @@ class _Restore:
 
             # Read: fill the tensors. Each block is verified before it is copied.
             with timer.phase("read"), self._noting_damage(matched):
-                if shares_indexes:
-                    indexes.share_for_tensors(channel, source, matched)
                 with channel.all_or_none("read"), self._own_work(reader):
                     self._read(matched, source, reader)
                 if isinstance(source, ForeignSource):

@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import xxhash
+
+from shardkeep.common import records
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.threads import DaemonThreadPool, StalledError
 from shardkeep.coordinator.comm import peer_links
@@ -25,6 +28,7 @@ from shardkeep.restoring import routes
 from shardkeep.restoring.routes import ROOT, Holdings, Part, Plan, Range
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.read.ranges import RangeReader, ReadContext, Request, Step
+from shardkeep.shard_io.read.shard_stream import Record
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import is_networked
 
@@ -77,7 +81,7 @@ class _WantedRange:
 
 class _Report(NamedTuple):
     is_done: bool
-    wants: routes.Wants
+    wants_digest: bytes
     link_failure: tuple[int, str] | None
     """A peer whose link has failed since the last round, and why."""
     has_progressed: bool
@@ -85,11 +89,16 @@ class _Report(NamedTuple):
 
 class _Answer(NamedTuple):
     has_link_failed: bool
-    plan: Plan | None
-    """None once every rank is done."""
+    is_over: bool
+    """Whether every rank is done."""
+    has_routes: bool
+    """Whether `_ROUTE` follows. If not, each rank reads for itself."""
+    is_representative: bool = False
+    """Whether this rank lists its wants there, for all that have the same."""
 
 
 _FETCH = Round[_Report, _Answer]("fetch")
+_ROUTE = Round[routes.Wants | None, Plan]("route")
 
 
 class SharedReader(RangeReader):
@@ -101,6 +110,8 @@ class SharedReader(RangeReader):
         """If sharing is not wanted, a rank reads its own node's copies, and otherwise the root."""
         super().__init__(channel.deadline, on_disk=False)
         self.reads_from_nodes = copies is not None
+        # For two ranks the rounds would cost more than a second read.
+        self.reads_records = self.reads_from_nodes or channel.size > 2
         self._bad_copies: dict[int, str] = {}
         """For each node whose copy of something was passed over, why."""
         self._channel, self._copies = channel, copies
@@ -143,7 +154,10 @@ class SharedReader(RangeReader):
 
     def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
         wants = {_range_of(request): _WantedRange(request) for request in requests}
-        is_large = sum(stop - start for _, start, stop in wants) >= LEAST_BYTES // 4
+        # Replicas are written by many ranks, so every rank needs the manifest and most indexes.
+        is_large = sum(stop - start for _, start, stop in wants) >= LEAST_BYTES // 4 or any(
+            isinstance(want.request.stream, Record) for want in wants.values()
+        )
         while wants:
             # A range that failed in the root is read once more here, to raise the real error.
             again = [wants.pop(it).request for it in list(wants) if ROOT in wants[it].failed]
@@ -154,7 +168,7 @@ class SharedReader(RangeReader):
                 plan = self._request_plan(wants, is_done=False)
             elif needs_peer:
                 raise StorageError(f"Only other nodes have the files for {context.doing}.")
-            self._follow_plan(plan or Plan([], b""), wants, context)
+            self._follow_plan(plan or Plan(), wants, context)
             wants, is_large = {it: want for it, want in wants.items() if not want.is_met}, False
 
     def _source(self, wanted: Range, want: _WantedRange) -> int | None:
@@ -176,20 +190,31 @@ class SharedReader(RangeReader):
         return None
 
     def _request_plan(self, wants: dict[Range, _WantedRange], *, is_done: bool) -> Plan | None:
-        """One round. Returns None once every rank has finished the phase."""
+        """Returns None once every rank has finished the phase."""
         packed = routes.wants_of((it, tuple(sorted(want.failed))) for it, want in wants.items())
         link_failure = next(iter(self._links.failures.items()), None)
-        report = _Report(is_done, packed, link_failure, self._has_progressed)
+        digest = xxhash.xxh3_128_digest(records.pack(packed))
+        report = _Report(is_done, digest, link_failure, self._has_progressed)
         self._has_progressed = False
         with self._channel.round(_FETCH) as fetching:
             if reports := fetching.gather(report):
-                fetching.broadcast(self._decide(reports))
-        if fetching.answer.has_link_failed:
+                fetching.scatter(self._decide(reports))
+        answer = fetching.answer
+        if answer.has_link_failed:
             self._links.reset()
             self._reads_root_alone = not self._copies or self._copies.is_in_root
-        return fetching.answer.plan
+        if not answer.has_routes:
+            return None if answer.is_over else Plan()
+        with self._channel.round(_ROUTE) as routing:
+            if listed := routing.gather(packed if answer.is_representative else None):
+                digests = [it.wants_digest for it in reports]
+                by_digest = {digests[rank]: it for rank, it in enumerate(listed) if it is not None}
+                by_rank = [by_digest[digest] for digest in digests]
+                holdings = self._copies.holdings if self._copies else None
+                routing.scatter(routes.plan(by_rank, holdings, self._link_failures))
+        return routing.answer
 
-    def _decide(self, reports: Sequence[_Report]) -> _Answer:
+    def _decide(self, reports: Sequence[_Report]) -> list[_Answer]:
         failures = [(rank, *it.link_failure) for rank, it in enumerate(reports) if it.link_failure]
         is_over = all(report.is_done for report in reports)
         has_root = not self._copies or self._copies.is_in_root
@@ -207,14 +232,13 @@ class SharedReader(RangeReader):
                 )
             elif self._rounds_without_progress >= _MAX_ROUNDS_WITHOUT_PROGRESS and not is_over:
                 raise StorageError(f"{problem} Only the nodes have this step. {peer_links.ADVICE}")
-        if is_over:
-            return _Answer(bool(failures), None)
-        if has_root and (failures or self._reads_root_alone):
-            return _Answer(bool(failures), Plan([], b""))
-        holdings = self._copies.holdings if self._copies else None
-        return _Answer(
-            bool(failures), routes.plan([it.wants for it in reports], holdings, self._link_failures)
-        )
+        has_routes = not (is_over or (has_root and (failures or self._reads_root_alone)))
+        answers = [_Answer(bool(failures), is_over, has_routes)] * len(reports)
+        lists_wants = answers[0]._replace(is_representative=True)
+        representatives = {it.wants_digest: rank for rank, it in enumerate(reports)}
+        for rank in representatives.values() if has_routes else ():
+            answers[rank] = lists_wants
+        return answers
 
     def _follow_plan(
         self, plan: Plan, wants: dict[Range, _WantedRange], context: ReadContext

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,10 +10,11 @@ from typing import Any, NamedTuple
 from shardkeep.common import devices, records
 from shardkeep.common.schema import WriteBatch, WriteItem
 from shardkeep.common.timings import PhaseTimer
-from shardkeep.coordinator import plan, planner
+from shardkeep.coordinator import plan
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.commit_record import Proposal
-from shardkeep.coordinator.planner import Digests, SaveRequest, StateDescription
+from shardkeep.coordinator.planner import Digests, Instructions, SaveRequest, StateDescription
+from shardkeep.coordinator.replicas import Grouping
 from shardkeep.coordinator.session import Session
 from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.shard_io.catalog import Attempt
@@ -24,7 +24,6 @@ from shardkeep.state.capture import capture
 from shardkeep.state.snapshot import (
     CopyList,
     Description,
-    Snapshot,
     Structure,
     copy_list,
     describe,
@@ -42,7 +41,7 @@ class PreparedSave:
     """Only the coordinator has one."""
     is_root_ready: bool
     """If not, the ranks must call `Session.prepare_root` before they write."""
-    manifest: bytes
+    manifest_checksum: int
     watchlist: Watchlist
     nbytes: int
     """This rank's share."""
@@ -71,46 +70,50 @@ class _CachedPlan:
     digests: Digests
     to_compare: CopyList
     """The leaves that other ranks may have too. They are fingerprinted at every save."""
+    grouping: Grouping
     to_write: CopyList
-    manifest: bytes
     watchlist: Watchlist
 
     @classmethod
     def empty(cls, structure: Structure) -> _CachedPlan:
         description, nothing = describe(structure), copy_list(structure, ())
-        digests = Digests.of(*description)
-        return cls(structure, description, digests, nothing, nothing, b"", Watchlist(()))
+        digests, grouping = Digests.of(*description), Grouping(b"", b"")
+        return cls(structure, description, digests, nothing, grouping, nothing, Watchlist(()))
 
 
 class _Decision(NamedTuple):
     """The coordinator's go-ahead for a save."""
 
     attempt: Attempt
-    manifest: bytes | None
-    """None if it is the same as in the last save."""
+    manifest_checksum: int
     warnings: Sequence[str]
     is_root_ready: bool
 
 
 class _Answer(NamedTuple):
-    """A decision if the cached plan holds. Otherwise, the ranks that are to send their entries."""
+    """With neither a decision nor instructions, the ranks are to describe their structures."""
 
-    decision: _Decision | None
-    representatives: Sequence[int]
+    decision: _Decision | None = None
+    instructions: Instructions | None = None
+    """None if the last save's plan holds."""
+    is_representative: bool = False
+    """Whether this rank describes its entries, for all that have the same."""
     changed_frozen: Sequence[str] = ()
     """If only some ranks saw these frozen weights change, all must capture the state again."""
 
 
 _REQUEST = Round[SaveRequest, _Answer]("save")
-_DESCRIBE = Round[StateDescription, bytes]("describe")
-_COMPARE = Round[bytes, _Decision]("compare")
+_DESCRIBE = Round[StateDescription, Instructions]("describe")
+_COMPARE = Round[bytes, _Answer]("compare")
+_ASSIGN = Round[None, plan.OwnBoxes]("assign")
 
 
 class SavePreparer:
     """A save takes one round here, `_REQUEST`.
 
-    If any rank's structure is new, `_DESCRIBE` and `_COMPARE` follow, and the rounds that share the
-    warnings.
+    If any rank's structure is new, `_DESCRIBE` and `_COMPARE` follow, and `_COMPARE` again if
+    replicas differ. A new plan ends with `_ASSIGN`, and the rounds that share the warnings.
+    Only rank 0 has the manifest, which grows with the ranks.
     """
 
     def __init__(self, session: Session, *, check_finite: bool) -> None:
@@ -132,33 +135,43 @@ class SavePreparer:
                 snapshot, unsaved_buffers = snapshot_of(captured), fingerprints_of(captured.modules)
                 # A new warning needs the rounds that follow a new plan.
                 has_warned = session.warned.issuperset(captured.warnings)
+                fingerprints: Sequence[int] = ()
                 if cached and has_warned and cached.structure == snapshot.structure:
-                    fingerprints = _fingerprints(snapshot, cached.to_compare)
+                    fingerprints = fingerprint.of_items(items_of(snapshot, cached.to_compare))
+                    digests = cached.grouping.digests(fingerprints)
                 else:
-                    cached, fingerprints = _CachedPlan.empty(snapshot.structure), None
-            request = SaveRequest(step, cached.digests, fingerprints, captured.changed_frozen())
+                    cached, digests = _CachedPlan.empty(snapshot.structure), None
+            request = SaveRequest(step, cached.digests, digests, captured.changed_frozen())
             if requests := requesting.gather(request):
-                requesting.broadcast(self._answer(requests))
+                requesting.scatter(self._answer(requests))
 
-        if requesting.answer.changed_frozen:
-            captured.keep_frozen(set(requesting.answer.changed_frozen))
+        answer = requesting.answer
+        if answer.changed_frozen:
+            captured.keep_frozen(set(answer.changed_frozen))
             return self.prepare(step, state, metrics=metrics, metadata=metadata, timer=timer)
-        if (decision := requesting.answer.decision) is None:
-            is_representative = channel.rank in requesting.answer.representatives
-            cached, decision = self._replan(step, snapshot, cached, is_representative)
-        warnings = [*decision.warnings]
-        if decision.manifest:
-            cached, plan_warnings = self._use_manifest(cached, decision.manifest)
-            warnings += plan_warnings
-        if decision.manifest or decision.warnings:
+        if not (answer.decision or answer.instructions):
+            cached, instructions = self._describe(cached, answer.is_representative)
+            answer, fingerprints = _Answer(instructions=instructions), ()
+        while (decision := answer.decision) is None:
+            assert answer.instructions is not None
+            with channel.round(_COMPARE) as comparing:
+                fingerprints = fingerprints or fingerprint.of_items(
+                    items_of(snapshot, cached.to_compare)
+                )
+                if reports := comparing.gather(answer.instructions.grouping.digests(fingerprints)):
+                    comparing.scatter(self._decide(step, reports))
+            answer = comparing.answer
+        if answer.instructions:
+            cached = self._take_new_plan(cached, answer.instructions)
+        if answer.instructions or decision.warnings:
             # Before anything is copied, so that a save which raises a warning does not commit.
-            session.warn_once([*warnings, *captured.warnings])
+            session.warn_once([*decision.warnings, *captured.warnings])
 
         proposal = None
-        if session.coordinator:
-            lineage = session.coordinator.lineage
+        if coordinator := session.coordinator:
+            lineage, manifest = coordinator.lineage, coordinator.planner.manifest
             proposal = Proposal(
-                decision.attempt, lineage.run, lineage.parent, cached.manifest, metrics, metadata
+                decision.attempt, lineage.run, lineage.parent, manifest, metrics, metadata
             )
         batch = dataclasses.replace(
             items_of(snapshot, cached.to_write), unsaved_buffers=unsaved_buffers
@@ -168,7 +181,7 @@ class SavePreparer:
             attempt=decision.attempt,
             proposal=proposal,
             is_root_ready=decision.is_root_ready,
-            manifest=cached.manifest,
+            manifest_checksum=decision.manifest_checksum,
             watchlist=cached.watchlist,
             nbytes=int(batch.sizes.sum()),
             timer=timer,
@@ -177,57 +190,61 @@ class SavePreparer:
         )
         return save, batch
 
-    def _replan(
-        self, step: int, snapshot: Snapshot, cached: _CachedPlan, is_representative: bool
-    ) -> tuple[_CachedPlan, _Decision]:
-        """The coordinator merges the ranks' structures, and then compares their replicas."""
-        channel, (entries, local_shards) = self._session.channel, cached.description
-        with channel.round(_DESCRIBE) as describing:
+    def _describe(
+        self, cached: _CachedPlan, is_representative: bool
+    ) -> tuple[_CachedPlan, Instructions]:
+        """The coordinator merges the ranks' structures, and says what each must fingerprint."""
+        session, (entries, local_shards) = self._session, cached.description
+        with session.channel.round(_DESCRIBE) as describing:
             packed = records.pack(entries) if is_representative else None
             if descriptions := describing.gather(StateDescription(packed, local_shards)):
-                describing.scatter(
-                    self._session.require_coordinator().planner.describe(descriptions)
-                )
-        shared = (WriteItem(it, it, None) for it in planner.entries_in(describing.answer))
+                describing.scatter(session.require_coordinator().planner.describe(descriptions))
+        shared = (WriteItem(it, it, None) for it in describing.answer.grouping.compared.tolist())
         to_compare = copy_list(cached.structure, shared)
-        with channel.round(_COMPARE) as comparing:
-            if fingerprints := comparing.gather(_fingerprints(snapshot, to_compare)):
-                comparing.broadcast(self._decide(step, fingerprints))
-        return dataclasses.replace(cached, to_compare=to_compare), comparing.answer
+        return dataclasses.replace(cached, to_compare=to_compare), describing.answer
 
-    def _use_manifest(self, cached: _CachedPlan, encoded: bytes) -> tuple[_CachedPlan, list[str]]:
-        """Work out this rank's writes under a new manifest, and the manifest's warnings."""
-        channel = self._session.channel
-        manifest = records.decode_manifest(encoded, "The new manifest", channel.size)
-        items = plan.write_items(manifest, channel.rank, cached.description.entries)
-        to_write = copy_list(cached.structure, items)
-        watchlist = Watchlist(manifest.entries if self._check_finite else ())
-        updated = dataclasses.replace(
-            cached, to_write=to_write, manifest=encoded, watchlist=watchlist
+    def _take_new_plan(self, cached: _CachedPlan, instructions: Instructions) -> _CachedPlan:
+        """Learn which boxes this rank writes."""
+        with self._session.channel.round(_ASSIGN) as assigning:
+            if assigning.gather(None):
+                assigning.scatter(self._session.require_coordinator().planner.take_boxes())
+        (grouping, placement), entries = instructions, cached.description.entries
+        assert placement is not None
+        ids = grouping.ids.tolist()
+        items = plan.write_items(entries, ids, placement.layouts, assigning.answer)
+        stored_in = [placement.ties.get(local, index) for local, index in enumerate(ids)]
+        return dataclasses.replace(
+            cached,
+            grouping=grouping,
+            to_write=copy_list(cached.structure, items),
+            watchlist=Watchlist(entries if self._check_finite else (), stored_in),
         )
-        return updated, plan.warnings(manifest)
 
-    def _answer(self, requests: Sequence[SaveRequest]) -> _Answer:
+    def _answer(self, requests: Sequence[SaveRequest]) -> list[_Answer]:
         """On rank 0."""
         if len(changes := {tuple(request.changed_frozen) for request in requests}) > 1:
-            return _Answer(None, (), sorted(set().union(*changes)))
+            return [_Answer(changed_frozen=sorted(set().union(*changes)))] * len(requests)
         if representatives := self._session.require_coordinator().planner.check_requests(requests):
-            return _Answer(None, representatives)
-        fingerprints = [request.fingerprints or b"" for request in requests]
-        return _Answer(self._decide(requests[0].step, fingerprints), ())
+            answers = [_Answer()] * len(requests)
+            for rank in representatives:
+                answers[rank] = _Answer(is_representative=True)
+            return answers
+        return self._decide(requests[0].step, [request.fingerprints or b"" for request in requests])
 
-    def _decide(self, step: int, fingerprints: Sequence[bytes]) -> _Decision:
+    def _decide(self, step: int, digests: Sequence[bytes]) -> list[_Answer]:
         """On rank 0."""
         session, coordinator = self._session, self._session.require_coordinator()
-        attempt = coordinator.begin_attempt(session.root, step)
-        manifest = coordinator.planner.compare(fingerprints)
-        is_ready = coordinator.is_root_ready(session.root)
-        return _Decision(attempt, manifest, session.new_warnings(), is_ready)
+        planner, decision = coordinator.planner, None
+        by_rank = planner.compare(digests)
+        if not by_rank or by_rank[0].placement:
+            attempt = coordinator.begin_attempt(session.root, step)
+            is_ready = coordinator.is_root_ready(session.root)
+            warnings = [*session.new_warnings(), *(planner.warnings if by_rank else ())]
+            decision = _Decision(attempt, records.checksum(planner.manifest), warnings, is_ready)
+        if not by_rank:
+            return [_Answer(decision)] * len(digests)
+        answers = {key: _Answer(decision, it) for key, it in {id(it): it for it in by_rank}.items()}
+        return [answers[id(it)] for it in by_rank]
 
     def forget_plan(self) -> None:
         self._cached = None
-
-
-def _fingerprints(snapshot: Snapshot, leaves: CopyList) -> bytes:
-    numbers = fingerprint.of_items(items_of(snapshot, leaves))
-    return struct.pack(f"<{len(numbers)}Q", *numbers)

@@ -11,6 +11,7 @@ from shardkeep.common import records
 from shardkeep.common.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Entry
 from shardkeep.coordinator import plan
 from shardkeep.coordinator.planner import Digests, Planner, SaveRequest, StateDescription
+from shardkeep.coordinator.replicas import Groups
 
 ROOT = Entry(-1, "", CONTAINER, "dict")
 
@@ -48,8 +49,10 @@ def hybrid(shapes, shards, replicas):
 def test_every_element_is_written_once_by_a_rank_that_holds_it(shapes, shards, replicas):
     manifest = hybrid(shapes, shards, replicas)
     counts = [np.zeros(shape, int) for shape in shapes]
-    for rank in range(shards * replicas):
-        for local, _, boxes in plan.write_items(manifest, rank, tensors(shapes, SHARDED)):
+    ids = np.arange(len(shapes) + 1)
+    layouts = plan.placement(manifest, ids).layouts
+    for rank, own in enumerate(plan.boxes_by_rank(manifest)):
+        for local, _, boxes in plan.write_items(tensors(shapes, SHARDED), ids, layouts, own):
             ((first, _), (height, _)) = rows(shapes[local - 1], rank % shards, shards)[0]
             for (row, column), (down, across) in boxes:
                 assert first <= row <= row + down <= first + height
@@ -96,8 +99,8 @@ def test_a_path_that_is_of_another_kind_on_another_rank_is_refused():
 def test_only_ranks_with_the_same_piece_are_compared():
     held = [holding([rows((4, 2), rank % 2, 2)] * 2, is_declared=False) for rank in range(4)]
     merged = plan.merge([tensors([(4, 2)] * 2, SHARDED)], held)
-    prints = [struct.pack("<2Q", *pair) for pair in [(1, 5), (2, 6), (1, 5), (2, 7)]]
-    differ = plan.differing(merged, prints)
+    (grouping,) = (groups := Groups(merged, singles=[1, 2])).groupings()
+    differ = groups.differing([*map(grouping.digests, [(1, 5), (2, 6), (1, 5), (2, 7)])])
     first, second = plan.assign_writers(merged, differ).entries[1:]
     assert (first.flags & DIFFERS, second.flags & DIFFERS) == (0, DIFFERS)
 
@@ -105,7 +108,7 @@ def test_only_ranks_with_the_same_piece_are_compared():
 def test_what_one_rank_alone_holds_needs_no_fingerprint():
     structures = [tensors([(2,), (2,)]), tensors([(2,)])]
     merged = plan.merge(structures, [holding([None, None], 0), holding([None], 1)])
-    assert [shared.tolist() for shared in merged.shared] == [[1], [1]]
+    assert [it.compared.tolist() for it in Groups(merged).groupings()] == [[1], [1]]
 
 
 @pytest.mark.parametrize(("second_rank", "tie"), [(((2, 1),), 1), ((), -1)])
@@ -114,20 +117,46 @@ def test_a_tie_stands_only_if_every_holder_sees_it(second_rank, tie):
     assert plan.merge([tensors([(2,), (2,)])], held).entries[2].tie == tie
 
 
-def test_an_unchanged_structure_is_answered_in_one_round_without_a_manifest():
-    def requests(step, fingerprints):
-        return [SaveRequest(step, Digests(b"entries", b"shards"), fingerprints)] * 3
+def requests(step, fingerprints, size=3):
+    return [SaveRequest(step, Digests(b"entries", b"shards"), fingerprints)] * size
 
-    planner, prints = Planner(), bytes(8)
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.lists(st.sets(st.integers(0, 199), max_size=3), min_size=1, max_size=4), st.booleans())
+def test_just_the_leaves_that_differ_are_found_from_few_digests(saves, is_swapped):
+    planner, held = Planner(), holding([None] * 200)[1:]
     assert planner.check_requests(requests(1, None)) == [0]
-    structure, held = records.pack(tensors([(2,)])), holding([None])[1:]
-    planner.describe([StateDescription(it, held) for it in (structure, None, None)])
-    assert planner.compare([prints] * 3)
-    assert (
-        planner.check_requests(requests(2, prints)) == [] and planner.compare([prints] * 3) is None
-    )
-    assert planner.check_requests(requests(3, prints)) == [] and planner.compare(
-        [prints] * 2 + [b"12345678"]
-    )
+    structure = records.pack(tensors([(2,)] * 200))
+    grouping, _ = planner.describe([StateDescription(it, held) for it in (structure, None, None)])[
+        0
+    ]
+    last = None
+    for changed in saves:
+        prints = [list(range(200)) for _ in range(3)]
+        leaves = sorted(changed)
+        trades = is_swapped and len(leaves) > 1
+        for leaf, other in zip(leaves, leaves[1:] + leaves[:1], strict=True):
+            prints[2][leaf] = other if trades else 1000
+        assert len(grouping.digests(prints[0])) <= 8 * 7
+        while answers := planner.compare([*map(grouping.digests, prints)]):
+            grouping, placement = answers[0]
+            if placement:
+                break
+        assert (answers is None) == (changed == last)
+        entries = records.decode_manifest(planner.manifest, "", 3).entries[1:]
+        assert {leaf for leaf, it in enumerate(entries) if it.flags & DIFFERS} == changed
+        assert planner.check_requests(requests(2, b"")) == []
+        last = changed
+
+
+def test_replicas_whose_leaves_come_in_another_order_are_equal():
+    one, (root, *others) = tensors([(2,)] * 3), tensors([(2,)] * 3)
+    held = [holding([None] * 3, structure) for structure in (0, 1)]
+    first, second = (groups := Groups(plan.merge([one, [root, *others[::-1]]], held))).groupings()
+    assert not groups.differing([first.digests([5, 6, 7]), second.digests([7, 6, 5])])
+    assert groups.differing([first.digests([5, 6, 7]), second.digests([5, 6, 7])])
+
+
+def test_ranks_that_save_different_steps_are_refused():
     with pytest.raises(UsageError, match="rank 0 passed 4 and rank 2 passed 5"):
-        planner.check_requests(requests(4, prints)[:2] + requests(5, prints)[:1])
+        Planner().check_requests(requests(4, b"", 2) + requests(5, b"", 1))

@@ -129,7 +129,7 @@ def test_a_bad_argument_on_one_rank_is_raised_on_all_and_the_job_goes_on(site, o
             return wrong if me.rank == wrong_rank else right
 
         me.save(1, True)
-        restore = {"filesystem": site.store, "process_group": me.checkpointer._process_group}
+        restore = {"filesystem": site.store, "process_group": me.group}
         errors = [
             faults.outcome(me.save, 2, pick("no", True)),
             faults.outcome(me.save, 2, pick(False, True)),

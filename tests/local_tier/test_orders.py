@@ -246,7 +246,7 @@ def test_a_zombie_whose_files_are_swept_blames_its_successor_though_the_root_is_
 def test_a_job_that_was_frozen_looks_at_the_claims_before_it_acknowledges(tmp_path):
     def zombie(rank, root, local):
         with shardkeep.Checkpointer(root, local=local / str(rank), timeout=4) as checkpointer:
-            me = Rank(checkpointer, rank, 2, 1, 500)
+            me = Rank(checkpointer, torch.distributed.group.WORLD, 1, 500)
             me.save(1, True).result()
             checkpointer.wait()
             torch.distributed.barrier()
@@ -312,7 +312,7 @@ def test_a_rank_that_dies_while_it_sends_is_an_error_and_no_hang(tmp_path):
         options = {"local": tmp_path / nodes[rank], "timeout": 3}
         try:
             with shardkeep.Checkpointer(tmp_path / "run", **options) as checkpointer:
-                me = Rank(checkpointer, rank, 2, 1, 500)
+                me = Rank(checkpointer, torch.distributed.group.WORLD, 1, 500)
                 [me.save(step).result() for step in (1, 2)] if saves else me.resume()
                 raise KeyError
         except (KeyError, shardkeep.CheckpointError) as error:

@@ -1,4 +1,4 @@
-"""No index is read from the storage by every rank."""
+"""Neither the manifest nor an index is read from the storage by every rank."""
 
 import collections
 
@@ -6,10 +6,16 @@ import pytest
 import torch
 
 import shardkeep
+from shardkeep.restoring import shared_reads
 from tests.support import faults
 from tests.support.faults import Objects
 
 WHOLE = torch.arange(48 * 48.0).view(48, 48)
+
+
+@pytest.fixture(autouse=True)
+def small_reads_are_shared(monkeypatch):
+    monkeypatch.setattr(shared_reads, "LEAST_BYTES", 0)
 
 
 def state(rank, size, dimension, values):
@@ -54,6 +60,7 @@ def test_replicas_and_other_layouts_read_each_index_once(size, dimension, rename
     store = Objects(objects, lambda verb, path, act: reads.update([(verb, path)]) or act())
     restore_on(size, dimension, store, rename=rename)
     assert [reads["get", index] for index in indexes] == [1] * 6
+    assert [n for (verb, path), n in reads.items() if verb == "get" and "manifest" in path] == [1]
 
 
 @pytest.mark.filterwarnings("ignore:Fell back")

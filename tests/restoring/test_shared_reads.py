@@ -188,8 +188,9 @@ def test_every_range_reaches_all_that_want_it_from_one_reader(data):
     wanted = data.draw(st.lists(some, min_size=size, max_size=size))
     holdings = routes.Holdings(node_of, [sorted(nodes) for nodes in holders])
     wants = [routes.wants_of((it, ()) for it in sorted(ranges)) for ranges in wanted]
-    planned = routes.plan(wants, holdings, data.draw(st.integers(0, 2)))
-    parts = [{it.range: it for it in routes.parts_of(rank, planned)} for rank in range(size)]
+    wants = [wants[wants.index(it)] for it in wants]  # Equal ones are one object.
+    plans = routes.plan(wants, holdings, data.draw(st.integers(0, 2)))
+    parts = [{it.range: it for it in routes.parts_of(*own)} for own in enumerate(plans)]
     for it in set().union(*wanted):
         wanters = {rank for rank in range(size) if it in wanted[rank]}
         readers = [r for r in range(size) if it in parts[r] and parts[r][it].parent is None]

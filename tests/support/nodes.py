@@ -59,9 +59,9 @@ def until(is_true):
 
 
 class Rank:
-    def __init__(self, checkpointer, rank, size, job, columns):
-        self.checkpointer, self.rank = checkpointer, rank
-        self._size, self._job, self._columns = size, job, columns
+    def __init__(self, checkpointer, group, job, columns):
+        self.checkpointer, self.group, self.rank = checkpointer, group, group.rank()
+        self._size, self._job, self._columns = group.size(), job, columns
 
     def save(self, step, durable=False, **options):
         state = share_of(step, self.rank, self._size, self._job, self._columns)
@@ -108,7 +108,7 @@ class Site:
             settings = {"local": self.folder / nodes[rank], "timeout": 20} | options
             settings.setdefault("filesystem", self.store)
             with shardkeep.Checkpointer("run", process_group=group, **settings) as checkpointer:
-                result = body(Rank(checkpointer, rank, len(nodes), number, self.columns))
+                result = body(Rank(checkpointer, group, number, self.columns))
                 if crashes:
                     crash(checkpointer)
                 return result

@@ -332,6 +332,8 @@ class OpenRound(Generic[Report, Answer]):
         distinct = {id(answer): answer for answer in answers}
         packed = {key: pack((None, answer)) for key, answer in distinct.items()}
         self._answers = [packed[id(answer)] for answer in answers]
+        if len(packed) == 1:
+            self._answers = self._answers[0]
 
     def __enter__(self) -> OpenRound[Report, Answer]:
         if broken := self._channel.broken:

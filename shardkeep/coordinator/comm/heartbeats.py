@@ -13,6 +13,7 @@ from shardkeep.coordinator.comm.connections import Connections
 from shardkeep.errors import RankLostError, log
 
 WARN_AFTER = 30.0
+USUAL_INTERVAL = 1.0
 GONE = b"gone"
 """The last heartbeat of a rank that takes part in no further round."""
 TIMEOUT_WHEN_CLOSED = 1.0
@@ -44,7 +45,7 @@ class Beat(NamedTuple):
 
 def beat_interval(deadline: Deadline, *, is_urgent: bool = False) -> float:
     """How often a rank sends its heartbeat, and reads another's. Each is a request to the Store."""
-    return min(TIMEOUT_WHEN_CLOSED / 10 if is_urgent else 1.0, deadline.timeout / 10)
+    return min(TIMEOUT_WHEN_CLOSED / 10 if is_urgent else USUAL_INTERVAL, deadline.timeout / 10)
 
 
 class _Sender(Protocol):

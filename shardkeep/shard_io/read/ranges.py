@@ -181,8 +181,8 @@ def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[Request]
 class RangeReader:
     """Owns the reading threads and their buffers. Several threads may call `read` at once."""
 
-    reads_from_nodes = False
-    """Whether it reads from nodes too, so that manifests and indexes must also go through it."""
+    reads_records = False
+    """Whether manifests and indexes go through it too, since other ranks may supply them."""
 
     def __init__(self, deadline: Deadline, *, on_disk: bool) -> None:
         threads = _DISK_THREADS if on_disk else _REMOTE_THREADS

@@ -21,9 +21,7 @@ from shardkeep.common.schema import (
     ITEM_SIZES,
     LARGE_BYTES,
     PARTIAL,
-    PER_RANK,
     TENSOR,
-    VALUE,
     Box,
     BufferFingerprints,
     BulkRead,
@@ -122,7 +120,7 @@ class ShardReader:
         self._ranges = reader or RangeReader(folder.deadline, on_disk=folder.is_on_disk)
         self._doing = f"reading {folder}"
         location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
-        data = self._through_ranges([record])[0] if self._ranges.reads_from_nodes else record.read()
+        data = self._through_ranges([record])[0] if self._ranges.reads_records else record.read()
         self.manifest = records.decode_manifest(data, location.url, len(commit.shards))
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
@@ -155,47 +153,19 @@ class ShardReader:
         self._ranges.read(zip(wanted, spans, strict=True), self._doing)
         return [array.tobytes() for array in arrays]
 
-    def unopened(self, ranks: Iterable[int]) -> set[int]:
-        return set(ranks) - self._shards.keys()
-
-    def intact_indexes(self, ranks: Sequence[int]) -> dict[int, bytes]:
-        """A damaged index is left out, for whoever needs it to find and to report."""
-
-        def read(rank: int) -> bytes | None:
-            with contextlib.suppress(CorruptCheckpointError):
-                return self._index(rank).read()
-            return None
-
-        found = zip(ranks, self._ranges.workers.map(read, ranks, self._doing), strict=True)
-        return {rank: index for rank, index in found if index}
-
-    def writers_of_values(self, rank: int | None) -> set[int]:
-        """The shards with the plain values of that rank, or of a rank of another world size."""
-        entries = enumerate(self.manifest.entries)
-        examples = {_placement(entry): at for at, entry in entries if entry.kind == VALUE}
-        return {
-            self._find(at, next(ranks_in(holders)) if rank is None else rank, Box((), ()))[0].rank
-            for (flags, holders, _), at in examples.items()
-            if (not flags & PER_RANK if rank is None else holders >> rank & 1)
-        }
-
-    def writers_of(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead]) -> set[int]:
-        """The shards that `fill` would read."""
-        return {overlap.rank for _, overlaps in self._planned(reads, bulk) for overlap in overlaps}
-
     def _open(self, ranks: Iterable[int]) -> None:
         def open_one(rank: int) -> None:
             self.adopt(rank, self._index(rank).read())
 
-        if not (unopened := sorted(self.unopened(ranks))):
+        if not (unopened := sorted(set(ranks) - self._shards.keys())):
             return
-        if self._ranges.reads_from_nodes:
+        if self._ranges.reads_records:
             indexes = self._through_ranges([self._index(rank) for rank in unopened])
             for rank, index in zip(unopened, indexes, strict=True):
                 self.adopt(rank, index)
             return
         with self._lock:
-            self._ranges.workers.map(open_one, self.unopened(unopened), self._doing)
+            self._ranges.workers.map(open_one, set(unopened) - self._shards.keys(), self._doing)
 
     def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
         """The buffer fingerprints in the open indexes. An unreadable index fails no restore."""
