@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import channel, cuda, growth, operating, scale, speed, tier, timing, uploads
+from benchmarks import channel, cuda, growth, operating, scale, speed, stores, tier, timing, uploads
 from harness import loopback
 
 SECTIONS = {
@@ -18,7 +18,7 @@ SECTIONS = {
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         speed.divergence,
         *(scale.ranks, channel.channel, growth.growth, growth.values, cuda.cuda),
-        *(operating.outage, operating.copy, uploads.uploads, tier.tier),
+        *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )
 }
 

@@ -1,6 +1,5 @@
 """Sections that time real ranks. Each prints its figures, and returns rows for the targets."""
 
-import contextlib
 import os
 import shutil
 import statistics
@@ -15,9 +14,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import shardkeep
 from benchmarks import contenders, memory, timing, workloads
 from benchmarks.contenders import DCP, Hardware, RemoteDCP, Shardkeep, TorchSave, TunedDCP
-from benchmarks.latency import delayed
 from benchmarks.timing import table, target
 from harness import s3
+from harness.proxy import Proxy
 from harness.ranks import Group
 
 LIMIT, OURS = Hardware.name, Shardkeep.name
@@ -291,7 +290,8 @@ def minio(folder, count):
         for delay in (0, 0.05):
             bucket = f"s3://delay-{int(delay * 1000)}"
             fsspec.filesystem("s3", **direct).mkdir(bucket)
-            with delayed(direct, delay) if delay else contextlib.nullcontext(direct) as options:
+            with Proxy(direct, latency=delay) as proxy:
+                options = proxy.options if delay else direct
                 results = on_ranks(2, _remote, bucket, options, direct, count)[0]
             name = "MinIO" + (f" with {delay * 1000:g} ms added" if delay else "")
             timing.times_table(f"{name}, 0.5 GB", results)

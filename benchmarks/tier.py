@@ -18,10 +18,10 @@ import torch.distributed as dist
 import shardkeep
 from benchmarks import lost_steps, workloads
 from benchmarks.contenders import CHUNK, failing_job
-from benchmarks.latency import delayed
 from benchmarks.speed import on_ranks
 from benchmarks.timing import slowest, table, target, timed
 from harness import s3
+from harness.proxy import Proxy
 from harness.ranks import Group
 
 DELAY = 0.05
@@ -184,8 +184,9 @@ def _resume_replica(rank, options, size):
 
 def _read_once(direct, size, count):
     """The bytes of the state, the most that the server sent for one resume, and the seconds."""
-    answers, sent, seconds = [], [], []
-    with delayed(direct, DELAY, answers.append) as options, Group(4) as group:
+    sent, seconds = [], []
+    with Proxy(direct, latency=DELAY) as proxy, Group(4) as group:
+        options, answers = proxy.options, proxy.reply_sizes
         nbytes = group.run(_save_replica, options, size, timeout=3600)[0]
         for _ in range(count):
             answers.clear()
@@ -238,7 +239,8 @@ def tier(folder, count, tmpfs=Path("/dev/shm"), size=1.0):
         with tempfile.TemporaryDirectory(prefix="shardkeep-bench-", dir=tmpfs) as nodes:
             return on_ranks(2, function, Path(nodes).resolve(), *args)[0]
 
-    with s3.serve(folder) as direct, delayed(direct, DELAY) as options:
+    with s3.serve(folder) as direct, Proxy(direct, latency=DELAY) as proxy:
+        options = proxy.options
         fsspec.filesystem("s3", **direct).mkdir(BUCKET)
         r = on_nodes(_saves_and_resumes, options, direct, size, count)
         _print_seconds(name, r)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import fsspec
 
-from harness import loopback, needs, s3
+from harness import loopback, needs, proxy, s3
 
 CLIENTS = ["s3", "gs", "az", "pyarrow s3", "pyarrow gs", "pyarrow az"]
 _ACCOUNT, _ACCOUNT_KEY = "shardkeep", base64.b64encode(b"a key for tests").decode()
@@ -60,6 +60,7 @@ class Bucket:
     port: int
     name: str
     through_pyarrow: bool = False
+    tls: bool = False
 
     @classmethod
     def new(cls, client, request):
@@ -86,9 +87,10 @@ class Bucket:
 
     @property
     def storage_options(self):
-        endpoint = f"http://127.0.0.1:{self.port}"
+        endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
         if self.protocol == "s3":
-            return s3.options(self.port)
+            trust = {"client_kwargs": {"verify": proxy.certificate()}} if self.tls else {}
+            return s3.options(self.port) | {"endpoint_url": endpoint} | trust
         if self.protocol == "gs":
             return {"token": "anon", "project": "tests", "endpoint_url": endpoint}
         account = f"AccountName={_ACCOUNT};AccountKey={_ACCOUNT_KEY}"
@@ -115,7 +117,11 @@ class Bucket:
         )
 
     @contextlib.contextmanager
-    def behind(self, fault):
-        """Yield this bucket as it is reached through an `s3.Proxy` with that fault."""
-        with s3.Proxy(s3.options(self.port), fault) as proxy:
-            yield replace(self, port=proxy.server_port)
+    def behind(self, fault=None, *, tls=False, **options):
+        """Yield this bucket as it is reached through a `Proxy`. pyarrow gets no TLS."""
+        tls = tls and not self.through_pyarrow
+        if tls:  # gcsfs and adlfs have no option for a certificate.
+            trusted = needs.module("aiohttp.connector")._SSL_CONTEXT_VERIFIED
+            trusted.load_verify_locations(proxy.certificate())
+        with proxy.Proxy(s3.options(self.port), fault, tls=tls, **options) as server:
+            yield replace(self, port=server.server_port, tls=tls)

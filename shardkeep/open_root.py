@@ -87,7 +87,7 @@ def open_root(
         preparer = SavePreparer(session, check_finite=options.check_finite)
         resources.callback(preparer.forget_plan)
         cap = options.staging_bytes and int(options.staging_bytes)
-        pool = StagingPool(cap, channel.ranks_on_host)
+        pool = StagingPool(cap, channel.ranks_on_host, client_copies=root.copies_data)
         resources.callback(pool.release)
         reuse = Reuse() if options.reuse_unchanged else None
         stager = Stager(pool, reuse, deadline, for_disk=root.is_on_disk or node is not None)
@@ -127,6 +127,7 @@ def _start_coordinator(
                 options.retention,
                 one_shot=options.one_shot,
                 prepares_in_pause=options.one_shot or is_quick,
+                saves_at_once=options.one_shot,
                 check_finite=options.check_finite,
             )
     return coordinator

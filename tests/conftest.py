@@ -78,6 +78,12 @@ def bucket(s3_server):
     return f"s3://{name}", s3_server
 
 
+@pytest.fixture
+def no_early_resends(monkeypatch):
+    """For tests that count requests: on a busy machine, a slow one would be sent twice."""
+    monkeypatch.setattr("shardkeep.shard_io.storage.resending.LEAST_WAIT", 60)
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks.run(size, function, *args)` calls `function(rank, *args)` in real processes."""

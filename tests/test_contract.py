@@ -12,14 +12,16 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
 import shardkeep
-from harness import clouds, needs
+from harness import clouds, needs, proxy
 from shardkeep.shard_io.catalog import lost_records
 from tests.support import faults
 from tests.support.faults import blank, restored, run_job, state_of, steps_in, which
 
+PLAIN = ["disk", "memory", "folders", "pyarrow disk"]
 CLOUDS = [
-    pytest.param(client, marks=() if "s3" in client else pytest.mark.slow)
-    for client in clouds.CLIENTS
+    *("s3", "pyarrow s3"),
+    *(pytest.param(f"{it} with faults", marks=pytest.mark.slow) for it in ("s3", "gs", "az")),
+    *(pytest.param(f"pyarrow {it}", marks=pytest.mark.slow) for it in ("gs", "az")),
 ]
 
 
@@ -58,9 +60,8 @@ class Storage:
         return max(name for name in self.files() if name.endswith(suffix))
 
 
-@pytest.fixture(params=["disk", "memory", "folders", "pyarrow disk", *CLOUDS])
-def storage(request, tmp_path):
-    kind, disk = request.param, (LocalFileSystem(auto_mkdir=True), str(tmp_path))
+def _plain_storage(kind, request, tmp_path):
+    disk = LocalFileSystem(auto_mkdir=True), str(tmp_path)
     if kind == "disk":
         return Storage(str(tmp_path), {}, *disk)
     if kind == "folders":
@@ -69,14 +70,29 @@ def storage(request, tmp_path):
         name, client = uuid.uuid4().hex, fsspec.filesystem("memory")
         request.addfinalizer(lambda: [client.rm_file(path) for path in client.find(name)])
         return Storage(f"memory://{name}", {}, client, f"/{name}")
-    if kind == "pyarrow disk":
-        arrow = needs.module("pyarrow.fs")
-        below = arrow.SubTreeFileSystem(str(tmp_path.parent), arrow.LocalFileSystem())
-        return Storage(tmp_path.name, {"filesystem": below}, *disk)
-    bucket = clouds.Bucket.new(kind, request)
+    arrow = needs.module("pyarrow.fs")
+    below = arrow.SubTreeFileSystem(str(tmp_path.parent), arrow.LocalFileSystem())
+    return Storage(tmp_path.name, {"filesystem": below}, *disk)
+
+
+@pytest.fixture(params=[*PLAIN, *CLOUDS])
+def storage(request, tmp_path):
+    """Object stores are behind the proxy. The slow cases have its latency and its faults too."""
+    if request.param in PLAIN:
+        yield _plain_storage(request.param, request, tmp_path)
+        return
+    bucket = clouds.Bucket.new(request.param.removesuffix(" with faults"), request)
     # adlfs by itself cannot write every name that is tried here.
     client = ArrowFSWrapper(bucket.pyarrow()) if bucket.protocol == "az" else bucket.fsspec()
-    return Storage(bucket.url, bucket.options, client, bucket.name)
+    conditions = {"tls": True}
+    if request.param.endswith("with faults"):
+        conditions = {
+            **proxy.REAL,
+            "latency": 0.005,
+            "fault": proxy.seeded(request.node.name, 0.03),
+        }
+    with bucket.behind(**conditions) as proxied:
+        yield Storage(bucket.url, proxied.options, client, bucket.name)
 
 
 def test_a_run_is_saved_pruned_resumed_read_and_exported(storage):

@@ -22,7 +22,6 @@ from shardkeep.state.markers import RNG, PerRank, Sharded
 
 MIB = 1 << 20
 _CHUNK_BYTES = 8 * MIB
-_THREADS = 4
 ROUNDS = 2
 """The better one counts. The first pays for fresh memory, as only a job's first save does."""
 
@@ -82,6 +81,8 @@ class Checkup:
 
         def write(at: int) -> None:
             data = buffer.view[at : at + _CHUNK_BYTES]
+            if not self._scratch.is_on_disk:
+                return files[at].write_nonatomic(data)
             with files[at].open_atomic(len(data)) as writer:
                 writer.write_at(data, 0)
 
@@ -89,7 +90,9 @@ class Checkup:
             files[at].read_into(buffer.view[at : at + _CHUNK_BYTES], 0)
 
         def each(move: Callable[[int], None]) -> None:
-            with DaemonThreadPool("doctor", _THREADS, self._scratch.deadline) as workers:
+            with DaemonThreadPool(
+                "doctor", self._scratch.writes_at_once, self._scratch.deadline
+            ) as workers:
                 workers.map(move, starts, f"trying {self._scratch}")
 
         for _ in range(ROUNDS):

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardkeep.common import launcher
 from shardkeep.common.schema import Commit, NamedResume
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.divergence import DivergenceCheck
 from shardkeep.coordinator.lineage import Lineage
@@ -34,6 +35,8 @@ class Coordinator:
         one_shot: Whether the root is a path of `shardkeep.save`.
         prepares_in_pause: If True, a save prepares the root before it returns, so that
             `save` itself raises a refusal. If False, no pause waits for the storage.
+        saves_at_once: Whether the first save follows with no training in between. On an object
+            store the root is then not listed a second time.
         check_finite: If False, no checkpoint counts as diverged.
     """
 
@@ -44,10 +47,13 @@ class Coordinator:
         *,
         one_shot: bool,
         prepares_in_pause: bool,
+        saves_at_once: bool = False,
         check_finite: bool = True,
     ) -> None:
-        catalog.check_is_folder(root)
-        listing = RootListing.read(root)
+        with DaemonThreadPool("list", 1 if root.is_on_disk else 2, root.deadline) as workers:
+            looks = [catalog.check_is_folder, RootListing.read]
+            listing: RootListing = workers.map(lambda look: look(root), looks, f"reading {root}")[1]
+        self._recent_listing = listing if saves_at_once and not root.is_on_disk else None
         self.policy = policy
         self.claim = WriterClaim(root, listing, one_shot=one_shot)
         self.launch = launcher.this_launch()
@@ -108,7 +114,8 @@ class Coordinator:
         attempts = None if self._is_root_checked else self._check_root(root)
         self._check_no_unseen_commit(root, attempts)  # The claim would stop the job that is ahead.
         if self.lineage.needs_branch_point:
-            branched = self.lineage.branched(root, attempt, attempts or catalog.attempts(root))
+            listed = catalog.attempts(root) if attempts is None else attempts
+            branched = self.lineage.branched(root, attempt, listed)
             self._update_lineage(branch_points=branched.branch_points, needs_branch_point=False)
         self.claim.write(root, self.lineage, may_be_empty=True)
         # With the claim in place, no earlier job can commit any more.
@@ -187,7 +194,8 @@ class Coordinator:
 
     def _check_root(self, root: StoragePath) -> list[Attempt]:
         """Check the root as it is now. Returns its attempts."""
-        listing = RootListing.read(root).with_records(root)
+        recent, self._recent_listing = self._recent_listing, None
+        listing = (recent or RootListing.read(root)).with_records(root)
         self._check_listing(root, listing)
         for name in listing.newest.damaged if listing.newest else ():
             if catalog.parse_attempt(name) and name != self.lineage.parent:

@@ -20,9 +20,11 @@ from shardkeep.formats.limits import Budget
 from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
 from shardkeep.shard_io.storage.base import FileInfo, StoragePath
+from shardkeep.shard_io.storage.open_files import OpenFiles
 
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
-_SPANS_PER_PROGRESS_REPORT = 64
+_SPANS_PER_PROGRESS_REPORT = 256
+_LEAST_READ_BYTES = 16 << 10
 
 
 @contextlib.contextmanager
@@ -146,7 +148,7 @@ class File:
         raise CorruptCheckpointError(f"{self.location} was cut short or removed while being read.")
 
     def check_unchanged(self) -> None:
-        """Raise if the file was replaced. Each read opens it anew, so reads could mix versions."""
+        """Raise if the file was replaced. Reads from a store could then mix versions."""
         with contextlib.suppress(FileNotFoundError):
             if self.location.stat() == self._info:
                 return
@@ -199,7 +201,7 @@ class FilePart(io.RawIOBase):
         for start, data in self._cached:
             if start <= offset and stop <= start + len(data):
                 return bytes(data[offset - start : stop - start])
-        least = 4 * self._file.block_size
+        least = max(_LEAST_READ_BYTES, self._file.block_size)
         start = max(0, min(offset - offset % self._file.block_size, self._size - least))
         data = memoryview(bytearray(max(stop, min(self._size, start + least)) - start))
         self._file.read_into(data, self._start + start)
@@ -260,7 +262,8 @@ class FileSet:
         self.budget = Budget(location)
         self.opened: list[File] = []
         self.modified = 0.0
-        self._ranges = RangeReader(location.deadline, on_disk=location.is_on_disk)
+        self._ranges = RangeReader.of(location)
+        self._open_files = OpenFiles()
         self._locating = threading.Lock()
 
     @property
@@ -272,7 +275,7 @@ class FileSet:
             info = location.stat()
         except FileNotFoundError:
             raise CorruptCheckpointError(f"{location} is missing. {COPY_AGAIN}") from None
-        file = File(location, info)
+        file = File(location.with_open_files(self._open_files), info)
         self.opened.append(file)
         self.budget.earn(nbytes=file.size)
         self.modified = max(self.modified, info.modified or 0.0)
@@ -280,7 +283,7 @@ class FileSet:
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Call a function that makes small reads on each item; on remote storage, in parallel."""
-        size = 2048 if self.location.is_on_disk else max(1, min(16, len(items) // 16))
+        size = 2048 if self.location.is_on_disk else max(1, min(16, len(items) // 256))
         batches = [items[at : at + size] for at in range(0, len(items), size)]
         done = self._ranges.workers.map(
             lambda batch: [function(item) for item in batch], batches, f"reading {self.location}"
@@ -340,3 +343,4 @@ class FileSet:
 
     def close(self) -> None:
         self._ranges.close()
+        self._open_files.close()

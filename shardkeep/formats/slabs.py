@@ -6,8 +6,7 @@ are written, so reading and writing overlap.
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,13 +16,12 @@ from zlib_ng import zlib_ng
 from shardkeep.common import boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem
-from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.pipeline import Pipeline
 from shardkeep.shard_io.storage.base import StoragePath
 
-SLAB_BYTES = 16 << 20
-_SLABS_BEING_READ = 2
-_SLABS_BEING_WRITTEN = 2
+SLAB_BYTES = 5 << 20
+"""Unless the storage takes a file in parts of a size of its own."""
 
 
 class AfterCrcs(NamedTuple):
@@ -68,16 +66,16 @@ def size_of(part: Content) -> int:
     return len(part) if isinstance(part, bytes) else part.nbytes
 
 
-def _slabs(parts: Sequence[Content]) -> Iterator[list[_Slice]]:
+def _slabs(parts: Sequence[Content], slab_size: int) -> Iterator[list[_Slice]]:
     slab: list[_Slice] = []
     used = 0
     for part in parts:
         start, size = 0, size_of(part)
         while start < size:
-            stop = min(size, start + SLAB_BYTES - used)
+            stop = min(size, start + slab_size - used)
             slab.append(_Slice(part, start, stop, used))
             used, start = used + stop - start, stop
-            if used == SLAB_BYTES:
+            if used == slab_size:
                 yield slab
                 slab, used = [], 0
     if slab:
@@ -131,38 +129,19 @@ def write(
     total = sum(map(size_of, parts))
     # The reading threads do not share the caller's device stream.
     devices.synchronize({part.device for part in parts if isinstance(part, torch.Tensor)})
-    reading: deque[tuple[Task[None], list[_Slice], Buffer]] = deque()
-    writing: deque[tuple[Task[None], Buffer]] = deque()
     crcs: list[int] = []
-    doing, sent = f"writing {location}", 0
-    slabs = _slabs(parts)
-    writer_count = _SLABS_BEING_WRITTEN if location.is_on_disk else 1
-    with (
-        location.open_atomic(total) as file,
-        DaemonThreadPool("gather", _SLABS_BEING_READ, location.deadline) as readers,
-        DaemonThreadPool("export", writer_count, location.deadline) as writers,
-    ):
-        try:
-            while sent < total:
-                for slab in itertools.islice(slabs, _SLABS_BEING_READ - len(reading)):
-                    if len(writing) > _SLABS_BEING_WRITTEN:
-                        writers.result(writing[0][0], doing)
-                        _, buffer = writing.popleft()
-                    else:
-                        buffer = Buffer(min(total, SLAB_BYTES))
-                    reading.append((readers.submit(_fill_slab, slab, buffer, fill), slab, buffer))
-                readers.result(reading[0][0], doing)
-                _, slab, buffer = reading.popleft()
+    sent = 0
+    with location.open_atomic(total) as file:
+        slab_size = file.part_size or SLAB_BYTES
+        slabs, gather = _slabs(parts, slab_size), functools.partial(_fill_slab, fill=fill)
+        doing = f"writing {location}"
+        with Pipeline([location], min(total, slab_size), file.writes_at_once, doing) as pipeline:
+            for slab, buffer in pipeline.read(slabs, gather):
                 _finish_slab(slab, buffer, crcs)
-                data = buffer.view[: min(SLAB_BYTES, total - sent)]
-                writing.append((writers.submit(file.write_at, data, sent), buffer))
+                data = buffer.view[: min(slab_size, total - sent)]
+                pipeline.write(buffer, file.write_at, data, sent)
                 sent += len(data)
                 if progress:
                     progress(sent, total)
                 signals.deliver()
-            while writing:
-                writers.result(writing[0][0], doing)
-                writing.popleft()
-        finally:  # After a failure, no thread may still use a buffer or the file.
-            writers.drain(task for task, _ in writing)
-            readers.drain(task for task, _, _ in reading)
+            pipeline.wait_for_writes()

@@ -134,13 +134,13 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     Anywhere else it begins a run, so that no job which resumes it prunes what was there before.
     """
     # The source may be a link, or have been renamed.
-    names = filter(catalog.parse_attempt, (choice.commit.name, choice.folder.name))
+    names = filter(catalog.parse_attempt, dict.fromkeys([choice.commit.name, choice.folder.name]))
     own = next((it for it in names if catalog.read_commit(root / it).commit == choice.commit), None)
     newest = catalog.commits(root, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())
     coordinator = Coordinator(
-        root, policy, one_shot=False, prepares_in_pause=True, check_finite=False
+        root, policy, one_shot=False, prepares_in_pause=True, saves_at_once=True, check_finite=False
     )
     if own:
         coordinator.note_resume(own, choice.commit, choice.commit.name)

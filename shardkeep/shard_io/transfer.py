@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardkeep.common import signals
 from shardkeep.common.schema import ProgressCallback, Shard
-from shardkeep.common.threads import DaemonThreadPool, Task
+from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.pipeline import Pipeline
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
 from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.open_files import OpenFiles
 from shardkeep.shard_io.write import sinks
 from shardkeep.shard_io.write.arrangement import File
 
-_CHUNK_BYTES = 16 << 20
-_CHUNKS_AT_ONCE = 4
-"""A store's client holds about two more copies of each chunk, and all must fit in 256 MiB."""
+_CHUNK_BYTES = 4 << 20
+_LARGE_SHARD_CHUNKS = 1024
+"""A shard with more chunks than this gets twice their size, so that a store has fewer objects."""
+_SHARDS_AT_ONCE = 32
+_LARGEST_DUPLICATE = 64 << 20
+"""A larger file was written on a disk. A store may refuse to copy it in one request."""
 
 
 class Transfer:
@@ -33,13 +37,13 @@ class Transfer:
     ) -> None:
         """`source` and `target` are attempts' directories, and `shards` is by rank."""
         self._unfinished_reads: set[object] = set()
-        self._source, self._shards, self._target = source, shards, target
+        self._open_files = OpenFiles()
+        self._source = source.with_open_files(self._open_files)
+        self._shards, self._target = shards, target
         self._progress = progress
         self._done, self._total = 0, sum(sum(it.file_sizes) for it in shards.values())
         self._doing = f"copying {source} to {target}"
-        self._workers = DaemonThreadPool("copy", _CHUNKS_AT_ONCE, target.deadline)
-        self._running: deque[Task[int]] = deque()
-        self._sinks: list[sinks.Sink] = []
+        self._sinks: dict[int, sinks.Sink] = {}
 
     @property
     def source_has_failed(self) -> bool:
@@ -48,53 +52,88 @@ class Transfer:
 
     def run(self) -> dict[int, Shard]:
         """Returns the new shards by rank, once they are durable."""
-        buffer = Buffer(_CHUNKS_AT_ONCE * _CHUNK_BYTES).view
-        with self._workers:
-            return {rank: self._copy_shard(rank, buffer) for rank in self._shards}
+        largest = max((sum(it.file_sizes) for it in self._shards.values()), default=0)
+        chunk_size = _CHUNK_BYTES * (2 if largest > _LARGE_SHARD_CHUNKS * _CHUNK_BYTES else 1)
+        ranks, target = list(self._shards), self._target
+        are_small = all(max(it.file_sizes) <= _LARGEST_DUPLICATE for it in self._shards.values())
+        is_on_server = are_small and self._source.shares_server(target)
+        copy = self._copy_on_server if is_on_server else self._copy_shards
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._open_files.close)
+            for rank in ranks:
+                self._sinks[rank] = sinks.sink_for(target, rank)
+                stack.callback(self._sinks[rank].discard)
+            pipeline = Pipeline(
+                [target, self._source], chunk_size, target.writes_at_once, self._doing
+            )
+            stack.enter_context(pipeline)
+            for at in range(0, len(ranks), _SHARDS_AT_ONCE):
+                copy(ranks[at : at + _SHARDS_AT_ONCE], chunk_size, pipeline)
+        sizes = {rank: tuple(it.size for it in sink.files) for rank, sink in self._sinks.items()}
+        return {rank: it._replace(file_sizes=sizes[rank]) for rank, it in self._shards.items()}
 
     def withdraw(self) -> None:
         """Remove all that has been copied."""
-        for sink in self._sinks:
+        for sink in self._sinks.values():
             sink.withdraw()
 
-    def _copy_shard(self, rank: int, buffer: memoryview) -> Shard:
-        sink, shard = sinks.sink_for(self._target, rank), self._shards[rank]
-        self._sinks.append(sink)
-        with contextlib.ExitStack() as stack:
-            stack.callback(sink.discard)
-            stack.callback(self._workers.drain, self._running)
-            with self._reading():
-                index = Record.index(self._source, shard, rank).read()
-                stream = ShardStream(self._source, shard, rank, index)
-            for number, chunk in enumerate(_chunks(stream, sink)):
-                if len(self._running) == _CHUNKS_AT_ONCE:
-                    self._finish_oldest()
-                slot = buffer[number % _CHUNKS_AT_ONCE * _CHUNK_BYTES :][: chunk.size]
-                self._running.append(self._workers.submit(self._copy, stream, sink, chunk, slot))
-            while self._running:
-                self._finish_oldest()
-            if not sink.files and self._target.is_on_disk:
-                sink.add(0)
-            sink.finish(index, self._workers)
-        self._count(len(index))
-        return shard._replace(file_sizes=tuple(file.size for file in sink.files))
+    def _copy_shards(self, ranks: Sequence[int], chunk_size: int, pipeline: Pipeline) -> None:
+        opened = pipeline.readers.map(self._open, ranks, self._doing)
+        chunks = [it for _, _, stream in opened for it in _chunks(stream, chunk_size)]
+        places = (it for sink, _, stream in opened for it in _places(stream, sink, chunk_size))
+        for (file, offset, sink), (chunk, buffer) in zip(
+            places, pipeline.read(chunks, self._read), strict=True
+        ):
+            pipeline.write(buffer, sink.write, file, offset, buffer.view[: chunk.size])
+            self._count(chunk.size)
+        if self._target.is_on_disk:
+            pipeline.wait_for_writes()
+            for sink, index, _ in opened:
+                if not sink.files:
+                    sink.add(0)
+                sink.finish(index, pipeline.writers)
+        else:  # Each index is an object like the others.
+            files = [(sink.add(len(index)).location, index) for sink, index, _ in opened]
+            pipeline.writers.map(lambda it: it[0].write_nonatomic(it[1]), files, self._doing)
+            pipeline.wait_for_writes()
+        self._count(sum(len(index) for _, index, _ in opened))
 
-    def _copy(self, stream: ShardStream, sink: sinks.Sink, chunk: _Chunk, slot: memoryview) -> int:
+    def _copy_on_server(self, ranks: Sequence[int], chunk_size: int, pipeline: Pipeline) -> None:
+        """The store copies the files, while they are read here only to be checked."""
+        copies = []
+        try:
+            for rank in ranks:
+                for number, size in enumerate(self._shards[rank].file_sizes):
+                    old = self._source / catalog.shard_name(rank, number)
+                    new = self._sinks[rank].add(size).location
+                    copies.append(pipeline.writers.submit(old.duplicate, new))
+            opened = pipeline.readers.map(self._open, ranks, self._doing)
+            chunks = (it for _, _, stream in opened for it in _chunks(stream, chunk_size))
+            for chunk, buffer in pipeline.read(chunks, self._read):
+                pipeline.release(buffer)
+                self._count(chunk.size)
+            for task in copies:
+                pipeline.writers.result(task, self._doing)
+            self._count(sum(len(index) for _, index, _ in opened))
+        finally:
+            pipeline.writers.drain(copies)
+
+    def _open(self, rank: int) -> tuple[sinks.Sink, bytes, ShardStream]:
         with self._reading():
-            stream.read_blocks(slot, chunk.stream_offset)
-            stream.check_blocks(slot, chunk.stream_offset)
-        sink.write(chunk.file, chunk.file_offset, slot)
-        return chunk.size
+            shard = self._shards[rank]
+            index = Record.index(self._source, shard, rank).read()
+            return self._sinks[rank], index, ShardStream(self._source, shard, rank, index)
+
+    def _read(self, chunk: _Chunk, buffer: Buffer) -> None:
+        with self._reading():
+            chunk.stream.read_blocks(buffer.view[: chunk.size], chunk.offset)
+            chunk.stream.check_blocks(buffer.view[: chunk.size], chunk.offset)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         self._unfinished_reads.add(read := object())
         yield
         self._unfinished_reads.remove(read)
-
-    def _finish_oldest(self) -> None:
-        self._count(self._workers.result(self._running[0], self._doing))
-        self._running.popleft()
 
     def _count(self, nbytes: int) -> None:
         self._done += nbytes
@@ -104,17 +143,22 @@ class Transfer:
 
 
 class _Chunk(NamedTuple):
-    file: File
-    file_offset: int
-    stream_offset: int
+    stream: ShardStream
+    offset: int
     size: int
 
 
-def _chunks(stream: ShardStream, sink: sinks.Sink) -> Iterator[_Chunk]:
-    """Cut a stream into chunks of whole blocks, and add the files for them to the sink."""
-    chunk_size, start = _CHUNK_BYTES - _CHUNK_BYTES % stream.block_size, 0
-    for file_size in sink.file_sizes(stream.size, chunk_size) if stream.size else ():
+def _chunks(stream: ShardStream, most: int) -> Iterator[_Chunk]:
+    """Cut a stream into chunks of whole blocks."""
+    size = most - most % stream.block_size
+    return (_Chunk(stream, at, min(size, stream.size - at)) for at in range(0, stream.size, size))
+
+
+def _places(
+    stream: ShardStream, sink: sinks.Sink, most: int
+) -> Iterator[tuple[File, int, sinks.Sink]]:
+    """Add files to the sink, and yield the file and the offset for each of the `_chunks`."""
+    size = most - most % stream.block_size
+    for file_size in sink.file_sizes(stream.size, size) if stream.size else ():
         file = sink.add(file_size)
-        for offset in range(0, file_size, chunk_size):
-            yield _Chunk(file, offset, start + offset, min(chunk_size, file_size - offset))
-        start += file_size
+        yield from ((file, offset, sink) for offset in range(0, file_size, size))

@@ -35,7 +35,9 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> N
     on the same pin.
     """
     try:
-        (folder / name).write(content)
+        # A lease that a late request brings back runs out, as a killed reader's does.
+        file = folder / name
+        file.write(content) if name == marks.PIN else file.write_nonatomic(content)
     except StorageError:
         if catalog.read_commit(folder).committed:
             raise

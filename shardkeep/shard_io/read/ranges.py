@@ -19,11 +19,13 @@ from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
+from shardkeep.shard_io.storage.base import StoragePath
 
 WINDOW_BYTES = 4 << 20
 """No span is longer than this, and no request is longer than two."""
 _DISK_THREADS = 4
-_REMOTE_THREADS = 12
+_REMOTE_THREADS = 32
+"""Half as many read through a client that keeps copies."""
 _WAITING_REQUESTS = 2
 """How many requests may wait for a thread or for delivery, so that the storage is never idle."""
 _SENDING_BUFFERS = 2
@@ -184,12 +186,17 @@ class RangeReader:
     reads_records = False
     """Whether manifests and indexes go through it too, since other ranks may supply them."""
 
-    def __init__(self, deadline: Deadline, *, on_disk: bool) -> None:
-        threads = _DISK_THREADS if on_disk else _REMOTE_THREADS
+    def __init__(self, deadline: Deadline, *, on_disk: bool, copies_data: bool = False) -> None:
+        threads = _DISK_THREADS if on_disk else _REMOTE_THREADS // (2 if copies_data else 1)
         self._is_tight = address_space_left() < TIGHT_BYTES
         self.workers = DaemonThreadPool("read", 1 if self._is_tight else threads, deadline)
         self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if on_disk else WINDOW_BYTES
         self._spare: list[Buffer] = []
+
+    @staticmethod
+    def of(location: StoragePath) -> RangeReader:
+        on_disk, copies_data = location.is_on_disk, location.copies_data
+        return RangeReader(location.deadline, on_disk=on_disk, copies_data=copies_data)
 
     def read(self, spans: Iterable[tuple[Stream, Iterable[Span]]], doing: str) -> None:
         """No byte reaches a target before its stream has checked it.

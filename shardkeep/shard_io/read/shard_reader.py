@@ -38,9 +38,13 @@ from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
 from shardkeep.shard_io.read.shard_stream import ANY, Record, ShardStream
 from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.open_files import OpenFiles
 
 _FETCHED_BYTES = 4 << 20
 """Plain values are fetched together up to this total, shortest first. The others stream."""
+_VERIFIED_SHARDS = 32
+_VERIFIED_BYTES = 1 << 30
+"""`verify` reads so many shards side by side, and so many bytes between two reports."""
 
 # Keys by which entries that are stored alike are grouped, and then planned only once.
 _writers = operator.attrgetter("holders", "layout")
@@ -115,9 +119,10 @@ class ShardReader:
     def __init__(
         self, folder: StoragePath, commit: Commit, reader: RangeReader | None = None
     ) -> None:
-        self._folder = folder
+        self._open_files = OpenFiles()
+        self._folder = folder.with_open_files(self._open_files)
         self._commit = commit
-        self._ranges = reader or RangeReader(folder.deadline, on_disk=folder.is_on_disk)
+        self._ranges = reader or RangeReader.of(folder)
         self._doing = f"reading {folder}"
         location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
         data = self._through_ranges([record])[0] if self._ranges.reads_records else record.read()
@@ -138,6 +143,7 @@ class ShardReader:
 
     def close(self) -> None:
         self._ranges.close()
+        self._open_files.close()
 
     def adopt(self, rank: int, index: bytes) -> None:
         """Take a shard's index, which has been read and checked already."""
@@ -283,7 +289,8 @@ class ShardReader:
 
     def verify(self, progress: ProgressCallback | None) -> None:
         """Read every byte. The error names every damaged shard."""
-        problems, done = [], 0
+        problems: list[CorruptCheckpointError] = []
+        done = 0
         totals: dict[int, dict[int, int]] = {r: {} for r in range(self.manifest.world_size)}
         for index, entry in enumerate(self.manifest.entries):
             for rank, box in (
@@ -294,26 +301,45 @@ class ShardReader:
                 elif box.volume:
                     size = box.volume * ITEM_SIZES[entry.type]
                     totals[rank][index] = totals[rank].get(index, 0) + size
-        for rank, lengths in totals.items():
+        for first in range(0, len(totals), _VERIFIED_SHARDS):
+            ranks = range(first, min(len(totals), first + _VERIFIED_SHARDS))
             try:
-                self._open([rank])
-                shard = self._shards.pop(rank)
-                shard.extents(list(lengths), list(lengths.values()))
-                step = 64 * ranges.WINDOW_BYTES
-                for start in range(0, shard.size, step):
-                    stop = min(shard.size, start + step)
-                    self._ranges.read([(shard, ranges.byte_spans(start, stop, None))], self._doing)
+                for count in self._verify(ranks, totals):
                     if progress:
                         with signals.interruptible():
-                            progress(done + stop, self._stored_bytes)
+                            progress(done + count, self._stored_bytes)
             except CorruptCheckpointError as error:
-                problems.append(error)
-            done += sum(self._commit.shards[rank].file_sizes)
+                problems += self._damage_in(ranks, totals) or [error]
+            done += sum(sum(self._commit.shards[rank].file_sizes) for rank in ranks)
         if problems:
             raise type(problems[0])("\n".join(map(str, problems)))
         if progress:
             with signals.interruptible():
                 progress(done, done)
+
+    def _verify(self, ranks: Sequence[int], totals: dict[int, dict[int, int]]) -> Iterator[int]:
+        """Read these shards side by side, and yield the count of their bytes so far."""
+        self._open(ranks)
+        shards = [self._shards.pop(rank) for rank in ranks]
+        for rank, shard in zip(ranks, shards, strict=True):
+            shard.extents(list(totals[rank]), list(totals[rank].values()))
+        step = ranges.WINDOW_BYTES * (_VERIFIED_BYTES // ranges.WINDOW_BYTES // len(shards))
+        for start in range(0, max(shard.size for shard in shards), step):
+            stops = {shard: min(shard.size, start + step) for shard in shards}
+            spans = ((it, ranges.byte_spans(start, stop, None)) for it, stop in stops.items())
+            self._ranges.read(spans, self._doing)
+            yield sum(stops.values())
+
+    def _damage_in(
+        self, ranks: Sequence[int], totals: dict[int, dict[int, int]]
+    ) -> list[CorruptCheckpointError]:
+        found = []
+        for rank in ranks if len(ranks) > 1 else ():
+            try:
+                list(self._verify([rank], totals))
+            except CorruptCheckpointError as error:
+                found.append(error)
+        return found
 
 
 def _overlaps(written: Iterable[tuple[int, Box]], prefer: int, wanted: Box) -> list[_Overlap]:

@@ -12,7 +12,7 @@ from typing import Any
 from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.azure import check_name
 from shardkeep.shard_io.storage.base import Bytes, FileInfo, StoragePath
-from shardkeep.shard_io.storage.remote import RemotePath, seconds
+from shardkeep.shard_io.storage.remote import RemotePath, is_denial, seconds
 from shardkeep.shard_io.storage.streams import StreamWriter
 
 _ABSENT = re.compile(r"No such (file or )?directory|Cannot use file .* as a directory")
@@ -118,6 +118,16 @@ class _ArrowObjectPath(ArrowPath):
             if "NO_SUCH_BUCKET" in str(error):
                 raise self._no_bucket(self.bucket) from error
             raise
+
+    def _stat(self) -> FileInfo:
+        try:
+            return super()._stat()
+        except OSError as error:
+            if not is_denial(error):
+                raise
+        if not self._list():  # Credentials for `team/*` cannot ask about `team` itself.
+            raise FileNotFoundError(self.path)
+        return FileInfo(0, True, None)
 
     def _upload(self, data: memoryview) -> None:
         # Given all the data in one call, pyarrow completes no upload that lacks a part.

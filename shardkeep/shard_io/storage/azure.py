@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 from shardkeep.common.deadline import Deadline
@@ -15,12 +16,14 @@ from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
 from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
 from shardkeep.shard_io.storage.remote import seconds, status_of
+from shardkeep.shard_io.storage.resending import Body, Meter
 
 T = TypeVar("T")
 
 _ONCE = {"retry_total": 0}
 """The SDK's own retries begin with a pause of 15 s, and so would miss the store's return."""
-_BLOCK_BYTES = 4 << 20
+_COPIED_BYTES = 1 << 20
+"""Up to this size a blob goes up in one request, for which the SDK copies it."""
 _ALTERED = re.compile(r"\\|\.(/|$)|[\x00-\x1f]")
 
 
@@ -39,58 +42,67 @@ class AzurePath(BucketPath):
         check_name(path, url)
         super().__init__(fs, path, url, deadline)
 
-    def ask(self, request: Callable[[Any], Awaitable[T]]) -> T:
-        """Make a request of the container's client."""
-
-        async def send() -> T:
-            async with self.fs.service_client.get_container_client(self.bucket) as container:
-                return await request(container)
-
+    @contextlib.asynccontextmanager
+    async def _container(self, fs: Any) -> AsyncIterator[Any]:
         try:
-            return self.run(send)
+            async with fs.service_client.get_container_client(self.bucket) as container:
+                yield container
         except Exception as error:
             if status_of(error) == 404:
                 raise FileNotFoundError(errno.ENOENT, str(error).partition("\n")[0]) from error
             raise
 
-    def ask_blob(self, method: str, *arguments: Any, **options: Any) -> Any:
-        def request(container: Any) -> Awaitable[Any]:
+    def ask(self, kind: str, request: Callable[[Any, Meter], Awaitable[T]], **options: Any) -> T:
+        """Make a request of the container's client. The `options` are those of `run`."""
+
+        async def send(fs: Any, meter: Meter) -> T:
+            async with self._container(fs) as container:
+                return await request(container, meter)
+
+        return self.run(kind, send, **options)
+
+    def ask_blob(
+        self, method: str, *arguments: Any, changes: Collection[str] = (), **options: Any
+    ) -> Any:
+        def request(container: Any, _: Meter) -> Awaitable[Any]:
             blob = container.get_blob_client(self.key)
             return getattr(blob, method)(*arguments, **options, **_ONCE)
 
-        return self.ask(request)
+        return self.ask(method, request, changes=changes)
 
-    def _page(self, token: str | None, most: int | None) -> Page:
-        async def request(container: Any) -> Page:
-            blobs = container.walk_blobs(self.prefix, ["metadata"], results_per_page=most, **_ONCE)
+    def _page(self, prefix: str, token: str | None, most: int | None) -> Page:
+        async def request(container: Any, _: Meter) -> Page:
+            blobs = container.walk_blobs(prefix, ["metadata"], results_per_page=most, **_ONCE)
             pages = blobs.by_page(token)
             entries = {blob.name: _entry(blob) async for blob in await anext(pages)}
             return entries, pages.continuation_token
 
-        return self.ask(request)
+        return self.ask("list", request)
 
     def _head(self) -> FileInfo:
         return _entry(self.ask_blob("get_blob_properties"))
 
-    def _get(self, offset: int, size: int) -> bytes:
-        async def request(container: Any) -> bytes:
+    async def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]:
+        async with self._container(fs) as container:
             download = await container.download_blob(self.key, offset, size, **_ONCE)
-            return await download.readall()
+            async for piece in download.chunks():
+                yield piece
 
-        return self.ask(request)
-
-    def _upload(self, data: memoryview) -> None:
-        if len(data) <= _BLOCK_BYTES:
-            self.ask_blob("upload_blob", bytes(data), overwrite=True)
-            return
-        starts = range(0, len(data), _BLOCK_BYTES)
-        blocks = [self.stage(data[at : at + _BLOCK_BYTES]) for at in starts]
-        self.ask_blob("commit_block_list", blocks)
+    def _put(self, data: memoryview, changes: Collection[str]) -> None:
+        if len(data) <= _COPIED_BYTES:
+            self.ask_blob("upload_blob", bytes(data), overwrite=True, changes=changes)
+        else:
+            self.ask_blob("commit_block_list", [self.stage(data)], changes=changes)
 
     def stage(self, data: memoryview) -> str:
         """Send a block, which stays out of sight until a list with its name is committed."""
         name = secrets.token_hex(16)
-        self.ask_blob("stage_block", name, bytes(data))
+
+        def request(container: Any, meter: Meter) -> Awaitable[Any]:
+            blob = container.get_blob_client(self.key)
+            return blob.stage_block(name, aiter(Body(data, meter)), len(data), **_ONCE)
+
+        self.ask("put", request, size=len(data))
         return name
 
     def _open_atomic(self, size: int) -> AtomicWriter:
@@ -98,7 +110,7 @@ class AzurePath(BucketPath):
 
     def _duplicate(self, to: StoragePath) -> None:
         assert isinstance(to, AzurePath)
-        source = self.fs.service_client.get_blob_client(self.bucket, self.key).url
+        source = self._current_client().service_client.get_blob_client(self.bucket, self.key).url
         status = to.ask_blob("start_copy_from_url", source)["copy_status"]
         while status == "pending":
             time.sleep(self.deadline.interval)
@@ -108,15 +120,15 @@ class AzurePath(BucketPath):
             raise OSError(errno.EIO, f"the copy on the server ended as {status}")
 
     def _remove(self, durable: bool) -> None:
-        self.ask_blob("delete_blob")
+        self.ask_blob("delete_blob", changes=[self.path])
 
     def _send_batch(self, keys: list[str]) -> list[str]:
-        async def request(container: Any) -> list[int]:
+        async def request(container: Any, _: Meter) -> list[int]:
             options = {"raise_on_any_failure": False, "raw_request_hook": _plain_boundary}
             replies = await container.delete_blobs(*keys, **options, **_ONCE)
             return [reply.status_code async for reply in replies]
 
-        replies = zip(keys, self.ask(request), strict=True)
+        replies = zip(keys, self.ask("batch", request, changes=self.paths_of(keys)), strict=True)
         return [key for key, status in replies if status not in (202, 404)]
 
     def _remove_folder(self) -> None:
@@ -126,17 +138,15 @@ class AzurePath(BucketPath):
 
 
 class _AzureWriter(MultipartWriter):
+    most_parts = 50_000
     _location: AzurePath
 
-    def __init__(self, location: AzurePath, size: int) -> None:
-        super().__init__(location, size)
-        self._blocks: list[str] = []
+    def _send(self, part: memoryview, number: int) -> str:
+        return self._location.call("write", lambda: self._location.stage(part))
 
-    def _send(self, part: memoryview, number: int, last: bool) -> None:
-        self._blocks.append(self._location.stage(part))
-
-    def _complete(self) -> None:
-        self._location.ask_blob("commit_block_list", self._blocks)
+    def _complete(self, parts: list[Any]) -> None:
+        file = self._location
+        file.call("write", lambda: file.ask_blob("commit_block_list", parts, changes=[file.path]))
 
     def _abort(self) -> None:
         """Azure drops blocks that were not committed after a week, and has no call for it."""

@@ -25,6 +25,7 @@ from shardkeep.common.threads import (
     raise_if_abandoned,
 )
 from shardkeep.errors import CheckpointError, StorageError, log, redacted, safe_cause
+from shardkeep.shard_io.storage.open_files import OpenFiles
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
@@ -32,6 +33,8 @@ Bytes = bytes | bytearray | memoryview
 TEMP_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 EXPORT_TEMP_SUFFIX = ".shardkeep.tmp"
 """An export's temporary file lies among the user's files, so its name must say whose it is."""
+COPYING_WRITES = 8
+"""How many writes at a time go through a client that `copies_data`."""
 _LONGEST_PAUSE = 3.0
 _DELETERS = 16
 _ADVICE = {
@@ -57,9 +60,14 @@ class AtomicWriter(ABC):
     As a context manager it publishes on success and discards on any exception.
     """
 
+    part_size = 0
+    """If not 0, a write begins at a multiple of this, and ends at one or at the file's end."""
+    writes_at_once = 1
+    """How many threads should write side by side. With 1, the writes must come in order."""
+
     @abstractmethod
     def write_at(self, data: Bytes, offset: int) -> None:
-        """Write all of `data`. Except on a disk, offsets must follow one another."""
+        """Write all of `data`."""
 
     @abstractmethod
     def publish(self) -> None:
@@ -91,11 +99,14 @@ class StoragePath(ABC):
     """
 
     is_on_disk: bool
-    """True for any mounted file system. Its `AtomicWriter` takes writes at any offset at once."""
+    """True for any mounted file system."""
+    copies_data = False
+    """Whether the client keeps about two copies of all that is being transferred."""
     follows_link = True
     """Whether a write replaces what a symbolic link leads to, as `open` would, or the link."""
     temp_suffix = ".tmp"
     """Ends the name that a file has while it is being written."""
+    open_files: OpenFiles | None = None
     _batch_size = 1
     """How many files one request can remove."""
 
@@ -128,6 +139,12 @@ class StoragePath(ABC):
         """The same path, for work whose progress and stalls count on another deadline."""
         other = copy.copy(self)
         other.deadline = deadline
+        return other
+
+    def with_open_files(self, files: OpenFiles) -> StoragePath:
+        """The same path. Reads of it, or of a path below it, leave their files open in `files`."""
+        other = copy.copy(self)
+        other.open_files = files
         return other
 
     def _moved(self, path: str, url: str) -> StoragePath:
@@ -163,7 +180,10 @@ class StoragePath(ABC):
         self.call("write", lambda: self._write(data))
 
     def write_nonatomic(self, data: Bytes) -> None:
-        """`write`, for a file that nobody reads until this returns. It may appear bit by bit."""
+        """`write`, for a file that matters only once something else refers to it.
+
+        It may appear bit by bit, and a late request may bring it back after it has been removed.
+        """
         self.write(data)
 
     def open_atomic(self, size: int) -> AtomicWriter:
@@ -180,6 +200,10 @@ class StoragePath(ABC):
     def duplicate(self, to: StoragePath) -> None:
         """Give this file a second name, without moving its bytes where the storage can."""
         self.call("link or copy", lambda: self._duplicate(to))
+
+    def shares_server(self, other: StoragePath) -> bool:
+        """Whether `duplicate` can copy to that path, with no byte passing through here."""
+        return False
 
     def remove(self, *, durable: bool = False) -> None:
         """Remove this file, if it is there."""
@@ -212,6 +236,11 @@ class StoragePath(ABC):
         self.remove_files(files)
         with contextlib.suppress(FileNotFoundError):
             self.call("remove", self._remove_folder, idempotent=True)
+
+    @property
+    def writes_at_once(self) -> int:
+        """How many writes at a time keep the storage busy. With 1, they should come in order."""
+        return COPYING_WRITES
 
     def identity(self) -> Hashable:
         """A value that is equal for all the names of one file."""

@@ -2,41 +2,63 @@
 
 The client supplies the credentials, the connections and the event loop, and the requests are made
 here. Its own file methods take `#`, `?` or `[` in a name for syntax, cache listings, take a missing
-bucket for an empty one, and copy an upload whole while they hold the GIL.
+bucket for an empty one, and copy an upload whole while they hold the GIL. Its own retries are off,
+so that only `StoragePath.call` and `resending.py` send a request again.
 """
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
 import contextlib
-import errno
-import os
+import threading
+import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.threads import note_progress, raise_if_abandoned
+from shardkeep.common.threads import note_progress
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo
-from shardkeep.shard_io.storage.remote import PIECE_BYTES, RemotePath, status_of
+from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
+from shardkeep.shard_io.storage.remote import RemotePath, is_about_credentials, is_denial, status_of
+from shardkeep.shard_io.storage.resending import Meter, Peers, Request
 
 T = TypeVar("T")
 Page = tuple[dict[str, FileInfo], str | None]
 """Some entries of a listing by their whole keys, and the token that asks for the next ones."""
 
 FOLDER = FileInfo(0, True, None)
-_PART_UNIT = 8 << 20
-_MOST_PARTS = 9000
+WRITES_AT_ONCE = 32
+_LEAST_PART_MIB = 5
+_RENEWAL_SECONDS = 1.0
+"""How old a client must be to be replaced. All requests in flight fail together."""
+
+
+class _Client:
+    """What all the paths on one of the user's file systems share."""
+
+    def __init__(self) -> None:
+        self.fs: Any = None
+        self.made_at = 0.0
+        self.is_stale = False
+        """Whether its credentials have failed."""
+        self.has_worked = False
+        self.peers = Peers()
+        self.lock = threading.Lock()
 
 
 class BucketPath(RemotePath):
+    copies_data = False
+
     def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
         super().__init__(path, url, deadline)
         if fs.asynchronous:  # Its loop is the caller's, and may not be running.
             fs = type(fs)(*fs.storage_args, **fs.storage_options | {"asynchronous": False})
         self.fs = fs
+        self._client: _Client = vars(fs).setdefault("_shardkeep_client", _Client())
+
+    @property
+    def writes_at_once(self) -> int:
+        return WRITES_AT_ONCE
 
     @property
     def bucket(self) -> str:
@@ -50,71 +72,148 @@ class BucketPath(RemotePath):
     def prefix(self) -> str:
         return self.key and f"{self.key}/"
 
-    def run(self, request: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Make a request on the client's loop. It is cancelled if this thread is given up on.
+    def shares_server(self, other: StoragePath) -> bool:
+        return isinstance(other, BucketPath) and (other.fs, other.bucket) == (self.fs, self.bucket)
 
-        So it does not keep one of the client's few connections, or go on with the client's retries.
-        """
-        loop = self.fs.loop
-        future = asyncio.run_coroutine_threadsafe(request(), loop)
+    def run(
+        self,
+        kind: str,
+        send: Callable[[Any, Meter], Coroutine[Any, Any, T]],
+        *,
+        size: int = 0,
+        changes: Collection[str] = (),
+    ) -> T:
+        """Make a request of about `size` bytes. `send` takes the client, and runs on its loop."""
+        client, loop, fs = self._client, self.fs.loop, self._current_client()
+        request = Request(
+            lambda meter: send(fs, meter),
+            (kind, (size >> 18).bit_length()),
+            changes,
+            lambda error: self._is_transient(error, 1, False),
+        )
         try:
-            while not concurrent.futures.wait([future], self.deadline.interval).done:
-                raise_if_abandoned()
-            return future.result()
-        finally:
-            future.cancel()
-            del future  # Otherwise an error and this frame would form a cycle.
+            answer = request.run(loop, client.peers, self.deadline)
+        except Exception as error:
+            client.is_stale |= fs is client.fs and is_about_credentials(error)
+            raise
+        client.has_worked = True
+        return answer
+
+    def _current_client(self) -> Any:
+        """A new file system looks for credentials again, and so finds keys that were rotated."""
+        client, fs = self._client, self.fs
+        with client.lock:
+            if client.fs is None:
+                client.fs = self._adapted(fs)
+            elif client.is_stale and time.monotonic() > client.made_at + _RENEWAL_SECONDS:
+                client.made_at = time.monotonic()
+                renewed = type(fs)(*fs.storage_args, **fs.storage_options, skip_instance_cache=True)
+                client.fs, client.is_stale = self._adapted(renewed), False
+            return client.fs
+
+    def _adapted(self, fs: Any) -> Any:
+        """The client for our requests. `fs` is the user's too, and must not change."""
+        return fs
+
+    def _may_get_credentials(self, tries: int) -> bool:
+        # Credentials that have never worked get one more try, since fsspec keeps old clients.
+        return self._client.has_worked or tries == 1
 
     def _list(self) -> dict[str, FileInfo]:
-        entries, token = self._page_or_refusal(None, None)
+        entries, token = self._page_or_refusal(self.prefix, None, None)
         while token:
             note_progress(self.deadline)
-            more, token = self._page_or_refusal(token, None)
+            more, token = self._page_or_refusal(self.prefix, token, None)
             entries |= more
         start = len(self.prefix)
         return {name: it for key, it in entries.items() if (name := key[start:].rstrip("/"))}
 
-    def _page_or_refusal(self, token: str | None, most: int | None) -> Page:
+    def _page_or_refusal(self, prefix: str, token: str | None, most: int | None) -> Page:
         try:
-            return self._page(token, most)
+            return self._page(prefix, token, most)
         except FileNotFoundError as error:
             raise self._no_bucket(self.bucket) from error
 
+    def _first(self, prefix: str) -> dict[str, FileInfo]:
+        """The first entry that begins so, if there is one."""
+        entries, token = self._page_or_refusal(prefix, None, 1)
+        while token and not entries:
+            entries, token = self._page_or_refusal(prefix, token, 1)
+        return entries
+
     def _stat(self) -> FileInfo:
-        with contextlib.suppress(FileNotFoundError):
+        was_refused = False
+        try:
             if self.key:
                 return self._head()
-        entries, token = self._page_or_refusal(None, 1)
-        while token and not entries:
-            entries, token = self._page_or_refusal(token, 1)
-        if self.key and not entries:
-            raise FileNotFoundError(self.path)
-        return FOLDER
+        except FileNotFoundError:
+            pass
+        except Exception as error:
+            # The reply to a HEAD has no body that would say why. A listing's has.
+            if not (was_refused := is_denial(error) or status_of(error) == 400):
+                raise
+        if self._first(self.prefix) or not self.key:
+            return FOLDER
+        if was_refused and self._is_listed():
+            return self._head()
+        raise FileNotFoundError(self.path)
+
+    def _is_listed(self) -> bool | None:
+        """None if the credentials do not allow the question, as for `team` under `team/*`."""
+        try:
+            return self.key in self._first(self.key)
+        except Exception as error:
+            if is_denial(error) and not is_about_credentials(error):
+                return None
+            raise
 
     def read(self, size: int, offset: int = 0) -> bytes:
-        return self.call("read", lambda: self._read(size, offset), idempotent=True)
+        return self.call("read", lambda: b"".join(self._read(size, offset)[1]), idempotent=True)
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
-        data = self._read(len(buffer), offset)
-        buffer[: len(data)] = data
-        return len(data)
+        return self._read(len(buffer), offset, buffer)[0]
 
-    def _read(self, size: int, offset: int) -> bytes:
-        """One request is enough: a reply that was cut short is an error in every client."""
+    def _read(
+        self, size: int, offset: int, buffer: memoryview | None = None
+    ) -> tuple[int, list[bytes]]:
+        """The count of the bytes, and with no `buffer` to put them in, their pieces.
+
+        One request is enough: a reply that was cut short is an error in every client.
+        """
+
+        async def receive(fs: Any, meter: Meter) -> tuple[int, list[bytes]]:
+            kept = []
+            async with contextlib.aclosing(self._get(fs, offset, size)) as pieces:
+                async for piece in pieces:
+                    meter.moved(len(piece))
+                    if meter.nbytes > size:
+                        raise ValueError("the storage ignores byte ranges")
+                    if buffer is None:
+                        kept.append(piece)
+                    else:
+                        buffer[meter.nbytes - len(piece) : meter.nbytes] = piece
+            return meter.nbytes, kept
+
         if not self.key:
             raise FileNotFoundError(self.path)
         if not size:
             self._head()
-            return b""
+            return 0, []
         try:
-            data = self._get(offset, size)
+            return self.run("get", receive, size=0 if buffer is None else size)
         except Exception as error:
             if status_of(error) == 416:  # The range begins past the end.
-                return b""
+                return 0, []
+            # S3 may tell only those who can list the whole bucket that an object is absent.
+            if is_denial(error) and not is_about_credentials(error) and self._is_listed() is False:
+                raise FileNotFoundError(self.path) from None
             raise
-        if len(data) > size:
-            raise ValueError("the storage ignores byte ranges")
-        return data
+
+    def _upload(self, data: memoryview) -> None:
+        self._put(data, [self.path])
+
+    def write_nonatomic(self, data: Bytes) -> None:
+        self.call("write", lambda: self._put(memoryview(data), ()))
 
     def _remove_batch(self, names: Sequence[str]) -> None:
         if len(names) > 1:
@@ -127,14 +226,20 @@ class BucketPath(RemotePath):
         """A folder is only the common beginning of its objects' names."""
 
     @abstractmethod
-    def _page(self, token: str | None, most: int | None) -> Page:
-        """One page of this folder's listing. FileNotFoundError means that there is no bucket."""
+    def _page(self, prefix: str, token: str | None, most: int | None) -> Page:
+        """One page of a listing. FileNotFoundError means that there is no bucket."""
 
     @abstractmethod
     def _head(self) -> FileInfo: ...
 
     @abstractmethod
-    def _get(self, offset: int, size: int) -> bytes: ...
+    def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]: ...
+
+    @abstractmethod
+    def _put(self, data: memoryview, changes: Collection[str]) -> None: ...
+
+    def paths_of(self, keys: Sequence[str]) -> list[str]:
+        return [f"{self.bucket}/{key}" for key in keys]
 
     def _delete_all(self, keys: list[str]) -> list[str]:
         try:
@@ -149,87 +254,44 @@ class BucketPath(RemotePath):
         """Delete the objects in one request, and return those that may still be there."""
 
 
-class Body:
-    """The bytes of an upload, for a client to read a piece at a time, and again if it retries."""
-
-    def __init__(self, data: Bytes) -> None:
-        self._data: memoryview | None = memoryview(data)
-        self._size = len(data)
-        self._at = 0
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __enter__(self) -> Body:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._data = None  # The memory is reused, and a request that lingers must not send it.
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def read(self, size: int | None = -1) -> bytes:
-        piece = self._piece(self._at, self._size if size is None or size < 0 else size)
-        self._at += len(piece)
-        return piece
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        # aiohttp reads a file in an executor, which refuses work once the main thread has ended.
-        for at in range(0, self._size, PIECE_BYTES):
-            yield self._piece(at, PIECE_BYTES)
-
-    def _piece(self, at: int, size: int) -> bytes:
-        if (data := self._data) is None:
-            raise OSError(errno.ECANCELED, "the upload has ended")
-        return bytes(data[at : at + size])
-
-
 class MultipartWriter(AtomicWriter):
-    """An upload in parts, each of which can be retried. The store shows nothing until the end."""
+    """An upload in parts, which go up side by side. The store shows nothing until the end."""
+
+    most_parts: int
 
     def __init__(self, location: BucketPath, size: int) -> None:
         self._location = location
-        self._part_size = _PART_UNIT * max(1, -(-size // (_PART_UNIT * _MOST_PARTS)))
-        self._pending = bytearray()
-        self._sent = 0
+        self.part_size = max(_LEAST_PART_MIB, -(-size // (self.most_parts << 20))) << 20
+        self.writes_at_once = location.writes_at_once
+        self._whole = b"" if size <= self.part_size else None
+        """A file of one part, which `publish` sends in one request."""
+        self._parts: dict[int, Any] = {}
+        """By number, what the store needs to know of each part to join them."""
 
     def write_at(self, data: Bytes, offset: int) -> None:
-        assert offset == self._sent + len(self._pending), "an upload is written in order"
-        view = memoryview(data)
-        while view:
-            if len(self._pending) == self._part_size:
-                self._send_pending(last=False)
-            count = min(PIECE_BYTES, self._part_size - len(self._pending))
-            self._pending += view[:count]
-            view = view[count:]
+        first, rest = divmod(offset, self.part_size)
+        assert not rest, "a write begins where a part does"
+        if self._whole is not None:
+            self._whole = bytes(data)
+            return
+        for number, at in enumerate(range(0, len(data), self.part_size), first):
+            self._parts[number] = self._send(memoryview(data)[at : at + self.part_size], number)
 
     def publish(self) -> None:
-        if self._sent:
-            self._send_pending(last=True)
-            self._location.call("write", self._complete)
+        if self._parts:
+            self._complete([self._parts[number] for number in range(len(self._parts))])
         else:
-            self._location.write(self._pending)
-
-    def _send_pending(self, *, last: bool) -> None:
-        part, number = memoryview(self._pending), self._sent // self._part_size
-        self._location.call("write", lambda: self._send(part, number, last))
-        self._sent += len(part)
-        self._pending = bytearray()
+            self._location.write(self._whole or b"")
 
     def discard(self) -> None:
         with contextlib.suppress(CheckpointError):
             self._location.call("discard", self._abort, retry=False, clears_up=True)
 
     @abstractmethod
-    def _send(self, part: memoryview, number: int, last: bool) -> None: ...
+    def _send(self, part: memoryview, number: int) -> Any: ...
 
     @abstractmethod
-    def _complete(self) -> None: ...
+    def _complete(self, parts: list[Any]) -> None: ...
 
     @abstractmethod
     def _abort(self) -> None: ...

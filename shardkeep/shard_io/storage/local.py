@@ -7,31 +7,49 @@ import ctypes
 import errno
 import os
 import pathlib
+import re
 import stat
 import sys
 import threading
+import weakref
 from collections.abc import Hashable
+from typing import Any
 
 from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage import forks
 from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
+from shardkeep.shard_io.storage.open_files import OpenFile
 
 PAGE = 4096
 _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
 _TRANSIENT = {errno.EIO, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
 _BINARY = getattr(os, "O_BINARY", 0)
 _NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "cifs", "smb", "fuse.", "9p")
+_OVER_OBJECTS = re.compile(r"fuse\b.*(gcsfuse|blobfuse|s3|rclone|goofys|geesefs)")
+_MOUNT_TABLE = "/proc/self/mountinfo"
+_WRITES_AT_ONCE = 4
+
+
+def _mounts() -> dict[str, str]:
+    """By device number, the type and the source of each mount that Linux lists."""
+    with contextlib.suppress(OSError), open(_MOUNT_TABLE, errors="replace") as mounts:
+        return {it.split()[2]: " ".join(it.partition(" - ")[2].split()[:2]) for it in mounts}
+    return {}
+
+
+def _mount_of(path: str) -> str:
+    """The path need not exist yet."""
+    for folder in (path, *map(str, pathlib.PurePath(path).parents)):
+        with contextlib.suppress(OSError, AttributeError):
+            device = os.stat(folder).st_dev
+            return _mounts().get(f"{os.major(device)}:{os.minor(device)}", "")
+    return ""
 
 
 def is_networked(path: str) -> bool:
     """Whether Linux says that the path lies on a file system that other machines serve."""
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-        device = os.stat(path).st_dev
-        number = f"{os.major(device)}:{os.minor(device)}"
-        kinds = (line.partition(" - ")[2] for line in mounts if line.split()[2] == number)
-        return any(kind.startswith(_NETWORKED) for kind in kinds)
-    return False
+    return _mount_of(path).startswith(_NETWORKED)
 
 
 def open_descriptor(path: str, flags: int, mode: int = 0o666) -> int:
@@ -50,6 +68,15 @@ def close_descriptor(descriptor: int) -> None:
 
 class LocalPath(StoragePath):
     is_on_disk = True
+
+    @property
+    def writes_at_once(self) -> int:
+        # A mount of an object store uploads a file as it is written, but only if that is in order.
+        # Otherwise it first gathers the whole file on the local disk.
+        if not any(map(_OVER_OBJECTS.match, _mounts().values())):
+            return _WRITES_AT_ONCE
+        mount = self.call("look up", lambda: _mount_of(self.path))
+        return 1 if _OVER_OBJECTS.match(mount) else _WRITES_AT_ONCE
 
     def _is_transient(self, error: Exception, tries: int, idempotent: bool) -> bool:
         # After a failed write or fsync the kernel may have dropped the pages and will report
@@ -77,38 +104,54 @@ class LocalPath(StoragePath):
             raise FileNotFoundError(self.path) from None
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
+        file = self.open_files.get(self.path) if self.open_files else OpenFile()
         try:
-            done = self._read_directly(buffer[: _direct_part(buffer, offset)], offset)
+            done = self._read_directly(file, buffer[: _direct_part(buffer, offset)], offset)
             if done < len(buffer):
-                done += self._read_buffered(buffer[done:], offset + done)
+                done += self._read_buffered(file, buffer[done:], offset + done)
+            return done
         except NotADirectoryError:
             raise FileNotFoundError(self.path) from None
-        return done
+        except OSError:
+            if self.open_files:  # A descriptor that NFS calls stale stays so.
+                self.open_files.close()
+            raise
+        finally:
+            del file  # An error's traceback must not keep it open.
 
-    def _read_directly(self, buffer: memoryview, offset: int) -> int:
+    def _descriptor(self, file: OpenFile, flags: int) -> Any:
+        with file.lock:
+            if flags not in file.descriptors:
+                file.descriptors[flags] = descriptor = open_descriptor(self.path, flags)
+                weakref.finalize(file, close_descriptor, descriptor).atexit = False
+        return file.descriptors[flags]
+
+    def _read_directly(self, file: OpenFile, buffer: memoryview, offset: int) -> int:
         """As much as one direct read gives, which is nothing where the file system refuses one."""
         if not buffer:
             return 0
+        flags = os.O_RDONLY | os.O_DIRECT
         try:
-            descriptor = open_descriptor(self.path, os.O_RDONLY | os.O_DIRECT)
-            try:
-                return os.preadv(descriptor, [buffer], offset)
-            finally:
-                close_descriptor(descriptor)
+            descriptor = self._descriptor(file, flags)
+            return 0 if descriptor is None else os.preadv(descriptor, [buffer], offset)
         except OSError as error:
             if error.errno not in _REFUSALS:
                 raise
+            file.descriptors[flags] = None
             return 0
 
-    def _read_buffered(self, buffer: memoryview, offset: int) -> int:
-        descriptor, done = open_descriptor(self.path, os.O_RDONLY | _BINARY), 0
-        try:
-            with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                file.seek(offset)
-                while done < len(buffer) and (count := file.readinto(buffer[done:])):
-                    done += count
-        finally:
-            close_descriptor(descriptor)
+    def _read_buffered(self, file: OpenFile, buffer: memoryview, offset: int) -> int:
+        descriptor, done = self._descriptor(file, os.O_RDONLY | _BINARY), 0
+        while done < len(buffer):
+            if hasattr(os, "preadv"):
+                count = os.preadv(descriptor, [buffer[done:]], offset + done)
+            else:
+                with file.lock, open(descriptor, "rb", buffering=0, closefd=False) as raw:
+                    raw.seek(offset + done)
+                    count = raw.readinto(buffer[done:])
+            if not count:
+                break
+            done += count
         return done
 
     def _write(self, data: Bytes) -> None:
@@ -137,8 +180,8 @@ class LocalPath(StoragePath):
             os.link(self.path, to.path)
         except OSError:  # No hard links here, or no more of them for this file.
             with _LocalWriter(to, 0) as writer:
-                buffer, offset = memoryview(bytearray(4 << 20)), 0
-                while count := self._read_buffered(buffer, offset):
+                source, buffer, offset = OpenFile(), memoryview(bytearray(4 << 20)), 0
+                while count := self._read_buffered(source, buffer, offset):
                     writer.write_at(buffer[:count], offset)
                     offset += count
         _sync_folder(to.parent.path)
@@ -188,6 +231,7 @@ class _LocalWriter(AtomicWriter):
         self._writing = 0
         self._end = 0
         self._direct: int | None = None
+        self.writes_at_once = location.writes_at_once if size >= PAGE else 1
         make_folders(location.parent.path)
         raise_if_abandoned()
         taken = _take_over(spare, self.path) if spare else None
@@ -195,7 +239,7 @@ class _LocalWriter(AtomicWriter):
         self._plain = open_descriptor(self.path, flags) if taken is None else taken
         self._reserved = 0 if taken is None else os.fstat(taken).st_size
         self._open = [self._plain]
-        if size >= PAGE and hasattr(os, "O_DIRECT"):
+        if self.writes_at_once > 1 and hasattr(os, "O_DIRECT"):
             with contextlib.suppress(OSError):
                 self._direct = open_descriptor(self.path, os.O_WRONLY | os.O_DIRECT)
                 self._open.append(self._direct)

@@ -22,7 +22,18 @@ _PERMANENT_ERRORS = (
 _PERMANENT_NUMBERS = {
     errno.ENOSPC, errno.EROFS, errno.EINVAL, errno.ENOTEMPTY, errno.EDQUOT, errno.ENAMETOOLONG,
 }  # fmt: skip
-_PERMANENT_KINDS = re.compile(r"Credential|Auth|Validation|Certificate")
+_PERMANENT_KINDS = re.compile(r"Validation|Certificate")
+_CREDENTIAL_KINDS = re.compile(r"Credential|Auth|Refresh|Token")
+_CREDENTIAL_CODES = re.compile(
+    r"\b(ExpiredToken|InvalidToken|TokenRefreshRequired|InvalidAccessKeyId|SignatureDoesNotMatch"
+    r"|AuthenticationFailed)"
+)
+_BUSY = re.compile(
+    r"\b(429|50[0234])\b|throttl|too ?many ?requests|temporarily|timed? ?out|could not connect"
+    r"|connection (reset|refused|aborted|was closed)",
+    re.IGNORECASE,
+)
+"""How a credential service fails for a while. Clients pass on only its words."""
 _DENIED = re.compile(r"^Forbidden: |invalid_(grant|client)|AWS Error (ACCESS_DENIED|SIGNATURE_)")
 _PERMANENT_WORDS = re.compile(
     rf"{_DENIED.pattern}|AWS Error (NO_SUCH_|INVALID_)|CERTIFICATE_VERIFY_FAILED|not fork-safe"
@@ -31,8 +42,9 @@ _STATUS_IN_WORDS = re.compile(r"(?:HTTP status|Azure Error: \[\w*\]) (\d{3})\b")
 """pyarrow raises a plain OSError for most things, and only its message has the status."""
 _TRANSIENT_STATUSES = {408, 429, 499, 500, 502, 503, 504, *range(520, 530)}
 _TRANSIENT_CODES = re.compile(
-    r"\b(RequestTimeout|IncompleteBody|BadDigest|XAmzContentSHA256Mismatch|SlowDown|Throttling"
-    r"|OperationAborted|LeaseAlreadyPresent|LeaseIdMissing|PendingCopyOperation)\b"
+    r"\b(RequestTimeout|IncompleteBody|BadDigest|XAmzContentSHA256Mismatch|SlowDown|Throttl"
+    r"|RequestThrottled|TooManyRequests|RequestLimitExceeded|IDPCommunicationError|InternalError"
+    r"|OperationAborted|LeaseAlreadyPresent|LeaseIdMissing|PendingCopyOperation)"
 )
 """These come with a status, such as 400 or 409, that otherwise means that the request is wrong."""
 _ADDRESSES = ("endpoint_url", "endpoint_override", "account_name", "host")
@@ -40,6 +52,7 @@ _ADDRESSES = ("endpoint_url", "endpoint_override", "account_name", "host")
 
 class RemotePath(StoragePath):
     is_on_disk = False
+    copies_data = True
     fs: Any
 
     @property
@@ -55,9 +68,13 @@ class RemotePath(StoragePath):
     def _is_transient(self, error: Exception, tries: int, idempotent: bool) -> bool:
         # Clients share no class for a transient error. So the store's answer decides, and if there
         # was none, any error is retried that is not known to last.
-        if status := status_of(error):
-            code = _s3_response(error).get("Error", {}).get("Code")
-            return status in _TRANSIENT_STATUSES or bool(_TRANSIENT_CODES.search(f"{code} {error}"))
+        status, words = status_of(error), words_of(error)
+        if status in _TRANSIENT_STATUSES:
+            return True
+        if is_about_credentials(error):
+            return bool(_BUSY.search(words)) or self._may_get_credentials(tries)
+        if status:
+            return status != 501 and bool(_TRANSIENT_CODES.search(words))
         return not (
             isinstance(error, _PERMANENT_ERRORS)
             or getattr(error, "errno", None) in _PERMANENT_NUMBERS
@@ -65,8 +82,12 @@ class RemotePath(StoragePath):
             or _PERMANENT_WORDS.search(str(error))
         )
 
+    def _may_get_credentials(self, tries: int) -> bool:
+        """Whether credentials that are missing or refused may be replaced by good ones."""
+        return False
+
     def _failure(self, verb: str, error: Exception) -> StorageError:
-        if status_of(error) in (401, 403) or _DENIED.search(str(error)):
+        if is_denial(error) or is_about_credentials(error):
             reason = str(error).partition("\nRequest")[0].strip().rstrip(".")
             error = PermissionError(errno.EACCES, reason)
         return super()._failure(verb, error)
@@ -101,6 +122,21 @@ def status_of(error: Exception) -> int | None:
         in_words and int(in_words[1]),
     ]
     return next((it for it in found if isinstance(it, int) and 300 <= it < 600), None)
+
+
+def is_denial(error: Exception) -> bool:
+    return status_of(error) in (401, 403) or bool(_DENIED.search(str(error)))
+
+
+def is_about_credentials(error: Exception) -> bool:
+    """Whether there are none, or the store does not know them. A lack of rights does not count."""
+    is_named_so = _CREDENTIAL_KINDS.search(type(error).__name__)
+    return status_of(error) == 401 or bool(is_named_so or _CREDENTIAL_CODES.search(words_of(error)))
+
+
+def words_of(error: BaseException) -> str:
+    """The messages of an error and of its causes, which hold the store's code for it."""
+    return f"{error} {words_of(error.__cause__)}" if error.__cause__ else str(error)
 
 
 def _s3_response(error: Exception) -> dict[str, Any]:

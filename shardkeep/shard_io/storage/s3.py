@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
+import base64
 import hashlib
+from collections.abc import AsyncGenerator, Collection
 from typing import Any
 
+from zlib_ng import zlib_ng
+
+from shardkeep.errors import StorageError
+from shardkeep.shard_io.storage import resending
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
-from shardkeep.shard_io.storage.buckets import FOLDER, Body, BucketPath, MultipartWriter, Page
-from shardkeep.shard_io.storage.remote import seconds
+from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
+from shardkeep.shard_io.storage.remote import seconds, status_of, words_of
+from shardkeep.shard_io.storage.resending import Body, Meter
+
+_CONNECTIONS = 256
+_READ_BYTES = 1 << 20
+_NO_CHECKSUMS = (
+    " If this store takes no checksums, put "
+    '`"config_kwargs": {"request_checksum_calculation": "when_required"}` in `storage_options`, '
+    "and no `ChecksumAlgorithm`."
+)
 
 
 class S3Path(BucketPath):
@@ -18,15 +34,57 @@ class S3Path(BucketPath):
         # The name of an access point has slashes in it.
         return self.fs.split_path(self.path)[0] if self.path.startswith("arn:") else super().bucket
 
-    def ask(self, operation: str, **arguments: Any) -> Any:
-        return self.run(lambda: self._ask(operation, **arguments))
+    def shares_server(self, other: StoragePath) -> bool:
+        has_own_key = "SSECustomerKey" in self.fs.s3_additional_kwargs
+        return super().shares_server(other) and not has_own_key
 
-    async def _ask(self, operation: str, **arguments: Any) -> Any:
+    def _adapted(self, fs: Any) -> Any:
+        """A copy with its own botocore client: the user's has ten connections, and retries."""
+        from fsspec.asyn import sync
+
+        own = object.__new__(type(fs))
+        vars(own).update(vars(fs), _s3=None, _set_session_lock=asyncio.Lock(), retries=1)
+        own.config_kwargs = {"max_pool_connections": _CONNECTIONS} | fs.config_kwargs
+        own.config_kwargs["retries"] = {"total_max_attempts": 1}
+        client = sync(fs.loop, own.set_session)
+        if client.meta.endpoint_url.startswith("https:"):
+            # As by default. Given a checksum, botocore would otherwise also hash each upload.
+            config = client.meta.config
+            config.s3 = {"payload_signing_enabled": False} | (config.s3 or {})
+        return own
+
+    def ask(self, operation: str, changes: Collection[str] = (), **arguments: Any) -> Any:
+        return self.run(
+            operation, lambda fs, _: self._ask(fs, operation, **arguments), changes=changes
+        )
+
+    async def _ask(self, fs: Any, operation: str, **arguments: Any) -> Any:
         given = {name: value for name, value in arguments.items() if value is not None}
-        return await self.fs._call_s3(operation, self.fs.req_kw, Bucket=self.bucket, **given)
+        return await fs._call_s3(operation, fs.req_kw, Bucket=self.bucket, **given)
 
-    def _page(self, token: str | None, most: int | None) -> Page:
-        where = {"Prefix": self.prefix, "Delimiter": "/"}
+    def send(
+        self, operation: str, data: memoryview, changes: Collection[str] = (), **arguments: Any
+    ) -> Any:
+        """Upload with a checksum in a header. botocore's own needs `aws-chunked` encoding."""
+        config = self._current_client()._s3.meta.config
+        is_wanted = getattr(config, "request_checksum_calculation", "") != "when_required"
+        if is_wanted and "ChecksumAlgorithm" not in self.fs.s3_additional_kwargs:
+            crc = zlib_ng.crc32(data).to_bytes(4, "big")
+            arguments["ChecksumCRC32"] = base64.b64encode(crc).decode()
+
+        async def upload(fs: Any, meter: Meter) -> Any:
+            return await self._ask(fs, operation, Key=self.key, Body=Body(data, meter), **arguments)
+
+        return self.run("put", upload, size=len(data), changes=changes)
+
+    def _failure(self, verb: str, error: Exception) -> StorageError:
+        failure, words = super()._failure(verb, error), words_of(error).lower()
+        if status_of(error) == 501 or "checksum" in words or "chunked" in words:
+            return StorageError(f"Cannot {verb} {self}: {words_of(error)}.{_NO_CHECKSUMS}")
+        return failure
+
+    def _page(self, prefix: str, token: str | None, most: int | None) -> Page:
+        where: dict[str, Any] = {"Prefix": prefix, "Delimiter": "/"}
         page = self.ask("list_objects_v2", **where, ContinuationToken=token, MaxKeys=most)
         entries = {folder["Prefix"]: FOLDER for folder in page.get("CommonPrefixes", ())}
         for file in page.get("Contents", ()):
@@ -37,70 +95,90 @@ class S3Path(BucketPath):
         found = self.ask("head_object", Key=self.key)
         return FileInfo(found["ContentLength"], False, seconds(found.get("LastModified")))
 
-    def _get(self, offset: int, size: int) -> bytes:
-        async def get() -> bytes:
-            span = f"bytes={offset}-{offset + size - 1}"
-            body = (await self._ask("get_object", Key=self.key, Range=span))["Body"]
-            try:
-                return await body.read()
-            finally:
-                body.close()
+    async def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]:
+        span = f"bytes={offset}-{offset + size - 1}"
+        body = (await self._ask(fs, "get_object", Key=self.key, Range=span))["Body"]
+        try:
+            while piece := await body.read(_READ_BYTES):
+                yield piece
+        finally:
+            body.close()
 
-        return self.run(get)
-
-    def _upload(self, data: memoryview) -> None:
-        with Body(data) as body:
-            self.ask("put_object", Key=self.key, Body=body)
+    def _put(self, data: memoryview, changes: Collection[str]) -> None:
+        self.send("put_object", data, changes)
 
     def _open_atomic(self, size: int) -> AtomicWriter:
         return _S3Writer(self, size)
 
     def _duplicate(self, to: StoragePath) -> None:
         assert isinstance(to, S3Path)
-        self.ask("copy_object", Key=to.key, CopySource={"Bucket": self.bucket, "Key": self.key})
+        to.ask("copy_object", Key=to.key, CopySource={"Bucket": self.bucket, "Key": self.key})
 
     def _remove(self, durable: bool) -> None:
-        self.ask("delete_object", Key=self.key)
+        self.ask("delete_object", [self.path], Key=self.key)
 
     def _send_batch(self, keys: list[str]) -> list[str]:
         batch = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
-        return [it["Key"] for it in self.ask("delete_objects", Delete=batch).get("Errors", ())]
+        reply = self.ask("delete_objects", self.paths_of(keys), Delete=batch)
+        return [it["Key"] for it in reply.get("Errors", ())]
 
 
 class _S3Writer(MultipartWriter):
+    most_parts = 10_000
     _location: S3Path
 
     def __init__(self, location: S3Path, size: int) -> None:
         super().__init__(location, size)
-        self._upload: dict[str, str] = {}
-        self._parts: dict[int, dict[str, str]] = {}
+        self._id = ""
         self._proofs = ["ETag"]
-
-    def _send(self, part: memoryview, number: int, last: bool) -> None:
-        ask, key = self._location.ask, self._location.key
-        if not self._upload:
-            begun = ask("create_multipart_upload", Key=key)
-            self._upload = {"Key": key, "UploadId": begun["UploadId"]}
+        if self._whole is None:
+            begun = location.ask("create_multipart_upload", Key=location.key)
+            self._id = begun["UploadId"]
             if algorithm := begun.get("ChecksumAlgorithm"):
                 self._proofs.append(f"Checksum{algorithm}")
-        with Body(part) as body:
-            sent = ask("upload_part", **self._upload, PartNumber=number + 1, Body=body)
-        self._parts[number + 1] = {name: sent[name] for name in self._proofs if name in sent}
 
-    def _complete(self) -> None:
-        parts = {"Parts": [{"PartNumber": number, **it} for number, it in self._parts.items()]}
-        try:
-            self._location.ask("complete_multipart_upload", **self._upload, MultipartUpload=parts)
-        except FileNotFoundError:
-            # The reply to an earlier try may have been lost. An object's tag is made of its parts'.
-            tags = b"".join(bytes.fromhex(it["ETag"].strip('"')) for it in self._parts.values())
-            whole = f"{hashlib.md5(tags, usedforsecurity=False).hexdigest()}-{len(self._parts)}"
-            if (
-                self._location.ask("head_object", Key=self._location.key)["ETag"].strip('"')
-                != whole
-            ):
-                raise
+    def _ask(self, operation: str, changes: Collection[str] = (), **arguments: Any) -> Any:
+        location = self._location
+        return location.ask(operation, changes, Key=location.key, UploadId=self._id, **arguments)
+
+    def _send(self, part: memoryview, number: int) -> dict[str, Any]:
+        location, where = self._location, dict[str, Any](UploadId=self._id, PartNumber=number + 1)
+        sent = location.call("write", lambda: location.send("upload_part", part, **where))
+        return {"PartNumber": number + 1} | {it: sent[it] for it in self._proofs if it in sent}
+
+    def _complete(self, parts: list[Any]) -> None:
+        self._location.call("write", lambda: self._join(parts))
+
+    def _join(self, parts: list[Any]) -> None:
+        location, changes = self._location, [self._location.path]
+        while True:
+            try:
+                self._ask("complete_multipart_upload", changes, MultipartUpload={"Parts": parts})
+                return
+            except FileNotFoundError:  # Another copy or try of the request may have succeeded.
+                resending.wait_for(changes, location.deadline)
+                if location.ask("head_object", Key=location.key)["ETag"].strip('"') != _tag(parts):
+                    raise
+                return
+            except OSError as error:
+                if "InvalidPart" not in words_of(error) or not self._update_tags(parts):
+                    raise
+
+    def _update_tags(self, parts: list[Any]) -> bool:
+        """In an encrypted bucket, a late copy of a part gives the same bytes another tag."""
+        before, page = [it["ETag"] for it in parts], dict[str, Any](IsTruncated=True)
+        while page.get("IsTruncated"):
+            page = self._ask("list_parts", PartNumberMarker=page.get("NextPartNumberMarker"))
+            for stored in page.get("Parts", ()):
+                parts[stored["PartNumber"] - 1]["ETag"] = stored["ETag"]
+        return before != [it["ETag"] for it in parts]
 
     def _abort(self) -> None:
-        if self._upload:
-            self._location.ask("abort_multipart_upload", **self._upload)
+        if self._id:
+            self._ask("abort_multipart_upload")
+
+
+def _tag(parts: list[Any]) -> str:
+    """The ETag of the object that is made of these parts."""
+    tags = b"".join(bytes.fromhex(it["ETag"].strip('"')) for it in parts)
+    return f"{hashlib.md5(tags, usedforsecurity=False).hexdigest()}-{len(parts)}"

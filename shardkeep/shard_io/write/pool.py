@@ -12,7 +12,8 @@ from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
-from shardkeep.shard_io.write.sinks import UPLOADS
+from shardkeep.shard_io.storage.base import COPYING_WRITES
+from shardkeep.shard_io.storage.buckets import WRITES_AT_ONCE
 
 LEAST_BYTES = 4096
 BLOCK_BYTES = 256 << 10
@@ -20,7 +21,6 @@ BLOCK_BYTES = 256 << 10
 
 _LEAST_BLOCK_BYTES = 16 << 10
 _LOCAL_CHUNK_BYTES = 8 << 20
-_REMOTE_CHUNK_BYTES = (16 << 20, 64 << 20)
 _LEAST_DEFAULT_BYTES = 16 << 20
 
 
@@ -42,6 +42,12 @@ def _power_of_two(at_most: int) -> int:
     return 1 << (max(LEAST_BYTES, at_most).bit_length() - 1)
 
 
+def object_size(shard_size: int) -> int:
+    """Small enough to give every connection work, and large enough that the objects stay few."""
+    for_connections = min(8 << 20, max(512 << 10, _power_of_two(shard_size // WRITES_AT_ONCE)))
+    return min(64 << 20, max(for_connections, _power_of_two(shard_size // 512)))
+
+
 class _AllocationRefused(Exception):
     """The system would not give a buffer of this size."""
 
@@ -52,8 +58,9 @@ class _AllocationRefused(Exception):
 class StagingPool:
     """One buffer, kept from save to save: copying into fresh pages is several times slower."""
 
-    def __init__(self, cap: int | None, ranks_on_host: int) -> None:
+    def __init__(self, cap: int | None, ranks_on_host: int, *, client_copies: bool = False) -> None:
         self._cap = cap
+        self._client_copies = client_copies
         self._ranks_on_host = ranks_on_host
         self._buffer: Buffer | None = None
         self._granted: int | None = None
@@ -87,15 +94,15 @@ class StagingPool:
 
     def _reserve(self, needed: int, regions: int, for_disk: bool) -> Slots:
         held = self._buffer.size if self._buffer else 0
-        least, most = (_LOCAL_CHUNK_BYTES,) * 2 if for_disk else _REMOTE_CHUNK_BYTES
-        chunk = min(most, max(least, _power_of_two(needed // 512)))
+        chunk = _LOCAL_CHUNK_BYTES if for_disk else object_size(needed)
         chunk = min(chunk, max(self.block_size, 2 * _power_of_two(needed)))
         # Each region's last chunk may be nearly empty.
         wanted = (needed // chunk + regions) * chunk
         limit = held if held >= wanted and not self._cap else self._limit(held)
-        if self._cap and not for_disk:  # A client holds about two more copies of each upload.
-            chunk = max(self.block_size, min(chunk, _power_of_two(limit // (2 * UPLOADS))))
-            limit = max(LEAST_BYTES, limit // 2, limit - 2 * UPLOADS * chunk)
+        if not for_disk:  # There must be a slot for each upload.
+            chunk = max(self.block_size, min(chunk, _power_of_two(limit // WRITES_AT_ONCE)))
+            if self._cap and self._client_copies:  # It holds two more copies of each.
+                limit = max(LEAST_BYTES, limit // 2, limit - 2 * COPYING_WRITES * chunk)
         if wanted > limit:
             chunk = max(self.block_size, min(chunk, _power_of_two(limit // 4)))
         size = min(wanted, limit - limit % chunk)

@@ -136,17 +136,18 @@ class ShardWriter:
     def _finish_oldest(self) -> None:
         writing, hashing, region = self._running[0]
         self._writers.result(writing, self._doing)
+        self._take_inspection(hashing, region)
+        self._running.popleft()
+
+    def _take_inspection(self, hashing: Task[_Inspection], region: _WrittenRegion) -> None:
         found = self._hashers.result(hashing, self._doing)
         region.checksums.extend(found.checksums)
         region.non_finite.update(found.non_finite)
-        self._running.popleft()
 
     def finish(self) -> WrittenShard:
         """Wait for the writes, append the index, and return once the shard is durable."""
-        while self._running:
-            self._finish_oldest()
-        for link in self._links:
-            self._writers.result(link, self._doing)
+        for _, hashing, region in self._running:
+            self._take_inspection(hashing, region)
         arrangement = self._header.arrangement
         checksums = [checksum for it in self._regions for checksum in it.checksums]
         entries, offsets, lengths = (column.tolist() for column in arrangement.extents)
@@ -160,7 +161,9 @@ class ShardWriter:
                 self._header.unsaved_buffers,
             )
         )
-        self._sink.finish(index, self._writers)
+        writes = [*(writing for writing, _, _ in self._running), *self._links]
+        self._sink.finish(index, self._writers, writes)
+        self._running.clear()
         file_sizes = tuple(file.size for file in self._sink.files)
         return WrittenShard(
             Shard(file_sizes, len(index), records.checksum(index)),

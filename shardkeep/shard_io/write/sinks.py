@@ -5,24 +5,21 @@ from __future__ import annotations
 import contextlib
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
-from shardkeep.common.threads import DaemonThreadPool
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.base import AtomicWriter, StoragePath
 from shardkeep.shard_io.write.arrangement import File
 
-UPLOADS = 8
-"""How many chunks a rank sends to an object store at a time."""
-
 
 class Sink(ABC):
     """One rank's files in one attempt. Several threads may call `write` at once."""
 
-    threads: int
-
     def __init__(self, folder: StoragePath, rank: int) -> None:
         self.folder = folder
+        self.threads = folder.writes_at_once
         self.files: list[File] = []
         self._rank = rank
 
@@ -40,8 +37,10 @@ class Sink(ABC):
     def write(self, file: File, offset: int, data: memoryview) -> None: ...
 
     @abstractmethod
-    def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
-        """End the stream with the index, and make every file durable under its name."""
+    def finish(
+        self, index: bytes, workers: DaemonThreadPool, writes: Iterable[Task[None]] = ()
+    ) -> None:
+        """Add the index, wait for the `writes` in flight, and make every file durable."""
 
     @abstractmethod
     def discard(self) -> None:
@@ -54,8 +53,6 @@ class Sink(ABC):
 
 class FileSink(Sink):
     """A region is one file, and its chunks are written at their offsets, side by side."""
-
-    threads = 4
 
     def __init__(self, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
@@ -74,8 +71,12 @@ class FileSink(Sink):
     def _open_atomic(self, file: File) -> AtomicWriter:
         return file.location.open_atomic(file.size)
 
-    def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
+    def finish(
+        self, index: bytes, workers: DaemonThreadPool, writes: Iterable[Task[None]] = ()
+    ) -> None:
         last, doing = self.files[-1], f"writing to {self.folder}"
+        for write in writes:
+            workers.result(write, doing)
         workers.result(workers.submit(self.write, last, last.size, index), doing)
         self.files[-1] = last._replace(size=last.size + len(index))
         workers.map(lambda writer: writer.publish(), self._writers.values(), doing)
@@ -100,16 +101,21 @@ class ObjectSink(Sink):
     leave nothing to abort.
     """
 
-    threads = UPLOADS
-
     def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
         return [min(chunk_size, region_size - at) for at in range(0, region_size, chunk_size)]
 
     def write(self, file: File, offset: int, data: memoryview) -> None:
         file.location.write_nonatomic(data)
 
-    def finish(self, index: bytes, workers: DaemonThreadPool) -> None:
-        self.add(len(index)).location.write_nonatomic(index)
+    def finish(
+        self, index: bytes, workers: DaemonThreadPool, writes: Iterable[Task[None]] = ()
+    ) -> None:
+        last = workers.submit(self.add(len(index)).location.write_nonatomic, index)
+        try:
+            for write in (*writes, last):
+                workers.result(write, f"writing to {self.folder}")
+        finally:
+            workers.drain([last])
 
     def discard(self) -> None:
         """No upload stays open, so there is nothing to drop."""

@@ -18,7 +18,7 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.paths import locate
 from tests.support.faults import restored, run_job, steps_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_early_resends")]
 
 
 @pytest.fixture(params=clouds.CLIENTS)
@@ -164,7 +164,7 @@ def test_a_listing_goes_on_to_its_last_page(cloud, monkeypatch):
     )
     root = place(cloud, "run")
     page = root._page
-    monkeypatch.setattr(root, "_page", lambda token, most: page(token, 2))
+    monkeypatch.setattr(root, "_page", lambda prefix, token, most: page(prefix, token, 2))
     assert sorted(root.list()) == list("abcde")
 
 
@@ -173,8 +173,6 @@ def test_a_file_never_shows_before_it_is_whole(cloud):
 
     def look(method, path):
         sizes.add(client.get_file_info(f"{cloud.name}/file").size)
-        # This is how GCS answers a cancelled upload. The emulator lacks the request.
-        return 499 if method == "DELETE" and "upload_id" in path else None
 
     with cloud.behind(look) as watched:
         file = place(watched, "file")
@@ -200,9 +198,7 @@ def test_each_part_of_an_export_is_tried_again(cloud, fault):
 
     def every_other(method, path):
         requests.append(path)
-        # The GCS emulator forgets an upload as soon as it is complete, and so cannot say so again.
-        is_last = cloud.protocol == "gs" and fault == "lose" and len(requests) > 4
-        return fault if len(requests) % 2 and not is_last else None
+        return fault if len(requests) % 2 else None
 
     with cloud.behind(every_other) as flaky, place(flaky, "file").open_atomic(len(data)) as writer:
         writer.write_at(data, 0)

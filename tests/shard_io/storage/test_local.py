@@ -1,12 +1,11 @@
 """File systems and platforms that lack what Linux has, and calls that do half of their work."""
 
-import builtins
 import contextlib
 import errno
-import io
 import os
 import stat
 import sys
+import time
 import types
 
 import pytest
@@ -106,17 +105,13 @@ def test_without_hard_links_a_duplicate_is_a_copy(tmp_path):
 
 @pytest.mark.parametrize("most", [4096, 100_003])
 def test_short_writes_and_reads_are_completed(tmp_path, monkeypatch, most):
-    class Short(io.FileIO):
-        def readinto(self, buffer):
-            return super().readinto(buffer[:most])
-
-    def short_open(file, mode, **options):
-        return Short(file, closefd=False) if isinstance(file, int) else builtins.open(file, mode)
-
     def through(name, path, act):
         return act(act.args[1][:most], act.args[2]) if name == "pwrite" else act()
 
-    monkeypatch.setattr(local, "open", short_open, raising=False)
+    def preadv(descriptor, buffers, offset, real=os.preadv):
+        return real(descriptor, [buffers[0][:most]], offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
     with faults.system_calls(through):
         round_trip(tmp_path)
 
@@ -174,3 +169,40 @@ def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path):
     with locate(file).open_atomic(3) as writer:
         writer.write_at(b"new", 0)
     assert (file.read_bytes(), stat.S_IMODE(file.stat().st_mode)) == (b"new", 0o600)
+
+
+@pytest.mark.parametrize("source", ["run", "model.pt"])
+def test_a_reader_opens_a_file_once_however_large_and_then_closes_it(tmp_path, source):
+    def through(name, path, act):
+        if name in ("open", "close") and path.endswith((".shard", ".pt")):
+            calls.append(name)
+        return act()
+
+    size, calls = 5_000_000, []
+    shardkeep.save(state_of(0, size=size), tmp_path / "run")
+    shardkeep.export(tmp_path / "run", tmp_path / "model.pt")
+    with faults.system_calls(through):
+        shardkeep.restore(tmp_path / source, state := faults.blank(size))
+    assert faults.which(state) == (1, 0)
+    assert 1 <= calls.count("open") == calls.count("close") <= 2  # With and without direct I/O.
+
+
+@linux
+def test_a_mount_of_an_object_store_is_written_in_order(tmp_path, monkeypatch):
+    def through(name, path, act):
+        if name == "pwrite":
+            time.sleep(0.05 if not act.args[2] else 0)  # Any other thread would now overtake.
+            assert act.args[2] == ends.get(path, 0)
+            ends[path] = act.args[2] + len(act.args[1])
+        return act()
+
+    device, ends, size = tmp_path.stat().st_dev, {}, 5_000_000
+    line = f"1 1 {os.major(device)}:{os.minor(device)} / /mnt rw - fuse.gcsfuse bucket rw\n"
+    (tmp_path / "mounts").write_text(line)
+    monkeypatch.setattr(local, "_MOUNT_TABLE", tmp_path / "mounts")
+    with faults.system_calls(through):
+        shardkeep.save(state_of(0, size=size), tmp_path / "run")
+        shardkeep.copy(tmp_path / "run", tmp_path / "copy")
+        shardkeep.export(tmp_path / "copy", tmp_path / "model.pt")
+    assert sum(end > 4 * size for end in ends.values()) == 3
+    assert faults.which(shardkeep.load(tmp_path / "model.pt")) == (1, 0)

@@ -23,7 +23,10 @@ from tests.support.faults import Objects, restored, run_job, state_of, steps_in
 
 def uploads_begun(url, options):
     client = fsspec.filesystem("s3", **options)
-    return client.call_s3("list_multipart_uploads", Bucket=url[len("s3://") :]).get("Uploads", [])
+    found = client.call_s3("list_multipart_uploads", Bucket=url[len("s3://") :]).get("Uploads", [])
+    return [
+        it for it in found if it["Key"].startswith(("run", "model"))
+    ]  # MinIO lists all buckets.
 
 
 def test_a_client_that_has_listed_sees_another_clients_commit(bucket):
@@ -50,11 +53,11 @@ def test_a_fault_on_the_first_try_of_every_request_is_not_noticed(bucket, fault)
     assert proxy.injected > 10 and steps_in(f"{url}/run", storage_options=options) == [2]
 
 
-def test_a_refusal_is_an_error_at_once_and_never_an_empty_root(bucket):
+def test_a_refusal_is_an_error_at_once_and_never_an_empty_root(bucket, no_early_resends):
     url, options = bucket
     with s3.Proxy(options, lambda *_: 403) as proxy, pytest.raises(shardkeep.StorageError):
         run_job(f"{url}/run", [], storage_options=proxy.options)
-    assert proxy.injected <= 2
+    assert proxy.injected <= 4
 
 
 def test_a_mistyped_bucket_is_not_created(s3_server):
@@ -72,7 +75,7 @@ def test_two_ranks_save_to_s3_and_one_process_restores(ranks, bucket):
     assert uploads_begun(url, options) == []
 
 
-def test_an_upload_that_fails_is_aborted_and_leaves_the_old_file(bucket):
+def test_an_upload_that_fails_is_aborted_and_leaves_the_old_file(bucket, no_early_resends):
     url, options = bucket
     file = locate(f"{url}/model.pt", options)
     file.write(b"old")
