@@ -8,7 +8,7 @@ TEST_PYTHON = $(BIN)/python
 # One thread each, as the workers fill the cores. Bytecode is kept for the many processes they start.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(TEST_PYTHON) -m pytest -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-simulated test-slow test-all gpu lint bench minio azurite
+.PHONY: demo test test-simulated test-slow test-all test-versions gpu lint bench minio azurite
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,34 @@ test-all: test test-simulated test-slow
 test-slow: WORKERS = 3
 test-slow: .venv/all
 	$(PYTEST) -m slow $(SLOW) $(ARGS)
+
+# Not in CI, because its two environments take 15 GB. QUICK and SLOW name a part of the tests.
+test-versions: test-oldest test-newest
+
+VERSIONS ?= .venv/versions
+EXTRAS := s3,gcs,azure,ray,lightning,huggingface,peft
+TOOLS := $(shell grep -hE '^[a-z][][a-z-]*$$' requirements-dev.txt) boto3 gcp-storage-emulator \
+    hydra-core optuna pydantic pytest-rerunfailures
+UV = .venv/uv/bin/uv
+
+.PHONY: test-oldest test-newest
+test-oldest: VERSION_PYTHON = 3.10
+test-oldest: RESOLUTION = lowest-direct
+test-newest: VERSION_PYTHON = $(PYTHON)
+test-newest: RESOLUTION = highest
+test-newest: TOOLS += datasets trl
+test-oldest test-newest: TEST_PYTHON = $(VERSIONS)/$@/bin/python
+test-oldest test-newest: | $(UV)
+	$(UV) venv --quiet --clear --python $(VERSION_PYTHON) $(VERSIONS)/$@
+	$(UV) pip compile --python $(TEST_PYTHON) --no-deps --no-annotate --no-header pyproject.toml \
+	    --extra $(EXTRAS) --resolution $(RESOLUTION) --output-file $(VERSIONS)/$@/versions.txt
+	$(UV) pip install --quiet --python $(TEST_PYTHON) -r $(VERSIONS)/$@/versions.txt \
+	    -e '.[$(EXTRAS)]' $(TOOLS:%='%')
+	$(PYTEST) -m "not slow" $(QUICK) $(ARGS)
+	$(PYTEST) -m slow $(or $(SLOW),tests/launch) $(ARGS)
+
+.venv/uv/bin/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target .venv/uv uv
 
 # With the Python that is there, and its own torch. Nothing is installed.
 gpu: TEST_PYTHON = $(PYTHON)

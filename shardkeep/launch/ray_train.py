@@ -9,22 +9,17 @@ from concurrent.futures import Future
 from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common import versions
 from shardkeep.common.schema import DIVERGED, Checkpoint
 from shardkeep.errors import StorageError, UsageError, some, warn
 from shardkeep.launch import _core
 from shardkeep.launch._core.foreign_retention import REPORTS, CommitLog, GuardedDeletion, Report
 
-try:
-    import ray.train
-except ImportError as error:
-    raise ImportError(
-        "shardkeep.launch.ray_train needs Ray Train: pip install 'shardkeep[ray]'"
-    ) from error
+versions.require("ray", "ray")
 
-from ray.train.v2._internal.execution.checkpoint import checkpoint_manager
-from ray.train.v2._internal.execution.context import get_train_context
-
-from shardkeep.launch._core import ray_data
+import ray.train  # noqa: E402
+from ray.train.v2._internal.execution.checkpoint import checkpoint_manager  # noqa: E402
+from ray.train.v2._internal.execution.context import get_train_context  # noqa: E402
 
 
 class RayCheckpointer(Checkpointer):
@@ -192,7 +187,7 @@ class RayCheckpointer(Checkpointer):
         return kind(posixpath.join(self._run_path, name), self._filesystem)
 
     def _warn_of_untracked_data(self) -> None:
-        if not self._has_warned_of_data and (names := ray_data.untracked_shards()):
+        if not self._has_warned_of_data and (names := _untracked_shards()):
             self._has_warned_of_data = True
             warn(
                 f"The shard of the dataset {some(names)} is in the middle of an epoch, and is not "
@@ -209,6 +204,17 @@ class _NoCheckpoint(ray.train.Checkpoint):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def _untracked_shards() -> list[str]:
+    """The names of this worker's Ray Data shards that are mid-epoch and in no state."""
+    shards = getattr(get_train_context().dataset_shard_provider, "_cached_dataset_shards", {})
+    return [
+        name
+        for name, shard in shards.items()
+        if getattr(shard, "_active_epoch", None) is not None
+        and not getattr(getattr(shard, "_checkpointer", None), "was_saved", False)
+    ]
 
 
 def _guard_pruning(controller: object) -> None:

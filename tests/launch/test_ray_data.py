@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardkeep
+from harness import needs
 from tests.support.ray_runs import RERUN, fit, local_cluster
 
 # isort: split
@@ -22,6 +23,9 @@ import ray.train.torch
 from shardkeep.launch.ray_train import RayCheckpointer
 
 pytestmark = [pytest.mark.slow, RERUN]
+
+if not hasattr(ray.train, "DatasetCheckpointConfig"):
+    needs.missing("the Ray that the `ray-data` extra asks for")
 
 ROWS = 96
 

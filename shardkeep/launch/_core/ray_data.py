@@ -20,7 +20,6 @@ import ray
 from ray.data._internal.logical import operators
 from ray.data.block import BlockAccessor
 from ray.data.datasource.path_util import _filesystem_root_from_uri
-from ray.train.v2._internal.execution.context import get_train_context
 
 from shardkeep.errors import CheckpointError, UsageError
 from shardkeep.state.problems import Refusal
@@ -201,14 +200,3 @@ def _obstacle_in(splitter: Any) -> str | None:
             return type(operator).__name__
         waiting += operator.input_dependencies
     return None
-
-
-def untracked_shards() -> list[str]:
-    """In a worker of Ray Train: the names of the shards that are mid-epoch and in no state."""
-    shards = getattr(get_train_context().dataset_shard_provider, "_cached_dataset_shards", {})
-    return [
-        name
-        for name, shard in shards.items()
-        if getattr(shard, "_active_epoch", None) is not None
-        and not (isinstance(shard._checkpointer, Position) and shard._checkpointer.was_saved)
-    ]

@@ -48,7 +48,7 @@ class FabricSharded(PortableStrategy):
         )
 
     def load_checkpoint(
-        self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
+        self, path: Any, state: Any = None, strict: bool = True, **options: Any
     ) -> dict[str, Any]:
         """Restore `state` in place, and return the other entries that are not sharded."""
         source = self.broadcast(path)
@@ -79,7 +79,7 @@ class FabricReplicated(FabricSharded):
         directories.on_rank_0(self, lambda: self._plugin.save_checkpoint(*arguments))
 
     def load_checkpoint(
-        self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None
+        self, path: Any, state: Any = None, strict: bool = True, **options: Any
     ) -> dict[str, Any]:
         reader: Any = super() if directories.is_directory(path) else super(FabricSharded, self)
-        return reader.load_checkpoint(path, state, strict=strict, weights_only=weights_only)
+        return reader.load_checkpoint(path, state, strict=strict, **options)

@@ -14,6 +14,7 @@ import operator
 import sys
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from shardkeep.common import versions
 from shardkeep.errors import UsageError, warn
 
 
@@ -25,6 +26,9 @@ class Package(NamedTuple):
     @property
     def is_fabric(self) -> bool:
         return self.name.endswith("fabric")
+
+    def check_version(self) -> None:
+        versions.require("lightning", self.name.partition(".")[0], listed_as="lightning")
 
     def get(self, path: str) -> Any:
         """Return a class of this package, such as `strategies.DDPStrategy`."""
@@ -59,6 +63,7 @@ def _default_package() -> Package:
 
 
 _DEFAULT = _default_package()
+_DEFAULT.check_version()
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins import TorchCheckpointIO

@@ -99,6 +99,7 @@ class ShardkeepIO(TorchCheckpointIO):
 
 def _patch_packages() -> None:
     for package in packages.imported():
+        package.check_version()
         package.get("plugins.CheckpointIO").register(ShardkeepIO)
         _watch_strategies(package)
         if not package.is_fabric:

@@ -65,7 +65,7 @@ def _total_order(
     names: list[str], sequences: list[Sequence[str]], *, breaks_ties: bool
 ) -> list[str] | None:
     """The one order that agrees with all the sequences. Numbered ties may go by that of `names`."""
-    sorter = graphlib.TopologicalSorter[str](dict.fromkeys(names, ()))
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(names, ()))
     for sequence in sequences:
         for earlier, later in itertools.pairwise(sequence):
             sorter.add(later, earlier)

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from shardkeep.common import torch_private
+from shardkeep.common import torch_private, versions
 from shardkeep.errors import StateMismatchError, warn
 from shardkeep.launch._core import sample_order
 from shardkeep.launch._core.integrations import torchdata
@@ -147,6 +147,7 @@ _positions: weakref.WeakKeyDictionary[Any, Position] = weakref.WeakKeyDictionary
 
 def position_of(loader: Any) -> Position:
     if loader not in _positions:
+        versions.require("huggingface", "accelerate")
         _positions[loader] = Position(loader)
         # The loader overrides `__class__` with a property, to pass for one of torch's.
         kind: Any = type(loader)

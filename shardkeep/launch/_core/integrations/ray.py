@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from shardkeep.common import versions
 from shardkeep.state import handlers
 from shardkeep.state.problems import Refusal
 
 
 def _track(shard: Any) -> None:
+    versions.require("ray-data", "ray")
     # Any class of Ray's loads this module, and only Ray Data needs pyarrow.
     from shardkeep.launch._core.ray_data import Position
 
