@@ -29,7 +29,7 @@ SIGNATURES = {
     f"timeout=300.0, {PATHS}, {RANKS})",
     "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
     "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "
-    f"metadata=None, overwrite=False, {PATHS}, progress=None)",
+    f"metadata=None, overwrite=False, collective=False, {PATHS}, progress=None)",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
     "checkpoints": f"(root, *, all=False, {PATHS})",
     "pin": f"(source, *, step=None, {PATHS})",
@@ -58,7 +58,8 @@ LAUNCHERS = {
     ("huggingface", "ShardkeepTrainer"): "args checkpointer_options kwargs",
     ("huggingface", "ShardkeepTrainerMixin"): "args checkpointer_options kwargs",
     ("huggingface", "load_pretrained"): "source model",
-    ("huggingface", "export_pretrained"): "source folder model step only dtype overwrite",
+    ("huggingface", "export_pretrained"): "source folder model step only dtype merge collective "
+    "overwrite",
 }
 ERRORS = {
     "CheckpointError": Exception,

@@ -5,6 +5,7 @@ Importing torch takes seconds, so the modules that need it are imported inside t
 
 from __future__ import annotations
 
+import contextlib
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +20,7 @@ from shardkeep.cli import (
     local_folders,
     terminal,
 )
+from shardkeep.common.deadline import DEFAULT_TIMEOUT
 from shardkeep.common.schema import Checkpoint
 from shardkeep.offline import pins
 from shardkeep.shard_io.storage.base import StoragePath
@@ -170,14 +172,20 @@ def export(
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """Write one file that needs no Shardkeep, in constant memory. It appears only when whole."""
+    """Write a file or a folder that needs no Shardkeep. It appears only when whole.
+
+    It takes constant memory. Under torchrun, the ranks share the work on a folder.
+    """
     renames = inputs.renames(rename)
     added_metadata = None if metadata is None else inputs.metadata(metadata)
     options = inputs.storage_options(storage)
     _locate_readable(source, options)
+    from shardkeep.cli import torchrun
     from shardkeep.offline import exporting
 
-    with terminal.progress("Exporting") as progress:
+    rank = torchrun.rank()
+    group = contextlib.nullcontext() if rank is None else torchrun.process_group(DEFAULT_TIMEOUT)
+    with group, terminal.progress("Exporting") as progress:
         exporting.export(
             source,
             destination,
@@ -187,12 +195,13 @@ def export(
             dtype=dtype,
             metadata=added_metadata,
             overwrite=force,
+            collective=rank is not None,
             storage_options=options,
-            progress=progress,
+            progress=None if rank else progress,
         )
-    terminal.print_json({"path": destination}) if as_json else terminal.print_line(
-        f"Wrote {destination}"
-    )
+    if not rank:
+        wrote = f"Wrote {destination}"
+        terminal.print_json({"path": destination}) if as_json else terminal.print_line(wrote)
 
 
 @app.command()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import functools
 import os
 import secrets
@@ -15,10 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.cli import terminal, tier_checkup
+from shardkeep.cli import terminal, tier_checkup, torchrun
 from shardkeep.cli.checkup import MIB, Checkup
 from shardkeep.cli.tier_checkup import TierCheckup
 from shardkeep.common import devices
@@ -68,31 +66,16 @@ def run(
 ) -> Report:
     """Every rank gets the report, and rank 0 shows it before any rank can leave."""
     location = locate(root, options, None, Deadline(TIMEOUT))
-    is_ours = int(os.environ.get("WORLD_SIZE") or 1) > 1 and not dist.is_initialized()
-    if is_ours:
-        _join_the_others()
-    channel = join(None, True, location.deadline)
-    try:
+    with (
+        torchrun.process_group(5 * TIMEOUT),
+        contextlib.closing(join(None, True, location.deadline)) as channel,
+    ):
         report = _report(channel, location, root, options, mebibytes, local)
         if channel.rank == 0:
             show(report)
             sys.stdout.flush()
         channel.barrier("shown")
         return report
-    finally:
-        channel.close()
-        if is_ours:
-            dist.destroy_process_group()
-
-
-def _join_the_others() -> None:
-    try:
-        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=5 * TIMEOUT))
-    except (RuntimeError, ValueError) as error:
-        raise UsageError(
-            f"The ranks cannot reach each other: {error} Start all of them with torchrun, and if a "
-            "host has several networks, name one in GLOO_SOCKET_IFNAME."
-        ) from error
 
 
 def _device() -> torch.device:

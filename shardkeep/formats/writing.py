@@ -23,20 +23,14 @@ def write(
     progress: ProgressCallback | None = None,
     zip_extras: ZipExtras | None = None,
 ) -> None:
-    """Write a plain tree atomically. `fill` reads the tensors that its `StoredTensor`s stand for.
+    """Write a plain tree as one file, atomically. `fill` reads its `StoredTensor`s.
 
-    `*.safetensors` gets one such file. A folder that exists, or a `*.safetensors.index.json` in any
-    folder, gets Hugging Face's sharded layout. Any other name gets a torch file, with `zip_extras`.
+    `*.safetensors` gets such a file. Any other name gets a torch file, with `zip_extras`.
     """
-    destination = main_file(destination)
     name, path = destination.name.lower(), destination.path
     if destination.is_on_disk and os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{destination} is not a regular file, and an export would replace it.")
-    if name.endswith(hub_layout.INDEX_SUFFIX):
-        safetensors_writer.write_folder(
-            tree, fill, destination, metadata=metadata, progress=progress
-        )
-    elif name.endswith(hub_layout.SUFFIX):
+    if name.endswith(hub_layout.SUFFIX):
         safetensors_writer.write(tree, fill, destination, metadata=metadata, progress=progress)
     else:
         torch_writer.write(
@@ -50,14 +44,6 @@ def write(
         )
 
 
-def main_file(destination: StoragePath) -> StoragePath:
-    """The destination itself; or if it is a folder that exists, the index to write in it."""
-    try:
-        return destination / hub_layout.INDEX if destination.stat().is_folder else destination
-    except FileNotFoundError:
-        return destination
-
-
 def is_safetensors(file: StoragePath) -> bool:
-    """Whether `write` uses safetensors for this `main_file`."""
+    """Whether it names a safetensors file, or the index of several."""
     return file.name.lower().endswith((hub_layout.SUFFIX, hub_layout.INDEX_SUFFIX))

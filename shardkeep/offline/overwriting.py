@@ -9,6 +9,7 @@ from shardkeep.errors import UsageError
 from shardkeep.formats import hub_layout
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.safetensors import writer as safetensors_writer
+from shardkeep.offline import sharded_folder
 from shardkeep.shard_io.storage.base import StoragePath
 
 
@@ -20,7 +21,7 @@ def files_of(source: Source) -> list[StoragePath]:
 def model_files(folder: StoragePath, stem: str) -> list[StoragePath]:
     """The files in a folder that hold, or list, the weights which are named `stem`."""
     index = folder / (stem + hub_layout.INDEX_SUFFIX)
-    names = [stem + hub_layout.SUFFIX, index.name, *safetensors_writer.files_listed_in(index)]
+    names = [stem + hub_layout.SUFFIX, index.name, *sharded_folder.files_listed_in(index)]
     names += hub_layout.MODEL_FILES if index.name == hub_layout.INDEX else [f"{stem}.bin"]
     return [folder / name for name in sorted(folder.list().keys() & names)]
 

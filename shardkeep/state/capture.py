@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from shardkeep.common import torch_private
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
 from shardkeep.errors import CheckpointError, UnsupportedStateError, UsageError
-from shardkeep.state import frozen_base, generators, handlers, shards
+from shardkeep.state import frozen_base, generators, handlers, model_configs, shards
 from shardkeep.state.live import (
     ContainerNode,
     LiveNode,
@@ -391,6 +391,8 @@ class _Capturer:
         for state in states:
             if state.frozen and not self._restoring:
                 branch.detail += tuple(frozen_base.fingerprint(state, self._table.shard_finder))
+            if not self._restoring:
+                branch.detail += tuple(model_configs.detail_of(state))
             for name in state.parameters:
                 if isinstance(child := branch.children.get(name), TensorNode):
                     child.flags |= PARAMETER

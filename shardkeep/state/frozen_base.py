@@ -43,7 +43,7 @@ def frozen_shards(module: ModuleState, finder: ShardFinder) -> Iterator[tuple[st
 
 
 @functools.lru_cache(maxsize=1024)
-def _positions(shape: Shape) -> list[Shape]:
+def positions(shape: Shape) -> list[Shape]:
     count = math.prod(shape)
     flat = [(n * _GOLDEN % (1 << 64)) * count >> 64 for n in range(1, _POSITIONS + 1)]
     chosen = flat if count > _POSITIONS else range(count)
@@ -53,7 +53,7 @@ def _positions(shape: Shape) -> list[Shape]:
 def _samples(shard: LocalShard) -> Samples:
     held = {}
     for box, view in zip(shard.boxes, shard.views, strict=True):
-        for number, position in enumerate(_positions(shard.shape)):
+        for number, position in enumerate(positions(shard.shape)):
             inside = tuple(at - start for at, start in zip(position, box.offset, strict=True))
             if all(0 <= at < size for at, size in zip(inside, box.size, strict=True)):
                 held[number] = view[inside]
@@ -88,15 +88,19 @@ class SavedBase:
                 values[tuple(shape), number].append((dtype, value))
 
     def differs(self, name: str, shard: LocalShard) -> bool:
-        if name not in self._values:
-            return False
-        return not all(
+        return name in self and not self.matches(name, shard.shape, shard.dtype, _samples(shard))
+
+    def matches(self, name: str, shape: Shape, dtype: torch.dtype, samples: Samples) -> bool:
+        return all(
             any(
-                _is_same(value, shard.dtype, saved, tensor_bytes.dtype_of(dtype))
-                for dtype, saved in self._values[name][shard.shape, number]
+                _is_same(value, dtype, saved, tensor_bytes.dtype_of(saved_dtype))
+                for saved_dtype, saved in self._values[name][shape, number]
             )
-            for number, value in _samples(shard)
+            for number, value in samples
         )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
 
 
 def _is_same(one: float, one_dtype: torch.dtype, two: float, two_dtype: torch.dtype) -> bool:

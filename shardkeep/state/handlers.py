@@ -50,6 +50,8 @@ class Handler:
     """
     rejects_frozen_entries: bool = False
     """For a module: whether its loading code must not be given what a `Trainable` leaves out."""
+    configs: Callable[[Any], str] | None = None
+    """For a module: JSON that says how to build it, which is stored with its weights."""
     to_plain: str | None = None
     """For a type that is refused: an expression in `x` that converts it, for the error message."""
 

@@ -139,7 +139,7 @@ def test_show_reads_metadata_but_no_tensor(run, root, tmp_path):
     assert run("export", root, tmp_path / "a.pt", "--step", 10).code == 0
     flip(tmp_path / "a.pt", bits(WEIGHT * 10).numpy().tobytes())
     code, out, _ = run("show", tmp_path / "a.pt")
-    assert code == 0 and '{"by": "me"}' in out
+    assert code == 0 and '"by": "me"}' in out
     assert re.search(r"\n  tied +float32 \[30, 40\] +4.7 KiB +tied to model/w\n", out)
     assert "tied" not in run("show", root, "--depth", 1).out
 
@@ -184,7 +184,8 @@ def test_export_takes_metadata_as_any_editor_saves_it(run, root, tmp_path, encod
     options = ["--only", "model/w", "--dtype", "half", "--metadata", tmp_path / "m.json"]
     assert run("export", root, tmp_path / "a.pt", *options).code == 0
     assert_same(torch.load(tmp_path / "a.pt"), (WEIGHT * 20).half())
-    assert run("show", tmp_path / "a.pt", "--json").json["metadata"] == {"by": "me", "name": "Zoë"}
+    shown = run("show", tmp_path / "a.pt", "--json").json["metadata"]
+    assert shown == {"step": 20, "by": "me", "name": "Zoë"}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Trees to write, and an exact comparison of what comes back."""
 
 import contextlib
+import os
 import struct
 from collections import Counter, OrderedDict
 
@@ -10,8 +11,10 @@ import shardkeep
 from shardkeep.common import boxes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ITEM_SIZES
-from shardkeep.formats import trees, writing
+from shardkeep.formats import hub_layout, trees, writing
 from shardkeep.formats.opening import open_foreign
+from shardkeep.offline import sharded_folder
+from shardkeep.offline.export_ranks import ExportRanks
 from shardkeep.shard_io.storage.paths import locate
 
 
@@ -88,8 +91,15 @@ def fill(reads):
         bits(target).copy_(bits(tensor[boxes.slices(box)]))
 
 
-def write(tree, path, options=None, metadata=None):
-    writing.write(tree, fill, locate(path, options), metadata=metadata or {})
+def write(tree, path, options=None, metadata=None, fill=fill):
+    location, metadata = locate(path, options), metadata or {}
+    if os.path.isdir(path):
+        location /= hub_layout.INDEX
+    if location.name.endswith(hub_layout.INDEX_SUFFIX):
+        alone = ExportRanks.alone(location.deadline)
+        sharded_folder.write(alone, tree, fill, location, metadata=metadata)
+    else:
+        writing.write(tree, fill, location, metadata=metadata)
 
 
 def opened(path, options=None):

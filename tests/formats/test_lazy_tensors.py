@@ -18,7 +18,7 @@ pytestmark = pytest.mark.host
 
 class Source:
     def __init__(self, step_bytes=view_expressions.STEP_BYTES):
-        self.reader, self.elements = view_expressions.Reader(self.fill, step_bytes), 0
+        self.reader, self.elements = view_expressions.Reader(step_bytes), 0
 
     def fill(self, reads):
         for tensor, box, target in reads:
@@ -28,7 +28,9 @@ class Source:
 
     def defer(self, tensor):
         name = str(tensor.dtype).removeprefix("torch.")
-        return lazy_tensors.of(StoredTensor(name, tuple(tensor.shape), tensor), self.reader)
+        return lazy_tensors.of(
+            StoredTensor(name, tuple(tensor.shape), tensor), self.fill, self.reader
+        )
 
 
 def operations(shape):

@@ -16,10 +16,10 @@ import torch
 from harness import needs
 from shardkeep import CheckpointWarning, StorageError, UnsupportedStateError
 from shardkeep.common.placeholders import StoredTensor
-from shardkeep.formats import hub_layout, slabs, writing
-from shardkeep.formats.safetensors import writer as safetensors_writer
+from shardkeep.formats import hub_layout, slabs
 from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED
 from shardkeep.formats.torch_file import writer as torch_writer
+from shardkeep.offline import sharded_folder
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
     assert_same,
@@ -149,7 +149,7 @@ def test_safetensors_leaves_out_extra_state_with_a_warning(tmp_path):
 
 
 def test_a_folder_exported_again_holds_only_the_new_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_writer, "FILE_BYTES", 100)
+    monkeypatch.setattr(sharded_folder, "FILE_BYTES", 100)
     (tmp_path / "config.json").write_text("{}")
     for _ in range(3):
         tree = {name: torch.randn(20) for name in "abc"}
@@ -169,7 +169,7 @@ def test_a_folder_export_removes_the_single_file_that_would_hide_it(tmp_path):
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors", hub_layout.INDEX])
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_failed_write_leaves_the_older_export_alone(request, tmp_path, monkeypatch, name, remote):
-    monkeypatch.setattr(safetensors_writer, "FILE_BYTES", 100)
+    monkeypatch.setattr(sharded_folder, "FILE_BYTES", 100)
     folder, options = request.getfixturevalue("bucket") if remote else (str(tmp_path), None)
     older = {"a": torch.randn(30), "b": torch.randn(30)}
     write(older, f"{folder}/{name}", options)
@@ -181,7 +181,7 @@ def test_a_failed_write_leaves_the_older_export_alone(request, tmp_path, monkeyp
 
     tree = {"a": StoredTensor("uint8", (99,), "a"), "b": StoredTensor("uint8", (60 << 20,), "b")}
     with pytest.raises(StorageError, match="no more"):
-        writing.write(tree, failing, locate(f"{folder}/{name}", options), metadata={})
+        write(tree, f"{folder}/{name}", options, fill=failing)
     assert locate(folder, options).list() == before
     assert_same(read(f"{folder}/{name}", options), older)
 

@@ -19,7 +19,8 @@ from shardkeep import (
     UnsupportedStateError,
     UsageError,
 )
-from shardkeep.formats.safetensors import writer as safetensors_file
+from shardkeep.launch._core import model_folder
+from shardkeep.offline import sharded_folder
 from shardkeep.shard_io.storage.base import StoragePath
 from tests.support import architectures as zoo
 
@@ -244,8 +245,8 @@ def test_an_export_replaces_older_weights_of_either_form(llama, tmp_path, monkey
     folder = tmp_path / "hub"
     zoo.tiny(LLAMA).save_pretrained(folder)
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors_file, "SINGLE_BYTES", 20_000)
-        patch.setattr(safetensors_file, "FILE_BYTES", 20_000)
+        patch.setattr(model_folder, "SINGLE_BYTES", 20_000)
+        patch.setattr(sharded_folder, "FILE_BYTES", 20_000)
         export_pretrained(tmp_path / "run", folder, llama, overwrite=True)
     assert len(list(folder.glob("model-*.safetensors"))) > 1
     zoo.assert_equal_models(stock(folder), llama)
@@ -301,7 +302,9 @@ def test_no_folder_is_written_that_would_open_with_random_weights(llama, tmp_pat
             export_pretrained(source, tmp_path / folder, model, **options)
         assert not (tmp_path / "hub").exists()
 
-    run, source = tmp_path / "run", tmp_path / "source"
+    run, source = tmp_path / "bare", tmp_path / "source"
+    shardkeep.save({"model": llama.state_dict()}, run)
+    refused(UnsupportedStateError, "stores no config", run, None)
     deeper = zoo.on_meta(LLAMA, source, num_hidden_layers=3)
     refused(StateMismatchError, r"lacks model\.layers\.2\.", run, deeper)
     refused(StateMismatchError, "has shape", run, zoo.on_meta(LLAMA, source, vocab_size=70))
@@ -315,13 +318,13 @@ def test_no_folder_is_written_that_would_open_with_random_weights(llama, tmp_pat
     llama.model.norm.requires_grad_(False)
     refused(StateMismatchError, r"lacks model\.norm", {"model": shardkeep.Trainable(llama)}, llama)
     shutil.rmtree(run)
-    refused(CheckpointNotFoundError, "run", run, llama)
+    refused(CheckpointNotFoundError, "bare", run, llama)
 
 
 def test_an_export_says_what_the_model_has_no_place_for(llama, tmp_path):
     shallow = zoo.on_meta(LLAMA, tmp_path / "source", num_hidden_layers=1)
     with pytest.warns(CheckpointWarning, match=r"has model\.layers\.1\..* left out"):
-        export_pretrained(tmp_path / "run", tmp_path / "hub", shallow)
+        export_pretrained({"model": llama.state_dict()}, tmp_path / "hub", shallow)
 
 
 def test_a_torch_file_with_a_wrappers_names_is_exported_without_them(llama, tmp_path):
@@ -390,7 +393,7 @@ def test_what_was_trained_and_is_not_in_the_adapter_is_named(llama, tmp_path):
     model = adapted(tmp_path / "source", peft.LoraConfig())
     fewer = adapted(tmp_path / "source", peft.LoraConfig(target_modules=["q_proj"]))
     with pytest.warns(CheckpointWarning, match=r"v_proj\.lora_A.* the model lacks"):
-        export_pretrained({"model": shardkeep.Trainable(model)}, tmp_path / "a", fewer)
+        export_pretrained({"model": model.state_dict()}, tmp_path / "a", fewer)
     model.get_base_model().model.norm.requires_grad_(True)
     with pytest.warns(CheckpointWarning, match=r"also trains base_model\.model\.model\.norm"):
         export_pretrained({"model": shardkeep.Trainable(model)}, tmp_path / "b", model)

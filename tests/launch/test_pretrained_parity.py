@@ -39,6 +39,8 @@ def test_a_sharded_meta_model_loads_and_exports_as_stock_does(ranks, tmp_path, n
     fresh = zoo.on_meta(name, tmp_path / "source")
     export_pretrained(tmp_path / "run", tmp_path / "fresh", fresh)
     zoo.assert_equal_folders(tmp_path / "fresh", tmp_path / "source")
+    shardkeep.export(tmp_path / "run", f"{tmp_path}/no model/", only="model")
+    zoo.assert_equal_folders(tmp_path / "no model", tmp_path / "stock")
 
 
 @pytest.mark.parametrize(

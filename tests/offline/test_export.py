@@ -124,7 +124,8 @@ def test_metadata_adds_to_the_checkpoints_own_and_to_a_file_in_place(tmp_path):
     exported(tmp_path / "root", tmp_path, metadata={"b": 2})
     assert_same(exported(tmp_path / "out.pt", tmp_path, metadata={"c": 3}), {"w": torch.ones(3)})
     with zipfile.ZipFile(tmp_path / "out.pt") as archive:
-        assert json.loads(archive.read("archive/metadata.json")) == {"a": 1, "b": 2, "c": 3}
+        stored = json.loads(archive.read("archive/metadata.json"))
+    assert stored == {"step": 0, "a": 1, "b": 2, "c": 3}
 
 
 def test_column_shards_are_joined_and_cannot_be_exported_from_memory(tmp_path, ranks):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import init_device_mesh
 import shardkeep
 from harness import needs
 from shardkeep import CheckpointNotFoundError, UnsupportedStateError
-from shardkeep.formats.safetensors import writer as safetensors_writer
+from shardkeep.offline import sharded_folder
 from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same
 
@@ -123,7 +123,7 @@ def test_distilgpt2_goes_from_the_hub_through_fsdp2_and_back(tmp_path, ranks, mo
         return sum(sizes)
 
     assert max(ranks.run(3, work)) < 0.35 * Path(weights).stat().st_size
-    monkeypatch.setattr(safetensors_writer, "FILE_BYTES", 100 << 20)
+    monkeypatch.setattr(sharded_folder, "FILE_BYTES", 100 << 20)
     want = transformers.GPT2LMHeadModel.from_pretrained(Path(weights).parent)
     for name in ("model.safetensors", ""):
         shardkeep.export(tmp_path / "root", f"{tmp_path}/out/{name}", only="model")

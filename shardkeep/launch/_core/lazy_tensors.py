@@ -15,8 +15,10 @@ import torch
 
 from shardkeep.common import devices, tensor_bytes, torch_private
 from shardkeep.common.placeholders import StoredTensor
+from shardkeep.common.schema import Fill
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.formats import trees
+from shardkeep.formats.trees import AnyTensor
 from shardkeep.launch._core import view_expressions
 from shardkeep.launch._core.view_expressions import Reader, ViewExpression
 
@@ -43,9 +45,29 @@ class LazyTensor(torch.Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
-def of(stored: StoredTensor, reader: Reader) -> LazyTensor:
+def of(stored: StoredTensor, fill: Fill, reader: Reader) -> LazyTensor:
     dtype = tensor_bytes.dtype_of(stored.dtype)
-    return LazyTensor(view_expressions.AsStored(dtype, stored.shape, stored), reader)
+    return LazyTensor(view_expressions.AsStored(dtype, stored.shape, stored, fill), reader)
+
+
+def as_stored(tensors: dict[str, torch.Tensor]) -> dict[str, AnyTensor]:
+    """The tensors as a writer takes them. Their handles are for `Reader.fill`."""
+    return {
+        name: StoredTensor(trees.dtype_name(it), tuple(it.shape), expression_of(it))
+        for name, it in tensors.items()
+    }
+
+
+def plus_product(tensor: Any, left: torch.Tensor, right: torch.Tensor, scale: float) -> LazyTensor:
+    """A lazy `tensor + scale * left @ right`, of a lazy matrix."""
+    inner, rows, columns = map(expression_of, (tensor, left, right))
+    total = view_expressions.PlusProduct(inner.dtype, inner.shape, inner, rows, columns, scale)
+    return LazyTensor(total, tensor.reader)
+
+
+def computed(like: Any, compute: Callable[[], torch.Tensor]) -> LazyTensor:
+    """A lazy tensor like another one, whose values `compute` returns whole."""
+    return LazyTensor(_computed(like, compute), like.reader)
 
 
 def expression_of(tensor: torch.Tensor) -> ViewExpression:
@@ -163,7 +185,7 @@ def _on_meta(it: Any) -> Any:
     return torch.device("meta") if isinstance(it, torch.device) else it
 
 
-def _materialized(it: Any) -> Any:
+def materialized(it: Any) -> Any:
     return it.reader.read(it.expression) if isinstance(it, LazyTensor) else it
 
 
@@ -181,7 +203,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     reader = next(it.reader for _, it in trees.leaves((args, kwargs)) if isinstance(it, LazyTensor))
-    compute = functools.partial(_call, func, args, kwargs, _materialized)
+    compute = functools.partial(_call, func, args, kwargs, materialized)
     if name == "equal" and args[0].dtype == args[1].dtype:
         return reader.are_equal(*map(expression_of, args))
     if torch_private.changes_an_argument(func):

@@ -31,7 +31,8 @@ class ReadPlan:
     """What it takes to fill some targets: the reads, and then the copies, in order."""
 
     reader: Reader
-    reads: list[ReadItem] = field(default_factory=list)
+    reads: dict[Fill, list[ReadItem]] = field(default_factory=dict)
+    """By the source that they are from."""
     copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
@@ -55,9 +56,10 @@ class AsStored:
     dtype: torch.dtype
     shape: Shape
     stored: StoredTensor
+    fill: Fill
 
     def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
-        plan.reads.append(ReadItem(self.stored.handle, box, target))
+        plan.reads.setdefault(self.fill, []).append(ReadItem(self.stored.handle, box, target))
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,26 @@ def _covering(shape: Shape, first: int, last: int) -> tuple[list[tuple[int, int]
     return ranges, start
 
 
+@dataclass(frozen=True)
+class PlusProduct:
+    """`inner + scale * left @ right`, in at least float32. A box reads only its own part."""
+
+    dtype: torch.dtype
+    shape: Shape
+    inner: ViewExpression
+    left: ViewExpression
+    right: ViewExpression
+    scale: float
+
+    def add_to(self, box: Box, target: torch.Tensor, plan: ReadPlan) -> None:
+        (row, column), (height, width), rank = box.offset, box.size, self.left.shape[1]
+        wide = torch.promote_types(self.dtype, torch.float32)
+        left = plan.reader.read(self.left, Box((row, 0), (height, rank))).to(wide)
+        right = plan.reader.read(self.right, Box((0, column), (rank, width))).to(wide)
+        total = (left @ right).mul_(self.scale).add_(plan.reader.read(self.inner, box))
+        tensor_bytes.copy(target, total)
+
+
 @dataclass(frozen=True, eq=False)
 class Computed:
     """The result of any other operation, which can only be computed whole."""
@@ -195,10 +217,10 @@ def _steps(box: Box, dtype: torch.dtype, nbytes: int) -> Iterator[Box]:
 
 
 class Reader:
-    """Evaluates expressions over one source. Several threads may use it at once."""
+    """Evaluates expressions. Several threads may use it at once."""
 
-    def __init__(self, fill: Fill, step_bytes: int = STEP_BYTES) -> None:
-        self._fill, self._step_bytes = fill, step_bytes
+    def __init__(self, step_bytes: int = STEP_BYTES) -> None:
+        self._step_bytes = step_bytes
         self._computing = threading.RLock()
         self._last: dict[Computed, torch.Tensor] = {}
 
@@ -215,8 +237,8 @@ class Reader:
         self._finish(plan)
 
     def _finish(self, plan: ReadPlan) -> None:
-        if plan.reads:
-            self._fill(plan.reads)
+        for fill, reads in plan.reads.items():
+            fill(reads)
         for target, values in plan.copies:
             tensor_bytes.copy(target, values)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,30 +18,27 @@ from torch.distributed.tensor import DTensor
 from shardkeep.common import boxes, devices, tensor_bytes
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import OURS, ReadItem, Source
+from shardkeep.common.schema import OURS, Box, ReadItem, Source
 from shardkeep.errors import UnsupportedStateError, UsageError, some
-from shardkeep.formats import hub_layout, trees
+from shardkeep.formats import trees
 from shardkeep.formats.plain_tree import plain_tree
-from shardkeep.formats.safetensors import writer as safetensors_writer
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.launch._core import lazy_tensors
 from shardkeep.launch._core.lazy_tensors import LazyTensor
 from shardkeep.launch._core.meta_model import MetaModel, Slot
 from shardkeep.launch._core.view_expressions import STEP_BYTES, Reader
-from shardkeep.offline import exporting, overwriting
 from shardkeep.offline.casting import Cast, Dtype, floating
 from shardkeep.restoring import sources
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
-from shardkeep.shard_io.storage.base import EXPORT_TEMP_SUFFIX, StoragePath
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
-from shardkeep.state import shards
+from shardkeep.state import frozen_base, model_configs, shards
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.problems import Refusal
 from shardkeep.state.subclasses.flatten import only_part
 
 __all__ = [
     "Dtype",
-    "Folder",
     "LazyStateDict",
     "LazyTensor",
     "MetaModel",
@@ -49,10 +46,10 @@ __all__ = [
     "Slot",
     "Targets",
     "floating",
+    "lazy_state_dict",
     "newest",
     "open_weights",
     "read_file",
-    "with_weights",
 ]
 
 Tensors = dict[str, torch.Tensor]
@@ -65,12 +62,54 @@ class LazyStateDict:
     """A state dict that has not been read. Tied tensors are one object. Names have no wrappers."""
 
     where: str
+    entry: str | None
+    """Its path in the source."""
     tensors: Tensors
-    cast: Cast
     reader: Reader
     not_dense: frozenset[str]
     """The names of the sparse and quantized tensors, which `tensors` lacks."""
-    source_files: Sequence[StoragePath]
+    configs: dict[str, Any] | None
+    """Those that were stored with the model."""
+    frozen: frozen_base.SavedBase
+    cast: Cast = dataclasses.field(default_factory=lambda: Cast(None))
+
+    def with_tensors(self, tensors: Tensors) -> LazyStateDict:
+        return dataclasses.replace(self, tensors=tensors, not_dense=frozenset())
+
+    def cast_to(self, dtype: Dtype) -> LazyStateDict:
+        """The same with `export`'s `dtype=`. Call `cast.warn` once it has been read."""
+        if dtype is None:
+            return self
+        # With a cast, each of an export's threads also holds the values in their saved dtype.
+        cast, reader = Cast(dtype), Reader(STEP_BYTES // 8)
+        fill = functools.partial(cast.fill, self.reader.fill)
+        stored = functools.cache(lambda it: lazy_tensors.as_stored({"": it})[""])
+        made = functools.cache(lambda it: lazy_tensors.of(it, fill, reader))
+        above = () if self.entry is None else (self.entry,)
+        tensors: Tensors = {
+            name: made(cast.apply(stored(it), (*above, name))) for name, it in self.tensors.items()
+        }
+        return dataclasses.replace(self, tensors=tensors, reader=reader, cast=cast)
+
+    def other_than_frozen(self, tensors: Tensors) -> list[str]:
+        """The names of those that differ from the frozen weights which a `Trainable` left out."""
+        samples, reads = {}, []
+        for name in (it for it in tensors if it in self.frozen):
+            expression = lazy_tensors.expression_of(tensors[name])
+            positions, one = frozen_base.positions(expression.shape), (1,) * len(expression.shape)
+            samples[name] = torch.empty(
+                (len(positions), *one), dtype=expression.dtype, device=devices.HOST
+            )
+            targets = zip(positions, samples[name], strict=True)
+            reads += [ReadItem(expression, Box(at, one), target) for at, target in targets]
+        self.reader.fill(reads)
+        return [
+            name
+            for name, it in samples.items()
+            if not self.frozen.matches(
+                name, tuple(tensors[name].shape), it.dtype, [*enumerate(it.flatten().tolist())]
+            )
+        ]
 
     def require_dense(self, names: Iterable[str]) -> None:
         if refused := [name for name in names if name in self.not_dense]:
@@ -80,16 +119,13 @@ class LazyStateDict:
             )
 
 
-def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> LazyStateDict:
-    cast = Cast(dtype)
-    tree = selection.unwrap(cast.apply(plain_tree(source, selection, streams=True)))
-    # With a cast, each of an export's threads also holds the values in their saved dtype.
-    step_bytes = STEP_BYTES if dtype is None else STEP_BYTES // 8
-    where = source.checkpoint.path
-    reader = Reader(functools.partial(cast.fill, source.fill), step_bytes)
+def lazy_state_dict(source: Source, selection: Selection) -> LazyStateDict:
+    """The state dict that `export` would write for this selection."""
+    tree = selection.unwrap(plain_tree(source, selection, streams=True))
+    where, reader = source.checkpoint.path, Reader()
     if not isinstance(tree, dict):
         raise UsageError(f"That entry of {where} is not a model's state dict.")
-    made = functools.cache(lambda stored: lazy_tensors.of(stored, reader))
+    made = functools.cache(lambda stored: lazy_tensors.of(stored, source.fill, reader))
     leaves = {
         without_wrappers(".".join(map(str, path))): leaf
         for path, leaf in trees.leaves(trees.map_leaves(tree, _dense))
@@ -98,7 +134,9 @@ def _lazy_state_dict(source: Source, selection: Selection, dtype: Dtype) -> Lazy
         name: made(it) for name, it in leaves.items() if isinstance(it, StoredTensor)
     }
     not_dense = frozenset(name for name, it in leaves.items() if it is _NOT_DENSE)
-    return LazyStateDict(where, tensors, cast, reader, not_dense, overwriting.files_of(source))
+    configs, detail = model_configs.stored_at(source.manifest, selection.single)
+    frozen = frozen_base.SavedBase(detail)
+    return LazyStateDict(where, selection.single, tensors, reader, not_dense, configs, frozen)
 
 
 def _dense(leaf: Any) -> Any:
@@ -106,21 +144,6 @@ def _dense(leaf: Any) -> Any:
     if type(leaf) is not Tagged:
         return leaf
     return leaf[name] if (name := only_part(leaf)) else _NOT_DENSE
-
-
-def with_weights(
-    source: exporting.Origin,
-    step: Any,
-    only: Only,
-    dtype: Dtype,
-    use: Callable[[LazyStateDict], None],
-) -> None:
-    """Call `use` on the state dict that `export` would write with these arguments."""
-    selection = Selection(only)
-    with ordinary_tensors():
-        exporting.with_origin(
-            source, step, lambda opened: use(_lazy_state_dict(opened, selection, dtype))
-        )
 
 
 @contextlib.contextmanager
@@ -142,83 +165,15 @@ def open_weights(path: PathLike, deadline: Deadline, stack: contextlib.ExitStack
     choice = CheckpointSelector(location, None, falls_back=False).choose_and_warn()
     source: Source = sources.CheckpointSource(*choice) if choice else sources.foreign(location)
     stack.callback(source.close)
-    return _lazy_state_dict(source, Selection("model" if source.format == OURS else None), None)
+    return lazy_state_dict(source, Selection("model" if source.format == OURS else None))
 
 
 def read_file(path: PathLike) -> bytes:
-    return _read_whole(locate(path))
+    return read_whole(locate(path))
 
 
-def _read_whole(location: StoragePath) -> bytes:
+def read_whole(location: StoragePath) -> bytes:
     return location.read(location.stat().size)
-
-
-class Folder:
-    """A Hugging Face folder, on any storage. Each of its files appears whole."""
-
-    def __init__(self, path: PathLike) -> None:
-        self._location = locate(path)
-        self._location.temp_suffix = EXPORT_TEMP_SUFFIX
-        with contextlib.suppress(FileNotFoundError):
-            if not self._location.stat().is_folder:
-                raise UsageError(f"{self._location} is a file. Name a folder.")
-
-    def require_replaceable(
-        self, weights: Iterable[str], small: Iterable[str], saved: LazyStateDict
-    ) -> None:
-        """Raise unless `write` may replace these files without the caller's `overwrite`."""
-        model = overwriting.model_files(self._location, "model")
-        for file in (self._location / name for name in weights):
-            model += overwriting.model_files(file.parent, file.name.removesuffix(hub_layout.SUFFIX))
-        loss = "keeps only the weights that the model has"
-        overwriting.require_source_kept(saved.source_files, model, loss)
-        overwriting.require_ours(model)
-        overwriting.require_writable([*model, *(self._location / name for name in small)])
-
-    def write(
-        self,
-        weights: dict[str, Tensors],
-        small: dict[str, bytes],
-        saved: LazyStateDict,
-        *,
-        seals: Collection[str],
-        splits: bool,
-    ) -> None:
-        """Replace files of weights and small files, by their paths in the folder.
-
-        `seals` names the small files without which the folder does not open, such as the config.
-        They are written last. If any small file changes, they are also removed before new weights
-        appear, so that a crash cannot leave new weights with old settings. With `splits`, a large
-        file of weights becomes several.
-        """
-        changes = any(self._read(name) != data for name, data in small.items())
-        unseal = functools.partial(self._remove_when_done, seals if changes else ())
-        for name, tensors in weights.items():
-            tree = {
-                key: StoredTensor(
-                    trees.dtype_name(it), tuple(it.shape), lazy_tensors.expression_of(it)
-                )
-                for key, it in tensors.items()
-            }
-            location = self._location / name
-            safetensors_writer.replace(tree, saved.reader.fill, location, unseal, splits=splits)
-        for name in sorted(small, key=seals.__contains__):
-            (self._location / name).write(small[name])
-        saved.cast.warn()
-
-    def _remove_when_done(self, names: Iterable[str], done: int, total: int) -> None:
-        """A progress callback. Its last call comes just before the new weights appear."""
-        for name in names if done == total else ():
-            (self._location / name).remove(durable=True)
-
-    def _read(self, name: str) -> bytes | None:
-        try:
-            return _read_whole(self._location / name)
-        except FileNotFoundError:
-            return None
-
-    def has(self, name: str) -> bool:
-        return name in self._location.list()
 
 
 class Targets:

@@ -2,110 +2,111 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-import tempfile
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import nn
-from transformers.core_model_loading import build_glob_alternation, revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
-    ADAPTER_SAFE_WEIGHTS_NAME,
-    CONFIG_NAME,
-    SAFE_WEIGHTS_NAME,
-)
+from transformers.core_model_loading import build_glob_alternation
 
 from shardkeep import Checkpoint
-from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
-from shardkeep.launch._core import weights
-from shardkeep.launch._core.weights import LazyStateDict, MetaModel
-from shardkeep.launch.huggingface.meta_models import (
-    base_of,
-    configs_in,
-    is_peft_model,
-    is_quantized,
-    meta_model_of,
-    without_progress_bars,
-)
-
-Tensors = dict[str, torch.Tensor]
-_MODEL_CARD = "README.md"
-
-
-class _Contents(NamedTuple):
-    files: dict[str, Tensors]
-    """The tensors of each weights file, by its path in the folder."""
-    write_configs: Callable[[str], None]
+from shardkeep.common.schema import Source
+from shardkeep.errors import UnsupportedStateError, UsageError, warn
+from shardkeep.launch._core import collective as collectives
+from shardkeep.launch._core import model_folder, weights
+from shardkeep.launch._core.model_folder import FolderContents
+from shardkeep.launch.huggingface import folder_contents, merging, stored_configs
+from shardkeep.launch.huggingface.meta_models import has_adapters, meta_model_of
+from shardkeep.offline import export_ranks, exporting
+from shardkeep.offline.exporting import ExportRequest
 
 
 def export_pretrained(
     source: str | os.PathLike[str] | Checkpoint | dict[Any, Any],
     folder: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | None = None,
     *,
     step: int | str | None = None,
     only: str | None = "model",
     dtype: weights.Dtype = None,
+    merge: bool = False,
+    collective: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Write the folder that `save_pretrained` would, had the model the checkpoint's weights.
-
-    It streams, and it is not collective: call it in one process.
+    """Stream a checkpoint into the folder that its model's `save_pretrained` would write.
 
     Args:
         source: Anything that `shardkeep.export` takes.
         folder: A directory or an fsspec URL. An earlier export in it is replaced.
-        model: A transformers model or a `PeftModel`, which gives the class and the configs. Its
-            weights are never used, so it may be on `meta`, wrapped or sharded. Of a model with
-            adapters, only those are written.
+        model: Needed only if the checkpoint stores no config, or if its class is not one of
+            transformers' own. Its weights are never used, so it may be on `meta`, wrapped or
+            sharded.
         step: As for `shardkeep.export`.
         only: The entry that holds the model's state dict, or None if the source is that dict.
         dtype: As for `shardkeep.export`. One dtype spares what transformers keeps in float32.
+        merge: Add the active LoRA adapters into the base weights, and write a whole model. By
+            default, a model with adapters gives only those.
+        collective: All ranks of the default process group make this call, and share the files.
         overwrite: Replace even a read-only file, a model that Shardkeep did not write, or the
             source itself.
 
     Raises:
-        StateMismatchError: The checkpoint lacks a weight of the model, or has it in another shape.
-        UnsupportedStateError: The model is quantized, and has no adapter.
+        StateMismatchError: `model` contradicts the stored config; the checkpoint lacks a weight,
+            or has it in another shape; or the base model is not the one that was trained on.
+        UnsupportedStateError: The model is quantized and has no adapter, or it is needed.
         UsageError: The folder needs `overwrite`. Nothing was written.
         CheckpointError: Any that `shardkeep.export` raises.
     """
-    destination = weights.Folder(folder)
-
-    def write(saved: LazyStateDict) -> None:
-        # Make a new meta model each time: this is called again if retention deletes the source.
-        meta_model, base = meta_model_of(model)
-        if is_peft_model(meta_model.model) or getattr(base, "_hf_peft_config_loaded", False):
-            contents = _adapters(meta_model, saved)
-        else:
-            contents = _whole_model(meta_model, base, saved)
-        small = _small_files(contents)
-        if destination.has(_MODEL_CARD):
-            small.pop(_MODEL_CARD, None)
-        if not overwrite:
-            destination.require_replaceable(contents.files, small, saved)
-        seals = [it for it in small if it.split("/")[-1] in (CONFIG_NAME, ADAPTER_CONFIG_NAME)]
-        splits = SAFE_WEIGHTS_NAME in contents.files
-        destination.write(contents.files, small, saved, seals=seals, splits=splits)
-
-    weights.with_weights(
-        source, step, only, _dtype_with_exceptions(dtype, meta_model_of(model)[1]), write
-    )
+    with export_ranks.join(collective) as ranks:
+        with ranks.all_or_none("export_pretrained"):
+            request = model_folder.request_for(ranks, folder, only, dtype, overwrite=overwrite)
+            origin = exporting.locate_origin(source, step)
+        exporting.with_origin(
+            ranks, origin, step, functools.partial(_export, request, model, merge)
+        )
 
 
-def _small_files(contents: _Contents) -> dict[str, bytes]:
-    """Return the config files by name. The libraries can write them only to a local folder."""
-    with tempfile.TemporaryDirectory() as scratch:
-        contents.write_configs(scratch)
-        files = [it for it in Path(scratch).rglob("*") if it.suffix != ".safetensors"]
-        return {it.relative_to(scratch).as_posix(): it.read_bytes() for it in files if it.is_file()}
+def _export(request: ExportRequest, model: nn.Module | None, merge: bool, source: Source) -> None:
+    with weights.ordinary_tensors(), contextlib.ExitStack() as stack:
+        with request.ranks.all_or_none("plan"), collectives.in_progress(request.ranks.deadline):
+            contents = _plan(request, source, model, stack, merge=merge)
+            for warning in contents.warnings if request.ranks.rank == 0 else ():
+                warn(warning)
+        model_folder.write(request, source, contents)
 
 
-def _dtype_with_exceptions(dtype: weights.Dtype, base: Any) -> weights.Dtype:
+def export_as_stored(request: ExportRequest, source: Source) -> None:
+    """For `shardkeep.export`, which must write every saved tensor, and so takes no warning."""
+    with weights.ordinary_tensors(), contextlib.ExitStack() as stack:
+        with request.ranks.all_or_none("plan"), collectives.in_progress(request.ranks.deadline):
+            contents = _plan(request, source, None, stack, merge=False)
+            if contents.warnings:
+                raise UnsupportedStateError(f"With `export_pretrained`: {contents.warnings[0]}")
+        model_folder.write(request, source, contents)
+
+
+def _plan(
+    request: ExportRequest,
+    source: Source,
+    model: nn.Module | None,
+    stack: contextlib.ExitStack,
+    *,
+    merge: bool,
+) -> FolderContents:
+    """Work out the folder's files. No weight is read yet. The stack keeps other sources open."""
+    saved = weights.lazy_state_dict(source, request.selection)
+    meta_model, base = meta_model_of(stored_configs.build(saved) if model is None else model)
+    stored_configs.apply(saved, meta_model.model, base, merge=merge, is_given=model is not None)
+    if merge:
+        if not has_adapters(meta_model.model):
+            raise UsageError(f"The model of {saved.where} has no adapter. Leave out `merge=True`.")
+        saved = merging.merge(meta_model, base, saved, request.ranks.deadline, stack)
+        meta_model, base = meta_model_of(base)
+    return folder_contents.of(meta_model, base, saved.cast_to(_sparing(request.dtype, base)))
+
+
+def _sparing(dtype: weights.Dtype, base: Any) -> weights.Dtype:
     """Exempt from the cast those modules that `from_pretrained` always keeps in float32."""
     if dtype is None or callable(dtype):
         return dtype
@@ -114,198 +115,3 @@ def _dtype_with_exceptions(dtype: weights.Dtype, base: Any) -> weights.Dtype:
         return asked
     in_float32 = build_glob_alternation(list(plan))[0]
     return lambda path: None if in_float32.search(path) else asked
-
-
-def _ties(meta_model: MetaModel) -> dict[str, int]:
-    """Map each name in the state dict to an id, which tied names have in common."""
-    ties = {name: id(it) for name, it in meta_model.model.state_dict(keep_vars=True).items()}
-    # `to_empty` unties a model, but its config still says what is tied.
-    declared = vars(meta_model.model).get("all_tied_weights_keys", {}).items()
-    return ties | {name: ties[first] for name, first in declared if first in ties}
-
-
-def _install(meta_model: MetaModel, ties: dict[str, int], saved: LazyStateDict) -> Tensors:
-    """Put the checkpoint's lazy tensors into the meta model, and return its state dict.
-
-    A tensor that the checkpoint lacks stays on `meta`.
-    """
-    state: Tensors = meta_model.model.state_dict(keep_vars=True)
-    state = {name: it for name, it in state.items() if isinstance(it, torch.Tensor)}
-    by_tie = {ties[name]: saved.tensors[name] for name in state if name in saved.tensors}
-    found = {k: saved.tensors.get(k, by_tie.get(ties[k], it)) for k, it in state.items()}
-    for slot in meta_model.slots(meta_model.model):
-        if slot.name in found:
-            slot.put(found[slot.name])
-    return found
-
-
-def _require(
-    names: Collection[str], found: Tensors, shapes: dict[str, torch.Size], saved: LazyStateDict
-) -> None:
-    """Refuse a missing or misshapen weight, which `from_pretrained` would initialise at random."""
-    saved.require_dense(names)
-    if absent := [name for name in names if found[name].is_meta]:
-        others = [name for name in saved.tensors if name not in found]
-        instead = f" It has {some(others, 3)}, which the model lacks." if others else ""
-        raise StateMismatchError(
-            f"{saved.where} lacks {some(absent)}.{instead} Nothing was written. Pass a model that "
-            "is built like the one that was saved, with its adapters if it had any, and name "
-            "its entry with `only=`."
-        )
-    if mismatched := [name for name in names if found[name].shape != shapes[name]]:
-        more = (
-            f" (and {len(mismatched) - 1} more: {some(mismatched[1:])})" if mismatched[1:] else ""
-        )
-        raise StateMismatchError(
-            f"{mismatched[0]} has shape {tuple(found[mismatched[0]].shape)} in {saved.where} but "
-            f"{tuple(shapes[mismatched[0]])} in the model{more}. Nothing was written. Build the "
-            "model from the config that was trained."
-        )
-
-
-def _warn_of_unexpected(found: Tensors, saved: LazyStateDict) -> None:
-    """Warn of saved tensors that the model lacks, except a weight's quantization scales."""
-    others = [name for name in saved.tensors if name not in found]
-    if others := [it for it in others if found.keys().isdisjoint(_prefixes(it))]:
-        warn(f"{saved.where} has {some(others)}, which the model lacks. That is left out.")
-
-
-def _prefixes(name: str) -> list[str]:
-    return [name[:at] for at, letter in enumerate(name) if letter == "."]
-
-
-def _shapes(meta_model: MetaModel) -> dict[str, torch.Size]:
-    return {
-        name: it.shape for name, it in meta_model.model.state_dict().items() if torch.is_tensor(it)
-    }
-
-
-def _whole_model(meta_model: MetaModel, base: Any, saved: LazyStateDict) -> _Contents:
-    if is_quantized(base):
-        raise UnsupportedStateError(
-            "The model is quantized, and only its quantizer knows how to store it. Restore the "
-            "checkpoint into it, and call its `save_pretrained`."
-        )
-    shapes, ties = _shapes(meta_model), _ties(meta_model)
-    found = _install(meta_model, ties, saved)
-    state = {name: it for name, it in found.items() if name not in base._keys_to_ignore_on_save}
-    _require(state, found, shapes, saved)
-    _warn_of_unexpected(found, saved)
-    state = revert_weight_conversion(base, _without_ties(state, ties, base))
-    return _Contents({SAFE_WEIGHTS_NAME: state}, lambda path: _write_configs(base, path))
-
-
-def _without_ties(state: Tensors, ties: dict[str, int], base: Any) -> Tensors:
-    """Drop the duplicates of tied weights, as `save_pretrained` does.
-
-    transformers detects ties by shared memory, so it is given a small placeholder for each weight.
-    Weights that the model ties are kept apart if they differ in the checkpoint.
-    """
-    first: dict[int, str] = {}
-    tokens: Tensors = {}
-    for name, tensor in state.items():
-        other = first.setdefault(ties[name], name)
-        is_tied = other != name and torch.equal(tensor, state[other])
-        tokens[name] = tokens[other] if is_tied else torch.empty(1, device="cpu")
-    try:
-        return {name: state[name] for name in remove_tied_weights_from_state_dict(tokens, base)}
-    except RuntimeError:  # The class does not declare this tie, so every name must be stored.
-        return state
-
-
-def _write_configs(base: Any, path: str) -> None:
-    """Let `save_pretrained` write the configs and a custom model's code, on any rank."""
-    for config in configs_in(base.config):
-        config.dtype = config.dtype and base.dtype
-    base.should_save_on_this_rank = lambda is_main_process: True
-    with without_progress_bars():
-        base.save_pretrained(path, state_dict={})
-
-
-def _adapters(meta_model: MetaModel, saved: LazyStateDict) -> _Contents:
-    """A `PeftModel` writes all its adapters. After `add_adapter`, a model writes the active one."""
-    top: Any = meta_model.model
-    shapes, found = _shapes(meta_model), _install(meta_model, _ties(meta_model), saved)
-    is_wrapped = is_peft_model(top)
-    active = top.active_adapters if is_wrapped else top.active_adapters()
-    if not is_wrapped and len(active) > 1:
-        raise UsageError(f"The model has the active adapters {some(active)}. Call `set_adapter`.")
-    for adapter, tokens in vars(top).get("prompt_tokens", {}).items():  # They may be on `meta`.
-        top.prompt_tokens[adapter] = torch.arange(len(tokens), device="cpu")
-    prefix = "" if is_wrapped else "base_model.model."
-    files: dict[str, Tensors] = {}
-    subfolders: dict[str, str] = {}
-    for adapter in top.peft_config if is_wrapped else active:
-        own = _weights_of(top, adapter, found)
-        if adapter not in active and all(found[name].is_meta for name in own):
-            warn(f"{saved.where} has nothing of the adapter {adapter!r}, so that is left out.")
-            continue
-        _require(own, found, shapes, saved)
-        subfolders[adapter] = f"{adapter}/" if is_wrapped and adapter != "default" else ""
-        state = _adapter_state(top, adapter, found, saved)
-        files[subfolders[adapter] + ADAPTER_SAFE_WEIGHTS_NAME] = {
-            prefix + k: state[k] for k in state
-        }
-    _warn_of_unexpected(found, saved)
-    _warn_of_trained_outside_adapters(meta_model, found, files, saved)
-    return _Contents(files, lambda path: _write_adapter_configs(top, subfolders, path))
-
-
-def _warn_of_trained_outside_adapters(
-    meta_model: MetaModel, found: Tensors, files: dict[str, Tensors], saved: LazyStateDict
-) -> None:
-    top: Any = meta_model.model
-    written = {id(it) for tensors in files.values() for it in tensors.values()}
-    trained = [
-        it.name for it in meta_model.slots(top) if it.live.requires_grad and it.name in found
-    ]
-    others = [name for name in trained if top.peft_config.keys().isdisjoint(name.split("."))]
-    if lost := [it for it in others if it in saved.tensors and id(found[it]) not in written]:
-        warn(
-            f"The model also trains {some(lost)}, which an adapter does not hold. That is left "
-            "out. Name such modules in `modules_to_save`."
-        )
-
-
-def _weights_of(top: Any, adapter: str, found: Tensors) -> list[str]:
-    """Return the names in the model's state dict of the tensors that make up an adapter."""
-    from peft import get_peft_model_state_dict
-
-    prompt = [name for name in found if name.startswith(f"prompt_encoder.{adapter}.")]
-    if any(found[name].is_meta for name in prompt):
-        return prompt
-    state = get_peft_model_state_dict(top, dict(found), adapter, save_embedding_layers=False)
-    taken = set(map(id, state.values()))
-    # A tensor that PEFT computes, as when AdaLoRA drops ranks, can be traced only by its name.
-    if {id(it) for it in state.values() if it.is_meta} - set(map(id, found.values())):
-        return [name for name in found if adapter in name.split(".")]
-    own = [name for name, it in found.items() if id(it) in taken]
-    # With `bias="all"`, PEFT also takes the frozen bias of a module that it has replaced.
-    return prompt + [name for name in own if "original_module" not in name.split(".")]
-
-
-def _adapter_state(top: Any, adapter: str, found: Tensors, saved: LazyStateDict) -> Tensors:
-    from peft import get_peft_model_state_dict
-
-    state = get_peft_model_state_dict(top, dict(found), adapter)
-    if frozen := [name for name, it in state.items() if it.is_meta]:
-        warn(
-            f"PEFT would store {some(frozen)} with the adapter, but {saved.where} lacks that, so "
-            "the base model's will be used. If you changed it, save the whole model."
-        )
-    return {name: it for name, it in state.items() if not it.is_meta}
-
-
-def _write_adapter_configs(top: Any, subfolders: dict[str, str], path: str) -> None:
-    base = base_of(top)
-    if base is not top:
-        top.create_or_update_model_card(path)
-    elif base.can_generate():
-        base.generation_config.save_pretrained(path)
-    for adapter, subfolder in subfolders.items():
-        config, kind = top.peft_config[adapter], None
-        if base is not top:
-            config.inference_mode = True
-            if config.task_type is None:  # `AutoPeftModel` then has no other way to find the class.
-                kind = {"base_model_class": type(base).__name__, "parent_library": base.__module__}
-        config.save_pretrained(os.path.join(path, subfolder), auto_mapping_dict=kind)

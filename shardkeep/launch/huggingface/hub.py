@@ -41,7 +41,7 @@ class Files(NamedTuple):
     generation_config: dict[str, Any]
 
 
-def resolve(source: str) -> ResolvedSource:
+def resolve(source: str, revision: str | None = None) -> ResolvedSource:
     """Choose the checkpoint or the hub revision that `source` refers to at this moment."""
     if (kind := _core.kind_of(source, follow_link=True)) == "file":
         return ResolvedSource(checkpoint=source)
@@ -49,7 +49,7 @@ def resolve(source: str) -> ResolvedSource:
         # An `output_dir` may hold a model and checkpoints. Like `from_pretrained`, take the model.
         is_model = any(_core.kind_of(posixpath.join(source, name)) for name in _WEIGHTS)
         return ResolvedSource(checkpoint=None if is_model else weights.newest(source))
-    if not (config := _download(source, utils.CONFIG_NAME, None)):
+    if not (config := _download(source, utils.CONFIG_NAME, revision)):
         raise CheckpointNotFoundError(f"{source} has no {utils.CONFIG_NAME}. {_IF_ADAPTER}")
     return ResolvedSource(revision=Path(config).parent.name)
 

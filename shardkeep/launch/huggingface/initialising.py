@@ -38,7 +38,6 @@ def unwrap_adapters(meta_model: MetaModel, base: Any) -> Adapters:
     if "peft" not in sys.modules:
         return Adapters([], [], {})
     from peft.tuners.lora import LoraLayer
-    from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
     everything = meta_model.slots(meta_model.model)
@@ -46,15 +45,12 @@ def unwrap_adapters(meta_model: MetaModel, base: Any) -> Adapters:
     copies: dict[Slot, Slot] = {}
     plain: set[nn.Module] = set()
 
-    def unwrapped(module: Any) -> Any:
+    for module in base.modules():
         if isinstance(module, ModulesToSaveWrapper):
+            originals = meta_model.slots(module.original_module)
             for copy in module.modules_to_save.values():
-                pairs = zip(
-                    meta_model.slots(copy), meta_model.slots(module.original_module), strict=True
-                )
-                copies.update(pairs)
-            return unwrapped(module.original_module)
-        if isinstance(module, LoraLayer) and not module.lora_variant:
+                copies.update(zip(meta_model.slots(copy), originals, strict=True))
+        elif isinstance(module, LoraLayer) and not module.lora_variant:
             methods = {name: base.peft_config[name].init_lora_weights for name in module.r}
             if all(method in (True, "gaussian") for method in methods.values()):
                 resets.extend(
@@ -65,15 +61,8 @@ def unwrap_adapters(meta_model: MetaModel, base: Any) -> Adapters:
                     for name in module.adapter_layer_names
                     for it in getattr(module, name).modules()
                 )
-        layer: Any = module
-        return unwrapped(layer.base_layer) if isinstance(module, BaseTunerLayer) else module
 
-    def strip(module: nn.Module) -> None:
-        for name, child in list(module.named_children()):
-            setattr(module, name, unwrapped(child))
-            strip(getattr(module, name))
-
-    strip(base)
+    strip_adapters(base)
     known = {*base.modules(), *(slot.meta_owner for slot in copies)}
     added = [slot for slot in everything if slot.meta_owner not in known]
     if others := [slot.name for slot in added if slot.meta_owner not in plain]:
@@ -82,6 +71,20 @@ def unwrap_adapters(meta_model: MetaModel, base: Any) -> Adapters:
             ". Nothing was changed. Call `load_pretrained` first, and add the adapter afterwards."
         )
     return Adapters(added, resets, copies)
+
+
+def strip_adapters(parent: nn.Module) -> None:
+    """Replace each of PEFT's wrappers with the layer that the base model had."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    child: Any
+    for name, child in list(parent.named_children()):
+        while isinstance(child, AuxiliaryTrainingWrapper | BaseTunerLayer):
+            is_layer = isinstance(child, BaseTunerLayer)
+            child = getattr(child, "base_layer" if is_layer else "original_module")
+        setattr(parent, name, child)
+        strip_adapters(child)
 
 
 @contextlib.contextmanager

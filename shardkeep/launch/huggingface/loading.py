@@ -1,7 +1,7 @@
 """`load_pretrained`: a published model's weights into one that may be sharded, or on `meta`.
 
-transformers loads deferred tensors into a twin of the model, which settles every name, conversion
-and tie. Each rank then reads its own boxes of what the twin was given.
+transformers loads lazy tensors into a meta model, which settles every name, conversion and tie.
+Each rank then reads its own boxes of what the meta model was given.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from shardkeep import Checkpoint
+from shardkeep.common.deadline import Deadline
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some
 from shardkeep.launch._core import Channel, Round, collective, weights
 from shardkeep.launch._core.weights import LazyTensor, Slot, Targets
@@ -27,6 +28,7 @@ from shardkeep.launch.huggingface import hub, initialising
 from shardkeep.launch.huggingface.initialising import Adapters
 from shardkeep.launch.huggingface.meta_models import (
     configs_in,
+    has_default_generation_config,
     is_quantized,
     meta_model_of,
     without_progress_bars,
@@ -42,7 +44,7 @@ class _Plan:
     """What one rank will do. Making it changes nothing in the model."""
 
     base: Any
-    """The twin of the transformers model. What it has not been given is still on `meta`."""
+    """The transformers model on `meta`. What it has not been given is still on `meta`."""
     live: Any
     adapters: Adapters
     tensors: dict[Slot, torch.Tensor]
@@ -105,15 +107,36 @@ def _open_and_plan(
     meta_model, base = meta_model_of(model, to_load=True)
     with collective.in_progress(channel.deadline):
         files = hub.fetch(name, revision, type(base.config).extra_files)
-    if is_quantized(base) or files.config.get("quantization_config"):
-        raise UnsupportedStateError(
-            f"{name} or the model is quantized, and only its quantizer can load it. {_UNCHANGED} "
-            "Use `from_pretrained`."
-        )
+    if is_quantized(base):
+        raise _quantized_error("The model")
+    return _plan(meta_model, base, open_files(name, files, channel.deadline, stack), name), files
+
+
+def open_files(
+    name: str, files: hub.Files, deadline: Deadline, stack: contextlib.ExitStack
+) -> dict[str, torch.Tensor]:
+    """The lazy tensors of a published model, under the names that its files have."""
+    if files.config.get("quantization_config"):
+        raise _quantized_error(name)
     stored: dict[str, torch.Tensor] = {}
     for path in files.weights:
-        stored |= weights.open_weights(path, channel.deadline, stack).tensors
-    return _plan(meta_model, base, stored, name), files
+        stored |= weights.open_weights(path, deadline, stack).tensors
+    return stored
+
+
+def convert_into(base: Any, stored: dict[str, torch.Tensor]) -> Any:
+    """Have transformers rename and convert lazy tensors into a meta model. Returns its report."""
+    conversions: Any = get_model_conversion_mapping(base)
+    config = LoadStateDictConfig(weight_mapping=conversions)
+    with without_progress_bars():
+        return convert_and_load_state_dict_in_model(base, stored, config)[0]
+
+
+def _quantized_error(what: str) -> UnsupportedStateError:
+    return UnsupportedStateError(
+        f"{what} is quantized, and only its quantizer can load it. {_UNCHANGED} "
+        "Use `from_pretrained`."
+    )
 
 
 def _name_of(source: Any) -> str:
@@ -132,10 +155,7 @@ def _plan(
 ) -> _Plan:
     adapters = initialising.unwrap_adapters(meta_model, base)
     slots = meta_model.slots(base)
-    conversions: Any = get_model_conversion_mapping(base)
-    config = LoadStateDictConfig(weight_mapping=conversions)
-    with without_progress_bars():
-        report, _ = convert_and_load_state_dict_in_model(base, stored, config)
+    report = convert_into(base, stored)
     new_head = _check(report, base, slots, stored, name)
     base.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
     base._adjust_missing_and_unexpected_keys(report)
@@ -189,7 +209,7 @@ def _check(report: Any, base: Any, slots: list[Slot], stored: Any, name: str) ->
 
 
 def _ties(base: Any, slots: list[Slot], name: str) -> tuple[dict[Slot, torch.Tensor], list[str]]:
-    """Tie the model as transformers has tied the twin, as far as its sharding allows."""
+    """Tie the model as transformers has tied the meta model, as far as its sharding allows."""
     tensors: dict[Slot, torch.Tensor] = {}
     first: dict[torch.Tensor, Slot] = {}
     for slot in sorted(slots, key=lambda it: not _is_loaded(it)):
@@ -233,12 +253,7 @@ def _apply(plan: _Plan, files: hub.Files, targets: Targets, name: str) -> None:
     live._weight_conversions = plan.base._weight_conversions
     live.all_tied_weights_keys = plan.base.all_tied_weights_keys
     live.name_or_path = live.config.name_or_path = name
-    if files.generation_config and live.can_generate() and _has_default_generation_config(live):
+    if files.generation_config and live.can_generate() and has_default_generation_config(live):
         live.generation_config = type(live.generation_config).from_dict(files.generation_config)
     for config in configs_in(live.config):
         config.dtype = live.dtype
-
-
-def _has_default_generation_config(model: Any) -> bool:
-    own = model.generation_config
-    return bool(own == type(own).from_model_config(model.config))

@@ -24,6 +24,12 @@ def is_peft_model(model: nn.Module) -> bool:
     return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
+def has_adapters(model: nn.Module) -> bool:
+    """Whether `save_pretrained` would write adapters alone."""
+    is_mixed = isinstance(model, getattr(sys.modules.get("peft"), "PeftMixedModel", ()))
+    return is_peft_model(model) or is_mixed or getattr(model, "_hf_peft_config_loaded", False)
+
+
 def base_of(model: Any) -> Any:
     return model.get_base_model() if is_peft_model(model) else model
 
@@ -70,6 +76,11 @@ def configs_in(config: Any) -> Iterator[Any]:
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
             yield inner
+
+
+def has_default_generation_config(model: Any) -> bool:
+    own = model.generation_config
+    return bool(own == type(own).from_model_config(model.config))
 
 
 def is_quantized(model: Any) -> bool:

@@ -31,6 +31,7 @@ from shardkeep.launch.huggingface import (
     uploads,
 )
 from shardkeep.launch.huggingface.loading import load_pretrained
+from shardkeep.launch.huggingface.meta_models import has_adapters
 from shardkeep.launch.huggingface.trainer_call import TrainCall
 from shardkeep.launch.huggingface.trainer_run import RunCheckpoints
 
@@ -202,7 +203,7 @@ class ShardkeepTrainerMixin(_Trainer):
         """
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         is_plain = isinstance(model, transformers.PreTrainedModel) and not self.is_fsdp_enabled
-        if not is_plain or trainer_state.has_adapters(model):
+        if not is_plain or has_adapters(model):
             return False
         names = stock_folders.weight_names(Path(folder))
         if self.is_distributed_loading_by_transformers or names - model.state_dict().keys():

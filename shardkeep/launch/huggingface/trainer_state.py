@@ -9,23 +9,11 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.utils import is_peft_available
 
 from shardkeep import RNG
 from shardkeep.errors import UnsupportedStateError
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface.meta_models import base_of, meta_model_of
-
-
-def has_adapters(model: torch.nn.Module) -> bool:
-    """Whether `save_pretrained` would write adapters alone."""
-    if not is_peft_available():
-        return False
-    from peft import PeftMixedModel, PeftModel
-
-    return isinstance(model, PeftModel | PeftMixedModel) or bool(
-        getattr(model, "_hf_peft_config_loaded", False)
-    )
+from shardkeep.launch.huggingface.meta_models import base_of, has_adapters, meta_model_of
 
 
 def weights(trainer: Any, frozen: Iterable[str]) -> dict[str, Any]:

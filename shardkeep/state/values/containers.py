@@ -32,7 +32,8 @@ TAGS = (*SEQUENCES, *_MAPPINGS, *NAMESPACES, "defaultdict", "namedtuple", "datac
 METADATA = "._metadata"
 """The key of an extra item, for those entries of a `_metadata` that plain msgpack cannot hold."""
 FROZEN = "._frozen/"
-"""How the keys begin of the items in a `Trainable`'s `detail` that are no module's version."""
+CONFIGS = "._configs/"
+"""How the keys begin of the items in a state dict's `detail` that are no module's version."""
 _SCALARS = (type(None), bool, int, float, str)
 _FROZEN = (TypeError, AttributeError, NotImplementedError)
 """The errors by which a subclass of dict says that it is immutable."""
@@ -158,7 +159,7 @@ def _packed_version(version: int) -> bytes:
 
 def versions_in(detail: tuple[Any, ...]) -> tuple[Any, ...]:
     """The module versions in the `detail` of an OrderedDict."""
-    return tuple(item for item in detail if not str(item[0]).startswith(FROZEN))
+    return tuple(item for item in detail if not str(item[0]).startswith((FROZEN, CONFIGS)))
 
 
 def plain(tag: str, detail: tuple[Any, ...], items: Iterable[tuple[Any, Any]]) -> Any:

@@ -1,0 +1,93 @@
+"""The ranks that make one export together, and how they all open the same source."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardkeep.common import arguments, signals
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.schema import Source, Step
+from shardkeep.coordinator.comm import channel as channels
+from shardkeep.coordinator.comm.messages import Round
+from shardkeep.errors import CorruptCheckpointError, StorageError, UsageError, some
+from shardkeep.offline import loading
+from shardkeep.restoring import sources
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog.selector import MAX_RESTARTS, CheckpointSelector
+from shardkeep.shard_io.storage.base import StoragePath
+
+
+class ExportRanks:
+    """A process that is alone has no rounds, so its errors reach the caller as they were raised."""
+
+    def __init__(self, channel: channels.Channel) -> None:
+        self._channel = channel
+        self.rank, self.size, self.deadline = channel.rank, channel.size, channel.deadline
+
+    @classmethod
+    def alone(cls, deadline: Deadline) -> ExportRanks:
+        return cls(channels.join(None, False, deadline))
+
+    def all_or_none(self, name: str) -> contextlib.AbstractContextManager[object]:
+        """Collective: the block succeeds on every rank, or raises on every rank."""
+        return self._channel.all_or_none(name) if self.size > 1 else contextlib.nullcontext()
+
+    def agree(self, name: str, report: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Collective: rank 0 calls `decide` with all the reports, and all get its result."""
+        if self.size == 1:
+            return decide([report])
+        with self._channel.round(Round[Any, Any](name)) as agreeing:
+            if reports := agreeing.gather(report):
+                agreeing.broadcast(decide(reports))
+        return agreeing.answer
+
+    def with_source(self, location: StoragePath, step: Step, use: Callable[[Source], None]) -> None:
+        """Collective `loading.with_source`: every rank reads the checkpoint that rank 0 chose."""
+        if self.size == 1:
+            return loading.with_source(location, step, use)
+        for _ in range(MAX_RESTARTS):
+            name = self.agree("choose", step, lambda steps: _choose(location, steps))
+            folder = location if name in (None, location.name) else location / name
+            try:
+                with contextlib.ExitStack() as stack:
+                    with self.all_or_none("open"):
+                        source = open_commit(folder) if name else sources.foreign(location)
+                        stack.callback(source.close)
+                    return use(source)
+            except CorruptCheckpointError:
+                is_there = self.rank == 0 and (not name or catalog.read_commit(folder).committed)
+                if self.agree("deleted", is_there, any):
+                    raise
+        raise StorageError(f"A job deletes the checkpoints in {location} while they are read.")
+
+
+@contextlib.contextmanager
+def join(collective: bool) -> Iterator[ExportRanks]:
+    """All ranks of the default process group, or this process alone."""
+    collective = arguments.checked_flag("collective", collective)
+    with (
+        signals.deferred(),
+        contextlib.closing(channels.join(None, collective, Deadline())) as channel,
+        channel.call(),
+    ):
+        yield ExportRanks(channel)
+
+
+def open_commit(folder: StoragePath) -> Source:
+    """Open the checkpoint that another rank has found in this directory."""
+    if not (listed := catalog.read_commit(folder)).committed:
+        raise CorruptCheckpointError(
+            f"{folder} is gone, or is not on storage that all ranks share."
+        )
+    return sources.CheckpointSource(folder, listed.intact_commit())
+
+
+def _choose(location: StoragePath, steps: list[Step]) -> str | None:
+    """The name of the checkpoint's directory, or None for another tool's checkpoint."""
+    if len(set(steps)) > 1:
+        raise UsageError(f"The ranks passed different steps: {some(dict.fromkeys(steps))}.")
+    selector = CheckpointSelector(location, arguments.wanted_step(steps[0]), falls_back=False)
+    choice = selector.choose_and_warn()
+    return choice.folder.name if choice else None
