@@ -87,7 +87,13 @@ def open_root(
         preparer = SavePreparer(session, check_finite=options.check_finite)
         resources.callback(preparer.forget_plan)
         cap = options.staging_bytes and int(options.staging_bytes)
-        pool = StagingPool(cap, channel.ranks_on_host, client_copies=root.copies_data)
+        pool = StagingPool(
+            cap,
+            channel.ranks_on_host,
+            channel.ranks_on_machine,
+            client_copies=root.copies_data,
+            warns=not options.one_shot,
+        )
         resources.callback(pool.release)
         reuse = Reuse() if options.reuse_unchanged else None
         stager = Stager(pool, reuse, deadline, for_disk=root.is_on_disk or node is not None)

@@ -11,12 +11,13 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.cli import terminal
 from shardkeep.cli.checkup import MIB, ROUNDS, Checkup
+from shardkeep.common.machine import machine
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.coordinator.comm import peer_links
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CheckpointError, StorageError
-from shardkeep.local_tier.node import SAVES_HELD, Node, machine
+from shardkeep.local_tier.node import SAVES_HELD, Node
 from shardkeep.local_tier.topology import Topology, discover_topology
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer

@@ -20,7 +20,6 @@ import os
 import pathlib
 import secrets
 import shutil
-import socket
 import time
 from collections.abc import Collection
 
@@ -45,13 +44,6 @@ TOKEN, ROOT_NOTE, SPARE = catalog.NODE_TOKEN, "root", "spare"
 SAVES_HELD = 3
 """The last fast commit, the save in progress, and one under a flush or the last healthy one."""
 _TRIES_TO_LOCK = 20
-
-
-def machine() -> str:
-    """Tells machines apart. Containers on one machine have different host names, but one kernel."""
-    with contextlib.suppress(OSError):
-        return pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname()
 
 
 def _resolved(location: StoragePath) -> str:

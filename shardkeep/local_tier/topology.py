@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shardkeep.common.machine import machine
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import UsageError, some
-from shardkeep.local_tier.node import Node, machine
+from shardkeep.local_tier.node import Node
 
 
 class RankLocation(NamedTuple):

@@ -13,14 +13,24 @@ TIGHT_BYTES = 512 << 20
 """With less to spare, few threads are used. Each takes 72 MiB of address space under glibc."""
 _UNKNOWN = 2 << 30
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 }
+_CACHE = {
+    "": ("active_file", "inactive_file"),
+    "memory": ("total_active_file", "total_inactive_file"),
+}
+"""The page cache, without tmpfs. The kernel gives up all of it that is not yet to be written."""
+_UNWRITTEN = {"": ("file_dirty", "file_writeback"), "memory": ("total_dirty", "total_writeback")}
 
 
-def free_bytes(system: Path = Path("/")) -> int:
-    """The least of what the machine, each enclosing cgroup and the process's limits have left."""
-    return max(0, min([_machine(system), *_cgroups(system), *_process(system)]))
+def free_bytes(ranks_on_host: int, ranks_on_machine: int, system: Path = Path("/")) -> int:
+    """This rank's share of the least that the machine, a cgroup or the process's limits have left.
+
+    A container is a host of its own, so its limit is shared only among the ranks in it.
+    """
+    on_host = [left // ranks_on_host for left in (*_cgroups(system), *_process(system))]
+    return max(0, min([_machine(system) // ranks_on_machine, *on_host]))
 
 
 def address_space_left() -> float:
@@ -55,13 +65,15 @@ def _cgroups(system: Path) -> Iterator[int]:
     for _, controller, group in (line.split(":", 2) for line in lines):
         if controller not in _CGROUP_FILES:
             continue
-        limit, usage, reclaimable = _CGROUP_FILES[controller]
+        limit, usage = _CGROUP_FILES[controller]
         inner = Path(group.lstrip("/"))
         for level in (inner, *inner.parents):
             folder = system / "sys/fs/cgroup" / controller / level
             with contextlib.suppress(OSError, ValueError):  # No such level here, or "max".
                 left = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                yield left + _table(folder / "memory.stat").get(reclaimable, 0)
+                stat = _table(folder / "memory.stat")
+                cache = sum(stat.get(name, 0) for name in _CACHE[controller])
+                yield left + cache - sum(stat.get(name, 0) for name in _UNWRITTEN[controller])
 
 
 def _table(path: Path) -> dict[str, int]:

@@ -359,13 +359,15 @@ def test_a_waiting_rank_asks_about_once_a_second():
 
 def test_hosts_learn_how_many_ranks_they_have(monkeypatch):
     def job(rank, group):
-        hosts.name = "aabbc"[rank]
+        hosts.name, hosts.machine = "aabbc"[rank], "xxxxy"[rank]
         with joined(group) as link:
-            return link.ranks_on_host, link.name([0, 4])
+            return link.ranks_on_host, link.ranks_on_machine, link.name([0, 4])
 
     hosts = threading.local()
     monkeypatch.setattr(channel.socket, "gethostname", lambda: hosts.name)
-    counts, names = zip(*faults.in_threads(5, job), strict=True)
+    monkeypatch.setattr(channel, "machine", lambda: hosts.machine)
+    counts, on_machine, names = zip(*faults.in_threads(5, job), strict=True)
+    assert on_machine == (4, 4, 4, 4, 1)
     assert counts == (2, 2, 2, 2, 1) and names[0] == "ranks 0 (on a), 4 (on c)"
 
 

@@ -15,6 +15,7 @@ from shardkeep.shard_io.write import copy_chunks
 from shardkeep.shard_io.write import pool as pools
 from shardkeep.shard_io.write.pool import StagingPool
 from tests.support.faults import outcome, refuse
+from tests.support.same import warned
 
 MIB = 1 << 20
 M_ARENA_MAX = -8
@@ -35,9 +36,30 @@ def test_the_pool_stays_within_its_cap(cap, local):
     assert chunk <= buffer.size <= cap
 
 
-def test_the_ranks_of_a_host_share_half_of_its_free_memory(monkeypatch):
-    monkeypatch.setattr(pools, "free_bytes", lambda: 800 * MIB)
-    assert 90 * MIB < StagingPool(None, 4).reserve(1 << 40, 1, for_disk=True)[0].size <= 100 * MIB
+def test_ranks_in_containers_of_their_own_share_half_of_the_machine(ranks, tmp_path):
+    def job(rank):
+        with pytest.MonkeyPatch.context() as patch, warned() as messages:
+            patch.setattr("socket.gethostname", lambda: f"container-{rank}")
+            patch.setattr("shardkeep.shard_io.free_memory._machine", lambda _: 96 * MIB)
+            state = {"own": shardkeep.PerRank(torch.full((10 * MIB,), rank, dtype=torch.int32))}
+            with shardkeep.Checkpointer(tmp_path) as checkpointer:
+                checkpointer.save(1, state)
+        return messages
+
+    for (message,) in ranks.run(2, job):
+        assert "only 24 MiB for its 40 MiB" in str(message)
+
+
+@pytest.mark.parametrize(("cap", "count"), [(None, 1), (1 << 30, 1), (16 * MIB, 0)])
+def test_a_pool_that_memory_keeps_below_the_shard_warns_once(tmp_path, monkeypatch, cap, count):
+    monkeypatch.setattr(pools, "free_bytes", lambda *_: 32 * MIB)
+    state = {"weights": torch.ones(16 * MIB)}
+    with warned() as messages:
+        shardkeep.save(state, tmp_path / "one")  # It blocks in any case.
+        with shardkeep.Checkpointer(tmp_path / "run", staging_bytes=cap) as checkpointer:
+            checkpointer.save(2, state)
+            checkpointer.save(3, state)
+    assert len(messages) == count
 
 
 def test_batching_small_tensors_leaves_the_bytes_as_they_are():
@@ -56,6 +78,7 @@ def test_what_is_stored_is_the_state_when_save_returned(
     tmp_path, monkeypatch, staging_bytes, remote, cores
 ):
     monkeypatch.setattr(pools, "_cores", lambda: cores)
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
     root = f"memory://{uuid.uuid4()}" if remote else tmp_path
     state = {
         "long": torch.randn(700_001 if staging_bytes != 4096 else 7001),
@@ -90,7 +113,7 @@ def test_close_frees_the_pool_without_waiting_for_the_collector(tmp_path, monkey
 def test_the_pool_shrinks_to_the_address_space_that_is_left(tmp_path, spare):
     def job(rank):
         state = {"weights": torch.arange(100 * MIB, dtype=torch.int32)}
-        with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        with warned(), shardkeep.Checkpointer(tmp_path) as checkpointer:
             # By luck of alignment, glibc may give a thread's own heap the last 64 MiB. The save
             # then fails for want of a thread, and says so.
             ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)

@@ -24,6 +24,7 @@ import torch.distributed as dist
 
 from shardkeep.common import torch_private
 from shardkeep.common.deadline import Deadline
+from shardkeep.common.machine import machine
 from shardkeep.common.records import pack, unpack
 from shardkeep.coordinator.comm.connections import Connections
 from shardkeep.coordinator.comm.endpoint import MAIN
@@ -53,14 +54,15 @@ _HINT_IF_UNDER_WAY = (
 
 
 class _Hosts(NamedTuple):
-    """How many ranks each host has, in a form that does not grow with a uniform job."""
+    """The ranks on each host and on its machine, in a form that a uniform job does not grow."""
 
     host_of_rank_0: str
-    usual_count: int
-    other_counts: Mapping[str, int]
+    usual_counts: tuple[int, int]
+    other_counts: Mapping[str, tuple[int, int]]
+    """By machine and host name, joined."""
 
 
-_HELLO = Round[str, _Hosts]("hello")
+_HELLO = Round[tuple[str, str], _Hosts]("hello")
 
 
 def join(process_group: Any, collective: bool, deadline: Deadline) -> Channel:
@@ -105,7 +107,8 @@ class Channel:
         self.size = size
         self.deadline = deadline
         self.host = socket.gethostname()
-        self.ranks_on_host = 1
+        self.ranks_on_host = self.ranks_on_machine = 1
+        """A host is what has a name of its own. Containers make several hosts of one machine."""
         self.follows_default_group = False
         """Whether `rank` and `size` came from the default process group."""
         self.group_timeout = 0.0
@@ -134,14 +137,15 @@ class Channel:
             self._is_meeting = True
             self._open_endpoint(Connections(store, self.rank, self.size, self.deadline), MAIN)
             with self.round(_HELLO) as hello:
-                if hosts := hello.gather(self.host):
-                    self._hosts = dict(enumerate(hosts))
-                    hello.broadcast(_count_ranks(hosts))
+                if places := hello.gather(place := (machine(), self.host)):
+                    self._hosts = {rank: host for rank, (_, host) in enumerate(places)}
+                    hello.broadcast(_count_ranks(places))
         except BaseException:
             self.close()
             raise
         self._hosts[0] = hello.answer.host_of_rank_0
-        self.ranks_on_host = hello.answer.other_counts.get(self.host, hello.answer.usual_count)
+        counts = hello.answer.other_counts.get("".join(place), hello.answer.usual_counts)
+        self.ranks_on_host, self.ranks_on_machine = counts
 
     def open_subchannel(self, name: str, deadline: Deadline) -> Channel:
         """An independent sequence of rounds among the same ranks, which closes with this one."""
@@ -160,6 +164,7 @@ class Channel:
     def _open_sibling(self, stream: str, deadline: Deadline) -> Channel:
         sibling = Channel(self.rank, self.size, deadline)
         sibling.ranks_on_host, sibling._hosts = self.ranks_on_host, self._hosts
+        sibling.ranks_on_machine = self.ranks_on_machine
         sibling.group_timeout = self.group_timeout
         if self.endpoint:
             if not self.endpoint.connections.share():
@@ -293,10 +298,11 @@ class Channel:
         self._resources.close()
 
 
-def _count_ranks(hosts: Sequence[str]) -> _Hosts:
-    counts = Counter(hosts)
+def _count_ranks(places: Sequence[tuple[str, str]]) -> _Hosts:
+    on_host, on_machine = Counter(map(tuple, places)), Counter(it[0] for it in places)
+    counts = {"".join(place): (count, on_machine[place[0]]) for place, count in on_host.items()}
     ((usual, _),) = Counter(counts.values()).most_common(1)
-    return _Hosts(hosts[0], usual, {host: n for host, n in counts.items() if n != usual})
+    return _Hosts(places[0][1], usual, {key: it for key, it in counts.items() if it != usual})
 
 
 class OpenRound(Generic[Report, Answer]):

@@ -9,7 +9,7 @@ import torch
 
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.threads import DaemonThreadPool
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import CheckpointError, warn
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
 from shardkeep.shard_io.storage.base import COPYING_WRITES
@@ -58,15 +58,28 @@ class _AllocationRefused(Exception):
 class StagingPool:
     """One buffer, kept from save to save: copying into fresh pages is several times slower."""
 
-    def __init__(self, cap: int | None, ranks_on_host: int, *, client_copies: bool = False) -> None:
+    def __init__(
+        self,
+        cap: int | None,
+        ranks_on_host: int = 1,
+        ranks_on_machine: int = 1,
+        *,
+        client_copies: bool = False,
+        warns: bool = False,
+    ) -> None:
         self._cap = cap
         self._client_copies = client_copies
-        self._ranks_on_host = ranks_on_host
+        self._ranks = ranks_on_host, ranks_on_machine
+        self._warns = warns
+        """Whether to warn when memory is short for the shard. It does so once."""
+        self._is_short = False
+        """Whether free memory, and not the cap, set the limit when the buffer was last sized."""
         self._buffer: Buffer | None = None
         self._granted: int | None = None
         """A limit of our own, once the system has refused a larger buffer."""
-        self.cores = max(1, _cores() // ranks_on_host)
-        """This rank's share of the host's cores."""
+        of_machine = (os.cpu_count() or 1) // ranks_on_machine
+        self.cores = max(1, min(_cores() // ranks_on_host, of_machine))
+        """This rank's share of the cores."""
         self.is_tight = False
         """Whether hardly any memory was left when the buffer was last sized."""
         self._retired: Buffer | None = None
@@ -82,7 +95,8 @@ class StagingPool:
         self._retired = None
         while True:
             try:
-                return self._reserve(needed, regions, for_disk)
+                slots = self._reserve(needed, regions, for_disk)
+                break
             except _AllocationRefused as refusal:
                 if refusal.size <= self.block_size:
                     raise CheckpointError(
@@ -91,6 +105,14 @@ class StagingPool:
                     ) from refusal.__cause__
                 # A quarter, so that the threads and the program still get some.
                 self._granted = max(self.block_size, refusal.size // 4)
+        if self._warns and self._is_short and slots.buffer.size < needed:
+            self._warns = False
+            warn(
+                f"Free memory allows this rank a staging pool of only {slots.buffer.size >> 20} "
+                f"MiB for its {needed >> 20} MiB of state, so `save` blocks until the rest is "
+                "written. Give the job more memory, or pass a `staging_bytes` that fits."
+            )
+        return slots
 
     def _reserve(self, needed: int, regions: int, for_disk: bool) -> Slots:
         held = self._buffer.size if self._buffer else 0
@@ -116,11 +138,13 @@ class StagingPool:
         return Slots(self._buffer, chunk)
 
     def _limit(self, held: int) -> int:
-        # Half of what would be free without the pools, shared among this host's ranks.
-        half = (free_bytes() // self._ranks_on_host + held) // 2
+        # Half of what would be free without the pools, shared among the ranks.
+        half = (free_bytes(*self._ranks) + held) // 2
         self.is_tight = half < TIGHT_BYTES or self._granted is not None
         safe = max(_LEAST_DEFAULT_BYTES, half)
-        return min(safe, self._cap or safe, self._granted or safe)
+        limit = min(safe, self._cap or safe, self._granted or safe)
+        self._is_short = limit != self._cap
+        return limit
 
     def pin_for(self, device: torch.device, deadline: Deadline) -> None:
         """Pin the reserved buffer. Meanwhile other ranks see progress, and signals arrive."""
