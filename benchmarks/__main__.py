@@ -8,7 +8,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import channel, cuda, growth, operating, scale, speed, stores, tier, timing, uploads
+from benchmarks import (
+    channel,
+    cuda,
+    growth,
+    operating,
+    scale,
+    speed,
+    stores,
+    tier,
+    timing,
+    uploads,
+    zero,
+)
 from harness import loopback
 
 SECTIONS = {
@@ -17,6 +29,7 @@ SECTIONS = {
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         speed.divergence,
+        zero.zero,
         *(scale.ranks, channel.channel, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )

@@ -88,7 +88,8 @@ def restore(
     """`Checkpointer.resume` from anywhere, and an error if nothing is there. Every rank calls it.
 
     Args:
-        source: A root, one checkpoint in it, a torch file, safetensors or a DCP directory.
+        source: A root, one checkpoint in it, a torch file, safetensors, or a folder of DCP,
+            DeepSpeed, verl, torch_checkpointing, the Trainer or Accelerate.
         state: As for `Checkpointer.resume`, or a bare module or other object with state.
         step, strict, rename, skip, grow: As for `Checkpointer.resume`.
         only: As for `load`, as in `restore("last.ckpt", model, only="state_dict")`.

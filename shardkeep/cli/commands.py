@@ -27,8 +27,8 @@ from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
 
 app = typer.Typer(
-    help="Inspect, verify, compare and export checkpoints: Shardkeep's, torch files, safetensors "
-    "and DCP directories, on disk or at a URL.",
+    help="Inspect, verify, compare and export checkpoints: Shardkeep's, torch files, safetensors, "
+    "and the folders of DCP, DeepSpeed, verl, the Trainer and Accelerate, on disk or at a URL.",
     epilog="Exit status: 0 done, 1 different or slow, 2 wrong usage, 3 not found, 4 damaged, "
     "5 storage failed, 6 unsupported.",
     no_args_is_help=True,

@@ -49,5 +49,7 @@ class Contents:
     simplified: Sequence[str] = ()
     """The names of the objects in the file that an export would replace with plain data."""
     zip_extras: ZipExtras | None = None
+    is_padded: bool = False
+    """Whether a storage may have some bytes that belong to no tensor, and so are never wanted."""
     with_text_keys: frozenset[Any] | None = None
     """If the format stores keys as text and drops empty dicts, the top-level keys it did so for."""

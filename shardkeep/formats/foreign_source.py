@@ -25,6 +25,7 @@ _STEP_PATHS = (
     ("step",), ("global_step",), ("train_state", "step"), ("trainer_state", "global_step"),
 )  # fmt: skip
 """Where training loops, Lightning, torchtitan and the Trainer keep the step."""
+_MAX_PADDING_BYTES = 1 << 20
 
 
 class ForeignSource(Source):
@@ -45,6 +46,7 @@ class ForeignSource(Source):
             created=datetime.fromtimestamp(files.modified, timezone.utc),
         )
         self._read: set[Extent] = set()
+        self._is_padded = contents.is_padded
         self._other_extents = contents.other_extents
         self._verify_warnings = contents.verify_warnings
         with parsing(files.location):
@@ -60,6 +62,8 @@ class ForeignSource(Source):
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         if remaining := handles.read_from_memory([*reads, *handles.unbatched(self, bulk)]):
             self._read.update(extents := self.files.read_boxes(remaining))
+            if self._is_padded:
+                self.files.map(_check_if_nearly_read, list(extents))
             self._require_intact(extents)
 
     def partly_read(self) -> list[Extent]:
@@ -108,6 +112,16 @@ class ForeignSource(Source):
         raise CorruptCheckpointError(
             f"{problems} torch.load would not notice, and return wrong values. {COPY_AGAIN}"
         )
+
+
+def _check_if_nearly_read(extent: Extent) -> None:
+    """Read the little that is left of an extent, so that padding does not leave it unchecked."""
+    if extent.crc is None or extent.is_checked:
+        return
+    with extent.file.lock:
+        parts = extent.parts()
+    if sum(part.size for part in parts) + _MAX_PADDING_BYTES >= extent.stop - extent.start:
+        extent.check_parts(parts)
 
 
 def _stored_step(contents: Contents) -> int | None:

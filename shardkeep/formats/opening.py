@@ -59,5 +59,5 @@ def _read_folder(folder: Folder) -> Contents | None:
 def _read_lone_file(files: FileSet, location: StoragePath) -> Contents:
     contents = any_file.read(files, location)
     deepspeed.require_whole(contents.tree, location)
-    by_rank.require_whole(contents.tree, location)
+    by_rank.require_whole(contents, location)
     return contents

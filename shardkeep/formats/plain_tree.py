@@ -76,10 +76,10 @@ def _require_no_refused(tree: Any, where: str) -> None:
     ]
     if refused:
         raise UnsupportedStateError(
-            f"{where} holds objects that only running its pickle could rebuild: {some(refused)}. "
+            f"{where} holds objects that cannot be read as data: {some(refused)}. "
             "Ask for the other entries with `only=`, drop these with `rename={path: None}`, or, if "
-            "you trust the file, open it with torch.load(weights_only=False). An enum is read "
-            "once your program has imported its class."
+            "you trust it, open it with torch.load(weights_only=False) or the tool that wrote it. "
+            "An enum is read once your program has imported its class."
         )
 
 

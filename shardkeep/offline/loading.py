@@ -72,7 +72,8 @@ def load(
     """Read a checkpoint into a plain dict of whole CPU tensors, as `export` would write it.
 
     Args:
-        source: A root, one checkpoint in it, a torch file, safetensors or a DCP directory.
+        source: A root, one checkpoint in it, a torch file, safetensors, or a folder of DCP,
+            DeepSpeed, verl, torch_checkpointing, the Trainer or Accelerate.
         step: Read the newest commit of this step, or the `"best"`, rather than the newest of all.
         only: A path such as `"model"` or `"optimizer/state"`, for that entry alone; or a list of
             paths, for a dict that holds just those. Nothing else is read.

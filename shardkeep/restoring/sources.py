@@ -28,7 +28,7 @@ from shardkeep.common.schema import (
     join_path,
     path_of,
 )
-from shardkeep.errors import StateMismatchError, UsageError, some, warn
+from shardkeep.errors import CheckpointNotFoundError, StateMismatchError, UsageError, some, warn
 from shardkeep.formats import handles
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.opening import open_foreign
@@ -37,7 +37,7 @@ from shardkeep.formats.selection import Only, Selection, is_atomic
 from shardkeep.restoring.renamed_manifest import rename_manifest, units_of
 from shardkeep.restoring.renaming import Moves, ParameterRenames, Rename, Rule, moves_of, rule_for
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import damage
+from shardkeep.shard_io.catalog import damage, other_tools
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.read.shard_reader import ShardReader
 from shardkeep.shard_io.storage.base import StoragePath
@@ -207,10 +207,13 @@ class RenamedSource(Source):
 
 def foreign(location: StoragePath) -> ForeignSource:
     """Open another tool's checkpoint."""
-    source = open_foreign(location)
-    if source is None:
-        raise catalog.nothing_at(location)
-    return source
+    if source := open_foreign(location):
+        return source
+    if not catalog.claims(location) and (found := other_tools.checkpoints_in(location)):
+        raise CheckpointNotFoundError(
+            f"There is no checkpoint at {location} itself, but it holds {some(found)}. Name one."
+        )
+    raise catalog.nothing_at(location)
 
 
 def for_export(source: Source, *, selection: Selection, rule: Rule | None) -> Source:

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import shardkeep
 from harness import needs, other_tools, torchrun
+from shardkeep.formats.files import File
 from tests.cli.test_cli import run  # noqa: F401
 from tests.formats.samples import flip
 from tests.support import layouts, zero_runs
@@ -84,7 +85,7 @@ def continued(rank, root, is_sharded):
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_run_goes_on_without_deepspeed(made, ranks, size):
-    for case in ("1", "2", "3"):
+    for case in ("1", "2", "3", "2-fused"):
         root = made(size) / case
         theirs = torch.load(f"{root}-last.pt")
         for ours in (continued(0, root, False), *ranks.run(2, continued, root, True)):
@@ -131,6 +132,16 @@ def test_a_changed_master_weight_is_found(made, tmp_path, case):
             call(root)
 
 
+def test_padding_leaves_no_partition_unchecked(made, tmp_path, monkeypatch):
+    """With blocks this small, a read of the weights touches none of the padding."""
+    root = copy(made, "3", tmp_path)
+    marker = bits(shardkeep.load(root, only="model")["embedding.weight"][-1, -2:])
+    flip(root / TAG / "zero_pp_rank_2_mp_rank_00_optim_states.pt", marker)
+    monkeypatch.setattr(File, "block_size", property(lambda _: 4, lambda *_: None), raising=False)
+    with pytest.raises(shardkeep.CorruptCheckpointError, match="CRC"):
+        shardkeep.export(root, tmp_path / "model.pt", only="model")
+
+
 def test_a_lone_piece_is_refused(made, tmp_path):
     for file in [*(made(3) / "3" / TAG).iterdir(), *(made(3) / "2" / TAG).glob("*optim*")]:
         with pytest.raises(shardkeep.UnsupportedStateError, match="one rank's part"):
@@ -147,19 +158,31 @@ def test_files_of_two_saves_are_refused(made, tmp_path):
         shardkeep.load(root)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mp_rank_01_model_states.pt",
-        "layer_01-model_states.pt",
-        "layer_0_expert_1_mp_rank_00_model_states.pt",
-    ],
-)
-def test_model_parallelism_is_refused(made, tmp_path, name):
-    root = copy(made, "1", tmp_path)
-    shutil.copy(root / TAG / "mp_rank_00_model_states.pt", root / TAG / name)
-    with pytest.raises(shardkeep.UnsupportedStateError, match="tensor, pipeline or expert"):
-        shardkeep.load(root)
+def test_what_cannot_be_read_rightly_is_refused(made, tmp_path):
+    sliced, first = copy(made, "1", tmp_path) / TAG, "mp_rank_00_model_states.pt"
+    shutil.copy(sliced / first, sliced / "mp_rank_01_model_states.pt")
+    roots = [made(3) / "experts", made(3) / "pipeline"]
+    for source in (sliced, *roots, *(root / "tag" / first for root in roots)):
+        with pytest.raises(shardkeep.UnsupportedStateError, match="tensor, pipeline or expert"):
+            shardkeep.load(source)
+    with pytest.raises(shardkeep.UnsupportedStateError, match="without its settings"):
+        shardkeep.load(made(3) / "2-elastic")
+
+
+def test_adams_mode_is_taken_from_the_config(made):
+    groups = shardkeep.load(made(3) / "2-fused", only="optimizer/param_groups")
+    assert [it["decoupled_weight_decay"] for it in groups] == [True, True]
+
+
+def test_in_a_trainers_folder_the_masters_are_the_model(made, tmp_path):
+    root = copy(made, "3-bf16", tmp_path)
+    masters = shardkeep.load(root, only="model")
+    shardkeep.export(masters, root / "model.safetensors", dtype="bfloat16")
+    (root / "trainer_state.json").write_text(f'{{"global_step": {SAVED}}}')
+    assert_same(shardkeep.load(root, only="model"), masters)
+    os.truncate(root / "model.safetensors", 1000)
+    with pytest.raises(shardkeep.CorruptCheckpointError, match=r"model\.safetensors"):
+        shardkeep.verify(root)
 
 
 def test_a_root_that_leads_to_no_zero_checkpoint_says_what_to_name(made, tmp_path):

@@ -71,7 +71,7 @@ PARTLY_DATA = {
 
 @pytest.mark.parametrize("case", PARTLY_DATA)
 def test_an_object_is_never_read_in_part(case, tmp_path):
-    with pytest.raises(UnsupportedStateError, match="only running its pickle could rebuild: x"):
+    with pytest.raises(UnsupportedStateError, match="cannot be read as data: x"):
         through_a_file(PARTLY_DATA[case](), tmp_path)
 
 

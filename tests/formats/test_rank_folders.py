@@ -114,6 +114,13 @@ def test_two_saves_in_one_folder_are_refused(verl, tmp_path):
         shardkeep.load(tmp_path)
 
 
+def test_the_folders_above_say_what_to_name(verl, tmp_path):
+    shutil.copytree(verl[0], tmp_path / "global_step_2" / "actor")
+    for folder, inner in ((tmp_path, "global_step_2/"), (tmp_path / "global_step_2", "actor/")):
+        with pytest.raises(shardkeep.CheckpointNotFoundError, match=f"holds {inner}"):
+            shardkeep.load(folder)
+
+
 def test_numbered_epochs_are_not_taken_for_ranks(tmp_path):
     for epoch in range(2):
         torch.save(layouts.Net(epoch).state_dict(), tmp_path / f"model_{epoch}.pt")

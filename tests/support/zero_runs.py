@@ -1,4 +1,4 @@
-"""Real DeepSpeed runs. Under torchrun, `-m tests.support.zero_runs FOLDER CASE...` makes them.
+"""Real DeepSpeed runs. Under torchrun, `-m tests.support.zero_runs FOLDER` makes them.
 
 Each is saved after `SAVED` steps in `CASE/`, and after `LAST` steps in `CASE-last/`. Beside each
 root is what DeepSpeed's own converter gives for it.
@@ -24,6 +24,8 @@ CASES = {
     "2-fp16": ({"stage": 2}, FP16),
     "3-fp16": ({"stage": 3}, FP16),
     "3-without-frozen": ({"stage": 3}, {}),
+    "2-elastic": ({"stage": 2, "elastic_checkpoint": True}, {}),
+    "2-fused": ({"stage": 2}, {"optimizer": {"type": "Adam"}}),
     "0": ({"stage": 0}, {}),
 }
 
@@ -61,6 +63,18 @@ def optimizer_of(model):
     return torch.optim.AdamW(groups, lr=0.01)
 
 
+def as_fused_adam(optimizer, saved):
+    """Give a state dict the form of DeepSpeed's FusedAdam, which takes minutes to compile."""
+    kept = ("lr", "betas", "eps", "weight_decay", "initial_lr", "params")
+    return {
+        "state": {key: it | {"step": int(it["step"])} for key, it in saved["state"].items()},
+        "param_groups": [
+            {key: it[key] for key in kept} | {"bias_correction": True}
+            for it in saved["param_groups"]
+        ],
+    }
+
+
 def scheduler_of(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
@@ -76,10 +90,12 @@ def run(deepspeed, folder, case):
     zero, precision = CASES[case]
     zero = zero | {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0.0, **precision}
-    model = Model()
+    optimizer = optimizer_of(model := Model())
+    if "fused" in case:
+        optimizer.register_state_dict_post_hook(as_fused_adam)
     engine, *_ = deepspeed.initialize(
         model=model,
-        optimizer=optimizer_of(model),
+        optimizer=optimizer,
         lr_scheduler=scheduler_of,
         config=config | {"zero_optimization": zero},
     )
@@ -101,9 +117,27 @@ def run(deepspeed, folder, case):
     engine.destroy()
 
 
+def save_model_parallel(deepspeed, folder):
+    """A mixture of experts in `experts/`, and a pipeline in `pipeline/`."""
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+
+    size = torch.distributed.get_world_size()
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 1}}
+    model = MoE(4, nn.Linear(4, 4), num_experts=size, ep_size=size)
+    optimizer = torch.optim.Adam(split({"params": list(model.parameters()), "name": "all"}))
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.save_checkpoint(folder / "experts", "tag")
+    model = deepspeed.PipelineModule([nn.Linear(4, 4) for _ in range(size)], num_stages=size)
+    optimizer = torch.optim.Adam(model.parameters())
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine.save_checkpoint(folder / "pipeline", "tag")
+
+
 if __name__ == "__main__":
     deepspeed = other_tools.import_deepspeed()
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it.
     deepspeed.init_distributed("gloo")
-    for case in sys.argv[2:] or CASES:
+    for case in CASES:
         run(deepspeed, Path(sys.argv[1]), case)
+    save_model_parallel(deepspeed, Path(sys.argv[1]))

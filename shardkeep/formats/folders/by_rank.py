@@ -28,7 +28,7 @@ from shardkeep.formats.contents import Contents
 from shardkeep.formats.files import COPY_AGAIN, FileSet, StoredBox, parsing
 from shardkeep.formats.folders import views
 from shardkeep.formats.folders.folder import Folder
-from shardkeep.formats.unpickling import costs
+from shardkeep.formats.unpickling import costs, dtensors
 from shardkeep.formats.unpickling.dtensors import DTensorShard
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state import shards
@@ -46,9 +46,9 @@ def recognizes(folder: Folder) -> bool:
     return any(map(_NAME.fullmatch, folder.names))
 
 
-def require_whole(tree: Any, location: StoragePath) -> None:
+def require_whole(contents: Contents, location: StoragePath) -> None:
     """Refuse a file that is one rank's piece of such a folder."""
-    for path, leaf in trees.leaves(tree):
+    for path, leaf in trees.leaves(contents.tree) if dtensors.NAME in contents.simplified else ():
         if _shard(leaf):
             raise UnsupportedStateError(
                 f"{location} holds only one rank's shard of {trees.format_path(path)}, a DTensor. "

@@ -86,18 +86,24 @@ def require_whole(tree: Any, location: StoragePath) -> None:
     if not isinstance(tree, dict) or "ds_version" not in tree:
         return
     with parsing(location):
-        size, buffers = tree.get("mp_world_size"), set(tree.get("buffer_names") or ())
+        if _is_model_parallel(tree):
+            raise _model_parallel(location)
+        buffers = set(tree.get("buffer_names") or ())
         is_emptied = any(
             type(it) is StoredTensor and it.shape == (0,) and name not in buffers
             for name, it in (tree["module"] if tree.get("param_shapes") else {}).items()
         )
-    if type(size) is int and size > 1:
-        raise _model_parallel(location)
     if is_emptied or "optimizer_state_dict" in tree:
         raise UnsupportedStateError(
             f"{location} is one rank's part of a DeepSpeed checkpoint, and does not hold the whole "
             "weights. Name the folder that has every rank's files."
         )
+
+
+def _is_model_parallel(states: dict[str, Any]) -> bool:
+    """A pipeline keeps its layers in other files, and a mixture of experts its experts."""
+    is_pipeline = states.get("module", {}) is None
+    return is_pipeline or bool(states.get("num_experts")) or states.get("mp_world_size", 1) > 1
 
 
 def _model_parallel(where: object) -> UnsupportedStateError:
@@ -134,7 +140,7 @@ def read(folder: Folder) -> Contents:
         tree |= {key: it for key, it in first.items() if key not in _OWN_KEYS and key != "model"}
         tree = {key: value for key, value in tree.items() if value is not None}
         costs.charge_tree(tree, budget)
-    return folder.contents(FORMAT, tree)
+    return folder.contents(FORMAT, tree, is_padded=True)
 
 
 def _read_ranks(folder: Folder) -> tuple[list[Any], list[Any]]:
@@ -170,7 +176,7 @@ def _read_ranks(folder: Folder) -> tuple[list[Any], list[Any]]:
     else:
         models = folder.read([_ONLY_MODEL_FILE])
     with parsing(folder.location):
-        if models[0].get("mp_world_size", 1) > 1 or ranks[0].get("ds_zero_partition_groups"):
+        if _is_model_parallel(models[0]) or ranks[0].get("ds_zero_partition_groups"):
             raise _model_parallel(folder)
         if distinct != {size}:
             raise UnsupportedStateError(

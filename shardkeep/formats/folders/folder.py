@@ -37,14 +37,23 @@ class Folder:
         self._parts.append(part)
         return part.tree
 
-    def contents(self, format: str, tree: Any, **fields: Any) -> Contents:
+    def contents(
+        self,
+        format: str,
+        tree: Any,
+        *,
+        verify_warnings: Sequence[str] = (),
+        is_padded: bool = False,
+        with_text_keys: frozenset[Any] | None = None,
+    ) -> Contents:
         """A checkpoint that is made of all that has been read."""
-        warnings = [message for part in self._parts for message in part.verify_warnings]
+        parts = self._parts
         return Contents(
             format,
             tree,
-            metadata={key: it for part in self._parts for key, it in part.metadata.items()},
-            other_extents=[find for part in self._parts for find in part.other_extents],
-            verify_warnings=[*warnings, *fields.pop("verify_warnings", ())],
-            **fields,
+            metadata={key: it for part in parts for key, it in part.metadata.items()},
+            other_extents=[find for part in parts for find in part.other_extents],
+            verify_warnings=[*(it for p in parts for it in p.verify_warnings), *verify_warnings],
+            is_padded=is_padded or any(part.is_padded for part in parts),
+            with_text_keys=with_text_keys,
         )

@@ -10,6 +10,9 @@ from shardkeep.formats import limits
 from shardkeep.formats.limits import Budget
 from shardkeep.formats.unpickling.pickled import require
 
+NAME = "a DTensor"
+"""How `Contents.simplified` shows that a file has any."""
+
 
 class Cut(NamedTuple):
     """How one dimension of a device mesh shards a tensor."""

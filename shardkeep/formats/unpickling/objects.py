@@ -326,6 +326,7 @@ class Converter:
             shape = self._budget.shape(base.args[2])
         if it.qualname == "DTensor":
             local = self.convert(dict(pairs)["_local_tensor"], depth)
+            self.simplified[dtensors.NAME] = None
             return dtensors.convert(local, shape, dict(pairs)["_spec"], self._budget)
         self._subclass_depth += 1
         try:

@@ -11,7 +11,7 @@ from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.base import StoragePath
 
 _MOST_LISTINGS = 24
-_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt)[-_]?[0-9]+|global_step[0-9]+|[^.].*\.ckpt")
+_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|global_step)[-_]?[0-9]+|[^.].*\.ckpt")
 _CHECKPOINT_FILE = re.compile(
     r"\.metadata|_CHECKPOINT_METADATA|[^.].*\.(ckpt|distcp)|(pytorch|adapter)_model.*\.bin"
 )
@@ -19,6 +19,7 @@ _TENSOR_FILE = re.compile(r"[^.].*\.(pt|pth|pth\.tar|safetensors)")
 """Data is kept in such files too, so they count only in the root or in a likely folder."""
 _LIKELY_FOLDER = re.compile(
     r"checkpoint|ckpt|step|epoch|iter|last|latest|best|final|model|weights|mp_rank"
+    r"|^actor$|^critic$"
     r"|^lightning_logs$|^version_[0-9]+$|^[0-9]+$",
     re.IGNORECASE,
 )

@@ -124,7 +124,7 @@ class Rebuilder:
         entry = self.tree.entries[index]
         there = ("is a container", "is a plain value", "is a tensor")[entry.kind]
         if entry.type == decoding.REFUSED:
-            there = "is an object that only running the pickle could rebuild"
+            there = f"is {entry.detail[0]}, which cannot be read as data,"
         elif self.tree.is_subclass(index):
             there = "is a tensor"
         self.mismatches.mismatched[self.tree.path(index)] = (there, here)
