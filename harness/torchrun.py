@@ -81,12 +81,17 @@ class Agent:
 
 
 def node(port, *command, nnodes="1", ranks=2, restarts=0, first=True, options=(), env=None):
-    """Start an agent of the job that meets at `port`. The `first` one hosts the rendezvous."""
+    """Start an agent of the job that meets at `port`.
+
+    The `first` one hosts the rendezvous, and has rank 0. torchrun ranks its agents by address and
+    then by process id, which wraps around, so the others name loopback in a way that sorts later.
+    """
+    address = "127.0.0.1" if first else "localhost"
     settings = f"is_host={int(first)},last_call_timeout=2,keep_alive_interval=2"
     return Agent(
         *(f"--nnodes={nnodes}", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf={settings}"),
-        *("--rdzv-id=test", "--local-addr=127.0.0.1", *options, *command),
+        *("--rdzv-id=test", f"--local-addr={address}", *options, *command),
         env=env,
     )
 
