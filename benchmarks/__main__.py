@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
-    channel,
     cuda,
     growth,
     operating,
@@ -30,7 +29,7 @@ SECTIONS = {
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         speed.divergence,
         zero.zero,
-        *(scale.ranks, channel.channel, growth.growth, growth.values, cuda.cuda),
+        *(scale.ranks, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )
 }

@@ -1,133 +1,174 @@
-"""The coordinator at a thousand simulated ranks, and the channel with many real Store clients."""
+"""The real rounds of saves and a resume over a real TCPStore, among many simulated ranks."""
 
-import statistics
-import struct
+import gc
+import multiprocessing
+import os
+import resource
+import sys
+import threading
 import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import torch.distributed as dist
 
+from benchmarks import simulated_rank
+from benchmarks.simulated_rank import Job, Rank
 from benchmarks.timing import table, target
-from shardkeep.common.records import pack, unpack
-from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Entry
-from shardkeep.common.timings import PhaseTimer
+from harness import loopback
+from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm.channel import Channel
-from shardkeep.coordinator.comm.messages import Round
-from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
-from shardkeep.coordinator.commit_record import Proposal
-from shardkeep.coordinator.coordinator import Coordinator
-from shardkeep.coordinator.planner import SaveRequest, StateDescription
-from shardkeep.coordinator.retention_policy import RetentionPolicy
-from shardkeep.coordinator.session import Session
-from shardkeep.shard_io import catalog
-from shardkeep.shard_io.storage.paths import locate
+from shardkeep.coordinator.comm.peer_links import PeerLinks
 
-TENSORS = 3000
-SHAPES = [(4096 + 1000 * i, 4096) for i in range(16)] + [(4096 + 1000 * i,) for i in range(4)]
-
-
-def _pieces(rank, size, shards):
-    """Rows cut over `shards` ranks, replicated over the rest. Every fourth tensor is a `step`."""
-    pieces = []
-    for rows, *rest in SHAPES:
-        chunk = -(-rows // shards)
-        start = min(rows, chunk * (rank % shards))
-        box = ((start, *(0 for _ in rest)), (min(chunk, rows - start), *rest))
-        pieces.append(((box,) if box[1][0] else (), True))
-    piece_of = [-1] + [i // 4 % len(SHAPES) if i % 4 and shards > 1 else -1 for i in range(TENSORS)]
-    return pieces, struct.pack(f"<{len(piece_of)}i", *piece_of), ()
+SIZES = (1024, 4096)
+LARGEST = 16384
+RANKS_IN_A_PROCESS = 128
+LAYOUTS = {"FSDP2": lambda size: size, "HSDP": lambda size: size // 8, "DDP": lambda size: 1}
+PHASES = {
+    "Opening": Rank.open,
+    "First save": Rank.save,
+    "Later save": Rank.save,
+    "Resume": Rank.resume,
+    "": Rank.open_local_tier,
+    "Fast save": Rank.fast_save,
+}
 
 
-def _structure(shards):
-    nodes = [Entry(-1, "", CONTAINER, "dict")]
-    for i in range(TENSORS):
-        shape = SHAPES[i // 4 % len(SHAPES)] if i % 4 else ()
-        flags = SHARDED if shape and shards > 1 else 0
-        nodes.append(Entry(0, f"model.layers.{i // 36}.part.{i}", TENSOR, "float32", shape, flags))
-    return pack(nodes)
+def _store_so_far():
+    """The bytes that this process, which hosts the Store, has read and written; and its seconds."""
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return np.array([int(counts["rchar"]) + int(counts["wchar"]), time.process_time()])
 
 
-def coordinate(folder, size, shards, saves):
-    """Seconds that rank 0 spends on each save, from the ranks' messages to its answers."""
-    structure = _structure(shards)
-    pieces = [_pieces(rank, size, shards) for rank in range(size)]
-    digests = [(b"structure", str(rank).encode()) for rank in range(size)]
-    root = locate(folder)
-    coordinator = Coordinator(root, RetentionPolicy(), one_shot=False, prepares_in_pause=True)
-    session, planner = Session(root, Channel(0, 1, root.deadline), coordinator), coordinator.planner
-    seconds, shared, manifest = [], None, None
+def _run_ranks(job, numbers, port, barrier, results):
+    """In each phase, all ranks begin together, and this process reports its seconds and links."""
+    gc.disable()
+    # Every thread that waits for the GIL wakes at this interval, and here there are hundreds.
+    sys.setswitchinterval(1)
+    simulated_rank.install()
+    store = dist.TCPStore("127.0.0.1", port, is_master=False)
+    ranks, so_far = [Rank(job, number, store) for number in numbers], []
 
-    def round_(report_type, decide, reports):
-        messages = list(map(pack, reports))
-        began = time.perf_counter()
-        answer = decide(Round[report_type, None]("").decode_reports(list(map(unpack, messages))))
-        pack(answer)
-        seconds[-1] += time.perf_counter() - began
-        return answer
+    def meet():
+        so_far.append((time.process_time(), sum(len(rank.peers) for rank in ranks)))
+        barrier.wait()  # The host of the Store takes its readings between these two.
+        barrier.wait()
 
-    def describe(descriptions):
-        return list(dict.fromkeys(planner.describe(descriptions)))
+    def run(rank):
+        try:
+            for phase in (*PHASES.values(), Rank.close):
+                together.wait()
+                phase(rank)
+        except Exception:
+            traceback.print_exc()
+            barrier.abort()
+            os._exit(1)
 
-    def compare(prints):
-        return coordinator.begin_attempt(root, step), planner.compare(prints)
-
-    def open_(requests):
-        return (
-            None
-            if planner.check_requests(requests)
-            else compare([it.fingerprints for it in requests])
-        )
-
-    def commit(votes):
-        lineage = coordinator.lineage
-        proposal = Proposal(attempt, lineage.run, lineage.parent, manifest, {}, {})
-        coordinator.claim.confirm(root)
-        (root / str(attempt) / catalog.MANIFEST).write(manifest)
-        two_phases = TwoPhaseCommit(session, attempt, proposal, PhaseTimer("save"))
-        two_phases._start_retention(two_phases._commit(proposal, votes), prunes=True)
-        coordinator.retention.wait()
-
-    def fingerprints(rank):  # One in a hundred differs from rank to rank.
-        return (np.arange(shared, dtype="<u8") % 100 == 0).astype("<u8").__mul__(rank).tobytes()
-
-    for step in range(saves):
-        seconds.append(0.0)
-        prints = [None if shared is None else fingerprints(rank) for rank in range(size)]
-        requests = [(step, *both) for both in zip(digests, prints, strict=True)]
-        if (decision := round_(SaveRequest, open_, requests)) is None:
-            described = [(None if r else structure, pieces[r]) for r in range(size)]
-            (mask,) = round_(StateDescription, describe, described)
-            shared = int(np.unpackbits(np.frombuffer(mask, np.uint8)).sum())
-            decision = round_(bytes, compare, list(map(fingerprints, range(size))))
-        attempt, manifest = decision[0], decision[1] or manifest
-        (folder / str(attempt)).mkdir()
-        for rank in range(size):
-            (folder / str(attempt) / catalog.shard_name(rank, 0)).write_bytes(b"stand-in")
-        votes = [({rank: ((8,), 8, 0)}, (8, 0.0, 0.0, 0.0), ()) for rank in range(size)]
-        round_(WriteResult, commit, votes)
-    coordinator.retention.close()
-    return seconds[0], statistics.median(seconds[1:]), len(manifest)
+    together = threading.Barrier(len(ranks), action=meet)
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        list(pool.map(run, ranks))
+    results.put((numbers[0], np.diff(so_far, axis=0)))
 
 
-def ranks(folder, count):
-    figures = {}
-    layouts = {"FSDP2": lambda n: n, "HSDP, 8 replicas": lambda n: n // 8, "DDP": lambda n: 1}
-    for name, shards in layouts.items():
-        runs = {size: [] for size in (1024, 2048)}
-        for i in range(count):
-            for size, seen in runs.items():
-                seen.append(coordinate(folder / f"{name}-{size}-{i}", size, shards(size), 4))
-        for size, seen in runs.items():
-            figures[name, size] = list(map(statistics.median, zip(*seen, strict=True)))
-    table(
-        f"The coordinator, with {TENSORS:,} tensors",
-        ["Layout", "Ranks", "First save (s)", "Later saves (s)", "Manifest (MB)"],
-        [[*key, f"{a:.2f}", f"{b:.3f}", f"{c / 1e6:.2f}"] for key, (a, b, c) in figures.items()],
+def _cost_of_a_link(port):
+    """What one end of a real link costs the Store. Simulated ranks only count theirs."""
+    store, count = dist.TCPStore("127.0.0.1", port, is_master=False), 20
+
+    def end(rank):
+        channel = Channel(rank, 2, Deadline())
+        channel.connect(dist.PrefixStore("links", store))
+        for number in range(count):
+            PeerLinks(channel, str(number)).connect([1 - rank])
+        channel.close()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(end, range(2)))
+    return 2 * count
+
+
+def _measure(job):
+    """For each phase: the Store's bytes and seconds, and rank 0's seconds."""
+    context, port = multiprocessing.get_context("forkserver"), loopback.free_port()
+    context.set_forkserver_preload(["benchmarks.scale"])
+    host = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    with ProcessPoolExecutor(1, context) as pool:
+        pool.submit(int).result()
+        before, ends = _store_so_far(), pool.submit(_cost_of_a_link, port).result()
+        link = (_store_so_far() - before) / ends
+    job.folder.mkdir()
+    # Rank 0 has a process to itself, as in a job.
+    count = -(-job.size // RANKS_IN_A_PROCESS)
+    shares = [[0], *(range(1 + at, job.size, count) for at in range(count))]
+    results, barrier = context.Queue(), context.Barrier(len(shares) + 1)
+    processes = [
+        context.Process(target=_run_ranks, args=(job, it, port, barrier, results), daemon=True)
+        for it in shares
+    ]
+    for process in processes:
+        process.start()
+    readings = []
+    for _ in range(len(PHASES) + 1):
+        barrier.wait(1800)
+        readings.append(_store_so_far())
+        barrier.wait()
+    by_process = dict(results.get(timeout=1800) for _ in processes)
+    for process in processes:
+        process.join()
+    del host
+    of_store = np.diff(readings, axis=0) + sum(by_process.values())[:, 1:] * link
+    return dict(zip(PHASES, np.hstack([of_store, by_process[0][:, :1]]), strict=True))
+
+
+def _measure_all(folder, sizes, layouts):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # torch looks up the name of each connection's peer, and logs that loopback has none.
+    os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
+    return {
+        (name, size): _measure(Job(folder / f"{name}-{size}", size, LAYOUTS[name](size)))
+        for name in layouts
+        for size in sizes
+    }
+
+
+def ranks(folder, count, sizes=SIZES, layouts=tuple(LAYOUTS)):
+    """It runs once, whatever `count` is, since it takes minutes and its bytes do not vary."""
+    # A process has one fork server, which keeps the environment of the section that began it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        figures = fresh.submit(_measure_all, folder, sizes, layouts).result()
+    (small, large), phases = sizes, list(filter(None, PHASES))
+    units = {"Through the Store (MB)": 1e6, "The Store's time (s)": 1, "Rank 0's time (s)": 1}
+    growth = {
+        (name, phase): figures[name, large][phase] / figures[name, small][phase]
+        for name in layouts
+        for phase in phases
+    }
+    # Each further step of four times the ranks is taken to cost what the measured one does.
+    steps = np.log(LARGEST / large) / np.log(large / small)
+    estimates = {
+        (name, phase): figures[name, large][phase] * np.maximum(ratios, large / small) ** steps
+        for (name, phase), ratios in growth.items()
+    }
+    rows = []
+    for (name, phase), estimate in estimates.items():
+        columns = zip(*(figures[name, size][phase] for size in sizes), estimate, strict=True)
+        cells = zip(columns, units.values(), strict=True)
+        rows.append([name, phase, *(" / ".join(f"{n / by:.3g}" for n in it) for it, by in cells)])
+    title = f"{small:,} ranks / {large:,} ranks / an estimate for {LARGEST:,}"
+    table(title, ["Layout", "What", *units], rows)
+    worst, first, later = (
+        np.max([it for (_, phase), it in among.items() if phase in wanted], axis=0)
+        for among, wanted in [
+            (growth, phases[1:]),
+            (estimates, ["First save"]),
+            (estimates, ["Later save"]),
+        ]
     )
-    first, later, manifest = (max(figures[name, 1024][i] for name in layouts) for i in range(3))
-    growth = max(figures[n, 2048][i] / figures[n, 1024][i] for n in layouts for i in range(2))
     return [
-        target("1,024 ranks: the coordinator's first save", first, 5, " s"),
-        target("1,024 ranks: its later saves", later, 0.5, " s"),
-        target("1,024 ranks: the manifest", manifest / 1e6, 5, " MB"),
-        target("2,048 ranks / 1,024, the worst of those times", growth, 2.2),
+        target(f"{large:,} ranks / {small:,}: the Store's bytes, at worst", worst[0], 5),
+        target(f"{large:,} ranks / {small:,}: rank 0's time, at worst", worst[2], 5),
+        target(f"{LARGEST:,} ranks: through the Store in a first save", first[0] / 1e9, 1, " GB"),
+        target(f"{LARGEST:,} ranks: the Store's time in a later save", later[1], 1, " s"),
     ]

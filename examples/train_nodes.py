@@ -12,6 +12,7 @@ With `--local-dir DIR`, every step is saved to the nodes, so a lost node costs a
 import argparse
 import itertools
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -33,7 +34,8 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    # A frozen rank leaves the others in a collective, which only the group's timeout ends.
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(minutes=5))
     rank, size = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)

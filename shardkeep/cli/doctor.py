@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.cli import terminal, tier_checkup, torchrun
+from shardkeep.cli import store_checkup, terminal, tier_checkup, torchrun
 from shardkeep.cli.checkup import MIB, Checkup
 from shardkeep.cli.tier_checkup import TierCheckup
 from shardkeep.common import devices
@@ -99,6 +99,7 @@ def _report(
             if len(set(have_local)) > 1:
                 raise UsageError("Pass --local on every node, or on none. The paths may differ.")
             naming.broadcast(f"shardkeep-doctor-{secrets.token_hex(4)}")
+    store = store_checkup.check(channel)
     scratch, device = location / naming.answer, _device()
     checkup, tier, error = Checkup(channel, scratch, device, size), None, None
     # No rank makes a folder until this round has shown that all have seen which ones were there.
@@ -145,6 +146,7 @@ def _report(
         "root": location.url,
         "bytes_per_rank": size * MIB,
         "ranks": ranks,
+        "store": store and store._asdict(),
         "nodes": tier.nodes if tier else [],
         "seconds": {} if error else _seconds(ranks),
         "error": error and {"kind": type(error).__name__, "message": str(error)},
@@ -254,6 +256,7 @@ def print_report(report: Report) -> None:
             ("root", report["root"]),
             ("ranks", f"{len(ranks):,} on {hosts}, with tensors on {' and '.join(kinds)}"),
             ("state", f"{terminal.size(report['bytes_per_rank'])} on each rank"),
+            *([("store", store_checkup.describe(report["store"]))] if len(ranks) > 1 else []),
         ]
     )
     if report["nodes"]:

@@ -3,12 +3,15 @@
 import errno
 import json
 import os
+import resource
 import time
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from harness import loopback, torchrun
+from harness.ranks import Group
 from shardkeep import Checkpointer, UsageError, cli
 from shardkeep.cli import checkup, doctor
 from tests.support import faults
@@ -91,6 +94,23 @@ def test_a_root_that_is_not_shared_is_named_and_cleared_on_each_rank(ranks, tmp_
 
     assert all("is not shared: rank 0 and rank 2 (on " in it for it in ranks.run(3, job))
     assert not os.listdir(tmp_path)
+
+
+def test_too_few_descriptors_on_the_stores_host_are_refused_before_they_run_out(tmp_path):
+    def job(rank):
+        if rank == 0:  # It hosts the Store, and has room for the connections of `doctor` alone.
+            _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 12, hard)
+            )
+        torch.distributed.barrier()
+        return faults.outcome(examined, tmp_path)
+
+    with Group(3) as group:
+        errors, pid = group.run(job), group.processes[0].pid
+    for error in errors:
+        assert isinstance(error, UsageError) and f"({pid} on " in str(error)
+        assert "ulimit -n" in str(error) and not os.listdir(tmp_path)
 
 
 def test_a_slow_rank_is_named(ranks, tmp_path):
@@ -193,6 +213,7 @@ def test_under_torchrun_one_rank_reports_for_all(tmp_path):
     with torchrun.Agent(*launch, "-m", "shardkeep", "doctor", tmp_path, "--size", 8) as agent:
         agent.wait()
         assert agent.output.count("ranks  2 on 1 host") == agent.output.count("back exactly") == 1
+        assert "file descriptors on " in agent.output  # The launcher hosts the Store.
     assert not os.listdir(tmp_path)
 
 

@@ -16,6 +16,7 @@ import shardkeep
 from harness.ranks import Group
 from shardkeep.common.deadline import Deadline
 from shardkeep.coordinator.comm import channel, heartbeats, store_client
+from shardkeep.coordinator.comm.connections import Connections
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.shard_io.catalog import JobId
@@ -226,9 +227,7 @@ def test_many_processes_without_a_group_are_refused_unless_each_acts_alone(tmp_p
 
 def test_a_rank_that_gives_up_leaves_its_report_for_rank_0_to_fetch(monkeypatch):
     def collect(store, keys):
-        if (
-            keys[0].endswith("/from/1") and has_joined.is_set()
-        ):  # Rank 0 has seen the report of rank 1.
+        if keys:  # Rank 0 has seen the report of rank 1.
             seen.set()
             left.wait(60)
         return real_collect(store, keys)
@@ -240,17 +239,15 @@ def test_a_rank_that_gives_up_leaves_its_report_for_rank_0_to_fetch(monkeypatch)
     def job(rank, group):
         with joined(group, timeout=5) as link:
             if rank == 0:
-                has_joined.set()
-                return faults.outcome(agree, link, "count", lambda: 1, sum)
+                return faults.outcome(agree, link, "count", bytes, lambda got: len(got[1]))
             with pytest.raises(KeyboardInterrupt):
-                agree(link, "count", lambda: 2)
+                agree(link, "count", lambda: os.urandom(9000))
         left.set()
 
     seen, left, real_collect = threading.Event(), threading.Event(), store_client.collect
-    has_joined = threading.Event()
     monkeypatch.setattr(store_client, "collect", collect)
     monkeypatch.setattr(heartbeats.HeartbeatMonitor, "check", check)
-    assert faults.in_threads(2, job) == [3, None]
+    assert faults.in_threads(2, job) == [9000, None]
 
 
 class Counting:
@@ -286,18 +283,30 @@ def counted(size, job):
         return list(pool.map(run, range(size))), requests
 
 
-def test_rank_0_makes_no_request_for_each_rank():
+def test_a_round_takes_three_requests_of_a_rank_and_few_more_of_rank_0(monkeypatch):
     def job(link, requests):
+        if link.rank == 0:  # So that it need not poll.
+            all_waiting.wait(60)
         before = len(requests)
-        counts = [agree(link, "count", lambda: 1, sum) for _ in range(2)]
-        return (counts, link.ranks_on_host), len(requests) - before
+        return (agree(link, "count", lambda: 1, sum), link.ranks_on_host), len(requests) - before
+
+    def receive(connections, stream, round_, seconds, real=Connections.receive):
+        if round_ == 2 and waiting.add(connections.rank) is None and len(waiting) == 149:
+            all_waiting.set()
+        return real(connections, stream, round_, seconds)
+
+    waiting, all_waiting = set(), threading.Event()
+    monkeypatch.setattr(Connections, "receive", receive)
+    monkeypatch.setattr(heartbeats, "USUAL_INTERVAL", 3600)
 
     results, asked = zip(*counted(150, job)[0], strict=True)
-    assert results == (([150, 150], 150),) * 150 and asked[0] < 100
+    assert results == ((150, 150),) * 150 and asked[0] < 20 and max(asked[1:]) == 3
 
 
 @pytest.mark.parametrize("fault", [None, "no link", "spoiled", "dies"])
-def test_a_large_answer_spreads_between_ranks_and_the_store_is_the_fallback(monkeypatch, fault):
+def test_a_large_answer_spreads_between_ranks_and_the_store_is_the_fallback(
+    monkeypatch, caplog, fault
+):
     def fetch(store, key):
         fetched.append(key)
         return real_fetch(store, key)
@@ -311,16 +320,17 @@ def test_a_large_answer_spreads_between_ranks_and_the_store_is_the_fallback(monk
 
     def job(rank, group):
         with joined(group, timeout=8) as link, contextlib.suppress(SystemExit):
-            return agree(link, "large", decide=lambda _: large) == large
+            return all(agree(link, "large", decide=lambda _: large) == large for _ in range(count))
 
-    large, fetched = os.urandom(1 << 20), []
+    large, fetched, count = os.urandom(1 << 20), [], 1 if fault == "dies" else 2
     real_fetch, real_receive = store_client.fetch, PeerLinks.receive
     monkeypatch.setattr(store_client, "fetch", fetch)
     monkeypatch.setattr(PeerLinks, "receive", receive)
     if fault == "no link":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
     assert faults.in_threads(8, job) == [True, True, None if fault == "dies" else True, *[True] * 5]
-    assert len(fetched) == {None: 1, "no link": 7, "spoiled": 2, "dies": 3}[fault]
+    assert len(fetched) == {None: 2, "no link": 14, "spoiled": 4, "dies": 3}[fault]
+    assert caplog.text.count("Large records go by the Store") <= 7
 
 
 def test_a_store_may_carry_out_the_start_of_a_long_request_twice(monkeypatch):
@@ -354,7 +364,7 @@ def test_a_waiting_rank_asks_about_once_a_second():
         return len(requests) - before, time.monotonic() - began
 
     (_, (asked, seconds)), _ = counted(2, job)
-    assert asked <= 12 + 1.2 * seconds  # Twelve are the round's own, and the last one's.
+    assert asked <= 6 + 1.2 * seconds  # Six are the round's own, and this rank's heartbeats.
 
 
 def test_hosts_learn_how_many_ranks_they_have(monkeypatch):

@@ -124,7 +124,7 @@ class Channel:
         self._all_joined_call: bool | None = None
         """Whether the current `call` has completed a round. None until the first `call`."""
         self._is_meeting = False
-        """Whether a rank that is late for this round has no heartbeat yet."""
+        """Whether a rank that is late for this round may have no heartbeat yet."""
         self._subchannels: list[Channel] = []
         self._side_channels = 0
         self.links = PeerLinks(self, "relay")
@@ -273,7 +273,7 @@ class Channel:
     def new_monitor(self) -> HeartbeatMonitor:
         hint = _HINT_IF_UNDER_WAY if self._all_joined_call else _HINT_IF_ABSENT
         seconds = 0.0 if self._all_joined_call else self.group_timeout
-        patience = Patience(seconds, needs_pulse=not self._is_meeting)
+        patience = Patience(seconds, self._is_meeting)
         assert self.endpoint is not None
         return HeartbeatMonitor(self.endpoint.connections, self.deadline, patience, self.name, hint)
 

@@ -1,8 +1,7 @@
 """A rank's three connections to the Store, which a channel and all its subchannels share.
 
 One makes the calls that return at once, one waits, and one is for making links to other ranks.
-A wait can name only one key, so the messages of all subchannels arrive in one numbered sequence.
-Rank 0 reads the sequence `CALLS`, and all other ranks read the sequence `ANSWERS`.
+A wait can name only one key, so rank 0's messages for all subchannels form one numbered sequence.
 """
 
 from __future__ import annotations
@@ -24,10 +23,11 @@ from shardkeep.errors import RankLostError
 
 FOR_EVER = datetime.timedelta(days=24)
 """The Store logs each wait that runs out, and counts its milliseconds in 31 bits."""
-CALLS, ANSWERS = "calls", "answers"
+LONGEST_PAUSE = 0.025
 
+_ANSWERS = "answers"
 _NO_MESSAGE = b"\xc0"
-"""Fills a place in a sequence, to end a wait for it."""
+"""Fills a place in the sequence, to end a wait for it."""
 _UNBLOCK_SECONDS = 1.0
 _LINGER_SECONDS = 2.0
 _LONGEST_LINGER_SECONDS = 30.0
@@ -98,21 +98,18 @@ class Connections:
         for client in (self.client, self.waiter):
             client.mark_leaving(TIMEOUT_WHEN_LEAVING)
 
-    def call_leader(self, store: Any, message: Message) -> None:
-        store.set(self.key(CALLS, store.add(self.key(CALLS), 1)), pack(message))
-
     def publish(self, store: Any, message: Message) -> int:
         """On rank 0: send all other ranks a message. Returns its place in the sequence."""
         data = pack(message)
         while True:
             place, self._next_answer = self._next_answer, self._next_answer + 1
-            if store.compare_set(self.key(ANSWERS, place), "", data) == data:
+            if store.compare_set(self.key(_ANSWERS, place), "", data) == data:
                 return place
 
     def delete_answers(self, store: Any, up_to: int) -> None:
         """On rank 0, once all ranks have read that place, and so all before it."""
         while self._oldest_answer <= up_to:
-            store.delete_key(self.key(ANSWERS, self._oldest_answer))
+            store.delete_key(self.key(_ANSWERS, self._oldest_answer))
             self._oldest_answer += 1
 
     def expect(self, stream: str, round_: int) -> None:
@@ -142,7 +139,7 @@ class Connections:
     def _read_until(self, stream: str, round_: int, store: Any) -> None:
         try:
             while self._mailbox(stream).newest_round < round_:
-                key = self.key(ANSWERS if self.rank else CALLS, self._next_read)
+                key = self.key(_ANSWERS, self._next_read)
                 if (data := self.wait_for(store, key)) is None:
                     return
                 self._next_read += 1
@@ -151,8 +148,6 @@ class Connections:
                     mailbox = self._mailbox(message.stream)
                     mailbox.newest_round = message.round
                     mailbox.items.put(message)
-                if self.rank == 0:
-                    store.delete_key(key)
         except RuntimeError:
             self._mailbox(stream).items.put(None)
 
@@ -220,18 +215,18 @@ class Connections:
         """The last rank to leave deletes what is left under the prefix."""
         if self.rank == 0:
             answers = range(self._oldest_answer, self._next_answer)
-            keys = [*self.garbage, *(self.key(ANSWERS, place) for place in answers)]
-            store.set(self.key("garbage"), pack([*keys, self.key(CALLS, self._next_read)]))
+            keys = [*self.garbage, *(self.key(_ANSWERS, place) for place in answers)]
+            store.set(self.key("garbage"), pack(keys))
         if store.add(self.key("left"), 1) == self.size:
             listed = unpack(store.get(self.key("garbage")))
-            for key in (*listed, *map(self.key, (CALLS, "garbage", "closed", "left"))):
+            for key in (*listed, *map(self.key, ("garbage", "closed", "left"))):
                 store.delete_key(key)
 
 
-def pauses(deadline: Deadline, shortest: float = 0.0) -> Iterator[float]:
-    """For a loop in which rank 0 polls. It yields the time so far, and pauses a tenth of that."""
+def pauses(deadline: Deadline) -> Iterator[float]:
+    """For a loop in which rank 0 polls. It yields the time so far, and pauses a little of that."""
     began = deadline.clock.now()
     while True:
         yield (waited := deadline.clock.now() - began)
         signals.deliver()
-        time.sleep(min(max(0.0003, shortest, waited / 10), deadline.interval / 2))
+        time.sleep(min(max(0.0001, waited / 20), LONGEST_PAUSE))

@@ -1,19 +1,20 @@
 """What rank 0's end of a channel and the other ranks' ends have in common.
 
-A waiting rank is woken by a message (`connections.py`), and meanwhile reads the other end's
-heartbeat about once a second. What rank 0 needs from all ranks, they append to one key, a log.
+What rank 0 needs from all ranks, they append to a key, a log, which it polls. They are woken by its
+message (`connections.py`). A waiting rank reads the other end's heartbeat about once a second.
 """
 
 from __future__ import annotations
 
+import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.coordinator.comm.connections import Connections, Message
-from shardkeep.coordinator.comm.heartbeats import HeartbeatSender, beat_interval
+from shardkeep.coordinator.comm.connections import Connections
+from shardkeep.coordinator.comm.heartbeats import HeartbeatSender
 
 # The handshake. Keys outlive a torchrun restart, so nothing under these fixed names can be trusted.
 # Each rank offers a fresh nonce, and believes only the key prefix that comes back under that nonce.
@@ -24,13 +25,21 @@ MAIN = "main"
 """The stream whose first round includes the handshake."""
 
 # The logs, which lie under the stream's prefix.
-REPORTED = "reported"
-"""The ranks that have reported in this round."""
+REPORTS = "reports"
+"""This round's. There is one log for each `RANKS_IN_A_LOG`, so that a poll reads little."""
 BEATS = "beats"
 """The latest heartbeats. Rank 0 clears this log as it reads it."""
 DEPARTURES = "departures"
 """The heartbeats that announce that a rank is leaving. This log is never cleared."""
 
+UNLINKED = "unlinked"
+"""Is set once a link has failed to pass an answer on. From then on, no answer spreads."""
+
+RANKS_IN_A_LOG = 32
+SHORT_BYTES = 4 << 10
+"""A longer report or answer has a key of its own."""
+REPORT_HEADER = struct.Struct("<2I")
+"""The rank, and the length of its report. That is 0 for a long one."""
 _LEAST_COMPRESSED_BYTES = 512
 
 
@@ -94,24 +103,6 @@ class Endpoint(ABC):
     def key_of_round(self, *parts: object) -> str:
         """A key that is new after each round."""
         return self.key(self._round, *parts)
-
-    def _waits(self) -> Iterator[Message | None]:
-        """Wait for this round's message. Yields None whenever it is time to read heartbeats."""
-        now, connections = self.deadline.clock.now, self.connections
-        polled_at = now()
-        while True:
-            interval = beat_interval(self.deadline, is_urgent=self._is_urgent)
-            seconds = min(interval, self.deadline.interval)
-            if message := connections.receive(self.stream, self._round, seconds):
-                yield message
-            elif now() - polled_at >= 0.9 * interval:
-                polled_at = now()
-                yield None
-
-    @property
-    def _is_urgent(self) -> bool:
-        """Whether heartbeats are read more often. All ranks together may not flood the Store."""
-        return self.connections.is_leaving and (self.rank == 0 or self.size < 1000)
 
     def mark_leaving(self) -> None:
         self.connections.mark_leaving()

@@ -17,7 +17,10 @@ from shardkeep.coordinator.comm.endpoint import (
     HELLO_COUNT,
     HELLO_REPLY,
     HELLOS,
-    REPORTED,
+    RANKS_IN_A_LOG,
+    REPORT_HEADER,
+    REPORTS,
+    SHORT_BYTES,
     Delivery,
     Endpoint,
     compress,
@@ -84,23 +87,34 @@ class FollowerEndpoint(Endpoint):
         parts = self.client.result(sending)
         answer = self._wait(monitor).body or self._own_answer(relay)
         self._is_waiting, self.completed_rounds = False, self._round
-        if parts > 1:  # The next report takes the place of a short one.
+        if parts:
             key = self.key("from", self.rank)
             with contextlib.suppress(RankLostError):
                 self.client.call(lambda store: store_client.retract(store, key, parts))
         return decompress(answer)
 
     def _send(self, report: bytes, store: Any) -> int:
-        """Returns the number of the report's parts."""
-        parts = store_client.post(store, self.key("from", self.rank), report)
-        self._append(store, self.key(REPORTED))
-        if store.add(self.key("count"), 1) == self._round * (self.size - 1):
-            self.connections.call_leader(store, Message(self.stream, self._round))
+        """Returns the number of keys that a long report takes."""
+        parts = 0
+        if len(report) > SHORT_BYTES:
+            parts, report = store_client.post(store, self.key("from", self.rank), report), b""
+        log = self.key(REPORTS, self.rank // RANKS_IN_A_LOG)
+        store.append(log, REPORT_HEADER.pack(self.rank, len(report)) + report)
         return parts
 
     def _wait(self, monitor: HeartbeatMonitor) -> Message:
-        waits = self._waits()
-        while (message := next(waits)) is None:
+        connections, now = self.connections, self.deadline.clock.now
+        polled_at = now()
+        while True:
+            # Only a rank that has a link to rank 0 can find out early that it has died.
+            is_urgent = connections.is_leaving and 0 in connections.closed_links()
+            interval = beat_interval(self.deadline, is_urgent=is_urgent)
+            seconds = min(interval, self.deadline.interval)
+            if message := connections.receive(self.stream, self._round, seconds):
+                return message
+            if now() - polled_at < 0.9 * interval:
+                continue
+            polled_at = now()
             try:
                 self._check_leader(monitor)
             except RankLostError:  # Rank 0 may have answered before it left.
@@ -110,7 +124,6 @@ class FollowerEndpoint(Endpoint):
                     if 0 in self.connections.lost:  # The other ranks need not wait as long.
                         self.client.set(self.key("beat"), GONE)
                 raise
-        return message
 
     def _check_leader(self, monitor: HeartbeatMonitor) -> None:
         beat = self.client.call(lambda store: peek(store, self.key("beat")))
@@ -133,7 +146,6 @@ class FollowerEndpoint(Endpoint):
 
     def _clean_up(self) -> None:
         # An unanswered report stays. Rank 0 may have seen it in the log, and be about to fetch it.
-        keys = [] if self._is_waiting else [self.key(it, self.rank) for it in ("from", "to")]
-        keys += filter(None, [self._reply_key])
+        keys = filter(None, [self.key("to", self.rank), self._reply_key])
         with contextlib.suppress(RankLostError):
             self.client.call(lambda store: [*map(store.delete_key, keys)])

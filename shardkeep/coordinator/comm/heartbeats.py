@@ -116,8 +116,8 @@ class Patience(NamedTuple):
     """How long a rank may be late for a call, if that is longer than the timeout."""
 
     seconds: float = 0.0
-    needs_pulse: bool = True
-    """False in a channel's first round, in which a late rank has no heartbeat yet."""
+    is_meeting: bool = False
+    """Whether this is a channel's first round, in which a late rank may have no heartbeat yet."""
 
 
 class _Observation(NamedTuple):
@@ -157,9 +157,9 @@ class HeartbeatMonitor:
         grace = 4 * self._deadline.interval if connections.rank else 0
         stalled = {rank: now - it.progressed_at for rank, it in seen.items()}
         self._raise_if_silent(stalled, max(timeout, self._patience.seconds), grace)
-        if self._patience.needs_pulse:
-            silent = {rank: min(stalled[rank], now - it.idled_at) for rank, it in seen.items()}
-            self._raise_if_silent(silent, timeout, grace)
+        beating = [r for r, it in seen.items() if any(it.beat) or not self._patience.is_meeting]
+        silent = {rank: min(stalled[rank], now - seen[rank].idled_at) for rank in beating}
+        self._raise_if_silent(silent, timeout, grace)
         if connections.is_leaving or any(beat.is_leaving for beat in beats.values()):
             pulseless = {rank: now - it.pulsed_at for rank, it in seen.items()}
             closed = self._closed_links(beats).intersection(pulseless)

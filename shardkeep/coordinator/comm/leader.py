@@ -1,4 +1,4 @@
-"""Rank 0's end of a channel. The number of its requests in a round hardly grows with the ranks."""
+"""Rank 0's end of a channel. It makes one request for many ranks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from shardkeep.coordinator.comm.endpoint import (
     HELLO_REPLY,
     HELLOS,
     MAIN,
-    REPORTED,
+    RANKS_IN_A_LOG,
+    REPORT_HEADER,
+    REPORTS,
+    SHORT_BYTES,
+    UNLINKED,
     Delivery,
     Endpoint,
     compress,
@@ -30,10 +34,8 @@ from shardkeep.coordinator.comm.endpoint import (
 from shardkeep.coordinator.comm.heartbeats import GONE, Beat, HeartbeatMonitor, beat_interval
 from shardkeep.coordinator.comm.store_client import peek
 
-SHORT_BYTES = 4 << 10
-"""An answer of this length always goes through the Store."""
 MOST_BYTES = 4 << 20
-"""A longer one spreads from rank to rank if its copies would add up to more than this."""
+"""A long answer spreads from rank to rank if its copies would add up to more than this."""
 _FAN_OUT = 4
 
 
@@ -49,7 +51,11 @@ class LeaderEndpoint(Endpoint):
         """By rank, the nonce that has been answered."""
         self._beats: dict[int, Beat] = {}
         self._is_anyone_leaving = False
-        self._reported: Sequence[int] = ()
+        self._hello_count: int | None = None
+        self._reports: dict[int, bytes] = {}
+        """This round's so far, by rank. A long one is empty here."""
+        self._logs = range(-(-self.size // RANKS_IN_A_LOG))
+        self._unfinished_logs: list[int] = []
         connections.readers.append(self._has_unread)
 
     def shake_hands(self, monitor: HeartbeatMonitor) -> None:
@@ -68,55 +74,54 @@ class LeaderEndpoint(Endpoint):
     def gather(self, monitor: HeartbeatMonitor) -> list[bytes]:
         """Wait for the reports of the other ranks."""
         self._round += 1
-        self._reported = ()
-        self.connections.expect(self.stream, self._round)
-        if self.stream == MAIN and self._round == 1:
-            self._let_in(monitor)
-        else:
-            waits = self._waits()
-            while not (next(waits) or self._have_all_reported(monitor)):
-                pass
-        self._reported = range(1, self.size)
+        self._reports, self._unfinished_logs = {}, list(reversed(self._logs))
+        is_handshake, checked_at = self.stream == MAIN and self._round == 1, 0.0
+        for waited in pauses(self.deadline):
+            if is_handshake:  # Stale hellos look like the rest, so only the reports end this.
+                self.client.call(self._reply_to_hellos)
+            if self.client.call(self._have_all_reported):
+                break
+            is_urgent = self.connections.is_leaving or self._is_anyone_leaving
+            if waited - checked_at >= beat_interval(self.deadline, is_urgent=is_urgent):
+                checked_at, self._hello_count = waited, None
+                note_progress(self.deadline)  # This wait is bounded, so the others should wait too.
+                # The heartbeats come first, so that a rank which reports and leaves is not lost.
+                beats = self.client.call(self._read_beats)
+                monitor.check(beats, self.client.call(self._missing), self.deadline.clock.now())
+        if is_handshake:  # No rank can greet another channel before it has this one's answer.
+            self.client.call(lambda it: store_client.set_all(it, {HELLOS: b"", HELLO_COUNT: b"0"}))
         return [*map(decompress, self.client.call(self._collect))]
 
-    def _let_in(self, monitor: HeartbeatMonitor) -> None:
-        """Reply to each hello until all ranks have reported. Stale hellos look like the rest."""
-        count, polled_at = None, 0.0
-        for waited in pauses(self.deadline, shortest=self.size * 1e-5):
-            if self.connections.receive(self.stream, self._round, 0):
-                break
-            count = self.client.call(functools.partial(self._reply_to_hellos, count))
-            if waited - polled_at >= beat_interval(self.deadline):
-                polled_at, count = waited, None
-                if self._have_all_reported(monitor):
-                    break
-        # No rank can greet another channel before it has this one's answer.
-        self.client.call(lambda it: store_client.set_all(it, {HELLOS: b"", HELLO_COUNT: b"0"}))
-
-    def _reply_to_hellos(self, last_count: int | None, store: Any) -> int:
-        if (count := store.add(HELLO_COUNT, 0)) != last_count:
-            hellos = parse_log(peek(store, HELLOS)).items()
+    def _reply_to_hellos(self, store: Any) -> None:
+        count, last_count = store.add(HELLO_COUNT, 0), self._hello_count
+        if last_count is None or (count != last_count and count >= self.size - 1):
+            self._hello_count, hellos = count, parse_log(peek(store, HELLOS)).items()
             new = {r: it for r, it in hellos if r < self.size and self._greeted.get(r) != it}
             self._greeted |= new
             keys = (HELLO_REPLY.format(nonce=nonce.decode()) for nonce in new.values())
             store_client.set_all(store, dict.fromkeys(keys, self.connections.prefix.encode()))
-        return count
 
-    def _have_all_reported(self, monitor: HeartbeatMonitor) -> bool:
-        """The last rank may have died between its report and its call. Raises if one is lost."""
-        note_progress(self.deadline)  # This wait has a deadline, so the others should wait too.
-        # The heartbeats are read first, so that a rank which reports and leaves is not called lost.
-        beats, missing = self.client.call(lambda it: (self._read_beats(it), self._missing(it)))
-        monitor.check(beats, missing, self.deadline.clock.now())
-        return not missing
-
-    @property
-    def _is_urgent(self) -> bool:
-        return self.connections.is_leaving or self._is_anyone_leaving
+    def _have_all_reported(self, store: Any) -> bool:
+        while self._unfinished_logs and self._read_log(store, self._unfinished_logs[-1]):
+            self._unfinished_logs.pop()
+        return not self._unfinished_logs
 
     def _missing(self, store: Any) -> list[int]:
-        self._reported = reported = list(parse_log(peek(store, self.key(REPORTED))))
-        return sorted(set(range(1, self.size)).difference(reported))
+        self._unfinished_logs = [
+            it for it in self._unfinished_logs if not self._read_log(store, it)
+        ]
+        return [rank for rank in range(1, self.size) if rank not in self._reports]
+
+    def _read_log(self, store: Any, number: int) -> bool:
+        """Returns whether all its ranks have reported."""
+        log, at = peek(store, self.key(REPORTS, number)) or b"", 0
+        while at < len(log):
+            rank, length = REPORT_HEADER.unpack_from(log, at)
+            at += REPORT_HEADER.size + length
+            self._reports[rank] = log[at - length : at]
+        first = number * RANKS_IN_A_LOG
+        ranks = range(first or 1, min(self.size, first + RANKS_IN_A_LOG))
+        return all(map(self._reports.__contains__, ranks))
 
     def _read_beats(self, store: Any) -> dict[int, Beat]:
         if log := peek(store, self.key(BEATS)):
@@ -133,8 +138,11 @@ class LeaderEndpoint(Endpoint):
         self.connections.delete_answers(store, self._published_at)
         while self._posted:
             store_client.retract(store, *self._posted.popitem())
-        keys = [self.key("from", rank) for rank in range(1, self.size)]
-        return store_client.collect(store, keys)
+        reports, self._reports = self._reports, dict.fromkeys(self._reports, b"")
+        long = [rank for rank, report in reports.items() if not report]
+        keys = [self.key("from", rank) for rank in long]
+        reports.update(zip(long, store_client.collect(store, keys), strict=True))
+        return [reports[rank] for rank in range(1, self.size)]
 
     def answer(self, answers: bytes | list[bytes], *, may_spread: bool) -> None:
         """Send one answer to all ranks, or one to each."""
@@ -149,6 +157,8 @@ class LeaderEndpoint(Endpoint):
             for rank in followers:
                 alike[answers[rank]].append(rank)
             receivers = {compress(answer): ranks for answer, ranks in alike.items()}
+        if may_spread and max(map(len, receivers)) > SHORT_BYTES:
+            may_spread = not self.client.call(lambda store: store.check([self.key(UNLINKED)]))
         own, long = {}, {}
         for number, (body, ranks) in enumerate(receivers.items()):
             deliveries: Sequence[bytes | Delivery] = [body] * len(ranks)
@@ -168,20 +178,23 @@ class LeaderEndpoint(Endpoint):
 
     def _publish(self, body: bytes | None, store: Any) -> None:
         # The logs are emptied and not deleted: some Stores' `append` would never end.
-        store_client.set_all(store, {self.key(log): b"" for log in (REPORTED, BEATS)})
+        store_client.set_all(store, dict.fromkeys([self.key(BEATS), *self._keys_of_logs()], b""))
         message = Message(self.stream, self._round, body)
         self._published_at = self.connections.publish(store, message)
         store.set(self.key("answered"), b"%d" % self._round)
         self.completed_rounds = self._round
 
+    def _keys_of_logs(self) -> list[str]:
+        return [self.key(REPORTS, number) for number in self._logs]
+
     def _has_unread(self, store: Any) -> bool:
         beats, last = self._read_beats(store), self.completed_rounds
-        seen = (beats.get(rank, Beat()) for rank in self._reported)
+        seen = (beats.get(rank, Beat()) for rank in self._reports)
         return any(it.progress != GONE and int(it.completed_rounds or 0) < last for it in seen)
 
     def _clean_up(self) -> None:
-        names = (REPORTED, BEATS, DEPARTURES, "count", "beat", "answered")
-        self.connections.garbage += map(self.key, names)
+        names = (BEATS, DEPARTURES, UNLINKED, "beat", "answered")
+        self.connections.garbage += [*map(self.key, names), *self._keys_of_logs()]
         for key, parts in self._posted.items():
             self.connections.garbage += store_client.keys_of(key, parts)
 

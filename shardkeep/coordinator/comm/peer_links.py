@@ -15,7 +15,7 @@ import torch.distributed as dist
 from shardkeep.common import records
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.threads import bounded, note_progress
-from shardkeep.coordinator.comm.endpoint import Delivery, Endpoint
+from shardkeep.coordinator.comm.endpoint import UNLINKED, Delivery, Endpoint
 from shardkeep.errors import RankLostError, log
 
 ADVICE = (
@@ -158,23 +158,27 @@ class PeerLinks:
         # In another thread, since gloo's waits do not end for a signal.
         deadline = self._channel.deadline.dependent()
         relay = functools.partial(self._relay, delivery, from_store)
-        return bounded(relay, deadline, "passing on an answer")
+        try:
+            return bounded(relay, deadline, "passing on an answer")
+        except BaseException:
+            self.cut()
+            raise
 
     def _relay(self, delivery: Delivery, from_store: Callable[[], bytes]) -> bytes:
-        parent, has_failed = delivery.parent, bool(self.failures)
+        parent, endpoint = delivery.parent, self._channel.endpoint
         self.connect(peer for peer in (parent, *delivery.children) if peer is not None)
         data = bytearray(delivery.size)
         has_come = parent is not None and self.receive(parent, memoryview(data), 0)
         if not (has_come and records.checksum(data) == delivery.checksum):
             data = bytearray(from_store())
         self.send(delivery.children, memoryview(data), 0)
-        if self.failures and not has_failed:
+        if self.failures and endpoint:
             peer, why = next(iter(self.failures.items()))
             log.warning(
                 "The link between ranks %d and %d failed: %s. Large records go by the Store. %s",
                 *(self._channel.rank, peer, why, ADVICE),
             )
-            self.cut()  # Or the peers would wait for this rank next time.
+            endpoint.client.set(endpoint.key(UNLINKED))
         return bytes(data)
 
     def cut(self) -> None:

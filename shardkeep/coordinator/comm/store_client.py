@@ -63,12 +63,18 @@ class StoreClient:
             why = "does not answer" if isinstance(error, StalledError) else "has gone"
             raise self.lost(why) from error
 
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """The host and the port, if it is a TCPStore."""
+        store = _innermost(self._original)
+        return (store.host, store.port) if hasattr(store, "host") else None
+
     def lost(self, why: str) -> RankLostError:
-        where = _innermost(self._original)
-        at = f" at {where.host}:{where.port}" if hasattr(where, "host") else ""
+        at = " at {}:{}".format(*self.address) if self.address else ""
         return RankLostError(
-            f"The job's c10d Store{at} {why}. Its host, usually that of rank 0, has died or "
-            "is cut off. Restart the job: it will resume from the newest commit."
+            f"The job's c10d Store{at} {why}. Its host, usually that of rank 0, has died, is "
+            "cut off, or has no file descriptor left (`shardkeep doctor` checks that). Restart the "
+            "job: it will resume from the newest commit."
         )
 
     def mark_leaving(self, seconds: float) -> None:

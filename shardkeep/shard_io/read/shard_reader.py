@@ -163,15 +163,16 @@ class ShardReader:
         def open_one(rank: int) -> None:
             self.adopt(rank, self._index(rank).read())
 
-        if not (unopened := sorted(set(ranks) - self._shards.keys())):
+        wanted = sorted(set(ranks))
+        if not (unopened := set(wanted) - self._shards.keys()):
             return
-        if self._ranges.reads_records:
-            indexes = self._through_ranges([self._index(rank) for rank in unopened])
-            for rank, index in zip(unopened, indexes, strict=True):
+        if self._ranges.reads_records:  # The open ones too, so that replicas ask for the same.
+            indexes = self._through_ranges([self._index(rank) for rank in wanted])
+            for rank, index in zip(wanted, indexes, strict=True):
                 self.adopt(rank, index)
             return
         with self._lock:
-            self._ranges.workers.map(open_one, set(unopened) - self._shards.keys(), self._doing)
+            self._ranges.workers.map(open_one, unopened - self._shards.keys(), self._doing)
 
     def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
         """The buffer fingerprints in the open indexes. An unreadable index fails no restore."""
@@ -229,8 +230,20 @@ class ShardReader:
         ]
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
-        """Carry out the reads, in one pass over the shards."""
-        planned = self._planned(reads, bulk)
+        """Carry out the reads, in one pass over the shards.
+
+        If ranks read together, each one's own leaves come in a second pass. Replicas then ask for
+        the same bytes in the first, and only one of them has to list those.
+        """
+        common: list[Any] = []
+        own: list[Any] = []
+        for it in self._planned(reads, bulk):
+            is_own = self.manifest.entries[it[0].entries[0]].flags & DIFFERS
+            (own if is_own and self._ranges.reads_records else common).append(it)
+        for planned in filter(None, (common, own)):
+            self._fill(planned)
+
+    def _fill(self, planned: Sequence[tuple[BulkRead, list[_Overlap]]]) -> None:
         self._open(overlap.rank for _, overlaps in planned for overlap in overlaps)
         spans = (
             (self._shards[overlap.rank], self._spans(many, overlap))
