@@ -92,6 +92,24 @@ def test_a_run_goes_on_without_deepspeed(made, ranks, size):
             torch.testing.assert_close({it: ours[it] for it in theirs}, theirs, rtol=0, atol=1e-6)
 
 
+def after_a_third_step(rank, layout, root):
+    job = layout(seed=1)
+    if not job.takes_part:
+        return None
+    shardkeep.restore(root, job.state, **job.options)
+    job.train(3)
+    return job.whole()
+
+
+def test_the_moments_restore_under_every_layout(made, ranks):
+    unbroken = layouts.Single()
+    for step in (1, 2, 3):
+        unbroken.train(step)
+    for name, (layout, size) in layouts.LAYOUTS.items():
+        for ours in filter(None, ranks.run(size, after_a_third_step, layout, made(3) / "layouts")):
+            torch.testing.assert_close(ours, unbroken.whole(), msg=f"{name}: {{}}".format)
+
+
 def test_an_exported_optimizer_loads_with_stock_torch(made, tmp_path, run):  # noqa: F811
     root = made(3) / "2"
     shardkeep.export(root, tmp_path / "all.pt")

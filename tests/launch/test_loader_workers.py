@@ -24,10 +24,10 @@ def run(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
 
 
-def wait_for_end(pid):
+def wait_for_end(worker):
+    """`is_running` tells the worker from a later process with the same id."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        worker = psutil.Process(pid)
-        while worker.status() != psutil.STATUS_ZOMBIE:
+        while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.05)
 
 
@@ -36,11 +36,12 @@ def test_a_signal_through_torchrun_is_followed_by_a_save(tmp_path, method, first
     arguments = JOB, tmp_path, method, "torch", first, "training"
     with torchrun.node(loopback.free_port(), *arguments, ranks=1) as agent:
         agent.wait_for("Signal me")
+        worker = psutil.Process(int((tmp_path / "worker").read_text()))
         agent.process.send_signal(signal.SIGTERM)
         agent.wait()
         assert "DataLoader worker" not in agent.output
     assert shardkeep.load(tmp_path / "run")["batch"].tolist() == [13]
-    wait_for_end(int((tmp_path / "worker").read_text()))
+    wait_for_end(worker)
 
 
 @pytest.mark.parametrize(

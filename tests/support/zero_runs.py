@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from harness import other_tools
+from tests.support import layouts
 
 SAVED, LAST = 3, 6
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 4}}
@@ -117,6 +118,21 @@ def run(deepspeed, folder, case):
     engine.destroy()
 
 
+def save_for_layouts(deepspeed, folder):
+    """The job of `layouts`, after two steps at stage 3, in `layouts/`."""
+    job = layouts.Single()
+    config = {"train_micro_batch_size_per_gpu": 8, "gradient_clipping": 0.0}
+    config["zero_optimization"] = {"stage": 3, "reduce_bucket_size": 1000}
+    engine, *_ = deepspeed.initialize(
+        model=job.model, optimizer=job.optimizer, lr_scheduler=job.scheduler, config=config
+    )
+    for inputs, targets in map(layouts.batch, (1, 2)):
+        engine.backward(nn.functional.mse_loss(engine(inputs), targets))
+        engine.step()
+    engine.save_checkpoint(folder / "layouts")
+    engine.destroy()
+
+
 def save_model_parallel(deepspeed, folder):
     """A mixture of experts in `experts/`, and a pipeline in `pipeline/`."""
     from deepspeed.moe.layer import MoE
@@ -140,4 +156,5 @@ if __name__ == "__main__":
     deepspeed.init_distributed("gloo")
     for case in CASES:
         run(deepspeed, Path(sys.argv[1]), case)
+    save_for_layouts(deepspeed, Path(sys.argv[1]))
     save_model_parallel(deepspeed, Path(sys.argv[1]))

@@ -62,8 +62,8 @@ def _default_package() -> Package:
     )
 
 
-_DEFAULT = _default_package()
-_DEFAULT.check_version()
+DEFAULT = _default_package()
+DEFAULT.check_version()
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins import TorchCheckpointIO
@@ -71,9 +71,9 @@ if TYPE_CHECKING:
 
     _Strategy = Any
 else:
-    TorchCheckpointIO = _DEFAULT.get("plugins.TorchCheckpointIO")
-    DDPStrategy = _DEFAULT.get("strategies.DDPStrategy")
-    ModelParallelStrategy = _DEFAULT.get("strategies.ModelParallelStrategy")
+    TorchCheckpointIO = DEFAULT.get("plugins.TorchCheckpointIO")
+    DDPStrategy = DEFAULT.get("strategies.DDPStrategy")
+    ModelParallelStrategy = DEFAULT.get("strategies.ModelParallelStrategy")
     _Strategy = object
 
 __all__ = [
@@ -117,7 +117,7 @@ class PortableStrategy(_Strategy):
     def accelerator(self, accelerator: Any) -> None:
         accelerator_types = {it: it.get("accelerators.Accelerator") for it in imported()}
         package = next(
-            (it for it, cls in accelerator_types.items() if isinstance(accelerator, cls)), _DEFAULT
+            (it for it, cls in accelerator_types.items() if isinstance(accelerator, cls)), DEFAULT
         )
         if self._base_name == "ModelParallelStrategy":
             _check_parallelize_fn(package, self._options)
@@ -142,7 +142,7 @@ class PortableStrategy(_Strategy):
         is_rays = any(cls.__name__ == "RayDDPStrategy" for cls in type(self).__mro__)
         if self._in_ray and not is_rays and not self._generated_from:
             cls: Any = type(self)
-            self.__class__ = _class_for(cls, _DEFAULT, True)
+            self.__class__ = _class_for(cls, DEFAULT, True)
         super()._configure_launcher()
 
     @property

@@ -41,6 +41,9 @@ class ShardkeepIO(TorchCheckpointIO):
             a healthy checkpoint, and refuse to load one that was saved in that state.
     """
 
+    _package = packages.DEFAULT
+    """That of the Trainer or the Fabric, once one has been given this plugin."""
+
     def __init__(
         self, metadata: Metadata = None, *, max_failures: int = 0, check_finite: bool = True
     ) -> None:
@@ -82,7 +85,9 @@ class ShardkeepIO(TorchCheckpointIO):
         if not directories.is_directory(path):
             if not args:  # Lightning's default is a function, which torch refuses for a subclass.
                 kwargs.setdefault("map_location", "cpu")
-            return super().load_checkpoint(path, *args, **kwargs)
+            # The packages may be of different releases, and so take different arguments.
+            stock = self._package.get("plugins.TorchCheckpointIO")
+            return stock.load_checkpoint(self, path, *args, **kwargs)
         source = found[-1].path if (found := loading.checkpoints(path)) else path
         where = args[0] if args else kwargs.get("map_location", "cpu")
         return _core.load_with_types(source, _devices(where), without=directories.GENERATORS)
@@ -132,6 +137,7 @@ def _watch_strategies(package: packages.Package) -> None:
 def _attach(given: Any, strategy: Any, package: packages.Package) -> None:
     if not (plugin := _ours_in(given)):
         return
+    plugin._package = package
     if remedy := _remedy_for_bypass(strategy):
         raise UsageError(
             f"{type(strategy).__name__} writes its checkpoints itself, and would never call "
