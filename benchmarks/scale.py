@@ -74,15 +74,18 @@ def _run_ranks(job, numbers, port, barrier, results):
 
 def _cost_of_a_link(port):
     """What one end of a real link costs the Store. Simulated ranks only count theirs."""
-    store, count = dist.TCPStore("127.0.0.1", port, is_master=False), 20
+    store, count = dist.TCPStore("127.0.0.1", port, is_master=False), 50
 
     def end(rank):
         channel = Channel(rank, 2, Deadline())
         channel.connect(dist.PrefixStore("links", store))
         for number in range(count):
-            PeerLinks(channel, str(number)).connect([1 - rank])
+            (links := PeerLinks(channel, str(number))).connect([1 - rank])
+            assert not links.failures
+            both.wait(60)  # Dropping a link would fail an end that is still connecting.
         channel.close()
 
+    both = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(end, range(2)))
     return 2 * count
@@ -138,6 +141,10 @@ def ranks(folder, count, sizes=SIZES, layouts=tuple(LAYOUTS)):
     # A process has one fork server, which keeps the environment of the section that began it.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         figures = fresh.submit(_measure_all, folder, sizes, layouts).result()
+    return _report(figures, sizes, layouts)
+
+
+def _report(figures, sizes, layouts):
     (small, large), phases = sizes, list(filter(None, PHASES))
     units = {"Through the Store (MB)": 1e6, "The Store's time (s)": 1, "Rank 0's time (s)": 1}
     growth = {

@@ -21,7 +21,7 @@ from shardkeep.common import records, threads
 from shardkeep.common.deadline import Clock, Deadline
 from shardkeep.common.schema import CONTAINER, SHARDED, TENSOR, Box, Entry, LocalShards, Shard
 from shardkeep.common.timings import PhaseTimer, RankStats
-from shardkeep.coordinator.comm import connections, heartbeats
+from shardkeep.coordinator.comm import connections, endpoint, heartbeats
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.peer_links import PeerLinks
 from shardkeep.coordinator.commit import WriteResult
@@ -253,6 +253,7 @@ def install():
     # The machine runs thousands of ranks, so a round takes far longer than in a job. What ranks do
     # for each second that they wait is therefore turned off.
     heartbeats.USUAL_INTERVAL, connections.LONGEST_PAUSE = _NEVER, 1.0
+    endpoint.HeartbeatSender = lambda _: Stub(wake=_nothing, stop=_nothing, join=_nothing)
     threads._SIGNAL_POLL_SECONDS = connections._SIGNAL_POLL_SECONDS = _NEVER
     connections._UNBLOCK_SECONDS = connections._LINGER_SECONDS = _NEVER
 

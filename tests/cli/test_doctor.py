@@ -101,7 +101,7 @@ def test_too_few_descriptors_on_the_stores_host_are_refused_before_they_run_out(
         if rank == 0:  # It hosts the Store, and has room for the connections of `doctor` alone.
             _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(
-                resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 12, hard)
+                resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 14, hard)
             )
         torch.distributed.barrier()
         return faults.outcome(examined, tmp_path)

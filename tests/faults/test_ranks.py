@@ -1,16 +1,15 @@
 """Real ranks that fail, die, stall or never make the call."""
 
+import contextlib
 import ctypes
 import errno
-import gc
-import glob
 import os
 import signal
 import socket
+import stat
 import threading
 import time
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -137,10 +136,10 @@ def test_a_rank_that_does_not_come_is_named_and_nothing_commits(tmp_path, how):
 def test_a_live_rank_is_waited_for_as_long_as_its_group_would_wait(ranks, tmp_path, late):
     def job(rank):
         def evaluate():
-            time.sleep(4.5 * (rank == late))
+            time.sleep((TIMEOUT + 2) * (rank == late))
 
         evaluate()
-        with Checkpointer(tmp_path, timeout=2) as checkpointer:
+        with Checkpointer(tmp_path, timeout=TIMEOUT) as checkpointer:
             evaluate()
             return save_and_wait(checkpointer, 1)
 
@@ -159,14 +158,14 @@ def test_the_groups_long_timeout_is_not_spent_on_a_rank_without_a_sign_of_life(t
 
     def job(rank):
         with faults.group_timeout(3600):
-            checkpointer = Checkpointer(tmp_path, timeout=2)
+            checkpointer = Checkpointer(tmp_path, timeout=TIMEOUT)
         if rank and how != "is stuck in the call":
             os.kill(os.getpid(), signal.SIGKILL if how == "dies" else signal.SIGSTOP)
         return save_and_wait(checkpointer, 1, {"stuck": Stuck()})
 
     with Group(2) as group:
         error, _ = group.run(job, dead=[1], timeout=60)
-    assert isinstance(error, RankLostError) and f"{RANK_1} for 2 s" in str(error)
+    assert isinstance(error, RankLostError) and f"{RANK_1} for {TIMEOUT} s" in str(error)
 
 
 @pytest.mark.parametrize("dead", [0, 3])
@@ -175,11 +174,16 @@ def test_a_job_that_is_leaving_does_not_wait_for_a_rank_whose_link_has_closed(tm
         heartbeats.TIMEOUT_WHEN_LEAVING = 3600
         checkpointer = Checkpointer(tmp_path / "run", local=tmp_path / str(rank // 2), timeout=3600)
         checkpointer.save(1, own(rank)).result()
-        killing = dying(lambda *call: rank == dead and faults.shard_sync(*call))
+        all_training, word = threading.Event(), torch.zeros(1)
+        killing = dying(lambda *it: rank == dead and faults.shard_sync(*it) and all_training.wait())
         with pytest.raises(RuntimeError), faults.system_calls(killing), checkpointer:
             future = checkpointer.save(2, own(rank), durable=False)
-            while True:
-                dist.barrier()
+            if rank == dead:
+                [dist.recv(word, other) for other in range(4) if other != dead]
+                all_training.set()
+                time.sleep(3600)
+            dist.send(word, dead)
+            dist.recv(word, dead)  # It fails, as a collective would, when that rank dies.
         return future.exception()
 
     def own(rank):
@@ -192,30 +196,34 @@ def test_a_job_that_is_leaving_does_not_wait_for_a_rank_whose_link_has_closed(tm
 
 def test_a_rank_has_three_connections_to_the_store_whatever_the_options(ranks, tmp_path):
     def connections_to(port):
-        sockets = {os.readlink(it) for it in glob.glob("/proc/self/fd/*") if os.path.exists(it)}
-        tables = (Path(f"/proc/net/{it}") for it in ("tcp", "tcp6"))
-        rows = [row.split() for it in tables if it.exists() for row in it.read_text().splitlines()]
-        return sum(it[2].endswith(f":{port:04X}") and f"socket:[{it[9]}]" in sockets for it in rows)
+        """Their local addresses. Other threads open and close descriptors meanwhile."""
+        found = set()
+        for number in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(number).st_mode):
+                    with socket.socket(fileno=os.dup(number)) as it:
+                        if it.getpeername()[1:2] == (port,):
+                            found.add(it.getsockname())
+        return found
 
     class Probe:
         def state_dict(self):
             return {}
 
         def load_state_dict(self, state):
-            self.count = connections_to(self.port)
+            self.connections = connections_to(self.port)
 
     def job(rank):
         probe, store = Probe(), dist.group.WORLD.get_group_store()
         while not isinstance(store, dist.TCPStore):
             store = store.underlying_store
         probe.port, state = store.port, {"probe": probe, "w": torch.ones(5 << 20)}
-        gc.collect()
         before = connections_to(probe.port)
         options = {"local": tmp_path / str(rank), "max_failures": 1}
         with Checkpointer(tmp_path / "run", **options) as it, Preemption(it, signals=()):
             it.save(1, state).result()
             it.resume(state)
-        return probe.count - before
+        return len(probe.connections - before)
 
     assert ranks.run(3, job) == [3] * 3
 
