@@ -91,7 +91,7 @@ def saved_in_args(value, folder, protocol=2):
 
 
 def assert_only_it_is_refused(path):
-    with pytest.raises(UnsupportedStateError, match=r"rebuild: args/x/1 \("):
+    with pytest.raises(UnsupportedStateError, match=r"as data: args/x/1 \("):
         shardkeep.load(path)
     assert shardkeep.load(path, rename={"args/x/1": None})["args"] == {"x": [0], "seed": 1}
 

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import set_tqdm_hook
 
+from shardkeep.common import versions
 from shardkeep.errors import UsageError
 from shardkeep.launch._core.weights import MetaModel
 
@@ -46,6 +47,8 @@ def meta_model_of(model: nn.Module, *, to_load: bool = False) -> tuple[MetaModel
             f"Expected a transformers model or a PeftModel of one, not {type(base).__name__}. If "
             "that only holds such a model, pass the one inside."
         )
+    if has_adapters(top):
+        versions.require("peft", "peft")
     copied: dict[int, Any] = {}
     for module in top.modules():
         attributes = vars(module)

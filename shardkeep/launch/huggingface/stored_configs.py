@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 
+from shardkeep.common import versions
 from shardkeep.errors import CheckpointError, StateMismatchError, UnsupportedStateError, some
 from shardkeep.launch._core.integrations.transformers import configs_of
 from shardkeep.launch._core.weights import LazyStateDict, floating
@@ -91,6 +92,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _with_adapters(model: Any, stored: dict[str, Any]) -> Any:
+    versions.require("peft", "peft")
     import peft
 
     for name, fields in stored["configs"].items():
