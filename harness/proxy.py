@@ -47,6 +47,7 @@ class Proxy(http.server.ThreadingHTTPServer):
     | An int | Answers with that status. |
     | "expired" | Answers that the credentials have expired. |
     | "hang" | Neither reads the body nor answers. |
+    | "hang afterwards" | Passes it on, and does not answer. |
     | "reset" | Resets the connection in the middle of the request's body, or else the reply's. |
     | "drop", "lose" | Hangs up before the server has heard of it, or afterwards. |
     | An Event | Takes all of it, and passes it on once that is set, even if the client has gone. |
@@ -99,7 +100,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         fault = proxy.fault(self.command, urllib.parse.unquote(self.path))
         fault = next((v for k, v in proxy.by_header.items() if k in str(self.headers)), fault)
         proxy.injected += fault is not None
-        self.close_connection |= fault in ("drop", "lose", "hang", "reset")
+        self.close_connection |= fault in ("drop", "lose", "hang", "hang afterwards", "reset")
         time.sleep(proxy.latency)
         if fault == "hang":
             return proxy.closed.wait()
@@ -113,7 +114,9 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             fault.wait(120)
         if fault != "drop":
             reply = self._pass_on(body)
-            if fault != "lose":
+            if fault == "hang afterwards":
+                proxy.closed.wait()
+            elif fault != "lose":
                 self._answer(*reply, is_cut=fault == "reset")
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay

@@ -35,7 +35,7 @@ def open_foreign(location: StoragePath) -> ForeignSource | None:
 def _read_folder(folder: Folder) -> Contents | None:
     """The first kind that fits wins. A Trainer's folder contains several of the later kinds."""
     if dcp_reader.METADATA in folder.names:
-        return dcp_reader.read(folder.files, folder.location)
+        return dcp_reader.read(folder.files, folder.location, folder.names)
     if trainer.recognizes(folder):
         return trainer.read(folder)
     if name := next((it for it in hub_layout.MODEL_FILES if it in folder.names), None):

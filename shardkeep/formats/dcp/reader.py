@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ The offset is text, because a file could choose tuples of ints that all have the
 """
 
 
-def read(files: FileSet, folder: StoragePath) -> Contents:
+def read(files: FileSet, folder: StoragePath, file_names: Collection[str]) -> Contents:
     file, budget = files.open(folder / METADATA), files.budget
     with parsing(file.location):
         data = FilePart(file, 0, file.size).read()
@@ -74,18 +75,15 @@ def read(files: FileSet, folder: StoragePath) -> Contents:
         leaves = [(_checked_path(paths.get(name, [name]), budget), found[name]) for name in names]
         tree = unflatten(leaves, budget)
         costs.charge_tree(tree, budget)
-    return _with_lightning_file(files, folder, tree)
-
-
-def _with_lightning_file(files: FileSet, folder: StoragePath, tree: Any) -> Contents:
     keys = frozenset(tree if isinstance(tree, dict) else ())
-    contents = Contents(FORMAT, tree, with_text_keys=keys)
-    location = folder / _LIGHTNING_FILE
-    try:
-        if location.stat().is_folder:
-            return contents
-    except FileNotFoundError:
-        return contents
+    if _LIGHTNING_FILE in file_names:
+        return _with_lightning_file(files, folder / _LIGHTNING_FILE, tree, keys)
+    return Contents(FORMAT, tree, with_text_keys=keys)
+
+
+def _with_lightning_file(
+    files: FileSet, location: StoragePath, tree: Any, keys: frozenset[Any]
+) -> Contents:
     file = files.open(location)
     with parsing(location):
         head = FilePart(file, 0, file.size).read_at(0, 64)
@@ -192,7 +190,7 @@ def _chunk_boxes(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[B
 
 
 def _locate_chunk(item: Extent, name: str, dtype: str, box: Box, budget: Budget) -> Location:
-    chunk = torch_reader.read_embedded(item, budget)
+    chunk = torch_reader.read_embedded(item, budget, is_located_now=True)
     with parsing(item.file.location):
         if not isinstance(chunk, StoredTensor) or (chunk.dtype, chunk.shape) != (dtype, box.size):
             raise ValueError(f"it does not agree with {METADATA} on {name}")

@@ -83,8 +83,9 @@ def _read(folder: Folder, weights: str | None) -> Contents:
         elif part["suffix"]:
             (value,) = folder.read([part[0]])
         else:
-            value = folder.add(dcp_reader.read(folder.files, folder.location / part[0]))
-            with parsing(folder.location / part[0]):
+            inner = folder / part[0]
+            value = folder.add(dcp_reader.read(inner.files, inner.location, inner.names))
+            with parsing(inner.location):
                 value = value[_ENTRIES[part["kind"]]]
             with_text_keys.add(entry)
         found.setdefault(entry, value)

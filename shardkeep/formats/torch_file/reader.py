@@ -48,20 +48,24 @@ def read(file: File, head: bytes, budget: Budget) -> Contents:
     return contents
 
 
-def read_embedded(extent: Extent, budget: Budget) -> Any:
+def read_embedded(extent: Extent, budget: Budget, *, is_located_now: bool = False) -> Any:
     """The data of a torch zip that lies inside another file, as each item of DCP does.
 
-    The caller must pass it to `costs.charge_tree` before anything walks it.
+    The caller must pass it to `costs.charge_tree` before anything walks it. With `is_located_now`
+    the data keeps the bytes that have been read, so that locating a tensor takes no request.
     """
     with parsing(extent.file.location):
         archive = Archive(extent.file, extent.start, extent.stop - extent.start, budget)
         tree, _ = _unpickle_zip(archive, budget)
+    if not is_located_now:
+        archive.clear_cache()
     return tree
 
 
 def _read_zip(file: File, budget: Budget) -> Contents:
     archive = Archive(file, 0, file.size, budget)
     tree, simplified = _unpickle_zip(archive, budget)
+    archive.clear_cache()
     warnings = []
     if archive.uses_zip64_early():
         warnings.append(
@@ -95,7 +99,6 @@ def _unpickle_zip(archive: Archive, budget: Budget) -> tuple[Any, list[str]]:
     for storage in unpickler.storages.values():
         if archive.records[f"data/{storage.key}"].file_size < storage.nbytes:
             raise ValueError(f"data/{storage.key} is shorter than its tensor")
-    archive.clear_cache()
     return tree, [*converter.simplified, *unpickler.simplified]
 
 

@@ -7,14 +7,14 @@ import errno
 import re
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.threads import raise_if_abandoned
 from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
-from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
+from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page, Take
 from shardkeep.shard_io.storage.remote import seconds, status_of
 from shardkeep.shard_io.storage.resending import Body, Meter
 
@@ -68,7 +68,8 @@ class AzurePath(BucketPath):
             blob = container.get_blob_client(self.key)
             return getattr(blob, method)(*arguments, **options, **_ONCE)
 
-        return self.ask(method, request, changes=changes)
+        size = sum(len(it) for it in arguments if isinstance(it, bytes))
+        return self.ask(method, request, size=size, changes=changes)
 
     def _page(self, prefix: str, token: str | None, most: int | None) -> Page:
         async def request(container: Any, _: Meter) -> Page:
@@ -82,11 +83,11 @@ class AzurePath(BucketPath):
     def _head(self) -> FileInfo:
         return _entry(self.ask_blob("get_blob_properties"))
 
-    async def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]:
+    async def _get(self, fs: Any, offset: int, size: int, take: Take) -> None:
         async with self._container(fs) as container:
             download = await container.download_blob(self.key, offset, size, **_ONCE)
             async for piece in download.chunks():
-                yield piece
+                take(piece)
 
     def _put(self, data: memoryview, changes: Collection[str]) -> None:
         if len(data) <= _COPIED_BYTES:

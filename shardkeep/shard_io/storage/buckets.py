@@ -12,7 +12,7 @@ import contextlib
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from shardkeep.common.deadline import Deadline
@@ -25,6 +25,8 @@ from shardkeep.shard_io.storage.resending import Meter, Peers, Request
 T = TypeVar("T")
 Page = tuple[dict[str, FileInfo], str | None]
 """Some entries of a listing by their whole keys, and the token that asks for the next ones."""
+Take = Callable[[bytes], None]
+"""Is given the content of a reply, a piece at a time."""
 
 FOLDER = FileInfo(0, True, None)
 WRITES_AT_ONCE = 32
@@ -82,14 +84,18 @@ class BucketPath(RemotePath):
         *,
         size: int = 0,
         changes: Collection[str] = (),
+        tentative: tuple[type[Exception], ...] = (),
     ) -> T:
-        """Make a request of about `size` bytes. `send` takes the client, and runs on its loop."""
+        """Make a request of about `size` bytes. `send` takes the client, and runs on its loop.
+
+        A `tentative` error is one that another copy of the request may have caused.
+        """
         client, loop, fs = self._client, self.fs.loop, self._current_client()
         request = Request(
             lambda meter: send(fs, meter),
             (kind, (size >> 18).bit_length()),
             changes,
-            lambda error: self._is_transient(error, 1, False),
+            lambda error: isinstance(error, tentative) or self._is_transient(error, 1, False),
         )
         try:
             answer = request.run(loop, client.peers, self.deadline)
@@ -182,9 +188,8 @@ class BucketPath(RemotePath):
         """
 
         async def receive(fs: Any, meter: Meter) -> tuple[int, list[bytes]]:
-            kept = []
-            async with contextlib.aclosing(self._get(fs, offset, size)) as pieces:
-                async for piece in pieces:
+            def take(piece: bytes) -> None:
+                with meter.lock:
                     meter.moved(len(piece))
                     if meter.nbytes > size:
                         raise ValueError("the storage ignores byte ranges")
@@ -192,6 +197,9 @@ class BucketPath(RemotePath):
                         kept.append(piece)
                     else:
                         buffer[meter.nbytes - len(piece) : meter.nbytes] = piece
+
+            kept: list[bytes] = []
+            await self._get(fs, offset, size, take)
             return meter.nbytes, kept
 
         if not self.key:
@@ -233,7 +241,7 @@ class BucketPath(RemotePath):
     def _head(self) -> FileInfo: ...
 
     @abstractmethod
-    def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]: ...
+    async def _get(self, fs: Any, offset: int, size: int, take: Take) -> None: ...
 
     @abstractmethod
     def _put(self, data: memoryview, changes: Collection[str]) -> None: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection
 from datetime import datetime
 from typing import Any, cast
 from urllib.parse import quote
@@ -13,7 +13,7 @@ from urllib.parse import quote
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointError, log
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
-from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
+from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page, Take
 from shardkeep.shard_io.storage.resending import Body, Meter
 
 _MOST_SOURCES = 32
@@ -53,12 +53,12 @@ class GcsPath(BucketPath):
     def _head(self) -> FileInfo:
         return _entry(json.loads(self.ask("GET", self._address(self.key))[1]))
 
-    async def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]:
+    async def _get(self, fs: Any, offset: int, size: int, take: Take) -> None:
         span = {"Range": f"bytes={offset}-{offset + size - 1}"}
         url = self._address(self.key, service="/download")
         async with _reply(fs, "GET", url, alt="media", headers=span) as reply:
             async for piece in reply.content.iter_any():
-                yield piece
+                take(piece)
 
     def _put(self, data: memoryview, changes: Collection[str]) -> None:
         url = self._address(service="/upload")

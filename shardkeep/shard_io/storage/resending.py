@@ -11,9 +11,10 @@ import atexit
 import concurrent.futures
 import errno
 import os
+import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 from shardkeep.common.deadline import Deadline
@@ -30,7 +31,7 @@ _MOST_EARLY = 4
 """How many requests may have an early second copy. If more are slow, the link is the cause."""
 _PEERS = 64
 _POLL_SECONDS = 0.05
-_PIECE_BYTES = 256 << 10
+PIECE_BYTES = 256 << 10
 
 _unanswered: dict[concurrent.futures.Future[None], Collection[str]] = {}
 """The requests that have a copy which may still take effect, and the paths that each changes."""
@@ -45,9 +46,11 @@ class Meter:
         self.longest_pause = 0.0
         self.is_over = False
         """Whether the caller has gone on, and may use its memory for something else."""
+        self.lock = threading.Lock()
+        """Held while the caller's memory is written, and while `is_over` is set."""
 
     def moved(self, nbytes: int) -> None:
-        """Call this before the caller's memory is read or written."""
+        """Call this before the caller's memory is written, or after it has been read."""
         if self.is_over:
             raise OSError(errno.ECANCELED, "the request has ended")
         now = time.monotonic()
@@ -58,8 +61,10 @@ class Meter:
 class Body:
     """The bytes of an upload, which a client reads a piece at a time."""
 
-    def __init__(self, data: memoryview, meter: Meter) -> None:
+    def __init__(self, data: memoryview, meter: Meter, *, may_linger: bool = False) -> None:
         self._data, self._meter = data, meter
+        self.may_linger = may_linger
+        """Whether its connection may stay open after the request has been cancelled."""
         self._at = 0
 
     def __len__(self) -> int:
@@ -79,8 +84,20 @@ class Body:
 
     async def __aiter__(self) -> AsyncIterator[memoryview]:
         # aiohttp reads a file in an executor, which refuses work once the main thread has ended.
-        for at in range(0, len(self), _PIECE_BYTES):
-            yield memoryview(self._piece(at, _PIECE_BYTES))
+        for at in range(0, len(self), PIECE_BYTES):
+            yield memoryview(self._piece(at, PIECE_BYTES))
+
+    def views(self) -> Iterator[bytes | memoryview]:
+        """For a sender that has sent each piece before it takes the next. Only the last is a copy.
+
+        A piece may be sent after its memory has been reused. The last one is then never sent, so
+        the store drops the request.
+        """
+        last = max(0, len(self) - PIECE_BYTES)
+        for at in range(0, last, PIECE_BYTES):
+            self._meter.moved(len(view := self._data[at : min(last, at + PIECE_BYTES)]))
+            yield view
+        yield self._piece(last, PIECE_BYTES)
 
     def _piece(self, at: int, size: int) -> bytes:
         # A copy, because a connection sends what it holds even after the request has ended.
@@ -94,20 +111,24 @@ class Peers:
 
     def __init__(self) -> None:
         self.sent_early: set[object] = set()
-        self._recent: dict[Hashable, deque[tuple[float, float]]]
+        self._recent: dict[Hashable, deque[tuple[float, float, int]]]
         self._recent = defaultdict(lambda: deque(maxlen=_PEERS))
 
     def add(self, kind: Hashable, meter: Meter) -> None:
-        self._recent[kind].append((meter.last_moved - meter.began, meter.longest_pause))
+        self._recent[kind].append(
+            (meter.last_moved - meter.began, meter.longest_pause, meter.nbytes)
+        )
 
     def lag(self, kind: Hashable, meter: Meter) -> float:
         """Above 1 if a request has taken, or stands still, twice as long as most of its kind."""
         now = time.monotonic()
         if not (recent := self._recent[kind]):
             return (now - meter.last_moved) / max(LEAST_WAIT, _WAIT_WITHOUT_PEERS)
-        usual = (sorted(column)[len(recent) * 3 // 4] for column in zip(*recent, strict=True))
-        duration, pause = (max(LEAST_WAIT, 2 * seconds) for seconds in usual)
-        return max((now - meter.began) / duration, (now - meter.last_moved) / pause)
+        columns = zip(*recent, strict=True)
+        duration, pause, nbytes = (sorted(it)[len(recent) * 3 // 4] for it in columns)
+        standing = (now - meter.last_moved) / max(LEAST_WAIT, 2 * pause)
+        running = (now - meter.began) / max(LEAST_WAIT, 2 * duration)
+        return standing if meter.nbytes > nbytes else max(standing, running)
 
 
 class Request(Generic[T]):
@@ -149,7 +170,8 @@ class Request(Generic[T]):
             return future.result()
         finally:
             for meter in self._meters:
-                meter.is_over = True
+                with meter.lock:
+                    meter.is_over = True
             future.cancel()
             del future  # Otherwise an error and this frame would form a cycle.
 
@@ -157,8 +179,9 @@ class Request(Generic[T]):
         self._send_copy()
         try:
             copy, meter = await self._first_answer(peers, longest_wait)
-            meter.moved(0)
-            peers.add(self._kind, meter)
+            if not copy.exception():
+                meter.moved(0)
+                peers.add(self._kind, meter)
             if self._changes and self._copies:
                 self._outlast(longest_wait)
             try:

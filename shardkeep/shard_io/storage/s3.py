@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import functools
 import hashlib
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import Collection
 from typing import Any
 
+from fsspec.asyn import sync
 from zlib_ng import zlib_ng
 
 from shardkeep.errors import StorageError
-from shardkeep.shard_io.storage import resending
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
-from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page
+from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page, Take
 from shardkeep.shard_io.storage.remote import seconds, status_of, words_of
-from shardkeep.shard_io.storage.resending import Body, Meter
+from shardkeep.shard_io.storage.resending import PIECE_BYTES, Body, Meter
 
 _CONNECTIONS = 256
-_READ_BYTES = 1 << 20
 _NO_CHECKSUMS = (
     " If this store takes no checksums, put "
     '`"config_kwargs": {"request_checksum_calculation": "when_required"}` in `storage_options`, '
@@ -40,16 +40,19 @@ class S3Path(BucketPath):
 
     def _adapted(self, fs: Any) -> Any:
         """A copy with its own botocore client: the user's has ten connections, and retries."""
-        from fsspec.asyn import sync
+        from shardkeep.shard_io.storage import s3_transport
 
         own = object.__new__(type(fs))
         vars(own).update(vars(fs), _s3=None, _set_session_lock=asyncio.Lock(), retries=1)
         own.config_kwargs = {"max_pool_connections": _CONNECTIONS} | fs.config_kwargs
         own.config_kwargs["retries"] = {"total_max_attempts": 1}
+        if not {"http_session_cls", "connector_args"} & fs.config_kwargs.keys():
+            own.config_kwargs["http_session_cls"] = s3_transport.Session
         client = sync(fs.loop, own.set_session)
+        config = client.meta.config
+        config.response_checksum_validation = "when_required"  # A range has no checksum.
         if client.meta.endpoint_url.startswith("https:"):
             # As by default. Given a checksum, botocore would otherwise also hash each upload.
-            config = client.meta.config
             config.s3 = {"payload_signing_enabled": False} | (config.s3 or {})
         return own
 
@@ -73,7 +76,8 @@ class S3Path(BucketPath):
             arguments["ChecksumCRC32"] = base64.b64encode(crc).decode()
 
         async def upload(fs: Any, meter: Meter) -> Any:
-            return await self._ask(fs, operation, Key=self.key, Body=Body(data, meter), **arguments)
+            body = Body(data, meter, may_linger=not changes)
+            return await self._ask(fs, operation, Key=self.key, Body=body, **arguments)
 
         return self.run("put", upload, size=len(data), changes=changes)
 
@@ -95,14 +99,17 @@ class S3Path(BucketPath):
         found = self.ask("head_object", Key=self.key)
         return FileInfo(found["ContentLength"], False, seconds(found.get("LastModified")))
 
-    async def _get(self, fs: Any, offset: int, size: int) -> AsyncGenerator[bytes, None]:
+    async def _get(self, fs: Any, offset: int, size: int, take: Take) -> None:
+        from shardkeep.shard_io.storage import s3_transport
+
+        is_ours = fs.config_kwargs.get("http_session_cls") is s3_transport.Session
+        s3_transport.receiver.set(take)
         span = f"bytes={offset}-{offset + size - 1}"
         body = (await self._ask(fs, "get_object", Key=self.key, Range=span))["Body"]
-        try:
-            while piece := await body.read(_READ_BYTES):
-                yield piece
-        finally:
-            body.close()
+        if not is_ours:
+            async with body:
+                while piece := await body.read(PIECE_BYTES):
+                    take(piece)
 
     def _put(self, data: memoryview, changes: Collection[str]) -> None:
         self.send("put_object", data, changes)
@@ -137,9 +144,9 @@ class _S3Writer(MultipartWriter):
             if algorithm := begun.get("ChecksumAlgorithm"):
                 self._proofs.append(f"Checksum{algorithm}")
 
-    def _ask(self, operation: str, changes: Collection[str] = (), **arguments: Any) -> Any:
+    def _ask(self, operation: str, **arguments: Any) -> Any:
         location = self._location
-        return location.ask(operation, changes, Key=location.key, UploadId=self._id, **arguments)
+        return location.ask(operation, Key=location.key, UploadId=self._id, **arguments)
 
     def _send(self, part: memoryview, number: int) -> dict[str, Any]:
         location, where = self._location, dict[str, Any](UploadId=self._id, PartNumber=number + 1)
@@ -150,16 +157,25 @@ class _S3Writer(MultipartWriter):
         self._location.call("write", lambda: self._join(parts))
 
     def _join(self, parts: list[Any]) -> None:
-        location, changes = self._location, [self._location.path]
+        async def complete(fs: Any, _: Meter) -> None:
+            ask = functools.partial(location._ask, fs, Key=location.key)
+            try:
+                listed = {"Parts": parts}
+                await ask("complete_multipart_upload", UploadId=self._id, MultipartUpload=listed)
+            except FileNotFoundError:  # Another copy or try of the request may have succeeded.
+                if (await ask("head_object"))["ETag"].strip('"') != _tag(parts):
+                    raise
+
+        location, size = self._location, len(parts) * self.part_size
         while True:
             try:
-                self._ask("complete_multipart_upload", changes, MultipartUpload={"Parts": parts})
-                return
-            except FileNotFoundError:  # Another copy or try of the request may have succeeded.
-                resending.wait_for(changes, location.deadline)
-                if location.ask("head_object", Key=location.key)["ETag"].strip('"') != _tag(parts):
-                    raise
-                return
+                return location.run(
+                    "complete",
+                    complete,
+                    size=size,
+                    changes=[location.path],
+                    tentative=(FileNotFoundError,),
+                )
             except OSError as error:
                 if "InvalidPart" not in words_of(error) or not self._update_tags(parts):
                     raise
