@@ -2,9 +2,10 @@
 
     python -m benchmarks.trainer [--layers 5] [--rounds 3] [--folder DIR]
 
-Under torchrun it measures DDP. The two Trainers take turns, on one model. A pause lasts from the
-end of a step until `on_save`, on the slowest rank. Training is taken to outlast each write, so
-the next step begins only once the storage is idle.
+Under torchrun it measures DDP. The two Trainers take turns, on one model. A pause is the time
+that a save takes, on the slowest rank. "Opens" lasts from the same start until `checkpoint-N` is
+there, which stock Trainer does not fsync. Training is taken to outlast each write, so the next step
+begins only once the storage is idle.
 """
 
 import argparse
@@ -17,7 +18,6 @@ from pathlib import Path
 import torch
 import transformers
 
-import shardkeep
 from harness import loopback
 from shardkeep.launch.huggingface import ShardkeepTrainer
 
@@ -26,24 +26,26 @@ SAVES = 3
 """In each turn. The first also sets up the pool and the plan, and is shown apart."""
 
 
-class PhaseTimer(transformers.TrainerCallback):
-    def __init__(self):
-        self.pauses = []
+class Timed:
+    """Goes before either Trainer, and notes each pause and when its folder opens."""
 
-    def on_step_end(self, args, state, control, **_):
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()
-        self.began = time.perf_counter()
-
-    def on_save(self, args, state, control, **_):
-        self.pauses.append(time.perf_counter() - self.began)
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        while not folder.exists() or len(shardkeep.checkpoints(args.output_dir)) > 1:
+    def _maybe_log_save_evaluate(self, *args, **kwargs):
+        if not self.control.should_save:
+            return
+        self.accelerator.wait_for_everyone()
+        began = time.perf_counter()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        pause = time.perf_counter() - began
+        output_dir = Path(self.args.output_dir)
+        while not (output_dir / f"checkpoint-{self.state.global_step}").exists():
+            time.sleep(0.005)
+        self.times.append((pause, time.perf_counter() - began))
+        while len(list(output_dir.glob("*checkpoint-*"))) > 1:
             time.sleep(0.05)
         os.sync()
 
 
-def pauses(kind, model, folder):
+def times(kind, model, folder):
     args = transformers.TrainingArguments(
         str(folder),
         max_steps=SAVES,
@@ -55,11 +57,10 @@ def pauses(kind, model, folder):
         disable_tqdm=True,
     )
     rows = [{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}] * 64
-    timer = PhaseTimer()
-    trainer = kind(model, args, train_dataset=rows, callbacks=[timer])
+    trainer = type("Timed", (Timed, kind), {"times": []})(model, args, train_dataset=rows)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    seconds = torch.tensor([timer.pauses], device=args.device)
+    seconds = torch.tensor([trainer.times], device=args.device)
     slowest = trainer.accelerator.gather(seconds).amax(0).tolist()
     if args.process_index == 0:
         shutil.rmtree(folder)
@@ -86,17 +87,18 @@ def main():
     turns = {transformers.Trainer: [], ShardkeepTrainer: []}
     for _ in range(args.rounds):
         for kind, seen in turns.items():
-            seen.append(pauses(kind, model, args.folder / f"benchmark-{kind.__name__}"))
+            seen.append(times(kind, model, args.folder / f"benchmark-{kind.__name__}"))
     if int(os.environ.get("RANK", 0)):
         return
     size, ranks = sum(it.nbytes for it in model.parameters()), os.environ.get("WORLD_SIZE", 1)
     print(f"A model of {size / 1e6:.0f} MB with AdamW, {ranks} ranks, {args.rounds} rounds\n")
-    print("| Trainer | First pause, s | Later pauses, s |\n|---|--:|--:|")
+    print("| Trainer | First pause, s | Later pauses, s | The folder opens, s |\n|---|--:|--:|--:|")
     later = {}
     for kind, seen in turns.items():
-        later[kind] = statistics.median(pause for turn in seen for pause in turn[1:])
-        first = statistics.median(turn[0] for turn in seen)
-        print(f"| `{kind.__name__}` | {first:.3f} | {later[kind]:.3f} |")
+        first = statistics.median(turn[0][0] for turn in seen)
+        later[kind] = statistics.median(pause for turn in seen for pause, _ in turn[1:])
+        opens = statistics.median(seconds for turn in seen for _, seconds in turn[1:])
+        print(f"| `{kind.__name__}` | {first:.3f} | {later[kind]:.3f} | {opens:.3f} |")
     ratio = later[ShardkeepTrainer] / later[transformers.Trainer]
     print(f"\nThe pause is {ratio:.2f} of stock's. The target is at most {TARGET}.")
 

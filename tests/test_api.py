@@ -55,8 +55,8 @@ LAUNCHERS = {
     ("lightning", "ShardkeepIO"): "metadata max_failures check_finite",
     ("lightning", "ShardkeepStrategy"): "metadata max_failures check_finite options",
     ("lightning", "ShardkeepModelParallelStrategy"): "metadata max_failures check_finite options",
-    ("huggingface", "ShardkeepTrainer"): "args checkpointer_options kwargs",
-    ("huggingface", "ShardkeepTrainerMixin"): "args checkpointer_options kwargs",
+    ("huggingface", "ShardkeepTrainer"): "args checkpointer_options hub_files kwargs",
+    ("huggingface", "ShardkeepTrainerMixin"): "args checkpointer_options hub_files kwargs",
     ("huggingface", "load_pretrained"): "source model",
     ("huggingface", "export_pretrained"): "source folder model step only dtype merge collective "
     "overwrite",

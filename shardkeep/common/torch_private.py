@@ -299,7 +299,8 @@ def copy_modules(root: torch.nn.Module, replace: Callable[[Any], Any]) -> torch.
     """A copy of a module tree, with `replace(tensor)` for each parameter and buffer.
 
     Other attributes are shared, except that containers are copied and bound methods are bound to
-    the copies. FSDP2's load hooks are left out, because they would act on the original.
+    the copies. Hooks that would act on the original are left out: FSDP2's load hooks, and all that
+    run before `state_dict`, which have only side effects.
     """
     copies = {id(module): object.__new__(type(module)) for module in root.modules()}
     for module in root.modules():
@@ -307,6 +308,8 @@ def copy_modules(root: torch.nn.Module, replace: Callable[[Any], Any]) -> torch.
         for name, value in vars(module).items():
             if name in ("_parameters", "_buffers"):
                 attributes[name] = {key: t if t is None else replace(t) for key, t in value.items()}
+            elif name == "_state_dict_pre_hooks":
+                attributes[name] = OrderedDict()
             elif name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
                 hooks = (h for h in value.values() if not is_from(h, "torch.distributed.fsdp."))
                 attributes[name] = dict(enumerate(_rebound(hook, copies) for hook in hooks))

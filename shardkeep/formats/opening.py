@@ -34,6 +34,7 @@ def open_foreign(location: StoragePath) -> ForeignSource | None:
 
 def _read_folder(folder: Folder) -> Contents | None:
     """The first kind that fits wins. A Trainer's folder contains several of the later kinds."""
+    trainer.require_not_ours(folder)
     if dcp_reader.METADATA in folder.names:
         return dcp_reader.read(folder.files, folder.location, folder.names)
     if trainer.recognizes(folder):

@@ -92,7 +92,7 @@ def test_the_options_keep_and_load_what_stock_does(tmp_path, options):
     runs.assert_equal(runs.outcome(ours), runs.outcome(stock))
     assert ours.state.best_metric == stock.state.best_metric
     if best := stock.state.best_model_checkpoint:
-        best = str(path_of(root, int(best.rpartition("-")[2])))
+        best = os.path.join(root, os.path.basename(best))
     assert ours.state.best_model_checkpoint == best
 
 
@@ -152,7 +152,7 @@ def test_a_resume_reads_the_data_once(tmp_path):
     }
     wide = transformers.LlamaConfig.from_dict(runs.base_model().config.to_dict())
     wide.vocab_size = 200_000
-    options = {"given": given, "max_steps": 1}
+    options = {"given": given | {"hub_files": False}, "max_steps": 1}
     trained(tmp_path, model=transformers.LlamaForCausalLM(wide), **options)
     stored = sum(len(data) for name, data in objects.items() if name.endswith(".shard"))
     trained(tmp_path, model=transformers.LlamaForCausalLM(wide), resume=True, **options)
@@ -172,12 +172,10 @@ def test_every_part_comes_from_the_older_checkpoint_past_damage(tmp_path, never_
         trained(tmp_path, resume=damaged.parent)
 
 
-@pytest.mark.parametrize("how", ["path", "link", "name", "last"])
+@pytest.mark.parametrize("how", ["path", "folder", "last"])
 def test_a_path_names_the_checkpoint_to_resume(tmp_path, never_stopped, how):
     runs.train_until(4 if how == "last" else 6, runs.trainer(tmp_path))
     path = {"path": path_of(tmp_path, 4)}.get(how, tmp_path / "checkpoint-4")
-    if how == "name":
-        path.unlink()
     if how == "last":
         path = transformers.trainer_utils.get_last_checkpoint(tmp_path)
     parent = path_of(tmp_path, 4).name
@@ -190,7 +188,7 @@ def test_a_run_forks_into_another_folder_and_keeps_its_best(tmp_path):
     runs.train_until(6, runs.trainer(tmp_path / "old", scores=BEST_EARLY))
     fork = trained(tmp_path / "new", scores=BEST_EARLY, resume=tmp_path / "old")
     runs.assert_equal(runs.outcome(fork), runs.outcome(stock))
-    assert fork.state.best_model_checkpoint == str(path_of(tmp_path / "old", 4))
+    assert fork.state.best_model_checkpoint == str(tmp_path / "old" / "checkpoint-4")
     assert faults.steps_in(tmp_path / "new") == [8]
 
 
@@ -198,7 +196,7 @@ def test_the_best_of_an_abandoned_branch_does_not_count(tmp_path):
     runs.train_until(6, runs.trainer(tmp_path, scores=BEST_EARLY))
     worse = dict.fromkeys((4, 6, 8), 0.0)
     trainer = trained(tmp_path, scores=worse, resume=tmp_path / "checkpoint-2")
-    assert trainer.state.best_model_checkpoint == str(path_of(tmp_path, 2))
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-2")
 
 
 def test_nothing_to_resume_is_a_value_error_as_in_stock(tmp_path):
@@ -442,7 +440,9 @@ def test_a_root_on_s3(tmp_path, bucket):
     ours = trained(tmp_path / "two", given=given, resume=True, **options)
     runs.assert_equal(runs.outcome(ours), runs.outcome(stock))
     assert faults.steps_in(f"{url}/run", storage_options=storage_options) == [4]
-    assert not os.listdir(tmp_path / "two")
+    assert os.listdir(tmp_path / "two") == ["checkpoint-4"]
+    best = transformers.AutoModelForCausalLM.from_pretrained(ours.state.best_model_checkpoint)
+    runs.assert_equal(runs.weights(best), runs.weights(stock.model))
 
 
 @pytest.mark.parametrize(("failing", "kept", "best"), [(4, [6, 8], 6), (6, [4, 8], 4)])
@@ -471,19 +471,19 @@ def test_a_save_that_was_skipped_is_not_taken_for_saved(tmp_path):
         return act()
 
     class Mend(transformers.TrainerCallback):
-        def on_save(self, args, state, control, **_):
+        def on_step_begin(self, args, state, control, **_):
             if state.global_step == 4:
                 assert state.best_model_checkpoint is None
                 is_back.set()
                 while not state.best_model_checkpoint:
                     time.sleep(0.01)
-                assert "step-00000002" in state.best_model_checkpoint
+                assert state.best_model_checkpoint.endswith("checkpoint-2")
 
     options = {"root": "run", "filesystem": faults.Objects({}, through), "max_failures": 1}
     given = {"checkpointer_options": options | {"timeout": 20}, "callbacks": [Mend()]}
     with pytest.warns(shardkeep.CheckpointWarning, match="Step 4 was not saved|best at step 4"):
         ours = trained(tmp_path, scores=BEST_EARLY, given=given)
-    assert "step-00000006" in ours.state.best_model_checkpoint
+    assert ours.state.best_model_checkpoint.endswith("checkpoint-6")
 
 
 def test_the_last_save_waits_out_a_hiccup_instead_of_being_skipped(tmp_path):
@@ -569,23 +569,29 @@ def test_the_hub_gets_what_stock_sends_it(tmp_path, monkeypatch, strategy):
 
 
 @pytest.mark.parametrize(
-    ("changes", "environment", "message"),
+    ("changes", "environment", "given", "message"),
     [
-        ({"deepspeed": {"zero_optimization": {"stage": 2}}}, {}, "DeepSpeed"),
-        ({}, {"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
-        ({"push_to_hub": True, "hub_strategy": "checkpoint"}, {}, "every_save"),
-        ({"report_to": ["wandb"]}, {"WANDB_LOG_MODEL": "checkpoint"}, "WANDB_LOG_MODEL"),
+        ({"deepspeed": {"zero_optimization": {"stage": 2}}}, {}, {}, "DeepSpeed"),
+        ({}, {"ACCELERATE_USE_DEEPSPEED": "true"}, {}, "DeepSpeed"),
+        ({"push_to_hub": True}, {}, {"hub_files": False}, 'hub_strategy="end"'),
+        (
+            {"push_to_hub": True, "hub_strategy": "checkpoint"},
+            {},
+            {"checkpointer_options": {"root": "memory://run"}},
+            "every_save",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(
-    tmp_path, monkeypatch, changes, environment, message
+    tmp_path, monkeypatch, changes, environment, given, message
 ):
+    monkeypatch.setattr(transformers.trainer, "hf_api", Hub)
     args = runs.arguments(tmp_path)
     vars(args).update(changes)  # Its constructor would ask for DeepSpeed itself.
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(shardkeep.UsageError, match=message):
-        Ours(runs.base_model(), args)
+        Ours(runs.base_model(), args, **given)
 
 
 @pytest.mark.parametrize("options", [{"keep_last": 2}, {"timeuot": 5}, "s3://bucket"])
@@ -618,11 +624,6 @@ def test_a_subclass_is_told_of_an_override_that_is_passed_over(tmp_path):
     theirs = type("Theirs", (Stock,), {"_save_scaler": lambda self, output_dir: None})
     with pytest.warns(shardkeep.CheckpointWarning, match=r"Theirs\._save_scaler"):
         runs.trainer(tmp_path, type("Mine", (runs.ShardkeepTrainerMixin, theirs), {}))
-
-
-def test_a_subclass_is_told_that_its_own_save_is_passed_over(tmp_path):
-    with pytest.warns(shardkeep.CheckpointWarning, match=r"Mine\._save\b"):
-        runs.trainer(tmp_path, type("Mine", (Ours,), {"_save": lambda self, *_: None}))
 
 
 class Noting(Stock):

@@ -40,7 +40,7 @@ def kept(folder):
     return [(it.step, "diverged" in it.marks) for it in shardkeep.checkpoints(folder)]
 
 
-def links(folder):
+def folders(folder):
     return sorted(it.name for it in Path(folder).glob("checkpoint-*"))
 
 
@@ -50,13 +50,13 @@ def never_diverged(tmp_path_factory):
     return runs.outcome(trained(folder, transformers.Trainer, save_strategy="no"))
 
 
-@pytest.mark.parametrize("by_link", [False, True])
-def test_the_last_healthy_step_is_kept_and_resumed(tmp_path, never_diverged, by_link):
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_the_last_healthy_step_is_kept_and_resumed(tmp_path, never_diverged, by_folder):
     with pytest.warns(shardkeep.CheckpointWarning, match="Step 6 has diverged: model/"):
         trained(tmp_path, poison=5, save_total_limit=1)
     assert kept(tmp_path) == [(4, False), (8, True)]
-    assert links(tmp_path) == ["checkpoint-4"]
-    if by_link:
+    assert folders(tmp_path) == ["checkpoint-4"]
+    if by_folder:
         resumed = trained(tmp_path, resume=get_last_checkpoint(tmp_path), save_total_limit=1)
     else:
         with pytest.warns(shardkeep.CheckpointWarning, match="Fell back to step 4"):
@@ -71,7 +71,7 @@ def test_a_diverged_save_is_never_the_best(tmp_path):
         trainer = trained(tmp_path, poison=5, scores=scores, save_total_limit=1)
     assert kept(tmp_path) == [(2, False), (4, False), (8, True)]
     state = trainer.state
-    assert state.best_model_checkpoint == shardkeep.checkpoints(tmp_path)[0].path
+    assert state.best_model_checkpoint == str(tmp_path / "checkpoint-2")
     assert (state.best_global_step, state.best_metric) == (2, 0.5)
     stock = runs.train_until(2, runs.trainer(tmp_path / "stock", transformers.Trainer))
     runs.assert_equal(runs.weights(trainer.model), runs.weights(stock.model))
@@ -97,10 +97,10 @@ def test_a_run_with_no_healthy_checkpoint_is_not_resumed(tmp_path):
 def test_the_check_can_be_turned_off(tmp_path):
     given = {"checkpointer_options": {"check_finite": False}}
     trained(tmp_path, poison=5, save_total_limit=1, given=given)
-    assert (kept(tmp_path), links(tmp_path)) == ([(8, False)], ["checkpoint-8"])
+    assert (kept(tmp_path), folders(tmp_path)) == ([(8, False)], ["checkpoint-8"])
 
 
-@pytest.mark.parametrize("source", ["link", "path", "stock folder", "another run"])
+@pytest.mark.parametrize("source", ["folder", "path", "stock folder", "another run"])
 def test_a_restart_does_not_go_back_to_the_named_checkpoint(
     tmp_path, monkeypatch, never_diverged, source
 ):
@@ -115,7 +115,7 @@ def test_a_restart_does_not_go_back_to_the_named_checkpoint(
     kind = transformers.Trainer if source == "stock folder" else runs.ShardkeepTrainer
     runs.train_until(2, runs.trainer(first, kind))
     named = first if source == "another run" else first / "checkpoint-2"
-    named = str(named.resolve() if source == "path" else named)
+    named = str(next(first.glob("step-*")) if source == "path" else named)
     runs.train_until(6, launch(0), named)
     assert kept(folder) == [(6, False)]
     restarted = launch(1)
@@ -125,10 +125,10 @@ def test_a_restart_does_not_go_back_to_the_named_checkpoint(
     runs.assert_equal(runs.outcome(restarted), never_diverged)
 
 
-def test_after_a_rollback_the_last_link_is_that_of_the_run(tmp_path):
+def test_after_a_rollback_the_last_folder_is_that_of_the_run(tmp_path):
     trained(tmp_path)
     runs.train_until(4, runs.trainer(tmp_path), str(tmp_path / "checkpoint-2"))
-    assert links(tmp_path) == ["checkpoint-2", "checkpoint-4"]
+    assert folders(tmp_path) == ["checkpoint-2", "checkpoint-4"]
 
 
 def test_no_folder_in_a_shared_one_follows_the_umask(tmp_path):
@@ -146,7 +146,7 @@ def test_no_folder_in_a_shared_one_follows_the_umask(tmp_path):
         trainer.train()
     finally:
         os.umask(umask)
-    assert links(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
+    assert folders(tmp_path / "run") == ["checkpoint-2", "checkpoint-3"]
     assert {stat.S_IMODE(it.stat().st_mode) for it in tmp_path.rglob("*") if it.is_dir()} == {0o775}
 
 

@@ -153,7 +153,7 @@ def test_the_best_model_is_loaded_under_fsdp2(groups, pretrained, tmp_path):
     paths = groups[-1].run(run)
     kept = shardkeep.checkpoints(tmp_path)
     assert [it.step for it in kept] == [4, 8]
-    assert paths == [kept[0].path] * 2
+    assert paths == [str(tmp_path / "checkpoint-4")] * 2
 
 
 def test_a_tie_that_fsdp2_would_leave_stale_is_a_warning(groups, tmp_path):

@@ -37,6 +37,15 @@ def with_lora(model, seed=0):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.1))
 
 
+def tokenizer():
+    import tokenizers
+
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", eos_token="w2"
+    )
+
+
 def rows(count=20, seed=1):
     tokens = torch.randint(VOCABULARY, (count, 6), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row, "labels": row} for row in tokens.tolist()]
@@ -149,22 +158,17 @@ def on_ranks(layout, folder, pretrained, *, stock=False, **changes):
 def _sft(folder, pretrained, stock, changes):
     import datasets
     import peft
-    import tokenizers
     import trl
 
     class ShardkeepSFTTrainer(ShardkeepTrainerMixin, trl.SFTTrainer):
         pass
 
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", eos_token="w2"
-    )
     transformers.set_seed(0)
     return (trl.SFTTrainer if stock else ShardkeepSFTTrainer)(
         model=transformers.AutoModelForCausalLM.from_pretrained(pretrained),
         args=arguments(folder, trl.SFTConfig, bf16=False, **changes),
         train_dataset=datasets.Dataset.from_list([{"input_ids": it["input_ids"]} for it in rows()]),
-        processing_class=tokenizer,
+        processing_class=tokenizer(),
         peft_config=peft.LoraConfig(r=2, lora_dropout=0.1),
     )
 

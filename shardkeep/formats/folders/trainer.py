@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from shardkeep.errors import CorruptCheckpointError
+from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.formats import hub_layout, json_text, limits
 from shardkeep.formats.contents import Contents
 from shardkeep.formats.dcp import reader as dcp_reader
@@ -14,6 +14,8 @@ from shardkeep.formats.folders import by_rank, deepspeed
 from shardkeep.formats.folders.folder import Folder
 from shardkeep.formats.unpickling import costs
 
+OUR_RECORD = "shardkeep.json"
+"""Marks a `checkpoint-N` folder that ShardkeepTrainer has written."""
 _TRAINER_STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
 _UNFINISHED = "checkpoint-is-incomplete.txt"
@@ -45,6 +47,15 @@ def recognizes(folder: Folder) -> bool:
         return False
     has_optimizer = any(it["kind"] == "optimizer" for it in _parts(folder))
     return has_optimizer or deepspeed.tag_folder(folder, must_exist=False) is not None
+
+
+def require_not_ours(folder: Folder) -> None:
+    """One of ours is taken for another tool's only if its checkpoint is not in it."""
+    if OUR_RECORD in folder.names:
+        raise CheckpointNotFoundError(
+            f"{folder} has only the files for inference. Name the checkpoint that its "
+            f"{OUR_RECORD} names, or else one file of weights."
+        )
 
 
 def read(folder: Folder) -> Contents:

@@ -9,12 +9,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from shardkeep.checkpointer import Checkpointer
+from shardkeep.common.deadline import Deadline
 from shardkeep.common.launcher import Launch, this_launch
-from shardkeep.common.schema import Checkpoint
+from shardkeep.common.schema import Checkpoint, Source
+from shardkeep.common.threads import note_progress
 from shardkeep.coordinator.comm import shared_warnings
+from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedStateError
+from shardkeep.formats.plain_tree import plain_tree
+from shardkeep.formats.selection import Selection
 from shardkeep.launch._core import health
 from shardkeep.restoring import sources
 from shardkeep.restoring.restore import RestoreOptions
@@ -28,26 +33,8 @@ from shardkeep.shard_io.storage.paths import locate
 from shardkeep.state.markers import trainable_with
 from shardkeep.state.names import without_wrappers
 
-__all__ = [
-    "agree",
-    "announce",
-    "count_the_best",
-    "damage_in",
-    "keep_only_the_best",
-    "lineage_of",
-    "listed",
-    "local_path",
-    "locate_for",
-    "make_folders",
-    "note_finite_start",
-    "note_named_resume",
-    "note_resume_wanted",
-    "restore",
-    "step_in_name",
-    "this_launch",
-    "trainable_with",
-    "without_wrappers",
-]
+__all__ = ["StoragePath", "make_folders", "this_launch", "trainable_with", "without_wrappers"]
+"""What the adapters take from here, beside the functions below."""
 
 
 def agree(
@@ -70,6 +57,33 @@ def announce(checkpointer: Checkpointer, warnings: Sequence[str]) -> None:
     channel = checkpointer._session.channel
     with checkpointer._call(), channel.call():
         shared_warnings.announce(channel, warnings)
+
+
+def subchannel(checkpointer: Checkpointer, name: str) -> Channel:
+    """Rounds among the job's ranks, for a background thread. It closes with the Checkpointer."""
+    session = checkpointer._session
+    return session.channel.open_subchannel(name, Deadline(session.root.deadline.timeout))
+
+
+def note_waiting(checkpointer: Checkpointer) -> None:
+    """Keep the other ranks waiting while this one waits for background work of its own."""
+    note_progress(checkpointer._session.root.deadline)
+
+
+def note_leaving(checkpointer: Checkpointer) -> None:
+    """The program is ending on an error, so no rank waits long for one that has died."""
+    checkpointer._session.channel.mark_leaving()
+
+
+def wait_for_retention(checkpointer: Checkpointer) -> None:
+    """Wait for the last save and the deletions that follow it. Any thread may call this."""
+    checkpointer._join()
+
+
+def read_entry(source: Source, key: str) -> Any:
+    """A top-level entry that holds no tensor, with what any rank has saved in it."""
+    selection = Selection(key)
+    return selection.unwrap(plain_tree(source, selection))
 
 
 def locate_for(
@@ -118,6 +132,12 @@ def note_resume_wanted(checkpointer: Checkpointer) -> None:
     """
     session = checkpointer._session
     session.require_coordinator().note_newest_wanted(catalog.newest_commit(session.root))
+
+
+def attempt_of(location: StoragePath) -> catalog.Attempt:
+    attempt = catalog.parse_attempt(location.name)
+    assert attempt is not None
+    return attempt
 
 
 def step_in_name(location: StoragePath) -> int | None:

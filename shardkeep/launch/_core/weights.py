@@ -43,6 +43,7 @@ __all__ = [
     "LazyTensor",
     "MetaModel",
     "Only",
+    "Selection",
     "Slot",
     "Targets",
     "floating",

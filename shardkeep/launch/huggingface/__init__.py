@@ -9,6 +9,13 @@ except ImportError as error:
 
 from shardkeep.launch.huggingface.exporting import export_pretrained
 from shardkeep.launch.huggingface.loading import load_pretrained
+from shardkeep.launch.huggingface.stock_export import export_stock_checkpoint
 from shardkeep.launch.huggingface.trainer import ShardkeepTrainer, ShardkeepTrainerMixin
 
-__all__ = ["ShardkeepTrainer", "ShardkeepTrainerMixin", "export_pretrained", "load_pretrained"]
+__all__ = [
+    "ShardkeepTrainer",
+    "ShardkeepTrainerMixin",
+    "export_pretrained",
+    "export_stock_checkpoint",
+    "load_pretrained",
+]

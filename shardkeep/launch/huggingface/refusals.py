@@ -40,13 +40,9 @@ _REQUIRED_METHODS = {
 """The Trainer's methods that the mixin overrides or calls, with their parameters."""
 _BYPASSED_METHODS = (
     *("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"),
-    *("_load_from_checkpoint", "_load_best_model", "save_model", "_save"),
+    *("_load_from_checkpoint", "_load_best_model"),
 )
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
-_UPLOADERS = {
-    "wandb": ("WANDB_LOG_MODEL", {"checkpoint"}),
-    "mlflow": ("HF_MLFLOW_LOG_ARTIFACTS", {"1", "on", "yes", "true"}),
-}
 
 
 def check_transformers() -> None:
@@ -82,17 +78,17 @@ def check_class(cls: type, mixin: type) -> None:
             f"{cls.__name__} must have the mixin before a Trainer, as in "
             f"`class {cls.__name__}({mixin.__name__}, SFTTrainer)`."
         )
-    before_mixin = order[: order.index(mixin)]
     after_mixin = order[order.index(mixin) + 1 : order.index(transformers.Trainer)]
-    unused = [f"{it.__name__}._save" for it in before_mixin if "_save" in vars(it)]
-    unused += [
+    unused = [
         f"{it.__name__}.{n}" for it in after_mixin for n in _BYPASSED_METHODS if n in vars(it)
     ]
+    subclasses = (it for it in order if it is not transformers.Trainer)
+    unused += [f"{it.__name__}._save" for it in subclasses if "_save" in vars(it)]
     if unused:
         warn(
-            f"Shardkeep's checkpoints do not call {some(unused)}. They hold the model, the "
-            "optimizer, the scheduler, the scaler, the generators, and any file that "
-            "`_save_checkpoint` writes. Anything else is not saved."
+            f"A resume does not go through {some(unused)}. It restores the model, the optimizer, "
+            "the scheduler, the scaler, the generators, and any file that `_save_checkpoint` "
+            "writes, and nothing else."
         )
 
 
@@ -109,17 +105,22 @@ def check_options(options: Any) -> dict[str, Any]:
     return dict(options or {})
 
 
-def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
+def check_arguments(args: Any, options: Mapping[str, Any], hub_files: bool) -> None:
     """Check the `TrainingArguments`. This runs before Accelerate starts, `check_engine` after."""
     if args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
         raise _engine_error("DeepSpeed")
     if is_sagemaker_mp_enabled():
         raise _engine_error("SageMaker's model parallelism")
-    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+    strategy = args.hub_strategy if args.push_to_hub else "end"
+    if strategy != "end" and not hub_files:
         raise UsageError(
-            "ShardkeepTrainer does not push its checkpoints to the Hub. Use `hub_strategy` "
-            '"every_save" or "end", which push the model. For checkpoints that outlive the '
-            'machine, pass `checkpointer_options={"root": "s3://..."}`.'
+            "With `hub_files=False` a save writes no weights that could be pushed to the Hub. Use "
+            '`hub_strategy="end"`.'
+        )
+    if strategy in ("checkpoint", "all_checkpoints") and "root" in options:
+        raise UsageError(
+            "With another `root`, a `checkpoint-N` folder does not hold the state to resume, so "
+            'pushing it would not help. Use `hub_strategy` "every_save" or "end".'
         )
     has_one_node = args.world_size <= int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size))
     if args.save_on_each_node and not has_one_node and "root" not in options:
@@ -127,12 +128,6 @@ def check_arguments(args: Any, options: Mapping[str, Any]) -> None:
             "`save_on_each_node` cannot work: each rank writes only its share of a checkpoint, so "
             'all must see one folder. Leave it out, or pass `checkpointer_options={"root": ...}`.'
         )
-    for tracker, (variable, values) in _UPLOADERS.items():
-        if tracker in (args.report_to or ()) and os.environ.get(variable, "").lower() in values:
-            raise UsageError(
-                f"With {variable} set, {tracker} would upload each checkpoint's folder before the "
-                "background save has written it. Unset it, and upload what `save_model` writes."
-            )
 
 
 def check_engine(accelerator: Any) -> None:

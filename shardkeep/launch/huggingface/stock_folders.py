@@ -1,19 +1,16 @@
-"""The `checkpoint-N` names in an `output_dir`: stock Trainer's folders, and links to our own."""
+"""Finds the `checkpoint-N` folders in an `output_dir`, and checks those of stock Trainer."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 import safetensors
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
-_NAME = re.compile(r"checkpoint-([0-9]+)")
-_OUR_PREFIX = "step-"
+from shardkeep.launch._core.checkpoint_folders import is_link_to_attempt, step_of
+
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp*", "adapter_model.*")
 _UNFINISHED = "checkpoint-is-incomplete.txt"
@@ -22,24 +19,15 @@ Check = Callable[[str], str | None]
 """A function that describes the damage in one file of tensors or one DCP directory, if any."""
 
 
-def step_of(path: str | Path) -> int | None:
-    match = _NAME.fullmatch(Path(path).name)
-    return int(match[1]) if match else None
-
-
-def _is_our_link(path: Path) -> bool:
-    return path.is_symlink() and Path(os.readlink(path)).name.startswith(_OUR_PREFIX)
-
-
 def find_all(output_dir: str) -> list[Path]:
-    """List the folders that transformers' own Trainer wrote, whole or not, highest step first."""
+    """List the folders of either Trainer, whole or not, highest step first."""
     named = (it for it in Path(output_dir).glob("checkpoint-*") if step_of(it) is not None)
-    folders = (it for it in named if it.is_dir() and not _is_our_link(it))
+    folders = (it for it in named if it.is_dir() and not is_link_to_attempt(it))
     return sorted(folders, key=lambda it: step_of(it) or 0, reverse=True)
 
 
 def written_at(folder: Path) -> float:
-    """Return the time at which stock Trainer finished the save, or 0 if it never did."""
+    """Return the time at which a Trainer finished the save, or 0 if it never did."""
     try:
         return (folder / TRAINER_STATE_NAME).stat().st_mtime
     except (FileNotFoundError, NotADirectoryError):
@@ -58,7 +46,7 @@ def damage_in(folder: Path, check: Check) -> str | None:
         return f"{folder} has no whole {TRAINER_STATE_NAME}."
     if find(_UNFINISHED):
         return f"{folder} is marked as incomplete."
-    weights = find(*_INDEXES, *_WEIGHTS, "*/adapter_model.*")
+    weights = weight_files(folder)
     optimizer = find("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*")
     scheduler, generators = find(SCHEDULER_NAME), find("rng_state*.pth")
     needed = {"weights": weights}
@@ -73,6 +61,11 @@ def damage_in(folder: Path, check: Check) -> str | None:
     return next(filter(None, (check(str(part)) for part in parts)), None)
 
 
+def weight_files(folder: Path) -> list[Path]:
+    patterns = (*_INDEXES, *_WEIGHTS, "*/adapter_model.*")
+    return sorted(it for pattern in patterns for it in folder.glob(pattern))
+
+
 def weight_names(folder: Path) -> set[str]:
     """Return the names of the tensors in a folder's safetensors files."""
     names: set[str] = set()
@@ -80,24 +73,3 @@ def weight_names(folder: Path) -> set[str]:
         with safetensors.safe_open(path, "pt") as file:
             names.update(file.keys())
     return names
-
-
-def link(output_dir: str, step: int, checkpoint: str) -> None:
-    """Link `checkpoint-N` to our checkpoint, for `get_last_checkpoint`, if links are possible.
-
-    Links of later steps go, since the run has left those checkpoints behind.
-    """
-    path = Path(output_dir, f"checkpoint-{step}")
-    with contextlib.suppress(OSError):
-        for other in Path(output_dir).glob("checkpoint-*"):
-            if _is_our_link(other) and (step_of(other) or 0) >= step:
-                other.unlink()
-        target = os.path.relpath(os.path.realpath(checkpoint), os.path.realpath(output_dir))
-        path.symlink_to(target, target_is_directory=True)
-
-
-def remove_dead_links(output_dir: str) -> None:
-    for path in Path(output_dir).glob("checkpoint-*"):
-        with contextlib.suppress(OSError):
-            if _is_our_link(path) and not path.exists():
-                path.unlink()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,18 @@ def wrap(cls: Any) -> None:
 def may_read_early(cls: Any) -> bool:
     """Whether the class could read the checkpoint's folder before the optimizer exists."""
     return cls._inner_training_loop is not transformers.Trainer._inner_training_loop
+
+
+def saves_its_own_way(cls: Any) -> bool:
+    """Whether the class overrides how the model's files are written, as sentence-transformers does.
+
+    An override of `save_model` before the mixin does not count, since every save calls it anyway.
+    """
+    behind = cls.__mro__[cls.__mro__.index(transformers.Trainer) - 1 :: -1]
+    behind = itertools.takewhile(lambda it: "_open_shardkeep" not in vars(it), behind)
+    return cls._save is not transformers.Trainer._save or any(
+        "save_model" in vars(it) for it in behind
+    )
 
 
 def _method(cls: Any, name: str) -> Callable[..., None]:

@@ -2,7 +2,7 @@
 
 The Trainer's own checkpoint code still runs, and so does a subclass's, but it works in a temporary
 folder and skips the tensors. `trainer_save` and `trainer_resume` move the small files between that
-folder and the checkpoint.
+folder and the checkpoint. `trainer_folder_writer` then writes `checkpoint-N` from the checkpoint.
 """
 
 from __future__ import annotations
@@ -18,14 +18,15 @@ import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 import shardkeep
+from shardkeep.common import arguments
 from shardkeep.errors import warn
 from shardkeep.launch._core import runs
 from shardkeep.launch.huggingface import (
     refusals,
     stock_folders,
     subclasses,
+    trainer_finding,
     trainer_resume,
-    trainer_run,
     trainer_save,
     trainer_state,
     uploads,
@@ -33,6 +34,7 @@ from shardkeep.launch.huggingface import (
 from shardkeep.launch.huggingface.loading import load_pretrained
 from shardkeep.launch.huggingface.meta_models import has_adapters
 from shardkeep.launch.huggingface.trainer_call import TrainCall
+from shardkeep.launch.huggingface.trainer_folder import FolderDrafter
 from shardkeep.launch.huggingface.trainer_run import RunCheckpoints
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ class ShardkeepTrainerMixin(_Trainer):
         *args, **kwargs: For the Trainer.
         checkpointer_options: For `Checkpointer`, such as `timeout` or `max_failures`. Its `root`
             is `output_dir` unless it is given here.
+        hub_files: If False, a `checkpoint-N` folder lacks the weights in the hub's format. That is
+            for models which are too large to write twice.
 
     Raises:
         UsageError: The run could not be saved, as under DeepSpeed, or this transformers' Trainer
@@ -67,11 +71,16 @@ class ShardkeepTrainerMixin(_Trainer):
             subclasses.wrap(cls)
 
     def __init__(
-        self, *args: Any, checkpointer_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        checkpointer_options: Mapping[str, Any] | None = None,
+        hub_files: bool = True,
+        **kwargs: Any,
     ) -> None:
         refusals.check_transformers()
         refusals.check_class(type(self), ShardkeepTrainerMixin)
         self.__checkpointer_options = refusals.check_options(checkpointer_options)
+        self.__hub_files = arguments.checked_flag("hub_files", hub_files)
         self.__was_loaded_sharded = False
         super().__init__(*args, **kwargs)
         self.is_distributed_loading_by_transformers = self.__was_loaded_sharded
@@ -79,7 +88,7 @@ class ShardkeepTrainerMixin(_Trainer):
             refusals.check_ties(self.model, speaks=self.is_world_process_zero())
 
     def create_accelerator_and_postprocess(self) -> None:
-        refusals.check_arguments(self.args, self.__checkpointer_options)
+        refusals.check_arguments(self.args, self.__checkpointer_options, self.__hub_files)
         super().create_accelerator_and_postprocess()
         if self.args.should_save:  # The Trainer would make it by the umask, and lock others out.
             runs.make_folders(os.path.abspath(self.args.output_dir))
@@ -95,29 +104,31 @@ class ShardkeepTrainerMixin(_Trainer):
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """As `Trainer.train`. It returns once the last save has committed.
+        """As `Trainer.train`. It returns once the last save has committed, and has its folder.
 
         Args:
             resume_from_checkpoint: True for the newest intact checkpoint; "auto" for that, or a new
                 run if there is no checkpoint at all; or the path of one, of ours or of stock
                 Trainer's, or of a folder of them.
         """
-        refusals.check_arguments(self.args, self.__checkpointer_options)
+        refusals.check_arguments(self.args, self.__checkpointer_options, self.__hub_files)
         with self._open_shardkeep(trial) as call:
             folder = None
-            if start := call.run.find(resume_from_checkpoint, continues=True):
+            if start := call.run.finder.find(resume_from_checkpoint, continues=True):
                 folder = start.path
                 if not start.is_stock:
                     call.start, folder = start, str(call.resume_folder)
                     trainer_resume.write_early_files(self, call, start)
-            with call.redirecting_jit_saves(self.callback_handler.callbacks):
+            handler = self.callback_handler
+            with call.redirecting_jit_saves(handler.callbacks), call.delaying_on_save(handler):
                 return super().train(folder, trial, *args, **kwargs)
 
     @contextlib.contextmanager
     def _open_shardkeep(self, trial: Any) -> Iterator[TrainCall]:
         run = RunCheckpoints(self.args, self._get_output_dir(trial), self.__checkpointer_options)
         with run, tempfile.TemporaryDirectory(prefix="shardkeep-") as folder:
-            outer, self._shardkeep = self._shardkeep, TrainCall(run, Path(folder))
+            call = TrainCall(run, Path(folder), FolderDrafter(hub_files=self.__hub_files))
+            outer, self._shardkeep = self._shardkeep, call
             try:
                 yield self._shardkeep
             finally:
@@ -141,8 +152,9 @@ class ShardkeepTrainerMixin(_Trainer):
     def _save_to_shardkeep(self, write_files: Callable[[], None]) -> None:
         """`subclasses.wrap` makes `_save_checkpoint` call this, with the original as argument."""
         trainer_save.save(self, self.__call, write_files)
-        if self.args.push_to_hub and self.args.hub_strategy != "end":
-            self.__push_model()
+        pushes = self.args.push_to_hub and self.args.hub_strategy != "end"
+        if pushes and (folder := self.__call.run.last_folder()):
+            self._push_from_checkpoint(folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As `Trainer.save_model`: a folder that `from_pretrained` opens."""
@@ -167,16 +179,6 @@ class ShardkeepTrainerMixin(_Trainer):
         if not self.__is_saving:
             with uploads.without_checkpoints():
                 super()._push_from_checkpoint(checkpoint_folder)
-
-    def __push_model(self) -> None:
-        """Push the model from a temporary folder.
-
-        The folder's name begins with an underscore, so the upload of `output_dir` skips it.
-        """
-        parent = self.args.output_dir if self.is_world_process_zero() else None
-        with tempfile.TemporaryDirectory(prefix="_model-", dir=parent) as folder:
-            self.save_model(folder, _internal_call=True)
-            self._push_from_checkpoint(folder)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """As `Trainer.push_to_hub`, which uploads no checkpoints."""
@@ -295,16 +297,16 @@ class ShardkeepTrainerMixin(_Trainer):
 
     def _load_best_model(self) -> None:
         path = self.state.best_model_checkpoint
-        if trainer_run.is_stock(path):
+        if trainer_finding.is_stock(path):
             if not self.__load_converted_weights(path):
                 super()._load_best_model()
             return
         with contextlib.nullcontext() if self._shardkeep else self._open_shardkeep(None):
             run = self.__call.run
             run.checkpointer.wait()
-            start = run.find(path, continues=False)
+            start = run.finder.find(path, continues=False)
             weights = trainer_state.weights(self, start.frozen if start else ())
-            best = run.restore(path, weights, {}, continues=False)
+            best = run.restore(start.path if start else path, weights, {}, continues=False)
         if best.step != self.state.best_global_step:
             warn(
                 f"The model was best at step {self.state.best_global_step}, of which there is no "
@@ -316,5 +318,5 @@ class ShardkeepTrainerMixin(_Trainer):
 class ShardkeepTrainer(ShardkeepTrainerMixin, transformers.Trainer):
     """`transformers.Trainer`, with checkpoints that are whole or absent, saved in the background.
 
-    It takes the Trainer's arguments, and the `checkpointer_options` of `ShardkeepTrainerMixin`.
+    It takes the Trainer's arguments, and those of `ShardkeepTrainerMixin`.
     """

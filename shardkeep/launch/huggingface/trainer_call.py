@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shardkeep.launch.huggingface.trainer_run import ResumePoint, RunCheckpoints
+from shardkeep.launch.huggingface import uploads
+from shardkeep.launch.huggingface.trainer_finding import ResumePoint
+from shardkeep.launch.huggingface.trainer_folder import FolderDrafter
+from shardkeep.launch.huggingface.trainer_run import RunCheckpoints
 
 
 @dataclasses.dataclass
@@ -20,6 +23,7 @@ class TrainCall:
     run: RunCheckpoints
     resume_folder: Path
     """A temporary folder that the Trainer is given as `resume_from_checkpoint`."""
+    drafter: FolderDrafter
     start: ResumePoint | None = None
     """Set only when the run resumes from a checkpoint of Shardkeep's."""
     loader: Any = None
@@ -50,7 +54,7 @@ class TrainCall:
     def redirecting_jit_saves(self, callbacks: Iterable[Any]) -> Iterator[None]:
         """Keep `enable_jit_checkpoint` from making a folder `checkpoint-N` in `output_dir`.
 
-        That would stay empty, follow the umask, and take the name of the checkpoint's link.
+        That would be there before the checkpoint is, and follow the umask.
         """
         with contextlib.ExitStack() as stack:
             for manager in filter(None, (getattr(it, "jit_manager", None) for it in callbacks)):
@@ -62,3 +66,20 @@ class TrainCall:
     def _save_elsewhere(self, save: Callable[[], None]) -> None:
         with self.temporary_output_dir(is_saving=False):
             save()
+
+    @contextlib.contextmanager
+    def delaying_on_save(self, handler: Any) -> Iterator[None]:
+        """Have the Trainer's callback handler call `on_save` only once the folder is there."""
+        handler.on_save = functools.partial(self._on_save, handler)
+        try:
+            yield
+        finally:
+            del handler.on_save
+
+    def _on_save(self, handler: Any, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        """A save that has diverged, or has failed under `max_failures`, has no folder."""
+        is_wanted = any(map(uploads.may_read_folder, handler.callbacks))
+        if is_wanted and self.run.last_folder() is None:
+            control.should_save = False
+            return control
+        return type(handler).on_save(handler, args, state, control, **kwargs)

@@ -19,9 +19,9 @@ from transformers.trainer import TRAINER_STATE_NAME
 import shardkeep
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import data_position, subclasses, trainer_state
+from shardkeep.launch.huggingface import data_position, subclasses, trainer_folder, trainer_state
 from shardkeep.launch.huggingface.trainer_call import TrainCall
-from shardkeep.launch.huggingface.trainer_run import METADATA, ResumePoint
+from shardkeep.launch.huggingface.trainer_finding import METADATA, ResumePoint
 
 
 def write_early_files(trainer: Any, call: TrainCall, start: ResumePoint) -> None:
@@ -55,6 +55,12 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
         call.resume_folder, files | {TRAINER_STATE_NAME: json.dumps(saved).encode()}
     )
     best = call.run.best(recorded_best, saved["best_global_step"], checkpoint)
+    draft = functools.partial(call.drafter.draft, trainer)
+    folder = call.run.ensure_folder(checkpoint.path, draft)
+    if best == checkpoint.path:
+        best = folder
+    elif best and trainer_folder.can_stream(trainer):  # Else only the live weights can be written.
+        best = call.run.ensure_folder(best, draft)
 
     warnings = _warnings(checkpoint, progress)
     if recorded_best and not best:

@@ -1,40 +1,32 @@
-"""The checkpoints of one call of `Trainer.train`: where it resumes from, and which is the best."""
+"""The checkpoints of one call of `Trainer.train`: its restore, its saves, and which is the best."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.schema import DIVERGED, Checkpoint
-from shardkeep.errors import CorruptCheckpointError, UsageError
+from shardkeep.errors import UsageError
 from shardkeep.launch import _core
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import stock_folders
+from shardkeep.launch.huggingface.trainer_finding import (
+    METADATA,
+    CheckpointFinder,
+    ResumePoint,
+    is_stock,
+)
+from shardkeep.launch.huggingface.trainer_folder import FolderDraft
+from shardkeep.launch.huggingface.trainer_folder_writer import FolderWriter
 
 BEST = "best_metric"
 """The metric that `keep_best` ranks by. Only the checkpoints that compete have it."""
-METADATA = "trainer"
-AUTO = "auto"
-"""A value of `resume_from_checkpoint`: resume if there is any checkpoint, or else start anew."""
-
-
-class ResumePoint(NamedTuple):
-    """What a run resumes from."""
-
-    path: str
-    is_stock: bool
-    """Whether it is a `checkpoint-N` folder that transformers' own Trainer wrote."""
-    step: int | None = None
-    batch_size: int | None = None
-    frozen: Sequence[str] = ()
-    """The names of the frozen weights that the checkpoint stores beside its adapters."""
 
 
 class RunCheckpoints:
@@ -50,8 +42,8 @@ class RunCheckpoints:
         self._is_higher_better = bool(args.greater_is_better)
         if args.metric_for_best_model:
             options["keep_best"] = BEST, "max" if self._is_higher_better else "min", 1
-        if not self._limit:  # Keep every step, since `keep_best` alone would delete the others.
-            options["keep_every"] = 1 if args.metric_for_best_model else None
+            if not self._limit:  # Keep every step, since `keep_best` alone would delete the others.
+                options["keep_every"] = options.get("keep_every") or 1
         root = folder if root is None else root
         self.checkpointer = Checkpointer(root, keep_last=self._limit, **options)
         runs.count_the_best(self.checkpointer)
@@ -60,109 +52,17 @@ class RunCheckpoints:
         """Whether the save of a best model has failed, under `max_failures`."""
         self.diverged_steps: set[int] = set()
         """Those of this call's saves."""
-        self._checks_finite = options.get("check_finite", True)
-        self._folder = folder
-        self._is_rank_0 = args.process_index == 0
-        self._storage_options = options.get("storage_options")
+        self.folder = folder
+        self.finder = CheckpointFinder(self.checkpointer, folder, options)
         self._root = runs.locate_for(self.checkpointer, None)
-
-    def find(self, wanted: Any, *, continues: bool) -> ResumePoint | None:
-        """Resolve `resume_from_checkpoint` on rank 0, for all ranks. None means a new run."""
-        if wanted is None or wanted is False:
-            return None
-        wanted = wanted.path if isinstance(wanted, Checkpoint) else wanted
-        if wanted is not True and not isinstance(wanted, str | os.PathLike):
-            raise UsageError(
-                f'`resume_from_checkpoint` is a bool, "auto" or a path, not {wanted!r}.'
-            )
-        path = None if wanted in (True, AUTO) else os.fspath(wanted)
-
-        def find_on_rank_0(launches: list[Any]) -> tuple[ResumePoint | None, list[str]]:
-            warnings: list[str] = []
-            runs.note_resume_wanted(self.checkpointer)
-            step = self._step_named_by(path) if path and continues else None
-            if step is not None:
-                warnings += runs.note_named_resume(self.checkpointer, step, launches)
-            if warnings:
-                return self._find(None, warnings), warnings
-            is_new = wanted == AUTO and not (
-                runs.listed(self._root) or stock_folders.find_all(self._folder)
-            )
-            return None if is_new else self._find(path, warnings), warnings
-
-        start, warnings = runs.agree(self.checkpointer, "find", runs.this_launch(), find_on_rank_0)
-        runs.announce(self.checkpointer, warnings)
-        return ResumePoint(*start) if start else None
-
-    def _step_named_by(self, path: str) -> int | None:
-        """The step at which a path begins the run. None if it asks for this run's newest."""
-        location = self._locate(path)
-        if self._is_output_dir(path) or location.url == self._root.url:
-            return None
-        # The name comes first, because retention may have deleted the checkpoint by now.
-        steps = [stock_folders.step_of(path), runs.step_in_name(location)]
-        if steps == [None, None]:
-            steps = [step for step, _ in runs.listed(location)]
-            steps += [*map(stock_folders.step_of, stock_folders.find_all(path)), 0]
-        return next(step for step in steps if step is not None)
-
-    def _is_output_dir(self, path: str) -> bool:
-        return os.path.realpath(path) == os.path.realpath(self._folder)
-
-    def _find(self, path: str | None, warnings: list[str]) -> ResumePoint:
-        if path and self._is_output_dir(path):
-            path = None
-        location = self._locate(path)
-        commits, folder = runs.listed(location), runs.local_path(location) if path else self._folder
-        if path and folder and not commits and (step := stock_folders.step_of(path)) is not None:
-            # The path is `checkpoint-N` but not a link of ours, so look for step N in its parent.
-            parent = os.path.dirname(os.path.abspath(path))
-            root = self._root if self._is_output_dir(parent) else self._locate(parent)
-            of_step = [it for at, it in runs.listed(root) if at == step]
-            if of_step and not self._is_stock_newer(Path(folder), of_step[0]):
-                return _resume_point(root.url, step, of_step)
-        if path and folder and not commits and _is_one_checkpoint(Path(folder)):
-            if problem := self._damage_in(Path(folder)):
-                raise CorruptCheckpointError(
-                    f"{problem} Pass `resume_from_checkpoint=True` for the newest whole checkpoint."
-                )
-            return ResumePoint(folder, True)
-
-        stock, problems = stock_folders.find_all(folder) if folder else [], []
-        healthy = [(at, it) for at, it in commits if not self._passes_over(it)]
-        if healthy:  # Consider only stock folders that were written after our newest checkpoint.
-            step, newest = healthy[0]
-            later = (it for it in stock if (stock_folders.step_of(it) or 0) > (step or 0))
-            stock = [it for it in later if self._is_stock_newer(it, newest)]
-        start = _resume_point(location.url, None, [it for _, it in commits]) if commits else None
-        for candidate in stock:
-            if not (problem := self._damage_in(candidate)):
-                start = ResumePoint(str(candidate), True)
-                break
-            problems.append(problem)
-        if start is None:  # Callers of stock Trainer expect a ValueError, which this is.
-            raise UsageError(
-                " ".join([f"No valid checkpoint found in {location}.", *problems[:3]])
-                + " Check the path, or leave out `resume_from_checkpoint` to begin a new run."
-            )
-        if problems:
-            warnings.append(f"Fell back to {start.path}, past damage: {' '.join(problems[:3])}")
-        if start.is_stock and commits and not healthy:
-            warnings.append(f"Fell back to {start.path}, since step {commits[0][0]} has diverged.")
-        return start
-
-    def _passes_over(self, checkpoint: Checkpoint | None) -> bool:
-        return bool(self._checks_finite and checkpoint and DIVERGED in checkpoint.marks)
-
-    def _locate(self, path: str | None) -> Any:
-        return runs.locate_for(self.checkpointer, path, self._storage_options)
-
-    def _damage_in(self, folder: Path) -> str | None:
-        return stock_folders.damage_in(folder, lambda part: runs.damage_in(self.checkpointer, part))
-
-    @staticmethod
-    def _is_stock_newer(folder: Path, ours: Checkpoint | None) -> bool:
-        return ours is not None and stock_folders.written_at(folder) > ours.created.timestamp()
+        self._last_save: Future[Checkpoint] | None = None
+        self._last_folder: Future[str | None] | None = None
+        prunes = bool(self._limit or (options.get("keep_every") or 1) > 1)
+        try:
+            self.folders = FolderWriter(self.checkpointer, folder, prunes=prunes)
+        except BaseException:
+            self.checkpointer.close()
+            raise
 
     def restore(
         self,
@@ -189,7 +89,7 @@ class RunCheckpoints:
                 check(metadata[METADATA])
             return [*needed, *(name for name in optional if name in metadata[METADATA]["entries"])]
 
-        location, state = self._locate(path), needed | optional
+        location, state = self.finder.locate(path), needed | optional
         return runs.restore(
             self.checkpointer, location, state, entries, step=step, continues=continues
         )
@@ -210,38 +110,70 @@ class RunCheckpoints:
 
         return runs.agree(self.checkpointer, "files", files, union)
 
+    def wait_for_earlier_folders(self) -> None:
+        """Before a save, whose retention could delete the checkpoint that a folder is read from.
+
+        Under `max_failures`, a save that still waits for the storage must not hold up training.
+        """
+        if self._last_save and (self._last_save.done() or not self.may_lose_saves):
+            self.folders.wait()
+
     def save(
         self,
         step: int,
         state: dict[str, Any],
+        draft: Callable[[Path], FolderDraft],
         *,
         metrics: dict[str, Any],
         metadata: dict[str, Any],
         on_best: Callable[[str], None] | None,
     ) -> None:
-        """For a best model, pass `on_best`. It gets the path if the save commits as healthy."""
+        """For a best model, pass `on_best`. It gets the folder if the save commits as healthy."""
 
         def on_done(future: Future[Checkpoint]) -> None:
-            if future.cancelled() or future.exception():
+            if future.exception():
                 self.lost_best |= on_best is not None
-                return
-            if DIVERGED in future.result().marks:
+            elif DIVERGED in future.result().marks:
                 self.diverged_steps.add(step)
-                return
-            path = future.result().path
-            if on_best:
-                on_best(path)
-            if self._is_rank_0 and self._root.is_on_disk:
-                stock_folders.remove_dead_links(self._folder)
-                stock_folders.link(self._folder, step, self._locate(path).path)
 
         future = self.checkpointer.save(step, state, metrics=metrics, metadata={METADATA: metadata})
         future.add_done_callback(on_done)
+        self._last_save = future
+        self._last_folder = self.folders.submit(future, draft(self.folders.new_path()), on_best)
+
+    def last_folder(self) -> str | None:
+        """Wait for the last save's folder. None if that save has diverged, or may fail and has."""
+        self.folders.wait()
+        self.checkpointer.wait()
+        if self._last_folder is None or (self.may_lose_saves and self._last_folder.exception()):
+            return None
+        return self._last_folder.result()
+
+    def ensure_folder(self, path: str, draft: Callable[[Path], FolderDraft]) -> str:
+        """Write the folder that a killed job or another machine has left out, and return it.
+
+        A checkpoint of another root gets none, and its own path is returned.
+        """
+
+        def lacks_folder(_: object) -> bool:
+            location = self.finder.locate(path)
+            is_ours = (
+                location.parent.url == self._root.url and runs.step_in_name(location) is not None
+            )
+            return is_ours and not self.finder.folder_of(path)
+
+        if not runs.agree(self.checkpointer, "folder", None, lacks_folder):
+            return path
+        saved: Future[Checkpoint] = Future()
+        saved.set_result(next(it for _, it in runs.listed(self.finder.locate(path)) if it))
+        folder = self.folders.submit(saved, draft(self.folders.new_path()), is_new=False)
+        self.folders.wait()
+        return (not folder.exception() and folder.result()) or path
 
     def best(
         self, recorded: str | None, step: int | None, newest: Checkpoint | None = None
     ) -> str | None:
-        """Return the best checkpoint in the lineage of `newest`, by default of the last save.
+        """Return the folder of the best checkpoint in the lineage of `newest` or of the last save.
 
         `recorded` and `step` are the Trainer's `best_model_checkpoint` and `best_global_step`.
         `recorded` wins if it is a stock folder or lies in another root, and the lineage has no
@@ -250,16 +182,18 @@ class RunCheckpoints:
 
         def choose(_: object) -> str | None:
             lineage = runs.lineage_of(
-                self.checkpointer, self._locate(newest.path) if newest else None
+                self.checkpointer, self.finder.locate(newest.path) if newest else None
             )
-            healthy = (it for it in reversed(lineage) if not self._passes_over(it))
+            healthy = (it for it in reversed(lineage) if not self.finder.passes_over(it))
             scored = [it for it in healthy if it.metrics.get(BEST) is not None]
             is_in_lineage = any(it.step == step or it.path == recorded for it in scored)
             if recorded and not is_in_lineage and self._exists(recorded):
                 return recorded
             pick = max if self._is_higher_better else min
-            return pick(scored, key=lambda it: it.metrics[BEST]).path if scored else None
+            best = pick(scored, key=lambda it: it.metrics[BEST]).path if scored else None
+            return best and (self.finder.folder_of(best) or best)
 
+        self.folders.wait()
         self.checkpointer.wait()
         return runs.agree(self.checkpointer, "best", None, choose)
 
@@ -270,41 +204,33 @@ class RunCheckpoints:
             if is_stock(path):
                 state = json.loads(Path(path, TRAINER_STATE_NAME).read_bytes())
                 return state["global_step"], state["best_metric"]
-            step, checkpoint = runs.listed(self._locate(path))[0]
+            step, checkpoint = runs.listed(self.finder.locate(self.finder.checkpoint_of(path)))[0]
             return step, checkpoint.metrics.get(BEST) if checkpoint else None
 
         step, score = runs.agree(self.checkpointer, "score", None, read)
         return step, score
 
     def _exists(self, path: str) -> bool:
-        return is_stock(path) or bool(runs.listed(self._locate(path)))
+        return is_stock(path) or bool(
+            runs.listed(self.finder.locate(self.finder.checkpoint_of(path)))
+        )
 
     def drop_all_but_best(self) -> None:
-        if self._limit == 1 and not self.diverged_steps:  # Or the last healthy one would go.
-            checkpointer = self.checkpointer
-            runs.agree(checkpointer, "trim", None, lambda _: runs.keep_only_the_best(checkpointer))
+        def drop(_: object) -> None:
+            runs.keep_only_the_best(self.checkpointer)
+            self.folders.remove_pruned()
+
+        # After a divergence, the last healthy checkpoint would go.
+        if self._limit == 1 and self._last_save and not self.diverged_steps:
+            runs.agree(self.checkpointer, "trim", None, drop)
 
     def __enter__(self) -> RunCheckpoints:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.checkpointer.__exit__(kind, error, traceback)
-        if self._is_rank_0:
-            stock_folders.remove_dead_links(self._folder)
-
-
-def is_stock(path: str) -> bool:
-    return stock_folders.written_at(Path(path)) > 0
-
-
-def _is_one_checkpoint(folder: Path) -> bool:
-    """Tell a checkpoint from an `output_dir`, in which `save_state` leaves the same JSON file."""
-    is_named = stock_folders.step_of(folder) is not None and folder.is_dir()
-    return is_named or (is_stock(str(folder)) and not stock_folders.find_all(str(folder)))
-
-
-def _resume_point(path: str, step: int | None, checkpoints: list[Checkpoint | None]) -> ResumePoint:
-    """Take what must be known before the restore from the newest intact commit record."""
-    newest = next(filter(None, checkpoints), None)
-    metadata = newest.metadata.get(METADATA, {}) if newest else {}
-    return ResumePoint(path, False, step, metadata.get("batch_size"), metadata.get("frozen", ()))
+        if error is not None:
+            runs.note_leaving(self.checkpointer)
+        try:
+            self.folders.close()
+        finally:
+            self.checkpointer.__exit__(kind, error, traceback)

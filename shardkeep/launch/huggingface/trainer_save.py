@@ -6,6 +6,7 @@ import copy
 import functools
 import json
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ def save(trainer: Any, call: TrainCall, write_files: Callable[[], None]) -> None
     """Start a background save. `write_files` calls the Trainer's own `_save_checkpoint`."""
     run, state, step = call.run, trainer.state, trainer.state.global_step
     call.was_preempted = trainer.args.enable_jit_checkpoint and not trainer.control.should_save
+    run.wait_for_earlier_folders()
     files = _collect_files(trainer, call, write_files)
 
     if call.frozen is None:
@@ -44,6 +46,7 @@ def save(trainer: Any, call: TrainCall, write_files: Callable[[], None]) -> None
     run.save(
         step,
         entries | {"files": files},
+        functools.partial(call.drafter.draft, trainer),
         metrics=_metrics(trainer, may_lose_best=run.may_lose_saves or bool(run.diverged_steps)),
         metadata=metadata,
         on_best=set_best_path if state.best_global_step == step else None,
@@ -70,9 +73,9 @@ def _collect_files(
 
     if (text := files.pop(TRAINER_STATE_NAME, None)) and trainer.is_world_process_zero():
         saved = json.loads(text)
-        if saved["best_model_checkpoint"] == str(folder):
-            saved["best_model_checkpoint"] = state.best_model_checkpoint
-        files[TRAINER_STATE_NAME] = json.dumps(saved).encode()
+        if state.best_global_step == state.global_step:
+            saved["best_model_checkpoint"] = os.path.join(call.run.folder, folder.name)
+        files[TRAINER_STATE_NAME] = f"{json.dumps(saved, indent=2, sort_keys=True)}\n".encode()
     return files
 
 

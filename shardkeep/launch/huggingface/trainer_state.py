@@ -101,10 +101,14 @@ def read_files(folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def write_files(folder: Path, files: dict[str, bytes]) -> None:
-    for name, data in files.items():
-        path = (folder / name).resolve()
-        if not path.is_relative_to(folder.resolve()):
+def require_inside(names: Iterable[str]) -> None:
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
             raise UnsupportedStateError(f"The checkpoint names a file outside itself: {name}.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    require_inside(files)
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

@@ -177,7 +177,7 @@ class LocalPath(StoragePath):
         make_folders(to.parent.path)
         raise_if_abandoned()
         try:
-            os.link(self.path, to.path)
+            os.link(os.path.realpath(self.path), to.path)
         except OSError:  # No hard links here, or no more of them for this file.
             with _LocalWriter(to, 0) as writer:
                 source, buffer, offset = OpenFile(), memoryview(bytearray(4 << 20)), 0
