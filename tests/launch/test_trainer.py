@@ -486,6 +486,32 @@ def test_a_save_that_was_skipped_is_not_taken_for_saved(tmp_path):
     assert ours.state.best_model_checkpoint.endswith("checkpoint-6")
 
 
+def test_under_max_failures_a_folder_that_waits_for_the_storage_holds_up_no_save(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("shardkeep.launch.huggingface.trainer_folder_writer._OUTAGE_SECONDS", 0.1)
+    is_back, objects = threading.Event(), {}
+
+    def through(verb, path, act):
+        answer = act()
+        if isinstance(answer, bytes) and "step-00000002" in path and path.endswith(".shard"):
+            assert is_back.wait(60)
+        return answer
+
+    class Mend(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 2:
+                trainer._shardkeep.run.checkpointer.wait()
+            if state.global_step == 4:
+                assert not named_steps(tmp_path)
+                is_back.set()
+
+    options = {"root": "run", "filesystem": faults.Objects(objects, through), "max_failures": 1}
+    given = {"checkpointer_options": options, "callbacks": [Mend()]}
+    (trainer := runs.trainer(tmp_path, given=given, max_steps=5)).train()
+    assert named_steps(tmp_path) == [2, 4, 5]
+
+
 def test_the_last_save_waits_out_a_hiccup_instead_of_being_skipped(tmp_path):
     def through(verb, path, act):
         time.sleep(2 * ("step-00000006" in path and "-0.shard" in path))

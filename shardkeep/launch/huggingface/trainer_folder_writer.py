@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -21,6 +22,8 @@ from shardkeep.launch._core.checkpoint_folders import CheckpointFolders
 from shardkeep.launch.huggingface.trainer_folder import FolderDraft
 from shardkeep.offline import export_ranks
 from shardkeep.offline.export_ranks import ExportRanks
+
+_OUTAGE_SECONDS = 5.0
 
 
 class FolderWriter:
@@ -81,8 +84,6 @@ class FolderWriter:
         except Exception as error:
             failure = error
         try:
-            if self._ranks.rank == 0:
-                self._clean_up(draft, has_committed=is_new and checkpoint is not None)
             if checkpoint and on_healthy:
                 on_healthy(path or checkpoint.path)
             if failure and checkpoint and self._ranks.rank == 0:
@@ -92,6 +93,8 @@ class FolderWriter:
                 )
         finally:
             folder.set_exception(failure) if failure else folder.set_result(path)
+            if self._ranks.rank == 0:
+                self._clean_up(draft, has_committed=is_new and checkpoint is not None)
 
     def _write(self, checkpoint: Checkpoint, draft: FolderDraft) -> str | None:
         """Collective: fill the folder, and then rename it."""
@@ -125,6 +128,13 @@ class FolderWriter:
     def wait(self) -> None:
         """Each of the thread's own waits has a deadline."""
         while not self._executor.wait(self._channel.deadline.interval):
+            runs.note_waiting(self._checkpointer)
+
+    def wait_unless_stalled(self, folder: Future[str | None]) -> None:
+        """Wait for one folder, but no longer once a call to the storage stands still."""
+        deadline = self._channel.deadline
+        while not folder.done() and deadline.stall_seconds() < _OUTAGE_SECONDS:
+            concurrent.futures.wait([folder], deadline.interval)
             runs.note_waiting(self._checkpointer)
 
     def close(self) -> None:

@@ -113,10 +113,13 @@ class RunCheckpoints:
     def wait_for_earlier_folders(self) -> None:
         """Before a save, whose retention could delete the checkpoint that a folder is read from.
 
-        Under `max_failures`, a save that still waits for the storage must not hold up training.
+        Under `max_failures`, a storage that is down must not hold up training.
         """
-        if self._last_save and (self._last_save.done() or not self.may_lose_saves):
+        if not self.may_lose_saves:
             self.folders.wait()
+        elif self._last_save and self._last_save.done() and not self._last_save.exception():
+            assert self._last_folder is not None
+            self.folders.wait_unless_stalled(self._last_folder)
 
     def save(
         self,
@@ -186,7 +189,8 @@ class RunCheckpoints:
             )
             healthy = (it for it in reversed(lineage) if not self.finder.passes_over(it))
             scored = [it for it in healthy if it.metrics.get(BEST) is not None]
-            is_in_lineage = any(it.step == step or it.path == recorded for it in scored)
+            named = recorded and self.finder.checkpoint_of(recorded)
+            is_in_lineage = any(it.step == step or _is_same(it.path, named) for it in scored)
             if recorded and not is_in_lineage and self._exists(recorded):
                 return recorded
             pick = max if self._is_higher_better else min
@@ -234,3 +238,8 @@ class RunCheckpoints:
             self.folders.close()
         finally:
             self.checkpointer.__exit__(kind, error, traceback)
+
+
+def _is_same(path: str, other: str | None) -> bool:
+    """A checkpoint's name is unique, whichever way leads to it."""
+    return other is not None and os.path.basename(path) == os.path.basename(other)
