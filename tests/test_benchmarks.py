@@ -27,3 +27,11 @@ def test_a_section_runs_and_prints_its_table(tmp_path):
     options = "--only=small_fsdp2", "--rounds=1", f"--folder={tmp_path}"
     output = output_of("-m", "benchmarks", *options)
     assert "| Shardkeep |" in output and "| Small live FSDP2: pause" in output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
+def test_simulated_ranks_get_through_the_real_rounds(tmp_path):
+    call = f"scale.ranks(pathlib.Path({str(tmp_path)!r}), 1, (16, 24), ['HSDP'])"
+    output = output_of("-c", f"import pathlib; from benchmarks import scale; {call}")
+    assert "| HSDP | Resume |" in output and "| HSDP | Fast save |" in output
