@@ -80,6 +80,7 @@ def refusal(library, version, action):
 refusal("ray", "2.40.0", lambda: importlib.import_module("shardkeep.launch.ray_train"))
 refusal("ray", "2.60.1", lambda: ray_data._track(None))
 refusal("pytorch_lightning", "1.9.5", lambda: importlib.import_module("shardkeep.launch.lightning"))
+refusal("transformers", "4.57.6", lambda: importlib.import_module("shardkeep.launch.huggingface"))
 """
 
 
@@ -88,6 +89,7 @@ def test_a_library_that_is_too_old_gets_an_error_with_the_floor_of_its_extra(fro
     lines = subprocess.check_output([sys.executable, "-c", TOO_OLD], **away).splitlines()
     listed = (REPOSITORY / "pyproject.toml").read_text()
     cases = [("ray", "2.40.0"), ("ray-data", "2.60.1"), ("lightning", "1.9.5")]
+    cases.append(("huggingface", "4.57.6"))
     for line, (extra, version) in zip(lines, cases, strict=True):
         floor = re.search(rf"^{extra} = .*?(>=[0-9.]+)", listed, re.MULTILINE)[1]
         assert f"{floor} here, but {version} is installed" in line

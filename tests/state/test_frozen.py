@@ -42,7 +42,10 @@ SPREADS = {"DDP": 2, "FSDP2": 2} | ({"FSDP1Original": 3, "FSDP2TP": 4} if DEVICE
 
 def spread(name, net):
     layout = getattr(layouts, name)
-    return layout.spread(layout.__new__(layout), net)
+    model = layout.spread(layout.__new__(layout), net)
+    if name == "FSDP2TP":  # In torch 2.9, `parallelize_module` makes its parameters trainable.
+        net.layers.requires_grad_(False)
+    return model
 
 
 @pytest.mark.parametrize("saved", SPREADS)

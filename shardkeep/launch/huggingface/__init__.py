@@ -1,11 +1,9 @@
 """For Hugging Face: transformers' Trainer, and pretrained models in and out."""
 
-try:
-    import transformers  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "shardkeep.launch.huggingface needs transformers: pip install 'shardkeep[huggingface]'"
-    ) from error
+# ruff: noqa: E402
+from shardkeep.common import versions
+
+versions.require("huggingface", "transformers")
 
 from shardkeep.launch.huggingface.exporting import export_pretrained
 from shardkeep.launch.huggingface.loading import load_pretrained

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import posixpath
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,8 +53,8 @@ def resolve(source: str, revision: str | None = None) -> ResolvedSource:
     return ResolvedSource(revision=Path(config).parent.name)
 
 
-def fetch(source: str, pinned: ResolvedSource, extra_files: Sequence[str]) -> Files:
-    """Find or download the files. `extra_files` names optional files with further weights."""
+def fetch(source: str, pinned: ResolvedSource, config_class: type) -> Files:
+    """Find or download the files. The config's class may name files with further weights."""
     if pinned.checkpoint:
         return Files([pinned.checkpoint], {}, {})
 
@@ -74,7 +73,7 @@ def fetch(source: str, pinned: ResolvedSource, extra_files: Sequence[str]) -> Fi
     if pinned.revision and entry.endswith(".json"):
         for name in sorted(set(_json(entry).get("weight_map", {}).values())):
             find(name)
-    extras = filter(None, map(find, extra_files))
+    extras = filter(None, map(find, getattr(config_class, "extra_files", ())))
     return Files([entry, *extras], config, _json(find(utils.GENERATION_CONFIG_NAME)))
 
 

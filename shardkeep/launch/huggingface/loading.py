@@ -106,7 +106,7 @@ def _open_and_plan(
     """Fetch and open the source's files, and match them against the model."""
     meta_model, base = meta_model_of(model, to_load=True)
     with collective.in_progress(channel.deadline):
-        files = hub.fetch(name, revision, type(base.config).extra_files)
+        files = hub.fetch(name, revision, type(base.config))
     if is_quantized(base):
         raise _quantized_error("The model")
     return _plan(meta_model, base, open_files(name, files, channel.deadline, stack), name), files

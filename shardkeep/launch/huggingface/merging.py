@@ -73,7 +73,7 @@ def _install_base(
         )
     plain, plain_base = meta_model_of(meta_model.model)
     initialising.strip_adapters(plain_base)
-    files = hub.fetch(name, hub.resolve(name, config.revision), type(plain_base.config).extra_files)
+    files = hub.fetch(name, hub.resolve(name, config.revision), type(plain_base.config))
     report = loading.convert_into(plain_base, loading.open_files(name, files, deadline, stack))
     plain_base.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
 
