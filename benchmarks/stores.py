@@ -160,7 +160,7 @@ def prepare(workload, folder, direct):
 
 
 def _measure(workload, folder, count, client, healthy, hanging):
-    """The seconds of each round, by measure and by whether requests hang."""
+    """The seconds of each round, by measure and by "healthy", "hanging" or the healthy "CPU"."""
     seconds, references = defaultdict(list), _references(workload, healthy)
     for _ in range(count + 1):
         for run, options in (("healthy", healthy), ("hanging", hanging)):
@@ -171,9 +171,11 @@ def _measure(workload, folder, count, client, healthy, hanging):
                     if name.startswith(("Resume", "Restore")):
                         workload.forget()
                     gc.collect()
-                    began = time.perf_counter()
+                    began, cpu = time.perf_counter(), time.process_time()
                     call()
                     seconds[name, run].append(time.perf_counter() - began)
+                    if run == "healthy":
+                        seconds[name, "CPU"].append(time.process_time() - cpu)
                     workload.check()
             client.rm([f"{BUCKET}/run", f"{BUCKET}/round"], recursive=True)
             shutil.rmtree(folder / "round")
@@ -197,9 +199,15 @@ def stores(folder, count):
     slowed = {name: sum(seconds[name, "hanging"]) / sum(seconds[name, "healthy"]) for name in ROWS}
     timing.table(
         "0.26 GB at 20 MB/s for each connection, in seconds",
-        ["", "Median", "With 1% hanging: mean / healthy mean", "Slowest round with 1% hanging"],
         [
-            [name, f"{median:.2f}"]
+            "",
+            "Median",
+            "CPU",
+            "With 1% hanging: mean / healthy mean",
+            "Slowest round with 1% hanging",
+        ],
+        [
+            [name, f"{median:.2f}", f"{statistics.median(seconds[name, 'CPU']):.2f}"]
             + (
                 [f"{slowed[name]:.2f}x", f"{max(seconds[name, 'hanging']):.2f}"]
                 if name in ROWS

@@ -1,12 +1,21 @@
-"""How long an upload of 64 MiB keeps the training thread from the GIL, through each client."""
+"""How long uploads keep the training thread from the GIL: the longest stall, and their sum."""
 
 import os
 import statistics
 import threading
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchmarks import timing
+import fsspec
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+
+import shardkeep
+from benchmarks import contenders, stores, timing
 from harness import clouds, s3
 from shardkeep.shard_io.storage.paths import locate
 
@@ -47,10 +56,48 @@ def _stalls(protocol, port, data, count):
     return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
 
 
+def _not_blocked():
+    """Seconds in which this thread has run or waited for a core. The server needs the cores too."""
+    return (
+        time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    )
+
+
+def _blocked(finish):
+    """Seconds for which a thread that launches small operations sleeps, until `finish` returns."""
+    weights, has_finished = torch.ones(64, 64), contenders.in_background(finish)
+    began = time.perf_counter() - _not_blocked()
+    while not has_finished():
+        weights @ weights
+    return time.perf_counter() - _not_blocked() - began
+
+
+def _blocked_by_saves(direct, count):
+    """The medians for a save of ours over HTTPS, and for one by DCP's process of its own."""
+    state, rounds = stores.llama().state, []
+    fsspec.filesystem("s3", **direct).mkdir("saves")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with (
+        stores.real_store(direct) as options,
+        shardkeep.Checkpointer("s3://saves/ours", keep_last=1, storage_options=options) as job,
+    ):
+        for step in range(count + 1):
+            job.save(step, state)
+            ours = _blocked(job.wait)
+            writer = FsspecWriter("s3://saves/dcp", thread_count=16, sync_files=False, **options)
+            in_process = AsyncCheckpointerType.PROCESS
+            saved = dcp.async_save(state, storage_writer=writer, async_checkpointer_type=in_process)
+            rounds.append((ours, _blocked(saved.result)))
+    dist.destroy_process_group()
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
+
+
 def uploads(folder, count):
     data, stalls = memoryview(bytearray(os.urandom(SIZE))), {}
     with s3.serve(folder) as options:
         stalls["S3"] = _stalls("s3", urlsplit(options["endpoint_url"]).port, data, count)
+        ours, theirs = _blocked_by_saves(options, count)
     with clouds.serve_gcs() as port:
         stalls["GCS"] = _stalls("gs", port, data, count)
     if clouds.AZURITE.exists():
@@ -61,5 +108,13 @@ def uploads(folder, count):
         ["Store", "One copy with `bytes`", "Upload through fsspec", "Upload through pyarrow"],
         [[name, *(f"{1000 * it:.1f}" for it in found)] for name, found in stalls.items()],
     )
+    timing.table(
+        "The training thread's time blocked while 0.26 GB go up over HTTPS, in ms",
+        ["Shardkeep", "DCP, in a process of its own"],
+        [[f"{1000 * ours:.0f}", f"{1000 * theirs:.0f}"]],
+    )
     worst = max(max(uploading) / copying for copying, *uploading in stalls.values())
-    return [timing.target("An upload's stall / one copy's", worst, 0.25)]
+    return [
+        timing.target("An upload's stall / one copy's", worst, 0.25),
+        timing.target("Blocked by an upload / by DCP's process", ours / theirs, 1),
+    ]

@@ -5,6 +5,7 @@ import functools
 import http.client
 import http.server
 import random
+import re
 import socket
 import ssl
 import struct
@@ -13,11 +14,14 @@ import tempfile
 import threading
 import time
 import urllib.parse
+import weakref
 
 REAL = {"tls": True, "latency": 0.05, "speed": 20e6}
 """The arguments for a store as it is seen from a machine in the same region."""
 FAULTS = ("hang", "reset", 503, "expired")
 _PIECE_BYTES = 256 << 10
+_writes = set()
+"""An event for each request that a proxy with `keeps_order` is passing on, and that may write."""
 
 
 @functools.cache
@@ -35,9 +39,21 @@ def certificate():
 
 
 def seeded(seed, share, faults=FAULTS):
-    """A `fault` that gives that share of the requests one of the faults."""
-    draws = random.Random(seed)
-    return lambda method, path: draws.choice(faults) if draws.random() < share else None
+    """A `fault` that gives that share of the requests one of the faults, but none two in a row."""
+    draws, last = random.Random(seed), {}
+
+    def decide(*request):
+        is_hit = draws.random() < share and not last.get(request)
+        last[request] = fault = draws.choice(faults) if is_hit else None
+        return fault
+
+    return decide
+
+
+def wait_for_writes():
+    """Return once those that have reached a proxy, and are not held up by a fault, have ended."""
+    for ended in _writes.copy():
+        ended.wait()
 
 
 class Proxy(http.server.ThreadingHTTPServer):
@@ -54,18 +70,29 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     Each request takes `latency` seconds more, and a connection carries `speed` bytes a second.
     `by_header` gives a fault to the requests that have a certain text in their headers.
+    With `keeps_order`, a deletion overtakes no write that is only slow on a busy machine.
     """
 
     request_queue_size = 256
 
     def __init__(
-        self, server_options, fault=None, *, tls=False, latency=0.0, speed=None, by_header=None
+        self,
+        server_options,
+        fault=None,
+        *,
+        tls=False,
+        latency=0.0,
+        speed=None,
+        by_header=None,
+        keeps_order=False,
     ):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _PIECE_BYTES)
         self.upstream = urllib.parse.urlsplit(server_options["endpoint_url"]).netloc
         self.fault = fault or (lambda method, path: None)
         self.latency, self.speed, self.by_header = latency, speed, by_header or {}
+        self.keeps_order = keeps_order
+        self._connections = weakref.WeakSet()
         self.injected = 0
         self.reply_sizes = []
         self.closed = threading.Event()
@@ -86,6 +113,13 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.closed.set()
         self.shutdown()
         self.server_close()
+        for connection in list(self._connections):  # fsspec keeps its clients, and they these.
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RD)
+
+    def verify_request(self, request, client_address):
+        self._connections.add(request)
+        return True
 
     def handle_error(self, request, client_address):
         """A client that has gone away is no news here."""
@@ -101,6 +135,19 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         fault = next((v for k, v in proxy.by_header.items() if k in str(self.headers)), fault)
         proxy.injected += fault is not None
         self.close_connection |= fault in ("drop", "lose", "hang", "hang afterwards", "reset")
+        if self.command == "DELETE" or re.search(r"\?delete|batch", self.path):
+            wait_for_writes()
+        ended = threading.Event()
+        if proxy.keeps_order and fault is None and self.command in ("PUT", "POST"):
+            _writes.add(ended)
+        try:
+            self._carry_out(fault)
+        finally:
+            ended.set()
+            _writes.discard(ended)
+
+    def _carry_out(self, fault):
+        proxy = self.server
         time.sleep(proxy.latency)
         if fault == "hang":
             return proxy.closed.wait()

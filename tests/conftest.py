@@ -10,6 +10,7 @@ import pytest
 
 from harness import clouds, gpu, loopback, s3
 from harness.ranks import Groups
+from shardkeep.shard_io.storage import resending
 
 loopback.apply()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` makes Python ignore it.
@@ -78,10 +79,17 @@ def bucket(s3_server):
     return f"s3://{name}", s3_server
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _usual_wait_to_resend():
+    """On a busy machine a slow request would be sent twice, and its copy could land at any time."""
+    usual, resending.LEAST_WAIT = resending.LEAST_WAIT, 200
+    return usual
+
+
 @pytest.fixture
-def no_early_resends(monkeypatch):
-    """For tests that count requests: on a busy machine, a slow one would be sent twice."""
-    monkeypatch.setattr("shardkeep.shard_io.storage.resending.LEAST_WAIT", 60)
+def resends(_usual_wait_to_resend, monkeypatch):
+    """Slow requests are sent again, as they are outside the tests."""
+    monkeypatch.setattr(resending, "LEAST_WAIT", _usual_wait_to_resend)
 
 
 @pytest.fixture(scope="session")

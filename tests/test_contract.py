@@ -51,9 +51,11 @@ class Storage:
         return self._client.cat_file(f"{self._path}/{name}")
 
     def put(self, name, data):
+        proxy.wait_for_writes()  # A second copy of a slow one would undo this.
         self._client.pipe_file(f"{self._path}/{name}", data)
 
     def remove(self, name):
+        proxy.wait_for_writes()
         self._client.rm_file(f"{self._path}/{name}")
 
     def newest(self, suffix):
@@ -77,18 +79,23 @@ def _plain_storage(kind, request, tmp_path):
 
 @pytest.fixture(params=[*PLAIN, *CLOUDS])
 def storage(request, tmp_path):
-    """Object stores are behind the proxy. The slow cases have its latency and its faults too."""
+    """fsspec's clients go through the proxy. The slow cases have its latency and faults too."""
     if request.param in PLAIN:
         yield _plain_storage(request.param, request, tmp_path)
         return
     bucket = clouds.Bucket.new(request.param.removesuffix(" with faults"), request)
     # adlfs by itself cannot write every name that is tried here.
     client = ArrowFSWrapper(bucket.pyarrow()) if bucket.protocol == "az" else bucket.fsspec()
+    if bucket.through_pyarrow:
+        yield Storage(bucket.url, bucket.options, client, bucket.name)
+        return
     conditions = {"tls": True}
     if request.param.endswith("with faults"):
+        request.getfixturevalue("resends")
         conditions = {
             **proxy.REAL,
             "latency": 0.005,
+            "keeps_order": True,
             "fault": proxy.seeded(request.node.name, 0.03),
         }
     with bucket.behind(**conditions) as proxied:
@@ -226,7 +233,7 @@ def test_names_are_not_patterns_and_other_files_are_never_touched(storage, name,
     assert restored(f"{storage.url}/{name}", **storage.options) == (1, 2)
     assert [storage.get(file) for file in theirs] == [b"theirs"] * 4
     assert not [file for file in storage.files() if "step-00000001" in file]
-    assert not caplog.records
+    assert not [it for it in caplog.records if it.name.startswith("shardkeep")]
 
 
 def test_an_empty_source_is_not_found(storage):

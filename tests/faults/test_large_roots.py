@@ -34,9 +34,7 @@ def filled(count, **rules):
 
 
 @pytest.mark.slow
-def test_opening_and_resuming_3000_checkpoints_on_s3_takes_at_most_40_requests(
-    bucket, no_early_resends
-):
+def test_opening_and_resuming_3000_checkpoints_on_s3_takes_at_most_40_requests(bucket):
     (url, options), seen = bucket, []
     objects = filled(3000, keep_every=1)
     # The records of all but the newest few are never asked for, so they need no shards.

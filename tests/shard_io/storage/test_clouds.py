@@ -18,7 +18,7 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io.storage.paths import locate
 from tests.support.faults import restored, run_job, steps_in
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_early_resends")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=clouds.CLIENTS)

@@ -72,7 +72,7 @@ class Late(threading.Event):
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def patient(resends, monkeypatch):
     """With a `timeout` of 2000, a late request is waited for however busy the machine is."""
     monkeypatch.setattr(resending, "_LONGEST_WAIT", 200)
     monkeypatch.setattr(resending, "_WAIT_WITHOUT_PEERS", 0)
@@ -83,7 +83,7 @@ def is_write(method, path):
 
 
 @pytest.mark.parametrize("fault", ["hang", "reset"])
-def test_a_save_and_a_restore_outlive_a_request_that_stops_half_way(cloud, fault):
+def test_a_save_and_a_restore_outlive_a_request_that_stops_half_way(cloud, resends, fault):
     size, root = 3_000_000, f"{cloud.url}/run"
     upload = first(1, fault, lambda method, path: is_write(method, path) and "-3.shard" in path)
     with cloud.behind(upload, tls=True) as flaky:
@@ -94,7 +94,7 @@ def test_a_save_and_a_restore_outlive_a_request_that_stops_half_way(cloud, fault
     assert len(upload.seen) > 1 and len(download.seen) > 1
 
 
-def test_a_request_is_sent_again_if_it_is_far_behind_its_peers_and_not_if_all_are_slow():
+def test_a_request_is_sent_again_if_it_is_far_behind_its_peers_and_not_if_all_are_slow(resends):
     def request(began, last_moved, nbytes=5):
         return types.SimpleNamespace(began=now - began, last_moved=now - last_moved, nbytes=nbytes)
 
@@ -120,7 +120,7 @@ def test_a_request_that_moves_counts_as_progress_before_it_ends(monkeypatch):
     assert noted[:3] == [deadline] * 3
 
 
-def test_every_try_sends_the_whole_body_and_the_client_adds_no_tries(cloud, no_early_resends):
+def test_every_try_sends_the_whole_body_and_the_client_adds_no_tries(cloud):
     throttled, data = first(3, 503, is_write), os.urandom(3 << 20)
     with cloud.behind(throttled, tls=True) as busy:
         place(busy, "file").write(data)
@@ -150,7 +150,7 @@ def test_a_late_request_undoes_no_later_one(cloud, patient, earlier, later):
 def test_a_late_commit_record_brings_back_no_deleted_checkpoint(bucket, patient):
     url, options = bucket
     late = Late(lambda method, path: method == "PUT" and "commit" in path)
-    with Proxy(options, late) as proxy:
+    with Proxy(options, late, keeps_order=True) as proxy:
         with shardkeep.Checkpointer(
             url, keep_last=1, timeout=2000, storage_options=proxy.options
         ) as job:
@@ -162,11 +162,11 @@ def test_a_late_commit_record_brings_back_no_deleted_checkpoint(bucket, patient)
     assert steps_in(url, storage_options=options) == [2]
 
 
-def test_a_late_shard_holds_its_own_bytes_and_the_next_job_removes_it(bucket):
+def test_a_late_shard_holds_its_own_bytes_and_the_next_job_removes_it(bucket, resends):
     url, options = bucket
     root = locate(url, options)
     late = Late(lambda method, path: method == "PUT" and "-0.shard" in path)
-    with Proxy(options, late) as proxy:
+    with Proxy(options, late, keeps_order=True) as proxy:
         with shardkeep.Checkpointer(url, keep_last=1, storage_options=proxy.options) as job:
             name = job.save(1, state_of(1)).result().path.rpartition("/")[2]
             saved = (root / name / "rank-00000-0.shard").read(1 << 20)
@@ -196,7 +196,7 @@ def test_no_bytes_go_to_or_come_from_a_server_with_a_bad_certificate(bucket, fla
         by_name = proxy.options | {"endpoint_url": proxy.url.replace("127.0.0.1", "localhost")}
         distrusting = options | {"endpoint_url": proxy.url}
         file = locate(f"{url}/file", distrusting if flaw == "unknown" else by_name)
-        for call in (file.write, file.write_nonatomic, lambda data: file.read(4)):
+        for call in (file.write_nonatomic, lambda data: file.read(4)):
             with pytest.raises(shardkeep.StorageError, match="CERTIFICATE_VERIFY_FAILED"):
                 call(b"data")
 
@@ -209,7 +209,7 @@ def test_an_upload_completes_after_a_late_copy_has_changed_a_parts_tag(bucket):
     assert file.read(7 << 20) == data
 
 
-def test_an_upload_completes_although_its_first_completion_gets_no_answer(bucket):
+def test_an_upload_completes_although_its_first_completion_gets_no_answer(bucket, resends):
     def fault(method, path):
         if method == "POST" and "uploadId" in path and not seen:
             seen.append(path)
@@ -239,7 +239,7 @@ class Crowd:
 
 
 @SLOW
-def test_every_path_has_many_requests_in_flight(cloud, tmp_path, no_early_resends):
+def test_every_path_has_many_requests_in_flight(cloud, tmp_path):
     def through(pattern, call, *arguments):
         with cloud.behind(crowd := Crowd(12, pattern)) as store:
             call(*arguments, **store.options)

@@ -53,7 +53,7 @@ def test_a_fault_on_the_first_try_of_every_request_is_not_noticed(bucket, fault)
     assert proxy.injected > 10 and steps_in(f"{url}/run", storage_options=options) == [2]
 
 
-def test_a_refusal_is_an_error_at_once_and_never_an_empty_root(bucket, no_early_resends):
+def test_a_refusal_is_an_error_at_once_and_never_an_empty_root(bucket):
     url, options = bucket
     with s3.Proxy(options, lambda *_: 403) as proxy, pytest.raises(shardkeep.StorageError):
         run_job(f"{url}/run", [], storage_options=proxy.options)
@@ -75,7 +75,7 @@ def test_two_ranks_save_to_s3_and_one_process_restores(ranks, bucket):
     assert uploads_begun(url, options) == []
 
 
-def test_an_upload_that_fails_is_aborted_and_leaves_the_old_file(bucket, no_early_resends):
+def test_an_upload_that_fails_is_aborted_and_leaves_the_old_file(bucket):
     url, options = bucket
     file = locate(f"{url}/model.pt", options)
     file.write(b"old")
