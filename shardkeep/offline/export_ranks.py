@@ -20,7 +20,7 @@ from shardkeep.shard_io.storage.base import StoragePath
 
 
 class ExportRanks:
-    """A process that is alone has no rounds, so its errors reach the caller as they were raised."""
+    """Lets the ranks of an export agree. One process has no rounds, so its errors stay its own."""
 
     def __init__(self, channel: channels.Channel) -> None:
         self._channel = channel

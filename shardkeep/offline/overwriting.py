@@ -42,9 +42,9 @@ def require_source_kept(
     if not (hit := among(source_files, replaced)):
         return
     if len(hit) < len(source_files):
-        raise _refusal(f"{hit[0]} is one of the files that the source is made of")
+        raise refusal(f"{hit[0]} is one of the files that the source is made of")
     if loss:
-        raise _refusal(f"The export {loss}, and would replace its source, {hit[0]}")
+        raise refusal(f"The export {loss}, and would replace its source, {hit[0]}")
 
 
 def require_ours(files: Sequence[StoragePath]) -> None:
@@ -52,7 +52,7 @@ def require_ours(files: Sequence[StoragePath]) -> None:
     for file in files:
         is_index = file.name.endswith(hub_layout.INDEX_SUFFIX)
         if not (is_index or safetensors_writer.has_written(file)):
-            raise _refusal(
+            raise refusal(
                 f"{file.parent} holds a model in {file.name} that Shardkeep did not write, or that "
                 "is a torch file and so does not say who wrote it"
             )
@@ -62,10 +62,10 @@ def require_writable(files: Sequence[StoragePath]) -> None:
     """An export renames a new file into place, which the old file's mode would not prevent."""
     for file in files:
         if file.is_read_only():
-            raise _refusal(f"{file} is read-only")
+            raise refusal(f"{file} is read-only")
 
 
-def _refusal(problem: str) -> UsageError:
+def refusal(problem: str) -> UsageError:
     return UsageError(
         f"{problem}. Nothing was changed. Export under another name, or pass `overwrite=True` "
         "(`--force` on the command line) to replace it."

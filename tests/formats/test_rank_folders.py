@@ -121,9 +121,10 @@ def test_the_folders_above_say_what_to_name(verl, tmp_path):
             shardkeep.load(folder)
 
 
-def test_numbered_epochs_are_not_taken_for_ranks(tmp_path):
+@pytest.mark.parametrize("name", ["model", "reranker"])
+def test_numbered_epochs_are_not_taken_for_ranks(tmp_path, name):
     for epoch in range(2):
-        torch.save(layouts.Net(epoch).state_dict(), tmp_path / f"model_{epoch}.pt")
+        torch.save(layouts.Net(epoch).state_dict(), tmp_path / f"{name}_{epoch}.pt")
     with pytest.raises(shardkeep.CheckpointNotFoundError, match="Name one file"):
         shardkeep.load(tmp_path)
 

@@ -172,6 +172,20 @@ def test_a_merge_gives_what_peft_gives(tmp_path, case, whole):
     zoo.assert_equal_folders(tmp_path / "ours", tmp_path / "stock", 1e-6)
 
 
+@pytest.mark.parametrize("merges_first", [False, True])
+def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path, merges_first):
+    run = saved(tmp_path, trained(peft.get_peft_model(published(tmp_path), Lora(r=2))))
+    export_pretrained(run, tmp_path / "out", merge=merges_first)
+    with pytest.raises(shardkeep.UsageError, match="would apply the one to the other"):
+        export_pretrained(run, tmp_path / "out", merge=not merges_first)
+    export_pretrained(run, tmp_path / "out", merge=not merges_first, overwrite=True)
+    left = {it.name for it in (tmp_path / "out").iterdir()} - {
+        "README.md",
+        "generation_config.json",
+    }
+    assert [it.startswith("adapter_") for it in left] == [merges_first] * 2
+
+
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 def test_an_adapter_on_one_of_two_tied_weights_unties_them(tmp_path):
     base = published(tmp_path, tie_word_embeddings=True)

@@ -489,7 +489,7 @@ def test_a_save_that_was_skipped_is_not_taken_for_saved(tmp_path):
 def test_under_max_failures_a_folder_that_waits_for_the_storage_holds_up_no_save(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("shardkeep.launch.huggingface.trainer_folder_writer._OUTAGE_SECONDS", 0.1)
+    monkeypatch.setattr("shardkeep.launch.huggingface.trainer.folder_writer._OUTAGE_SECONDS", 0.1)
     is_back, objects = threading.Event(), {}
 
     def through(verb, path, act):

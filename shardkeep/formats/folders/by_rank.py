@@ -79,7 +79,7 @@ def read(folder: Folder) -> Contents:
 
 def _require_ranks(folder: Folder, found: list[re.Match[str]], samples: list[str]) -> None:
     """Raise unless something shows that the numbers are ranks. They could be epochs."""
-    if _TORCH_CHECKPOINTING_FILE in folder.names or all("rank" in it["stem"] for it in found):
+    if _TORCH_CHECKPOINTING_FILE in folder.names or all(map(_says_rank, found)):
         return
     if all(it["rank"] == "0" for it in found):
         return
@@ -90,6 +90,11 @@ def _require_ranks(folder: Folder, found: list[re.Match[str]], samples: list[str
         f"{folder} holds {some(it[0] for it in found)}, and none has a rank's shard of a tensor. "
         "Name one file."
     )
+
+
+def _says_rank(name: re.Match[str]) -> bool:
+    """`model_rank_1.pt` does, and `reranker_1.pt` does not."""
+    return "rank" in name["stem"].removeprefix(name["item"] or "")
 
 
 def read_item(folder: Folder, stem: str, suffix: str, size: int) -> Any:

@@ -14,7 +14,7 @@ from shardkeep.formats.folders import by_rank, deepspeed
 from shardkeep.formats.folders.folder import Folder
 from shardkeep.formats.unpickling import costs
 
-OUR_RECORD = "shardkeep.json"
+MARKER = "shardkeep.json"
 """Marks a `checkpoint-N` folder that ShardkeepTrainer has written."""
 _TRAINER_STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
@@ -50,11 +50,11 @@ def recognizes(folder: Folder) -> bool:
 
 
 def require_not_ours(folder: Folder) -> None:
-    """One of ours is taken for another tool's only if its checkpoint is not in it."""
-    if OUR_RECORD in folder.names:
+    """Refuse a folder of ShardkeepTrainer's. It gets here only if its checkpoint is not in it."""
+    if MARKER in folder.names:
         raise CheckpointNotFoundError(
             f"{folder} has only the files for inference. Name the checkpoint that its "
-            f"{OUR_RECORD} names, or else one file of weights."
+            f"{MARKER} names, or else one file of weights."
         )
 
 

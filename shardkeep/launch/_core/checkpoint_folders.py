@@ -25,22 +25,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardkeep.errors import CheckpointError, log
-from shardkeep.formats.folders.trainer import OUR_RECORD
+from shardkeep.formats.folders.trainer import MARKER as MARKER
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, marks
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import make_folders
 from shardkeep.shard_io.storage.paths import locate
 
-RECORD = OUR_RECORD
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 # The Trainer's uploads to the Hub skip names that begin with an underscore.
 _UNFINISHED = "_unfinished-checkpoint-"
 _SET_ASIDE = "_old-"
 
 
-class Record(NamedTuple):
-    """What a folder's `RECORD` says."""
+class Marker(NamedTuple):
+    """What a folder's `MARKER` says."""
 
     attempt: Attempt
     root: str | None
@@ -55,14 +54,14 @@ def step_of(path: str | Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def record_of(folder: str | Path) -> Record | None:
+def marker_of(folder: str | Path) -> Marker | None:
     """None if the folder is not one of ours."""
     try:
-        fields = json.loads(Path(folder, RECORD).read_bytes())
+        fields = json.loads(Path(folder, MARKER).read_bytes())
         attempt, root = catalog.parse_attempt(fields["checkpoint"]), fields["root"]
     except (OSError, ValueError, LookupError, TypeError):
         return None
-    return Record(attempt, root and str(root)) if attempt else None
+    return Marker(attempt, root and str(root)) if attempt else None
 
 
 def is_link_to_attempt(path: Path) -> bool:
@@ -72,10 +71,10 @@ def is_link_to_attempt(path: Path) -> bool:
 
 def places_of(folder: str | Path, root: StoragePath) -> list[str]:
     """Where a folder's checkpoint may be, the best first. Empty if the folder is not ours."""
-    if (record := record_of(folder)) is None:
+    if (marker := marker_of(folder)) is None:
         return []
     real = Path(folder).resolve()
-    return [f"{it.rstrip('/')}/{record.attempt}" for it in (str(real.parent), str(real), root.url)]
+    return [f"{it.rstrip('/')}/{marker.attempt}" for it in (str(real.parent), str(real), root.url)]
 
 
 def folder_of(checkpoint: StoragePath, output_dir: str) -> str | None:
@@ -86,7 +85,7 @@ def folder_of(checkpoint: StoragePath, output_dir: str) -> str | None:
     folders = [os.path.join(output_dir, name)]
     if checkpoint.is_on_disk:
         folders += [os.path.join(checkpoint.parent.path, name), checkpoint.parent.path]
-    return next((it for it in folders if (record_of(it) or [None])[0] == attempt), None)
+    return next((it for it in folders if (marker_of(it) or [None])[0] == attempt), None)
 
 
 def unfinished_path(output_dir: str, token: str, number: int) -> Path:
@@ -109,17 +108,17 @@ class CheckpointFolders:
         """Before a job resumes: make the root show just the checkpoints that the folders hold."""
         jobs = set(catalog.claims(self._root))
         for folder in sorted(self._directory.glob("*checkpoint-*")):
-            record = None if folder.is_symlink() else record_of(folder)
-            if not record or record.attempt.job not in jobs or folder.name.startswith(_UNFINISHED):
+            marker = None if folder.is_symlink() else marker_of(folder)
+            if not marker or marker.attempt.job not in jobs or folder.name.startswith(_UNFINISHED):
                 continue
             is_named = step_of(folder) is not None
             if self.is_root and is_named:
-                self._link_files(folder, record.attempt)
-            is_the_only_copy = (folder / str(record.attempt)).exists() and not self._has(
-                record.attempt
+                self._link_files(folder, marker.attempt)
+            is_the_only_copy = (folder / str(marker.attempt)).exists() and not self._has(
+                marker.attempt
             )
             if not is_the_only_copy and (is_named or folder.name.startswith(_SET_ASIDE)):
-                self._tracked[record.attempt] = folder
+                self._tracked[marker.attempt] = folder
         for attempt in catalog.attempts(self._root) if self.is_root else ():
             if _is_dead_link(Path(self._root.path, str(attempt), catalog.COMMIT)):
                 with contextlib.suppress(CheckpointError):
@@ -130,8 +129,8 @@ class CheckpointFolders:
         folder = self._directory / f"checkpoint-{attempt.step}"
         if any(it > attempt and path == folder for it, path in self._tracked.items()):
             return
-        record = {"checkpoint": str(attempt), "root": None if self.is_root else str(self._root)}
-        self._locate(unfinished / RECORD).write(json.dumps(record).encode())
+        marker = {"checkpoint": str(attempt), "root": None if self.is_root else str(self._root)}
+        self._locate(unfinished / MARKER).write(json.dumps(marker).encode())
         if self.is_root:
             self._hard_link_into(unfinished, attempt)
 
@@ -159,7 +158,7 @@ class CheckpointFolders:
         for attempt, folder in list(self._tracked.items()):
             if self._has(attempt):
                 continue
-            if (record_of(folder) or [None])[0] == attempt:
+            if (marker_of(folder) or [None])[0] == attempt:
                 inner = self._locate(folder / str(attempt))
                 if inner.list() and not catalog.delete(inner, committed=True):
                     continue  # Someone has pinned it, or is reading it, by way of the folder.
@@ -200,8 +199,10 @@ class CheckpointFolders:
         """Make each file of the attempt a link into the folder, unless it is a copy of its own."""
         home, is_committed = self._directory / str(attempt), self._has(attempt)
         files = _files_of(folder / str(attempt))
-        # The record must be the first to go with the folder, and the last to appear in the root.
-        files.sort(key=lambda it: (it.name == catalog.COMMIT) != is_committed)
+        commit = [it for it in files if it.name == catalog.COMMIT]
+        data = [it for it in files if it.name != catalog.COMMIT]
+        # Whenever the root has a commit record, it must have the data, also if the folder goes.
+        files = commit + data if is_committed else data + commit
         with contextlib.suppress(OSError):  # The mount has no symbolic links, or is read-only.
             for file in files:
                 name, target = home / file.name, Path("..", folder.name, str(attempt), file.name)

@@ -1,8 +1,8 @@
 """Writes a Hugging Face model folder, on any storage: weights from lazy tensors, and small files.
 
-Some small files, such as the config, are *seals*: without them the folder does not open. They are
-written last. If any small file changes, they are also removed before new weights appear, so that a
-crash cannot leave new weights with old settings.
+Without its config a folder does not open, so that is written last. If any small file changes, the
+config is also removed before new weights appear. A crash then cannot leave new weights with old
+settings.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ SINGLE_BYTES = 50 * 10**9
 """The size up to which `save_pretrained` writes one file."""
 MODEL = "model" + hub_layout.SUFFIX
 _MODEL_CARD = "README.md"
-_SEALS = ("config.json", "adapter_config.json")
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +60,22 @@ def request_for(
 def write(request: ExportRequest, source: Source, contents: FolderContents) -> None:
     """Collective. The ranks share a whole model's weights, and rank 0 writes all else."""
     ranks, folder, saved = request.ranks, request.destination, contents.saved
-    small, stale_seals = dict(contents.small), []
+    small, stale = dict(contents.small), []
     with ranks.all_or_none("replace"):
         if ranks.rank == 0:
             if _MODEL_CARD in folder.list():
                 small.pop(_MODEL_CARD, None)
+            other_kind = _files_of_other_kind(folder, small)
+            if other_kind and not request.overwrite:
+                raise overwriting.refusal(
+                    f"{folder} holds {other_kind[0].name}. With a whole model and an adapter in "
+                    "one folder, `from_pretrained` would apply the one to the other"
+                )
             if not request.overwrite:
                 _require_replaceable(folder, contents.weights, small, source)
             if any(_read(folder / name) != data for name, data in small.items()):
-                stale_seals = [folder / name for name in small if _is_seal(name)]
+                stale = [folder / name for name in small if _is_config(name)]
+            stale += other_kind
 
     metadata = request.metadata_for(source)
     files = {name: lazy_tensors.as_stored(it) for name, it in contents.weights.items()}
@@ -80,17 +87,17 @@ def write(request: ExportRequest, source: Source, contents: FolderContents) -> N
             folder / hub_layout.INDEX,
             metadata=metadata,
             progress=functools.partial(_after_slab, request, saved, ()),
-            before_index=functools.partial(_remove_all, stale_seals),
+            before_index=functools.partial(_remove_all, stale),
         )
     with ranks.all_or_none("files"):
         if ranks.rank == 0:
-            progress = functools.partial(_after_slab, request, saved, stale_seals)
+            progress = functools.partial(_after_slab, request, saved, stale)
             for name, tensors in files.items():
                 safetensors_writer.write(
                     tensors, saved.reader.fill, folder / name, metadata=metadata, progress=progress
                 )
                 sharded_folder.remove(folder / (_stem(name) + hub_layout.INDEX_SUFFIX))
-            for name in sorted(small, key=_is_seal):
+            for name in sorted(small, key=_is_config):
                 (folder / name).write(small[name])
 
 
@@ -100,8 +107,16 @@ def _needs_several_files(tensors: dict[str, AnyTensor], ranks: ExportRanks) -> b
     return sum(tensor.nbytes for tensor in tensors.values()) > SINGLE_BYTES
 
 
-def _is_seal(name: str) -> bool:
-    return name.rpartition("/")[2] in _SEALS
+def _is_config(name: str) -> bool:
+    return name.rpartition("/")[2] in (_CONFIG, _ADAPTER_CONFIG)
+
+
+def _files_of_other_kind(folder: StoragePath, small: Collection[str]) -> list[StoragePath]:
+    """The folder's adapter, if a whole model is being written; or else its whole model."""
+    config, stem = (_ADAPTER_CONFIG, "adapter_model") if _CONFIG in small else (_CONFIG, "model")
+    is_mixing = config not in small and (_CONFIG in small or _ADAPTER_CONFIG in small)
+    weights = overwriting.model_files(folder, stem) if is_mixing else []
+    return [folder / config, *weights] if weights else []
 
 
 def _stem(name: str) -> str:
@@ -124,7 +139,7 @@ def _require_replaceable(
 def _after_slab(
     request: ExportRequest,
     saved: LazyStateDict,
-    stale_seals: Sequence[StoragePath],
+    stale: Sequence[StoragePath],
     done: int,
     total: int,
 ) -> None:
@@ -132,7 +147,7 @@ def _after_slab(
     report_progress(request.progress, done, total)
     if done == total:
         saved.cast.warn()
-        _remove_all(stale_seals)
+        _remove_all(stale)
 
 
 def _remove_all(files: Sequence[StoragePath]) -> None:

@@ -35,6 +35,7 @@ from shardkeep.state.names import without_wrappers
 
 __all__ = ["StoragePath", "make_folders", "this_launch", "trainable_with", "without_wrappers"]
 """What the adapters take from here, beside the functions below."""
+Listing = list[tuple[int | None, Checkpoint | None]]
 
 
 def agree(
@@ -111,7 +112,7 @@ def local_path(location: StoragePath) -> str | None:
     return location.path if location.is_on_disk else None
 
 
-def listed(location: StoragePath) -> list[tuple[int | None, Checkpoint | None]]:
+def listed(location: StoragePath) -> Listing:
     """The commits in a root, or the one at a path, newest first, each with its step.
 
     One whose record is damaged is None.

@@ -92,7 +92,7 @@ class LazyStateDict:
         }
         return dataclasses.replace(self, tensors=tensors, reader=reader, cast=cast)
 
-    def other_than_frozen(self, tensors: Tensors) -> list[str]:
+    def mismatched_base_weights(self, tensors: Tensors) -> list[str]:
         """The names of those that differ from the frozen weights which a `Trainable` left out."""
         samples, reads = {}, []
         for name in (it for it in tensors if it in self.frozen):

@@ -7,8 +7,8 @@ versions.require("huggingface", "transformers")
 
 from shardkeep.launch.huggingface.exporting import export_pretrained
 from shardkeep.launch.huggingface.loading import load_pretrained
-from shardkeep.launch.huggingface.stock_export import export_stock_checkpoint
-from shardkeep.launch.huggingface.trainer import ShardkeepTrainer, ShardkeepTrainerMixin
+from shardkeep.launch.huggingface.trainer.mixin import ShardkeepTrainer, ShardkeepTrainerMixin
+from shardkeep.launch.huggingface.trainer.stock_export import export_stock_checkpoint
 
 __all__ = [
     "ShardkeepTrainer",

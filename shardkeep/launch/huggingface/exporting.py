@@ -67,22 +67,26 @@ def export_pretrained(
         )
 
 
-def _export(request: ExportRequest, model: nn.Module | None, merge: bool, source: Source) -> None:
+def export_as_stored(request: ExportRequest, source: Source) -> None:
+    """For `shardkeep.export`, which must write every saved tensor, and so takes no warning."""
+    _export(request, None, False, source, must_be_whole=True)
+
+
+def _export(
+    request: ExportRequest,
+    model: nn.Module | None,
+    merge: bool,
+    source: Source,
+    *,
+    must_be_whole: bool = False,
+) -> None:
     with weights.ordinary_tensors(), contextlib.ExitStack() as stack:
         with request.ranks.all_or_none("plan"), collectives.in_progress(request.ranks.deadline):
             contents = _plan(request, source, model, stack, merge=merge)
-            for warning in contents.warnings if request.ranks.rank == 0 else ():
-                warn(warning)
-        model_folder.write(request, source, contents)
-
-
-def export_as_stored(request: ExportRequest, source: Source) -> None:
-    """For `shardkeep.export`, which must write every saved tensor, and so takes no warning."""
-    with weights.ordinary_tensors(), contextlib.ExitStack() as stack:
-        with request.ranks.all_or_none("plan"), collectives.in_progress(request.ranks.deadline):
-            contents = _plan(request, source, None, stack, merge=False)
-            if contents.warnings:
-                raise UnsupportedStateError(f"With `export_pretrained`: {contents.warnings[0]}")
+            for warning in contents.warnings:
+                if must_be_whole:
+                    raise UnsupportedStateError(f"With `export_pretrained`: {warning}")
+                warn(warning, speaks=request.ranks.rank == 0)
         model_folder.write(request, source, contents)
 
 

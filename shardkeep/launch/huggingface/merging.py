@@ -84,7 +84,7 @@ def _install_base(
         if slot.is_persistent and slot.value.is_meta and value is not None and not value.is_meta:
             slot.put(value)
             installed[slot.name] = value
-    if changed := saved.other_than_frozen(installed):
+    if changed := saved.mismatched_base_weights(installed):
         raise StateMismatchError(
             f"{name} is not the base model that {saved.where} was trained on: it has other values "
             f"in {some(changed)}. Nothing was written. Pass a `model` whose "

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from shardkeep.launch.huggingface import uploads
-from shardkeep.launch.huggingface.trainer_finding import ResumePoint
-from shardkeep.launch.huggingface.trainer_folder import FolderDrafter
-from shardkeep.launch.huggingface.trainer_run import RunCheckpoints
+from shardkeep.launch.huggingface.trainer import uploads
+from shardkeep.launch.huggingface.trainer.finding import ResumePoint
+from shardkeep.launch.huggingface.trainer.folder_draft import FolderDrafter
+from shardkeep.launch.huggingface.trainer.run import RunCheckpoints
 
 
 @dataclasses.dataclass
@@ -39,6 +39,7 @@ class TrainCall:
     is_restored: bool = False
     is_saving: bool = False
     was_preempted: bool = False
+    """Whether `enable_jit_checkpoint` has begun its save, after which training stops."""
 
     @contextlib.contextmanager
     def temporary_output_dir(self, *, is_saving: bool) -> Iterator[Path]:
@@ -64,6 +65,7 @@ class TrainCall:
             yield
 
     def _save_elsewhere(self, save: Callable[[], None]) -> None:
+        self.was_preempted = True
         with self.temporary_output_dir(is_saving=False):
             save()
 

@@ -11,8 +11,8 @@ from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.schema import DIVERGED, Checkpoint
 from shardkeep.errors import CorruptCheckpointError, UsageError
 from shardkeep.launch._core import checkpoint_folders, runs
-from shardkeep.launch._core.checkpoint_folders import record_of, step_of
-from shardkeep.launch.huggingface import stock_folders
+from shardkeep.launch._core.checkpoint_folders import marker_of, step_of
+from shardkeep.launch.huggingface.trainer import stock_folders
 
 METADATA = "trainer"
 """The key of a checkpoint's metadata under which the Trainer's own facts are."""
@@ -96,48 +96,54 @@ class CheckpointFinder:
         return os.path.realpath(path) == os.path.realpath(self._output_dir)
 
     def _find(self, path: str | None, warnings: list[str]) -> ResumePoint:
+        """`path` is one checkpoint or folder, or holds several. None is this run's root."""
         if path and self._is_output_dir(path):
             path = None
         location = self.locate(path)
-        commits, folder = (
-            runs.listed(location),
-            runs.local_path(location) if path else self._output_dir,
-        )
-        if path and folder and not commits and (step := step_of(path)) is not None:
-            # This `checkpoint-N` holds no checkpoint of ours, so look for step N in its parent.
-            parent = os.path.dirname(os.path.abspath(path))
-            root = self._root if self._is_output_dir(parent) else self.locate(parent)
-            of_step = [it for at, it in runs.listed(root) if at == step]
-            if of_step and not self._is_stock_newer(Path(folder), of_step[0]):
-                return _resume_point(root.url, step, of_step)
-        if path and folder and not commits and _is_one_checkpoint(Path(folder)):
-            if problem := self._damage_in(Path(folder)):
-                raise CorruptCheckpointError(
-                    f"{problem} Pass `resume_from_checkpoint=True` for the newest whole checkpoint."
-                )
-            return ResumePoint(folder, True)
+        commits = runs.listed(location)
+        folder = runs.local_path(location) if path else self._output_dir
+        if path and folder and not commits:
+            if start := self._step_beside(path, Path(folder)):
+                return start
+            if _is_one_checkpoint(Path(folder)):
+                return self._named_stock_folder(Path(folder))
+        return self._newest_in(location, commits, folder, warnings)
 
-        stock, problems = stock_folders.find_all(folder) if folder else [], []
-        stock = [it for it in stock if not _is_in(it, location)]
+    def _step_beside(self, path: str, folder: Path) -> ResumePoint | None:
+        """For a `checkpoint-N` that holds no checkpoint of ours: step N of its parent, if any."""
+        if (step := step_of(path)) is None:
+            return None
+        parent = os.path.dirname(os.path.abspath(path))
+        root = self._root if self._is_output_dir(parent) else self.locate(parent)
+        of_step = [it for at, it in runs.listed(root) if at == step]
+        if not of_step or self._is_stock_newer(folder, of_step[0]):
+            return None
+        return _resume_point(root.url, step, of_step)
+
+    def _named_stock_folder(self, folder: Path) -> ResumePoint:
+        if problem := self._damage_in(folder):
+            raise CorruptCheckpointError(
+                f"{problem} Pass `resume_from_checkpoint=True` for the newest whole checkpoint."
+            )
+        return ResumePoint(str(folder), True)
+
+    def _newest_in(
+        self, root: runs.StoragePath, commits: runs.Listing, folder: str | None, warnings: list[str]
+    ) -> ResumePoint:
+        """The root's newest, unless a whole folder that is not among its commits is later."""
+        others = stock_folders.find_all(folder) if folder else []
+        others = [it for it in others if not _is_in(it, root)]
         healthy = [(at, it) for at, it in commits if not self.passes_over(it)]
-        if healthy:  # Consider only stock folders that were written after our newest checkpoint.
+        if healthy:
             step, newest = healthy[0]
-            later = (it for it in stock if (step_of(it) or 0) > (step or 0))
-            stock = [it for it in later if self._is_stock_newer(it, newest)]
-        start = _resume_point(location.url, None, [it for _, it in commits]) if commits else None
-        for candidate in stock:
-            if (copied := self.checkpoint_of(str(candidate))) != str(candidate):
-                start = _resume_point(
-                    copied, None, [it for _, it in runs.listed(self.locate(copied))]
-                )
-                break
-            if not (problem := self._damage_in(candidate)):
-                start = ResumePoint(str(candidate), True)
-                break
-            problems.append(problem)
+            later = (it for it in others if (step_of(it) or 0) > (step or 0))
+            others = [it for it in later if self._is_stock_newer(it, newest)]
+        start, problems = self._first_whole(others)
+        if start is None and commits:
+            start = _resume_point(root.url, None, [it for _, it in commits])
         if start is None:  # Callers of stock Trainer expect a ValueError, which this is.
             raise UsageError(
-                " ".join([f"No valid checkpoint found in {location}.", *problems[:3]])
+                " ".join([f"No valid checkpoint found in {root}.", *problems[:3]])
                 + " Check the path, or leave out `resume_from_checkpoint` to begin a new run."
             )
         if problems:
@@ -146,6 +152,18 @@ class CheckpointFinder:
             warnings.append(f"Fell back to {start.path}, since step {commits[0][0]} has diverged.")
         return start
 
+    def _first_whole(self, folders: Sequence[Path]) -> tuple[ResumePoint | None, list[str]]:
+        """The first folder that can be resumed, and what is wrong with those before it."""
+        problems: list[str] = []
+        for folder in folders:
+            if (path := self.checkpoint_of(str(folder))) != str(folder):  # It is one of ours.
+                found = [it for _, it in runs.listed(self.locate(path))]
+                return _resume_point(path, None, found), problems
+            if not (problem := self._damage_in(folder)):
+                return ResumePoint(str(folder), True), problems
+            problems.append(problem)
+        return None, problems
+
     def passes_over(self, checkpoint: Checkpoint | None) -> bool:
         return bool(self._checks_finite and checkpoint and DIVERGED in checkpoint.marks)
 
@@ -153,10 +171,10 @@ class CheckpointFinder:
         return runs.locate_for(self._checkpointer, path, self._storage_options)
 
     def _damage_in(self, folder: Path) -> str | None:
-        if record := record_of(folder):
+        if marker := marker_of(folder):
             return (
                 f"{folder} has only the files for inference. The state to resume was saved to "
-                f"{record.root or folder.parent}/{record.attempt}: if that is still there, name it."
+                f"{marker.root or folder.parent}/{marker.attempt}: if that is still there, name it."
             )
         return stock_folders.damage_in(
             folder, lambda part: runs.damage_in(self._checkpointer, part)
@@ -168,13 +186,13 @@ class CheckpointFinder:
 
 
 def is_stock(path: str) -> bool:
-    return stock_folders.written_at(Path(path)) > 0 and not record_of(path)
+    return stock_folders.written_at(Path(path)) > 0 and not marker_of(path)
 
 
 def _is_in(folder: Path, root: runs.StoragePath) -> bool:
     """Whether it is one of our folders, and its checkpoint is among the root's own."""
-    record = record_of(folder)
-    return bool(record and runs.listed(root / str(record.attempt)))
+    marker = marker_of(folder)
+    return bool(marker and runs.listed(root / str(marker.attempt)))
 
 
 def _is_one_checkpoint(folder: Path) -> bool:

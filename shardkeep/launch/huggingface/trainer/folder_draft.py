@@ -17,13 +17,15 @@ from shardkeep.common.schema import Source
 from shardkeep.launch._core import runs, weights
 from shardkeep.launch._core.model_folder import MODEL, FolderContents
 from shardkeep.launch._core.weights import MetaModel
-from shardkeep.launch.huggingface import folder_contents, subclasses, trainer_state
+from shardkeep.launch.huggingface import folder_contents
 from shardkeep.launch.huggingface.meta_models import (
     base_of,
     has_adapters,
     is_quantized,
     meta_model_of,
 )
+from shardkeep.launch.huggingface.trainer import saved_state, subclasses
+from shardkeep.launch.huggingface.trainer.finding import METADATA
 
 _REFUSAL = b"\x80\x02cshardkeep\nResume_this_folder_with_ShardkeepTrainer_and_not_with_Trainer\n."
 """Stock Trainer goes on with a new optimizer if it finds no file for one. So it finds a pickle that
@@ -54,8 +56,8 @@ class FolderDraft:
         small = contents.small | self.small
         if is_rank_0:
             small |= runs.read_entry(source, "files")
-            trainer_state.require_inside(small)
-            if "optimizer" in source.checkpoint.metadata["trainer"]["entries"]:
+            saved_state.require_inside(small)
+            if "optimizer" in source.checkpoint.metadata[METADATA]["entries"]:
                 small = dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), _REFUSAL) | small
         return FolderContents(saved, contents.weights if self.needs_weights else {}, small)
 
@@ -70,7 +72,7 @@ class FolderDrafter:
 
     def draft(self, trainer: Any, path: Path) -> FolderDraft:
         """Collective. If the model cannot be streamed, the Trainer writes it to `path` now."""
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+        model = saved_state.unwrapped_model(trainer)
         streams = can_stream(trainer)
         if not streams and self._hub_files:
             if trainer.is_world_process_zero():
@@ -93,9 +95,9 @@ class FolderDrafter:
         processor = trainer.processing_class
         if processor is None:
             processor = getattr(trainer.data_collator, "tokenizer", None)
-        looks = repr(processor), repr(getattr(processor, "chat_template", None))
-        if processor is not None and looks != self._processor[0]:
-            self._processor = looks, folder_contents.files_written_by(processor.save_pretrained)
+        cache_key = repr(processor), repr(getattr(processor, "chat_template", None))
+        if processor is not None and cache_key != self._processor[0]:
+            self._processor = cache_key, folder_contents.files_written_by(processor.save_pretrained)
         arguments = folder_contents.files_written_by(
             lambda folder: torch.save(trainer.args, os.path.join(folder, TRAINING_ARGS_NAME))
         )
@@ -104,7 +106,7 @@ class FolderDrafter:
 
 def can_stream(trainer: Any) -> bool:
     """Whether the model's files follow from a checkpoint, with no code but the libraries' own."""
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    model = saved_state.unwrapped_model(trainer)
     if subclasses.saves_its_own_way(type(trainer)):
         return False
     if not isinstance(base := base_of(model), PreTrainedModel):

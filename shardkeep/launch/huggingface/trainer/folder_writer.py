@@ -19,7 +19,7 @@ from shardkeep.common.threads import SerialExecutor
 from shardkeep.errors import CheckpointError
 from shardkeep.launch._core import checkpoint_folders, collective, model_folder, runs, weights
 from shardkeep.launch._core.checkpoint_folders import CheckpointFolders
-from shardkeep.launch.huggingface.trainer_folder import FolderDraft
+from shardkeep.launch.huggingface.trainer.folder_draft import FolderDraft
 from shardkeep.offline import export_ranks
 from shardkeep.offline.export_ranks import ExportRanks
 
@@ -27,7 +27,7 @@ _OUTAGE_SECONDS = 5.0
 
 
 class FolderWriter:
-    """It has one thread and one subchannel. Every rank must submit the same saves."""
+    """Writes the folders one by one, in its own thread. Every rank must submit the same saves."""
 
     def __init__(self, checkpointer: Checkpointer, output_dir: str, *, prunes: bool) -> None:
         self._checkpointer, self._output_dir, self._prunes = checkpointer, output_dir, prunes
@@ -40,7 +40,10 @@ class FolderWriter:
         self._token, self._is_shared = runs.agree(checkpointer, "folders", None, self._begin)
 
     def _begin(self, _: object) -> tuple[str, bool]:
-        """On rank 0. Only if `output_dir` is the root must all ranks see it."""
+        """On rank 0: return the job's token, and whether the ranks share the writing.
+
+        They do if `output_dir` is the root, since only then must all of them see it.
+        """
         self._folders.reconcile()
         return secrets.token_hex(4), self._folders.is_root
 
@@ -53,23 +56,23 @@ class FolderWriter:
         self,
         save: Future[Checkpoint],
         draft: FolderDraft,
-        on_healthy: Callable[[str], None] | None = None,
+        on_saved: Callable[[str], None] | None = None,
         *,
         is_new: bool = True,
     ) -> Future[str | None]:
-        """The result is the folder's path, or None if the save has failed or diverged.
+        """Queue a save's folder. The result is its path, or None if the save failed or diverged.
 
-        Otherwise `on_healthy` gets that path, or the checkpoint's if the folder has failed.
+        Otherwise `on_saved` gets that path, or the checkpoint's if the folder has failed.
         """
         folder: Future[str | None] = Future()
-        self._executor.submit(functools.partial(self._run, save, draft, on_healthy, is_new, folder))
+        self._executor.submit(functools.partial(self._run, save, draft, on_saved, is_new, folder))
         return folder
 
     def _run(
         self,
         save: Future[Checkpoint],
         draft: FolderDraft,
-        on_healthy: Callable[[str], None] | None,
+        on_saved: Callable[[str], None] | None,
         is_new: bool,
         folder: Future[str | None],
     ) -> None:
@@ -84,8 +87,8 @@ class FolderWriter:
         except Exception as error:
             failure = error
         try:
-            if checkpoint and on_healthy:
-                on_healthy(path or checkpoint.path)
+            if checkpoint and on_saved:
+                on_saved(path or checkpoint.path)
             if failure and checkpoint and self._ranks.rank == 0:
                 warn_or_log(
                     f"Step {checkpoint.step} is saved in {checkpoint.path}, but its folder "
@@ -126,7 +129,7 @@ class FolderWriter:
             warn_or_log(f"Could not remove an old folder, and will try again later: {error}")
 
     def wait(self) -> None:
-        """Each of the thread's own waits has a deadline."""
+        """Wait for all queued folders. This ends, since the thread's own waits have a deadline."""
         while not self._executor.wait(self._channel.deadline.interval):
             runs.note_waiting(self._checkpointer)
 

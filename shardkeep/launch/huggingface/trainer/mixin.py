@@ -1,8 +1,18 @@
 """The overrides that make transformers' Trainer keep its checkpoints in a Checkpointer.
 
 The Trainer's own checkpoint code still runs, and so does a subclass's, but it works in a temporary
-folder and skips the tensors. `trainer_save` and `trainer_resume` move the small files between that
-folder and the checkpoint. `trainer_folder_writer` then writes `checkpoint-N` from the checkpoint.
+folder and skips the tensors. `saving.py` stores that folder's small files in the checkpoint, and
+`folder_writer.py` then writes the real `checkpoint-N` from the checkpoint.
+
+The Trainer loads the weights, its own state and the optimizer at three different times. A resume
+must take all of them from one checkpoint, so it changes the order:
+
+1. `train` finds the checkpoint, and gives the Trainer a temporary folder to resume from.
+2. The Trainer calls `_load_from_checkpoint`. `subclasses.py` skips that call, as it is too early.
+3. The Trainer calls `_init_training_state`. That creates the optimizer ahead of time, restores
+   everything, fills the temporary folder, and then makes the call that was skipped.
+4. The Trainer calls `_prepare_for_training`, which returns what step 3 has prepared.
+5. The Trainer skips its batches, and calls `_load_rng_state`, which sets the restored generators.
 """
 
 from __future__ import annotations
@@ -21,21 +31,21 @@ import shardkeep
 from shardkeep.common import arguments
 from shardkeep.errors import warn
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import (
-    refusals,
-    stock_folders,
-    subclasses,
-    trainer_finding,
-    trainer_resume,
-    trainer_save,
-    trainer_state,
-    uploads,
-)
 from shardkeep.launch.huggingface.loading import load_pretrained
 from shardkeep.launch.huggingface.meta_models import has_adapters
-from shardkeep.launch.huggingface.trainer_call import TrainCall
-from shardkeep.launch.huggingface.trainer_folder import FolderDrafter
-from shardkeep.launch.huggingface.trainer_run import RunCheckpoints
+from shardkeep.launch.huggingface.trainer import (
+    finding,
+    refusals,
+    resuming,
+    saved_state,
+    saving,
+    stock_folders,
+    subclasses,
+    uploads,
+)
+from shardkeep.launch.huggingface.trainer.call import TrainCall
+from shardkeep.launch.huggingface.trainer.folder_draft import FolderDrafter
+from shardkeep.launch.huggingface.trainer.run import RunCheckpoints
 
 if TYPE_CHECKING:
     _Trainer = Any
@@ -118,7 +128,7 @@ class ShardkeepTrainerMixin(_Trainer):
                 folder = start.path
                 if not start.is_stock:
                     call.start, folder = start, str(call.resume_folder)
-                    trainer_resume.write_early_files(self, call, start)
+                    resuming.write_early_files(self, call, start)
             handler = self.callback_handler
             with call.redirecting_jit_saves(handler.callbacks), call.delaying_on_save(handler):
                 return super().train(folder, trial, *args, **kwargs)
@@ -151,7 +161,7 @@ class ShardkeepTrainerMixin(_Trainer):
 
     def _save_to_shardkeep(self, write_files: Callable[[], None]) -> None:
         """`subclasses.wrap` makes `_save_checkpoint` call this, with the original as argument."""
-        trainer_save.save(self, self.__call, write_files)
+        saving.save(self, self.__call, write_files)
         pushes = self.args.push_to_hub and self.args.hub_strategy != "end"
         if pushes and (folder := self.__call.run.last_folder()):
             self._push_from_checkpoint(folder)
@@ -203,7 +213,7 @@ class ShardkeepTrainerMixin(_Trainer):
         The Trainer fails on a model that transformers has sharded. It skips weights that are
         stored under other names than the model's, and only logs that.
         """
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        model = saved_state.unwrapped_model(self)
         is_plain = isinstance(model, transformers.PreTrainedModel) and not self.is_fsdp_enabled
         if not is_plain or has_adapters(model):
             return False
@@ -238,9 +248,8 @@ class ShardkeepTrainerMixin(_Trainer):
         """
         call, best = self.__call, None
         if call.start:
-            call.prepared = None
             call.prepared = self._prepare_for_training(max_steps, call.loader, None)
-            best = trainer_resume.resume(self, call, call.start)
+            best = resuming.resume(self, call, call.start)
             call.is_restored = True
             wrapped = [self.model_wrapped] if self.is_fsdp_enabled else []
             # This does nothing in the mixin, but a subclass may load files of its own.
@@ -272,7 +281,7 @@ class ShardkeepTrainerMixin(_Trainer):
         if self._shardkeep and self._shardkeep.rng_state:
             shardkeep.RNG().load_state_dict(self._shardkeep.rng_state)
         elif checkpoint:
-            trainer_resume.reseed_at_another_size(self, checkpoint)
+            resuming.reseed_at_another_size(self, checkpoint)
 
     # The end of training.
 
@@ -297,7 +306,7 @@ class ShardkeepTrainerMixin(_Trainer):
 
     def _load_best_model(self) -> None:
         path = self.state.best_model_checkpoint
-        if trainer_finding.is_stock(path):
+        if finding.is_stock(path):
             if not self.__load_converted_weights(path):
                 super()._load_best_model()
             return
@@ -305,7 +314,7 @@ class ShardkeepTrainerMixin(_Trainer):
             run = self.__call.run
             run.checkpointer.wait()
             start = run.finder.find(path, continues=False)
-            weights = trainer_state.weights(self, start.frozen if start else ())
+            weights = saved_state.weights(self, start.frozen if start else ())
             best = run.restore(start.path if start else path, weights, {}, continues=False)
         if best.step != self.state.best_global_step:
             warn(

@@ -19,9 +19,14 @@ from transformers.trainer import TRAINER_STATE_NAME
 import shardkeep
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import data_position, subclasses, trainer_folder, trainer_state
-from shardkeep.launch.huggingface.trainer_call import TrainCall
-from shardkeep.launch.huggingface.trainer_finding import METADATA, ResumePoint
+from shardkeep.launch.huggingface.trainer import (
+    data_position,
+    folder_draft,
+    saved_state,
+    subclasses,
+)
+from shardkeep.launch.huggingface.trainer.call import TrainCall
+from shardkeep.launch.huggingface.trainer.finding import METADATA, ResumePoint
 
 
 def write_early_files(trainer: Any, call: TrainCall, start: ResumePoint) -> None:
@@ -32,17 +37,17 @@ def write_early_files(trainer: Any, call: TrainCall, start: ResumePoint) -> None
     if subclasses.may_read_early(type(trainer)):
         call.early_files = call.run.files_of(start)
         call.early_files.pop(TRAINER_STATE_NAME, None)
-        trainer_state.write_files(call.resume_folder, call.early_files)
+        saved_state.write_files(call.resume_folder, call.early_files)
 
 
 def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
     """Restore the live objects, write the small files, and return the best checkpoint's path."""
     files: dict[str, bytes] = {}
-    needed = trainer_state.weights(trainer, start.frozen) | {"files": files}
-    progress = trainer_state.progress(trainer)
+    needed = saved_state.weights(trainer, start.frozen) | {"files": files}
+    training_state = saved_state.training_state(trainer)
     check = functools.partial(data_position.check, trainer, call.loader)
     checkpoint = call.run.restore(
-        start.path, needed, progress, step=start.step, continues=True, check=check
+        start.path, needed, training_state, step=start.step, continues=True, check=check
     )
     if "rng" in checkpoint.metadata[METADATA]["entries"]:
         call.rng_state = shardkeep.RNG().state_dict()
@@ -51,7 +56,7 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
     _check_files(trainer, call, files, checkpoint)
     saved = json.loads(files[TRAINER_STATE_NAME])
     recorded_best, saved["best_model_checkpoint"] = saved["best_model_checkpoint"], None
-    trainer_state.write_files(
+    saved_state.write_files(
         call.resume_folder, files | {TRAINER_STATE_NAME: json.dumps(saved).encode()}
     )
     best = call.run.best(recorded_best, saved["best_global_step"], checkpoint)
@@ -59,10 +64,10 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
     folder = call.run.ensure_folder(checkpoint.path, draft)
     if best == checkpoint.path:
         best = folder
-    elif best and trainer_folder.can_stream(trainer):  # Else only the live weights can be written.
+    elif best and folder_draft.can_stream(trainer):  # Else only the live weights can be written.
         best = call.run.ensure_folder(best, draft)
 
-    warnings = _warnings(checkpoint, progress)
+    warnings = _warnings(checkpoint, training_state)
     if recorded_best and not best:
         warnings.append(f"The best checkpoint so far, {recorded_best}, is gone.")
     runs.announce(call.run.checkpointer, warnings)

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME
-
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.schema import DIVERGED, Checkpoint
 from shardkeep.errors import UsageError
 from shardkeep.launch import _core
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface.trainer_finding import (
+from shardkeep.launch.huggingface.trainer.best import BEST, BestCheckpoint
+from shardkeep.launch.huggingface.trainer.finding import (
     METADATA,
     CheckpointFinder,
     ResumePoint,
-    is_stock,
 )
-from shardkeep.launch.huggingface.trainer_folder import FolderDraft
-from shardkeep.launch.huggingface.trainer_folder_writer import FolderWriter
-
-BEST = "best_metric"
-"""The metric that `keep_best` ranks by. Only the checkpoints that compete have it."""
+from shardkeep.launch.huggingface.trainer.folder_draft import FolderDraft
+from shardkeep.launch.huggingface.trainer.folder_writer import FolderWriter
 
 
 class RunCheckpoints:
@@ -39,9 +33,8 @@ class RunCheckpoints:
         if root is not None and trial != ".":
             root = f"{os.fspath(root).rstrip('/')}/{trial}"
         self._limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
-        self._is_higher_better = bool(args.greater_is_better)
         if args.metric_for_best_model:
-            options["keep_best"] = BEST, "max" if self._is_higher_better else "min", 1
+            options["keep_best"] = BEST, "max" if args.greater_is_better else "min", 1
             if not self._limit:  # Keep every step, since `keep_best` alone would delete the others.
                 options["keep_every"] = options.get("keep_every") or 1
         root = folder if root is None else root
@@ -52,14 +45,15 @@ class RunCheckpoints:
         """Whether the save of a best model has failed, under `max_failures`."""
         self.diverged_steps: set[int] = set()
         """Those of this call's saves."""
-        self.folder = folder
+        self.output_dir = folder
         self.finder = CheckpointFinder(self.checkpointer, folder, options)
+        self._best = BestCheckpoint(self.checkpointer, self.finder, bool(args.greater_is_better))
         self._root = runs.locate_for(self.checkpointer, None)
         self._last_save: Future[Checkpoint] | None = None
         self._last_folder: Future[str | None] | None = None
         prunes = bool(self._limit or (options.get("keep_every") or 1) > 1)
         try:
-            self.folders = FolderWriter(self.checkpointer, folder, prunes=prunes)
+            self.folder_writer = FolderWriter(self.checkpointer, folder, prunes=prunes)
         except BaseException:
             self.checkpointer.close()
             raise
@@ -116,10 +110,10 @@ class RunCheckpoints:
         Under `max_failures`, a storage that is down must not hold up training.
         """
         if not self.may_lose_saves:
-            self.folders.wait()
+            self.folder_writer.wait()
         elif self._last_save and self._last_save.done() and not self._last_save.exception():
             assert self._last_folder is not None
-            self.folders.wait_unless_stalled(self._last_folder)
+            self.folder_writer.wait_unless_stalled(self._last_folder)
 
     def save(
         self,
@@ -142,11 +136,13 @@ class RunCheckpoints:
         future = self.checkpointer.save(step, state, metrics=metrics, metadata={METADATA: metadata})
         future.add_done_callback(on_done)
         self._last_save = future
-        self._last_folder = self.folders.submit(future, draft(self.folders.new_path()), on_best)
+        self._last_folder = self.folder_writer.submit(
+            future, draft(self.folder_writer.new_path()), on_best
+        )
 
     def last_folder(self) -> str | None:
         """Wait for the last save's folder. None if that save has diverged, or may fail and has."""
-        self.folders.wait()
+        self.folder_writer.wait()
         self.checkpointer.wait()
         if self._last_folder is None or (self.may_lose_saves and self._last_folder.exception()):
             return None
@@ -169,60 +165,32 @@ class RunCheckpoints:
             return path
         saved: Future[Checkpoint] = Future()
         saved.set_result(next(it for _, it in runs.listed(self.finder.locate(path)) if it))
-        folder = self.folders.submit(saved, draft(self.folders.new_path()), is_new=False)
-        self.folders.wait()
+        folder = self.folder_writer.submit(
+            saved, draft(self.folder_writer.new_path()), is_new=False
+        )
+        self.folder_writer.wait()
         return (not folder.exception() and folder.result()) or path
 
     def best(
         self, recorded: str | None, step: int | None, newest: Checkpoint | None = None
     ) -> str | None:
-        """Return the folder of the best checkpoint in the lineage of `newest` or of the last save.
-
-        `recorded` and `step` are the Trainer's `best_model_checkpoint` and `best_global_step`.
-        `recorded` wins if it is a stock folder or lies in another root, and the lineage has no
-        checkpoint of that step.
-        """
-
-        def choose(_: object) -> str | None:
-            lineage = runs.lineage_of(
-                self.checkpointer, self.finder.locate(newest.path) if newest else None
-            )
-            healthy = (it for it in reversed(lineage) if not self.finder.passes_over(it))
-            scored = [it for it in healthy if it.metrics.get(BEST) is not None]
-            named = recorded and self.finder.checkpoint_of(recorded)
-            is_in_lineage = any(it.step == step or _is_same(it.path, named) for it in scored)
-            if recorded and not is_in_lineage and self._exists(recorded):
-                return recorded
-            pick = max if self._is_higher_better else min
-            best = pick(scored, key=lambda it: it.metrics[BEST]).path if scored else None
-            return best and (self.finder.folder_of(best) or best)
-
-        self.folders.wait()
+        """Wait for the last save, and return `BestCheckpoint.choose` on every rank."""
+        self.folder_writer.wait()
         self.checkpointer.wait()
-        return runs.agree(self.checkpointer, "best", None, choose)
+        return runs.agree(
+            self.checkpointer, "best", None, lambda _: self._best.choose(recorded, step, newest)
+        )
 
     def step_and_score(self, path: str) -> tuple[int | None, float | None]:
-        """Of a checkpoint that `best` has returned."""
-
-        def read(_: object) -> tuple[int | None, float | None]:
-            if is_stock(path):
-                state = json.loads(Path(path, TRAINER_STATE_NAME).read_bytes())
-                return state["global_step"], state["best_metric"]
-            step, checkpoint = runs.listed(self.finder.locate(self.finder.checkpoint_of(path)))[0]
-            return step, checkpoint.metrics.get(BEST) if checkpoint else None
-
-        step, score = runs.agree(self.checkpointer, "score", None, read)
-        return step, score
-
-    def _exists(self, path: str) -> bool:
-        return is_stock(path) or bool(
-            runs.listed(self.finder.locate(self.finder.checkpoint_of(path)))
+        step, score = runs.agree(
+            self.checkpointer, "score", None, lambda _: self._best.step_and_score(path)
         )
+        return step, score
 
     def drop_all_but_best(self) -> None:
         def drop(_: object) -> None:
             runs.keep_only_the_best(self.checkpointer)
-            self.folders.remove_pruned()
+            self.folder_writer.remove_pruned()
 
         # After a divergence, the last healthy checkpoint would go.
         if self._limit == 1 and self._last_save and not self.diverged_steps:
@@ -235,11 +203,6 @@ class RunCheckpoints:
         if error is not None:
             runs.note_leaving(self.checkpointer)
         try:
-            self.folders.close()
+            self.folder_writer.close()
         finally:
             self.checkpointer.__exit__(kind, error, traceback)
-
-
-def _is_same(path: str, other: str | None) -> bool:
-    """A checkpoint's name is unique, whichever way leads to it."""
-    return other is not None and os.path.basename(path) == os.path.basename(other)

@@ -22,12 +22,12 @@ def weights(trainer: Any, frozen: Iterable[str]) -> dict[str, Any]:
     With adapters, it covers only the trainable weights, all adapters and the names in `frozen`.
     """
     model = trainer.model
-    if not has_adapters(_unwrapped(trainer)):
+    if not has_adapters(unwrapped_model(trainer)):
         return {"model": model}
     return {"model": runs.trainable_with(model, [*_adapter_names(model), *frozen])}
 
 
-def _unwrapped(trainer: Any) -> Any:
+def unwrapped_model(trainer: Any) -> Any:
     return trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
 
 
@@ -48,7 +48,7 @@ def stored_by_peft(trainer: Any) -> list[str]:
     The new rows of a resized embedding are random, and are in no base model. PEFT may ask the
     hub for the embedding's original size, so only one rank calls this, and only once.
     """
-    model = _unwrapped(trainer)
+    model = unwrapped_model(trainer)
     if not has_adapters(model) or not isinstance(base_of(model), PreTrainedModel):
         return []
     from peft import LoraConfig, get_peft_model_state_dict
@@ -73,7 +73,7 @@ def stored_by_peft(trainer: Any) -> list[str]:
     return [name for name, tensor in state.items() if id(tensor) in taken and name in frozen]
 
 
-def progress(trainer: Any) -> dict[str, Any]:
+def training_state(trainer: Any) -> dict[str, Any]:
     """Return the entries that `save_only_model` leaves out."""
     entries = {
         "optimizer": trainer.optimizer,

@@ -13,26 +13,25 @@ from typing import Any
 from transformers.trainer import TRAINER_STATE_NAME
 
 from shardkeep.launch._core import runs
-from shardkeep.launch.huggingface import data_position, trainer_state
-from shardkeep.launch.huggingface.trainer_call import TrainCall
-from shardkeep.launch.huggingface.trainer_run import BEST
+from shardkeep.launch.huggingface.trainer import data_position, saved_state
+from shardkeep.launch.huggingface.trainer.best import BEST
+from shardkeep.launch.huggingface.trainer.call import TrainCall
 
 
 def save(trainer: Any, call: TrainCall, write_files: Callable[[], None]) -> None:
     """Start a background save. `write_files` calls the Trainer's own `_save_checkpoint`."""
     run, state, step = call.run, trainer.state, trainer.state.global_step
-    call.was_preempted = trainer.args.enable_jit_checkpoint and not trainer.control.should_save
     run.wait_for_earlier_folders()
     files = _collect_files(trainer, call, write_files)
 
     if call.frozen is None:
         stored = runs.agree(
-            run.checkpointer, "peft", None, lambda _: trainer_state.stored_by_peft(trainer)
+            run.checkpointer, "peft", None, lambda _: saved_state.stored_by_peft(trainer)
         )
         call.frozen = sorted({*stored, *(call.start.frozen if call.start else ())})
-    entries = trainer_state.weights(trainer, call.frozen)
+    entries = saved_state.weights(trainer, call.frozen)
     if not trainer.args.save_only_model:
-        entries |= trainer_state.progress(trainer)
+        entries |= saved_state.training_state(trainer)
     metadata = {
         "entries": list(entries),
         "frozen": call.frozen,
@@ -66,7 +65,7 @@ def _collect_files(
             folder = output_dir / f"checkpoint-{state.global_step}"
             folder.mkdir()
             write_files()
-            files = trainer_state.read_files(folder)
+            files = saved_state.read_files(folder)
     finally:
         changed, trainer.state = vars(trainer.state), state
     vars(state).update({k: v for k, v in changed.items() if k != "best_model_checkpoint"})
@@ -74,7 +73,7 @@ def _collect_files(
     if (text := files.pop(TRAINER_STATE_NAME, None)) and trainer.is_world_process_zero():
         saved = json.loads(text)
         if state.best_global_step == state.global_step:
-            saved["best_model_checkpoint"] = os.path.join(call.run.folder, folder.name)
+            saved["best_model_checkpoint"] = os.path.join(call.run.output_dir, folder.name)
         files[TRAINER_STATE_NAME] = f"{json.dumps(saved, indent=2, sort_keys=True)}\n".encode()
     return files
 
@@ -82,7 +81,7 @@ def _collect_files(
 def _metrics(trainer: Any, *, may_lose_best: bool) -> dict[str, float]:
     """Return this step's logged metrics, with `BEST` if the checkpoint competes for `keep_best`."""
     state, name = trainer.state, trainer.args.metric_for_best_model
-    metrics = trainer_state.metrics_of(state)
+    metrics = saved_state.metrics_of(state)
     metrics.pop(BEST, None)
     if name and state.best_global_step == state.global_step:
         metrics[BEST] = float(state.best_metric)

@@ -14,9 +14,9 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
 
 import shardkeep
 from shardkeep.errors import UsageError
-from shardkeep.launch._core.checkpoint_folders import RECORD, record_of
-from shardkeep.launch.huggingface import stock_folders
-from shardkeep.launch.huggingface.trainer_finding import METADATA
+from shardkeep.launch._core.checkpoint_folders import MARKER, marker_of
+from shardkeep.launch.huggingface.trainer import stock_folders
+from shardkeep.launch.huggingface.trainer.finding import METADATA
 
 _FILES = {"optimizer": OPTIMIZER_NAME, "scheduler": SCHEDULER_NAME, "scaler": SCALER_NAME}
 
@@ -40,7 +40,7 @@ def export_stock_checkpoint(
         CheckpointError: Any that `shardkeep.export` raises.
     """
     source, destination = Path(source), Path(destination)
-    if (record := record_of(source)) is None:
+    if (marker := marker_of(source)) is None:
         raise UsageError(f"{source} is no `checkpoint-N` folder that ShardkeepTrainer has written.")
     if not stock_folders.weight_files(source):
         raise UsageError(
@@ -49,17 +49,17 @@ def export_stock_checkpoint(
         )
     if os.path.lexists(destination):
         raise UsageError(f"{destination} exists. Name a new folder.")
-    if root is None and record.root:
-        raise UsageError(f"The run of {source} had another root. Pass `root={record.root!r}`.")
+    if root is None and marker.root:
+        raise UsageError(f"The run of {source} had another root. Pass `root={marker.root!r}`.")
     if root is None:
-        root = source if (source / str(record.attempt)).exists() else source.resolve().parent
-    path = f"{os.fspath(root).rstrip('/')}/{record.attempt}"
+        root = source if (source / str(marker.attempt)).exists() else source.resolve().parent
+    path = f"{os.fspath(root).rstrip('/')}/{marker.attempt}"
     entries = shardkeep.verify(path, storage_options=storage_options).metadata[METADATA]["entries"]
 
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="_", dir=destination.parent) as temporary:
         folder = Path(temporary, destination.name)
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns(RECORD, str(record.attempt)))
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns(MARKER, str(marker.attempt)))
         for entry in _FILES.keys() & entries:
             file = folder / _FILES[entry]
             shardkeep.export(path, file, only=entry, storage_options=storage_options)
@@ -78,5 +78,6 @@ def _as_stock(generators: dict[str, Any], rank: int, world_size: int) -> dict[st
     stock = {"python": generators["python"], "numpy": numpy, "cpu": generators["torch"]}
     if (own := generators.get("device")) is not None:
         # With several ranks the Trainer wants one for each GPU of the node, and uses only its own.
-        stock["cuda"] = [own] * (torch.cuda.device_count() or rank + 1) if world_size > 1 else own
+        gpus = max(torch.cuda.device_count(), rank + 1)
+        stock["cuda"] = [own] * gpus if world_size > 1 else own
     return stock

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,11 +29,15 @@ def saves_its_own_way(cls: Any) -> bool:
 
     An override of `save_model` before the mixin does not count, since every save calls it anyway.
     """
-    behind = cls.__mro__[cls.__mro__.index(transformers.Trainer) - 1 :: -1]
-    behind = itertools.takewhile(lambda it: "_open_shardkeep" not in vars(it), behind)
-    return cls._save is not transformers.Trainer._save or any(
-        "save_model" in vars(it) for it in behind
-    )
+    overrides_save_model = any("save_model" in vars(it) for it in after_mixin(cls))
+    return overrides_save_model or cls._save is not transformers.Trainer._save
+
+
+def after_mixin(cls: type) -> tuple[type, ...]:
+    """The classes between the mixin and transformers' Trainer, whose overrides the mixin hides."""
+    order = cls.__mro__
+    mixin = [it.__name__ for it in order].index("ShardkeepTrainerMixin")
+    return order[mixin + 1 : order.index(transformers.Trainer)]
 
 
 def _method(cls: Any, name: str) -> Callable[..., None]:

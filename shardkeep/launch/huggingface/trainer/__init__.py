@@ -1,0 +1,1 @@
+"""`ShardkeepTrainer`. Start at `mixin.py`."""
