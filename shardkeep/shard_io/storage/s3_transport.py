@@ -64,8 +64,8 @@ class Session(AIOHTTPSession):
             finally:
                 reply.raw.release_conn()
             headers = {name.lower(): value for name, value in reply.headers.items()}
-            answer = AioAWSResponse(request.url, reply.status_code, headers, _Content(content))
-            outcome.set_result(answer)
+            raw = _Reply(headers, content)
+            outcome.set_result(AioAWSResponse(request.url, reply.status_code, headers, raw))
         except BaseException as error:
             outcome.set_exception(error)
         finally:
@@ -79,10 +79,11 @@ def _stream(raw: Any, take: Callable[[bytes], None]) -> bytes:
     return b""
 
 
-class _Content:
+class _Reply:
     """Stands for aiohttp's reply."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, headers: dict[str, str], content: bytes) -> None:
+        self.raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         self._content = content
 
     async def read(self) -> bytes:
