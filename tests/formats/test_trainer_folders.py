@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from inspect import signature
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def save_as_fsdp_plugin(rank, folder, kind, uses_dcp):
     accelerator, job = accelerate.Accelerator(cpu=True), layouts.FSDP2()
     job.train(1)
     plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
-    common = {"output_dir": folder, "use_dcp": uses_dcp}
+    common = {"output_dir": folder} | ({} if uses_dcp else {"use_dcp": False})
     accelerate.utils.save_fsdp_model(plugin, accelerator, job.model, **common)
     accelerate.utils.save_fsdp_optimizer(plugin, accelerator, job.optimizer, job.model, **common)
     accelerator.prepare_scheduler(job.scheduler)
@@ -152,6 +153,8 @@ def test_accelerates_folder(group, tmp_path, is_safe):
     [("FULL_STATE_DICT", True), ("SHARDED_STATE_DICT", True), ("SHARDED_STATE_DICT", False)],
 )
 def test_the_files_of_accelerates_fsdp_plugin(group, tmp_path, kind, uses_dcp):
+    if not uses_dcp and "use_dcp" not in signature(accelerate.utils.save_fsdp_model).parameters:
+        needs.missing("an Accelerate that can save one file for each rank")
     saved = group.run(save_as_fsdp_plugin, tmp_path, kind, uses_dcp)[0]
     job = layouts.Single(1)
     shardkeep.restore(tmp_path, job.state)
