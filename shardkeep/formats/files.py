@@ -263,7 +263,7 @@ class FileSet:
         self.opened: list[File] = []
         self.modified = 0.0
         self._ranges = RangeReader.of(location)
-        self._open_files = OpenFiles()
+        self._open_files = OpenFiles(location.deadline)
         self._locating = threading.Lock()
 
     @property

@@ -37,7 +37,7 @@ class Transfer:
     ) -> None:
         """`source` and `target` are attempts' directories, and `shards` is by rank."""
         self._unfinished_reads: set[object] = set()
-        self._open_files = OpenFiles()
+        self._open_files = OpenFiles(source.deadline)
         self._source = source.with_open_files(self._open_files)
         self._shards, self._target = shards, target
         self._progress = progress

@@ -119,7 +119,7 @@ class ShardReader:
     def __init__(
         self, folder: StoragePath, commit: Commit, reader: RangeReader | None = None
     ) -> None:
-        self._open_files = OpenFiles()
+        self._open_files = OpenFiles(folder.deadline)
         self._folder = folder.with_open_files(self._open_files)
         self._commit = commit
         self._ranges = reader or RangeReader.of(folder)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.threads import bounded
+from shardkeep.errors import StorageError
 
 _MOST_OPEN = min(4096, os.sysconf("SC_OPEN_MAX") // 8) if hasattr(os, "sysconf") else 64
 
@@ -20,7 +25,8 @@ class OpenFile:
 class OpenFiles:
     """Those that were used last."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadline: Deadline) -> None:
+        self._deadline = deadline
         self._files: dict[tuple[int, str], OpenFile] = {}
         self._lock = threading.Lock()
 
@@ -38,4 +44,6 @@ class OpenFiles:
         """Later reads open their files again."""
         with self._lock:
             files, self._files = self._files, {}
-        del files
+        if files:  # `close` can hang on a dead mount. That spoils nothing that was read.
+            with contextlib.suppress(StorageError):
+                bounded(files.clear, self._deadline, "closing files")
