@@ -8,6 +8,7 @@ import os
 import re
 import threading
 import types
+from inspect import signature
 from pathlib import Path
 
 import botocore.session
@@ -378,6 +379,11 @@ def test_a_throttled_credential_service_is_waited_for_on_gcs(request, credential
 @SLOW
 def test_a_throttled_credential_service_is_waited_for_on_azure(request):
     errors, asked = needs.module("azure.core.exceptions"), []
+    if (
+        "account_host"
+        not in signature(needs.module("adlfs").AzureBlobFileSystem.__init__).parameters
+    ):
+        needs.missing("an adlfs with `account_host`; an older one would ask the real Azure")
 
     class Credential:
         async def get_token(self, *scopes, **options):
