@@ -12,6 +12,7 @@ import torch
 import shardkeep
 from shardkeep import CorruptCheckpointError
 from shardkeep.common.deadline import Deadline
+from shardkeep.offline import export_ranks
 from shardkeep.shard_io.storage import paths
 from tests.support import faults
 from tests.support.faults import Objects, blank, outcome, state_of, which
@@ -131,9 +132,8 @@ def export(storage, state):
 def test_nothing_changes_when_any_one_call_returns_late(
     tmp_path, monkeypatch, kind, call, acts_first, every
 ):
-    monkeypatch.setattr(
-        paths, "Deadline", lambda: Deadline(TIMEOUT)
-    )  # An export takes no `timeout`.
+    for module in (paths, export_ranks):  # An export takes no `timeout`.
+        monkeypatch.setattr(module, "Deadline", lambda: Deadline(TIMEOUT))
     for number in itertools.count(every // 2, every):
         storage, state, late = kind(tmp_path / str(number)), blank(), Late(number, acts_first)
         faults.run_job(f"{storage.folder}/run", [1], **storage.options)
