@@ -87,4 +87,4 @@ def test_a_rank_costs_the_store_no_more_in_a_larger_job(tmp_path, monkeypatch, i
         bytes_for_each_rank(sizes, tmp_path / str(size), size, size if is_sharded else 1)
         for size in (6, 16)
     )
-    assert (large <= 1.15 * small).all(), (small, large)
+    assert (large <= 1.04 * small).all(), (small, large)
