@@ -37,6 +37,7 @@ def of(source: StoragePath, step: Step, *, every: bool) -> Iterator[Row]:
         try:
             with terminal.progress("Verifying") as progress:
                 row = loading.with_source(location, step, functools.partial(_verify, progress))
+                loading.check_hub_files(location)
         except CorruptCheckpointError as error:
             row = {"path": location.url, "status": "damaged", "problem": str(error)}
         except CheckpointNotFoundError:

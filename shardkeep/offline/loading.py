@@ -14,13 +14,13 @@ from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import ABANDONED, Checkpoint, ProgressCallback, ReadItem, Source, Step
 from shardkeep.errors import CorruptCheckpointError, warn
-from shardkeep.formats import trees
+from shardkeep.formats import hub_layout, trees
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import cautions, history
+from shardkeep.shard_io.catalog import cautions, history, trainer_folders
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -185,7 +185,16 @@ def verify(
         StorageError: The storage failed.
     """
     location = locate(source, storage_options, filesystem)
-    return with_source(location, step, functools.partial(_verify, progress=progress))
+    checkpoint = with_source(location, step, functools.partial(_verify, progress=progress))
+    check_hub_files(location)
+    return checkpoint
+
+
+def check_hub_files(location: StoragePath) -> None:
+    """In a folder of ShardkeepTrainer's, check that no file of weights is missing or cut short."""
+    if location.is_on_disk and trainer_folders.read_marker(location):
+        for name in location.list().keys() & {*hub_layout.MODEL_FILES, hub_layout.ADAPTER}:
+            sources.foreign(location / name).close()
 
 
 def _verify(source: Source, *, progress: ProgressCallback | None) -> Checkpoint:

@@ -66,6 +66,16 @@ def test_a_run_goes_on_under_other_layouts(ranks, tmp_path, name):
         torch.testing.assert_close(weights, trained_on)
 
 
+def test_files_of_different_steps_are_refused(verl, tmp_path):
+    folder = shutil.copytree(verl[0], tmp_path / "mixed")
+    file = folder / "optim_world_size_3_rank_1.pt"
+    later = torch.load(file, weights_only=False)
+    later["state"][0]["step"] += 1
+    torch.save(later, file)
+    with pytest.raises(shardkeep.CorruptCheckpointError, match="of different saves"):
+        shardkeep.verify(folder)
+
+
 def test_it_is_a_source_like_any_other(verl, tmp_path, run):  # noqa: F811
     folder, saved = verl
     loaded = shardkeep.load(folder)

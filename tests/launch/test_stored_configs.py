@@ -241,3 +241,44 @@ def test_all_ranks_export_a_sharded_model_together(ranks, tmp_path):
     assert len(list((tmp_path / "hub").glob("model-*-of-00002.safetensors"))) == 2
     ours, stock = (zoo.kind(LLAMA).from_pretrained(tmp_path / it) for it in ("hub", "base"))
     zoo.assert_equal_models(ours, stock)
+
+
+def test_a_merge_does_not_replace_its_own_base(tmp_path):
+    export_pretrained(saved(tmp_path / "first", zoo.tiny(LLAMA)), tmp_path / "base")
+    model = peft.get_peft_model(zoo.kind(LLAMA).from_pretrained(tmp_path / "base"), Lora(r=2))
+    with pytest.raises(shardkeep.UsageError, match="is the base model"):
+        export_pretrained(
+            saved(tmp_path, shardkeep.Trainable(model)), tmp_path / "base", merge=True
+        )
+
+
+def test_a_classifier_with_a_new_head_is_merged(tmp_path):
+    published(tmp_path)
+    kind = transformers.AutoModelForSequenceClassification
+    base = kind.from_pretrained(tmp_path / "base", pad_token_id=0)
+    model = trained(peft.get_peft_model(base, Lora(r=2, task_type="SEQ_CLS")))
+    export_pretrained(saved(tmp_path, shardkeep.Trainable(model)), tmp_path / "ours", merge=True)
+    merged = kind.from_pretrained(tmp_path / "ours")
+    torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("encoder", ["MLP", "LSTM"])
+def test_a_prompt_encoder_needs_no_model(tmp_path, encoder):
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM",
+        num_virtual_tokens=2,
+        encoder_hidden_size=8,
+        encoder_reparameterization_type=encoder,
+        encoder_dropout=0.3,
+    )
+    model = trained(peft.get_peft_model(published(tmp_path), config))
+    shardkeep.export(saved(tmp_path, model), f"{tmp_path}/ours/", only="model")
+    model.save_pretrained(tmp_path / "stock")
+    zoo.assert_equal_folders(tmp_path / "ours", tmp_path / "stock", 1e-6)
+
+
+def test_keys_that_are_kept_from_the_libraries_are_still_written(tmp_path):
+    model = zoo.tiny(LLAMA, my_kernel="rbf", use_kernels=False)
+    export_pretrained(saved(tmp_path, model), tmp_path / "ours")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "ours")
+    assert (config.my_kernel, config.use_kernels) == ("rbf", False)

@@ -329,3 +329,89 @@ def test_writing_a_folder_runs_no_hook_of_the_model_beside_training(tmp_path):
     model.lm_head.register_state_dict_pre_hook(lambda *_: threads.add(threading.current_thread()))
     train(tmp_path, model=model, max_steps=2)
     assert threads == {threading.current_thread()}
+
+
+def test_a_folder_that_stock_trainer_has_saved_into_is_stocks(tmp_path):
+    train(tmp_path / "out", max_steps=4)
+    stock = runs.train_until(4, runs.trainer(tmp_path / "out", Stock, learning_rate=0.5))
+    folder = tmp_path / "out" / "checkpoint-4"
+    loaded = shardkeep.load(folder, only="model")["model.norm.weight"]
+    assert torch.equal(loaded, stock.model.model.norm.weight)
+    expected = runs.outcome(train(tmp_path / "whole", Stock, learning_rate=0.5))
+    by_path = train(tmp_path / "fork", resume=folder, learning_rate=0.5)
+    with pytest.warns(shardkeep.CheckpointWarning, match="new run"):
+        newest = train(tmp_path / "out", resume=True, learning_rate=0.5, save_total_limit=1)
+    runs.assert_equal([runs.outcome(by_path), runs.outcome(newest)], [expected] * 2)
+    assert (folder / "model.safetensors").exists()
+
+
+def test_steps_that_a_rollback_has_left_do_not_come_back(tmp_path):
+    train(tmp_path)
+    runs.train_until(6, runs.trainer(tmp_path), str(tmp_path / "checkpoint-4"))
+    assert [it.step for it in shardkeep.checkpoints(tmp_path, all=True)] == [2, 4, 6, 8, 6]
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    assert runs.train_until(4, runs.trainer(tmp_path), True).state.global_step == 4
+    (aside,) = tmp_path.glob("_old-checkpoint-8-*")
+    assert shardkeep.verify(aside).step == 8
+    for folder in list(tmp_path.glob("*checkpoint-*")):
+        shutil.rmtree(folder)
+    runs.train_until(0, runs.trainer(tmp_path), "auto")
+
+
+def test_what_a_subclass_writes_into_the_real_folder_stays_and_is_there_at_the_resume(tmp_path):
+    class Mine(Ours):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            folder.mkdir(exist_ok=True)
+            (folder / "ema.txt").write_text(str(self.state.global_step))
+
+        def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
+            self.ema = Path(resume_from_checkpoint, "ema.txt").read_text()
+
+    runs.train_until(4, runs.trainer(tmp_path, Mine))
+    assert train(tmp_path, Mine, True, save_total_limit=1).ema == "4"
+    assert steps_of(tmp_path) == [8]
+    assert {"ema.txt", "config.json"} < set(os.listdir(tmp_path / "checkpoint-8"))
+
+
+def test_folders_that_are_copied_to_a_new_output_dir_keep_their_best_and_are_pruned(tmp_path):
+    options = {"scores": SCORES, "save_total_limit": 2}
+    runs.train_until(6, runs.trainer(tmp_path / "old", **options))
+    for folder in (tmp_path / "old").glob("checkpoint-*"):
+        shutil.copytree(folder, tmp_path / "new" / folder.name)
+    shutil.rmtree(tmp_path / "old")
+    ours = train(tmp_path / "new", resume=True, **options)
+    runs.assert_equal(runs.outcome(ours), runs.outcome(train(tmp_path / "stock", Stock, **options)))
+    assert steps_of(tmp_path / "new") == [4, 8]
+
+
+def test_a_backup_is_read_instead_of_the_original_and_is_never_pruned(tmp_path):
+    train(tmp_path, max_steps=2)
+    backup = shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "checkpoint-20")
+    faults.flip(next(tmp_path.glob("checkpoint-2/step-*/*.shard")), 100)
+    shardkeep.verify(backup)
+    with pytest.warns(shardkeep.CheckpointWarning, match="new run"):
+        train(tmp_path, resume=backup, save_total_limit=1)
+    assert shardkeep.verify(backup).step == 2
+
+
+def test_a_pin_by_way_of_the_folder_is_the_roots(tmp_path):
+    train(tmp_path, max_steps=4)
+    shardkeep.pin(tmp_path / "checkpoint-2")
+    shardkeep.pin(tmp_path, step=4)
+    shardkeep.unpin(tmp_path / "checkpoint-4")
+    train(tmp_path, resume=True, save_total_limit=1)
+    assert faults.steps_in(tmp_path) == steps_of(tmp_path) == [2, 8]
+    model = runs.base_model(seed=9)
+    assert shardkeep.restore(tmp_path / "checkpoint-2", model, only="model").step == 2
+
+
+def test_verify_also_finds_hub_weights_that_are_cut_short(tmp_path):
+    train(tmp_path, max_steps=2)
+    weights = tmp_path / "checkpoint-2" / "model.safetensors"
+    os.truncate(weights, weights.stat().st_size - 4)
+    with pytest.raises(shardkeep.CorruptCheckpointError, match=r"model\.safetensors"):
+        shardkeep.verify(weights.parent)
+    with pytest.raises(shardkeep.CorruptCheckpointError, match=r"model\.safetensors"):
+        huggingface.export_stock_checkpoint(weights.parent, tmp_path / "stock")

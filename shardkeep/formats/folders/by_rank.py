@@ -172,6 +172,11 @@ class _Merger:
         ):
             columns = enumerate(zip(*values, strict=True))
             return type(first)(self.merge(column, (*path, at)) for at, column in columns)
+        if is_buffer and path[-1] == "step":  # An optimizer's counter is the same on all ranks.
+            raise CorruptCheckpointError(
+                f"The files in {self._files.location} are of different saves: "
+                f"{trees.format_path(path)} differs between the ranks. {COPY_AGAIN}"
+            )
         if is_buffer and len({(it.dtype, it.shape) for it in values}) == 1:
             self.taken_from_first.append(trees.format_path(path))
             return first

@@ -13,13 +13,13 @@ from shardkeep.formats.files import COPY_AGAIN, FilePart, parsing
 from shardkeep.formats.folders import by_rank, deepspeed
 from shardkeep.formats.folders.folder import Folder
 from shardkeep.formats.unpickling import costs
+from shardkeep.shard_io.catalog import trainer_folders
+from shardkeep.shard_io.catalog.trainer_folders import MARKER
 
-MARKER = "shardkeep.json"
-"""Marks a `checkpoint-N` folder that ShardkeepTrainer has written."""
 _TRAINER_STATE = "trainer_state.json"
 _ARGUMENTS = "training_args.bin"
 _UNFINISHED = "checkpoint-is-incomplete.txt"
-_WEIGHTS = (*hub_layout.MODEL_FILES, "adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = (*hub_layout.MODEL_FILES, hub_layout.ADAPTER, "adapter_model.bin")
 _ENTRIES = {
     "pytorch_model_fsdp": "model",
     "model": "model",
@@ -51,10 +51,12 @@ def recognizes(folder: Folder) -> bool:
 
 def require_not_ours(folder: Folder) -> None:
     """Refuse a folder of ShardkeepTrainer's. It gets here only if its checkpoint is not in it."""
-    if MARKER in folder.names:
+    marker = trainer_folders.read_marker(folder.location) if MARKER in folder.names else None
+    if marker and not marker.is_stale:
+        root = marker.root or folder.location.parent
         raise CheckpointNotFoundError(
-            f"{folder} has only the files for inference. Name the checkpoint that its "
-            f"{MARKER} names, or else one file of weights."
+            f"{folder} has only the files for inference. Name one file of weights, or else the "
+            f"checkpoint, which was saved to {root}/{marker.attempt}."
         )
 
 
@@ -130,7 +132,9 @@ def _other_weights(folder: Folder) -> dict[str, Any]:
     """Subfolders hold PEFT's named adapters, and the later modules of sentence-transformers."""
     found = {}
     for name in folder.subfolders:
-        if not name.startswith(("checkpoint-", "global_step", ".")) and not _PART.fullmatch(name):
+        if not name.startswith(
+            ("checkpoint-", "global_step", "step-", ".")
+        ) and not _PART.fullmatch(name):
             inner = folder / name
             if weights := next((it for it in _WEIGHTS if it in inner.names), None):
                 (found[name],) = folder.read([f"{name}/{weights}"])

@@ -11,23 +11,27 @@ has only links to them:
 So a copy of the folder is a whole checkpoint, and deleting the folder discards the checkpoint. A
 file is hard-linked into the folder before a symbolic link replaces it, so it is never absent. With
 a root elsewhere, or on a mount without links, the files stay in the root. Only rank 0 does this.
+
+A folder whose name a later save needs is *set aside*: it is renamed, and its links follow it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
 import secrets
 import shutil
+import zipfile
 from pathlib import Path
-from typing import NamedTuple
 
 from shardkeep.errors import CheckpointError, log
-from shardkeep.formats.folders.trainer import MARKER as MARKER
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, marks
+from shardkeep.shard_io.catalog import Attempt, marks, trainer_folders
+from shardkeep.shard_io.catalog.trainer_folders import MARKER as MARKER
+from shardkeep.shard_io.catalog.trainer_folders import Marker
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import make_folders
 from shardkeep.shard_io.storage.paths import locate
@@ -38,17 +42,6 @@ _UNFINISHED = "_unfinished-checkpoint-"
 _SET_ASIDE = "_old-"
 
 
-class Marker(NamedTuple):
-    """What a folder's `MARKER` says."""
-
-    attempt: Attempt
-    root: str | None
-    """Where the checkpoint was saved, if that was not the folder's parent.
-
-    It is only for messages: a folder may be a stranger's, and must not choose a host to contact.
-    """
-
-
 def step_of(path: str | Path) -> int | None:
     match = _NAME.fullmatch(Path(path).name)
     return int(match[1]) if match else None
@@ -56,12 +49,21 @@ def step_of(path: str | Path) -> int | None:
 
 def marker_of(folder: str | Path) -> Marker | None:
     """None if the folder is not one of ours."""
-    try:
-        fields = json.loads(Path(folder, MARKER).read_bytes())
-        attempt, root = catalog.parse_attempt(fields["checkpoint"]), fields["root"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-    return Marker(attempt, root and str(root)) if attempt else None
+    marker = trainer_folders.read_marker(locate(Path(folder).absolute()))
+    return marker if marker and not marker.is_stale else None
+
+
+def is_stale(folder: str | Path) -> bool:
+    """Whether it was one of ours, and stock Trainer has saved into it."""
+    return trainer_folders.resolve(locate(Path(folder).absolute())) is None
+
+
+def stamped(training_args: bytes, checkpoint: str) -> bytes:
+    """Put the checkpoint's name into the zip's comment. See `trainer_folders.ARGUMENTS`."""
+    file = io.BytesIO(training_args)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.comment = checkpoint.rpartition("/")[2].encode()
+    return file.getvalue()
 
 
 def is_link_to_attempt(path: Path) -> bool:
@@ -71,10 +73,12 @@ def is_link_to_attempt(path: Path) -> bool:
 
 def places_of(folder: str | Path, root: StoragePath) -> list[str]:
     """Where a folder's checkpoint may be, the best first. Empty if the folder is not ours."""
-    if (marker := marker_of(folder)) is None:
+    if "://" in str(folder) or (marker := marker_of(folder)) is None:
         return []
     real = Path(folder).resolve()
-    return [f"{it.rstrip('/')}/{marker.attempt}" for it in (str(real.parent), str(real), root.url)]
+    # Under another name it is a backup, which may be there because the original is damaged.
+    near = (real.parent, real) if step_of(real) == marker.attempt.step else (real, real.parent)
+    return [f"{str(it).rstrip('/')}/{marker.attempt}" for it in (*near, root.url)]
 
 
 def folder_of(checkpoint: StoragePath, output_dir: str) -> str | None:
@@ -107,22 +111,43 @@ class CheckpointFolders:
     def reconcile(self) -> None:
         """Before a job resumes: make the root show just the checkpoints that the folders hold."""
         jobs = set(catalog.claims(self._root))
-        for folder in sorted(self._directory.glob("*checkpoint-*")):
-            marker = None if folder.is_symlink() else marker_of(folder)
-            if not marker or marker.attempt.job not in jobs or folder.name.startswith(_UNFINISHED):
+        adopts = self.is_root and not jobs and self._are_of_one_run()
+        for folder, attempt in self._folders_of_ours().items():
+            if not (adopts or attempt.job in jobs or self._has(attempt)):
                 continue
-            is_named = step_of(folder) is not None
-            if self.is_root and is_named:
-                self._link_files(folder, marker.attempt)
-            is_the_only_copy = (folder / str(marker.attempt)).exists() and not self._has(
-                marker.attempt
-            )
-            if not is_the_only_copy and (is_named or folder.name.startswith(_SET_ASIDE)):
-                self._tracked[marker.attempt] = folder
-        for attempt in catalog.attempts(self._root) if self.is_root else ():
-            if _is_dead_link(Path(self._root.path, str(attempt), catalog.COMMIT)):
+            if self.is_root:
+                self._link_files(folder, attempt, only_mends=step_of(folder) is None)
+            if self._has(attempt) or not (folder / str(attempt)).exists():
+                self._tracked[attempt] = folder
+        if not self.is_root:
+            return
+        # If the folders that replaced one are deleted, the run must not go back to that one.
+        is_newest = True
+        for attempt in sorted(catalog.attempts(self._root), reverse=True):
+            commit = Path(self._root.path, str(attempt), catalog.COMMIT)
+            is_set_aside = commit.is_symlink() and f"../{_SET_ASIDE}" in os.readlink(commit)
+            if _is_dead_link(commit) or (is_newest and is_set_aside):
                 with contextlib.suppress(CheckpointError):
-                    catalog.delete(self._root / str(attempt), committed=True)
+                    marks.withdraw(self._root / str(attempt), marks.PIN)
+                    catalog.delete(self._root / str(attempt), committed=True)  # Only the links.
+                self._tracked.pop(attempt, None)
+            elif commit.exists():
+                is_newest = False
+
+    def _folders_of_ours(self) -> dict[Path, Attempt]:
+        """Those that have the name which we gave them. Any other is a copy of the user's."""
+        found = {}
+        for folder in sorted(self._directory.glob("*checkpoint-*")):
+            if not folder.is_symlink() and (marker := marker_of(folder)):
+                name = f"checkpoint-{marker.attempt.step}"
+                if re.fullmatch(f"{name}|{_SET_ASIDE}{name}-[0-9a-f]{{8}}", folder.name):
+                    found[folder] = marker.attempt
+        return found
+
+    def _are_of_one_run(self) -> bool:
+        """Whether the folders that were copied here were saved in the order of their steps."""
+        attempts = [it for folder, it in self._folders_of_ours().items() if step_of(folder)]
+        return sorted(attempts) == sorted(attempts, key=lambda it: it.step)
 
     def publish(self, unfinished: Path, attempt: Attempt) -> None:
         """Give a filled folder its name, in one step. A later checkpoint's folder keeps its own."""
@@ -137,15 +162,16 @@ class CheckpointFolders:
         # After a rollback, `get_last_checkpoint` must not find a step that the run has left.
         for older, path in list(self._tracked.items()):
             if older < attempt and (step_of(path) or -1) >= attempt.step and path.exists():
-                self._take_files_back(path, older)
-                self._tracked[older] = _set_aside(path)
+                self._tracked[older] = self._set_aside(path)
         for link in self._links_to_attempts():
             if (step_of(link) or 0) >= attempt.step:
                 link.unlink()
-        if folder.is_dir() and not any(folder.iterdir()):
+        if _has_only_extras(folder, unfinished):
+            for file in folder.iterdir():
+                file.rename(unfinished / file.name)
             folder.rmdir()
         elif os.path.lexists(folder):
-            _set_aside(folder)
+            self._set_aside(folder)
 
         unfinished.rename(folder)
         self._locate(folder).sync_parents()
@@ -159,9 +185,8 @@ class CheckpointFolders:
             if self._has(attempt):
                 continue
             if (marker_of(folder) or [None])[0] == attempt:
-                inner = self._locate(folder / str(attempt))
-                if inner.list() and not catalog.delete(inner, committed=True):
-                    continue  # Someone has pinned it, or is reading it, by way of the folder.
+                if marks.has(self._locate(folder / str(attempt)), marks.PIN):
+                    continue
                 trash = unfinished_path(str(self._directory), secrets.token_hex(4), 0)
                 shutil.rmtree(folder.rename(trash), ignore_errors=True)
             del self._tracked[attempt]
@@ -195,8 +220,11 @@ class CheckpointFolders:
         else:
             self._locate(inner / catalog.COMMIT).sync_parents()
 
-    def _link_files(self, folder: Path, attempt: Attempt) -> None:
-        """Make each file of the attempt a link into the folder, unless it is a copy of its own."""
+    def _link_files(self, folder: Path, attempt: Attempt, *, only_mends: bool = False) -> None:
+        """Make each file of the attempt a link into the folder, unless it is a copy of its own.
+
+        With `only_mends`, replace only the links that lead nowhere.
+        """
         home, is_committed = self._directory / str(attempt), self._has(attempt)
         files = _files_of(folder / str(attempt))
         commit = [it for it in files if it.name == catalog.COMMIT]
@@ -206,19 +234,30 @@ class CheckpointFolders:
         with contextlib.suppress(OSError):  # The mount has no symbolic links, or is read-only.
             for file in files:
                 name, target = home / file.name, Path("..", folder.name, str(attempt), file.name)
-                if not name.exists() or (not name.is_symlink() and name.samefile(file)):
+                is_replaceable = not name.exists() or (
+                    not name.is_symlink() and name.samefile(file)
+                )
+                if _is_dead_link(name) if only_mends else is_replaceable:
                     make_folders(str(home))
                     _temp_for(name).symlink_to(target)
                     _temp_for(name).replace(name)
 
-    def _take_files_back(self, folder: Path, attempt: Attempt) -> None:
-        """Undo `_link_files`, so that the checkpoint no longer depends on the folder's name."""
-        home = self._directory / str(attempt)
-        for file in _files_of(folder / str(attempt)):
-            if (name := home / file.name).is_symlink():
-                os.link(file, _temp_for(name))
-                _temp_for(name).replace(name)
-        self._locate(home / catalog.COMMIT).sync_parents()
+    def _set_aside(self, folder: Path) -> Path:
+        aside = folder.rename(folder.with_name(f"{_SET_ASIDE}{folder.name}-{secrets.token_hex(4)}"))
+        log.warning("%s is not of the run that is being saved, and is now %s.", folder, aside.name)
+        for attempt in filter(
+            None, (catalog.parse_attempt(it.name) for it in aside.glob("step-*"))
+        ):
+            self._link_files(aside, attempt, only_mends=True)
+        return aside
+
+
+def _has_only_extras(folder: Path, unfinished: Path) -> bool:
+    """Whether a callback or a subclass has made the folder for files of its own."""
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    taken = {it.name for it in unfinished.iterdir()}
+    return taken.isdisjoint(it.name for it in folder.iterdir())
 
 
 def _files_of(checkpoint: Path) -> list[Path]:
@@ -234,9 +273,3 @@ def _temp_for(file: Path) -> Path:
 
 def _is_dead_link(path: Path) -> bool:
     return path.is_symlink() and not path.exists()
-
-
-def _set_aside(folder: Path) -> Path:
-    aside = folder.rename(folder.with_name(f"{_SET_ASIDE}{folder.name}-{secrets.token_hex(4)}"))
-    log.warning("%s is not of the run that is being saved, and is now %s.", folder, aside.name)
-    return aside

@@ -33,7 +33,14 @@ from shardkeep.shard_io.storage.paths import locate
 from shardkeep.state.markers import trainable_with
 from shardkeep.state.names import without_wrappers
 
-__all__ = ["StoragePath", "make_folders", "this_launch", "trainable_with", "without_wrappers"]
+__all__ = [
+    "StoragePath",
+    "locate",
+    "make_folders",
+    "this_launch",
+    "trainable_with",
+    "without_wrappers",
+]
 """What the adapters take from here, beside the functions below."""
 Listing = list[tuple[int | None, Checkpoint | None]]
 

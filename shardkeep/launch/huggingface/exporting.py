@@ -105,7 +105,7 @@ def _plan(
     if merge:
         if not has_adapters(meta_model.model):
             raise UsageError(f"The model of {saved.where} has no adapter. Leave out `merge=True`.")
-        saved = merging.merge(meta_model, base, saved, request.ranks.deadline, stack)
+        saved = merging.merge(meta_model, base, saved, request, stack)
         meta_model, base = meta_model_of(base)
     return folder_contents.of(meta_model, base, saved.cast_to(_sparing(request.dtype, base)))
 

@@ -167,6 +167,7 @@ def _adapters(meta_model: MetaModel, saved: LazyStateDict) -> FolderContents:
         raise UsageError(f"The model has the active adapters {some(active)}. Call `set_adapter`.")
     for adapter, tokens in vars(top).get("prompt_tokens", {}).items():  # They may be on `meta`.
         top.prompt_tokens[adapter] = torch.arange(len(tokens), device="cpu")
+        top.prompt_encoder[adapter].eval()  # PEFT runs it, and its dropout must draw nothing.
     prefix = "" if is_wrapped else "base_model.model."
     files: dict[str, Tensors] = {}
     subfolders: dict[str, str] = {}

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep.common.deadline import Deadline
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, some
-from shardkeep.launch._core import lazy_tensors
+from shardkeep.launch._core import lazy_tensors, runs
 from shardkeep.launch._core.weights import LazyStateDict, MetaModel
 from shardkeep.launch.huggingface import folder_contents, hub, initialising, loading
 from shardkeep.launch.huggingface.meta_models import is_quantized, meta_model_of
+from shardkeep.offline import overwriting
+from shardkeep.offline.exporting import ExportRequest
 
 
 def merge(
     meta_model: MetaModel,
     base: Any,
     saved: LazyStateDict,
-    deadline: Deadline,
+    request: ExportRequest,
     stack: contextlib.ExitStack,
 ) -> LazyStateDict:
     """Take the adapters out of `base`, and return its state dict with the active ones added in."""
@@ -38,9 +39,11 @@ def merge(
     shapes = folder_contents.shapes_of(meta_model)
     found = folder_contents.install(meta_model, saved)
     inactive = top.peft_config.keys() - set(active)
-    needed = [name for name in found if inactive.isdisjoint(name.split("."))]
-    if any(found[name].is_meta and name not in saved.not_dense for name in needed):
-        found |= _install_base(meta_model, saved, config, deadline, stack)
+    unused = inactive | {"original_module"}  # That is a head which `modules_to_save` has replaced.
+    needed = [name for name in found if unused.isdisjoint(name.split("."))]
+    used = [name for name in found if inactive.isdisjoint(name.split("."))]
+    if any(found[name].is_meta and name not in saved.not_dense for name in used):
+        found |= _install_base(meta_model, saved, config, request, stack)
     folder_contents.require(needed, found, shapes, saved)
     if others := folder_contents.unexpected(found, saved):
         raise StateMismatchError(
@@ -62,7 +65,7 @@ def _install_base(
     meta_model: MetaModel,
     saved: LazyStateDict,
     config: Any,
-    deadline: Deadline,
+    request: ExportRequest,
     stack: contextlib.ExitStack,
 ) -> dict[str, torch.Tensor]:
     """Fill what the checkpoint lacks from the base model that the adapter names."""
@@ -74,7 +77,12 @@ def _install_base(
     plain, plain_base = meta_model_of(meta_model.model)
     initialising.strip_adapters(plain_base)
     files = hub.fetch(name, hub.resolve(name, config.revision), type(plain_base.config))
-    report = loading.convert_into(plain_base, loading.open_files(name, files, deadline, stack))
+    base_folder = runs.locate(files.weights[0]).parent
+    if not request.overwrite and overwriting.among([request.destination], [base_folder]):
+        raise overwriting.refusal(f"{name} is the base model, which the adapters still need")
+    report = loading.convert_into(
+        plain_base, loading.open_files(name, files, request.ranks.deadline, stack)
+    )
     plain_base.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
 
     published = {(it.owner, it.attribute): it.value for it in plain.slots(plain_base)}
@@ -88,7 +96,8 @@ def _install_base(
         raise StateMismatchError(
             f"{name} is not the base model that {saved.where} was trained on: it has other values "
             f"in {some(changed)}. Nothing was written. Pass a `model` whose "
-            "`base_model_name_or_path` names the right one."
+            "`base_model_name_or_path` names the right one. PiSSA and OLoRA change the base, so "
+            "merge those with PEFT's `merge_and_unload`."
         )
     return installed
 

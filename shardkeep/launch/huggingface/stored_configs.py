@@ -23,7 +23,7 @@ _NAMES_CODE = re.compile(
     r"auto_map|custom_pipelines|_implementation|kernel|remote_code|use_pretrained_backbone"
     r"|^megatron_config$|^tokenizer_kwargs$"
 )
-"""Keys whose text can make a library import or download code. A number is harmless."""
+"""Keys whose text can make a library import or download code. A number, or False, is harmless."""
 _SET_BY_TRAINING = re.compile(
     r"(use_cache|_token_id|problem_type|loss_type|dropout|dropout_prob|dropout_rate|pdrop"
     r"|inference_mode|init_lora_weights|rank_pattern)$"
@@ -33,6 +33,7 @@ _OF_THE_EXPORT = re.compile(
     r"dtype|architectures|\w+_version|auto_map\w*|base_model_name_or_path|revision"
 )
 """Keys that say nothing of what was trained."""
+_ABSENT: Any = object()
 _PASS_A_MODEL = "Pass such a model, which may be on `meta`, to `export_pretrained`."
 
 
@@ -83,7 +84,7 @@ def _without_code(value: Any) -> Any:
         return [*map(_without_code, value)]
     if not isinstance(value, dict):
         return value
-    kept = (key for key, it in value.items() if _is_numeric(it) or not _NAMES_CODE.search(key))
+    kept = (k for k, it in value.items() if not it or _is_numeric(it) or not _NAMES_CODE.search(k))
     return {key: _without_code(value[key]) for key in kept}
 
 
@@ -96,8 +97,8 @@ def _with_adapters(model: Any, stored: dict[str, Any]) -> Any:
     import peft
 
     for name, fields in stored["configs"].items():
-        # Neither is needed without weights, and some initialisers read the base or a tokenizer.
-        untrained = {"inference_mode": True, "init_lora_weights": True}
+        # Other initialisers would read the base model's weights, or load a tokenizer.
+        untrained = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
         fields = _without_code(fields) | {k: it for k, it in untrained.items() if k in fields}
         config = peft.PeftConfig.from_peft_type(**fields)
         if is_peft_model(model):
@@ -139,8 +140,8 @@ def apply(saved: LazyStateDict, top: Any, base: Any, *, merge: bool, is_given: b
     contradictions = []
     for path, config, key, was, now in (it for pair in pairs for it in _differences(*pair)):
         if not is_given or _SET_BY_TRAINING.search(key):
-            vars(config).update(_without_code({key: was}))
-        else:
+            vars(config)[key] = was  # The model is built, so now the value is only written out.
+        elif now is not _ABSENT:
             contradictions.append(f"{path}{key} ({was!r:.60} there, {now!r:.60} here)")
     if contradictions:
         raise StateMismatchError(
@@ -153,12 +154,12 @@ def apply(saved: LazyStateDict, top: Any, base: Any, *, merge: bool, is_given: b
 def _differences(
     path: str, config: Any, stored: dict[str, Any], given: dict[str, Any]
 ) -> Iterator[tuple[str, Any, str, Any, Any]]:
-    """Each config and key that has two values. A key that one version lacks does not count."""
-    for key in sorted(stored.keys() & given.keys()):
-        was, now, inner = stored[key], given[key], getattr(config, key, None)
+    """Each config and stored key for which `given` has another value, or none."""
+    for key in sorted(stored):
+        was, now, inner = stored[key], given.get(key, _ABSENT), getattr(config, key, None)
         if was == now or _OF_THE_EXPORT.fullmatch(key):
             continue
-        if isinstance(inner, transformers.PreTrainedConfig) and isinstance(was, dict):
+        if isinstance(inner, transformers.PreTrainedConfig) and type(was) is type(now) is dict:
             yield from _differences(f"{path}{key}/", inner, was, now)
         else:
             yield path, config, key, was, now

@@ -23,6 +23,7 @@ from shardkeep.shard_io.catalog import (
     history,
     marks,
     other_tools,
+    trainer_folders,
 )
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -68,7 +69,8 @@ class CheckpointSelector:
         """What was wrong with each checkpoint that was passed over, by its URL."""
         self.fast_commit: ancestry.Descent | None = None
         """That of a fast commit above the root's newest. Only its lineage is then offered."""
-        self._source, self._step = source, step
+        resolved = trainer_folders.resolve(source)
+        self._source, self._step, self._is_stock_folder = resolved or source, step, not resolved
         self._falls_back, self._check_finite = falls_back, check_finite
         self._scanned: list[ListedAttempt] = []
         """The root's newest attempts, committed or not, if no step was asked for."""
@@ -148,6 +150,8 @@ class CheckpointSelector:
 
     def candidates(self) -> list[ListedAttempt]:
         """Commits, newest first, with no more of the older ones than the next choice needs."""
+        if self._is_stock_folder:
+            return []
         if self._step == "best":
             self._best = self._best or self._find_best()
             return [self._best]

@@ -33,7 +33,7 @@ class ResumePoint(NamedTuple):
 
 
 class CheckpointFinder:
-    """Only `find` is collective. Rank 0 calls the rest."""
+    """Only `find` is collective."""
 
     def __init__(
         self, checkpointer: Checkpointer, output_dir: str, options: Mapping[str, Any]
@@ -100,8 +100,8 @@ class CheckpointFinder:
         if path and self._is_output_dir(path):
             path = None
         location = self.locate(path)
-        commits = runs.listed(location)
         folder = runs.local_path(location) if path else self._output_dir
+        commits = [] if folder and checkpoint_folders.is_stale(folder) else runs.listed(location)
         if path and folder and not commits:
             if start := self._step_beside(path, Path(folder)):
                 return start
@@ -136,7 +136,7 @@ class CheckpointFinder:
         healthy = [(at, it) for at, it in commits if not self.passes_over(it)]
         if healthy:
             step, newest = healthy[0]
-            later = (it for it in others if (step_of(it) or 0) > (step or 0))
+            later = (it for it in others if (step_of(it) or 0) >= (step or 0))
             others = [it for it in later if self._is_stock_newer(it, newest)]
         start, problems = self._first_whole(others)
         if start is None and commits:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 
 from shardkeep.common import torch_private
 from shardkeep.common.schema import Source
-from shardkeep.launch._core import runs, weights
+from shardkeep.launch._core import checkpoint_folders, runs, weights
 from shardkeep.launch._core.model_folder import MODEL, FolderContents
 from shardkeep.launch._core.weights import MetaModel
 from shardkeep.launch.huggingface import folder_contents
@@ -39,7 +40,7 @@ class FolderDraft:
     path: Path
     """Where the folder is filled."""
     small: dict[str, bytes]
-    """Only rank 0 has them."""
+    """Only rank 0's are written."""
     model: tuple[MetaModel, Any] | None
     """None if the model is not transformers' or PEFT's, or has been written already."""
     needs_weights: bool
@@ -53,10 +54,14 @@ class FolderDraft:
         elif self.needs_weights and not self.model:
             saved.require_dense(saved.not_dense)
             contents = FolderContents(saved, {MODEL: saved.tensors}, {})
-        small = contents.small | self.small
+        small = dict(contents.small)
         if is_rank_0:
-            small |= runs.read_entry(source, "files")
+            small |= self.small | runs.read_entry(source, "files")
             saved_state.require_inside(small)
+            arguments = self.small[TRAINING_ARGS_NAME]
+            small[TRAINING_ARGS_NAME] = checkpoint_folders.stamped(
+                arguments, source.checkpoint.path
+            )
             if "optimizer" in source.checkpoint.metadata[METADATA]["entries"]:
                 small = dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), _REFUSAL) | small
         return FolderContents(saved, contents.weights if self.needs_weights else {}, small)
@@ -78,7 +83,7 @@ class FolderDrafter:
             if trainer.is_world_process_zero():
                 runs.make_folders(os.path.abspath(path))
             trainer.save_model(str(path), _internal_call=True)
-            return FolderDraft(path, {}, None, needs_weights=False)
+            return FolderDraft(path, _arguments_file(trainer), None, needs_weights=False)
         is_pretrained = streams and isinstance(base_of(model), PreTrainedModel)
         return FolderDraft(
             path,
@@ -98,10 +103,13 @@ class FolderDrafter:
         cache_key = repr(processor), repr(getattr(processor, "chat_template", None))
         if processor is not None and cache_key != self._processor[0]:
             self._processor = cache_key, folder_contents.files_written_by(processor.save_pretrained)
-        arguments = folder_contents.files_written_by(
-            lambda folder: torch.save(trainer.args, os.path.join(folder, TRAINING_ARGS_NAME))
-        )
-        return self._processor[1] | arguments
+        return self._processor[1] | _arguments_file(trainer)
+
+
+def _arguments_file(trainer: Any) -> dict[str, bytes]:
+    file = io.BytesIO()
+    torch.save(trainer.args, file)
+    return {TRAINING_ARGS_NAME: file.getvalue()}
 
 
 def can_stream(trainer: Any) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 import shardkeep
 from shardkeep.errors import CorruptCheckpointError, UsageError, some
@@ -62,6 +62,8 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
     best = call.run.best(recorded_best, saved["best_global_step"], checkpoint)
     draft = functools.partial(call.drafter.draft, trainer)
     folder = call.run.ensure_folder(checkpoint.path, draft)
+    if real_folder := call.run.finder.folder_of(checkpoint.path):
+        _link_other_files(Path(real_folder), call.resume_folder)
     if best == checkpoint.path:
         best = folder
     elif best and folder_draft.can_stream(trainer):  # Else only the live weights can be written.
@@ -72,6 +74,14 @@ def resume(trainer: Any, call: TrainCall, start: ResumePoint) -> str | None:
         warnings.append(f"The best checkpoint so far, {recorded_best}, is gone.")
     runs.announce(call.run.checkpointer, warnings)
     return best
+
+
+def _link_other_files(folder: Path, resume_folder: Path) -> None:
+    """Let a subclass find what it has written straight into `checkpoint-N`, as under stock."""
+    for file in folder.iterdir():
+        link = resume_folder / file.name
+        if file.name not in (OPTIMIZER_NAME, SCHEDULER_NAME) and not link.exists():
+            link.symlink_to(file.absolute())
 
 
 def reseed_at_another_size(trainer: Any, folder: str) -> None:

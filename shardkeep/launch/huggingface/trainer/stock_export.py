@@ -14,9 +14,11 @@ from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME
 
 import shardkeep
 from shardkeep.errors import UsageError
+from shardkeep.launch._core import runs
 from shardkeep.launch._core.checkpoint_folders import MARKER, marker_of
 from shardkeep.launch.huggingface.trainer import stock_folders
 from shardkeep.launch.huggingface.trainer.finding import METADATA
+from shardkeep.offline import loading
 
 _FILES = {"optimizer": OPTIMIZER_NAME, "scheduler": SCHEDULER_NAME, "scaler": SCALER_NAME}
 
@@ -54,6 +56,7 @@ def export_stock_checkpoint(
     if root is None:
         root = source if (source / str(marker.attempt)).exists() else source.resolve().parent
     path = f"{os.fspath(root).rstrip('/')}/{marker.attempt}"
+    loading.check_hub_files(runs.locate(source))
     entries = shardkeep.verify(path, storage_options=storage_options).metadata[METADATA]["entries"]
 
     destination.parent.mkdir(parents=True, exist_ok=True)
