@@ -166,7 +166,8 @@ def test_a_hydra_config_serves_as_hyperparameters(two, tmp_path, kind):
 
     trained, _ = two.run(job)
     if kind == "plugin":
-        model = Model.load_from_checkpoint(tmp_path / "ours/last.ckpt", weights_only=False)
+        trusting = {"weights_only": False} if lightning.__version__ >= "2.6" else {}
+        model = Model.load_from_checkpoint(tmp_path / "ours/last.ckpt", **trusting)
         assert type(model.hparams) is type(composed()) and model.hparams.dropout == 0.0
     else:
         shardkeep.export(tmp_path / "ours/last.ckpt", tmp_path / "model.ckpt")
