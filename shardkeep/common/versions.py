@@ -17,7 +17,7 @@ def require(extra: str, name: str, *, listed_as: str | None = None) -> None:
     """
     try:
         version = importlib.import_module(name).__version__
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise ImportError(
             f"Shardkeep needs {name} here: pip install 'shardkeep[{extra}]'"
         ) from error

@@ -104,6 +104,7 @@ def test_a_pickled_metric_has_its_persistent_state(tmp_path):
         assert_same(through_a_file(module, tmp_path), module.state_dict())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
 def test_a_torchscript_archive_is_called_one(tmp_path):
     torch.jit.save(torch.jit.trace(nn.Linear(1, 1), torch.ones(1)), tmp_path / "a.pt")
     with pytest.raises(UnsupportedStateError, match=r"TorchScript.*torch\.jit\.load"):
