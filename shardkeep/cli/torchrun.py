@@ -15,7 +15,7 @@ from shardkeep.errors import UsageError
 def rank() -> int | None:
     """This process's rank, if torchrun has started it as one of several.
 
-    A command that a training script starts inherits the script's variables, and must stay alone.
+    An `export` that a training script starts inherits the script's variables, and must stay alone.
     torchrun's own children can be told apart, because each one leads a session.
     """
     if _world_size() > 1 and os.getsid(0) == os.getpid():

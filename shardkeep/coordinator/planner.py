@@ -30,7 +30,7 @@ class SaveRequest(NamedTuple):
 
     step: int
     digests: Digests
-    fingerprints: bytes | None
+    group_digests: bytes | None
     """`Grouping.digests`, or None if the rank has no plan for this state."""
     changed_frozen: Sequence[str] = ()
     """The frozen weights of a `Trainable` in which the rank has just found a change."""
@@ -82,7 +82,7 @@ class Planner:
                 f"{some(odd)}. Nothing was written."
             )
         self._digests = [request.digests for request in requests]
-        all_have_plan = all(request.fingerprints is not None for request in requests)
+        all_have_plan = all(request.group_digests is not None for request in requests)
         if all_have_plan and self._digests == self._planned_for:
             return []
         self._planned_for = []

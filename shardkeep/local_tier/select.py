@@ -280,7 +280,9 @@ class NodeCandidates:
             close=opened.close,
             path_prefix=self.folder(candidate).url.removesuffix(candidate.name),
         )
-        return SharedReader(self._session.channel, copies, is_wanted=candidate.shares_reads)
+        return SharedReader(
+            self._session.channel, self._session.root, copies, is_wanted=candidate.shares_reads
+        )
 
     def folder(self, candidate: Candidate) -> StoragePath:
         if _is_only_on_nodes(candidate):

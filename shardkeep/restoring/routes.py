@@ -17,6 +17,8 @@ import numpy as np
 ROOT = -1
 """In place of a node's number: read from the root."""
 _COLUMNS = 7
+"""Of a row in `Plan.routes`."""
+_RECEIVER_SET_COLUMN = 4
 
 
 class Range(NamedTuple):
@@ -72,7 +74,9 @@ def wants_of(ranges: Iterable[tuple[Range, tuple[int, ...]]]) -> Wants:
 def plan(wants: Sequence[Wants], holdings: Holdings | None, link_failures: int) -> list[Plan]:
     """Returns each rank's plan. Each further link failure picks other nodes to read from.
 
-    Ranks whose wants are one object count as one *kind*, so that replicas add no work.
+    Ranks that sent the same report share one `Wants` object. They count as one *kind*, known by
+    that object's `id`, so replicas add no work. A *receiver set* is the ranks that want a range,
+    and a range's *tag* is its row in the table of all routes.
     """
     ranks_of: dict[int, list[int]] = defaultdict(list)
     for rank, some in enumerate(wants):
@@ -109,7 +113,8 @@ def plan(wants: Sequence[Wants], holdings: Holdings | None, link_failures: int) 
     plans = {}
     for numbers, tags in set(keys):
         own = table[sorted(itertools.chain(tags, *(tags_by_set[it] for it in numbers)))]
-        plans[numbers, tags] = Plan({it: runs[it] for it in set(own[:, 4].tolist())}, own.tobytes())
+        used = set(own[:, _RECEIVER_SET_COLUMN].tolist())
+        plans[numbers, tags] = Plan({it: runs[it] for it in used}, own.tobytes())
     return [plans[key] for key in keys]
 
 

@@ -162,7 +162,7 @@ class RootCandidates:
         return choosing.answer
 
     def shared_reader(self, candidate: Candidate) -> SharedReader | None:
-        return SharedReader(self._channel, None) if candidate.shares_reads else None
+        return SharedReader(self._channel, self.path, None) if candidate.shares_reads else None
 
     def folder(self, candidate: Candidate) -> StoragePath:
         return self._root / candidate.name if candidate.name else self.path

@@ -105,10 +105,15 @@ class SharedReader(RangeReader):
     """Every rank makes one for the same checkpoint, between the same two rounds."""
 
     def __init__(
-        self, channel: Channel, copies: NodeCopies | None, *, is_wanted: bool = True
+        self,
+        channel: Channel,
+        root: StoragePath,
+        copies: NodeCopies | None,
+        *,
+        is_wanted: bool = True,
     ) -> None:
         """If sharing is not wanted, a rank reads its own node's copies, and otherwise the root."""
-        super().__init__(channel.deadline, on_disk=False)
+        super().__init__(channel.deadline, on_disk=False, copies_data=root.copies_data)
         self.reads_from_nodes = copies is not None
         # For two ranks the rounds would cost more than a second read.
         self.reads_records = self.reads_from_nodes or channel.size > 2
@@ -317,7 +322,7 @@ class SharedReader(RangeReader):
         """A read that hangs may yet fill its buffer. So the step starts over with another."""
         try:
             return super()._fetch(size, fetch)
-        except StalledError:
+        except StalledError:  # `_node_reads` is now abandoned, so this try reports STALLED at once.
             return super()._fetch(size, fetch)
 
     def warnings(self) -> list[str]:

@@ -229,7 +229,9 @@ class SavePreparer:
             for rank in representatives:
                 answers[rank] = _Answer(is_representative=True)
             return answers
-        return self._decide(requests[0].step, [request.fingerprints or b"" for request in requests])
+        return self._decide(
+            requests[0].step, [request.group_digests or b"" for request in requests]
+        )
 
     def _decide(self, step: int, digests: Sequence[bytes]) -> list[_Answer]:
         """On rank 0."""

@@ -62,7 +62,7 @@ class Connections:
         """The ranks that some wait has given up on."""
         self.closed_links: Callable[[], Collection[int]] = tuple
         """Returns the ranks whose link to this one has closed."""
-        self.readers: list[Callable[[Any], bool]] = []
+        self.unread_checks: list[Callable[[Any], bool]] = []
         """On rank 0, for each subchannel: whether a rank has yet to read its last answer."""
         self.garbage: list[str] = []
         """On rank 0: the keys that the last rank to leave is to delete."""
@@ -96,7 +96,7 @@ class Connections:
     def mark_leaving(self) -> None:
         self.is_leaving = True
         for client in (self.client, self.waiter):
-            client.mark_leaving(TIMEOUT_WHEN_LEAVING)
+            client.cap_timeout(TIMEOUT_WHEN_LEAVING)
 
     def publish(self, store: Any, message: Message) -> int:
         """On rank 0: send all other ranks a message. Returns its place in the sequence."""
@@ -170,7 +170,15 @@ class Connections:
             return self._users > 0
 
     def close(self, *, is_main: bool) -> None:
-        """The last user's call closes the connections. A side channel may never make its call."""
+        """The last user's call closes the connections. A side channel may never make its call.
+
+        Rank 0 may host the Store, so it must go last. Two counters tell it when:
+
+        - "closed": a rank adds to it as it closes its main channel. Rank 0's main channel waits
+          for all of them.
+        - "left": a rank adds to it as its last user closes. If a side channel is rank 0's last
+          user, it waits for that. The rank that makes it the world size deletes the job's keys.
+        """
         with self._lock:
             self._users -= 1
             is_last = not self._users
@@ -208,7 +216,7 @@ class Connections:
                 return
             if waited < _LINGER_SECONDS:
                 continue
-            if waited > longest or not any(map(self.client.call, self.readers)):
+            if waited > longest or not any(map(self.client.call, self.unread_checks)):
                 return
 
     def _count_out(self, store: Any) -> None:

@@ -26,7 +26,13 @@ from shardkeep.coordinator.comm.endpoint import (
     compress,
     decompress,
 )
-from shardkeep.coordinator.comm.heartbeats import GONE, Beat, HeartbeatMonitor, beat_interval
+from shardkeep.coordinator.comm.heartbeats import (
+    GONE,
+    SILENT,
+    Beat,
+    HeartbeatMonitor,
+    beat_interval,
+)
 from shardkeep.coordinator.comm.store_client import peek
 from shardkeep.errors import RankLostError
 
@@ -122,7 +128,7 @@ class FollowerEndpoint(Endpoint):
                     if message := self._last_word():
                         return message
                     if 0 in self.connections.lost:  # The other ranks need not wait as long.
-                        self.client.set(self.key("beat"), GONE)
+                        self.client.set(self.key("beat"), SILENT)
                 raise
 
     def _check_leader(self, monitor: HeartbeatMonitor) -> None:

@@ -16,6 +16,8 @@ WARN_AFTER = 30.0
 USUAL_INTERVAL = 1.0
 GONE = b"gone"
 """The last heartbeat of a rank that takes part in no further round."""
+SILENT = b"silent"
+"""Stands for rank 0's heartbeat once some other rank has given up on it."""
 TIMEOUT_WHEN_CLOSED = 1.0
 """How long a job that is exiting on an error waits for a silent rank whose link has closed."""
 _LEAVING = b"!"
@@ -96,7 +98,7 @@ class HeartbeatSender:
                     endpoint.completed_rounds,
                     closed,
                 )
-                if beat != last_sent:
+                if beat != last_sent or closed:  # Rank 0 may miss a beat, and must not miss this.
                     endpoint.send_beat(beat)
                     last_sent = beat
             endpoint.send_beat(GONE)
@@ -153,6 +155,10 @@ class HeartbeatMonitor:
         seen = {rank: self._observe(rank, beats.get(rank, Beat()), now) for rank in missing}
         if gone := [rank for rank, it in seen.items() if it.beat.progress == GONE]:
             raise RankLostError(f"The call was abandoned by {self._name(gone)}. {self._hint}")
+        if 0 in seen and seen[0].beat.progress == SILENT:
+            raise RankLostError(
+                f"No word from {self._name([0])}, as another rank has found. {self._hint}"
+            )
         # The other ranks wait a little longer than rank 0, so that it can name the lost one.
         grace = 4 * self._deadline.interval if connections.rank else 0
         stalled = {rank: now - it.progressed_at for rank, it in seen.items()}

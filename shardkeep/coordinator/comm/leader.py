@@ -56,7 +56,7 @@ class LeaderEndpoint(Endpoint):
         """This round's so far, by rank. A long one is empty here."""
         self._logs = range(-(-self.size // RANKS_IN_A_LOG))
         self._unfinished_logs: list[int] = []
-        connections.readers.append(self._has_unread)
+        connections.unread_checks.append(self._has_unread)
 
     def shake_hands(self, monitor: HeartbeatMonitor) -> None:
         """The other ranks are let in during the first round."""

@@ -70,7 +70,7 @@ class PeerLinks:
                 continue
             prefix = endpoint.key_of_round(self._name, *sorted((rank, peer)))
             client = endpoint.connections.link_client()
-            client.mark_leaving(2 * self._timeout)
+            client.cap_timeout(2 * self._timeout)
             try:
                 made = client.call(functools.partial(self._pair, prefix, peer))
             except RankLostError:

@@ -77,7 +77,7 @@ class StoreClient:
             "job: it will resume from the newest commit."
         )
 
-    def mark_leaving(self, seconds: float) -> None:
+    def cap_timeout(self, seconds: float) -> None:
         """From now on, wait no longer than this for the Store."""
         self._workers.deadline.timeout = min(seconds, self._workers.deadline.timeout)
 
