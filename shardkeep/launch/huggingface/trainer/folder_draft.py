@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ class FolderDraft:
                 arguments, source.checkpoint.path
             )
             if "optimizer" in source.checkpoint.metadata[METADATA]["entries"]:
-                small = dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), _REFUSAL) | small
+                small = dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), _placeholder()) | small
         return FolderContents(saved, contents.weights if self.needs_weights else {}, small)
 
 
@@ -104,6 +105,15 @@ class FolderDrafter:
         if processor is not None and cache_key != self._processor[0]:
             self._processor = cache_key, folder_contents.files_written_by(processor.save_pretrained)
         return self._processor[1] | _arguments_file(trainer)
+
+
+def _placeholder() -> bytes:
+    """A torch file that holds `_REFUSAL`."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("archive/data.pkl", _REFUSAL)
+        archive.writestr("archive/version", "3\n")
+    return file.getvalue()
 
 
 def _arguments_file(trainer: Any) -> dict[str, bytes]:
