@@ -131,6 +131,7 @@ class Transfer:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
+        """A read that fails stays in the set, which then shows that the source is at fault."""
         self._unfinished_reads.add(read := object())
         yield
         self._unfinished_reads.remove(read)

@@ -20,7 +20,7 @@ from shardkeep.common.threads import note_progress
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.base import AtomicWriter, Bytes, FileInfo, StoragePath
 from shardkeep.shard_io.storage.remote import RemotePath, is_about_credentials, is_denial, status_of
-from shardkeep.shard_io.storage.resending import Meter, Peers, Request
+from shardkeep.shard_io.storage.resending import HedgedRequest, LatencyHistory, Meter
 
 T = TypeVar("T")
 Page = tuple[dict[str, FileInfo], str | None]
@@ -44,7 +44,7 @@ class _Client:
         self.is_stale = False
         """Whether its credentials have failed."""
         self.has_worked = False
-        self.peers = Peers()
+        self.history = LatencyHistory()
         self.lock = threading.Lock()
 
 
@@ -91,14 +91,14 @@ class BucketPath(RemotePath):
         A `tentative` error is one that another copy of the request may have caused.
         """
         client, loop, fs = self._client, self.fs.loop, self._current_client()
-        request = Request(
+        request = HedgedRequest(
             lambda meter: send(fs, meter),
             (kind, (size >> 18).bit_length()),
             changes,
             lambda error: isinstance(error, tentative) or self._is_transient(error, 1, False),
         )
         try:
-            answer = request.run(loop, client.peers, self.deadline)
+            answer = request.run(loop, client.history, self.deadline)
         except Exception as error:
             client.is_stale |= fs is client.fs and is_about_credentials(error)
             raise

@@ -1,4 +1,4 @@
-"""Sends a request to an object store again, on another connection, if it is far behind its peers.
+"""Hedged requests: one that is far slower than others of its kind is sent again, as a *copy*.
 
 The first copy goes on, and the first answer counts. So a wrong guess costs only one request.
 This knows no client: a request is any coroutine that tells a `Meter` of the bytes that it moves.
@@ -24,12 +24,12 @@ T = TypeVar("T")
 
 LEAST_WAIT = 0.2
 """No request is sent again sooner than this, in seconds."""
-_WAIT_WITHOUT_PEERS = 1.0
+_WAIT_WITHOUT_HISTORY = 1.0
 _LONGEST_WAIT = 15.0
 """A request that has stood still for this long, or for a tenth of the timeout, counts as lost."""
-_MOST_EARLY = 4
+_MOST_HEDGED = 4
 """How many requests may have an early second copy. If more are slow, the link is the cause."""
-_PEERS = 64
+_HISTORY_LENGTH = 64
 _POLL_SECONDS = 0.05
 PIECE_BYTES = 256 << 10
 
@@ -106,13 +106,13 @@ class Body:
         return piece
 
 
-class Peers:
+class LatencyHistory:
     """How long one client's recent requests took, and how long they stood still, by their kind."""
 
     def __init__(self) -> None:
-        self.sent_early: set[object] = set()
+        self.hedged: set[object] = set()
         self._recent: dict[Hashable, deque[tuple[float, float, int]]]
-        self._recent = defaultdict(lambda: deque(maxlen=_PEERS))
+        self._recent = defaultdict(lambda: deque(maxlen=_HISTORY_LENGTH))
 
     def add(self, kind: Hashable, meter: Meter) -> None:
         self._recent[kind].append(
@@ -123,7 +123,7 @@ class Peers:
         """Above 1 if a request has taken, or stands still, twice as long as most of its kind."""
         now = time.monotonic()
         if not (recent := self._recent[kind]):
-            return (now - meter.last_moved) / max(LEAST_WAIT, _WAIT_WITHOUT_PEERS)
+            return (now - meter.last_moved) / max(LEAST_WAIT, _WAIT_WITHOUT_HISTORY)
         columns = zip(*recent, strict=True)
         duration, pause, nbytes = (sorted(it)[len(recent) * 3 // 4] for it in columns)
         standing = (now - meter.last_moved) / max(LEAST_WAIT, 2 * pause)
@@ -131,7 +131,7 @@ class Peers:
         return standing if meter.nbytes > nbytes else max(standing, running)
 
 
-class Request(Generic[T]):
+class HedgedRequest(Generic[T]):
     """One request and its copies.
 
     Args:
@@ -152,14 +152,17 @@ class Request(Generic[T]):
         self._send, self._kind, self._changes = send, kind, changes
         self._is_transient = is_transient
         self._meters: list[Meter] = []
+        self._is_over = False
         self._copies: dict[asyncio.Task[T], Meter] = {}
         """Those that are under way. Only the loop's thread uses this."""
 
-    def run(self, loop: asyncio.AbstractEventLoop, peers: Peers, deadline: Deadline) -> T:
+    def run(
+        self, loop: asyncio.AbstractEventLoop, history: LatencyHistory, deadline: Deadline
+    ) -> T:
         """Wait for the first answer. The request is cancelled if this thread is given up on."""
         wait_for(self._changes, deadline)
         longest_wait = max(LEAST_WAIT, min(_LONGEST_WAIT, deadline.timeout / 10))
-        future = asyncio.run_coroutine_threadsafe(self._race(peers, longest_wait), loop)
+        future = asyncio.run_coroutine_threadsafe(self._race(history, longest_wait), loop)
         try:
             furthest = 0
             while not concurrent.futures.wait([future], deadline.interval).done:
@@ -169,19 +172,20 @@ class Request(Generic[T]):
                     note_progress(deadline)
             return future.result()
         finally:
+            self._is_over = True
             for meter in self._meters:
                 with meter.lock:
                     meter.is_over = True
             future.cancel()
             del future  # Otherwise an error and this frame would form a cycle.
 
-    async def _race(self, peers: Peers, longest_wait: float) -> T:
+    async def _race(self, history: LatencyHistory, longest_wait: float) -> T:
         self._send_copy()
         try:
-            copy, meter = await self._first_answer(peers, longest_wait)
+            copy, meter = await self._first_answer(history, longest_wait)
             if not copy.exception():
                 meter.moved(0)
-                peers.add(self._kind, meter)
+                history.add(self._kind, meter)
             if self._changes and self._copies:
                 self._outlast(longest_wait)
             try:
@@ -189,12 +193,12 @@ class Request(Generic[T]):
             finally:
                 del copy
         finally:
-            peers.sent_early.discard(self)
+            history.hedged.discard(self)
             while self._copies:
                 self._copies.popitem()[0].cancel()
 
     async def _first_answer(
-        self, peers: Peers, longest_wait: float
+        self, history: LatencyHistory, longest_wait: float
     ) -> tuple[asyncio.Task[T], Meter]:
         while True:
             ended, _ = await asyncio.wait(
@@ -208,15 +212,17 @@ class Request(Generic[T]):
                     return copy, meter
             patience = 2 ** (len(self._meters) - 1)
             last_moved = max(it.last_moved for it in self._meters)
-            has_room = self in peers.sent_early or len(peers.sent_early) < _MOST_EARLY
+            has_room = self in history.hedged or len(history.hedged) < _MOST_HEDGED
             if time.monotonic() - last_moved > longest_wait * patience:
                 self._send_copy()
-            elif has_room and peers.lag(self._kind, self._meters[-1]) > patience:
-                peers.sent_early.add(self)
+            elif has_room and history.lag(self._kind, self._meters[-1]) > patience:
+                history.hedged.add(self)
                 self._send_copy()
 
     def _send_copy(self) -> None:
         self._meters.append(meter := Meter())
+        if self._is_over:  # The caller may have gone through the meters just before that.
+            meter.is_over = True
         copy = asyncio.ensure_future(self._send(meter))
         copy.add_done_callback(lambda it: it.cancelled() or it.exception())  # Or asyncio logs it.
         self._copies[copy] = meter

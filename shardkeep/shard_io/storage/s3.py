@@ -48,7 +48,7 @@ class S3Path(BucketPath):
         own.config_kwargs["retries"] = {"total_max_attempts": 1}
         if not {"http_session_cls", "connector_args"} & fs.config_kwargs.keys():
             own.config_kwargs["http_session_cls"] = s3_transport.Session
-        client = sync(fs.loop, own.set_session)
+        client = sync(fs.loop, own.set_session, timeout=self.deadline.timeout)
         config = client.meta.config
         config.response_checksum_validation = "when_required"  # A range has no checksum.
         if client.meta.endpoint_url.startswith("https:"):
@@ -83,7 +83,8 @@ class S3Path(BucketPath):
 
     def _failure(self, verb: str, error: Exception) -> StorageError:
         failure, words = super()._failure(verb, error), words_of(error).lower()
-        if status_of(error) == 501 or "checksum" in words or "chunked" in words:
+        names_checksums = status_of(error) == 400 and ("checksum" in words or "chunked" in words)
+        if status_of(error) == 501 or names_checksums:
             return StorageError(f"Cannot {verb} {self}: {words_of(error)}.{_NO_CHECKSUMS}")
         return failure
 

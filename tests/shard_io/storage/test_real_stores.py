@@ -76,7 +76,7 @@ class Late(threading.Event):
 def patient(resends, monkeypatch):
     """With a `timeout` of 2000, a late request is waited for however busy the machine is."""
     monkeypatch.setattr(resending, "_LONGEST_WAIT", 200)
-    monkeypatch.setattr(resending, "_WAIT_WITHOUT_PEERS", 0)
+    monkeypatch.setattr(resending, "_WAIT_WITHOUT_HISTORY", 0)
 
 
 def is_write(method, path):
@@ -99,7 +99,7 @@ def test_a_request_is_sent_again_if_it_is_far_behind_its_peers_and_not_if_all_ar
     def request(began, last_moved, nbytes=5):
         return types.SimpleNamespace(began=now - began, last_moved=now - last_moved, nbytes=nbytes)
 
-    now, peers = resending.time.monotonic(), resending.Peers()
+    now, peers = resending.time.monotonic(), resending.LatencyHistory()
     for _ in range(8):
         peers.add("put", types.SimpleNamespace(began=0, last_moved=100, longest_pause=10, nbytes=9))
     assert peers.lag("put", request(150, 5)) < 1
@@ -116,8 +116,8 @@ def test_a_request_that_moves_counts_as_progress_before_it_ends(monkeypatch):
 
     noted, deadline = [], Deadline(1)
     monkeypatch.setattr(resending, "note_progress", noted.append)
-    request = resending.Request(trickle, "get", (), lambda error: False)
-    request.run(fsspec.asyn.get_loop(), resending.Peers(), deadline)
+    request = resending.HedgedRequest(trickle, "get", (), lambda error: False)
+    request.run(fsspec.asyn.get_loop(), resending.LatencyHistory(), deadline)
     assert noted[:3] == [deadline] * 3
 
 
