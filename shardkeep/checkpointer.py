@@ -30,6 +30,7 @@ from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.restore.paths import Paths
 
 _open: set[Checkpointer] = set()
+_failed_at_exit: list[CheckpointError] = []
 
 
 class Checkpointer:
@@ -354,7 +355,7 @@ def _finish_saves() -> None:
         with contextlib.suppress(CheckpointError), checkpointer._call():  # `close` reports it.
             checkpointer._join_and_flush()
     if _open and multiprocessing.parent_process():
-        # A child that multiprocessing has forked ends in `os._exit`, and runs no `atexit` hook.
+        # A child that multiprocessing has forked ends in `os._exit`, whatever `atexit` has done.
         os._exit = functools.partial(_close_all_and_exit, os._exit)  # type: ignore[assignment]
 
 
@@ -372,15 +373,14 @@ def _close_all_at_exit() -> None:
 
 
 def _close_all() -> bool:
-    """Returns False if a last save has failed."""
-    has_saved = True
+    """Returns False if a last save has failed, in this call or in that of another exit hook."""
     for checkpointer in list(_open):
         try:
             checkpointer.close()
         except CheckpointError as error:
             log.error("The last save to %s failed: %s", checkpointer._session.root, error)
-            has_saved = False
-    return has_saved
+            _failed_at_exit.append(error)
+    return not _failed_at_exit
 
 
 def _set_exit_status(status: int) -> None:

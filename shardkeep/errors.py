@@ -180,3 +180,8 @@ def some(names: Iterable[object], most: int = 5) -> str:
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return escaped(", ".join(listed[:most])) + rest
+
+
+def describe_error(error: BaseException) -> str:
+    """Another library's error, without its `repr`: aiohttp's has a request's secret headers."""
+    return f"{type(error).__name__}: {error}"

@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar
 
 from shardkeep.common import signals
 from shardkeep.common.deadline import Deadline
-from shardkeep.errors import StorageError
+from shardkeep.errors import StorageError, describe_error
 
 if sys.platform != "win32":
     import resource  # By the time that it is needed, there may be no memory to load it in.
@@ -281,7 +281,7 @@ def raise_if_abandoned() -> None:
 def note_retry(error: Exception | None) -> None:
     """Record why this thread retries a call, for the message of a timeout. None clears it."""
     if pool := _current_pool():
-        pool.retry_reason = f" (the last error was {error!r})" if error else ""
+        pool.retry_reason = f" (the last error was {describe_error(error)})" if error else ""
 
 
 def bounded(function: Callable[[], T], deadline: Deadline, doing: str) -> T:

@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,7 +183,8 @@ def test_a_node_is_seen_to_be_in_use_before_the_first_save(site):
 def test_a_new_node_is_seen_to_be_in_use_before_its_first_shard_is_begun(site):
     def look(name, path, act):
         if name == "open" and ".shard" in path and not seen:
-            seen.extend(node.is_occupied(locate(it)) for it in site.folder.glob("a/*/*/"))
+            folders = filter(Path.is_dir, site.folder.glob("a/*/*"))
+            seen.extend(node.is_occupied(locate(it)) for it in folders)
         return act()
 
     seen = []

@@ -45,6 +45,8 @@ def resizes_a_buffer():
 
 
 def resizes_beside_a_script():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     return Run(nn.Sequential(Resizing(), torch.jit.script(nn.Sequential(nn.Identity()))))
 
 

@@ -151,6 +151,8 @@ def assert_goes_on(new, old, name):
 @pytest.mark.parametrize(("name", "route"), CASES)
 def test_training_goes_on_as_under_stock_torch(name, route, tmp_path):
     old, new = trained(ZOO[name], 1, STEPS), trained(ZOO[name], 2, 0)
+    if name == "SWALR" and "anneal_func" in old.objects["scheduler"].state_dict():
+        pytest.skip("this torch pickles a method of the scheduler, which is refused")
     ROUTES[route][0](old, new, tmp_path)
     assert_goes_on(new, old, name)
 

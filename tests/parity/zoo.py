@@ -326,7 +326,10 @@ class ProgressCallback:
 
 
 class Config(dict):
-    __getattr__ = dict.get
+    def __getattr__(self, name):
+        if name == "__getstate__":  # Python 3.10 would call the None, and so could not pickle it.
+            raise AttributeError(name)
+        return self.get(name)
 
 
 class Noting(nn.Linear):

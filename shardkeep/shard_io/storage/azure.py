@@ -16,7 +16,7 @@ from shardkeep.errors import UsageError
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
 from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page, Take
 from shardkeep.shard_io.storage.remote import seconds, status_of
-from shardkeep.shard_io.storage.resending import Body, Meter
+from shardkeep.shard_io.storage.resending import Body, Meter, wait_for
 
 T = TypeVar("T")
 
@@ -103,6 +103,7 @@ class AzurePath(BucketPath):
             blob = container.get_blob_client(self.key)
             return blob.stage_block(name, aiter(Body(data, meter)), len(data), **_ONCE)
 
+        wait_for([self.path], self.deadline)  # A late commit would discard this block.
         self.ask("put", request, size=len(data))
         return name
 

@@ -24,7 +24,14 @@ from shardkeep.common.threads import (
     note_retry,
     raise_if_abandoned,
 )
-from shardkeep.errors import CheckpointError, StorageError, log, redacted, safe_cause
+from shardkeep.errors import (
+    CheckpointError,
+    StorageError,
+    describe_error,
+    log,
+    redacted,
+    safe_cause,
+)
 from shardkeep.shard_io.storage.open_files import OpenFiles
 
 T = TypeVar("T")
@@ -304,7 +311,7 @@ class StoragePath(ABC):
                         raise self._failure(verb, error) from safe_cause(error)
                     note_retry(error)
                     if tries == 3:
-                        log.warning("Still trying to %s %s: %r", verb, self, error)
+                        log.warning("Still trying to %s %s: %s", verb, self, describe_error(error))
                     time.sleep(min(left, _pause(tries, deadline.timeout)))
             raise AssertionError("unreachable")
 

@@ -13,7 +13,7 @@ import errno
 import os
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -28,7 +28,7 @@ _WAIT_WITHOUT_HISTORY = 1.0
 _LONGEST_WAIT = 15.0
 """A request that has stood still for this long, or for a tenth of the timeout, counts as lost."""
 _MOST_HEDGED = 4
-"""How many requests may have an early second copy. If more are slow, the link is the cause."""
+"""How many requests may have a second copy. If more are slow, the link may be the cause."""
 _HISTORY_LENGTH = 64
 _POLL_SECONDS = 0.05
 PIECE_BYTES = 256 << 10
@@ -48,6 +48,10 @@ class Meter:
         """Whether the caller has gone on, and may use its memory for something else."""
         self.lock = threading.Lock()
         """Held while the caller's memory is written, and while `is_over` is set."""
+
+    def end(self) -> None:
+        with self.lock:
+            self.is_over = True
 
     def moved(self, nbytes: int) -> None:
         """Call this before the caller's memory is written, or after it has been read."""
@@ -111,6 +115,7 @@ class LatencyHistory:
 
     def __init__(self) -> None:
         self.hedged: set[object] = set()
+        self.under_way: Counter[Hashable] = Counter()
         self._recent: dict[Hashable, deque[tuple[float, float, int]]]
         self._recent = defaultdict(lambda: deque(maxlen=_HISTORY_LENGTH))
 
@@ -123,6 +128,8 @@ class LatencyHistory:
         """Above 1 if a request has taken, or stands still, twice as long as most of its kind."""
         now = time.monotonic()
         if not (recent := self._recent[kind]):
+            if self.under_way[kind] > 1:  # The first of those to end will show what is usual.
+                return 0
             return (now - meter.last_moved) / max(LEAST_WAIT, _WAIT_WITHOUT_HISTORY)
         columns = zip(*recent, strict=True)
         duration, pause, nbytes = (sorted(it)[len(recent) * 3 // 4] for it in columns)
@@ -174,13 +181,13 @@ class HedgedRequest(Generic[T]):
         finally:
             self._is_over = True
             for meter in self._meters:
-                with meter.lock:
-                    meter.is_over = True
+                meter.end()
             future.cancel()
             del future  # Otherwise an error and this frame would form a cycle.
 
     async def _race(self, history: LatencyHistory, longest_wait: float) -> T:
         self._send_copy()
+        history.under_way[self._kind] += 1
         try:
             copy, meter = await self._first_answer(history, longest_wait)
             if not copy.exception():
@@ -194,6 +201,7 @@ class HedgedRequest(Generic[T]):
                 del copy
         finally:
             history.hedged.discard(self)
+            history.under_way[self._kind] -= 1
             while self._copies:
                 self._copies.popitem()[0].cancel()
 
@@ -212,17 +220,27 @@ class HedgedRequest(Generic[T]):
                     return copy, meter
             patience = 2 ** (len(self._meters) - 1)
             last_moved = max(it.last_moved for it in self._meters)
+            is_lost = time.monotonic() - last_moved > longest_wait * patience
+            is_slow = history.lag(self._kind, self._meters[-1]) > patience
             has_room = self in history.hedged or len(history.hedged) < _MOST_HEDGED
-            if time.monotonic() - last_moved > longest_wait * patience:
-                self._send_copy()
-            elif has_room and history.lag(self._kind, self._meters[-1]) > patience:
+            if has_room and (is_lost or is_slow):
                 history.hedged.add(self)
+                self._keep_only_the_furthest()
                 self._send_copy()
+
+    def _keep_only_the_furthest(self) -> None:
+        """On a slow link, each further copy would make all of them slower."""
+        if self._changes:
+            return
+        furthest = max(self._copies, key=lambda it: self._copies[it].nbytes)
+        for copy in self._copies.keys() - {furthest}:
+            self._copies.pop(copy).end()
+            copy.cancel()
 
     def _send_copy(self) -> None:
         self._meters.append(meter := Meter())
         if self._is_over:  # The caller may have gone through the meters just before that.
-            meter.is_over = True
+            meter.end()
         copy = asyncio.ensure_future(self._send(meter))
         copy.add_done_callback(lambda it: it.cancelled() or it.exception())  # Or asyncio logs it.
         self._copies[copy] = meter

@@ -12,6 +12,7 @@ from typing import Any
 from fsspec.asyn import sync
 from zlib_ng import zlib_ng
 
+from shardkeep.common.deadline import DEFAULT_TIMEOUT
 from shardkeep.errors import StorageError
 from shardkeep.shard_io.storage.base import AtomicWriter, FileInfo, StoragePath
 from shardkeep.shard_io.storage.buckets import FOLDER, BucketPath, MultipartWriter, Page, Take
@@ -44,7 +45,12 @@ class S3Path(BucketPath):
 
         own = object.__new__(type(fs))
         vars(own).update(vars(fs), _s3=None, _set_session_lock=asyncio.Lock(), retries=1)
-        own.config_kwargs = {"max_pool_connections": _CONNECTIONS} | fs.config_kwargs
+        # s3fs's 15 s would end an upload that is still draining from the buffers of a slow link.
+        wait = max(self.deadline.timeout, DEFAULT_TIMEOUT)
+        own.config_kwargs = {
+            "max_pool_connections": _CONNECTIONS,
+            "read_timeout": wait,
+        } | fs.config_kwargs
         own.config_kwargs["retries"] = {"total_max_attempts": 1}
         if not {"http_session_cls", "connector_args"} & fs.config_kwargs.keys():
             own.config_kwargs["http_session_cls"] = s3_transport.Session

@@ -8,9 +8,11 @@ import os
 import re
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from inspect import signature
 from pathlib import Path
 
+import aiohttp
 import botocore.session
 import fsspec.asyn
 import pytest
@@ -119,6 +121,37 @@ def test_a_request_that_moves_counts_as_progress_before_it_ends(monkeypatch):
     request = resending.HedgedRequest(trickle, "get", (), lambda error: False)
     request.run(fsspec.asyn.get_loop(), resending.LatencyHistory(), deadline)
     assert noted[:3] == [deadline] * 3
+
+
+def test_on_a_slow_link_few_copies_are_under_way(resends, monkeypatch):
+    async def stand_still(meter):
+        under_way.add(meter)
+        counts.append(len([it for it in under_way if not it.is_over]))
+        while len(counts) < 32 + 16:  # Enough for each of four requests to be sent five times.
+            await asyncio.sleep(0.01)
+
+    def run(_):
+        request = resending.HedgedRequest(stand_still, "put", (), lambda error: False)
+        request.run(fsspec.asyn.get_loop(), history, Deadline(100))
+
+    monkeypatch.setattr(resending, "LEAST_WAIT", 0.01)
+    monkeypatch.setattr(resending, "_LONGEST_WAIT", 0.01)
+    under_way, counts, history = set(), [], resending.LatencyHistory()
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(run, range(32)))
+    assert max(counts) <= 32 + 4
+
+
+def test_a_retry_is_logged_without_the_headers_of_the_request(caplog):
+    def refuse():
+        if next(tries) < 4:
+            headers = {"authorization": "Bearer SECRET"}
+            sent = aiohttp.RequestInfo("http://127.0.0.1/", "GET", headers, "http://127.0.0.1/")
+            raise aiohttp.ClientResponseError(sent, (), status=503)
+
+    tries = itertools.count()
+    locate("memory://bucket/file").call("read", refuse, idempotent=True)
+    assert "503" in caplog.text and "SECRET" not in caplog.text
 
 
 def test_every_try_sends_the_whole_body_and_the_client_adds_no_tries(cloud):
