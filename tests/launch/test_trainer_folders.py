@@ -91,6 +91,8 @@ def run(request, tmp_path_factory, pretrained):
         has_lora="lora" in request.param,
         ranks=2 if "fsdp2" in request.param else 1,
     )
+    if setup.has_lora and setup.ranks == 2 and peft.__version__.startswith("0.20."):
+        pytest.skip("this PEFT sizes an adapter by the rank's shard of the weight")
     group = request.getfixturevalue("two_ranks") if setup.ranks == 2 else None
 
     def on_each_rank(job, *args):
