@@ -1,5 +1,6 @@
 """Real signals to real ranks."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -122,9 +123,11 @@ def test_a_check_with_no_news_calls_neither_the_store_nor_a_collective(ranks, tm
     def job(rank):
         with Checkpointer(tmp_path) as keeper, Preemption(keeper, every_minutes=60) as preemption:
             called = set()
+            gc.disable()  # A collection would run the finalizers of earlier tests here.
             sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_filename))
             results = {preemption.check(step, {}) for step in range(100)}
             sys.setprofile(None)
+            gc.enable()
         return results, {os.path.basename(name) for name in called}
 
     for results, files in ranks.run(2, job):
