@@ -10,13 +10,15 @@ import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
-from torch.distributed.tensor import Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from shardkeep.common.schema import Shape
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 WRAPPER_ATTRIBUTES = {
     "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module",
@@ -31,6 +33,15 @@ _Parameter = torch.nn.Parameter
 def is_a(value: Any, module: str, name: str) -> bool:
     """`isinstance`, without the import: until a module is loaded, its classes have no instances."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def dtensor_class() -> type | None:
+    """None until the program has imported DTensor, which takes half as long as importing torch."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(value: Any) -> TypeGuard[DTensor]:
+    return isinstance(value, dtensor_class() or ())
 
 
 def timeout_of(process_group: Any) -> float:
@@ -64,7 +75,7 @@ def unwrapped(dtensor: Any) -> tuple[Any, Hashable]:
     """
     spec = dtensor._spec
     placements, shape = spec.placements, spec.tensor_meta.shape
-    if len(placements) == 1 and type(placements[0]) is Shard:  # Comparing placements is slow.
+    if len(placements) == 1 and type(placements[0]).__name__ == "Shard":  # Comparing them is slow.
         return dtensor._local_tensor, (id(spec.mesh), placements[0].dim, shape)
     return dtensor._local_tensor, (id(spec.mesh), placements, shape, _shard_order(spec))
 
@@ -80,6 +91,8 @@ def like(dtensor: Any, local: torch.Tensor) -> Any:
 
 def replicated(dtensor: Any, local: torch.Tensor) -> Any:
     """A DTensor on that one's mesh. `from_local` would move the tensor to the mesh's device."""
+    from torch.distributed.tensor import Replicate
+
     spec = dtensor._spec
     meta = type(spec.tensor_meta)(local.shape, local.stride(), local.dtype)
     whole = type(spec)(spec.mesh, (Replicate(),) * spec.mesh.ndim, tensor_meta=meta)

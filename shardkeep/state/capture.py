@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
 from shardkeep.common.schema import NUMPY, PARAMETER, PARTIAL, Key
@@ -40,7 +39,6 @@ from shardkeep.state.tensor_table import TensorTable
 from shardkeep.state.values import buffer_list, containers, decoding, encoding
 
 _TENSORS = (torch.Tensor, Sharded)
-_COMMON_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
 _SCALARS = {type(None), bool, int, float}
 _SEQUENCES = {list, tuple, deque}
 
@@ -291,7 +289,8 @@ class _Capturer:
         children: dict[Key, LiveNode] = {}
         path, nodes = tuple(self._path), self._tensors.nodes
         memories, locations = self._tensors.memories, self._tensors.locations
-        common, is_parameter = () if self._per_rank else _COMMON_TENSORS, torch_private.is_parameter
+        common = () if self._per_rank else _common_tensors()
+        is_parameter = torch_private.is_parameter
         for key, item in split.items:
             if type(item) in common and type(key) is str:  # An inlined `expand`, for speed.
                 children[key] = dense = TensorNode(item, len(nodes), PARAMETER * is_parameter(item))
@@ -411,14 +410,18 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     return torch.from_numpy(array.view(array.dtype.name))
 
 
+def _common_tensors() -> tuple[type | None, ...]:
+    return torch.Tensor, torch.nn.Parameter, torch_private.dtensor_class()
+
+
 def _begins_with_tensor(value: dict[Any, Any]) -> bool:
     """A shortcut for the commonest dict, a parameter's state in an optimizer."""
-    return type(next(iter(value.values()), None)) in _COMMON_TENSORS
+    return type(next(iter(value.values()), None)) in _common_tensors()
 
 
 def _shows_tensor(value: Any) -> bool:
     """A shortcut for a row of a replay buffer, which spares a failing attempt to encode it."""
-    return type(value) in _SEQUENCES and len(value) > 0 and type(value[0]) in _COMMON_TENSORS
+    return type(value) in _SEQUENCES and len(value) > 0 and type(value[0]) in _common_tensors()
 
 
 def _plain_nodes(live: LiveNode) -> int | None:

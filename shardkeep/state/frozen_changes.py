@@ -12,7 +12,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
 from shardkeep.state import sampling
@@ -102,7 +101,9 @@ class Baselines:
 
 
 def _local(parameter: Any) -> Any:
-    return torch_private.local_tensor(parameter) if isinstance(parameter, DTensor) else parameter
+    return (
+        torch_private.local_tensor(parameter) if torch_private.is_dtensor(parameter) else parameter
+    )
 
 
 def _measured(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor, Baseline]]:

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, Union
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common.schema import NUMPY, Encoded, Key, Shape
-from shardkeep.common.torch_private import base_of
+from shardkeep.common.torch_private import base_of, is_dtensor
 from shardkeep.state.modules import ModuleState
 from shardkeep.state.shards import LocalShard, declares_shards
 from shardkeep.state.values.containers import Classes
@@ -146,7 +145,7 @@ def is_data(live: LiveNode, *, scalars: bool = False) -> bool:
     """
     if isinstance(live, TensorNode):
         is_whole = type(live.value) is torch.Tensor or (
-            live.parts is not None and not isinstance(live.value, DTensor)
+            live.parts is not None and not is_dtensor(live.value)
         )
         is_whole = is_whole and not declares_shards(live.value)
         plain = is_whole and not (_is_trained(live.value) or (live.parts and live.flags))

@@ -11,7 +11,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, torch_private
 from shardkeep.common.schema import Box, Shape
@@ -88,9 +87,9 @@ class LocalShard(NamedTuple):
 
 def declares_shards(value: Any) -> bool:
     """Whether it is sharded by one of DCP's protocols, and not by a DTensor's placements."""
-    local = torch_private.local_tensor(value) if isinstance(value, DTensor) else value
+    local = torch_private.local_tensor(value) if torch_private.is_dtensor(value) else value
     return is_annotated(value) or (
-        hasattr(type(local), "__create_chunk_list__") and not isinstance(local, DTensor)
+        hasattr(type(local), "__create_chunk_list__") and not torch_private.is_dtensor(local)
     )
 
 
@@ -237,7 +236,7 @@ def flat(local: torch.Tensor, shape: Shape, first: int) -> LocalShard:
 def local_part(value: Any) -> Any:
     if isinstance(value, Sharded):
         return value.local
-    return torch_private.local_tensor(value) if isinstance(value, DTensor) else value
+    return torch_private.local_tensor(value) if torch_private.is_dtensor(value) else value
 
 
 def _take(ranges: Ranges, start: int, stop: int) -> Ranges:
@@ -301,7 +300,7 @@ class ShardFinder:
     def local_shard(self, value: Any) -> LocalShard:
         if declares_shards(value):
             return annotated(value, value) if is_annotated(value) else _chunked(value)
-        if isinstance(value, DTensor):
+        if torch_private.is_dtensor(value):
             return self.of_dtensor(value, torch_private.local_tensor(value))
         if isinstance(value, Sharded):
             return by_hand(value)
@@ -312,17 +311,17 @@ class ShardFinder:
             return LocalShard(value.dtype, tuple(value.size()), tuple(found), views, True)
         return whole(dense(value))
 
-    def _placement_of(self, dtensor: DTensor) -> _Placement:
+    def _placement_of(self, dtensor: Any) -> _Placement:
         _, key = torch_private.unwrapped(dtensor)
         if key not in self._known:
             spec = torch_private.spec(dtensor)
             self._known[key] = self._cut(spec, tuple(spec.shape))
         return self._known[key]
 
-    def boxes_of(self, dtensor: DTensor) -> tuple[Box, ...]:
+    def boxes_of(self, dtensor: Any) -> tuple[Box, ...]:
         return self._placement_of(dtensor).boxes
 
-    def of_dtensor(self, dtensor: DTensor, memory: torch.Tensor) -> LocalShard:
+    def of_dtensor(self, dtensor: Any, memory: torch.Tensor) -> LocalShard:
         """The DTensor's local shard. `memory` is its local tensor, or one of the same shape."""
         local, cut = dense(memory), self._placement_of(dtensor)
         shape = tuple(torch_private.spec(dtensor).shape)

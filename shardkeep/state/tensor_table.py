@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import tensor_bytes, torch_private
 from shardkeep.common.schema import Box, Shape
@@ -105,9 +104,9 @@ class TensorTable:
         """
         cached_ids, unwrapped = self._cached_ids, torch_private.unwrapped
         numbers, addresses, memory = self.metadata_ids, self.addresses, self._memory
-        keep = self._storages.append
+        keep, dtensor_class = self._storages.append, torch_private.dtensor_class()
         for value in values:
-            local, placed = unwrapped(value) if type(value) is DTensor else (value, None)
+            local, placed = unwrapped(value) if type(value) is dtensor_class else (value, None)
             cache_key = None
             if type(local) in PLAIN_TENSORS and not hasattr(local, "global_offsets"):
                 try:

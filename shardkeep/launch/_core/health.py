@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
+from shardkeep.common.torch_private import is_dtensor
 from shardkeep.coordinator.divergence import DivergenceCheck
 from shardkeep.formats import trees
 from shardkeep.restoring import live_scan
@@ -50,7 +50,7 @@ def _suspects(value: Any, above: tuple[int, ...]) -> Any:
 def _suspect_tensor(tensor: Any, *, is_parameter: bool) -> Any:
     if torch.nn.parameter.is_lazy(tensor):
         return None
-    local: Any = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    local: Any = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
     if hasattr(local, "__tensor_flatten__"):
         inner = {name: getattr(local, name) for name in local.__tensor_flatten__()[0]}
         parts = {k: _suspect_tensor(it, is_parameter=is_parameter) for k, it in inner.items()}

@@ -13,12 +13,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, devices, tensor_bytes
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, Box, ReadItem, Source
+from shardkeep.common.torch_private import is_dtensor
 from shardkeep.errors import UnsupportedStateError, UsageError, some
 from shardkeep.formats import trees
 from shardkeep.formats.plain_tree import plain_tree
@@ -222,7 +222,7 @@ class Targets:
 def _device_for(tensors: Sequence[torch.Tensor]) -> torch.device:
     """The device of the model's mesh, or else of its other tensors, or else torch's default."""
     for tensor in tensors:
-        if isinstance(tensor, DTensor):
+        if is_dtensor(tensor):
             return torch.device(tensor.device_mesh.device_type)
     real = [tensor.device for tensor in tensors if not tensor.is_meta]
     found = next((it for it in real if it != devices.HOST), torch.get_default_device())

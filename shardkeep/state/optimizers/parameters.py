@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
 from shardkeep.common.schema import Shape
@@ -38,7 +37,7 @@ def _memory(tensor: Any) -> Hashable:
 def _shape(tensor: Any) -> Shape:
     if torch.nn.parameter.is_lazy(tensor):
         return ()
-    return tuple((torch_private.spec(tensor) if isinstance(tensor, DTensor) else tensor).shape)
+    return tuple((torch_private.spec(tensor) if torch_private.is_dtensor(tensor) else tensor).shape)
 
 
 class ParameterNames:

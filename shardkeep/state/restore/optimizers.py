@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common import tensor_bytes, torch_private
@@ -42,7 +41,7 @@ def _dense_like(parameter: Any, dtype: torch.dtype) -> torch.Tensor:
     if not is_subclass(parameter):
         return torch.empty_like(parameter, dtype=dtype)
     local = torch.empty(shards.local_part(parameter).shape, dtype=dtype, device=parameter.device)
-    return torch_private.like(parameter, local) if isinstance(parameter, DTensor) else local
+    return torch_private.like(parameter, local) if torch_private.is_dtensor(parameter) else local
 
 
 def _start_new_state(groups: list[dict[str, Any]], state: dict[Any, Any]) -> None:
@@ -230,7 +229,7 @@ class OptimizerMatch:
         live, shape = self._in_state.get(id(old)), self._tree.entries[index].detail
         if live is None or shape not in ((), named.shape):
             return False
-        if not (self._reuses_state or isinstance(old, DTensor)):
+        if not (self._reuses_state or torch_private.is_dtensor(old)):
             return False
         if self.pairs.matches[named][1].dtype not in (None, DTYPE_NAMES.get(parameter.dtype)):
             return False  # The model has been cast, and its state may have to follow.
@@ -253,7 +252,9 @@ class OptimizerMatch:
         local = self._allocated(index, view.nbytes, lambda: torch.empty_like(view))
         if not self._rebuilder.targets.bulk.add_fresh(local, shard.boxes[0], index):
             return None
-        return torch_private.like(parameter, local) if type(parameter) is DTensor else local
+        return (
+            torch_private.like(parameter, local) if torch_private.is_dtensor(parameter) else local
+        )
 
     def _allocated(self, index: int, nbytes: int, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         return tensor_bytes.allocated(make, nbytes, lambda: self._tree.path(index))
@@ -266,10 +267,10 @@ class OptimizerMatch:
         entry = self._tree.entries[index]
         if self._tree.is_subclass(index):
             return self._subclass(parameter, named, index)
-        if isinstance(parameter, DTensor) and entry.kind == CONTAINER:
+        if torch_private.is_dtensor(parameter) and entry.kind == CONTAINER:
             child = functools.partial(self._nested, parameter, named)
             return build(self._tree, index, self._rebuilder.decoder, child)
-        if isinstance(parameter, DTensor) and entry.kind == TENSOR and not entry.flags & NUMPY:
+        if torch_private.is_dtensor(parameter) and entry.kind == TENSOR and not entry.flags & NUMPY:
             shape = tuple(shards.local_part(parameter).shape) if self._is_per_rank else named.shape
             if entry.detail == shape:
                 return self._tensor(parameter, "", {named: index}, None)
@@ -300,7 +301,7 @@ class OptimizerMatch:
         is_padded = not self.pairs.grown.keys().isdisjoint(sources)
         as_saved = self.pairs.grown.get(named, local if self._is_per_rank else named.shape)
         is_shaped = entry.detail == as_saved
-        is_sharded = is_shaped and (named.cut or isinstance(parameter, DTensor))
+        is_sharded = is_shaped and (named.cut or torch_private.is_dtensor(parameter))
         tie = self._tree.copy_of(index), dtype, id(parameter) if is_sharded else None
         if is_shaped:
             if tie in self._made and len(sources) == 1:
@@ -340,6 +341,6 @@ class OptimizerMatch:
             )
             targets.fill(shards.whole(self._made[tie]), index)
         tensor = self._made[tie]
-        if isinstance(parameter, DTensor):
+        if torch_private.is_dtensor(parameter):
             return torch_private.replicated(parameter, tensor)
         return tensor

@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import boxes, tensor_bytes, torch_private
 from shardkeep.common.placeholders import StoredTensor, Tagged
@@ -68,7 +67,7 @@ class SubclassRestorer:
         return tensor
 
     def _held(self, tensor: Any) -> tuple[Box, ...] | None:
-        return self._shard_finder.boxes_of(tensor) if isinstance(tensor, DTensor) else None
+        return self._shard_finder.boxes_of(tensor) if torch_private.is_dtensor(tensor) else None
 
     def _mismatch(self, index: int, there: str, here: str) -> None:
         self._mismatches.mismatched[self._tree.path(index)] = there, here
@@ -102,7 +101,7 @@ class SubclassRestorer:
             return self._shard_finder.local_shard(tensor)
         if not (name := only_part(parts)):
             return None
-        if isinstance(tensor, DTensor):
+        if torch_private.is_dtensor(tensor):
             return self._shard_finder.of_dtensor(tensor, parts[name])
         return self._shard_finder.local_shard(parts[name])
 
@@ -182,7 +181,7 @@ class SubclassRestorer:
         `unwraps` asks for a plain tensor.
         """
         mine, shape = local(parameter), saved.shape_at(self._tree, index)
-        is_sharded = isinstance(parameter, DTensor)
+        is_sharded = torch_private.is_dtensor(parameter)
         if not is_sharded or shape != tuple((mine if is_per_rank else parameter).shape):
             held = None
         else:

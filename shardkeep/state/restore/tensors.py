@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardkeep.common.schema import (
@@ -17,6 +16,7 @@ from shardkeep.common.schema import (
     order_flags,
 )
 from shardkeep.common.tensor_bytes import DTYPE_NAMES
+from shardkeep.common.torch_private import is_dtensor
 from shardkeep.state import shards
 from shardkeep.state.capture import Captured
 from shardkeep.state.live import (
@@ -40,7 +40,11 @@ def is_sharded(live: LiveNode, table: TensorTable) -> bool:
     """Whether it is a sharded tensor. The table does not say so of one that is a subclass."""
     if not isinstance(live, TensorNode):
         return False
-    return isinstance(live.value, DTensor | Sharded) or table.metadata(live.number).sharded
+    return (
+        is_dtensor(live.value)
+        or isinstance(live.value, Sharded)
+        or table.metadata(live.number).sharded
+    )
 
 
 class TensorMatcher:

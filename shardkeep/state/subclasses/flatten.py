@@ -14,7 +14,6 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardkeep.common import torch_private
 from shardkeep.common.placeholders import Coded, StoredTensor, Tagged
@@ -30,7 +29,7 @@ _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
 
 def local(tensor: Any) -> Any:
-    return torch_private.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    return torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor
 
 
 def is_subclass(value: Any) -> bool:

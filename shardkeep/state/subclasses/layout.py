@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from torch.distributed.tensor import DTensor
-
 from shardkeep.common.placeholders import Tagged
 from shardkeep.common.schema import DIFFERS, SHARDED, SHARDED_SUBCLASS, SUBCLASS
+from shardkeep.common.torch_private import is_dtensor
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import ShardFinder
 from shardkeep.state.subclasses import resharding
@@ -30,7 +29,7 @@ class SubclassLayout:
     def describe(self, tensor: Any, classes: Classes) -> tuple[Tagged, int]:
         """The container that is stored in the tensor's place, and that container's flags."""
         parts = flatten(local(tensor), classes)
-        if not isinstance(tensor, DTensor):
+        if not is_dtensor(tensor):
             return parts, 0
         shape = tuple(tensor.shape)
         if name := only_part(parts):
