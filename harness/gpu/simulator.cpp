@@ -25,6 +25,12 @@
 #include <mutex>
 #include <set>
 
+extern "C" {  // From Python.h, which need not be installed.
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+
 using namespace at;
 
 namespace {
@@ -52,8 +58,19 @@ struct Queue {
   long done = 0;
 };
 
+// Whoever has this lock may need the GIL, to copy or drop a tensor that Python knows. So a thread
+// lets go of the GIL while it waits for the lock.
+struct Mutex : std::recursive_mutex {
+  void lock() {
+    if (try_lock()) return;
+    void* python_thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    std::recursive_mutex::lock();
+    if (python_thread) PyEval_RestoreThread(python_thread);
+  }
+};
+
 // Never destroyed: tensors may be freed after the statics are.
-auto& mutex = *new std::recursive_mutex;
+auto& mutex = *new Mutex;
 auto& queues = *new std::map<StreamKey, Queue>;
 auto& pinned = *new std::map<const char*, size_t>;
 auto& sizes = *new std::map<void*, size_t>;

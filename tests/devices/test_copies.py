@@ -342,3 +342,19 @@ def test_no_thread_calls_the_device_once_save_has_returned(tmp_path, stalls):
         released.set()
         assert simulator.counters.threads == 0
         faults.outcome(checkpointer.wait)
+
+
+@pytest.mark.simulated
+def test_two_threads_can_use_the_simulated_device():
+    """One needs the GIL while it has the simulator's lock, and the other the reverse."""
+
+    def record_events():
+        while not is_done.is_set():
+            torch.cuda.Event().record()
+
+    is_done, thread = threading.Event(), threading.Thread(target=record_events)
+    thread.start()
+    copies = [torch.ones(4, device="cuda").cpu() for _ in range(20)]
+    is_done.set()
+    thread.join()
+    assert torch.cat(copies).eq(1).all()
