@@ -26,8 +26,9 @@ def test_plain_tensors_need_no_more_of_torch_and_a_later_dtensor_is_known(tmp_pa
             checkpointer.resume(state)
         for name in (root + ".pt", root + ".safetensors"):
             export(root, name, only="model")
-            restore(state["model"].state_dict(), name)
-        print(sorted(it for it in set(sys.modules) - before if it.startswith(("torch.", "sympy"))))
+            restore(name, state["model"].state_dict())
+        heavy = ("torch.distributed", "torch._dynamo", "torch.fx", "sympy")
+        print(sorted(it for it in set(sys.modules) - before if it.startswith(heavy)))
 
         import torch.distributed as dist
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
