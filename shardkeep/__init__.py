@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import (
     CheckpointError,
@@ -78,7 +79,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shardkeep.{_HOMES[name]}"), name)
+    with gc_paused():  # A full collection walks all of torch, and takes as long as our imports.
+        return getattr(importlib.import_module(f"shardkeep.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

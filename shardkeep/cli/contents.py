@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardkeep.cli import attempts, terminal
-from shardkeep.cli.differences import described
-from shardkeep.common.placeholders import Inline, Joined, StoredTensor
+from shardkeep.common.placeholders import Inline, Joined, StoredTensor, Tagged
 from shardkeep.common.schema import DIFFERS, PER_RANK, SHARDED, Box, Source
 from shardkeep.formats import trees
 from shardkeep.formats.plain_tree import plain_tree
@@ -17,6 +17,30 @@ from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring.sources import CheckpointSource
 
 Row = dict[str, Any]
+
+
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 80
+        self.maxlevel = 2
+
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() <= 256 else f"<int of {x.bit_length()} bits>"
+
+    def repr_StoredTensor(self, x: StoredTensor, level: int) -> str:
+        return f"<{described(x)}>"
+
+
+def described(leaf: Any) -> str:
+    if isinstance(leaf, StoredTensor):
+        return f"{leaf.dtype} {list(leaf.shape)}"
+    if type(leaf) is Tagged:
+        dtype, shape, *kind = leaf.detail
+        return f"{kind[0] if kind else leaf.tag} {dtype} {list(shape)}"
+    if isinstance(leaf, dict) and leaf:
+        return f"{type(leaf).__name__} of {len(leaf):,}"
+    return _ShortRepr().repr(leaf)
 
 
 def _tensors(tree: Any) -> list[StoredTensor]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from shardkeep.cli import terminal
+from shardkeep.cli.contents import described
 from shardkeep.common import boxes, signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem, Source, Step
@@ -59,30 +59,6 @@ def _pairs(first: Any, second: Any, path: trees.Path) -> Iterator[tuple[str, Any
     left, right = dict(inside[0]), dict(inside[1])
     for key in left | right:
         yield from _pairs(left.get(key, _ABSENT), right.get(key, _ABSENT), (*path, key))
-
-
-class _ShortRepr(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxstring = self.maxother = 80
-        self.maxlevel = 2
-
-    def repr_int(self, x: int, level: int) -> str:
-        return repr(x) if x.bit_length() <= 256 else f"<int of {x.bit_length()} bits>"
-
-    def repr_StoredTensor(self, x: StoredTensor, level: int) -> str:
-        return f"<{described(x)}>"
-
-
-def described(leaf: Any) -> str:
-    if isinstance(leaf, StoredTensor):
-        return f"{leaf.dtype} {list(leaf.shape)}"
-    if type(leaf) is Tagged:
-        dtype, shape, *kind = leaf.detail
-        return f"{kind[0] if kind else leaf.tag} {dtype} {list(shape)}"
-    if isinstance(leaf, dict) and leaf:
-        return f"{type(leaf).__name__} of {len(leaf):,}"
-    return _ShortRepr().repr(leaf)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 def gc_paused() -> Iterator[None]:
     """A large state makes many short-lived objects, which would trigger full collections."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # Otherwise this could undo the `enable` of another thread.
+        gc.disable()
     try:
         yield
     finally:

@@ -41,6 +41,10 @@ class Joined(NamedTuple):
     """For each part: its box in this tensor, another tensor's handle, and its offset in that."""
 
 
+UNKNOWN_CLASS = "unknown class"
+"""The last item in the `detail` of an object whose class this process has not imported."""
+
+
 class Tagged(dict[Any, Any]):
     """Stands for a container or a tensor subclass, with the `type` and `detail` of its entry."""
 

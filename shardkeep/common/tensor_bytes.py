@@ -19,10 +19,6 @@ DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_SIZES if hasattr(torc
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 """Every device has the kernels to copy and join these, and those keep every bit."""
-_BRIEF_COPY_BYTES = 64 << 10
-_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
 
 
 def dtype_of(name: str) -> torch.dtype:
@@ -127,8 +123,3 @@ def copy(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = Fal
     with mode, devices.one_at_a_time(target, source):
         # torch conjugates or negates on the host, without waiting for a queued copy.
         target.copy_(source, non_blocking=non_blocking and not lazy)
-
-
-def move(target: int, source: int, size: int) -> None:
-    """Copy between host addresses. Handing over the GIL would cost more than a brief copy does."""
-    (_memmove_with_gil if size < _BRIEF_COPY_BYTES else ctypes.memmove)(target, source, size)

@@ -5,18 +5,24 @@ from __future__ import annotations
 import contextlib
 import logging
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.profiler import record_function
-
 from shardkeep.common.background import warn_or_log
+from shardkeep.common.lazy import torch
 from shardkeep.common.schema import Checkpoint
 from shardkeep.errors import log
 
 _SLOW_FACTOR = 2.0
 _SLOW_SECONDS = 3.0
+
+
+def _profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A program that has not imported torch, such as `shardkeep cp`, has no profiler."""
+    has_torch = "torch" in sys.modules
+    return torch.profiler.record_function(name) if has_torch else contextlib.nullcontext()
 
 
 class PhaseTimer:
@@ -34,7 +40,7 @@ class PhaseTimer:
     def phase(self, name: str) -> Iterator[None]:
         began = time.monotonic()
         try:
-            with record_function(f"shardkeep.{self._call}.{name}"):
+            with _profiled(f"shardkeep.{self._call}.{name}"):
                 yield
         finally:
             self.add(name, time.monotonic() - began)

@@ -368,14 +368,6 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def module_versions(state_dict: Any) -> dict[str, Any] | None:
-    return getattr(state_dict, "_metadata", None)
-
-
-def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
-    state_dict._metadata = versions
-
-
 class FlatPart(NamedTuple):
     """What this rank has of one original parameter, inside an FSDP1 flat parameter."""
 

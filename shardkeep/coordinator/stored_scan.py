@@ -6,9 +6,8 @@ import contextlib
 import math
 from collections.abc import Collection
 
-import torch
-
-from shardkeep.common import boxes, tensor_bytes
+from shardkeep.common import boxes
+from shardkeep.common.lazy import tensor_bytes, torch
 from shardkeep.common.schema import Commit, ReadItem, path_of, ranks_in
 from shardkeep.coordinator.watchlist import Watchlist, fails
 from shardkeep.errors import CorruptCheckpointError

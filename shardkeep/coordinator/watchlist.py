@@ -6,12 +6,11 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 
-from shardkeep.common import signals, tensor_bytes
+from shardkeep.common import signals
+from shardkeep.common.lazy import tensor_bytes, torch
 from shardkeep.common.schema import CONTAINER, PARAMETER, TENSOR, Entry
 from shardkeep.shard_io.write.non_finite import FLOAT_TYPES, Check
-from shardkeep.state.optimizers import live_parameters
 
 _PIECE_BYTES = 4 << 20
 
@@ -50,6 +49,8 @@ class Watchlist:
         flagged = {self._stored_in(i) for i, it in enumerate(self._entries) if it.flags & PARAMETER}
         certain = {it for it in failed if it in flagged or not self.checks[it].counts_infinity}
         if undecided := failed.keys() - certain - self._is_trained.keys():
+            from shardkeep.state.optimizers import live_parameters
+
             addresses = live_parameters.addresses()
             self._is_trained.update((entry, failed[entry] in addresses) for entry in undecided)
         return {entry for entry in failed if entry in certain or self._is_trained[entry]}

@@ -9,9 +9,6 @@ from typing import Any, NamedTuple
 from shardkeep.formats.files import Extent
 from shardkeep.formats.slabs import Streamed
 
-UNKNOWN_CLASS = "unknown class"
-"""The last item in the `detail` of an object whose class this process has not imported."""
-
 
 class ZipRecord(NamedTuple):
     """A record of a zip archive, to be copied into another archive without decompressing it."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import torch
 
-from shardkeep.common import boxes, tensor_bytes
+from shardkeep.common import boxes
+from shardkeep.common.lazy import tensor_bytes, torch
 from shardkeep.common.placeholders import Inline, Joined
 from shardkeep.common.schema import Box, BulkRead, ReadItem, Source
 

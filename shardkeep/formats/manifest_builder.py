@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
 from shardkeep.common import boxes
-from shardkeep.common.placeholders import Inline, Refused, StoredTensor, Tagged
+from shardkeep.common.placeholders import UNKNOWN_CLASS, Inline, Refused, StoredTensor, Tagged
 from shardkeep.common.schema import (
     CONTAINER,
     LARGE_BYTES,
@@ -26,7 +26,6 @@ from shardkeep.common.schema import (
     order_flags,
 )
 from shardkeep.formats import trees
-from shardkeep.formats.contents import UNKNOWN_CLASS
 from shardkeep.state.problems import Refusal
 from shardkeep.state.values import buffer_list, containers, decoding, encoding
 

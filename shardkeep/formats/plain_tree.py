@@ -10,16 +10,22 @@ import dataclasses
 import functools
 from typing import Any
 
-from shardkeep.common.placeholders import Refused, StoredTensor
-from shardkeep.common.schema import OURS, PER_RANK, TENSOR, VALUE, Key, Source, order_in
+from shardkeep.common.placeholders import UNKNOWN_CLASS, Refused, StoredTensor
+from shardkeep.common.schema import (
+    OURS,
+    PER_RANK,
+    TENSOR,
+    VALUE,
+    Key,
+    Source,
+    order_in,
+)
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, some, warn
 from shardkeep.formats import trees
-from shardkeep.formats.contents import UNKNOWN_CLASS
 from shardkeep.formats.selection import Selected, Selection, is_atomic, narrow
 from shardkeep.state import problems
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import saved, schedulers
-from shardkeep.state.subclasses import saved as saved_subclasses
 from shardkeep.state.values import containers
 from shardkeep.state.values.decoding import REFUSED, Decoder
 
@@ -91,7 +97,6 @@ class _Builder:
         self._lenient = lenient
         self._streams = streams
         self._decoder = Decoder(streams=streams)
-        self._classes = containers.safe_classes()
         self._has_one_rank = tree.world_size == 1
         self._tie_targets = {entry.tie for entry in tree.entries}
         self._contiguous: dict[StoredTensor, StoredTensor] = {}
@@ -145,7 +150,13 @@ class _Builder:
         own = next(filter(tree.holds, tree.variants(index)), None)
         return None if own is None else self._build(tree, own)
 
+    @functools.cached_property
+    def _classes(self) -> containers.Classes:
+        return containers.safe_classes()
+
     def _subclass(self, tree: ManifestTree, index: int) -> Any:
+        from shardkeep.state.subclasses import saved as saved_subclasses
+
         try:
             return saved_subclasses.whole(tree, index, self._classes)
         except (StateMismatchError, UnsupportedStateError):

@@ -12,13 +12,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from shardkeep.common import torch_private
 from shardkeep.common.schema import PER_RANK, Key, join_path
 from shardkeep.errors import UsageError, some
 from shardkeep.formats import trees
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers import named_forms
-from shardkeep.state.values import containers, encoding
+from shardkeep.state.values import containers
 
 Only = str | int | Iterable[str | int] | None
 
@@ -167,6 +166,8 @@ class _KeyIndex:
         # A restore's messages give a key that is neither a str nor an int by its encoding.
         for key in keys if to_text is str else ():
             if type(key) not in (str, int):
+                from shardkeep.state.values import encoding
+
                 self._by_text.setdefault(join_path([encoding.to_key(key, {})]), key)
 
     def leading(self, path: str) -> tuple[Any, str] | None:
@@ -192,11 +193,11 @@ def _submodule(state_dict: dict[str, Any], module: str) -> OrderedDict[str, Any]
     """Remove a submodule's name from a state dict that has only the keys of that submodule."""
     prefix = f"{module}."
     result = OrderedDict((key.removeprefix(prefix), item) for key, item in state_dict.items())
-    if versions := torch_private.module_versions(state_dict):
+    if versions := containers.module_versions(state_dict):
         inner = OrderedDict(
             (name[len(prefix) :], version)
             for name, version in versions.items()
             if f"{name}.".startswith(prefix)
         )
-        torch_private.set_module_versions(result, inner)
+        containers.set_module_versions(result, inner)
     return result

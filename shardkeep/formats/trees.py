@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, Union
 
-import torch
-
+from shardkeep.common.lazy import torch
 from shardkeep.common.placeholders import StoredTensor, Tagged
 
 Path = tuple[Any, ...]
-AnyTensor = StoredTensor | torch.Tensor
+AnyTensor = Union[StoredTensor, "torch.Tensor"]
 
 
 def children(tree: Any) -> list[tuple[Any, Any]] | None:

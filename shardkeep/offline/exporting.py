@@ -25,6 +25,7 @@ from shardkeep.offline import export_ranks, overwriting, sharded_folder
 from shardkeep.offline.casting import Cast, Dtype, checked_dtype
 from shardkeep.offline.export_ranks import ExportRanks
 from shardkeep.offline.loading import report_progress
+from shardkeep.offline.memory_source import MemorySource
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
@@ -113,7 +114,7 @@ class ExportRequest:
     progress: ProgressCallback | None = None
 
     def metadata_for(self, source: Source) -> dict[str, Any]:
-        step = None if isinstance(source, sources.MemorySource) else source.checkpoint.step
+        step = None if isinstance(source, MemorySource) else source.checkpoint.step
         return ({} if step is None else {"step": step}) | source.checkpoint.metadata | self.metadata
 
 
@@ -203,7 +204,7 @@ def locate_origin(
     if step is not None:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
     with gc_paused():
-        return sources.MemorySource(source)
+        return MemorySource(source)
 
 
 def with_origin(

@@ -1,4 +1,4 @@
-"""The kinds of `Source`: a Shardkeep checkpoint, a live state, and any source under other names.
+"""The kinds of `Source`: a Shardkeep checkpoint, and any source under other names.
 
 Another tool's checkpoint is a `formats.foreign_source.ForeignSource`.
 """
@@ -6,32 +6,24 @@ Another tool's checkpoint is a `formats.foreign_source.ForeignSource`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardkeep.common import boxes, devices
 from shardkeep.common.schema import (
     CONTAINER,
     DAMAGED,
     OURS,
-    TENSOR,
     TENSOR_TAGS,
     BufferFingerprints,
     BulkRead,
-    Checkpoint,
     Commit,
     Encoded,
-    Manifest,
     ProgressCallback,
     ReadItem,
     Source,
     join_path,
-    path_of,
 )
 from shardkeep.errors import CheckpointNotFoundError, StateMismatchError, UsageError, some, warn
 from shardkeep.formats import handles
-from shardkeep.formats.foreign_source import ForeignSource
-from shardkeep.formats.opening import open_foreign
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection, is_atomic
 from shardkeep.restoring.renamed_manifest import rename_manifest, units_of
@@ -41,10 +33,11 @@ from shardkeep.shard_io.catalog import damage, other_tools
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.read.shard_reader import ShardReader
 from shardkeep.shard_io.storage.base import StoragePath
-from shardkeep.state.capture import capture
 from shardkeep.state.manifest_tree import ManifestTree
-from shardkeep.state.snapshot import describe, snapshot_of
 from shardkeep.state.values.decoding import REFUSED
+
+if TYPE_CHECKING:
+    from shardkeep.formats.foreign_source import ForeignSource
 
 
 class CheckpointSource(Source):
@@ -84,62 +77,6 @@ class CheckpointSource(Source):
 
     def close(self) -> None:
         self.reader.close()
-
-
-class MemorySource(Source):
-    """An unsharded live state, which `export` also takes. The handle of a tensor is the tensor."""
-
-    format = "memory"
-
-    def __init__(self, state: Any) -> None:
-        if not isinstance(state, dict):
-            raise UsageError(
-                "Expected a path, or a state such as `model.state_dict()`, not "
-                f"{type(state).__name__}."
-            )
-        snapshot = snapshot_of(capture(state, 1))
-        entries = describe(snapshot.structure).entries
-        self._values = snapshot.encoded
-        self._tensors: dict[int, Any] = {}
-        for index, (_, _, kind, number, _, _) in enumerate(snapshot.structure.rows):
-            if kind != TENSOR:
-                continue
-            shard = snapshot.table.local_shard(number)
-            if 0 not in shard.shape and shard.boxes != (boxes.whole(shard.shape),):
-                raise UsageError(
-                    f"{path_of(entries, index)} is sharded, and this process has only part of it. "
-                    "Save a checkpoint on every rank, and export that."
-                )
-            self._tensors[index] = shard.views[0] if shard.views else None
-        for index, first in snapshot.structure.ties:
-            entries[index] = entries[index]._replace(tie=first)
-        # Other threads will read the tensors, and they do not share the caller's device stream.
-        devices.synchronize({it.device for it in snapshot.structure.distinct_metadata})
-        self.manifest = Manifest(1, entries)
-        self.checkpoint = Checkpoint(
-            step=0,
-            path="The state",
-            metrics={},
-            metadata={},
-            world_size=1,
-            nbytes=0,
-            created=datetime.now(timezone.utc),
-        )
-
-    def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        return [self._values[entry] for entry, _ in leaves]
-
-    def handle(self, entry: int, rank: int) -> Any:
-        return self._tensors[entry]
-
-    def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
-        handles.read_from_memory([*reads, *handles.unbatched(self, bulk)])
-
-    def verify(self, progress: ProgressCallback | None) -> bool:
-        return False
-
-    def close(self) -> None:
-        """Nothing is open."""
 
 
 class RenamedSource(Source):
@@ -206,7 +143,9 @@ class RenamedSource(Source):
 
 
 def foreign(location: StoragePath) -> ForeignSource:
-    """Open another tool's checkpoint."""
+    """Open another tool's checkpoint. Only then are the readers imported, and torch with them."""
+    from shardkeep.formats.opening import open_foreign
+
     if source := open_foreign(location):
         return source
     if not catalog.claims(location) and (found := other_tools.checkpoints_in(location)):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import weakref
 
 import numpy as np
-import torch
 
-from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common import boxes
+from shardkeep.common.lazy import devices, tensor_bytes, torch
 from shardkeep.common.schema import Part, Shape
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import log
@@ -23,6 +24,10 @@ PINNED_PIECE_BYTES = 1 << 30
 _FAULT_BYTES = 16 << 20
 _STRIDED_BYTES = 8 << 20
 """A device makes a strided tensor contiguous before it sends it, so that is done in parts."""
+_BRIEF_COPY_BYTES = 64 << 10
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 _alive: weakref.WeakSet[object] = weakref.WeakSet()
 """Every buffer and every mapping. Views can keep a mapping alive after its buffer has gone."""
@@ -39,6 +44,11 @@ def _never_free_inherited() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_never_free_inherited)
+
+
+def move(target: int, source: int, size: int) -> None:
+    """Copy between host addresses. Handing over the GIL would cost more than a brief copy does."""
+    (_memmove_with_gil if size < _BRIEF_COPY_BYTES else ctypes.memmove)(target, source, size)
 
 
 def _fault_in(memory: memoryview) -> None:
@@ -60,11 +70,14 @@ class Buffer:
                 memory.madvise(getattr(mmap, advice))
         self.size = size
         self.view = memoryview(memory)
-        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
-        self.address = self.tensor.data_ptr()
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._is_piece_pinned: list[bool] = []
         """For the pieces that have been tried."""
         self._elements: dict[torch.dtype, torch.Tensor] = {}
+
+    @functools.cached_property
+    def tensor(self) -> torch.Tensor:
+        return torch.frombuffer(self.view.obj, dtype=torch.uint8)
 
     @property
     def is_pinned(self) -> bool:

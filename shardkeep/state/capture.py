@@ -99,7 +99,7 @@ class _Capturer:
 
     def run(self, state: Any) -> Captured:
         split = containers.split(state, self._classes) if isinstance(state, dict) else None
-        is_object = decoding.is_stateful(state) or isinstance(state, Stages | Trainable)
+        is_object = handlers.is_stateful(state) or isinstance(state, Stages | Trainable)
         if not (split or (self._restoring and is_object)):
             raise UsageError(
                 f'The state must be a dict, such as {{"model": model}}, not {type(state).__name__}.'
@@ -226,7 +226,7 @@ class _Capturer:
             stages = [discovery.stage_optimizer(part) for part in parts]
             load = functools.partial(discovery.load_each, stages)
             return ObjectNode(value, self._optimizer(None, stages), load)
-        if decoding.is_stateful(value):
+        if handlers.is_stateful(value):
             is_per_rank = handlers.of(value).is_per_rank and not self._per_rank
             return self._per_rank_node(value) if is_per_rank else self._object(value)
         if isinstance(value, dict) and (stage := self._optimizer_finder.owner(value)):

@@ -93,6 +93,17 @@ def _plugins() -> frozenset[str]:
     return frozenset(module.name for module in pkgutil.iter_modules([str(folder)]))
 
 
+def is_stateful(value: Any) -> bool:
+    return (
+        not isinstance(value, type)
+        and callable(getattr(value, "state_dict", None))
+        and (
+            callable(getattr(value, "load_state_dict", None))
+            or of(value).load_state_dict is not None
+        )
+    )
+
+
 def before_restore(state: Any) -> None:
     """Call `Handler.before_restore` for the objects in a state, and for their attributes.
 

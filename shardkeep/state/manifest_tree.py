@@ -12,9 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
-
-from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common import boxes
+from shardkeep.common.lazy import devices, tensor_bytes, torch
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import (
     CONTAINER,

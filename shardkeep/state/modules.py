@@ -21,6 +21,7 @@ from shardkeep.state import custom_loading, frozen_changes, shards
 from shardkeep.state.custom_loading import CustomLoading, is_below, overrides
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import PLAIN_TENSORS
+from shardkeep.state.values import containers
 
 Kept = frozenset[str] | None
 """For a `Trainable`, the names of the frozen weights that it saves. None for a whole module."""
@@ -123,10 +124,10 @@ class ModuleState:
         for key, value in self.raw.items():
             name = self.plain_name(key)
             self.raw_names[name], self.entries[name] = key, value
-        if versions := torch_private.module_versions(self.raw):
+        if versions := containers.module_versions(self.raw):
             # A wrapper and the module in it get the same name. The module's version comes last.
             named = {self.plain_name(prefix): entry for prefix, entry in versions.items()}
-            torch_private.set_module_versions(self.entries, named)
+            containers.set_module_versions(self.entries, named)
         # This must follow `state_dict`, which makes FSDP2 put back its sharded parameters.
         for prefix, inner in self.submodules:
             for name, parameter in torch_private.own_parameters(inner).items():
@@ -159,7 +160,7 @@ class ModuleState:
             if type(inner).get_extra_state is not nn.Module.get_extra_state:
                 with signals.interruptible():
                     self.entries[prefix + EXTRA_STATE] = inner.get_extra_state()
-        torch_private.set_module_versions(self.entries, versions)
+        containers.set_module_versions(self.entries, versions)
 
     @functools.cached_property
     def baselines(self) -> frozen_changes.Baselines:
@@ -199,9 +200,9 @@ class ModuleState:
             del self.entries[name]
         self.entries.update({name: wanted[name] for name in renamed.values() if name in trained})
         owners = {str(name).rpartition(".")[0] for name in self.entries}
-        versions = torch_private.module_versions(self.entries) or {}
+        versions = containers.module_versions(self.entries) or {}
         needed = {prefix: it for prefix, it in versions.items() if prefix in owners or not prefix}
-        torch_private.set_module_versions(self.entries, needed)
+        containers.set_module_versions(self.entries, needed)
         return left
 
     def _of_frozen_weights(self, added: list[Any], trained: dict[str, Any]) -> list[Any]:
@@ -321,6 +322,6 @@ def joined_entries(states: list[ModuleState]) -> OrderedDict[Any, Any]:
                 f"a Stages in which two stages have {clash[0]}",
                 "Name the layers as the whole model does, or pass a list instead.",
             )
-    versions = [torch_private.module_versions(state.entries) or {} for state in states]
-    torch_private.set_module_versions(entries, dict(ChainMap(*versions)))
+    versions = [containers.module_versions(state.entries) or {} for state in states]
+    containers.set_module_versions(entries, dict(ChainMap(*versions)))
     return entries

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shardkeep.common.torch_private import WRAPPER_ATTRIBUTES
+from shardkeep.common.lazy import torch_private
 
 
 def without_wrappers(key: str) -> str:
@@ -12,7 +12,7 @@ def without_wrappers(key: str) -> str:
     tries the key as it is first.
     """
     *path, last = key.split(".")
-    path = [name for name in path if name not in WRAPPER_ATTRIBUTES]
+    path = [name for name in path if name not in torch_private.WRAPPER_ATTRIBUTES]
     while path[:1] == ["module"]:
         del path[0]
     return ".".join([*path, last])

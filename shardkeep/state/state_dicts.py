@@ -17,7 +17,6 @@ from shardkeep.state import handlers, traversal
 from shardkeep.state.markers import RNG, PerRank, kept_by, parts_of
 from shardkeep.state.modules import Kept, ModuleState
 from shardkeep.state.optimizers import discovery
-from shardkeep.state.values import decoding
 
 
 class StateDicts:
@@ -45,7 +44,7 @@ class StateDicts:
                 self._call(module, kept_by(value))
         elif isinstance(value, PerRank):
             self.call_all(value.value, depth)
-        elif not decoding.is_stateful(value):
+        elif not handlers.is_stateful(value):
             for item in traversal.items_with_objects(value, sort_keys=self._sorts_keys):
                 self.call_all(item, depth + 1)
         elif not _is_called_by_the_walk(value):

@@ -20,10 +20,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
-import torch.distributed as dist
-
-from shardkeep.common import torch_private
 from shardkeep.common.deadline import Deadline
+from shardkeep.common.lazy import dist, torch_private
 from shardkeep.common.machine import machine
 from shardkeep.common.records import pack, unpack
 from shardkeep.coordinator.comm.connections import Connections

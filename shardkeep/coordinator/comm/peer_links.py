@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Protocol
 
-import torch
-import torch.distributed as dist
-
 from shardkeep.common import records
 from shardkeep.common.deadline import Deadline
+from shardkeep.common.lazy import dist, torch
 from shardkeep.common.threads import bounded, note_progress
 from shardkeep.coordinator.comm.endpoint import UNLINKED, Delivery, Endpoint
 from shardkeep.errors import RankLostError, log

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from shardkeep.common.deadline import Deadline
+from shardkeep.common.lazy import dist
 from shardkeep.common.threads import DaemonThreadPool, StalledError, Task
 from shardkeep.errors import RankLostError, UsageError
 

@@ -14,11 +14,16 @@ from typing import Any, Protocol
 
 import torch
 
-from shardkeep.common.placeholders import Coded, Refused, StoredTensor, Tagged
-from shardkeep.common.schema import MAX_DEPTH, OWN_MEMORY, QUANTIZED, SPARSE, SUBCLASS
+from shardkeep.common.placeholders import UNKNOWN_CLASS, Coded, Refused, StoredTensor, Tagged
+from shardkeep.common.schema import (
+    MAX_DEPTH,
+    OWN_MEMORY,
+    QUANTIZED,
+    SPARSE,
+    SUBCLASS,
+)
 from shardkeep.errors import CheckpointError
 from shardkeep.formats import limits, trees
-from shardkeep.formats.contents import UNKNOWN_CLASS
 from shardkeep.formats.limits import Budget
 from shardkeep.formats.unpickling import (
     allow_list,

@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from shardkeep.common import devices, tensor_bytes
 from shardkeep.common.deadline import Deadline
+from shardkeep.common.lazy import devices, tensor_bytes, torch
 from shardkeep.common.schema import Shape
 from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError
-from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.buffers import Buffer, move
 from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -145,7 +144,7 @@ class ReadContext(NamedTuple):
 
 _Begun = deque[tuple[Task[tuple[Buffer, bool]], Request | None]]
 """The steps in flight, oldest first."""
-_Sending = deque[tuple[devices.Marker, Buffer]]
+_Sending = deque[tuple["devices.Marker", Buffer]]
 """The buffers that a device may still be copying from."""
 
 
@@ -215,7 +214,7 @@ class RangeReader:
         size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
-        self.carry_out(requests, ReadContext(doing, devices.asynchronous(used)))
+        self.carry_out(requests, ReadContext(doing, devices.asynchronous(used) if used else set()))
 
     def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
         steps = (Step(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
@@ -241,7 +240,8 @@ class RangeReader:
             on_failure()
             raise
         finally:
-            devices.Marker(context.queued).wait()
+            if context.queued:
+                devices.Marker(context.queued).wait()
             self._recycle(sending, keep=0)
             self.workers.drain(task for task, _ in begun)
 
@@ -251,9 +251,11 @@ class RangeReader:
             for device in context.queued:
                 buffer.pin_for(device)
             _deliver(buffer, request)
-        # Copies to a device are only queued, and read the buffer until their marker is passed.
-        sending.append((devices.Marker(context.queued), buffer))
-        self._recycle(sending, keep=_SENDING_BUFFERS if context.queued else 0)
+        if context.queued:  # Such copies read the buffer until their marker is passed.
+            sending.append((devices.Marker(context.queued), buffer))
+            self._recycle(sending, keep=_SENDING_BUFFERS)
+        else:
+            self._spare.append(buffer)
 
     def _recycle(self, sending: _Sending, *, keep: int) -> None:
         while len(sending) > keep:
@@ -290,7 +292,7 @@ def _deliver(buffer: Buffer, request: Request) -> None:
     stream, first, last, checked_early, spans = request
     checked = last if checked_early else first
     step = max(1, _CACHED_BYTES // stream.block_size) * stream.block_size
-    origin, move = buffer.address - first, tensor_bytes.move
+    origin = buffer.address - first
     for start, stop, to in spans:
         at = start
         while checked < stop:

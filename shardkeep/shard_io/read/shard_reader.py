@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from shardkeep.common import boxes, records, signals, tensor_bytes
+from shardkeep.common import boxes, records, signals
+from shardkeep.common.lazy import tensor_bytes, torch
 from shardkeep.common.schema import (
     CONTAINER,
     DIFFERS,

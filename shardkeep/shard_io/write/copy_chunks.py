@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardkeep.common import devices, signals, tensor_bytes
 from shardkeep.common.schema import Part, WriteBatch
-from shardkeep.shard_io.buffers import PARALLEL_COPY_BYTES, PINNED_PIECE_BYTES, Buffer
+from shardkeep.shard_io.buffers import PARALLEL_COPY_BYTES, PINNED_PIECE_BYTES, Buffer, move
 from shardkeep.shard_io.write.arrangement import ALIGNMENT, Region
 from shardkeep.shard_io.write.pool import Slots
 
@@ -113,7 +113,7 @@ def _copy(
             at += size
     moves = np.stack((lows + shift + buffer.address, addresses + lows - begins, sizes))
     for target, source, size in zip(*moves[:, by_address].tolist(), strict=True):
-        tensor_bytes.move(target, source, size)
+        move(target, source, size)
 
 
 def _runs(indexes: NDArray[np.intp], sizes: NDArray[np.int64]) -> list[NDArray[np.intp]]:

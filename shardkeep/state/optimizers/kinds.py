@@ -10,8 +10,7 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
-
+from shardkeep.common.lazy import torch
 from shardkeep.errors import some
 
 Difference = tuple[str, str]
@@ -65,7 +64,7 @@ def kind_of(value: object) -> str:
 
 
 def is_scheduler(value: object) -> bool:
-    return isinstance(value, LRScheduler) or hasattr(value, "last_epoch")
+    return isinstance(value, torch.optim.lr_scheduler.LRScheduler) or hasattr(value, "last_epoch")
 
 
 def of_names(saved: str, live: object) -> Difference | None:

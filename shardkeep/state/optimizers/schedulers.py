@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from shardkeep.common import signals
 from shardkeep.common.schema import CONTAINER, Entry, Key, ranks_in
-from shardkeep.state.handlers import call_state_dict
 from shardkeep.state.manifest_tree import ManifestTree
 from shardkeep.state.optimizers.kinds import NESTED
 from shardkeep.state.optimizers.saved import Group, same_options
@@ -70,6 +69,8 @@ def _unknown_lists(state: dict[str, Any], length: int) -> list[str]:
 
 def joined(stages: Sequence[Any]) -> dict[str, Any]:
     """The state that one scheduler would have over the groups of all the stages."""
+    from shardkeep.state.handlers import call_state_dict
+
     with signals.interruptible():
         states = [call_state_dict(stage) for stage in stages]
     counts = [len(stage.optimizer.param_groups) for stage in stages]

@@ -24,6 +24,7 @@ from shardkeep.state.modules import ModuleState
 from shardkeep.state.restore import parameter_identity
 from shardkeep.state.restore.mismatches import LoadReport
 from shardkeep.state.shards import PLAIN_TENSORS
+from shardkeep.state.values import containers
 
 _TORCH_ERROR = "Error(s) in loading state_dict for"
 _SIZE_MISMATCH = re.compile(r"size mismatch for (.+?): copying a param")
@@ -89,7 +90,7 @@ class ModuleLoader:
         left = module.left_out | self._skipped
         absent = [n for n in module.raw_names if n not in given and n not in left]
         has_other_names = bool(absent) or not given.keys() <= module.entries.keys()
-        other_versions = torch_private.module_versions(entries) or {}
+        other_versions = containers.module_versions(entries) or {}
         if not module.custom_loading and not other_versions:
             _drop_filled_parameters(module, given)
         with _frozen_entries(module, left) as frozen, self._keeping_parameters(module):
@@ -167,10 +168,10 @@ def _raw_state_dict(module: ModuleState, given: dict[Any, Any]) -> OrderedDict[A
 
 def _set_versions(raw: dict[Any, Any], module: ModuleState, saved: Mapping[str, Any]) -> None:
     """Give the state dict the live module versions, except where `saved` has others."""
-    if (versions := torch_private.module_versions(module.raw)) is not None:
+    if (versions := containers.module_versions(module.raw)) is not None:
         if saved:
             versions = {p: saved.get(module.plain_name(p), it) for p, it in versions.items()}
-        torch_private.set_module_versions(raw, versions)
+        containers.set_module_versions(raw, versions)
 
 
 def _call(module: ModuleState, raw: dict[Any, Any], *, strict: bool) -> _Keys:

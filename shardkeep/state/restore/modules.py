@@ -196,7 +196,7 @@ class ModulePlanner:
         """The `num_batches_tracked` buffers that torch does not expect in so old a state dict."""
         entry = self._tree.entries[index]
         detail = entry.detail if entry.type == "OrderedDict" else ()
-        saved = torch_private.module_versions(containers.plain("OrderedDict", detail, [])) or {}
+        saved = containers.module_versions(containers.plain("OrderedDict", detail, [])) or {}
         versions = {without_wrappers(f"{prefix}."): it for prefix, it in saved.items()}
         return [
             prefix + _BATCH_COUNT

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import enum
 import functools
+import random
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from shardkeep.state.restore.changes import Changes
-from shardkeep.state.values import codecs, containers, decoding, encoding
+from shardkeep.state.values import containers, decoding, encoding
+
+_RESEEDERS: dict[type, Callable[[Any, Any], object]] = {
+    torch.Generator: lambda live, saved: live.set_state(saved.get_state()),
+    random.Random: lambda live, saved: live.setstate(saved.getstate()),
+    np.random.RandomState: lambda live, saved: live.set_state(saved.get_state(legacy=False)),
+    np.random.Generator: lambda live, saved: setattr(
+        live.bit_generator, "state", saved.bit_generator.state
+    ),
+}
+"""A generator is restored in place, because whatever draws from it holds the object."""
 
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 
@@ -44,8 +56,8 @@ class ValueUpdater:
             change = containers.replace_content
         elif isinstance(old, tuple) and _IMMUTABLE.issuperset(map(type, old)):
             return new
-        elif type(old) in codecs.RESEEDERS:
-            change = codecs.RESEEDERS[type(old)]
+        elif type(old) in _RESEEDERS:
+            change = _RESEEDERS[type(old)]
         elif isinstance(old, np.ndarray):
             fits = (old.dtype, old.shape) == (new.dtype, new.shape) and old.flags.writeable
             if not fits or (0 in old.strides and old.size > 1):
@@ -71,7 +83,7 @@ class ValueUpdater:
         if id(old) in self._done:  # One object in two places stays one only if both were equal.
             return old if self._equal(self._done[id(old)], new) else new
         self._done[id(old)] = new
-        add = self._changes.add_last if type(old) in codecs.RESEEDERS else self._changes.add
+        add = self._changes.add_last if type(old) in _RESEEDERS else self._changes.add
         add(change, old, new)
         return old
 

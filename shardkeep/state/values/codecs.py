@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import functools
 import io
 import pathlib
 import random
@@ -15,16 +16,15 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
-import torch
 
-from shardkeep.common import devices
+from shardkeep.common.lazy import devices, torch
 from shardkeep.common.placeholders import Coded
 from shardkeep.common.schema import ITEM_SIZES
 from shardkeep.errors import StateMismatchError
 from shardkeep.state.problems import Refusal, Unbuildable, blaming_host
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-_CONSTANTS = (torch.layout, torch.memory_format, torch.qscheme)
+_CONSTANTS = ("layout", "memory_format", "qscheme")
 _AS_SAVED = "Use the version of {} that saved it, on the same kind of host."
 
 
@@ -152,7 +152,7 @@ def _torch_dtype(name: str) -> torch.dtype:
 def _torch_constant(name: str) -> Any:
     if type(name) is not str:
         raise ValueError("a constant has no name")
-    if not isinstance(constant := vars(torch).get(name), _CONSTANTS):
+    if _tags().get(type(constant := vars(torch).get(name))) != "constant":
         raise Unbuildable(f"torch has no constant {name!r}", _AS_SAVED.format("torch"))
     return constant
 
@@ -174,7 +174,8 @@ def _same(value: Any) -> Any:
 
 
 class _Codec(NamedTuple):
-    types: tuple[type, ...]
+    types: tuple[type | str, ...]
+    """One of torch's is given by its name, so that this table needs no import of torch."""
     fields: Callable[[Any], Any]
     """The value as simpler plain values."""
     build: Callable[[Any], Any]
@@ -187,7 +188,7 @@ def _text(*types: type) -> _Codec:
 
 
 def _exported_as_is(
-    kind: type, fields: Callable[[Any], Any], build: Callable[[Any], Any]
+    kind: type | str, fields: Callable[[Any], Any], build: Callable[[Any], Any]
 ) -> _Codec:
     return _Codec((kind,), fields, build, build)
 
@@ -195,9 +196,9 @@ def _exported_as_is(
 CODECS = {
     "complex": _exported_as_is(complex, lambda z: (z.real, z.imag), lambda f: complex(*f)),
     "bytearray": _exported_as_is(bytearray, bytes, lambda data: bytearray(memoryview(data))),
-    "dtype": _exported_as_is(torch.dtype, lambda t: str(t).removeprefix("torch."), _torch_dtype),
-    "device": _exported_as_is(torch.device, str, _torch_device),
-    "Size": _exported_as_is(torch.Size, tuple, torch.Size),
+    "dtype": _exported_as_is("dtype", lambda t: str(t).removeprefix("torch."), _torch_dtype),
+    "device": _exported_as_is("device", str, _torch_device),
+    "Size": _exported_as_is("Size", tuple, lambda sizes: torch.Size(sizes)),
     "range": _Codec((range,), lambda r: (r.start, r.stop, r.step), lambda f: range(*f)),
     "slice": _Codec((slice,), lambda s: (s.start, s.stop, s.step), lambda f: slice(*f)),
     "constant": _Codec(_CONSTANTS, lambda c: str(c).removeprefix("torch."), _torch_constant),
@@ -232,7 +233,7 @@ CODECS = {
         lambda f: a.item() if (a := _array(f)).dtype.name in ITEM_SIZES else _plain_array(a),
     ),
     "Generator": _Codec(
-        (torch.Generator,),
+        ("Generator",),
         lambda g: (str(g.device), g.get_state().numpy().tobytes()),
         _torch_generator,
         lambda f: _byte_tensor(f[1]),
@@ -247,17 +248,12 @@ CODECS = {
         (np.random.RandomState,), lambda g: _numpy_state(g.get_state(legacy=False)), _random_state
     ),
 }
-_TAGS = {kind: tag for tag, codec in CODECS.items() for kind in codec.types}
 
-RESEEDERS: dict[type, Callable[[Any, Any], object]] = {
-    torch.Generator: lambda live, saved: live.set_state(saved.get_state()),
-    random.Random: lambda live, saved: live.setstate(saved.getstate()),
-    np.random.RandomState: lambda live, saved: live.set_state(saved.get_state(legacy=False)),
-    np.random.Generator: lambda live, saved: setattr(
-        live.bit_generator, "state", saved.bit_generator.state
-    ),
-}
-"""A generator is restored in place, because whatever draws from it holds the object."""
+
+@functools.cache
+def _tags() -> dict[type, str]:
+    pairs = ((kind, tag) for tag, codec in CODECS.items() for kind in codec.types)
+    return {getattr(torch, kind) if isinstance(kind, str) else kind: tag for kind, tag in pairs}
 
 
 def type_name(value: Any) -> str:
@@ -269,5 +265,5 @@ def fields_of(value: Any) -> tuple[str, Any] | None:
     """The tag and the simpler values that stand for this one, if its type has a codec."""
     if type(value) is Coded:
         return value.tag, value.fields
-    tag = _TAGS.get(type(value))
+    tag = _tags().get(type(value))
     return (tag, CODECS[tag].fields(value)) if tag else None

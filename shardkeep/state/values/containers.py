@@ -10,9 +10,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
-from shardkeep.common import torch_private
+from shardkeep.common.lazy import torch
 from shardkeep.common.placeholders import Tagged
 from shardkeep.common.records import pack, unpack
 from shardkeep.state.problems import blaming_host
@@ -129,10 +127,18 @@ def named(classes: Mapping[str, Any], name: str, fits: Callable[[Any], object] =
     return found[0] if len(found) == 1 else None
 
 
+def module_versions(state_dict: Any) -> dict[str, Any] | None:
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_module_versions(state_dict: Any, versions: dict[str, Any]) -> None:
+    state_dict._metadata = versions
+
+
 def split_state_dict(value: Mapping[Any, Any], classes: Classes) -> Split:
     """An OrderedDict, with the `_metadata` that a `state_dict` may have given it."""
     detail, others = [], OrderedDict[Any, Any]()
-    for prefix, entry in (torch_private.module_versions(value) or {}).items():
+    for prefix, entry in (module_versions(value) or {}).items():
         if type(entry) is dict and len(entry) == 1 and type(entry.get("version")) is int:
             detail.append((prefix, _packed_version(entry["version"])))
         elif _is_simple(entry):
@@ -170,7 +176,7 @@ def plain(tag: str, detail: tuple[Any, ...], items: Iterable[tuple[Any, Any]]) -
     if tag == "OrderedDict" and (detail or METADATA in mapping):
         versions = OrderedDict((prefix, unpack(entry)) for prefix, entry in versions_in(detail))
         versions.update(mapping.pop(METADATA, ()))
-        torch_private.set_module_versions(mapping, versions)
+        set_module_versions(mapping, versions)
     return mapping
 
 
@@ -294,8 +300,8 @@ def replace_content(container: Any, other: Any) -> None:
     elif isinstance(container, dict | set):
         container.clear()
         container.update(other)
-        if versions := torch_private.module_versions(other):
-            torch_private.set_module_versions(container, versions)
+        if versions := module_versions(other):
+            set_module_versions(container, versions)
     else:
         parts = split(other, {})
         for name in list(getattr(container, "__dict__", ())):

@@ -21,7 +21,6 @@ import numpy as np
 from shardkeep.common.placeholders import Coded, Inline, StoredTensor, Tagged
 from shardkeep.common.records import unpack
 from shardkeep.common.schema import ITEM_SIZES, MAX_DEPTH, Key
-from shardkeep.state import handlers
 from shardkeep.state.problems import Unbuildable, blaming_host, built
 from shardkeep.state.values import containers
 from shardkeep.state.values.codecs import CODECS as _CODECS
@@ -41,17 +40,6 @@ _DTYPES = {
 
 Newer = dict[int, tuple[Any, set[str]]]
 """By `id`: each decoded dataclass whose class has gained fields since the save, and their names."""
-
-
-def is_stateful(value: Any) -> bool:
-    return (
-        not isinstance(value, type)
-        and callable(getattr(value, "state_dict", None))
-        and (
-            callable(getattr(value, "load_state_dict", None))
-            or handlers.of(value).load_state_dict is not None
-        )
-    )
 
 
 def is_numeric_array(value: Any) -> bool:

@@ -112,7 +112,7 @@ class Encoder:
             return coded[0], Encoder(self._classes).tree(coded[1])
         if kind is TorchVersion:
             return str(value)
-        if decoding.is_stateful(value):
+        if handlers.is_stateful(value):
             raise NotPlain
         descend(value, self._above)
         try:
@@ -213,7 +213,7 @@ class Encoder:
         first = rows[0]
         if type(first) not in (list, dict) and not isinstance(first, tuple):
             return None
-        if isinstance(first, enum.Enum) or decoding.is_stateful(first):
+        if isinstance(first, enum.Enum) or handlers.is_stateful(first):
             return None
         parts = containers.split(first, self._classes)
         if not (parts and 0 < len(first) <= _MAX_COLUMNS and len(set(map(len, rows))) == 1):
