@@ -273,9 +273,8 @@ def encode_index(index: Index) -> bytes:
         "checksums": _pack_uint64s(index.checksums),
         "extents": extents,
     }
-    return _encode_record(
-        "index", fields | {"unsaved": index.unsaved_buffers} if index.unsaved_buffers else fields
-    )
+    optional = {"unsaved": index.unsaved_buffers, "cuts": index.cuts}
+    return _encode_record("index", fields | {key: it for key, it in optional.items() if it})
 
 
 def begins_index(data: bytes) -> bool:
@@ -301,7 +300,9 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         unsaved_buffers = tuple(
             (_typed(name, str), _count(number, 1 << 64)) for name, number in pairs
         )
-        return Index(block_size, checksums, entries, offsets, lengths, unsaved_buffers)
+        cuts = _counts(f.get("cuts", ()))
+        _require(not any(cut % block_size for cut in cuts), "a section begins inside a block")
+        return Index(block_size, checksums, entries, offsets, lengths, unsaved_buffers, cuts)
 
     return _decode_record("index", data, where, build)
 

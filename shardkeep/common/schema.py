@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Union
 from shardkeep.errors import redacted
 
 if TYPE_CHECKING:
-    from numpy import int64
+    from numpy import int64, intp
     from numpy.typing import NDArray
     from torch import Tensor, device
 
@@ -187,6 +187,8 @@ class WriteBatch:
     """The item at a position, box by box. This works for any item, and is slower."""
     unsaved_buffers: BufferFingerprints = ()
     """What goes into the shard's index beside them."""
+    owners: NDArray[intp] | None = None
+    """From `arrangement.owners_of`. Items that are only fingerprinted have none."""
 
 
 class Shard(NamedTuple):
@@ -212,6 +214,8 @@ class Index:
     lengths: Sequence[int]
     """These three are the columns of the leaves' extents, by rising offset."""
     unsaved_buffers: BufferFingerprints = ()
+    cuts: Sequence[int] = ()
+    """The offsets between its sections, at which a copy to a disk begins a new file."""
 
 
 AbandonedRange = tuple[str | None, str]

@@ -21,7 +21,7 @@ import pathlib
 import secrets
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import xxhash
 
@@ -248,6 +248,10 @@ class SpareSink(FileSink):
     def __init__(self, node: Node, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
         self._node = node
+
+    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+        """A node never thins, so one file holds all the sections. A flush cuts them apart."""
+        return [region.start]
 
     def _open_atomic(self, file: File) -> AtomicWriter:
         assert isinstance(file.location, LocalPath)

@@ -7,6 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardkeep.common import devices, records
 from shardkeep.common.schema import WriteBatch, WriteItem
 from shardkeep.common.timings import PhaseTimer
@@ -18,7 +21,7 @@ from shardkeep.coordinator.replicas import Grouping
 from shardkeep.coordinator.session import Session
 from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.shard_io.catalog import Attempt
-from shardkeep.shard_io.write import fingerprint
+from shardkeep.shard_io.write import arrangement, fingerprint
 from shardkeep.state.buffer_fingerprints import fingerprints_of
 from shardkeep.state.capture import capture
 from shardkeep.state.snapshot import (
@@ -73,6 +76,7 @@ class _CachedPlan:
     grouping: Grouping
     to_write: CopyList
     watchlist: Watchlist
+    owners: NDArray[np.intp] | None = None
 
     @classmethod
     def empty(cls, structure: Structure) -> _CachedPlan:
@@ -174,7 +178,9 @@ class SavePreparer:
                 decision.attempt, lineage.run, lineage.parent, manifest, metrics, metadata
             )
         batch = dataclasses.replace(
-            items_of(snapshot, cached.to_write), unsaved_buffers=unsaved_buffers
+            items_of(snapshot, cached.to_write),
+            unsaved_buffers=unsaved_buffers,
+            owners=cached.owners,
         )
         self._cached = cached
         save = PreparedSave(
@@ -218,6 +224,7 @@ class SavePreparer:
             grouping=grouping,
             to_write=copy_list(cached.structure, items),
             watchlist=Watchlist(entries if self._check_finite else (), stored_in),
+            owners=arrangement.owners_of(entries, stored_in, items),
         )
 
     def _answer(self, requests: Sequence[SaveRequest]) -> list[_Answer]:

@@ -52,8 +52,9 @@ class Stager:
             block_size = self.pool.block_size
         else:
             block_size = self.pool.block_for(int(batch.sizes.sum()), len(batch.sizes))
-        order = arrangement.small_first(batch.sizes, block_size)
+        sections = arrangement.sections_of(batch)
+        order = arrangement.small_first(batch.sizes, sections, block_size)
         groups = [Group(order)]
         if self.reuse:
-            groups = self.reuse.groups(batch, order, chunks.limits.optional_call)
-        return arrangement.arrange(batch.entries, batch.sizes, groups, block_size)
+            groups = self.reuse.groups(batch, sections, order, chunks.limits.optional_call)
+        return arrangement.arrange(batch, sections, groups, block_size)

@@ -15,7 +15,6 @@ from shardkeep.shard_io.read.shard_stream import Record, ShardStream
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.open_files import OpenFiles
 from shardkeep.shard_io.write import sinks
-from shardkeep.shard_io.write.arrangement import File
 
 _CHUNK_BYTES = 4 << 20
 _LARGE_SHARD_CHUNKS = 1024
@@ -79,18 +78,17 @@ class Transfer:
 
     def _copy_shards(self, ranks: Sequence[int], chunk_size: int, pipeline: Pipeline) -> None:
         opened = pipeline.readers.map(self._open, ranks, self._doing)
-        chunks = [it for _, _, stream in opened for it in _chunks(stream, chunk_size)]
-        places = (it for sink, _, stream in opened for it in _places(stream, sink, chunk_size))
-        for (file, offset, sink), (chunk, buffer) in zip(
-            places, pipeline.read(chunks, self._read), strict=True
-        ):
-            pipeline.write(buffer, sink.write, file, offset, buffer.view[: chunk.size])
+        for sink, _, stream in opened:
+            sink.add_region(stream.size, _whole_blocks(stream, chunk_size), stream.cuts)
+        chunks = (it for _, _, stream in opened for it in _chunks(stream, chunk_size))
+        sink_of = {stream: sink for sink, _, stream in opened}
+        for chunk, buffer in pipeline.read(chunks, self._read):
+            write = sink_of[chunk.stream].write_chunk
+            pipeline.write(buffer, write, chunk.offset, buffer.view[: chunk.size])
             self._count(chunk.size)
         if self._target.is_on_disk:
             pipeline.wait_for_writes()
             for sink, index, _ in opened:
-                if not sink.files:
-                    sink.add(0)
                 sink.finish(index, pipeline.writers)
         else:  # Each index is an object like the others.
             files = [(sink.add(len(index)).location, index) for sink, index, _ in opened]
@@ -151,15 +149,9 @@ class _Chunk(NamedTuple):
 
 def _chunks(stream: ShardStream, most: int) -> Iterator[_Chunk]:
     """Cut a stream into chunks of whole blocks."""
-    size = most - most % stream.block_size
+    size = _whole_blocks(stream, most)
     return (_Chunk(stream, at, min(size, stream.size - at)) for at in range(0, stream.size, size))
 
 
-def _places(
-    stream: ShardStream, sink: sinks.Sink, most: int
-) -> Iterator[tuple[File, int, sinks.Sink]]:
-    """Add files to the sink, and yield the file and the offset for each of the `_chunks`."""
-    size = most - most % stream.block_size
-    for file_size in sink.file_sizes(stream.size, size) if stream.size else ():
-        file = sink.add(file_size)
-        yield from ((file, offset, sink) for offset in range(0, file_size, size))
+def _whole_blocks(stream: ShardStream, most: int) -> int:
+    return most - most % stream.block_size

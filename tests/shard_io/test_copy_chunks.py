@@ -38,12 +38,17 @@ def items_of(leaves):
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(LEAVES, st.integers(0, 12), st.sampled_from([1, 2, 3, 9, 40]), st.booleans())
-def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_count, is_queued):
+@given(
+    LEAVES, st.integers(0, 12), st.sampled_from([1, 2, 3, 9, 40]), st.booleans(), st.integers(1, 3)
+)
+def test_each_item_lies_at_its_extent_with_zeros_between(
+    leaves, bundled, slot_count, is_queued, section_count
+):
     items, raw = items_of(leaves)
-    order = arrangement.small_first(items.sizes, 4096)
+    sections = np.arange(len(leaves), dtype=np.int8) % section_count
+    order = arrangement.small_first(items.sizes, sections, 4096)
     groups = [Group(order[:bundled], Bundle(())), Group(order[bundled:])]
-    arranged = arrangement.arrange(items.entries, items.sizes, groups, 8192)
+    arranged = arrangement.arrange(items, sections, groups, 8192)
     slots = Slots(Buffer(4096 * slot_count), 4096)
     slots.buffer.tensor.fill_(255)
     queued_on = ["a stream"] * is_queued
@@ -57,6 +62,7 @@ def test_each_item_lies_at_its_extent_with_zeros_between(leaves, bundled, slot_c
         expected[offset : (end := offset + size)] = raw[node]
     assert sorted(arranged.extents[0]) == list(range(len(leaves)))
     assert stream == expected and arranged.regions[0].size % 8192 == 0
+    assert [cut % 8192 for cut in arranged.cuts] == [0] * max(0, len(set(sections)) - 1)
 
 
 @pytest.mark.parametrize("slot_count", [1, 7, 64])
@@ -80,7 +86,7 @@ def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch, slot_
     monkeypatch.setattr(copy_chunks, "_copy", copy)
     monkeypatch.setattr(copy_chunks, "_BATCH_BYTES", 8192)
     items, _ = items_of([("flat", 9008)] * 12)
-    arranged = arrangement.arrange(items.entries, items.sizes, [Group(np.arange(12))], 4096)
+    arranged = arrangement.arrange(items, np.zeros(12, np.int8), [Group(np.arange(12))], 4096)
     slots = Slots(Buffer(4096 * slot_count), 4096)
     for chunk in copy_chunks.chunks(items, arranged.regions, slots, ["a stream"], wait_for_slot):
         assert len(chunk) == min(4096, 12 * 9008 - yielded)

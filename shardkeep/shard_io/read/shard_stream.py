@@ -95,6 +95,7 @@ class ShardStream:
         self.last = self._location(len(sizes) - 1)
         index = records.decode_index(data, f"The index in {self.last}", self.size)
         self.block_size, self.unsaved_buffers = index.block_size, index.unsaved_buffers
+        self.cuts = index.cuts
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
         extents = np.array((index.entries, index.offsets, index.lengths), dtype=np.int64)

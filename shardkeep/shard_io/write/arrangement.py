@@ -1,4 +1,8 @@
-"""Gives each write item its offset in a shard. Pure functions."""
+"""Gives each write item its offset in a shard. Pure functions.
+
+A large top-level entry of the state, such as the optimizer, has a *section* of the shard to itself.
+Sections share no block, and on a disk no file, so thinning a checkpoint only deletes files.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkeep.common.schema import VALUE, Entry, WriteBatch, WriteItem
 from shardkeep.shard_io.storage.base import StoragePath
 
 ALIGNMENT = 16
 """Every leaf begins at a multiple of this in its shard: the size of the widest element."""
 _TINY_BYTES = 1024
+_LEAST_SECTION_BYTES = 4 << 20
+_MOST_SECTIONS = 16
+"""Each file costs an fsync, so smaller entries, and any beyond this many, share one section."""
+_NO_OWNER = 0
 
 Content = tuple[int, int, int]
 """An item's entry, size and fingerprint."""
@@ -59,25 +68,66 @@ class Arrangement(NamedTuple):
     regions: Sequence[Region]
     extents: tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]
     """The columns of the index: each item's entry, offset and size, by rising offset."""
+    cuts: Sequence[int] = ()
+    """The offsets at which one section ends and another begins."""
 
 
-def small_first(sizes: NDArray[np.int64], block_size: int) -> NDArray[np.intp]:
-    """An order in which small items lie together, so that reading many of them takes few blocks."""
-    size_class = (sizes >= _TINY_BYTES).astype(np.int8) + (sizes >= block_size)
-    return np.argsort(size_class, kind="stable")
+def owners_of(
+    entries: Sequence[Entry], stored_in: Sequence[int], items: Sequence[WriteItem]
+) -> NDArray[np.intp]:
+    """For each item, a number that stands for the top-level entries which need its bytes.
+
+    `entries` are one rank's, and `stored_in` has the manifest's entry that stores each. Plain
+    values have no owner, so that they lie together and a restore reads them in one request.
+    """
+    tops: list[int] = []
+    users: dict[int, tuple[int, ...]] = {}
+    for entry, stored in zip(entries, stored_in, strict=True):
+        tops.append(top := tops[entry.parent] if entry.parent > 0 else len(tops))
+        if entry.kind != VALUE and top not in (known := users.get(stored, ())):
+            users[stored] = (*known, top)
+    numbers: dict[tuple[int, ...], int] = {(): _NO_OWNER}
+    owners = [numbers.setdefault(users.get(it.entry, ()), len(numbers)) for it in items]
+    return np.array(owners, dtype=np.intp)
+
+
+def sections_of(batch: WriteBatch) -> NDArray[np.int8]:
+    """Each item's section. The largest owners come first, and all the others share the last."""
+    if batch.owners is None or batch.sizes.sum() < _LEAST_SECTION_BYTES:
+        return np.zeros(len(batch.sizes), np.int8)
+    totals = np.bincount(batch.owners, batch.sizes)
+    large = np.flatnonzero(totals >= _LEAST_SECTION_BYTES)
+    large = large[large != _NO_OWNER]
+    large = large[np.argsort(-totals[large], kind="stable")][:_MOST_SECTIONS]
+    if len(large) and totals.sum() - totals[large].sum() <= totals[large[-1]] / 32:
+        large = large[:-1]  # The others are too small to be worth a file, or a rewrite of this one.
+    by_owner = np.full(len(totals), len(large), np.int8)
+    by_owner[large] = np.arange(len(large))
+    return by_owner[batch.owners]
+
+
+def small_first(
+    sizes: NDArray[np.int64], sections: NDArray[np.int8], block_size: int
+) -> NDArray[np.intp]:
+    """In each section small items lie together, so that reading many of them takes few blocks."""
+    return np.argsort(3 * sections + (sizes >= _TINY_BYTES) + (sizes >= block_size), kind="stable")
 
 
 def arrange(
-    entries: NDArray[np.int64], sizes: NDArray[np.int64], groups: Sequence[Group], block_size: int
+    batch: WriteBatch, sections: NDArray[np.int8], groups: Sequence[Group], block_size: int
 ) -> Arrangement:
     """One region for each group. A bundle fills whole blocks, so its checksums can be reused."""
+    entries, sizes = batch.entries, batch.sizes
     regions, offsets, start = [], [], 0
     for items, bundle in groups:
         padded = sizes[items] + -sizes[items] % ALIGNMENT
+        for last in np.flatnonzero(np.diff(sections[items])).tolist():
+            padded[last] += -padded[: last + 1].sum() % block_size
         size = int(padded.sum())
         size += -size % block_size if bundle else 0
         regions.append(Region(items, np.cumsum(padded) - padded, size, bundle))
         offsets.append(start + regions[-1].offsets)
         start += size
-    order = np.concatenate([group.items for group in groups])
-    return Arrangement(block_size, regions, (entries[order], np.concatenate(offsets), sizes[order]))
+    order, begins = np.concatenate([group.items for group in groups]), np.concatenate(offsets)
+    cuts = begins[1:][np.diff(sections[order]) != 0].tolist()
+    return Arrangement(block_size, regions, (entries[order], begins, sizes[order]), cuts)

@@ -90,11 +90,14 @@ def _copy(
     shift = slot - start
 
     # The slot still has an earlier chunk's bytes, and the padding must be zeros. So clear each
-    # aligned unit that an item ends inside, and all after the last item, before the copies.
+    # aligned unit that an item ends inside, and the gap after each section, before the copies.
     padded = ends[(ends % ALIGNMENT > 0) & (ends > start) & (ends < stop)]
     memory = np.frombuffer(buffer.view, np.uint8)
     memory.reshape(-1, ALIGNMENT)[(padded + shift) // ALIGNMENT] = 0
-    memory[max(start, ends[-1]) + shift : stop + shift] = 0
+    nexts = np.append(begins[1:], stop + ALIGNMENT)
+    has_gap = nexts - ends >= ALIGNMENT
+    for end, following in zip(ends[has_gap].tolist(), nexts[has_gap].tolist(), strict=True):
+        memory[max(start, end) + shift : min(stop, following) + shift] = 0
 
     lows = np.maximum(begins, start)
     sizes = np.minimum(ends, stop) - lows
@@ -103,7 +106,7 @@ def _copy(
         by_address &= sizes < PARALLEL_COPY_BYTES
     others = np.flatnonzero(~by_address & (sizes > 0))
     # Large items lie last. A device sends them while Python deals with all the small ones.
-    for run in reversed(_runs(others, sizes)):
+    for run in reversed(_runs(others, sizes, has_gap)):
         at = int(begins[run[0]])
         for part in batched(map(items.parts, positions[run].tolist())):
             size = _size(part)
@@ -116,11 +119,13 @@ def _copy(
         move(target, source, size)
 
 
-def _runs(indexes: NDArray[np.intp], sizes: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+def _runs(
+    indexes: NDArray[np.intp], sizes: NDArray[np.int64], has_gap: NDArray[np.bool_]
+) -> list[NDArray[np.intp]]:
     """Cut the indexes into runs of neighbours, which are all small or all large."""
     if not len(indexes):
         return []
-    breaks = (np.diff(indexes) > 1) | np.diff(sizes[indexes] > _SMALL_BYTES)
+    breaks = (np.diff(indexes) > 1) | has_gap[indexes[:-1]] | np.diff(sizes[indexes] > _SMALL_BYTES)
     return np.split(indexes, np.flatnonzero(breaks) + 1)
 
 

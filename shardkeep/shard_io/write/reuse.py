@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections.abc import Iterator, Sequence
 
@@ -43,7 +44,11 @@ class Reuse:
         """The checkpoints that a check has found damaged, until the coordinator has been told."""
 
     def groups(
-        self, items: WriteBatch, order: NDArray[np.intp], timeout: float | None
+        self,
+        items: WriteBatch,
+        sections: NDArray[np.int8],
+        order: NDArray[np.intp],
+        timeout: float | None,
     ) -> list[Group]:
         """The bundles to link, then those to write, then a last group of whatever has changed."""
         prints = fingerprint.of_items(items)
@@ -58,8 +63,10 @@ class Reuse:
             if all(content in left for content in bundle.contents):
                 groups.append(Group(np.array([left.pop(c) for c in bundle.contents]), bundle))
         self._reused = {group.bundle.contents[0] for group in groups if group.bundle}
-        for unchanged in _bundled([content for content in left if content in seen]):
-            groups.append(Group(np.array([left[c] for c in unchanged]), Bundle(unchanged)))
+        unchanged = (content for content in left if content in seen)
+        for _, in_section in itertools.groupby(unchanged, lambda it: sections[left[it]]):
+            for bundled in _bundled(list(in_section)):
+                groups.append(Group(np.array([left[c] for c in bundled]), Bundle(bundled)))
         placed = [at for group in groups for at in group.items.tolist()]
         return [*groups, Group(order[~np.isin(order, placed)])]
 

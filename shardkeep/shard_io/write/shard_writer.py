@@ -23,7 +23,7 @@ class WrittenShard(NamedTuple):
     shard: Shard
     bundles: list[Bundle]
     in_pool: dict[int, memoryview]
-    """The last chunks, by their offsets in their file. They are valid until the next save."""
+    """The last chunks, by their offsets in the shard. They are valid until the next save."""
     non_finite: set[int]
     """The entries that have failed their `Check`."""
 
@@ -37,10 +37,8 @@ class _WrittenRegion(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    file: File
     offset: int
     data: memoryview
-    shard_offset: int
     region: _WrittenRegion
 
 
@@ -100,12 +98,11 @@ class ShardWriter:
 
     def _receive_region(self, region: Region, writes_at_once: bool) -> None:
         chunk_size, slot_count = self._header.chunk_size, self._header.slot_count
-        files = [self._sink.add(size) for size in self._sink.file_sizes(region.size, chunk_size)]
+        files = self._sink.add_region(region.size, chunk_size, self._header.arrangement.cuts)
         origin = sum(it.region.size for it in self._regions)
         self._regions.append(written := _WrittenRegion(region, files, [], set()))
         for start in range(0, region.size, chunk_size):
-            number, offset = divmod(start, files[0].size)
-            chunk = _Chunk(files[number], offset, self._chunks.get_chunk(), origin + start, written)
+            chunk = _Chunk(origin + start, self._chunks.get_chunk(), written)
             self._chunks_to_come -= 1
             self._waiting.append(chunk)
             self._in_pool.append(chunk)
@@ -119,8 +116,8 @@ class ShardWriter:
     def _submit_waiting(self) -> None:
         while self._waiting:
             chunk = self._waiting.popleft()
-            hashing = self._hashers.submit(self._inspect, chunk.data, chunk.shard_offset)
-            writing = self._writers.submit(self._sink.write, chunk.file, chunk.offset, chunk.data)
+            hashing = self._hashers.submit(self._inspect, chunk.data, chunk.offset)
+            writing = self._writers.submit(self._sink.write_chunk, chunk.offset, chunk.data)
             self._running.append((writing, hashing, chunk.region))
 
     def _inspect(self, chunk: memoryview, offset: int) -> _Inspection:
@@ -159,6 +156,7 @@ class ShardWriter:
                 offsets,
                 lengths,
                 self._header.unsaved_buffers,
+                arrangement.cuts,
             )
         )
         writes = [*(writing for writing, _, _ in self._running), *self._links]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError
@@ -22,16 +24,32 @@ class Sink(ABC):
         self.threads = folder.writes_at_once
         self.files: list[File] = []
         self._rank = rank
+        self._starts = [0]
 
     def add(self, size: int) -> File:
         """Name the next file of the stream."""
         name = catalog.shard_name(self._rank, len(self.files))
         self.files.append(File(self.folder / name, size))
+        self._starts.append(self._starts[-1] + size)
         return self.files[-1]
 
+    def add_region(self, size: int, chunk_size: int, cuts: Sequence[int]) -> list[File]:
+        """Name the files of the stream's next `size` bytes. `cuts` lie between its sections."""
+        region = range(self._starts[-1], self._starts[-1] + size, chunk_size)
+        edges = itertools.pairwise([*self._file_starts(region, cuts), region.stop])
+        return [self.add(stop - start) for start, stop in edges]
+
+    def write_chunk(self, offset: int, data: memoryview) -> None:
+        """Write at an offset in the stream, into the one or more files that lie there."""
+        while data:
+            number = bisect.bisect_right(self._starts, offset) - 1
+            part = data[: self._starts[number + 1] - offset]
+            self.write(self.files[number], offset - self._starts[number], part)
+            data, offset = data[len(part) :], offset + len(part)
+
     @abstractmethod
-    def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
-        """How to cut a region into files: all of one size but the last, and in whole chunks."""
+    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+        """Where the files of a region begin. `region` steps through the offsets of its chunks."""
 
     @abstractmethod
     def write(self, file: File, offset: int, data: memoryview) -> None: ...
@@ -52,15 +70,15 @@ class Sink(ABC):
 
 
 class FileSink(Sink):
-    """A region is one file, and its chunks are written at their offsets, side by side."""
+    """A section is one file, and its chunks are written at their offsets, side by side."""
 
     def __init__(self, folder: StoragePath, rank: int) -> None:
         super().__init__(folder, rank)
         self._writers: dict[str, AtomicWriter] = {}
         self._lock = threading.Lock()
 
-    def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
-        return [region_size]
+    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+        return [region.start, *sorted({it for it in cuts if region.start < it < region.stop})]
 
     def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
@@ -101,8 +119,8 @@ class ObjectSink(Sink):
     leave nothing to abort.
     """
 
-    def file_sizes(self, region_size: int, chunk_size: int) -> list[int]:
-        return [min(chunk_size, region_size - at) for at in range(0, region_size, chunk_size)]
+    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+        return region
 
     def write(self, file: File, offset: int, data: memoryview) -> None:
         file.location.write_nonatomic(data)
