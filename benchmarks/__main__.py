@@ -15,6 +15,7 @@ from benchmarks import (
     scale,
     speed,
     stores,
+    survey,
     tier,
     timing,
     uploads,
@@ -28,7 +29,7 @@ SECTIONS = {
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         speed.divergence,
-        zero.zero,
+        *(zero.zero, uploads.https, survey.survey),
         *(scale.ranks, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )

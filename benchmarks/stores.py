@@ -97,10 +97,10 @@ class Bare:
         self._request(0, "PUT", "small", memoryview(self.parts[0])[:5_000_000])
 
 
-def llama():
-    """A Llama's weights, with 12 layers of width 640: 111 tensors, 0.26 GB."""
+def llama(layers=12):
+    """A Llama's weights, of width 640. With 12 layers they are 111 tensors, and 0.26 GB."""
     shapes = {"embed": (4000, 640), "head": (4000, 640), "norm": (640,)}
-    for layer in range(12):
+    for layer in range(layers):
         shapes |= {f"{layer}.{name}": (640, 640) for name in "qkvo"}
         shapes |= {f"{layer}.{name}": (1728, 640) for name in ("gate", "up", "down")}
         shapes |= {f"{layer}.norm{number}": (640,) for number in (1, 2)}
@@ -144,13 +144,19 @@ def _references(workload, options):
     }
 
 
-def prepare(workload, folder, direct):
+def make_bucket(direct):
+    """One that takes `Bare`'s unsigned requests. Returns a client."""
     client = fsspec.filesystem("s3", **direct)
     client.mkdir(BUCKET)
     rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:PutObject"]}
     rule["Resource"] = f"arn:aws:s3:::{BUCKET}/*"
     policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
     client.call_s3("put_bucket_policy", Bucket=BUCKET, Policy=policy)
+    return client
+
+
+def prepare(workload, folder, direct):
+    client = make_bucket(direct)
     shardkeep.save(workload.state, folder / "disk")
     with client.open(f"{BUCKET}/torch.pt", "wb") as file:
         torch.save(workload.state, file)

@@ -1,9 +1,11 @@
-"""How long uploads keep the training thread from the GIL: the longest stall, and their sum."""
+"""What transfers cost the training process: the time for which they hold the GIL, and CPU time."""
 
+import gc
 import os
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,11 +17,13 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep
-from benchmarks import contenders, stores, timing
+from benchmarks import contenders, growth, stores, timing
 from harness import clouds, s3
+from shardkeep.shard_io.storage.buckets import WRITES_AT_ONCE
 from shardkeep.shard_io.storage.paths import locate
 
 SIZE = 64 << 20
+OBJECT_BYTES = 8 << 20
 
 
 def _longest_stall(work):
@@ -117,4 +121,65 @@ def uploads(folder, count):
     return [
         timing.target("An upload's stall / one copy's", worst, 0.25),
         timing.target("Blocked by an upload / by DCP's process", ours / theirs, 1),
+    ]
+
+
+class _PlainS3fs:
+    """The same bytes through s3fs's own calls, with as many requests in flight and as large."""
+
+    def __init__(self, options, nbytes):
+        self._fs, self._memory = fsspec.filesystem("s3", **options), memoryview(bytearray(nbytes))
+        self._starts = range(0, nbytes, OBJECT_BYTES)
+
+    def _put(self, at):
+        self._fs.pipe_file(f"{stores.BUCKET}/plain/{at}", bytes(self._memory[at:][:OBJECT_BYTES]))
+
+    def _get(self, at):
+        self._memory[at:][:OBJECT_BYTES] = self._fs.cat_file(f"{stores.BUCKET}/plain/{at}")
+
+    def _each(self, request):
+        with ThreadPoolExecutor(WRITES_AT_ONCE) as pool:
+            list(pool.map(request, self._starts))
+
+    def upload(self):
+        self._each(self._put)
+
+    def download(self):
+        self._each(self._get)
+
+
+def https(folder, count):
+    """The CPU time of this process, for 0.52 GB. That of a save leaves out the pause."""
+    workload, rounds = stores.llama(layers=25), []
+    with s3.serve(folder) as direct, stores.real_store(direct) as options:
+        stores.make_bucket(direct)
+        others = _PlainS3fs(options, workload.nbytes), stores.Bare(options, workload.nbytes)
+        root = f"s3://{stores.BUCKET}/run"
+        with shardkeep.Checkpointer(root, keep_last=1, storage_options=options) as job:
+            for step in range(min(count, 2) + 1):
+                gc.collect()
+                job.save(step, workload.state)
+                began = time.process_time()
+                job.wait()
+                seconds = [time.process_time() - began]
+                workload.forget()
+                seconds.append(growth.seconds(lambda: job.resume(workload.state)))
+                workload.check()
+                seconds += [
+                    growth.seconds(it) for way in others for it in (way.upload, way.download)
+                ]
+                rounds.append(seconds)
+    for_a_gb = [
+        statistics.median(it) * 1e9 / workload.nbytes for it in zip(*rounds[1:], strict=True)
+    ]
+    ours, plain, bare = for_a_gb[:2], for_a_gb[2:4], for_a_gb[4:]
+    ways = {"Shardkeep": ours, "s3fs": plain, "Bare TLS, with no signatures or checksums": bare}
+    timing.table(
+        "The client's CPU seconds for each GB over HTTPS",
+        ["", "Up", "Down"],
+        [[name, f"{up:.2f}", f"{down:.2f}"] for name, (up, down) in ways.items()],
+    )
+    return [
+        timing.target("Client CPU over HTTPS, up / s3fs's", ours[0] / plain[0], 0.5),
+        timing.target("Client CPU over HTTPS, down / s3fs's", ours[1] / plain[1], 0.6),
     ]

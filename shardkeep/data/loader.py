@@ -25,6 +25,7 @@ _REFUSED_OPTIONS = {
     "batch_sampler": "It makes the batches itself: use `global_batch_size`, `shuffle` and `seed`.",
     "generator": "Pass `seed`, which also seeds the workers.",
 }
+_SHUFFLED_AT_ONCE = 4096
 _SETTINGS = tuple(field.name for field in dataclasses.fields(Order))
 
 
@@ -216,14 +217,17 @@ class _Shares:
         return self._from(*self.start)
 
     def _from(self, epoch: int, offset: int) -> Iterator[list[int]]:
-        while offsets := self.order.batch_at(offset):
-            seed = self.seed_at(epoch, offset)
-            if own := offsets[self.rank :: self.world_size]:
-                yield _Indices(self.order.indices(epoch, own), seed)
-            else:  # The two batches that `empty_batch` needs.
-                sample = self.order.indices(epoch, offsets[:1])
-                yield from (_Indices(sample, seed), _Indices(sample * 2, seed))
-            offset = offsets.stop
+        size = self.order.global_batch_size
+        # Shuffling costs as much for one index as for a thousand, so many batches are done at once.
+        stride = size * -(-_SHUFFLED_AT_ONCE * self.world_size // size)
+        for first in range(offset, self.order.dataset_length, stride):
+            batches = [*filter(None, map(self.order.batch_at, range(first, first + stride, size)))]
+            shares = [it[self.rank :: self.world_size] or it[:1] for it in batches]
+            for batch, indices in zip(batches, self.order.indices(epoch, shares), strict=True):
+                seed = self.seed_at(epoch, batch.start)
+                yield _Indices(indices, seed)
+                if self.rank >= len(batch):  # `empty_batch` needs one sample, and then two.
+                    yield _Indices(indices * 2, seed)
 
 
 class _Indices(list[int]):

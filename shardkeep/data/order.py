@@ -6,7 +6,9 @@ A checkpoint stores only a position in this order, so a change to the order is a
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,18 +34,20 @@ class Order:
         is_dropped = self.drop_last and stop - offset < self.global_batch_size
         return range(offset, offset if is_dropped else stop)
 
-    def indices(self, epoch: int, offsets: range) -> list[int]:
-        """The dataset's indices at these offsets."""
-        if not self.shuffle:
-            return list(offsets)
+    def indices(self, epoch: int, shares: Sequence[range]) -> list[list[int]]:
+        """The dataset's indices at the offsets of each share."""
+        if not (self.shuffle and shares):
+            return [list(offsets) for offsets in shares]
         keys = [derive_seed(self.seed, epoch, number) for number in range(_FEISTEL_ROUNDS)]
         base = math.isqrt(self.dataset_length - 1) + 1
         bases = base, -(-self.dataset_length // base)
-        values = _permute(np.array(offsets, np.uint64), bases, keys)
+        offsets = [np.arange(it.start, it.stop, it.step, dtype=np.uint64) for it in shares]
+        values = _permute(np.concatenate(offsets), bases, keys)
         # Cycle walking: the permuted range is a little longer than the dataset.
         while (outside := values >= self.dataset_length).any():
             values[outside] = _permute(values[outside], bases, keys)
-        return values.tolist()
+        in_order = iter(values.tolist())
+        return [list(itertools.islice(in_order, len(it))) for it in shares]
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -59,9 +63,17 @@ def _permute(
     high_base, low_base = map(np.uint64, bases)
     high, low = np.divmod(values, low_base)
     for key in keys:
-        high, low = low, (high + _mix(low ^ np.uint64(key)) % high_base) % high_base
+        high, low = low, _add(high, _mix(low ^ np.uint64(key)), high_base)
         high_base, low_base = low_base, high_base
     return high * low_base + low
+
+
+def _add(
+    digits: NDArray[np.uint64], more: NDArray[np.uint64], base: np.uint64
+) -> NDArray[np.uint64]:
+    """`(digits + more) % base`, with no overflow. NumPy's `//` is far faster than its `%`."""
+    total = digits + (more - more // base * base)
+    return total - total // base * base
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -126,6 +126,35 @@ def follow(
     return _Follower(location, math.inf if timeout is None else timeout).checkpoints()
 
 
+class _WatchedLineage:
+    """Tells which of some checkpoints are abandoned by now, without listing the root for each.
+
+    A job writes a branch point to its claim before it commits anything that abandons others. So
+    once the newest commit lies past the last branch point, nothing changes until there is another.
+    """
+
+    def __init__(self, root: StoragePath, found: list[catalog.ListedAttempt]) -> None:
+        self._root, self._found = root, found
+        self._abandoned: set[str] = set()
+        self._passed: tuple[catalog.JobId, int] | None = None
+
+    def has_abandoned(self, listed: catalog.ListedAttempt) -> bool:
+        if len(self._found) == 1:  # The root may be this checkpoint's own directory.
+            return history.is_abandoned(listed)
+        point = self._last_branch_point()
+        if point is None or point != self._passed:
+            members, self._abandoned = history.current_lineage(self._root, self._found)
+            newest = catalog.parse_attempt(members[-1]) if members else None
+            is_passed = point and newest and (newest.job, newest.number) >= point
+            self._passed = point if is_passed else None
+        return listed.location.name in self._abandoned
+
+    def _last_branch_point(self) -> tuple[catalog.JobId, int] | None:
+        jobs = catalog.claims(self._root)
+        claim = catalog.read_claim(self._root, jobs[-1]) if jobs else None
+        return (jobs[-1], claim.branch_points[-1][0]) if claim and claim.branch_points else None
+
+
 class _Follower:
     def __init__(self, root: StoragePath, timeout: float) -> None:
         self._root, self._timeout = root, timeout
@@ -166,8 +195,10 @@ class _Follower:
         self._has_listed = True
         while found and not found[-1].committed:
             found.pop()  # It may yet commit. One that lies below a commit never will.
+        lineage = _WatchedLineage(self._root, found)
         for listed in found:
-            if listed.committed and listed.location.name not in self._seen:
+            is_new = listed.committed and listed.location.name not in self._seen
+            if is_new and not (listed.commit and lineage.has_abandoned(listed)):
                 yield from self._offer(listed)
             self._seen.add(listed.location.name)
 
@@ -176,8 +207,6 @@ class _Follower:
         folder, commit = listed.location, listed.commit
         if commit is None:
             return warn(f"Passed over a checkpoint: {listed.damage}")
-        if history.is_abandoned(listed):
-            return
         if commit.diverged:
             return warn(f"Passed over a checkpoint: {cautions.of_diverged(folder, commit)}")
         if marks.DAMAGED in (stored := marks.stored_in(folder)):

@@ -1,5 +1,6 @@
 """Pins, followers and the best step, beside a job's retention."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -162,6 +163,37 @@ def test_a_follower_waits_for_the_root_and_gives_each_checkpoint_once_in_order(t
         saved = run_job(tmp_path / "run", [5, 1, 9]) + run_job(tmp_path / "run", [2, 3], job=2)
         assert followed.result() == saved
     assert not list(tmp_path.rglob("held-*"))
+
+
+def test_a_follower_that_catches_up_lists_the_root_as_often_for_many_checkpoints_as_for_few():
+    def listings(count):
+        objects, calls = {}, []
+        run_job("root", range(count), filesystem=Objects(objects))
+        counting = Objects(objects, lambda verb, path, act: calls.append((verb, path)) or act())
+        assert len(list(shardkeep.follow("root", timeout=0, filesystem=counting))) == count
+        return calls.count(("list", "root"))
+
+    assert 0 < listings(2) == listings(8)
+
+
+@pytest.mark.parametrize("is_same_job", [True, False])
+def test_a_follower_passes_over_what_a_rollback_abandons_while_it_catches_up(tmp_path, is_same_job):
+    with contextlib.ExitStack() as stack:
+        job = stack.enter_context(shardkeep.Checkpointer(tmp_path))
+        for step in range(1, 6):
+            job.save(step, state_of(step)).result()
+        checkpoints = shardkeep.follow(tmp_path, timeout=0)
+        assert next(checkpoints).step == 1
+        job = job if is_same_job else stack.enter_context(shardkeep.Checkpointer(tmp_path))
+        job.resume(blank(), step=3)
+        newest = job.save(9, state_of(9)).result()
+        # As between the job's claim and its commit.
+        record, aside = Path(newest) / "commit.msgpack", tmp_path / "aside"
+        job.wait()
+        record.rename(aside)
+        assert next(checkpoints).step == 2
+        aside.rename(record)
+        assert [it.step for it in checkpoints] == [3, 9]
 
 
 def test_a_follower_goes_on_in_a_root_that_was_deleted_and_made_again(tmp_path):

@@ -10,6 +10,7 @@ import asyncio
 import atexit
 import concurrent.futures
 import errno
+import math
 import os
 import threading
 import time
@@ -30,7 +31,8 @@ _LONGEST_WAIT = 15.0
 _MOST_HEDGED = 4
 """How many requests may have a second copy. If more are slow, the link may be the cause."""
 _HISTORY_LENGTH = 64
-_POLL_SECONDS = 0.05
+_LEAST_SLEEP, _LONGEST_SLEEP = 0.05, 0.4
+"""A request sleeps until it would be slow, but others that end meanwhile change what that means."""
 PIECE_BYTES = 256 << 10
 
 _unanswered: dict[concurrent.futures.Future[None], Collection[str]] = {}
@@ -124,18 +126,17 @@ class LatencyHistory:
             (meter.last_moved - meter.began, meter.longest_pause, meter.nbytes)
         )
 
-    def lag(self, kind: Hashable, meter: Meter) -> float:
-        """Above 1 if a request has taken, or stands still, twice as long as most of its kind."""
-        now = time.monotonic()
+    def slow_at(self, kind: Hashable, meter: Meter, patience: int) -> float:
+        """When a request will have taken, or stood still, twice as long as most of its kind."""
         if not (recent := self._recent[kind]):
             if self.under_way[kind] > 1:  # The first of those to end will show what is usual.
-                return 0
-            return (now - meter.last_moved) / max(LEAST_WAIT, _WAIT_WITHOUT_HISTORY)
+                return math.inf
+            return meter.last_moved + patience * max(LEAST_WAIT, _WAIT_WITHOUT_HISTORY)
         columns = zip(*recent, strict=True)
         duration, pause, nbytes = (sorted(it)[len(recent) * 3 // 4] for it in columns)
-        standing = (now - meter.last_moved) / max(LEAST_WAIT, 2 * pause)
-        running = (now - meter.began) / max(LEAST_WAIT, 2 * duration)
-        return standing if meter.nbytes > nbytes else max(standing, running)
+        standing = meter.last_moved + patience * max(LEAST_WAIT, 2 * pause)
+        running = meter.began + patience * max(LEAST_WAIT, 2 * duration)
+        return standing if meter.nbytes > nbytes else min(standing, running)
 
 
 class HedgedRequest(Generic[T]):
@@ -208,9 +209,10 @@ class HedgedRequest(Generic[T]):
     async def _first_answer(
         self, history: LatencyHistory, longest_wait: float
     ) -> tuple[asyncio.Task[T], Meter]:
+        wait = LEAST_WAIT
         while True:
             ended, _ = await asyncio.wait(
-                self._copies, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                self._copies, timeout=wait, return_when=asyncio.FIRST_COMPLETED
             )
             for copy in ended:
                 meter, error = self._copies.pop(copy), copy.exception()
@@ -219,11 +221,12 @@ class HedgedRequest(Generic[T]):
                 ):
                     return copy, meter
             patience = 2 ** (len(self._meters) - 1)
-            last_moved = max(it.last_moved for it in self._meters)
-            is_lost = time.monotonic() - last_moved > longest_wait * patience
-            is_slow = history.lag(self._kind, self._meters[-1]) > patience
+            lost_at = max(it.last_moved for it in self._meters) + longest_wait * patience
+            slow_at = history.slow_at(self._kind, self._meters[-1], patience)
+            left = min(lost_at, slow_at) - time.monotonic()
+            wait = min(max(left, _LEAST_SLEEP), _LONGEST_SLEEP)
             has_room = self in history.hedged or len(history.hedged) < _MOST_HEDGED
-            if has_room and (is_lost or is_slow):
+            if has_room and left < 0:
                 history.hedged.add(self)
                 self._keep_only_the_furthest()
                 self._send_copy()

@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import copy
+import ssl
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +23,8 @@ from botocore.httpsession import URLLib3Session, get_cert_path
 
 from shardkeep.common import threads
 from shardkeep.shard_io.storage.resending import PIECE_BYTES, Body
+
+_RECORD_BYTES = 16 << 10
 
 receiver: contextvars.ContextVar[Callable[[bytes], None] | None]
 receiver = contextvars.ContextVar("receiver", default=None)
@@ -90,11 +95,40 @@ class _Reply:
         return self._content
 
 
+class _TlsSocket(ssl.SSLSocket):
+    """Decrypts all that has arrived in one call, while the client's other sockets wait.
+
+    Python gives up the GIL for each TLS record, of 16 KiB. If another thread wants it, handing it
+    over and back costs several times as much as the decryption.
+    """
+
+    def recv_into(self, buffer: Any, nbytes: int | None = None, flags: int = 0) -> int:
+        view = memoryview(buffer)[: nbytes or None]
+        receive = super().recv_into
+        count = receive(view, None, flags)
+        turn, timeout = vars(self.context)["turn"], self.gettimeout()
+        has_room = count and len(view) - count >= _RECORD_BYTES
+        # The socket whose turn it is may be waiting for the GIL, behind the program's own threads.
+        if not (has_room and turn.acquire(timeout=sys.getswitchinterval())):
+            return count
+        try:
+            # The next call meets any error again, once the bytes before it have been delivered.
+            with contextlib.suppress(OSError):
+                self.setblocking(False)
+                while count < len(view) and (more := receive(view[count:])):
+                    count += more
+        finally:
+            turn.release()
+        self.settimeout(timeout)
+        return count
+
+
 class _BlockingSession(URLLib3Session):
     """Loads the trusted certificates once. botocore would parse them for each new connection."""
 
     def _get_ssl_context(self) -> Any:
         context = super()._get_ssl_context()
+        context.sslsocket_class, context.turn = _TlsSocket, threading.Lock()
         if self._verify:
             context.load_verify_locations(get_cert_path(self._verify))
             context.check_hostname = True

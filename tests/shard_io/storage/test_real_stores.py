@@ -104,10 +104,10 @@ def test_a_request_is_sent_again_if_it_is_far_behind_its_peers_and_not_if_all_ar
     now, peers = resending.time.monotonic(), resending.LatencyHistory()
     for _ in range(8):
         peers.add("put", types.SimpleNamespace(began=0, last_moved=100, longest_pause=10, nbytes=9))
-    assert peers.lag("put", request(150, 5)) < 1
-    assert peers.lag("put", request(250, 0)) > 1  # It trickles.
-    assert peers.lag("put", request(250, 0, nbytes=99)) < 1  # It is only larger.
-    assert peers.lag("put", request(30, 30)) > 1  # It stands still.
+    assert peers.slow_at("put", request(150, 5), 1) > now
+    assert peers.slow_at("put", request(250, 0), 1) < now  # It trickles.
+    assert peers.slow_at("put", request(250, 0, nbytes=99), 1) > now  # It is only larger.
+    assert peers.slow_at("put", request(30, 30), 1) < now  # It stands still.
 
 
 def test_a_request_that_moves_counts_as_progress_before_it_ends(monkeypatch):
