@@ -24,7 +24,9 @@ def _print(title, medians):
 
 
 def _replan(rank, folder, count):
-    state = workloads.of_shapes(["model"], {f"{i}.weight": (256, 256) for i in range(4000)}, 0).state
+    state = workloads.of_shapes(
+        ["model"], {f"{i}.weight": (256, 256) for i in range(4000)}, 0
+    ).state
     seconds, step = defaultdict(list), 0
     with shardkeep.Checkpointer(folder, keep_last=1) as checkpointer:
         for number in range(count + 1):

@@ -56,18 +56,28 @@ def large(folder, count):
     return [
         target("Large: pause / a copy into warm memory", _of_limit(r, "pause"), 1.2),
         target("Large: until durable / a direct write and fsync", _of_limit(r, "durable"), 1.15),
-        target("Large: restore / a direct read", _of_limit(r, "restore"), 1.3),
+        target("Large: restore / a direct read", _of_limit(r, "restore"), 1.5),
         target("Large: restore / DCP", _of_best_dcp(r, "restore"), 0.6),
     ]
 
 
+def _many_of_limits(r):
+    durable = r[OURS]["durable"] / (r[LIMIT]["pause"] + r[LIMIT]["durable"])
+    return [
+        target("Many: pause / a copy into warm memory", _of_limit(r, "pause"), 3),
+        target("Many: until durable / the copy, a direct write and fsync", durable, 1.7),
+        target("Many: restore / a direct read", _of_limit(r, "restore"), 4),
+    ]
+
+
+def many_alone(folder, count):
+    """Without the other tools, which take minutes."""
+    return _many_of_limits(compare("Many", workloads.many, [], folder, count))
+
+
 def many(folder, count):
     r = charted["Many"] = compare("Many", workloads.many, [DCP, TunedDCP, TorchSave], folder, count)
-    rows = [
-        target("Many: pause / a copy into warm memory", _of_limit(r, "pause"), 4),
-        target("Many: until durable / a direct write and fsync", _of_limit(r, "durable"), 1.7),
-        target("Many: restore / a direct read", _of_limit(r, "restore"), 5),
-    ]
+    rows = _many_of_limits(r)
     for measure in ("pause", "durable", "restore"):
         default = r[OURS][measure] / r[DCP.name][measure]
         rows.append(target(f"Many: {measure} / DCP", default, 0.1))

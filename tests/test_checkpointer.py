@@ -41,6 +41,7 @@ def test_the_state_is_let_go_of_without_the_cyclic_collector(tmp_path):
         with Checkpointer(tmp_path / "new") as checkpointer:
             checkpointer.resume(state)
             checkpointer.save(1, state)
+            checkpointer.resume(state)
         del state
         assert weights() is None and not gc.isenabled()
     finally:

@@ -6,6 +6,7 @@ script's last save must still finish, and they make the interpreter wait for a s
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import itertools
@@ -14,7 +15,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from shardkeep.common import signals
@@ -28,6 +29,9 @@ T = TypeVar("T")
 
 _SIGNAL_POLL_SECONDS = 0.05
 _TIMEOUT_WHEN_INTERRUPTED = 1.0
+
+_callers = threading.local()
+"""Inside `reusing_call_thread`, its `idle` has the pools that wait for a call, by deadline."""
 
 
 class StalledError(StorageError):
@@ -143,6 +147,10 @@ class DaemonThreadPool:
         task = Task(functools.partial(function, *args))
         self.tasks.put(task)
         return task
+
+    def is_alive(self) -> bool:
+        """Whether it has a thread. In a forked child it has lost them."""
+        return any(worker.is_alive() for worker in self._workers)
 
     def result(self, task: Task[T], doing: str) -> T:
         """Wait for a task for as long as any thread of the pool makes progress."""
@@ -290,5 +298,31 @@ def bounded(function: Callable[[], T], deadline: Deadline, doing: str) -> T:
         result = function()  # This thread's owner already enforces the deadline.
         note_progress(deadline)
         return result
-    with DaemonThreadPool("call", 1, deadline) as pool:
-        return pool.result(pool.submit(function), doing)
+    idle = getattr(_callers, "idle", None)
+    pool = idle.pop(deadline, None) if idle else None
+    if pool is None or not pool.is_alive():
+        pool = DaemonThreadPool("call", 1, deadline)
+    task = None
+    try:
+        return pool.result(task := pool.submit(function), doing)
+    finally:
+        is_free = task and task.is_done and not (pool.is_abandoned or pool.retry_reason)
+        if is_free and idle is not None and deadline not in idle:
+            idle[deadline] = pool
+        else:
+            pool.close()
+
+
+@contextlib.contextmanager
+def reusing_call_thread() -> Iterator[None]:
+    """In this block, the calls that this thread makes through `bounded` share one other thread.
+
+    Starting a thread takes longer than most calls to a disk. One that has stalled is not reused.
+    """
+    outer, _callers.idle = getattr(_callers, "idle", None), {}
+    try:
+        yield
+    finally:
+        idle, _callers.idle = _callers.idle, outer
+        for pool in idle.values():
+            pool.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkeep.common import launcher
 from shardkeep.common.schema import Commit, NamedResume
-from shardkeep.common.threads import DaemonThreadPool
+from shardkeep.common.threads import DaemonThreadPool, reusing_call_thread
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.divergence import DivergenceCheck
 from shardkeep.coordinator.lineage import Lineage
@@ -105,6 +105,7 @@ class Coordinator:
             return is_prepared and not root.is_on_disk
         return is_prepared and (self._prepares_in_pause or self.retention.is_ready)
 
+    @reusing_call_thread()
     def prepare_root(self, root: StoragePath, attempt: Attempt, *, makes_room: bool = True) -> None:
         """Do all that must precede the first file of `attempt`.
 

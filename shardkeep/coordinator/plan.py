@@ -6,8 +6,10 @@ structure or geometry, or else by NumPy.
 
 from __future__ import annotations
 
+import functools
 import heapq
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,6 +69,16 @@ class Geometry:
     occupied: int
     """How many ranks hold any element."""
 
+    @functools.cached_property
+    def replica_sets(self) -> frozenset[tuple[int, ...]]:
+        """The distinct sets of ranks that hold a box."""
+        return frozenset(self.replicas.values())
+
+    @functools.cached_property
+    def copies(self) -> int:
+        """How many ranks hold every box, at the least."""
+        return min(map(len, self.replica_sets), default=1)
+
 
 @dataclass(frozen=True)
 class MergedState:
@@ -94,7 +106,10 @@ def merge(structures: Sequence[Sequence[Entry]], states: Sequence[RankState]) ->
 def _unite(
     structures: Sequence[Sequence[Entry]], masks: Sequence[int]
 ) -> tuple[list[Entry], list[NDArray[np.intp]]]:
-    entries: list[Entry] = []
+    if len(structures) == 1:
+        entries = [Entry._make((*it[:6], masks[0], -1, -1)) for it in structures[0]]
+        return entries, [np.arange(len(entries))]
+    entries = []
     holders: list[int] = []
     known: dict[tuple[Any, ...], int] = {}
     ids = []
@@ -125,13 +140,12 @@ def _unite(
             mine.append(index)
         ids.append(np.array(mine, dtype=np.intp))
     entries = [Entry(*entry[:6], mask) for entry, mask in zip(entries, holders, strict=True)]
-    if len(structures) > 1:
-        _check_kinds(entries)
-        # Where some ranks' shards are tensor subclasses, the others' plain shards cover only part.
-        mixed = {entry[:2] for entry in entries if entry[2:4] == (CONTAINER, SHARDED_SUBCLASS)}
-        for index, entry in enumerate(entries if mixed else ()):
-            if entry.kind == TENSOR and entry[:2] in mixed:
-                entries[index] = entry._replace(flags=entry.flags | PARTIAL)
+    _check_kinds(entries)
+    # Where some ranks' shards are tensor subclasses, the others' plain shards cover only part.
+    mixed = {entry[:2] for entry in entries if entry[2:4] == (CONTAINER, SHARDED_SUBCLASS)}
+    for index, entry in enumerate(entries if mixed else ()):
+        if entry.kind == TENSOR and entry[:2] in mixed:
+            entries[index] = entry._replace(flags=entry.flags | PARTIAL)
     return entries, ids
 
 
@@ -168,12 +182,12 @@ def _geometries(
     by_entry = np.ascontiguousarray(table.T)
     known: dict[tuple[Any, ...], Geometry] = {}
     found = {}
-    for index, entry in enumerate(entries):
+    for index, (entry, shard_of) in enumerate(zip(entries, by_entry, strict=True)):
         if entry.kind != CONTAINER and not entry.flags & DIFFERS:
-            key = (entry.detail, entry.flags & PARTIAL, by_entry[index].tobytes())
-            if key not in known:
-                known[key] = _geometry(entries, index, by_entry[index].tolist(), states)
-            found[index] = known[key]
+            key = (entry.detail, entry.flags & PARTIAL, shard_of.tobytes())
+            if (geometry := known.get(key)) is None:
+                geometry = known[key] = _geometry(entries, index, shard_of.tolist(), states)
+            found[index] = geometry
     return found
 
 
@@ -232,35 +246,33 @@ def _tie(
 def assign_writers(merged: MergedState, differ: frozenset[int]) -> Manifest:
     """Choose a writer for every box, spreading replicated bytes evenly over their holders."""
     chosen: dict[int, tuple[Geometry, tuple[int, ...] | None]] = {}
-    replica_sets: dict[Geometry, int] = {}
-    set_ids: dict[frozenset[tuple[int, ...]], int] = {}
-    tensors: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    replicated: dict[frozenset[tuple[int, ...]], list[tuple[int, int]]] = defaultdict(list)
     for index, geometry in merged.geometries.items():
         entry = merged.entries[index]
-        size = math.prod(entry.detail) * ITEM_SIZES[entry.type] if entry.kind == TENSOR else 0
         if index in differ:
             if entry.flags & SHARDED:
                 chosen[index] = (geometry, None)
-        elif size < _TINY_BYTES:  # Kept together, so that a reader opens few shards for them.
+        # Tiny leaves are kept together, so that a reader opens few shards for them.
+        elif geometry.copies == 1 or (size := _size(entry)) < _TINY_BYTES:
             chosen[index] = (geometry, (0,))
         else:
-            if geometry not in replica_sets:
-                replica_set = frozenset(geometry.replicas.values())
-                replica_sets[geometry] = set_ids.setdefault(replica_set, len(set_ids))
-            tensors[replica_sets[geometry]].append((size, index))
-    for replica_set, number in set_ids.items():
-        for index, replicas in _balance(tensors[number], min(map(len, replica_set), default=1)):
+            replicated[geometry.replica_sets].append((size, index))
+    for replica_sets, tensors in replicated.items():
+        for index, replicas in _balance(tensors, min(map(len, replica_sets))):
             chosen[index] = (merged.geometries[index], replicas)
 
     numbers: dict[tuple[Geometry, tuple[int, ...] | None], int] = {}
-    entries = []
-    for index, entry in enumerate(merged.entries):
-        if index in chosen:
-            entry = entry._replace(layout=numbers.setdefault(chosen[index], len(numbers)))
-        if index in differ:
-            entry = entry._replace(flags=entry.flags | DIFFERS)
-        entries.append(entry)
+    entries = list(merged.entries)
+    for index in sorted(chosen):
+        entry, layout = entries[index], numbers.setdefault(chosen[index], len(numbers))
+        entries[index] = Entry._make((*entry[:7], layout, entry.tie))  # `_replace` is slow.
+    for index in differ:
+        entries[index] = entries[index]._replace(flags=entries[index].flags | DIFFERS)
     return Manifest(len(merged.structure_of), entries, [_layout(*choice) for choice in numbers])
+
+
+def _size(entry: Entry) -> int:
+    return math.prod(entry.detail) * ITEM_SIZES[entry.type] if entry.kind == TENSOR else 0
 
 
 def _balance(
@@ -269,7 +281,12 @@ def _balance(
     """Give each tensor, largest first, to the least loaded replica, or cut it over several."""
     most = max(_LEAST_PART_BYTES, sum(size for size, _ in tensors) // replicas // 16)
     loads = [(0, replica) for replica in range(replicas)]
-    for size, index in sorted(tensors, key=lambda tensor: -tensor[0]):
+    for size, index in sorted(tensors, key=operator.itemgetter(0), reverse=True):
+        if size <= most:
+            load, replica = loads[0]
+            heapq.heapreplace(loads, (load + size, replica))
+            yield index, (replica,)
+            continue
         taken = [heapq.heappop(loads) for _ in range(min(replicas, -(-size // most)))]
         for load, replica in taken:
             heapq.heappush(loads, (load + size // len(taken), replica))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardkeep.common import signals
 from shardkeep.common.lazy import tensor_bytes, torch
@@ -31,14 +33,21 @@ class Watchlist:
     @functools.cached_property
     def checks(self) -> dict[int, Check]:
         """By entry. Every float tensor has one, since any may turn out to be a parameter."""
-        states, checks = _optimizer_states(self._entries), {}
+        states, checks, shared = _optimizer_states(self._entries), {}, functools.cache(Check)
         for index, entry in enumerate(self._entries):
             is_state = entry.parent in states
             if entry.kind == CONTAINER and is_state:
                 states.add(index)
             elif entry.kind == TENSOR and entry.type in FLOAT_TYPES:
-                checks[self._stored_in(index)] = Check(entry.type, counts_infinity=not is_state)
+                checks[self._stored_in(index)] = shared(entry.type, not is_state)
         return checks
+
+    @functools.cached_property
+    def entries_by_dtype(self) -> dict[str, NDArray[np.int64]]:
+        found = defaultdict(list)
+        for entry, check in self.checks.items():
+            found[check.dtype].append(entry)
+        return {dtype: np.array(entries) for dtype, entries in found.items()}
 
     def trained_among(self, failed: Mapping[int, int]) -> set[int]:
         """The parameters and optimizer state among failed entries, which come with their addresses.

@@ -14,6 +14,7 @@ from shardkeep.common import records, timings
 from shardkeep.common.devices import Moves
 from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import DAMAGED, PINNED, Checkpoint, Commit, Source
+from shardkeep.common.threads import reusing_call_thread
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
@@ -80,7 +81,7 @@ def restore(
     """Collective: restore the first intact candidate. Returns None if there is no commit."""
     # This puts the grad mode back, in case Ctrl-C leaves a `no_grad` in the user's code open.
     with torch.set_grad_enabled(torch.is_grad_enabled()), channel.call():
-        with gc_paused():
+        with gc_paused(), reusing_call_thread():
             handlers.before_restore(state)  # Even if there turns out to be nothing to restore.
             checkpoint, warnings = _Restore(channel, candidates, state, options).run()
         if checkpoint and channel.rank == 0:

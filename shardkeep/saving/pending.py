@@ -69,7 +69,8 @@ class PendingSave:
 
     def _run(self, work: Callable[[], SaveResult]) -> None:
         try:
-            result = work()
+            with threads.reusing_call_thread():
+                result = work()
         except BaseException as error:
             self.error = error
             with contextlib.suppress(Exception):  # A faulty log filter must not hide the outcome.

@@ -35,6 +35,7 @@ from shardkeep.common.schema import (
     Key,
     LocalShards,
     Part,
+    Shape,
     WriteBatch,
     WriteItem,
     order_flags,
@@ -154,26 +155,32 @@ class Description(NamedTuple):
 def describe(structure: Structure) -> Description:
     entries, shard_of = [], []
     distinct: dict[tuple[tuple[Box, ...], bool], int] = {}
+    known: dict[tuple[int, int], tuple[str, Shape, int, int]] = {}
     for parent, key, kind, name, detail, flags in structure.rows:
         shard = WHOLE
         if kind == TENSOR:
-            metadata = structure.distinct_metadata[structure.metadata_ids[name]]
-            name, detail, flags = (
-                metadata.dtype,
-                metadata.shape,
-                flags | order_flags(metadata.order),
-            )
-            if metadata.sharded and not flags & PER_RANK:
-                flags |= SHARDED
-                shard = distinct.setdefault(
-                    (metadata.boxes, metadata.declares_replicas), len(distinct)
-                )
-            elif metadata.device is not None and metadata.device.type != "cpu":
-                flags |= ON_DEVICE
+            alike = structure.metadata_ids[name], flags
+            if alike not in known:
+                metadata = structure.distinct_metadata[alike[0]]
+                known[alike] = _describe_tensor(metadata, flags, distinct)
+            name, detail, flags, shard = known[alike]
         entries.append(Entry(parent, key, kind, name, detail, flags))
         shard_of.append(shard)
     packed = struct.pack(f"<{len(shard_of)}i", *shard_of)
     return Description(entries, LocalShards(tuple(distinct), packed, structure.ties))
+
+
+def _describe_tensor(
+    metadata: TensorMetadata, flags: int, distinct: dict[tuple[tuple[Box, ...], bool], int]
+) -> tuple[str, Shape, int, int]:
+    """Its entry's type, detail and flags, and its shard's number in `distinct`, which may grow."""
+    shard, flags = WHOLE, flags | order_flags(metadata.order)
+    if metadata.sharded and not flags & PER_RANK:
+        flags |= SHARDED
+        shard = distinct.setdefault((metadata.boxes, metadata.declares_replicas), len(distinct))
+    elif metadata.device is not None and metadata.device.type != "cpu":
+        flags |= ON_DEVICE
+    return metadata.dtype, metadata.shape, flags, shard
 
 
 @dataclass(frozen=True)
@@ -195,20 +202,22 @@ class CopyList:
 
 
 def copy_list(structure: Structure, items: Iterable[WriteItem]) -> CopyList:
-    items, table, values, whole = list(items), [], [], []
+    items, values, whole = list(items), [], []
+    table: list[int] = []
     ranges: dict[Hashable, tuple[int, int, bool]] = {}
     for position, (local, entry, wanted) in enumerate(items):
         _, _, kind, number, _, _ = structure.rows[local]
         if kind != TENSOR:
             values.append(position)
-            table.append((entry, 0, 0, _NOT_CONTIGUOUS))
+            table += entry, 0, 0, _NOT_CONTIGUOUS
             continue
         key = structure.metadata_ids[number], wanted
-        if key not in ranges:
+        if (found := ranges.get(key)) is None:
             metadata = structure.distinct_metadata[key[0]]
-            ranges[key] = *_byte_range(metadata, wanted), _is_whole_on_device(metadata, wanted)
-        size, skip, is_whole = ranges[key]
-        table.append((entry, size, number, skip))
+            found = *_byte_range(metadata, wanted), _is_whole_on_device(metadata, wanted)
+            ranges[key] = found
+        size, skip, is_whole = found
+        table += entry, size, number, skip
         if is_whole:
             whole.append(position)
     entries, sizes, numbers, skips = np.array(table, dtype=np.int64).reshape(-1, 4).T

@@ -1,12 +1,13 @@
 """Deadlines on calls that may never return."""
 
+import multiprocessing
 import threading
 import time
 
 import pytest
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.threads import DaemonThreadPool, StalledError, bounded
+from shardkeep.common.threads import DaemonThreadPool, StalledError, bounded, reusing_call_thread
 
 
 def test_a_call_that_never_returns_is_given_up_on():
@@ -14,6 +15,41 @@ def test_a_call_that_never_returns_is_given_up_on():
     with pytest.raises(StalledError, match="while reading it"):
         bounded(never.wait, Deadline(0.05), "reading it")
     never.set()
+
+
+def test_calls_share_a_thread_until_the_block_ends():
+    deadline = Deadline()
+    with reusing_call_thread():
+        first = bounded(threading.current_thread, deadline, "looking")
+        with pytest.raises(ZeroDivisionError):
+            bounded(lambda: 1 / 0, deadline, "failing")
+        assert bounded(threading.current_thread, deadline, "looking") is first
+    assert not first.is_alive()
+    assert not bounded(threading.current_thread, deadline, "looking").is_alive()
+
+
+def test_a_call_does_not_wait_behind_one_that_has_stalled():
+    never, deadline = threading.Event(), Deadline(0.05)
+    with reusing_call_thread():
+        with pytest.raises(StalledError):
+            bounded(never.wait, deadline, "reading it")
+        deadline.timeout = 100
+        assert bounded(lambda: "read", deadline, "reading another") == "read"
+    never.set()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_thread():
+    """A `load_state_dict` may fork a loader's workers in the middle of a restore."""
+    deadline = Deadline(20)
+    with reusing_call_thread():
+        bounded(int, deadline, "starting the thread")
+        child = multiprocessing.get_context("fork").Process(
+            target=bounded, args=(int, deadline, "calling in the child")
+        )
+        child.start()
+        child.join()
+    assert child.exitcode == 0
 
 
 def test_the_deadline_bounds_silence_and_not_length():

@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 
 from shardkeep import StateMismatchError, UsageError
 from shardkeep.common import records
-from shardkeep.common.schema import CONTAINER, DIFFERS, SHARDED, TENSOR, VALUE, Box, Entry
+from shardkeep.common.schema import (
+    CONTAINER,
+    DIFFERS,
+    PER_RANK,
+    SHARDED,
+    TENSOR,
+    VALUE,
+    Box,
+    Entry,
+    order_flags,
+)
 from shardkeep.coordinator import plan
 from shardkeep.coordinator.planner import Digests, Planner, SaveRequest, StateDescription
 from shardkeep.coordinator.replicas import Groups
@@ -160,3 +170,18 @@ def test_replicas_whose_leaves_come_in_another_order_are_equal():
 def test_ranks_that_save_different_steps_are_refused():
     with pytest.raises(UsageError, match="rank 0 passed 4 and rank 2 passed 5"):
         Planner().check_requests(requests(4, b"", 2) + requests(5, b"", 1))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 90), st.integers(1, 90)), max_size=8),
+    st.sampled_from([0, PER_RANK | DIFFERS, order_flags((1, 0))]),
+    st.integers(2, 5),
+)
+@settings(derandomize=True, max_examples=40, deadline=None)
+def test_ranks_with_one_structure_get_the_plan_that_merging_their_trees_gives(shapes, flags, size):
+    def manifest(structures):
+        held = [holding([None] * len(shapes), rank % structures) for rank in range(size)]
+        merged = plan.merge([tensors(shapes, flags)] * structures, held)
+        return plan.assign_writers(merged, frozenset())
+
+    assert manifest(1) == manifest(size)

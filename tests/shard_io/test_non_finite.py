@@ -50,7 +50,12 @@ def test_the_entries_found_do_not_depend_on_how_a_shard_is_cut(seed):
                 expected.add(entry)
         extents.append((entry, len(data), tensor.nbytes))
         data += tensor.view(torch.uint8).numpy().tobytes() + bytes(-tensor.nbytes % 16)
-    scanner = Scanner(types.SimpleNamespace(checks=checks), tuple(np.array(extents).T))
+    by_dtype = {
+        dtype: np.array([entry for entry, it in checks.items() if it.dtype == dtype])
+        for dtype, _ in checks.values()
+    }
+    watched = types.SimpleNamespace(checks=checks, entries_by_dtype=by_dtype)
+    scanner = Scanner(watched, tuple(np.array(extents).T))
     size = 16 << seed % 10
     pieces = ((memoryview(data)[at : at + size], at) for at in range(0, len(data), size))
     assert {entry for piece in pieces for entry in scanner.scan(*piece)} == expected != set()

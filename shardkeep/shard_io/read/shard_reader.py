@@ -27,6 +27,7 @@ from shardkeep.common.schema import (
     BulkRead,
     Commit,
     Encoded,
+    Manifest,
     ProgressCallback,
     ReadItem,
     Shape,
@@ -129,10 +130,7 @@ class ShardReader:
         self.manifest = records.decode_manifest(data, location.url, len(commit.shards))
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
-        tensors = (n for n in self.manifest.entries if n.kind == TENSOR and n.tie < 0)
-        stored = Counter((n.type, n.detail) for n in tensors if not n.flags & PARTIAL)
-        sizes = (math.prod(shape) * ITEM_SIZES[dtype] * n for (dtype, shape), n in stored.items())
-        if sum(sizes) > self._stored_bytes:
+        if _least_bytes(self.manifest) > self._stored_bytes:
             raise CorruptCheckpointError(
                 f"{location} is damaged: it lists more than the shards hold."
             )
@@ -353,6 +351,18 @@ class ShardReader:
             except CorruptCheckpointError as error:
                 found.append(error)
         return found
+
+
+def _least_bytes(manifest: Manifest) -> int:
+    """The size of the tensors that the manifest says are stored in full."""
+    alike = Counter(
+        map(operator.attrgetter("kind", "type", "detail", "flags", "tie"), manifest.entries)
+    )
+    return sum(
+        math.prod(shape) * ITEM_SIZES[dtype] * count
+        for (kind, dtype, shape, flags, tie), count in alike.items()
+        if kind == TENSOR and tie < 0 and not flags & PARTIAL
+    )
 
 
 def _overlaps(written: Iterable[tuple[int, Box]], prefer: int, wanted: Box) -> list[_Overlap]:

@@ -58,6 +58,10 @@ class Watched(Protocol):
     def checks(self) -> Mapping[int, Check]:
         """By entry."""
 
+    @property
+    def entries_by_dtype(self) -> Mapping[str, NDArray[np.int64]]:
+        """The keys of `checks`."""
+
 
 class Scanner:
     """Checks the tensors of one shard. Several threads may call `scan` at once.
@@ -76,12 +80,12 @@ class Scanner:
     @functools.cached_property
     def _by_type(self) -> dict[str, NDArray[np.int64]]:
         """For each dtype, the rows `entry`, `start` and `stop` of the tensors to be checked."""
-        found: dict[str, list[tuple[int, int, int]]] = {}
-        checks = self._watched.checks
-        for entry, start, size in zip(*(it.tolist() for it in self._extents), strict=True):
-            if size and (check := checks.get(entry)):
-                found.setdefault(check.dtype, []).append((entry, start, start + size))
-        return {dtype: np.array(rows).T.copy() for dtype, rows in found.items()}
+        entries, starts, sizes = self._extents
+        rows = np.stack((entries, starts, starts + sizes))
+        return {
+            dtype: rows.compress(np.isin(entries, watched) & (sizes > 0), axis=1)
+            for dtype, watched in self._watched.entries_by_dtype.items()
+        }
 
     def scan(self, data: memoryview, offset: int) -> list[int]:
         """The entries that fail their check in these bytes, which lie at `offset` in the shard."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,12 +46,10 @@ class Resharder:
         rebuilder: Rebuilder,
         changes: Changes,
         updater: ValueUpdater,
-        put: Callable[[ContainerNode, dict[Key, Any]], Any],
         rank: int,
         world_size: int,
     ) -> None:
-        """`put` plans to replace some items of a container, and returns what takes its place."""
-        self._rebuilder, self._changes, self._updater, self._put = rebuilder, changes, updater, put
+        self._rebuilder, self._changes, self._updater = rebuilder, changes, updater
         self._tree, self._mismatches = rebuilder.tree, rebuilder.mismatches
         self._rank, self._world_size = rank, world_size
         self.leaves_out_entries = False
@@ -119,7 +117,7 @@ class Resharder:
                 raise _unfit(path, f"a tensor of shape {tuple(local.shape)}")
             self._changes.add(torch.no_grad()(local.copy_), state)
         elif isinstance(live, ContainerNode) and not is_plain(live):
-            return self._put(live, self._load_items(live, state, path))
+            return self._updater.put(live, self._load_items(live, state, path))
         else:
             return self._updater.update(live.value, state)
         return live.value

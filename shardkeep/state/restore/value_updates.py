@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardkeep.common.schema import Key
+from shardkeep.state.live import ContainerNode
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.values import containers, decoding, encoding
 
@@ -32,13 +34,31 @@ class ValueUpdater:
     """Queues the changes that will make a live value equal the saved one, in place if possible."""
 
     def __init__(
-        self, changes: Changes, newer: decoding.Newer, unshared_arrays: Callable[[], set[int]]
+        self,
+        changes: Changes,
+        decoder: decoding.Decoder,
+        newer: decoding.Newer,
+        unshared_arrays: Callable[[], set[int]],
     ) -> None:
         self._unshared_arrays = functools.cache(unshared_arrays)
-        self._changes = changes
+        self._changes, self._decoder = changes, decoder
         self._done: dict[int, Any] = {}
         """By the `id` of each live value, the saved value that it will become."""
         self._newer = newer
+
+    def put(self, live: ContainerNode, replaced: dict[Key, Any]) -> Any:
+        """Plan to replace these items of a container. Returns it, or for a tuple a new one."""
+        if replaced and isinstance(live.value, tuple):
+            items = (replaced.get(key, child.value) for key, child in live.children.items())
+            return tuple.__new__(type(live.value), items)
+        if replaced and live.tag == "deque":  # Assigning one item of a deque takes linear time.
+            whole = [replaced.get(key, child.value) for key, child in live.children.items()]
+            self._changes.add(containers.replace_content, live.value, whole)
+            return live.value
+        replaced.pop(containers.METADATA, None)
+        for key, new in replaced.items():
+            self._changes.add(containers.put, live.value, self._decoder.key(key), new)
+        return live.value
 
     def update(self, old: Any, new: Any) -> Any:
         """Plan the update. Returns `old` if that can be changed in place, and otherwise `new`."""

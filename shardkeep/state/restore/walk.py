@@ -81,9 +81,11 @@ class Matcher:
         self._targets = rebuilder.targets
         self._skip = rebuilder.skip
         self._changes = changes
-        self._updater = ValueUpdater(changes, rebuilder.newer, rebuilder.unshared_arrays)
+        self._updater = ValueUpdater(
+            changes, rebuilder.decoder, rebuilder.newer, rebuilder.unshared_arrays
+        )
         self._rank, self._world_size = rank, world_size
-        self.resharder = Resharder(rebuilder, changes, self._updater, self._put, rank, world_size)
+        self.resharder = Resharder(rebuilder, changes, self._updater, rank, world_size)
         # These are finished only after the whole tree has been visited.
         self._optimizers: dict[tuple[int, ...], OptimizerMatch] = {}
         self._schedulers = Schedulers(rebuilder)
@@ -186,21 +188,8 @@ class Matcher:
     def _container_in_place(
         self, live: ContainerNode, index: int, entries: keys.Keys, scope: Scope
     ) -> Any:
-        return self._put(live, self._children_in_place(live.children, index, entries, scope))
-
-    def _put(self, live: ContainerNode, replaced: dict[Key, Any]) -> Any:
-        """Plan to replace these items of a container. A tuple is itself replaced."""
-        if replaced and isinstance(live.value, tuple):
-            items = (replaced.get(key, child.value) for key, child in live.children.items())
-            return tuple.__new__(type(live.value), items)
-        if replaced and live.tag == "deque":  # Assigning one item of a deque takes linear time.
-            whole = [replaced.get(key, child.value) for key, child in live.children.items()]
-            self._changes.add(containers.replace_content, live.value, whole)
-            return live.value
-        replaced.pop(containers.METADATA, None)
-        for key, new in replaced.items():
-            self._changes.add(containers.put, live.value, self._rebuilder.decoder.key(key), new)
-        return live.value
+        replaced = self._children_in_place(live.children, index, entries, scope)
+        return self._updater.put(live, replaced)
 
     def _children_in_place(
         self,
