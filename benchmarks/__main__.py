@@ -12,6 +12,7 @@ from benchmarks import (
     cuda,
     growth,
     operating,
+    overhead,
     scale,
     speed,
     stores,
@@ -28,7 +29,7 @@ SECTIONS = {
     for section in (
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
-        speed.divergence,
+        *(speed.divergence, speed.many_alone, overhead.replan, overhead.ddp, overhead.tiny),
         *(zero.zero, uploads.https, survey.survey),
         *(scale.ranks, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),

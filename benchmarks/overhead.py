@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 
 import torch
+import xxhash
 from torch.nn.parallel import DistributedDataParallel
 
 import shardkeep
@@ -71,10 +72,13 @@ def _ddp(rank, folder, count):
         for to, part in zip(warm, share, strict=True):
             to.copy_(part)
 
+    arrays = [tensor.numpy() for tensor in tensors]
     seconds = defaultdict(list)
     with shardkeep.Checkpointer(folder, keep_last=1) as checkpointer:
         for step in range(count + 1):
             seconds["A copy of the rank's share"].append(timing.timed(copy))
+            hashes = map(xxhash.xxh3_64_intdigest, arrays)
+            seconds["A hash of the whole replica"].append(timing.timed(list, hashes))
             seconds["Shardkeep"].append(timing.timed(checkpointer.save, step, state))
             checkpointer.wait()
     return _medians(seconds)
@@ -83,8 +87,13 @@ def _ddp(rank, folder, count):
 def ddp(folder, count):
     medians = speed.on_ranks(2, _ddp, folder, count)[0]
     _print("The pause under DDP with AdamW, 1 GB", medians)
-    copy, ours = medians.values()
-    return [target("Pause under DDP / a copy of the rank's share", ours / copy, 1.7)]
+    copy, hashing, ours = medians.values()
+    return [
+        target("Pause under DDP / a copy of the rank's share", ours / copy, 1.7),
+        target(
+            "Pause under DDP / that copy and a hash of the replica", ours / (copy + hashing), None
+        ),
+    ]
 
 
 def _tiny(rank, folder, count):
