@@ -7,6 +7,7 @@ import contextlib
 import io
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,6 +26,10 @@ from shardkeep.shard_io.storage.open_files import OpenFiles
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
 _SPANS_PER_PROGRESS_REPORT = 256
 _LEAST_READ_BYTES = 16 << 10
+_PAGE_BYTES = 4 << 10
+_PAGES_IN_A_GAP = 64
+"""Reading so many pages that nobody wants is quicker than another request to a store."""
+_LOCATED_AT_ONCE = 2048
 
 
 @contextlib.contextmanager
@@ -77,7 +82,8 @@ class Extent:
             for a, b in itertools.pairwise(edges)
         }
         with self.file.lock:
-            self._ahead.update(sums)
+            for at, part in sums.items():  # A second read of some bytes may be cut in another way.
+                self._ahead.setdefault(at, part)
             done, crc = self._summed
             while done in self._ahead:
                 size, more = self._ahead.pop(done)
@@ -122,6 +128,8 @@ class File:
         """The extents that have a CRC, in the file's order."""
         self._unsorted: list[Extent] = []
         """Those that are still to be inserted into `_checked`."""
+        self.pages: dict[int, bytes] = {}
+        """By number, those that have been fetched ahead for a `FilePart`."""
 
     def extent(self, start: int, size: int, crc: int | None = None, name: str = "") -> Extent:
         """Declare a byte range, which must lie inside the file."""
@@ -146,6 +154,23 @@ class File:
         except FileNotFoundError:
             pass
         raise CorruptCheckpointError(f"{self.location} was cut short or removed while being read.")
+
+    def fetch_pages(self, numbers: Sequence[int]) -> None:
+        """Fill `pages` with one request. The numbers are in order."""
+        start, stop = numbers[0] * _PAGE_BYTES, min(self.size, (numbers[-1] + 1) * _PAGE_BYTES)
+        self.read_into(data := memoryview(bytearray(stop - start)), start)
+        self.pages |= {it: bytes(data[it * _PAGE_BYTES - start :][:_PAGE_BYTES]) for it in numbers}
+
+    def pages_in(self, start: int, stop: int) -> range:
+        return range(max(0, start) // _PAGE_BYTES, -(-min(stop, self.size) // _PAGE_BYTES))
+
+    def fetched(self, start: int, stop: int) -> bytes | None:
+        """That range, if it lies in `pages`."""
+        try:
+            data = b"".join(self.pages[it] for it in self.pages_in(start, stop))
+        except KeyError:
+            return None
+        return data[start % _PAGE_BYTES :][: stop - start] if stop <= self.size else None
 
     def check_unchanged(self) -> None:
         """Raise if the file was replaced. Reads from a store could then mix versions."""
@@ -201,6 +226,8 @@ class FilePart(io.RawIOBase):
         for start, data in self._cached:
             if start <= offset and stop <= start + len(data):
                 return bytes(data[offset - start : stop - start])
+        if fetched := self._file.fetched(self._start + offset, self._start + stop):
+            return fetched
         least = max(_LEAST_READ_BYTES, self._file.block_size)
         start = max(0, min(offset - offset % self._file.block_size, self._size - least))
         data = memoryview(bytearray(max(stop, min(self._size, start + least)) - start))
@@ -251,7 +278,31 @@ class StoredBox:
     box: Box
     dtype: str
     locate: Callable[[], Location]
+    headers: Callable[[], Iterable[tuple[File, int, int]]] = tuple
+    """The byte ranges that `locate` is likely to read."""
     location: Location | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def located(self) -> Location:
+        with self._lock:
+            self.location = self.location or self.locate()
+        return self.location
+
+
+def _header_requests(stored_boxes: Iterable[StoredBox]) -> list[tuple[File, list[int]]]:
+    """The pages that hold the boxes' headers, in groups that are worth one request each."""
+    wanted: dict[File, set[int]] = defaultdict(set)
+    for file, start, stop in (it for stored in stored_boxes for it in stored.headers()):
+        wanted[file].update(file.pages_in(start, stop))
+    requests: list[tuple[File, list[int]]] = []
+    for file, numbers in wanted.items():
+        group: list[int] = []
+        for number in sorted(numbers):
+            is_near = group and number - group[-1] <= _PAGES_IN_A_GAP
+            if not (is_near and (number - group[0]) * _PAGE_BYTES < ranges.WINDOW_BYTES // 4):
+                requests.append((file, group := []))
+            group.append(number)
+    return requests
 
 
 class FileSet:
@@ -264,7 +315,6 @@ class FileSet:
         self.modified = 0.0
         self._ranges = RangeReader.of(location)
         self._open_files = OpenFiles(location.deadline)
-        self._locating = threading.Lock()
 
     @property
     def nbytes(self) -> int:
@@ -291,11 +341,18 @@ class FileSet:
         return [result for batch in done for result in batch]
 
     def locate(self, stored_boxes: Sequence[StoredBox]) -> list[Location]:
-        with self._locating:
-            new = list({stored: None for stored in stored_boxes if stored.location is None})
-            locations = self.map(lambda stored: stored.locate(), new)
-            for stored, location in zip(new, locations, strict=True):
-                stored.location = location
+        """Several threads may call this at once."""
+        new = list({stored: None for stored in stored_boxes if stored.location is None})
+        for at in range(0, len(new), _LOCATED_AT_ONCE):
+            batch = new[at : at + _LOCATED_AT_ONCE]
+            requests = [] if self.location.is_on_disk else _header_requests(batch)
+            try:
+                self.map(lambda it: it[0].fetch_pages(it[1]), requests)
+                self.map(StoredBox.located, batch)
+            finally:
+                for file, numbers in requests:
+                    for number in numbers:
+                        file.pages.pop(number, None)
         return [stored.location for stored in stored_boxes if stored.location]
 
     def read_boxes(self, reads: Sequence[ReadItem]) -> set[Extent]:

@@ -104,31 +104,26 @@ class Cast:
         return self._converted_tensors[tensor, dtype]
 
     def fill(self, fill: Fill, reads: Sequence[ReadItem]) -> None:
-        """Read through the source's `fill`, and count the values that a narrowing cast loses."""
-        wide = {
-            at: torch.empty(
-                box.size, dtype=tensor_bytes.dtype_of(it.saved.dtype), device=devices.HOST
-            )
-            for at, (it, box, _) in enumerate(reads)
-            if type(it) is _Narrowed
-        }
+        """Read through the source's `fill`, and count the values that a narrowing cast loses.
+
+        From float32 to bfloat16, the commonest cast, values only overflow. So it is made as they
+        are read, and the saved values are needed only where the result is not finite.
+        """
+        direct = [read for read in reads if not _may_underflow(read)]
         fill(
             [
-                ReadItem(read.handle.saved.handle, read.box, wide[at]) if at in wide else read
-                for at, read in enumerate(reads)
+                it._replace(handle=it.handle.saved.handle) if type(it.handle) is _Narrowed else it
+                for it in direct
             ]
         )
-        for at, values in wide.items():
-            handle, _, target = reads[at]
-            tensor_bytes.copy(target, values)
-            limits = torch.finfo(target.dtype)
-            if _loses_nothing(values, limits):
-                continue
-            sizes = values.abs_().nan_to_num_(0, 0)
-            overflowed = int((sizes >= _first_too_large(limits)).count_nonzero())
-            nonzero = int(sizes.count_nonzero())
-            still_nonzero = int((sizes > limits.smallest_normal * limits.eps / 2).count_nonzero())
-            handle.counts.append((overflowed, nonzero - still_nonzero, nonzero))
+        doubtful = [
+            read
+            for read in reads
+            if type(read.handle) is _Narrowed
+            and (_may_underflow(read) or not _is_finite(read.target))
+        ]
+        if doubtful:
+            _fill_and_count(fill, doubtful)
 
     def warn(self) -> None:
         """Warn of the values that were lost. Call this once everything has been read."""
@@ -147,11 +142,32 @@ class Cast:
             )
 
 
-def _loses_nothing(values: torch.Tensor, limits: torch.finfo) -> bool:
-    """A one-pass check for the commonest cast: from float32 to bfloat16, values only overflow."""
-    if not values.numel() or limits.smallest_normal > torch.finfo(values.dtype).smallest_normal:
-        return not values.numel()
-    return all(abs(float(end)) <= limits.max for end in values.aminmax())
+def _may_underflow(read: ReadItem) -> bool:
+    kind = type(read.handle) is _Narrowed and (read.handle.saved.dtype, read.target.dtype)
+    return kind not in (False, ("float32", torch.bfloat16))
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    return not values.numel() or all(map(math.isfinite, values.aminmax()))
+
+
+def _fill_and_count(fill: Fill, reads: Sequence[ReadItem]) -> None:
+    wide = [
+        ReadItem(
+            it.saved.handle,
+            box,
+            torch.empty(box.size, dtype=tensor_bytes.dtype_of(it.saved.dtype), device=devices.HOST),
+        )
+        for it, box, _ in reads
+    ]
+    fill(wide)
+    for (handle, _, target), (_, _, values) in zip(reads, wide, strict=True):
+        tensor_bytes.copy(target, values)
+        limits, sizes = torch.finfo(target.dtype), values.abs_().nan_to_num_(0, 0)
+        overflowed = int((sizes >= _first_too_large(limits)).count_nonzero())
+        nonzero = int(sizes.count_nonzero())
+        still_nonzero = int((sizes > limits.smallest_normal * limits.eps / 2).count_nonzero())
+        handle.counts.append((overflowed, nonzero - still_nonzero, nonzero))
 
 
 def _first_too_large(limits: torch.finfo) -> float:

@@ -23,6 +23,7 @@ from shardkeep.formats.contents import Contents
 from shardkeep.formats.dcp.unflatten import unflatten
 from shardkeep.formats.files import (
     Extent,
+    File,
     FilePart,
     FileSet,
     Location,
@@ -44,6 +45,7 @@ FORMAT = "DCP"
 METADATA = ".metadata"
 _LIGHTNING_FILE = "meta.pt"
 """Lightning and Fabric keep everything but models and optimizers in this torch file."""
+_END_BYTES = 2 << 10
 
 _Items = dict[tuple[str, str | None], Extent]
 """Where each item lies, by its name and its chunk's offset. A plain value has None for that.
@@ -167,7 +169,7 @@ def _tensor(
     for box in _chunk_boxes(name, fields["chunks"], shape, budget):
         item = items[name, str(box.offset)]
         locate = functools.partial(_locate_chunk, item, name, dtype, box, budget)
-        tensor.handle.append(StoredBox(box, dtype, locate))
+        tensor.handle.append(StoredBox(box, dtype, locate, functools.partial(_ends_of, item)))
     return tensor
 
 
@@ -187,6 +189,12 @@ def _chunk_boxes(name: str, chunks: Any, shape: Shape, budget: Budget) -> list[B
         if boxes.tiles(stored, shape):
             return stored
     raise ValueError(f"the chunks of {name} do not cover it exactly once")
+
+
+def _ends_of(item: Extent) -> list[tuple[File, int, int]]:
+    """A chunk's pickle comes before its data, and its zip directory after."""
+    starts = item.start, max(item.start, item.stop - _END_BYTES)
+    return [(item.file, start, start + _END_BYTES) for start in starts]
 
 
 def _locate_chunk(item: Extent, name: str, dtype: str, box: Box, budget: Budget) -> Location:

@@ -100,6 +100,11 @@ class Archive:
                     self._extents[name] = self._file.extent(start, info.file_size, crc, name)
         return self._extents[name]
 
+    def header(self, name: str) -> list[tuple[File, int, int]]:
+        """The byte range that `extent` reads."""
+        start = self._start + self.records[name].header_offset
+        return [(self._file, start, start + LOCAL_HEADER.size)]
+
     def added_records(self) -> list[ZipRecord]:
         """The records that neither torch nor Shardkeep wrote."""
         return [

@@ -7,7 +7,7 @@ import functools
 import io
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -94,10 +94,10 @@ def _unpickle_zip(archive: Archive, budget: Budget) -> tuple[Any, list[str]]:
     if info.compress_type:
         budget.earn(instructions=info.compress_size)
     unpickler = Unpickler(io.BytesIO(data), len(data), budget, compressed=bool(info.compress_type))
-    converter = _converter(lambda storage: archive.extent(f"data/{storage.key}"), budget)
+    converter = Converter(_Storages(archive.extent, archive.header, budget), budget)
     tree = converter.convert(unpickler.load())
     for storage in unpickler.storages.values():
-        if archive.records[f"data/{storage.key}"].file_size < storage.nbytes:
+        if archive.records[_name(storage.key)].file_size < storage.nbytes:
             raise ValueError(f"data/{storage.key} is shorter than its tensor")
     return tree, [*converter.simplified, *unpickler.simplified]
 
@@ -135,24 +135,26 @@ def _read_legacy(file: File, budget: Budget) -> Contents:
         )
     extents, offset = {}, stream.tell()
     for key in keys:
-        extents[key] = file.extent(offset + 8, unpickler.storages[key].nbytes)
-        offset = extents[key].stop
-    if extents.keys() != unpickler.storages.keys():
+        extents[_name(key)] = extent = file.extent(offset + 8, unpickler.storages[key].nbytes)
+        offset = extent.stop
+    if set(keys) != unpickler.storages.keys():
         raise ValueError("it lacks the storage of a tensor")
-    converter = _converter(lambda storage: extents[storage.key], budget)
+    converter = Converter(_Storages(extents.__getitem__, lambda _: (), budget), budget)
     tree = converter.convert(unpickled)
     return Contents("legacy torch", tree, simplified=[*converter.simplified, *unpickler.simplified])
-
-
-def _converter(extent_of: Callable[[Storage], Extent], budget: Budget) -> Converter:
-    return Converter(_Storages(extent_of, budget), budget)
 
 
 class _Storages:
     """Connects the tensors of one pickle to their storages in the file."""
 
-    def __init__(self, extent_of: Callable[[Storage], Extent], budget: Budget) -> None:
-        self._extent_of = extent_of
+    def __init__(
+        self,
+        extent_of: Callable[[str], Extent],
+        header_of: Callable[[str], Iterable[tuple[File, int, int]]],
+        budget: Budget,
+    ) -> None:
+        """Both functions take the name that a storage's record has in a zip."""
+        self._extent_of, self._header_of = extent_of, header_of
         self._budget = budget
         self._tensors: dict[tuple[str, str], StoredTensor] = {}
 
@@ -164,21 +166,28 @@ class _Storages:
             if extra_reads := _extra_reads(view):
                 self._budget.spend(limits.READS, extra_reads)
             locate = functools.partial(_locate, self._extent_of, view)
-            box = StoredBox(boxes.whole(view.shape), view.dtype, locate)
+            header = functools.partial(self._header_of, _name(view.storage.key))
+            box = StoredBox(boxes.whole(view.shape), view.dtype, locate, header)
             order = boxes.order_of(view.shape, view.strides)
             self._tensors[key] = StoredTensor(view.dtype, view.shape, [box], order)
         return self._tensors[key]
 
     def read(self, storage: Storage) -> bytes:
-        extent = self._extent_of(storage)
+        extent = self._extent_of(_name(storage.key))
         data = FilePart(extent.file, extent.start, storage.nbytes).read()
         if extent.crc is not None and zlib_ng.crc32(data) != extent.crc:
             raise CorruptCheckpointError(f"{extent.file.location} is damaged in {extent.name}.")
         return data
 
 
-def _locate(extent_of: Callable[[Storage], Extent], view: View) -> Location:
-    return Location(extent_of(view.storage), view.offset * ITEM_SIZES[view.dtype], view.strides)
+def _name(key: str) -> str:
+    return f"data/{key}"
+
+
+def _locate(extent_of: Callable[[str], Extent], view: View) -> Location:
+    return Location(
+        extent_of(_name(view.storage.key)), view.offset * ITEM_SIZES[view.dtype], view.strides
+    )
 
 
 def _extra_reads(view: View) -> int:
