@@ -19,6 +19,7 @@ from benchmarks import (
     survey,
     tier,
     timing,
+    training,
     uploads,
     zero,
 )
@@ -30,7 +31,7 @@ SECTIONS = {
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         *(speed.divergence, speed.many_alone, overhead.replan, overhead.ddp, overhead.tiny),
-        *(zero.zero, uploads.https, survey.survey),
+        *(training.first_pause, zero.zero, uploads.https, survey.survey),
         *(scale.ranks, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )

@@ -1,7 +1,4 @@
-"""The checkpointers that are compared, and the hardware's limit, behind the same three calls.
-
-`start` returns when training could go on, with a function that returns when the save is complete.
-"""
+"""The checkpointers that are compared, and the hardware's limit, behind the same calls."""
 
 import contextlib
 import importlib.util
@@ -14,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep
 
@@ -21,7 +19,21 @@ CHUNK = 8 << 20
 THREADS = 4
 
 
-class Hardware:
+class Contender:
+    """`start` returns when training could go on, with a function that waits for the whole save."""
+
+    def prepare(self):
+        """Do what the tool offers to make the first save quick, once the optimizer has state."""
+
+    def copied(self):
+        """A context for the optimizer's step, which must not run beside a save's copy."""
+        return contextlib.nullcontext()
+
+    def close(self):
+        pass
+
+
+class Hardware(Contender):
     """A copy into warm memory; and, of that memory, a direct write with fsync and a direct read."""
 
     name, syncs = "Hardware limit", True
@@ -61,12 +73,13 @@ class Hardware:
         os.close(file)
 
 
-class Shardkeep:
+class Shardkeep(Contender):
     name, syncs = "Shardkeep", True
 
     def __init__(self, workload, folder, **options):
         self.state = workload.state
         self.checkpointer = shardkeep.Checkpointer(folder, **options)
+        self.checkpointer.resume(self.state)
 
     def start(self, step):
         self.checkpointer.save(step, self.state)
@@ -86,6 +99,13 @@ class Unchecked(Shardkeep):
         super().__init__(workload, folder, check_finite=False)
 
 
+class Overlapped(Shardkeep):
+    name = "Shardkeep, overlap=True"
+
+    def __init__(self, workload, folder):
+        super().__init__(workload, folder, overlap=True)
+
+
 class _Failed(Exception):
     """Stands for whatever error ends a job."""
 
@@ -100,7 +120,7 @@ def failing_job(root, **options):
         raise _Failed
 
 
-class DCP:
+class DCP(Contender):
     name, syncs = "DCP, defaults", True
 
     def __init__(self, workload, folder):
@@ -118,7 +138,7 @@ class DCP:
 class TunedDCP(DCP):
     """With a reused stager, cached plans and more threads."""
 
-    name = "DCP, tuned"
+    name, overlaps = "DCP, tuned", False
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
@@ -126,8 +146,8 @@ class TunedDCP(DCP):
         self.stager = DefaultStager(
             StagingOptions(
                 use_pinned_memory=cuda,
-                use_shared_memory=False,
-                use_async_staging=False,
+                use_shared_memory=self.overlaps,
+                use_async_staging=self.overlaps,
                 use_non_blocking_copy=cuda,
             )
         )
@@ -138,17 +158,37 @@ class TunedDCP(DCP):
     def writer(self, where):
         return dcp.FileSystemWriter(where, thread_count=THREADS)
 
-    def start(self, step):
+    def save(self, step, **options):
         return dcp.async_save(
             self.state,
             storage_writer=self.writer(f"{self.folder}/{step}"),
             planner=self.planner,
             async_stager=self.stager,
             process_group=self.group,
-        ).result
+            **options,
+        )
+
+    def start(self, step):
+        return self.save(step).result
 
     def close(self):
         self.stager.close()
+
+
+class OverlappedDCP(TunedDCP):
+    """It copies beside the next step into pinned, shared memory, and writes from a process."""
+
+    name, overlaps, staging = "DCP, overlapped", True, None
+
+    def start(self, step):
+        response = self.save(step, async_checkpointer_type=AsyncCheckpointerType.PROCESS)
+        self.staging = response.staging_completion
+        return response.upload_completion.result
+
+    def copied(self):
+        if self.staging:
+            self.staging.result()
+        return super().copied()
 
 
 class RemoteDCP(TunedDCP):
@@ -169,7 +209,7 @@ class RemoteDCP(TunedDCP):
         dcp.load(self.state, storage_reader=reader)
 
 
-class TorchSave:
+class TorchSave(Contender):
     """Each rank's own pieces to a file of its own, which no other world size can read."""
 
     name, syncs = "torch.save", False
@@ -188,7 +228,7 @@ class TorchSave:
             tensor.copy_(saved)
 
 
-class TorchCheckpointing:
+class TorchCheckpointing(Contender):
     name, syncs, package = "torch_checkpointing", False, "torch_checkpointing"
 
     def __init__(self, workload, folder):
@@ -198,14 +238,23 @@ class TorchCheckpointing:
         self.state, self.folder = workload.state, folder
         config = CheckpointManager.Config.with_async_save()
         staging = config.save.staging_config
-        staging.use_pinned_memory = staging.use_non_blocking_copy = False
-        staging.use_async_staging = False
+        cuda = workload.locals[0].is_cuda  # Only there can the copy hide behind the next step.
+        staging.use_pinned_memory = staging.use_non_blocking_copy = staging.use_async_staging = cuda
         # Its direct writes fail with EINVAL on ext4.
         config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
         self.manager = config.build()
 
+    def _state_dicts(self):
+        return {key: it if type(it) is dict else it.state_dict() for key, it in self.state.items()}
+
+    def prepare(self):
+        self.manager.prewarm_staging(self._state_dicts())
+
     def start(self, step):
-        return self.manager.save(f"{self.folder}/{step}", self.state).result
+        return self.manager.save(f"{self.folder}/{step}", self._state_dicts()).result
+
+    def copied(self):
+        return self.manager.lock()
 
     def restore(self, step):
         self.manager.load(f"{self.folder}/{step}", into=self.state)
@@ -214,7 +263,7 @@ class TorchCheckpointing:
         self.manager.close()
 
 
-class TorchSnapshot:
+class TorchSnapshot(Contender):
     """It cannot save a DTensor, so it gets each rank's own pieces, as `torch.save` does."""
 
     name, syncs, package = "TorchSnapshot", False, "torchsnapshot"
@@ -233,6 +282,9 @@ class TorchSnapshot:
 
 
 def installed(*kinds):
+    for kind in kinds:
+        if not importlib.util.find_spec(kind.package):
+            print(f"\n{kind.package} is not installed, so it is not measured.")
     return [kind for kind in kinds if importlib.util.find_spec(kind.package)]
 
 

@@ -1,4 +1,4 @@
-"""The pause and the restore of a state on one GPU, beside DCP and the hardware's limit."""
+"""Pauses, restores and lost training on one GPU, beside the peers and the hardware's limit."""
 
 import statistics
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import timing, workloads
-from benchmarks.contenders import Hardware, Shardkeep, TunedDCP
+from benchmarks import contenders, timing, training, workloads
+from benchmarks.contenders import Hardware, Overlapped, OverlappedDCP, Shardkeep, TunedDCP
 from benchmarks.speed import LIMIT, OURS, on_ranks
 from benchmarks.timing import target
 
@@ -69,11 +69,12 @@ def cuda(folder, count):
     if not torch.cuda.device_count():
         print("\nThere is no GPU, so CUDA is not measured.")
         return []
-    rows = []
+    rows, copies = [], {}
     for title, build, peers, pause, restore in CASES:
         kinds = [Shardkeep, *peers]
         results = on_ranks(1, _compare, build, kinds, folder / build.__name__, count)[0]
         timing.times_table(f"{title} on {torch.cuda.get_device_name()}", results)
+        copies[build] = results[LIMIT]["pause"]
         limits = [
             ("pause", LIMIT, "a pinned copy to the host", pause),
             ("restore", LIMIT, "the slower of the read and the copy", restore),
@@ -82,4 +83,16 @@ def cuda(folder, count):
         for measure, other, label, limit in limits:
             ratio = results[OURS][measure] / results[other][measure]
             rows.append(target(f"{title} on the GPU: {measure} / {label}", ratio, limit))
-    return rows
+    return rows + _while_training(folder, count, copies[workloads.fsdp2])
+
+
+def _while_training(folder, count, pinned_copy):
+    kinds = [Shardkeep, Overlapped, TunedDCP, OverlappedDCP]
+    kinds += contenders.installed(contenders.TorchCheckpointing)
+    title = f"Training Large on {torch.cuda.get_device_name()}"
+    results = training.compare(title, 1, "cuda", kinds, folder, count, every_step=True)
+    ours, overlapped = results[OURS], results[Overlapped.name]
+    return [
+        target("On the GPU: the first pause / a later one", ours["first"] / ours["pause"], 1.5),
+        target("With overlap: pause / a pinned copy", overlapped["pause"] / pinned_copy, 0.12),
+    ]

@@ -1,6 +1,5 @@
 """Alternating rounds on a group of ranks, and tables of their medians."""
 
-import contextlib
 import gc
 import os
 import shutil
@@ -78,8 +77,7 @@ def rounds(workload, contenders, count, clear=empty):
                 times["first"].append(pause)
             clear(folder)
     for contender, _ in contenders:
-        with contextlib.suppress(AttributeError):
-            contender.close()
+        contender.close()
     return {
         contender.name: {"syncs": contender.syncs}
         | {measure: statistics.median(all_) for measure, all_ in seen[contender.name].items()}

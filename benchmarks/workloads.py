@@ -97,13 +97,18 @@ def many(device="cpu"):
     return of_shapes(("model", "exp_avg", "exp_avg_sq"), shapes, 0, device)
 
 
-def _live(config, device="cpu"):
-    """The model under FSDP2, and AdamW after one real step."""
+def untrained(config, device="cpu"):
+    """The model under FSDP2, and its AdamW."""
     torch.manual_seed(0)
     model = GPT(**config).to(device)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh(device))
-    optimizer = torch.optim.AdamW(model.parameters())
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def _live(config, device="cpu"):
+    """The same after one real step."""
+    model, optimizer = untrained(config, device)
     model(torch.zeros(1, 4, dtype=torch.long, device=device)).mean().backward()
     optimizer.step()
     optimizer.zero_grad()

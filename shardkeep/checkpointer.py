@@ -59,6 +59,9 @@ class Checkpointer:
         share_reads: In a resume, one rank reads what several need, and sends it to the others. If
             False on any rank, each reads the root for itself, which is faster where the network
             between the ranks is slower than the storage.
+        overlap: Let `save` return before the parameters and the state of the state's optimizers
+            have left a CUDA device. Their copy runs beside the next forward and backward pass, and
+            `optimizer.step()` waits for it. Any other change to them meanwhile fails that save.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
         process_group: The ranks that make up the job; by default, all.
@@ -84,6 +87,7 @@ class Checkpointer:
         local: PathLike | None = None,
         check_finite: bool = True,
         share_reads: bool = True,
+        overlap: bool = False,
         storage_options: dict[str, Any] | None = None,
         filesystem: Any = None,
         process_group: Any = None,
@@ -97,6 +101,7 @@ class Checkpointer:
             local=local,
             check_finite=arguments.checked_flag("check_finite", check_finite),
             share_reads=arguments.checked_flag("share_reads", share_reads),
+            overlap=arguments.checked_flag("overlap", overlap),
         )
         deadline = Deadline(arguments.checked_timeout(timeout))
         with signals.deferred():
@@ -177,7 +182,7 @@ class Checkpointer:
                 persist = functools.partial(self._backend.persist, save, flush)
                 with self._queue.submit(save.attempt.step, persist) as (future, chunks):
                     with timer.phase("copy"):
-                        self._stager.stage(batch, chunks)
+                        self._stager.stage(batch, chunks, future)
                     timer.add("pause", timer.elapsed())
             return flush.future or future  # With `local`, a durable save ends with its flush.
 
@@ -192,6 +197,8 @@ class Checkpointer:
         grow: Paths = None,
     ) -> Checkpoint | None:
         """Restore the newest intact checkpoint into `state`, and continue its run.
+
+        Even if there is none, this gets the memory ready that the first save will copy into.
 
         Args:
             state: A dict such as `save` takes. Its tensors are filled in place, its objects are
@@ -227,7 +234,10 @@ class Checkpointer:
             if self._stager.reuse:
                 self._stager.reuse.forget_files()  # They may be the very files that are damaged.
             options = RestoreOptions(strict=strict, rename=rename, skip=skip, grow=grow)
-            return restore(channel, candidates, state, options)
+            resumed = restore(channel, candidates, state, options)
+            is_whole = strict and not (rename or skip)
+            self._stager.warm_up(state, resumed.nbytes if resumed and is_whole else 0, channel.size)
+            return resumed
 
     def wait(self) -> None:
         """Finish the save in flight, if there is one, and the flush and retention that follow it.

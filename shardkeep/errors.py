@@ -84,6 +84,10 @@ class UsageError(CheckpointError, ValueError):
     """An argument or a sequence of calls cannot work."""
 
 
+class StateChangedError(UsageError):
+    """Under `overlap=True`, a tensor changed before it had been copied. That save was dropped."""
+
+
 class UnsupportedStateError(CheckpointError, TypeError):
     """The state holds something that cannot be stored exactly."""
 

@@ -17,6 +17,7 @@ from shardkeep.local_tier.backend import LocalTierBackend
 from shardkeep.local_tier.node import Node
 from shardkeep.saving.backend import Backend, DirectBackend
 from shardkeep.saving.failure_policy import FailurePolicy
+from shardkeep.saving.overlap import Overlap
 from shardkeep.saving.prepare import SavePreparer
 from shardkeep.saving.queue import SaveQueue
 from shardkeep.saving.stage import Stager
@@ -37,6 +38,7 @@ class SaveOptions:
     local: PathLike | None = None
     check_finite: bool = True
     share_reads: bool = True
+    overlap: bool = False
     one_shot: bool = False
 
     def __post_init__(self) -> None:
@@ -84,7 +86,7 @@ def open_root(
             resources.callback(coordinator.retention.close)
         session = Session(saves_root, channel, coordinator, share_reads=options.share_reads)
 
-        preparer = SavePreparer(session, check_finite=options.check_finite)
+        preparer = SavePreparer(session, check_finite=options.check_finite, overlap=options.overlap)
         resources.callback(preparer.forget_plan)
         cap = options.staging_bytes and int(options.staging_bytes)
         pool = StagingPool(
@@ -96,7 +98,12 @@ def open_root(
         )
         resources.callback(pool.release)
         reuse = Reuse() if options.reuse_unchanged else None
-        stager = Stager(pool, reuse, deadline, for_disk=root.is_on_disk or node is not None)
+        overlap = Overlap() if options.overlap else None
+        if overlap:
+            resources.callback(overlap.close)
+        stager = Stager(
+            pool, reuse, overlap, deadline, for_disk=root.is_on_disk or node is not None
+        )
 
         # The ranks agree on a skip while the pending save is using the channel.
         skips = (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -131,3 +131,19 @@ class Marker:
     def wait(self) -> None:
         for event in self._events:
             event.synchronize()
+
+
+class SideStreams:
+    """A stream for each device, beside the caller's. It is kept, and so is its scratch memory."""
+
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+
+    @contextlib.contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        """Queue the block's work there. The device is set first, for the reason in `unpin`."""
+        with torch.accelerator.device_index(device.index):
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device)
+            with torch.cuda.stream(self._streams[device]):
+                yield

@@ -29,7 +29,8 @@ class RayCheckpointer(Checkpointer):
     prunes those by its `CheckpointConfig`, so there are no `keep_` options.
 
     Args:
-        staging_bytes, timeout, reuse_unchanged, check_finite, share_reads: As for `Checkpointer`.
+        staging_bytes, timeout, reuse_unchanged, check_finite, share_reads, overlap: As for
+            `Checkpointer`.
         max_failures, local: As for `Checkpointer`. With either, a commit is reported only by the
             first `save`, `resume`, `wait` or `close` after it. Fast commits are not reported.
 
@@ -47,6 +48,7 @@ class RayCheckpointer(Checkpointer):
         local: str | os.PathLike[str] | None = None,
         check_finite: bool = True,
         share_reads: bool = True,
+        overlap: bool = False,
     ) -> None:
         try:
             context = ray.train.get_context()
@@ -73,6 +75,7 @@ class RayCheckpointer(Checkpointer):
             local=local,
             check_finite=check_finite,
             share_reads=share_reads,
+            overlap=overlap,
         )
         if _core.world_size(self) != context.get_world_size():
             self.close()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep.common import devices, records
-from shardkeep.common.schema import WriteBatch, WriteItem
+from shardkeep.common.schema import WriteBatch, WriteItem, path_of
 from shardkeep.common.timings import PhaseTimer
 from shardkeep.coordinator import plan
 from shardkeep.coordinator.comm.messages import Round
@@ -23,7 +23,8 @@ from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.shard_io.catalog import Attempt
 from shardkeep.shard_io.write import arrangement, fingerprint
 from shardkeep.state.buffer_fingerprints import fingerprints_of
-from shardkeep.state.capture import capture
+from shardkeep.state.capture import Captured, capture
+from shardkeep.state.optimizers import live_parameters
 from shardkeep.state.snapshot import (
     CopyList,
     Description,
@@ -78,6 +79,10 @@ class _CachedPlan:
     watchlist: Watchlist
     owners: NDArray[np.intp] | None = None
 
+    def path_of(self, position: int) -> str:
+        """The path of the item at a position in `to_write`."""
+        return path_of(self.description.entries, self.to_write.items[position].local)
+
     @classmethod
     def empty(cls, structure: Structure) -> _CachedPlan:
         description, nothing = describe(structure), copy_list(structure, ())
@@ -120,8 +125,8 @@ class SavePreparer:
     Only rank 0 has the manifest, which grows with the ranks.
     """
 
-    def __init__(self, session: Session, *, check_finite: bool) -> None:
-        self._session, self._check_finite = session, check_finite
+    def __init__(self, session: Session, *, check_finite: bool, overlap: bool) -> None:
+        self._session, self._check_finite, self._overlap = session, check_finite, overlap
         self._cached: _CachedPlan | None = None
 
     def prepare(
@@ -182,6 +187,8 @@ class SavePreparer:
             unsaved_buffers=unsaved_buffers,
             owners=cached.owners,
         )
+        if self._overlap:
+            batch = _with_stepped(batch, cached, captured)
         self._cached = cached
         save = PreparedSave(
             attempt=decision.attempt,
@@ -257,3 +264,15 @@ class SavePreparer:
 
     def forget_plan(self) -> None:
         self._cached = None
+
+
+def _with_stepped(batch: WriteBatch, cached: _CachedPlan, captured: Captured) -> WriteBatch:
+    """Add what a deferred copy needs: the items that optimizers change, and the items' paths."""
+    stepped, addresses = live_parameters.stepped(captured.optimizers), captured.table.addresses
+    wanted, values = cached.to_write, set(batch.values)
+    positions = [
+        position
+        for position, number in enumerate(wanted.numbers.tolist())
+        if position not in values and addresses[number] in stepped
+    ]
+    return dataclasses.replace(batch, stepped=positions, path_of=cached.path_of)

@@ -2,29 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
+from concurrent.futures import Future
+from typing import Any
+
 from shardkeep.common import devices, signals
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.schema import WriteBatch
+from shardkeep.common.schema import Checkpoint, WriteBatch
 from shardkeep.common.threads import note_progress
+from shardkeep.errors import CheckpointError
+from shardkeep.saving.overlap import Overlap
 from shardkeep.shard_io.write import arrangement, copy_chunks
 from shardkeep.shard_io.write.arrangement import Group
 from shardkeep.shard_io.write.chunk_queue import ChunkQueue, ShardHeader
+from shardkeep.shard_io.write.deferred_copy import DeferredCopy
 from shardkeep.shard_io.write.pool import StagingPool
 from shardkeep.shard_io.write.reuse import Reuse
+from shardkeep.state import size_estimate
 
 
 class Stager:
-    """Owns what staging keeps from save to save: the pool, and what `reuse_unchanged` has seen."""
+    """Owns what staging keeps from save to save: the pool, and what two of the options need."""
 
     def __init__(
-        self, pool: StagingPool, reuse: Reuse | None, deadline: Deadline, *, for_disk: bool
+        self,
+        pool: StagingPool,
+        reuse: Reuse | None,
+        overlap: Overlap | None,
+        deadline: Deadline,
+        *,
+        for_disk: bool,
     ) -> None:
-        self.pool, self.reuse = pool, reuse
+        self.pool, self.reuse, self._overlap = pool, reuse, overlap
         self._deadline, self._for_disk = deadline, for_disk
 
-    def stage(self, batch: WriteBatch, chunks: ChunkQueue) -> None:
-        """Copy the batch, chunk by chunk. Once this has returned, the tensors may change."""
+    def warm_up(self, state: Any, saved_bytes: int, world_size: int) -> None:
+        """Get the pool ready for the first save. `saved_bytes` is this state's size, if known."""
+        estimate = size_estimate.of(state)
+        share = (saved_bytes or estimate.nbytes) // world_size
+        on_devices = devices.asynchronous(estimate.devices)
+        with contextlib.suppress(CheckpointError):  # The first save tries again, and reports it.
+            self.pool.warm_up(share, on_devices, self._deadline, for_disk=self._for_disk)
+
+    def stage(self, batch: WriteBatch, chunks: ChunkQueue, future: Future[Checkpoint]) -> None:
+        """Copy the batch, chunk by chunk. Once this has returned, the tensors may change.
+
+        Under `overlap`, those of `batch.stepped` may change only after `Overlap.wait`.
+        """
         pool = self.pool
+        may_defer = self._overlap is not None and self._overlap.begin_save(future)
         arranged = self._arrange(batch, chunks)
         fresh = [region for region in arranged.regions if not region.is_linked]
         slots = pool.reserve(sum(it.size for it in fresh), len(fresh), for_disk=self._for_disk)
@@ -35,10 +61,18 @@ class Stager:
         chunks.put(
             ShardHeader(arranged, slots.size, slots.how_many(), overlaps, batch.unsaved_buffers)
         )
+        deferred = None
+        if may_defer and slots.can_hold(it.size for it in fresh):
+            deferred = DeferredCopy(batch, slots.buffer, self._deadline)
+        copied = copy_chunks.chunks(
+            batch, fresh, slots, async_devices, chunks.wait_for_slot, deferred
+        )
         try:
-            for chunk in copy_chunks.chunks(
-                batch, fresh, slots, async_devices, chunks.wait_for_slot
-            ):
+            if self._overlap and deferred and deferred.is_deferred.any():
+                copied = iter(list(copied))  # This copies the other items, which leaves holes.
+                deferred.fingerprint()
+                chunks.hold_until(self._overlap.start(deferred))
+            for chunk in copied:
                 chunks.put(chunk)
                 note_progress(self._deadline)
                 signals.deliver()

@@ -8,6 +8,7 @@ import functools
 import mmap
 import os
 import weakref
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -51,28 +52,33 @@ def move(target: int, source: int, size: int) -> None:
     (_memmove_with_gil if size < _BRIEF_COPY_BYTES else ctypes.memmove)(target, source, size)
 
 
-def _fault_in(memory: memoryview) -> None:
+def fault_in(memory: memoryview) -> None:
     """Write to each page. NumPy lets other threads run meanwhile."""
     np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 0
 
 
 class Buffer:
-    """Anonymous memory, seen as a memoryview and as a byte tensor. Untouched pages cost nothing."""
+    """Anonymous memory, seen as a memoryview and as a byte tensor. Untouched pages cost nothing.
 
-    def __init__(self, size: int) -> None:
+    Its owner may raise `size` as far as `capacity`. The pages in use then stay as they are.
+    """
+
+    def __init__(self, size: int, capacity: int = 0) -> None:
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        memory = mmap.mmap(-1, size, **private)
+        self.size, self.capacity = size, max(size, capacity)
+        memory = mmap.mmap(-1, self.capacity, **private)
         _alive.update((self, memory))
         # A forked child, such as a DataLoader worker, gets none of it. Otherwise the next save
         # would copy each page before writing it, and direct I/O could land in the child's copy.
         for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
             with contextlib.suppress(AttributeError, OSError):
                 memory.madvise(getattr(mmap, advice))
-        self.size = size
         self.view = memoryview(memory)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._is_piece_pinned: list[bool] = []
-        """For the pieces that have been tried."""
+        self._unpin: list[Callable[[], None] | None] = []
+        """For each piece that has been tried, how to unpin it. None if it was refused."""
+        self._tried = 0
+        """The size at the last call of `pin_for`."""
         self._elements: dict[torch.dtype, torch.Tensor] = {}
 
     @functools.cached_property
@@ -81,7 +87,13 @@ class Buffer:
 
     @property
     def is_pinned(self) -> bool:
-        return sum(self._is_piece_pinned) * PINNED_PIECE_BYTES >= self.size
+        return self._tried == self.size and all(self._unpin)
+
+    def parts(self, start: int, stop: int) -> Iterator[memoryview]:
+        """That range, cut up for `fault_in`."""
+        return (
+            self.view[at : min(stop, at + _FAULT_BYTES)] for at in range(start, stop, _FAULT_BYTES)
+        )
 
     def pin_for(self, device: torch.device, workers: DaemonThreadPool | None = None) -> None:
         """Let devices copy to and from this memory directly. Each piece is tried only once.
@@ -89,27 +101,33 @@ class Buffer:
         `workers` fault the pages in first, which destroys their contents. The driver would do that
         in one thread, and under a lock that holds up other calls to CUDA.
         """
-        tried, refused = len(self._is_piece_pinned) * PINNED_PIECE_BYTES, 0
-        for start in range(tried, self.size, PINNED_PIECE_BYTES):
-            piece = self.tensor[start : start + PINNED_PIECE_BYTES]
+        refused = 0
+        while self._tried < self.size:
+            start = self._tried - self._tried % PINNED_PIECE_BYTES
+            stop = min(self.size, start + PINNED_PIECE_BYTES)
             if workers:
-                view = self.view[start : start + PINNED_PIECE_BYTES]
-                parts = (view[at : at + _FAULT_BYTES] for at in range(0, len(view), _FAULT_BYTES))
-                workers.map(_fault_in, parts, "allocating the staging pool")
-            self._is_piece_pinned.append(devices.pin(piece, device))
-            if self._is_piece_pinned[-1]:
-                weakref.finalize(self, devices.unpin, piece, device).atexit = False
-            else:
-                refused += len(piece)
+                workers.map(fault_in, self.parts(self._tried, stop), "allocating the staging pool")
+            if start < self._tried and (unpin := self._unpin.pop()):  # The last piece has grown.
+                unpin()
+            self._unpin.append(self._pin(self.tensor[start:stop], device))
+            refused += 0 if self._unpin[-1] else stop - start
+            self._tried = stop
         if refused:
             log.warning("Cannot pin %d MiB of memory; copies will be slower.", refused >> 20)
+
+    def _pin(self, piece: torch.Tensor, device: torch.device) -> Callable[[], None] | None:
+        if not devices.pin(piece, device):
+            return None
+        unpin = weakref.finalize(self, devices.unpin, piece, device)
+        unpin.atexit = False
+        return unpin
 
     def strided(
         self, offset: int, dtype: torch.dtype, shape: Shape, strides: Shape
     ) -> torch.Tensor:
         """The elements that begin at byte `offset`, which is a multiple of their size."""
         if dtype not in self._elements:
-            self._elements[dtype] = self.typed(0, self.size // dtype.itemsize, dtype)
+            self._elements[dtype] = self.typed(0, self.capacity // dtype.itemsize, dtype)
         return self._elements[dtype].as_strided(shape, strides, offset // dtype.itemsize)
 
     def typed(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -142,5 +160,5 @@ class Buffer:
             self._copy_in(self.tensor[offset : offset + size], flat[start:stop])
 
     def _copy_in(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        is_queued = source.is_cuda and bool(self._is_piece_pinned)
+        is_queued = source.is_cuda and bool(self._tried)
         tensor_bytes.copy(target, source, non_blocking=is_queued)

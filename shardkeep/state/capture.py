@@ -55,6 +55,7 @@ class Captured:
     arrays: list[Any]
     """The numeric NumPy arrays inside plain values, which are not in the tensor table."""
     modules: list[tuple[Path, ModuleState]]
+    optimizers: list[OptimizerNode]
 
     def changed_frozen(self) -> list[str]:
         """The paths of the frozen weights that this rank has only now found to have changed."""
@@ -128,6 +129,7 @@ class _Capturer:
             warnings=self._warnings,
             arrays=self._arrays,
             modules=self._modules,
+            optimizers=[optim for optim, _, _ in self._optimizers],
         )
 
     def _read_generators(self) -> None:

@@ -121,8 +121,8 @@ def test_a_pool_that_a_stuck_thread_may_write_to_is_not_used_again(tmp_path, mon
             released.wait(60)
         fault_in(memory)
 
-    stuck, released, fault_in = [], threading.Event(), buffers._fault_in
-    monkeypatch.setattr(buffers, "_fault_in", stuck_once)
+    stuck, released, fault_in = [], threading.Event(), buffers.fault_in
+    monkeypatch.setattr(buffers, "fault_in", stuck_once)
     with shardkeep.Checkpointer(tmp_path, timeout=1) as checkpointer:
         checkpointer.save(1, state := {"weights": on_gpu(1)})
         assert "No progress" in str(faults.outcome(checkpointer.wait))
@@ -298,6 +298,28 @@ def test_a_piece_that_cannot_be_pinned_leaves_the_others_pinned(
         checkpointer.save(2, state)
     assert sizes == [16 * MIB] * 3 and simulator.counters.queued == 2
     assert caplog.text.count("Cannot pin") == 1 and "pin 16 MiB" in caplog.text
+    assert_same(shardkeep.load(tmp_path), state)
+
+
+@pytest.mark.simulated
+def test_resume_pins_the_pool_and_a_larger_state_pins_only_the_rest(
+    tmp_path, small_pieces, monkeypatch
+):
+    def note_and_pin(address, size, flags):
+        pinned.append((size, threading.current_thread()))
+        return register(address, size, flags)
+
+    pinned, register, caller = [], torch.cuda.cudart().cudaHostRegister, threading.current_thread()
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", note_and_pin)
+    state = {"weights": torch.rand(5 * MIB, device="cuda")}
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.resume(state)
+        assert pinned == [(16 * MIB, caller), (8 * MIB, caller)]
+        checkpointer.save(1, state)
+        assert len(pinned) == 2
+        simulator.reset()
+        checkpointer.save(2, state := state | {"more": torch.rand(4 * MIB, device="cuda")})
+    assert [size // MIB for size, _ in pinned[2:]] == [16, 8] and simulator.counters.queued >= 4
     assert_same(shardkeep.load(tmp_path), state)
 
 

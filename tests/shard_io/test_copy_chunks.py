@@ -74,7 +74,7 @@ def test_a_chunk_is_yielded_only_when_its_copies_have_arrived(monkeypatch, slot_
         def wait(self):
             arrived.append(self.stop)
 
-    def copy(items, region, start, stop, buffer, slot):
+    def copy(items, region, start, stop, buffer, slot, deferred):
         assert slot // 8192 == (slot + stop - start - 1) // 8192
         copied.append(stop)
 

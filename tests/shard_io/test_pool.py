@@ -98,7 +98,7 @@ def test_what_is_stored_is_the_state_when_save_returned(
 
 def test_close_frees_the_pool_without_waiting_for_the_collector(tmp_path, monkeypatch):
     made, make = [], pools.Buffer
-    monkeypatch.setattr(pools, "Buffer", lambda n: made.append(weakref.ref(b := make(n))) or b)
+    monkeypatch.setattr(pools, "Buffer", lambda n, **_: made.append(weakref.ref(b := make(n))) or b)
     gc.disable()
     try:
         with shardkeep.Checkpointer(tmp_path / "new") as checkpointer:
@@ -153,7 +153,9 @@ def test_with_hardly_any_address_space_a_save_works_or_names_the_limit(tmp_path,
 @pytest.mark.parametrize("most", [MIB, 0])
 def test_a_pool_that_the_system_refuses_shrinks_or_says_why(tmp_path, monkeypatch, most):
     make, state = pools.Buffer, {"weights": torch.randn(3 * MIB)}
-    monkeypatch.setattr(pools, "Buffer", lambda n: make(n) if n <= most else refuse(errno.ENOMEM))
+    monkeypatch.setattr(
+        pools, "Buffer", lambda n, **_: make(n) if n <= most else refuse(errno.ENOMEM)
+    )
     result = outcome(shardkeep.save, state, tmp_path)
     if most:
         assert torch.equal(shardkeep.load(tmp_path)["weights"], state["weights"])

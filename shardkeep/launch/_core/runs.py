@@ -222,6 +222,12 @@ def restore(
     return checkpoint
 
 
+def warm_up(checkpointer: Checkpointer, state: dict[str, Any]) -> None:
+    """Get the memory for the first save ready, as `resume` does."""
+    with checkpointer._call():
+        checkpointer._stager.warm_up(state, 0, checkpointer._session.channel.size)
+
+
 def lineage_of(checkpointer: Checkpointer, tip: StoragePath | None = None) -> list[Checkpoint]:
     """On rank 0: a checkpoint, by default the job's last, and those it continues, newest first."""
     session = checkpointer._session

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardkeep.common import signals
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import BufferFingerprints
+from shardkeep.common.threads import Task
 from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.shard_io.write.arrangement import Arrangement
 
@@ -52,7 +53,7 @@ class ChunkQueue:
         """The seconds that the caller has waited for slots."""
         self.ended_at = 0.0
         self._deadline = deadline
-        self._sent: queue.SimpleQueue[ShardHeader | memoryview | BaseException | None]
+        self._sent: queue.SimpleQueue[ShardHeader | memoryview | Task[None] | BaseException | None]
         self._sent = queue.SimpleQueue()
         self._freed: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
@@ -60,6 +61,10 @@ class ChunkQueue:
 
     def put(self, message: ShardHeader | memoryview) -> None:
         self._sent.put(message)
+
+    def hold_until(self, copy: Task[None]) -> None:
+        """The chunks that follow are whole once this has ended. The writer raises its error."""
+        self._sent.put(copy)
 
     def end(self, error: BaseException | None = None) -> None:
         """Say that the copy is over. If it failed, the writer raises `error`."""
@@ -99,7 +104,10 @@ class ChunkQueue:
         self._get()
 
     def _get(self) -> ShardHeader | memoryview | None:
-        if isinstance(message := self._sent.get(), BaseException):
+        while isinstance(message := self._sent.get(), Task):
+            message.wait()
+            message.take()
+        if isinstance(message, BaseException):
             raise message
         return message
 

@@ -15,6 +15,7 @@ from shardkeep.common import devices, signals, tensor_bytes
 from shardkeep.common.schema import Part, WriteBatch
 from shardkeep.shard_io.buffers import PARALLEL_COPY_BYTES, PINNED_PIECE_BYTES, Buffer, move
 from shardkeep.shard_io.write.arrangement import ALIGNMENT, Region
+from shardkeep.shard_io.write.deferred_copy import DeferredCopy
 from shardkeep.shard_io.write.pool import Slots
 
 _BATCH_BYTES = PINNED_PIECE_BYTES // 4
@@ -33,11 +34,13 @@ def chunks(
     slots: Slots,
     queued_on: Collection[torch.device],
     wait_for_slot: Callable[[], None],
+    deferred: DeferredCopy | None = None,
 ) -> Iterator[memoryview]:
     """The bytes of the regions, in order. A chunk is yielded only once it has arrived in full.
 
     So whoever takes a chunk needs to know nothing of devices. Chunks use the slots in turn, and
-    `wait_for_slot` returns when the oldest one that was yielded may be overwritten.
+    `wait_for_slot` returns when the oldest one that was yielded may be overwritten. The items that
+    `deferred` has chosen are left out, and it is told where they belong.
     """
     queued: deque[tuple[devices.Marker, memoryview]] = deque()
 
@@ -54,7 +57,7 @@ def chunks(
             yield from arrived(keep=0)
             wait_for_slot()
         signals.deliver()
-        _copy(items, region, start, stop, slots.buffer, slot)
+        _copy(items, region, start, stop, slots.buffer, slot, deferred)
         queued.append((devices.Marker(queued_on), slots.buffer.view[slot : slot + stop - start]))
         yield from arrived(keep=_QUEUED_BATCHES if queued_on else 0)
     yield from arrived(keep=0)
@@ -81,7 +84,13 @@ def _cuts(
 
 
 def _copy(
-    items: WriteBatch, region: Region, start: int, stop: int, buffer: Buffer, slot: int
+    items: WriteBatch,
+    region: Region,
+    start: int,
+    stop: int,
+    buffer: Buffer,
+    slot: int,
+    deferred: DeferredCopy | None,
 ) -> None:
     """Copy bytes `start` to `stop` of a region into the buffer at `slot`."""
     first, last = np.searchsorted(region.offsets, (start + 1, stop))
@@ -101,6 +110,12 @@ def _copy(
 
     lows = np.maximum(begins, start)
     sizes = np.minimum(ends, stop) - lows
+    if deferred:
+        later = deferred.is_deferred[positions] & (sizes > 0)
+        ranges = np.stack((positions, lows - begins, lows - begins + sizes, lows + shift))
+        for position, low, high, offset in ranges[:, later].T.tolist():
+            deferred.add(position, low, high, offset)
+        sizes[later] = 0
     by_address = (addresses != 0) & (sizes > 0)
     if torch.get_num_threads() > 1:
         by_address &= sizes < PARALLEL_COPY_BYTES

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.threads import DaemonThreadPool
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError, warn
+from shardkeep.shard_io import buffers
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.free_memory import TIGHT_BYTES, free_bytes
+from shardkeep.shard_io.free_memory import TIGHT_BYTES, address_space_left, free_bytes
 from shardkeep.shard_io.storage.base import COPYING_WRITES
 from shardkeep.shard_io.storage.buckets import WRITES_AT_ONCE
 
@@ -33,6 +37,10 @@ class Slots(NamedTuple):
     def how_many(self) -> int:
         return self.buffer.size // self.size
 
+    def can_hold(self, region_sizes: Iterable[int]) -> bool:
+        """Whether no slot has to be used twice."""
+        return sum(-(-size // self.size) for size in region_sizes) <= self.how_many()
+
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -53,6 +61,17 @@ class _AllocationRefused(Exception):
 
     def __init__(self, size: int) -> None:
         self.size = size
+
+
+def _allocate(size: int) -> Buffer:
+    """With room to grow where address space is free, so that a larger state keeps the old pages."""
+    if address_space_left() == math.inf:
+        with contextlib.suppress(OSError, MemoryError):
+            return Buffer(size, capacity=2 * size)
+    try:
+        return Buffer(size)
+    except (OSError, MemoryError) as error:
+        raise _AllocationRefused(size) from error
 
 
 class StagingPool:
@@ -83,6 +102,8 @@ class StagingPool:
         self.is_tight = False
         """Whether hardly any memory was left when the buffer was last sized."""
         self._retired: Buffer | None = None
+        self._warming: tuple[DaemonThreadPool, list[Task[None]]] | None = None
+        """The thread that faults the buffer in before the first save, and its tasks."""
         self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
 
     def block_for(self, total: int, items: int) -> int:
@@ -92,6 +113,7 @@ class StagingPool:
 
     def reserve(self, needed: int, regions: int, *, for_disk: bool) -> Slots:
         """As many slots as the save needs, or as the limit allows, or as the system will give."""
+        self._stop_warming()
         self._retired = None
         while True:
             try:
@@ -128,14 +150,14 @@ class StagingPool:
         if wanted > limit:
             chunk = max(self.block_size, min(chunk, _power_of_two(limit // 4)))
         size = min(wanted, limit - limit % chunk)
+        buffer = self._buffer
+        if buffer and size <= buffer.capacity:
+            buffer.size = max(held, size)
         # Free memory wavers, and a slightly larger pool is not worth a save into fresh pages.
-        if self._buffer is None or held < (size if size == wanted else 0.8 * size):
-            self._buffer = None
-            try:
-                self._buffer = Buffer(size)
-            except (OSError, MemoryError) as error:
-                raise _AllocationRefused(size) from error
-        return Slots(self._buffer, chunk)
+        elif not buffer or size == wanted or held < 0.8 * size:
+            self._buffer = buffer = None
+            self._buffer = buffer = _allocate(size)
+        return Slots(buffer, chunk)
 
     def _limit(self, held: int) -> int:
         # Half of what would be free without the pools, shared among the ranks.
@@ -145,6 +167,40 @@ class StagingPool:
         limit = min(safe, self._cap or safe, self._granted or safe)
         self._is_short = limit != self._cap
         return limit
+
+    def warm_up(
+        self,
+        expected: int,
+        devices: Collection[torch.device],
+        deadline: Deadline,
+        *,
+        for_disk: bool,
+    ) -> None:
+        """Get a buffer ready for a first save of about that size from these CUDA devices, if any.
+
+        It takes at most a quarter of the free memory, since the program has yet to take its own.
+        """
+        free = free_bytes(*self._ranks)
+        if self._buffer or not expected or free < 2 * TIGHT_BYTES:
+            return
+        buffer = self.reserve(min(expected, free // 4), 1, for_disk=for_disk).buffer
+        # Another thread must not pin: that would break a CUDA graph that the program is capturing.
+        for device in devices:
+            self.pin_for(device, deadline)
+        if not devices:
+            workers = DaemonThreadPool("fault", 1, deadline)
+            tasks = [workers.submit(buffers.fault_in, it) for it in buffer.parts(0, buffer.size)]
+            self._warming = workers, tasks
+
+    def _stop_warming(self) -> None:
+        if self._warming:
+            (workers, tasks), self._warming = self._warming, None
+            try:
+                with workers:
+                    workers.drain(tasks)
+            finally:
+                if workers.is_abandoned:
+                    self.retire()
 
     def pin_for(self, device: torch.device, deadline: Deadline) -> None:
         """Pin the reserved buffer. Meanwhile other ranks see progress, and signals arrive."""
@@ -165,4 +221,5 @@ class StagingPool:
         self._retired, self._buffer = self._buffer, None
 
     def release(self) -> None:
+        self._stop_warming()
         self._retired = self._buffer = None

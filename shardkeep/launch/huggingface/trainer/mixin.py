@@ -270,10 +270,13 @@ class ShardkeepTrainerMixin(_Trainer):
                 max_steps, train_dataloader, resume_from_checkpoint
             )
             runs.note_finite_start(self.__call.run.checkpointer, {"model": self.model})
-            return prepared
-        # The folder has none of the files that the Trainer loads here, but may have a subclass's.
-        self._load_optimizer_and_scheduler(resume_from_checkpoint)
-        self._load_scaler(resume_from_checkpoint)
+        else:
+            # The folder lacks the files that the Trainer loads here, but may have a subclass's.
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+            self._load_scaler(resume_from_checkpoint)
+        if self.args.save_strategy != "no":
+            others = {} if self.args.save_only_model else {"optimizer": self.optimizer}
+            runs.warm_up(self.__call.run.checkpointer, saved_state.weights(self, ()) | others)
         return prepared
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

@@ -1,0 +1,139 @@
+"""Copies device tensors into the pool after `save` has returned, and notices if they have changed.
+
+The tensors are fingerprinted twice, slab by slab: in the pause, and during the copy. The second
+time, a slab is first gathered into scratch memory on the device, and both the fingerprint and the
+copy read that. So exactly the bytes that arrive are checked, however briefly a tensor was changed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shardkeep.common import devices, tensor_bytes
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.schema import WriteBatch
+from shardkeep.common.threads import note_progress
+from shardkeep.errors import StateChangedError, some
+from shardkeep.shard_io.buffers import PINNED_PIECE_BYTES, Buffer
+from shardkeep.shard_io.write import device_fingerprint
+from shardkeep.shard_io.write.device_fingerprint import ROW_BYTES, RowSums, rows_for
+
+_QUEUED_SLABS = 32
+"""Enough to keep the link busy, and too few to fill CUDA's queue, which would block other calls."""
+
+
+class _Segment(NamedTuple):
+    """Some bytes of one item."""
+
+    position: int
+    """The item's, in the batch."""
+    source: torch.Tensor
+    address: int
+    """Where `source` lay in the pause."""
+    offset: int
+    """Where it goes in the pool."""
+
+
+class DeferredCopy:
+    """Call `add` for each range of the deferred items and `fingerprint` in the pause, then `run`.
+
+    It keeps the tensors' memory alive, so the caller may drop them meanwhile.
+    """
+
+    def __init__(self, batch: WriteBatch, buffer: Buffer, deadline: Deadline) -> None:
+        self._path_of, self._buffer, self._deadline = batch.path_of, buffer, deadline
+        self._sources: dict[int, torch.Tensor] = {}
+        for position in batch.stepped:
+            match batch.parts(position):
+                # Any other item would first have to be copied on the device, in full.
+                case [torch.Tensor(is_cuda=True) as tensor] if tensor_bytes.is_dense(tensor):
+                    self._sources[position] = tensor_bytes.as_bytes(tensor)
+        self.is_deferred = np.zeros(len(batch.sizes), dtype=bool)
+        """For each item of the batch."""
+        self.is_deferred[list(self._sources)] = True
+        self._segments: dict[torch.device, list[_Segment]] = defaultdict(list)
+        self._expected: dict[torch.device, torch.Tensor] = {}
+
+    def add(self, position: int, start: int, stop: int, offset: int) -> None:
+        """Bytes `start` to `stop` of this item are to go to `offset` in the pool."""
+        whole, step = self._sources[position], device_fingerprint.SLAB_BYTES
+        for at in range(start, stop, step):
+            source = whole[at : min(stop, at + step)]
+            segment = _Segment(position, source, source.data_ptr(), offset + at - start)
+            self._segments[source.device].append(segment)
+
+    def fingerprint(self) -> None:
+        for device, segments in self._segments.items():
+            sums = RowSums((it.source.nbytes for it in segments), device)
+            for slab in _slabs(segments):
+                sums.add([it.source for it in slab])
+            self._expected[device] = sums.wait()
+
+    def run(self, streams: devices.SideStreams) -> None:
+        """Returns once all has arrived. Raises `StateChangedError` if any of it has changed."""
+        for device, segments in self._segments.items():
+            with streams.on(device):
+                try:
+                    found = self._copy(segments, device)
+                finally:  # Copies that are still queued must not land in a later save's chunks.
+                    devices.Marker([device]).wait()
+            ends = np.cumsum([rows_for(it.source.nbytes) for it in segments])
+            rows = np.flatnonzero(found.numpy() != self._expected[device].numpy())
+            self._refuse(segments[at] for at in np.unique(np.searchsorted(ends, rows, "right")))
+
+    def _copy(self, segments: Sequence[_Segment], device: torch.device) -> torch.Tensor:
+        sums = RowSums((it.source.nbytes for it in segments), device)
+        queued: deque[devices.Marker] = deque()
+        for slab in _slabs(segments):
+            # Offloading may have resized a storage to nothing. Reading it would crash the device.
+            self._refuse(it for it in slab if it.source.data_ptr() != it.address)
+            gathered = sums.add([it.source for it in slab])
+            for start, stop, offset in _transfers(slab):
+                self._buffer.take(offset, gathered, start, stop)
+            del gathered  # The next slab can have its memory.
+            queued.append(devices.Marker([device]))
+            if len(queued) > _QUEUED_SLABS:
+                queued.popleft().wait()
+            note_progress(self._deadline)
+        return sums.wait()
+
+    def _refuse(self, changed: Iterable[_Segment]) -> None:
+        if positions := sorted({it.position for it in changed}):
+            raise StateChangedError(
+                f"{some(map(self._path_of, positions))} changed after `save` had returned, while "
+                "`overlap=True` was still copying the state. That save was dropped, and later ones "
+                "copy everything before they return. Leave out `overlap`, or call `wait()` before "
+                "anything but `optimizer.step()` changes a parameter or an optimizer's state."
+            )
+
+
+def _slabs(segments: Iterable[_Segment]) -> Iterator[list[_Segment]]:
+    """Runs of segments that fit into the scratch memory together."""
+    slab: list[_Segment] = []
+    held = 0
+    for segment in segments:
+        size = rows_for(segment.source.nbytes) * ROW_BYTES
+        if held + size > device_fingerprint.SLAB_BYTES:
+            yield slab
+            slab, held = [], 0
+        slab.append(segment)
+        held += size
+    yield slab
+
+
+def _transfers(slab: Iterable[_Segment]) -> list[tuple[int, int, int]]:
+    """Ranges of a gathered slab, each with its offset in the pool. Neighbours are joined."""
+    transfers: list[tuple[int, int, int]] = []
+    at, end_in_pool = 0, None
+    for _, source, _, offset in slab:
+        start, stop, target = at, at + source.nbytes, offset
+        if offset == end_in_pool and transfers[-1][1] == at and offset % PINNED_PIECE_BYTES:
+            start, _, target = transfers.pop()
+        transfers.append((start, stop, target))
+        at, end_in_pool = rows_for(stop) * ROW_BYTES, offset + source.nbytes
+    return transfers
