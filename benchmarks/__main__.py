@@ -13,6 +13,7 @@ from benchmarks import (
     growth,
     operating,
     overhead,
+    reading,
     scale,
     speed,
     stores,
@@ -32,6 +33,7 @@ SECTIONS = {
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         *(speed.divergence, speed.many_alone, overhead.replan, overhead.ddp, overhead.tiny),
         *(training.first_pause, zero.zero, uploads.https, survey.survey),
+        *(reading.startup, reading.diff, reading.other_formats),
         *(scale.ranks, growth.growth, growth.values, cuda.cuda),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )

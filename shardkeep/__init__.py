@@ -24,6 +24,7 @@ from shardkeep.errors import (
 if TYPE_CHECKING:
     from shardkeep.checkpointer import Checkpointer
     from shardkeep.data.loader import ElasticDataLoader
+    from shardkeep.offline.browsing import open as open
     from shardkeep.offline.copying import copy
     from shardkeep.offline.exporting import export
     from shardkeep.offline.loading import checkpoints, load, verify
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from shardkeep.one_shot import restore, save
     from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable
 
+# `open` is not listed, so that `import *` does not hide the built-in one.
 __all__ = [
     "RNG",
     "Checkpoint",
@@ -71,6 +73,7 @@ _HOMES = {
     "ElasticDataLoader": "data.loader",
     **dict.fromkeys(["restore", "save"], "one_shot"),
     **dict.fromkeys(["checkpoints", "load", "verify"], "offline.loading"),
+    "open": "offline.browsing",
     "copy": "offline.copying",
     "export": "offline.exporting",
     **dict.fromkeys(["follow", "pin", "unpin"], "offline.pins"),
@@ -86,4 +89,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "open"]

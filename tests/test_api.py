@@ -30,6 +30,7 @@ SIGNATURES = {
     "load": f"(source, *, step=None, only=None, rename=None, {PATHS})",
     "export": "(source, destination, *, step=None, only=None, rename=None, dtype=None, "
     f"metadata=None, overwrite=False, collective=False, {PATHS}, progress=None)",
+    "open": f"(source, *, step=None, {PATHS})",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
     "checkpoints": f"(root, *, all=False, {PATHS})",
     "pin": f"(source, *, step=None, {PATHS})",
@@ -96,7 +97,7 @@ def signature(module, name):
 
 
 def test_the_public_names_are_these():
-    callables = {name for name in SIGNATURES if "." not in name}
+    callables = {name for name in SIGNATURES if "." not in name} - {"open"}
     assert set(shardkeep.__all__) == {*callables, *ERRORS, "Checkpoint", "CheckpointWarning"}
 
 

@@ -85,22 +85,22 @@ def _rows(source: Source, item: Any, path: trees.Path, max_depth: int | None) ->
         row |= {"kind": "tensor", "dtype": item.dtype, "shape": item.shape, "nbytes": item.nbytes}
         yield row | {"layout": _layout(source, item), "tensor": item}
         return
-    children, tensors = trees.children(item), _tensors(item)
-    if not children or not (isinstance(item, dict) or tensors or _holds_dict(children)):
+    if not trees.is_branch(item):
         yield row | {"kind": "value", "value": described(item)}
         return
     if path:
+        tensors = _tensors(item)
         nbytes = sum(tensor.nbytes for tensor in tensors)
         yield row | {"kind": "container", "tensors": len(tensors), "nbytes": nbytes}
     if max_depth is None or len(path) < max_depth:
-        for key, child in children:
+        for key, child in trees.children(item) or ():
             yield from _rows(source, child, (*path, key), max_depth)
 
 
 def summary(source: Source, only: Only, depth: int | None) -> Row:
     """Everything that `show` prints, in the form that `--json` gives."""
     selection = Selection(only)
-    tree = selection.unwrap(plain_tree(source, selection, lenient=True))
+    tree = selection.unwrap(plain_tree(source, selection, lenient=True, by_name=True))
     rows = list(_rows(source, tree, (), depth))
     first_rows: dict[StoredTensor, Row] = {}
     for row in rows:
@@ -122,10 +122,6 @@ def summary(source: Source, only: Only, depth: int | None) -> Row:
         "metadata": checkpoint.metadata,
         "tree": rows,
     }
-
-
-def _holds_dict(children: list[tuple[Any, Any]]) -> bool:
-    return any(isinstance(child, dict) for _, child in children)
 
 
 def _cells(row: Row) -> tuple[str, ...]:

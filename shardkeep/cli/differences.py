@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -11,19 +12,18 @@ import torch
 
 from shardkeep.cli import terminal
 from shardkeep.cli.contents import described
-from shardkeep.common import boxes, signals, tensor_bytes
+from shardkeep.common import tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
-from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem, Source, Step
+from shardkeep.common.schema import OURS, Source, Step
 from shardkeep.formats import trees
 from shardkeep.formats.plain_tree import plain_tree
-from shardkeep.formats.safetensors.header import PACKED
 from shardkeep.formats.selection import Only, Selection
-from shardkeep.offline import loading
+from shardkeep.offline import chunks, loading
+from shardkeep.offline.magnitudes import Change
 from shardkeep.shard_io.storage.base import StoragePath
 
 Row = dict[str, Any]
 
-_BATCH_ELEMENTS = 1 << 20
 _ABSENT = object()
 
 
@@ -33,11 +33,6 @@ class Side(NamedTuple):
     location: StoragePath
     step: Step
     only: Only
-
-
-class _Opened(NamedTuple):
-    tree: Any
-    fill: Fill
 
 
 def _subclass_kind(item: Any) -> Any:
@@ -70,63 +65,9 @@ def _same(first: Any, second: Any) -> bool:
     return repr(first) == repr(second) if isinstance(first, float | complex) else first == second
 
 
-def _batches(
-    tensors: list[tuple[Row, StoredTensor, StoredTensor]],
-) -> Iterator[list[tuple[int, Box]]]:
-    """Cut the tensors into batches of bounded size. Each box comes with its tensor's position."""
-    batch: list[tuple[int, Box]] = []
-    room = _BATCH_ELEMENTS
-    for index, (_, tensor, _) in enumerate(tensors):
-        start, count = 0, math.prod(tensor.shape)
-        while start < count:
-            stop = min(count, start + room)
-            batch += [(index, box) for box in boxes.flat_range(tensor.shape, start, stop)]
-            room, start = room - (stop - start), stop
-            if not room:
-                yield batch
-                batch, room = [], _BATCH_ELEMENTS
-    yield batch
-
-
-def _read(wanted: list[tuple[StoredTensor, Box]], fill: Fill) -> list[torch.Tensor]:
-    reads = [
-        ReadItem(
-            tensor.handle, box, torch.empty(box.size, dtype=tensor_bytes.dtype_of(tensor.dtype))
-        )
-        for tensor, box in wanted
-    ]
-    fill(reads)
-    return [read.target.view(-1) for read in reads]
-
-
-def _measure(row: Row, first: torch.Tensor, second: torch.Tensor) -> None:
-    """Add two chunks' differences to the row. Equal dtypes compare by bits, and others by value."""
-    unequal = None
-    if first.dtype == second.dtype:
-        bits = first.view(torch.uint8), second.view(torch.uint8)
-        if torch.equal(*bits):
-            return
-        unequal = (bits[0] != bits[1]).view(len(first), -1).any(1)
-    if PACKED in (trees.dtype_name(first), trees.dtype_name(second)):  # torch cannot convert it.
-        row["differing"] += len(first) if unequal is None else int(unequal.sum())
-        row["max_difference"] = math.nan
-        return
-    wide = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
-    first, second = first.to(wide), second.to(wide)
-    if unequal is None:
-        unequal = (first != second) & ~(first.isnan() & second.isnan())
-    if count := int(unequal.sum()):
-        gap = float((first - second).abs().masked_fill_(~unequal, 0).max())
-        row["differing"] += count
-        if math.isnan(gap) or gap > row["max_difference"]:
-            row["max_difference"] = gap
-
-
-def _compare(
-    first: _Opened, second: _Opened, progress: ProgressCallback | None
-) -> tuple[list[Row], int]:
-    rows, tensors = [], []
-    for path, a, b in _pairs(first.tree, second.tree, ()):
+def _rows(first: Any, second: Any) -> Iterator[tuple[Row, Any, Any]]:
+    """A row for each pair of leaves. Those with `elements` are tensors that are yet to be read."""
+    for path, a, b in _pairs(first, second, ()):
         row: Row = {"path": path, "kind": None}
         if a is _ABSENT or b is _ABSENT:
             row["kind"] = "only in second" if a is _ABSENT else "only in first"
@@ -135,47 +76,61 @@ def _compare(
         elif a.shape != b.shape:
             row["kind"] = "shape"
         else:
-            row["kind"] = None if a.dtype == b.dtype else "dtype"
-            row |= {"elements": math.prod(a.shape), "differing": 0, "max_difference": 0.0}
-            tensors.append((row, a, b))
+            row |= {"kind": None if a.dtype == b.dtype else "dtype", "elements": math.prod(a.shape)}
         sides = (("first", a), ("second", b))
         row |= {side: None if leaf is _ABSENT else described(leaf) for side, leaf in sides}
-        rows.append(row)
-    done, total = 0, sum(a.nbytes for _, a, _ in tensors)
-    for batch in _batches(tensors):
-        left = _read([(tensors[index][1], box) for index, box in batch], first.fill)
-        right = _read([(tensors[index][2], box) for index, box in batch], second.fill)
-        for (index, _), a, b in zip(batch, left, right, strict=True):
-            _measure(tensors[index][0], a, b)
-            done += a.nbytes
-        if progress:
-            progress(done, total)
-        signals.deliver()
-    for row, _, _ in tensors:
-        row["kind"] = row["kind"] or ("elements" if row["differing"] else None)
-    differences = [row for row in rows if row["kind"]]
-    return differences, len(rows) - len(differences)
+        yield row, a, b
+
+
+def _changes(first: chunks.Column, second: chunks.Column) -> list[Change]:
+    changes = [Change() for _ in first.tensors]
+    with (
+        terminal.progress("Comparing") as progress,
+        contextlib.closing(chunks.read([first, second], progress)) as stream,
+    ):
+        for position, pair in stream:
+            changes[position].add(*pair)
+    return changes
+
+
+def _severity(row: Row) -> tuple[bool, bool, float]:
+    """A change to or from a NaN or an infinity comes first, and what is not measured last."""
+    if not row.get("differing"):
+        return False, False, 0
+    is_finite = math.isfinite(row["max_difference"])
+    return True, not is_finite, row["relative_change"] if is_finite else 0
 
 
 def between(first: Side, second: Side) -> tuple[list[Row], int]:
-    """The differences, and the count of leaves that are the same."""
+    """The differences, largest relative change first, and the count of leaves that are the same."""
     compare = functools.partial(_with_first, first, second)
     return loading.with_source(first.location, first.step, compare)
 
 
-def _with_first(first: Side, second: Side, source: Source) -> tuple[list[Row], int]:
-    compare = functools.partial(_with_both, _open(first, source), second)
+def _with_first(first: Side, second: Side, old: Source) -> tuple[list[Row], int]:
+    compare = functools.partial(_with_both, first, second, old)
     return loading.with_source(second.location, second.step, compare)
 
 
-def _with_both(first: _Opened, second: Side, source: Source) -> tuple[list[Row], int]:
-    with terminal.progress("Comparing") as progress:
-        return _compare(first, _open(second, source), progress)
+def _with_both(first: Side, second: Side, old: Source, new: Source) -> tuple[list[Row], int]:
+    by_name = old.format == new.format == OURS  # An export has only the parameters' numbers.
+    pairs = list(_rows(_tree(first, old, by_name=by_name), _tree(second, new, by_name=by_name)))
+    tensors = [pair for pair in pairs if "elements" in pair[0]]
+    changes = _changes(
+        chunks.Column(first.location, old.fill, [a for _, a, _ in tensors]),
+        chunks.Column(second.location, new.fill, [b for _, _, b in tensors]),
+    )
+    for (row, _, _), change in zip(tensors, changes, strict=True):
+        row["kind"] = row["kind"] or ("elements" if change.differing else None)
+        row["differing"], row["max_difference"] = change.differing, change.largest
+        row["relative_change"] = change.relative
+    differences = [row for row, _, _ in pairs if row["kind"]]
+    return sorted(differences, key=_severity, reverse=True), len(pairs) - len(differences)
 
 
-def _open(side: Side, source: Source) -> _Opened:
+def _tree(side: Side, source: Source, *, by_name: bool) -> Any:
     selection = Selection(side.only)
-    return _Opened(selection.unwrap(plain_tree(source, selection)), source.fill)
+    return selection.unwrap(plain_tree(source, selection, by_name=by_name))
 
 
 def _detail(row: Row) -> str:
@@ -184,6 +139,7 @@ def _detail(row: Row) -> str:
     notes = [] if row["kind"] == "elements" else [f"{row['first']} -> {row['second']}"]
     if row.get("differing"):
         share = f"{row['differing']:,} of {terminal.counted(row['elements'], 'element')}"
+        notes.append(f"relative change {row['relative_change']:.3g}")
         notes.append(f"{share}, by at most {row['max_difference']:.6g}")
     return "; ".join(notes)
 

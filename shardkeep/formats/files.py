@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
 import io
 import itertools
 import threading
@@ -16,6 +17,7 @@ from zlib_ng import zlib_ng
 
 from shardkeep.common import boxes, tensor_bytes
 from shardkeep.common.schema import Box, ProgressCallback, ReadItem, Shape
+from shardkeep.common.threads import Task
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, safe_cause
 from shardkeep.formats.limits import Budget
 from shardkeep.shard_io.read import ranges
@@ -26,10 +28,13 @@ from shardkeep.shard_io.storage.open_files import OpenFiles
 COPY_AGAIN = "If it is a copy, copy it again; otherwise use an older checkpoint."
 _SPANS_PER_PROGRESS_REPORT = 256
 _LEAST_READ_BYTES = 16 << 10
+_LEAST_CACHED_BYTES = 256 << 10
+"""Shorter spans are quicker to read together, and to copy."""
 _PAGE_BYTES = 4 << 10
 _PAGES_IN_A_GAP = 64
 """Reading so many pages that nobody wants is quicker than another request to a store."""
 _LOCATED_AT_ONCE = 2048
+_Window = ctypes.c_char * ranges.WINDOW_BYTES
 
 
 @contextlib.contextmanager
@@ -124,6 +129,8 @@ class File:
         self._info = info
         self.block_size = 1 << (12 if location.is_on_disk else 16)
         self.lock = threading.RLock()
+        self.tries_cache = location.is_on_disk
+        """Until the first miss. A miss starts a read by the kernel, which a direct read repeats."""
         self._checked: list[Extent] = []
         """The extents that have a CRC, in the file's order."""
         self._unsorted: list[Extent] = []
@@ -191,7 +198,36 @@ class File:
         self._unsorted = []
 
     def read_blocks(self, buffer: memoryview, offset: int) -> None:
-        self.read_into(buffer, offset)
+        if not self._read_cached(buffer, offset):
+            self.read_into(buffer, offset)
+        self._update_crcs(buffer, offset)
+
+    def _read_cached(self, buffer: memoryview, offset: int) -> bool:
+        is_read = self.tries_cache and self.location.read_cached(buffer, offset)
+        self.tries_cache &= is_read
+        return is_read
+
+    def fill_from_cache(self, span: Span) -> list[Span]:
+        """Read from the page cache straight into the target, and return what is left to read.
+
+        It takes only whole blocks, because the CRCs are combined from those.
+        """
+        start, stop, address = span
+        assert isinstance(address, int)
+        first, last = start + -start % self.block_size, stop - stop % self.block_size
+        target = _view_of(address + first - start, last - first)
+        if not self._read_cached(target, first):
+            return [span]
+        self._update_crcs(target, first)
+        edges = (start, first, address), (last, stop, address + last - start)
+        return [edge for edge in edges if edge[0] < edge[1]]
+
+    def reset_crcs(self) -> None:
+        with self.lock:
+            for extent in self._checked:
+                extent.reset_crc()
+
+    def _update_crcs(self, buffer: memoryview, offset: int) -> None:
         with self.lock:
             self._sort_extents()
             first = bisect.bisect_right(self._checked, offset, key=lambda e: e.stop)
@@ -202,6 +238,11 @@ class File:
 
     def check_blocks(self, buffer: memoryview, offset: int) -> None:
         """Do nothing: these formats have checksums only for whole extents, not for blocks."""
+
+
+def _view_of(address: int, size: int) -> memoryview:
+    """Host memory of up to a window's size. Each other size would be a new type for ctypes."""
+    return memoryview(_Window.from_address(address)).cast("B")[:size]
 
 
 def require_disjoint(spans: Iterable[tuple[int, int]]) -> None:
@@ -373,16 +414,40 @@ class FileSet:
                 skip += sum((at - origin) * stride for at, origin, stride in steps) * dtype.itemsize
             start = extent.start + skip
             spans.append((extent.file, ranges.tensor_spans(start, dtype, strides, target)))
-        self._ranges.read(spans, f"reading {self.location}")
+        self._ranges.read(self._not_cached(spans), f"reading {self.location}")
         extents = {location.extent for location in locations}
         self._check_unchanged(extents)
         return extents
+
+    def _not_cached(
+        self, spans: list[tuple[File, Iterable[Span]]]
+    ) -> list[tuple[File, list[Span]]]:
+        """Fill the long spans from the page cache, which saves a copy, and return what is left."""
+        workers = self._ranges.workers
+        left: list[tuple[File, list[Span]]] = []
+        tasks: list[tuple[File, Task[list[Span]]]] = []
+        try:
+            for file, some in spans:
+                left.append((file, rest := []))
+                for span in some:
+                    start, stop, to = span
+                    if file.tries_cache and type(to) is int and stop - start >= _LEAST_CACHED_BYTES:
+                        tasks.append((file, workers.submit(file.fill_from_cache, span)))
+                    else:
+                        rest.append(span)
+            doing = f"reading {self.location}"
+            return left + [(file, workers.result(task, doing)) for file, task in tasks]
+        finally:
+            # They write to the targets, so none may outlive this call. None waits for the storage.
+            for running in [task for _, task in tasks if not task.cancel()]:
+                running.wait()
 
     def read_extents(self, extents: Sequence[Extent], progress: ProgressCallback | None) -> None:
         """Read the extents in full and discard the bytes, which checks their CRCs."""
         spans = []
         for extent in extents:
             extent.reset_crc()
+            extent.file.tries_cache = False  # What the disk holds is to be checked.
             spans += [
                 (extent.file, it) for it in ranges.byte_spans(extent.start, extent.stop, None)
             ]

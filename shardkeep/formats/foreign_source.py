@@ -70,6 +70,11 @@ class ForeignSource(Source):
         """The extents whose CRC is still unchecked, because `fill` has wanted only some bytes."""
         return [it for it in self._read if it.crc is not None and not it.is_checked]
 
+    def forget_partial_reads(self) -> None:
+        """Begin the CRCs again, so that a whole extent is checked whatever was read before."""
+        for file in self.files.opened:
+            file.reset_crcs()
+
     def check_parts(self, parts: Mapping[Extent, Sequence[PartCrc]]) -> None:
         """Raise if the CRC of one of those is wrong, given what all ranks have read of it."""
         self.files.map(lambda extent: extent.check_parts(parts[extent]), list(parts))

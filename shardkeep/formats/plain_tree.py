@@ -34,21 +34,29 @@ _MAX_TRANSPOSED_BYTES = 256 << 20
 
 
 def plain_tree(
-    source: Source, selection: Selection, *, lenient: bool = False, streams: bool = False
+    source: Source,
+    selection: Selection,
+    *,
+    lenient: bool = False,
+    streams: bool = False,
+    by_name: bool = False,
+    keeps_refused: bool = False,
 ) -> Any:
     """The selected entries, each still at its full path. No tensor is read.
 
     A `lenient` tree is only for display: it has a `Refused` for what cannot be loaded, and gives no
     warnings. With `streams`, the tree is for a writer, and a `Blob` may stand for large bytes.
+    With `by_name`, our optimizers' state is under its parameters' names, and not their numbers.
+    With `keeps_refused`, an object that cannot be read as data is a `Refused`, and no error.
     """
     tree = ManifestTree(source, None, lenient=lenient)
     selected = selection.resolve(tree, functools.partial(_keeps_its_keys, tree))
     tree.fetch(selected.entries, all_ranks=True)
-    builder = _Builder(tree, lenient=lenient, streams=streams)
+    builder = _Builder(tree, lenient=lenient, streams=streams, by_name=by_name)
     result = builder.build_selected(tree, selected, 0, ())
     if lenient:
         return result
-    if builder.has_refused:
+    if builder.has_refused and not keeps_refused:
         _require_no_refused(result, source.checkpoint.path)
     for message in (*tree.warnings(), *builder.warnings()):
         warn(message)
@@ -92,10 +100,11 @@ def _require_no_refused(tree: Any, where: str) -> None:
 class _Builder:
     """Its methods take the tree, because a `PerRank` is built from each rank's view of it."""
 
-    def __init__(self, tree: ManifestTree, *, lenient: bool, streams: bool) -> None:
+    def __init__(self, tree: ManifestTree, *, lenient: bool, streams: bool, by_name: bool) -> None:
         self.has_refused = False
         self._lenient = lenient
         self._streams = streams
+        self._by_name = by_name
         self._decoder = Decoder(streams=streams)
         self._has_one_rank = tree.world_size == 1
         self._tie_targets = {entry.tie for entry in tree.entries}
@@ -136,7 +145,11 @@ class _Builder:
             self._unknown_objects.append(f"{tree.path(index)} ({module}.{name})")
         try:
             built = self._scheduler(tree, index) or saved.build(
-                tree, index, self._decoder, functools.partial(self._build, tree)
+                tree,
+                index,
+                self._decoder,
+                functools.partial(self._build, tree),
+                by_name=self._by_name,
             )
         except UnsupportedStateError:
             if self._lenient and entry.kind == VALUE:

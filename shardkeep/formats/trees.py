@@ -38,6 +38,14 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             stack.pop()
 
 
+def is_branch(tree: Any) -> bool:
+    """Whether a listing names what is inside. A list or a tuple of plain values is one entry."""
+    if isinstance(tree, dict):
+        return bool(tree)
+    inside = children(tree) or ()
+    return any(isinstance(it, dict | StoredTensor) or is_branch(it) for _, it in inside)
+
+
 def rebuilt(like: Any, items: list[tuple[Any, Any]]) -> Any:
     """A container of the same type as `like`, and with its `_metadata`, that holds `items`."""
     if not isinstance(like, dict):

@@ -25,26 +25,43 @@ from shardkeep.shard_io.storage.paths import PathLike, locate
 T = TypeVar("T")
 
 
-def with_source(location: StoragePath, step: Step, use: Callable[[Source], T]) -> T:
+def with_source(
+    location: StoragePath,
+    step: Step,
+    use: Callable[[Source], T],
+    *,
+    owner: contextlib.ExitStack | None = None,
+) -> T:
     """Open the newest checkpoint at a place, or another tool's, and call `use` on it.
 
     This takes a function because it may start over: a running job's retention can delete the
     checkpoint while it is being read, and `use` is then called on the one that has replaced it.
+    With an `owner`, the source stays open until that is closed.
     """
     with signals.deferred(), gc_paused():
         selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
         while choice := selector.choose_and_warn():
             try:
-                with contextlib.closing(sources.CheckpointSource(*choice)) as ours:
-                    ours.checkpoint = selector.checkpoint
-                    result = use(ours)
+                ours = sources.CheckpointSource(*choice)
+                ours.checkpoint = selector.checkpoint
+                result = _use_and_close(ours, use, owner)
                 for warning in cautions.of_marks(ours.checkpoint.path, ours.checkpoint.marks):
                     warn(warning)
                 return result
             except CorruptCheckpointError as error:
                 selector.reject(str(error))
-        with contextlib.closing(sources.foreign(location)) as foreign:
-            return use(foreign)
+        return _use_and_close(sources.foreign(location), use, owner)
+
+
+def _use_and_close(
+    source: Source, use: Callable[[Source], T], owner: contextlib.ExitStack | None
+) -> T:
+    with contextlib.ExitStack() as resources:
+        resources.callback(source.close)
+        result = use(source)
+        if owner:
+            owner.push(resources.pop_all())
+        return result
 
 
 def report_progress(progress: ProgressCallback | None, done: int, total: int) -> None:

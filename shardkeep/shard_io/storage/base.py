@@ -182,6 +182,10 @@ class StoragePath(ABC):
         """Fill `buffer` from `offset`, and return the count: less only if the file ends first."""
         return self.call("read", lambda: self._read_into(buffer, offset), idempotent=True)
 
+    def read_cached(self, buffer: memoryview, offset: int) -> bool:
+        """Fill `buffer` if the page cache has all those bytes. This never waits for the storage."""
+        return False
+
     def write(self, data: Bytes) -> None:
         """Make a file appear whole and durable, with any folders that it needs."""
         self.call("write", lambda: self._write(data))

@@ -119,6 +119,16 @@ class LocalPath(StoragePath):
         finally:
             del file  # An error's traceback must not keep it open.
 
+    def read_cached(self, buffer: memoryview, offset: int) -> bool:
+        file = self.open_files.find(self.path) if self.open_files else None
+        descriptor = file.descriptors.get(os.O_RDONLY) if file else None  # `open` could hang.
+        if descriptor is None or not hasattr(os, "RWF_NOWAIT"):
+            return False
+        try:
+            return os.preadv(descriptor, [buffer], offset, os.RWF_NOWAIT) == len(buffer)
+        except (OSError, NotImplementedError):  # A real fault will meet the ordinary read too.
+            return False
+
     def _descriptor(self, file: OpenFile, flags: int) -> Any:
         with file.lock:
             if flags not in file.descriptors:

@@ -30,6 +30,9 @@ class OpenFiles:
         self._files: dict[tuple[int, str], OpenFile] = {}
         self._lock = threading.Lock()
 
+    def find(self, path: str) -> OpenFile | None:
+        return self._files.get((os.getpid(), path))
+
     def get(self, path: str) -> OpenFile:
         key = os.getpid(), path  # A forked child has none of the descriptors.
         with self._lock:

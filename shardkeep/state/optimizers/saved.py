@@ -257,15 +257,27 @@ def _joined(groups: Iterable[Group]) -> list[list[Group]]:
     return joined
 
 
-def build(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
-    """`ManifestTree.build`, with an optimizer in the numbered form that torch takes."""
+def build(
+    tree: ManifestTree,
+    index: int,
+    decoder: Decoder,
+    child: Callable[[int], Any],
+    *,
+    by_name: bool = False,
+) -> Any:
+    """`ManifestTree.build`, with an optimizer in the numbered form that torch takes.
+
+    With `by_name`, each parameter's name stands in the place of its number.
+    """
     if tree.entries[index].kind == CONTAINER and tree.entries[index].type == containers.OPTIMIZER:
-        return _numbered(tree, index, decoder, child)
+        return _state_dict(tree, index, decoder, child, by_name=by_name)
     built = tree.build(index, decoder, child)
     return named_forms.with_new_names(built, tree.source) if type(built) is dict else built
 
 
-def _numbered(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any]) -> Any:
+def _state_dict(
+    tree: ManifestTree, index: int, decoder: Decoder, child: Callable[[int], Any], *, by_name: bool
+) -> Any:
     """The state dict that a plain optimizer over the plain model would have."""
     saved = read(tree, index, decoder)
     if saved is None:
@@ -275,10 +287,11 @@ def _numbered(tree: ManifestTree, index: int, decoder: Decoder, child: Callable[
     count = 0
     mine = [group for group in saved.groups if tree.is_among(group.holders)]
     for group in merged(mine or saved.groups):
-        if not (group.is_ordered or tree.is_lenient):
+        if not (group.is_ordered or by_name or tree.is_lenient):
             raise _unknown_order(tree.path(index), group)
         # A parameter that is listed twice has its last number in both places, as in torch.
-        number_of = {p.key: number for number, p in enumerate(group.parameters, count)}
+        listed = enumerate(group.parameters, count)
+        number_of = {p.key: p.key if by_name else number for number, p in listed}
         numbers = [number_of[parameter.key] for parameter in group.parameters]
         count += len(numbers)
         for key, number in number_of.items():

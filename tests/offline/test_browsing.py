@@ -1,0 +1,148 @@
+"""`shardkeep.open`."""
+
+import gc
+import io
+import threading
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardkeep
+from shardkeep.shard_io.storage.local import LocalPath
+from tests.formats.samples import bits, flip
+
+pytestmark = pytest.mark.host
+
+CUBE = torch.arange(7 * 9 * 2100, dtype=torch.float32).view(7, 9, 2100)
+
+
+@pytest.fixture(scope="module", params=["root", "a.pt", "a.safetensors"])
+def cube(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cube")
+    shardkeep.save({"cube": CUBE}, folder / "root")
+    torch.save({"cube": CUBE.permute(2, 0, 1).contiguous().permute(1, 2, 0)}, folder / "a.pt")
+    shardkeep.export(folder / "root", folder / "a.safetensors")
+    with shardkeep.open(folder / request.param) as opened:
+        yield opened["cube"]
+
+
+BOUND = st.none() | st.integers(-12, 12)
+ITEM = st.integers(-7, 6) | st.builds(slice, BOUND, BOUND, st.none() | st.integers(1, 5))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(items=st.lists(ITEM, max_size=3), gap=st.integers(0, 5))
+def test_an_index_gives_what_torch_gives(cube, items, gap):
+    index = (*items[:gap], ..., *items[gap:]) if gap <= len(items) else tuple(items)
+    part = cube[index]
+    assert part.shape == CUBE[index].shape and torch.equal(part, CUBE[index])
+
+
+@pytest.mark.parametrize("index", [7, -8, (0, 0, 0, 0), (..., 2100)])
+def test_an_index_out_of_range_names_the_shape(cube, index):
+    with pytest.raises(IndexError, match=r"cube has the shape \[7, 9, 2100\]"):
+        cube[index]
+
+
+@pytest.mark.parametrize("index", [[0, 1], True, None, slice(None, None, -1), (..., ...), 1.0])
+def test_other_indexes_are_refused(cube, index):
+    with pytest.raises(shardkeep.UsageError, match="ints, rising slices"):
+        cube[index]
+
+
+def test_it_lists_paths_with_optimizer_state_by_name(tmp_path):
+    model = torch.nn.Linear(3, 2, bias=False)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.5)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    state = {"model": model, "optimizer": optimizer, "losses": [1.0, 2.0], "empty": {}}
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, state, metrics={"loss": 3})
+        checkpointer.save(2, {})
+    with shardkeep.open(tmp_path, step=1) as opened:
+        assert (opened.checkpoint.step, opened.checkpoint.metrics) == (1, {"loss": 3})
+        assert [opened["losses"], opened["empty"]] == [[1.0, 2.0], {}]
+        assert opened["optimizer/param_groups/0/lr"] == 0.5
+        assert opened["optimizer/param_groups/0/params"] == ["model/weight"]
+        assert torch.equal(opened["optimizer/state/model/weight/step"][...], torch.tensor(1.0))
+        moment = opened["optimizer/state/model/weight/exp_avg"]
+        assert (moment.shape, moment.dtype) == ((2, 3), torch.float32)
+        assert torch.equal(moment[:], optimizer.state[model.weight]["exp_avg"])
+        assert "model" not in opened and "model/weight" in list(opened)
+        with pytest.raises(KeyError, match="model/weight"):
+            opened["weight"]
+    with pytest.raises(shardkeep.UsageError, match="is closed"):
+        moment[0]
+    with shardkeep.open(tmp_path) as opened:
+        assert not opened
+
+
+def test_listing_reads_no_weights_and_a_slice_little_more_than_itself(tmp_path, monkeypatch):
+    weight = torch.randn(512, 1 << 14)
+    shardkeep.save({"weight": weight, "step": 1}, tmp_path)
+    sizes, read_into = [], LocalPath._read_into
+
+    def counted(self, buffer, offset):
+        sizes.append(len(buffer))
+        return read_into(self, buffer, offset)
+
+    monkeypatch.setattr(LocalPath, "_read_into", counted)
+    with shardkeep.open(tmp_path) as opened:
+        assert opened["weight"].shape == weight.shape
+        assert torch.equal(opened["weight"][100:102], weight[100:102])
+        assert torch.equal(opened["weight"][::200], weight[::200])
+    assert sum(sizes) < weight.nbytes / 8
+
+
+def test_damage_is_an_error_and_is_marked(tmp_path):
+    shardkeep.save({"cube": CUBE}, tmp_path)
+    with shardkeep.open(tmp_path) as opened:
+        flip(max(tmp_path.glob("*/*.shard")), bits(CUBE[3, 0]).numpy().tobytes())
+        with pytest.raises(shardkeep.CorruptCheckpointError, match="cube"):
+            opened["cube"][3]
+    assert "damaged" in shardkeep.checkpoints(tmp_path)[0].marks
+
+
+def test_a_torch_files_tensor_is_checked_in_full_after_a_slice_of_it(tmp_path):
+    torch.save({"cube": CUBE}, file := tmp_path / "a.pt")
+    flip(file, bits(CUBE[6, 0]).numpy().tobytes())
+    with shardkeep.open(file) as opened:
+        assert torch.equal(opened["cube"][:2], CUBE[:2])
+        with pytest.raises(shardkeep.CorruptCheckpointError, match="CRC is wrong for cube"):
+            opened["cube"][...]
+
+
+def test_a_checkpoint_that_retention_has_deleted_is_not_called_damaged(tmp_path):
+    shardkeep.save({"cube": CUBE}, tmp_path)
+    with shardkeep.open(tmp_path) as opened:
+        shardkeep.save({"cube": CUBE + 1}, tmp_path)
+        with pytest.raises(shardkeep.CheckpointNotFoundError, match="deleted since it was opened"):
+            opened["cube"][0]
+
+
+def test_what_it_cannot_give_is_left_out_with_a_warning(tmp_path):
+    torch.save({"a/b": 1, "a": {"b": 2, "c": 3}, "code": [print]}, tmp_path / "a.pt")
+    with pytest.warns(shardkeep.CheckpointWarning) as caught:
+        opened = shardkeep.open(tmp_path / "a.pt")
+    with opened:
+        assert dict(opened) == {"a/c": 3}
+    assert "the path a/b" in str(caught[0].message) and "out: code" in str(caught[1].message)
+
+
+def test_without_close_it_stays_open_for_as_long_as_a_tensor_is_held(tmp_path):
+    shardkeep.save({"cube": CUBE}, tmp_path)
+    before = set(threading.enumerate())
+    lazy = shardkeep.open(tmp_path)["cube"]
+    gc.collect()
+    assert torch.equal(lazy[1], CUBE[1])
+    del lazy
+    gc.collect()
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_star_import_does_not_hide_the_built_in_open():
+    names = {}
+    exec("from shardkeep import *; found = open", names)
+    assert names["found"] is io.open and "open" in dir(shardkeep)
