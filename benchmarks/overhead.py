@@ -116,6 +116,7 @@ def _tiny(rank, folder, count):
             "`torch.save` and fsync": torch_save,
             "`Checkpointer.save`": lambda step: checkpointer.save(step, state).result(),
             "`shardkeep.save`": lambda step: shardkeep.save(state, f"{folder}/{step}"),
+            "`shardkeep.save` over the last": lambda _: shardkeep.save(state, f"{folder}/last"),
         }
         for step in range(4 * count + 1):
             for name, way in ways.items():
@@ -124,10 +125,11 @@ def _tiny(rank, folder, count):
 
 
 def tiny(folder, count):
+    """A save over the last one also reads itself back, and deletes that one."""
     medians = speed.on_ranks(1, _tiny, folder, count)[0]
     _print("Until durable, for a model and AdamW of 5 MB", medians)
     stock = medians.pop("`torch.save` and fsync")
     return [
-        target(f"5 MB: {name} / `torch.save` and fsync", it / stock, 2)
+        target(f"5 MB: {name} / `torch.save` and fsync", it / stock, None if "over" in name else 2)
         for name, it in medians.items()
     ]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Commit
-from shardkeep.common.threads import SerialExecutor, note_progress
+from shardkeep.common.threads import SerialExecutor, note_progress, reusing_call_thread
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.pruner import Pruner
@@ -101,6 +101,7 @@ class RetentionManager:
     def _submit(self, work: Callable[..., None], *arguments: object) -> None:
         self._executor.submit(functools.partial(self._run, work, *arguments))
 
+    @reusing_call_thread()
     def _run(self, work: Callable[..., None], *arguments: object) -> None:
         self._root.deadline.reset()
         self._root.deadline.longest_stall = 0.0

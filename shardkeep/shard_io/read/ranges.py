@@ -29,7 +29,8 @@ _WAITING_REQUESTS = 2
 """How many requests may wait for a thread or for delivery, so that the storage is never idle."""
 _SENDING_BUFFERS = 2
 _LEAST_REQUESTS = 32
-_SMALL_REQUEST_BYTES = 1 << 20
+_SMALL_REQUEST_BYTES = 2 << 20
+"""One huge page, which is what a smaller buffer would cost too."""
 _CACHED_BYTES = 1 << 20
 """About as much as is still in the processor's cache when it has been checked."""
 
