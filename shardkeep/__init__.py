@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from shardkeep.offline.exporting import export
     from shardkeep.offline.loading import checkpoints, load, verify
     from shardkeep.offline.pins import follow, pin, unpin
+    from shardkeep.offline.removal import remove, thin
     from shardkeep.one_shot import restore, save
     from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable
 
@@ -61,8 +62,10 @@ __all__ = [
     "follow",
     "load",
     "pin",
+    "remove",
     "restore",
     "save",
+    "thin",
     "unpin",
     "verify",
 ]
@@ -77,6 +80,7 @@ _HOMES = {
     "copy": "offline.copying",
     "export": "offline.exporting",
     **dict.fromkeys(["follow", "pin", "unpin"], "offline.pins"),
+    **dict.fromkeys(["remove", "thin"], "offline.removal"),
     **dict.fromkeys(["RNG", "PerRank", "Sharded", "Stages", "Trainable"], "state.markers"),
 }
 

@@ -12,7 +12,7 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -43,6 +43,8 @@ class Checkpointer:
         keep_best: `(metric, "min" or "max", count)`, by rank 0's metrics. What any rule keeps is
             kept, and so is the newest checkpoint. With no rule, nothing is deleted. Only rank 0's
             rules are applied.
+        keep_only: Top-level keys of the state, such as `"model"`. A checkpoint that only
+            `keep_every` or `keep_best` keeps is thinned to these. It needs `keep_last`.
         staging_bytes: The most memory that this rank copies state into. If its share of the state
             is larger, `save` waits for the storage to make room.
         timeout: Seconds that a rank may show no sign of life, or a call make no progress. A live
@@ -80,6 +82,7 @@ class Checkpointer:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: tuple[str, Literal["min", "max"], int] | None = None,
+        keep_only: str | int | Iterable[str | int] | None = None,
         staging_bytes: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         max_failures: int = 0,
@@ -93,8 +96,9 @@ class Checkpointer:
         process_group: Any = None,
         collective: bool = True,
     ) -> None:
+        only = None if keep_only is None else arguments.checked_keys("keep_only", keep_only)
         options = SaveOptions(
-            retention=RetentionPolicy(keep_last, keep_every, keep_best),
+            retention=RetentionPolicy(keep_last, keep_every, keep_best, only),
             staging_bytes=staging_bytes,
             max_failures=arguments.checked_count("max_failures", max_failures),
             reuse_unchanged=reuse_unchanged,

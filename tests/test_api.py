@@ -14,7 +14,7 @@ from shardkeep import cli
 PATHS = "storage_options=None, filesystem=None"
 RANKS = "process_group=None, collective=True"
 SIGNATURES = {
-    "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, "
+    "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, keep_only=None, "
     f"staging_bytes=None, timeout=300.0, max_failures=0, reuse_unchanged=False, local=None, "
     f"check_finite=True, share_reads=True, {PATHS}, {RANKS})",
     "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None, durable=True)",
@@ -35,7 +35,9 @@ SIGNATURES = {
     "checkpoints": f"(root, *, all=False, {PATHS})",
     "pin": f"(source, *, step=None, {PATHS})",
     "unpin": f"(source, *, step=None, {PATHS})",
-    "follow": f"(root, *, timeout=None, {PATHS})",
+    "follow": f"(root, *, after=None, timeout=None, {PATHS})",
+    "thin": f"(source, *, only, step=None, force=False, {PATHS}, progress=None)",
+    "remove": f"(source, *, step=None, force=False, {PATHS})",
     "copy": "(source, root, *, step=None, storage_options=None, root_storage_options=None, "
     "filesystem=None, progress=None)",
     "ElasticDataLoader": "(dataset, *, global_batch_size, shuffle=False, seed=0, "
@@ -85,7 +87,9 @@ COMMANDS = {
     "doctor": f"root --size --local --local-dir {COMMON}",
     "pin": f"source --step {COMMON}",
     "unpin": f"source --step {COMMON}",
-    "follow": f"root --timeout run {COMMON}",
+    "thin": f"source --only --step --force {COMMON}",
+    "rm": f"source --step --force {COMMON}",
+    "follow": f"root --after --timeout run {COMMON}",
     "cp": f"source root --step {COMMON} --root-storage-option",
     "clean": f"root --delete --idle {COMMON}",
 }

@@ -12,7 +12,7 @@ import xxhash
 
 import shardkeep
 from tests.released import format_1 as released
-from tests.released import format_2
+from tests.released import format_2, format_3
 from tests.support.same import assert_same
 
 RANKS, VALUES = released.FOLDER / "ranks", released.FOLDER / "values"
@@ -132,7 +132,7 @@ def test_every_record_is_stamped_with_the_newest_format(tmp_path):
     files = [*tmp_path.glob("writers/*"), folder / "manifest.msgpack", folder / "commit.msgpack"]
     claim, manifest, commit = (record(file.read_bytes()) for file in files)
     index = record((folder / "rank-00000-0.shard").read_bytes()[-commit["shards"][0][1] :])
-    assert [it["format"] for it in (claim, manifest, commit, index)] == [2, 2, 2, 2]
+    assert [it["format"] for it in (claim, manifest, commit, index)] == [3, 3, 3, 3]
 
 
 def test_a_manifest_whose_root_has_flag_64_opens():
@@ -151,19 +151,24 @@ def read_by_the_book(folder):
     commit = record((folder / "commit.msgpack").read_bytes())
     manifest = record((folder / "manifest.msgpack").read_bytes())
     leaves = {}
-    for rank, (sizes, index_size, _) in enumerate(commit["shards"]):
-        files = (folder / f"rank-{rank:05d}-{n}.shard" for n in range(len(sizes)))
+    for rank, (sizes, index_size, _, *thinned) in enumerate(commit["shards"]):
+        parts, holes = thinned or ((), ())
+        files = (folder / f"rank-{rank:05d}-{n}.shard" for n in parts or range(len(sizes)))
         stream = b"".join(file.read_bytes() for file in files)
+        for start, stop in holes:
+            stream = stream[:start] + bytes(stop - start) + stream[start:]
         data, index = stream[:-index_size], record(stream[-index_size:])
         size = index["block_size"]
         sums = [xxhash.xxh3_64_intdigest(data[at : at + size]) for at in range(0, len(data), size)]
-        assert np.frombuffer(index["checksums"], "<u8").tolist() == sums
+        for block, stored in enumerate(np.frombuffer(index["checksums"], "<u8").tolist()):
+            assert sums[block] == stored or any(a <= block * size < b for a, b in holes)
         for node, offset, length in np.reshape(index["extents"], (-1, 3)).tolist():
             leaves[rank, node] = data[offset : offset + length]
     paths, tensors, nodes = [], {}, manifest["nodes"]
     for number, (parent, key, _, dtype, shape, flags, _, _, tie) in enumerate(nodes):
         paths.append(f"{paths[parent]}/{key}" if number else "")
-        if dtype == "float32" and not flags & 2:
+        is_dropped = number and paths[-1].split("/")[1] in commit.get("thinned", ())
+        if dtype == "float32" and not (flags & 2 or is_dropped):
             stored = number if tie == -1 else tie
             tensor = tensors[paths[-1]] = np.empty(shape, "<f4")
             used = dict.fromkeys(range(manifest["world_size"]), 0)
@@ -193,3 +198,12 @@ def test_that_reader_gets_the_parts_of_format_2s_composites():
     assert tensors["/wrapped/codes"].tolist() == format_2.wrapped().codes.tolist()
     assert tensors["/tensors/csr/values"].tolist() == [1, 2, 3]
     assert tensors["/tensors/turned"].tolist() == format_2.tensors()["turned"].tolist()
+
+
+def test_a_thinned_checkpoint_of_format_3_opens_and_that_reader_gets_it_too():
+    thinned, _ = shardkeep.checkpoints(format_3.FOLDER / "run")
+    expected = format_3.state(2)["model"]
+    assert shardkeep.verify(thinned).marks == {"thinned"}
+    assert_same(shardkeep.load(thinned), {"model": expected})
+    found = read_by_the_book(pathlib.Path(thinned))
+    assert {path: it.tolist() for path, it in found.items()} == {"/model": expected.tolist()}

@@ -21,7 +21,7 @@ from shardkeep.cli import (
     terminal,
 )
 from shardkeep.common.deadline import DEFAULT_TIMEOUT
-from shardkeep.common.schema import Checkpoint
+from shardkeep.common.schema import THINNED, Checkpoint
 from shardkeep.offline import pins
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import locate
@@ -48,6 +48,7 @@ Only = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Just this entry, such as model. May be repeated."),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Even if the run could then not be resumed.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Storage = Annotated[
     list[str] | None,
@@ -268,8 +269,58 @@ def unpin(
 
 
 @app.command()
+def thin(
+    source: OwnSource,
+    only: Annotated[
+        list[str],
+        typer.Option(metavar="KEY", help="A top-level entry that stays. May be repeated."),
+    ],
+    step: Step = None,
+    force: Force = False,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Delete all of a checkpoint but some entries, such as the model. It is then not resumed."""
+    options = inputs.storage_options(storage)
+    _check_is_root(source, options)
+    from shardkeep.offline import removal
+
+    with terminal.progress("Thinning") as progress:
+        left = removal.thin(
+            source,
+            only=only,
+            step=inputs.step(step),
+            force=force,
+            storage_options=options,
+            progress=progress,
+        )
+    verb = "Thinned" if THINNED in left.marks else "Found nothing to drop from"
+    _print_checkpoint(verb, left, as_json)
+
+
+@app.command()
+def rm(
+    source: OwnSource,
+    step: Step = None,
+    force: Force = False,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Delete one checkpoint, unless it is pinned or in use. Of a root, by default its newest."""
+    options = inputs.storage_options(storage)
+    _check_is_root(source, options)
+    from shardkeep.offline import removal
+
+    path = removal.remove(source, step=inputs.step(step), force=force, storage_options=options)
+    terminal.print_json({"path": path}) if as_json else terminal.print_line(f"Removed {path}")
+
+
+@app.command()
 def follow(
     root: Root,
+    after: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Start after this step.")
+    ] = None,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="End after this long with nothing new.")
     ] = None,
@@ -288,7 +339,7 @@ def follow(
     seconds = None if timeout is None else inputs.seconds(timeout)
     options = inputs.storage_options(storage)
     _check_is_root(root, options)
-    checkpoints = pins.follow(root, timeout=seconds, storage_options=options)
+    checkpoints = pins.follow(root, after=after, timeout=seconds, storage_options=options)
     raise typer.Exit(following.show_and_run(checkpoints, run or [], as_json=as_json))
 
 

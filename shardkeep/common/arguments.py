@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardkeep.common.schema import Step
@@ -48,6 +48,21 @@ def wanted_step(step: Any) -> Step:
     if isinstance(step, str) and step == "best":
         return "best"
     return None if step is None else checked_count("step", step, ', or "best"')
+
+
+def checked_keys(name: str, value: Any) -> tuple[str, ...]:
+    """Top-level entries of a state, as paths give them."""
+    keys = (
+        list(value)
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        else [value]
+    )
+    if not (keys and all(type(key) in (str, int) for key in keys)):
+        raise UsageError(
+            f'`{name}` must be a top-level key of the state, such as "model", or several, not '
+            f"{value!r}."
+        )
+    return tuple(sorted(set(map(str, keys))))
 
 
 def checked_metrics(metrics: Any) -> dict[str, Any]:

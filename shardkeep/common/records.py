@@ -55,6 +55,7 @@ _TRAILER = struct.Struct(">BQ")
 _MAX_METADATA_BYTES = 16 << 20
 _MAX_TIMESTAMP = 2.5e11
 _PARENT = re.compile(rb"\xa6parent\xd9(.)(step-[-0-9a-f]+)", re.DOTALL)
+_PART = re.compile(r"[0-9]{1,18}(-[0-9]{1,9}-[0-9a-f]{8})?")
 _STORED_KEYS = {"abandoned_ranges": "gaps", "branch_points": "turns", "one_shot": "fixed"}
 
 checksum = xxhash.xxh3_64_intdigest
@@ -144,7 +145,8 @@ def _abandoned_ranges(values: Any) -> tuple[AbandonedRange, ...]:
 
 
 def _retention_policy(value: Any) -> RecordedPolicy:
-    last, every, best = _typed(value, tuple)
+    last, every, best, only = (*_typed(value, tuple), None)[:4]
+    _require(only is None or (_names(only) and last), "the retention policy is malformed")
     for count in (last, every):
         if count is not None:
             _count(count, least=1)
@@ -152,7 +154,7 @@ def _retention_policy(value: Any) -> RecordedPolicy:
         metric, mode, count = _typed(best, tuple)
         _require(mode in ("min", "max"), "the retention policy is malformed")
         best = _typed(metric, str), mode, _count(count, least=1)
-    return RecordedPolicy(last, every, best)
+    return RecordedPolicy(last, every, best, only)
 
 
 def _named_resume(value: Any) -> NamedResume:
@@ -216,16 +218,25 @@ def checked_metadata(metadata: Any) -> dict[str, Any]:
 
 def encode_commit(commit: Commit) -> bytes:
     fields = _with_stored_keys(vars(commit)) | {"metadata": json.dumps(commit.metadata)}
-    for name in ("must_flush", "recovered_from"):
+    fields["shards"] = [it if it.parts or it.holes else it[:3] for it in commit.shards]
+    for name in ("must_flush", "recovered_from", "thinned"):
         if not fields[name]:
             del fields[name]
     return _encode_record("commit", fields)
 
 
 def decode_commit(data: bytes, where: str) -> Commit:
-    def shard(sizes: Any, index_size: Any, index_checksum: Any) -> Shard:
+    def shard(
+        sizes: Any, index_size: Any, index_checksum: Any, parts: Any = (), holes: Any = ()
+    ) -> Shard:
         size = _count(index_size, below=min(MAX_RECORD_BYTES, _counts(sizes)[-1]) + 1, least=1)
-        return Shard(sizes, size, _count(index_checksum, 1 << 64))
+        if parts != () or holes != ():
+            is_named = all(map(_PART.fullmatch, _names(parts))) and len(set(parts)) == len(parts)
+            _require(is_named and len(parts) in (0, len(sizes)), "a file is misnamed")
+            edges = [edge for hole in _typed(holes, tuple) for edge in _counts(hole)]
+            _require(set(map(len, holes)) <= {2}, "a hole is malformed")
+            _require(all(map(operator.lt, edges, edges[1:])), "a hole is out of place")
+        return Shard(sizes, size, _count(index_checksum, 1 << 64), parts, holes)
 
     def build(f: dict[str, Any]) -> Commit:
         for name, value in _typed(f["metrics"], dict).items():
@@ -254,6 +265,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             else _named_resume(f["named_resume"]),
             must_flush=_typed(f.get("must_flush", False), bool),
             recovered_from=_typed(f.get("recovered_from"), str, type(None)),
+            thinned=_names(f.get("thinned", ())),
         )
 
     return _decode_record("commit", data, where, build)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor, device
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The format that is written, and the newest that is read."""
 MAX_DEPTH = 100
 """How deep containers may nest."""
@@ -201,6 +201,13 @@ class Shard(NamedTuple):
     file_sizes: tuple[int, ...]
     index_size: int
     index_checksum: int
+    parts: tuple[str, ...] = ()
+    """After thinning: the part of each file's name that follows the rank. Otherwise its number."""
+    holes: tuple[tuple[int, int], ...] = ()
+    """The byte ranges of the saved stream that thinning has taken out."""
+
+    def part(self, number: int) -> str:
+        return self.parts[number] if self.parts else str(number)
 
 
 BufferFingerprints = Sequence[tuple[str, int]]
@@ -234,6 +241,7 @@ class RecordedPolicy(NamedTuple):
     keep_last: int | None
     keep_every: int | None
     keep_best: tuple[str, str, int] | None
+    keep_only: tuple[str, ...] | None = None
 
 
 def describe_policy(rules: RecordedPolicy) -> str:
@@ -303,10 +311,13 @@ class Commit:
     """In a fast commit: whether it must reach the root, even once a newer one continues it."""
     recovered_from: str | None = None
     """In a recovery job's checkpoint: the name of the fast commit that it is a copy of."""
+    thinned: tuple[str, ...] = ()
+    """The top-level entries that have been dropped. The manifest still lists them."""
 
 
 BEST, PINNED, ABANDONED, DAMAGED, DIVERGED = "best", "pinned", "abandoned", "damaged", "diverged"
-MARKS = (BEST, PINNED, ABANDONED, DAMAGED, DIVERGED)
+THINNED = "thinned"
+MARKS = (BEST, PINNED, ABANDONED, DAMAGED, DIVERGED, THINNED)
 """What `Checkpoint.marks` may hold, in the order in which `ls` shows them."""
 
 
@@ -318,9 +329,9 @@ class Checkpoint:
     `missing`, `unexpected` and `mismatched` are filled only by a restore with `strict=False`:
     the paths that the checkpoint lacks, that the state lacks, and that did not fit.
     `parent` is the directory name of the checkpoint that this one continues, if there is one.
-    `marks` has those of "best", "pinned", "abandoned", "damaged" and "diverged" that held when it
-    was looked up, and `pinned` says whether it has that mark. `timings` is filled by a save or a
-    restore: this rank's seconds for each phase, and the number of the slowest rank.
+    `marks` has those of "best", "pinned", "abandoned", "damaged", "diverged" and "thinned" that
+    held when it was looked up, and `pinned` says whether it has that mark. `timings` is filled by a
+    save or a restore: this rank's seconds for each phase, and the number of the slowest rank.
 
     It is a `PathLike` for its `path`, so it can be passed wherever a source is taken.
     """

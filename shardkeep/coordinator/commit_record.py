@@ -41,6 +41,8 @@ class Proposal:
     """None until the ranks' votes have been judged. A flush or a copy knows it from the start."""
     must_flush: bool = False
     recovered_from: str | None = None
+    thinned: tuple[str, ...] = ()
+    """In the copy of a thinned checkpoint."""
 
     def judged(self, coordinator: Coordinator, masks: Sequence[bytes]) -> Proposal:
         """With its `health`, given what each rank's scan has found."""
@@ -73,6 +75,7 @@ def build_record(
         diverged=health.diverged,
         must_flush=proposal.must_flush,
         recovered_from=proposal.recovered_from,
+        thinned=proposal.thinned,
     )
     encoded = records.encode_commit(record)
     try:

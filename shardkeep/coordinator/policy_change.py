@@ -42,7 +42,13 @@ def compare(
     healthy = [attempt for attempt, commit in commits.items() if not commit.diverged]
     abandoned = ancestry.within(lineage.abandoned_ranges, healthy)
     infos = [
-        CheckpointInfo(it.step, commits[it].metrics, it in abandoned, lineage.is_damaged(str(it)))
+        CheckpointInfo(
+            it.step,
+            commits[it].metrics,
+            it in abandoned,
+            lineage.is_damaged(str(it)),
+            thinned=bool(commits[it].thinned),
+        )
         for it in healthy
     ]
     if not (at_risk := [healthy[i] for i in policy.newly_deletable(earlier, infos, step)]):
@@ -50,8 +56,9 @@ def compare(
     # Format 1 recorded no policy. There, a missing parent shows that the run had one.
     names = {None, *map(str, attempts)}
     was_pruned = any(commit.parent not in names for commit in commits.values())
+    verb = "delete or thin" if policy.only else "delete"
     description = (
         f"{root} has kept step {some((it.step for it in at_risk), 10)} under "
-        f"{earlier or 'earlier rules'}. This job has {policy}, which may delete them"
+        f"{earlier or 'earlier rules'}. This job has {policy}, which may {verb} them"
     )
     return PolicyChange(at_risk, description, earlier.keep_all if earlier else not was_pruned)

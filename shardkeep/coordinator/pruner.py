@@ -1,4 +1,4 @@
-"""Deletes the checkpoints that the retention policy no longer keeps.
+"""Deletes the checkpoints that the retention policy no longer keeps, and thins others.
 
 "Retention and clean-up" in `docs/protocol.md` says why each deletion is safe.
 """
@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Commit
@@ -16,9 +17,9 @@ from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.leftovers import Leftovers, is_storage_down
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
-from shardkeep.errors import CheckpointError, CorruptCheckpointError
-from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry, damage, marks
+from shardkeep.errors import CheckpointError, CorruptCheckpointError, UsageError
+from shardkeep.shard_io import catalog, thinning
+from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry, damage, marks, replacement
 from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -26,6 +27,8 @@ Expiry = Callable[[list[CheckpointInfo]], list[int]]
 """From checkpoints, oldest first, to the positions of those that are to be deleted."""
 
 _RECENT_ATTEMPTS = 8
+_REWRITTEN_BYTES = 1 << 30
+"""Once thinning has rewritten this much, the rest waits for the next commit, since a save may."""
 
 
 class Pruner:
@@ -56,6 +59,8 @@ class Pruner:
         self._aborted: set[Attempt] = set()
         self._spared: set[Attempt] = set()
         """Named in the warning of a new policy. They outlast one commit, to give time for a pin."""
+        self._left_whole: set[Attempt] = set()
+        """Those from which `keep_only` drops nothing, or which lack one of its entries."""
         self._deletion_markers: set[str] = set()
         """Those of the deletions that have failed half-way."""
         self._needs_scan = True
@@ -95,7 +100,11 @@ class Pruner:
     def _track(self, attempt: Attempt, commit: Commit, *, is_damaged: bool) -> None:
         if not self._policy.keep_all:
             self._tracked[attempt] = CheckpointInfo(
-                commit.step, commit.metrics, damaged=is_damaged, diverged=self._has_diverged(commit)
+                commit.step,
+                commit.metrics,
+                damaged=is_damaged,
+                diverged=self._has_diverged(commit),
+                thinned=bool(commit.thinned),
             )
 
     def _has_diverged(self, commit: Commit) -> bool:
@@ -167,7 +176,7 @@ class Pruner:
             return
         checkpoints = self._present()
         usable = max((it for it, info in checkpoints.items() if info.is_usable), default=None)
-        if usable and self._verify_or_mark(usable):
+        if usable and (commit := self._verify_or_mark(usable)) and not commit.thinned:
             full_disk.delete_unusable(
                 self._root, self._lineage, usable, self._save_bytes, check_finite=self._check_finite
             )
@@ -177,13 +186,17 @@ class Pruner:
     def prune_after_commit(self, newest: Attempt) -> None:
         """Remove failed attempts and apply the policy. Failures only warn."""
         self._unapplied_policy = None
+        is_first = not self._runs_saved
         self._runs_saved.add(self._lineage.run)
         try:
+            if is_first and self._policy.only:  # A misspelt name gets its warning at once.
+                self._keys_to_drop(newest, catalog.read_commit(self._root / str(newest)).commit)
             failure = None
             if self._needs_scan or (self._unread and self._may_unread_have_expired()):
                 failure = self._scan(newest, has_committed=True)
             self._needs_scan = failure is not None
             self.prune(self._policy.expired)
+            self._thin(*self._replaced(self._policy.to_thin, self._left_whole))
             if self._last_verified and not (failure or self._claim.superseded):
                 self._leftovers.remove_overdue(self._root, self._last_verified)
             if not failure:
@@ -198,18 +211,9 @@ class Pruner:
 
     def prune(self, expiry: Expiry) -> None:
         """Delete the expired checkpoints, once those that take their places have proved usable."""
-        if not expiry(list(self._with_status().values())):
+        if not expiry(infos := list(self._with_status().values())):
             return
-        checkpoints = self._present()
-        while True:
-            order, infos = list(checkpoints), list(checkpoints.values())
-            positions = expiry(infos)
-            replacing = [order[i] for i in self._policy.replacing(infos, positions)]
-            if not (unusable := self._unusable_among(replacing)):
-                break
-            for attempt in unusable:
-                checkpoints[attempt] = dataclasses.replace(checkpoints[attempt], damaged=True)
-        self._delete({order[position] for position in positions} - self._spared)
+        self._delete(*self._replaced(expiry))
         best, has_warned = self._policy.best, self._has_warned_of_metric
         if best and not has_warned and all(self._policy.score(it) is None for it in infos):
             self._has_warned_of_metric = True
@@ -217,6 +221,32 @@ class Pruner:
                 f"`keep_best` has kept nothing: no save so far had a number for "
                 f"{best[0]!r}. Pass it in `metrics=` on rank 0."
             )
+
+    def _replaced(
+        self, expiry: Expiry, ignored: Collection[Attempt] = ()
+    ) -> tuple[list[Attempt], Callable[[], bool]]:
+        """The checkpoints that `expiry` names, given only replacements that have been checked.
+
+        The function says whether the newest of those is still resumable. It is for the last moment
+        before each deletion, since `remove` or `thin` may be taking that checkpoint away.
+        """
+        tracked = self._with_status()
+        order = list(tracked)
+        if all(order[position] in ignored for position in expiry(list(tracked.values()))):
+            return [], lambda: False
+        checkpoints = self._present()
+        while True:
+            order, infos = list(checkpoints), list(checkpoints.values())
+            positions = expiry(infos)
+            replacing = {order[i]: infos[i] for i in self._policy.replacing(infos, positions)}
+            newest = max((it for it, info in replacing.items() if info.is_usable), default=None)
+            if (checked := self._checked(replacing, newest)) == replacing:
+                break
+            checkpoints |= checked
+        due = [it for i in positions if (it := order[i]) not in ignored and it not in self._spared]
+        if newest is None:  # Only diverged checkpoints are due.
+            return due, lambda: True
+        return due, functools.partial(catalog.is_resumable, self._root / str(newest))
 
     def _with_status(self) -> dict[Attempt, CheckpointInfo]:
         """The tracked checkpoints, oldest first, with all that the job knows of them."""
@@ -229,6 +259,7 @@ class Pruner:
                 attempt in abandoned,
                 it.damaged or attempt in damaged,
                 it.diverged,
+                it.thinned,
             )
             for attempt, it in sorted(self._tracked.items())
         }
@@ -241,48 +272,106 @@ class Pruner:
         present = {*catalog.attempts(self._root), catalog.parse_attempt(self._lineage.parent or "")}
         return {attempt: it for attempt, it in self._with_status().items() if attempt in present}
 
-    def _unusable_among(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        """Those that have lost their record, or that anyone has marked as damaged.
+    def _checked(
+        self, checkpoints: dict[Attempt, CheckpointInfo], newest: Attempt | None
+    ) -> dict[Attempt, CheckpointInfo]:
+        """As they are now. One that has lost its record, or has the mark, counts as damaged.
 
-        The last one is also read back, because all the deletions rest on it.
+        The `newest` is also read back, because all the deletions rest on it.
         """
-        older = attempts[:-1]
-        results = catalog.for_each(
-            self._root, _is_unmarked_commit, (self._root / str(it) for it in older)
-        )
-        unusable = [it for it, is_good in zip(older, results, strict=True) if not is_good]
-        return unusable + [it for it in attempts[-1:] if not self._verify_or_mark(it)]
+        older = [it for it in checkpoints if it != newest]
+        folders = (self._root / str(it) for it in older)
+        found = dict(zip(older, catalog.for_each(self._root, _unmarked, folders), strict=True))
+        if newest:
+            found[newest] = self._verify_or_mark(newest)
+        for attempt, commit in found.items():
+            if commit and commit.thinned:
+                self._note_thinned(attempt)
+        return {
+            it: dataclasses.replace(info, damaged=not found[it], thinned=self._tracked[it].thinned)
+            for it, info in checkpoints.items()
+        }
 
-    def _verify_or_mark(self, attempt: Attempt) -> bool:
-        """Read a sample back, unless that has been done. On damage, mark it and return False."""
+    def _note_thinned(self, attempt: Attempt) -> None:
+        self._tracked[attempt] = dataclasses.replace(self._tracked[attempt], thinned=True)
+
+    def _verify_or_mark(self, attempt: Attempt) -> Commit | None:
+        """Read a sample back, unless that has been done. On damage, mark it and return None."""
         folder = self._root / str(attempt)
         if attempt == self._last_verified:
-            return _is_unmarked_commit(folder)
+            return _unmarked(folder)
         listed = catalog.read_commit(folder)
         if not listed.committed or marks.has(folder, marks.DAMAGED):
-            return False
+            return None
         try:
             read_back.check_sample(
                 folder, listed.intact_commit(), attempt.job.epoch + attempt.number
             )
         except CorruptCheckpointError as error:
+            if listed.commit and catalog.read_commit(folder).commit != listed.commit:
+                return self._verify_or_mark(attempt)  # It has just been thinned or removed.
             damage.mark(folder)
             self._tracked[attempt] = dataclasses.replace(self._tracked[attempt], damaged=True)
             warn_or_log(
                 f"Step {attempt.step} does not read back as it was written, so it takes no older "
                 f"checkpoint's place. Check the storage. {error}"
             )
-            return False
+            return None
         self._last_verified = attempt
-        return True
+        return listed.commit
 
-    def _delete(self, expired: set[Attempt]) -> None:
-        for attempt in sorted(expired):
+    def _thin(self, due: Sequence[Attempt], provided: Callable[[], bool]) -> None:
+        rewritten = 0
+        for attempt in due:
+            if self._claim.superseded or rewritten >= _REWRITTEN_BYTES:
+                return
+            try:
+                rewritten += self._thin_one(attempt, provided)
+            except CorruptCheckpointError as error:
+                self._left_whole.add(attempt)
+                warn_or_log(f"Could not thin {attempt}: {error}")
+            except CheckpointError as error:
+                warn_or_log(
+                    f"Could not thin {attempt}, and will try after the next commit: {error}"
+                )
+                if is_storage_down(self._root):
+                    return
+
+    def _thin_one(self, attempt: Attempt, provided: Callable[[], bool]) -> int:
+        """Returns the number of bytes that had to be rewritten."""
+        folder = self._root / str(attempt)
+        if folder.is_link() or marks.is_protected(folder, names := folder.list()):
+            return 0
+        if (old := catalog.read_commit(folder).commit) and old.thinned:
+            replacement.remove_unused(folder, old, names)
+            self._note_thinned(attempt)
+            return 0
+        keys = self._keys_to_drop(attempt, old)
+        if not (old and keys and (new := thinning.thin(folder, old, keys, provided))):
+            return 0
+        self._note_thinned(attempt)
+        return sum(size for name, (_, size) in catalog.files_of(new).items() if name not in names)
+
+    def _keys_to_drop(self, attempt: Attempt, commit: Commit | None) -> list[str]:
+        keys, only = [], self._policy.only
+        try:
+            if commit and only:
+                keys = thinning.keys_to_drop(self._root / str(attempt), commit, only)
+        except UsageError as error:
+            warn_or_log(f"Check `keep_only`: {error}")
+        if not keys:
+            self._left_whole.add(attempt)
+        return keys
+
+    def _delete(self, expired: Sequence[Attempt], provided: Callable[[], bool]) -> None:
+        for attempt in expired:
             if self._claim.superseded:
                 return
             folder = self._root / str(attempt)
             try:
-                if catalog.delete(folder, committed=True, markers=self._deletion_markers):
+                if catalog.delete(
+                    folder, committed=True, markers=self._deletion_markers, provided=provided
+                ):
                     del self._tracked[attempt]
             except CheckpointError as error:
                 warn_or_log(
@@ -332,6 +421,8 @@ class Pruner:
                 # One that lacks a file may be a copy under way. It is neither counted nor deleted.
                 if not catalog.absent_files(folder, commit, names):
                     self._track(attempt, commit, is_damaged=marks.DAMAGED in names)
+                    if commit.thinned and not folder.is_link():  # A kill may have left files.
+                        replacement.remove_unused(folder, commit, names)
         except CheckpointError as error:
             return error
         return listed
@@ -359,5 +450,7 @@ class Pruner:
         return any(order[position] in self._unread for position in at_risk)
 
 
-def _is_unmarked_commit(folder: StoragePath) -> bool:
-    return marks.has(folder, catalog.COMMIT) and not marks.has(folder, marks.DAMAGED)
+def _unmarked(folder: StoragePath) -> Commit | None:
+    """The record, unless it is gone or damaged, or anyone has marked the checkpoint as damaged."""
+    commit = catalog.read_commit(folder).commit
+    return commit if commit and not marks.has(folder, marks.DAMAGED) else None

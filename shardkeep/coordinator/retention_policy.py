@@ -23,21 +23,32 @@ class CheckpointInfo:
     damaged: bool = False
     """Whether anyone has found damage in it."""
     diverged: bool = False
+    thinned: bool = False
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.abandoned or self.damaged or self.diverged)
 
     @property
     def is_usable(self) -> bool:
-        return not (self.abandoned or self.damaged or self.diverged)
+        """Whether a resume would take it."""
+        return self.is_sound and not self.thinned
 
 
 @dataclass(frozen=True)
 class RetentionPolicy:
-    """`keep_last`, `keep_every` and `keep_best`. Methods take checkpoints oldest first."""
+    """The four `keep_` options. Methods take checkpoints oldest first."""
 
     last: int | None = None
     every: int | None = None
     best: tuple[str, str, int] | None = None
+    only: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
+        if self.only and self.last is None:
+            raise UsageError(
+                "`keep_only` needs `keep_last`, which says how many checkpoints stay resumable."
+            )
         for name, count in (("keep_last", self.last), ("keep_every", self.every)):
             if count is not None and not _is_count(count):
                 raise UsageError(f"`{name}` must be an int of at least 1, or None, not {count!r}.")
@@ -63,7 +74,7 @@ class RetentionPolicy:
 
         best = (self.best[0], self.best[1], plain(self.best[2])) if self.best else None
         last, every = (count and plain(count) for count in (self.last, self.every))
-        return RecordedPolicy(last, every, best)
+        return RecordedPolicy(last, every, best, self.only)
 
     @property
     def keep_all(self) -> bool:
@@ -79,28 +90,46 @@ class RetentionPolicy:
         """
         if self.keep_all:
             return []
-        keep = RetentionPolicy(self.last or 1, self.every, self.best)._chosen(checkpoints)
+        keep = RetentionPolicy(self.last or 1, self.every, self.best, self.only)._chosen(
+            checkpoints
+        )
         keep |= _kept_for_study(checkpoints)
         newest_usable = max((i for i, it in enumerate(checkpoints) if it.is_usable), default=-1)
         replaced = (i for i, it in enumerate(checkpoints) if i < newest_usable or it.diverged)
         return [i for i in replaced if i not in keep]
 
+    def to_thin(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
+        """The positions that only `keep_every` or `keep_best` keeps, and `keep_only` reduces."""
+        if not self.only:
+            return []
+        newest_usable = max((i for i, it in enumerate(checkpoints) if it.is_usable), default=0)
+        others = RetentionPolicy(self.last)._chosen(checkpoints).union(self.expired(checkpoints))
+        older = enumerate(checkpoints[:newest_usable])
+        return [
+            i for i, it in older if not (i in others or it.thinned or it.diverged or it.damaged)
+        ]
+
     def replacing(self, checkpoints: Sequence[CheckpointInfo], expired: Sequence[int]) -> list[int]:
-        """The usable positions that may have taken the place of an expired one, in order."""
+        """The sound positions that may have taken the place of an expired one, in order."""
         if not expired:
             return []
         gone, steps = set(expired), {checkpoints[i].step for i in expired}
-        usable = [i for i, it in enumerate(checkpoints) if it.is_usable and i not in gone]
-        best = self.ranked(checkpoints, usable)[: self.best[2]] if self.best else []
-        same_step = (i for i in usable if checkpoints[i].step in steps)
+        sound = [i for i, it in enumerate(checkpoints) if it.is_sound and i not in gone]
+        usable = [i for i in sound if checkpoints[i].is_usable]
+        count = self.best[2] if self.best else 0
+        best = [i for among in (sound, usable) for i in self.ranked(checkpoints, among)[:count]]
+        same_step = (i for i in sound if checkpoints[i].step in steps)
         return sorted({*usable[-(self.last or 1) :], *best, *same_step})
 
     def may_be_expired(self, steps: Sequence[int]) -> list[int]:
         """Given only the attempts' steps, the positions whose records are needed to decide.
 
         An attempt whose step alone shows that it stays is left out. It then displaces no other
-        checkpoint, so leaving it out never deletes more.
+        checkpoint, so leaving it out never deletes more. Under `keep_only` none is left out, since
+        any may be due for thinning.
         """
+        if self.only:
+            return list(range(len(steps)))
         newest = max(0, len(steps) - (self.last or 1))
         saves = Counter(steps)
         doubtful = [
@@ -120,15 +149,16 @@ class RetentionPolicy:
     def newly_deletable(
         self, earlier: RetentionPolicy | None, checkpoints: Sequence[CheckpointInfo], step: int
     ) -> list[int]:
-        """The positions that the earlier policy kept, and that this one may delete sooner.
+        """The positions that the earlier policy kept, and that this one may delete or thin sooner.
 
         `step` is that of the next save. An unknown earlier policy is taken to differ if the
         lineage holds a checkpoint that this one would not have kept.
         """
         if earlier is None or self.keep_all:
-            if all(checkpoints[i].abandoned for i in self.expired(checkpoints)):
+            if not self.only and all(checkpoints[i].abandoned for i in self.expired(checkpoints)):
                 return []
-            soon = self.expired([*checkpoints, CheckpointInfo(step, {})])
+            with_next = [*checkpoints, CheckpointInfo(step, {})]
+            soon = sorted([*self.expired(with_next), *self.to_thin(with_next)])
             return [i for i in soon if not checkpoints[i].abandoned]
         last, best = earlier.last, earlier.best
         if last and last <= (self.last or 1):
@@ -141,6 +171,9 @@ class RetentionPolicy:
         dropped = RetentionPolicy(every=earlier.every)._chosen(checkpoints) - milestones
         # A milestone gives way to a later save of its step, so only those before `step` are safe.
         safe = {i for i in milestones if checkpoints[i].step < step}
+        keeps_as_much = self.only and earlier.only and set(earlier.only) <= set(self.only)
+        if self.only and (last or not keeps_as_much):
+            dropped |= {i for i in self._chosen(checkpoints) if not checkpoints[i].thinned}
         return sorted((at_stake - safe) | dropped)
 
     def ranked(self, checkpoints: Sequence[CheckpointInfo], among: Sequence[int]) -> list[int]:
@@ -154,12 +187,16 @@ class RetentionPolicy:
         The lineage's intact ones, so that abandoned and damaged ones do not count towards a rule.
         The whole lineage, so that a damaged one which has been repaired is not lost. And all of
         them, so that a rollback deletes nothing sooner. Diverged ones are in none of the sets.
+
+        A fourth set leaves out the thinned ones too, so that none takes a resumable one's place.
+        Under `keep_only` that concerns only `keep_last`: what the other rules keep is thinned.
         """
         everything = tuple(i for i, it in enumerate(checkpoints) if not it.diverged)
         lineage = tuple(i for i in everything if not checkpoints[i].abandoned)
         intact = tuple(i for i in lineage if not checkpoints[i].damaged)
-        keep: set[int] = set()
-        for among in {intact, lineage, everything}:
+        resumable = tuple(i for i in intact if not checkpoints[i].thinned)
+        keep = set(resumable[-self.last :] if self.last else ())
+        for among in {intact if self.only else resumable, intact, lineage, everything}:
             if self.last:
                 keep.update(among[-self.last :])
             if self.every:  # Where a step was saved twice, the later save stands for it.

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from shardkeep.common.schema import PER_RANK, Key, join_path
+from shardkeep.common.schema import PER_RANK, THINNED, Key, join_path
 from shardkeep.errors import UsageError, some
 from shardkeep.formats import trees
 from shardkeep.state.manifest_tree import ManifestTree
@@ -66,7 +66,9 @@ class Selection:
                 continue
             children = tree.children(index)
             children.pop(containers.METADATA, None)
-            rests = _match(list(children), paths, above, to_text=_manifest_key_text)
+            is_thinned = index == 0 and THINNED in tree.source.checkpoint.marks
+            note = " It was thinned, which dropped the other entries." if is_thinned else ""
+            rests = _match(list(children), paths, above, to_text=_manifest_key_text, note=note)
             selected.containers[index] = {key: children[key] for key in rests}
             pending += [(children[key], rests[key], (*above, key)) for key in reversed(rests)]
         return selected
@@ -133,7 +135,12 @@ def narrow(value: Any, paths: list[str], above: trees.Path) -> Any:
 
 
 def _match(
-    keys: Sequence[Any], paths: list[str], above: trees.Path, *, to_text: Callable[[Any], str]
+    keys: Sequence[Any],
+    paths: list[str],
+    above: trees.Path,
+    *,
+    to_text: Callable[[Any], str],
+    note: str = "",
 ) -> dict[Any, list[str]]:
     """The keys of one container that the paths select, in order, each with the rest of its paths.
 
@@ -149,7 +156,9 @@ def _match(
         else:
             where = trees.format_path(above) if above else "The checkpoint"
             has = some(map(to_text, keys), 20) if keys else "nothing inside"
-            raise UsageError(f"There is no {trees.format_path((*above, path))}. {where} has {has}.")
+            raise UsageError(
+                f"There is no {trees.format_path((*above, path))}. {where} has {has}.{note}"
+            )
     return {key: [] if "" in rests[key] else rests[key] for key in keys if key in rests}
 
 

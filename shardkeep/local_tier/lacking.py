@@ -98,6 +98,7 @@ class Lacking:
                 return False
             return not (
                 self._has_diverged(record.diverged)
+                or record.thinned
                 or history.has_abandoned(self._root, name, record.abandoned_ranges or (), attempt)
                 or self._coordinator.lineage.is_damaged(folder.name)
                 or marks.has(folder, marks.DAMAGED)

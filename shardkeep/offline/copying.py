@@ -15,7 +15,12 @@ from shardkeep.coordinator.coordinator import Coordinator
 from shardkeep.coordinator.divergence import Health
 from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
-from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UsageError,
+)
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import damage
 from shardkeep.shard_io.catalog.leases import Lease
@@ -60,7 +65,8 @@ def copy(
         CorruptCheckpointError: The source is damaged. Nothing was committed.
         StorageError: The storage failed.
         SupersededError: A job that opened `root` later has begun to save there.
-        UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root.
+        UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root, or is
+            the own root of a thinned checkpoint.
     """
     with signals.deferred():
         origin = _locate(source, storage_options, filesystem)
@@ -115,6 +121,7 @@ def _copy(choice: Choice, root: StoragePath, progress: ProgressCallback | None) 
         original.metrics,
         original.metadata,
         health=Health.of(original),
+        thinned=original.thinned,
     )
     session = Session(root, Channel(0, 1, root.deadline), coordinator)
     shards = _CopiedShards(choice, root / str(attempt), progress)
@@ -125,7 +132,8 @@ def _copy(choice: Choice, root: StoragePath, progress: ProgressCallback | None) 
             raise shards.callback_error from None
         raise
     # Retention is `result.after_commit`, which a copy never runs.
-    return dataclasses.replace(result.checkpoint, timings={})
+    marks = frozenset(catalog.recorded_marks(original))
+    return dataclasses.replace(result.checkpoint, timings={}, marks=marks)
 
 
 def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
@@ -136,6 +144,11 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     # The source may be a link, or have been renamed.
     names = filter(catalog.parse_attempt, dict.fromkeys([choice.commit.name, choice.folder.name]))
     own = next((it for it in names if catalog.read_commit(root / it).commit == choice.commit), None)
+    if own and choice.commit.thinned:
+        raise UsageError(
+            f"{choice.folder} has been thinned, so its run cannot go back to it. Nothing was "
+            "written. Copy it into another root, or roll back to a checkpoint that is whole."
+        )
     newest = catalog.commits(root, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())

@@ -44,7 +44,7 @@ def pin(
         filesystem: An fsspec or pyarrow file system that `source` lies on.
 
     Returns:
-        The checkpoint, which no retention will now delete.
+        The checkpoint, which nothing will now delete or thin.
 
     Raises:
         CheckpointNotFoundError: Nothing is there, or retention was quicker.
@@ -56,10 +56,12 @@ def pin(
     selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
     if (choice := selector.choose_and_warn()) is None:
         raise none_of_ours(location, "pinned")
-    leases.protect(choice.folder, choice.commit, marks.PIN, b"")
+    commit = leases.protect(choice.folder, choice.commit, marks.PIN, b"")
+    if commit.thinned != choice.commit.thinned:
+        warn(f"{choice.folder} was thinned just now, so the pin keeps only what is left of it.")
     for warning in cautions.of_marks(choice.folder.url, selector.checkpoint.marks):
         warn(warning)
-    return catalog.describe(choice.folder, choice.commit, selector.checkpoint.marks | {marks.PIN})
+    return catalog.describe(choice.folder, commit, selector.checkpoint.marks | {marks.PIN})
 
 
 def unpin(
@@ -99,6 +101,7 @@ def unpin(
 def follow(
     root: PathLike,
     *,
+    after: int | None = None,
     timeout: float | None = None,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
@@ -111,6 +114,8 @@ def follow(
 
     Args:
         root: A directory or an fsspec URL. It need not exist yet.
+        after: Start after this step, as a restarted evaluator does with the last that it finished.
+            If the run is rolled back once the iterator has started, lower steps are yielded too.
         timeout: End after this many seconds of waiting for a new checkpoint; by default, never.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `root` lies on.
@@ -122,8 +127,9 @@ def follow(
     """
     if timeout is not None and timeout != math.inf and not arguments.is_number(timeout, 0):
         raise UsageError(f"`timeout` must be a number of seconds, or None, not {timeout!r}.")
+    after = -1 if after is None else arguments.checked_count("after", after, ", or None")
     location = locate(root, storage_options, filesystem)
-    return _Follower(location, math.inf if timeout is None else timeout).checkpoints()
+    return _Follower(location, after, math.inf if timeout is None else timeout).checkpoints()
 
 
 class _WatchedLineage:
@@ -156,8 +162,8 @@ class _WatchedLineage:
 
 
 class _Follower:
-    def __init__(self, root: StoragePath, timeout: float) -> None:
-        self._root, self._timeout = root, timeout
+    def __init__(self, root: StoragePath, after: int, timeout: float) -> None:
+        self._root, self._after, self._timeout = root, after, timeout
         self._seen: set[str] = set()
         """The names of the attempts that have been yielded or skipped."""
         self._has_listed = self._has_warned = False
@@ -196,8 +202,10 @@ class _Follower:
         while found and not found[-1].committed:
             found.pop()  # It may yet commit. One that lies below a commit never will.
         lineage = _WatchedLineage(self._root, found)
+        after = self._after
         for listed in found:
             is_new = listed.committed and listed.location.name not in self._seen
+            is_new &= listed.step is None or listed.step > after
             if is_new and not (listed.commit and lineage.has_abandoned(listed)):
                 yield from self._offer(listed)
             self._seen.add(listed.location.name)
@@ -214,7 +222,8 @@ class _Follower:
         lease = Lease(folder, commit)
         try:
             if self._take_lease(listed, lease):
-                yield catalog.describe(folder, commit, stored)
+                self._after = -1  # What is committed from now on is new, whatever its step.
+                yield catalog.describe(folder, lease.commit, stored)
         finally:
             lease.release()
 

@@ -24,6 +24,7 @@ from shardkeep.errors import (
     CorruptCheckpointError,
     StateMismatchError,
     log,
+    some,
 )
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.selection import Only
@@ -153,6 +154,8 @@ class _Restore:
             differences = checking.answer
             where = f"step {source.checkpoint.step}" if candidate else source.checkpoint.path
             mismatches = comparison.explain(where, differences)
+            if mismatches and isinstance(source, CheckpointSource) and source.commit.thinned:
+                mismatches += f" It was thinned, which dropped {some(source.commit.thinned, 10)}."
             self._raise_if_mismatched(mismatches, differences)
             self._align_ranks(matched, differences)
 

@@ -141,7 +141,13 @@ class RootCandidates:
     def _aim_at(self, path: StoragePath, step: Step) -> None:
         """Set what is selected: at first what was asked for, and after a restart the newest."""
         check_finite = self.coordinator is None or self.coordinator.divergence.is_on
-        self.selector = CheckpointSelector(path, step, falls_back=True, check_finite=check_finite)
+        self.selector = CheckpointSelector(
+            path,
+            step,
+            falls_back=True,
+            check_finite=check_finite,
+            resumes=self.coordinator is not None,
+        )
         self.step, self._is_explicit = step, step is not None or path is not self._root
 
     def request(self, rejection: Rejection | None) -> SelectRequest:

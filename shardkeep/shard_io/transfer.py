@@ -69,7 +69,9 @@ class Transfer:
             for at in range(0, len(ranks), _SHARDS_AT_ONCE):
                 copy(ranks[at : at + _SHARDS_AT_ONCE], chunk_size, pipeline)
         sizes = {rank: tuple(it.size for it in sink.files) for rank, sink in self._sinks.items()}
-        return {rank: it._replace(file_sizes=sizes[rank]) for rank, it in self._shards.items()}
+        return {
+            rank: it._replace(file_sizes=sizes[rank], parts=()) for rank, it in self._shards.items()
+        }
 
     def withdraw(self) -> None:
         """Remove all that has been copied."""
@@ -102,7 +104,7 @@ class Transfer:
         try:
             for rank in ranks:
                 for number, size in enumerate(self._shards[rank].file_sizes):
-                    old = self._source / catalog.shard_name(rank, number)
+                    old = self._source / catalog.shard_name(rank, self._shards[rank].part(number))
                     new = self._sinks[rank].add(size).location
                     copies.append(pipeline.writers.submit(old.duplicate, new))
             opened = pipeline.readers.map(self._open, ranks, self._doing)

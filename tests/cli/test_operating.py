@@ -1,4 +1,4 @@
-"""The commands for a run that is under way: pin, unpin, follow and cp."""
+"""The commands for a run that is under way: pin, unpin, follow, cp, thin and rm."""
 
 import json
 import subprocess
@@ -36,3 +36,15 @@ def test_follow_prints_each_path_and_holds_it_while_a_command_runs(tmp_path):
     failed = command("follow", tmp_path, "--", "sh", "-c", "exit 9")
     assert failed.returncode == 9 and "step 1" in failed.stderr
     assert not list(tmp_path.rglob("held-*"))
+
+
+def test_thin_and_rm_stop_at_the_last_resumable_checkpoint(tmp_path):
+    first, second = run_job(tmp_path, [1, 2])
+    thinned = command("thin", tmp_path, "--step", 1, "--only", "weights", "--only", "more")
+    assert thinned.stdout == f"Thinned {first.path}\n"
+    assert "committed,thinned" in command("ls", tmp_path).stdout
+    assert command("follow", tmp_path, "--after", 1, "--timeout", 0).stdout == f"{second.path}\n"
+    refused = command("rm", tmp_path)
+    assert refused.returncode == 2 and "--force" in refused.stderr
+    assert json.loads(command("rm", tmp_path, "--force", "--json").stdout) == {"path": second.path}
+    assert list(shardkeep.load(tmp_path)) == ["weights", "more"]

@@ -251,7 +251,7 @@ def test_every_flipped_bit_of_a_commit_record_is_noticed(parts):
 def test_a_newer_format_is_refused_as_newer_and_never_passed_over(tmp_path):
     faults.run_job(tmp_path, [1, 2])
     file = next(tmp_path.glob("step-00000002*/commit.msgpack"))
-    file.write_bytes(seal(msgpack.packb({"record": "commit", "format": 3})))
+    file.write_bytes(seal(msgpack.packb({"record": "commit", "format": 4})))
     with pytest.raises(shardkeep.NewerFormatError, match="Upgrade"):
         faults.restored(tmp_path)
 

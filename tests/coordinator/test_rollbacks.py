@@ -355,7 +355,7 @@ def test_requests_grow_no_faster_than_the_root_and_a_later_save_makes_few():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         small, large = requests(3), requests(30)
-    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= 24
+    assert large[0] <= 10 * small[0] and large[-1] == small[-1] <= 26
 
 
 @pytest.mark.parametrize(

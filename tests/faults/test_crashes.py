@@ -16,9 +16,11 @@ from pathlib import Path
 import pytest
 
 import shardkeep
-from shardkeep.shard_io.catalog import lost_records
+from shardkeep.shard_io.catalog import leases, lost_records
+from shardkeep.shard_io.storage.paths import locate
 from tests.support import faults, sweeps
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
+from tests.support.same import assert_same
 
 
 class History:
@@ -217,12 +219,16 @@ class Disk:
             os.close(descriptor)
 
 
+def write_image(image, scratch):
+    for path, data in image:
+        file = Path(f"{scratch}{path}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+
+
 def check_images(images, scratch, keep, every):
     for image, acknowledged in some(images, every):
-        for path, data in image:
-            file = Path(f"{scratch}{path}")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(data)
+        write_image(image, scratch)
         with faults.system_calls(faults.without_syncing):
             check(scratch / "runs/a", acknowledged, keep=keep)
         assert len(faults.attempts_in(scratch / "runs/a")) == keep
@@ -269,6 +275,91 @@ def test_a_cut_between_any_two_system_calls_loses_nothing(
     disk.close()
     check_images(images, tmp_path / "image", keep=2 if rolls_back else 1, every=every)
     assert history.acknowledged == (6 if rolls_back else 4) and len(images) > 15
+
+
+class Tidying:
+    """Retention thins step 2, and a user thins it further, thins step 3 and removes step 4."""
+
+    SIZE = 40_000
+    RULES = (("keep_last", 3), ("keep_every", 2), ("keep_only", ("more", "stamp")))
+    LEFT = ((2, ("stamp",)), (3, ("more",)))
+
+    def __init__(self, root, **options):
+        self._root, self._options, self.done = root, options, frozenset()
+        self._job = shardkeep.Checkpointer(root, **dict(self.RULES), **options)
+        for step in (2, 3, 4):
+            self._job.save(step, state_of(step, size=self.SIZE))
+        self._job.wait()
+
+    def run(self):
+        with self._job:
+            self._job.save(5, state_of(5, size=self.SIZE))
+        for step, only in self.LEFT:
+            shardkeep.thin(self._root, step=step, only=only, **self._options)
+            self.done |= {step}
+        shardkeep.remove(self._root, step=4, **self._options)
+        self.done |= {4}
+
+    @classmethod
+    def check(cls, root, done, **options):
+        """Each is whole, thinned or absent. The same calls finish, and leave no unused byte."""
+        found = {it.step: it for it in shardkeep.checkpoints(root, **options)}
+        assert {2, 3} <= found.keys() and 4 not in done & found.keys()
+        for step, checkpoint in found.items():
+            left = shardkeep.load(shardkeep.verify(checkpoint, **options), **options)
+            assert ("thinned" in checkpoint.marks) == (len(left) < 3)
+            assert step not in done or tuple(left) == dict(cls.LEFT)[step]
+            assert_same(left, {key: state_of(step, size=cls.SIZE)[key] for key in left})
+        assert restored(root, cls.SIZE, **options) == (1, max(found))
+        for step, only in cls.LEFT:
+            thinned = shardkeep.thin(root, step=step, only=only, **options)
+            files = locate(thinned, filesystem=options.get("filesystem")).list().items()
+            data = (it.size for name, it in files if "rank" in name or "manifest" in name)
+            assert sum(data) == thinned.nbytes < 3 * cls.SIZE
+
+
+@sweeps.sampled(5)
+@faults.stops_before_a_commit
+def test_a_kill_at_any_request_leaves_a_checkpoint_whole_thinned_or_absent(every, monkeypatch):
+    def through(verb, path, act):
+        with lock:
+            if tidying:
+                images[frozenset(objects.items())] = tidying.done
+            return act()
+
+    objects, images, lock, tidying = {}, {}, threading.Lock(), None
+    tidying = Tidying("root", filesystem=Objects(objects, through))
+    tidying.run()
+    assert len(images) > 20
+    monkeypatch.setattr(leases, "DECIDED_WITHIN", 0)
+    for image, done in some(images, every):
+        Tidying.check("root", done, filesystem=Objects(dict(image)))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="follows inodes")
+@sweeps.sampled(5)
+@pytest.mark.parametrize("survival", [1, 0.7, 0], ids=["kill", "partial power cut", "power cut"])
+@faults.stops_before_a_commit
+def test_so_does_a_cut_between_any_two_system_calls(tmp_path, survival, every, monkeypatch):
+    def through(name, path, act):
+        with lock:
+            if tidying:
+                images[disk.image(lambda: chance.random() < survival)] = tidying.done
+            return disk.follow(name, act)
+
+    (top := tmp_path / "disk").mkdir()
+    disk, images, lock, chance, tidying = Disk(top), {}, threading.Lock(), random.Random(0), None
+    with faults.system_calls(through):
+        tidying = Tidying(top / "root")
+        tidying.run()
+    disk.close()
+    assert len(images) > 10
+    monkeypatch.setattr(leases, "DECIDED_WITHIN", 0)
+    for image, done in some(images, every):
+        write_image(image, tmp_path / "image")
+        with faults.system_calls(faults.without_syncing):
+            Tidying.check(tmp_path / "image/root", done)
+        shutil.rmtree(tmp_path / "image")
 
 
 @pytest.mark.filterwarnings("ignore:Could not (delete|tidy)")

@@ -114,7 +114,7 @@ def test_a_zombies_draft_goes_before_its_shards(tmp_path):
     def note(name, path, act):
         if name == "unlink":
             removed.append(os.path.basename(path))
-        if name == "stat" and path.endswith("commit.msgpack") and "step-00000002" in path:
+        if name == "open" and path.endswith("commit.msgpack") and "step-00000002" in path:
             removed.append("look")
         return act()
 

@@ -1,4 +1,4 @@
-"""Saves, restarts, rollbacks, damage and changes of rule in any order, held against an oracle."""
+"""Saves, restarts, rollbacks, damage, removals and new rules in any order, against an oracle."""
 
 import shutil
 import tempfile
@@ -60,7 +60,7 @@ class Histories(RuleBasedStateMachine):
             warnings.simplefilter("always")
             result = faults.outcome(self.job.resume, state, step=step)
         if expected is None:
-            assert isinstance(result, shardkeep.CorruptCheckpointError)
+            assert isinstance(result, shardkeep.CorruptCheckpointError) or "thinned" in str(result)
             return
         assert faults.which(state) == (expected.number, expected.step)
         assert result.parent == (expected.parent and expected.parent.name)
@@ -111,6 +111,7 @@ class Histories(RuleBasedStateMachine):
         marks = {row["name"]: row["marks"] for row in attempts.listing(locate(self.root))}
         for save in self.oracle.standing:
             assert ("damaged" in marks[save.name]) == (save.known_damaged or save.harm == "record")
+            assert ("thinned" in marks[save.name]) == save.is_thinned
             if save.line()[0] is newest.line()[0]:
                 assert ("abandoned" in marks[save.name]) == (save not in newest.line())
 
@@ -127,9 +128,24 @@ class Histories(RuleBasedStateMachine):
 
     @rule(age=st.just(0) | AGE, part=st.sampled_from(list(FILES)))
     def damage(self, age, part):
-        if not (save := self.pick(age)).harm:
+        if not ((save := self.pick(age)).harm or save.is_thinned):
             faults.flip(self.root / save.name / FILES[part])
             save.harm = part
+
+    @rule(age=AGE, removes=st.booleans())
+    def tidy(self, age, removes):
+        save, standing = self.pick(age), self.oracle.standing
+        is_in_use = removes and (save is self.oracle.parent or save is standing[-1])
+        if is_in_use or save.harm or save.known_damaged:
+            return
+        if removes:
+            result = faults.outcome(shardkeep.remove, self.root / save.name)
+        else:
+            result = faults.outcome(shardkeep.thin, self.root / save.name, only="weights")
+        assert isinstance(result, shardkeep.UsageError) == self.oracle.needs_force(save)
+        if not isinstance(result, Exception):
+            save.is_thinned = True
+            self.oracle.standing = [it for it in standing if not (removes and it is save)]
 
     @precondition(lambda self: any(it.harm == "data" for it in self.oracle.standing))
     @rule()

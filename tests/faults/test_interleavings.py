@@ -11,16 +11,20 @@ import errno
 import random
 import re
 import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import msgpack
 import pytest
 
 import shardkeep
 from shardkeep.coordinator import commit
+from shardkeep.offline import removal
 from shardkeep.shard_io.catalog import leases
 from tests.support import faults
 from tests.support.faults import Objects, blank, order_of, state_of, which
+from tests.support.same import assert_same
 
 FEWEST_SEEDS, MOST_SEEDS = 60, 600
 _RECORD = re.compile(r"root/.*/commit\.msgpack")
@@ -210,6 +214,74 @@ class Busy(World):
         self.seen["copied"] += 1
 
 
+class Tidy(World):
+    """One job with `keep_only`, beside users who thin, remove and pin, and never with `force`."""
+
+    SIZE = 20_000
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._dies_after = dict.fromkeys(self._dies_after, 1e9)
+        self._pinned = {}
+
+    def _check(self):
+        """Every record has its files, one is resumable, and a pinned one does not change."""
+        found = {k.rpartition("/")[0]: v for k, v in self.objects.items() if _RECORD.fullmatch(k)}
+        commits = {path: msgpack.unpackb(data[:-9]) for path, data in found.items()}
+        for path, record in commits.items():
+            sizes, _, _, *more = record["shards"][0]
+            for part, size in zip(more[0] if more else range(len(sizes)), sizes, strict=True):
+                if len(self.objects.get(f"{path}/rank-00000-{part}.shard", b"")) != size:
+                    self.violations.append(f"{path} lacks a file")
+        if self.seen["saved"] and all("thinned" in it for it in commits.values()):
+            self.violations.append("no checkpoint is left to resume")
+        if any(found.get(path) != record for path, record in self._pinned.items()):
+            self.violations.append("a pinned checkpoint has changed")
+
+    def _job(self, actor):
+        if actor > 1:
+            return self._until_the_job_ends(actor, self._tidy)
+        rules = {"keep_last": 1, "keep_every": 2, "keep_only": ["more", "stamp"]}
+        with shardkeep.Checkpointer("root", **rules, filesystem=self.client(actor)) as job:
+            for step in range(1, 7):
+                try:
+                    job.save(step, state_of(step, size=self.SIZE))
+                    job.wait()
+                    self.seen["saved"] += 1
+                except shardkeep.StorageError as error:  # It was removed before it was read back.
+                    assert "no resume would find it" in str(error)
+
+    def _reader(self):
+        self._until_the_job_ends(0, self._pin_or_read)
+
+    def _until_the_job_ends(self, actor, act):
+        store = self.client(actor)
+        while 1 in self._actors:
+            try:
+                if listed := shardkeep.checkpoints("root", filesystem=store):
+                    act(self.chance.choice(listed), store)
+            except shardkeep.CheckpointError as error:
+                assert not isinstance(error, shardkeep.CorruptCheckpointError)
+                self.seen["refused"] += "last checkpoint" in str(error)
+
+    def _tidy(self, checkpoint, store):
+        if only := self.chance.choice([None, "weights", "more", ["more", "stamp"]]):
+            shardkeep.thin(checkpoint, only=only, filesystem=store)
+        else:
+            shardkeep.remove(checkpoint, filesystem=store)
+        self.seen["thinned" if only else "removed"] += 1
+
+    def _pin_or_read(self, checkpoint, store):
+        if self.chance.random() < 0.5:
+            shardkeep.pin(checkpoint, filesystem=store)
+            self._pinned[checkpoint.path] = self.objects[f"{checkpoint.path}/commit.msgpack"]
+        left = shardkeep.load(checkpoint, filesystem=store)
+        assert_same(left, {key: state_of(checkpoint.step, size=self.SIZE)[key] for key in left})
+        if self._pinned.pop(checkpoint.path, None):
+            shardkeep.unpin(checkpoint, filesystem=store)
+            self.seen["pinned"] += 1
+
+
 def play_one(world, jobs):
     with ThreadPoolExecutor(jobs + 1) as pool:
         for actor in [pool.submit(world.run, a) for a in range(jobs + 1)]:
@@ -223,7 +295,7 @@ def play_one(world, jobs):
         assert order_of(newest.path) >= max(world.acknowledged)
 
 
-def play(jobs, wanted, *, stale=0, rolls_back=False, kind=World):
+def play(jobs, wanted, *, stale=0, rolls_back=False, kind=World, fewest_seeds=FEWEST_SEEDS):
     """Play seed after seed, until each case has been seen as many times as is `wanted`."""
     seen = collections.Counter()
     for seed in range(MOST_SEEDS):
@@ -233,7 +305,7 @@ def play(jobs, wanted, *, stale=0, rolls_back=False, kind=World):
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
         seen += world.seen
-        if seed + 1 >= FEWEST_SEEDS and seen >= collections.Counter(wanted):
+        if seed + 1 >= fewest_seeds and seen >= collections.Counter(wanted):
             return
     pytest.fail(f"The trial no longer reaches its cases: it saw {dict(seen)}, and wants {wanted}.")
 
@@ -262,3 +334,12 @@ def test_stale_listings_lose_no_commit_and_mix_no_state(jobs, monkeypatch):
 def test_what_is_pinned_or_held_is_never_deleted_and_a_copy_is_whole(jobs, monkeypatch):
     monkeypatch.setattr(leases, "DECIDED_WITHIN", 0.1)
     play(jobs, {"pinned": 20, "held": 20, "copied": 20, "too late": 3}, kind=Busy)
+
+
+@pytest.mark.filterwarnings("ignore:.*was thinned just now", "ignore:Could not thin")
+def test_thinning_and_removal_leave_every_record_its_files_and_the_run_resumable(monkeypatch):
+    monkeypatch.setattr(leases, "DECIDED_WITHIN", 1e9)  # Nobody is killed, so every wait ends.
+    for module in (leases, removal):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(sleep=lambda _: None))
+    wanted = {"thinned": 20, "removed": 20, "pinned": 20, "refused": 20}
+    play(3, wanted, kind=Tidy, fewest_seeds=25)

@@ -417,3 +417,39 @@ def test_verify_also_finds_hub_weights_that_are_cut_short(tmp_path):
         shardkeep.verify(weights.parent)
     with pytest.raises(shardkeep.CorruptCheckpointError, match=r"model\.safetensors"):
         huggingface.export_stock_checkpoint(weights.parent, tmp_path / "stock")
+
+
+def test_a_folders_checkpoint_is_thinned_and_removed_and_the_run_goes_on(tmp_path):
+    def trainer(folder, **options):
+        given = {"checkpointer_options": options}
+        return runs.trainer(folder, scores=SCORES, save_total_limit=3, given=given)
+
+    def shard_bytes(folder):
+        return sum(it.stat().st_size for it in folder.rglob("*.shard"))
+
+    (steady := trainer(tmp_path / "steady")).train()
+    root = tmp_path / "run"
+    runs.train_until(7, trainer(root))
+    whole = shard_bytes(root / "checkpoint-4")
+    thinned = shardkeep.thin(root / "checkpoint-4", only="model")
+    assert shard_bytes(root / "checkpoint-4") == shard_bytes(Path(thinned)) < whole / 2
+    assert all(it.is_symlink() and it.exists() for it in Path(thinned).iterdir())
+    copied = shutil.copytree(root / "checkpoint-4", tmp_path / "elsewhere/checkpoint-4")
+    assert shardkeep.verify(copied).marks == {"thinned"}
+    shardkeep.remove(copied)
+    shardkeep.remove(root, step=6)
+    assert not copied.exists() and steps_of(root) == [2, 4]
+
+    with pytest.warns(shardkeep.CheckpointWarning, match="step 4 has been thinned"):
+        (resumed := trainer(root)).train(resume_from_checkpoint=True)
+    runs.assert_equal(runs.outcome(resumed), runs.outcome(steady))
+
+
+def test_keep_only_thins_the_milestones_and_the_best_which_is_still_loaded_at_the_end(tmp_path):
+    given = {"checkpointer_options": {"keep_every": 2, "keep_only": "model"}}
+    trainer = runs.trainer(tmp_path, scores=SCORES, save_total_limit=1, given=given)
+    trainer.train()
+    found = {it.step: "thinned" in it.marks for it in shardkeep.checkpoints(tmp_path)}
+    assert found == {2: True, 4: True, 6: True, 8: False}
+    best = AutoModel.from_pretrained(tmp_path / "checkpoint-4")
+    runs.assert_equal(runs.weights(trainer.model), runs.weights(best))

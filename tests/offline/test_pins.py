@@ -340,3 +340,17 @@ def test_deletions_that_keep_failing_leave_one_notice_each():
         is_denied = False
         job.save(5, state_of(5))
     assert all("step-00000005" in name or "writers" in name for name in objects)
+
+
+def test_follow_starts_after_a_step_and_then_yields_a_rollbacks_saves_too(tmp_path):
+    with shardkeep.Checkpointer(tmp_path) as job:
+        follower = shardkeep.follow(tmp_path, after=20, timeout=0)
+        for step in (0, 10, 20, 30):
+            job.save(step, state_of(step)).result()
+        assert next(follower).step == 30
+        job.resume(blank(), step=10)
+        job.save(15, state_of(15)).result()
+        assert [it.step for it in follower] == [15]
+    assert [it.step for it in shardkeep.follow(tmp_path, after=0, timeout=0)] == [10, 15]
+    with pytest.raises(shardkeep.UsageError, match="`after` must be an int"):
+        shardkeep.follow(tmp_path, after="best")

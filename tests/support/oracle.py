@@ -18,6 +18,7 @@ class Saved:
     harm: str | None = None
     known_damaged: bool = False
     has_nan: bool = False
+    is_thinned: bool = False
 
     def line(self):
         """Itself and its ancestors, oldest first."""
@@ -60,10 +61,13 @@ class Oracle:
         """The save that a resume must give, or None if it must fail."""
         if step is None:
             tries = [it for it in self.standing[-1].line() if it in self.standing]
+            tries = [it for it in tries if not it.is_thinned]
         else:
             saves = [it for it in self.standing if it.step == step]
             tries = ([it for it in saves if it in self.standing[-1].line()] or saves)[-1:]
         for save in reversed(tries):
+            if save.is_thinned:  # It was named, and does not fit the state.
+                return None
             save.known_damaged = save.harm is not None
             if not save.harm:
                 self.parent = save
@@ -87,7 +91,17 @@ class Oracle:
     def _kept(self, rules, saves):
         line = [it for it in saves if it in self.parent.line()]
         sound = [it for it in line if not it.known_damaged]
-        return chosen(rules, sound) | chosen(rules, line) | chosen(rules, saves)
+        whole = [it for it in sound if not it.is_thinned]
+        return set().union(*(chosen(rules, among) for among in (whole, sound, line, saves)))
+
+    def needs_force(self, save):
+        """Whether its run has no other checkpoint to resume."""
+        line = self.standing[-1].line()
+        others = (
+            line if save in line else [it for it in self.standing if it.line()[0] is save.line()[0]]
+        )
+        usable = (it for it in others if not (it.harm or it.known_damaged or it.is_thinned))
+        return not (save.is_thinned or any(it in self.standing and it is not save for it in usable))
 
     def must_stand(self, rules=None):
         """After a save. An unreadable record may hold a place, if the job read it in time."""

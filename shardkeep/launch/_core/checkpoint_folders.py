@@ -31,14 +31,12 @@ from shardkeep.errors import CheckpointError, log
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, marks, trainer_folders
 from shardkeep.shard_io.catalog.trainer_folders import MARKER as MARKER
-from shardkeep.shard_io.catalog.trainer_folders import Marker
+from shardkeep.shard_io.catalog.trainer_folders import UNFINISHED, Marker
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import make_folders
 from shardkeep.shard_io.storage.paths import locate
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
-# The Trainer's uploads to the Hub skip names that begin with an underscore.
-_UNFINISHED = "_unfinished-checkpoint-"
 _SET_ASIDE = "_old-"
 
 
@@ -94,7 +92,7 @@ def folder_of(checkpoint: StoragePath, output_dir: str) -> str | None:
 
 def unfinished_path(output_dir: str, token: str, number: int) -> Path:
     """Where a job's folder is filled. `token` is the job's own, and the same on all its ranks."""
-    return Path(output_dir, f"{_UNFINISHED}{token}-{number}")
+    return Path(output_dir, f"{UNFINISHED}{token}-{number}")
 
 
 class CheckpointFolders:
@@ -187,15 +185,14 @@ class CheckpointFolders:
             if (marker_of(folder) or [None])[0] == attempt:
                 if marks.has(self._locate(folder / str(attempt)), marks.PIN):
                     continue
-                trash = unfinished_path(str(self._directory), secrets.token_hex(4), 0)
-                shutil.rmtree(folder.rename(trash), ignore_errors=True)
+                trainer_folders.discard(self._locate(folder))
             del self._tracked[attempt]
         for link in filter(_is_dead_link, self._links_to_attempts()):
             link.unlink()
 
     def remove_unfinished(self, token: str) -> None:
         """Remove what other jobs have left. Call this once this job has committed."""
-        for folder in self._directory.glob(f"{_UNFINISHED}*"):
+        for folder in self._directory.glob(f"{UNFINISHED}*"):
             if token not in folder.name:
                 shutil.rmtree(folder, ignore_errors=True)
 

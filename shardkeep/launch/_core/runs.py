@@ -268,7 +268,7 @@ class _BestCounts(RetentionPolicy):
         last, best = self.last, self.ranked(checkpoints, intact)[:1]
         if last and best and best[0] not in intact[-last:]:
             last = max(last - 1, 1)
-        return RetentionPolicy(last, self.every, self.best).expired(checkpoints)
+        return RetentionPolicy(last, self.every, self.best, self.only).expired(checkpoints)
 
 
 def count_the_best(checkpointer: Checkpointer) -> None:
@@ -276,7 +276,7 @@ def count_the_best(checkpointer: Checkpointer) -> None:
     if coordinator := checkpointer._session.coordinator:
         policy = coordinator.policy
         pruner = coordinator.retention.borrow(checkpointer._session.root, coordinator.lineage)
-        pruner.replace_policy(_BestCounts(policy.last, policy.every, policy.best))
+        pruner.replace_policy(_BestCounts(policy.last, policy.every, policy.best, policy.only))
 
 
 def keep_only_the_best(checkpointer: Checkpointer) -> None:

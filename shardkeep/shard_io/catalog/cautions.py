@@ -61,6 +61,10 @@ def of_fallback(step: int, diverged: Sequence[Record]) -> str:
     )
 
 
+def of_thinned(step: int, thinned: Sequence[int]) -> str:
+    return f"Fell back to step {step}, since step {some(thinned)} has been thinned."
+
+
 def of_lost_records(newer: Sequence[ListedAttempt]) -> list[str]:
     """For the newest of these attempts, given oldest first, that may have committed."""
     for listed in reversed(newer):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.catalog.listing import attempts, read_commit
@@ -31,28 +31,34 @@ def delete(
     committed: bool,
     may_commit: bool = False,
     markers: set[str] | None = None,
+    provided: Callable[[], bool] = lambda: True,
 ) -> bool:
     """Remove an attempt. False if it stays, for a pin, a lease or a commit that has just landed.
 
     Its commit record goes first, so what is left never looks whole. Files that others put there
     stay, and then the directory does too. A link to a checkpoint that lies elsewhere is removed
     alone. `may_commit` is for an attempt whose job could still be writing its record. A caller that
-    tries again after a failure passes the same `markers` each time.
+    tries again after a failure passes the same `markers` each time. `provided` is asked once no
+    new pin or lease can succeed, and may still say no.
     """
     if folder.is_link():
-        if committed and marks.is_protected(folder, folder.list()):
+        if (committed and marks.is_protected(folder, folder.list())) or not provided():
             return False
         folder.remove()
         return True
     marker = folder / marks.new_deletion_marker()
     names: Collection[str] | None
     if committed or may_commit:
-        names = marks.announce_deletion(marker, respects_pins=committed, reusable=markers or ())
+        names = marks.announce_deletion(
+            marker, respects_pins=committed, reusable=markers or (), provided=provided
+        )
     else:
         names = folder.list()
     if names is None:
         return False
     if committed:
+        for name in marks.thinning_markers(names):  # Or it could yet become the record.
+            (folder / name).remove()
         if markers is not None and marker.name in names:
             markers.add(marker.name)
         (folder / COMMIT).remove(durable=True)

@@ -136,8 +136,8 @@ def marks_by_name(root: StoragePath, found: Sequence[ListedAttempt]) -> dict[str
     for name, own in by_name.items():
         if name not in commits or (newest and name in newest.damaged):
             own.add(DAMAGED)
-        if name in commits and commits[name].diverged:
-            own.add(DIVERGED)
+        if name in commits:
+            own.update(catalog.recorded_marks(commits[name]))
         if name in lineage.abandoned:
             own.add(ABANDONED)
 

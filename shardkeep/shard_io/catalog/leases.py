@@ -16,7 +16,7 @@ from shardkeep.common.schema import Commit
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import marks
-from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.shard_io.storage.base import FileInfo, StoragePath
 
 DECIDED_WITHIN = 10.0
 """How long a job that has announced a deletion is given to carry it out or to take it back."""
@@ -28,9 +28,24 @@ class UndecidedError(CheckpointError):
     """The pin or lease is written, but a job that has not seen it may yet delete the checkpoint."""
 
 
-def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> None:
+def await_thinning(folder: StoragePath) -> dict[str, FileInfo]:
+    """List a checkpoint, once those who were about to thin it have done so or cannot any more."""
+    names, now = folder.list(), folder.deadline.clock.now
+    markers, give_up = marks.thinning_markers(names), now() + DECIDED_WITHIN
+    while markers := [it for it in markers if it in names]:
+        if now() > give_up:
+            folder.remove_files(markers)
+            return folder.list()
+        threads.note_progress(folder.deadline)
+        time.sleep(0.05)
+        names = folder.list()
+    return names
+
+
+def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> Commit:
     """Write a pin or a lease. Once this has returned, retention respects it.
 
+    Returns the record, which is no longer `commit` if the checkpoint has just been thinned.
     The file is not removed on an error while the checkpoint exists, since another call may rely
     on the same pin.
     """
@@ -44,14 +59,15 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> N
     now = folder.deadline.clock.now
     give_up = now() + DECIDED_WITHIN
     while True:
-        names = folder.list()
-        if not catalog.read_commit(folder).committed:
+        names = await_thinning(folder)
+        if not (listed := catalog.read_commit(folder)).committed:
             marks.withdraw(folder, name)
             raise CheckpointNotFoundError(
                 f"{folder} was pruned by retention just now, so it is too late to keep it."
             )
         if not marks.has_deletion_marker(names):
-            return catalog.check_files(folder, commit, names)
+            catalog.check_files(folder, listed.commit or commit, names)
+            return listed.commit or commit
         if now() > give_up:
             raise UndecidedError(
                 f"A job had begun to prune {folder}, and has stopped half-way. If that job is only "
@@ -64,7 +80,7 @@ class Lease:
     """A lease on one checkpoint, which a thread renews from `take` until `release`."""
 
     def __init__(self, folder: StoragePath, commit: Commit) -> None:
-        self._folder, self._commit = folder, commit
+        self._folder, self.commit = folder, commit
         self._name = marks.new_lease_name()
         self._pid = os.getpid()
         self._is_written = False
@@ -74,7 +90,7 @@ class Lease:
     def take(self) -> None:
         self._is_written = True
         _taken.add(self)
-        protect(self._folder, self._commit, self._name, marks.new_lease_content())
+        self.commit = protect(self._folder, self.commit, self._name, marks.new_lease_content())
         threads.start(self._thread)
 
     def release(self) -> None:
@@ -95,7 +111,7 @@ class Lease:
             with contextlib.suppress(queue.Empty):
                 return self._stops.get(timeout=marks.LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
             try:
-                protect(self._folder, self._commit, self._name, marks.new_lease_content())
+                protect(self._folder, self.commit, self._name, marks.new_lease_content())
             except CheckpointNotFoundError:
                 return warn_or_log(f"{self._folder} was deleted while it was in use.")
             except CheckpointError as error:

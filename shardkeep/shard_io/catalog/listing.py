@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import TypeVar
 
 from shardkeep.common import records
-from shardkeep.common.schema import DIVERGED, PINNED, Checkpoint, Commit
+from shardkeep.common.schema import DIVERGED, PINNED, THINNED, Checkpoint, Commit
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import (
     CheckpointNotFoundError,
@@ -20,6 +20,7 @@ from shardkeep.shard_io.storage.base import FileInfo, StoragePath
 
 T = TypeVar("T")
 _THREADS = 16
+_USUAL_RECORD_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,25 @@ def attempts_in(listing: Mapping[str, FileInfo]) -> list[Attempt]:
 
 def read_commit(folder: StoragePath) -> ListedAttempt:
     """Read a directory's commit record. Only a definite "not found" means that there is none."""
-    location = folder / COMMIT
-    try:
-        data = location.read(records.MAX_RECORD_BYTES)
-    except FileNotFoundError:
-        return ListedAttempt(folder)
-    try:
-        return ListedAttempt(folder, records.decode_commit(data, location.url))
-    except CorruptCheckpointError as error:
-        return ListedAttempt(folder, damage=error, legible_parent=records.legible_parent(data))
+    location, is_second_try = folder / COMMIT, False
+    while True:
+        try:
+            data = _read_record(location)
+            return ListedAttempt(folder, records.decode_commit(data, location.url))
+        except FileNotFoundError:
+            return ListedAttempt(folder)
+        except CorruptCheckpointError as error:
+            # Thinning replaces a record, and a client may have joined parts of the old and the new.
+            if is_second_try:
+                parent = records.legible_parent(data)
+                return ListedAttempt(folder, damage=error, legible_parent=parent)
+            is_second_try = True
+
+
+def _read_record(location: StoragePath) -> bytes:
+    """Most records fit into the first request, which saves asking for the size."""
+    data = location.read(_USUAL_RECORD_BYTES)
+    return data if len(data) < _USUAL_RECORD_BYTES else location.read(records.MAX_RECORD_BYTES)
 
 
 def read_commits(root: StoragePath, which: Iterable[Attempt]) -> list[ListedAttempt]:
@@ -141,6 +152,16 @@ def _read_newest(
         count += max(1, count // 4)
 
 
+def recorded_marks(commit: Commit) -> list[str]:
+    return [mark for mark, it in ((DIVERGED, commit.diverged), (THINNED, commit.thinned)) if it]
+
+
+def is_resumable(folder: StoragePath) -> bool:
+    """Whether a checkpoint that was resumable has since been neither deleted nor thinned."""
+    commit = read_commit(folder).commit
+    return commit is not None and not commit.thinned
+
+
 def describe(location: StoragePath, commit: Commit, marks: Collection[str] = ()) -> Checkpoint:
     """`marks` are those that the record does not show."""
     return Checkpoint(
@@ -153,5 +174,5 @@ def describe(location: StoragePath, commit: Commit, marks: Collection[str] = ())
         created=datetime.fromtimestamp(commit.created, timezone.utc),
         parent=commit.parent,
         pinned=PINNED in marks,
-        marks=frozenset([*marks, DIVERGED] if commit.diverged else marks),
+        marks=frozenset([*marks, *recorded_marks(commit)]),
     )

@@ -74,6 +74,15 @@ def check_is_folder(root: StoragePath) -> None:
             raise UsageError(f"{root} is a link to nothing. Check the mount.") from None
 
 
+def files_of(commit: Commit) -> dict[str, tuple[int, int]]:
+    """The shard files by name, each with its rank and its size."""
+    return {
+        shard_name(rank, shard.part(number)): (rank, size)
+        for rank, shard in enumerate(commit.shards)
+        for number, size in enumerate(shard.file_sizes)
+    }
+
+
 def absent_files(
     folder: StoragePath, commit: Commit, listed: Mapping[str, FileInfo] | None = None
 ) -> dict[str, int]:
@@ -88,12 +97,8 @@ def absent_files(
         except FileNotFoundError:
             return False
 
-    absent = {
-        shard_name(rank, number): rank
-        for rank, shard in enumerate(commit.shards)
-        for number, size in enumerate(shard.file_sizes)
-        if not present(shard_name(rank, number), size)
-    }
+    files = files_of(commit).items()
+    absent = {name: rank for name, (rank, size) in files if not present(name, size)}
     return absent if present(MANIFEST, commit.manifest_size) else {**absent, MANIFEST: 0}
 
 

@@ -1,8 +1,8 @@
-"""The small files in a checkpoint's directory: pins, leases, and deletion and damage markers.
+"""The small files in a checkpoint's directory: pins, leases, markers and the mark of damage.
 
-Whoever protects a checkpoint writes a pin or a lease, and then looks for a deletion marker. Whoever
-deletes it writes a marker, and then looks for pins and leases. So at least one of them sees the
-other, with no lock and no create-if-absent.
+Whoever protects a checkpoint writes a pin or a lease, and then looks for a marker. Whoever
+deletes or thins it writes a marker, and then looks for pins and leases. So at least one of them
+sees the other, with no lock and no create-if-absent.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import errno
 import re
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 from shardkeep.common import schema
 from shardkeep.errors import CheckpointError, StorageError
@@ -26,13 +26,14 @@ LEASE_SECONDS = 300.0
 
 _LEASE = re.compile(r"held-[0-9a-f]{16}")
 _DELETION_MARKER = re.compile(r"expired-[0-9a-f]{16}")
+_THINNING_MARKER = re.compile(r"thinning-[0-9a-f]{16}")
 _leases_seen: dict[str, dict[bytes, float]] = {}
 """By directory: the content of each lease, and when this process first saw that content."""
 
 
 def is_mark(name: str) -> bool:
-    is_numbered = _LEASE.fullmatch(name) or _DELETION_MARKER.fullmatch(name)
-    return name in (PIN, DAMAGED) or bool(is_numbered)
+    numbered = (_LEASE, _DELETION_MARKER, _THINNING_MARKER)
+    return name in (PIN, DAMAGED) or any(it.fullmatch(name) for it in numbered)
 
 
 def new_lease_name() -> str:
@@ -42,6 +43,18 @@ def new_lease_name() -> str:
 def new_deletion_marker() -> str:
     """Each deletion has its own, so that a job which withdraws one leaves any other in place."""
     return f"expired-{secrets.token_hex(8)}"
+
+
+def new_thinning_marker() -> str:
+    return f"thinning-{secrets.token_hex(8)}"
+
+
+def thinning_markers(names: Iterable[str]) -> list[str]:
+    return list(filter(_THINNING_MARKER.fullmatch, names))
+
+
+def leases_among(names: Iterable[str]) -> list[str]:
+    return list(filter(_LEASE.fullmatch, names))
 
 
 def new_lease_content() -> bytes:
@@ -83,10 +96,10 @@ def is_protected(folder: StoragePath, names: Collection[str]) -> bool:
     """Whether a directory with these names in it has a pin, or a lease that has not run out.
 
     A lease has run out once this process has seen it unchanged for `LEASE_SECONDS`. So no two
-    machines' clocks are compared.
+    machines' clocks are compared. A thinning marker counts as a lease.
     """
     now, earlier, seen = time.monotonic(), _leases_seen.pop(folder.url, {}), {}
-    for name in filter(_LEASE.fullmatch, names):
+    for name in (*leases_among(names), *thinning_markers(names)):
         with contextlib.suppress(FileNotFoundError):
             content = name.encode() + (folder / name).read(32)
             seen[content] = earlier.get(content, now)
@@ -96,19 +109,24 @@ def is_protected(folder: StoragePath, names: Collection[str]) -> bool:
 
 
 def announce_deletion(
-    marker: StoragePath, *, respects_pins: bool, reusable: Collection[str] = ()
+    marker: StoragePath,
+    *,
+    respects_pins: bool,
+    reusable: Collection[str],
+    provided: Callable[[], bool],
 ) -> set[str] | None:
     """Write a deletion marker. Returns the names in the directory, or None if it is protected.
 
     `reusable` names markers that the caller has written and will never withdraw. One of those
-    will do, so that a deletion which fails again and again does not pile them up.
+    will do, so that a deletion which fails again and again does not pile them up. `provided` has
+    the last word.
     """
     folder, goes_ahead = marker.parent, False
     if respects_pins:
         if is_protected(folder, names := set(folder.list())):
             return None
         if any(name in reusable for name in names):
-            return names
+            return names if provided() else None
     try:
         try:
             marker.write(b"")
@@ -117,7 +135,7 @@ def announce_deletion(
             if error.errno not in NO_ROOM:
                 raise
         names = set(folder.list())
-        goes_ahead = not (respects_pins and is_protected(folder, names))
+        goes_ahead = not (respects_pins and is_protected(folder, names)) and provided()
     finally:
         if not goes_ahead:
             with contextlib.suppress(CheckpointError):

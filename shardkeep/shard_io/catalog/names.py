@@ -14,7 +14,8 @@ COMMIT = "commit.msgpack"
 NODE_TOKEN = "node"
 JOB = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{22})")
 _ATTEMPT = re.compile(rf"step-([0-9]{{8,19}})-{JOB.pattern}-(0|[1-9][0-9]{{0,17}})")
-_SHARD = re.compile(r"rank-([0-9]{5,})-[0-9]+\.shard")
+_SHARD = re.compile(r"rank-([0-9]{5,})-([0-9]+(?:-([0-9]{1,9})-[0-9a-f]{8})?)\.shard")
+"""The rank and the *part*: a number, to which thinning adds a generation and a token."""
 
 
 class JobId(NamedTuple):
@@ -49,8 +50,21 @@ def parse_attempt(name: str) -> Attempt | None:
     return attempt if str(attempt) == name else None
 
 
-def shard_name(rank: int, number: int) -> str:
-    return f"rank-{rank:05d}-{number}.shard"
+def shard_name(rank: int, part: int | str) -> str:
+    return f"rank-{rank:05d}-{part}.shard"
+
+
+def part_of(shard_file: str) -> str:
+    return shard_file.removesuffix(".shard").split("-", 2)[2]
+
+
+def generation_of(name: str) -> int:
+    """Of a shard file or its temporary file: 0 if a save wrote it. It is -1 for any other file.
+
+    A file that thinning wrote has one more than the number of entries that were dropped before.
+    """
+    match = _SHARD.fullmatch(temp[1] if (temp := TEMP_NAME.fullmatch(name)) else name)
+    return int(match[3] or 0) if match else -1
 
 
 def rank_of(name: str) -> int | None:

@@ -53,17 +53,24 @@ def none_of_ours(source: StoragePath, done: str) -> CheckpointError:
 class CheckpointSelector:
     """Offers the newest commit, that of a step or the best, and another each time that one fails.
 
-    A checkpoint fails if it is damaged, or if a live job deletes it while it is being read. After
-    a deletion the search starts over. After damage it goes down the newest commit's lineage if
-    `falls_back`, and otherwise ends in an error that names the older ones in that lineage. One
-    that falls back also passes over diverged checkpoints, unless `check_finite` is False.
+    A checkpoint fails if it is damaged, or if it is deleted or thinned while it is being read. In
+    the latter cases the search starts over. After damage it goes down the newest commit's lineage
+    if `falls_back`, and otherwise ends in an error that names the older ones in that lineage. One
+    that falls back also passes over diverged checkpoints, unless `check_finite` is False, and one
+    that `resumes` passes over thinned checkpoints.
     """
 
     checkpoint: Checkpoint
     """The last choice, with its marks."""
 
     def __init__(
-        self, source: StoragePath, step: Step, *, falls_back: bool, check_finite: bool = True
+        self,
+        source: StoragePath,
+        step: Step,
+        *,
+        falls_back: bool,
+        check_finite: bool = True,
+        resumes: bool = False,
     ) -> None:
         self.damage: dict[str, str] = {}
         """What was wrong with each checkpoint that was passed over, by its URL."""
@@ -72,6 +79,7 @@ class CheckpointSelector:
         resolved = trainer_folders.resolve(source)
         self._source, self._step, self._is_stock_folder = resolved or source, step, not resolved
         self._falls_back, self._check_finite = falls_back, check_finite
+        self._resumes = resumes
         self._scanned: list[ListedAttempt] = []
         """The root's newest attempts, committed or not, if no step was asked for."""
         self._found: list[ListedAttempt] = []
@@ -79,7 +87,7 @@ class CheckpointSelector:
         self._marks: dict[str, set[str]] = {}
         """Those that the search has come across, by name."""
         self._best: ListedAttempt | None = None
-        self._has_left_lineage = False
+        self.has_left_lineage = False
         self._restarts = 0
 
     def choose(self) -> Choice | None:
@@ -119,12 +127,15 @@ class CheckpointSelector:
             return warnings
         if ABANDONED in self.checkpoint.marks:
             warnings.append(cautions.of_abandoned(chosen.location))
-        elif self._has_left_lineage:
+        elif self.has_left_lineage:
             warnings.append(cautions.of_another_run(chosen.location))
         if chosen.commit.diverged and self._check_finite:
             warnings.append(cautions.of_diverged(chosen.location, chosen.commit))
-        if diverged := [it.commit for it in newer if it.commit and self._passes_over(it)]:
+        passed = [it.commit for it in newer if it.commit and self._passes_over(it)]
+        if diverged := [it for it in passed if not it.thinned]:
             warnings.append(cautions.of_fallback(chosen.commit.step, diverged))
+        if thinned := [it.step for it in passed if it.thinned]:
+            warnings.append(cautions.of_thinned(chosen.commit.step, thinned))
         if doubtful := [
             n for n, it in self._marks.items() if it >= {DAMAGED} and ABANDONED not in it
         ]:
@@ -188,9 +199,10 @@ class CheckpointSelector:
         return [it for it in found if not (it.location.url in self.damage or self._passes_over(it))]
 
     def _passes_over(self, listed: ListedAttempt) -> bool:
-        is_named = self._step is not None or self._is_source(listed)
-        is_diverged = bool(listed.commit and listed.commit.diverged)
-        return is_diverged and self._falls_back and self._check_finite and not is_named
+        if self._step is not None or self._is_source(listed) or not (commit := listed.commit):
+            return False
+        is_diverged = bool(commit.diverged) and self._falls_back and self._check_finite
+        return is_diverged or (self._resumes and bool(commit.thinned))
 
     def _is_source(self, listed: ListedAttempt) -> bool:
         return listed.location.url == self._source.url
@@ -203,7 +215,7 @@ class CheckpointSelector:
         lineage = history.current_lineage(self._source, saves)
         self._marks = {name: {ABANDONED} for name in lineage.abandoned}
         members = [it for it in saves if it.location.name in lineage.members]
-        self._has_left_lineage = not members
+        self.has_left_lineage = not members
         return (members or saves)[0]
 
     def _find_best(self) -> ListedAttempt:
@@ -226,7 +238,8 @@ class CheckpointSelector:
         folder, commit = chosen.location, chosen.commit
         listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
         whole_here = listed_here and commit and not catalog.absent_files(folder, commit)
-        if not catalog.read_commit(folder).committed:
+        now = catalog.read_commit(folder)
+        if not now.committed or (now.commit and now.commit != commit):  # It has been thinned.
             return self._start_over()
         if whole_here:
             raise StorageError(
@@ -258,7 +271,14 @@ class CheckpointSelector:
 
     def _none_left(self) -> CorruptCheckpointError:
         reasons = " ".join(list(self.damage.values())[:3])
-        if diverged := [it.commit for it in self._found if it.commit and self._passes_over(it)]:
+        passed = [it.commit for it in self._found if it.commit and self._passes_over(it)]
+        if passed and all(it.thinned for it in passed):
+            return CorruptCheckpointError(
+                f"No resumable checkpoint is left in the lineage of the newest in {self._source}. "
+                f"{reasons} Step {some(it.step for it in passed)} has been thinned. To go on from "
+                "what is left of one, pass its `step=`, and name the dropped entries in `skip=`."
+            )
+        if diverged := [it for it in passed if not it.thinned]:
             return CorruptCheckpointError(
                 f"No healthy checkpoint is left in the lineage of the newest in {self._source}. "
                 f"{reasons} Step {diverged[0].step} has diverged in {some(diverged[0].diverged)}. "

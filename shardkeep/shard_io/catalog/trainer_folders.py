@@ -7,6 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardkeep.shard_io import catalog
@@ -15,6 +19,8 @@ from shardkeep.shard_io.storage.base import StoragePath
 MARKER = "shardkeep.json"
 ARGUMENTS = "training_args.bin"
 """Ours ends in the attempt's name. Stock Trainer replaces it whenever it saves into the folder."""
+UNFINISHED = "_unfinished-checkpoint-"
+"""The Trainer's uploads to the Hub skip names that begin with an underscore."""
 _MOST_BYTES = 16 << 20
 
 
@@ -60,3 +66,46 @@ def resolve(location: StoragePath) -> StoragePath | None:
     inside, beside = (it / str(marker.attempt) for it in (location, location.parent))
     is_linked = (inside / catalog.COMMIT).identity() == (beside / catalog.COMMIT).identity()
     return beside if is_linked else inside
+
+
+def stands_for(folder: StoragePath, checkpoint: StoragePath) -> bool:
+    """Whether `folder` is one of ours, and was made for the attempt of that name."""
+    marker = read_marker(folder) if folder.is_on_disk and not folder.is_link() else None
+    return bool(marker and not marker.is_stale and str(marker.attempt) == checkpoint.name)
+
+
+def inner_of(checkpoint: StoragePath) -> StoragePath | None:
+    """For an attempt's directory in a root: the one in a folder there that has the same files."""
+    attempt, record = catalog.parse_attempt(checkpoint.name), checkpoint / catalog.COMMIT
+    if not (attempt and checkpoint.is_on_disk) or checkpoint.is_link():
+        return None
+    name = f"checkpoint-{attempt.step}"
+    if record.is_link():  # The folder may have been set aside under another name.
+        target = record.call("look up", lambda: os.readlink(record.path))
+        name = os.path.basename(os.path.dirname(os.path.dirname(target)))
+    inner = checkpoint.parent / name / checkpoint.name
+    is_same = (inner / catalog.COMMIT).identity() == record.identity()
+    return inner if is_same and stands_for(inner.parent, checkpoint) else None
+
+
+def home_of(checkpoint: StoragePath) -> StoragePath:
+    """The directory that holds a checkpoint's files: its own, unless that has only links."""
+    inner = inner_of(checkpoint)
+    return inner if inner and (checkpoint / catalog.COMMIT).is_link() else checkpoint
+
+
+def link(checkpoint: StoragePath, home: StoragePath, names: Iterable[str]) -> None:
+    """Give the root a link to each of these new files."""
+
+    def link_all() -> None:
+        for name in names:
+            os.symlink(f"../{home.parent.name}/{home.name}/{name}", (checkpoint / name).path)
+
+    checkpoint.call("write", link_all)
+
+
+def discard(folder: StoragePath) -> None:
+    """Remove a folder with all that is in it. It loses its name first, so it never looks whole."""
+    trash = folder.parent / f"{UNFINISHED}{secrets.token_hex(4)}-0"
+    folder.call("remove", lambda: os.rename(folder.path, trash.path))
+    shutil.rmtree(trash.path, ignore_errors=True)

@@ -35,7 +35,7 @@ from shardkeep.common.schema import (
 )
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.read import ranges
+from shardkeep.shard_io.read import ranges, thinned_manifest
 from shardkeep.shard_io.read.ranges import RangeReader, Span
 from shardkeep.shard_io.read.shard_stream import ANY, Record, ShardStream
 from shardkeep.shard_io.storage.base import StoragePath
@@ -127,7 +127,8 @@ class ShardReader:
         self._doing = f"reading {folder}"
         location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
         data = self._through_ranges([record])[0] if self._ranges.reads_records else record.read()
-        self.manifest = records.decode_manifest(data, location.url, len(commit.shards))
+        saved = records.decode_manifest(data, location.url, len(commit.shards))
+        self.manifest, self._numbers = thinned_manifest.without(saved, commit.thinned)
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
         if _least_bytes(self.manifest) > self._stored_bytes:
@@ -146,7 +147,9 @@ class ShardReader:
     def adopt(self, rank: int, index: bytes) -> None:
         """Take a shard's index, which has been read and checked already."""
         shard = self._commit.shards[rank]
-        self._shards[rank] = ShardStream(self._folder, shard, rank, index, self.manifest.entries)
+        self._shards[rank] = ShardStream(
+            self._folder, shard, rank, index, self.manifest.entries, self._numbers
+        )
 
     def _index(self, rank: int) -> Record:
         return Record.index(self._folder, self._commit.shards[rank], rank)

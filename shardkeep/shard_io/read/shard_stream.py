@@ -50,8 +50,8 @@ class Record:
 
     @classmethod
     def index(cls, folder: StoragePath, shard: Shard, rank: int) -> Record:
-        sizes, size, checksum = shard
-        last = folder / catalog.shard_name(rank, len(sizes) - 1)
+        sizes, size, checksum = shard[:3]
+        last = folder / catalog.shard_name(rank, shard.part(len(sizes) - 1))
         return cls(last, sizes[-1] - size, size, checksum, (rank, sum(sizes) - size))
 
     def read(self) -> bytes:
@@ -76,7 +76,11 @@ class Record:
 
 
 class ShardStream:
-    """One rank's files as a stream. `data` is its index. `entries` name tensors in errors."""
+    """One rank's files as a stream. `data` is its index. `entries` name tensors in errors.
+
+    The stream of a thinned checkpoint has only the blocks that are left, and all offsets count
+    those. `numbers` then turns the entries of the index into those of the thinned manifest.
+    """
 
     def __init__(
         self,
@@ -85,23 +89,63 @@ class ShardStream:
         rank: int,
         data: bytes,
         entries: Sequence[Entry] = (),
+        numbers: NDArray[np.int64] | None = None,
     ) -> None:
-        sizes, index_size, _ = shard
+        sizes, index_size = shard[:2]
         self.origin: Origin = rank, 0
         self._entries = entries
-        self._location = lambda number: folder / catalog.shard_name(rank, number)
+        self._location = lambda number: folder / catalog.shard_name(rank, shard.part(number))
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1] - index_size
         self.last = self._location(len(sizes) - 1)
-        index = records.decode_index(data, f"The index in {self.last}", self.size)
+        self._saved_size = self.size + sum(stop - start for start, stop in shard.holes)
+        index = records.decode_index(data, f"The index in {self.last}", self._saved_size)
         self.block_size, self.unsaved_buffers = index.block_size, index.unsaved_buffers
         self.cuts = index.cuts
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
         extents = np.array((index.entries, index.offsets, index.lengths), dtype=np.int64)
+        self._is_stored = np.ones(len(self._checksums), bool)
+        """For each block that was saved."""
+        if shard.holes:
+            extents = self._close_holes(shard.holes, extents)
+        if numbers is not None:
+            extents[0] = np.append(numbers, -1)[np.minimum(extents[0], len(numbers))]
+            extents = extents[:, extents[0] >= 0]
         self._entry_indexes, self._offsets, self._lengths = extents[
             :, np.argsort(extents[0], kind="stable")
         ]
+
+    def _close_holes(
+        self, holes: Sequence[tuple[int, int]], extents: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Forget the blocks in the holes. Returns the whole extents, where they now lie."""
+        block, size = self.block_size, self._saved_size
+        for start, stop in holes:
+            if start % block or stop > size or (stop % block and stop < size):
+                raise CorruptCheckpointError(f"The index in {self.last} does not fit the record.")
+            self._is_stored[start // block : -(-stop // block)] = False
+        gone_before = np.append(0, np.cumsum(~self._is_stored)) * block
+        self._checksums = self._checksums[self._is_stored]
+        self.cuts = [it - int(gone_before[it // block]) for it in self.cuts if it < size]
+        shifts = gone_before[extents[1] // block]
+        is_whole = shifts == gone_before[-(-(extents[1] + extents[2]) // block)]
+        extents[1] -= shifts
+        return extents[:, is_whole]
+
+    def needed_blocks(self) -> NDArray[np.bool_]:
+        """For each block, whether a leaf lies in it."""
+        changes, block = np.zeros(len(self._checksums) + 1, np.int64), self.block_size
+        np.add.at(changes, self._offsets // block, 1)
+        np.add.at(changes, -(-(self._offsets + self._lengths) // block), -1)
+        return np.cumsum(changes)[:-1] > 0
+
+    def holes_leaving(self, stays: NDArray[np.bool_]) -> tuple[tuple[int, int], ...]:
+        """The shard's holes, old and new, if of its blocks only these stay."""
+        is_stored = self._is_stored.copy()
+        is_stored[self._is_stored] = stays
+        edges = np.flatnonzero(np.diff(is_stored, prepend=True, append=True)) * self.block_size
+        return tuple(map(tuple, np.minimum(edges, self._saved_size).reshape(-1, 2).tolist()))
 
     def _file_at(self, offset: int) -> int:
         return bisect.bisect_right(self._starts, offset) - 1

@@ -19,16 +19,17 @@ from shardkeep.shard_io.write.arrangement import File
 class Sink(ABC):
     """One rank's files in one attempt. Several threads may call `write` at once."""
 
-    def __init__(self, folder: StoragePath, rank: int) -> None:
+    def __init__(self, folder: StoragePath, rank: int, suffix: str = "") -> None:
+        """`suffix` follows the number in each file's name."""
         self.folder = folder
         self.threads = folder.writes_at_once
         self.files: list[File] = []
-        self._rank = rank
+        self._rank, self._suffix = rank, suffix
         self._starts = [0]
 
     def add(self, size: int) -> File:
         """Name the next file of the stream."""
-        name = catalog.shard_name(self._rank, len(self.files))
+        name = catalog.shard_name(self._rank, f"{len(self.files)}{self._suffix}")
         self.files.append(File(self.folder / name, size))
         self._starts.append(self._starts[-1] + size)
         return self.files[-1]
@@ -72,8 +73,8 @@ class Sink(ABC):
 class FileSink(Sink):
     """A section is one file, and its chunks are written at their offsets, side by side."""
 
-    def __init__(self, folder: StoragePath, rank: int) -> None:
-        super().__init__(folder, rank)
+    def __init__(self, folder: StoragePath, rank: int, suffix: str = "") -> None:
+        super().__init__(folder, rank, suffix)
         self._writers: dict[str, AtomicWriter] = {}
         self._lock = threading.Lock()
 
@@ -142,5 +143,5 @@ class ObjectSink(Sink):
         """The coordinator sees every object, and removes them all."""
 
 
-def sink_for(folder: StoragePath, rank: int) -> Sink:
-    return FileSink(folder, rank) if folder.is_on_disk else ObjectSink(folder, rank)
+def sink_for(folder: StoragePath, rank: int, suffix: str = "") -> Sink:
+    return (FileSink if folder.is_on_disk else ObjectSink)(folder, rank, suffix)

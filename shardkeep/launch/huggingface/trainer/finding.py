@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardkeep.checkpointer import Checkpointer
-from shardkeep.common.schema import DIVERGED, Checkpoint
+from shardkeep.common.schema import DIVERGED, THINNED, Checkpoint
 from shardkeep.errors import CorruptCheckpointError, UsageError
 from shardkeep.launch._core import checkpoint_folders, runs
 from shardkeep.launch._core.checkpoint_folders import marker_of, step_of
@@ -133,7 +133,8 @@ class CheckpointFinder:
         """The root's newest, unless a whole folder that is not among its commits is later."""
         others = stock_folders.find_all(folder) if folder else []
         others = [it for it in others if not _is_in(it, root)]
-        healthy = [(at, it) for at, it in commits if not self.passes_over(it)]
+        whole = [(at, it) for at, it in commits if not (it and THINNED in it.marks)]
+        healthy = [(at, it) for at, it in whole if not self.passes_over(it)]
         if healthy:
             step, newest = healthy[0]
             later = (it for it in others if (step_of(it) or 0) >= (step or 0))
@@ -149,7 +150,8 @@ class CheckpointFinder:
         if problems:
             warnings.append(f"Fell back to {start.path}, past damage: {' '.join(problems[:3])}")
         if start.is_stock and commits and not healthy:
-            warnings.append(f"Fell back to {start.path}, since step {commits[0][0]} has diverged.")
+            why = "has diverged" if whole[:1] == commits[:1] else "has been thinned"
+            warnings.append(f"Fell back to {start.path}, since step {commits[0][0]} {why}.")
         return start
 
     def _first_whole(self, folders: Sequence[Path]) -> tuple[ResumePoint | None, list[str]]:
