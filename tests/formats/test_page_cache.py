@@ -1,12 +1,16 @@
 """Other tools' files are read from the page cache as far as it has them."""
 
 import itertools
+import threading
+import time
 
 import pytest
 import safetensors.torch
 import torch
 
 import shardkeep
+from shardkeep.formats.files import File
+from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same, bits, flip
 
@@ -72,3 +76,27 @@ def test_the_crc_is_checked_whichever_way_the_bytes_came(tmp_path, monkeypatch, 
     evict_after(monkeypatch, hits)
     with pytest.raises(shardkeep.CorruptCheckpointError, match="CRC is wrong for long"):
         shardkeep.load(file)
+
+
+def test_no_thread_writes_to_a_target_once_the_call_has_failed(file, monkeypatch):
+    """The caller is interrupted while the tensor is being filled."""
+    began, running, tensor_spans = threading.Event(), [], ranges.tensor_spans
+
+    def slow(self, span):
+        running.append(span)
+        began.set()
+        time.sleep(0.2)
+        running.remove(span)
+        return []
+
+    def failing(*arguments):
+        yield from tensor_spans(*arguments)
+        assert began.wait(60)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(File, "fill_from_cache", slow)
+    monkeypatch.setattr(ranges, "tensor_spans", failing)
+    with shardkeep.open(file) as opened:
+        with pytest.raises(KeyboardInterrupt):
+            opened["long"][...]
+        assert not running

@@ -27,7 +27,6 @@ from shardkeep.common.schema import Box, ReadItem
 from shardkeep.formats.opening import open_foreign
 from shardkeep.formats.safetensors.header import DTYPE_CODES, PACKED
 from shardkeep.formats.unpickling.allow_list import STORAGE_CLASSES
-from shardkeep.shard_io.storage.local import LocalPath
 from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import (
     assert_same,
@@ -40,7 +39,7 @@ from tests.formats.samples import (
     values,
     write,
 )
-from tests.support import sweeps
+from tests.support import reads, sweeps
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -203,10 +202,7 @@ def test_a_file_that_is_replaced_between_reads_is_an_error_not_a_mixture(tmp_pat
 def test_a_box_is_read_without_the_rest(tmp_path, monkeypatch, save):
     weight = torch.randn(2000, 1000)
     save({"w": weight}, tmp_path / "a")
-    sizes, real = [], LocalPath._read_into
-    monkeypatch.setattr(
-        LocalPath, "_read_into", lambda *args: sizes.append(len(args[1])) or real(*args)
-    )
+    sizes = reads.counted(monkeypatch)
     target = torch.empty(7, 100, dtype=torch.float64).T
     with opened(tmp_path / "a") as foreign:
         foreign.fill([ReadItem(foreign.handle(1, 0), Box((900, 5), (100, 7)), target)])

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardkeep
-from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import bits, flip
+from tests.support import reads
 
 pytestmark = pytest.mark.host
 
@@ -82,13 +82,7 @@ def test_it_lists_paths_with_optimizer_state_by_name(tmp_path):
 def test_listing_reads_no_weights_and_a_slice_little_more_than_itself(tmp_path, monkeypatch):
     weight = torch.randn(512, 1 << 14)
     shardkeep.save({"weight": weight, "step": 1}, tmp_path)
-    sizes, read_into = [], LocalPath._read_into
-
-    def counted(self, buffer, offset):
-        sizes.append(len(buffer))
-        return read_into(self, buffer, offset)
-
-    monkeypatch.setattr(LocalPath, "_read_into", counted)
+    sizes = reads.counted(monkeypatch)
     with shardkeep.open(tmp_path) as opened:
         assert opened["weight"].shape == weight.shape
         assert torch.equal(opened["weight"][100:102], weight[100:102])

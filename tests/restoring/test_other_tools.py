@@ -7,8 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import shardkeep
-from shardkeep.formats.files import File
-from tests.support import faults
+from tests.support import faults, reads
 
 WHOLE = torch.arange(3000 * 1001, dtype=torch.int32).view(3000, 1001)
 
@@ -38,12 +37,7 @@ def test_a_flipped_bit_is_found_though_no_rank_reads_the_whole_storage(tmp_path,
 
 
 def test_the_ranks_read_nothing_twice_to_check_it(tmp_path, monkeypatch):
-    def counted(file, buffer, offset):
-        sizes.append(len(buffer))
-        return read_into(file, buffer, offset)
-
-    sizes, read_into = [], File.read_into
-    monkeypatch.setattr(File, "read_into", counted)
+    sizes = reads.counted(monkeypatch)
     torch.save({name: WHOLE.clone() for name in "uvw"}, tmp_path / "a.pt")
     assert restore_rows(tmp_path / "a.pt", 3, names="uvw") == [True] * 3
     assert 3 * WHOLE.nbytes < sum(sizes) < 3.05 * WHOLE.nbytes

@@ -16,8 +16,8 @@ import shardkeep
 from harness import needs
 from shardkeep import CheckpointNotFoundError, UnsupportedStateError
 from shardkeep.offline import sharded_folder
-from shardkeep.shard_io.storage.local import LocalPath
 from tests.formats.samples import assert_same
+from tests.support import reads
 
 
 def network(seed, sharded_over=0):
@@ -112,9 +112,8 @@ def test_distilgpt2_goes_from_the_hub_through_fsdp2_and_back(tmp_path, ranks, mo
         for module in (*model.transformer.h, model):
             fully_shard(module, mesh=mesh)
         model.to_empty(device="cpu")
-        sizes, real = [], LocalPath._read_into
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(LocalPath, "_read_into", lambda *a: sizes.append(len(a[1])) or real(*a))
+            sizes = reads.counted(patch)
             # The hub's file still has the causal masks, which the model no longer keeps.
             with pytest.warns(shardkeep.CheckpointWarning, match="attn.bias"):
                 restored = shardkeep.restore(weights, {"model": model}, strict=False)
