@@ -15,7 +15,7 @@ import os
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from shardkeep.common.deadline import Deadline
@@ -67,10 +67,8 @@ class Meter:
 class Body:
     """The bytes of an upload, which a client reads a piece at a time."""
 
-    def __init__(self, data: memoryview, meter: Meter, *, may_linger: bool = False) -> None:
+    def __init__(self, data: memoryview, meter: Meter) -> None:
         self._data, self._meter = data, meter
-        self.may_linger = may_linger
-        """Whether its connection may stay open after the request has been cancelled."""
         self._at = 0
 
     def __len__(self) -> int:
@@ -92,18 +90,6 @@ class Body:
         # aiohttp reads a file in an executor, which refuses work once the main thread has ended.
         for at in range(0, len(self), PIECE_BYTES):
             yield memoryview(self._piece(at, PIECE_BYTES))
-
-    def views(self) -> Iterator[bytes | memoryview]:
-        """For a sender that has sent each piece before it takes the next. Only the last is a copy.
-
-        A piece may be sent after its memory has been reused. The last one is then never sent, so
-        the store drops the request.
-        """
-        last = max(0, len(self) - PIECE_BYTES)
-        for at in range(0, last, PIECE_BYTES):
-            self._meter.moved(len(view := self._data[at : min(last, at + PIECE_BYTES)]))
-            yield view
-        yield self._piece(last, PIECE_BYTES)
 
     def _piece(self, at: int, size: int) -> bytes:
         # A copy, because a connection sends what it holds even after the request has ended.

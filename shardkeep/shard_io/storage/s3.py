@@ -41,8 +41,6 @@ class S3Path(BucketPath):
 
     def _adapted(self, fs: Any) -> Any:
         """A copy with its own botocore client: the user's has ten connections, and retries."""
-        from shardkeep.shard_io.storage import s3_transport
-
         own = object.__new__(type(fs))
         vars(own).update(vars(fs), _s3=None, _set_session_lock=asyncio.Lock(), retries=1)
         # s3fs's 15 s would end an upload that is still draining from the buffers of a slow link.
@@ -52,8 +50,6 @@ class S3Path(BucketPath):
             "read_timeout": wait,
         } | fs.config_kwargs
         own.config_kwargs["retries"] = {"total_max_attempts": 1}
-        if not {"http_session_cls", "connector_args"} & fs.config_kwargs.keys():
-            own.config_kwargs["http_session_cls"] = s3_transport.Session
         client = sync(fs.loop, own.set_session, timeout=self.deadline.timeout)
         config = client.meta.config
         config.response_checksum_validation = "when_required"  # A range has no checksum.
@@ -82,8 +78,7 @@ class S3Path(BucketPath):
             arguments["ChecksumCRC32"] = base64.b64encode(crc).decode()
 
         async def upload(fs: Any, meter: Meter) -> Any:
-            body = Body(data, meter, may_linger=not changes)
-            return await self._ask(fs, operation, Key=self.key, Body=body, **arguments)
+            return await self._ask(fs, operation, Key=self.key, Body=Body(data, meter), **arguments)
 
         return self.run("put", upload, size=len(data), changes=changes)
 
@@ -107,16 +102,11 @@ class S3Path(BucketPath):
         return FileInfo(found["ContentLength"], False, seconds(found.get("LastModified")))
 
     async def _get(self, fs: Any, offset: int, size: int, take: Take) -> None:
-        from shardkeep.shard_io.storage import s3_transport
-
-        is_ours = fs.config_kwargs.get("http_session_cls") is s3_transport.Session
-        s3_transport.receiver.set(take)
         span = f"bytes={offset}-{offset + size - 1}"
         body = (await self._ask(fs, "get_object", Key=self.key, Range=span))["Body"]
-        if not is_ours:
-            async with body:
-                while piece := await body.read(PIECE_BYTES):
-                    take(piece)
+        async with body:
+            while piece := await body.read(PIECE_BYTES):
+                take(piece)
 
     def _put(self, data: memoryview, changes: Collection[str]) -> None:
         self.send("put_object", data, changes)

@@ -218,9 +218,8 @@ def test_a_request_that_has_ended_gets_no_more_of_the_callers_memory():
     body = resending.Body(memoryview(bytes(10)), meter := resending.Meter())
     assert len(body.read(5)) == 5
     meter.is_over = True
-    for take_more in (body.read, lambda: list(body.views())):
-        with pytest.raises(OSError, match="has ended"):
-            take_more()
+    with pytest.raises(OSError, match="has ended"):
+        body.read()
 
 
 @pytest.mark.parametrize("flaw", ["unknown", "for another name"])
