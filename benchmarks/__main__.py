@@ -34,7 +34,7 @@ SECTIONS = {
         *(speed.divergence, speed.many_alone, overhead.replan, overhead.ddp, overhead.tiny),
         *(training.first_pause, zero.zero, uploads.https, survey.survey),
         *(reading.startup, reading.diff, reading.other_formats),
-        *(scale.ranks, growth.growth, growth.values, cuda.cuda),
+        *(scale.ranks, growth.growth, growth.values, cuda.cuda, cuda.stager),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
     )
 }

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import _async_process_executor
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
@@ -181,6 +182,7 @@ class OverlappedDCP(TunedDCP):
     name, overlaps, staging = "DCP, overlapped", True, None
 
     def start(self, step):
+        os.environ["MASTER_ADDR"] = "127.0.0.1"  # For the group of its processes.
         response = self.save(step, async_checkpointer_type=AsyncCheckpointerType.PROCESS)
         self.staging = response.staging_completion
         return response.upload_completion.result
@@ -189,6 +191,10 @@ class OverlappedDCP(TunedDCP):
         if self.staging:
             self.staging.result()
         return super().copied()
+
+    def close(self):
+        super().close()
+        _async_process_executor._CHECKPOINT_PROCESS = None  # It offers no other way to end it.
 
 
 class RemoteDCP(TunedDCP):

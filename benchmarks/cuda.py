@@ -1,15 +1,26 @@
 """Pauses, restores and lost training on one GPU, beside the peers and the hardware's limit."""
 
 import statistics
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple
+from unittest import mock
 
+import numpy as np
 import torch
 
 from benchmarks import contenders, timing, training, workloads
 from benchmarks.contenders import Hardware, Overlapped, OverlappedDCP, Shardkeep, TunedDCP
 from benchmarks.speed import LIMIT, OURS, on_ranks
 from benchmarks.timing import target
+from shardkeep.common import devices
+from shardkeep.common.deadline import Deadline
+from shardkeep.common.schema import WriteBatch
+from shardkeep.saving.stage import Stager
+from shardkeep.shard_io.buffers import Buffer
+from shardkeep.shard_io.write.chunk_queue import ChunkQueue, OutageLimits
+from shardkeep.shard_io.write.pool import StagingPool
 
 
 class PinnedHardware(Hardware):
@@ -96,3 +107,38 @@ def _while_training(folder, count, pinned_copy):
         target("On the GPU: the first pause / a later one", ours["first"] / ours["pause"], 1.5),
         target("With overlap: pause / a pinned copy", overlapped["pause"] / pinned_copy, 0.12),
     ]
+
+
+def stager(folder, count):
+    """The Python between a device and the writer, with no device: the copies do nothing."""
+    tensors = [torch.empty(50_000_000, dtype=torch.uint8, device="meta")] * 80
+    sizes = np.array([it.nbytes for it in tensors])
+    batch = WriteBatch(
+        np.arange(len(sizes)),
+        sizes,
+        0 * sizes,
+        (),
+        {torch.device("cuda")},
+        lambda at: [tensors[at]],
+    )
+    deadline, seconds = Deadline(60), []
+    staging = Stager(StagingPool(None), None, None, deadline, for_disk=True)
+    with (
+        mock.patch.object(devices, "Marker", _NoMarker),
+        mock.patch.object(StagingPool, "pin_for", _nothing),
+        mock.patch.object(Buffer, "_copy_in", _nothing),
+    ):
+        for _ in range(count + 1):
+            began = time.perf_counter()
+            staging.stage(batch, ChunkQueue(deadline, OutageLimits()), Future())
+            seconds.append(time.perf_counter() - began)
+    for_100_gb = statistics.median(seconds[1:]) * 100e9 / sizes.sum()
+    return [target("The stager's Python for 100 GB", for_100_gb, 0.5, " s")]
+
+
+def _nothing(*_):
+    pass
+
+
+class _NoMarker:
+    __init__ = wait = _nothing

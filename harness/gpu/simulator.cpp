@@ -180,6 +180,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event) wait_for(*static_cast<Point*>(event));
   }
+  double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }
   bool queryEvent(void* event) const override { return synchronizeEvent(event), true; }
   void synchronizeStream(const Stream& s) const override { wait_for(end_of(key_of(s))); }
   bool queryStream(const Stream& s) const override { return synchronizeStream(s), true; }

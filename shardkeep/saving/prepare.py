@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.ma
 from numpy.typing import NDArray
 
 from shardkeep.common import devices, records
