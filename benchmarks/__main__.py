@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    averaging,
     cuda,
     growth,
     operating,
@@ -32,7 +33,7 @@ SECTIONS = {
         *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
         *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
         *(speed.divergence, speed.many_alone, overhead.replan, overhead.ddp, overhead.tiny),
-        *(training.first_pause, zero.zero, uploads.https, survey.survey),
+        *(training.first_pause, zero.zero, uploads.https, survey.survey, averaging.average),
         *(reading.startup, reading.diff, reading.other_formats),
         *(scale.ranks, growth.growth, growth.values, cuda.cuda, cuda.stager),
         *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from shardkeep.offline.pins import follow, pin, unpin
     from shardkeep.offline.removal import remove, thin
     from shardkeep.one_shot import restore, save
+    from shardkeep.restoring.averaging import average
     from shardkeep.state.markers import RNG, PerRank, Sharded, Stages, Trainable
 
 # `open` is not listed, so that `import *` does not hide the built-in one.
@@ -56,6 +57,7 @@ __all__ = [
     "Trainable",
     "UnsupportedStateError",
     "UsageError",
+    "average",
     "checkpoints",
     "copy",
     "export",
@@ -77,6 +79,7 @@ _HOMES = {
     **dict.fromkeys(["restore", "save"], "one_shot"),
     **dict.fromkeys(["checkpoints", "load", "verify"], "offline.loading"),
     "open": "offline.browsing",
+    "average": "restoring.averaging",
     "copy": "offline.copying",
     "export": "offline.exporting",
     **dict.fromkeys(["follow", "pin", "unpin"], "offline.pins"),

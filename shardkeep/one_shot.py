@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +14,11 @@ from shardkeep.common.deadline import DEFAULT_TIMEOUT, Deadline
 from shardkeep.common.schema import Checkpoint, Step
 from shardkeep.coordinator.comm.channel import join
 from shardkeep.coordinator.retention_policy import RetentionPolicy
-from shardkeep.formats.selection import Only
+from shardkeep.formats.selection import Only, Selection
 from shardkeep.open_root import SaveOptions, open_root
 from shardkeep.restoring import restore as restoring
-from shardkeep.restoring.renaming import Rename
+from shardkeep.restoring.averaging import Average
+from shardkeep.restoring.renaming import Rename, rule_for
 from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io.storage.paths import PathLike, locate
 from shardkeep.state.restore.paths import Paths
@@ -69,7 +71,7 @@ def save(
 
 
 def restore(
-    source: PathLike,
+    source: PathLike | Average,
     state: Any,
     *,
     step: Step = None,
@@ -89,7 +91,7 @@ def restore(
 
     Args:
         source: A root, one checkpoint in it, a torch file, safetensors, or a folder of DCP,
-            DeepSpeed, verl, torch_checkpointing, the Trainer or Accelerate.
+            DeepSpeed, verl, torch_checkpointing, the Trainer or Accelerate; or an `average`.
         state: As for `Checkpointer.resume`, or a bare module or other object with state.
         step, strict, rename, skip, grow: As for `Checkpointer.resume`.
         only: As for `load`, as in `restore("last.ckpt", model, only="state_dict")`.
@@ -109,11 +111,20 @@ def restore(
         strict=strict, rename=rename, only=only, skip=skip, grow=grow, takes_foreign=True
     )
     with signals.deferred():
-        path = locate(source, storage_options, filesystem, deadline)
+        find = functools.partial(
+            locate, storage_options=storage_options, filesystem=filesystem, deadline=deadline
+        )
+        path = find(source.sources[-1] if isinstance(source, Average) else source)
         with contextlib.closing(join(process_group, collective, deadline)) as channel:
             with channel.checking_arguments():
                 wanted = arguments.wanted_step(step)
                 share_reads = arguments.checked_flag("share_reads", share_reads)
+                if isinstance(source, Average):
+                    selection = Selection(only)
+                    average = source.located(
+                        find, step, selection, rule_for(rename, selection.single)
+                    )
+                    options = dataclasses.replace(options, average=average)
             candidates = RootCandidates(channel, path, wanted, share_reads=share_reads)
             checkpoint = restoring.restore(channel, candidates, state, options)
     assert checkpoint is not None

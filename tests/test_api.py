@@ -33,6 +33,7 @@ SIGNATURES = {
     "open": f"(source, *, step=None, {PATHS})",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
     "checkpoints": f"(root, *, all=False, {PATHS})",
+    "average": "(sources, weights=None)",
     "pin": f"(source, *, step=None, {PATHS})",
     "unpin": f"(source, *, step=None, {PATHS})",
     "follow": f"(root, *, after=None, timeout=None, {PATHS})",

@@ -349,12 +349,12 @@ def _header_requests(stored_boxes: Iterable[StoredBox]) -> list[tuple[File, list
 class FileSet:
     """The open files of one checkpoint, the threads that read them, and their shared budget."""
 
-    def __init__(self, location: StoragePath) -> None:
+    def __init__(self, location: StoragePath, reader: RangeReader | None = None) -> None:
         self.location = location
         self.budget = Budget(location)
         self.opened: list[File] = []
         self.modified = 0.0
-        self._ranges = RangeReader.of(location)
+        self._ranges = reader or RangeReader.of(location)
         self._open_files = OpenFiles(location.deadline)
 
     @property

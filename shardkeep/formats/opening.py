@@ -10,16 +10,17 @@ from shardkeep.formats.files import FileSet
 from shardkeep.formats.folders import by_rank, deepspeed, trainer
 from shardkeep.formats.folders.folder import Folder
 from shardkeep.formats.foreign_source import ForeignSource
+from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.storage.base import StoragePath
 
 
-def open_foreign(location: StoragePath) -> ForeignSource | None:
+def open_foreign(location: StoragePath, ranges: RangeReader | None = None) -> ForeignSource | None:
     """Open another tool's checkpoint. None if nothing is there, or a folder with no checkpoint."""
     try:
         is_folder = location.stat().is_folder
     except FileNotFoundError:
         return None
-    files = FileSet(location)
+    files = FileSet(location, ranges)
     try:
         if not is_folder:
             return ForeignSource(files, _read_lone_file(files, location))

@@ -14,6 +14,7 @@ from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import CorruptCheckpointError, StorageError, UsageError, some
 from shardkeep.offline import loading
 from shardkeep.restoring import sources
+from shardkeep.restoring.averaging import LocatedAverage
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog.selector import MAX_RESTARTS, CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
@@ -49,18 +50,26 @@ class ExportRanks:
             return loading.with_source(location, step, use)
         for _ in range(MAX_RESTARTS):
             name = self.agree("choose", step, lambda steps: _choose(location, steps))
-            folder = location if name in (None, location.name) else location / name
             try:
                 with contextlib.ExitStack() as stack:
                     with self.all_or_none("open"):
-                        source = open_commit(folder) if name else sources.foreign(location)
+                        source = sources.open_chosen(location, name)
                         stack.callback(source.close)
                     return use(source)
             except CorruptCheckpointError:
+                folder = location if name in (None, location.name) else location / name
                 is_there = self.rank == 0 and (not name or catalog.read_commit(folder).committed)
                 if self.agree("deleted", is_there, any):
                     raise
         raise StorageError(f"A job deletes the checkpoints in {location} while they are read.")
+
+    def with_average(self, average: LocatedAverage, use: Callable[[Source], None]) -> None:
+        """Collective: the same for an average, which does not start over after a deletion."""
+        names = self.agree("choose", average.summary(), average.choose)
+        with contextlib.ExitStack() as stack:
+            with self.all_or_none("open"):
+                source = stack.enter_context(contextlib.closing(average.open(names)))
+            use(source)
 
 
 @contextlib.contextmanager
@@ -73,15 +82,6 @@ def join(collective: bool) -> Iterator[ExportRanks]:
         channel.call(),
     ):
         yield ExportRanks(channel)
-
-
-def open_commit(folder: StoragePath) -> Source:
-    """Open the checkpoint that another rank has found in this directory."""
-    if not (listed := catalog.read_commit(folder)).committed:
-        raise CorruptCheckpointError(
-            f"{folder} is gone, or is not on storage that all ranks share."
-        )
-    return sources.CheckpointSource(folder, listed.intact_commit())
 
 
 def _choose(location: StoragePath, steps: list[Step]) -> str | None:

@@ -27,6 +27,8 @@ from shardkeep.offline.export_ranks import ExportRanks
 from shardkeep.offline.loading import report_progress
 from shardkeep.offline.memory_source import MemorySource
 from shardkeep.restoring import sources
+from shardkeep.restoring.averaged_source import AveragedSource
+from shardkeep.restoring.averaging import Average, LocatedAverage
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.storage.base import EXPORT_TEMP_SUFFIX, StoragePath
@@ -35,7 +37,7 @@ from shardkeep.state import model_configs
 from shardkeep.state.names import without_wrappers
 from shardkeep.state.subclasses.flatten import only_part
 
-Origin = PathLike | Checkpoint | dict[Any, Any]
+Origin = PathLike | Checkpoint | Average | dict[Any, Any]
 _HUGGING_FACE_ADAPTER = "shardkeep.launch.huggingface.exporting"
 _ADAPTER_NAMES = re.compile(r"^base_model\.|\.(base_layer|lora_[AB]|modules_to_save)\.")
 
@@ -95,7 +97,7 @@ def export(
                 rule=rule_for(rename, selection.single),
                 progress=progress,
             )
-            origin = locate_origin(source, step, storage_options, filesystem)
+            origin = locate_origin(source, step, request, storage_options, filesystem)
         is_folder = ranks.agree("folder", None, lambda _: _is_folder(destination, location))
         with_origin(ranks, origin, step, functools.partial(_export, request, is_folder))
 
@@ -194,13 +196,23 @@ def _after_slab(
 
 
 def locate_origin(
-    source: Origin, step: Any, storage_options: dict[str, Any] | None = None, filesystem: Any = None
-) -> StoragePath | Source:
+    source: Origin,
+    step: Any,
+    request: ExportRequest,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+) -> StoragePath | LocatedAverage | Source:
     """Where the source of an export lies; or the source itself, if it is a live state."""
     arguments.wanted_step(step)
+
+    def find(path: PathLike) -> StoragePath:
+        return _locate(path, storage_options, filesystem).with_deadline(request.ranks.deadline)
+
+    if isinstance(source, Average):
+        return source.located(find, step, request.selection, request.rule)
     source = source.path if isinstance(source, Checkpoint) else source
     if isinstance(source, str | os.PathLike):
-        return _locate(source, storage_options, filesystem)
+        return find(source)
     if step is not None:
         raise UsageError("`step` chooses among a root's checkpoints. Leave it out for a state.")
     with gc_paused():
@@ -208,12 +220,17 @@ def locate_origin(
 
 
 def with_origin(
-    ranks: ExportRanks, origin: StoragePath | Source, step: Any, use: Callable[[Source], None]
+    ranks: ExportRanks,
+    origin: StoragePath | LocatedAverage | Source,
+    step: Any,
+    use: Callable[[Source], None],
 ) -> None:
     """Collective: call `use` on what `locate_origin` has returned, once it is open."""
     with gc_paused():
         if isinstance(origin, StoragePath):
-            ranks.with_source(origin.with_deadline(ranks.deadline), step, use)
+            ranks.with_source(origin, step, use)
+        elif isinstance(origin, LocatedAverage):
+            ranks.with_average(origin, use)
         else:
             use(origin)
 
@@ -236,6 +253,8 @@ def _loss(request: ExportRequest, source: Source) -> str | None:
     """How the export differs from its source. None if it has everything, unchanged."""
     if request.selection.paths or request.rule or request.dtype:
         return "selects, renames or casts entries"
+    if isinstance(source, AveragedSource):
+        return "is an average"
     if isinstance(source, ForeignSource) and source.simplified:
         return f"has plain data in place of {some(source.simplified)}"
     return None

@@ -15,6 +15,7 @@ from shardkeep.formats import hub_layout, trees
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.restoring import sources
+from shardkeep.restoring.averaging import Average
 from shardkeep.restoring.renaming import Rename, Rule, rule_for
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import cautions, history, trainer_folders
@@ -72,7 +73,7 @@ def report_progress(progress: ProgressCallback | None, done: int, total: int) ->
 
 
 def load(
-    source: PathLike,
+    source: PathLike | Average,
     *,
     step: Step = None,
     only: Only = None,
@@ -84,7 +85,7 @@ def load(
 
     Args:
         source: A root, one checkpoint in it, a torch file, safetensors, or a folder of DCP,
-            DeepSpeed, verl, torch_checkpointing, the Trainer or Accelerate.
+            DeepSpeed, verl, torch_checkpointing, the Trainer or Accelerate; or an `average`.
         step: Read the newest commit of this step, or the `"best"`, rather than the newest of all.
         only: A path such as `"model"` or `"optimizer/state"`, for that entry alone; or a list of
             paths, for a dict that holds just those. Nothing else is read.
@@ -107,6 +108,15 @@ def load(
     """
     selection = Selection(only)
     rule = rule_for(rename, selection.single)
+    if isinstance(source, Average):
+        find = functools.partial(locate, storage_options=storage_options, filesystem=filesystem)
+        average = source.located(find, step, selection, rule)
+        with (
+            signals.deferred(),
+            gc_paused(),
+            contextlib.closing(average.open(average.choose())) as it,
+        ):
+            return _load(it, selection=selection, rule=rule)
     location = locate(source, storage_options, filesystem)
     return with_source(location, step, functools.partial(_load, selection=selection, rule=rule))
 
@@ -134,7 +144,7 @@ def verify(
     """Read every byte of a checkpoint, of a root its newest, and check every checksum.
 
     Args:
-        source: Anything that `load` takes.
+        source: Anything that `load` takes, but an average.
         step: Check the newest commit of this step, or the `"best"`, rather than the newest of all.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `source` lies on.

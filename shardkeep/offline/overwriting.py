@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from shardkeep.common.schema import Source
 from shardkeep.errors import UsageError
 from shardkeep.formats import hub_layout
-from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.safetensors import writer as safetensors_writer
 from shardkeep.offline import sharded_folder
+from shardkeep.restoring.averaged_source import foreign_parts
 from shardkeep.shard_io.storage.base import StoragePath
 
 
 def files_of(source: Source) -> list[StoragePath]:
     """The files of a source that an export could replace. Our own checkpoints have none."""
-    return [it.location for it in source.files.opened] if isinstance(source, ForeignSource) else []
+    return [it.location for part in foreign_parts(source) for it in part.files.opened]
 
 
 def model_files(folder: StoragePath, stem: str) -> list[StoragePath]:

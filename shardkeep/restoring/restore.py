@@ -26,9 +26,10 @@ from shardkeep.errors import (
     log,
     some,
 )
-from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.selection import Only
 from shardkeep.restoring import comparison, live_scan, select, shared_crcs, sources
+from shardkeep.restoring.averaged_source import foreign_parts
+from shardkeep.restoring.averaging import LocatedAverage
 from shardkeep.restoring.comparison import Differences, RankComparison, Unrestored
 from shardkeep.restoring.renaming import Rename
 from shardkeep.restoring.select import Candidate, Candidates, Rejection
@@ -55,6 +56,7 @@ class _Applied(NamedTuple):
 
 
 _EMPTY = Round[None, Sequence[str]]("empty")
+_AVERAGE = Round[str, Sequence[str | None]]("average")
 _MATCH = Round[RankComparison, Differences]("match")
 _APPLY = Round[tuple[float, Unrestored], _Applied]("apply")
 """Each rank reports its seconds of work, and the paths that its loading code has not restored."""
@@ -71,6 +73,8 @@ class RestoreOptions:
     grow: Paths = None
     takes_foreign: bool = False
     """Whether a path that has no commit is opened as another tool's checkpoint."""
+    average: LocatedAverage | None = None
+    """What to restore in place of any candidate."""
     moves: Moves = (None, None)
     keys_for: Callable[[Commit], tuple[Any, ...]] | None = None
     """The keys of the state to restore, where that depends on the checkpoint that is tried."""
@@ -110,11 +114,18 @@ class _Restore:
         self._captured: dict[tuple[Any, ...] | None, Captured] = {}
         self._filled_from_damaged: set[int] = set()
         """The addresses of the tensors that a damaged checkpoint has overwritten."""
+        self._averaged: Sequence[str | None] = ()
         self._own_seconds = 0.0
         self._missed_a_file = False
 
     def run(self) -> tuple[Checkpoint | None, list[str]]:
         """Try candidates until one is intact. Returns the checkpoint and the warnings."""
+        if average := self._options.average:
+            with self._timer.phase("choose"), self._channel.round(_AVERAGE) as choosing:
+                if summaries := choosing.gather(average.summary()):
+                    choosing.broadcast(average.choose(summaries))
+            self._averaged = choosing.answer
+            return self._restore(None)
         rejection = None
         while True:
             with self._timer.phase("choose"):
@@ -136,7 +147,7 @@ class _Restore:
                 rejection = Rejection(str(error), self._missed_a_file and self._channel.rank != 0)
 
     def _restore(self, candidate: Candidate | None) -> tuple[Checkpoint, list[str]]:
-        """Restore one candidate. None stands for another tool's checkpoint at the path."""
+        """Restore one candidate. None stands for another tool's checkpoint, or an average."""
         channel, timer = self._channel, self._timer
         reader = self._candidates.shared_reader(candidate) if candidate else None
         with contextlib.ExitStack() as stack:
@@ -163,8 +174,8 @@ class _Restore:
             with timer.phase("read"), self._noting_damage(matched):
                 with channel.all_or_none("read"), self._own_work(reader):
                     self._read(matched, source, reader)
-                if isinstance(source, ForeignSource):
-                    shared_crcs.check(channel, source)
+                for part in foreign_parts(source):
+                    shared_crcs.check(channel, part)
 
             # Apply: call `load_state_dict`, and put plain values in place.
             with timer.phase("apply"), channel.round(_APPLY) as applying:
@@ -248,7 +259,9 @@ class _Restore:
         self, candidate: Candidate | None, reader: SharedReader | None, stack: contextlib.ExitStack
     ) -> Source:
         source: Source
-        if candidate is None:
+        if self._options.average:
+            source = self._options.average.open(self._averaged)
+        elif candidate is None:
             source = sources.foreign(self._candidates.path)
         else:
             folder = self._candidates.folder(candidate)

@@ -22,7 +22,14 @@ from shardkeep.common.schema import (
     Source,
     join_path,
 )
-from shardkeep.errors import CheckpointNotFoundError, StateMismatchError, UsageError, some, warn
+from shardkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StateMismatchError,
+    UsageError,
+    some,
+    warn,
+)
 from shardkeep.formats import handles
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Only, Selection, is_atomic
@@ -142,11 +149,29 @@ class RenamedSource(Source):
         )
 
 
-def foreign(location: StoragePath) -> ForeignSource:
+def open_commit(folder: StoragePath, ranges: RangeReader | None = None) -> Source:
+    """Open the checkpoint that another rank has found in this directory."""
+    if not (listed := catalog.read_commit(folder)).committed:
+        raise CorruptCheckpointError(
+            f"{folder} is gone, or is not on storage that all ranks share."
+        )
+    return CheckpointSource(folder, listed.intact_commit(), ranges)
+
+
+def open_chosen(
+    location: StoragePath, name: str | None, ranges: RangeReader | None = None
+) -> Source:
+    """`name` is that of the directory that a rank has chosen there, or None for another tool's."""
+    if name is None:
+        return foreign(location, ranges)
+    return open_commit(location if name == location.name else location / name, ranges)
+
+
+def foreign(location: StoragePath, ranges: RangeReader | None = None) -> ForeignSource:
     """Open another tool's checkpoint. Only then are the readers imported, and torch with them."""
     from shardkeep.formats.opening import open_foreign
 
-    if source := open_foreign(location):
+    if source := open_foreign(location, ranges):
         return source
     if not catalog.claims(location) and (found := other_tools.checkpoints_in(location)):
         raise CheckpointNotFoundError(

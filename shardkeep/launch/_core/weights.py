@@ -29,6 +29,7 @@ from shardkeep.launch._core.meta_model import MetaModel, Slot
 from shardkeep.launch._core.view_expressions import STEP_BYTES, Reader
 from shardkeep.offline.casting import Cast, Dtype, floating
 from shardkeep.restoring import sources
+from shardkeep.restoring.sources import open_commit
 from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -49,6 +50,7 @@ __all__ = [
     "floating",
     "lazy_state_dict",
     "newest",
+    "open_commit",
     "open_weights",
     "read_file",
 ]

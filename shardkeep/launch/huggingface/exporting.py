@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 from transformers.core_model_loading import build_glob_alternation
 
-from shardkeep import Checkpoint
 from shardkeep.common.schema import Source
 from shardkeep.errors import UnsupportedStateError, UsageError, warn
 from shardkeep.launch._core import collective as collectives
@@ -23,7 +22,7 @@ from shardkeep.offline.exporting import ExportRequest
 
 
 def export_pretrained(
-    source: str | os.PathLike[str] | Checkpoint | dict[Any, Any],
+    source: exporting.Origin,
     folder: str | os.PathLike[str],
     model: nn.Module | None = None,
     *,
@@ -61,7 +60,7 @@ def export_pretrained(
     with export_ranks.join(collective) as ranks:
         with ranks.all_or_none("export_pretrained"):
             request = model_folder.request_for(ranks, folder, only, dtype, overwrite=overwrite)
-            origin = exporting.locate_origin(source, step)
+            origin = exporting.locate_origin(source, step, request)
         exporting.with_origin(
             ranks, origin, step, functools.partial(_export, request, model, merge)
         )

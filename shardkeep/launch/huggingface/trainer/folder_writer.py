@@ -20,7 +20,6 @@ from shardkeep.errors import CheckpointError
 from shardkeep.launch._core import checkpoint_folders, collective, model_folder, runs, weights
 from shardkeep.launch._core.checkpoint_folders import CheckpointFolders
 from shardkeep.launch.huggingface.trainer.folder_draft import FolderDraft
-from shardkeep.offline import export_ranks
 from shardkeep.offline.export_ranks import ExportRanks
 
 _OUTAGE_SECONDS = 5.0
@@ -149,7 +148,7 @@ def _fill(ranks: ExportRanks, checkpoint: runs.StoragePath, draft: FolderDraft) 
     with weights.ordinary_tensors(), contextlib.ExitStack() as stack:
         with ranks.all_or_none("plan"), collective.in_progress(ranks.deadline):
             request = model_folder.request_for(ranks, draft.path, "model", overwrite=True)
-            source = export_ranks.open_commit(checkpoint)
+            source = weights.open_commit(checkpoint)
             stack.callback(source.close)
             contents = draft.contents(source, is_rank_0=ranks.rank == 0)
         model_folder.write(request, source, contents)

@@ -1,0 +1,230 @@
+"""`average`: any mix of formats and layouts, against a mean of whole tensors in float64."""
+
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
+
+import shardkeep
+from harness import needs
+from shardkeep import average
+from shardkeep.restoring import averaged_source
+from tests.support import faults
+
+pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(averaged_source, "_BATCH_ELEMENTS", 1000)
+
+
+def model(seed):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(70, 45), torch.nn.Linear(45, 3))
+
+
+def mean(states, weights=None):
+    weights = weights or [1] * len(states)
+    return {
+        key: (
+            sum(w * it[key].double() for w, it in zip(weights, states, strict=True)) / sum(weights)
+        ).to(last.dtype)
+        for key, last in states[-1].items()
+    }
+
+
+def assert_mean(found, expected):
+    """To one rounding."""
+    torch.testing.assert_close(dict(found), expected, rtol=1.2e-7, atol=1e-12, equal_nan=True)
+
+
+def saved(folder, *states):
+    return [shardkeep.save(it, folder / str(number)) for number, it in enumerate(states)]
+
+
+def in_four_formats(folder):
+    states = [model(seed).state_dict() for seed in range(4)]
+    paths = [folder / name for name in ("a.pt", "b.safetensors", "dcp", "ours")]
+    torch.save(states[0], paths[0])
+    safetensors.torch.save_file(states[1], paths[1])
+    dcp.save(states[2], checkpoint_id=paths[2], no_dist=True)
+    shardkeep.save(states[3], paths[3])
+    return paths, states
+
+
+@pytest.mark.parametrize("weights", [None, [1, 0, 2.5, 4], [0, 1, 1, 0]])
+def test_formats_mix_in_a_load_a_restore_and_each_export(tmp_path, weights):
+    paths, states = in_four_formats(tmp_path)
+    source, expected = average(paths, weights), mean(states, weights)
+    assert_mean(shardkeep.load(source), expected)
+    shardkeep.restore(source, live := model(9))
+    assert_mean(live.state_dict(), expected)
+    shardkeep.export(source, tmp_path / "out.pt")
+    assert_mean(torch.load(tmp_path / "out.pt"), expected)
+    shardkeep.export(source, tmp_path / "out.safetensors", dtype="bfloat16")
+    halves = safetensors.torch.load_file(tmp_path / "out.safetensors")
+    torch.testing.assert_close(halves, {key: it.bfloat16() for key, it in expected.items()})
+
+
+def sharded(seed):
+    return fully_shard(model(seed), mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+
+
+def restored_on_ranks(rank, paths):
+    try:
+        shardkeep.restore(average(paths), live := sharded(9))
+    except shardkeep.CheckpointError as error:
+        return f"{type(error).__name__}: {error}"
+    return {key: it.full_tensor() for key, it in live.state_dict().items()}
+
+
+def test_layouts_mix_in_a_sharded_model_and_in_a_shared_export(ranks, tmp_path):
+    paths, states = in_four_formats(tmp_path)
+    paths, states = [*paths, tmp_path / "rows"], [*states, model(7).state_dict()]
+    ranks.run(3, lambda rank: shardkeep.save(sharded(7).state_dict(), paths[-1]).step)
+    for found in ranks.run(2, restored_on_ranks, paths):
+        assert_mean(found, mean(states))
+    ranks.run(2, lambda rank: shardkeep.export(average(paths), f"{tmp_path}/hub/", collective=True))
+    assert_mean(shardkeep.load(tmp_path / "hub"), mean(states))
+    for error in ranks.run(2, lambda rank: restored_on_ranks(rank, paths[rank:])):
+        assert "Every rank must average the same sources" in error
+
+    data = bytearray(paths[0].read_bytes())
+    data[data.index(states[0]["0.weight"].numpy().tobytes())] ^= 1
+    paths[0].write_bytes(data)
+    for error in ranks.run(2, restored_on_ranks, paths):
+        assert "a.pt is damaged" in error
+
+
+def test_each_rank_s_own_tensors_are_averaged_with_that_rank_s(ranks, tmp_path):
+    def save(rank, name, value):
+        state = {"own": shardkeep.PerRank(torch.full((2,), value + rank)), "w": torch.ones(1)}
+        shardkeep.save(state, tmp_path / name)
+
+    ranks.run(2, save, "a", 0.0)
+    ranks.run(2, save, "b", 10.0)
+    save(0, "alone", 0.0)
+    found = shardkeep.load(average([tmp_path / "a", tmp_path / "b"]))["own"]
+    assert [it.tolist() for it in found] == [[5, 5], [6, 6]]
+    with pytest.raises(shardkeep.StateMismatchError, match=r"own \(of 2 ranks\)"):
+        shardkeep.load(average([tmp_path / "a", tmp_path / "alone"]))
+
+
+def test_all_but_floating_point_tensors_comes_from_the_last_and_training_goes_on(tmp_path):
+    def job(seed):
+        live = torch.nn.Sequential(model(seed), torch.nn.BatchNorm1d(3))
+        return {"model": live, "optimizer": torch.optim.AdamW(live.parameters()), "note": seed}
+
+    def train(state):
+        state["model"](torch.randn(8, 70)).square().mean().backward()
+        state["optimizer"].step()
+
+    state = job(0)
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        for step in (1, 2, 3):
+            train(state)
+            checkpointer.save(step, state | {"note": step})
+    each = [shardkeep.load(it) for it in shardkeep.checkpoints(tmp_path)]
+    state = job(1)
+    assert shardkeep.restore(average(shardkeep.checkpoints(tmp_path)), state).step == 3
+    moments = state["optimizer"].state_dict()["state"][0]
+    assert state["note"] == moments["step"] == state["model"][1].num_batches_tracked == 3
+    expected = mean([it["optimizer"]["state"][0] for it in each])
+    torch.testing.assert_close(moments["exp_avg"], expected["exp_avg"])
+    train(state)
+    assert all(it.isfinite().all() for it in state["model"].parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64])
+def test_the_mean_of_equal_tensors_is_that_tensor(tmp_path, dtype):
+    values = torch.randn(2500, dtype=dtype)
+    values[:2] = (
+        torch.finfo(dtype).max
+        if dtype.is_complex
+        else torch.tensor([-torch.inf, torch.finfo(dtype).max])
+    )
+    state = {"w": values, "empty": torch.ones(0, 3), "scalar": torch.tensor(0.1)}
+    found = shardkeep.load(average(saved(tmp_path, state) * 7))
+    torch.testing.assert_close(found, state, rtol=0, atol=0)
+
+
+def test_an_export_to_float32_keeps_what_bfloat16_would_round_away(tmp_path):
+    sources = saved(tmp_path, *({"w": torch.tensor([it]).bfloat16()} for it in (256.0, 258.0)))
+    shardkeep.export(average(sources), tmp_path / "out.pt", dtype="float32")
+    assert torch.load(tmp_path / "out.pt")["w"].item() == 257
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tie_stays_only_if_every_source_has_it(tmp_path, order):
+    one = torch.ones(3)
+    tied, apart = saved(tmp_path, {"a": one, "b": one}, {"a": one * 3, "b": one * 5})
+    both = shardkeep.load(average([tied, tied]))
+    assert both["a"] is both["b"]
+    source = average([tied, apart][::order])
+    assert {key: it[0] for key, it in shardkeep.load(source).items()} == {"a": 2, "b": 3}
+    assert shardkeep.load(source, only="b")[0] == 3
+    assert shardkeep.load(source, rename={"a": None, "b": "c"})["c"][0] == 3
+
+
+def test_keys_and_shapes_that_differ_are_named_unless_they_are_left_out(tmp_path):
+    one = {"model": {"w": torch.ones(2)}, "wide": torch.ones(2), "old": torch.ones(1)}
+    two = {"model": {"w": torch.zeros(2)}, "wide": torch.ones(3), "new": torch.ones(1)}
+    source = average(saved(tmp_path, one, two))
+    named = r"first has old; only the second has new; .* differ in wide \(\(2,\) and \(3,\)\)"
+    with pytest.raises(shardkeep.StateMismatchError, match=named):
+        shardkeep.restore(source, two)
+    assert two["model"]["w"].tolist() == [0, 0]
+    assert shardkeep.load(source, only="model")["w"].tolist() == [0.5, 0.5]
+    with pytest.raises(shardkeep.UsageError, match=r"In .*/0/.*There is no new"):
+        shardkeep.load(source, only="new")
+
+
+@pytest.mark.parametrize("make", [torch.Tensor.to_sparse, lambda it: it.to(torch.float8_e4m3fn)])
+def test_a_tensor_that_is_more_than_its_numbers_is_refused(tmp_path, make):
+    source = average(saved(tmp_path, {"odd": make(torch.ones(2)), "w": torch.ones(1)}) * 2)
+    with pytest.raises(shardkeep.UnsupportedStateError, match=r"odd in .* cannot be averaged"):
+        shardkeep.load(source)
+    assert shardkeep.load(source, only="w") == 1
+
+
+def test_damage_in_any_source_fails_the_export_and_no_source_is_replaced(tmp_path):
+    paths, _ = in_four_formats(tmp_path)
+    with pytest.raises(shardkeep.UsageError, match="overwrite"):
+        shardkeep.export(average([paths[0], paths[3]]), paths[0])
+    faults.flip(next(paths[3].rglob("*.shard")), 100)
+    with pytest.raises(shardkeep.CorruptCheckpointError, match="ours"):
+        shardkeep.export(average(paths[::-1]), tmp_path / "out.pt")
+    assert not (tmp_path / "out.pt").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("run",), ([],), ([{}],), (["a"], [1, 2]), (["a", "b"], [1, -1]), (["a"], [0]), (["a"], 1)],
+)
+def test_wrong_arguments_are_refused(arguments):
+    with pytest.raises(shardkeep.UsageError):
+        average(*arguments)
+
+
+def test_sources_on_a_store_and_on_a_disk_mix(bucket, tmp_path):
+    url, options = bucket
+    paths, states = in_four_formats(tmp_path)
+    paths[3] = shardkeep.copy(paths[3], f"{url}/run", storage_options=options)
+    shardkeep.export(paths[0], f"{url}/a.pt", storage_options=options)
+    source = average([f"{url}/a.pt", *paths[1:]])
+    assert_mean(shardkeep.load(source, storage_options=options), mean(states))
+
+
+@pytest.mark.slow
+def test_an_average_of_a_run_becomes_a_folder_that_transformers_opens(tmp_path):
+    transformers = needs.module("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+    models = [transformers.GPT2LMHeadModel(config) for _ in range(2)]
+    source = average(saved(tmp_path, *({"model": it} for it in models)))
+    shardkeep.export(source, f"{tmp_path}/hub/", only="model")
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hub")
+    assert_mean(opened.state_dict(), mean([it.state_dict() for it in models]))
