@@ -13,8 +13,6 @@ from shardkeep.coordinator.coordinator import Coordinator
 from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.coordinator.session import Session
 from shardkeep.errors import UsageError
-from shardkeep.local_tier.backend import LocalTierBackend
-from shardkeep.local_tier.node import Node
 from shardkeep.saving.backend import Backend, DirectBackend
 from shardkeep.saving.failure_policy import FailurePolicy
 from shardkeep.saving.overlap import Overlap
@@ -77,7 +75,12 @@ def open_root(
     # With a local tier only flushes use the root, and fast saves must not hide their stalls.
     deadline = root.deadline if options.local is None else root.deadline.dependent()
     saves_root = root.with_deadline(deadline)
-    node = None if options.local is None else Node(options.local, saves_root)
+    node = None
+    if options.local is not None:
+        from shardkeep.local_tier.backend import LocalTierBackend
+        from shardkeep.local_tier.node import Node
+
+        node = Node(options.local, saves_root)
     with contextlib.ExitStack() as resources:
         channel = join(process_group, collective, deadline)
         resources.callback(channel.close)

@@ -32,7 +32,7 @@ def test_plain_tensors_need_no_more_of_torch_and_a_later_dtensor_is_known(tmp_pa
         for name in (root + ".pt", root + ".safetensors"):
             export(root, name, only="model")
             restore(name, state["model"].state_dict())
-        heavy = ("torch.distributed", "torch._dynamo", "torch.fx", "sympy")
+        heavy = ("torch.distributed", "torch._dynamo", "torch.fx", "sympy", "shardkeep.local_tier")
         print(sorted(it for it in set(sys.modules) - before if it.startswith(heavy)))
 
         import torch.distributed as dist
