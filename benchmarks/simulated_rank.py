@@ -74,7 +74,7 @@ class Rank:
         root = locate(self.job.folder / "root", None, None, self._deadline)
         coordinator = _start_coordinator(self._channel, root, SaveOptions(RetentionPolicy()))
         self._session = Session(root, self._channel, coordinator)
-        self._preparer = prepare.SavePreparer(self._session, check_finite=True)
+        self._preparer = prepare.SavePreparer(self._session, check_finite=True, overlap=False)
         self._backend = backend.DirectBackend(self._session, Stub(reuse=None))
 
     def save(self, *, durable=True):

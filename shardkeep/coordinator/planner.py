@@ -34,6 +34,8 @@ class SaveRequest(NamedTuple):
     """`Grouping.digests`, or None if the rank has no plan for this state."""
     changed_frozen: Sequence[str] = ()
     """The frozen weights of a `Trainable` in which the rank has just found a change."""
+    warns: bool = False
+    """Whether the rank has a warning that it has not given yet."""
 
 
 class StateDescription(NamedTuple):

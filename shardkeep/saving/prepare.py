@@ -97,6 +97,8 @@ class _Decision(NamedTuple):
     attempt: Attempt
     manifest_checksum: int
     warnings: Sequence[str]
+    """The coordinator's."""
+    some_rank_warns: bool
     is_root_ready: bool
 
 
@@ -122,7 +124,7 @@ class SavePreparer:
     """A save takes one round here, `_REQUEST`.
 
     If any rank's structure is new, `_DESCRIBE` and `_COMPARE` follow, and `_COMPARE` again if
-    replicas differ. A new plan ends with `_ASSIGN`, and the rounds that share the warnings.
+    replicas differ. A new plan ends with `_ASSIGN`. If there are warnings, two rounds share them.
     Only rank 0 has the manifest, which grows with the ranks.
     """
 
@@ -143,15 +145,14 @@ class SavePreparer:
                 captured = capture(state, channel.size)
                 devices.finish_callers_work()
                 snapshot, unsaved_buffers = snapshot_of(captured), fingerprints_of(captured.modules)
-                # A new warning needs the rounds that follow a new plan.
-                has_warned = session.warned.issuperset(captured.warnings)
                 fingerprints: Sequence[int] = ()
-                if cached and has_warned and cached.structure == snapshot.structure:
+                if cached and cached.structure == snapshot.structure:
                     fingerprints = fingerprint.of_items(items_of(snapshot, cached.to_compare))
                     digests = cached.grouping.digests(fingerprints)
                 else:
                     cached, digests = _CachedPlan.empty(snapshot.structure), None
-            request = SaveRequest(step, cached.digests, digests, captured.changed_frozen())
+            warns = not session.warned.issuperset(captured.warnings)
+            request = SaveRequest(step, cached.digests, digests, captured.changed_frozen(), warns)
             if requests := requesting.gather(request):
                 requesting.scatter(self._answer(requests))
 
@@ -169,11 +170,11 @@ class SavePreparer:
                     items_of(snapshot, cached.to_compare)
                 )
                 if reports := comparing.gather(answer.instructions.grouping.digests(fingerprints)):
-                    comparing.scatter(self._decide(step, reports))
+                    comparing.scatter(self._decide(requests, reports))
             answer = comparing.answer
         if answer.instructions:
             cached = self._take_new_plan(cached, answer.instructions)
-        if answer.instructions or decision.warnings:
+        if decision.warnings or decision.some_rank_warns:
             # Before anything is copied, so that a save which raises a warning does not commit.
             session.warn_once([*decision.warnings, *captured.warnings])
 
@@ -244,20 +245,19 @@ class SavePreparer:
             for rank in representatives:
                 answers[rank] = _Answer(is_representative=True)
             return answers
-        return self._decide(
-            requests[0].step, [request.group_digests or b"" for request in requests]
-        )
+        return self._decide(requests, [request.group_digests or b"" for request in requests])
 
-    def _decide(self, step: int, digests: Sequence[bytes]) -> list[_Answer]:
+    def _decide(self, requests: Sequence[SaveRequest], digests: Sequence[bytes]) -> list[_Answer]:
         """On rank 0."""
         session, coordinator = self._session, self._session.require_coordinator()
         planner, decision = coordinator.planner, None
         by_rank = planner.compare(digests)
         if not by_rank or by_rank[0].placement:
-            attempt = coordinator.begin_attempt(session.root, step)
+            attempt = coordinator.begin_attempt(session.root, requests[0].step)
             is_ready = coordinator.is_root_ready(session.root)
             warnings = [*session.new_warnings(), *(planner.warnings if by_rank else ())]
-            decision = _Decision(attempt, records.checksum(planner.manifest), warnings, is_ready)
+            checksum, warns = records.checksum(planner.manifest), any(it.warns for it in requests)
+            decision = _Decision(attempt, checksum, warnings, warns, is_ready)
         if not by_rank:
             return [_Answer(decision)] * len(digests)
         answers = {key: _Answer(decision, it) for key, it in {id(it): it for it in by_rank}.items()}

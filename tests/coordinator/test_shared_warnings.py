@@ -4,12 +4,14 @@ import contextlib
 import io
 import logging
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import shardkeep
 from shardkeep import Checkpointer, CheckpointWarning
+from shardkeep.state.capture import capture
 from tests.support import faults
 from tests.support.faults import blank, outcome, run_job, state_of, steps_in
 from tests.support.same import warned
@@ -92,3 +94,26 @@ def test_a_warning_that_is_an_error_on_one_rank_stops_the_save_on_all(ranks, tmp
 
     assert ranks.run(2, job) == [(CheckpointWarning, True)] * 2
     assert steps_in(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("has_plan", [False, True])
+def test_a_warning_of_one_ranks_state_stops_the_save_on_all(ranks, tmp_path, has_plan):
+    def job(rank):
+        def capture_with_warning(*arguments):
+            captured = capture(*arguments)
+            captured.warnings.extend(["Something is left out."] * rank)
+            return captured
+
+        with Checkpointer(tmp_path) as checkpointer, warnings.catch_warnings():
+            warnings.simplefilter("error", CheckpointWarning)
+            if has_plan:
+                checkpointer.save(1, state_of(1))
+            with (
+                mock.patch("shardkeep.saving.prepare.capture", capture_with_warning),
+                pytest.raises(Exception, match="Something is left out"),
+            ):
+                checkpointer.save(2, state_of(2))
+            checkpointer.save(3, state_of(3))
+
+    ranks.run(2, job)
+    assert steps_in(tmp_path) == ([1, 3] if has_plan else [3])
