@@ -1,6 +1,5 @@
 """`average`: any mix of formats and layouts, against a mean of whole tensors in float64."""
 
-
 import pytest
 import safetensors.torch
 import torch
