@@ -1,44 +1,37 @@
 """Measure speed and scale, print the tables in Markdown, and draw the chart. Needs Linux."""
 
 import argparse
-import functools
+import importlib
 import os
 import tempfile
 from pathlib import Path
 
 import torch
 
-from benchmarks import (
-    averaging,
-    cuda,
-    growth,
-    operating,
-    overhead,
-    reading,
-    scale,
-    speed,
-    stores,
-    survey,
-    tier,
-    timing,
-    training,
-    uploads,
-    zero,
-)
+from benchmarks import speed, timing
 from harness import loopback
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        *(speed.large, speed.export, speed.many, speed.fsdp2, speed.small_fsdp2),
-        *(speed.slowdown, speed.replicated, speed.reshard, speed.reuse, speed.minio),
-        *(speed.divergence, speed.many_alone, overhead.replan, overhead.ddp, overhead.tiny),
-        *(training.first_pause, zero.zero, uploads.https, survey.survey, averaging.average),
-        *(reading.startup, reading.diff, reading.other_formats),
-        *(scale.ranks, growth.growth, growth.values, cuda.cuda, cuda.stager),
-        *(operating.outage, operating.copy, uploads.uploads, stores.stores, tier.tier),
-    )
+MODULES = {
+    "speed": [
+        *("large", "export", "many", "many_alone", "fsdp2", "small_fsdp2", "slowdown"),
+        *("replicated", "reshard", "reuse", "minio", "divergence"),
+    ],
+    "training": ["first_pause"],
+    "overhead": ["replan", "ddp", "tiny"],
+    "reading": ["startup", "diff", "other_formats"],
+    "averaging": ["average"],
+    "survey": ["survey"],
+    "zero": ["zero"],
+    "scale": ["ranks"],
+    "growth": ["growth", "values"],
+    "cuda": ["cuda", "stager"],
+    "operating": ["outage", "copy"],
+    "uploads": ["uploads", "https"],
+    "stores": ["stores"],
+    "tier": ["tier"],
 }
+"""Each module's sections. It is imported only for those, since some need other packages."""
+SECTIONS = {name: module for module, names in MODULES.items() for name in names}
 
 
 def main():
@@ -54,14 +47,15 @@ def main():
         parser.error("--rounds and --size must be above 0")
     if "tier" in args.only and not args.local.is_dir():
         parser.error(f"--local must be a directory, and {args.local} is not")
-    sections = SECTIONS | {"tier": functools.partial(tier.tier, tmpfs=args.local, size=args.size)}
     loopback.apply()
     args.folder.mkdir(parents=True, exist_ok=True)
     print(f"torch {torch.__version__}, {os.cpu_count()} cores, medians of {args.rounds} rounds")
     rows = []
     for name in args.only:
+        section = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+        options = {"tmpfs": args.local, "size": args.size} if name == "tier" else {}
         with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-            rows += sections[name](Path(scratch).resolve(), args.rounds)
+            rows += section(Path(scratch).resolve(), args.rounds, **options)
     timing.table("Targets", ["Measure", "Measured", "At most", "Met"], rows)
     if speed.charted:
         from benchmarks import chart
