@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardkeep.common import devices, signals, tensor_bytes
@@ -163,10 +164,11 @@ def _fill_and_count(fill: Fill, reads: Sequence[ReadItem]) -> None:
     fill(wide)
     for (handle, _, target), (_, _, values) in zip(reads, wide, strict=True):
         tensor_bytes.copy(target, values)
-        limits, sizes = torch.finfo(target.dtype), values.abs_().nan_to_num_(0, 0)
-        overflowed = int((sizes >= _first_too_large(limits)).count_nonzero())
-        nonzero = int(sizes.count_nonzero())
-        still_nonzero = int((sizes > limits.smallest_normal * limits.eps / 2).count_nonzero())
+        limits, as_array = torch.finfo(target.dtype), torch.promote_types(values.dtype, torch.float)
+        sizes = values.abs_().nan_to_num_(0, 0).to(as_array).numpy()  # NumPy compares faster.
+        overflowed = int(np.count_nonzero(sizes >= _first_too_large(limits)))
+        nonzero = int(np.count_nonzero(sizes > 0))
+        still_nonzero = int(np.count_nonzero(sizes > limits.smallest_normal * limits.eps / 2))
         handle.counts.append((overflowed, nonzero - still_nonzero, nonzero))
 
 

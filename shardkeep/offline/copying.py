@@ -7,6 +7,7 @@ from typing import Any
 
 from shardkeep.common import arguments, signals
 from shardkeep.common.schema import DAMAGED, Checkpoint, ProgressCallback, Step
+from shardkeep.common.threads import reusing_call_thread
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.commit import TwoPhaseCommit, WriteResult
@@ -68,7 +69,7 @@ def copy(
         UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root, or is
             the own root of a thinned checkpoint.
     """
-    with signals.deferred():
+    with signals.deferred(), reusing_call_thread():
         origin = _locate(source, storage_options, filesystem)
         if root_storage_options is None:
             target = _locate(root, storage_options, filesystem)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from shardkeep.common import arguments, signals
 from shardkeep.common.gc_pause import gc_paused
 from shardkeep.common.schema import ABANDONED, Checkpoint, ProgressCallback, Source, Step
+from shardkeep.common.threads import reusing_call_thread
 from shardkeep.errors import CorruptCheckpointError, warn
 from shardkeep.formats import hub_layout, trees
 from shardkeep.formats.plain_tree import plain_tree
@@ -39,7 +40,7 @@ def with_source(
     checkpoint while it is being read, and `use` is then called on the one that has replaced it.
     With an `owner`, the source stays open until that is closed.
     """
-    with signals.deferred(), gc_paused():
+    with signals.deferred(), gc_paused(), reusing_call_thread():
         selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
         while choice := selector.choose_and_warn():
             try:

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardkeep.common import arguments
 from shardkeep.common.schema import Checkpoint, Step
+from shardkeep.common.threads import reusing_call_thread
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -28,6 +29,7 @@ from shardkeep.shard_io.storage.paths import PathLike, locate
 _LONGEST_SLEEP = 5.0
 
 
+@reusing_call_thread()
 def pin(
     source: PathLike,
     *,
@@ -64,6 +66,7 @@ def pin(
     return catalog.describe(choice.folder, commit, selector.checkpoint.marks | {marks.PIN})
 
 
+@reusing_call_thread()
 def unpin(
     source: PathLike,
     *,
@@ -144,6 +147,7 @@ class _WatchedLineage:
         self._abandoned: set[str] = set()
         self._passed: tuple[catalog.JobId, int] | None = None
 
+    @reusing_call_thread()
     def has_abandoned(self, listed: catalog.ListedAttempt) -> bool:
         if len(self._found) == 1:  # The root may be this checkpoint's own directory.
             return history.is_abandoned(listed)
@@ -227,6 +231,7 @@ class _Follower:
         finally:
             lease.release()
 
+    @reusing_call_thread()
     def _take_lease(self, listed: catalog.ListedAttempt, lease: Lease) -> bool:
         """Take the lease, if that can be done. False if the checkpoint is gone or incomplete."""
         if not catalog.read_commit(listed.location).committed:

@@ -1,4 +1,4 @@
-"""How many requests it takes to find the tensors in another tool's files."""
+"""How the bytes of another tool's files are requested, and checked."""
 
 import threading
 
@@ -8,6 +8,8 @@ import torch.distributed.checkpoint as dcp
 
 import shardkeep
 from shardkeep.formats import slabs
+from shardkeep.formats.files import File
+from shardkeep.shard_io.storage.paths import locate
 from tests.support.faults import Objects
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -56,3 +58,13 @@ def test_an_export_reads_the_headers_for_several_slabs_at_once(tmp_path, monkeyp
     shardkeep.export("saved", f"file://{tmp_path}/out.pt", filesystem=store)
     assert met.is_set()
     torch.testing.assert_close(torch.load(tmp_path / "out.pt"), state, rtol=0, atol=0)
+
+
+def test_a_crc_is_checked_although_some_bytes_are_read_twice(tmp_path):
+    """As in an export to bfloat16, which reads a slab again if it has an infinity."""
+    (tmp_path / "file").write_bytes(bytes(6 << 12))
+    file = File(location := locate(tmp_path / "file"), location.stat())
+    extent = file.extent(0, file.size, crc=1)
+    for first, count in ((1, 5), (1, 3), (0, 1)):
+        file.read_blocks(memoryview(bytearray(count << 12)), first << 12)
+    assert extent.damaged
