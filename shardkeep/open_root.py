@@ -101,7 +101,7 @@ def open_root(
         )
         resources.callback(pool.release)
         reuse = Reuse() if options.reuse_unchanged else None
-        overlap = Overlap() if options.overlap else None
+        overlap = Overlap(pool, deadline) if options.overlap else None
         if overlap:
             resources.callback(overlap.close)
         stager = Stager(

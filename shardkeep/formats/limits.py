@@ -2,6 +2,9 @@
 
 Shared references, compression and strides let a few bytes stand for any amount of data. So each
 cost has a limit. The limits that honest files can approach grow with the size of the files.
+
+Below the limits the cost is linear, with two exceptions: int keys that are crafted to crowd a hash
+table, and an export of DCP, which compares each 16 MiB of a tensor with all its pieces.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Asks the root, beside each fast save, whether a resume would take that save."""
+"""Asks the root, beside each fast save, whether a resume would take that save.
+
+A save that gets no answer goes on. Otherwise every outage would stop the fast saves, at a time when
+no other job can claim the root either.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,7 +9,6 @@ from shardkeep.common import devices, signals
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Checkpoint, WriteBatch
 from shardkeep.common.threads import note_progress
-from shardkeep.errors import CheckpointError
 from shardkeep.saving.overlap import Overlap
 from shardkeep.shard_io.write import arrangement, copy_chunks
 from shardkeep.shard_io.write.arrangement import Group
@@ -38,11 +36,15 @@ class Stager:
 
     def warm_up(self, state: Any, saved_bytes: int, world_size: int) -> None:
         """Get the pool ready for the first save. `saved_bytes` is this state's size, if known."""
-        estimate = size_estimate.of(state)
-        share = (saved_bytes or estimate.nbytes) // world_size
-        on_devices = devices.asynchronous(estimate.devices)
-        with contextlib.suppress(CheckpointError):  # The first save tries again, and reports it.
+        try:
+            estimate = size_estimate.of(state)
+            share = (saved_bytes or estimate.nbytes) // world_size
+            on_devices = devices.asynchronous(estimate.devices)
             self.pool.warm_up(share, on_devices, self._deadline, for_disk=self._for_disk)
+        except Exception as error:
+            # This only saves time. If the state or the memory is at fault, the first save says so.
+            if signals.is_interrupt(error):
+                raise
 
     def stage(self, batch: WriteBatch, chunks: ChunkQueue, future: Future[Checkpoint]) -> None:
         """Copy the batch, chunk by chunk. Once this has returned, the tensors may change.
@@ -70,8 +72,7 @@ class Stager:
         try:
             if self._overlap and deferred and deferred.is_deferred.any():
                 copied = iter(list(copied))  # This copies the other items, which leaves holes.
-                deferred.fingerprint()
-                chunks.hold_until(self._overlap.start(deferred))
+                self._overlap.start(deferred, chunks)
             for chunk in copied:
                 chunks.put(chunk)
                 note_progress(self._deadline)

@@ -5,7 +5,7 @@ The estimate only says how much of the staging pool to get ready, so a wrong one
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,19 +37,19 @@ def _tensors(value: Any, depth: int) -> Iterator[tuple[torch.Tensor, int]]:
     """The tensors that are in plain sight, each with how many of its size are expected."""
     if isinstance(value, torch.Tensor):
         yield value, 1
-    elif isinstance(value, Mapping):
-        for item in value.values() if depth else ():
+    elif isinstance(value, dict):
+        for item in dict.values(value) if depth else ():
             yield from _tensors(item, depth - 1)
     elif not isinstance(value, Trainable):  # Its optimizer has the parameters that are saved.
         for part in parts_of(value):
             if isinstance(part, torch.nn.Module):
-                yield from ((parameter, 1) for parameter in part.parameters())
+                yield from ((it, 1) for _, it in torch.nn.Module.named_parameters(part))
             for optimizer in discovery.optimizers_in(part):
                 yield from _of_optimizer(optimizer)
 
 
 def _of_optimizer(optimizer: Any) -> Iterator[tuple[torch.Tensor, int]]:
-    held = vars(optimizer).get("state", {})
+    held = vars(optimizer).get("state") or {}
     for group in vars(optimizer).get("param_groups", ()):
         is_sgd = isinstance(optimizer, torch.optim.SGD)
         to_come = 0 if held else bool(group.get("momentum")) if is_sgd else _MOMENTS

@@ -329,3 +329,40 @@ def test_neighbours_are_one_transfer_unless_a_pinned_piece_ends_between_them():
     slab = [deferred_copy._Segment(0, row, 0, offset) for offset in offsets]
     expected = [(0, 8192, end - 8192), (8192, 12288, end), (12288, 16384, end + 8192)]
     assert deferred_copy._transfers(slab) == expected
+
+
+@pytest.mark.parametrize("method", ["fingerprint", "run"])
+def test_a_device_without_room_for_the_scratch_costs_one_save(tmp_path, monkeypatch, method):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(DeferredCopy, method, run_out)
+    expected = values(state := train(build()))
+    with shardkeep.Checkpointer(tmp_path, overlap=True) as checkpointer:
+        checkpointer.save(1, state)
+        with pytest.raises(shardkeep.CheckpointError, match=r"overlap=True.*out of memory"):
+            checkpointer.wait()
+        checkpointer.save(2, state)
+    assert_holds(tmp_path, expected)
+
+
+def test_a_copy_that_is_stuck_times_out_and_spoils_no_later_save(tmp_path, monkeypatch):
+    def release_then_write(*arguments):
+        stuck.close()
+        copier.join()
+        return submit(*arguments)
+
+    state, submit = train(build()), ShardWriter._submit_waiting
+    with (
+        shardkeep.Checkpointer(tmp_path, overlap=True, timeout=2) as checkpointer,
+        contextlib.ExitStack() as stuck,
+    ):
+        stuck.enter_context(held_up())
+        checkpointer.save(1, state)
+        train(state)
+        assert "copying from the device" in str(faults.outcome(checkpointer.wait))
+        checkpointer._session.root.deadline.timeout = 300  # The disk may be busy.
+        (copier,) = (it for it in threading.enumerate() if it.name == "shardkeep-copy")
+        monkeypatch.setattr(ShardWriter, "_submit_waiting", release_then_write)
+        checkpointer.save(2, other := {"other": torch.rand(MIB)}).result()
+    assert_same(shardkeep.load(tmp_path), other)

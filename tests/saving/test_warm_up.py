@@ -1,5 +1,6 @@
 """`resume` gets the staging pool ready, so that a job's first save copies into warm pages."""
 
+import collections
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import shardkeep
+from shardkeep.common.deadline import Deadline
 from shardkeep.shard_io import buffers
 from shardkeep.shard_io.write import pool as pools
 from shardkeep.shard_io.write.shard_writer import ShardWriter
@@ -92,11 +94,11 @@ def test_the_program_keeps_most_of_the_free_memory(tmp_path, monkeypatch, alloca
     assert allocated == sizes
 
 
-@pytest.mark.parametrize("timeout", [300, 1], ids=["late", "stuck"])
-def test_the_thread_that_faults_pages_in_never_writes_into_a_save(tmp_path, monkeypatch, timeout):
+@pytest.mark.parametrize("is_stuck", [False, True], ids=["late", "stuck"])
+def test_the_thread_that_faults_pages_in_never_writes_into_a_save(tmp_path, monkeypatch, is_stuck):
     def late(memory):
         has_begun.set()
-        is_copied.wait(60 if timeout == 1 else 0.3)
+        is_copied.wait(60 if is_stuck else 0.3)
         fault_in(memory)
         has_ended.set()
 
@@ -110,9 +112,11 @@ def test_the_thread_that_faults_pages_in_never_writes_into_a_save(tmp_path, monk
     monkeypatch.setattr(buffers, "fault_in", late)
     monkeypatch.setattr(ShardWriter, "_submit_waiting", write_afterwards)
     state = {"weights": torch.rand(MIB)}
-    with shardkeep.Checkpointer(tmp_path, timeout=timeout) as checkpointer:
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
         checkpointer.resume(state)
         assert has_begun.wait(60)
+        if is_stuck:
+            checkpointer._stager.pool._warming[0].deadline = Deadline(0.1)
         checkpointer.save(1, state)
     assert_same(shardkeep.load(tmp_path), state)
 
@@ -124,3 +128,19 @@ def test_a_resume_succeeds_without_memory_for_the_pool(tmp_path, monkeypatch):
     monkeypatch.setattr(pools, "Buffer", refuse)
     with shardkeep.Checkpointer(tmp_path) as checkpointer:
         assert checkpointer.resume({"weights": torch.ones(3)}) is None
+
+
+def test_a_state_is_asked_nothing_and_cannot_fail_the_resume(tmp_path):
+    class Dataset(collections.UserDict):
+        def __getitem__(self, key):
+            asked.append(key)
+
+    class Grouped(nn.Linear):
+        def parameters(self, decay):
+            asked.append(decay)
+
+    asked, broken = [], torch.optim.SGD(nn.Linear(2, 2).parameters())
+    broken.param_groups = None
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        assert checkpointer.resume({"a": Dataset(a=1), "b": Grouped(2, 2), "c": broken}) is None
+    assert not asked

@@ -2,6 +2,7 @@
 
 One makes the calls that return at once, one waits, and one is for making links to other ranks.
 A wait can name only one key, so rank 0's messages for all subchannels form one numbered sequence.
+torch looks up a host name for each new connection, so slow DNS delays every opening of a root.
 """
 
 from __future__ import annotations

@@ -181,7 +181,10 @@ class _ArrowGcsPath(_ArrowObjectPath):
 
 
 class _ArrowAzurePath(_ArrowObjectPath):
-    """Opening a blob makes it appear, empty. So it is written under another name, and copied."""
+    """Opening a blob makes it appear, empty. So it is written under another name, and copied.
+
+    A reader could then see an empty record only if Azure deferred that copy.
+    """
 
     def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
         check_name(path, url)

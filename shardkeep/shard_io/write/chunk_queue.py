@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import queue
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardkeep.common import signals
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import BufferFingerprints
-from shardkeep.common.threads import Task
 from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.shard_io.write.arrangement import Arrangement
 
 _POLL_SECONDS = 0.05
+Wait = Callable[[], None]
 
 
 class ShardHeader(NamedTuple):
@@ -53,7 +54,7 @@ class ChunkQueue:
         """The seconds that the caller has waited for slots."""
         self.ended_at = 0.0
         self._deadline = deadline
-        self._sent: queue.SimpleQueue[ShardHeader | memoryview | Task[None] | BaseException | None]
+        self._sent: queue.SimpleQueue[ShardHeader | memoryview | Wait | BaseException | None]
         self._sent = queue.SimpleQueue()
         self._freed: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
@@ -62,9 +63,9 @@ class ChunkQueue:
     def put(self, message: ShardHeader | memoryview) -> None:
         self._sent.put(message)
 
-    def hold_until(self, copy: Task[None]) -> None:
-        """The chunks that follow are whole once this has ended. The writer raises its error."""
-        self._sent.put(copy)
+    def hold_until(self, wait: Wait) -> None:
+        """The chunks that follow are not whole yet. The writer must first return from `wait`."""
+        self._sent.put(wait)
 
     def end(self, error: BaseException | None = None) -> None:
         """Say that the copy is over. If it failed, the writer raises `error`."""
@@ -104,9 +105,8 @@ class ChunkQueue:
         self._get()
 
     def _get(self) -> ShardHeader | memoryview | None:
-        while isinstance(message := self._sent.get(), Task):
-            message.wait()
-            message.take()
+        while callable(message := self._sent.get()):
+            message()
         if isinstance(message, BaseException):
             raise message
         return message

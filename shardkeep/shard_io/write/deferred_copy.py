@@ -67,12 +67,14 @@ class DeferredCopy:
             segment = _Segment(position, source, source.data_ptr(), offset + at - start)
             self._segments[source.device].append(segment)
 
-    def fingerprint(self) -> None:
+    def fingerprint(self, streams: devices.SideStreams) -> None:
+        """The caller's stream must be idle. The side stream then keeps this scratch for `run`."""
         for device, segments in self._segments.items():
-            sums = RowSums((it.source.nbytes for it in segments), device)
-            for slab in _slabs(segments):
-                sums.add([it.source for it in slab])
-            self._expected[device] = sums.wait()
+            with streams.on(device):
+                sums = RowSums((it.source.nbytes for it in segments), device)
+                for slab in _slabs(segments):
+                    sums.add([it.source for it in slab])
+                self._expected[device] = sums.wait()
 
     def run(self, streams: devices.SideStreams) -> None:
         """Returns once all has arrived. Raises `StateChangedError` if any of it has changed."""
