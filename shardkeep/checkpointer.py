@@ -188,7 +188,12 @@ class Checkpointer:
                     with timer.phase("copy"):
                         self._stager.stage(batch, chunks, future)
                     timer.add("pause", timer.elapsed())
-            return flush.future or future  # With `local`, a durable save ends with its flush.
+            result = flush.future or future  # With `local`, a durable save ends with its flush.
+            if coordinator := self._session.coordinator:
+                is_durable = durable or flush.future is not None
+                note = functools.partial(coordinator.journal.note_save, is_durable=is_durable)
+                result.add_done_callback(note)
+            return result
 
     def resume(
         self,
@@ -279,6 +284,9 @@ class Checkpointer:
             _open.discard(self)
             with self._resources:
                 try:
+                    if coordinator := self._session.coordinator:
+                        root, end = self._session.root, "failed" if has_crashed else "closed"
+                        coordinator.journal.write(root, coordinator.lineage.run, end=end)
                     self._queue.wait_and_report(is_last=True)
                     if self._queue.policy.unreported:
                         raise self._queue.policy.unreported

@@ -16,7 +16,7 @@ RANKS = "process_group=None, collective=True"
 SIGNATURES = {
     "Checkpointer": "(root, *, keep_last=None, keep_every=None, keep_best=None, keep_only=None, "
     f"staging_bytes=None, timeout=300.0, max_failures=0, reuse_unchanged=False, local=None, "
-    f"check_finite=True, share_reads=True, {PATHS}, {RANKS})",
+    f"check_finite=True, share_reads=True, overlap=False, {PATHS}, {RANKS})",
     "Checkpointer.save": "(self, step, state, *, metrics=None, metadata=None, durable=True)",
     "Checkpointer.resume": "(self, state, *, step=None, strict=True, rename=None, skip=None, "
     "grow=None)",
@@ -55,7 +55,7 @@ LAUNCHERS = {
     ("preemption", "Preemption.check"): "self step state save metrics metadata durable",
     ("preemption", "Preemption.close"): "self",
     ("ray_train", "RayCheckpointer"): "staging_bytes timeout reuse_unchanged max_failures "
-    "local check_finite share_reads",
+    "local check_finite share_reads overlap",
     ("lightning", "ShardkeepIO"): "metadata max_failures check_finite",
     ("lightning", "ShardkeepStrategy"): "metadata max_failures check_finite options",
     ("lightning", "ShardkeepModelParallelStrategy"): "metadata max_failures check_finite options",
@@ -72,6 +72,7 @@ ERRORS = {
     "NewerFormatError": Exception,
     "OutcomeUnknownError": Exception,
     "RankLostError": TimeoutError,
+    "StateChangedError": ValueError,
     "StateMismatchError": ValueError,
     "StorageError": OSError,
     "SupersededError": Exception,
@@ -81,6 +82,7 @@ ERRORS = {
 COMMON = "--json --storage-option -o"
 COMMANDS = {
     "ls": f"root {COMMON}",
+    "history": f"root --html {COMMON}",
     "show": f"source --step --only --depth {COMMON}",
     "verify": f"source --step --all {COMMON}",
     "export": f"source destination --step --only --rename --dtype --metadata --force {COMMON}",

@@ -88,6 +88,28 @@ def ls(root: RootOrLocal, as_json: Json = False, storage: Storage = None) -> Non
 
 
 @app.command()
+def history(
+    root: Root,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write a page with charts.")
+    ] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """List a run's jobs, with their resumes, saves and pauses, and the steps and time lost."""
+    from shardkeep.cli import history, history_page
+
+    options = inputs.storage_options(storage)
+    _check_is_root(root, options)
+    if html is not None and not html.lower().endswith((".html", ".htm")):
+        raise errors.UsageError(f"--html replaces {html}, so its name must end in .html.")
+    report = history.of_root(locate(root, options))
+    if html:
+        locate(html, options).write(history_page.page(report).encode(errors="replace"))
+    terminal.print_json(report) if as_json else history.print_report(report)
+
+
+@app.command()
 def show(
     source: Source,
     step: Step = None,

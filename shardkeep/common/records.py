@@ -81,12 +81,12 @@ def unpack(data: bytes) -> Any:
     )
 
 
-def _encode_record(record: str, fields: dict[str, Any]) -> bytes:
+def encode_record(record: str, fields: dict[str, Any]) -> bytes:
     body = pack({"record": record, **fields, "format": FORMAT_VERSION})
     return body + _TRAILER.pack(0xCF, checksum(body))
 
 
-def _decode_record(record: str, data: bytes, where: str, build: Callable[[dict[str, Any]], T]) -> T:
+def decode_record(record: str, data: bytes, where: str, build: Callable[[dict[str, Any]], T]) -> T:
     body, trailer = data[: -_TRAILER.size], data[-_TRAILER.size :]
     try:
         _require(trailer == _TRAILER.pack(0xCF, checksum(body)), "its checksum is wrong")
@@ -130,7 +130,7 @@ def _types(values: Iterable[Any]) -> set[type]:
     return set(map(type, values))
 
 
-def _time(value: Any) -> float:
+def checked_time(value: Any) -> float:
     _require(0 <= _typed(value, float) < _MAX_TIMESTAMP, "a time is out of range")
     return value
 
@@ -172,7 +172,7 @@ def encode_claim(claim: Claim) -> bytes:
         del fields["uses_nodes"]
     if not claim.recovery:
         del fields["recovery"]
-    return _encode_record("claim", fields)
+    return encode_record("claim", fields)
 
 
 def decode_claim(data: bytes, where: str) -> Claim:
@@ -181,14 +181,14 @@ def decode_claim(data: bytes, where: str) -> Claim:
         return Claim(
             host=_typed(f["host"], str),
             pid=_count(f["pid"]),
-            created=_time(f["created"]),
+            created=checked_time(f["created"]),
             one_shot=_typed(f["fixed"], bool),
             branch_points=tuple((_count(n), _abandoned_ranges(ranges)) for n, ranges in pairs),
             uses_nodes=_typed(f["uses_nodes"], bool) if "uses_nodes" in f else None,
             recovery=_typed(f.get("recovery", False), bool),
         )
 
-    return _decode_record("claim", data, where, build)
+    return decode_record("claim", data, where, build)
 
 
 def checked_metadata(metadata: Any) -> dict[str, Any]:
@@ -222,7 +222,7 @@ def encode_commit(commit: Commit) -> bytes:
     for name in ("must_flush", "recovered_from", "thinned"):
         if not fields[name]:
             del fields[name]
-    return _encode_record("commit", fields)
+    return encode_record("commit", fields)
 
 
 def decode_commit(data: bytes, where: str) -> Commit:
@@ -249,7 +249,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             run=_typed(f["run"], str),
             parent=_typed(f["parent"], str, type(None)),
             one_shot=_typed(f["fixed"], bool),
-            created=_time(f["created"]),
+            created=checked_time(f["created"]),
             metrics=f["metrics"],
             metadata=_typed(json.loads(_typed(f["metadata"], str)), dict),
             manifest_size=_count(f["manifest_size"], MAX_RECORD_BYTES + 1),
@@ -268,7 +268,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             thinned=_names(f.get("thinned", ())),
         )
 
-    return _decode_record("commit", data, where, build)
+    return decode_record("commit", data, where, build)
 
 
 def legible_parent(data: bytes) -> str | None:
@@ -286,7 +286,7 @@ def encode_index(index: Index) -> bytes:
         "extents": extents,
     }
     optional = {"unsaved": index.unsaved_buffers, "cuts": index.cuts}
-    return _encode_record("index", fields | {key: it for key, it in optional.items() if it})
+    return encode_record("index", fields | {key: it for key, it in optional.items() if it})
 
 
 def begins_index(data: bytes) -> bool:
@@ -316,7 +316,7 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         _require(not any(cut % block_size for cut in cuts), "a section begins inside a block")
         return Index(block_size, checksums, entries, offsets, lengths, unsaved_buffers, cuts)
 
-    return _decode_record("index", data, where, build)
+    return decode_record("index", data, where, build)
 
 
 def _pack_uint64s(numbers: Sequence[int]) -> bytes:
@@ -329,7 +329,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         (*entry[:6], masks.setdefault(entry.holders, len(masks)), entry.layout, entry.tie)
         for entry in manifest.entries
     ]
-    return _encode_record(
+    return encode_record(
         "manifest",
         {
             "world_size": manifest.world_size,
@@ -341,7 +341,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def world_size_in(manifest: bytes, where: str) -> int:
-    return _decode_record("manifest", manifest, where, lambda f: _count(f["world_size"], least=1))
+    return decode_record("manifest", manifest, where, lambda f: _count(f["world_size"], least=1))
 
 
 def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
@@ -361,7 +361,7 @@ def decode_manifest(data: bytes, where: str, world_size: int) -> Manifest:
         _check_leaves(entries, columns, layouts)
         return Manifest(world_size, entries, layouts)
 
-    return _decode_record("manifest", data, where, build)
+    return decode_record("manifest", data, where, build)
 
 
 def _check_tree(*columns: tuple[Any, ...]) -> None:

@@ -91,7 +91,7 @@ def test_a_job_whose_root_was_emptied_claims_it_again(tmp_path):
         checkpointer.wait()
         shutil.rmtree(tmp_path / "run")
         checkpointer.save(2, state_of(2))
-    assert len(os.listdir(tmp_path / "run/writers")) == 1
+    assert len(list(tmp_path.glob("run/writers/*-*"))) == 1
     assert restored(tmp_path / "run") == (1, 2)
 
 

@@ -80,7 +80,9 @@ def test_room_is_made_even_where_the_claim_does_not_fit(tmp_path):
 @pytest.mark.parametrize("held_at", ["open", "fsync", "replace"])
 @pytest.mark.parametrize("lands", ["before its draft is removed", "afterwards"])
 def test_a_zombie_about_to_commit_leaves_a_whole_checkpoint_or_none(tmp_path, held_at, lands):
-    gate = faults.Gate(lambda name, path: name == held_at and "02-" in path and ".commit" in path)
+    gate = faults.Gate(
+        lambda name, path: name == held_at and "step-00000002" in path and ".commit" in path
+    )
 
     def through(name, path, act):
         if (

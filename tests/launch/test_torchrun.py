@@ -59,7 +59,7 @@ def test_two_nodes_save_one_checkpoint_when_one_is_preempted_and_one_node_contin
 
     (saved,) = shardkeep.checkpoints(tmp_path)
     assert saved.world_size == 4 and shardkeep.verify(tmp_path) == saved
-    assert len(list(tmp_path.glob("step-*"))) == len(list(tmp_path.glob("writers/*"))) == 1
+    assert len(list(tmp_path.glob("step-*"))) == len(list(tmp_path.glob("writers/*-*"))) == 1
 
     steps = saved.step + 3
     output = torchrun.run(2, *command, steps)

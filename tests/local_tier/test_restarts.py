@@ -48,7 +48,9 @@ def test_a_restart_finishes_the_flush_of_a_step_that_is_to_be_kept(site, last, r
 def test_a_flush_that_a_restart_has_finished_does_not_hide_the_newer_fast_commit(site):
     def body(me):
         resume(me)
-        full = faults.failing(lambda name, path: name == "pwrite" and "013-" in path, errno.ENOSPC)
+        full = faults.failing(
+            lambda name, path: name == "pwrite" and "step-00000013" in path, errno.ENOSPC
+        )
         with faults.system_calls(full):
             return faults.outcome(save, me, [13])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.catalog.listing import attempts, read_commit
-from shardkeep.shard_io.catalog.names import CLAIMS, COMMIT, MANIFEST, is_ours
+from shardkeep.shard_io.catalog.names import CLAIMS, COMMIT, JOB_LOGS, MANIFEST, is_ours
 from shardkeep.shard_io.catalog.writer_claims import claims
 from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
 
@@ -87,8 +87,9 @@ def delete_root(root: StoragePath) -> bool:
     kept = [it for it in attempts(root) if not delete(root / str(it), committed=True)]
     if kept:
         return False
-    (root / CLAIMS).remove_files(map(str, claims(root)))
-    for folder in (root / CLAIMS, root):
+    jobs = list(map(str, claims(root)))
+    for folder in (root / CLAIMS / JOB_LOGS, root / CLAIMS, root):
+        folder.remove_files(folder.list().keys() & jobs)
         if not folder.list():
             folder.remove_folder()
     return True

@@ -9,6 +9,8 @@ from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.storage.base import TEMP_NAME
 
 CLAIMS = "writers"
+JOB_LOGS = "history"
+"""A folder among the claims."""
 MANIFEST = "manifest.msgpack"
 COMMIT = "commit.msgpack"
 NODE_TOKEN = "node"

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-_NOT_FOR_THE_HUB = ["*step-????????*-*-*/*", "*writers/[0-9]*-*"]
+_NOT_FOR_THE_HUB = ["*step-????????*-*-*/*", "*writers/[0-9]*-*", "*writers/history/*"]
 _UPLOADS_ONLY_IF = {
     "WandbCallback.on_save": lambda callback: callback._log_model == "checkpoint",
     "MLflowCallback.on_save": lambda callback: getattr(callback, "_log_artifacts", False),
