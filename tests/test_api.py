@@ -87,6 +87,7 @@ COMMANDS = {
     "verify": f"source --step --all {COMMON}",
     "export": f"source destination --step --only --rename --dtype --metadata --force {COMMON}",
     "diff": f"first second --step --only --second-step --second-only {COMMON}",
+    "stats": f"source --step --only --sort {COMMON}",
     "doctor": f"root --size --local --local-dir {COMMON}",
     "pin": f"source --step {COMMON}",
     "unpin": f"source --step {COMMON}",

@@ -6,6 +6,8 @@ Importing torch takes seconds, so the modules that need it are imported inside t
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
 from typing import Annotated, Any
 
 import typer
@@ -243,7 +245,7 @@ def diff(
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """Say which keys differ, and by how much. The exit status is 1 if any do."""
+    """Say which keys differ, largest relative change first. The exit status is 1 if any do."""
     if second is None and step == second_step and not second_only:
         raise errors.UsageError("Name a second source, or two steps with --step and --second-step.")
     from shardkeep.cli import differences
@@ -261,6 +263,34 @@ def diff(
     else:
         differences.print_differences(rows, same)
     raise typer.Exit(exit_codes.DIFFERENT if rows else 0)
+
+
+class SortKey(str, enum.Enum):
+    norm = "norm"
+    rms = "rms"
+    max = "max"
+    non_finite = "non-finite"
+
+
+@app.command()
+def stats(
+    source: Source,
+    step: Step = None,
+    only: Only = None,
+    sort: Annotated[SortKey | None, typer.Option(help="Largest first, by this column.")] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Print each tensor's norm, largest absolute value, and count of NaNs and infinities."""
+    location = _locate_readable(source, inputs.storage_options(storage))
+    from shardkeep.cli import tensor_stats
+    from shardkeep.offline import loading
+
+    measure = functools.partial(tensor_stats.of, location=location, only=_selection(only))
+    rows = loading.with_source(location, inputs.step(step), measure)
+    if sort:
+        tensor_stats.sort(rows, sort.name)
+    terminal.print_json(rows) if as_json else tensor_stats.print_stats(rows)
 
 
 def _print_checkpoint(verb: str, checkpoint: Checkpoint, as_json: bool) -> None:

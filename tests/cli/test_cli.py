@@ -270,7 +270,7 @@ def test_export_replaces_its_source_with_a_part_only_by_force(run, tmp_path):
 
 
 def test_clean_removes_only_what_nobody_can_be_writing(run, root):
-    here = records.decode_claim(next((root / catalog.CLAIMS).iterdir()).read_bytes(), "")
+    here = records.decode_claim(next((root / catalog.CLAIMS).glob("*-*")).read_bytes(), "")
     elsewhere, week = Claim("another-host", 1, time.time(), False), 7 * 86400
     jobs = [catalog.JobId(epoch, "a" * 22) for epoch in (2, 3, 4)]
     passed = unfinished(root, jobs[0], 0, claim=elsewhere)
