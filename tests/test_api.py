@@ -85,7 +85,8 @@ COMMANDS = {
     "history": f"root --html {COMMON}",
     "show": f"source --step --only --depth {COMMON}",
     "verify": f"source --step --all {COMMON}",
-    "export": f"source destination --step --only --rename --dtype --metadata --force {COMMON}",
+    "export": "source destination --step --only --rename --average --dtype --metadata --force "
+    f"{COMMON}",
     "diff": f"first second --step --only --second-step --second-only {COMMON}",
     "stats": f"source --step --only --sort {COMMON}",
     "doctor": f"root --size --local --local-dir {COMMON}",

@@ -179,6 +179,12 @@ def export(
             metavar="OLD=NEW", help="Paths that begin with OLD begin with NEW. May be repeated."
         ),
     ] = None,
+    average: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Average the last N healthy checkpoints, up to --step."
+        ),
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Cast floating tensors, such as to bfloat16.")
     ] = None,
@@ -204,17 +210,18 @@ def export(
     renames = inputs.renames(rename)
     added_metadata = None if metadata is None else inputs.metadata(metadata)
     options = inputs.storage_options(storage)
-    _locate_readable(source, options)
+    location, wanted = _locate_readable(source, options), inputs.step(step)
     from shardkeep.cli import torchrun
     from shardkeep.offline import exporting
+    from shardkeep.restoring import averaging
 
     rank = torchrun.rank()
     group = contextlib.nullcontext() if rank is None else torchrun.process_group(DEFAULT_TIMEOUT)
     with group, terminal.progress("Exporting") as progress:
         exporting.export(
-            source,
+            averaging.of_last(location, average, wanted) if average else source,
             destination,
-            step=inputs.step(step),
+            step=None if average else wanted,
             only=_selection(only),
             rename=renames,
             dtype=dtype,

@@ -9,14 +9,15 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from shardkeep.common import arguments
-from shardkeep.common.schema import Checkpoint, Source, Step
+from shardkeep.common.schema import DAMAGED, DIVERGED, Checkpoint, Source, Step
 from shardkeep.common.threads import DaemonThreadPool
-from shardkeep.errors import UsageError, warn
+from shardkeep.errors import CheckpointNotFoundError, UsageError, some, warn
 from shardkeep.formats.selection import Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rule
-from shardkeep.shard_io.catalog import cautions
-from shardkeep.shard_io.catalog.selector import CheckpointSelector
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import cautions, history
+from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike
@@ -120,3 +121,23 @@ class LocatedAverage:
             averaged = AveragedSource(parts, self.weights, self.selection, self.rule, workers)
             stack.pop_all()
         return averaged
+
+
+def of_last(root: StoragePath, count: int, step: Step) -> Average:
+    """The last healthy checkpoints in the lineage of the newest, or of the one `step` names."""
+    tip = CheckpointSelector(root, arguments.wanted_step(step), falls_back=False).candidates()
+    if not tip:
+        raise none_of_ours(root, "chosen by `--average`")
+    last = catalog.parse_attempt(tip[0].location.name)
+    older = catalog.scan(root, among=lambda attempt: last is None or attempt <= last)
+    marks = history.marks_by_name(root, older)
+    by_step: dict[int | None, str] = {}  # A rollback by `copy` has a step twice.
+    for listed in history.fallbacks(root, [it for it in older if it.committed]):
+        if marks[listed.location.name].isdisjoint((DAMAGED, DIVERGED)):
+            by_step.setdefault(listed.step, listed.location.url)
+    if len(by_step) < count:
+        raise CheckpointNotFoundError(
+            f"{root} has only {len(by_step)} healthy checkpoints to average, not {count}: the "
+            f"steps {some(by_step, 10)}. Average fewer, or have the job keep more."
+        )
+    return average(reversed([*by_step.values()][:count]))

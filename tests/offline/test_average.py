@@ -1,5 +1,9 @@
 """`average`: any mix of formats and layouts, against a mean of whole tensors in float64."""
 
+import subprocess
+import sys
+import warnings
+
 import pytest
 import safetensors.torch
 import torch
@@ -207,6 +211,25 @@ def test_damage_in_any_source_fails_the_export_and_no_source_is_replaced(tmp_pat
 def test_wrong_arguments_are_refused(arguments):
     with pytest.raises(shardkeep.UsageError):
         average(*arguments)
+
+
+def test_the_command_takes_the_last_healthy_checkpoints_of_the_lineage(tmp_path):
+    def export(*words):
+        words = ["-m", "shardkeep", "export", root, tmp_path / "out.pt", "--average", *words]
+        done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+        return done.stderr or torch.load(tmp_path / "out.pt")["model"]["weight"].item()
+
+    root, live = tmp_path / "run", torch.nn.Linear(1, 1)
+    with shardkeep.Checkpointer(root) as job, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step, value in {1: 1, 2: 2, 3: 100, 4: 4, 5: torch.nan, 6: 12}.items():
+            if step == 4:
+                job.resume({"model": live}, step=2)
+            live.weight.data.fill_(value)
+            job.save(step, {"model": live})
+    assert export("3") == (2 + 4 + 12) / 3
+    assert export("2", "--step", "4") == (2 + 4) / 2
+    assert "only 4 healthy checkpoints" in export("5")
 
 
 def test_sources_on_a_store_and_on_a_disk_mix(bucket, tmp_path):
