@@ -7,27 +7,21 @@ share with a save or a restore take these names from here, and use them only ins
 from __future__ import annotations
 
 import importlib
-import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["devices", "dist", "tensor_bytes", "torch", "torch_private"]
 
 
-class _ImportedModule:
-    """Shares a module's `__dict__`, so that an attribute costs no more than the module's own."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.modules[self.__name__], name)
-
-
 class _LazyModule:
     def __init__(self, name: str) -> None:
-        self.__name__ = name
+        self._name = name
+        self._module: ModuleType | None = None
 
-    def __getattribute__(self, name: str) -> Any:
-        module = importlib.import_module(object.__getattribute__(self, "__name__"))
-        self.__dict__, self.__class__ = vars(module), _ImportedModule  # type: ignore[assignment]
-        return getattr(module, name)
+    def __getattr__(self, name: str) -> Any:
+        if self._module is None:
+            self._module = importlib.import_module(self._name)
+        return getattr(self._module, name)
 
 
 if TYPE_CHECKING:

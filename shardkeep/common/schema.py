@@ -189,7 +189,7 @@ class WriteBatch:
     """What goes into the shard's index beside them."""
     owners: NDArray[intp] | None = None
     """From `arrangement.owners_of`. Items that are only fingerprinted have none."""
-    stepped: Sequence[int] = ()
+    optimizer_positions: Sequence[int] = ()
     """Under `overlap`, the positions of the items that are an optimizer's parameters or state."""
     path_of: Callable[[int], str] = str
     """The path of the item at a position, for a message."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -15,7 +14,7 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Checkpoint
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointError, StateChangedError, describe_error
-from shardkeep.shard_io.write.chunk_queue import ChunkQueue
+from shardkeep.shard_io.write.chunk_queue import PendingCopy
 from shardkeep.shard_io.write.deferred_copy import DeferredCopy
 from shardkeep.shard_io.write.pool import StagingPool
 
@@ -44,13 +43,12 @@ class Overlap:
         self._last_save = future
         return self._is_on
 
-    def start(self, copy: DeferredCopy, chunks: ChunkQueue) -> None:
-        """Fingerprint the tensors, start their copy, and make the writer wait for it."""
+    def start(self, copy: DeferredCopy) -> PendingCopy:
+        """Fingerprint the tensors, and start their copy."""
         with self._turning_off_on_failure():
             copy.fingerprint(self._streams)
         self._copier = DaemonThreadPool("copy", 1, self._deadline)
-        task = self._copier.submit(self._run, copy)
-        chunks.hold_until(functools.partial(self._copier.result, task, "copying from the device"))
+        return PendingCopy(self._copier, self._copier.submit(self._run, copy))
 
     def _run(self, copy: DeferredCopy) -> None:
         with self._turning_off_on_failure():

@@ -190,7 +190,7 @@ class SavePreparer:
             owners=cached.owners,
         )
         if self._overlap:
-            batch = _with_stepped(batch, cached, captured)
+            batch = _with_optimizer_positions(batch, cached, captured)
         self._cached = cached
         save = PreparedSave(
             attempt=decision.attempt,
@@ -267,7 +267,9 @@ class SavePreparer:
         self._cached = None
 
 
-def _with_stepped(batch: WriteBatch, cached: _CachedPlan, captured: Captured) -> WriteBatch:
+def _with_optimizer_positions(
+    batch: WriteBatch, cached: _CachedPlan, captured: Captured
+) -> WriteBatch:
     """Add what a deferred copy needs: the items that optimizers change, and the items' paths."""
     stepped, addresses = live_parameters.stepped(captured.optimizers), captured.table.addresses
     wanted, values = cached.to_write, set(batch.values)
@@ -276,4 +278,4 @@ def _with_stepped(batch: WriteBatch, cached: _CachedPlan, captured: Captured) ->
         for position, number in enumerate(wanted.numbers.tolist())
         if position not in values and addresses[number] in stepped
     ]
-    return dataclasses.replace(batch, stepped=positions, path_of=cached.path_of)
+    return dataclasses.replace(batch, optimizer_positions=positions, path_of=cached.path_of)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -9,6 +10,7 @@ from shardkeep.common import devices, signals
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Checkpoint, WriteBatch
 from shardkeep.common.threads import note_progress
+from shardkeep.errors import log
 from shardkeep.saving.overlap import Overlap
 from shardkeep.shard_io.write import arrangement, copy_chunks
 from shardkeep.shard_io.write.arrangement import Group
@@ -20,7 +22,7 @@ from shardkeep.state import size_estimate
 
 
 class Stager:
-    """Owns what staging keeps from save to save: the pool, and what two of the options need."""
+    """Owns what staging keeps from save to save: the pool, `Reuse` and `Overlap`."""
 
     def __init__(
         self,
@@ -45,41 +47,51 @@ class Stager:
             # This only saves time. If the state or the memory is at fault, the first save says so.
             if signals.is_interrupt(error):
                 raise
+            log.debug("The staging pool was not warmed up.", exc_info=True)
 
     def stage(self, batch: WriteBatch, chunks: ChunkQueue, future: Future[Checkpoint]) -> None:
         """Copy the batch, chunk by chunk. Once this has returned, the tensors may change.
 
-        Under `overlap`, those of `batch.stepped` may change only after `Overlap.wait`.
+        Under `overlap`, the optimizers' tensors may change only after `Overlap.wait`.
         """
         pool = self.pool
-        may_defer = self._overlap is not None and self._overlap.begin_save(future)
+        overlap = self._overlap if self._overlap and self._overlap.begin_save(future) else None
         arranged = self._arrange(batch, chunks)
         fresh = [region for region in arranged.regions if not region.is_linked]
         slots = pool.reserve(sum(it.size for it in fresh), len(fresh), for_disk=self._for_disk)
         async_devices = devices.asynchronous(batch.devices)
         for device in async_devices:
             pool.pin_for(device, self._deadline)
-        overlaps = bool(async_devices) or pool.cores > 2
+        writes_early = bool(async_devices) or pool.cores > 2
         chunks.put(
-            ShardHeader(arranged, slots.size, slots.how_many(), overlaps, batch.unsaved_buffers)
-        )
-        deferred = None
-        if may_defer and slots.can_hold(it.size for it in fresh):
-            deferred = DeferredCopy(batch, slots.buffer, self._deadline)
-        copied = copy_chunks.chunks(
-            batch, fresh, slots, async_devices, chunks.wait_for_slot, deferred
+            ShardHeader(arranged, slots.size, slots.how_many(), writes_early, batch.unsaved_buffers)
         )
         try:
-            if self._overlap and deferred and deferred.is_deferred.any():
-                copied = iter(list(copied))  # This copies the other items, which leaves holes.
-                self._overlap.start(deferred, chunks)
-            for chunk in copied:
-                chunks.put(chunk)
-                note_progress(self._deadline)
-                signals.deliver()
+            if overlap and slots.can_hold(it.size for it in fresh):
+                # All but the deferred items are copied now, which leaves holes in the chunks.
+                deferred = DeferredCopy(batch, slots.buffer, self._deadline)
+                with_holes = list(
+                    copy_chunks.chunks(
+                        batch, fresh, slots, async_devices, chunks.wait_for_slot, deferred
+                    )
+                )
+                if deferred.is_deferred.any():
+                    chunks.hold_until(overlap.start(deferred))
+                self._send(with_holes, chunks)
+            else:
+                copied = copy_chunks.chunks(
+                    batch, fresh, slots, async_devices, chunks.wait_for_slot
+                )
+                self._send(copied, chunks)
         finally:
             # After a failure, copies that are still queued must not land in a later save's chunks.
             devices.Marker(async_devices).wait()
+
+    def _send(self, copied: Iterable[memoryview], chunks: ChunkQueue) -> None:
+        for chunk in copied:
+            chunks.put(chunk)
+            note_progress(self._deadline)
+            signals.deliver()
 
     def _arrange(self, batch: WriteBatch, chunks: ChunkQueue) -> arrangement.Arrangement:
         """Give each item its offset in the shard."""

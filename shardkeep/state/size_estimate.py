@@ -51,8 +51,9 @@ def _tensors(value: Any, depth: int) -> Iterator[tuple[torch.Tensor, int]]:
 def _of_optimizer(optimizer: Any) -> Iterator[tuple[torch.Tensor, int]]:
     held = vars(optimizer).get("state") or {}
     for group in vars(optimizer).get("param_groups", ()):
-        is_sgd = isinstance(optimizer, torch.optim.SGD)
-        to_come = 0 if held else bool(group.get("momentum")) if is_sgd else _MOMENTS
+        to_come = 0 if held else _MOMENTS
+        if to_come and isinstance(optimizer, torch.optim.SGD):
+            to_come = 1 if group.get("momentum") else 0
         for parameter in group["params"]:
             yield parameter, 1 + to_come * parameter.requires_grad
             yield from _tensors(held.get(parameter), 1)

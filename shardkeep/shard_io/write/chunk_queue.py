@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import queue
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardkeep.common import signals
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import BufferFingerprints
+from shardkeep.common.threads import DaemonThreadPool, Task
 from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.shard_io.write.arrangement import Arrangement
 
 _POLL_SECONDS = 0.05
-Wait = Callable[[], None]
 
 
 class ShardHeader(NamedTuple):
@@ -28,6 +27,13 @@ class ShardHeader(NamedTuple):
     overlaps_copy: bool
     """Whether to write during the copy. That is so only if it does not slow the copy down."""
     unsaved_buffers: BufferFingerprints = ()
+
+
+class PendingCopy(NamedTuple):
+    """A deferred copy from a device, and the thread that runs it."""
+
+    copier: DaemonThreadPool
+    task: Task[None]
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class ChunkQueue:
         """The seconds that the caller has waited for slots."""
         self.ended_at = 0.0
         self._deadline = deadline
-        self._sent: queue.SimpleQueue[ShardHeader | memoryview | Wait | BaseException | None]
+        self._sent: queue.SimpleQueue[ShardHeader | memoryview | PendingCopy | BaseException | None]
         self._sent = queue.SimpleQueue()
         self._freed: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
@@ -63,9 +69,9 @@ class ChunkQueue:
     def put(self, message: ShardHeader | memoryview) -> None:
         self._sent.put(message)
 
-    def hold_until(self, wait: Wait) -> None:
-        """The chunks that follow are not whole yet. The writer must first return from `wait`."""
-        self._sent.put(wait)
+    def hold_until(self, copy: PendingCopy) -> None:
+        """The writer gets no more chunks until this has filled them. It raises the copy's error."""
+        self._sent.put(copy)
 
     def end(self, error: BaseException | None = None) -> None:
         """Say that the copy is over. If it failed, the writer raises `error`."""
@@ -105,8 +111,8 @@ class ChunkQueue:
         self._get()
 
     def _get(self) -> ShardHeader | memoryview | None:
-        while callable(message := self._sent.get()):
-            message()
+        while isinstance(message := self._sent.get(), PendingCopy):
+            message.copier.result(message.task, "copying from the device")
         if isinstance(message, BaseException):
             raise message
         return message

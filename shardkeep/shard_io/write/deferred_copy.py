@@ -39,6 +39,14 @@ class _Segment(NamedTuple):
     """Where it goes in the pool."""
 
 
+class _Transfer(NamedTuple):
+    """Bytes `start` to `stop` of a gathered slab, and their `offset` in the pool."""
+
+    start: int
+    stop: int
+    offset: int
+
+
 class DeferredCopy:
     """Call `add` for each range of the deferred items and `fingerprint` in the pause, then `run`.
 
@@ -48,7 +56,7 @@ class DeferredCopy:
     def __init__(self, batch: WriteBatch, buffer: Buffer, deadline: Deadline) -> None:
         self._path_of, self._buffer, self._deadline = batch.path_of, buffer, deadline
         self._sources: dict[int, torch.Tensor] = {}
-        for position in batch.stepped:
+        for position in batch.optimizer_positions:
             match batch.parts(position):
                 # Any other item would first have to be copied on the device, in full.
                 case [torch.Tensor(is_cuda=True) as tensor] if tensor_bytes.is_dense(tensor):
@@ -128,14 +136,16 @@ def _slabs(segments: Iterable[_Segment]) -> Iterator[list[_Segment]]:
     yield slab
 
 
-def _transfers(slab: Iterable[_Segment]) -> list[tuple[int, int, int]]:
-    """Ranges of a gathered slab, each with its offset in the pool. Neighbours are joined."""
-    transfers: list[tuple[int, int, int]] = []
-    at, end_in_pool = 0, None
-    for _, source, _, offset in slab:
-        start, stop, target = at, at + source.nbytes, offset
-        if offset == end_in_pool and transfers[-1][1] == at and offset % PINNED_PIECE_BYTES:
-            start, _, target = transfers.pop()
-        transfers.append((start, stop, target))
-        at, end_in_pool = rows_for(stop) * ROW_BYTES, offset + source.nbytes
+def _transfers(slab: Iterable[_Segment]) -> list[_Transfer]:
+    """One for each run of segments that are neighbours in the slab and in one pinned piece."""
+    transfers: list[_Transfer] = []
+    start, end_in_pool = 0, None
+    for segment in slab:
+        stop = start + segment.source.nbytes
+        follows = segment.offset == end_in_pool and transfers[-1].stop == start
+        if follows and segment.offset % PINNED_PIECE_BYTES:
+            transfers[-1] = transfers[-1]._replace(stop=stop)
+        else:
+            transfers.append(_Transfer(start, stop, segment.offset))
+        start, end_in_pool = rows_for(stop) * ROW_BYTES, segment.offset + segment.source.nbytes
     return transfers
