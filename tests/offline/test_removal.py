@@ -184,3 +184,45 @@ def test_a_thinning_that_was_suspended_at_its_last_step_undoes_nothing(
     else:
         left = shardkeep.load(shardkeep.verify(first))
         assert set(left) == ({"more"} if rival == "thin" else set(blank()))
+
+
+@both
+def test_the_older_checkpoint_that_a_call_relies_on_is_held_until_that_is_done(call):
+    def changes_record(verb, path):
+        return verb in ("put", "delete") and path.endswith("commit.msgpack")
+
+    def rival():
+        with pytest.raises(UsageError, match="has a lease"):
+            call("root", step=1, filesystem=store)
+
+    store = Objects(objects := {})
+    run_job("root", [1, 2], filesystem=store)
+    call("root", step=2, filesystem=before(changes_record, rival, objects))
+    assert resumable("root", filesystem=store) == [1]
+
+
+def test_a_thinning_that_another_has_overtaken_brings_nothing_back():
+    store = Objects(objects := {})
+    saved = shardkeep.save(state_of(1, size=4), "root", filesystem=store)
+    rival = functools.partial(shardkeep.thin, saved, only="more", force=True, filesystem=store)
+    with pytest.raises(UsageError, match="was thinned, and has only more"):
+        thin(saved, force=True, filesystem=before(marker_put, rival, objects))
+    assert list(shardkeep.load(saved, filesystem=store)) == ["more"]
+
+
+def test_a_checkpoint_that_a_job_has_begun_to_delete_is_not_thinned(tmp_path):
+    first, _ = run_job(tmp_path, [1, 2])
+    Path(first, f"expired-{'0' * 16}").touch()
+    files = set(Path(first).iterdir())
+    with pytest.raises(shardkeep.CheckpointError, match="has begun to delete"):
+        thin(first)
+    assert set(Path(first).iterdir()) == files and restored(first) == (1, 1)
+
+
+def test_clearing_up_spares_the_files_that_a_later_thinning_is_writing(tmp_path):
+    first, _ = run_job(tmp_path, [1, 2])
+    shardkeep.thin(first, only=["weights", "more"])
+    old, later = (Path(first, f"rank-00000-0-{number}-0123abcd.shard") for number in (1, 2))
+    old.touch(), later.touch()
+    shardkeep.thin(first, only=["weights", "more"])
+    assert later.exists() and not old.exists()

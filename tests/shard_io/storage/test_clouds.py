@@ -321,3 +321,13 @@ for job in jobs:
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
     assert [restored(bucket.url, **bucket.options) for bucket in buckets] == [(1, 1)] * 3
+
+
+def test_a_checkpoint_is_thinned_in_place_and_another_removed(cloud):
+    root, options = f"{cloud.url}/run", cloud.options
+    run_job(root, [1, 2, 3], keep_last=2, keep_every=1, keep_only=["more", "stamp"], **options)
+    assert shardkeep.thin(root, step=1, only="stamp", **options).marks == {"thinned"}
+    assert shardkeep.load(root, step=1, **options) == {"stamp": "1/1"}
+    shardkeep.remove(root, **options)
+    assert steps_in(root, **options) == [1, 2] and restored(root, **options) == (1, 2)
+    assert not [name for name in objects(cloud) if "thinning-" in name or "held-" in name]
