@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import importlib.metadata
 from typing import Annotated, Any
 
 import typer
@@ -74,6 +75,21 @@ def _locate_readable(source: str, options: dict[str, Any]) -> StoragePath:
 
 def _check_is_root(path: str, options: dict[str, Any]) -> None:
     local_folders.check_is_outside(locate(path, options))
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        terminal.print_line(f"shardkeep {importlib.metadata.version('shardkeep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

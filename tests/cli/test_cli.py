@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import json
 import os
 import re
@@ -335,3 +336,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_none(run, root):
             while part := screen.read(1 << 16):
                 shown += part
     assert it.returncode == 0 and b"Verifying" in shown
+
+
+def test_the_version_is_that_of_the_installed_package(run):
+    assert run("--version") == (0, f"shardkeep {importlib.metadata.version('shardkeep')}\n", "")

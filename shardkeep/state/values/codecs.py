@@ -142,6 +142,8 @@ def _random_state(state: Any) -> Any:
 
 
 def _torch_dtype(name: str) -> torch.dtype:
+    import torch  # `vars` needs the module itself. Its `__getattr__` would import what is named.
+
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         if not re.fullmatch(r"[a-z]+[0-9]\w*", name):  # Every dtype is named like `float8_e5m2`.
             raise ValueError(f"{name!r} is not a dtype")
@@ -150,6 +152,8 @@ def _torch_dtype(name: str) -> torch.dtype:
 
 
 def _torch_constant(name: str) -> Any:
+    import torch
+
     if type(name) is not str:
         raise ValueError("a constant has no name")
     if _tags().get(type(constant := vars(torch).get(name))) != "constant":
