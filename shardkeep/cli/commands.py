@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import importlib.metadata
 from typing import Annotated, Any
 
 import typer
@@ -79,6 +78,8 @@ def _check_is_root(path: str, options: dict[str, Any]) -> None:
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
+        import importlib.metadata
+
         terminal.print_line(f"shardkeep {importlib.metadata.version('shardkeep')}")
         raise typer.Exit
 
