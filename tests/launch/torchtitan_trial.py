@@ -3,7 +3,11 @@
     torchrun --nproc-per-node 4 -m tests.launch.torchtitan_trial FOLDER --tp 2
 
 One run never stops. Another saves with torchtitan's manager, goes on with Shardkeep's, stops
-again, and resumes. Both must end with the same bits.
+again, and resumes. Both must end with the same bits. It has passed on 2 ranks, and on 4 with
+`--tp 2` or `--pp 2`. It needs datasets, tokenizers, and `PYTHONPATH=titan` after:
+
+    pip install --no-deps --target titan torchtitan==0.3.0 torch_checkpointing spmd_types==0.2.3 \\
+        triton tyro docstring_parser typeguard einops tensorboard absl-py
 """
 
 import argparse

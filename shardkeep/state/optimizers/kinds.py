@@ -1,7 +1,8 @@
 """Tells whether a saved optimizer or scheduler is of another kind than the live one.
 
 A checkpoint stores each one's kind. Older ones and other tools' files do not, so there the keys
-decide, as far as they can.
+decide, as far as they can. They do not tell `LambdaLR` from `MultiplicativeLR`, for example, or the
+state of AdamW and RAdam from that of Adam.
 """
 
 from __future__ import annotations
