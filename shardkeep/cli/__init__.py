@@ -12,11 +12,28 @@ import traceback
 import warnings
 from typing import Any
 
+from typer.core import TyperCommand
+
 from shardkeep import errors
 from shardkeep.cli import exit_codes, terminal
 from shardkeep.cli.commands import app
 
 __all__ = ["app", "main"]
+
+
+class _Command(TyperCommand):
+    """Refuses a second value for an option that takes one. Click would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if given.count(option) > 1 and not (option.multiple or option.is_flag):
+                ctx.fail(f"{option.opts[0]} takes one value. Run the command once for each.")
+        return super().parse_args(ctx, args)
+
+
+for _command in app.registered_commands:
+    _command.cls = _Command
 
 
 def main() -> None:

@@ -50,7 +50,10 @@ Only = Annotated[
     list[str] | None,
     typer.Option(metavar="PATH", help="Just this entry, such as model. May be repeated."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Even if the run could then not be resumed.")]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Even if the run could not resume. Without --step, the newest."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Storage = Annotated[
     list[str] | None,
@@ -382,7 +385,7 @@ def rm(
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """Delete one checkpoint, unless it is pinned or in use. Of a root, by default its newest."""
+    """Delete one checkpoint, unless it is pinned or in use. A root with several needs --step."""
     options = inputs.storage_options(storage)
     _check_is_root(source, options)
     from shardkeep.offline import removal

@@ -67,7 +67,7 @@ def copy(
         StorageError: The storage failed.
         SupersededError: A job that opened `root` later has begun to save there.
         UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root, or is
-            the own root of a thinned checkpoint.
+            one that could no longer be resumed after the copy of a thinned checkpoint.
     """
     with signals.deferred(), reusing_call_thread():
         origin = _locate(source, storage_options, filesystem)
@@ -148,7 +148,14 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     if own and choice.commit.thinned:
         raise UsageError(
             f"{choice.folder} has been thinned, so its run cannot go back to it. Nothing was "
-            "written. Copy it into another root, or roll back to a checkpoint that is whole."
+            "written. Copy it into a new root, or roll back to a checkpoint that is whole."
+        )
+    there = catalog.commits(root) if choice.commit.thinned else []
+    if whole := [it for it in there if it.commit and not it.commit.thinned]:
+        raise UsageError(
+            f"{choice.folder} has been thinned, and its copy would be the newest in {root}. "
+            f"`resume` could then not continue from step {whole[0].step} there. Nothing was "
+            "written. Copy it into a root that is new, or has only thinned checkpoints."
         )
     newest = catalog.commits(root, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None

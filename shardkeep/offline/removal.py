@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import random
 import time
@@ -15,7 +16,9 @@ from shardkeep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    StorageError,
     UsageError,
+    some,
     warn,
 )
 from shardkeep.shard_io import catalog, thinning
@@ -54,8 +57,9 @@ def thin(
     Args:
         source: A root, or one checkpoint in it.
         only: The top-level entries that stay, such as `"model"` or `["model", "ema"]`.
-        step: Thin the newest commit of this step, or the `"best"`, rather than the newest of all.
-        force: Thin it even if its run has no other checkpoint to resume from.
+        step: Thin the newest commit of this step, or the `"best"`. A root with several needs it.
+        force: Thin it even if its run has no other checkpoint to resume from, or nodes may still
+            hold it. Without `step`, take the newest.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `source` lies on.
         progress: Is called with the bytes done so far, and the total.
@@ -71,7 +75,7 @@ def thin(
     """
     kept, force = arguments.checked_keys("only", only), arguments.checked_flag("force", force)
     with signals.deferred():
-        folder = _find(locate(source, storage_options, filesystem), step, "thinned")
+        folder = _find(locate(source, storage_options, filesystem), step, "thinned", force=force)
         if folder.is_link():
             raise UsageError(f"{folder} is a link. Name {os.path.realpath(folder.path)} itself.")
         for listed in _tries(folder):
@@ -86,8 +90,11 @@ def thin(
                     raise
                 continue
             _refuse_if_protected(folder)
+            caution = _check_nodes(listed, force=force)
             with _keeping_run_resumable(listed, force=force) as is_resumable:
                 if thinned := thinning.thin(folder, commit, keys, is_resumable, progress):
+                    if caution:
+                        warn(caution)
                     return catalog.describe(folder, thinned, marks.stored_in(folder))
         raise _busy(folder)
 
@@ -102,12 +109,13 @@ def remove(
 ) -> str:
     """Delete one checkpoint, and the Trainer's `checkpoint-N` folder that holds it, if any.
 
-    A kill at any instant leaves the checkpoint whole or absent.
+    A kill at any instant leaves the checkpoint whole or absent. Calling it again deletes the rest.
 
     Args:
         source: A root, or one checkpoint in it.
-        step: Remove the newest commit of this step, or the `"best"`, rather than the newest of all.
-        force: Remove it even if `resume` could then not continue its run.
+        step: Remove the newest commit of this step, or the `"best"`. A root with several needs it.
+        force: Remove it even if `resume` could then not continue its run, or nodes may still hold
+            it. Without `step`, take the newest.
         storage_options: For the fsspec file system that the URL names.
         filesystem: An fsspec or pyarrow file system that `source` lies on.
 
@@ -122,28 +130,81 @@ def remove(
     force = arguments.checked_flag("force", force)
     with signals.deferred():
         location = locate(source, storage_options, filesystem)
-        folder = _find(location, step, "removed")
+        try:
+            folder = _find(location, step, "removed", force=force)
+        except CheckpointNotFoundError:
+            if (left := _half_deleted(location, step)) is None:
+                raise
+            _delete(left, committed=False)
+            _remove_trainer_folder(left, location, left.parent / f"checkpoint-{_step_of(left)}")
+            return left.url
         for listed in _tries(folder):
             _refuse_if_protected(folder)
             if not force:
                 _refuse_if_resume_changes_course(folder)
+            caution = _check_nodes(listed, force=force)
             inner = trainer_folders.inner_of(folder)
-            with _keeping_run_resumable(listed, force=force) as is_resumable:
-                if not catalog.delete(folder, committed=True, provided=is_resumable):
+            is_mere_link = folder.is_link() and not catalog.parse_attempt(folder.name)
+            with _keeping_run_resumable(listed, force=force or is_mere_link) as is_resumable:
+                if not _delete(folder, committed=True, provided=is_resumable):
                     continue
-            if inner and catalog.delete(inner, committed=True):
-                trainer_folders.discard(inner.parent)
-            elif location.url == folder.parent.url and trainer_folders.stands_for(location, folder):
-                trainer_folders.discard(location)
+            _remove_trainer_folder(folder, location, inner.parent if inner else None)
+            if caution:
+                warn(caution)
             return folder.url
         raise _busy(folder)
 
 
-def _find(location: StoragePath, step: Step, done: str) -> StoragePath:
+def _delete(
+    folder: StoragePath, *, committed: bool, provided: Callable[[], bool] = lambda: True
+) -> bool:
+    """With `may_commit`, the deletion marker goes last, and `_half_deleted` can rely on it."""
+    try:
+        return catalog.delete(folder, committed=committed, may_commit=True, provided=provided)
+    except StorageError as error:
+        # Only the directory is left. Another process has just put a lease or a marker into it.
+        if error.errno != errno.ENOTEMPTY:
+            raise
+        return True
+
+
+def _remove_trainer_folder(
+    deleted: StoragePath, named: StoragePath, beside: StoragePath | None
+) -> None:
+    """Remove the folder that stood for a checkpoint: the one `beside` it, or the one around it."""
+    if beside and trainer_folders.stands_for(beside, deleted):
+        inner = beside / deleted.name
+        if not inner.list() or _delete(inner, committed=True):
+            trainer_folders.discard(beside, deleted.name)
+    elif named.url == deleted.parent.url and trainer_folders.stands_for(named, deleted):
+        trainer_folders.discard(named, deleted.name)
+
+
+def _step_of(folder: StoragePath) -> int | None:
+    return ListedAttempt(folder).step
+
+
+def _half_deleted(location: StoragePath, step: Step) -> StoragePath | None:
+    """The directory that a killed deletion has left of the checkpoint that is named, if any."""
+    is_one = step is None and trainer_folders.read_marker(location) is not None
+    inside = (location / str(it) for it in catalog.attempts(location) if is_one or it.step == step)
+    for folder in (*inside, location) if step is None else inside:
+        if marks.deletion_markers(folder.list()) and not catalog.read_commit(folder).committed:
+            return folder
+    return None
+
+
+def _find(location: StoragePath, step: Step, done: str, *, force: bool) -> StoragePath:
     """The checkpoint's directory, at the place where its pins and leases are. It may be damaged."""
     selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
     if not (found := selector.candidates()):
         raise none_of_ours(location, done)
+    if step is None and not force and len(several := catalog.commits(location)) > 1:
+        raise UsageError(
+            f"{location} has several checkpoints, so none was {done}. Name one with step= or "
+            f"--step: it has steps {some((it.step for it in several), 20)}. Or pass force=True, or "
+            "--force, for the newest."
+        )
     folder = found[0].location
     if catalog.is_on_node(folder):
         raise UsageError(f"{folder} is one node's part of a fast save. Use `shardkeep clean`.")
@@ -195,9 +256,7 @@ def _keeping_run_resumable(target: ListedAttempt, *, force: bool) -> Iterator[Ca
         return
     found = catalog.commits(target.location.parent)
     if (other := next(filter(_reads_back, _others_of_run(target, found)), None)) is None:
-        raise UsageError(
-            f"{target.location} is the last checkpoint that its run could resume from. {_FORCE}"
-        )
+        raise UsageError(f"{target.location} {_why_it_is_needed(target, found)}. {_FORCE}")
     order = [it.location.name for it in found]
     with contextlib.ExitStack() as stack:
         if target.location.name in order[: order.index(other.location.name)]:
@@ -206,6 +265,15 @@ def _keeping_run_resumable(target: ListedAttempt, *, force: bool) -> Iterator[Ca
             with contextlib.suppress(CheckpointNotFoundError):
                 lease.take()
         yield lambda: catalog.is_resumable(other.location)
+
+
+def _why_it_is_needed(target: ListedAttempt, found: Sequence[ListedAttempt]) -> str:
+    if not catalog.parse_attempt(target.location.name):
+        return "is not in a root, so nothing shows that its run has another checkpoint"
+    runs = [it.commit.run for it in found if it.commit]
+    if target.commit and not target.commit.parent and runs.count(target.commit.run) == 1:
+        return "is the only checkpoint of its run there (each copy by `shardkeep cp` begins a run)"
+    return "is the last checkpoint that its run could resume from"
 
 
 def _others_of_run(target: ListedAttempt, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
@@ -229,6 +297,32 @@ def _reads_back(listed: ListedAttempt) -> bool:
     except CorruptCheckpointError:
         return False
     return True
+
+
+def _check_nodes(target: ListedAttempt, *, force: bool) -> str | None:
+    """Refuse a checkpoint that a resume may bring back from the nodes, or return the warning.
+
+    A job that ends on an error leaves its last save there, even if the root has it too. The next
+    job flushes that again, unless the root has a later checkpoint of the run.
+    """
+    root, attempt = target.location.parent, catalog.parse_attempt(target.location.name)
+    saved = history.saved_as(target)
+    claim = catalog.read_claim(root, saved.job) if attempt and saved else None
+    if not (attempt and claim) or claim.uses_nodes is None:
+        return None
+    for later in catalog.scan(root, among=attempt.__lt__):
+        commit = later.commit
+        is_usable = commit and not (commit.thinned or commit.diverged)
+        if is_usable and commit and (not target.commit or commit.run == target.commit.run):
+            return None
+    caution = (
+        f"The nodes of the job that saved {target.location} may still hold that step or a later "
+        "one, which a resume with the same `local` would bring back. `shardkeep clean LOCAL "
+        "--delete --idle 0` on each node prevents that."
+    )
+    if not force:
+        raise UsageError(f"{caution} {_FORCE}")
+    return caution
 
 
 def _refuse_if_resume_changes_course(folder: StoragePath) -> None:

@@ -44,7 +44,7 @@ def test_thin_and_rm_stop_at_the_last_resumable_checkpoint(tmp_path):
     assert thinned.stdout == f"Thinned {first.path}\n"
     assert "committed,thinned" in command("ls", tmp_path).stdout
     assert command("follow", tmp_path, "--after", 1, "--timeout", 0).stdout == f"{second.path}\n"
-    refused = command("rm", tmp_path)
+    refused = command("rm", tmp_path, "--step", 2)
     assert refused.returncode == 2 and "--force" in refused.stderr
     assert json.loads(command("rm", tmp_path, "--force", "--json").stdout) == {"path": second.path}
     assert list(shardkeep.load(tmp_path)) == ["weights", "more"]

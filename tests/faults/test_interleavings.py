@@ -199,7 +199,7 @@ class Busy(World):
             warnings.simplefilter("always")
             for checkpoint in shardkeep.follow("root", timeout=0, filesystem=store):
                 order.append(order_of(checkpoint.path))
-                if not any(f"prune {checkpoint.path}" in str(it.message) for it in caught):
+                if not any(f"delete {checkpoint.path}" in str(it.message) for it in caught):
                     self._use(checkpoint, store)
                     self.seen["held"] += 1
         assert len(set(order)) == len(order)

@@ -440,9 +440,28 @@ def test_a_folders_checkpoint_is_thinned_and_removed_and_the_run_goes_on(tmp_pat
     shardkeep.remove(root, step=6)
     assert not copied.exists() and steps_of(root) == [2, 4]
 
+    with pytest.raises(shardkeep.UsageError, match=r"was thinned.*Resume from a checkpoint that"):
+        trainer(root).train(resume_from_checkpoint=str(root / "checkpoint-4"))
     with pytest.warns(shardkeep.CheckpointWarning, match="step 4 has been thinned"):
         (resumed := trainer(root)).train(resume_from_checkpoint=True)
     runs.assert_equal(runs.outcome(resumed), runs.outcome(steady))
+
+
+@pytest.mark.parametrize("deleter", ["remove", "save_total_limit"])
+def test_a_run_or_a_pin_inside_a_folder_outlives_the_folder(tmp_path, deleter):
+    runs.train_until(7, runs.trainer(tmp_path))
+    folder, state = tmp_path / "checkpoint-2", {"a": 1}
+    with shardkeep.Checkpointer(folder / "more/finetune") as job:
+        job.save(1, state)
+    shardkeep.pin(shardkeep.save(state, folder / "pinned"))
+    shardkeep.save(state, folder / "ema")
+    if deleter == "remove":
+        shardkeep.remove(tmp_path, step=2)
+    limit = None if deleter == "remove" else 1
+    runs.trainer(tmp_path, save_total_limit=limit).train(resume_from_checkpoint=True)
+    assert 2 not in [it.step for it in shardkeep.checkpoints(tmp_path)]
+    assert sorted(it.name for it in folder.iterdir()) == ["more", "pinned"]
+    assert shardkeep.load(folder / "more/finetune") == shardkeep.load(folder / "pinned") == state
 
 
 def test_keep_only_thins_the_milestones_and_the_best_which_is_still_loaded_at_the_end(tmp_path):

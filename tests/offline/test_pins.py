@@ -101,16 +101,22 @@ def test_only_our_checkpoints_can_be_pinned(tmp_path):
 
 def test_a_pin_that_comes_after_retention_has_looked_is_too_late():
     def through(verb, path, act):
+        if verb == "put":  # Retention comes between the pin's first look and its write.
+            may_prune.opened.set()
+            assert gate.reached.wait(60)
         if verb == "list" and f"{first.path}/pinned" in objects and next(looks):
             gate.opened.set()  # The pin has seen the notice, and looks again.
         return act()
 
     looks = itertools.count()
     objects, gate = {}, faults.Gate(lambda verb, path: verb == "delete" and "commit" in path)
-    with shardkeep.Checkpointer("root", keep_last=1, filesystem=Objects(objects, gate)) as job:
+    may_prune = faults.Gate(lambda verb, path: verb == "put" and "expired" in path)
+    store = Objects(
+        objects, lambda verb, path, act: may_prune(verb, path, lambda: gate(verb, path, act))
+    )
+    with shardkeep.Checkpointer("root", keep_last=1, filesystem=store) as job:
         first = job.save(1, state_of(1)).result()
         job.save(2, state_of(2))
-        assert gate.reached.wait(60)
         with pytest.raises(shardkeep.CheckpointNotFoundError, match="too late"):
             shardkeep.pin(first, filesystem=Objects(objects, through))
     assert not any(key.startswith(first.path) for key in objects)

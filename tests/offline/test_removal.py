@@ -1,15 +1,19 @@
 """What `remove` and `thin` both refuse, and how they stand beside a job's retention."""
 
+import contextlib
 import functools
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import shardkeep
 from shardkeep import UsageError
-from shardkeep.shard_io.catalog import leases, replacement
+from shardkeep.cli import app
+from shardkeep.shard_io.catalog import leases, marks, replacement
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
 
@@ -27,12 +31,100 @@ def test_remove_deletes_one_checkpoint_and_no_file_of_the_users(tmp_path):
     Path(first, "notes.txt").write_text("mine")
     assert shardkeep.remove(tmp_path, step=1) == first.path
     assert [it.name for it in Path(first).iterdir()] == ["notes.txt"]
-    assert shardkeep.remove(tmp_path) == third.path and not Path(third).exists()
+    assert shardkeep.remove(tmp_path, force=True) == third.path and not Path(third).exists()
     assert restored(tmp_path) == (1, 2)
     with pytest.raises(shardkeep.CheckpointNotFoundError):
         shardkeep.remove(third)
     shardkeep.remove(second, force=True)
     assert steps_in(tmp_path) == []
+
+
+@both
+def test_of_several_checkpoints_none_is_taken_unasked(tmp_path, call):
+    run_job(tmp_path, [1, 2, 3])
+    with pytest.raises(UsageError, match="it has steps 3, 2, 1"):
+        call(tmp_path)
+    assert resumable(tmp_path) == [1, 2, 3]
+    call(tmp_path, force=True)
+    assert resumable(tmp_path) == [1, 2]
+
+
+def test_a_second_step_on_the_command_line_is_refused(tmp_path):
+    run_job(tmp_path, [1, 2, 3])
+    result = CliRunner().invoke(app, ["rm", str(tmp_path), "--step", "1", "--step=2"])
+    assert result.exit_code == 2 and resumable(tmp_path) == [1, 2, 3]
+
+
+@both
+@pytest.mark.filterwarnings("ignore:(This job has one node|Fell back)")
+def test_what_the_nodes_would_bring_back_needs_force_and_the_remedy_works(tmp_path, call):
+    root, local = tmp_path / "root", tmp_path / "local"
+    with contextlib.suppress(KeyError), shardkeep.Checkpointer(root, local=local) as job:
+        for step in (1, 2, 3):
+            job.save(step, state_of(step)).result()
+        raise KeyError
+    call(root, step=1)
+    with pytest.raises(UsageError, match="shardkeep clean LOCAL --delete --idle 0"):
+        call(root, step=3)
+    with pytest.warns(shardkeep.CheckpointWarning, match="would bring back"):
+        call(root, step=3, force=True)
+    CliRunner().invoke(app, ["clean", str(local), "--delete", "--idle", "0"])
+    with shardkeep.Checkpointer(root, local=local) as job:
+        assert job.resume(blank()).step == 2
+
+
+def test_a_thinned_copy_does_not_end_the_run_in_another_root(tmp_path):
+    thinned = thin(run_job(tmp_path / "a", [1, 2])[0])
+    run_job(tmp_path / "b", [7])
+    with pytest.raises(UsageError, match="not continue from step 7"):
+        shardkeep.copy(thinned, tmp_path / "b")
+    assert restored(tmp_path / "b") == (1, 7)
+    shardkeep.copy(thinned, tmp_path / "c"), shardkeep.copy(thinned, tmp_path / "c")
+
+
+def test_a_lease_that_comes_too_late_does_not_fail_the_removal(tmp_path, monkeypatch):
+    def rmdir(path):
+        monkeypatch.undo()
+        Path(path, marks.new_lease_name()).touch()
+        os.rmdir(path)
+
+    first, _ = run_job(tmp_path, [1, 2])
+    monkeypatch.setattr(os, "rmdir", rmdir)
+    assert shardkeep.remove(first) == first.path and resumable(tmp_path) == [2]
+
+
+def test_a_second_removal_finishes_one_that_was_killed_at_any_request():
+    def through(verb, path, act):
+        images.append(dict(objects))
+        return act()
+
+    objects, images = {}, []
+    first, _ = run_job("root", [1, 2], filesystem=Objects(objects))
+    shardkeep.remove(first, filesystem=Objects(objects, through))
+    for image in {frozenset(it.items()) for it in images} - {frozenset(objects.items())}:
+        for source, step in ((first, None), ("root", 1)):
+            shardkeep.remove(source, step=step, filesystem=Objects(left := dict(image)))
+            assert left == objects
+
+
+def test_a_half_done_removal_gets_no_pin_and_can_be_taken_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "DECIDED_WITHIN", 0)
+    first, _ = run_job(tmp_path, [1, 2])
+    (marker := Path(first, marks.new_deletion_marker())).touch()
+    for call in (shardkeep.pin, thin):
+        with pytest.raises(shardkeep.CheckpointError, match=f"deleting {marker.name}"):
+            call(first)
+    marker.unlink()
+    assert thin(first).marks == {"thinned"}
+
+
+def test_a_link_needs_no_force_and_a_copy_is_told_why_it_does(tmp_path):
+    first, _ = run_job(tmp_path / "root", [1, 2])
+    (tmp_path / "best").symlink_to(first)
+    shardkeep.remove(tmp_path / "best")
+    assert not (tmp_path / "best").is_symlink() and restored(first) == (1, 1)
+    with pytest.raises(UsageError, match="is not in a root"):
+        shardkeep.remove(shutil.copytree(first, tmp_path / "backup"))
 
 
 @both
@@ -68,7 +160,8 @@ def test_a_runs_last_resumable_checkpoint_needs_force(tmp_path, call, other):
         thin(second)
     elif other == "damaged":  # Nobody has found it yet.
         faults.flip(Path(second, "rank-00000-0.shard"))
-    with pytest.raises(UsageError, match="last checkpoint that its run could resume"):
+    why = "only checkpoint of its run" if other == "another run" else "last checkpoint that its run"
+    with pytest.raises(UsageError, match=why):
         call(first)
     assert 1 in resumable(tmp_path)
     call(first, force=True)
@@ -81,10 +174,10 @@ def test_a_removal_that_would_undo_a_rollback_needs_force(tmp_path):
         job.resume(blank(), step=1)
         job.save(2, state_of(2))
     with pytest.raises(UsageError, match=r"would go on from step-00000005.*abandoned"):
-        shardkeep.remove(tmp_path)
+        shardkeep.remove(tmp_path, step=2)
     with pytest.warns(shardkeep.CheckpointWarning, match="is abandoned"):
         shardkeep.remove(tmp_path, step=5)
-    shardkeep.remove(tmp_path)
+    shardkeep.remove(tmp_path, step=2)
     assert restored(tmp_path) == (1, 1)
 
 
@@ -94,7 +187,7 @@ def test_what_fast_saves_rest_on_needs_force_and_a_nodes_part_is_refused(tmp_pat
         job.save(1, state_of(1)).result(), job.save(2, state_of(2)).result()
         on_node = job.save(3, state_of(3), durable=False).result()
         with pytest.raises(UsageError, match="fast saves on its nodes"):
-            shardkeep.remove(tmp_path / "root")
+            shardkeep.remove(tmp_path / "root", step=2)
         with pytest.raises(UsageError, match="one node's part"):
             thin(on_node, force=True)
 
@@ -214,7 +307,7 @@ def test_a_checkpoint_that_a_job_has_begun_to_delete_is_not_thinned(tmp_path):
     first, _ = run_job(tmp_path, [1, 2])
     Path(first, f"expired-{'0' * 16}").touch()
     files = set(Path(first).iterdir())
-    with pytest.raises(shardkeep.CheckpointError, match="has begun to delete"):
+    with pytest.raises(shardkeep.CheckpointError, match="had begun to delete"):
         thin(first)
     assert set(Path(first).iterdir()) == files and restored(first) == (1, 1)
 

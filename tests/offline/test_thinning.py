@@ -183,12 +183,12 @@ def test_a_wrong_name_drops_nothing(tmp_path, only):
     assert not shardkeep.thin(tmp_path, step=1, only=list(blank())).marks
 
 
-@pytest.mark.filterwarnings("ignore:This job has one node")
+@pytest.mark.filterwarnings("ignore:(This job has one node|The nodes of the job)")
 @pytest.mark.parametrize("has_local", [False, True])
 def test_resume_passes_over_a_thinned_checkpoint_and_never_starts_afresh(tmp_path, has_local):
     root, options = tmp_path / "root", {"local": tmp_path / "local" if has_local else None}
     run_job(root, [1, 2], **options)
-    shardkeep.thin(root, only="weights")
+    shardkeep.thin(root, only="weights", force=True)
     with shardkeep.Checkpointer(root, **options) as job:
         with pytest.warns(CheckpointWarning, match="to step 1, since step 2 has been thinned"):
             job.resume(state := blank())

@@ -178,14 +178,14 @@ class CheckpointFolders:
             self._link_files(folder, attempt)
 
     def remove_pruned(self) -> None:
-        """Remove the folders whose checkpoints retention has deleted, with all that is in them."""
+        """Remove the folders whose checkpoints retention has deleted."""
         for attempt, folder in list(self._tracked.items()):
             if self._has(attempt):
                 continue
             if (marker_of(folder) or [None])[0] == attempt:
                 if marks.has(self._locate(folder / str(attempt)), marks.PIN):
                     continue
-                trainer_folders.discard(self._locate(folder))
+                trainer_folders.discard(self._locate(folder), str(attempt))
             del self._tracked[attempt]
         for link in filter(_is_dead_link, self._links_to_attempts()):
             link.unlink()

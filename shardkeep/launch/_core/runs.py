@@ -11,13 +11,19 @@ from typing import Any
 from shardkeep.checkpointer import Checkpointer
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.launcher import Launch, this_launch
-from shardkeep.common.schema import Checkpoint, Source
+from shardkeep.common.schema import Checkpoint, Commit, Source
 from shardkeep.common.threads import note_progress
 from shardkeep.coordinator.comm import shared_warnings
 from shardkeep.coordinator.comm.channel import Channel
 from shardkeep.coordinator.comm.messages import Round
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
-from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedStateError
+from shardkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnsupportedStateError,
+    UsageError,
+    some,
+)
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Selection
 from shardkeep.launch._core import health
@@ -211,7 +217,18 @@ def restore(
         is_checkpoint=is_in_root,
         share_reads=session.share_reads,
     )
-    options = RestoreOptions(keys_for=lambda commit: tuple(entries(dict(commit.metadata))))
+
+    def keys_for(commit: Commit) -> tuple[str, ...]:
+        keys = tuple(entries(dict(commit.metadata)))
+        if dropped := [key for key in keys if key in commit.thinned]:
+            raise UsageError(
+                f"Step {commit.step} in {location} was thinned, which dropped {some(dropped, 10)}. "
+                "Resume from a checkpoint that is whole. To begin a new run from its weights, pass "
+                'it to `shardkeep.restore` with only="model" before training.'
+            )
+        return keys
+
+    options = RestoreOptions(keys_for=keys_for)
     checkpointer.wait()
     with checkpointer._call():
         if is_resume and checkpointer._stager.reuse:

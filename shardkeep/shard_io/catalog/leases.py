@@ -9,11 +9,12 @@ import queue
 import sys
 import threading
 import time
+from collections.abc import Iterable
 
 from shardkeep.common import threads
 from shardkeep.common.background import warn_or_log
 from shardkeep.common.schema import Commit
-from shardkeep.errors import CheckpointError, CheckpointNotFoundError, StorageError
+from shardkeep.errors import CheckpointError, CheckpointNotFoundError, StorageError, some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.storage.base import FileInfo, StoragePath
@@ -25,7 +26,15 @@ _taken: set[Lease] = set()
 
 
 class UndecidedError(CheckpointError):
-    """The pin or lease is written, but a job that has not seen it may yet delete the checkpoint."""
+    """A process has announced that it deletes the checkpoint, and may yet do so."""
+
+
+def undecided(folder: StoragePath, names: Iterable[str]) -> UndecidedError:
+    return UndecidedError(
+        f"A process had begun to delete {folder}, and has stopped half-way. If it is only "
+        "suspended, it may still go on. If it has ended, `shardkeep rm` finishes the deletion, and "
+        f"deleting {some(marks.deletion_markers(names))} from that directory takes it back."
+    )
 
 
 def await_thinning(folder: StoragePath) -> dict[str, FileInfo]:
@@ -47,8 +56,10 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> C
 
     Returns the record, which is no longer `commit` if the checkpoint has just been thinned.
     The file is not removed on an error while the checkpoint exists, since another call may rely
-    on the same pin.
+    on the same pin. So a pin is not written while a deletion is already announced.
     """
+    if name == marks.PIN and marks.has_deletion_marker(folder.list()):
+        _await_deletion(folder, commit, name)
     try:
         # A lease that a late request brings back runs out, as a killed reader's does.
         file = folder / name
@@ -56,6 +67,11 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> C
     except StorageError:
         if catalog.read_commit(folder).committed:
             raise
+    return _await_deletion(folder, commit, name)
+
+
+def _await_deletion(folder: StoragePath, commit: Commit, name: str) -> Commit:
+    """Return the record once no deletion is announced. If one is carried out, withdraw `name`."""
     now = folder.deadline.clock.now
     give_up = now() + DECIDED_WITHIN
     while True:
@@ -69,10 +85,7 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> C
             catalog.check_files(folder, listed.commit or commit, names)
             return listed.commit or commit
         if now() > give_up:
-            raise UndecidedError(
-                f"A job had begun to prune {folder}, and has stopped half-way. If that job is only "
-                "suspended, it may still delete the checkpoint. `shardkeep cp` makes a safe copy."
-            )
+            raise undecided(folder, names)
         time.sleep(0.05)
 
 

@@ -62,8 +62,12 @@ def new_lease_content() -> bytes:
     return b"%d\n" % time.time_ns()
 
 
+def deletion_markers(names: Iterable[str]) -> list[str]:
+    return list(filter(_DELETION_MARKER.fullmatch, names))
+
+
 def has_deletion_marker(names: Collection[str]) -> bool:
-    return any(map(_DELETION_MARKER.fullmatch, names))
+    return bool(deletion_markers(names))
 
 
 def has(folder: StoragePath, name: str) -> bool:

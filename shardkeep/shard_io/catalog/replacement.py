@@ -13,8 +13,7 @@ from shardkeep.common import records
 from shardkeep.common.schema import Commit
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import marks, names, trainer_folders
-from shardkeep.shard_io.catalog.leases import UndecidedError
+from shardkeep.shard_io.catalog import leases, marks, names, trainer_folders
 from shardkeep.shard_io.storage import resending
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -46,10 +45,7 @@ class Replacement:
         if catalog.read_commit(folder).commit != self._old or not provided():
             return False
         if marks.has_deletion_marker(listing):
-            raise UndecidedError(
-                f"A job has begun to delete {folder}, so it was not thinned. If that job has "
-                "ended, `shardkeep cp` makes a copy that can be thinned."
-            )
+            raise leases.undecided(folder, listing)
         catalog.check_files(folder, new, listing)
         self._may_be_published = True
         self._turn_marker_into_record(data)

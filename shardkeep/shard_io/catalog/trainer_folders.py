@@ -13,7 +13,9 @@ import shutil
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from shardkeep.errors import log, some
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.storage.base import StoragePath
 
 MARKER = "shardkeep.json"
@@ -104,8 +106,35 @@ def link(checkpoint: StoragePath, home: StoragePath, names: Iterable[str]) -> No
     checkpoint.call("write", link_all)
 
 
-def discard(folder: StoragePath) -> None:
-    """Remove a folder with all that is in it. It loses its name first, so it never looks whole."""
+def discard(folder: StoragePath, own: str) -> None:
+    """Remove a folder with all that is in it, except any other run's checkpoints, or pinned ones.
+
+    `own` names its checkpoint. It loses that or its own name first, so it never looks whole.
+    """
     trash = folder.parent / f"{UNFINISHED}{secrets.token_hex(4)}-0"
-    folder.call("remove", lambda: os.rename(folder.path, trash.path))
+    names = folder.list()
+    spared = {name for name in names if name != own and _has_foreign_checkpoint(folder / name)}
+
+    def move_the_rest() -> None:
+        os.mkdir(trash.path)
+        rest = names.keys() - spared - {catalog.CLAIMS}
+        for name in sorted(rest, key=lambda it: (it != own, it == MARKER)):
+            os.rename((folder / name).path, (trash / name).path)
+
+    if spared:
+        log.warning("%s stays, for the other checkpoints in it: %s.", folder, some(sorted(spared)))
+        folder.call("remove", move_the_rest)
+    else:
+        folder.call("remove", lambda: os.rename(folder.path, trash.path))
     shutil.rmtree(trash.path, ignore_errors=True)
+
+
+def _has_foreign_checkpoint(top: StoragePath) -> bool:
+    """An unprotected one-shot save does not count: a callback adds that as it would any file."""
+    for path, _, names in () if top.is_link() else os.walk(top.path):
+        if catalog.COMMIT in names:
+            place = top.parent / os.path.relpath(path, top.parent.path)
+            commit = catalog.read_commit(place).commit
+            if not (commit and commit.one_shot) or marks.is_protected(place, names):
+                return True
+    return False
