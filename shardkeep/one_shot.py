@@ -17,7 +17,7 @@ from shardkeep.coordinator.retention_policy import RetentionPolicy
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.open_root import SaveOptions, open_root
 from shardkeep.restoring import restore as restoring
-from shardkeep.restoring.averaging import Average
+from shardkeep.restoring.averaging import Average, LocatedAverage
 from shardkeep.restoring.renaming import Rename, rule_for
 from shardkeep.restoring.select import RootCandidates
 from shardkeep.shard_io.storage.paths import PathLike, locate
@@ -114,18 +114,17 @@ def restore(
         find = functools.partial(
             locate, storage_options=storage_options, filesystem=filesystem, deadline=deadline
         )
-        path = find(source.sources[-1] if isinstance(source, Average) else source)
+        origin: RootCandidates | LocatedAverage
         with contextlib.closing(join(process_group, collective, deadline)) as channel:
             with channel.checking_arguments():
                 wanted = arguments.wanted_step(step)
                 share_reads = arguments.checked_flag("share_reads", share_reads)
                 if isinstance(source, Average):
                     selection = Selection(only)
-                    average = source.located(
-                        find, step, selection, rule_for(rename, selection.single)
-                    )
-                    options = dataclasses.replace(options, average=average)
-            candidates = RootCandidates(channel, path, wanted, share_reads=share_reads)
-            checkpoint = restoring.restore(channel, candidates, state, options)
+                    rule = rule_for(rename, selection.single)
+                    origin = source.located(find, step, selection, rule)
+                else:
+                    origin = RootCandidates(channel, find(source), wanted, share_reads=share_reads)
+            checkpoint = restoring.restore(channel, origin, state, options)
     assert checkpoint is not None
     return checkpoint

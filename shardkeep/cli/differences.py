@@ -82,7 +82,7 @@ def _rows(first: Any, second: Any) -> Iterator[tuple[Row, Any, Any]]:
         yield row, a, b
 
 
-def _changes(first: chunks.Column, second: chunks.Column) -> list[Change]:
+def _changes(first: chunks.TensorList, second: chunks.TensorList) -> list[Change]:
     changes = [Change() for _ in first.tensors]
     with (
         terminal.progress("Comparing") as progress,
@@ -117,8 +117,8 @@ def _with_both(first: Side, second: Side, old: Source, new: Source) -> tuple[lis
     pairs = list(_rows(_tree(first, old, by_name=by_name), _tree(second, new, by_name=by_name)))
     tensors = [pair for pair in pairs if "elements" in pair[0]]
     changes = _changes(
-        chunks.Column(first.location, old.fill, [a for _, a, _ in tensors]),
-        chunks.Column(second.location, new.fill, [b for _, _, b in tensors]),
+        chunks.TensorList(first.location, old.fill, [a for _, a, _ in tensors]),
+        chunks.TensorList(second.location, new.fill, [b for _, _, b in tensors]),
     )
     for (row, _, _), change in zip(tensors, changes, strict=True):
         row["kind"] = row["kind"] or ("elements" if change.differing else None)

@@ -25,13 +25,13 @@ def of(source: Source, *, location: StoragePath, only: Only) -> list[Row]:
     tree = selection.unwrap(plain_tree(source, selection, by_name=True, keeps_refused=True))
     found = [(path, leaf) for path, leaf in trees.leaves(tree) if isinstance(leaf, StoredTensor)]
     magnitudes = {tensor: Magnitude() for _, tensor in found if can_measure(tensor)}
-    column = chunks.Column(location, source.fill, list(magnitudes))
+    measured = chunks.TensorList(location, source.fill, list(magnitudes))
     with (
         terminal.progress("Reading") as progress,
-        contextlib.closing(chunks.read([column], progress)) as stream,
+        contextlib.closing(chunks.read([measured], progress)) as stream,
     ):
         for position, (chunk,) in stream:
-            magnitudes[column.tensors[position]].add(widened(chunk))
+            magnitudes[measured.tensors[position]].add(widened(chunk))
     return [_row(path, tensor, magnitudes.get(tensor)) for path, tensor in found]
 
 

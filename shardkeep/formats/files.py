@@ -19,6 +19,7 @@ from shardkeep.common import boxes, tensor_bytes
 from shardkeep.common.schema import Box, ProgressCallback, ReadItem, Shape
 from shardkeep.common.threads import Task
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, safe_cause
+from shardkeep.formats.header_prefetch import HeaderPrefetcher
 from shardkeep.formats.limits import Budget
 from shardkeep.shard_io.read import ranges
 from shardkeep.shard_io.read.ranges import RangeReader, Span
@@ -30,9 +31,6 @@ _SPANS_PER_PROGRESS_REPORT = 256
 _LEAST_READ_BYTES = 16 << 10
 _LEAST_CACHED_BYTES = 256 << 10
 """Shorter spans are quicker to read together, and to copy."""
-_PAGE_BYTES = 4 << 10
-_PAGES_IN_A_GAP = 64
-"""Reading so many pages that nobody wants is quicker than another request to a store."""
 _LOCATED_AT_ONCE = 2048
 _Window = ctypes.c_char * ranges.WINDOW_BYTES
 
@@ -135,8 +133,7 @@ class File:
         """The extents that have a CRC, in the file's order."""
         self._unsorted: list[Extent] = []
         """Those that are still to be inserted into `_checked`."""
-        self.pages: dict[int, bytes] = {}
-        """By number, those that have been fetched ahead for a `FilePart`."""
+        self.prefetcher = HeaderPrefetcher(self.size)
 
     def extent(self, start: int, size: int, crc: int | None = None, name: str = "") -> Extent:
         """Declare a byte range, which must lie inside the file."""
@@ -161,23 +158,6 @@ class File:
         except FileNotFoundError:
             pass
         raise CorruptCheckpointError(f"{self.location} was cut short or removed while being read.")
-
-    def fetch_pages(self, numbers: Sequence[int]) -> None:
-        """Fill `pages` with one request. The numbers are in order."""
-        start, stop = numbers[0] * _PAGE_BYTES, min(self.size, (numbers[-1] + 1) * _PAGE_BYTES)
-        self.read_into(data := memoryview(bytearray(stop - start)), start)
-        self.pages |= {it: bytes(data[it * _PAGE_BYTES - start :][:_PAGE_BYTES]) for it in numbers}
-
-    def pages_in(self, start: int, stop: int) -> range:
-        return range(max(0, start) // _PAGE_BYTES, -(-min(stop, self.size) // _PAGE_BYTES))
-
-    def fetched(self, start: int, stop: int) -> bytes | None:
-        """That range, if it lies in `pages`."""
-        try:
-            data = b"".join(self.pages[it] for it in self.pages_in(start, stop))
-        except KeyError:
-            return None
-        return data[start % _PAGE_BYTES :][: stop - start] if stop <= self.size else None
 
     def check_unchanged(self) -> None:
         """Raise if the file was replaced. Reads from a store could then mix versions."""
@@ -267,7 +247,7 @@ class FilePart(io.RawIOBase):
         for start, data in self._cached:
             if start <= offset and stop <= start + len(data):
                 return bytes(data[offset - start : stop - start])
-        if fetched := self._file.fetched(self._start + offset, self._start + stop):
+        if fetched := self._file.prefetcher.get(self._start + offset, self._start + stop):
             return fetched
         least = max(_LEAST_READ_BYTES, self._file.block_size)
         start = max(0, min(offset - offset % self._file.block_size, self._size - least))
@@ -331,19 +311,17 @@ class StoredBox:
 
 
 def _header_requests(stored_boxes: Iterable[StoredBox]) -> list[tuple[File, list[int]]]:
-    """The pages that hold the boxes' headers, in groups that are worth one request each."""
-    wanted: dict[File, set[int]] = defaultdict(set)
-    for file, start, stop in (it for stored in stored_boxes for it in stored.headers()):
-        wanted[file].update(file.pages_in(start, stop))
-    requests: list[tuple[File, list[int]]] = []
-    for file, numbers in wanted.items():
-        group: list[int] = []
-        for number in sorted(numbers):
-            is_near = group and number - group[-1] <= _PAGES_IN_A_GAP
-            if not (is_near and (number - group[0]) * _PAGE_BYTES < ranges.WINDOW_BYTES // 4):
-                requests.append((file, group := []))
-            group.append(number)
-    return requests
+    """The requests that fetch the boxes' headers, each with its file."""
+    wanted: dict[File, list[tuple[int, int]]] = defaultdict(list)
+    for stored in stored_boxes:
+        for file, start, stop in stored.headers():
+            wanted[file].append((start, stop))
+    return [(file, it) for file, headers in wanted.items() for it in file.prefetcher.plan(headers)]
+
+
+def _prefetch(planned: tuple[File, list[int]]) -> None:
+    file, request = planned
+    file.prefetcher.fetch(request, file.read_into)
 
 
 class FileSet:
@@ -388,12 +366,11 @@ class FileSet:
             batch = new[at : at + _LOCATED_AT_ONCE]
             requests = [] if self.location.is_on_disk else _header_requests(batch)
             try:
-                self.map(lambda it: it[0].fetch_pages(it[1]), requests)
+                self.map(_prefetch, requests)
                 self.map(StoredBox.located, batch)
             finally:
-                for file, numbers in requests:
-                    for number in numbers:
-                        file.pages.pop(number, None)
+                for file, request in requests:
+                    file.prefetcher.discard(request)
         return [stored.location for stored in stored_boxes if stored.location]
 
     def read_boxes(self, reads: Sequence[ReadItem]) -> set[Extent]:

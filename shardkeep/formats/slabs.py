@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from zlib_ng import zlib_ng
 
-from shardkeep.common import boxes, devices, signals, tensor_bytes
+from shardkeep.common import batching, boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import Box, Fill, ProgressCallback, ReadItem
 from shardkeep.shard_io.buffers import Buffer
@@ -67,19 +67,8 @@ def size_of(part: Content) -> int:
 
 
 def _slabs(parts: Sequence[Content], slab_size: int) -> Iterator[list[_Slice]]:
-    slab: list[_Slice] = []
-    used = 0
-    for part in parts:
-        start, size = 0, size_of(part)
-        while start < size:
-            stop = min(size, start + slab_size - used)
-            slab.append(_Slice(part, start, stop, used))
-            used, start = used + stop - start, stop
-            if used == slab_size:
-                yield slab
-                slab, used = [], 0
-    if slab:
-        yield slab
+    for pieces in batching.batches(map(size_of, parts), slab_size):
+        yield [_Slice(parts[index], start, stop, at) for index, start, stop, at in pieces]
 
 
 def _fill_slab(slab: list[_Slice], buffer: Buffer, fill: Fill) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
 import os
@@ -10,7 +11,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +19,6 @@ from shardkeep.common import boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import Refused, StoredTensor
 from shardkeep.common.schema import ITEM_SIZES, Box, ReadItem, Shape, Source, Step
 from shardkeep.errors import (
-    CheckpointNotFoundError,
     CorruptCheckpointError,
     UsageError,
     redacted,
@@ -26,12 +26,12 @@ from shardkeep.errors import (
     warn,
 )
 from shardkeep.formats import trees
-from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.formats.plain_tree import plain_tree
 from shardkeep.formats.selection import Selection
 from shardkeep.offline import loading
+from shardkeep.restoring.averaged_source import foreign_parts
+from shardkeep.restoring.averaging import Average
 from shardkeep.restoring.sources import CheckpointSource
-from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import damage
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
@@ -40,7 +40,7 @@ _LEAST_SKIPPED_BYTES = 16 << 10
 
 
 def open(
-    source: PathLike,
+    source: PathLike | Average,
     *,
     step: Step = None,
     storage_options: dict[str, Any] | None = None,
@@ -64,9 +64,16 @@ def open(
         StateMismatchError: A parameter differed between the ranks, and so has no single value.
         StorageError: The storage failed.
     """
-    location = locate(source, storage_options, filesystem)
+    find = functools.partial(locate, storage_options=storage_options, filesystem=filesystem)
     with contextlib.ExitStack() as resources:
-        opened, tree = loading.with_source(location, step, _with_tree, owner=resources)
+        if isinstance(source, Average):
+            average = source.located(find, step, Selection(None), rule=None)
+            with signals.deferred():
+                averaged = average.open(average.choose())
+                resources.callback(averaged.close)
+                opened, tree = _with_tree(averaged)
+        else:
+            opened, tree = loading.with_source(find(source), step, _with_tree, owner=resources)
         entries = _entries(tree, opened.checkpoint.path)
         return OpenCheckpoint(_Reader(opened, resources.pop_all()), entries)
 
@@ -111,16 +118,12 @@ class _Reader:
             raise UsageError(f"{where} is closed, or was opened by another process. Open it again.")
         with signals.deferred(), self._lock:
             try:
-                if isinstance(source, ForeignSource):
-                    source.forget_partial_reads()
+                for part in foreign_parts(source):
+                    part.forget_partial_reads()
                 source.fill(reads)
             except CorruptCheckpointError:
                 if isinstance(source, CheckpointSource):
-                    if not catalog.read_commit(source.folder).committed:
-                        raise CheckpointNotFoundError(
-                            f"{where} has been deleted since it was opened. `pin` keeps a "
-                            "checkpoint from retention."
-                        ) from None
+                    source.raise_if_removed()
                     damage.mark(source.folder)
                 raise
 
@@ -191,19 +194,36 @@ class LazyTensor:
         shape = tuple(len(it) for it in chosen if isinstance(it, range))
         if 0 in shape:
             return torch.empty(shape, dtype=self.dtype, device=devices.HOST)
-        item, strides = ITEM_SIZES[stored.dtype], boxes.row_major_strides(stored.shape)
-        runs = [_runs(it, stride * item) for it, stride in zip(ranges, strides, strict=True)]
-        sizes = tuple(sum(map(len, it)) for it in runs)
-        held = tensor_bytes.empty(sizes, stored.dtype, devices.HOST, lambda: self._path)
-        reads = []
-        for parts in itertools.product(*map(enumerate, runs)):
-            box = Box(tuple(run.start for _, run in parts), tuple(len(run) for _, run in parts))
-            target = held[tuple(slice(at, at + len(run)) for at, run in parts)]
-            reads.append(ReadItem(stored.handle, box, target))
-        self._reader.fill(reads)
-        steps = (1 if it[1:] else wanted.step for it, wanted in zip(runs, ranges, strict=True))
-        wanted = held[tuple(slice(None, None, step) for step in steps)]
-        return tensor_bytes.as_bytes(wanted).view(self.dtype).view(shape)
+        plan = _plan_slice(ranges, stored)
+        held = tensor_bytes.empty(plan.shape, stored.dtype, devices.HOST, lambda: self._path)
+        self._reader.fill([ReadItem(stored.handle, box, held[place]) for box, place in plan.reads])
+        return tensor_bytes.as_bytes(held[plan.wanted]).view(self.dtype).view(shape)
+
+
+class _SlicePlan(NamedTuple):
+    """How to read a slice into a buffer, which may also hold elements that its steps pass over."""
+
+    shape: Shape
+    """That of the buffer."""
+    reads: list[tuple[Box, tuple[slice, ...]]]
+    """Each box of the stored tensor that is read, and its place in the buffer."""
+    wanted: tuple[slice, ...]
+    """The index that takes the slice out of the buffer."""
+
+
+def _plan_slice(ranges: Sequence[range], stored: StoredTensor) -> _SlicePlan:
+    """`ranges` has the wanted indexes of each dimension. None of them is empty."""
+    item, strides = ITEM_SIZES[stored.dtype], boxes.row_major_strides(stored.shape)
+    runs = [_runs(it, stride * item) for it, stride in zip(ranges, strides, strict=True)]
+    reads = []
+    for parts in itertools.product(*map(enumerate, runs)):
+        box = Box(tuple(run.start for _, run in parts), tuple(len(run) for _, run in parts))
+        reads.append((box, tuple(slice(at, at + len(run)) for at, run in parts)))
+    wanted = tuple(
+        slice(None, None, indexes.step if len(its_runs) == 1 else 1)
+        for its_runs, indexes in zip(runs, ranges, strict=True)
+    )
+    return _SlicePlan(tuple(sum(map(len, it)) for it in runs), reads, wanted)
 
 
 def _runs(indexes: range, stride_bytes: int) -> list[range]:

@@ -110,7 +110,7 @@ class Cast:
         From float32 to bfloat16, the commonest cast, values only overflow. So it is made as they
         are read, and the saved values are needed only where the result is not finite.
         """
-        direct = [read for read in reads if not _may_underflow(read)]
+        direct = [read for read in reads if not _needs_saved_values(read)]
         fill(
             [
                 it._replace(handle=it.handle.saved.handle) if type(it.handle) is _Narrowed else it
@@ -121,7 +121,7 @@ class Cast:
             read
             for read in reads
             if type(read.handle) is _Narrowed
-            and (_may_underflow(read) or not _is_finite(read.target))
+            and (_needs_saved_values(read) or not _is_finite(read.target))
         ]
         if doubtful:
             _fill_and_count(fill, doubtful)
@@ -143,9 +143,11 @@ class Cast:
             )
 
 
-def _may_underflow(read: ReadItem) -> bool:
-    kind = type(read.handle) is _Narrowed and (read.handle.saved.dtype, read.target.dtype)
-    return kind not in (False, ("float32", torch.bfloat16))
+def _needs_saved_values(read: ReadItem) -> bool:
+    """Whether values may become 0, which the result of the cast alone does not show."""
+    if type(read.handle) is not _Narrowed:
+        return False
+    return (read.handle.saved.dtype, read.target.dtype) != ("float32", torch.bfloat16)
 
 
 def _is_finite(values: torch.Tensor) -> bool:

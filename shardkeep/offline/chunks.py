@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from shardkeep.common import boxes, signals, tensor_bytes
+from shardkeep.common import batching, boxes, signals, tensor_bytes
+from shardkeep.common.batching import Piece
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ITEM_SIZES, Fill, ProgressCallback, ReadItem
 from shardkeep.shard_io.buffers import Buffer
@@ -22,38 +23,30 @@ _CHUNK_ELEMENTS = 1 << 15
 """So many float64 values stay in the processor's cache through several passes."""
 
 
-class Column(NamedTuple):
-    """Tensors of one source. Those at one position of several columns have the same shape."""
+class TensorList(NamedTuple):
+    """Tensors of one source. Lists that are read together have the same shapes, in order."""
 
     location: StoragePath
     fill: Fill
     tensors: Sequence[StoredTensor]
 
 
-class _Run(NamedTuple):
-    """Elements `start` to `stop` of the tensors at a position. They lie at `at` in a buffer."""
-
-    position: int
-    start: int
-    stop: int
-    at: int
-
-
 def read(
-    columns: Sequence[Column], progress: ProgressCallback | None
+    lists: Sequence[TensorList], progress: ProgressCallback | None
 ) -> Generator[tuple[int, tuple[torch.Tensor, ...]]]:
-    """Yield a position and a flat chunk from each column, which is valid until the next yield.
+    """Yield an index into the lists, and a flat chunk of that tensor from each list.
 
-    Other threads read ahead meanwhile, until the generator is closed.
+    The chunks are valid until the next yield. Other threads read ahead until the generator is
+    closed.
     """
-    done, total = 0, sum(tensor.nbytes for column in columns for tensor in column.tensors)
-    locations, fill = [it.location for it in columns], functools.partial(_fill, columns)
+    done, total = 0, sum(tensor.nbytes for it in lists for tensor in it.tensors)
+    locations, fill = [it.location for it in lists], functools.partial(_fill, lists)
     with Pipeline(locations, _BATCH_BYTES, 1, f"reading {locations[0]}") as pipeline:
-        for batch, buffer in pipeline.read(_batches(columns), fill):
-            for run in batch:
-                flat = [_view(columns, number, run, buffer) for number in range(len(columns))]
+        for batch, buffer in pipeline.read(_batches(lists), fill):
+            for piece in batch:
+                flat = [_view(lists, number, piece, buffer) for number in range(len(lists))]
                 for chunks in zip(*(it.split(_CHUNK_ELEMENTS) for it in flat), strict=True):
-                    yield run.position, chunks
+                    yield piece.item, chunks
                 done += sum(it.nbytes for it in flat)
             pipeline.release(buffer)
             if progress:
@@ -61,40 +54,38 @@ def read(
             signals.deliver()
 
 
-def _share(columns: Sequence[Column]) -> int:
-    """Each column has an equal part of a buffer."""
-    return _BATCH_BYTES // _ALIGNMENT // len(columns) * _ALIGNMENT
+def _share(lists: Sequence[TensorList]) -> int:
+    """Each list has an equal part of a buffer."""
+    return _BATCH_BYTES // _ALIGNMENT // len(lists) * _ALIGNMENT
 
 
-def _batches(columns: Sequence[Column]) -> Iterator[list[_Run]]:
-    batch: list[_Run] = []
-    used, share = 0, _share(columns)
-    for position, tensors in enumerate(zip(*(it.tensors for it in columns), strict=True)):
-        start, count = 0, math.prod(tensors[0].shape)
-        item = max(ITEM_SIZES[tensor.dtype] for tensor in tensors)
-        while start < count:
-            stop = min(count, start + (share - used) // item)
-            batch.append(_Run(position, start, stop, used))
-            used, start = used + (stop - start) * item, stop
-            used += -used % _ALIGNMENT
-            if used == share:
-                yield batch
-                batch, used = [], 0
-    if batch:
-        yield batch
+def _widest(lists: Sequence[TensorList], index: int) -> int:
+    """The bytes that each element of these tensors is given in a buffer."""
+    return max(ITEM_SIZES[it.tensors[index].dtype] for it in lists)
 
 
-def _view(columns: Sequence[Column], number: int, run: _Run, buffer: Buffer) -> torch.Tensor:
-    dtype = tensor_bytes.dtype_of(columns[number].tensors[run.position].dtype)
-    return buffer.typed(number * _share(columns) + run.at, run.stop - run.start, dtype)
+def _batches(lists: Sequence[TensorList]) -> Iterator[list[Piece]]:
+    """The pieces' `start` and `stop` count elements, and `at` counts bytes."""
+    widths = [_widest(lists, index) for index in range(len(lists[0].tensors))]
+    sizes = (math.prod(it.shape) * n for it, n in zip(lists[0].tensors, widths, strict=True))
+    for batch in batching.batches(sizes, _share(lists), _ALIGNMENT):
+        yield [
+            Piece(index, start // widths[index], stop // widths[index], at)
+            for index, start, stop, at in batch
+        ]
 
 
-def _fill(columns: Sequence[Column], batch: list[_Run], buffer: Buffer) -> None:
-    for number, column in enumerate(columns):
+def _view(lists: Sequence[TensorList], number: int, piece: Piece, buffer: Buffer) -> torch.Tensor:
+    dtype = tensor_bytes.dtype_of(lists[number].tensors[piece.item].dtype)
+    return buffer.typed(number * _share(lists) + piece.at, piece.stop - piece.start, dtype)
+
+
+def _fill(lists: Sequence[TensorList], batch: list[Piece], buffer: Buffer) -> None:
+    for number, (_, fill, tensors) in enumerate(lists):
         reads = []
-        for run in batch:
-            tensor, rest = column.tensors[run.position], _view(columns, number, run, buffer)
-            for box in boxes.flat_range(tensor.shape, run.start, run.stop):
+        for piece in batch:
+            tensor, rest = tensors[piece.item], _view(lists, number, piece, buffer)
+            for box in boxes.flat_range(tensor.shape, piece.start, piece.stop):
                 reads.append(ReadItem(tensor.handle, box, rest[: box.volume].view(box.size)))
                 rest = rest[box.volume :]
-        column.fill(reads)
+        fill(reads)

@@ -57,9 +57,8 @@ class ExportRanks:
                         stack.callback(source.close)
                     return use(source)
             except CorruptCheckpointError:
-                folder = location if name in (None, location.name) else location / name
-                is_there = self.rank == 0 and (not name or catalog.read_commit(folder).committed)
-                if self.agree("deleted", is_there, any):
+                is_deleted = self.rank == 0 and _is_deleted(location, name)
+                if not self.agree("deleted", is_deleted, any):
                     raise
         raise StorageError(f"A job deletes the checkpoints in {location} while they are read.")
 
@@ -82,6 +81,12 @@ def join(collective: bool) -> Iterator[ExportRanks]:
         channel.call(),
     ):
         yield ExportRanks(channel)
+
+
+def _is_deleted(location: StoragePath, name: str | None) -> bool:
+    if name is None:
+        return False
+    return not catalog.read_commit(sources.chosen_folder(location, name)).committed
 
 
 def _choose(location: StoragePath, steps: list[Step]) -> str | None:

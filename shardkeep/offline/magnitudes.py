@@ -81,13 +81,11 @@ class Change:
 
     @property
     def largest(self) -> float:
-        return (
-            math.nan
-            if self._gaps.nans
-            else math.inf
-            if self._gaps.infinities
-            else self._gaps.largest
-        )
+        if self._gaps.nans:
+            return math.nan
+        if self._gaps.infinities:
+            return math.inf
+        return self._gaps.largest
 
     @property
     def relative(self) -> float:

@@ -2,59 +2,41 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep.common import boxes, devices, tensor_bytes
+from shardkeep.common import batching, boxes, devices, tensor_bytes
 from shardkeep.common.schema import (
-    DIFFERS,
-    NUMPY,
-    PER_RANK,
-    TENSOR,
     Box,
     BufferFingerprints,
     BulkRead,
     Encoded,
-    Entry,
     ProgressCallback,
     ReadItem,
     Source,
 )
 from shardkeep.common.threads import DaemonThreadPool, Task
-from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
+from shardkeep.errors import CorruptCheckpointError
 from shardkeep.formats import handles
 from shardkeep.formats.foreign_source import ForeignSource
-from shardkeep.formats.selection import Selection, is_atomic
-from shardkeep.restoring.renaming import Rule
-from shardkeep.restoring.sources import RenamedSource
-from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.restoring.averaged_manifest import Inputs, averaged_manifest
+from shardkeep.restoring.sources import CheckpointSource
 
 _BATCH_ELEMENTS = 1 << 20
-_REMEDY = "Nothing was changed. Leave those out with `only=` or `rename=`."
-
-_Key = tuple[tuple[str, ...], int]
-"""A tensor's path, and the ranks that saved it if each rank's is its own."""
-
-
-class _Term(NamedTuple):
-    """Where one source stores its copy of a tensor."""
-
-    entry: int
-    rank: int | None
-    """None for the rank whose copy the reader asks for."""
 
 
 class _Mean(NamedTuple):
     """The handle of a tensor that is averaged."""
 
     handles: Sequence[Any]
-    dtype: torch.dtype
-    """That of the sum. With 64 bits, the mean of equal values is exactly that value."""
+    """That tensor's handle in each source."""
+    sum_dtype: torch.dtype
+    """With 64 bits, the mean of equal values is exactly that value."""
 
 
 class AveragedSource(Source):
@@ -64,88 +46,93 @@ class AveragedSource(Source):
         self,
         parts: Sequence[Source],
         weights: Sequence[float],
-        selection: Selection,
-        rule: Rule | None,
+        inputs: Inputs,
         workers: DaemonThreadPool,
     ) -> None:
-        """Only what `rule` and then `selection` keep is compared, and may be read."""
-        self.parts, self._last, self._workers = parts, parts[-1], workers
-        self._shares = [weight / sum(weights) for weight in weights]
+        self.parts, self._last = parts, parts[-1]
+        self._inputs, self._workers = inputs, workers
+        self._shares = {at: weight / sum(weights) for at, weight in enumerate(weights) if weight}
+        """By the number of its source, each weight that is not 0. They add up to 1."""
+        self._per_thread = threading.local()
         self.format, self.checkpoint = self._last.format, self._last.checkpoint
-        self._memory = threading.local()
-        tensors = [_averaged_in(part, selection, rule) for part in parts]
-        for part, own in zip(parts, tensors, strict=True):
-            _require_alike(part, own, self._last, tensors[-1])
-        trees = [ManifestTree(part, None) for part in parts]
-        self._terms = {
-            index: _terms_of(trees, [own[key] for own in tensors])
-            for key, index in tensors[-1].items()
-        }
-        for tree in trees:
-            for message in tree.warnings():
-                warn(f"In {tree.source.checkpoint.path}: {message}")
-        self.manifest = dataclasses.replace(self._last.manifest, entries=self._entries())
-
-    def _entries(self) -> list[Entry]:
-        """Two tensors stay tied only if every source ties them, or their means could differ."""
-        saved = self._last.manifest.entries
-        entries, first_with = list(saved), dict[tuple[_Term, ...], int]()
-        for index, terms in sorted(self._terms.items()):
-            stored, first = saved[terms[-1].entry], first_with.setdefault(terms, index)
-            flags = saved[index].flags | stored.flags & DIFFERS
-            tie = -1 if first == index else first
-            entries[index] = saved[index]._replace(flags=flags, layout=stored.layout, tie=tie)
-        return entries
+        self.manifest = averaged_manifest(self._last.manifest, inputs)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        return self._last.values(leaves)
+        with self._explaining_removal():
+            return self._last.values(leaves)
 
     def handle(self, entry: int, rank: int) -> Any:
-        if entry not in self._terms:
+        if entry not in self._inputs:
             return self._last.handle(entry, rank)
-        pairs = zip(self.parts, self._terms[entry], strict=True)
-        own = [part.handle(it.entry, rank if it.rank is None else it.rank) for part, it in pairs]
+        in_each_source = [
+            part.handle(copy.entry, rank if copy.rank is None else copy.rank)
+            for part, copy in zip(self.parts, self._inputs[entry], strict=True)
+        ]
         is_complex = self.manifest.entries[entry].type.startswith("complex")
-        return _Mean(own, torch.complex128 if is_complex else torch.float64)
+        return _Mean(in_each_source, torch.complex128 if is_complex else torch.float64)
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
-        """Other threads compute the means. Only this one writes to the targets."""
         reads = [*reads, *handles.unbatched(self, bulk)]
-        if others := [it for it in reads if type(it.handle) is not _Mean]:
-            self._last.fill(others)
-        begun: deque[tuple[Task[list[torch.Tensor]], list[ReadItem]]] = deque()
+        with self._explaining_removal():
+            if others := [read for read in reads if type(read.handle) is not _Mean]:
+                self._last.fill(others)
+            self._fill_means([read for read in reads if type(read.handle) is _Mean])
+
+    def _fill_means(self, reads: Sequence[ReadItem]) -> None:
+        """Other threads compute the means. Only this one writes to the targets."""
+        begun: deque[tuple[Task[torch.Tensor], list[ReadItem]]] = deque()
         try:
-            for batch in _batches(it for it in reads if type(it.handle) is _Mean):
-                begun.append((self._workers.submit(self._means, batch), batch))
-                self._deliver(begun, keep=self._workers.size)
-            self._deliver(begun, keep=0)
+            for batch in _batches(reads):
+                begun.append((self._workers.submit(self._mean, batch), batch))
+                if len(begun) > self._workers.size:
+                    self._deliver(*begun[0])
+                    begun.popleft()
+            for task, batch in begun:
+                self._deliver(task, batch)
         finally:
             self._workers.drain(task for task, _ in begun)
 
-    def _deliver(
-        self, begun: deque[tuple[Task[list[torch.Tensor]], list[ReadItem]]], *, keep: int
-    ) -> None:
-        while len(begun) > keep:
-            means = self._workers.result(begun[0][0], "averaging checkpoints")
-            for read, mean in zip(begun.popleft()[1], means, strict=True):
-                tensor_bytes.copy(read.target, mean)
+    def _deliver(self, task: Task[torch.Tensor], batch: list[ReadItem]) -> None:
+        mean = self._workers.result(task, "averaging checkpoints")
+        for read, values in zip(batch, _split(mean, batch), strict=True):
+            tensor_bytes.copy(read.target, values)
 
-    def _means(self, batch: list[ReadItem]) -> list[torch.Tensor]:
-        if not hasattr(self._memory, "rows"):  # Fresh pages would cost more than the arithmetic.
+    def _mean(self, batch: list[ReadItem]) -> torch.Tensor:
+        """The means of a batch's reads, one after another in a flat tensor."""
+        total, addend = self._scratch(sum(it.box.volume for it in batch), batch[0].handle.sum_dtype)
+        (first, share), *others = self._shares.items()
+        self._read(first, batch, total)
+        total.mul_(share)
+        for number, share in others:
+            self._read(number, batch, addend)
+            total.add_(addend, alpha=share)
+        return total.to(batch[0].target.dtype, copy=True)
+
+    def _scratch(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Two flat tensors that this thread reuses. New memory costs more than the arithmetic."""
+        if not hasattr(self._per_thread, "scratch"):
             shape = 2, _BATCH_ELEMENTS
-            self._memory.rows = torch.empty(shape, dtype=torch.float64, device=devices.HOST)
-        sizes = [read.box.volume for read in batch]
-        total, term = self._memory.rows.view(batch[0].handle.dtype)[:, : sum(sizes)]
-        weighted = [(at, share) for at, share in enumerate(self._shares) if share]
-        for at, share in weighted:
-            is_first = at == weighted[0][0]
-            places = zip(batch, (total if is_first else term).split(sizes), strict=True)
-            self.parts[at].fill(
-                [ReadItem(it.handles[at], box, to.view(box.size)) for (it, box, _), to in places]
-            )
-            total.mul_(share) if is_first else total.add_(term, alpha=share)
-        places = zip(batch, total.split(sizes), strict=True)
-        return [mean.view(it.box.size).to(it.target.dtype, copy=True) for it, mean in places]
+            self._per_thread.scratch = torch.empty(shape, dtype=torch.float64, device=devices.HOST)
+        return self._per_thread.scratch.view(dtype)[:, :count]
+
+    def _read(self, number: int, batch: list[ReadItem], flat: torch.Tensor) -> None:
+        """Fill `flat` with one source's values for the batch."""
+        reads = [
+            ReadItem(read.handle.handles[number], read.box, target)
+            for read, target in zip(batch, _split(flat, batch), strict=True)
+        ]
+        self.parts[number].fill(reads)
+
+    @contextlib.contextmanager
+    def _explaining_removal(self) -> Iterator[None]:
+        """An average takes no lease, so a file may be missing because of a job's retention."""
+        try:
+            yield
+        except CorruptCheckpointError:
+            for part in self.parts:
+                if isinstance(part, CheckpointSource):
+                    part.raise_if_removed()
+            raise
 
     def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
         return self._last.unsaved_buffers(rank)
@@ -165,99 +152,25 @@ def foreign_parts(source: Source) -> list[ForeignSource]:
     return [it for it in parts if isinstance(it, ForeignSource)]
 
 
-def _averaged_in(part: Source, selection: Selection, rule: Rule | None) -> dict[_Key, int]:
-    """The entry of each tensor that is to be averaged, by the path that it has after `rule`."""
-    try:
-        renamed = RenamedSource(part, rule) if rule else None
-        tree = ManifestTree(renamed or part, None)
-        selected = selection.resolve(tree, lambda index: not is_atomic(tree, index)).entries
-    except UsageError as error:
-        raise UsageError(f"In {part.checkpoint.path}: {error}") from None
-    inside = {variant for index in selected for variant in tree.variants(index)}
-    paths: list[tuple[str, ...]] = []
-    found, quantized = {}, []
-    for index, entry in enumerate(tree.entries):
-        paths.append((*paths[entry.parent], str(entry.key)) if index else ())
-        if index not in inside and entry.parent not in inside:
-            continue
-        inside.add(index)
-        if tree.is_subclass(index) or (entry.kind == TENSOR and entry.type.startswith("float8")):
-            quantized.append(tree.path(index))
-        elif _is_averaged(entry):
-            is_own = entry.flags & PER_RANK or len(tree.variants(index)) > 1
-            origin = renamed.origins[index] if renamed else index
-            assert origin is not None
-            found[paths[index], entry.holders if is_own else 0] = origin
-    if quantized:
-        raise UnsupportedStateError(
-            f"{some(quantized)} in {part.checkpoint.path} cannot be averaged: a tensor that is "
-            f"quantized, sparse or of a subclass is more than its numbers. {_REMEDY}"
-        )
-    return found
+def _batches(reads: Sequence[ReadItem]) -> Iterator[list[ReadItem]]:
+    """Cut and group the reads, so that those of a batch have the same dtypes and fit `_scratch`."""
+    by_dtypes: dict[tuple[torch.dtype, torch.dtype], list[ReadItem]] = {}
+    for read in reads:
+        by_dtypes.setdefault((read.handle.sum_dtype, read.target.dtype), []).append(read)
+    for (sum_dtype, _), alike in by_dtypes.items():
+        capacity = _BATCH_ELEMENTS * torch.float64.itemsize // sum_dtype.itemsize
+        for pieces in batching.batches((read.box.volume for read in alike), capacity):
+            yield [read for it in pieces for read in _cut(alike[it.item], it.start, it.stop)]
 
 
-def _is_averaged(entry: Entry) -> bool:
-    """torch's optimizers count their steps in a float tensor."""
-    is_float = entry.kind == TENSOR and entry.type.startswith(("float", "bfloat", "complex"))
-    return is_float and not entry.flags & NUMPY and (entry.key, entry.detail) != ("step", ())
+def _cut(read: ReadItem, start: int, stop: int) -> Iterator[ReadItem]:
+    """The reads that fill elements `start` to `stop` of the flattened target."""
+    for part in boxes.flat_range(read.box.size, start, stop):
+        offset = tuple(a + b for a, b in zip(read.box.offset, part.offset, strict=True))
+        yield ReadItem(read.handle, Box(offset, part.size), read.target[boxes.slices(part)])
 
 
-def _require_alike(part: Source, own: dict[_Key, int], last: Source, its: dict[_Key, int]) -> None:
-    def shapes(source: Source, tensors: dict[_Key, int]) -> dict[_Key, str]:
-        entries = {key: source.manifest.entries[index] for key, index in tensors.items()}
-        return {
-            key: f"{it.detail}{' complex' * ('complex' in it.type)}" for key, it in entries.items()
-        }
-
-    def name(key: _Key) -> str:
-        return "/".join(key[0]) + (f" (of {key[1].bit_count()} ranks)" if key[1] else "")
-
-    here, there = shapes(part, own), shapes(last, its)
-    problems = {
-        "only the first has": [name(key) for key in here if key not in there],
-        "only the second has": [name(key) for key in there if key not in here],
-        "the shapes differ in": [
-            f"{name(key)} ({shape} and {there[key]})"
-            for key, shape in here.items()
-            if there.get(key, shape) != shape
-        ],
-    }
-    if said := [f"{what} {some(keys, 5)}" for what, keys in problems.items() if keys]:
-        raise StateMismatchError(
-            f"{part.checkpoint.path} and {last.checkpoint.path} cannot be averaged. Of their "
-            f"floating-point tensors, {'; '.join(said)}. {_REMEDY}"
-        )
-
-
-def _terms_of(trees: Sequence[ManifestTree], indexes: Sequence[int]) -> tuple[_Term, ...]:
-    """Where the ranks' copies differ, each is averaged with the same rank's, if there is one."""
-    last, entry = trees[-1], trees[-1].entries[indexes[-1]]
-    stored = last.entries[entry.tie] if entry.tie >= 0 else entry
-    differs = (entry.flags | stored.flags) & (DIFFERS | PER_RANK) or indexes[-1] in last.variants_of
-    terms = []
-    for tree, index in zip(trees, indexes, strict=True):
-        own = tree.entries[index]
-        has_same_ranks = (tree.world_size, own.holders) == (last.world_size, entry.holders)
-        if tree is last or (differs and has_same_ranks):
-            terms.append(_Term(own.tie if own.tie >= 0 else index, None))
-        else:
-            terms.append(_Term(*tree.copy_of(index)))
-    return tuple(terms)
-
-
-def _batches(reads: Iterable[ReadItem]) -> Iterator[list[ReadItem]]:
-    """Cut and group the reads, so that each group has one dtype and fits a thread's memory."""
-    batch: list[ReadItem] = []
-    room = 0
-    for handle, box, target in reads:
-        most = _BATCH_ELEMENTS * 8 // handle.dtype.itemsize
-        for start in range(0, box.volume, most):
-            for part in boxes.flat_range(box.size, start, min(box.volume, start + most)):
-                if batch and (part.volume > room or handle.dtype != batch[0].handle.dtype):
-                    yield batch
-                    batch = []
-                room = (room if batch else most) - part.volume
-                offset = tuple(a + b for a, b in zip(box.offset, part.offset, strict=True))
-                batch.append(ReadItem(handle, Box(offset, part.size), target[boxes.slices(part)]))
-    if batch:
-        yield batch
+def _split(flat: torch.Tensor, batch: list[ReadItem]) -> list[torch.Tensor]:
+    """For each read of the batch, its part of `flat` in the shape of its box."""
+    parts = flat.split([read.box.volume for read in batch])
+    return [part.view(read.box.size) for part, read in zip(parts, batch, strict=True)]

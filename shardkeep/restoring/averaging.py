@@ -14,6 +14,7 @@ from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointNotFoundError, UsageError, some, warn
 from shardkeep.formats.selection import Selection
 from shardkeep.restoring import sources
+from shardkeep.restoring.averaged_manifest import match_tensors
 from shardkeep.restoring.renaming import Rule
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import cautions, history
@@ -48,10 +49,10 @@ class Average:
 
 
 def average(sources: Iterable[PathLike], weights: Iterable[float] | None = None) -> Average:
-    """The mean of checkpoints, as a source for `load`, `restore` and the exports. It streams.
+    """The mean of checkpoints, as a source for `load`, `open`, `restore` and the exports.
 
     Floating-point tensors are averaged. Everything else, an optimizer's `step` too, comes from the
-    last source. Nothing is read until the result is used.
+    last source. Nothing is read until the result is used, and then it streams.
 
     Args:
         sources: Paths, URLs or `Checkpoint`s, in any formats and layouts. A root stands for its
@@ -111,14 +112,16 @@ class LocatedAverage:
         from shardkeep.restoring.averaged_source import AveragedSource  # It imports torch.
 
         readers = {it.is_on_disk: RangeReader.of(it) for it in self.locations}
-        threads = _DISK_THREADS if all(readers) else _REMOTE_THREADS
+        are_all_on_disk = all(it.is_on_disk for it in self.locations)
+        threads = _DISK_THREADS if are_all_on_disk else _REMOTE_THREADS
         workers = DaemonThreadPool("average", threads, self.locations[-1].deadline)
         with contextlib.ExitStack() as stack:
             parts = []
             for location, name in zip(self.locations, names, strict=True):
                 parts.append(sources.open_chosen(location, name, readers[location.is_on_disk]))
                 stack.callback(parts[-1].close)
-            averaged = AveragedSource(parts, self.weights, self.selection, self.rule, workers)
+            inputs = match_tensors(parts, self.selection, self.rule)
+            averaged = AveragedSource(parts, self.weights, inputs, workers)
             stack.pop_all()
         return averaged
 

@@ -36,10 +36,34 @@ from shardkeep.restoring.select import Candidate, Candidates, Rejection
 from shardkeep.restoring.shared_reads import SharedReader
 from shardkeep.restoring.sources import CheckpointSource
 from shardkeep.shard_io.catalog import MissingFileError, cautions
+from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.state import handlers
 from shardkeep.state.capture import Captured, capture
 from shardkeep.state.restore.match import Match, match
 from shardkeep.state.restore.paths import Paths, checked
+
+
+class _Ours(NamedTuple):
+    """A Shardkeep checkpoint, and the candidates that it was selected from."""
+
+    candidate: Candidate
+    candidates: Candidates
+
+
+class _Foreign(NamedTuple):
+    """Another tool's checkpoint."""
+
+    path: StoragePath
+
+
+class _Averaged(NamedTuple):
+    """An average, and the checkpoints that rank 0 has chosen for it."""
+
+    average: LocatedAverage
+    names: Sequence[str | None]
+
+
+_Choice = _Ours | _Foreign | _Averaged
 
 
 class _Scanned(NamedTuple):
@@ -73,22 +97,20 @@ class RestoreOptions:
     grow: Paths = None
     takes_foreign: bool = False
     """Whether a path that has no commit is opened as another tool's checkpoint."""
-    average: LocatedAverage | None = None
-    """What to restore in place of any candidate."""
     moves: Moves = (None, None)
     keys_for: Callable[[Commit], tuple[Any, ...]] | None = None
     """The keys of the state to restore, where that depends on the checkpoint that is tried."""
 
 
 def restore(
-    channel: Channel, candidates: Candidates, state: Any, options: RestoreOptions
+    channel: Channel, origin: Candidates | LocatedAverage, state: Any, options: RestoreOptions
 ) -> Checkpoint | None:
-    """Collective: restore the first intact candidate. Returns None if there is no commit."""
+    """Collective: restore an average, or the first intact candidate. None if there is no commit."""
     # This puts the grad mode back, in case Ctrl-C leaves a `no_grad` in the user's code open.
     with torch.set_grad_enabled(torch.is_grad_enabled()), channel.call():
         with gc_paused(), reusing_call_thread():
             handlers.before_restore(state)  # Even if there turns out to be nothing to restore.
-            checkpoint, warnings = _Restore(channel, candidates, state, options).run()
+            checkpoint, warnings = _Restore(channel, state, options).run(origin)
         if checkpoint and channel.rank == 0:
             log.info(
                 "Restored step %s from %s: %.1f MB in %.2f s",
@@ -105,51 +127,53 @@ def restore(
 class _Restore:
     """Every error in a round is raised on all ranks, so they all take the same path."""
 
-    def __init__(
-        self, channel: Channel, candidates: Candidates, state: Any, options: RestoreOptions
-    ) -> None:
-        self._channel, self._candidates = channel, candidates
-        self._state, self._options = state, options
+    def __init__(self, channel: Channel, state: Any, options: RestoreOptions) -> None:
+        self._channel, self._state, self._options = channel, state, options
         self._timer = PhaseTimer("restore")
         self._captured: dict[tuple[Any, ...] | None, Captured] = {}
         self._filled_from_damaged: set[int] = set()
         """The addresses of the tensors that a damaged checkpoint has overwritten."""
-        self._averaged: Sequence[str | None] = ()
         self._own_seconds = 0.0
         self._missed_a_file = False
 
-    def run(self) -> tuple[Checkpoint | None, list[str]]:
-        """Try candidates until one is intact. Returns the checkpoint and the warnings."""
-        if average := self._options.average:
-            with self._timer.phase("choose"), self._channel.round(_AVERAGE) as choosing:
-                if summaries := choosing.gather(average.summary()):
-                    choosing.broadcast(average.choose(summaries))
-            self._averaged = choosing.answer
-            return self._restore(None)
+    def run(self, origin: Candidates | LocatedAverage) -> tuple[Checkpoint | None, list[str]]:
+        """Returns the checkpoint and the warnings."""
+        if isinstance(origin, LocatedAverage):
+            return self._restore(self._choose_for(origin))
+        return self._restore_first_intact(origin)
+
+    def _choose_for(self, average: LocatedAverage) -> _Averaged:
+        with self._timer.phase("choose"), self._channel.round(_AVERAGE) as choosing:
+            if summaries := choosing.gather(average.summary()):
+                choosing.broadcast(average.choose(summaries))
+        return _Averaged(average, choosing.answer)
+
+    def _restore_first_intact(self, candidates: Candidates) -> tuple[Checkpoint | None, list[str]]:
         rejection = None
         while True:
             with self._timer.phase("choose"):
-                candidate, warnings = self._candidates.select(rejection)
+                candidate, warnings = candidates.select(rejection)
             if candidate is None and rejection:
                 raise CheckpointNotFoundError(
-                    f"{self._candidates.path} was pruned or emptied while it was being read. "
+                    f"{candidates.path} was pruned or emptied while it was being read. "
                     "`shardkeep.pin` and `shardkeep.follow` keep a checkpoint from retention."
                 )
             if candidate is None and not self._options.takes_foreign:
-                return None, [*warnings, *self._start_afresh()]
+                return None, [*warnings, *self._start_afresh(candidates)]
+            choice = _Ours(candidate, candidates) if candidate else _Foreign(candidates.path)
             self._own_seconds, self._missed_a_file = 0.0, False
             try:
-                checkpoint, more_warnings = self._restore(candidate)
+                checkpoint, more_warnings = self._restore(choice)
                 return checkpoint, [*warnings, *more_warnings]
             except CorruptCheckpointError as error:
-                if candidate is None:
+                if isinstance(choice, _Foreign):
                     raise
                 rejection = Rejection(str(error), self._missed_a_file and self._channel.rank != 0)
 
-    def _restore(self, candidate: Candidate | None) -> tuple[Checkpoint, list[str]]:
-        """Restore one candidate. None stands for another tool's checkpoint, or an average."""
+    def _restore(self, choice: _Choice) -> tuple[Checkpoint, list[str]]:
         channel, timer = self._channel, self._timer
-        reader = self._candidates.shared_reader(candidate) if candidate else None
+        ours = choice if isinstance(choice, _Ours) else None
+        reader = ours.candidates.shared_reader(ours.candidate) if ours else None
         with contextlib.ExitStack() as stack:
             if reader:
                 stack.callback(reader.close)
@@ -157,13 +181,13 @@ class _Restore:
             # Check: match the live state against the manifest. Nothing is changed yet.
             with timer.phase("match"), channel.round(_MATCH) as checking:
                 with self._own_work(reader):
-                    live = self._capture(candidate)
-                    source = self._open(candidate, reader, stack)
+                    live = self._capture(choice)
+                    source = stack.enter_context(contextlib.closing(_open(choice, reader)))
                     matched = self._match(live, source)
                 if reports := checking.gather(comparison.of_rank(matched)):
                     checking.broadcast(comparison.compare(matched, reports))
             differences = checking.answer
-            where = f"step {source.checkpoint.step}" if candidate else source.checkpoint.path
+            where = f"step {source.checkpoint.step}" if ours else source.checkpoint.path
             mismatches = comparison.explain(where, differences)
             if mismatches and isinstance(source, CheckpointSource) and source.commit.thinned:
                 mismatches += f" It was thinned, which dropped {some(source.commit.thinned, 10)}."
@@ -182,26 +206,26 @@ class _Restore:
                 with self._own_work(None):
                     matched.apply()
                 if results := applying.gather((self._own_seconds, comparison.reported(matched))):
-                    applying.broadcast(self._combine(results, source, differences))
+                    applying.broadcast(_combine(results, choice, source, differences))
             slowest_rank, unrestored, in_full, needs_scan = applying.answer
             of_scan: Sequence[str] = ()
-            if candidate:
+            if ours:
                 assert isinstance(source, CheckpointSource)
-                diverged, of_scan = self._set_baseline(candidate, source, needs_scan=needs_scan)
-                self._candidates.note_restored(
-                    candidate, source, in_full=in_full, diverged=diverged
+                diverged, of_scan = self._set_baseline(ours, source, needs_scan=needs_scan)
+                ours.candidates.note_restored(
+                    ours.candidate, source, in_full=in_full, diverged=diverged
                 )
 
             warnings = [*of_scan, *matched.warnings(), *(reader.warnings() if reader else ())]
         if mismatches:
             what = "The rest" if differences.fills else "Nothing"
             warnings.append(f"{mismatches} {what} was restored.")
-        if candidate and candidate.damage:
-            warnings.append(f"Fell back to {where}, past damage: {' '.join(candidate.damage[:3])}")
         marks = source.checkpoint.marks
-        if candidate:
-            warnings += candidate.warnings
-            marks = marks.union(candidate.marks) - ({DAMAGED} if in_full else set())
+        if ours:
+            if damage := ours.candidate.damage:
+                warnings.append(f"Fell back to {where}, past damage: {' '.join(damage[:3])}")
+            warnings += ours.candidate.warnings
+            marks = marks.union(ours.candidate.marks) - ({DAMAGED} if in_full else set())
             warnings += cautions.of_marks(source.checkpoint.path, marks)
         checkpoint = dataclasses.replace(
             source.checkpoint,
@@ -214,33 +238,20 @@ class _Restore:
         )
         return checkpoint, warnings
 
-    def _combine(
-        self, results: Sequence[tuple[float, Unrestored]], source: Source, differences: Differences
-    ) -> _Applied:
-        """On rank 0."""
-        seconds, reported = zip(*results, strict=True)
-        unrestored = comparison.union([differences.unrestored(), *reported])
-        in_full = differences.takes_all and not any(unrestored)
-        coordinator = self._candidates.coordinator
-        is_unscanned = isinstance(source, CheckpointSource) and source.commit.non_finite is None
-        needs_scan = bool(coordinator and coordinator.divergence.is_on and is_unscanned)
-        return _Applied(timings.slowest(seconds), unrestored, in_full, needs_scan)
-
-    def _set_baseline(
-        self, candidate: Candidate, source: CheckpointSource, *, needs_scan: bool
-    ) -> _Scanned:
+    def _set_baseline(self, ours: _Ours, source: CheckpointSource, *, needs_scan: bool) -> _Scanned:
         """Tell the job which tensors are non-finite to begin with."""
-        coordinator, manifest = self._candidates.coordinator, source.reader.encoded_manifest
+        candidate, candidates = ours
+        coordinator, manifest = candidates.coordinator, source.reader.encoded_manifest
         if not needs_scan:
             if coordinator:
                 coordinator.divergence.set_baseline(source.commit.non_finite, manifest)
             return _Scanned()
-        state = self._part_of_state(self._keys_for(candidate))
+        state = self._part_of_state(self._keys_for(ours))
         with self._channel.round(_SCAN) as scanning:
             by_rank = scanning.gather(live_scan.non_finite_paths(state, self._channel.size))
             if coordinator:
                 paths = {path for own in by_rank for path in own}
-                root = self._candidates.path if candidate.name else self._candidates.path.parent
+                root = candidates.path if candidate.name else candidates.path.parent
                 warnings = (
                     live_scan.warnings_if_diverged(root, source.commit, paths) if paths else []
                 )
@@ -248,39 +259,24 @@ class _Restore:
                 scanning.broadcast(_Scanned(sorted(paths) if warnings else (), warnings))
         return scanning.answer
 
-    def _start_afresh(self) -> Sequence[str]:
+    def _start_afresh(self, candidates: Candidates) -> Sequence[str]:
         with self._channel.round(_EMPTY) as looking:
             if looking.gather(None):
-                looking.broadcast(select.warn_of_other_tools(self._candidates.path))
-        self._candidates.note_empty()
+                looking.broadcast(select.warn_of_other_tools(candidates.path))
+        candidates.note_empty()
         return looking.answer
 
-    def _open(
-        self, candidate: Candidate | None, reader: SharedReader | None, stack: contextlib.ExitStack
-    ) -> Source:
-        source: Source
-        if self._options.average:
-            source = self._options.average.open(self._averaged)
-        elif candidate is None:
-            source = sources.foreign(self._candidates.path)
-        else:
-            folder = self._candidates.folder(candidate)
-            commit = records.decode_commit(candidate.record, folder.url)
-            source = CheckpointSource(folder, commit, reader)
-        stack.callback(source.close)
-        return source
-
-    def _capture(self, candidate: Candidate | None) -> Captured:
+    def _capture(self, choice: _Choice) -> Captured:
         """The live state. A fallback uses it again, so that each `state_dict` is called once."""
-        if (keys := self._keys_for(candidate)) not in self._captured:
+        if (keys := self._keys_for(choice)) not in self._captured:
             state = self._part_of_state(keys)
             self._captured[keys] = capture(state, self._channel.size, restoring=True)
         return self._captured[keys]
 
-    def _keys_for(self, candidate: Candidate | None) -> tuple[Any, ...] | None:
-        if not (candidate and self._options.keys_for):
+    def _keys_for(self, choice: _Choice) -> tuple[Any, ...] | None:
+        if not (isinstance(choice, _Ours) and self._options.keys_for):
             return None
-        commit = records.decode_commit(candidate.record, self._candidates.path.url)
+        commit = records.decode_commit(choice.candidate.record, choice.candidates.path.url)
         return self._options.keys_for(commit)
 
     def _part_of_state(self, keys: tuple[Any, ...] | None) -> Any:
@@ -356,3 +352,29 @@ class _Restore:
                 raise
             finally:
                 self._own_seconds += time.monotonic() - began
+
+
+def _open(choice: _Choice, reader: SharedReader | None) -> Source:
+    if isinstance(choice, _Averaged):
+        return choice.average.open(choice.names)
+    if isinstance(choice, _Foreign):
+        return sources.foreign(choice.path)
+    folder = choice.candidates.folder(choice.candidate)
+    commit = records.decode_commit(choice.candidate.record, folder.url)
+    return CheckpointSource(folder, commit, reader)
+
+
+def _combine(
+    results: Sequence[tuple[float, Unrestored]],
+    choice: _Choice,
+    source: Source,
+    differences: Differences,
+) -> _Applied:
+    """On rank 0."""
+    seconds, reported = zip(*results, strict=True)
+    unrestored = comparison.union([differences.unrestored(), *reported])
+    in_full = differences.takes_all and not any(unrestored)
+    coordinator = choice.candidates.coordinator if isinstance(choice, _Ours) else None
+    is_unscanned = isinstance(source, CheckpointSource) and source.commit.non_finite is None
+    needs_scan = bool(coordinator and coordinator.divergence.is_on and is_unscanned)
+    return _Applied(timings.slowest(seconds), unrestored, in_full, needs_scan)

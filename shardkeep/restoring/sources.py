@@ -82,6 +82,15 @@ class CheckpointSource(Source):
             )
         return True
 
+    def raise_if_removed(self) -> None:
+        """Call this after a read has failed, to tell retention's work from damage."""
+        now = catalog.read_commit(self.folder)
+        if not now.committed or (now.commit and now.commit.thinned != self.commit.thinned):
+            raise CheckpointNotFoundError(
+                f"{self.folder} has been {'thinned' if now.committed else 'deleted'} since it was "
+                "opened. Try again. `pin` keeps a checkpoint from retention."
+            ) from None
+
     def close(self) -> None:
         self.reader.close()
 
@@ -164,7 +173,12 @@ def open_chosen(
     """`name` is that of the directory that a rank has chosen there, or None for another tool's."""
     if name is None:
         return foreign(location, ranges)
-    return open_commit(location if name == location.name else location / name, ranges)
+    return open_commit(chosen_folder(location, name), ranges)
+
+
+def chosen_folder(location: StoragePath, name: str) -> StoragePath:
+    """The directory of that name: `location` itself, or one in that root."""
+    return location if name == location.name else location / name
 
 
 def foreign(location: StoragePath, ranges: RangeReader | None = None) -> ForeignSource:

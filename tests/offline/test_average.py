@@ -1,5 +1,6 @@
 """`average`: any mix of formats and layouts, against a mean of whole tensors in float64."""
 
+import shutil
 import subprocess
 import sys
 import warnings
@@ -14,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import shardkeep
 from harness import needs
 from shardkeep import average
-from shardkeep.restoring import averaged_source
+from shardkeep.restoring import averaged_source, averaging
 from tests.support import faults
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -186,10 +187,16 @@ def test_keys_and_shapes_that_differ_are_named_unless_they_are_left_out(tmp_path
         shardkeep.load(source, only="new")
 
 
-@pytest.mark.parametrize("make", [torch.Tensor.to_sparse, lambda it: it.to(torch.float8_e4m3fn)])
-def test_a_tensor_that_is_more_than_its_numbers_is_refused(tmp_path, make):
-    source = average(saved(tmp_path, {"odd": make(torch.ones(2)), "w": torch.ones(1)}) * 2)
-    with pytest.raises(shardkeep.UnsupportedStateError, match=r"odd in .* cannot be averaged"):
+@pytest.mark.parametrize("kind", ["sparse", "float8_e4m3fn", "float4_e2m1fn_x2"])
+def test_a_tensor_that_is_more_than_its_numbers_is_refused(tmp_path, kind):
+    if kind == "sparse":
+        odd, named = torch.ones(2).to_sparse(), "odd"
+    elif hasattr(torch, kind):
+        odd, named = torch.ones(2, dtype=torch.uint8).view(getattr(torch, kind)), rf"odd \({kind}\)"
+    else:
+        pytest.skip(f"This torch has no {kind}.")
+    source = average(saved(tmp_path, {"odd": odd, "w": torch.ones(1)}) * 2)
+    with pytest.raises(shardkeep.UnsupportedStateError, match=rf"{named} in .* cannot be averaged"):
         shardkeep.load(source)
     assert shardkeep.load(source, only="w") == 1
 
@@ -230,6 +237,69 @@ def test_the_command_takes_the_last_healthy_checkpoints_of_the_lineage(tmp_path)
     assert export("3") == (2 + 4 + 12) / 3
     assert export("2", "--step", "4") == (2 + 4) / 2
     assert "only 4 healthy checkpoints" in export("5")
+
+
+def run_with_optimizer(root, **rules):
+    """Steps 1 to 3. Returns the model's state at each."""
+    with shardkeep.Checkpointer(root, **rules) as job:
+        for step in (1, 2, 3):
+            job.save(step, {"model": model(step), "optimizer": torch.randn(300_000)}).result()
+    return [model(step).state_dict() for step in (1, 2, 3)]
+
+
+def test_the_models_of_a_thinned_run_are_averaged(tmp_path):
+    root, out = tmp_path / "run", tmp_path / "out.pt"
+    states = run_with_optimizer(root, keep_last=1, keep_every=1, keep_only="model")
+    found = shardkeep.checkpoints(root)
+    assert ["thinned" in it.marks for it in found] == [True, True, False]
+    words = ["-m", "shardkeep", "export", root, out, "--average", "3", "--only", "model"]
+    subprocess.run([sys.executable, *words], check=True)
+    assert_mean(torch.load(out), mean(states))
+    shardkeep.restore(average(found[::-1]), live := model(9), only="model")
+    assert_mean(live.state_dict(), mean(states))
+    with pytest.raises(shardkeep.StateMismatchError, match=r"\(thinned\) .* second has optimizer"):
+        shardkeep.load(average(found))
+
+
+def test_open_takes_an_average_and_a_thinned_checkpoint(tmp_path):
+    states = run_with_optimizer(tmp_path, keep_last=1, keep_every=1, keep_only="model")
+    thinned = shardkeep.checkpoints(tmp_path)[:2]
+    for source, expected in ((thinned[0], states[0]), (average(thinned), mean(states[:2]))):
+        with shardkeep.open(source) as opened:
+            assert list(opened) == [f"model/{key}" for key in expected]
+            assert_mean({key: opened[f"model/{key}"][...] for key in expected}, expected)
+            part = opened["model/0.weight"][3:40:2, 5]
+            torch.testing.assert_close(part, expected["0.weight"][3:40:2, 5])
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("fate", ["deleted", "thinned"])
+def test_an_input_that_retention_takes_fails_the_export(tmp_path, monkeypatch, fate, step):
+    root, out = tmp_path / "run", tmp_path / "out.pt"
+    run_with_optimizer(root)
+    found, match_tensors = shardkeep.checkpoints(root), averaging.match_tensors
+
+    def match_and_take(*arguments):
+        if fate == "deleted":
+            shutil.rmtree(found[step - 1].path)
+        else:
+            shardkeep.thin(found[step - 1], only="model", force=True)
+        return match_tensors(*arguments)
+
+    monkeypatch.setattr(averaging, "match_tensors", match_and_take)
+    with pytest.raises(shardkeep.CheckpointNotFoundError, match=f"has been {fate} since"):
+        shardkeep.export(average(found), out)
+    assert not out.exists()
+    assert not any("damaged" in it.marks for it in shardkeep.checkpoints(root))
+
+
+def test_a_checkpoint_that_is_thinned_while_it_is_open_is_not_marked_as_damaged(tmp_path):
+    run_with_optimizer(tmp_path)
+    with shardkeep.open(tmp_path, step=1) as opened:
+        shardkeep.thin(tmp_path, step=1, only="model")
+        with pytest.raises(shardkeep.CheckpointNotFoundError, match="has been thinned since"):
+            opened["optimizer"][...]
+    assert shardkeep.checkpoints(tmp_path)[0].marks == {"thinned"}
 
 
 def test_sources_on_a_store_and_on_a_disk_mix(bucket, tmp_path):
