@@ -17,7 +17,7 @@ import torch
 
 from shardkeep.common import boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import Refused, StoredTensor
-from shardkeep.common.schema import ITEM_SIZES, Box, ReadItem, Shape, Source, Step
+from shardkeep.common.schema import ITEM_SIZES, THINNED, Box, ReadItem, Shape, Source, Step
 from shardkeep.errors import (
     CorruptCheckpointError,
     UsageError,
@@ -144,7 +144,9 @@ class OpenCheckpoint(Mapping[str, Any]):
     def __getitem__(self, path: str) -> Any:
         if path not in self._entries:
             similar = [it for it in self._entries if str(path) in it]
-            raise KeyError(f"There is no {path!r}, but there is {some(similar or self._entries)}.")
+            others = some(similar or self._entries)
+            note = " The checkpoint was thinned." if THINNED in self.checkpoint.marks else ""
+            raise KeyError(f"There is no {path!r}, but there is {others}.{note}")
         item = self._entries[path]
         return LazyTensor(self._reader, path, item) if type(item) is StoredTensor else item
 

@@ -164,6 +164,8 @@ def test_asking_for_a_dropped_entry_says_that_it_was_thinned(tmp_path):
         shardkeep.export(thinned, tmp_path / "out.pt", only="more")
     with pytest.raises(UsageError, match="was thinned"):
         shardkeep.thin(thinned, only="more")
+    with pytest.raises(KeyError, match="was thinned"), shardkeep.open(thinned) as opened:
+        opened["more/half"]
     with shardkeep.Checkpointer(tmp_path) as job:
         with pytest.raises(
             shardkeep.StateMismatchError, match="thinned, which dropped more, stamp"
