@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep.common import batching, boxes, devices, tensor_bytes
+from shardkeep.common import batching, boxes, tensor_bytes
 from shardkeep.common.schema import (
     Box,
     BufferFingerprints,
@@ -26,17 +25,21 @@ from shardkeep.formats import handles
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.restoring.averaged_manifest import Inputs, averaged_manifest
 from shardkeep.restoring.sources import CheckpointSource
+from shardkeep.shard_io.buffers import Buffer
 
-_BATCH_ELEMENTS = 1 << 20
+_BYTES_AT_ONCE = 32 << 20
+"""The batches of all threads add up to this. Each batch needs twice its size in memory."""
 
 
 class _Mean(NamedTuple):
     """The handle of a tensor that is averaged."""
 
+    entry: int
+    """Its index in the manifest."""
     handles: Sequence[Any]
     """That tensor's handle in each source."""
     sum_dtype: torch.dtype
-    """With 64 bits, the mean of equal values is exactly that value."""
+    """The widest of the sources' dtypes, and at least float32."""
 
 
 class AveragedSource(Source):
@@ -51,9 +54,12 @@ class AveragedSource(Source):
     ) -> None:
         self.parts, self._last = parts, parts[-1]
         self._inputs, self._workers = inputs, workers
-        self._shares = {at: weight / sum(weights) for at, weight in enumerate(weights) if weight}
-        """By the number of its source, each weight that is not 0. They add up to 1."""
-        self._per_thread = threading.local()
+        heaviest_first = sorted(enumerate(weights), key=lambda it: -it[1])
+        self._shares = {at: weight / sum(weights) for at, weight in heaviest_first if weight}
+        """By the number of its source, each weight that is not 0. This order rounds the least."""
+        self._batch_bytes = _BYTES_AT_ONCE // workers.size
+        self._spare: list[Buffer] = []
+        """Buffers are used again, because new memory costs more than the arithmetic."""
         self.format, self.checkpoint = self._last.format, self._last.checkpoint
         self.manifest = averaged_manifest(self._last.manifest, inputs)
 
@@ -64,12 +70,12 @@ class AveragedSource(Source):
     def handle(self, entry: int, rank: int) -> Any:
         if entry not in self._inputs:
             return self._last.handle(entry, rank)
-        in_each_source = [
-            part.handle(copy.entry, rank if copy.rank is None else copy.rank)
-            for part, copy in zip(self.parts, self._inputs[entry], strict=True)
-        ]
-        is_complex = self.manifest.entries[entry].type.startswith("complex")
-        return _Mean(in_each_source, torch.complex128 if is_complex else torch.float64)
+        in_each_source, sum_dtype = [], torch.float32
+        for part, copy in zip(self.parts, self._inputs[entry], strict=True):
+            in_each_source.append(part.handle(copy.entry, rank if copy.rank is None else copy.rank))
+            dtype = tensor_bytes.dtype_of(part.manifest.entries[copy.entry].type)
+            sum_dtype = torch.promote_types(sum_dtype, dtype)
+        return _Mean(entry, in_each_source, sum_dtype)
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         reads = [*reads, *handles.unbatched(self, bulk)]
@@ -80,9 +86,9 @@ class AveragedSource(Source):
 
     def _fill_means(self, reads: Sequence[ReadItem]) -> None:
         """Other threads compute the means. Only this one writes to the targets."""
-        begun: deque[tuple[Task[torch.Tensor], list[ReadItem]]] = deque()
+        begun: deque[tuple[Task[Buffer], list[ReadItem]]] = deque()
         try:
-            for batch in _batches(reads):
+            for batch in _batches(reads, self._batch_bytes):
                 begun.append((self._workers.submit(self._mean, batch), batch))
                 if len(begun) > self._workers.size:
                     self._deliver(*begun[0])
@@ -92,28 +98,42 @@ class AveragedSource(Source):
         finally:
             self._workers.drain(task for task, _ in begun)
 
-    def _deliver(self, task: Task[torch.Tensor], batch: list[ReadItem]) -> None:
-        mean = self._workers.result(task, "averaging checkpoints")
+    def _deliver(self, task: Task[Buffer], batch: list[ReadItem]) -> None:
+        buffer = self._workers.result(task, "averaging checkpoints")
+        mean, _ = _halves(buffer, batch)
         for read, values in zip(batch, _split(mean, batch), strict=True):
             tensor_bytes.copy(read.target, values)
+        self._spare.append(buffer)
 
-    def _mean(self, batch: list[ReadItem]) -> torch.Tensor:
-        """The means of a batch's reads, one after another in a flat tensor."""
-        total, addend = self._scratch(sum(it.box.volume for it in batch), batch[0].handle.sum_dtype)
-        (first, share), *others = self._shares.items()
-        self._read(first, batch, total)
-        total.mul_(share)
+    def _mean(self, batch: list[ReadItem]) -> Buffer:
+        """A buffer whose first half has the means of the batch's reads, one after another.
+
+        The mean so far moves towards each further source by a part of their difference. So a value
+        that all sources share stays exact, which a sum of rounded products would not.
+        """
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = Buffer(2 * self._batch_bytes)
+        mean, values = _halves(buffer, batch)
+        (first, share_so_far), *others = self._shares.items()
+        self._read(first, batch, mean)
         for number, share in others:
-            self._read(number, batch, addend)
-            total.add_(addend, alpha=share)
-        return total.to(batch[0].target.dtype, copy=True)
+            self._read(number, batch, values)
+            share_so_far += share
+            difference = torch.sub(mean, values, out=values)
+            mean.sub_(difference, alpha=share / share_so_far)
+        if not mean.sum().isfinite():  # A difference has overflowed, or an input is not finite.
+            torch.where(mean.isfinite(), mean, self._weighted_sum(batch, values), out=mean)
+        return buffer
 
-    def _scratch(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """Two flat tensors that this thread reuses. New memory costs more than the arithmetic."""
-        if not hasattr(self._per_thread, "scratch"):
-            shape = 2, _BATCH_ELEMENTS
-            self._per_thread.scratch = torch.empty(shape, dtype=torch.float64, device=devices.HOST)
-        return self._per_thread.scratch.view(dtype)[:, :count]
+    def _weighted_sum(self, batch: list[ReadItem], values: torch.Tensor) -> torch.Tensor:
+        """The same means with no differences, which suits infinities. It overwrites `values`."""
+        total = torch.zeros_like(values)
+        for number, share in self._shares.items():
+            self._read(number, batch, values)
+            total.add_(values, alpha=share)
+        return total
 
     def _read(self, number: int, batch: list[ReadItem], flat: torch.Tensor) -> None:
         """Fill `flat` with one source's values for the batch."""
@@ -142,6 +162,7 @@ class AveragedSource(Source):
 
     def close(self) -> None:
         self._workers.close()
+        self._spare = []
         for part in self.parts:
             part.close()
 
@@ -152,13 +173,16 @@ def foreign_parts(source: Source) -> list[ForeignSource]:
     return [it for it in parts if isinstance(it, ForeignSource)]
 
 
-def _batches(reads: Sequence[ReadItem]) -> Iterator[list[ReadItem]]:
-    """Cut and group the reads, so that those of a batch have the same dtypes and fit `_scratch`."""
-    by_dtypes: dict[tuple[torch.dtype, torch.dtype], list[ReadItem]] = {}
-    for read in reads:
-        by_dtypes.setdefault((read.handle.sum_dtype, read.target.dtype), []).append(read)
-    for (sum_dtype, _), alike in by_dtypes.items():
-        capacity = _BATCH_ELEMENTS * torch.float64.itemsize // sum_dtype.itemsize
+def _batches(reads: Sequence[ReadItem], batch_bytes: int) -> Iterator[list[ReadItem]]:
+    """Cut and group the reads, so that a batch has one dtype and at most `batch_bytes`.
+
+    In the manifest's order, tensors tend to lie side by side in the files, and share requests.
+    """
+    by_dtype: dict[torch.dtype, list[ReadItem]] = {}
+    for read in sorted(reads, key=lambda read: read.handle.entry):
+        by_dtype.setdefault(read.handle.sum_dtype, []).append(read)
+    for dtype, alike in by_dtype.items():
+        capacity = batch_bytes // dtype.itemsize
         for pieces in batching.batches((read.box.volume for read in alike), capacity):
             yield [read for it in pieces for read in _cut(alike[it.item], it.start, it.stop)]
 
@@ -168,6 +192,12 @@ def _cut(read: ReadItem, start: int, stop: int) -> Iterator[ReadItem]:
     for part in boxes.flat_range(read.box.size, start, stop):
         offset = tuple(a + b for a, b in zip(read.box.offset, part.offset, strict=True))
         yield ReadItem(read.handle, Box(offset, part.size), read.target[boxes.slices(part)])
+
+
+def _halves(buffer: Buffer, batch: list[ReadItem]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two flat tensors in the buffer, each with as many elements as the batch."""
+    count, dtype = sum(read.box.volume for read in batch), batch[0].handle.sum_dtype
+    return buffer.typed(0, count, dtype), buffer.typed(buffer.size // 2, count, dtype)
 
 
 def _split(flat: torch.Tensor, batch: list[ReadItem]) -> list[torch.Tensor]:

@@ -23,7 +23,7 @@ from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike
 
-_DISK_THREADS = 3
+_DISK_THREADS = 2
 _REMOTE_THREADS = 8
 
 

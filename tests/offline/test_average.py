@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:torch.distrib
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(averaged_source, "_BATCH_ELEMENTS", 1000)
+    monkeypatch.setattr(averaged_source, "_BYTES_AT_ONCE", 8192)
 
 
 def model(seed):
@@ -42,8 +42,8 @@ def mean(states, weights=None):
 
 
 def assert_mean(found, expected):
-    """To one rounding."""
-    torch.testing.assert_close(dict(found), expected, rtol=1.2e-7, atol=1e-12, equal_nan=True)
+    """To a few roundings in float32, of inputs that are about 0.1."""
+    torch.testing.assert_close(dict(found), expected, rtol=1.2e-7, atol=3e-8, equal_nan=True)
 
 
 def saved(folder, *states):
@@ -143,7 +143,9 @@ def test_all_but_floating_point_tensors_comes_from_the_last_and_training_goes_on
     assert all(it.isfinite().all() for it in state["model"].parameters())
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.complex64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
+)
 def test_the_mean_of_equal_tensors_is_that_tensor(tmp_path, dtype):
     values = torch.randn(2500, dtype=dtype)
     values[:2] = (
@@ -154,6 +156,22 @@ def test_the_mean_of_equal_tensors_is_that_tensor(tmp_path, dtype):
     state = {"w": values, "empty": torch.ones(0, 3), "scalar": torch.tensor(0.1)}
     found = shardkeep.load(average(saved(tmp_path, state) * 7))
     torch.testing.assert_close(found, state, rtol=0, atol=0)
+
+
+def test_infinities_and_values_whose_difference_overflows(tmp_path):
+    big, inf, nan = torch.finfo().max, torch.inf, torch.nan
+    rows = [big, inf, 1, inf, nan, -0.0, 0.1], [-big, 1, -inf, -inf, 1, -0.0, 0.1]
+    sources = saved(tmp_path, *({"w": torch.tensor(it)} for it in rows))
+    found = shardkeep.load(average(sources, [3, 1]), only="w")
+    torch.testing.assert_close(
+        found, torch.tensor([big / 2, inf, -inf, nan, nan, 0, 0.1]), equal_nan=True
+    )
+    assert found[5].signbit() and found[6] == torch.tensor(0.1)
+
+
+def test_a_large_value_with_a_small_weight_does_not_swamp_the_others(tmp_path):
+    sources = saved(tmp_path, {"w": torch.tensor(1e8)}, {"w": torch.tensor(1.0)})
+    assert shardkeep.load(average(sources, [1e-9, 1]), only="w").item() == pytest.approx(1.1)
 
 
 def test_an_export_to_float32_keeps_what_bfloat16_would_round_away(tmp_path):
