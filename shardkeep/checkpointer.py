@@ -191,7 +191,7 @@ class Checkpointer:
             result = flush.future or future  # With `local`, a durable save ends with its flush.
             if coordinator := self._session.coordinator:
                 is_durable = durable or flush.future is not None
-                note = functools.partial(coordinator.journal.note_save, is_durable=is_durable)
+                note = functools.partial(coordinator.job_log.note_save, is_durable=is_durable)
                 result.add_done_callback(note)
             return result
 
@@ -286,7 +286,7 @@ class Checkpointer:
                 try:
                     if coordinator := self._session.coordinator:
                         root, end = self._session.root, "failed" if has_crashed else "closed"
-                        coordinator.journal.write(root, coordinator.lineage.run, end=end)
+                        coordinator.job_log.write(root, coordinator.lineage.run, end=end)
                     self._queue.wait_and_report(is_last=True)
                     if self._queue.policy.unreported:
                         raise self._queue.policy.unreported

@@ -6,6 +6,7 @@ Importing torch takes seconds, so the modules that need it are imported inside t
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import functools
 from typing import Annotated, Any
@@ -119,7 +120,7 @@ def history(
     storage: Storage = None,
 ) -> None:
     """List a run's jobs, with their resumes, saves and pauses, and the steps and time lost."""
-    from shardkeep.cli import history, history_page
+    from shardkeep.cli import history, history_page, history_table
 
     options = inputs.storage_options(storage)
     _check_is_root(root, options)
@@ -128,7 +129,9 @@ def history(
     report = history.of_root(locate(root, options))
     if html:
         locate(html, options).write(history_page.page(report).encode(errors="replace"))
-    terminal.print_json(report) if as_json else history.print_report(report)
+    terminal.print_json(dataclasses.asdict(report)) if as_json else history_table.print_table(
+        report
+    )
 
 
 @app.command()

@@ -16,7 +16,7 @@ from shardkeep.common import tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import OURS, Source, Step
 from shardkeep.formats import trees
-from shardkeep.formats.plain_tree import plain_tree
+from shardkeep.formats.plain_tree import ByRank, plain_tree
 from shardkeep.formats.selection import Only, Selection
 from shardkeep.offline import chunks, loading
 from shardkeep.offline.magnitudes import Change
@@ -40,8 +40,15 @@ def _subclass_kind(item: Any) -> Any:
     return (item.tag, item.detail[1:3]) if type(item) is Tagged else None
 
 
+def _for_each_rank(item: Any, other: Any) -> Any:
+    """One tensor is compared with each rank's copy, if the other side's ranks differed."""
+    is_one_against_many = isinstance(item, StoredTensor) and isinstance(other, ByRank)
+    return dict.fromkeys(other, item) if is_one_against_many else item
+
+
 def _pairs(first: Any, second: Any, path: trees.Path) -> Iterator[tuple[str, Any, Any]]:
     """Walk both trees together. Yield the path and both items at each leaf or difference."""
+    first, second = _for_each_rank(first, second), _for_each_rank(second, first)
     inside = trees.children(first), trees.children(second)
     if (
         inside[0] is None
@@ -130,7 +137,7 @@ def _with_both(first: Side, second: Side, old: Source, new: Source) -> tuple[lis
 
 def _tree(side: Side, source: Source, *, by_name: bool) -> Any:
     selection = Selection(side.only)
-    return selection.unwrap(plain_tree(source, selection, by_name=by_name))
+    return selection.unwrap(plain_tree(source, selection, by_name=by_name, by_rank=True))
 
 
 def _detail(row: Row) -> str:

@@ -1,132 +1,227 @@
-"""`history`: a root's jobs and what their restarts cost, from claims, logs and commit records."""
+"""Reconstructs a root's jobs and what their restarts cost, from claims, logs and commit records.
+
+`history --json` prints these dataclasses. Times are Unix seconds, and what no record tells is None.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timezone
-from typing import Any
+from dataclasses import dataclass, field
 
-from shardkeep.cli import terminal
-from shardkeep.common.schema import Claim, Commit
+from shardkeep.common.schema import DIVERGED, Claim, Commit, JobLog, LoggedSave
 from shardkeep.errors import CheckpointNotFoundError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import JobId, history, job_logs
-from shardkeep.shard_io.catalog.job_logs import JobLog, Save
+from shardkeep.shard_io.catalog import Attempt, JobId, history, job_logs
 from shardkeep.shard_io.storage.base import StoragePath
 
-Row = dict[str, Any]
-COLUMNS = "JOB STARTED RAN RANKS RESUMED REACHED SAVES PAUSE REPEATED LOST END".split()  # noqa: SIM905
+
+@dataclass(frozen=True)
+class Save:
+    name: str
+    step: int
+    time: float
+    metrics: dict[str, float]
+    durable: bool
+    exists: bool
+    marks: list[str]
 
 
-def of_root(root: StoragePath) -> Row:
-    """Times are Unix seconds. What no record tells is None."""
+@dataclass(frozen=True)
+class Resume:
+    time: float
+    step: int
+    saved: float | None
+    """When the resumed state was first saved. Copying it does not change that."""
+    repeated_steps: int
+    lost_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Job:
+    job: str
+    run: str | None
+    host: str | None
+    started: float | None
+    last_seen: float | None
+    end: str | None
+    world_size: int | None
+    last_step: int | None
+    saves: int
+    failed_saves: int | None
+    mean_pause: float | None
+    longest_pause: float | None
+    checkpoints: list[Save]
+    resumes: list[Resume]
+
+
+@dataclass(frozen=True)
+class History:
+    root: str
+    jobs: list[Job]
+    repeated_steps: int
+    lost_seconds: float
+
+
+@dataclass
+class _Records:
+    """What the root holds about one job."""
+
+    id: JobId
+    claim: Claim | None = None
+    log: JobLog | None = None
+    last_commit: Commit | None = None
+    saves: dict[Attempt, LoggedSave] = field(default_factory=dict)
+
+    @property
+    def run(self) -> str | None:
+        record = self.log or self.last_commit
+        return record.run if record else None
+
+    @property
+    def last_step(self) -> int | None:
+        return max(self.saves).step if self.saves else None
+
+    @property
+    def is_copy(self) -> bool:
+        return bool(self.claim and self.claim.copy)
+
+    @property
+    def continued(self) -> Attempt | None:
+        """The checkpoint from which the job began, if its claim still names that."""
+        if not (self.claim and self.claim.branch_points):
+            return None
+        attempt_number, abandoned_ranges = self.claim.branch_points[0]
+        if attempt_number or not abandoned_ranges:
+            return None
+        last_kept, _ = abandoned_ranges[-1]
+        return catalog.parse_attempt(last_kept or "")
+
+
+def of_root(root: StoragePath) -> History:
     found = catalog.scan(root)
     marks = history.marks_by_name(root, found)
-    commits: dict[JobId, list[Commit]] = defaultdict(list)
-    for commit in filter(None, (it.commit for it in found)):
-        if attempt := catalog.parse_attempt(commit.name):
-            commits[attempt.job].append(commit)
-    if not (ids := sorted({*catalog.claims(root), *commits})):
+    records = _read_records(root, [it.commit for it in found if it.commit])
+    jobs = []
+    highest_steps: dict[str | None, int] = defaultdict(int)  # By run.
+    for own in records.values():
+        if own.claim and own.claim.recovery:  # It only flushed the save of the job before it.
+            continue
+        jobs.append(_job(own, marks, _resumes(own, records, highest_steps[own.run])))
+        reached = [it.reached for it in own.log.resumes] if own.log else []
+        highest_steps[own.run] = max(highest_steps[own.run], own.last_step or 0, *reached)
+    resumes = [it for job in jobs for it in job.resumes]
+    return History(
+        root=str(root),
+        jobs=jobs,
+        repeated_steps=sum(it.repeated_steps for it in resumes),
+        lost_seconds=_covered((it.saved, it.time) for it in resumes if it.saved is not None),
+    )
+
+
+def _read_records(root: StoragePath, commits: Sequence[Commit]) -> dict[JobId, _Records]:
+    """Every job's records, oldest job first."""
+    committed = {attempt: it for it in commits if (attempt := catalog.parse_attempt(it.name))}
+    if not (ids := sorted({*catalog.claims(root), *(it.job for it in committed)})):
         raise CheckpointNotFoundError(f"No job has saved to {root}. Check the path.")
     locations = {job_logs.location_of(root, job): job for job in ids}
     logs = catalog.for_each(root, job_logs.read, locations)
     claims = catalog.for_each(root, lambda it: catalog.read_claim(root, locations[it]), locations)
-
-    # A killed job's log may lack its last saves. Records and later jobs' resumes have some of them.
-    saves = {it.name: Save.of(it) for own in commits.values() for it in own}
-    for intact in filter(None, logs):
-        for save in (*intact.saves, *(it.source for it in intact.resumes)):
-            saves.setdefault(save.name, save)
-    by_job: dict[JobId, list[tuple[int, Save]]] = defaultdict(list)
-    for name, save in saves.items():
-        if attempt := catalog.parse_attempt(name):
-            by_job[attempt.job].append((attempt.number, save))
-
-    jobs: list[Row] = []
-    for job, claim, log in zip(ids, claims, logs, strict=True):
-        if claim and claim.recovery:  # It only flushed the save of the job before it.
-            continue
-        numbered = sorted(by_job[job], key=lambda it: it[0])
-        row = _job(job, claim, log, commits[job], numbered)
-        row["checkpoints"] = [_checkpoint(it, marks.get(it.name)) for _, it in numbered]
-        reached = jobs[-1]["last_step"] if jobs and jobs[-1]["run"] == row["run"] else None
-        row["resumes"] = _resumes(claim, log, saves, reached)
-        jobs.append(row)
-    resumes = [it for row in jobs for it in row["resumes"]]
-    spans = [(it["saved"], it["time"]) for it in resumes if it["lost_seconds"] is not None]
-    return {
-        "root": str(root),
-        "jobs": jobs,
-        "repeated_steps": sum(it["repeated_steps"] for it in resumes),
-        "lost_seconds": _covered(spans),
+    records = {
+        job: _Records(job, claim, log) for job, claim, log in zip(ids, claims, logs, strict=True)
     }
+    for attempt in sorted(committed):
+        records[attempt.job].last_commit = committed[attempt]
+
+    # A killed job's log may lack its last saves. Commits and later jobs' resumes have some of them.
+    saves = [job_logs.save_of(it) for it in commits]
+    for log in filter(None, logs):
+        saves += [*log.saves, *(it.source for it in log.resumes)]
+    for save in saves:
+        if (made := catalog.parse_attempt(save.name)) and made.job in records:
+            records[made.job].saves.setdefault(made, save)
+    return records
 
 
-def _job(
-    job: JobId,
-    claim: Claim | None,
-    log: JobLog | None,
-    commits: Sequence[Commit],
-    numbered: Sequence[tuple[int, Save]],
-) -> Row:
-    times = [it.time for _, it in numbered] + ([log.written] if log else [])
+def _job(own: _Records, marks: dict[str, set[str]], resumes: list[Resume]) -> Job:
+    claim, log, commit = own.claim, own.log, own.last_commit
+    times = [it.time for it in own.saves.values()]
+    times += [log.written] if log else []
     times += [claim.created] if claim else []
     # An attempt's number counts the saves before it.
-    count = numbered[-1][0] + 1 - (log.failed_count if log else 0) if numbered else 0
-    return {
-        "job": str(job),
-        "run": log.run if log else commits[-1].run if commits else None,
-        "host": claim.host if claim else None,
-        "started": min(times, default=None),
-        "last_seen": max(times, default=None),
-        "end": (log and log.end) or None,
-        "world_size": log.world_size if log else len(commits[-1].shards) if commits else None,
-        "last_step": numbered[-1][1].step if numbered else None,
-        "saves": log.save_count if log and log.end else count,
-        "failed_saves": log.failed_count if log else None,
-        "mean_pause": log.pause_seconds / max(1, log.save_count) if log else None,
-        "longest_pause": log.longest_pause if log else None,
-    }
+    count = max(own.saves).number + 1 - (log.failed_count if log else 0) if own.saves else 0
+    return Job(
+        job=str(own.id),
+        run=own.run,
+        host=claim.host if claim else None,
+        started=min(times, default=None),
+        last_seen=max(times, default=None),
+        end="copy" if own.is_copy else log.end if log and log.end else None,
+        world_size=log.world_size if log else len(commit.shards) if commit else None,
+        last_step=own.last_step,
+        saves=log.save_count if log and log.end else count,
+        failed_saves=log.failed_count if log else None,
+        mean_pause=log.pause_seconds / max(1, log.save_count) if log else None,
+        longest_pause=log.longest_pause if log else None,
+        checkpoints=[_save(own.saves[attempt], marks) for attempt in sorted(own.saves)],
+        resumes=resumes,
+    )
 
 
-def _checkpoint(save: Save, marks: set[str] | None) -> Row:
-    """`marks` is None unless the root still has it."""
-    fields = {"name": save.name, "step": save.step, "time": save.time, "metrics": save.metrics}
-    fields |= {"durable": save.is_durable, "exists": marks is not None}
-    return fields | {"marks": sorted({*(marks or ()), *["diverged"] * save.is_diverged})}
+def _save(logged: LoggedSave, marks: dict[str, set[str]]) -> Save:
+    """`marks` has the name of every checkpoint that the root still holds."""
+    diverged = {DIVERGED} if logged.is_diverged else set()
+    return Save(
+        name=logged.name,
+        step=logged.step,
+        time=logged.time,
+        metrics=logged.metrics,
+        durable=logged.is_durable,
+        exists=logged.name in marks,
+        marks=sorted(marks.get(logged.name, set()) | diverged),
+    )
 
 
-def _resumes(
-    claim: Claim | None, log: JobLog | None, saves: dict[str, Save], reached: int | None
-) -> list[Row]:
-    """`reached` is the last step of the job before."""
-    if log:
-        found = [(it.time, it.source.step, it.source.time, it.reached) for it in log.resumes]
-        if (
-            found
-            and reached is not None
-            and log.resumes[0].time <= min(it.time for it in log.saves)
-        ):
-            found[0] = (*found[0][:3], max(reached, found[0][3]))  # It may have saved to nodes.
-        return [_resume(*it) for it in found]
-    # A copy, or a job of an earlier release. Its claim names the checkpoint that it continues.
-    number, ranges = claim.branch_points[0] if claim and claim.branch_points else (0, ())
-    source = catalog.parse_attempt(ranges[-1][0] or "") if ranges and not number else None
-    if not (claim and source):
-        return []
-    saved = saves[str(source)].time if str(source) in saves else None
-    return [_resume(claim.created, source.step, saved, reached or 0)]
+def _resumes(own: _Records, records: dict[JobId, _Records], highest_step: int) -> list[Resume]:
+    """`highest_step` is the furthest that the run's earlier jobs had come.
+
+    A step is repeated only once it is trained again, so a rollback that is undone repeats none.
+    """
+    last_step = own.last_step or 0
+    if not own.log:  # A copy, a job of an earlier release, or one that was killed early.
+        if own.is_copy or not (own.claim and (source := own.continued)):
+            return []
+        saved = _first_saved(source, records)
+        return [_resume(own.claim.created, source.step, saved, min(highest_step, last_step))]
+    resumes = []
+    stops = [it.reached for it in own.log.resumes[1:]] + [last_step]
+    for logged, stop in zip(own.log.resumes, stops, strict=False):
+        highest_step = max(highest_step, logged.reached)
+        saved = _first_saved(catalog.parse_attempt(logged.source.name), records)
+        saved = saved or logged.source.time
+        resumes.append(_resume(logged.time, logged.source.step, saved, min(highest_step, stop)))
+    return resumes
 
 
-def _resume(time: float, step: int, saved: float | None, reached: int) -> Row:
-    return {
-        "time": time,
-        "step": step,
-        "saved": saved,
-        "repeated_steps": max(0, reached - step),
-        "lost_seconds": None if saved is None else max(0.0, time - saved),
-    }
+def _resume(time: float, step: int, saved: float | None, repeats_until: int) -> Resume:
+    return Resume(
+        time=time,
+        step=step,
+        saved=saved,
+        repeated_steps=max(0, repeats_until - step),
+        lost_seconds=None if saved is None else max(0.0, time - saved),
+    )
+
+
+def _first_saved(attempt: Attempt | None, records: dict[JobId, _Records]) -> float | None:
+    """When a checkpoint was saved, or if it is a copy, its original."""
+    time = None
+    while attempt and (maker := records.get(attempt.job)):
+        if attempt in maker.saves:
+            time = maker.saves[attempt].time
+        original = maker.continued if maker.is_copy else None
+        attempt = original if original and original < attempt else None
+    return time
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:
@@ -136,45 +231,3 @@ def _covered(spans: Iterable[tuple[float, float]]) -> float:
         total += max(0.0, stop - max(start, end))
         end = max(end, stop)
     return total
-
-
-def clock(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M}"
-
-
-def cells(number: int, job: Row) -> list[str]:
-    """A job's values for the `COLUMNS`."""
-    resumes, started, pause = job["resumes"], job["started"], job["mean_pause"]
-    lost = [it["lost_seconds"] for it in resumes if it["lost_seconds"] is not None]
-    values = [
-        number,
-        started and clock(started),
-        started and terminal.duration(job["last_seen"] - started),
-        job["world_size"],
-        ",".join(str(it["step"]) for it in resumes) or None,
-        job["last_step"],
-        f"{job['saves']}+{job['failed_saves']} failed" if job["failed_saves"] else job["saves"],
-        None if pause is None else f"{pause:.3f}s",
-        sum(it["repeated_steps"] for it in resumes) if resumes else None,
-        terminal.duration(sum(lost)) if lost else None,
-        job["end"],
-    ]
-    return ["-" if it is None else str(it) for it in values]
-
-
-def summary(report: Row) -> str:
-    jobs = report["jobs"]
-    times = [it[key] for it in jobs for key in ("started", "last_seen") if it[key]] or [0]
-    runs = len({it["run"] for it in jobs} - {None})
-    return (
-        f"{terminal.counted(len(jobs), 'job')}{f' of {runs} runs' if runs > 1 else ''} in "
-        f"{terminal.duration(max(times) - min(times))}. Restarts and rollbacks lost "
-        f"{terminal.duration(report['lost_seconds'])}, and repeated at least "
-        f"{terminal.counted(report['repeated_steps'], 'step')}."
-    )
-
-
-def print_report(report: Row) -> None:
-    rows = [cells(number, job) for number, job in enumerate(report["jobs"], 1)]
-    terminal.table([COLUMNS, *rows], right=(0, *range(2, 10)))
-    terminal.print_line(summary(report))

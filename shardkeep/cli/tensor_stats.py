@@ -22,7 +22,8 @@ Row = dict[str, Any]
 def of(source: Source, *, location: StoragePath, only: Only) -> list[Row]:
     """A row for each tensor, in the tree's order. Tied tensors are read once."""
     selection = Selection(only)
-    tree = selection.unwrap(plain_tree(source, selection, by_name=True, keeps_refused=True))
+    whole = plain_tree(source, selection, by_name=True, by_rank=True, keeps_refused=True)
+    tree = selection.unwrap(whole)
     found = [(path, leaf) for path, leaf in trees.leaves(tree) if isinstance(leaf, StoredTensor)]
     magnitudes = {tensor: Magnitude() for _, tensor in found if can_measure(tensor)}
     measured = chunks.TensorList(location, source.fill, list(magnitudes))
@@ -42,8 +43,8 @@ def _row(path: trees.Path, tensor: StoredTensor, magnitude: Magnitude | None) ->
         return row | dict.fromkeys(["norm", "rms", "max", "non_finite"])
     non_finite = magnitude.nans + magnitude.infinities
     return row | {
-        "norm": magnitude.norm,
-        "rms": magnitude.norm / math.sqrt(max(1, count - non_finite)),
+        "norm": float(magnitude.squares.sqrt()),
+        "rms": float((magnitude.squares / max(1, count - non_finite)).sqrt()),
         "max": magnitude.largest,
         "non_finite": non_finite,
     }

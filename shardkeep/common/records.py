@@ -1,4 +1,4 @@
-"""Encodes and decodes the stored records: claims, commit records, manifests and shard indexes.
+"""Encodes and decodes the stored records: claims, logs, commit records, manifests and indexes.
 
 The decoders validate every field, so that readers may trust the structure of what they return.
 
@@ -37,7 +37,10 @@ from shardkeep.common.schema import (
     Commit,
     Entry,
     Index,
+    JobLog,
     Layout,
+    LoggedResume,
+    LoggedSave,
     Manifest,
     NamedResume,
     RecordedPolicy,
@@ -130,7 +133,7 @@ def _types(values: Iterable[Any]) -> set[type]:
     return set(map(type, values))
 
 
-def checked_time(value: Any) -> float:
+def _time(value: Any) -> float:
     _require(0 <= _typed(value, float) < _MAX_TIMESTAMP, "a time is out of range")
     return value
 
@@ -170,8 +173,9 @@ def encode_claim(claim: Claim) -> bytes:
     fields = _with_stored_keys(asdict(claim))
     if claim.uses_nodes is None:
         del fields["uses_nodes"]
-    if not claim.recovery:
-        del fields["recovery"]
+    for flag in ("recovery", "copy"):
+        if not fields[flag]:
+            del fields[flag]
     return encode_record("claim", fields)
 
 
@@ -181,14 +185,54 @@ def decode_claim(data: bytes, where: str) -> Claim:
         return Claim(
             host=_typed(f["host"], str),
             pid=_count(f["pid"]),
-            created=checked_time(f["created"]),
+            created=_time(f["created"]),
             one_shot=_typed(f["fixed"], bool),
             branch_points=tuple((_count(n), _abandoned_ranges(ranges)) for n, ranges in pairs),
             uses_nodes=_typed(f["uses_nodes"], bool) if "uses_nodes" in f else None,
             recovery=_typed(f.get("recovery", False), bool),
+            copy=_typed(f.get("copy", False), bool),
         )
 
     return decode_record("claim", data, where, build)
+
+
+def encode_job_log(log: JobLog) -> bytes:
+    return encode_record("log", log._asdict())
+
+
+def _logged_save(value: Any) -> LoggedSave:
+    name, step, time, metrics, is_durable, is_diverged = _typed(value, tuple)
+    return LoggedSave(
+        name=_typed(name, str),
+        step=_count(step),
+        time=_time(time),
+        metrics={_typed(key, str): _typed(it, float) for key, it in _typed(metrics, dict).items()},
+        is_durable=_typed(is_durable, bool),
+        is_diverged=_typed(is_diverged, bool),
+    )
+
+
+def _logged_resume(value: Any) -> LoggedResume:
+    time, source, reached = _typed(value, tuple)
+    return LoggedResume(time=_time(time), source=_logged_save(source), reached=_count(reached))
+
+
+def decode_job_log(data: bytes, where: str) -> JobLog:
+    def build(f: dict[str, Any]) -> JobLog:
+        return JobLog(
+            run=_typed(f["run"], str),
+            world_size=_count(f["world_size"]),
+            end=_typed(f["end"], str),
+            written=_time(f["written"]),
+            save_count=_count(f["save_count"]),
+            failed_count=_count(f["failed_count"]),
+            pause_seconds=_typed(f["pause_seconds"], float),
+            longest_pause=_typed(f["longest_pause"], float),
+            resumes=tuple(map(_logged_resume, _typed(f["resumes"], tuple))),
+            saves=tuple(map(_logged_save, _typed(f["saves"], tuple))),
+        )
+
+    return decode_record("log", data, where, build)
 
 
 def checked_metadata(metadata: Any) -> dict[str, Any]:
@@ -249,7 +293,7 @@ def decode_commit(data: bytes, where: str) -> Commit:
             run=_typed(f["run"], str),
             parent=_typed(f["parent"], str, type(None)),
             one_shot=_typed(f["fixed"], bool),
-            created=checked_time(f["created"]),
+            created=_time(f["created"]),
             metrics=f["metrics"],
             metadata=_typed(json.loads(_typed(f["metadata"], str)), dict),
             manifest_size=_count(f["manifest_size"], MAX_RECORD_BYTES + 1),

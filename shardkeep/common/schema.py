@@ -272,6 +272,41 @@ class Claim:
     """Whether the job may have fast commits that the root lacks. None if it has no `local`."""
     recovery: bool = False
     """Whether it was made only to flush a fast commit for the job that it directly follows."""
+    copy: bool = False
+    """Whether it was made by `copy`, which trains nothing."""
+
+
+class LoggedSave(NamedTuple):
+    name: str
+    step: int
+    time: float
+    metrics: dict[str, float]
+    is_durable: bool
+    is_diverged: bool
+
+
+class LoggedResume(NamedTuple):
+    time: float
+    source: LoggedSave
+    reached: int = 0
+    """The step of the last save that was begun before it, whether or not that committed."""
+
+
+class JobLog(NamedTuple):
+    """The record of a job's resumes and saves, for `shardkeep history`."""
+
+    run: str = ""
+    world_size: int = 0
+    end: str = ""
+    """Either "closed" or "failed". It is empty if the job still runs, or was killed."""
+    written: float = 0.0
+    save_count: int = 0
+    failed_count: int = 0
+    pause_seconds: float = 0.0
+    longest_pause: float = 0.0
+    resumes: tuple[LoggedResume, ...] = ()
+    saves: tuple[LoggedSave, ...] = ()
+    """Of very many, an evenly spaced sample and the last."""
 
 
 class NamedResume(NamedTuple):

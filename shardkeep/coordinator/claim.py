@@ -59,6 +59,9 @@ class WriterClaim:
         self._record = dataclasses.replace(self._record, recovery=True)
         self._tolerated, self.uses_nodes = tolerated, False
 
+    def become_copy(self) -> None:
+        self._record = dataclasses.replace(self._record, copy=True)
+
     @property
     def is_recovery(self) -> bool:
         return self._record.recovery

@@ -13,7 +13,7 @@ from shardkeep.common.schema import Commit, NamedResume
 from shardkeep.common.threads import DaemonThreadPool, reusing_call_thread
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.divergence import DivergenceCheck
-from shardkeep.coordinator.journal import Journal
+from shardkeep.coordinator.job_log_writer import JobLogWriter
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.planner import Planner
 from shardkeep.coordinator.retention import RetentionManager
@@ -60,9 +60,9 @@ class Coordinator:
         self.launch = launcher.this_launch()
         self.planner = Planner()
         self.divergence = DivergenceCheck(is_on=check_finite)
-        self.journal = Journal(self.claim)
+        self.job_log = JobLogWriter(self.claim)
         self.retention = RetentionManager(
-            root, policy, self.claim, self.journal, check_finite=check_finite
+            root, policy, self.claim, self.job_log, check_finite=check_finite
         )
         self.lineage = Lineage(run=str(self.claim.id))
         """Any thread may read it. It is only ever replaced, by `_update_lineage`."""
@@ -156,7 +156,7 @@ class Coordinator:
         self.warnings = []
         self._update_lineage(run=commit.run, parent=parent, resumed=commit, needs_branch_point=True)
         self.retention.note_resume(attempt, commit)
-        self.journal.note_resume(commit, is_durable=parent == commit.name)
+        self.job_log.note_resume(commit, is_durable=parent == commit.name)
 
     def note_recovery(self, name: str, *, is_continued: bool) -> None:
         """A checkpoint has been added below this job's, for its lineage to take in or to skip."""
@@ -208,7 +208,7 @@ class Coordinator:
                 damage.mark(root / name)
         if listing.newest and self.claim.one_shot:
             self._note_replaced(root, listing.newest)
-        self.journal.note_attempts(listing.attempts)
+        self.job_log.note_attempts(listing.attempts)
         self._is_root_checked = True
         return listing.attempts
 

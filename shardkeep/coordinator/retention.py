@@ -13,7 +13,7 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Commit
 from shardkeep.common.threads import SerialExecutor, note_progress, reusing_call_thread
 from shardkeep.coordinator.claim import WriterClaim
-from shardkeep.coordinator.journal import Journal
+from shardkeep.coordinator.job_log_writer import JobLogWriter
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.pruner import Pruner
 from shardkeep.coordinator.retention_policy import RetentionPolicy
@@ -35,14 +35,14 @@ class RetentionManager:
         root: StoragePath,
         policy: RetentionPolicy,
         claim: WriterClaim,
-        journal: Journal,
+        job_log: JobLogWriter,
         *,
         check_finite: bool,
     ) -> None:
         self._waiters_deadline = root.deadline
         self._root = root.with_deadline(Deadline(root.deadline.timeout, root.deadline.clock))
         self._pruner = Pruner(root, policy, claim, check_finite=check_finite)
-        self._journal = journal
+        self._job_log = job_log
         self._executor = SerialExecutor("retention")
         self._prune_after: Attempt | None = None
 
@@ -74,7 +74,7 @@ class RetentionManager:
         self._pruner.note_commit(attempt, commit)
         if attempt == self._prune_after:
             self._pruner.prune_after_commit(attempt)
-            self._journal.write_if_due(self._root, lineage.run)
+            self._job_log.write_if_due(self._root, lineage.run)
 
     def note_abort(
         self, root: StoragePath, lineage: Lineage, attempt: Attempt, error: CheckpointError

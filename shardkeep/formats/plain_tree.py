@@ -12,6 +12,7 @@ from typing import Any
 
 from shardkeep.common.placeholders import UNKNOWN_CLASS, Refused, StoredTensor
 from shardkeep.common.schema import (
+    DIFFERS,
     OURS,
     PER_RANK,
     TENSOR,
@@ -19,6 +20,7 @@ from shardkeep.common.schema import (
     Key,
     Source,
     order_in,
+    ranks_in,
 )
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, some, warn
 from shardkeep.formats import trees
@@ -33,6 +35,10 @@ _MAX_TRANSPOSED_BYTES = 256 << 20
 """Our shards are row-major, so each slab of a transposed tensor takes a pass over all of it."""
 
 
+class ByRank(dict[str, Any]):
+    """Each rank's copy of a tensor on which the ranks differed, under keys such as "rank 0"."""
+
+
 def plain_tree(
     source: Source,
     selection: Selection,
@@ -40,6 +46,7 @@ def plain_tree(
     lenient: bool = False,
     streams: bool = False,
     by_name: bool = False,
+    by_rank: bool = False,
     keeps_refused: bool = False,
 ) -> Any:
     """The selected entries, each still at its full path. No tensor is read.
@@ -47,12 +54,13 @@ def plain_tree(
     A `lenient` tree is only for display: it has a `Refused` for what cannot be loaded, and gives no
     warnings. With `streams`, the tree is for a writer, and a `Blob` may stand for large bytes.
     With `by_name`, our optimizers' state is under its parameters' names, and not their numbers.
+    With `by_rank`, a tensor on which the ranks differed is a `ByRank`.
     With `keeps_refused`, an object that cannot be read as data is a `Refused`, and no error.
     """
     tree = ManifestTree(source, None, lenient=lenient)
     selected = selection.resolve(tree, functools.partial(_keeps_its_keys, tree))
     tree.fetch(selected.entries, all_ranks=True)
-    builder = _Builder(tree, lenient=lenient, streams=streams, by_name=by_name)
+    builder = _Builder(tree, lenient=lenient, streams=streams, by_name=by_name, by_rank=by_rank)
     result = builder.build_selected(tree, selected, 0, ())
     if lenient:
         return result
@@ -74,6 +82,13 @@ def _keeps_its_keys(tree: ManifestTree, index: int) -> bool:
         return False
     is_scheduler = bool(schedulers.link_of(entry).optimizer)
     return not is_scheduler and bytes not in map(type, tree.children(index))
+
+
+def _is_differing_tensor(tree: ManifestTree, index: int) -> bool:
+    entry = tree.entries[index]
+    stored = tree.entries[entry.tie] if entry.tie >= 0 else entry
+    differs = bool(stored.flags & DIFFERS) or len(tree.variants(index)) > 1
+    return differs and entry.kind == TENSOR and not tree.is_subclass(index)
 
 
 def _require_no_refused(tree: Any, where: str) -> None:
@@ -100,11 +115,14 @@ def _require_no_refused(tree: Any, where: str) -> None:
 class _Builder:
     """Its methods take the tree, because a `PerRank` is built from each rank's view of it."""
 
-    def __init__(self, tree: ManifestTree, *, lenient: bool, streams: bool, by_name: bool) -> None:
+    def __init__(
+        self, tree: ManifestTree, *, lenient: bool, streams: bool, by_name: bool, by_rank: bool
+    ) -> None:
         self.has_refused = False
         self._lenient = lenient
         self._streams = streams
         self._by_name = by_name
+        self._by_rank = by_rank
         self._decoder = Decoder(streams=streams)
         self._has_one_rank = tree.world_size == 1
         self._tie_targets = {entry.tie for entry in tree.entries}
@@ -133,6 +151,13 @@ class _Builder:
         entry = tree.entries[index]
         if entry.flags & PER_RANK and tree.rank is None:
             return [self._of_rank(tree.as_rank(rank), index) for rank in range(tree.world_size)]
+        if self._by_rank and tree.rank is None and _is_differing_tensor(tree, index):
+            ranks = (
+                rank for it in tree.variants(index) for rank in ranks_in(tree.entries[it].holders)
+            )
+            return ByRank(
+                {f"rank {it}": self._of_rank(tree.as_rank(it), index) for it in sorted(ranks)}
+            )
         if tree.is_subclass(index):
             return self._subclass(tree, index)
         if entry.kind == TENSOR:

@@ -17,7 +17,7 @@ import torch
 
 from shardkeep.common import boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import Refused, StoredTensor
-from shardkeep.common.schema import ITEM_SIZES, THINNED, Box, ReadItem, Shape, Source, Step
+from shardkeep.common.schema import ITEM_SIZES, OURS, THINNED, Box, ReadItem, Shape, Source, Step
 from shardkeep.errors import (
     CorruptCheckpointError,
     UsageError,
@@ -37,6 +37,8 @@ from shardkeep.shard_io.storage.paths import PathLike, locate
 
 _LEAST_SKIPPED_BYTES = 16 << 10
 """A slice whose step passes over fewer bytes is read in one piece."""
+_BATCH_BYTES, _MOST_READS = 16 << 20, 1024
+"""How much of a stepped slice is read at a time, which bounds the memory beyond the result's."""
 
 
 def open(
@@ -196,43 +198,76 @@ class LazyTensor:
         shape = tuple(len(it) for it in chosen if isinstance(it, range))
         if 0 in shape:
             return torch.empty(shape, dtype=self.dtype, device=devices.HOST)
-        plan = _plan_slice(ranges, stored)
-        held = tensor_bytes.empty(plan.shape, stored.dtype, devices.HOST, lambda: self._path)
-        self._reader.fill([ReadItem(stored.handle, box, held[place]) for box, place in plan.reads])
-        return tensor_bytes.as_bytes(held[plan.wanted]).view(self.dtype).view(shape)
+        result = self._empty(tuple(map(len, ranges)))
+        if all(len(it) == 1 or it.step == 1 for it in ranges):
+            self._reader.fill([ReadItem(stored.handle, _bounding_box(ranges), result)])
+        else:
+            self._read_stepped(ranges, result)
+        return result.view(shape)
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        if not self.ndim:
+            raise TypeError(f"{self._path} has no dimension to iterate over. Read it with `[...]`.")
+        return (self[at] for at in range(self.shape[0]))
+
+    def __bool__(self) -> bool:
+        if self.shape.numel() != 1:
+            raise UsageError(f"{self._path} has the shape {list(self.shape)}, so no truth value.")
+        return bool(self[...])
+
+    def _empty(self, shape: Shape, order: Shape = ()) -> torch.Tensor:
+        return tensor_bytes.empty(
+            shape, self._stored.dtype, devices.HOST, lambda: self._path, order
+        )
+
+    def _read_stepped(self, ranges: Sequence[range], result: torch.Tensor) -> None:
+        """Read a few parts at a time, each with the elements that its steps pass over."""
+        stored = self._stored
+        order = () if self._reader.source.format == OURS else stored.order  # Ours are row-major.
+        steps = tuple(slice(None, None, it.step if len(it) > 1 else 1) for it in ranges)
+        for batch in _batches(ranges, stored, order):
+            reads = [ReadItem(stored.handle, box, self._empty(box.size, order)) for box, _ in batch]
+            self._reader.fill(reads)
+            for read, (_, place) in zip(reads, batch, strict=True):
+                tensor_bytes.copy(result[place], read.target[steps])
 
 
-class _SlicePlan(NamedTuple):
-    """How to read a slice into a buffer, which may also hold elements that its steps pass over."""
+class _Part(NamedTuple):
+    """A part of a stepped slice."""
 
-    shape: Shape
-    """That of the buffer."""
-    reads: list[tuple[Box, tuple[slice, ...]]]
-    """Each box of the stored tensor that is read, and its place in the buffer."""
-    wanted: tuple[slice, ...]
-    """The index that takes the slice out of the buffer."""
+    box: Box
+    """What to read of the stored tensor."""
+    place: tuple[slice, ...]
+    """Where its wanted elements go in the result."""
 
 
-def _plan_slice(ranges: Sequence[range], stored: StoredTensor) -> _SlicePlan:
-    """`ranges` has the wanted indexes of each dimension. None of them is empty."""
-    item, strides = ITEM_SIZES[stored.dtype], boxes.row_major_strides(stored.shape)
-    runs = [_runs(it, stride * item) for it, stride in zip(ranges, strides, strict=True)]
-    reads = []
-    for parts in itertools.product(*map(enumerate, runs)):
-        box = Box(tuple(run.start for _, run in parts), tuple(len(run) for _, run in parts))
-        reads.append((box, tuple(slice(at, at + len(run)) for at, run in parts)))
-    wanted = tuple(
-        slice(None, None, indexes.step if len(its_runs) == 1 else 1)
-        for its_runs, indexes in zip(runs, ranges, strict=True)
-    )
-    return _SlicePlan(tuple(sum(map(len, it)) for it in runs), reads, wanted)
+def _bounding_box(ranges: Sequence[range]) -> Box:
+    return Box(tuple(it[0] for it in ranges), tuple(it[-1] + 1 - it[0] for it in ranges))
 
 
-def _runs(indexes: range, stride_bytes: int) -> list[range]:
-    """What to read along one dimension: each index alone, or all from the first to the last."""
-    if (indexes.step - 1) * stride_bytes >= _LEAST_SKIPPED_BYTES:
-        return [range(at, at + 1) for at in indexes]
-    return [range(indexes[0], indexes[-1] + 1)]
+def _batches(ranges: Sequence[range], stored: StoredTensor, order: Shape) -> Iterator[list[_Part]]:
+    """Cut a slice into parts, in their order in the file. `ranges` has each dimension's indexes."""
+    item, strides = ITEM_SIZES[stored.dtype], boxes.strides_in(order, stored.shape)
+    outermost_first = order or range(len(ranges))
+    cuts: dict[int, list[slice]] = {}
+    part_bytes = item
+    for d in reversed(outermost_first):
+        step, length = ranges[d].step, len(ranges[d])
+        if (step - 1) * strides[d] * item >= _LEAST_SKIPPED_BYTES:
+            count = 1
+        else:
+            count = min(length, (_BATCH_BYTES // part_bytes - 1) // step + 1)
+        part_bytes *= (count - 1) * step + 1
+        cuts[d] = [slice(at, at + count) for at in range(0, length, count)]
+    places = itertools.product(*(cuts[d] for d in outermost_first))
+    batch_size = min(_MOST_READS, _BATCH_BYTES // part_bytes)
+    while some_places := list(itertools.islice(places, batch_size)):
+        batch = []
+        for in_file_order in some_places:
+            place = tuple(in_file_order[outermost_first.index(d)] for d in range(len(ranges)))
+            indexes = [whole[cut] for whole, cut in zip(ranges, place, strict=True)]
+            batch.append(_Part(_bounding_box(indexes), place))
+        yield batch
 
 
 def _chosen(index: Any, shape: Shape, path: str) -> list[int | range]:

@@ -163,6 +163,7 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     coordinator = Coordinator(
         root, policy, one_shot=False, prepares_in_pause=True, saves_at_once=True, check_finite=False
     )
+    coordinator.claim.become_copy()
     if own:
         coordinator.note_resume(own, choice.commit, choice.commit.name)
     # The copy stops a running job, whose restart must not go back to the step in its script.

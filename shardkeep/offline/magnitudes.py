@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from shardkeep.formats import trees
 from shardkeep.formats.safetensors.header import PACKED
 
+_LONG_INTEGERS = (torch.int64, torch.uint64)
 _DOT_ELEMENTS = 8192
 """For a longer `dot`, BLAS starts threads, which would compete with those that read."""
 _SAFE_SQUARES = (1e-200, 1e200)
@@ -33,17 +35,17 @@ def _absolute_if_complex(values: NDArray[Any]) -> NDArray[Any]:
 
 
 @np.errstate(all="ignore")
-def _norm(values: NDArray[Any]) -> float:
-    """The 2-norm of the finite ones among real values."""
+def _squares(values: NDArray[Any]) -> Decimal:
+    """The sum of the finite real values' squares, which may be beyond the range of a float."""
     parts = (values[at : at + _DOT_ELEMENTS] for at in range(0, len(values), _DOT_ELEMENTS))
     squares = sum(float(part.dot(part)) for part in parts)
     if _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]:
-        return math.sqrt(squares)
+        return Decimal(squares)
     if not values.any():
-        return 0.0
+        return Decimal(0)
     finite = values[np.isfinite(values)]
     largest = float(np.abs(finite).max(initial=0))
-    return largest and largest * _norm(finite / largest)
+    return Decimal(largest) ** 2 * _squares(finite / largest) if largest else Decimal(0)
 
 
 def _largest(values: NDArray[Any]) -> float:
@@ -53,9 +55,9 @@ def _largest(values: NDArray[Any]) -> float:
 
 @dataclass
 class Magnitude:
-    """`norm` and `largest` are those of the finite values."""
+    """`squares` and `largest` are those of the finite values."""
 
-    norm: float = 0.0
+    squares: Decimal = Decimal(0)
     largest: float = 0.0
     nans: int = 0
     infinities: int = 0
@@ -68,7 +70,8 @@ class Magnitude:
             self.nans += int((is_nan & counted).sum())
             self.infinities += int((~is_finite & ~is_nan & counted).sum())
             largest = _largest(real := real[is_finite])
-        self.norm, self.largest = math.hypot(self.norm, _norm(real)), max(self.largest, largest)
+        self.squares += _squares(real)
+        self.largest = max(self.largest, largest)
 
 
 @dataclass
@@ -77,7 +80,7 @@ class Change:
 
     differing: int = 0
     _gaps: Magnitude = field(default_factory=Magnitude)
-    _first_norm: float = 0.0
+    _first_squares: Decimal = Decimal(0)
 
     @property
     def largest(self) -> float:
@@ -92,7 +95,9 @@ class Change:
         """The norm of the difference, over that of the first tensor."""
         if not 0 < self.largest < math.inf:
             return self.largest
-        return self._gaps.norm / self._first_norm if self._first_norm else math.inf
+        if not self._first_squares:
+            return math.inf
+        return float((self._gaps.squares / self._first_squares).sqrt())
 
     def add(self, first: torch.Tensor, second: torch.Tensor) -> None:
         unequal = _unequal_bits(first, second) if first.dtype == second.dtype else None
@@ -101,15 +106,27 @@ class Change:
             self.differing, self._gaps.nans = self.differing + count, self._gaps.nans + count
             return
         old = widened(first)
-        self._first_norm = math.hypot(self._first_norm, _norm(_absolute_if_complex(old)))
+        self._first_squares += _squares(_absolute_if_complex(old))
         if unequal is not None and not unequal.any():
             return
         new = widened(second)
-        if unequal is None:
-            unequal = (old != new) & ~(np.isnan(old) & np.isnan(new))
-        self.differing += int(np.count_nonzero(unequal))
         with np.errstate(all="ignore"):
-            self._gaps.add(new - old, unequal)  # Two equal NaNs or infinities have a gap of NaN.
+            gaps = new - old  # Two equal NaNs or infinities have a gap of NaN.
+        if first.dtype in _LONG_INTEGERS or second.dtype in _LONG_INTEGERS:
+            gaps += _rounded_off(second, new) - _rounded_off(first, old)
+        if unequal is None:
+            unequal = ((old != new) | (abs(gaps) > 0)) & ~(np.isnan(old) & np.isnan(new))
+        self.differing += int(np.count_nonzero(unequal))
+        self._gaps.add(gaps, unequal)
+
+
+def _rounded_off(chunk: torch.Tensor, wide: NDArray[Any]) -> NDArray[Any] | float:
+    """What `widened` has lost of integers above 2**53. Each half of their bits fits a float64."""
+    if chunk.dtype not in _LONG_INTEGERS:
+        return 0.0
+    high, low = np.divmod(chunk.numpy(), 1 << 32)
+    lost: NDArray[Any] = (high * float(1 << 32) - wide) + low
+    return lost
 
 
 def _unequal_bits(first: torch.Tensor, second: torch.Tensor) -> NDArray[np.bool_]:

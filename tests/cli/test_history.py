@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import shardkeep
 from shardkeep import cli
-from shardkeep.coordinator import journal
+from shardkeep.coordinator import job_log_writer
 from tests.released import runs_0_2
 from tests.support import faults
 from tests.support.faults import Objects, blank, run_job, state_of
@@ -52,7 +52,7 @@ def test_jobs_resumes_and_rollbacks_outlive_retention(tmp_path):
     assert faults.steps_in(tmp_path) == [60, 70]
     assert column(tmp_path, "world_size") == [2, 1, 1] and column(tmp_path, "saves") == [3, 3, 3]
     assert column(tmp_path, "end") == ["closed", "failed", "closed"]
-    assert resumes(tmp_path) == [[], [(20, 10), (25, 15)], [(26, 0)]]
+    assert resumes(tmp_path) == [[], [(20, 10), (25, 1)], [(26, 14)]]
     one, two, _ = found["jobs"]
     assert one["longest_pause"] == max(it.timings["pause"] for it in saved)
     assert two["resumes"][0]["saved"] == pytest.approx(saved[1].created.timestamp(), abs=1e-5)
@@ -80,8 +80,8 @@ def test_fast_saves_are_sampled_and_write_nothing_to_the_root(tmp_path, monkeypa
         puts.extend([path] * (verb == "put"))
         return act()
 
-    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_WRITES", 0)
-    monkeypatch.setattr(journal, "_MOST_SAVES", 4)
+    monkeypatch.setattr(job_log_writer, "_SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(job_log_writer, "_MOST_SAVES", 4)
     store = Objects({}, through)
     puts = []
     with shardkeep.Checkpointer("run", local=tmp_path / "local", filesystem=store) as job:
@@ -104,7 +104,24 @@ def test_a_log_that_cannot_be_written_or_read_costs_only_detail(tmp_path):
     faults.flip(next(tmp_path.glob("writers/history/*")), 20)
     shardkeep.copy(tmp_path, tmp_path, step=2)
     assert column(tmp_path, "last_step") == [3, 4, 2]
-    assert resumes(tmp_path) == [[], [(3, 0)], [(2, 2)]]
+    assert resumes(tmp_path) == [[], [(3, 0)], []]
+
+
+def test_a_copy_is_no_killed_job_and_only_steps_that_are_trained_again_are_repeated(tmp_path):
+    run_job(tmp_path, [10, 20, 90])
+    shardkeep.copy(tmp_path, tmp_path, step=20)
+    with pytest.warns(shardkeep.CheckpointWarning, match="abandoned"):
+        shardkeep.copy(tmp_path, tmp_path, step=90)
+    run_job(tmp_path, [100])
+    assert column(tmp_path, "end") == ["closed", "copy", "copy", "closed"]
+    assert resumes(tmp_path) == [[], [], [], [(90, 0)]]
+    first, *_, last = report(tmp_path)["jobs"]
+    assert last["resumes"][0]["saved"] == first["checkpoints"][-1]["time"]
+
+    shardkeep.copy(tmp_path, tmp_path, step=10)
+    run_job(tmp_path, [15])
+    run_job(tmp_path, [200])
+    assert resumes(tmp_path)[-2:] == [[(10, 5)], [(15, 85)]]
 
 
 def test_the_roots_of_an_earlier_release_have_a_history_and_an_empty_folder_has_none(tmp_path):
@@ -131,3 +148,15 @@ def test_the_page_has_the_charts_escapes_names_and_fetches_nothing(tmp_path, val
     assert titles == ["Job 1, step 0, deleted", "Job 1, step 1, deleted", "Job 1, step 2"]
     assert curve.find("circle") is not None and "&lt;script&gt;loss" in page
     assert not re.search(r"<script|\x1b|https?:|src=|\bnan\b|\binf\b", page)
+
+
+@pytest.mark.parametrize("values", [(3e-4, 3e-4), (0.69314, 0.693141), (1000.1, 1000.2), (1e20,)])
+def test_an_axis_lies_close_around_its_values_and_its_labels_differ(tmp_path, values):
+    with shardkeep.Checkpointer(tmp_path / "run") as job:
+        for step, value in enumerate(values):
+            job.save(step, state_of(step), metrics={"lr": value})
+    command(tmp_path / "run", "--html", tmp_path / "page.html")
+    _, curve = re.findall("<svg.*?</svg>", (tmp_path / "page.html").read_text())
+    labels = [float(it.replace(",", "")) for it in re.findall('"end">(.*?)<', curve)]
+    assert len(set(labels)) == len(labels) > 1
+    assert labels == pytest.approx([values[0]] * len(labels), rel=0.05)

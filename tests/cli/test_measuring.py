@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import shardkeep
 from shardkeep import cli
 from shardkeep.offline import chunks
+from tests.support import faults
 
 NAN, INF = math.nan, math.inf
 DTYPES = [
@@ -135,3 +136,39 @@ def test_optimizer_state_goes_by_the_parameters_name(tmp_path):
     ]
     shardkeep.export(tmp_path / "b", tmp_path / "b.pt")
     assert output("diff", tmp_path / "b", tmp_path / "b.pt").startswith("0 different")
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint64, torch.float64])
+def test_diff_is_exact_for_integers_that_a_float_cannot_hold(tmp_path, dtype):
+    first = {"n": torch.tensor([2**62 + 3, 2**62]), "low": torch.tensor([-(2**63)])}
+    second = {"n": torch.tensor([2**62] * 2, dtype=dtype), "low": torch.tensor([1 - 2**63])}
+    rows = diff(tmp_path, first, second)
+    assert (rows["n"]["differing"], rows["n"]["max_difference"]) == (1, 3)
+    assert rows["n"]["relative_change"] * 2**62 == pytest.approx(3 / math.sqrt(2))
+    assert rows["low"]["max_difference"] == 1
+
+
+def test_a_norm_that_overflows_spoils_no_other_figure(tmp_path):
+    huge = torch.full((100,), 1e308, dtype=torch.float64)
+    rows = diff(tmp_path, {"w": huge}, {"w": huge * 0.9})
+    assert rows["w"]["relative_change"] == pytest.approx(0.1)
+    assert stats(tmp_path / "first")["w"]["rms"] == pytest.approx(1e308)
+
+
+@pytest.mark.filterwarnings("ignore::shardkeep.CheckpointWarning")
+def test_tensors_that_differed_between_ranks_are_shown_rank_by_rank(tmp_path):
+    def save(rank, group):
+        model = torch.nn.BatchNorm1d(2)
+        shardkeep.save({"model": model}, tmp_path / "good", process_group=group)
+        if rank:
+            model.weight.data[0] = model.running_mean[0] = NAN
+        shardkeep.save({"model": model}, tmp_path / "bad", process_group=group)
+
+    faults.in_threads(2, save)
+    good, bad = tmp_path / "good", tmp_path / "bad"
+    spoiled = ["model/weight/rank 1", "model/running_mean/rank 1"]
+    rows = stats(bad)
+    assert [path for path, row in rows.items() if row["non_finite"]] == spoiled
+    assert rows["model/weight/rank 0"]["rms"] == 1 and "model/bias" in rows
+    for pair, expected in [((good, bad), spoiled), ((bad, good), spoiled), ((bad, bad), [])]:
+        assert list(by_path(json.loads(output("diff", *pair, "--json"))["differences"])) == expected

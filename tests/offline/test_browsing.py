@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardkeep
+from shardkeep.common import tensor_bytes
+from shardkeep.offline import browsing
 from tests.formats.samples import bits, flip
 from tests.support import reads
 
@@ -38,6 +40,42 @@ def test_an_index_gives_what_torch_gives(cube, items, gap):
     index = (*items[:gap], ..., *items[gap:]) if gap <= len(items) else tuple(items)
     part = cube[index]
     assert part.shape == CUBE[index].shape and torch.equal(part, CUBE[index])
+
+
+@pytest.mark.parametrize("steps", [(1, 1, 1000), (2, 1, 7), (1, 4, 1), (3, 2, 2)])
+def test_a_stepped_slice_is_read_in_bounded_parts(cube, steps, monkeypatch):
+    def counted(*arguments):
+        made.append(empty(*arguments))
+        return made[-1]
+
+    made, empty = [], tensor_bytes.empty
+    monkeypatch.setattr(tensor_bytes, "empty", counted)
+    monkeypatch.setattr(browsing, "_BATCH_BYTES", 5000)
+    index = tuple(slice(1, None, step) for step in steps)
+    assert torch.equal(cube[index], CUBE[index])
+    result, *parts = made
+    assert result.shape == CUBE[index].shape and max(it.nbytes for it in parts) <= 5000
+
+
+def test_a_transposed_file_is_read_in_its_own_order(tmp_path, monkeypatch):
+    weight = torch.randn(2048, 2048).t()
+    torch.save({"weight": weight}, tmp_path / "a.pt")
+    with shardkeep.open(tmp_path / "a.pt") as opened:
+        fill, asked = opened._reader.fill, []
+        monkeypatch.setattr(opened._reader, "fill", lambda it: (asked.extend(it), fill(it)))
+        assert torch.equal(opened["weight"][::4, ::1000], weight[::4, ::1000])
+    assert [it.box.size for it in asked] == [(2045, 1)] * 3
+
+
+def test_iteration_and_truth_are_those_of_a_tensor(tmp_path):
+    shardkeep.save({"no": torch.tensor(0), "yes": torch.ones(1), "rows": torch.eye(2)}, tmp_path)
+    with shardkeep.open(tmp_path) as opened:
+        assert opened["yes"] and not opened["no"]
+        assert [it.tolist() for it in opened["rows"]] == [[1, 0], [0, 1]]
+        with pytest.raises(TypeError, match="no dimension"):
+            list(opened["no"])
+        with pytest.raises(shardkeep.UsageError, match="no truth value"):
+            bool(opened["rows"])
 
 
 @pytest.mark.parametrize("index", [7, -8, (0, 0, 0, 0), (..., 2100)])

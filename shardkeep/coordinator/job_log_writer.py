@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from shardkeep.common.deadline import Deadline
-from shardkeep.common.schema import DIVERGED, Checkpoint, Commit
+from shardkeep.common.schema import DIVERGED, Checkpoint, Commit, JobLog, LoggedResume, LoggedSave
 from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.errors import CheckpointError
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, job_logs
-from shardkeep.shard_io.catalog.job_logs import JobLog, Resume, Save
 from shardkeep.shard_io.storage.base import StoragePath
 
 _SECONDS_BETWEEN_WRITES = 30.0
@@ -28,10 +27,10 @@ class _Sample:
     """Every save, or of very many every second, every fourth and so on, and always the last."""
 
     def __init__(self) -> None:
-        self.saves: list[Save] = []
+        self.saves: list[LoggedSave] = []
         self._count, self._stride = 0, 1
 
-    def add(self, save: Save) -> None:
+    def add(self, save: LoggedSave) -> None:
         if (self._count - 1) % self._stride:
             self.saves.pop()  # It was there only as the last.
         if len(self.saves) == _MOST_SAVES:
@@ -40,15 +39,15 @@ class _Sample:
         self._count += 1
 
 
-class Journal:
+class JobLogWriter:
     """Any thread may call it. It writes only after a commit in the root, and when the job ends."""
 
     def __init__(self, claim: WriterClaim) -> None:
         self._claim, self._lock = claim, threading.Lock()
-        self._log = JobLog("", 0, "", 0.0, 0, 0, 0.0, 0.0, (), ())
+        self._log = JobLog()
         self._samples = {True: _Sample(), False: _Sample()}
         """Durable saves are sampled apart, so that the many fast ones do not crowd them out."""
-        self._resume: Resume | None = None
+        self._resume: LoggedResume | None = None
         """It counts once the job goes on to save, so a resume only to evaluate does not."""
         self._reached = 0
         self._written_at = -math.inf
@@ -59,7 +58,8 @@ class Journal:
             self._reached = attempts[-1].step
 
     def note_resume(self, commit: Commit, *, is_durable: bool) -> None:
-        self._resume = Resume(time.time(), Save.of(commit, is_durable=is_durable), 0)
+        source = job_logs.save_of(commit, is_durable=is_durable)
+        self._resume = LoggedResume(time=time.time(), source=source)
 
     def note_save(self, future: Future[Checkpoint], *, is_durable: bool) -> None:
         with self._lock:
@@ -68,9 +68,14 @@ class Journal:
                 self._log = log._replace(failed_count=log.failed_count + 1)
                 return
             saved, resume, self._resume = future.result(), self._resume, None
-            name, metrics = posixpath.basename(saved.path), job_logs.numbers_in(saved.metrics)
-            when, is_diverged = saved.created.timestamp(), DIVERGED in saved.marks
-            save = Save(name, saved.step, when, metrics, is_durable, is_diverged)
+            save = LoggedSave(
+                name=posixpath.basename(saved.path),
+                step=saved.step,
+                time=saved.created.timestamp(),
+                metrics=job_logs.numbers_in(saved.metrics),
+                is_durable=is_durable,
+                is_diverged=DIVERGED in saved.marks,
+            )
             self._samples[is_durable].add(save)
             new = [resume._replace(reached=self._reached)] if resume else []
             # A flush may end after later fast saves, so only a resume lowers the step.
