@@ -30,9 +30,6 @@ T = TypeVar("T")
 _SIGNAL_POLL_SECONDS = 0.05
 _TIMEOUT_WHEN_INTERRUPTED = 1.0
 
-_callers = threading.local()
-"""Inside `reusing_call_thread`, its `idle` has the pools that wait for a call, by deadline."""
-
 
 class StalledError(StorageError):
     """A call did not return in time. It may still be running."""
@@ -298,19 +295,49 @@ def bounded(function: Callable[[], T], deadline: Deadline, doing: str) -> T:
         result = function()  # This thread's owner already enforces the deadline.
         note_progress(deadline)
         return result
-    idle = getattr(_callers, "idle", None)
-    pool = idle.pop(deadline, None) if idle else None
-    if pool is None or not pool.is_alive():
-        pool = DaemonThreadPool("call", 1, deadline)
+    pool = _idle_pools.take(deadline)
     task = None
     try:
         return pool.result(task := pool.submit(function), doing)
     finally:
-        is_free = task and task.is_done and not (pool.is_abandoned or pool.retry_reason)
-        if is_free and idle is not None and deadline not in idle:
-            idle[deadline] = pool
+        if task and task.is_done and not (pool.is_abandoned or pool.retry_reason):
+            _idle_pools.keep_or_close(pool)
         else:
             pool.close()
+
+
+class _IdlePools(threading.local):
+    """Each calling thread's one-thread pools that wait for its next call through `bounded`."""
+
+    def __init__(self) -> None:
+        self._by_deadline: dict[Deadline, DaemonThreadPool] | None = None
+        """None outside `keeping`, where no pool is kept."""
+
+    def take(self, deadline: Deadline) -> DaemonThreadPool:
+        """The idle pool with this deadline, or else a new one."""
+        pool = self._by_deadline.pop(deadline, None) if self._by_deadline else None
+        return pool if pool and pool.is_alive() else DaemonThreadPool("call", 1, deadline)
+
+    def keep_or_close(self, pool: DaemonThreadPool) -> None:
+        if self._by_deadline is None or pool.deadline in self._by_deadline:
+            pool.close()
+        else:
+            self._by_deadline[pool.deadline] = pool
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Keep idle pools until the block ends."""
+        outer, kept = self._by_deadline, dict[Deadline, DaemonThreadPool]()
+        self._by_deadline = kept
+        try:
+            yield
+        finally:
+            self._by_deadline = outer
+            for pool in kept.values():
+                pool.close()
+
+
+_idle_pools = _IdlePools()
 
 
 @contextlib.contextmanager
@@ -319,10 +346,5 @@ def reusing_call_thread() -> Iterator[None]:
 
     Starting a thread takes longer than most calls to a disk. One that has stalled is not reused.
     """
-    outer, _callers.idle = getattr(_callers, "idle", None), {}
-    try:
+    with _idle_pools.keeping():
         yield
-    finally:
-        idle, _callers.idle = _callers.idle, outer
-        for pool in idle.values():
-            pool.close()

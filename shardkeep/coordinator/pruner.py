@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Sequence
 
 from shardkeep.common.background import warn_or_log
@@ -17,9 +16,17 @@ from shardkeep.coordinator.claim import WriterClaim
 from shardkeep.coordinator.leftovers import Leftovers, is_storage_down
 from shardkeep.coordinator.lineage import Lineage
 from shardkeep.coordinator.retention_policy import CheckpointInfo, RetentionPolicy
-from shardkeep.errors import CheckpointError, CorruptCheckpointError, UsageError
-from shardkeep.shard_io import catalog, thinning
-from shardkeep.shard_io.catalog import Attempt, ListedAttempt, ancestry, damage, marks, replacement
+from shardkeep.coordinator.thinner import Thinner
+from shardkeep.errors import CheckpointError, CorruptCheckpointError
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import (
+    Attempt,
+    ListedAttempt,
+    ancestry,
+    damage,
+    marks,
+    thinned_commit,
+)
 from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.base import StoragePath
 
@@ -27,8 +34,6 @@ Expiry = Callable[[list[CheckpointInfo]], list[int]]
 """From checkpoints, oldest first, to the positions of those that are to be deleted."""
 
 _RECENT_ATTEMPTS = 8
-_REWRITTEN_BYTES = 1 << 30
-"""Once thinning has rewritten this much, the rest waits for the next commit, since a save may."""
 
 
 class Pruner:
@@ -47,6 +52,7 @@ class Pruner:
         self._check_finite = check_finite
         self._lineage = Lineage(str(claim.id))
         self._leftovers = Leftovers(claim.id)
+        self._thinner = Thinner(policy.only, claim)
         self._resumed: Attempt | None = None
         self._last_verified: Attempt | None = None
         """The last checkpoint of the lineage that this job has read, in full or a sample."""
@@ -59,8 +65,6 @@ class Pruner:
         self._aborted: set[Attempt] = set()
         self._spared: set[Attempt] = set()
         """Named in the warning of a new policy. They outlast one commit, to give time for a pin."""
-        self._left_whole: set[Attempt] = set()
-        """Those from which `keep_only` drops nothing, or which lack one of its entries."""
         self._deletion_markers: set[str] = set()
         """Those of the deletions that have failed half-way."""
         self._needs_scan = True
@@ -189,14 +193,14 @@ class Pruner:
         is_first = not self._runs_saved
         self._runs_saved.add(self._lineage.run)
         try:
-            if is_first and self._policy.only:  # A misspelt name gets its warning at once.
-                self._keys_to_drop(newest, catalog.read_commit(self._root / str(newest)).commit)
+            if is_first:
+                self._thinner.check_keys(self._root, newest)
             failure = None
             if self._needs_scan or (self._unread and self._may_unread_have_expired()):
                 failure = self._scan(newest, has_committed=True)
             self._needs_scan = failure is not None
             self.prune(self._policy.expired)
-            self._thin(*self._replaced(self._policy.to_thin, self._left_whole))
+            self._thin_due()
             if self._last_verified and not (failure or self._claim.superseded):
                 self._leftovers.remove_overdue(self._root, self._last_verified)
             if not failure:
@@ -213,7 +217,8 @@ class Pruner:
         """Delete the expired checkpoints, once those that take their places have proved usable."""
         if not expiry(infos := list(self._with_status().values())):
             return
-        self._delete(*self._replaced(expiry))
+        due, survivor = self._due_and_survivor(expiry)
+        self._delete(due, survivor)
         best, has_warned = self._policy.best, self._has_warned_of_metric
         if best and not has_warned and all(self._policy.score(it) is None for it in infos):
             self._has_warned_of_metric = True
@@ -222,18 +227,23 @@ class Pruner:
                 f"{best[0]!r}. Pass it in `metrics=` on rank 0."
             )
 
-    def _replaced(
-        self, expiry: Expiry, ignored: Collection[Attempt] = ()
-    ) -> tuple[list[Attempt], Callable[[], bool]]:
-        """The checkpoints that `expiry` names, given only replacements that have been checked.
+    def _thin_due(self) -> None:
+        due, survivor = self._due_and_survivor(self._policy.to_thin, self._thinner.left_whole)
+        for attempt in self._thinner.thin(self._root, due, survivor):
+            self._note_thinned(attempt)
 
-        The function says whether the newest of those is still resumable. It is for the last moment
-        before each deletion, since `remove` or `thin` may be taking that checkpoint away.
+    def _due_and_survivor(
+        self, expiry: Expiry, ignored: Collection[Attempt] = ()
+    ) -> tuple[list[Attempt], StoragePath | None]:
+        """The checkpoints that `expiry` names, once those that take their places are checked.
+
+        The survivor is the newest usable one of the latter. It is checked again at the last moment
+        before each deletion, since `remove` or `thin` may be taking it away.
         """
         tracked = self._with_status()
         order = list(tracked)
         if all(order[position] in ignored for position in expiry(list(tracked.values()))):
-            return [], lambda: False
+            return [], None
         checkpoints = self._present()
         while True:
             order, infos = list(checkpoints), list(checkpoints.values())
@@ -245,8 +255,8 @@ class Pruner:
             checkpoints |= checked
         due = [it for i in positions if (it := order[i]) not in ignored and it not in self._spared]
         if newest is None:  # Only diverged checkpoints are due.
-            return due, lambda: True
-        return due, functools.partial(catalog.is_resumable, self._root / str(newest))
+            return due, None
+        return due, self._root / str(newest)
 
     def _with_status(self) -> dict[Attempt, CheckpointInfo]:
         """The tracked checkpoints, oldest first, with all that the job knows of them."""
@@ -320,57 +330,14 @@ class Pruner:
         self._last_verified = attempt
         return listed.commit
 
-    def _thin(self, due: Sequence[Attempt], provided: Callable[[], bool]) -> None:
-        rewritten = 0
-        for attempt in due:
-            if self._claim.superseded or rewritten >= _REWRITTEN_BYTES:
-                return
-            try:
-                rewritten += self._thin_one(attempt, provided)
-            except CorruptCheckpointError as error:
-                self._left_whole.add(attempt)
-                warn_or_log(f"Could not thin {attempt}: {error}")
-            except CheckpointError as error:
-                warn_or_log(
-                    f"Could not thin {attempt}, and will try after the next commit: {error}"
-                )
-                if is_storage_down(self._root):
-                    return
-
-    def _thin_one(self, attempt: Attempt, provided: Callable[[], bool]) -> int:
-        """Returns the number of bytes that had to be rewritten."""
-        folder = self._root / str(attempt)
-        if folder.is_link() or marks.is_protected(folder, names := folder.list()):
-            return 0
-        if (old := catalog.read_commit(folder).commit) and old.thinned:
-            replacement.remove_unused(folder, old, names)
-            self._note_thinned(attempt)
-            return 0
-        keys = self._keys_to_drop(attempt, old)
-        if not (old and keys and (new := thinning.thin(folder, old, keys, provided))):
-            return 0
-        self._note_thinned(attempt)
-        return sum(size for name, (_, size) in catalog.files_of(new).items() if name not in names)
-
-    def _keys_to_drop(self, attempt: Attempt, commit: Commit | None) -> list[str]:
-        keys, only = [], self._policy.only
-        try:
-            if commit and only:
-                keys = thinning.keys_to_drop(self._root / str(attempt), commit, only)
-        except UsageError as error:
-            warn_or_log(f"Check `keep_only`: {error}")
-        if not keys:
-            self._left_whole.add(attempt)
-        return keys
-
-    def _delete(self, expired: Sequence[Attempt], provided: Callable[[], bool]) -> None:
+    def _delete(self, expired: Sequence[Attempt], survivor: StoragePath | None) -> None:
         for attempt in expired:
             if self._claim.superseded:
                 return
             folder = self._root / str(attempt)
             try:
                 if catalog.delete(
-                    folder, committed=True, markers=self._deletion_markers, provided=provided
+                    folder, committed=True, markers=self._deletion_markers, survivor=survivor
                 ):
                     del self._tracked[attempt]
             except CheckpointError as error:
@@ -422,7 +389,7 @@ class Pruner:
                 if not catalog.absent_files(folder, commit, names):
                     self._track(attempt, commit, is_damaged=marks.DAMAGED in names)
                     if commit.thinned and not folder.is_link():  # A kill may have left files.
-                        replacement.remove_unused(folder, commit, names)
+                        thinned_commit.remove_unused(folder, commit, names)
         except CheckpointError as error:
             return error
         return listed

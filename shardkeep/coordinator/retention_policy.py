@@ -26,13 +26,13 @@ class CheckpointInfo:
     thinned: bool = False
 
     @property
-    def is_sound(self) -> bool:
+    def is_usable_if_whole(self) -> bool:
         return not (self.abandoned or self.damaged or self.diverged)
 
     @property
     def is_usable(self) -> bool:
         """Whether a resume would take it."""
-        return self.is_sound and not self.thinned
+        return self.is_usable_if_whole and not self.thinned
 
 
 @dataclass(frozen=True)
@@ -110,15 +110,15 @@ class RetentionPolicy:
         ]
 
     def replacing(self, checkpoints: Sequence[CheckpointInfo], expired: Sequence[int]) -> list[int]:
-        """The sound positions that may have taken the place of an expired one, in order."""
+        """The positions that may have taken the place of an expired one, in order."""
         if not expired:
             return []
         gone, steps = set(expired), {checkpoints[i].step for i in expired}
-        sound = [i for i, it in enumerate(checkpoints) if it.is_sound and i not in gone]
-        usable = [i for i in sound if checkpoints[i].is_usable]
+        staying = [i for i, it in enumerate(checkpoints) if it.is_usable_if_whole and i not in gone]
+        usable = [i for i in staying if checkpoints[i].is_usable]
         count = self.best[2] if self.best else 0
-        best = [i for among in (sound, usable) for i in self.ranked(checkpoints, among)[:count]]
-        same_step = (i for i in sound if checkpoints[i].step in steps)
+        best = [i for among in (staying, usable) for i in self.ranked(checkpoints, among)[:count]]
+        same_step = (i for i in staying if checkpoints[i].step in steps)
         return sorted({*usable[-(self.last or 1) :], *best, *same_step})
 
     def may_be_expired(self, steps: Sequence[int]) -> list[int]:

@@ -170,6 +170,8 @@ class _Follower:
         self._root, self._after, self._timeout = root, after, timeout
         self._seen: set[str] = set()
         """The names of the attempts that have been yielded or skipped."""
+        self._highest_step = -1
+        """Of the commits that earlier listings have shown."""
         self._has_listed = self._has_warned = False
 
     def checkpoints(self) -> Iterator[Checkpoint]:
@@ -206,6 +208,9 @@ class _Follower:
         while found and not found[-1].committed:
             found.pop()  # It may yet commit. One that lies below a commit never will.
         lineage = _WatchedLineage(self._root, found)
+        steps = [it.step for it in found if it.committed and it.step is not None]
+        if any(step <= self._highest_step for step in steps):
+            self._after = -1  # The run has gone back, so these steps are new ones.
         after = self._after
         for listed in found:
             is_new = listed.committed and listed.location.name not in self._seen
@@ -213,6 +218,7 @@ class _Follower:
             if is_new and not (listed.commit and lineage.has_abandoned(listed)):
                 yield from self._offer(listed)
             self._seen.add(listed.location.name)
+        self._highest_step = max([self._highest_step, *steps])
 
     def _offer(self, listed: catalog.ListedAttempt) -> Iterator[Checkpoint]:
         """Yield the checkpoint under a lease, unless it is of no use or gone."""

@@ -7,7 +7,7 @@ import errno
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shardkeep.common import arguments, signals
@@ -28,7 +28,7 @@ from shardkeep.shard_io.catalog import (
     history,
     leases,
     marks,
-    replacement,
+    thinned_commit,
     trainer_folders,
 )
 from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
@@ -83,7 +83,7 @@ def thin(
             try:
                 if not (keys := thinning.keys_to_drop(folder, commit, kept)):
                     if commit.thinned:  # A process may have been killed before it had done this.
-                        replacement.remove_unused(folder, commit, folder.list())
+                        thinned_commit.remove_unused(folder, commit, folder.list())
                     return catalog.describe(folder, commit, marks.stored_in(folder))
             except CorruptCheckpointError:
                 if catalog.read_commit(folder).committed:
@@ -91,8 +91,8 @@ def thin(
                 continue
             _refuse_if_protected(folder)
             caution = _check_nodes(listed, force=force)
-            with _keeping_run_resumable(listed, force=force) as is_resumable:
-                if thinned := thinning.thin(folder, commit, keys, is_resumable, progress):
+            with _holding_survivor(listed, force=force) as survivor:
+                if thinned := thinning.thin(folder, commit, keys, survivor, progress):
                     if caution:
                         warn(caution)
                     return catalog.describe(folder, thinned, marks.stored_in(folder))
@@ -145,8 +145,8 @@ def remove(
             caution = _check_nodes(listed, force=force)
             inner = trainer_folders.inner_of(folder)
             is_mere_link = folder.is_link() and not catalog.parse_attempt(folder.name)
-            with _keeping_run_resumable(listed, force=force or is_mere_link) as is_resumable:
-                if not _delete(folder, committed=True, provided=is_resumable):
+            with _holding_survivor(listed, force=force or is_mere_link) as survivor:
+                if not _delete(folder, committed=True, survivor=survivor):
                     continue
             _remove_trainer_folder(folder, location, inner.parent if inner else None)
             if caution:
@@ -155,12 +155,10 @@ def remove(
         raise _busy(folder)
 
 
-def _delete(
-    folder: StoragePath, *, committed: bool, provided: Callable[[], bool] = lambda: True
-) -> bool:
+def _delete(folder: StoragePath, *, committed: bool, survivor: StoragePath | None = None) -> bool:
     """With `may_commit`, the deletion marker goes last, and `_half_deleted` can rely on it."""
     try:
-        return catalog.delete(folder, committed=committed, may_commit=True, provided=provided)
+        return catalog.delete(folder, committed=committed, may_commit=True, survivor=survivor)
     except StorageError as error:
         # Only the directory is left. Another process has just put a lease or a marker into it.
         if error.errno != errno.ENOTEMPTY:
@@ -246,13 +244,13 @@ def _refuse_if_protected(folder: StoragePath) -> None:
 
 
 @contextlib.contextmanager
-def _keeping_run_resumable(target: ListedAttempt, *, force: bool) -> Iterator[Callable[[], bool]]:
-    """Find another checkpoint to resume. Yields the check, for the last moment, that it still is.
+def _holding_survivor(target: ListedAttempt, *, force: bool) -> Iterator[StoragePath | None]:
+    """Yield another checkpoint that the run can resume from, or None if none is needed.
 
     Retention may be about to delete an older one in favour of the target, so that gets a lease.
     """
     if force or (target.commit and target.commit.thinned):
-        yield lambda: True
+        yield None
         return
     found = catalog.commits(target.location.parent)
     if (other := next(filter(_reads_back, _others_of_run(target, found)), None)) is None:
@@ -264,7 +262,7 @@ def _keeping_run_resumable(target: ListedAttempt, *, force: bool) -> Iterator[Ca
             stack.callback(lease.release)
             with contextlib.suppress(CheckpointNotFoundError):
                 lease.take()
-        yield lambda: catalog.is_resumable(other.location)
+        yield other.location
 
 
 def _why_it_is_needed(target: ListedAttempt, found: Sequence[ListedAttempt]) -> str:
@@ -277,7 +275,7 @@ def _why_it_is_needed(target: ListedAttempt, found: Sequence[ListedAttempt]) -> 
 
 
 def _others_of_run(target: ListedAttempt, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
-    """Newest first. A checkpoint of the current lineage is replaced only by another of that."""
+    """Newest first. A checkpoint of the current lineage needs a survivor of that lineage."""
     name = target.location.name
     if not catalog.parse_attempt(name):  # No resume reads it where it lies.
         return []

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from shardkeep.common.schema import Commit, Manifest, ProgressCallback, Shard
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, UsageError, some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.catalog import leases, marks, replacement
+from shardkeep.shard_io.catalog import leases, marks, thinned_commit
 from shardkeep.shard_io.pipeline import Pipeline
 from shardkeep.shard_io.read import thinned_manifest
 from shardkeep.shard_io.read.shard_stream import Record, ShardStream
@@ -50,28 +50,28 @@ def thin(
     folder: StoragePath,
     commit: Commit,
     keys: Sequence[str],
-    provided: Callable[[], bool],
+    survivor: StoragePath | None,
     progress: ProgressCallback | None = None,
 ) -> Commit | None:
     """Drop these top-level entries, and return the new record.
 
     None if the checkpoint has a pin or a lease, or if another process has thinned or deleted it
-    since `commit` was read. None also if `provided`, which is asked at the last moment, says no.
+    since `commit` was read. None also if `survivor` is no longer resumable at the last moment.
     """
     if marks.is_protected(folder, leases.await_thinning(folder)):
         return None
-    with contextlib.closing(replacement.Replacement(folder, commit)) as replacing:
+    with contextlib.closing(thinned_commit.ThinnedCommit(folder, commit)) as new_commit:
         try:
             thinned = dataclasses.replace(commit, thinned=(*commit.thinned, *keys))
-            shards = _Rewriter(folder, thinned, replacing, progress).run()
+            shards = _Rewriter(folder, thinned, new_commit, progress).run()
             thinned = dataclasses.replace(thinned, shards=tuple(shards))
-            if not replacing.publish(thinned, provided):
+            if not new_commit.publish(thinned, survivor):
                 return None
         except CheckpointError:
             if catalog.read_commit(folder).commit == commit:
                 raise
             return None
-    replacement.remove_unused(folder, thinned, folder.list())
+    thinned_commit.remove_unused(folder, thinned, folder.list())
     return thinned
 
 
@@ -91,7 +91,7 @@ class _Plan(NamedTuple):
     holes: tuple[tuple[int, int], ...]
 
 
-def _plan(stream: ShardStream, shard: Shard, index: bytes) -> _Plan:
+def _plan_shard(stream: ShardStream, shard: Shard, index: bytes) -> _Plan:
     """`stream` has only the extents that stay."""
     block, last = stream.block_size, len(shard.file_sizes) - 1
     offsets = [min(it, stream.size) for it in (0, *itertools.accumulate(shard.file_sizes))]
@@ -126,64 +126,46 @@ class _Rewriter:
         self,
         folder: StoragePath,
         thinned: Commit,
-        replacing: replacement.Replacement,
+        new_commit: thinned_commit.ThinnedCommit,
         progress: ProgressCallback | None,
     ) -> None:
-        self._folder, self._shards, self._replacing = folder, thinned.shards, replacing
+        self._folder, self._shards, self._new_commit = folder, thinned.shards, new_commit
         self._left = thinned_manifest.without(_saved(folder, thinned), thinned.thinned)
         self._progress, self._doing = progress, f"thinning {folder}"
         self._done, self._total = 0, sum(sum(it.file_sizes) for it in thinned.shards)
 
     def run(self) -> list[Shard]:
-        home, shards = self._replacing.home, list[Shard]()
+        home, shards = self._new_commit.home, list[Shard]()
         for first in range(0, len(self._shards), _SHARDS_AT_ONCE):
             with contextlib.ExitStack() as stack:
                 ranks = range(first, min(len(self._shards), first + _SHARDS_AT_ONCE))
-                new = [sinks.sink_for(home, rank, self._replacing.suffix) for rank in ranks]
+                new = [sinks.sink_for(home, rank, self._new_commit.suffix) for rank in ranks]
                 for sink in new:
                     stack.callback(sink.discard)
                 pipeline = Pipeline([home], _CHUNK_BYTES, home.writes_at_once, self._doing)
                 stack.enter_context(pipeline)
-                plans = pipeline.readers.map(self._plan, ranks, self._doing)
+                plans = pipeline.readers.map(self._read_and_plan, ranks, self._doing)
                 for rank, plan, sink in zip(ranks, plans, new, strict=True):
                     shards.append(self._rewrite(self._shards[rank], plan, sink, pipeline))
         return shards
 
-    def _plan(self, rank: int) -> _Plan:
-        shard, (manifest, numbers) = self._shards[rank], self._left
+    def _read_and_plan(self, rank: int) -> _Plan:
+        shard, (manifest, new_index_of) = self._shards[rank], self._left
         index = Record.index(self._folder, shard, rank).read()
-        stream = ShardStream(self._folder, shard, rank, index, manifest.entries, numbers)
-        return _plan(stream, shard, index)
+        stream = ShardStream(self._folder, shard, rank, index, manifest.entries, new_index_of)
+        return _plan_shard(stream, shard, index)
 
     def _rewrite(self, shard: Shard, plan: _Plan, sink: sinks.Sink, pipeline: Pipeline) -> Shard:
-        stream, done_before = plan.stream, self._done
-        step = _CHUNK_BYTES // stream.block_size
-        chunks: list[_Chunk] = []
-        parts: list[str] = []
-        for number in range(len(shard.file_sizes)):
-            if number in plan.kept:
-                parts.append(shard.part(number))
-            elif (blocks := plan.rewritten.get(number)) is not None:
-                for some_blocks in (blocks[at : at + step] for at in range(0, len(blocks), step)):
-                    offset = chunks[-1].offset + chunks[-1].size if chunks else 0
-                    size = _size(stream, some_blocks)
-                    chunks.append(_Chunk(stream, some_blocks, size, offset))
-                added = sink.add_region(_size(stream, blocks), step * stream.block_size, ())
-                parts += [catalog.part_of(it.location.name) for it in added]
-
-        for chunk, buffer in pipeline.read(chunks, _read):
+        done_before = self._done
+        parts = _add_files(shard, plan, sink)
+        for chunk, buffer in pipeline.read(_chunks_of(plan), _read):
             pipeline.write(buffer, sink.write_chunk, chunk.offset, buffer.view[: chunk.size])
             self._report(self._done + chunk.size)
         if plan.rewritten:
             pipeline.wait_for_writes()
             sink.finish(plan.encoded_index, pipeline.writers)
         self._report(done_before + sum(shard.file_sizes))
-
-        sizes = {shard.part(number): shard.file_sizes[number] for number in plan.kept}
-        sizes |= {catalog.part_of(it.location.name): it.size for it in sink.files}
-        parts += sizes.keys() - parts  # On a store, `finish` has added an object for the index.
-        file_sizes = tuple(sizes[part] for part in parts)
-        return shard._replace(file_sizes=file_sizes, parts=tuple(parts), holes=plan.holes)
+        return _thinned_shard(shard, plan, sink, parts)
 
     def _report(self, done: int) -> None:
         self._done = done
@@ -191,6 +173,40 @@ class _Rewriter:
         if self._progress:
             with signals.interruptible():
                 self._progress(done, self._total)
+
+
+def _add_files(shard: Shard, plan: _Plan, sink: sinks.Sink) -> list[str]:
+    """Add the new files to `sink`. Returns the parts, kept and new, in the stream's order."""
+    stream, parts = plan.stream, []
+    chunk_size = _CHUNK_BYTES // stream.block_size * stream.block_size
+    for number in range(len(shard.file_sizes)):
+        if number in plan.kept:
+            parts.append(shard.part(number))
+        elif number in plan.rewritten:
+            added = sink.add_region(_size(stream, plan.rewritten[number]), chunk_size, ())
+            parts += [catalog.part_of(it.location.name) for it in added]
+    return parts
+
+
+def _chunks_of(plan: _Plan) -> list[_Chunk]:
+    """The blocks to copy, in the stream's order. No chunk spans two of the old files."""
+    stream, chunks, offset = plan.stream, [], 0
+    step = _CHUNK_BYTES // stream.block_size
+    for _, blocks in sorted(plan.rewritten.items()):
+        for first in range(0, len(blocks), step):
+            some_blocks = blocks[first : first + step]
+            chunks.append(_Chunk(stream, some_blocks, _size(stream, some_blocks), offset))
+            offset += chunks[-1].size
+    return chunks
+
+
+def _thinned_shard(shard: Shard, plan: _Plan, sink: sinks.Sink, parts: list[str]) -> Shard:
+    """The shard as the new record lists it, once `sink` has finished."""
+    sizes = {shard.part(number): shard.file_sizes[number] for number in plan.kept}
+    sizes |= {catalog.part_of(it.location.name): it.size for it in sink.files}
+    all_parts = (*parts, *(sizes.keys() - parts))  # On a store, the index is one more object.
+    file_sizes = tuple(sizes[part] for part in all_parts)
+    return shard._replace(file_sizes=file_sizes, parts=all_parts, holes=plan.holes)
 
 
 def _size(stream: ShardStream, blocks: NDArray[np.intp]) -> int:

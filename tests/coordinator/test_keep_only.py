@@ -7,7 +7,7 @@ import torch
 
 import shardkeep
 from shardkeep import CheckpointWarning
-from shardkeep.coordinator import pruner
+from shardkeep.coordinator import thinner
 from tests.support.faults import blank, restored, run_job, state_of
 
 RULES = {"keep_last": 2, "keep_every": 3, "keep_only": "weights"}
@@ -82,7 +82,7 @@ def test_a_misspelt_name_gets_a_warning_at_the_first_commit_and_drops_nothing(tm
 
 
 def test_a_run_that_gains_the_option_is_warned_and_then_thinned_bit_by_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr(pruner, "_REWRITTEN_BYTES", 1)
+    monkeypatch.setattr(thinner, "_REWRITTEN_BYTES", 1)
     with shardkeep.Checkpointer(tmp_path, keep_last=1, keep_every=3) as job:
         for step in range(3, 34, 3):
             job.save(step, state_of(step, size=30_000))

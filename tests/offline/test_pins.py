@@ -11,11 +11,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import shardkeep
+from shardkeep.offline import pins
 from shardkeep.shard_io.catalog import leases, marks
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in, which
@@ -346,6 +348,26 @@ def test_deletions_that_keep_failing_leave_one_notice_each():
         is_denied = False
         job.save(5, state_of(5))
     assert all("step-00000005" in name or "writers" in name for name in objects)
+
+
+@pytest.mark.parametrize("step", [60, 100])
+def test_follow_yields_a_rollback_that_comes_while_it_waits_for_a_later_step(
+    tmp_path, monkeypatch, step
+):
+    def sleep(_):
+        resumed, saved = meanwhile.pop(0)
+        if resumed:
+            job.resume(blank(), step=resumed)
+        job.save(saved, state_of(saved)).result()
+
+    meanwhile = [(None, 50), (None, 100), (50, step), (None, 110)]
+    monkeypatch.setattr(pins, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+    with (
+        shardkeep.Checkpointer(tmp_path) as job,
+        contextlib.closing(shardkeep.follow(tmp_path, after=100)) as follower,
+    ):
+        assert next(follower).step == step
+        assert meanwhile == [(None, 110)]
 
 
 def test_follow_starts_after_a_step_and_then_yields_a_rollbacks_saves_too(tmp_path):

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import shardkeep
 from shardkeep import UsageError
 from shardkeep.cli import app
-from shardkeep.shard_io.catalog import leases, marks, replacement
+from shardkeep.shard_io.catalog import leases, marks, thinned_commit
 from tests.support import faults
 from tests.support.faults import Objects, blank, restored, run_job, state_of, steps_in
 
@@ -228,7 +228,7 @@ def marker_put(verb, path):
 
 
 @both
-def test_retention_spares_the_checkpoint_whose_replacement_has_just_been_taken_away(call):
+def test_retention_spares_the_checkpoint_whose_survivor_has_just_been_taken_away(call):
     store = Objects(objects := {})
     client = before(marker_put, lambda: call("root", step=2, filesystem=store), objects)
     run_job("root", [1, 2], keep_last=1, filesystem=client)
@@ -268,8 +268,8 @@ def test_a_thinning_that_was_suspended_at_its_last_step_undoes_nothing(
         return replace(*paths)
 
     first, _ = run_job(tmp_path, [1, 2])
-    replace = replacement.os.replace
-    monkeypatch.setattr(replacement, "os", type("os", (), {"replace": suspended}))
+    replace = thinned_commit.os.replace
+    monkeypatch.setattr(thinned_commit, "os", type("os", (), {"replace": suspended}))
     with pytest.raises(shardkeep.CheckpointError):
         thin(first)
     if rival == "remove":

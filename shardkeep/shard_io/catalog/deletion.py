@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from shardkeep.shard_io.catalog import marks
-from shardkeep.shard_io.catalog.listing import attempts, read_commit
+from shardkeep.shard_io.catalog.listing import attempts, has_survived, read_commit
 from shardkeep.shard_io.catalog.names import CLAIMS, COMMIT, JOB_LOGS, MANIFEST, is_ours
 from shardkeep.shard_io.catalog.writer_claims import claims
 from shardkeep.shard_io.storage.base import TEMP_NAME, StoragePath
@@ -31,18 +31,18 @@ def delete(
     committed: bool,
     may_commit: bool = False,
     markers: set[str] | None = None,
-    provided: Callable[[], bool] = lambda: True,
+    survivor: StoragePath | None = None,
 ) -> bool:
     """Remove an attempt. False if it stays, for a pin, a lease or a commit that has just landed.
 
     Its commit record goes first, so what is left never looks whole. Files that others put there
     stay, and then the directory does too. A link to a checkpoint that lies elsewhere is removed
     alone. `may_commit` is for an attempt whose job could still be writing its record. A caller that
-    tries again after a failure passes the same `markers` each time. `provided` is asked once no
-    new pin or lease can succeed, and may still say no.
+    tries again after a failure passes the same `markers` each time. The attempt also stays if
+    `survivor` is no longer resumable, which is checked once no new pin or lease can succeed.
     """
     if folder.is_link():
-        if (committed and marks.is_protected(folder, folder.list())) or not provided():
+        if (committed and marks.is_protected(folder, folder.list())) or not has_survived(survivor):
             return False
         folder.remove()
         return True
@@ -50,7 +50,7 @@ def delete(
     names: Collection[str] | None
     if committed or may_commit:
         names = marks.announce_deletion(
-            marker, respects_pins=committed, reusable=markers or (), provided=provided
+            marker, respects_pins=committed, reusable=markers or (), survivor=survivor
         )
     else:
         names = folder.list()

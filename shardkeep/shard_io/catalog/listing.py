@@ -156,9 +156,15 @@ def recorded_marks(commit: Commit) -> list[str]:
     return [mark for mark, it in ((DIVERGED, commit.diverged), (THINNED, commit.thinned)) if it]
 
 
-def is_resumable(folder: StoragePath) -> bool:
-    """Whether a checkpoint that was resumable has since been neither deleted nor thinned."""
-    commit = read_commit(folder).commit
+def has_survived(survivor: StoragePath | None) -> bool:
+    """Whether a checkpoint that was resumable has since been neither deleted nor thinned.
+
+    The *survivor* is the checkpoint that a run falls back on when another is deleted or thinned.
+    A second process may be taking it away, so ask at the last moment. None means no check.
+    """
+    if survivor is None:
+        return True
+    commit = read_commit(survivor).commit
     return commit is not None and not commit.thinned
 
 

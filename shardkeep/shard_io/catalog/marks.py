@@ -12,10 +12,11 @@ import errno
 import re
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 from shardkeep.common import schema
 from shardkeep.errors import CheckpointError, StorageError
+from shardkeep.shard_io.catalog.listing import has_survived
 from shardkeep.shard_io.storage.base import StoragePath
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -117,20 +118,20 @@ def announce_deletion(
     *,
     respects_pins: bool,
     reusable: Collection[str],
-    provided: Callable[[], bool],
+    survivor: StoragePath | None,
 ) -> set[str] | None:
     """Write a deletion marker. Returns the names in the directory, or None if it is protected.
 
     `reusable` names markers that the caller has written and will never withdraw. One of those
-    will do, so that a deletion which fails again and again does not pile them up. `provided` has
-    the last word.
+    will do, so that a deletion which fails again and again does not pile them up. The result is
+    also None if `survivor` is no longer resumable.
     """
     folder, goes_ahead = marker.parent, False
     if respects_pins:
         if is_protected(folder, names := set(folder.list())):
             return None
         if any(name in reusable for name in names):
-            return names if provided() else None
+            return names if has_survived(survivor) else None
     try:
         try:
             marker.write(b"")
@@ -139,7 +140,7 @@ def announce_deletion(
             if error.errno not in NO_ROOM:
                 raise
         names = set(folder.list())
-        goes_ahead = not (respects_pins and is_protected(folder, names)) and provided()
+        goes_ahead = not (respects_pins and is_protected(folder, names)) and has_survived(survivor)
     finally:
         if not goes_ahead:
             with contextlib.suppress(CheckpointError):

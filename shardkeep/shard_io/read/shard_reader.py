@@ -128,7 +128,7 @@ class ShardReader:
         location, record = folder / catalog.MANIFEST, Record.manifest(folder, commit)
         data = self._through_ranges([record])[0] if self._ranges.reads_records else record.read()
         saved = records.decode_manifest(data, location.url, len(commit.shards))
-        self.manifest, self._numbers = thinned_manifest.without(saved, commit.thinned)
+        self.manifest, self._new_index_of = thinned_manifest.without(saved, commit.thinned)
         self.encoded_manifest = data
         self._stored_bytes = sum(sum(shard.file_sizes) for shard in commit.shards)
         if _least_bytes(self.manifest) > self._stored_bytes:
@@ -148,7 +148,7 @@ class ShardReader:
         """Take a shard's index, which has been read and checked already."""
         shard = self._commit.shards[rank]
         self._shards[rank] = ShardStream(
-            self._folder, shard, rank, index, self.manifest.entries, self._numbers
+            self._folder, shard, rank, index, self.manifest.entries, self._new_index_of
         )
 
     def _index(self, rank: int) -> Record:

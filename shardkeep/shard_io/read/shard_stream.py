@@ -79,7 +79,7 @@ class ShardStream:
     """One rank's files as a stream. `data` is its index. `entries` name tensors in errors.
 
     The stream of a thinned checkpoint has only the blocks that are left, and all offsets count
-    those. `numbers` then turns the entries of the index into those of the thinned manifest.
+    those. `new_index_of` then turns the entries of the index into those of the thinned manifest.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class ShardStream:
         rank: int,
         data: bytes,
         entries: Sequence[Entry] = (),
-        numbers: NDArray[np.int64] | None = None,
+        new_index_of: NDArray[np.int64] | None = None,
     ) -> None:
         sizes, index_size = shard[:2]
         self.origin: Origin = rank, 0
@@ -109,8 +109,8 @@ class ShardStream:
         """For each block that was saved."""
         if shard.holes:
             extents = self._close_holes(shard.holes, extents)
-        if numbers is not None:
-            extents[0] = np.append(numbers, -1)[np.minimum(extents[0], len(numbers))]
+        if new_index_of is not None:
+            extents[0] = np.append(new_index_of, -1)[np.minimum(extents[0], len(new_index_of))]
             extents = extents[:, extents[0] >= 0]
         self._entry_indexes, self._offsets, self._lengths = extents[
             :, np.argsort(extents[0], kind="stable")

@@ -16,7 +16,7 @@ _MODULE_VERSIONS = "._metadata"
 
 class Thinned(NamedTuple):
     manifest: Manifest
-    numbers: NDArray[np.int64] | None
+    new_index_of: NDArray[np.int64] | None
     """For each entry that was saved, the one that now has its bytes, or -1. None if the same."""
 
 
@@ -31,6 +31,8 @@ def without(manifest: Manifest, keys: Collection[str]) -> Thinned:
     if not keys:
         return Thinned(manifest, None)
     saved, dropped = manifest.entries, set(keys)
+    # From each kept entry's old index to its new one. -1 stands for no entry: it is the `parent` of
+    # the state itself, and the `tie` of an entry that has its own bytes. So it maps to itself.
     kept = {-1: -1}
     for index, entry in enumerate(saved):
         if entry.parent in kept and (entry.parent or join_path([entry.key]) not in dropped):
@@ -46,5 +48,5 @@ def without(manifest: Manifest, keys: Collection[str]) -> Thinned:
             owner, stored_in[entry.tie] = saved[entry.tie], kept[index]
             flags = entry.flags | owner.flags & DIFFERS
             entries.append(entry._replace(flags=flags, layout=owner.layout, tie=-1))
-    numbers = np.array([stored_in.get(index, -1) for index in range(len(saved))], np.int64)
-    return Thinned(Manifest(manifest.world_size, entries, manifest.layouts), numbers)
+    new_index_of = np.array([stored_in.get(index, -1) for index in range(len(saved))], np.int64)
+    return Thinned(Manifest(manifest.world_size, entries, manifest.layouts), new_index_of)

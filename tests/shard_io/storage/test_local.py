@@ -7,6 +7,7 @@ import stat
 import sys
 import time
 import types
+from collections import Counter
 
 import pytest
 
@@ -175,16 +176,18 @@ def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path):
 def test_a_reader_opens_a_file_once_however_large_and_then_closes_it(tmp_path, source):
     def through(name, path, act):
         if name in ("open", "close") and path.endswith((".shard", ".pt")):
-            calls.append(name)
+            calls[name][path] += 1
         return act()
 
-    size, calls = 5_000_000, []
+    size, calls = 5_000_000, {"open": Counter(), "close": Counter()}
     shardkeep.save(state_of(0, size=size), tmp_path / "run")
     shardkeep.export(tmp_path / "run", tmp_path / "model.pt")
     with faults.system_calls(through):
         shardkeep.restore(tmp_path / source, state := faults.blank(size))
     assert faults.which(state) == (1, 0)
-    assert 1 <= calls.count("open") == calls.count("close") <= 2  # With and without direct I/O.
+    assert calls["open"] == calls["close"]
+    assert len(calls["open"]) == (2 if source == "run" else 1)  # Each large entry has a file.
+    assert max(calls["open"].values()) <= 2  # With and without direct I/O.
 
 
 @linux

@@ -1,4 +1,4 @@
-"""Replaces a checkpoint's commit record with a thinned one, and removes the files left over.
+"""Publishes a thinned checkpoint's commit record, and removes the files left over.
 
 "Thinning and removal" in `docs/protocol.md` says why these steps are safe.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from shardkeep.common import records
 from shardkeep.common.schema import Commit
@@ -18,8 +18,8 @@ from shardkeep.shard_io.storage import resending
 from shardkeep.shard_io.storage.base import StoragePath
 
 
-class Replacement:
-    """One try at replacing the record `old`. Call `publish`, and in any case `close`."""
+class ThinnedCommit:
+    """One try at writing a thinned record over `old`. Call `publish`, and in any case `close`."""
 
     def __init__(self, folder: StoragePath, old: Commit) -> None:
         self._folder, self._old = folder, old
@@ -31,8 +31,8 @@ class Replacement:
         self._marker = folder / marks.new_thinning_marker()
         self._may_be_published = False
 
-    def publish(self, new: Commit, provided: Callable[[], bool]) -> bool:
-        """False if a pin, a lease, another change or `provided` stands in the way."""
+    def publish(self, new: Commit, survivor: StoragePath | None) -> bool:
+        """False if a pin, a lease, another change or the loss of `survivor` stands in the way."""
         folder = self._folder
         if self.home is not folder:
             trainer_folders.link(folder, self.home, self._new_files(self.home))
@@ -42,7 +42,7 @@ class Replacement:
             return False
         if self.home is not folder and marks.is_protected(self.home, self.home.list()):
             return False
-        if catalog.read_commit(folder).commit != self._old or not provided():
+        if catalog.read_commit(folder).commit != self._old or not catalog.has_survived(survivor):
             return False
         if marks.has_deletion_marker(listing):
             raise leases.undecided(folder, listing)
