@@ -329,7 +329,7 @@ def encode_index(index: Index) -> bytes:
         "checksums": _pack_uint64s(index.checksums),
         "extents": extents,
     }
-    optional = {"unsaved": index.unsaved_buffers, "cuts": index.cuts}
+    optional = {"unsaved": index.unsaved_buffers, "cuts": index.section_offsets}
     return encode_record("index", fields | {key: it for key, it in optional.items() if it})
 
 
@@ -356,9 +356,13 @@ def decode_index(data: bytes, where: str, data_size: int) -> Index:
         unsaved_buffers = tuple(
             (_typed(name, str), _count(number, 1 << 64)) for name, number in pairs
         )
-        cuts = _counts(f.get("cuts", ()))
-        _require(not any(cut % block_size for cut in cuts), "a section begins inside a block")
-        return Index(block_size, checksums, entries, offsets, lengths, unsaved_buffers, cuts)
+        section_offsets = _counts(f.get("cuts", ()))
+        _require(
+            not any(at % block_size for at in section_offsets), "a section begins inside a block"
+        )
+        return Index(
+            block_size, checksums, entries, offsets, lengths, unsaved_buffers, section_offsets
+        )
 
     return decode_record("index", data, where, build)
 

@@ -187,8 +187,8 @@ class WriteBatch:
     """The item at a position, box by box. This works for any item, and is slower."""
     unsaved_buffers: BufferFingerprints = ()
     """What goes into the shard's index beside them."""
-    owners: NDArray[intp] | None = None
-    """From `arrangement.owners_of`. Items that are only fingerprinted have none."""
+    top_level_ids: NDArray[intp] | None = None
+    """From `arrangement.top_level_ids`. Items that are only fingerprinted have none."""
     optimizer_positions: Sequence[int] = ()
     """Under `overlap`, the positions of the items that are an optimizer's parameters or state."""
     path_of: Callable[[int], str] = str
@@ -225,7 +225,7 @@ class Index:
     lengths: Sequence[int]
     """These three are the columns of the leaves' extents, by rising offset."""
     unsaved_buffers: BufferFingerprints = ()
-    cuts: Sequence[int] = ()
+    section_offsets: Sequence[int] = ()
     """The offsets between its sections, at which a copy to a disk begins a new file."""
 
 

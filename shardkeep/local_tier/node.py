@@ -249,7 +249,7 @@ class SpareSink(FileSink):
         super().__init__(folder, rank)
         self._node = node
 
-    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+    def _file_starts(self, region: range, section_offsets: Sequence[int]) -> Sequence[int]:
         """A node never thins, so one file holds all the sections. A flush cuts them apart."""
         return [region.start]
 

@@ -78,7 +78,7 @@ class _CachedPlan:
     grouping: Grouping
     to_write: CopyList
     watchlist: Watchlist
-    owners: NDArray[np.intp] | None = None
+    top_level_ids: NDArray[np.intp] | None = None
 
     def path_of(self, position: int) -> str:
         """The path of the item at a position in `to_write`."""
@@ -187,7 +187,7 @@ class SavePreparer:
         batch = dataclasses.replace(
             items_of(snapshot, cached.to_write),
             unsaved_buffers=unsaved_buffers,
-            owners=cached.owners,
+            top_level_ids=cached.top_level_ids,
         )
         if self._overlap:
             batch = _with_optimizer_positions(batch, cached, captured)
@@ -233,7 +233,7 @@ class SavePreparer:
             grouping=grouping,
             to_write=copy_list(cached.structure, items),
             watchlist=Watchlist(entries if self._check_finite else (), stored_in),
-            owners=arrangement.owners_of(entries, stored_in, items),
+            top_level_ids=arrangement.top_level_ids(entries, stored_in, items),
         )
 
     def _answer(self, requests: Sequence[SaveRequest]) -> list[_Answer]:

@@ -81,7 +81,7 @@ class Transfer:
     def _copy_shards(self, ranks: Sequence[int], chunk_size: int, pipeline: Pipeline) -> None:
         opened = pipeline.readers.map(self._open, ranks, self._doing)
         for sink, _, stream in opened:
-            sink.add_region(stream.size, _whole_blocks(stream, chunk_size), stream.cuts)
+            sink.add_region(stream.size, _whole_blocks(stream, chunk_size), stream.section_offsets)
         chunks = (it for _, _, stream in opened for it in _chunks(stream, chunk_size))
         sink_of = {stream: sink for sink, _, stream in opened}
         for chunk, buffer in pipeline.read(chunks, self._read):

@@ -62,7 +62,7 @@ def test_each_item_lies_at_its_extent_with_zeros_between(
         expected[offset : (end := offset + size)] = raw[node]
     assert sorted(arranged.extents[0]) == list(range(len(leaves)))
     assert stream == expected and arranged.regions[0].size % 8192 == 0
-    assert [cut % 8192 for cut in arranged.cuts] == [0] * max(0, len(set(sections)) - 1)
+    assert [at % 8192 for at in arranged.section_offsets] == [0] * max(0, len(set(sections)) - 1)
 
 
 @pytest.mark.parametrize("slot_count", [1, 7, 64])

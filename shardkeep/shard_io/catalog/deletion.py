@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 
+from shardkeep.errors import CheckpointError, StorageError
 from shardkeep.shard_io.catalog import marks
 from shardkeep.shard_io.catalog.listing import attempts, has_survived, read_commit
 from shardkeep.shard_io.catalog.names import CLAIMS, COMMIT, JOB_LOGS, MANIFEST, is_ours
@@ -49,7 +51,7 @@ def delete(
     marker = folder / marks.new_deletion_marker()
     names: Collection[str] | None
     if committed or may_commit:
-        names = marks.announce_deletion(
+        names = _announce_deletion(
             marker, respects_pins=committed, reusable=markers or (), survivor=survivor
         )
     else:
@@ -77,6 +79,43 @@ def delete(
     if markers:
         markers -= ours
     return True
+
+
+def _announce_deletion(
+    marker: StoragePath,
+    *,
+    respects_pins: bool,
+    reusable: Collection[str],
+    survivor: StoragePath | None,
+) -> set[str] | None:
+    """Write a deletion marker. Returns the names in the directory, or None if it is protected.
+
+    `reusable` names markers that the caller has written and will never withdraw. One of those
+    will do, so that a deletion which fails again and again does not pile them up. The result is
+    also None if `survivor` is no longer resumable.
+    """
+    folder, goes_ahead = marker.parent, False
+    if respects_pins:
+        if marks.is_protected(folder, names := set(folder.list())):
+            return None
+        if any(name in reusable for name in names):
+            return names if has_survived(survivor) else None
+    try:
+        try:
+            marker.write(b"")
+        except StorageError as error:
+            # Deleting is the only way to get room, and a full disk takes no new pin either.
+            if error.errno not in marks.NO_ROOM:
+                raise
+        names = set(folder.list())
+        goes_ahead = not (respects_pins and marks.is_protected(folder, names)) and has_survived(
+            survivor
+        )
+    finally:
+        if not goes_ahead:
+            with contextlib.suppress(CheckpointError):
+                marker.remove()
+    return names | {marker.name} if goes_ahead else None
 
 
 def delete_root(root: StoragePath) -> bool:

@@ -15,8 +15,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from shardkeep.common import schema
-from shardkeep.errors import CheckpointError, StorageError
-from shardkeep.shard_io.catalog.listing import has_survived
+from shardkeep.errors import CheckpointError
 from shardkeep.shard_io.storage.base import StoragePath
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -111,38 +110,3 @@ def is_protected(folder: StoragePath, names: Collection[str]) -> bool:
     if seen:
         _leases_seen[folder.url] = seen
     return PIN in names or any(now - since < LEASE_SECONDS for since in seen.values())
-
-
-def announce_deletion(
-    marker: StoragePath,
-    *,
-    respects_pins: bool,
-    reusable: Collection[str],
-    survivor: StoragePath | None,
-) -> set[str] | None:
-    """Write a deletion marker. Returns the names in the directory, or None if it is protected.
-
-    `reusable` names markers that the caller has written and will never withdraw. One of those
-    will do, so that a deletion which fails again and again does not pile them up. The result is
-    also None if `survivor` is no longer resumable.
-    """
-    folder, goes_ahead = marker.parent, False
-    if respects_pins:
-        if is_protected(folder, names := set(folder.list())):
-            return None
-        if any(name in reusable for name in names):
-            return names if has_survived(survivor) else None
-    try:
-        try:
-            marker.write(b"")
-        except StorageError as error:
-            # Deleting is the only way to get room, and a full disk takes no new pin either.
-            if error.errno not in NO_ROOM:
-                raise
-        names = set(folder.list())
-        goes_ahead = not (respects_pins and is_protected(folder, names)) and has_survived(survivor)
-    finally:
-        if not goes_ahead:
-            with contextlib.suppress(CheckpointError):
-                marker.remove()
-    return names | {marker.name} if goes_ahead else None

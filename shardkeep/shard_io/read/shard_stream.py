@@ -101,7 +101,7 @@ class ShardStream:
         self._saved_size = self.size + sum(stop - start for start, stop in shard.holes)
         index = records.decode_index(data, f"The index in {self.last}", self._saved_size)
         self.block_size, self.unsaved_buffers = index.block_size, index.unsaved_buffers
-        self.cuts = index.cuts
+        self.section_offsets = index.section_offsets
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
         extents = np.array((index.entries, index.offsets, index.lengths), dtype=np.int64)
@@ -127,7 +127,9 @@ class ShardStream:
             self._is_stored[start // block : -(-stop // block)] = False
         gone_before = np.append(0, np.cumsum(~self._is_stored)) * block
         self._checksums = self._checksums[self._is_stored]
-        self.cuts = [it - int(gone_before[it // block]) for it in self.cuts if it < size]
+        self.section_offsets = [
+            it - int(gone_before[it // block]) for it in self.section_offsets if it < size
+        ]
         shifts = gone_before[extents[1] // block]
         is_whole = shifts == gone_before[-(-(extents[1] + extents[2]) // block)]
         extents[1] -= shifts

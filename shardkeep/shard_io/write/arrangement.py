@@ -21,7 +21,7 @@ _TINY_BYTES = 1024
 _LEAST_SECTION_BYTES = 4 << 20
 _MOST_SECTIONS = 16
 """Each file costs an fsync, so smaller entries, and any beyond this many, share one section."""
-_NO_OWNER = 0
+_PLAIN_VALUES_ID = 0
 
 Content = tuple[int, int, int]
 """An item's entry, size and fingerprint."""
@@ -68,17 +68,17 @@ class Arrangement(NamedTuple):
     regions: Sequence[Region]
     extents: tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]
     """The columns of the index: each item's entry, offset and size, by rising offset."""
-    cuts: Sequence[int] = ()
+    section_offsets: Sequence[int] = ()
     """The offsets at which one section ends and another begins."""
 
 
-def owners_of(
+def top_level_ids(
     entries: Sequence[Entry], stored_in: Sequence[int], items: Sequence[WriteItem]
 ) -> NDArray[np.intp]:
     """For each item, a number that stands for the top-level entries which need its bytes.
 
     `entries` are one rank's, and `stored_in` has the manifest's entry that stores each. Plain
-    values have no owner, so that they lie together and a restore reads them in one request.
+    values share one number, so that they lie together and a restore reads them in one request.
     """
     tops: list[int] = []
     users: dict[int, tuple[int, ...]] = {}
@@ -86,24 +86,24 @@ def owners_of(
         tops.append(top := tops[entry.parent] if entry.parent > 0 else len(tops))
         if entry.kind != VALUE and top not in (known := users.get(stored, ())):
             users[stored] = (*known, top)
-    numbers: dict[tuple[int, ...], int] = {(): _NO_OWNER}
-    owners = [numbers.setdefault(users.get(it.entry, ()), len(numbers)) for it in items]
-    return np.array(owners, dtype=np.intp)
+    numbers: dict[tuple[int, ...], int] = {(): _PLAIN_VALUES_ID}
+    ids = [numbers.setdefault(users.get(it.entry, ()), len(numbers)) for it in items]
+    return np.array(ids, dtype=np.intp)
 
 
 def sections_of(batch: WriteBatch) -> NDArray[np.int8]:
-    """Each item's section. The largest owners come first, and all the others share the last."""
-    if batch.owners is None or batch.sizes.sum() < _LEAST_SECTION_BYTES:
+    """Each item's section. The largest top-level entries come first. The rest share the last."""
+    if batch.top_level_ids is None or batch.sizes.sum() < _LEAST_SECTION_BYTES:
         return np.zeros(len(batch.sizes), np.int8)
-    totals = np.bincount(batch.owners, batch.sizes)
+    totals = np.bincount(batch.top_level_ids, batch.sizes)
     large = np.flatnonzero(totals >= _LEAST_SECTION_BYTES)
-    large = large[large != _NO_OWNER]
+    large = large[large != _PLAIN_VALUES_ID]
     large = large[np.argsort(-totals[large], kind="stable")][:_MOST_SECTIONS]
     if len(large) and totals.sum() - totals[large].sum() <= totals[large[-1]] / 32:
         large = large[:-1]  # The others are too small to be worth a file, or a rewrite of this one.
-    by_owner = np.full(len(totals), len(large), np.int8)
-    by_owner[large] = np.arange(len(large))
-    return by_owner[batch.owners]
+    by_id = np.full(len(totals), len(large), np.int8)
+    by_id[large] = np.arange(len(large))
+    return by_id[batch.top_level_ids]
 
 
 def small_first(
@@ -129,5 +129,5 @@ def arrange(
         offsets.append(start + regions[-1].offsets)
         start += size
     order, begins = np.concatenate([group.items for group in groups]), np.concatenate(offsets)
-    cuts = begins[1:][np.diff(sections[order]) != 0].tolist()
-    return Arrangement(block_size, regions, (entries[order], begins, sizes[order]), cuts)
+    section_offsets = begins[1:][np.diff(sections[order]) != 0].tolist()
+    return Arrangement(block_size, regions, (entries[order], begins, sizes[order]), section_offsets)

@@ -98,7 +98,9 @@ class ShardWriter:
 
     def _receive_region(self, region: Region, writes_at_once: bool) -> None:
         chunk_size, slot_count = self._header.chunk_size, self._header.slot_count
-        files = self._sink.add_region(region.size, chunk_size, self._header.arrangement.cuts)
+        files = self._sink.add_region(
+            region.size, chunk_size, self._header.arrangement.section_offsets
+        )
         origin = sum(it.region.size for it in self._regions)
         self._regions.append(written := _WrittenRegion(region, files, [], set()))
         for start in range(0, region.size, chunk_size):
@@ -156,7 +158,7 @@ class ShardWriter:
                 offsets,
                 lengths,
                 self._header.unsaved_buffers,
-                arrangement.cuts,
+                arrangement.section_offsets,
             )
         )
         writes = [*(writing for writing, _, _ in self._running), *self._links]

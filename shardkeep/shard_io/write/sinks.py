@@ -34,10 +34,10 @@ class Sink(ABC):
         self._starts.append(self._starts[-1] + size)
         return self.files[-1]
 
-    def add_region(self, size: int, chunk_size: int, cuts: Sequence[int]) -> list[File]:
-        """Name the files of the stream's next `size` bytes. `cuts` lie between its sections."""
+    def add_region(self, size: int, chunk_size: int, section_offsets: Sequence[int]) -> list[File]:
+        """Name the files of the stream's next `size` bytes."""
         region = range(self._starts[-1], self._starts[-1] + size, chunk_size)
-        edges = itertools.pairwise([*self._file_starts(region, cuts), region.stop])
+        edges = itertools.pairwise([*self._file_starts(region, section_offsets), region.stop])
         return [self.add(stop - start) for start, stop in edges]
 
     def write_chunk(self, offset: int, data: memoryview) -> None:
@@ -49,7 +49,7 @@ class Sink(ABC):
             data, offset = data[len(part) :], offset + len(part)
 
     @abstractmethod
-    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+    def _file_starts(self, region: range, section_offsets: Sequence[int]) -> Sequence[int]:
         """Where the files of a region begin. `region` steps through the offsets of its chunks."""
 
     @abstractmethod
@@ -78,8 +78,11 @@ class FileSink(Sink):
         self._writers: dict[str, AtomicWriter] = {}
         self._lock = threading.Lock()
 
-    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
-        return [region.start, *sorted({it for it in cuts if region.start < it < region.stop})]
+    def _file_starts(self, region: range, section_offsets: Sequence[int]) -> Sequence[int]:
+        return [
+            region.start,
+            *sorted({it for it in section_offsets if region.start < it < region.stop}),
+        ]
 
     def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
@@ -120,7 +123,7 @@ class ObjectSink(Sink):
     leave nothing to abort.
     """
 
-    def _file_starts(self, region: range, cuts: Sequence[int]) -> Sequence[int]:
+    def _file_starts(self, region: range, section_offsets: Sequence[int]) -> Sequence[int]:
         return region
 
     def write(self, file: File, offset: int, data: memoryview) -> None:
