@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardkeep.common import devices, signals, tensor_bytes
+from shardkeep.common import signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES, Fill, ReadItem
 from shardkeep.errors import UsageError, some, warn
 from shardkeep.formats import trees
 from shardkeep.formats.safetensors.header import PACKED
+from shardkeep.shard_io.buffers import Buffer
 from shardkeep.state.subclasses.flatten import only_part
 
 Name = torch.dtype | str
@@ -25,6 +26,7 @@ Dtype = Name | Callable[[str], Name | None] | None
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _CASTABLE = {"float16", "bfloat16", "float32", "float64"}
 """Narrower floats are quantized, and mean nothing without their scales."""
+_WIDEST_BYTES = ITEM_SIZES["float64"]
 _MAX_UNDERFLOW_SHARE = 0.1
 """Any weights have a few values that become 0 in float16. A larger share gets a warning."""
 
@@ -155,14 +157,13 @@ def _is_finite(values: torch.Tensor) -> bool:
 
 
 def _fill_and_count(fill: Fill, reads: Sequence[ReadItem]) -> None:
-    wide = [
-        ReadItem(
-            it.saved.handle,
-            box,
-            torch.empty(box.size, dtype=tensor_bytes.dtype_of(it.saved.dtype), device=devices.HOST),
-        )
-        for it, box, _ in reads
-    ]
+    # Many threads may come here. Each one's heap would keep this memory, but a `Buffer` frees it.
+    buffer, at = Buffer(_WIDEST_BYTES * max(1, sum(read.box.volume for read in reads))), 0
+    wide = []
+    for handle, box, _ in reads:
+        values = buffer.typed(at, box.volume, tensor_bytes.dtype_of(handle.saved.dtype))
+        wide.append(ReadItem(handle.saved.handle, box, values.view(box.size)))
+        at += values.nbytes + -values.nbytes % _WIDEST_BYTES
     fill(wide)
     for (handle, _, target), (_, _, values) in zip(reads, wide, strict=True):
         tensor_bytes.copy(target, values)
