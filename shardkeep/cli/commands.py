@@ -233,16 +233,18 @@ def export(
     renames = inputs.renames(rename)
     added_metadata = None if metadata is None else inputs.metadata(metadata)
     options = inputs.storage_options(storage)
-    location, wanted = _locate_readable(source, options), inputs.step(step)
+    _locate_readable(source, options)
     from shardkeep.cli import torchrun
     from shardkeep.offline import exporting
     from shardkeep.restoring import averaging
 
-    rank = torchrun.rank()
+    rank, wanted, mean = torchrun.rank(), inputs.step(step), None
+    if average:
+        mean = averaging.average(source, last=average, step=wanted, storage_options=options)
     group = contextlib.nullcontext() if rank is None else torchrun.process_group(DEFAULT_TIMEOUT)
     with group, terminal.progress("Exporting") as progress:
         exporting.export(
-            averaging.of_last(location, average, wanted) if average else source,
+            mean or source,
             destination,
             step=None if average else wanted,
             only=_selection(only),
@@ -254,9 +256,14 @@ def export(
             storage_options=options,
             progress=None if rank else progress,
         )
-    if not rank:
-        wrote = f"Wrote {destination}"
-        terminal.print_json({"path": destination}) if as_json else terminal.print_line(wrote)
+    if rank:
+        return
+    fields: dict[str, Any] = {"path": destination}
+    wrote = f"Wrote {destination}"
+    if mean:
+        fields["steps"] = mean.steps
+        wrote += f", the mean of steps {', '.join(map(str, mean.steps))}"
+    terminal.print_json(fields) if as_json else terminal.print_line(wrote)
 
 
 @app.command()

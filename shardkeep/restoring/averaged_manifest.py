@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+from shardkeep.common import tensor_bytes
 from shardkeep.common.schema import (
     DIFFERS,
     NUMPY,
@@ -20,11 +25,17 @@ from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageErr
 from shardkeep.formats.selection import Selection, is_atomic
 from shardkeep.restoring.renaming import Rule
 from shardkeep.restoring.sources import RenamedSource
+from shardkeep.state import model_configs
+from shardkeep.state.frozen_base import SavedBase
 from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.names import without_wrappers
+from shardkeep.state.values import containers
 
 _AVERAGED_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex")
 _QUANTIZED_DTYPES = ("float8", "float4")
 """Both are the beginnings of names. A quantized float means nothing without its scale."""
+_PACKING_DTYPES = ("int8", "uint8", "int32")
+"""Libraries keep quantized weights in matrices of these, beside scales that look like any float."""
 _REMEDY = "Nothing was changed. Leave those out with `only=` or `rename=`."
 
 
@@ -57,6 +68,16 @@ class _Tensors(NamedTuple):
 
     source: Source
     indexes: Mapping[_TensorName, int]
+    models: Mapping[tuple[str, ...], tuple[Any, ...]]
+    """By path, the `detail` of each state dict, which has what the source knows of that model."""
+
+    def ties(self) -> dict[_TensorName, list[_TensorName]]:
+        """For each name, all names of that tensor."""
+        entries, groups = self.source.manifest.entries, defaultdict(list)
+        stored = {n: i if entries[i].tie < 0 else entries[i].tie for n, i in self.indexes.items()}
+        for name, index in stored.items():
+            groups[index].append(name)
+        return {name: groups[index] for name, index in stored.items()}
 
     def shape(self, name: _TensorName) -> str:
         entry = self.source.manifest.entries[self.indexes[name]]
@@ -65,9 +86,17 @@ class _Tensors(NamedTuple):
 
 def match_tensors(sources: Sequence[Source], selection: Selection, rule: Rule | None) -> Inputs:
     """Raise unless the sources have the same tensors, of those that `rule` and `selection` keep."""
-    found = [_tensors_to_average(source, selection, rule) for source in sources]
-    for tensors in found:
-        _require_alike(tensors, found[-1])
+    last = _tensors_to_average(sources[-1], selection, rule)
+    found = []
+    for source in sources[:-1]:
+        if selection.single and _is_bare(source, selection.single):
+            tensors = _tensors_to_average(source, Selection(None), rule, selection.single)
+        else:
+            tensors = _tensors_to_average(source, selection, rule)
+        found.append(_with_ties_of(last, tensors))
+        _require_alike(found[-1], last)
+        _compare_models(tensors, last)
+    found.append(last)
     trees = [ManifestTree(source, None) for source in sources]
     inputs = {
         index: _stored_copies(trees, [tensors.indexes[name] for tensors in found])
@@ -79,14 +108,19 @@ def match_tensors(sources: Sequence[Source], selection: Selection, rule: Rule | 
     return inputs
 
 
-def averaged_manifest(last: Manifest, inputs: Inputs) -> Manifest:
+def averaged_manifest(manifests: Sequence[Manifest], inputs: Inputs) -> Manifest:
     """Two tensors stay tied only if every source ties them, or their means could differ."""
+    last = manifests[-1]
     entries = list(last.entries)
     first_with: dict[tuple[StoredCopy, ...], int] = {}
     for index, copies in sorted(inputs.items()):
         entry, stored = last.entries[index], last.entries[copies[-1].entry]
         first = first_with.setdefault(copies, index)
+        dtypes = {it.entries[copy.entry].type for it, copy in zip(manifests, copies, strict=True)}
         entries[index] = entry._replace(
+            type=tensor_bytes.DTYPE_NAMES[
+                functools.reduce(torch.promote_types, map(tensor_bytes.dtype_of, dtypes))
+            ],
             flags=entry.flags | (stored.flags & DIFFERS),
             layout=stored.layout,
             tie=-1 if first == index else first,
@@ -94,15 +128,24 @@ def averaged_manifest(last: Manifest, inputs: Inputs) -> Manifest:
     return dataclasses.replace(last, entries=entries)
 
 
-def _tensors_to_average(source: Source, selection: Selection, rule: Rule | None) -> _Tensors:
-    """Their names have the paths that `rule` gives them."""
+def _is_bare(source: Source, wanted: str) -> bool:
+    """Whether the source is only weights, as a hub folder is, and so stands for that entry."""
+    tree = ManifestTree(source, None)
+    top = {key: it for key, it in tree.children(0).items() if key != containers.METADATA}
+    return wanted not in top and all(map(tree.is_tensor, top.values()))
+
+
+def _tensors_to_average(
+    source: Source, selection: Selection, rule: Rule | None, below: str = ""
+) -> _Tensors:
+    """Their names have the paths that `rule` gives them, after `below`, and with no wrappers."""
     try:
         renamed = RenamedSource(source, rule) if rule else None
         tree = ManifestTree(renamed or source, None)
         selected = _selected_paths(tree, selection)
     except UsageError as error:
         raise UsageError(f"In {source.checkpoint.path}: {error}") from None
-    indexes, quantized = {}, []
+    indexes, models, quantized, integers = {}, {}, [], []
     for index, path in selected.items():
         entry = tree.entries[index]
         if tree.is_subclass(index) or _has_dtype(entry, _QUANTIZED_DTYPES):
@@ -112,13 +155,57 @@ def _tensors_to_average(source: Source, selection: Selection, rule: Rule | None)
             is_per_rank = entry.flags & PER_RANK or len(tree.variants(index)) > 1
             saved_index = renamed.origins[index] if renamed else index
             assert saved_index is not None
-            indexes[_TensorName(path, entry.holders if is_per_rank else 0)] = saved_index
+            full_path = (*filter(None, below.split("/")), *path)
+            indexes[_TensorName(full_path, entry.holders if is_per_rank else 0)] = saved_index
+        elif _has_dtype(entry, _PACKING_DTYPES) and len(entry.detail) > 1:
+            integers.append(tree.path(index))
+        elif entry.type == "OrderedDict":
+            models[path] = entry.detail
     if quantized:
         raise UnsupportedStateError(
             f"{some(quantized)} in {source.checkpoint.path} cannot be averaged: a tensor that is "
             f"quantized, sparse or of a subclass is more than its numbers. {_REMEDY}"
         )
-    return _Tensors(source, indexes)
+    if integers:
+        warn(
+            f"{some(integers)} in {source.checkpoint.path} hold integers, which are not averaged. "
+            "If they are quantized weights, the average is wrong: dequantize the sources first."
+        )
+    unwrapped = {_without_wrappers(name): index for name, index in indexes.items()}
+    return _Tensors(source, unwrapped if len(unwrapped) == len(indexes) else indexes, models)
+
+
+def _without_wrappers(name: _TensorName) -> _TensorName:
+    return name._replace(path=tuple(map(without_wrappers, name.path)))
+
+
+def _with_ties_of(last: _Tensors, other: _Tensors) -> _Tensors:
+    """Give `other` the names that `last` has for tied tensors. Hub folders store only one."""
+    indexes = dict(other.indexes)
+    for name, twins in last.ties().items():
+        if name not in indexes and (known := [it for it in twins if it in other.indexes]):
+            indexes[name] = other.indexes[known[0]]
+    for name, twins in other.ties().items():
+        if name not in last.indexes and any(it in last.indexes for it in twins):
+            del indexes[name]
+    return other._replace(indexes=indexes)
+
+
+def _compare_models(first: _Tensors, second: _Tensors) -> None:
+    """The same numbers mean something else on another frozen base, or under another config."""
+    both = f"{_described(first.source)} and {_described(second.source)}"
+    for path in first.models.keys() & second.models.keys():
+        one, two = first.models[path], second.models[path]
+        if weights := SavedBase(one).differences_from(SavedBase(two)):
+            raise StateMismatchError(
+                f"{both} cannot be averaged, because they were trained on different frozen "
+                f"weights: {some(weights)}. Nothing was changed. Average the whole models instead."
+            )
+        if settings := model_configs.differences(one, two):
+            warn(
+                f"{both} have different configs for {'/'.join(path)}, in {some(settings)}. "
+                "The average has those of the second."
+            )
 
 
 def _selected_paths(tree: ManifestTree, selection: Selection) -> dict[int, tuple[str, ...]]:

@@ -61,7 +61,7 @@ class AveragedSource(Source):
         self._spare: list[Buffer] = []
         """Buffers are used again, because new memory costs more than the arithmetic."""
         self.format, self.checkpoint = self._last.format, self._last.checkpoint
-        self.manifest = averaged_manifest(self._last.manifest, inputs)
+        self.manifest = averaged_manifest([it.manifest for it in parts], inputs)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
         with self._explaining_removal():

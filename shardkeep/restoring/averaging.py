@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 from shardkeep.common import arguments
 from shardkeep.common.schema import DAMAGED, DIVERGED, Checkpoint, Source, Step
@@ -14,14 +15,13 @@ from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import CheckpointNotFoundError, UsageError, some, warn
 from shardkeep.formats.selection import Selection
 from shardkeep.restoring import sources
-from shardkeep.restoring.averaged_manifest import match_tensors
 from shardkeep.restoring.renaming import Rule
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import cautions, history
 from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.storage.base import StoragePath
-from shardkeep.shard_io.storage.paths import PathLike
+from shardkeep.shard_io.storage.paths import PathLike, locate
 
 _DISK_THREADS = 2
 _REMOTE_THREADS = 8
@@ -33,10 +33,12 @@ class Average:
 
     sources: tuple[PathLike, ...]
     weights: tuple[float, ...]
+    steps: tuple[int, ...] = ()
+    """Those that `last=` has chosen."""
 
     def located(
         self,
-        locate: Callable[[PathLike], StoragePath],
+        find: Callable[[PathLike], StoragePath],
         step: Step,
         selection: Selection,
         rule: Rule | None,
@@ -45,10 +47,18 @@ class Average:
             raise UsageError(
                 "`step` chooses among a root's checkpoints. Leave it out for an average."
             )
-        return LocatedAverage([*map(locate, self.sources)], self.weights, selection, rule)
+        return LocatedAverage([*map(find, self.sources)], self.weights, selection, rule)
 
 
-def average(sources: Iterable[PathLike], weights: Iterable[float] | None = None) -> Average:
+def average(
+    sources: Iterable[PathLike] | PathLike,
+    weights: Iterable[float] | None = None,
+    *,
+    last: int | None = None,
+    step: Step = None,
+    storage_options: dict[str, Any] | None = None,
+    filesystem: Any = None,
+) -> Average:
     """The mean of checkpoints, as a source for `load`, `open`, `restore` and the exports.
 
     Floating-point tensors are averaged. Everything else, an optimizer's `step` too, comes from the
@@ -56,17 +66,29 @@ def average(sources: Iterable[PathLike], weights: Iterable[float] | None = None)
 
     Args:
         sources: Paths, URLs or `Checkpoint`s, in any formats and layouts. A root stands for its
-            newest checkpoint.
+            newest checkpoint. With `last`, one root.
         weights: One number for each source, of which only the ratios count. By default, equal.
+        last: Take this many of the root's newest healthy checkpoints, all of one lineage.
+        step: With `last`, count back from this step or the `"best"`, rather than from the newest.
+        storage_options, filesystem: With `last`, to list the root.
 
     Raises:
         UsageError: There is no source, or the weights do not fit.
     """
+    steps: tuple[int, ...] = ()
+    if last is not None and isinstance(sources, str | os.PathLike):
+        by_step = _last_healthy(locate(sources, storage_options, filesystem), last, step)
+        sources, steps = list(by_step.values()), tuple(by_step)
+    elif (last, step) != (None, None):
+        raise UsageError("`last` takes one root instead of a list, and `step` needs `last`.")
     is_several = isinstance(sources, Iterable) and not isinstance(sources, str | dict)
-    listed = tuple(sources) if is_several else ()
+    listed = tuple(cast("Iterable[PathLike]", sources)) if is_several else ()
     if not (listed and all(isinstance(it, str | os.PathLike) for it in listed)):
-        raise UsageError("`average` takes a list of one or more paths, URLs or Checkpoints.")
-    shares = (1,) * len(listed) if weights is None else weights
+        raise UsageError(
+            "`average` takes a list of paths, URLs or Checkpoints, or else a root and `last`."
+        )
+    shares: Any = (1,) * len(listed) if weights is None else weights
+    shares = shares.tolist() if hasattr(shares, "tolist") else shares  # An array or a tensor.
     shares = tuple(shares) if isinstance(shares, Iterable) else ()
     are_numbers = all(arguments.is_number(it, 0) for it in shares)
     if not (len(shares) == len(listed) and are_numbers and 0 < sum(shares) < math.inf):
@@ -75,7 +97,7 @@ def average(sources: Iterable[PathLike], weights: Iterable[float] | None = None)
             f"all 0. It is {weights!r}."
         )
     paths = (it.path if isinstance(it, Checkpoint) else it for it in listed)
-    return Average(tuple(paths), tuple(map(float, shares)))
+    return Average(tuple(paths), tuple(map(float, shares)), steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +112,7 @@ class LocatedAverage:
     def summary(self) -> str:
         """What all ranks must agree on."""
         return repr(
-            [(it.name, weight) for it, weight in zip(self.locations, self.weights, strict=True)]
+            [(it.url, weight) for it, weight in zip(self.locations, self.weights, strict=True)]
         )
 
     def choose(self, summaries: Iterable[str] = ()) -> list[str | None]:
@@ -109,7 +131,8 @@ class LocatedAverage:
 
     def open(self, names: Sequence[str | None]) -> Source:
         """The sources on one kind of storage share their threads and buffers."""
-        from shardkeep.restoring.averaged_source import AveragedSource  # It imports torch.
+        from shardkeep.restoring.averaged_manifest import match_tensors  # These import torch.
+        from shardkeep.restoring.averaged_source import AveragedSource
 
         readers = {it.is_on_disk: RangeReader.of(it) for it in self.locations}
         are_all_on_disk = all(it.is_on_disk for it in self.locations)
@@ -126,21 +149,23 @@ class LocatedAverage:
         return averaged
 
 
-def of_last(root: StoragePath, count: int, step: Step) -> Average:
-    """The last healthy checkpoints in the lineage of the newest, or of the one `step` names."""
+def _last_healthy(root: StoragePath, count: int, step: Step) -> dict[int, str]:
+    """By rising step, from the lineage of the newest checkpoint or of the one that `step` names."""
+    if not (isinstance(count, int) and count >= 1):
+        raise UsageError(f"`last` must be an int of at least 1, not {count!r}.")
     tip = CheckpointSelector(root, arguments.wanted_step(step), falls_back=False).candidates()
     if not tip:
-        raise none_of_ours(root, "chosen by `--average`")
+        raise none_of_ours(root, "averaged by count")
     last = catalog.parse_attempt(tip[0].location.name)
     older = catalog.scan(root, among=lambda attempt: last is None or attempt <= last)
     marks = history.marks_by_name(root, older)
-    by_step: dict[int | None, str] = {}  # A rollback by `copy` has a step twice.
+    by_step: dict[int, str] = {}  # A rollback by `copy` has a step twice.
     for listed in history.fallbacks(root, [it for it in older if it.committed]):
         if marks[listed.location.name].isdisjoint((DAMAGED, DIVERGED)):
-            by_step.setdefault(listed.step, listed.location.url)
+            by_step.setdefault(listed.intact_commit().step, listed.location.url)
     if len(by_step) < count:
         raise CheckpointNotFoundError(
             f"{root} has only {len(by_step)} healthy checkpoints to average, not {count}: the "
             f"steps {some(by_step, 10)}. Average fewer, or have the job keep more."
         )
-    return average(reversed([*by_step.values()][:count]))
+    return dict(reversed([*by_step.items()][:count]))

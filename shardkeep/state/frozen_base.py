@@ -8,6 +8,7 @@ the state dict's `detail`, and the manifest has the union of the ranks' items.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 Samples = list[tuple[int, float]]
 """Values, each after the number of its position."""
+_SavedValues = dict[tuple[Shape, int], list[tuple[str, float]]]
+"""Of one weight, by shape and position: each dtype and value that some rank had."""
 
 
 def frozen_shards(module: ModuleState, finder: ShardFinder) -> Iterator[tuple[str, LocalShard]]:
@@ -79,8 +82,7 @@ class SavedBase:
     """The fingerprint in a saved entry's `detail`. It is empty if the entry has none."""
 
     def __init__(self, detail: tuple[Any, ...]) -> None:
-        self._values: dict[str, dict[tuple[Shape, int], list[tuple[str, float]]]] = {}
-        """By name, shape and position: each dtype and value that some rank had."""
+        self._values: dict[str, _SavedValues] = {}
         for packed in (packed for key, packed in detail if str(key).startswith(FROZEN)):
             name, dtype, shape, samples = records.unpack(packed)
             values = self._values.setdefault(name, defaultdict(list))
@@ -99,8 +101,24 @@ class SavedBase:
             for number, value in samples
         )
 
+    def differences_from(self, other: SavedBase) -> list[str]:
+        """The names of the weights that both have, with other values."""
+        names = self._values.keys() & other._values.keys()
+        return sorted(it for it in names if not _agree(self._values[it], other._values[it]))
+
     def __contains__(self, name: str) -> bool:
         return name in self._values
+
+
+def _agree(one: _SavedValues, two: _SavedValues) -> bool:
+    dtype_of = tensor_bytes.dtype_of
+    return one.keys() == two.keys() and all(
+        any(
+            _is_same(first, dtype_of(first_dtype), second, dtype_of(second_dtype))
+            for (first_dtype, first), (second_dtype, second) in itertools.product(one[at], two[at])
+        )
+        for at in one
+    )
 
 
 def _is_same(one: float, one_dtype: torch.dtype, two: float, two_dtype: torch.dtype) -> bool:

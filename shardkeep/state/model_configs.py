@@ -7,6 +7,7 @@ An integration supplies them as JSON, through `Handler.configs`. They are items 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardkeep.common.schema import Manifest, path_of
@@ -47,3 +48,20 @@ def stored_at(manifest: Manifest, path: str | None) -> StoredModel:
                 except (ValueError, TypeError, RecursionError) as error:
                     raise CorruptCheckpointError(f"The configs of {path} are no JSON.") from error
     return StoredModel(None, ())
+
+
+def differences(first: tuple[Any, ...], second: tuple[Any, ...]) -> list[str]:
+    """The settings that two entries' details both store, with different values."""
+    one, two = ({k: v for k, v in it if str(k).startswith(CONFIGS)} for it in (first, second))
+    found: set[str] = set()
+    for key in one.keys() & two.keys():
+        found.update(_different_keys(json.loads(one[key]), json.loads(two[key])))
+    return sorted(found)
+
+
+def _different_keys(one: dict[str, Any], two: dict[str, Any]) -> Iterator[str]:
+    for key in one.keys() & two.keys():
+        if isinstance(one[key], dict) and isinstance(two[key], dict):
+            yield from _different_keys(one[key], two[key])
+        elif repr(one[key]) != repr(two[key]):
+            yield key

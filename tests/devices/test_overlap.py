@@ -366,3 +366,16 @@ def test_a_copy_that_is_stuck_times_out_and_spoils_no_later_save(tmp_path, monke
         monkeypatch.setattr(ShardWriter, "_submit_waiting", release_then_write)
         checkpointer.save(2, other := {"other": torch.rand(MIB)}).result()
     assert_same(shardkeep.load(tmp_path), other)
+
+
+def test_large_entries_that_have_files_of_their_own_are_deferred_and_can_be_thinned(tmp_path):
+    model = nn.Linear(1100, 1001, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model(torch.randn(1100, device="cuda")).sum().backward()
+    optimizer.step()
+    with shardkeep.Checkpointer(tmp_path, overlap=True) as checkpointer:
+        saved = checkpointer.save(1, {"model": model, "optimizer": optimizer}).result()
+    assert_same(shardkeep.load(saved)["optimizer"]["state"], optimizer.state_dict()["state"])
+    assert len(list(tmp_path.glob("*/*.shard"))) == 2
+    shardkeep.thin(saved, only="model", force=True)
+    assert_same(shardkeep.load(saved), {"model": model.state_dict()})

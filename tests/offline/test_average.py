@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import shardkeep
 from harness import needs
 from shardkeep import average
-from shardkeep.restoring import averaged_source, averaging
+from shardkeep.restoring import averaged_manifest, averaged_source
 from tests.support import faults
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -255,6 +255,9 @@ def test_the_command_takes_the_last_healthy_checkpoints_of_the_lineage(tmp_path)
     assert export("3") == (2 + 4 + 12) / 3
     assert export("2", "--step", "4") == (2 + 4) / 2
     assert "only 4 healthy checkpoints" in export("5")
+    shardkeep.copy(root, root, step=4)
+    assert average(root, torch.tensor([1.0, 1, 2]), last=3).steps == (1, 2, 4)
+    assert shardkeep.load(average(root, [1, 1, 2], last=3))["model"]["weight"] == (1 + 2 + 8) / 4
 
 
 def run_with_optimizer(root, **rules):
@@ -295,7 +298,7 @@ def test_open_takes_an_average_and_a_thinned_checkpoint(tmp_path):
 def test_an_input_that_retention_takes_fails_the_export(tmp_path, monkeypatch, fate, step):
     root, out = tmp_path / "run", tmp_path / "out.pt"
     run_with_optimizer(root)
-    found, match_tensors = shardkeep.checkpoints(root), averaging.match_tensors
+    found, match_tensors = shardkeep.checkpoints(root), averaged_manifest.match_tensors
 
     def match_and_take(*arguments):
         if fate == "deleted":
@@ -304,7 +307,7 @@ def test_an_input_that_retention_takes_fails_the_export(tmp_path, monkeypatch, f
             shardkeep.thin(found[step - 1], only="model", force=True)
         return match_tensors(*arguments)
 
-    monkeypatch.setattr(averaging, "match_tensors", match_and_take)
+    monkeypatch.setattr(averaged_manifest, "match_tensors", match_and_take)
     with pytest.raises(shardkeep.CheckpointNotFoundError, match=f"has been {fate} since"):
         shardkeep.export(average(found), out)
     assert not out.exists()
@@ -338,3 +341,54 @@ def test_an_average_of_a_run_becomes_a_folder_that_transformers_opens(tmp_path):
     shardkeep.export(source, f"{tmp_path}/hub/", only="model")
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hub")
     assert_mean(opened.state_dict(), mean([it.state_dict() for it in models]))
+
+
+def tied(seed):
+    made = model(seed)
+    made.append(torch.nn.Linear(45, 3))[2].weight = made[1].weight
+    return made
+
+
+@pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
+def test_a_hub_file_is_averaged_with_its_fine_tuning_run(tmp_path, prefix):
+    base, tuned = tied(0).state_dict(), tied(1)
+    stored = {prefix + key: it for key, it in base.items() if key != "2.weight"}
+    safetensors.torch.save_file(stored, tmp_path / "base.safetensors")
+    shardkeep.save({"model": tuned, "optimizer": torch.ones(3)}, tmp_path / "run")
+    found = shardkeep.load(average([tmp_path / "base.safetensors", tmp_path / "run"]), only="model")
+    assert_mean(found, mean([base, tuned.state_dict()]))
+    assert found["1.weight"] is found["2.weight"]
+
+
+def test_the_mean_of_mixed_dtypes_has_one_that_holds_them_all(tmp_path):
+    sources = saved(tmp_path, {"w": torch.tensor([1e6])}, {"w": torch.zeros(1).half()})
+    assert_mean(shardkeep.load(average(sources)), {"w": torch.tensor([5e5])})
+
+
+def test_what_may_be_quantized_weights_gets_a_warning(tmp_path):
+    state = {"codes": torch.ones(2, 2, dtype=torch.int8), "scale": torch.ones(2)}
+    with pytest.warns(shardkeep.CheckpointWarning, match="codes in .* hold integers"):
+        shardkeep.load(average(saved(tmp_path, state, state | {"rng": torch.get_rng_state()})))
+
+
+def test_what_was_trained_on_different_frozen_weights_is_refused(tmp_path):
+    models = [model(0), model(0).bfloat16(), model(1)]
+    for it in models:
+        it[0].requires_grad_(False)
+    same, cast, other = saved(tmp_path, *({"model": shardkeep.Trainable(it)} for it in models))
+    assert list(shardkeep.load(average([same, cast]), only="model")) == ["1.weight", "1.bias"]
+    with pytest.raises(shardkeep.StateMismatchError, match=r"frozen weights: 0\.bias, 0\.weight"):
+        shardkeep.load(average([same, other]))
+
+
+@pytest.mark.slow
+def test_adapters_of_different_scales_get_a_warning(tmp_path):
+    def adapted(alpha):
+        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
+        lora = peft.LoraConfig(r=2, lora_alpha=alpha, fan_in_fan_out=True)
+        return {"model": peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora)}
+
+    peft, transformers = needs.module("peft"), needs.module("transformers")
+    sources = saved(tmp_path, adapted(8), adapted(64))
+    with pytest.warns(shardkeep.CheckpointWarning, match="configs for model, in lora_alpha\\."):
+        shardkeep.load(average(sources))
