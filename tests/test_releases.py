@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import shardkeep
 from harness import needs
 from shardkeep import CheckpointWarning, cli
-from tests.released import format_1, histories, runs_0_1, runs_0_2
+from tests.released import format_1, histories, runs_0_1, runs_0_2, runs_0_3
 from tests.support import faults
 from tests.support.same import assert_same
 
@@ -23,16 +23,16 @@ def of_0_1(tmp_path):
     return tmp_path
 
 
-@pytest.fixture
-def of_0_2(tmp_path):
-    shutil.unpack_archive(runs_0_2.ARCHIVE, tmp_path)
+@pytest.fixture(params=[runs_0_2, runs_0_3], ids=["0.2", "0.3"])
+def released(request, tmp_path):
+    shutil.unpack_archive(request.param.ARCHIVE, tmp_path)
     return tmp_path
 
 
 @pytest.fixture
-def cluster(of_0_2):
+def cluster(released):
     """A folder with `root` and the nodes `a` and `b`, as if this user's job had run there."""
-    folder = of_0_2 / "nodes"
+    folder = released / "nodes"
     address = os.fsencode(os.path.realpath(folder / "root"))
     for node in "ab":
         (user,) = (folder / node).iterdir()
@@ -79,8 +79,8 @@ def test_a_model_that_0_1_saved_in_fabrics_wrapper_restores(of_0_1, is_wrapped):
         assert_same(state[key].state_dict(), expected[key].state_dict())
 
 
-def test_the_rollback_the_pin_and_the_damage_that_0_2_recorded_are_listed(of_0_2):
-    assert ls(of_0_2 / "marked", "step", "marks") == [
+def test_the_rollback_the_pin_and_the_damage_that_a_release_recorded_are_listed(released):
+    assert ls(released / "marked", "step", "marks") == [
         (1, ["pinned"]),
         (2, ["best"]),
         (3, ["abandoned"]),
@@ -90,8 +90,8 @@ def test_the_rollback_the_pin_and_the_damage_that_0_2_recorded_are_listed(of_0_2
     ]
 
 
-def test_a_resume_falls_back_along_the_lineage_that_0_2_recorded(of_0_2):
-    root, state = of_0_2 / "marked", histories.blank()
+def test_a_resume_falls_back_along_the_lineage_that_a_release_recorded(released):
+    root, state = released / "marked", histories.blank()
     for step in (4, 6):
         faults.flip(next(root.glob(f"step-{step:08d}-*/rank-00000-0.shard")), 20)
     with shardkeep.Checkpointer(root) as job, pytest.warns(CheckpointWarning, match="Fell back"):
@@ -99,12 +99,12 @@ def test_a_resume_falls_back_along_the_lineage_that_0_2_recorded(of_0_2):
     assert_same(state, histories.state_of(2))
 
 
-def test_retention_spares_what_0_2_pinned_and_found_best(of_0_2):
-    histories.play(of_0_2 / "marked", 7, 8, 9, 10, **runs_0_2.POLICY)
-    assert faults.steps_in(of_0_2 / "marked") == [1, 2, 7, 8, 9, 10]
+def test_retention_spares_what_a_release_pinned_and_found_best(released):
+    histories.play(released / "marked", 7, 8, 9, 10, **runs_0_2.POLICY)
+    assert faults.steps_in(released / "marked") == [1, 2, 7, 8, 9, 10]
 
 
-def test_the_fast_commit_that_0_2_left_on_nodes_is_listed(cluster):
+def test_the_fast_commit_that_a_release_left_on_nodes_is_listed(cluster):
     assert ls(cluster / "root", "step", "status") == [(1, "committed")]
     for node in "ab":
         rows = ls(cluster / node, "step", "status", "ranks", "in_use")
@@ -112,7 +112,7 @@ def test_the_fast_commit_that_0_2_left_on_nodes_is_listed(cluster):
 
 
 @pytest.mark.parametrize("lost", [None, "b"])
-def test_the_fast_commit_that_0_2_left_on_nodes_resumes(cluster, lost):
+def test_the_fast_commit_that_a_release_left_on_nodes_resumes(cluster, lost):
     def resume_and_save(rank, group):
         state = runs_0_2.share_of(0, rank, 2)
         local = cluster / "ab"[rank]
@@ -125,3 +125,15 @@ def test_the_fast_commit_that_0_2_left_on_nodes_resumes(cluster, lost):
     faults.in_threads(2, resume_and_save)
     loaded, expected = shardkeep.load(cluster / "root", step=4), runs_0_2.share_of(3, 0, 1)
     assert_same(loaded, expected | {"rows": expected["rows"].local})
+
+
+def test_the_thinned_run_of_0_3_opens_has_its_history_and_goes_on(tmp_path):
+    shutil.unpack_archive(runs_0_3.ARCHIVE, tmp_path)
+    root = tmp_path / "large"
+    assert ls(root, "step", "marks") == [(2, ["thinned"]), (3, [])]
+    assert_same(shardkeep.load(root, step=2), {"model": runs_0_3.large(2)["model"]})
+    assert CliRunner().invoke(cli.app, ["history", str(root)]).stdout.count("closed") == 2
+    with shardkeep.Checkpointer(root) as job:
+        job.resume(state := runs_0_3.large(0))
+        job.save(4, state)
+    assert_same(shardkeep.load(root), runs_0_3.large(3))
