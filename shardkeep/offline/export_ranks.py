@@ -11,7 +11,13 @@ from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import Source, Step
 from shardkeep.coordinator.comm import channel as channels
 from shardkeep.coordinator.comm.messages import Round
-from shardkeep.errors import CorruptCheckpointError, StorageError, UsageError, some
+from shardkeep.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    UsageError,
+    some,
+)
 from shardkeep.offline import loading
 from shardkeep.restoring import sources
 from shardkeep.restoring.averaging import LocatedAverage
@@ -63,12 +69,20 @@ class ExportRanks:
         raise StorageError(f"A job deletes the checkpoints in {location} while they are read.")
 
     def with_average(self, average: LocatedAverage, use: Callable[[Source], None]) -> None:
-        """Collective: the same for an average, which does not start over after a deletion."""
-        names = self.agree("choose", average.summary(), average.choose)
-        with contextlib.ExitStack() as stack:
-            with self.all_or_none("open"):
-                source = stack.enter_context(contextlib.closing(average.open(names)))
-            use(source)
+        """Collective: the same for an average. It starts over if retention changes an input.
+
+        A thinned input then gives what is left of it, and a deleted one ends in an error.
+        """
+        for restarts_left in reversed(range(len(average.locations) + 1)):
+            names = self.agree("choose", average.summary(), average.choose)
+            try:
+                with contextlib.ExitStack() as stack:
+                    with self.all_or_none("open"):
+                        source = stack.enter_context(contextlib.closing(average.open(names)))
+                    return use(source)
+            except CheckpointNotFoundError:
+                if not restarts_left:
+                    raise
 
 
 @contextlib.contextmanager

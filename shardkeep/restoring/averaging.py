@@ -12,7 +12,7 @@ from typing import Any, cast
 from shardkeep.common import arguments
 from shardkeep.common.schema import DAMAGED, DIVERGED, Checkpoint, Source, Step
 from shardkeep.common.threads import DaemonThreadPool
-from shardkeep.errors import CheckpointNotFoundError, UsageError, some, warn
+from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some, warn
 from shardkeep.formats.selection import Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rule
@@ -141,12 +141,24 @@ class LocatedAverage:
         with contextlib.ExitStack() as stack:
             parts = []
             for location, name in zip(self.locations, names, strict=True):
-                parts.append(sources.open_chosen(location, name, readers[location.is_on_disk]))
+                parts.append(_open_input(location, name, readers[location.is_on_disk]))
                 stack.callback(parts[-1].close)
             inputs = match_tensors(parts, self.selection, self.rule)
             averaged = AveragedSource(parts, self.weights, inputs, workers)
             stack.pop_all()
         return averaged
+
+
+def _open_input(location: StoragePath, name: str | None, reader: RangeReader) -> Source:
+    try:
+        return sources.open_chosen(location, name, reader)
+    except CorruptCheckpointError:
+        if name is None or catalog.read_commit(sources.chosen_folder(location, name)).committed:
+            raise
+        raise CheckpointNotFoundError(
+            f"{sources.chosen_folder(location, name)} has just been deleted, or is not on storage "
+            "that all ranks share. `pin` keeps a checkpoint from retention."
+        ) from None
 
 
 def _last_healthy(root: StoragePath, count: int, step: Step) -> dict[int, str]:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import shardkeep
 from harness import needs
 from shardkeep import average
-from shardkeep.restoring import averaged_manifest, averaged_source
+from shardkeep.restoring import averaged_manifest, averaged_source, averaging
 from tests.support import faults
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -295,9 +295,8 @@ def test_open_takes_an_average_and_a_thinned_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("step", [1, 3])
 @pytest.mark.parametrize("fate", ["deleted", "thinned"])
-def test_an_input_that_retention_takes_fails_the_export(tmp_path, monkeypatch, fate, step):
-    root, out = tmp_path / "run", tmp_path / "out.pt"
-    run_with_optimizer(root)
+def test_an_input_that_retention_takes_is_named(tmp_path, monkeypatch, fate, step):
+    run_with_optimizer(root := tmp_path / "run")
     found, match_tensors = shardkeep.checkpoints(root), averaged_manifest.match_tensors
 
     def match_and_take(*arguments):
@@ -309,9 +308,37 @@ def test_an_input_that_retention_takes_fails_the_export(tmp_path, monkeypatch, f
 
     monkeypatch.setattr(averaged_manifest, "match_tensors", match_and_take)
     with pytest.raises(shardkeep.CheckpointNotFoundError, match=f"has been {fate} since"):
-        shardkeep.export(average(found), out)
-    assert not out.exists()
+        shardkeep.load(average(found))
     assert not any("damaged" in it.marks for it in shardkeep.checkpoints(root))
+
+
+def test_an_export_starts_over_when_an_input_is_thinned(tmp_path, monkeypatch):
+    states = run_with_optimizer(root := tmp_path / "run")
+    found, match_tensors, calls = shardkeep.checkpoints(root), averaged_manifest.match_tensors, []
+
+    def match_and_thin(*arguments):
+        calls.append(shardkeep.thin(found[0], only="model"))
+        return match_tensors(*arguments)
+
+    monkeypatch.setattr(averaged_manifest, "match_tensors", match_and_thin)
+    shardkeep.export(average(found), tmp_path / "out.pt", only="model")
+    assert len(calls) == 2
+    assert_mean(torch.load(tmp_path / "out.pt"), mean(states))
+
+
+def test_an_input_that_is_deleted_before_it_is_opened_is_not_called_corrupt(tmp_path, monkeypatch):
+    run_with_optimizer(root := tmp_path / "run")
+    found, choose = shardkeep.checkpoints(root), averaging.LocatedAverage.choose
+
+    def choose_and_delete(*arguments):
+        names = choose(*arguments)
+        shutil.rmtree(found[0].path, ignore_errors=True)
+        return names
+
+    monkeypatch.setattr(averaging.LocatedAverage, "choose", choose_and_delete)
+    with pytest.raises(shardkeep.CheckpointNotFoundError, match=found[0].path):
+        shardkeep.export(average(found), tmp_path / "out.pt")
+    assert not (tmp_path / "out.pt").exists()
 
 
 def test_a_checkpoint_that_is_thinned_while_it_is_open_is_not_marked_as_damaged(tmp_path):
