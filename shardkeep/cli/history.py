@@ -194,12 +194,13 @@ def _resumes(own: _Records, records: dict[JobId, _Records], highest_step: int) -
         saved = _first_saved(source, records)
         return [_resume(own.claim.created, source.step, saved, min(highest_step, last_step))]
     resumes = []
-    stops = [it.reached for it in own.log.resumes[1:]] + [last_step]
-    for logged, stop in zip(own.log.resumes, stops, strict=False):
+    # The training after a resume ends at the next resume, or at the job's last save.
+    end_steps = [it.reached for it in own.log.resumes[1:]] + [last_step]
+    for logged, end in zip(own.log.resumes, end_steps, strict=False):
         highest_step = max(highest_step, logged.reached)
         saved = _first_saved(catalog.parse_attempt(logged.source.name), records)
         saved = saved or logged.source.time
-        resumes.append(_resume(logged.time, logged.source.step, saved, min(highest_step, stop)))
+        resumes.append(_resume(logged.time, logged.source.step, saved, min(highest_step, end)))
     return resumes
 
 

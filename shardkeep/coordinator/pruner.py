@@ -245,12 +245,14 @@ class Pruner:
         if all(order[position] in ignored for position in expiry(list(tracked.values()))):
             return [], None
         checkpoints = self._present()
+        # Check the checkpoints that take the expired ones' places. If one proves damaged or
+        # thinned, apply the policy again.
         while True:
             order, infos = list(checkpoints), list(checkpoints.values())
             positions = expiry(infos)
             replacing = {order[i]: infos[i] for i in self._policy.replacing(infos, positions)}
             newest = max((it for it, info in replacing.items() if info.is_usable), default=None)
-            if (checked := self._checked(replacing, newest)) == replacing:
+            if (checked := self._with_current_status(replacing, newest)) == replacing:
                 break
             checkpoints |= checked
         due = [it for i in positions if (it := order[i]) not in ignored and it not in self._spared]
@@ -282,7 +284,7 @@ class Pruner:
         present = {*catalog.attempts(self._root), catalog.parse_attempt(self._lineage.parent or "")}
         return {attempt: it for attempt, it in self._with_status().items() if attempt in present}
 
-    def _checked(
+    def _with_current_status(
         self, checkpoints: dict[Attempt, CheckpointInfo], newest: Attempt | None
     ) -> dict[Attempt, CheckpointInfo]:
         """As they are now. One that has lost its record, or has the mark, counts as damaged.
@@ -396,8 +398,8 @@ class Pruner:
 
     def _may_be_governed(self, attempt: Attempt) -> bool:
         """Whether the policy may apply to an attempt, as far as its name tells."""
-        is_resumed = self._resumed is not None and attempt <= self._resumed
-        return self._claim.one_shot or attempt.job == self._claim.id or is_resumed
+        is_resumed_or_older = self._resumed is not None and attempt <= self._resumed
+        return self._claim.one_shot or attempt.job == self._claim.id or is_resumed_or_older
 
     def _is_governed(self, attempt: Attempt, commit: Commit) -> bool:
         """The policy applies to this job's commits, and to its run's up to the resumed one.
@@ -408,8 +410,8 @@ class Pruner:
             return False
         if self._claim.one_shot or attempt.job == self._claim.id:
             return commit.one_shot == self._claim.one_shot
-        is_passed = self._may_be_governed(attempt) or self._has_diverged(commit)
-        return is_passed and commit.run == self._lineage.run
+        is_in_scope = self._may_be_governed(attempt) or self._has_diverged(commit)
+        return is_in_scope and commit.run == self._lineage.run
 
     def _may_unread_have_expired(self) -> bool:
         order = sorted(it for it in (*self._unread, *self._tracked) if self._may_be_governed(it))

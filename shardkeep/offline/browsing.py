@@ -255,7 +255,7 @@ def _batches(ranges: Sequence[range], stored: StoredTensor, order: Shape) -> Ite
         step, length = ranges[d].step, len(ranges[d])
         if (step - 1) * strides[d] * item >= _LEAST_SKIPPED_BYTES:
             count = 1
-        else:
+        else:  # The most indexes whose span, with the skipped elements, fits into a batch.
             count = min(length, (_BATCH_BYTES // part_bytes - 1) // step + 1)
         part_bytes *= (count - 1) * step + 1
         cuts[d] = [slice(at, at + count) for at in range(0, length, count)]

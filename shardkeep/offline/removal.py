@@ -109,7 +109,8 @@ def remove(
 ) -> str:
     """Delete one checkpoint, and the Trainer's `checkpoint-N` folder that holds it, if any.
 
-    A kill at any instant leaves the checkpoint whole or absent. Calling it again deletes the rest.
+    A kill at any instant leaves the checkpoint whole or absent. Calling it again with that step's
+    number deletes the rest.
 
     Args:
         source: A root, or one checkpoint in it.
@@ -130,14 +131,11 @@ def remove(
     force = arguments.checked_flag("force", force)
     with signals.deferred():
         location = locate(source, storage_options, filesystem)
-        try:
-            folder = _find(location, step, "removed", force=force)
-        except CheckpointNotFoundError:
-            if (left := _half_deleted(location, step)) is None:
-                raise
+        if left := _half_deleted(location, arguments.wanted_step(step)):
             _delete(left, committed=False)
             _remove_trainer_folder(left, location, left.parent / f"checkpoint-{_step_of(left)}")
             return left.url
+        folder = _find(location, step, "removed", force=force)
         for listed in _tries(folder):
             _refuse_if_protected(folder)
             if not force:
@@ -167,15 +165,19 @@ def _delete(folder: StoragePath, *, committed: bool, survivor: StoragePath | Non
 
 
 def _remove_trainer_folder(
-    deleted: StoragePath, named: StoragePath, beside: StoragePath | None
+    deleted: StoragePath, source: StoragePath, sibling: StoragePath | None
 ) -> None:
-    """Remove the folder that stood for a checkpoint: the one `beside` it, or the one around it."""
-    if beside and trainer_folders.stands_for(beside, deleted):
-        inner = beside / deleted.name
+    """Remove the Trainer's `checkpoint-N` that stood for a checkpoint which has been deleted.
+
+    For `out/step-...`, that is its `sibling`, `out/checkpoint-N`. For a copied folder's
+    `checkpoint-N/step-...`, it is the `source` that the caller named.
+    """
+    if sibling and trainer_folders.stands_for(sibling, deleted):
+        inner = sibling / deleted.name
         if not inner.list() or _delete(inner, committed=True):
-            trainer_folders.discard(beside, deleted.name)
-    elif named.url == deleted.parent.url and trainer_folders.stands_for(named, deleted):
-        trainer_folders.discard(named, deleted.name)
+            trainer_folders.discard(sibling, deleted.name)
+    elif source.url == deleted.parent.url and trainer_folders.stands_for(source, deleted):
+        trainer_folders.discard(source, deleted.name)
 
 
 def _step_of(folder: StoragePath) -> int | None:
@@ -183,13 +185,25 @@ def _step_of(folder: StoragePath) -> int | None:
 
 
 def _half_deleted(location: StoragePath, step: Step) -> StoragePath | None:
-    """The directory that a killed deletion has left of the checkpoint that is named, if any."""
-    is_one = step is None and trainer_folders.read_marker(location) is not None
-    inside = (location / str(it) for it in catalog.attempts(location) if is_one or it.step == step)
-    for folder in (*inside, location) if step is None else inside:
-        if marks.deletion_markers(folder.list()) and not catalog.read_commit(folder).committed:
-            return folder
-    return None
+    """The directory that a killed deletion has left of the checkpoint that is named, if any.
+
+    By now "best" or "the newest" would name another checkpoint, so those are refused.
+    """
+    if step is None and _is_half_deleted(location):
+        return location
+    is_numbered = isinstance(step, int)
+    attempts = (it for it in catalog.attempts(location) if not is_numbered or it.step == step)
+    left = next(filter(_is_half_deleted, (location / str(it) for it in attempts)), None)
+    if left and not is_numbered and trainer_folders.read_marker(location) is None:
+        raise UsageError(
+            f"The removal of step {_step_of(left)} from {location} is unfinished, so nothing was "
+            "changed. Finish it by naming that step with step= or --step."
+        )
+    return left
+
+
+def _is_half_deleted(folder: StoragePath) -> bool:
+    return bool(marks.deletion_markers(folder.list())) and not catalog.read_commit(folder).committed
 
 
 def _find(location: StoragePath, step: Step, done: str, *, force: bool) -> StoragePath:
@@ -247,7 +261,7 @@ def _refuse_if_protected(folder: StoragePath) -> None:
 def _holding_survivor(target: ListedAttempt, *, force: bool) -> Iterator[StoragePath | None]:
     """Yield another checkpoint that the run can resume from, or None if none is needed.
 
-    Retention may be about to delete an older one in favour of the target, so that gets a lease.
+    If the survivor is older than the target, lease it, because retention may be about to delete it.
     """
     if force or (target.commit and target.commit.thinned):
         yield None
@@ -255,9 +269,10 @@ def _holding_survivor(target: ListedAttempt, *, force: bool) -> Iterator[Storage
     found = catalog.commits(target.location.parent)
     if (other := next(filter(_reads_back, _others_of_run(target, found)), None)) is None:
         raise UsageError(f"{target.location} {_why_it_is_needed(target, found)}. {_FORCE}")
-    order = [it.location.name for it in found]
+    newest_first = [it.location.name for it in found]
+    newer_than_survivor = newest_first[: newest_first.index(other.location.name)]
     with contextlib.ExitStack() as stack:
-        if target.location.name in order[: order.index(other.location.name)]:
+        if target.location.name in newer_than_survivor:
             lease = leases.Lease(other.location, other.intact_commit())
             stack.callback(lease.release)
             with contextlib.suppress(CheckpointNotFoundError):

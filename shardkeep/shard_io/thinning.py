@@ -92,23 +92,27 @@ class _Plan(NamedTuple):
 
 
 def _plan_shard(stream: ShardStream, shard: Shard, index: bytes) -> _Plan:
-    """`stream` has only the extents that stay."""
+    """Keep, rewrite or drop each file. `stream` has only the extents that stay.
+
+    Files that are needed in part are rewritten only if their waste exceeds `_TOLERATED_WASTE`.
+    """
     block, last = stream.block_size, len(shard.file_sizes) - 1
     offsets = [min(it, stream.size) for it in (0, *itertools.accumulate(shard.file_sizes))]
     if any(offset % block and offset < stream.size for offset in offsets):
         raise CorruptCheckpointError(f"The files of {stream.last} do not begin on its blocks.")
     is_needed = stream.needed_blocks()
-    files = [slice(-(-a // block), -(-b // block)) for a, b in itertools.pairwise(offsets)]
-    kept = {n for n, blocks in enumerate(files) if is_needed[blocks].any() or n == last}
-    wasted = {n: int((~is_needed[files[n]]).sum()) for n in kept}
+    blocks_of = [slice(-(-a // block), -(-b // block)) for a, b in itertools.pairwise(offsets)]
+    kept = {n for n, blocks in enumerate(blocks_of) if is_needed[blocks].any() or n == last}
+    wasted = {n: int((~is_needed[blocks_of[n]]).sum()) for n in kept}
     rewritten = {}
     if sum(wasted.values()) > _TOLERATED_WASTE * len(is_needed):
         mixed = (n for n in sorted(kept) if wasted[n] or n == last)  # The last has the index.
-        rewritten = {n: files[n].start + np.flatnonzero(is_needed[files[n]]) for n in mixed}
+        rewritten = {n: blocks_of[n].start + np.flatnonzero(is_needed[blocks_of[n]]) for n in mixed}
     kept -= rewritten.keys()
+    is_stored = is_needed.copy()
     for number in kept:
-        is_needed[files[number]] = True
-    return _Plan(stream, index, kept, rewritten, stream.holes_leaving(is_needed))
+        is_stored[blocks_of[number]] = True
+    return _Plan(stream, index, kept, rewritten, stream.holes_leaving(is_stored))
 
 
 class _Chunk(NamedTuple):

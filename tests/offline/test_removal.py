@@ -107,6 +107,16 @@ def test_a_second_removal_finishes_one_that_was_killed_at_any_request():
             assert left == objects
 
 
+@pytest.mark.parametrize("step", [None, "best"])
+def test_repeating_a_killed_removal_of_the_newest_or_best_takes_no_other(tmp_path, step):
+    first, second = run_job(tmp_path, [1, 2])
+    Path(second, marks.new_deletion_marker()).touch()
+    Path(second, "commit.msgpack").unlink()
+    with pytest.raises(UsageError, match=r"removal of step 2 .* is unfinished"):
+        shardkeep.remove(tmp_path, step=step, force=True)
+    assert shardkeep.remove(tmp_path, step=2) == second.path and restored(first) == (1, 1)
+
+
 def test_a_half_done_removal_gets_no_pin_and_can_be_taken_back(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "DECIDED_WITHIN", 0)
     first, _ = run_job(tmp_path, [1, 2])

@@ -25,7 +25,8 @@ class ThinnedCommit:
         self._folder, self._old = folder, old
         self.home = trainer_folders.home_of(folder)
         """Where new files are written. The Trainer's root has only links to its folders' files."""
-        self.suffix = f"-{len(old.thinned) + 1}-{secrets.token_hex(4)}"
+        generation = len(old.thinned) + 1  # It rises with each thinning, which drops some key.
+        self.suffix = f"-{generation}-{secrets.token_hex(4)}"
         """Follows the number in the name of each new file."""
         self._places = {it.url: it for it in (folder, self.home)}.values()
         self._marker = folder / marks.new_thinning_marker()
@@ -85,11 +86,12 @@ def remove_unused(folder: StoragePath, commit: Commit, listed: Collection[str]) 
 
     `listed` has the names in the directory.
     """
-    used = catalog.files_of(commit)
+    used, generation = catalog.files_of(commit), len(commit.thinned)
 
     def unused(among: Collection[str]) -> list[str]:
         others = (it for it in among if it not in used)
-        return [it for it in others if 0 <= names.generation_of(it) <= len(commit.thinned)]
+        # -1 is no shard file, and a higher generation may belong to a thinning under way.
+        return [it for it in others if 0 <= names.generation_of(it) <= generation]
 
     if not unused(listed):
         return

@@ -35,7 +35,8 @@ def without(manifest: Manifest, keys: Collection[str]) -> Thinned:
     # the state itself, and the `tie` of an entry that has its own bytes. So it maps to itself.
     kept = {-1: -1}
     for index, entry in enumerate(saved):
-        if entry.parent in kept and (entry.parent or join_path([entry.key]) not in dropped):
+        is_dropped = entry.parent == 0 and join_path([entry.key]) in dropped
+        if entry.parent in kept and not is_dropped:
             kept[index] = len(kept) - 1
 
     entries: list[Entry] = []

@@ -137,7 +137,19 @@ class StagingPool:
         return slots
 
     def _reserve(self, needed: int, regions: int, for_disk: bool) -> Slots:
-        held = self._buffer.size if self._buffer else 0
+        buffer = self._buffer
+        held = buffer.size if buffer else 0
+        chunk, size, holds_all = self._sizes(needed, regions, held, for_disk)
+        if buffer and size <= buffer.capacity:
+            buffer.size = max(held, size)
+        # Free memory wavers, and a slightly larger pool is not worth a save into fresh pages.
+        elif not buffer or holds_all or held < 0.8 * size:
+            self._buffer = buffer = None  # The old one is freed first.
+            self._buffer = buffer = _allocate(size)
+        return Slots(buffer, chunk)
+
+    def _sizes(self, needed: int, regions: int, held: int, for_disk: bool) -> tuple[int, int, bool]:
+        """The size of a chunk and of the pool, and whether that pool holds the whole save."""
         chunk = _LOCAL_CHUNK_BYTES if for_disk else object_size(needed)
         chunk = min(chunk, max(self.block_size, 2 * _power_of_two(needed)))
         # Each region's last chunk may be nearly empty.
@@ -150,14 +162,7 @@ class StagingPool:
         if wanted > limit:
             chunk = max(self.block_size, min(chunk, _power_of_two(limit // 4)))
         size = min(wanted, limit - limit % chunk)
-        buffer = self._buffer
-        if buffer and size <= buffer.capacity:
-            buffer.size = max(held, size)
-        # Free memory wavers, and a slightly larger pool is not worth a save into fresh pages.
-        elif not buffer or size == wanted or held < 0.8 * size:
-            self._buffer = buffer = None
-            self._buffer = buffer = _allocate(size)
-        return Slots(buffer, chunk)
+        return chunk, size, size == wanted
 
     def _limit(self, held: int) -> int:
         # Half of what would be free without the pools, shared among the ranks.
@@ -216,7 +221,7 @@ class StagingPool:
     def retire(self) -> None:
         """Give later saves another buffer, because a stuck thread still uses this one.
 
-        The writer's thread calls this. Letting go here would unpin it, which is a call to CUDA.
+        Any thread may call this, so the buffer is freed only later: unpinning it calls CUDA.
         """
         self._retired, self._buffer = self._buffer, None
 
