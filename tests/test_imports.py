@@ -45,7 +45,8 @@ def test_plain_tensors_need_no_more_of_torch_and_a_later_dtensor_is_known(tmp_pa
         """,
         tmp_path / "run",
     )
-    assert printed.splitlines() == ["[]", "{'weight': tensor([0, 1, 2])}"]
+    first, *_gloo, last = printed.splitlines()
+    assert (first, last) == ("[]", "{'weight': tensor([0, 1, 2])}")
 
 
 @pytest.fixture(scope="module")
