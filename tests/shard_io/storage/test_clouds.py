@@ -328,6 +328,6 @@ def test_a_checkpoint_is_thinned_in_place_and_another_removed(cloud):
     run_job(root, [1, 2, 3], keep_last=2, keep_every=1, keep_only=["more", "stamp"], **options)
     assert shardkeep.thin(root, step=1, only="stamp", **options).marks == {"thinned"}
     assert shardkeep.load(root, step=1, **options) == {"stamp": "1/1"}
-    shardkeep.remove(root, **options)
+    shardkeep.remove(root, step=3, **options)
     assert steps_in(root, **options) == [1, 2] and restored(root, **options) == (1, 2)
     assert not [name for name in objects(cloud) if "thinning-" in name or "held-" in name]
