@@ -223,7 +223,7 @@ import shardkeep.checkpointer
 def die(name, path, act):
     if faults.commit_rename(name, path):
         with open(next(Path(path).parent.glob("*.shard")), "ab") as shard:
-            shard.write(bytes(4096))  # The next job's claim takes a block too.
+            shard.write(bytes(8192))  # The next job's claim and its log each take a block too.
         with contextlib.suppress(OSError), open(root / "log", "wb", buffering=0) as log:
             while log.write(bytes(4096)):
                 pass

@@ -2,15 +2,18 @@
 
 import collections
 import gc
+import math
 import os
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import shardkeep
 from harness import needs
+from shardkeep.coordinator import job_log_writer
 from tests.support import faults
 
 
@@ -49,9 +52,13 @@ def test_2000_saves_leak_nothing_and_the_last_costs_what_the_first_did(ranks, tm
             return held, {n: calls[n] for n in ("pwrite", "replace", "unlink", "scandir", "stat")}
 
         marks = []
-        with shardkeep.Checkpointer(
-            tmp_path, keep_last=2, keep_best=("loss", "min", 2)
-        ) as checkpointer:
+        with (
+            # The job's log fills up before the first measurement, and is not written during one.
+            mock.patch.multiple(job_log_writer, _MOST_SAVES=20, _SECONDS_BETWEEN_WRITES=math.inf),
+            shardkeep.Checkpointer(
+                tmp_path, keep_last=2, keep_best=("loss", "min", 2)
+            ) as checkpointer,
+        ):
             for steps in (range(1, 100), range(101, 2000)):
                 with faults.system_calls(count):
                     for step in steps:
