@@ -87,12 +87,13 @@ class _Records:
         return bool(self.claim and self.claim.copy)
 
     @property
-    def continued(self) -> Attempt | None:
+    def resumed_from(self) -> Attempt | None:
         """The checkpoint from which the job began, if its claim still names that."""
         if not (self.claim and self.claim.branch_points):
             return None
         attempt_number, abandoned_ranges = self.claim.branch_points[0]
-        if attempt_number or not abandoned_ranges:
+        # Only the branch point at attempt 0 shows that, and a claim keeps just the latest few.
+        if attempt_number != 0 or not abandoned_ranges:
             return None
         last_kept, _ = abandoned_ranges[-1]
         return catalog.parse_attempt(last_kept or "")
@@ -189,7 +190,7 @@ def _resumes(own: _Records, records: dict[JobId, _Records], highest_step: int) -
     """
     last_step = own.last_step or 0
     if not own.log:  # A copy, a job of an earlier release, or one that was killed early.
-        if own.is_copy or not (own.claim and (source := own.continued)):
+        if own.is_copy or not (own.claim and (source := own.resumed_from)):
             return []
         saved = _first_saved(source, records)
         return [_resume(own.claim.created, source.step, saved, min(highest_step, last_step))]
@@ -220,7 +221,7 @@ def _first_saved(attempt: Attempt | None, records: dict[JobId, _Records]) -> flo
     while attempt and (maker := records.get(attempt.job)):
         if attempt in maker.saves:
             time = maker.saves[attempt].time
-        original = maker.continued if maker.is_copy else None
+        original = maker.resumed_from if maker.is_copy else None
         attempt = original if original and original < attempt else None
     return time
 

@@ -31,7 +31,7 @@ from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.base import StoragePath
 
 Expiry = Callable[[list[CheckpointInfo]], list[int]]
-"""From checkpoints, oldest first, to the positions of those that are to be deleted."""
+"""Given checkpoints, oldest first, returns the positions of those due for deletion or thinning."""
 
 _RECENT_ATTEMPTS = 8
 

@@ -154,7 +154,11 @@ def remove(
 
 
 def _delete(folder: StoragePath, *, committed: bool, survivor: StoragePath | None = None) -> bool:
-    """With `may_commit`, the deletion marker goes last, and `_half_deleted` can rely on it."""
+    """Delete the directory. Returns False if the checkpoint stays.
+
+    `may_commit=True` removes the deletion marker last, so that `_half_deleted` can recognize a
+    removal that was interrupted.
+    """
     try:
         return catalog.delete(folder, committed=committed, may_commit=True, survivor=survivor)
     except StorageError as error:
@@ -321,6 +325,7 @@ def _check_nodes(target: ListedAttempt, *, force: bool) -> str | None:
     root, attempt = target.location.parent, catalog.parse_attempt(target.location.name)
     saved = history.saved_as(target)
     claim = catalog.read_claim(root, saved.job) if attempt and saved else None
+    # None means that the job had no `local`. With False, its nodes may still hold a flushed save.
     if not (attempt and claim) or claim.uses_nodes is None:
         return None
     for later in catalog.scan(root, among=attempt.__lt__):
@@ -339,7 +344,10 @@ def _check_nodes(target: ListedAttempt, *, force: bool) -> str | None:
 
 
 def _refuse_if_resume_changes_course(folder: StoragePath) -> None:
-    """The root's newest commit says which lineage is current, and fast commits rest on it."""
+    """Refuse to remove the root's newest commit if the next `resume` would take another course.
+
+    Fast commits may depend on it, or the next newest may be abandoned or of another run.
+    """
     root, attempt = folder.parent, catalog.parse_attempt(folder.name)
     found = catalog.commits(root, lambda window: sum(it.committed for it in window) > 1)
     if attempt is None or not found or found[0].location.name != folder.name:

@@ -134,7 +134,7 @@ class _Rewriter:
         progress: ProgressCallback | None,
     ) -> None:
         self._folder, self._shards, self._new_commit = folder, thinned.shards, new_commit
-        self._left = thinned_manifest.without(_saved(folder, thinned), thinned.thinned)
+        self._kept_entries = thinned_manifest.without(_saved(folder, thinned), thinned.thinned)
         self._progress, self._doing = progress, f"thinning {folder}"
         self._done, self._total = 0, sum(sum(it.file_sizes) for it in thinned.shards)
 
@@ -154,7 +154,7 @@ class _Rewriter:
         return shards
 
     def _read_and_plan(self, rank: int) -> _Plan:
-        shard, (manifest, new_index_of) = self._shards[rank], self._left
+        shard, (manifest, new_index_of) = self._shards[rank], self._kept_entries
         index = Record.index(self._folder, shard, rank).read()
         stream = ShardStream(self._folder, shard, rank, index, manifest.entries, new_index_of)
         return _plan_shard(stream, shard, index)
