@@ -226,7 +226,7 @@ class Index:
     """These three are the columns of the leaves' extents, by rising offset."""
     unsaved_buffers: BufferFingerprints = ()
     section_offsets: Sequence[int] = ()
-    """The offsets between its sections, at which a copy to a disk begins a new file."""
+    """The offsets between its sections, at which a copy begins a new file."""
 
 
 AbandonedRange = tuple[str | None, str]

@@ -1,7 +1,8 @@
 """Reduces a checkpoint to some of its top-level entries, in place.
 
-The manifest and the indexes stay as they were saved. A new commit record names the entries that
-are dropped, and the *holes*: the blocks of each stream that are no longer stored.
+The manifest stays as it was saved. A new commit record names the entries that are dropped, and the
+*holes*: the blocks of each stream that are no longer stored. No byte of a dropped leaf remains. A
+file that has some is deleted, after any blocks that stay were copied out with those bytes zeroed.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkeep.common import records, signals
-from shardkeep.common.schema import Commit, Manifest, ProgressCallback, Shard
+from shardkeep.common.schema import Commit, Index, Manifest, ProgressCallback, Shard
 from shardkeep.errors import CheckpointError, CorruptCheckpointError, UsageError, some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.buffers import Buffer
@@ -29,8 +30,8 @@ from shardkeep.shard_io.write import sinks
 
 _CHUNK_BYTES = records.MAX_BLOCK_BYTES
 _SHARDS_AT_ONCE = 32
-_TOLERATED_WASTE = 1 / 16
-"""The share of a shard that may stay unused, to spare the rewriting of files that are needed."""
+
+Mask = NDArray[np.bool_]
 
 
 def keys_to_drop(folder: StoragePath, commit: Commit, only: Sequence[str]) -> list[str]:
@@ -80,43 +81,72 @@ def _saved(folder: StoragePath, commit: Commit) -> Manifest:
     return records.decode_manifest(data, str(folder / catalog.MANIFEST), len(commit.shards))
 
 
-class _Plan(NamedTuple):
-    """What becomes of one shard's files. Those that are in neither field are dropped."""
+class _Plan:
+    """What becomes of one shard's files. Those that are neither kept nor rewritten are dropped."""
 
-    stream: ShardStream
-    encoded_index: bytes
-    kept: set[int]
-    rewritten: dict[int, NDArray[np.intp]]
-    """For each file that is rewritten, the blocks of the stream that are needed from it."""
-    holes: tuple[tuple[int, int], ...]
+    def __init__(self, stream: ShardStream, shard: Shard, index: Index, stays: Mask) -> None:
+        """`stays` is for each extent of the index."""
+        self.stream, self.shard, self._index = stream, shard, index
+        extents = np.array((index.entries, index.offsets, index.lengths), np.int64)
+        self._staying, self._dropped = extents[:, stays], extents[:, ~stays]
+        self._checksums = list(index.checksums)
+        self._as_saved = np.flatnonzero(stream.is_stored)
+        """For each block of the stream, its number before any thinning."""
+        is_needed, self._is_tainted = self._blocks_of(self._staying), self._blocks_of(self._dropped)
+
+        files, last = _blocks_by_file(stream, shard), len(shard.file_sizes) - 1
+        needed = {n for n, blocks in enumerate(files) if is_needed[blocks].any()} | {last}
+        mixed = {n for n in needed if self._is_tainted[files[n]].any()}
+        self.rewritten = {
+            n: files[n].start + np.flatnonzero(is_needed[files[n]])
+            for n in sorted(mixed and mixed | {last})  # The last file has the index, which changes.
+        }
+        """For each file that is rewritten, the blocks of the stream that are needed from it."""
+        self.kept = needed - self.rewritten.keys()
+        for number in self.kept:
+            is_needed[files[number]] = True
+        is_left = np.zeros_like(stream.is_stored)
+        is_left[self._as_saved] = is_needed
+        edges = np.flatnonzero(np.diff(is_left, prepend=True, append=True)) * stream.block_size
+        self.holes = tuple(map(tuple, np.minimum(edges, stream.saved_size).reshape(-1, 2).tolist()))
+
+    def _blocks_of(self, extents: NDArray[np.int64]) -> Mask:
+        """For each block of the stream, whether one of these extents lies in it."""
+        (_, offsets, lengths), block = extents, self.stream.block_size
+        changes = np.zeros(len(self._checksums) + 1, np.int64)
+        np.add.at(changes, offsets // block, 1)
+        np.add.at(changes, -(-(offsets + lengths) // block), -1)
+        return np.cumsum(changes)[self._as_saved] > 0
+
+    def erase_dropped(self, blocks: NDArray[np.intp], data: memoryview) -> None:
+        """Zero what is dropped in `data`, which has these blocks, and note their new checksums."""
+        size, starts = self.stream.block_size, self._dropped[1]
+        stops = starts + self._dropped[2]
+        for at in np.flatnonzero(self._is_tainted[blocks]).tolist():
+            number = int(self._as_saved[blocks[at]])
+            block, first = data[at * size : (at + 1) * size], number * size
+            for it in range(stops.searchsorted(first, "right"), starts.searchsorted(first + size)):
+                leaf = block[max(0, starts[it] - first) : stops[it] - first]
+                leaf[:] = bytes(len(leaf))
+            self._checksums[number] = records.checksum(block)
+
+    def new_index(self) -> bytes:
+        """Call this once all the rewritten blocks have passed through `erase_dropped`."""
+        entries, offsets, lengths = self._staying.tolist()
+        index = dataclasses.replace(self._index, entries=entries, offsets=offsets, lengths=lengths)
+        return records.encode_index(dataclasses.replace(index, checksums=self._checksums))
 
 
-def _plan_shard(stream: ShardStream, shard: Shard, index: bytes) -> _Plan:
-    """Keep, rewrite or drop each file. `stream` has only the extents that stay.
-
-    Files that are needed in part are rewritten only if their waste exceeds `_TOLERATED_WASTE`.
-    """
-    block, last = stream.block_size, len(shard.file_sizes) - 1
+def _blocks_by_file(stream: ShardStream, shard: Shard) -> list[slice]:
+    block = stream.block_size
     offsets = [min(it, stream.size) for it in (0, *itertools.accumulate(shard.file_sizes))]
     if any(offset % block and offset < stream.size for offset in offsets):
         raise CorruptCheckpointError(f"The files of {stream.last} do not begin on its blocks.")
-    is_needed = stream.needed_blocks()
-    blocks_of = [slice(-(-a // block), -(-b // block)) for a, b in itertools.pairwise(offsets)]
-    kept = {n for n, blocks in enumerate(blocks_of) if is_needed[blocks].any() or n == last}
-    wasted = {n: int((~is_needed[blocks_of[n]]).sum()) for n in kept}
-    rewritten = {}
-    if sum(wasted.values()) > _TOLERATED_WASTE * len(is_needed):
-        mixed = (n for n in sorted(kept) if wasted[n] or n == last)  # The last has the index.
-        rewritten = {n: blocks_of[n].start + np.flatnonzero(is_needed[blocks_of[n]]) for n in mixed}
-    kept -= rewritten.keys()
-    is_stored = is_needed.copy()
-    for number in kept:
-        is_stored[blocks_of[number]] = True
-    return _Plan(stream, index, kept, rewritten, stream.holes_leaving(is_stored))
+    return [slice(-(-a // block), -(-b // block)) for a, b in itertools.pairwise(offsets)]
 
 
 class _Chunk(NamedTuple):
-    stream: ShardStream
+    plan: _Plan
     blocks: NDArray[np.intp]
     size: int
     offset: int
@@ -149,27 +179,29 @@ class _Rewriter:
                 pipeline = Pipeline([home], _CHUNK_BYTES, home.writes_at_once, self._doing)
                 stack.enter_context(pipeline)
                 plans = pipeline.readers.map(self._read_and_plan, ranks, self._doing)
-                for rank, plan, sink in zip(ranks, plans, new, strict=True):
-                    shards.append(self._rewrite(self._shards[rank], plan, sink, pipeline))
+                shards += self._rewrite(dict(zip(plans, new, strict=True)), pipeline)
         return shards
 
     def _read_and_plan(self, rank: int) -> _Plan:
         shard, (manifest, new_index_of) = self._shards[rank], self._kept_entries
-        index = Record.index(self._folder, shard, rank).read()
-        stream = ShardStream(self._folder, shard, rank, index, manifest.entries, new_index_of)
-        return _plan_shard(stream, shard, index)
+        assert new_index_of is not None
+        data = Record.index(self._folder, shard, rank).read()
+        stream = ShardStream(self._folder, shard, rank, data, manifest.entries, new_index_of)
+        index = records.decode_index(data, str(stream.last), stream.saved_size)
+        stays = np.isin(index.entries, np.flatnonzero(new_index_of >= 0))
+        return _Plan(stream, shard, index, stays)
 
-    def _rewrite(self, shard: Shard, plan: _Plan, sink: sinks.Sink, pipeline: Pipeline) -> Shard:
-        done_before = self._done
-        parts = _add_files(shard, plan, sink)
-        for chunk, buffer in pipeline.read(_chunks_of(plan), _read):
-            pipeline.write(buffer, sink.write_chunk, chunk.offset, buffer.view[: chunk.size])
+    def _rewrite(self, sink_of: dict[_Plan, sinks.Sink], pipeline: Pipeline) -> list[Shard]:
+        done_at_end = self._done + sum(sum(it.shard.file_sizes) for it in sink_of)
+        jobs = [(plan, sink, _add_files(plan, sink)) for plan, sink in sink_of.items()]
+        for chunk, buffer in pipeline.read((it for p in sink_of for it in _chunks_of(p)), _read):
+            chunk.plan.erase_dropped(chunk.blocks, data := buffer.view[: chunk.size])
+            pipeline.write(buffer, sink_of[chunk.plan].write_chunk, chunk.offset, data)
             self._report(self._done + chunk.size)
-        if plan.rewritten:
-            pipeline.wait_for_writes()
-            sink.finish(plan.encoded_index, pipeline.writers)
-        self._report(done_before + sum(shard.file_sizes))
-        return _thinned_shard(shard, plan, sink, parts)
+        pipeline.wait_for_writes()
+        shards = pipeline.readers.map(lambda it: _finish(pipeline, *it), jobs, self._doing)
+        self._report(done_at_end)
+        return shards
 
     def _report(self, done: int) -> None:
         self._done = done
@@ -179,9 +211,9 @@ class _Rewriter:
                 self._progress(done, self._total)
 
 
-def _add_files(shard: Shard, plan: _Plan, sink: sinks.Sink) -> list[str]:
+def _add_files(plan: _Plan, sink: sinks.Sink) -> list[str]:
     """Add the new files to `sink`. Returns the parts, kept and new, in the stream's order."""
-    stream, parts = plan.stream, []
+    stream, shard, parts = plan.stream, plan.shard, []
     chunk_size = _CHUNK_BYTES // stream.block_size * stream.block_size
     for number in range(len(shard.file_sizes)):
         if number in plan.kept:
@@ -196,16 +228,20 @@ def _chunks_of(plan: _Plan) -> list[_Chunk]:
     """The blocks to copy, in the stream's order. No chunk spans two of the old files."""
     stream, chunks, offset = plan.stream, [], 0
     step = _CHUNK_BYTES // stream.block_size
-    for _, blocks in sorted(plan.rewritten.items()):
+    for blocks in plan.rewritten.values():
         for first in range(0, len(blocks), step):
             some_blocks = blocks[first : first + step]
-            chunks.append(_Chunk(stream, some_blocks, _size(stream, some_blocks), offset))
+            chunks.append(_Chunk(plan, some_blocks, _size(stream, some_blocks), offset))
             offset += chunks[-1].size
     return chunks
 
 
-def _thinned_shard(shard: Shard, plan: _Plan, sink: sinks.Sink, parts: list[str]) -> Shard:
-    """The shard as the new record lists it, once `sink` has finished."""
+def _finish(pipeline: Pipeline, plan: _Plan, sink: sinks.Sink, parts: list[str]) -> Shard:
+    """Make the new files durable. Returns the shard as the new record lists it."""
+    shard = plan.shard
+    if plan.rewritten:
+        sink.finish(index := plan.new_index(), pipeline.writers)
+        shard = shard._replace(index_size=len(index), index_checksum=records.checksum(index))
     sizes = {shard.part(number): shard.file_sizes[number] for number in plan.kept}
     sizes |= {catalog.part_of(it.location.name): it.size for it in sink.files}
     all_parts = (*parts, *(sizes.keys() - parts))  # On a store, the index is one more object.
@@ -219,7 +255,7 @@ def _size(stream: ShardStream, blocks: NDArray[np.intp]) -> int:
 
 
 def _read(chunk: _Chunk, buffer: Buffer) -> None:
-    stream, view = chunk.stream, buffer.view
+    stream, view = chunk.plan.stream, buffer.view
     for run in np.split(chunk.blocks, np.flatnonzero(np.diff(chunk.blocks) > 1) + 1):
         size, offset = _size(stream, run), int(run[0]) * stream.block_size
         stream.read_blocks(view[:size], offset)

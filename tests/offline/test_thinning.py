@@ -33,15 +33,31 @@ def stored_bytes(folder):
     return sum(it.stat().st_size for it in Path(folder).iterdir() if it.name != "commit.msgpack")
 
 
-def test_a_new_checkpoint_is_thinned_on_a_disk_without_reading_or_writing_a_tensor(
-    tmp_path, monkeypatch
-):
+def count_reads(monkeypatch):
+    sizes, read = [], thinning.ShardStream.read_blocks
+
+    def counted(stream, buffer, offset):
+        sizes.append(len(buffer))
+        read(stream, buffer, offset)
+
+    monkeypatch.setattr(thinning.ShardStream, "read_blocks", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("dropped", ["rng", "loader", "optimizer"])
+def test_no_large_entry_is_read_or_rewritten_whatever_is_dropped(tmp_path, monkeypatch, dropped):
+    state = training() | {"rng": shardkeep.RNG(), "loader": torch.arange(12_000)}
+    saved = shardkeep.save(state, tmp_path)
+    optimizer, model, _ = sorted(Path(saved).glob("*.shard"))
+    reads = count_reads(monkeypatch)
+    shardkeep.thin(tmp_path, only=list(state.keys() - {dropped}), force=True)
+    assert sum(reads) < 1 << 17
+    assert model.exists() and optimizer.exists() == (dropped != "optimizer")
+
+
+def test_a_thinned_checkpoint_frees_its_room_and_is_listed_as_such(tmp_path):
     saved = shardkeep.save(state := training(), tmp_path)
-    inodes = {it.stat().st_ino for it in Path(saved).glob("*.shard")}
-    with monkeypatch.context() as patch:
-        patch.delattr(thinning.ShardStream, "read_blocks")
-        thinned = shardkeep.thin(tmp_path, only="model", force=True)
-    assert {it.stat().st_ino for it in Path(saved).glob("*.shard")} < inodes
+    thinned = shardkeep.thin(tmp_path, only="model", force=True)
     assert (thinned.path, thinned.marks) == (saved.path, {"thinned"})
     assert thinned.nbytes == stored_bytes(saved) < 0.34 * saved.nbytes
     assert shardkeep.checkpoints(tmp_path) == [shardkeep.verify(tmp_path)] == [thinned]
@@ -53,9 +69,9 @@ def test_on_a_store_too(bucket, monkeypatch, only):
     root, options = f"{bucket[0]}/run", {"storage_options": bucket[1]}
     saved = shardkeep.save(training(width=1300), root, **options)
     expected = shardkeep.load(root, only=[only], **options)
-    with monkeypatch.context() as patch:
-        patch.delattr(thinning.ShardStream, "read_blocks")
-        thinned = shardkeep.thin(root, only=only, force=True, **options)
+    reads = count_reads(monkeypatch)
+    thinned = shardkeep.thin(root, only=only, force=True, **options)
+    assert sum(reads) < 1 << 16
     assert thinned.nbytes < {"model": 0.4, "optimizer": 0.73}[only] * saved.nbytes
     copied = shardkeep.copy(root, f"{root}-copy", **options)
     assert copied.marks == {"thinned"} == shardkeep.verify(copied, **options).marks
@@ -71,17 +87,32 @@ ENTRIES = st.lists(
 
 @settings(derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck))
 @given(ENTRIES, st.sampled_from(["disk", "store", "reuse"]), st.booleans(), st.data())
-def test_any_entries_stay_exact_through_thinnings_and_copies(
+def test_any_entries_stay_exact_through_thinnings_and_leave_no_byte_if_dropped(
     tmp_path, monkeypatch, entries, where, has_sections, data
 ):
     monkeypatch.setattr(arrangement, "_LEAST_SECTION_BYTES", 1 << (14 if has_sections else 40))
     shutil.rmtree(tmp_path, ignore_errors=True)
+    torch.manual_seed(0)
     made = [torch.rand(9000)]
 
     def leaf(kind):
         if isinstance(kind, int):
             made.append(torch.rand(kind))
-        return "text" * 3000 if kind == "value" else made[-1 if kind != "tie" else len(made) // 2]
+        if kind == "value":
+            return f"<{torch.rand(()).item()}>" * 600
+        return made[-1 if kind != "tie" else len(made) // 2]
+
+    def samples(state):
+        """Of each leaf, 16 bytes at either end and in the middle."""
+        for it in (it for entry in state.values() for it in entry.values()):
+            data = it.encode() if isinstance(it, str) else it.numpy().tobytes()
+            yield from (data[:16], data[len(data) // 2 :][:16], data[-16:]) * (len(data) > 16)
+
+    def stored(checkpoint):
+        if at:
+            objects, name = at["filesystem"].objects, checkpoint.path.rpartition("/")[2]
+            return b"".join(data for path, data in objects.items() if name in path)
+        return b"".join(it.read_bytes() for it in Path(checkpoint).iterdir())
 
     state = {f"e{n}": {str(i): leaf(k) for i, k in enumerate(it)} for n, it in enumerate(entries)}
     at = {"filesystem": Objects({})} if where == "store" else {}
@@ -96,6 +127,8 @@ def test_any_entries_stay_exact_through_thinnings_and_copies(
             left = {key: it for key, it in left.items() if key in only}
             source = shardkeep.thin(source, only=only, force=True, **at)
             assert_same(shardkeep.load(shardkeep.verify(source, **at), **at), left)
+            gone, files = set(samples(state)) - set(samples(left)), stored(source)
+            assert not [it for it in gone if it in files]
             if data.draw(st.booleans()):
                 source = shardkeep.copy(source, f"{root}{turn}", **at)
                 assert_same(shardkeep.load(shardkeep.verify(source, **at), **at), left)

@@ -98,14 +98,14 @@ class ShardStream:
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1] - index_size
         self.last = self._location(len(sizes) - 1)
-        self._saved_size = self.size + sum(stop - start for start, stop in shard.holes)
-        index = records.decode_index(data, f"The index in {self.last}", self._saved_size)
+        self.saved_size = self.size + sum(stop - start for start, stop in shard.holes)
+        index = records.decode_index(data, f"The index in {self.last}", self.saved_size)
         self.block_size, self.unsaved_buffers = index.block_size, index.unsaved_buffers
         self.section_offsets = index.section_offsets
         # Arrays, because an export has the indexes of a thousand ranks open at once.
         self._checksums = np.array(index.checksums, dtype=np.uint64)
         extents = np.array((index.entries, index.offsets, index.lengths), dtype=np.int64)
-        self._is_stored = np.ones(len(self._checksums), bool)
+        self.is_stored = np.ones(len(self._checksums), bool)
         """For each block that was saved."""
         if shard.holes:
             extents = self._close_holes(shard.holes, extents)
@@ -120,13 +120,13 @@ class ShardStream:
         self, holes: Sequence[tuple[int, int]], extents: NDArray[np.int64]
     ) -> NDArray[np.int64]:
         """Forget the blocks in the holes. Returns the whole extents, where they now lie."""
-        block, size = self.block_size, self._saved_size
+        block, size = self.block_size, self.saved_size
         for start, stop in holes:
             if start % block or stop > size or (stop % block and stop < size):
                 raise CorruptCheckpointError(f"The index in {self.last} does not fit the record.")
-            self._is_stored[start // block : -(-stop // block)] = False
-        gone_before = np.append(0, np.cumsum(~self._is_stored)) * block
-        self._checksums = self._checksums[self._is_stored]
+            self.is_stored[start // block : -(-stop // block)] = False
+        gone_before = np.append(0, np.cumsum(~self.is_stored)) * block
+        self._checksums = self._checksums[self.is_stored]
         self.section_offsets = [
             it - int(gone_before[it // block]) for it in self.section_offsets if it < size
         ]
@@ -134,20 +134,6 @@ class ShardStream:
         is_whole = shifts == gone_before[-(-(extents[1] + extents[2]) // block)]
         extents[1] -= shifts
         return extents[:, is_whole]
-
-    def needed_blocks(self) -> NDArray[np.bool_]:
-        """For each block, whether a leaf lies in it."""
-        changes, block = np.zeros(len(self._checksums) + 1, np.int64), self.block_size
-        np.add.at(changes, self._offsets // block, 1)
-        np.add.at(changes, -(-(self._offsets + self._lengths) // block), -1)
-        return np.cumsum(changes)[:-1] > 0
-
-    def holes_leaving(self, stays: NDArray[np.bool_]) -> tuple[tuple[int, int], ...]:
-        """The shard's holes, old and new, if of its blocks only these stay."""
-        is_stored = self._is_stored.copy()
-        is_stored[self._is_stored] = stays
-        edges = np.flatnonzero(np.diff(is_stored, prepend=True, append=True)) * self.block_size
-        return tuple(map(tuple, np.minimum(edges, self._saved_size).reshape(-1, 2).tolist()))
 
     def _file_at(self, offset: int) -> int:
         return bisect.bisect_right(self._starts, offset) - 1

@@ -1,7 +1,7 @@
 """Gives each write item its offset in a shard. Pure functions.
 
 A large top-level entry of the state, such as the optimizer, has a *section* of the shard to itself.
-Sections share no block, and on a disk no file, so thinning a checkpoint only deletes files.
+Sections share no block and no file, so thinning deletes or keeps such an entry's files unread.
 """
 
 from __future__ import annotations
@@ -99,8 +99,6 @@ def sections_of(batch: WriteBatch) -> NDArray[np.int8]:
     large = np.flatnonzero(totals >= _LEAST_SECTION_BYTES)
     large = large[large != _PLAIN_VALUES_ID]
     large = large[np.argsort(-totals[large], kind="stable")][:_MOST_SECTIONS]
-    if len(large) and totals.sum() - totals[large].sum() <= totals[large[-1]] / 32:
-        large = large[:-1]  # The others are too small to be worth a file, or a rewrite of this one.
     by_id = np.full(len(totals), len(large), np.int8)
     by_id[large] = np.arange(len(large))
     return by_id[batch.top_level_ids]

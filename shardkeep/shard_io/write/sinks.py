@@ -37,7 +37,8 @@ class Sink(ABC):
     def add_region(self, size: int, chunk_size: int, section_offsets: Sequence[int]) -> list[File]:
         """Name the files of the stream's next `size` bytes."""
         region = range(self._starts[-1], self._starts[-1] + size, chunk_size)
-        edges = itertools.pairwise([*self._file_starts(region, section_offsets), region.stop])
+        inside = [it for it in section_offsets if region.start < it < region.stop]
+        edges = itertools.pairwise([*self._file_starts(region, inside), region.stop])
         return [self.add(stop - start) for start, stop in edges]
 
     def write_chunk(self, offset: int, data: memoryview) -> None:
@@ -79,10 +80,7 @@ class FileSink(Sink):
         self._lock = threading.Lock()
 
     def _file_starts(self, region: range, section_offsets: Sequence[int]) -> Sequence[int]:
-        return [
-            region.start,
-            *sorted({it for it in section_offsets if region.start < it < region.stop}),
-        ]
+        return sorted({region.start, *section_offsets})
 
     def write(self, file: File, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
@@ -117,14 +115,14 @@ class FileSink(Sink):
 
 
 class ObjectSink(Sink):
-    """Each chunk is an object.
+    """Each chunk is an object, or one for each section that it has a part of.
 
     Uploads then run side by side, can be retried whole, have no limit on their total size, and
     leave nothing to abort.
     """
 
     def _file_starts(self, region: range, section_offsets: Sequence[int]) -> Sequence[int]:
-        return region
+        return sorted({*region, *section_offsets})
 
     def write(self, file: File, offset: int, data: memoryview) -> None:
         file.location.write_nonatomic(data)
