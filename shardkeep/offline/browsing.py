@@ -58,12 +58,12 @@ def open(
 
     Returns:
         A context manager and a mapping, from a path such as `"model/head.weight"` to a
-        `LazyTensor` or a plain value. An optimizer's state is under its parameters' paths.
+        `LazyTensor` or a plain value. An optimizer's state is under its parameters' paths. A tensor
+        that differed between the ranks has a path for each, such as `"model/head.weight/rank 1"`.
 
     Raises:
         CheckpointNotFoundError: Nothing is there, or nothing of that step.
         CorruptCheckpointError: It is damaged.
-        StateMismatchError: A parameter differed between the ranks, and so has no single value.
         StorageError: The storage failed.
     """
     find = functools.partial(locate, storage_options=storage_options, filesystem=filesystem)
@@ -81,7 +81,9 @@ def open(
 
 
 def _with_tree(source: Source) -> tuple[Source, Any]:
-    return source, plain_tree(source, Selection(None), by_name=True, keeps_refused=True)
+    return source, plain_tree(
+        source, Selection(None), by_name=True, by_rank=True, keeps_refused=True
+    )
 
 
 def _flattened(item: Any, path: trees.Path) -> Iterator[tuple[str, Any]]:

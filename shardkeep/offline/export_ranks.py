@@ -78,7 +78,8 @@ class ExportRanks:
             try:
                 with contextlib.ExitStack() as stack:
                     with self.all_or_none("open"):
-                        source = stack.enter_context(contextlib.closing(average.open(names)))
+                        source = average.open(names, self.rank, self.size)
+                        stack.callback(source.close)
                     return use(source)
             except CheckpointNotFoundError:
                 if not restarts_left:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,11 +22,13 @@ from shardkeep.common.schema import (
     Entry,
     Manifest,
     Source,
+    ranks_in,
 )
 from shardkeep.errors import StateMismatchError, UnsupportedStateError, UsageError, some, warn
 from shardkeep.formats.selection import Selection, is_atomic
+from shardkeep.restoring import equal_tensors
 from shardkeep.restoring.renaming import Rule
-from shardkeep.restoring.sources import RenamedSource
+from shardkeep.restoring.sources import CheckpointSource, RenamedSource
 from shardkeep.state import model_configs
 from shardkeep.state.frozen_base import SavedBase
 from shardkeep.state.manifest_tree import ManifestTree
@@ -34,8 +38,12 @@ from shardkeep.state.values import containers
 _AVERAGED_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex")
 _QUANTIZED_DTYPES = ("float8", "float4")
 """Both are the beginnings of names. A quantized float means nothing without its scale."""
-_PACKING_DTYPES = ("int8", "uint8", "int32")
-"""Libraries keep quantized weights in matrices of these, beside scales that look like any float."""
+_INTEGER_DTYPES = ("int", "uint", "bool")
+_GENERATOR_SHAPES = ((5056,), (16,))
+"""Those of the bytes that `get_rng_state` returns for the CPU and for an accelerator."""
+_FACTOR = re.compile(r"\b(lora[._](embedding_)?(a|b|down|up)\b|hada_w|lokr_w)", re.IGNORECASE)
+"""In the name of a low-rank adapter's matrix, which means something only in its product."""
+_TRAINER_FOLDER = re.compile(r"(.*)/checkpoint-\d+(/|$)")
 _REMEDY = "Nothing was changed. Leave those out with `only=` or `rename=`."
 
 
@@ -70,6 +78,8 @@ class _Tensors(NamedTuple):
     indexes: Mapping[_TensorName, int]
     models: Mapping[tuple[str, ...], tuple[Any, ...]]
     """By path, the `detail` of each state dict, which has what the source knows of that model."""
+    codes: Mapping[_TensorName, int]
+    """The integer tensors that may be quantized weights. They have no mean."""
 
     def ties(self) -> dict[_TensorName, list[_TensorName]]:
         """For each name, all names of that tensor."""
@@ -84,8 +94,13 @@ class _Tensors(NamedTuple):
         return f"{entry.detail} complex" if entry.type.startswith("complex") else str(entry.detail)
 
 
-def match_tensors(sources: Sequence[Source], selection: Selection, rule: Rule | None) -> Inputs:
-    """Raise unless the sources have the same tensors, of those that `rule` and `selection` keep."""
+def match_tensors(
+    sources: Sequence[Source], selection: Selection, rule: Rule | None, rank: int, world_size: int
+) -> Inputs:
+    """Raise unless the tensors that `rule` and `selection` keep have a mean.
+
+    The ranks of a job share the reading that this takes, so each may find another fault.
+    """
     last = _tensors_to_average(sources[-1], selection, rule)
     found = []
     for source in sources[:-1]:
@@ -95,6 +110,7 @@ def match_tensors(sources: Sequence[Source], selection: Selection, rule: Rule | 
             tensors = _tensors_to_average(source, selection, rule)
         found.append(_with_ties_of(last, tensors))
         _require_alike(found[-1], last)
+        _require_equal(found[-1], last, rank, world_size)
         _compare_models(tensors, last)
     found.append(last)
     trees = [ManifestTree(source, None) for source in sources]
@@ -145,20 +161,22 @@ def _tensors_to_average(
         selected = _selected_paths(tree, selection)
     except UsageError as error:
         raise UsageError(f"In {source.checkpoint.path}: {error}") from None
-    indexes, models, quantized, integers = {}, {}, [], []
+    indexes: dict[_TensorName, int] = {}
+    codes: dict[_TensorName, int] = {}
+    models, quantized = {}, []
+    with_floats = {tree.entries[it].parent for it in selected if _is_averaged(tree.entries[it])}
     for index, path in selected.items():
         entry = tree.entries[index]
         if tree.is_subclass(index) or _has_dtype(entry, _QUANTIZED_DTYPES):
             dtype = f" ({entry.type})" if entry.kind == TENSOR else ""
             quantized.append(tree.path(index) + dtype)
-        elif _is_averaged(entry):
+        elif _is_averaged(entry) or _may_be_codes(entry, entry.parent in with_floats):
             is_per_rank = entry.flags & PER_RANK or len(tree.variants(index)) > 1
             saved_index = renamed.origins[index] if renamed else index
             assert saved_index is not None
             full_path = (*filter(None, below.split("/")), *path)
-            indexes[_TensorName(full_path, entry.holders if is_per_rank else 0)] = saved_index
-        elif _has_dtype(entry, _PACKING_DTYPES) and len(entry.detail) > 1:
-            integers.append(tree.path(index))
+            name = _TensorName(full_path, entry.holders if is_per_rank else 0)
+            (indexes if _is_averaged(entry) else codes)[name] = saved_index
         elif entry.type == "OrderedDict":
             models[path] = entry.detail
     if quantized:
@@ -166,17 +184,15 @@ def _tensors_to_average(
             f"{some(quantized)} in {source.checkpoint.path} cannot be averaged: a tensor that is "
             f"quantized, sparse or of a subclass is more than its numbers. {_REMEDY}"
         )
-    if integers:
-        warn(
-            f"{some(integers)} in {source.checkpoint.path} hold integers, which are not averaged. "
-            "If they are quantized weights, the average is wrong: dequantize the sources first."
-        )
-    unwrapped = {_without_wrappers(name): index for name, index in indexes.items()}
-    return _Tensors(source, unwrapped if len(unwrapped) == len(indexes) else indexes, models)
+    return _Tensors(source, _without_wrappers(indexes), models, _without_wrappers(codes))
 
 
-def _without_wrappers(name: _TensorName) -> _TensorName:
-    return name._replace(path=tuple(map(without_wrappers, name.path)))
+def _without_wrappers(indexes: dict[_TensorName, int]) -> dict[_TensorName, int]:
+    unwrapped = {
+        name._replace(path=tuple(map(without_wrappers, name.path))): index
+        for name, index in indexes.items()
+    }
+    return unwrapped if len(unwrapped) == len(indexes) else indexes
 
 
 def _with_ties_of(last: _Tensors, other: _Tensors) -> _Tensors:
@@ -189,6 +205,47 @@ def _with_ties_of(last: _Tensors, other: _Tensors) -> _Tensors:
         if name not in last.indexes and any(it in last.indexes for it in twins):
             del indexes[name]
     return other._replace(indexes=indexes)
+
+
+def _require_equal(first: _Tensors, last: _Tensors, rank: int, world_size: int) -> None:
+    """A tensor whose mean is not that of the weights it stands for must be alike in all sources."""
+    checked = [(it, first.codes[it], at) for it, at in last.codes.items() if it in first.codes]
+    if _run_of(first.source) != _run_of(last.source):
+        factors = (it for it in last.indexes if _FACTOR.search(str(it)))
+        checked += [(it, first.indexes[it], last.indexes[it]) for it in factors]
+    if not checked:
+        return
+    sources = first.source, last.source
+    trees, names, pairs = [ManifestTree(it, None, lenient=True) for it in sources], [], []
+    for name, one, two in checked:
+        holders = ranks_in(trees[1].entries[two].holders)
+        for holder in holders if _differs_by_rank(trees[1], two) else [next(holders)]:
+            names.append(name)
+            pairs.append(
+                (trees[0].as_rank(holder).stored(one), trees[1].as_rank(holder).stored(two))
+            )
+    if (at := equal_tensors.first_unequal(sources, pairs, rank, world_size)) is None:
+        return
+    both = f"{_described(first.source)} and {_described(last.source)} cannot be averaged"
+    if names[at] in last.codes:
+        raise UnsupportedStateError(
+            f"{both}: they differ in {names[at]}, whose integers have no mean. Nothing was "
+            "changed. Dequantize the sources first, or if those are no weights, leave them out "
+            "with `only=` or `rename=`."
+        )
+    raise UnsupportedStateError(
+        f"{both}: they are not known to be of one run, and differ in {names[at]}. The mean of "
+        "adapters' matrices is not the mean of their products. Nothing was changed. Merge each "
+        "with `export_pretrained(..., merge=True)`, and average those folders."
+    )
+
+
+def _run_of(source: Source) -> str:
+    """Other tools store no run, but stock Trainer gives each run's folders one parent."""
+    if isinstance(source, CheckpointSource):
+        return source.commit.run
+    folder = _TRAINER_FOLDER.match(source.checkpoint.path)
+    return folder[1] if folder else source.checkpoint.path
 
 
 def _compare_models(first: _Tensors, second: _Tensors) -> None:
@@ -229,6 +286,14 @@ def _is_averaged(entry: Entry) -> bool:
     if entry.key == "step" and entry.detail == ():  # torch's optimizers count in a float tensor.
         return False
     return _has_dtype(entry, _AVERAGED_DTYPES) and not entry.flags & NUMPY
+
+
+def _may_be_codes(entry: Entry, is_beside_floats: bool) -> bool:
+    """Counters, lists of indexes and generators' states are not, and come from the last source."""
+    if not _has_dtype(entry, _INTEGER_DTYPES) or entry.flags & NUMPY or math.prod(entry.detail) < 2:
+        return False
+    is_packed = entry.type not in ("int64", "bool") and entry.detail not in _GENERATOR_SHAPES
+    return len(entry.detail) > 1 or (is_packed and is_beside_floats)
 
 
 def _require_alike(first: _Tensors, second: _Tensors) -> None:

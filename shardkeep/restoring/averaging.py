@@ -62,7 +62,8 @@ def average(
     """The mean of checkpoints, as a source for `load`, `open`, `restore` and the exports.
 
     Floating-point tensors are averaged. Everything else, an optimizer's `step` too, comes from the
-    last source. Nothing is read until the result is used, and then it streams.
+    last source. Integer matrices, and the adapters of different runs, must be equal in all sources.
+    Nothing is read until the result is used, and then it streams.
 
     Args:
         sources: Paths, URLs or `Checkpoint`s, in any formats and layouts. A root stands for its
@@ -129,7 +130,7 @@ class LocatedAverage:
                     warn(warning)
         return names
 
-    def open(self, names: Sequence[str | None]) -> Source:
+    def open(self, names: Sequence[str | None], rank: int = 0, world_size: int = 1) -> Source:
         """The sources on one kind of storage share their threads and buffers."""
         from shardkeep.restoring.averaged_manifest import match_tensors  # These import torch.
         from shardkeep.restoring.averaged_source import AveragedSource
@@ -143,7 +144,7 @@ class LocatedAverage:
             for location, name in zip(self.locations, names, strict=True):
                 parts.append(_open_input(location, name, readers[location.is_on_disk]))
                 stack.callback(parts[-1].close)
-            inputs = match_tensors(parts, self.selection, self.rule)
+            inputs = match_tensors(parts, self.selection, self.rule, rank, world_size)
             averaged = AveragedSource(parts, self.weights, inputs, workers)
             stack.pop_all()
         return averaged

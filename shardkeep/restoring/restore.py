@@ -182,7 +182,7 @@ class _Restore:
             with timer.phase("match"), channel.round(_MATCH) as checking:
                 with self._own_work(reader):
                     live = self._capture(choice)
-                    source = stack.enter_context(contextlib.closing(_open(choice, reader)))
+                    source = stack.enter_context(contextlib.closing(_open(choice, reader, channel)))
                     matched = self._match(live, source)
                 if reports := checking.gather(comparison.of_rank(matched)):
                     checking.broadcast(comparison.compare(matched, reports))
@@ -354,9 +354,9 @@ class _Restore:
                 self._own_seconds += time.monotonic() - began
 
 
-def _open(choice: _Choice, reader: SharedReader | None) -> Source:
+def _open(choice: _Choice, reader: SharedReader | None, channel: Channel) -> Source:
     if isinstance(choice, _Averaged):
-        return choice.average.open(choice.names)
+        return choice.average.open(choice.names, channel.rank, channel.size)
     if isinstance(choice, _Foreign):
         return sources.foreign(choice.path)
     folder = choice.candidates.folder(choice.candidate)

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import shardkeep
 from harness import needs
 from shardkeep import average
-from shardkeep.restoring import averaged_manifest, averaged_source, averaging
+from shardkeep.restoring import averaged_manifest, averaged_source, averaging, equal_tensors
 from tests.support import faults
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
@@ -392,10 +392,77 @@ def test_the_mean_of_mixed_dtypes_has_one_that_holds_them_all(tmp_path):
     assert_mean(shardkeep.load(average(sources)), {"w": torch.tensor([5e5])})
 
 
-def test_what_may_be_quantized_weights_gets_a_warning(tmp_path):
-    state = {"codes": torch.ones(2, 2, dtype=torch.int8), "scale": torch.ones(2)}
-    with pytest.warns(shardkeep.CheckpointWarning, match="codes in .* hold integers"):
-        shardkeep.load(average(saved(tmp_path, state, state | {"rng": torch.get_rng_state()})))
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("int8", (40, 9)), ("int16", (4, 9, 10)), ("int64", (40, 9)), ("uint8", (360,))],
+)
+def test_quantized_weights_are_averaged_only_if_their_integers_are_equal(
+    tmp_path, monkeypatch, dtype, shape
+):
+    monkeypatch.setattr(equal_tensors, "_BATCH_ELEMENTS", 100)
+    codes = torch.ones(shape, dtype=getattr(torch, dtype))
+    (other := codes.clone()).view(-1)[-1] = 2
+    states = [
+        {"codes": it, "scale": torch.ones(2) * n} for n, it in enumerate([codes, other, codes])
+    ]
+    first, differing, last = saved(tmp_path, *states)
+    safetensors.torch.save_file(states[0], hub := tmp_path / "a.safetensors")
+    for equal in (first, hub):
+        found = shardkeep.load(average([equal, last]))
+        assert torch.equal(found["codes"], codes) and found["scale"].tolist() == [1, 1]
+    live = {"codes": codes * 0, "scale": torch.zeros(2)}
+    with pytest.raises(shardkeep.UnsupportedStateError, match=r"differ in codes.*Dequantize"):
+        shardkeep.restore(average([first, differing, last]), live)
+    assert not any(it.any() for it in live.values())
+
+
+def test_counters_indexes_and_generators_may_differ(tmp_path):
+    def state(seed):
+        torch.manual_seed(seed)
+        return {
+            "w": torch.rand(3),
+            "count": torch.tensor([[seed]], dtype=torch.int32),
+            "order": torch.randperm(50),
+            "cpu": torch.get_rng_state(),
+            "rng": shardkeep.RNG(),
+            "loader": {"left": torch.randperm(50).int()},
+        }
+
+    found = shardkeep.load(average(saved(tmp_path, state(0), last := state(1))))
+    assert all(torch.equal(found[it], last[it]) for it in ("count", "order", "cpu"))
+
+
+@pytest.mark.parametrize("kind", ["replicated", "own"])
+def test_integers_that_differ_in_one_rank_s_share_are_refused_on_all(ranks, tmp_path, kind):
+    def state(rank, last):
+        codes = torch.zeros(3, 2 << 20 if kind == "replicated" else 2, dtype=torch.int8)
+        codes[-1, -1] = last * (rank or kind == "replicated")
+        return {"codes": codes if kind == "replicated" else shardkeep.PerRank(codes)}
+
+    def run(rank):
+        source = average([shardkeep.save(state(rank, n), tmp_path / str(n)) for n in range(2)])
+        with pytest.raises(shardkeep.UnsupportedStateError, match="differ in codes"):
+            shardkeep.restore(source, state(rank, 0))
+        with pytest.raises(shardkeep.UnsupportedStateError, match="differ in codes"):
+            shardkeep.export(source, f"{tmp_path}/hub/", collective=True)
+
+    ranks.run(2, run)
+
+
+def test_adapters_are_averaged_only_within_a_run(tmp_path):
+    states = [{f"q.lora_{it}.weight": torch.rand(4, 4) for it in "AB"} for _ in range(2)]
+    with shardkeep.Checkpointer(tmp_path / "run") as job:
+        one_run = [job.save(step, it).result() for step, it in enumerate(states)]
+    files = [tmp_path / f"{run}/checkpoint-{n}/a.safetensors" for run in "ab" for n in (1, 2)]
+    for file, state in zip(files, states * 2, strict=True):
+        file.parent.mkdir(parents=True)
+        safetensors.torch.save_file(state, file)
+    for sources in (one_run, files[:2]):
+        torch.testing.assert_close(shardkeep.load(average(sources)), mean(states))
+    assert_mean(shardkeep.load(average(files[::2])), states[0])
+    for sources in (saved(tmp_path, *states), files[::3], [files[0], one_run[1]]):
+        with pytest.raises(shardkeep.UnsupportedStateError, match=r"q\.lora_A.*merge=True"):
+            shardkeep.load(average(sources))
 
 
 def test_what_was_trained_on_different_frozen_weights_is_refused(tmp_path):
@@ -411,6 +478,7 @@ def test_what_was_trained_on_different_frozen_weights_is_refused(tmp_path):
 @pytest.mark.slow
 def test_adapters_of_different_scales_get_a_warning(tmp_path):
     def adapted(alpha):
+        torch.manual_seed(0)
         config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
         lora = peft.LoraConfig(r=2, lora_alpha=alpha, fan_in_fan_out=True)
         return {"model": peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora)}

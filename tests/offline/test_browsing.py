@@ -14,6 +14,7 @@ from shardkeep.common import tensor_bytes
 from shardkeep.offline import browsing
 from tests.formats.samples import bits, flip
 from tests.support import reads
+from tests.support.same import warned
 
 pytestmark = pytest.mark.host
 
@@ -65,6 +66,28 @@ def test_a_transposed_file_is_read_in_its_own_order(tmp_path, monkeypatch):
         monkeypatch.setattr(opened._reader, "fill", lambda it: (asked.extend(it), fill(it)))
         assert torch.equal(opened["weight"][::4, ::1000], weight[::4, ::1000])
     assert [it.box.size for it in asked] == [(2045, 1)] * 3
+
+
+def test_a_tensor_that_differed_between_ranks_has_a_path_for_each(ranks, tmp_path):
+    def save(rank):
+        model = torch.nn.Linear(2, 1)
+        model.weight.data.fill_(rank)
+        model.bias.data.zero_()
+        model.register_buffer("seen", torch.ones(rank + 1))
+        with warned():
+            shardkeep.save({"model": model}, tmp_path)
+
+    ranks.run(2, save)
+    with shardkeep.open(tmp_path) as opened:
+        assert {path: it[...].tolist() for path, it in opened.items()} == {
+            "model/weight/rank 0": [[0, 0]],
+            "model/weight/rank 1": [[1, 1]],
+            "model/bias": [0],
+            "model/seen/rank 0": [1],
+            "model/seen/rank 1": [1, 1],
+        }
+        with pytest.raises(KeyError, match="but there is model/weight/rank 0"):
+            opened["model/weight"]
 
 
 def test_iteration_and_truth_are_those_of_a_tensor(tmp_path):
