@@ -1,17 +1,20 @@
-"""`thin` and `remove`: delete a part or the whole of one checkpoint, beside any running job."""
+"""`thin` and `remove`: delete a part or the whole of one checkpoint, beside any running job.
+
+Both find the checkpoint, make the checks of `removal_checks.py`, and then change it. That last step
+gives way if another process has pinned or changed anything since, and the checks are made again.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardkeep.common import arguments, signals
-from shardkeep.common.schema import ABANDONED, Checkpoint, ProgressCallback, Step
+from shardkeep.common.schema import Checkpoint, ProgressCallback, Step
 from shardkeep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -21,23 +24,21 @@ from shardkeep.errors import (
     some,
     warn,
 )
+from shardkeep.offline import removal_checks
 from shardkeep.shard_io import catalog, thinning
 from shardkeep.shard_io.catalog import (
     ListedAttempt,
     cautions,
     history,
-    leases,
     marks,
     thinned_commit,
     trainer_folders,
 )
 from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
-from shardkeep.shard_io.read import read_back
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
 _TRIES = 20
-_FORCE = "Nothing was changed. To go ahead all the same, pass force=True, or --force."
 
 
 def thin(
@@ -81,21 +82,24 @@ def thin(
         for listed in _tries(folder):
             commit = listed.intact_commit()
             try:
-                if not (keys := thinning.keys_to_drop(folder, commit, kept)):
-                    if commit.thinned:  # A process may have been killed before it had done this.
-                        thinned_commit.remove_unused(folder, commit, folder.list())
-                    return catalog.describe(folder, commit, marks.stored_in(folder))
+                keys = thinning.keys_to_drop(folder, commit, kept)
             except CorruptCheckpointError:
                 if catalog.read_commit(folder).committed:
                     raise
-                continue
-            _refuse_if_protected(folder)
-            caution = _check_nodes(listed, force=force)
-            with _holding_survivor(listed, force=force) as survivor:
-                if thinned := thinning.thin(folder, commit, keys, survivor, progress):
-                    if caution:
-                        warn(caution)
-                    return catalog.describe(folder, thinned, marks.stored_in(folder))
+                continue  # It was deleted while its manifest was read.
+            if not keys:
+                if commit.thinned:  # A process may have been killed before it had done this.
+                    thinned_commit.remove_unused(folder, commit, folder.list())
+                return catalog.describe(folder, commit, marks.stored_in(folder))
+
+            removal_checks.refuse_if_protected(folder)
+            warning = removal_checks.refuse_if_on_nodes(listed, force=force)
+            with removal_checks.holding_survivor(listed, force=force) as survivor:
+                thinned = thinning.thin(folder, commit, keys, survivor, progress)
+            if thinned:
+                if warning:
+                    warn(warning)
+                return catalog.describe(folder, thinned, marks.stored_in(folder))
         raise _busy(folder)
 
 
@@ -133,23 +137,27 @@ def remove(
         location = locate(source, storage_options, filesystem)
         if left := _half_deleted(location, arguments.wanted_step(step)):
             _delete(left, committed=False)
-            _remove_trainer_folder(left, location, left.parent / f"checkpoint-{_step_of(left)}")
+            name = f"checkpoint-{ListedAttempt(left).step}"
+            _remove_trainer_folder(left, location, left.parent / name)
             return left.url
+
         folder = _find(location, step, "removed", force=force)
         for listed in _tries(folder):
-            _refuse_if_protected(folder)
+            removal_checks.refuse_if_protected(folder)
             if not force:
-                _refuse_if_resume_changes_course(folder)
-            caution = _check_nodes(listed, force=force)
-            inner = trainer_folders.inner_of(folder)
-            is_mere_link = folder.is_link() and not catalog.parse_attempt(folder.name)
-            with _holding_survivor(listed, force=force or is_mere_link) as survivor:
-                if not _delete(folder, committed=True, survivor=survivor):
-                    continue
-            _remove_trainer_folder(folder, location, inner.parent if inner else None)
-            if caution:
-                warn(caution)
-            return folder.url
+                removal_checks.refuse_if_resume_changes_course(folder)
+            warning = removal_checks.refuse_if_on_nodes(listed, force=force)
+            in_trainer_folder = trainer_folders.inner_of(folder)
+            # Removing a link such as `best -> step-...` takes nothing from the run.
+            is_alias = folder.is_link() and not catalog.parse_attempt(folder.name)
+            with removal_checks.holding_survivor(listed, force=force or is_alias) as survivor:
+                is_deleted = _delete(folder, committed=True, survivor=survivor)
+            if is_deleted:
+                trainer_folder = in_trainer_folder.parent if in_trainer_folder else None
+                _remove_trainer_folder(folder, location, trainer_folder)
+                if warning:
+                    warn(warning)
+                return folder.url
         raise _busy(folder)
 
 
@@ -184,10 +192,6 @@ def _remove_trainer_folder(
         trainer_folders.discard(source, deleted.name)
 
 
-def _step_of(folder: StoragePath) -> int | None:
-    return ListedAttempt(folder).step
-
-
 def _half_deleted(location: StoragePath, step: Step) -> StoragePath | None:
     """The directory that a killed deletion has left of the checkpoint that is named, if any.
 
@@ -200,8 +204,8 @@ def _half_deleted(location: StoragePath, step: Step) -> StoragePath | None:
     left = next(filter(_is_half_deleted, (location / str(it) for it in attempts)), None)
     if left and not is_numbered and trainer_folders.read_marker(location) is None:
         raise UsageError(
-            f"The removal of step {_step_of(left)} from {location} is unfinished, so nothing was "
-            "changed. Finish it by naming that step with step= or --step."
+            f"The removal of step {ListedAttempt(left).step} from {location} is unfinished, so "
+            "nothing was changed. Finish it by naming that step with step= or --step."
         )
     return left
 
@@ -211,7 +215,10 @@ def _is_half_deleted(folder: StoragePath) -> bool:
 
 
 def _find(location: StoragePath, step: Step, done: str, *, force: bool) -> StoragePath:
-    """The checkpoint's directory, at the place where its pins and leases are. It may be damaged."""
+    """The checkpoint's directory, at the place where its pins and leases are. It may be damaged.
+
+    `done` is "thinned" or "removed", for the messages.
+    """
     selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
     if not (found := selector.candidates()):
         raise none_of_ours(location, done)
@@ -244,123 +251,3 @@ def _tries(folder: StoragePath) -> Iterator[ListedAttempt]:
 
 def _busy(folder: StoragePath) -> CheckpointError:
     return CheckpointError(f"Other processes keep using {folder} or its run. Try again later.")
-
-
-def _refuse_if_protected(folder: StoragePath) -> None:
-    for place in filter(None, (folder, trainer_folders.inner_of(folder))):
-        names = leases.await_thinning(place)
-        if marks.PIN in names:
-            raise UsageError(
-                f"{place} is pinned, so nothing was changed. `shardkeep unpin` removes the pin."
-            )
-        if (held := marks.leases_among(names)) and marks.is_protected(place, held):
-            raise UsageError(
-                f"{place} has a lease, so nothing was changed: `follow`, `cp` or another process "
-                f"relies on it. Try again when that is done. If it was killed, delete {held[0]} "
-                "from that directory."
-            )
-
-
-@contextlib.contextmanager
-def _holding_survivor(target: ListedAttempt, *, force: bool) -> Iterator[StoragePath | None]:
-    """Yield another checkpoint that the run can resume from, or None if none is needed.
-
-    If the survivor is older than the target, lease it, because retention may be about to delete it.
-    """
-    if force or (target.commit and target.commit.thinned):
-        yield None
-        return
-    found = catalog.commits(target.location.parent)
-    if (other := next(filter(_reads_back, _others_of_run(target, found)), None)) is None:
-        raise UsageError(f"{target.location} {_why_it_is_needed(target, found)}. {_FORCE}")
-    newest_first = [it.location.name for it in found]
-    newer_than_survivor = newest_first[: newest_first.index(other.location.name)]
-    with contextlib.ExitStack() as stack:
-        if target.location.name in newer_than_survivor:
-            lease = leases.Lease(other.location, other.intact_commit())
-            stack.callback(lease.release)
-            with contextlib.suppress(CheckpointNotFoundError):
-                lease.take()
-        yield other.location
-
-
-def _why_it_is_needed(target: ListedAttempt, found: Sequence[ListedAttempt]) -> str:
-    if not catalog.parse_attempt(target.location.name):
-        return "is not in a root, so nothing shows that its run has another checkpoint"
-    runs = [it.commit.run for it in found if it.commit]
-    if target.commit and not target.commit.parent and runs.count(target.commit.run) == 1:
-        return "is the only checkpoint of its run there (each copy by `shardkeep cp` begins a run)"
-    return "is the last checkpoint that its run could resume from"
-
-
-def _others_of_run(target: ListedAttempt, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
-    """Newest first. A checkpoint of the current lineage needs a survivor of that lineage."""
-    name = target.location.name
-    if not catalog.parse_attempt(name):  # No resume reads it where it lies.
-        return []
-    members = set(history.current_lineage(target.location.parent, found).members)
-    others = [it for it in found if it.commit and it.location.name != name]
-    if name in members or not target.commit:
-        return [it for it in others if it.location.name in members]
-    return [it for it in others if it.commit and it.commit.run == target.commit.run]
-
-
-def _reads_back(listed: ListedAttempt) -> bool:
-    folder, commit = listed.location, listed.intact_commit()
-    if commit.thinned or commit.diverged or marks.has(folder, marks.DAMAGED):
-        return False
-    try:
-        read_back.check_sample(folder, commit, 0)
-    except CorruptCheckpointError:
-        return False
-    return True
-
-
-def _check_nodes(target: ListedAttempt, *, force: bool) -> str | None:
-    """Refuse a checkpoint that a resume may bring back from the nodes, or return the warning.
-
-    A job that ends on an error leaves its last save there, even if the root has it too. The next
-    job flushes that again, unless the root has a later checkpoint of the run.
-    """
-    root, attempt = target.location.parent, catalog.parse_attempt(target.location.name)
-    saved = history.saved_as(target)
-    claim = catalog.read_claim(root, saved.job) if attempt and saved else None
-    # None means that the job had no `local`. With False, its nodes may still hold a flushed save.
-    if not (attempt and claim) or claim.uses_nodes is None:
-        return None
-    for later in catalog.scan(root, among=attempt.__lt__):
-        commit = later.commit
-        is_usable = commit and not (commit.thinned or commit.diverged)
-        if is_usable and commit and (not target.commit or commit.run == target.commit.run):
-            return None
-    caution = (
-        f"The nodes of the job that saved {target.location} may still hold that step or a later "
-        "one, which a resume with the same `local` would bring back. `shardkeep clean LOCAL "
-        "--delete --idle 0` on each node prevents that."
-    )
-    if not force:
-        raise UsageError(f"{caution} {_FORCE}")
-    return caution
-
-
-def _refuse_if_resume_changes_course(folder: StoragePath) -> None:
-    """Refuse to remove the root's newest commit if the next `resume` would take another course.
-
-    Fast commits may depend on it, or the next newest may be abandoned or of another run.
-    """
-    root, attempt = folder.parent, catalog.parse_attempt(folder.name)
-    found = catalog.commits(root, lambda window: sum(it.committed for it in window) > 1)
-    if attempt is None or not found or found[0].location.name != folder.name:
-        return
-    if catalog.last_to_use_nodes(root, [it for it in catalog.claims(root) if it >= attempt.job]):
-        raise UsageError(
-            f"A job may have fast saves on its nodes that continue {folder}, and no resume would "
-            f"take them without it. {_FORCE}"
-        )
-    lineage = history.current_lineage(root, found)
-    if len(found) > 1 and (below := found[1].location).name not in lineage.members:
-        what = ABANDONED if below.name in lineage.abandoned else "of another run"
-        raise UsageError(
-            f"Without {folder}, `resume` would go on from {below.name}, which is {what}. Remove "
-            f"that one first. {_FORCE}"
-        )
