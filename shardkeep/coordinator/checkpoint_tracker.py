@@ -103,9 +103,8 @@ class CheckpointTracker:
         """
         others = [it for it in checkpoints if it != sampled]
         folders = (self.root / str(it) for it in others)
-        found = dict(
-            zip(others, catalog.for_each(self.root, _unless_damaged, folders), strict=True)
-        )
+        commits = catalog.for_each(self.root, _unless_damaged, folders)
+        found = dict(zip(others, commits, strict=True))
         if sampled:
             found[sampled] = self.verify_or_mark(sampled)
         for attempt, commit in found.items():

@@ -74,7 +74,11 @@ class Groups:
         for leaves in alike.values():
             for at in range(0, len(leaves), _LEAVES_IN_A_GROUP):
                 self._group_of[leaves[at : at + _LEAVES_IN_A_GROUP]] = leaves[at]
-        self._columns = [np.setdiff1d(self._group_of[ids], _NOT_COMPARED) for ids in merged.ids]
+        # Not by `np.unique`, whose first call imports `numpy.ma`, in a job's first pause.
+        self._columns = [
+            sorted(set(self._group_of[ids].tolist()) - {_NOT_COMPARED}) for ids in merged.ids
+        ]
+        """For each structure, the groups for which its ranks send digests."""
 
     def groupings(self) -> list[Grouping]:
         """For each structure."""
@@ -89,7 +93,7 @@ class Groups:
         merged = self._merged
         if len(self._columns) == 1 and len(set(digests)) == 1:
             return frozenset()
-        names = np.unique(np.concatenate(self._columns))
+        names = np.array(sorted(set().union(*self._columns)), dtype=np.intp)
         positions = [np.searchsorted(names, columns) for columns in self._columns]
         table = np.zeros((len(digests), len(names)), dtype=np.uint64)
         for rank, data in enumerate(digests):

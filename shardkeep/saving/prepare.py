@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.ma
 from numpy.typing import NDArray
 
 from shardkeep.common import devices, records
@@ -271,7 +270,8 @@ def _with_optimizer_positions(
     batch: WriteBatch, cached: _CachedPlan, captured: Captured
 ) -> WriteBatch:
     """Add what a deferred copy needs: the items that optimizers change, and the items' paths."""
-    stepped, addresses = live_parameters.stepped(captured.optimizers), captured.table.addresses
+    stepped = live_parameters.optimizer_addresses(captured.optimizers)
+    addresses = captured.table.addresses
     wanted, values = cached.to_write, set(batch.values)
     positions = [
         position

@@ -38,6 +38,8 @@ class Stager:
 
     def warm_up(self, state: Any, saved_bytes: int, world_size: int) -> None:
         """Get the pool ready for the first save. `saved_bytes` is this state's size, if known."""
+        if self.pool.is_allocated:
+            return
         try:
             estimate = size_estimate.of(state)
             share = (saved_bytes or estimate.nbytes) // world_size
@@ -66,32 +68,24 @@ class Stager:
         chunks.put(
             ShardHeader(arranged, slots.size, slots.how_many(), writes_early, batch.unsaved_buffers)
         )
+        deferred = None
+        if overlap and slots.can_hold(it.size for it in fresh):
+            deferred = DeferredCopy(batch, slots.buffer, self._deadline)
         try:
-            if overlap and slots.can_hold(it.size for it in fresh):
-                # All but the deferred items are copied now, which leaves holes in the chunks.
-                deferred = DeferredCopy(batch, slots.buffer, self._deadline)
-                with_holes = list(
-                    copy_chunks.chunks(
-                        batch, fresh, slots, async_devices, chunks.wait_for_slot, deferred
-                    )
-                )
-                if deferred.is_deferred.any():
-                    chunks.hold_until(overlap.start(deferred))
-                self._send(with_holes, chunks)
-            else:
-                copied = copy_chunks.chunks(
-                    batch, fresh, slots, async_devices, chunks.wait_for_slot
-                )
-                self._send(copied, chunks)
+            copied: Iterable[memoryview] = copy_chunks.chunks(
+                batch, fresh, slots, async_devices, chunks.wait_for_slot, deferred
+            )
+            if overlap and deferred and deferred.is_deferred.any():
+                # The chunks have holes for the deferred items, so the writer must wait for those.
+                copied = list(copied)
+                chunks.hold_until(overlap.start(deferred))
+            for chunk in copied:
+                chunks.put(chunk)
+                note_progress(self._deadline)
+                signals.deliver()
         finally:
             # After a failure, copies that are still queued must not land in a later save's chunks.
             devices.Marker(async_devices).wait()
-
-    def _send(self, copied: Iterable[memoryview], chunks: ChunkQueue) -> None:
-        for chunk in copied:
-            chunks.put(chunk)
-            note_progress(self._deadline)
-            signals.deliver()
 
     def _arrange(self, batch: WriteBatch, chunks: ChunkQueue) -> arrangement.Arrangement:
         """Give each item its offset in the shard."""

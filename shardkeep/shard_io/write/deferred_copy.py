@@ -8,13 +8,14 @@ copy read that. So exactly the bytes that arrive are checked, however briefly a 
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from shardkeep.common import devices, tensor_bytes
+from shardkeep.common.batching import batches
 from shardkeep.common.deadline import Deadline
 from shardkeep.common.schema import WriteBatch
 from shardkeep.common.threads import note_progress
@@ -37,6 +38,12 @@ class _Segment(NamedTuple):
     """Where `source` lay in the pause."""
     offset: int
     """Where it goes in the pool."""
+
+    def part(self, start: int, stop: int) -> _Segment:
+        if stop - start == self.source.nbytes:  # Most are whole, and slicing takes microseconds.
+            return self
+        source = self.source[start:stop]
+        return _Segment(self.position, source, self.address + start, self.offset + start)
 
 
 class _Transfer(NamedTuple):
@@ -65,22 +72,21 @@ class DeferredCopy:
         """For each item of the batch."""
         self.is_deferred[list(self._sources)] = True
         self._segments: dict[torch.device, list[_Segment]] = defaultdict(list)
+        self._slabs: dict[torch.device, list[list[_Segment]]] = {}
         self._expected: dict[torch.device, torch.Tensor] = {}
 
     def add(self, position: int, start: int, stop: int, offset: int) -> None:
         """Bytes `start` to `stop` of this item are to go to `offset` in the pool."""
-        whole, step = self._sources[position], device_fingerprint.SLAB_BYTES
-        for at in range(start, stop, step):
-            source = whole[at : min(stop, at + step)]
-            segment = _Segment(position, source, source.data_ptr(), offset + at - start)
-            self._segments[source.device].append(segment)
+        source = self._sources[position][start:stop]
+        self._segments[source.device].append(_Segment(position, source, source.data_ptr(), offset))
 
     def fingerprint(self, streams: devices.SideStreams) -> None:
         """The caller's stream must be idle. The side stream then keeps this scratch for `run`."""
         for device, segments in self._segments.items():
+            self._slabs[device] = slabs = _in_slabs(segments)
             with streams.on(device):
                 sums = RowSums((it.source.nbytes for it in segments), device)
-                for slab in _slabs(segments):
+                for slab in slabs:
                     sums.add([it.source for it in slab])
                 self._expected[device] = sums.wait()
 
@@ -89,17 +95,17 @@ class DeferredCopy:
         for device, segments in self._segments.items():
             with streams.on(device):
                 try:
-                    found = self._copy(segments, device)
+                    found = self._copy(device)
                 finally:  # Copies that are still queued must not land in a later save's chunks.
                     devices.Marker([device]).wait()
             ends = np.cumsum([rows_for(it.source.nbytes) for it in segments])
             rows = np.flatnonzero(found.numpy() != self._expected[device].numpy())
             self._refuse(segments[at] for at in np.unique(np.searchsorted(ends, rows, "right")))
 
-    def _copy(self, segments: Sequence[_Segment], device: torch.device) -> torch.Tensor:
-        sums = RowSums((it.source.nbytes for it in segments), device)
+    def _copy(self, device: torch.device) -> torch.Tensor:
+        sums = RowSums((it.source.nbytes for it in self._segments[device]), device)
         queued: deque[devices.Marker] = deque()
-        for slab in _slabs(segments):
+        for slab in self._slabs[device]:
             # Offloading may have resized a storage to nothing. Reading it would crash the device.
             self._refuse(it for it in slab if it.source.data_ptr() != it.address)
             gathered = sums.add([it.source for it in slab])
@@ -122,18 +128,13 @@ class DeferredCopy:
             )
 
 
-def _slabs(segments: Iterable[_Segment]) -> Iterator[list[_Segment]]:
-    """Runs of segments that fit into the scratch memory together."""
-    slab: list[_Segment] = []
-    held = 0
-    for segment in segments:
-        size = rows_for(segment.source.nbytes) * ROW_BYTES
-        if held + size > device_fingerprint.SLAB_BYTES:
-            yield slab
-            slab, held = [], 0
-        slab.append(segment)
-        held += size
-    yield slab
+def _in_slabs(segments: Sequence[_Segment]) -> list[list[_Segment]]:
+    """Cut the segments at whole rows, and pack them into slabs that fit the scratch memory."""
+    sizes = (it.source.nbytes for it in segments)
+    return [
+        [segments[piece.item].part(piece.start, piece.stop) for piece in batch]
+        for batch in batches(sizes, device_fingerprint.SLAB_BYTES, ROW_BYTES)
+    ]
 
 
 def _transfers(slab: Iterable[_Segment]) -> list[_Transfer]:

@@ -106,6 +106,10 @@ class StagingPool:
         """The thread that faults the buffer in before the first save, and its tasks."""
         self.block_size = min(BLOCK_BYTES, _power_of_two(cap // 4)) if cap else BLOCK_BYTES
 
+    @property
+    def is_allocated(self) -> bool:
+        return self._buffer is not None
+
     def block_for(self, total: int, items: int) -> int:
         """No larger than an average item, or an export would read many times what it needs."""
         average = total // max(1, items)
@@ -181,12 +185,12 @@ class StagingPool:
         *,
         for_disk: bool,
     ) -> None:
-        """Get a buffer ready for a first save of about that size from these CUDA devices, if any.
+        """Allocate the buffer for a first save of about that size from these CUDA devices, if any.
 
         It takes at most a quarter of the free memory, since the program has yet to take its own.
         """
         free = free_bytes(*self._ranks)
-        if self._buffer or not expected or free < 2 * TIGHT_BYTES:
+        if not expected or free < 2 * TIGHT_BYTES:
             return
         buffer = self.reserve(min(expected, free // 4), 1, for_disk=for_disk).buffer
         # Another thread must not pin: that would break a CUDA graph that the program is capturing.

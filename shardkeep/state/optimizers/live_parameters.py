@@ -30,7 +30,7 @@ def addresses() -> set[int]:
     return found - {0}
 
 
-def stepped(optimizers: Iterable[OptimizerNode]) -> set[int]:
+def optimizer_addresses(optimizers: Iterable[OptimizerNode]) -> set[int]:
     """Where these optimizers' parameters and state lie, or this rank's shards of them."""
     tensors: list[Any] = []
     for stage in (stage for optim in optimizers for stage in optim.stages):
