@@ -124,14 +124,13 @@ def history(
 
     options = inputs.storage_options(storage)
     _check_is_root(root, options)
-    if html is not None and not html.lower().endswith((".html", ".htm")):
-        raise errors.UsageError(f"--html replaces {html}, so its name must end in .html.")
     report = history.of_root(locate(root, options))
-    if html:
-        locate(html, options).write(history_page.page(report).encode(errors="replace"))
-    terminal.print_json(dataclasses.asdict(report)) if as_json else history_table.print_table(
-        report
-    )
+    if html is not None:
+        history_page.write(report, locate(html, options))
+    if as_json:
+        terminal.print_json(dataclasses.asdict(report))
+    else:
+        history_table.print_table(report)
 
 
 @app.command()

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
 import math
 from collections.abc import Mapping, Sequence
 
 from shardkeep.cli import history_table, terminal
 from shardkeep.cli.history import History, Job, Resume, Save
+from shardkeep.errors import UsageError
+from shardkeep.shard_io.storage.base import StoragePath
 
+_START = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="generator" content="shardkeep history">
+"""
 _COLORS = ("#2563eb", "#059669", "#9333ea", "#d97706", "#0891b2", "#be185d")
 _RED = "#dc2626"
 _GRID = 'stroke="#e5e7eb"'
@@ -38,6 +44,17 @@ th, td { padding: .3em .6em; text-align: right; border-bottom: 1px solid #e5e7eb
 .metrics { display: grid; grid-template-columns: 1fr 1fr; gap: 0 1em }
 """
 Point = tuple[float, float]
+
+
+def write(report: History, file: StoragePath) -> None:
+    """The page replaces an earlier one, and no other file."""
+    with contextlib.suppress(FileNotFoundError):
+        if file.read(len(_START)) not in (b"", _START.encode()):
+            raise UsageError(
+                f"{file} exists, and `shardkeep history` did not write it. Give --html another "
+                "name, or delete that file."
+            )
+    file.write(_page(report).encode(errors="replace"))
 
 
 def _text(value: object) -> str:
@@ -176,15 +193,14 @@ def _curve(jobs: Sequence[Job], name: str) -> str:
     return f"<div><h2>{_text(name)}</h2>{chart.svg()}</div>"
 
 
-def page(report: History) -> str:
+def _page(report: History) -> str:
     jobs, title = report.jobs, _text(report.root)
     rows = ["".join(f"<th>{it.capitalize()}</th>" for it in history_table.COLUMNS)]
     for number, job in enumerate(jobs, 1):
         others = "".join(f"<td>{_text(it)}</td>" for it in history_table.cells(number, job)[1:])
         rows.append(f'<th style="color: {_color(number)}">{number}</th>{others}')
     names = dict.fromkeys(name for job in jobs for it in job.checkpoints for name in it.metrics)
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>
+    return f"""{_START}<title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1><p>{history_table.summary(report)}</p>
 <h2>Step over time (UTC)</h2>{_timeline(jobs)}
 <small>Each job has a color. Large dots are checkpoints that exist, hollow if thinned; small ones

@@ -150,6 +150,19 @@ def test_the_page_has_the_charts_escapes_names_and_fetches_nothing(tmp_path, val
     assert not re.search(r"<script|\x1b|https?:|src=|\bnan\b|\binf\b", page)
 
 
+def test_the_page_replaces_an_earlier_page_and_no_file_of_the_users(tmp_path):
+    page, own = tmp_path / "page.html", tmp_path / "index.html"
+    own.write_text("<!doctype html>My notes")
+    with shardkeep.Checkpointer(tmp_path / "run") as job:
+        for step in (1, 2):
+            job.save(step, state_of(step)).result()
+            command(tmp_path / "run", "--html", page)
+            assert f"Job 1, step {step}" in page.read_text()
+    with pytest.raises(shardkeep.UsageError, match="did not write it"):
+        command(tmp_path / "run", "--html", own)
+    assert own.read_text() == "<!doctype html>My notes"
+
+
 @pytest.mark.parametrize("values", [(3e-4, 3e-4), (0.69314, 0.693141), (1000.1, 1000.2), (1e20,)])
 def test_an_axis_lies_close_around_its_values_and_its_labels_differ(tmp_path, values):
     with shardkeep.Checkpointer(tmp_path / "run") as job:

@@ -71,11 +71,13 @@ def delete(
     ours = {name for name in names if is_ours(name)}
     last = ours & {marker.name} if may_commit else set()  # It stays while a record can land.
     if MANIFEST in ours:
-        (
-            folder / MANIFEST
-        ).remove()  # Or the rest could pass for a checkpoint that lost its record.
+        # This goes next, or the rest could pass for a checkpoint that has lost its record.
+        (folder / MANIFEST).remove()
     folder.remove_files(ours - last - {COMMIT, MANIFEST})
-    folder.remove_folder(last) if len(ours) == len(names) else folder.remove_files(last)
+    if len(ours) == len(names):
+        folder.remove_folder(last)
+    else:
+        folder.remove_files(last)
     if markers:
         markers -= ours
     return True
@@ -108,9 +110,8 @@ def _announce_deletion(
             if error.errno not in marks.NO_ROOM:
                 raise
         names = set(folder.list())
-        goes_ahead = not (respects_pins and marks.is_protected(folder, names)) and has_survived(
-            survivor
-        )
+        is_protected = respects_pins and marks.is_protected(folder, names)
+        goes_ahead = not is_protected and has_survived(survivor)
     finally:
         if not goes_ahead:
             with contextlib.suppress(CheckpointError):

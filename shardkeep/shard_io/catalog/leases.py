@@ -61,9 +61,10 @@ def protect(folder: StoragePath, commit: Commit, name: str, content: bytes) -> C
     if name == marks.PIN and marks.has_deletion_marker(folder.list()):
         _await_deletion(folder, commit, name)
     try:
-        # A lease that a late request brings back runs out, as a killed reader's does.
-        file = folder / name
-        file.write(content) if name == marks.PIN else file.write_nonatomic(content)
+        if name == marks.PIN:
+            (folder / name).write(content)
+        else:  # A lease that a late request brings back runs out, as a killed reader's does.
+            (folder / name).write_nonatomic(content)
     except StorageError:
         if catalog.read_commit(folder).committed:
             raise
