@@ -1,12 +1,12 @@
-"""The part of `Source.fill` that all sources share: reads that need no access to storage."""
+"""The parts of `Source.fill` that sources share: reads from memory, and reads in batches."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from shardkeep.common import boxes
+from shardkeep.common import batching, boxes
 from shardkeep.common.lazy import tensor_bytes, torch
 from shardkeep.common.placeholders import Inline, Joined
 from shardkeep.common.schema import Box, BulkRead, ReadItem, Source
@@ -48,3 +48,16 @@ def unbatched(source: Source, bulk: Iterable[BulkRead]) -> list[ReadItem]:
         for batch in bulk
         for entry, target in zip(batch.entries, batch.targets, strict=True)
     ]
+
+
+def batches(reads: Sequence[ReadItem], capacity: int) -> Iterator[list[ReadItem]]:
+    """Cut and group the reads, in their order, so that a batch has at most so many elements."""
+    for pieces in batching.batches((read.box.volume for read in reads), capacity):
+        yield [read for it in pieces for read in _cut(reads[it.item], it.start, it.stop)]
+
+
+def _cut(read: ReadItem, start: int, stop: int) -> Iterator[ReadItem]:
+    """The reads that fill elements `start` to `stop` of the flattened target."""
+    for part in boxes.flat_range(read.box.size, start, stop):
+        offset = tuple(a + b for a, b in zip(read.box.offset, part.offset, strict=True))
+        yield ReadItem(read.handle, Box(offset, part.size), read.target[boxes.slices(part)])

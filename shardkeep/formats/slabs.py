@@ -123,8 +123,9 @@ def write(
     with location.open_atomic(total) as file:
         slab_size = file.part_size or SLAB_BYTES
         slabs, gather = _slabs(parts, slab_size), functools.partial(_fill_slab, fill=fill)
-        doing = f"writing {location}"
-        with Pipeline([location], min(total, slab_size), file.writes_at_once, doing) as pipeline:
+        size, doing = min(total, slab_size), f"writing {location}"
+        pipeline = Pipeline([location], size, file.writes_at_once, doing, reads_directly=False)
+        with pipeline:
             for slab, buffer in pipeline.read(slabs, gather):
                 _finish_slab(slab, buffer, crcs)
                 data = buffer.view[: min(slab_size, total - sent)]

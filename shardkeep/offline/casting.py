@@ -15,7 +15,7 @@ from shardkeep.common import signals, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor, Tagged
 from shardkeep.common.schema import ITEM_SIZES, Fill, ReadItem
 from shardkeep.errors import UsageError, some, warn
-from shardkeep.formats import trees
+from shardkeep.formats import handles, trees
 from shardkeep.formats.safetensors.header import PACKED
 from shardkeep.shard_io.buffers import Buffer
 from shardkeep.state.subclasses.flatten import only_part
@@ -27,6 +27,8 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64"
 _CASTABLE = {"float16", "bfloat16", "float32", "float64"}
 """Narrower floats are quantized, and mean nothing without their scales."""
 _WIDEST_BYTES = ITEM_SIZES["float64"]
+_BATCH_ELEMENTS = 1 << 20
+"""Each thread holds the saved values of so many elements at a time."""
 _MAX_UNDERFLOW_SHARE = 0.1
 """Any weights have a few values that become 0 in float16. A larger share gets a warning."""
 
@@ -125,8 +127,8 @@ class Cast:
             if type(read.handle) is _Narrowed
             and (_needs_saved_values(read) or not _is_finite(read.target))
         ]
-        if doubtful:
-            _fill_and_count(fill, doubtful)
+        for batch in handles.batches(doubtful, _BATCH_ELEMENTS):
+            _fill_and_count(fill, batch)
 
     def warn(self) -> None:
         """Warn of the values that were lost. Call this once everything has been read."""
@@ -168,8 +170,11 @@ def _fill_and_count(fill: Fill, reads: Sequence[ReadItem]) -> None:
     for (handle, _, target), (_, _, values) in zip(reads, wide, strict=True):
         tensor_bytes.copy(target, values)
         limits, as_array = torch.finfo(target.dtype), torch.promote_types(values.dtype, torch.float)
-        sizes = values.abs_().nan_to_num_(0, 0).to(as_array).numpy()  # NumPy compares faster.
-        overflowed = int(np.count_nonzero(sizes >= _first_too_large(limits)))
+        sizes = values.to(as_array).numpy()  # NumPy compares faster, and starts no threads.
+        overflowed, too_large = 0, _first_too_large(limits)
+        if not np.abs(sizes, out=sizes).max() < too_large:
+            sizes[~np.isfinite(sizes)] = 0
+            overflowed = int(np.count_nonzero(sizes >= too_large))
         nonzero = int(np.count_nonzero(sizes > 0))
         still_nonzero = int(np.count_nonzero(sizes > limits.smallest_normal * limits.eps / 2))
         handle.counts.append((overflowed, nonzero - still_nonzero, nonzero))

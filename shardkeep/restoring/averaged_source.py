@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardkeep.common import batching, boxes, tensor_bytes
+from shardkeep.common import tensor_bytes
 from shardkeep.common.schema import (
-    Box,
     BufferFingerprints,
     BulkRead,
     Encoded,
@@ -182,16 +181,7 @@ def _batches(reads: Sequence[ReadItem], batch_bytes: int) -> Iterator[list[ReadI
     for read in sorted(reads, key=lambda read: read.handle.entry):
         by_dtype.setdefault(read.handle.sum_dtype, []).append(read)
     for dtype, alike in by_dtype.items():
-        capacity = batch_bytes // dtype.itemsize
-        for pieces in batching.batches((read.box.volume for read in alike), capacity):
-            yield [read for it in pieces for read in _cut(alike[it.item], it.start, it.stop)]
-
-
-def _cut(read: ReadItem, start: int, stop: int) -> Iterator[ReadItem]:
-    """The reads that fill elements `start` to `stop` of the flattened target."""
-    for part in boxes.flat_range(read.box.size, start, stop):
-        offset = tuple(a + b for a, b in zip(read.box.offset, part.offset, strict=True))
-        yield ReadItem(read.handle, Box(offset, part.size), read.target[boxes.slices(part)])
+        yield from handles.batches(alike, batch_bytes // dtype.itemsize)
 
 
 def _halves(buffer: Buffer, batch: list[ReadItem]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -41,7 +41,8 @@ class Stager:
         if self.pool.is_allocated:
             return
         try:
-            estimate = size_estimate.of(state)
+            # A state on the host need not be walked if its size is known.
+            estimate = size_estimate.of({} if saved_bytes and not devices.in_use() else state)
             share = (saved_bytes or estimate.nbytes) // world_size
             on_devices = devices.asynchronous(estimate.devices)
             self.pool.warm_up(share, on_devices, self._deadline, for_disk=self._for_disk)

@@ -24,13 +24,23 @@ class Pipeline:
     """Iterate over `read`, and pass each buffer to `write`. Leaving `with` ends all the threads."""
 
     def __init__(
-        self, ends: Iterable[StoragePath], buffer_size: int, writes_at_once: int, doing: str
+        self,
+        ends: Iterable[StoragePath],
+        buffer_size: int,
+        writes_at_once: int,
+        doing: str,
+        *,
+        reads_directly: bool = True,
     ) -> None:
-        """`ends` begins with the target, and has the source too if that is known."""
+        """`ends` begins with the target, and has the source too if that is known.
+
+        A read through a `Source` is not direct: it holds further memory until it ends.
+        """
         ends = list(ends)
         memory = _MEMORY_BYTES // (2 if any(it.copies_data for it in ends) else 1)
         count = min(_MOST_BUFFERS, max(_LEAST_BUFFERS, memory // max(1, buffer_size)))
-        self.readers = DaemonThreadPool("gather", count, ends[0].deadline)
+        reads = count if reads_directly else count * 2 // 3 + 1
+        self.readers = DaemonThreadPool("gather", reads, ends[0].deadline)
         self.writers = DaemonThreadPool("write", writes_at_once, ends[0].deadline)
         self._buffer_size, self._unmade, self._doing = buffer_size, count, doing
         self._reads_ahead = 2
@@ -51,7 +61,7 @@ class Pipeline:
                 upcoming.extend(itertools.islice(jobs, 1))
             task, job, buffer = self._reading[0]
             if self._reads_ahead < self.readers.size and not task.wait(_FAST_READ_SECONDS):
-                self._reads_ahead *= 4
+                self._reads_ahead = min(4 * self._reads_ahead, self.readers.size)
                 continue
             self.readers.result(task, self._doing)
             self._reading.popleft()

@@ -1,5 +1,6 @@
 """`export` and `load`, from Shardkeep's checkpoints and from memory."""
 
+import dataclasses
 import io
 import json
 import os
@@ -18,7 +19,12 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import shardkeep
 from shardkeep import CorruptCheckpointError, UsageError
+from shardkeep.common import records
+from shardkeep.offline import casting
+from shardkeep.shard_io import catalog
+from shardkeep.shard_io.buffers import Buffer
 from shardkeep.shard_io.storage.local import LocalPath
+from shardkeep.shard_io.storage.paths import locate
 from tests.formats.samples import assert_same, bits, flip, tensors, values
 
 
@@ -210,3 +216,36 @@ def test_ctrl_c_interrupts_the_users_function_and_leaves_no_file(option, tmp_pat
     with pytest.raises(KeyboardInterrupt):
         shardkeep.export({"w": torch.ones(1)}, tmp_path / "a.pt", **{option: function})
     assert not finished and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("target", [torch.float16, torch.float8_e5m2])
+@pytest.mark.parametrize("saved", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_cast_holds_and_counts_one_batch_at_a_time(tmp_path, monkeypatch, saved, target):
+    monkeypatch.setattr(casting, "_BATCH_ELEMENTS", 7)
+    monkeypatch.setattr(casting, "Buffer", lambda size: sizes.append(size) or Buffer(size))
+    large = torch.tensor([-1e6, 1, torch.nan, -torch.inf, 0], dtype=saved).repeat(6, 1).T
+    small = torch.tensor([-1e-9, -0.0, 1, torch.nan], dtype=saved).repeat(5, 1)
+    sizes, state = [], {"large": large, "small": small}
+    shardkeep.save(state, tmp_path)
+    losses = r"large \(6 too large\), small \(5 of 10 become 0\)"
+    with pytest.warns(shardkeep.CheckpointWarning, match=losses):
+        shardkeep.export(tmp_path, tmp_path / "a.pt", dtype=target)
+    for key, found in torch.load(tmp_path / "a.pt").items():
+        expected = state[key].to(target).float()
+        torch.testing.assert_close(found.float(), expected, rtol=0, atol=0, equal_nan=True)
+    assert max(sizes) == 7 * 8
+
+
+@pytest.mark.parametrize("later_jobs", [0, 1])
+def test_a_reader_of_a_store_hears_of_steps_that_only_nodes_have(bucket, later_jobs):
+    url, options = bucket
+    shardkeep.save({"w": 1}, url, storage_options=options)
+    assert shardkeep.load(url, storage_options=options) == {"w": 1}  # With no warning.
+    root = locate(url, options)
+    (job,) = catalog.claims(root)
+    claim = catalog.read_claim(root, job)
+    for number, uses_nodes in enumerate([True, *[False] * later_jobs], 2):
+        data = records.encode_claim(dataclasses.replace(claim, uses_nodes=uses_nodes))
+        (root / catalog.CLAIMS / str(catalog.JobId(number, job[1]))).write(data)
+    with pytest.warns(shardkeep.CheckpointWarning, match="Steps may be lost"):
+        shardkeep.load(url, storage_options=options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from shardkeep.common.schema import ABANDONED, BEST, DAMAGED, Checkpoint, Commit, Step
+from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -34,6 +35,17 @@ _MOST_NAMED = 16
 class Choice(NamedTuple):
     folder: StoragePath
     commit: Commit
+
+
+class _Claims(NamedTuple):
+    jobs: list[catalog.JobId]
+    may_use_nodes: list[catalog.JobId]
+
+
+def _read_claims(root: StoragePath) -> _Claims:
+    """It reads the last job's claim, which is usually the only one that matters."""
+    jobs = catalog.claims(root)
+    return _Claims(jobs, jobs if catalog.last_to_use_nodes(root, jobs[-1:]) else jobs[:-1])
 
 
 def none_of_ours(source: StoragePath, done: str) -> CheckpointError:
@@ -113,9 +125,17 @@ class CheckpointSelector:
 
     def choose_and_warn(self) -> Choice | None:
         """`choose` for a call that has no ranks, and gives the warnings itself."""
-        if choice := self.choose():
-            for warning in (*self.warnings(), *self.warnings_of_claims()):
-                warn(warning)
+        root = self._source
+        with DaemonThreadPool("claims", 1, root.deadline) as beside:
+            # On a store, reading the claims afterwards would take two more round trips.
+            is_wanted = self._step is None and not root.is_on_disk
+            reading = beside.submit(_read_claims, root) if is_wanted else None
+            if not (choice := self.choose()):
+                return None
+            is_root = choice.folder.url != root.url
+            claims = beside.result(reading, f"reading {root}") if reading and is_root else None
+        for warning in (*self.warnings(), *self.warnings_of_claims(claims)):
+            warn(warning)
         return choice
 
     def warnings(self) -> list[str]:
@@ -144,15 +164,15 @@ class CheckpointSelector:
             )
         return warnings
 
-    def warnings_of_claims(self) -> list[str]:
+    def warnings_of_claims(self, claims: _Claims | None = None) -> list[str]:
         """Why the root's newest may not be the run's newest, for a reader without `local`."""
         if self._step is not None or (self._chosen and self._is_source(self._chosen)):
             return []
         advice = "Only `resume` with the `local` that it had reads them, until another job saves."
-        root, jobs, newest = self._source, catalog.claims(self._source), self.newest_seen
-        return cautions.of_steps_on_nodes(root, jobs, newest, advice) + cautions.of_a_copy(
-            root, jobs, newest
-        )
+        root, newest = self._source, self.newest_seen
+        jobs, may_use_nodes = claims or _Claims(jobs := catalog.claims(root), jobs)
+        of_nodes = cautions.of_steps_on_nodes(root, may_use_nodes, newest, advice)
+        return of_nodes + cautions.of_a_copy(root, jobs, newest)
 
     @property
     def newest_seen(self) -> catalog.Attempt | None:

@@ -141,6 +141,7 @@ class ReadContext(NamedTuple):
     doing: str
     queued: set[torch.device]
     """The devices to which copies are only queued."""
+    keeps_buffers: bool = True
 
 
 _Begun = deque[tuple[Task[tuple[Buffer, bool]], Request | None]]
@@ -191,6 +192,7 @@ class RangeReader:
         self._is_tight = address_space_left() < TIGHT_BYTES
         self.workers = DaemonThreadPool("read", 1 if self._is_tight else threads, deadline)
         self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if on_disk else WINDOW_BYTES
+        self._on_disk = on_disk
         self._spare: list[Buffer] = []
 
     @staticmethod
@@ -215,7 +217,10 @@ class RangeReader:
         size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
-        self.carry_out(requests, ReadContext(doing, devices.asynchronous(used) if used else set()))
+        queued = devices.asynchronous(used) if used else set()
+        # An export makes many small reads from a store at once. If they passed their buffers on,
+        # each would grow to the size of the longest request.
+        self.carry_out(requests, ReadContext(doing, queued, is_large or self._on_disk))
 
     def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
         steps = (Step(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
@@ -255,7 +260,7 @@ class RangeReader:
         if context.queued:  # Such copies read the buffer until their marker is passed.
             sending.append((devices.Marker(context.queued), buffer))
             self._recycle(sending, keep=_SENDING_BUFFERS)
-        else:
+        elif context.keeps_buffers:
             self._spare.append(buffer)
 
     def _recycle(self, sending: _Sending, *, keep: int) -> None:
