@@ -11,7 +11,7 @@ import importlib
 import pathlib
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from shardkeep.state import frozen_changes, traversal
 from shardkeep.state.markers import PerRank, Trainable, parts_of
 
 _PLUGIN_PACKAGE = "shardkeep.launch._core.integrations"
+_CHANGING_MODULES = ("deepspeed",)
+"""These change the user's own modules, so a state may be affected and hold no type of theirs."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,13 @@ def _plugins() -> frozenset[str]:
     """The libraries that have an integration. Listing the folder imports nothing."""
     folder = pathlib.Path(__file__).parents[2].joinpath(*_PLUGIN_PACKAGE.split("."))
     return frozenset(module.name for module in pkgutil.iter_modules([str(folder)]))
+
+
+def check_parameters(parameters: Collection[Any]) -> None:
+    """Refuse a module's parameters if some library has taken them over."""
+    for package in _CHANGING_MODULES:
+        if package in sys.modules:
+            importlib.import_module(f"{_PLUGIN_PACKAGE}.{package}").check_parameters(parameters)
 
 
 def is_stateful(value: Any) -> bool:

@@ -17,7 +17,7 @@ from torch import nn
 from shardkeep.common import signals, torch_private
 from shardkeep.common.torch_private import EXTRA_STATE, WRAPPER_ATTRIBUTES, FlatPart
 from shardkeep.errors import some
-from shardkeep.state import custom_loading, frozen_changes, shards
+from shardkeep.state import custom_loading, frozen_changes, handlers, shards
 from shardkeep.state.custom_loading import CustomLoading, is_below, overrides
 from shardkeep.state.problems import Refusal
 from shardkeep.state.shards import PLAIN_TENSORS
@@ -77,6 +77,7 @@ class ModuleState:
             self._read_fsdp1()
         else:
             self._read()
+        handlers.check_parameters(self.parameters.values())
         self.is_partial = kept is not None
         self.frozen: dict[str, Any] = {}
         """Those of the entries that are left out which are the parameters themselves."""

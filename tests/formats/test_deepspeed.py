@@ -42,6 +42,13 @@ def copy(made, case, tmp_path):
     return shutil.copytree(made(3) / case, tmp_path / case)
 
 
+def test_a_live_model_is_refused_if_its_weights_lie_in_deepspeeds_buffers(made):
+    for case in zero_runs.CASES:
+        ends = (made(2) / f"{case}-by-us.txt").read_text()
+        assert ends.count("a model whose weights DeepSpeed manages") == (0 if case == "0" else 4)
+        assert bool(shardkeep.checkpoints(made(2) / f"{case}-by-us")) == (case == "0")
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_an_export_is_what_the_converter_gives(made, tmp_path, size):
     for case in zero_runs.CASES.keys() - {"0", "1-bf16"}:

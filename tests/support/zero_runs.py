@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
+import shardkeep
 from harness import other_tools
-from tests.support import layouts
+from tests.support import faults, layouts
 
 SAVED, LAST = 3, 6
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 4}}
@@ -115,7 +116,18 @@ def run(deepspeed, folder, case):
                 except ValueError as error:
                     converted = str(error)
                 torch.save(converted, folder / f"{name}.pt")
+    try_to_save(engine, folder / f"{case}-by-us")
     engine.destroy()
+
+
+def try_to_save(engine, path):
+    """Save and restore the live model with Shardkeep, and note how each call ended."""
+    ends, plain = [], shardkeep.save({"model": Model()}, path.with_name("plain"))
+    for model in (engine, engine.module):
+        ends.append(faults.outcome(shardkeep.save, {"model": model}, path))
+        ends.append(faults.outcome(shardkeep.restore, plain, {"model": model}))
+    if engine.global_rank == 0:
+        path.with_suffix(".txt").write_text("\n".join(map(str, ends)))
 
 
 def save_for_layouts(deepspeed, folder):
