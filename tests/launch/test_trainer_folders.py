@@ -1,9 +1,12 @@
 """What people do with `checkpoint-N`. Each workflow runs on stock Trainer's output and on ours."""
 
+import itertools
 import json
 import os
 import pickle
 import shutil
+import signal
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +16,7 @@ import torch
 
 import shardkeep
 from harness import needs
-from harness.ranks import Group
+from harness.ranks import Group, RankFailed
 from shardkeep.offline import sharded_folder
 from tests.support import faults
 
@@ -360,19 +363,65 @@ def test_steps_that_a_rollback_has_left_do_not_come_back(tmp_path):
     runs.train_until(0, runs.trainer(tmp_path), "auto")
 
 
+class WithEma(Ours):
+    """Writes straight into `output_dir`, and not into `_get_output_dir`."""
+
+    files = ("ema.txt", "ema/state.txt")
+
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        for name in self.files:
+            file = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"{self.state.global_step} {self.args.learning_rate}")
+
+    def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
+        (self.ema,) = {Path(resume_from_checkpoint, it).read_text() for it in WithEma.files}
+
+
+def die_at_a_rename(rank, folder, count):
+    def hook(event, details):
+        is_of_folder = event == "os.rename" and f"{folder}/checkpoint-2" in str(details[:2])
+        if is_of_folder and next(renames) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    renames = itertools.count()
+    sys.addaudithook(hook)
+    train(folder, WithEma, max_steps=2)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_what_a_subclass_writes_into_the_real_folder_survives_a_kill(tmp_path, count):
+    with Group(1) as group, pytest.raises(RankFailed):
+        group.run(die_at_a_rename, tmp_path, count)
+    assert not (tmp_path / "checkpoint-2/config.json").exists()
+    assert train(tmp_path, WithEma, True, max_steps=4).ema == "2 0.01"
+
+
+@pytest.mark.filterwarnings("ignore:.*It starts a new run")
+@pytest.mark.parametrize("first", [Stock, WithEma])
+def test_it_also_leaves_the_folder_of_an_earlier_save_of_that_step(tmp_path, first):
+    train(tmp_path, first, max_steps=2, learning_rate=0.5)
+    (tmp_path / "checkpoint-2/notes.txt").write_text("of the first run")
+    train(tmp_path, WithEma, max_steps=2)
+    assert train(tmp_path, WithEma, True, max_steps=4).ema == "2 0.01"
+    (notes,) = tmp_path.glob("*/notes.txt")
+    assert notes.parent.name.startswith("_old-checkpoint-2-")
+
+
+def test_a_name_that_the_folder_has_too_costs_no_other_file(tmp_path):
+    class Mine(WithEma):
+        files = (*WithEma.files, "config.json", "model-00001-of-00001.safetensors")
+
+    train(tmp_path, Mine, max_steps=2)
+    (aside,) = tmp_path.glob("_old-checkpoint-2-*")
+    assert set(os.listdir(aside)) == set(Mine.files[2:])
+    assert train(tmp_path, WithEma, True, max_steps=4).ema == "2 0.01"
+
+
 def test_what_a_subclass_writes_into_the_real_folder_stays_and_is_there_at_the_resume(tmp_path):
-    class Mine(Ours):
-        def _save_checkpoint(self, model, trial):
-            super()._save_checkpoint(model, trial)
-            folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
-            folder.mkdir(exist_ok=True)
-            (folder / "ema.txt").write_text(str(self.state.global_step))
-
-        def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
-            self.ema = Path(resume_from_checkpoint, "ema.txt").read_text()
-
-    runs.train_until(4, runs.trainer(tmp_path, Mine))
-    assert train(tmp_path, Mine, True, save_total_limit=1).ema == "4"
+    runs.train_until(4, runs.trainer(tmp_path, WithEma))
+    assert train(tmp_path, WithEma, True, save_total_limit=1).ema == "4 0.01"
     assert steps_of(tmp_path) == [8]
     assert {"ema.txt", "config.json"} < set(os.listdir(tmp_path / "checkpoint-8"))
 

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -38,6 +39,7 @@ from shardkeep.shard_io.storage.paths import locate
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _SET_ASIDE = "_old-"
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-.*)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def step_of(path: str | Path) -> int | None:
@@ -108,6 +110,12 @@ class CheckpointFolders:
 
     def reconcile(self) -> None:
         """Before a job resumes: make the root show just the checkpoints that the folders hold."""
+        self._track_folders()
+        if self.is_root:
+            self._unlink_lost_checkpoints()
+
+    def _track_folders(self) -> None:
+        """Find the folders of this root's checkpoints, and give the root any link that it lacks."""
         jobs = set(catalog.claims(self._root))
         adopts = self.is_root and not jobs and self._are_of_one_run()
         for folder, attempt in self._folders_of_ours().items():
@@ -117,8 +125,9 @@ class CheckpointFolders:
                 self._link_files(folder, attempt, only_mends=step_of(folder) is None)
             if self._has(attempt) or not (folder / str(attempt)).exists():
                 self._tracked[attempt] = folder
-        if not self.is_root:
-            return
+
+    def _unlink_lost_checkpoints(self) -> None:
+        """Remove the root's links into folders that were deleted, or that the run has left."""
         # If the folders that replaced one are deleted, the run must not go back to that one.
         is_newest = True
         for attempt in sorted(catalog.attempts(self._root), reverse=True):
@@ -156,6 +165,10 @@ class CheckpointFolders:
         self._locate(unfinished / MARKER).write(json.dumps(marker).encode())
         if self.is_root:
             self._hard_link_into(unfinished, attempt)
+        for other in (folder, *self._directory.glob(f"{UNFINISHED}*")):
+            # A job that was killed here has left the user's files in its own unfinished folder.
+            if other == folder or (marker_of(other) or [None])[0] == attempt:
+                _move_extras(other, unfinished, attempt)
 
         # After a rollback, `get_last_checkpoint` must not find a step that the run has left.
         for older, path in list(self._tracked.items()):
@@ -164,11 +177,9 @@ class CheckpointFolders:
         for link in self._links_to_attempts():
             if (step_of(link) or 0) >= attempt.step:
                 link.unlink()
-        if _has_only_extras(folder, unfinished):
-            for file in folder.iterdir():
-                file.rename(unfinished / file.name)
+        with contextlib.suppress(OSError):
             folder.rmdir()
-        elif os.path.lexists(folder):
+        if os.path.lexists(folder):
             self._set_aside(folder)
 
         unfinished.rename(folder)
@@ -249,12 +260,24 @@ class CheckpointFolders:
         return aside
 
 
-def _has_only_extras(folder: Path, unfinished: Path) -> bool:
-    """Whether a callback or a subclass has made the folder for files of its own."""
+def _move_extras(folder: Path, unfinished: Path, attempt: Attempt) -> None:
+    """Move what a callback or a subclass has written into `folder` for this save.
+
+    If an earlier save has filled that folder, those are the files written since the job began.
+    """
     if folder.is_symlink() or not folder.is_dir():
-        return False
+        return
     taken = {it.name for it in unfinished.iterdir()}
-    return taken.isdisjoint(it.name for it in folder.iterdir())
+    if any(map(_WEIGHTS.fullmatch, taken)):  # Loaders could prefer others, under another name.
+        taken.update(filter(_WEIGHTS.fullmatch, os.listdir(folder)))
+    if marker := trainer_folders.read_marker(locate(folder)):
+        taken.add(str(marker.attempt))
+    is_earlier = step_of(folder) is not None and (folder / trainer_folders.ARGUMENTS).exists()
+    since = attempt.job.opened if is_earlier else 0
+    for extra in list(folder.iterdir()):
+        files = itertools.chain([extra], extra.rglob("*"))
+        if extra.name not in taken and any(it.lstat().st_mtime >= since for it in files):
+            extra.rename(unfinished / extra.name)
 
 
 def _files_of(checkpoint: Path) -> list[Path]:

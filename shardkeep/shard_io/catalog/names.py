@@ -27,6 +27,11 @@ class JobId(NamedTuple):
     """One more than that of any job already in the root. It is no epoch of training."""
     writer: str
 
+    @property
+    def opened(self) -> float:
+        """When the job opened the root, in Unix seconds."""
+        return int(self.writer[:14], 16) / 1e6
+
     def __str__(self) -> str:
         return f"{self.epoch}-{self.writer}"
 

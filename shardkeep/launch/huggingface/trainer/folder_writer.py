@@ -113,7 +113,8 @@ class FolderWriter:
         return path
 
     def _clean_up(self, draft: FolderDraft, *, has_committed: bool) -> None:
-        shutil.rmtree(draft.path, ignore_errors=True)
+        if not checkpoint_folders.marker_of(draft.path):  # Or else it may have the user's files.
+            shutil.rmtree(draft.path, ignore_errors=True)
         if has_committed:
             self._folders.remove_unfinished(self._token)
             runs.wait_for_retention(self._checkpointer)
