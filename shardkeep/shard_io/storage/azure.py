@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import re
 import secrets
 import time
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
@@ -41,6 +43,11 @@ class AzurePath(BucketPath):
     def __init__(self, fs: Any, path: str, url: str, deadline: Deadline) -> None:
         check_name(path, url)
         super().__init__(fs, path, url, deadline)
+
+    def _adapted(self, fs: Any) -> Any:
+        if (replaced := self._client.fs) is not None and replaced is not self.fs:
+            _close_once_unused(replaced, self.fs.credential)
+        return fs
 
     @contextlib.asynccontextmanager
     async def _container(self, fs: Any) -> AsyncIterator[Any]:
@@ -152,6 +159,21 @@ class _AzureWriter(MultipartWriter):
 
     def _abort(self) -> None:
         """Azure drops blocks that were not committed after a week, and has no call for it."""
+
+
+def _close_once_unused(fs: Any, users_credential: Any) -> None:
+    """Replace adlfs's finalizers. They refer to `fs`, and so keep it until the process ends."""
+    for reference in weakref.getweakrefs(fs):
+        if isinstance(finalizer := reference.__callback__, weakref.finalize):
+            finalizer.detach()
+    for owned in (fs.service_client, fs.credential):
+        if owned is not users_credential and hasattr(owned, "close"):
+            weakref.finalize(fs, _close_on, fs.loop, owned)
+
+
+def _close_on(loop: asyncio.AbstractEventLoop, owned: Any) -> None:
+    """It does not wait, because the garbage collector may run in the loop's own thread."""
+    asyncio.run_coroutine_threadsafe(owned.close(), loop)
 
 
 def _plain_boundary(request: Any) -> None:

@@ -1,6 +1,7 @@
 """What real stores do and emulators do not: stuck and late requests, and fussy credentials."""
 
 import asyncio
+import gc
 import http.server
 import itertools
 import json
@@ -8,6 +9,7 @@ import os
 import re
 import threading
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from inspect import signature
 from pathlib import Path
@@ -459,6 +461,19 @@ def test_credentials_that_expire_for_a_while_are_waited_for(cloud):
             faults_left += ["expired"] * 3
             call()
     assert place(cloud, "file").read(9) == b"more"
+
+
+def test_a_client_that_has_been_replaced_is_freed(cloud, monkeypatch):
+    monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", -1)
+    file, clients = place(cloud, "file"), []
+    for _ in range(3):
+        file._current_client()
+        file._client.is_stale = True
+        file.write(b"data")
+        clients.append(weakref.ref(file._current_client()))
+    assert file.read(9) == b"data"
+    gc.collect()
+    assert clients[0]() is None and clients[-1]()
 
 
 @pytest.mark.parametrize("keys", [{}, {"key": "mistyped", "secret": "mistyped"}])
