@@ -2,7 +2,8 @@
 
 torchrun signals each rank's process group, and Slurm every process of the job. If the workers died
 of that, torch would raise in the training loop before the rank could save. So a worker disregards
-such signals, and ends when its parent tells it to, or has ended itself.
+such signals, and ends when its parent tells it to, or has ended itself. On Linux it also
+leaves the rank's process group, which spares the programs that its dataset runs.
 
 Loaders have no hook for this, and a spawned worker imports for seconds before it runs any code of
 ours. So `Process.start` is replaced by one that blocks the signals first, which a child inherits.
@@ -15,6 +16,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import weakref
 from multiprocessing.process import BaseProcess
@@ -79,12 +81,31 @@ def _run_worker(loop: Any, *args: Any, **kwargs: Any) -> None:
     # torch's loop begins by installing handlers, which would replace ours.
     signal_handling._set_worker_signal_handlers()
     vars(signal_handling)["_set_worker_signal_handlers"] = lambda: None
+    if sys.platform == "linux":
+        _start_session()
     threading.Thread(target=_exit_with_parent, name="shardkeep-parent", daemon=True).start()
     for number in _SIGNALS:  # Not SIG_IGN, which a program that the dataset runs would inherit.
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     loop(*args, **kwargs)
+
+
+def _start_session() -> None:
+    """Start a process group, which the kernel kills once this worker or its rank has ended.
+
+    When one end of a pipe closes, the owner of the other end gets a signal. That needs no code of
+    ours to run, so it also works after a SIGKILL, or if the worker never lets go of the GIL.
+    """
+    import fcntl
+
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    os.setsid()  # A mere group would be stopped if one of its programs used the terminal.
+    for end in (parent.sentinel, *os.pipe()):
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _exit_with_parent() -> None:

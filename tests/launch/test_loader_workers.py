@@ -82,6 +82,67 @@ def test_workers_that_are_stuck_end_with_their_rank(ending, status):
     assert (ended.returncode, ended.stderr) == (status, "")
 
 
+PIPED = """
+import os, signal, subprocess, sys, torch, shardkeep
+from shardkeep.launch.preemption import Preemption
+
+class Piped(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with subprocess.Popen("cat", **options) as program:
+            while True:
+                program.stdin.write(b"x")
+                yield ord(program.stdout.read(1))
+
+if __name__ == "__main__":
+    _, root, method = sys.argv
+    loader = torch.utils.data.DataLoader(Piped(), num_workers=2, multiprocessing_context=method)
+    with shardkeep.Checkpointer(root) as checkpointer, Preemption(checkpointer) as preemption:
+        for step, batch in enumerate(loader):
+            if step == 3:
+                os.killpg(0, signal.SIGTERM)
+            if step > 20:  # More than has been prefetched.
+                preemption.check(step, {"batch": batch})
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_program_that_a_dataset_runs_outlives_the_signal(tmp_path, method):
+    (tmp_path / "job.py").write_text(PIPED)
+    ended = run(tmp_path / "job.py", tmp_path / "run", method)
+    assert ended.returncode == 128 + signal.SIGTERM, ended.stderr
+    assert shardkeep.load(tmp_path / "run")["batch"].tolist() == [ord("x")]
+
+
+ORPHANS = """
+import ctypes, multiprocessing, os, signal, subprocess, sys, torch, shardkeep.launch.preemption
+
+def run_a_program(batch):
+    subprocess.Popen(["sleep", "400"])
+    has_begun.release()
+    if ending == "SIGKILL":
+        ctypes.PyDLL(None).sleep(400)  # It holds the GIL.
+
+ending, has_begun = sys.argv[1], multiprocessing.get_context("fork").Semaphore(0)
+options = {"num_workers": 2, "collate_fn": run_a_program, "multiprocessing_context": "fork"}
+reader, writer = os.pipe()
+os.dup2(writer, 1)
+batches = iter(torch.utils.data.DataLoader(range(2), **options))
+os.dup2(2, 1), os.close(writer)
+has_begun.acquire(), has_begun.acquire()
+if ending == "epoch":
+    list(batches)
+else:
+    os.killpg(0, getattr(signal, ending))
+os.read(reader, 1)  # It returns once the workers and their programs have ended.
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("epoch", 0), ("SIGINT", -2), ("SIGKILL", -9)])
+def test_such_programs_end_with_their_worker(ending, status):
+    assert run("-c", ORPHANS, ending).returncode == status  # They too have the pipe of stderr.
+
+
 OTHERS = """
 import multiprocessing, signal, subprocess, torch, shardkeep.launch.preemption
 

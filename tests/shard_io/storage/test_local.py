@@ -186,7 +186,7 @@ def test_a_reader_opens_a_file_once_however_large_and_then_closes_it(tmp_path, s
         shardkeep.restore(tmp_path / source, state := faults.blank(size))
     assert faults.which(state) == (1, 0)
     assert calls["open"] == calls["close"]
-    assert len(calls["open"]) == (2 if source == "run" else 1)  # Each large entry has a file.
+    assert len(calls["open"]) == (3 if source == "run" else 1)  # Two large entries, and the rest.
     assert max(calls["open"].values()) <= 2  # With and without direct I/O.
 
 
