@@ -143,6 +143,25 @@ def test_such_programs_end_with_their_worker(ending, status):
     assert run("-c", ORPHANS, ending).returncode == status  # They too have the pipe of stderr.
 
 
+DETACHED = """
+import os, subprocess, torch, shardkeep.launch.preemption
+
+def detach(worker):
+    [os.setsid, os.setpgrp, lambda: os.setpgid(0, 0)][worker]()
+
+def lead_groups(batch):
+    with subprocess.Popen("cat", stdin=subprocess.PIPE, preexec_fn=os.setsid) as program:
+        return all(os.getpgid(it) == it for it in (os.getpid(), program.pid))
+
+options = {"num_workers": 3, "collate_fn": lead_groups, "multiprocessing_context": "fork"}
+print(*torch.utils.data.DataLoader(range(3), worker_init_fn=detach, **options))
+"""
+
+
+def test_a_worker_and_its_programs_may_ask_for_groups_of_their_own():
+    assert run("-c", DETACHED).stdout.split() == ["True"] * 3
+
+
 OTHERS = """
 import multiprocessing, signal, subprocess, torch, shardkeep.launch.preemption
 
