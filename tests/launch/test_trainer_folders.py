@@ -366,7 +366,7 @@ def test_steps_that_a_rollback_has_left_do_not_come_back(tmp_path):
 class WithEma(Ours):
     """Writes straight into `output_dir`, and not into `_get_output_dir`."""
 
-    files = ("ema.txt", "ema/state.txt")
+    files = ("ema.txt", "ema/state.txt", "model-ema.safetensors")
 
     def _save_checkpoint(self, model, trial):
         super()._save_checkpoint(model, trial)
@@ -374,6 +374,7 @@ class WithEma(Ours):
             file = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", name)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(f"{self.state.global_step} {self.args.learning_rate}")
+        os.utime(file, (0, 0))  # As after `shutil.copy2`.
 
     def _load_from_checkpoint(self, resume_from_checkpoint, model=None):
         (self.ema,) = {Path(resume_from_checkpoint, it).read_text() for it in WithEma.files}
@@ -409,14 +410,20 @@ def test_it_also_leaves_the_folder_of_an_earlier_save_of_that_step(tmp_path, fir
     assert notes.parent.name.startswith("_old-checkpoint-2-")
 
 
-def test_a_name_that_the_folder_has_too_costs_no_other_file(tmp_path):
+def test_a_name_that_the_folder_has_too_costs_no_other_file_and_no_room_for_good(tmp_path):
     class Mine(WithEma):
         files = (*WithEma.files, "config.json", "model-00001-of-00001.safetensors")
 
     train(tmp_path, Mine, max_steps=2)
-    (aside,) = tmp_path.glob("_old-checkpoint-2-*")
-    assert set(os.listdir(aside)) == set(Mine.files[2:])
-    assert train(tmp_path, WithEma, True, max_steps=4).ema == "2 0.01"
+    assert set(os.listdir(tmp_path / "checkpoint-2/_displaced")) == set(Mine.files[-2:])
+    assert train(tmp_path, Mine, True, max_steps=4, save_total_limit=1).ema == "2 0.01"
+    assert [it.name for it in tmp_path.glob("*checkpoint-*")] == ["checkpoint-4"]
+
+
+def test_weights_that_had_the_name_of_a_folder_before_the_job_outlast_retention(tmp_path):
+    runs.base_model().save_pretrained(tmp_path / "checkpoint-2")
+    train(tmp_path, max_steps=4, save_total_limit=1)
+    assert len(list(tmp_path.glob("_old-checkpoint-2-*/model.safetensors"))) == 1
 
 
 def test_what_a_subclass_writes_into_the_real_folder_stays_and_is_there_at_the_resume(tmp_path):

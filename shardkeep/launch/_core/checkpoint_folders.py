@@ -28,7 +28,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from shardkeep.errors import CheckpointError, log
+from shardkeep.errors import CheckpointError, log, some
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, marks, trainer_folders
 from shardkeep.shard_io.catalog.trainer_folders import MARKER as MARKER
@@ -39,7 +39,8 @@ from shardkeep.shard_io.storage.paths import locate
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _SET_ASIDE = "_old-"
-_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-.*)?\.(safetensors|bin)(\.index\.json)?")
+_DISPLACED = "_displaced"
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-.*-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def step_of(path: str | Path) -> int | None:
@@ -276,8 +277,22 @@ def _move_extras(folder: Path, unfinished: Path, attempt: Attempt) -> None:
     since = attempt.job.opened if is_earlier else 0
     for extra in list(folder.iterdir()):
         files = itertools.chain([extra], extra.rglob("*"))
-        if extra.name not in taken and any(it.lstat().st_mtime >= since for it in files):
+        if extra.name not in taken and any(_changed(it) >= since for it in files):
             extra.rename(unfinished / extra.name)
+    if not marker and min(map(_changed, folder.rglob("*")), default=0) >= attempt.job.opened:
+        log.warning(
+            "%s has its own %s, so yours are in %s/ there. Give them other names.",
+            folder,
+            some(sorted(os.listdir(folder))),
+            _DISPLACED,
+        )
+        folder.rename(unfinished / _DISPLACED)  # Beside the folder, retention would never free it.
+
+
+def _changed(path: Path) -> float:
+    """When it was last written. A copy or a move may keep the original's `st_mtime`."""
+    status = path.lstat()
+    return max(status.st_mtime, status.st_ctime)
 
 
 def _files_of(checkpoint: Path) -> list[Path]:
