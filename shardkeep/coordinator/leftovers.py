@@ -34,7 +34,7 @@ class Leftovers:
                     self._doubtful[attempt] = time.monotonic()
                     warn_or_log(lost_records.report(folder))
                 elif is_below_commit or catalog.prevent_commit(folder):
-                    catalog.delete(folder, committed=False, may_commit=is_below_commit)
+                    catalog.delete(folder, committed=False, marker_last=is_below_commit)
             except CheckpointError as error:
                 failures.append(error)
                 if is_storage_down(root):
@@ -45,7 +45,7 @@ class Leftovers:
         """Remove the doubtful attempts below a usable checkpoint, once their grace is over."""
         for attempt, seen in list(self._doubtful.items()):
             if attempt < usable and time.monotonic() - seen >= lost_records.GRACE_SECONDS:
-                catalog.delete(root / str(attempt), committed=False, may_commit=True)
+                catalog.delete(root / str(attempt), committed=False, marker_last=True)
                 del self._doubtful[attempt]
 
 

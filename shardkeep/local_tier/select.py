@@ -174,7 +174,7 @@ class NodeCandidates:
 
     def _newest_in_root(self) -> ListedAttempt | None:
         with contextlib.suppress(CheckpointNotFoundError):
-            return next(iter(self._root.selector.candidates()), None)
+            return next(iter(self._root.selector.search().commits), None)
         return None
 
     def _follow_newest(self, valid: FastCommits, top: ListedAttempt | None) -> ListedAttempt | None:

@@ -84,7 +84,7 @@ def unpin(
         The checkpoint.
     """
     location, wanted = locate(source, storage_options, filesystem), arguments.wanted_step(step)
-    found = CheckpointSelector(location, wanted, falls_back=False).candidates()
+    found = CheckpointSelector(location, wanted, falls_back=False).search().commits
     if isinstance(wanted, int):
         saves = catalog.saves_of(location, wanted)
         found = [it for it in saves if it.commit and marks.has(it.location, marks.PIN)] or found

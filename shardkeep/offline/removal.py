@@ -93,7 +93,7 @@ def thin(
                 return catalog.describe(folder, commit, marks.stored_in(folder))
 
             removal_checks.refuse_if_protected(folder)
-            warning = removal_checks.refuse_if_on_nodes(listed, force=force)
+            warning = removal_checks.check_nodes(listed, force=force)
             with removal_checks.holding_survivor(listed, force=force) as survivor:
                 thinned = thinning.thin(folder, commit, keys, survivor, progress)
             if thinned:
@@ -135,18 +135,18 @@ def remove(
     force = arguments.checked_flag("force", force)
     with signals.deferred():
         location = locate(source, storage_options, filesystem)
-        if left := _half_deleted(location, arguments.wanted_step(step)):
-            _delete(left, committed=False)
-            name = f"checkpoint-{ListedAttempt(left).step}"
-            _remove_trainer_folder(left, location, left.parent / name)
-            return left.url
+        if remnant := _find_interrupted_removal(location, arguments.wanted_step(step)):
+            _delete(remnant, committed=False)
+            sibling = remnant.parent / f"checkpoint-{ListedAttempt(remnant).step}"
+            _remove_trainer_folder(remnant, location, sibling)
+            return remnant.url
 
         folder = _find(location, step, "removed", force=force)
         for listed in _tries(folder):
             removal_checks.refuse_if_protected(folder)
             if not force:
                 removal_checks.refuse_if_resume_changes_course(folder)
-            warning = removal_checks.refuse_if_on_nodes(listed, force=force)
+            warning = removal_checks.check_nodes(listed, force=force)
             in_trainer_folder = trainer_folders.inner_of(folder)
             # Removing a link such as `best -> step-...` takes nothing from the run.
             is_alias = folder.is_link() and not catalog.parse_attempt(folder.name)
@@ -164,11 +164,10 @@ def remove(
 def _delete(folder: StoragePath, *, committed: bool, survivor: StoragePath | None = None) -> bool:
     """Delete the directory. Returns False if the checkpoint stays.
 
-    `may_commit=True` removes the deletion marker last, so that `_half_deleted` can recognize a
-    removal that was interrupted.
+    The deletion marker goes last, so that a later call can recognize an interrupted removal.
     """
     try:
-        return catalog.delete(folder, committed=committed, may_commit=True, survivor=survivor)
+        return catalog.delete(folder, committed=committed, marker_last=True, survivor=survivor)
     except StorageError as error:
         # Only the directory is left. Another process has just put a lease or a marker into it.
         if error.errno != errno.ENOTEMPTY:
@@ -192,22 +191,21 @@ def _remove_trainer_folder(
         trainer_folders.discard(source, deleted.name)
 
 
-def _half_deleted(location: StoragePath, step: Step) -> StoragePath | None:
-    """The directory that a killed deletion has left of the checkpoint that is named, if any.
-
-    By now "best" or "the newest" would name another checkpoint, so those are refused.
-    """
+def _find_interrupted_removal(location: StoragePath, step: Step) -> StoragePath | None:
+    """The directory that a killed deletion has left of the checkpoint that is named, if any."""
     if step is None and _is_half_deleted(location):
         return location
     is_numbered = isinstance(step, int)
     attempts = (it for it in catalog.attempts(location) if not is_numbered or it.step == step)
-    left = next(filter(_is_half_deleted, (location / str(it) for it in attempts)), None)
-    if left and not is_numbered and trainer_folders.read_marker(location) is None:
+    remnant = next(filter(_is_half_deleted, (location / str(it) for it in attempts)), None)
+    # By now "best" or "the newest" would name another checkpoint. A Trainer's `checkpoint-N` has
+    # only one, so its path is enough.
+    if remnant and not is_numbered and trainer_folders.read_marker(location) is None:
         raise UsageError(
-            f"The removal of step {ListedAttempt(left).step} from {location} is unfinished, so "
+            f"The removal of step {ListedAttempt(remnant).step} from {location} is unfinished, so "
             "nothing was changed. Finish it by naming that step with step= or --step."
         )
-    return left
+    return remnant
 
 
 def _is_half_deleted(folder: StoragePath) -> bool:
@@ -219,8 +217,8 @@ def _find(location: StoragePath, step: Step, done: str, *, force: bool) -> Stora
 
     `done` is "thinned" or "removed", for the messages.
     """
-    selector = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False)
-    if not (found := selector.candidates()):
+    found = CheckpointSelector(location, arguments.wanted_step(step), falls_back=False).search()
+    if not found.commits:
         raise none_of_ours(location, done)
     if step is None and not force and len(several := catalog.commits(location)) > 1:
         raise UsageError(
@@ -228,11 +226,11 @@ def _find(location: StoragePath, step: Step, done: str, *, force: bool) -> Stora
             f"--step: it has steps {some((it.step for it in several), 20)}. Or pass force=True, or "
             "--force, for the newest."
         )
-    folder = found[0].location
+    folder = found.commits[0].location
     if catalog.is_on_node(folder):
         raise UsageError(f"{folder} is one node's part of a fast save. Use `shardkeep clean`.")
-    if isinstance(step, int) and selector.has_left_lineage:
-        is_abandoned = history.is_abandoned(found[0])
+    if found.is_outside_lineage:
+        is_abandoned = history.is_abandoned(found.commits[0])
         warn(cautions.of_abandoned(folder) if is_abandoned else cautions.of_another_run(folder))
     if trainer_folders.stands_for(folder.parent, folder):
         return trainer_folders.resolve(folder.parent) or folder

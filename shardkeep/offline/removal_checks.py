@@ -57,7 +57,7 @@ def refuse_if_resume_changes_course(folder: StoragePath) -> None:
         )
 
 
-def refuse_if_on_nodes(target: ListedAttempt, *, force: bool) -> str | None:
+def check_nodes(target: ListedAttempt, *, force: bool) -> str | None:
     """Refuse a checkpoint that a resume may bring back. Under `force`, return a warning instead."""
     if not _may_be_on_nodes(target):
         return None
@@ -79,12 +79,21 @@ def _may_be_on_nodes(target: ListedAttempt) -> bool:
     root, attempt = target.location.parent, catalog.parse_attempt(target.location.name)
     saved = history.saved_as(target)
     claim = catalog.read_claim(root, saved.job) if attempt and saved else None
-    # None means that the job had no `local`. With False, its nodes may still hold a flushed save.
+    # `uses_nodes` is None if the job had no `local`. False means that all was flushed, but the
+    # nodes may still hold a copy.
     if not (attempt and claim) or claim.uses_nodes is None:
         return False
-    later = [it.commit for it in catalog.scan(root, among=lambda it: it > attempt) if it.commit]
-    usable = [it for it in later if not (it.thinned or it.diverged)]
-    return not any(target.commit is None or it.run == target.commit.run for it in usable)
+    for listed in catalog.scan(root, among=lambda it: it > attempt):
+        is_of_run = listed.commit and (not target.commit or listed.commit.run == target.commit.run)
+        if is_of_run and _is_usable(listed):
+            return False
+    return True
+
+
+def _is_usable(listed: ListedAttempt) -> bool:
+    """By its record and its marks."""
+    commit = listed.intact_commit()
+    return not (commit.thinned or commit.diverged or marks.has(listed.location, marks.DAMAGED))
 
 
 @contextlib.contextmanager
@@ -125,12 +134,11 @@ def _others_of_run(target: ListedAttempt, found: Sequence[ListedAttempt]) -> lis
 
 
 def _is_resumable(listed: ListedAttempt) -> bool:
-    """By its record, its marks and a sample of its data."""
-    folder, commit = listed.location, listed.intact_commit()
-    if commit.thinned or commit.diverged or marks.has(folder, marks.DAMAGED):
+    """Whether it is usable, and a sample of its data reads back."""
+    if not _is_usable(listed):
         return False
     try:
-        read_back.check_sample(folder, commit, 0)
+        read_back.check_sample(listed.location, listed.intact_commit(), 0)
     except CorruptCheckpointError:
         return False
     return True

@@ -166,7 +166,7 @@ def _last_healthy(root: StoragePath, count: int, step: Step) -> dict[int, str]:
     """By rising step, from the lineage of the newest checkpoint or of the one that `step` names."""
     if not (isinstance(count, int) and count >= 1):
         raise UsageError(f"`last` must be an int of at least 1, not {count!r}.")
-    tip = CheckpointSelector(root, arguments.wanted_step(step), falls_back=False).candidates()
+    tip = CheckpointSelector(root, arguments.wanted_step(step), falls_back=False).search().commits
     if not tip:
         raise none_of_ours(root, "averaged by count")
     last = catalog.parse_attempt(tip[0].location.name)

@@ -24,6 +24,7 @@ from shardkeep import cli
 from shardkeep.common import records
 from shardkeep.common.schema import Claim
 from shardkeep.shard_io import catalog
+from shardkeep.shard_io.catalog import marks
 from tests.formats.samples import assert_same, bits, flip
 
 WEIGHT = torch.linspace(0, 1, 1200).view(30, 40)
@@ -253,6 +254,20 @@ def test_diff_says_what_differs_and_by_how_much(run, tmp_path):
     }
     assert rows["cast"]["max_difference"] == (WEIGHT.double() - WEIGHT.half()).abs().max()
     assert "2 of 3,000,003 elements, by at most 2\n" in run("diff", *sorted(tmp_path.iterdir())).out
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("is_in_hint", [False, True])
+def test_diff_marks_only_the_side_that_is_damaged(run, tmp_path, is_in_hint, order):
+    with shardkeep.Checkpointer(tmp_path / "run") as checkpointer:
+        saves = [checkpointer.save(step, {"w": WEIGHT + step}).result() for step in (1, 2)]
+    intact, damaged = (Path(it.path) for it in saves)
+    sides = [intact, damaged.parent]  # The root's error goes on to name the older checkpoint.
+    if not is_in_hint:
+        sides = intact, damaged = intact.rename(tmp_path / "a"), damaged.rename(tmp_path / "a2")
+    flip(damaged / catalog.shard_name(0, "0"), (WEIGHT + 2).numpy().tobytes()[:64])
+    assert "is damaged" in run("diff", *sides[::order]).err
+    assert (damaged / marks.DAMAGED).exists() and not (intact / marks.DAMAGED).exists()
 
 
 def test_diff_finds_an_export_equal_to_its_entry(run, root, tmp_path):

@@ -63,6 +63,11 @@ def test_what_the_nodes_would_bring_back_needs_force_and_the_remedy_works(tmp_pa
         for step in (1, 2, 3):
             job.save(step, state_of(step)).result()
         raise KeyError
+    mark = Path(shardkeep.checkpoints(root)[-1].path, marks.DAMAGED)
+    mark.touch()
+    with pytest.raises(UsageError, match="would bring back"):
+        call(root, step=2)  # No usable checkpoint is above it.
+    mark.unlink()
     call(root, step=1)
     with pytest.raises(UsageError, match="shardkeep clean LOCAL --delete --idle 0"):
         call(root, step=3)

@@ -31,7 +31,7 @@ def delete(
     folder: StoragePath,
     *,
     committed: bool,
-    may_commit: bool = False,
+    marker_last: bool = False,
     markers: set[str] | None = None,
     survivor: StoragePath | None = None,
 ) -> bool:
@@ -39,9 +39,11 @@ def delete(
 
     Its commit record goes first, so what is left never looks whole. Files that others put there
     stay, and then the directory does too. A link to a checkpoint that lies elsewhere is removed
-    alone. `may_commit` is for an attempt whose job could still be writing its record. A caller that
-    tries again after a failure passes the same `markers` each time. The attempt also stays if
-    `survivor` is no longer resumable, which is checked once no new pin or lease can succeed.
+    alone. The attempt also stays if `survivor` is no longer resumable, which is checked once no new
+    pin or lease can succeed.
+
+    `marker_last` keeps a deletion marker there until the end, which stops a job that could still be
+    writing the record. A caller that tries again after a failure passes the same `markers`.
     """
     if folder.is_link():
         if (committed and marks.is_protected(folder, folder.list())) or not has_survived(survivor):
@@ -50,7 +52,7 @@ def delete(
         return True
     marker = folder / marks.new_deletion_marker()
     names: Collection[str] | None
-    if committed or may_commit:
+    if committed or marker_last:
         names = _announce_deletion(
             marker, respects_pins=committed, reusable=markers or (), survivor=survivor
         )
@@ -65,11 +67,11 @@ def delete(
             markers.add(marker.name)
         (folder / COMMIT).remove(durable=True)
     elif COMMIT in names:
-        if may_commit:
+        if marker_last:
             marker.remove()
         return False
     ours = {name for name in names if is_ours(name)}
-    last = ours & {marker.name} if may_commit else set()  # It stays while a record can land.
+    last = ours & {marker.name} if marker_last else set()
     if MANIFEST in ours:
         # This goes next, or the rest could pass for a checkpoint that has lost its record.
         (folder / MANIFEST).remove()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardkeep.common.schema import ABANDONED, BEST, DAMAGED, Checkpoint, Commit, Step
+from shardkeep.common.schema import ABANDONED, DAMAGED, Checkpoint, Commit, Step
 from shardkeep.common.threads import DaemonThreadPool
 from shardkeep.errors import (
     CheckpointError,
-    CheckpointNotFoundError,
     CorruptCheckpointError,
     StorageError,
     UsageError,
@@ -24,6 +25,7 @@ from shardkeep.shard_io.catalog import (
     history,
     marks,
     other_tools,
+    search,
     trainer_folders,
 )
 from shardkeep.shard_io.storage.base import StoragePath
@@ -40,12 +42,18 @@ class Choice(NamedTuple):
 class _Claims(NamedTuple):
     jobs: list[catalog.JobId]
     may_use_nodes: list[catalog.JobId]
+    """`jobs`, less the last one if its claim shows that it has left nothing on its nodes."""
 
 
 def _read_claims(root: StoragePath) -> _Claims:
-    """It reads the last job's claim, which is usually the only one that matters."""
+    """List the claims and read the last, which is usually the only one that a warning needs."""
     jobs = catalog.claims(root)
     return _Claims(jobs, jobs if catalog.last_to_use_nodes(root, jobs[-1:]) else jobs[:-1])
+
+
+def _names_file_in(folder: StoragePath, failure: str) -> bool:
+    """Errors cross ranks as text, and one about stored bytes gives the path of their file."""
+    return re.search(rf"(?<!\S){re.escape(str(folder))}/", failure) is not None
 
 
 def none_of_ours(source: StoragePath, done: str) -> CheckpointError:
@@ -92,36 +100,34 @@ class CheckpointSelector:
         self._source, self._step, self._is_stock_folder = resolved or source, step, not resolved
         self._falls_back, self._check_finite = falls_back, check_finite
         self._resumes = resumes
-        self._scanned: list[ListedAttempt] = []
-        """The root's newest attempts, committed or not, if no step was asked for."""
-        self._found: list[ListedAttempt] = []
+        self._found = search.Found()
+        """The search behind the last choice."""
+        self._best: search.Found | None = None
+        """It is searched for once, so that damage does not silently make another the best."""
         self._chosen: ListedAttempt | None = None
-        self._marks: dict[str, set[str]] = {}
-        """Those that the search has come across, by name."""
-        self._best: ListedAttempt | None = None
-        self.has_left_lineage = False
         self._restarts = 0
 
     def choose(self) -> Choice | None:
         """A commit whose files are all there. None if the source holds no commit at all."""
-        self._chosen = None
-        while found := self.candidates():
-            self._found = found
-            if not (untried := self._next(found)):
+        while True:
+            self._found, self._chosen = self.search(), None
+            if not self._found.commits:
+                return None
+            if not (remaining := self._remaining(self._found.commits)):
                 raise self._none_left()
-            self._chosen = listed = untried[0]
+            listed = remaining[0]
             try:
                 commit, names = listed.intact_commit(), listed.location.list()
                 catalog.check_files(listed.location, commit, names)
             except CorruptCheckpointError as error:
-                self.reject(str(error))
+                if not self._restart_if_gone(listed):
+                    self._note_damage(listed, str(error))
                 continue
-            own = marks.among(names) | self._marks.get(listed.location.name, set())
+            own = marks.among(names) | self._found.marks.get(listed.location.name, set())
             if self._is_source(listed) and history.is_abandoned(listed):
                 own.add(ABANDONED)
-            self.checkpoint = catalog.describe(listed.location, commit, own)
+            self._chosen, self.checkpoint = listed, catalog.describe(listed.location, commit, own)
             return Choice(listed.location, commit)
-        return None
 
     def choose_and_warn(self) -> Choice | None:
         """`choose` for a call that has no ranks, and gives the warnings itself."""
@@ -140,14 +146,14 @@ class CheckpointSelector:
 
     def warnings(self) -> list[str]:
         """Why the last choice may not be the checkpoint that the user expects."""
-        chosen = self._chosen
-        newer = self._scanned[self._scanned.index(chosen) + 1 :] if chosen in self._scanned else []
-        warnings = cautions.of_lost_records(newer if chosen else self._scanned)
+        chosen, scanned = self._chosen, self._found.scanned
+        newer = scanned[scanned.index(chosen) + 1 :] if chosen in scanned else []
+        warnings = cautions.of_lost_records(newer if chosen else scanned)
         if chosen is None or chosen.commit is None:
             return warnings
         if ABANDONED in self.checkpoint.marks:
             warnings.append(cautions.of_abandoned(chosen.location))
-        elif self.has_left_lineage:
+        elif self._found.is_outside_lineage:
             warnings.append(cautions.of_another_run(chosen.location))
         if chosen.commit.diverged and self._check_finite:
             warnings.append(cautions.of_diverged(chosen.location, chosen.commit))
@@ -157,7 +163,7 @@ class CheckpointSelector:
         if thinned := [it.step for it in passed if it.thinned]:
             warnings.append(cautions.of_thinned(chosen.commit.step, thinned))
         if doubtful := [
-            n for n, it in self._marks.items() if it >= {DAMAGED} and ABANDONED not in it
+            name for name, it in self._found.marks.items() if DAMAGED in it and ABANDONED not in it
         ]:
             warnings.append(
                 f"The best in {self._source} was chosen without {some(doubtful)}, for damage."
@@ -170,31 +176,34 @@ class CheckpointSelector:
             return []
         advice = "Only `resume` with the `local` that it had reads them, until another job saves."
         root, newest = self._source, self.newest_seen
-        jobs, may_use_nodes = claims or _Claims(jobs := catalog.claims(root), jobs)
+        jobs, may_use_nodes = claims or _read_claims(root)
         of_nodes = cautions.of_steps_on_nodes(root, may_use_nodes, newest, advice)
         return of_nodes + cautions.of_a_copy(root, jobs, newest)
 
     @property
     def newest_seen(self) -> catalog.Attempt | None:
         """The highest commit at the last choice, whether or not it was intact."""
-        return catalog.parse_attempt(self._found[0].location.name) if self._found else None
+        commits = self._found.commits
+        return catalog.parse_attempt(commits[0].location.name) if commits else None
 
-    def candidates(self) -> list[ListedAttempt]:
-        """Commits, newest first, with no more of the older ones than the next choice needs."""
+    def search(self) -> search.Found:
+        """The commits to choose from, with no more of the older ones than the next choice needs."""
         if self._is_stock_folder:
-            return []
+            return search.Found()
         if self._step == "best":
-            self._best = self._best or self._find_best()
-            return [self._best]
+            self._best = self._best or search.for_best(self._source)
+            return self._best
         if self._step is not None:
-            return [self._find_step(self._step)]
-        self._scanned = catalog.scan(self._source, enough=self._is_enough)
-        return self._commits_in(self._scanned)
+            return search.for_step(self._source, self._step)
+        scanned = catalog.scan(self._source, enough=self._is_enough)
+        return search.Found(self._commits_in(scanned), scanned)
 
     def _commits_in(self, window: list[ListedAttempt]) -> list[ListedAttempt]:
-        return [it for it in reversed(window) if it.committed and not self._is_left_behind(it)]
+        return [
+            it for it in reversed(window) if it.committed and not self._is_outside_fast_lineage(it)
+        ]
 
-    def _is_left_behind(self, listed: ListedAttempt) -> bool:
+    def _is_outside_fast_lineage(self, listed: ListedAttempt) -> bool:
         if self.fast_commit is None or (attempt := history.saved_as(listed)) is None:
             return False
         if listed.commit and listed.commit.run != self.fast_commit.run:
@@ -203,19 +212,19 @@ class CheckpointSelector:
 
     def _is_enough(self, window: list[ListedAttempt]) -> bool:
         found = self._commits_in(window)
-        if not (untried := self._next(found)) or untried[0] is found[0]:
+        if not (untried := self._remaining(found)) or untried[0] is found[0]:
             return bool(untried)
         # Format 1's records do not define their lineage unless the older ones are read too.
         commits = [listed.commit for listed in found if listed.commit]
         return bool(commits) and all(commit.abandoned_ranges is not None for commit in commits)
 
-    def _next(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
+    def _remaining(self, found: Sequence[ListedAttempt]) -> Sequence[ListedAttempt]:
         """The commits that are left to try, in order."""
         if found and (self.damage or self._passes_over(found[0])):
             return self._untried(history.fallbacks(self._source, found))
         return found
 
-    def _untried(self, found: list[ListedAttempt]) -> list[ListedAttempt]:
+    def _untried(self, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
         return [it for it in found if not (it.location.url in self.damage or self._passes_over(it))]
 
     def _passes_over(self, listed: ListedAttempt) -> bool:
@@ -227,54 +236,53 @@ class CheckpointSelector:
     def _is_source(self, listed: ListedAttempt) -> bool:
         return listed.location.url == self._source.url
 
-    def _find_step(self, step: int) -> ListedAttempt:
-        """The newest commit of the step in the current lineage, or else the newest of all."""
-        saves = catalog.saves_of(self._source, step)
-        if self._is_source(saves[0]):
-            return saves[0]
-        lineage = history.current_lineage(self._source, saves)
-        self._marks = {name: {ABANDONED} for name in lineage.abandoned}
-        members = [it for it in saves if it.location.name in lineage.members]
-        self.has_left_lineage = not members
-        return (members or saves)[0]
-
-    def _find_best(self) -> ListedAttempt:
-        found = [listed for listed in catalog.scan(self._source) if listed.committed]
-        if found and self._is_source(found[0]):
-            raise UsageError(f'{self._source} is one checkpoint. For step="best", pass its root.')
-        self._marks = history.marks_by_name(self._source, found)
-        if best := [listed for listed in found if BEST in self._marks[listed.location.name]]:
-            return best[0]
-        rules = next((it.commit.rules for it in reversed(found) if it.commit), None)
-        why = "its last job had no `keep_best` rule" if found else "no Checkpointer saved there"
-        if rules and rules.keep_best:
-            why = f"none of its checkpoints has a number for the metric {rules.keep_best[0]!r}"
-        raise CheckpointNotFoundError(f"{self._source} has no best checkpoint: {why}.")
-
     def reject(self, failure: str, *, missing_elsewhere: bool = False) -> None:
-        """Say why the last choice failed. `missing_elsewhere`: another rank missed a file."""
+        """Say why the last choice failed. `missing_elsewhere`: another rank missed a file.
+
+        If the checkpoint has been deleted or thinned, the next choice starts over. Otherwise it is
+        damaged, which raises unless the selector `falls_back`.
+        """
         chosen, self._chosen = self._chosen, None
         assert chosen is not None
-        folder, commit = chosen.location, chosen.commit
-        listed_here = missing_elsewhere and catalog.MANIFEST in folder.list()
-        whole_here = listed_here and commit and not catalog.absent_files(folder, commit)
-        now = catalog.read_commit(folder)
-        if not now.committed or (now.commit and now.commit != commit):  # It has been thinned.
-            return self._start_over()
-        if whole_here:
+        folder = chosen.location
+        # Look before reading the record, so that a deletion in between is not taken for damage.
+        is_whole_only_here = (
+            missing_elsewhere
+            and catalog.MANIFEST in (names := folder.list())
+            and not catalog.absent_files(folder, chosen.intact_commit(), names)
+        )
+        if self._restart_if_gone(chosen):
+            return
+        if is_whole_only_here:
             raise StorageError(
                 f"{self._source} is not shared: rank 0 sees files there that other ranks do "
                 f"not. {failure} Use a file system that all nodes mount, or an object store."
             )
         # The failure may be that of another source which was being read beside this one.
-        if commit and str(folder) in failure:
-            damage.mark(folder)
-        if not self._falls_back:
-            older = self._older(chosen) if self._step is None else self._other_saves_of_step()
-            names = some(listed.location for listed in older)
-            hint = f" Older checkpoints, newest first: {names}." if older else ""
-            raise CorruptCheckpointError(f"{failure}{hint}")
-        self.damage[folder.url] = failure
+        self._note_damage(chosen, failure, is_certain=_names_file_in(folder, failure))
+
+    def _restart_if_gone(self, listed: ListedAttempt) -> bool:
+        """Whether the checkpoint has been deleted or thinned since the search."""
+        now = catalog.read_commit(listed.location)
+        if now.committed and now.commit in (None, listed.commit):
+            return False
+        self._restarts, self._best = self._restarts + 1, None
+        if self._restarts >= MAX_RESTARTS:
+            raise StorageError(
+                f"A job that saves to {self._source} deleted {self._restarts} checkpoints in a row "
+                "while they were being read. Stop that job, or have it keep more of them."
+            )
+        return True
+
+    def _note_damage(self, listed: ListedAttempt, failure: str, *, is_certain: bool = True) -> None:
+        if is_certain and listed.commit:
+            damage.mark(listed.location)
+        if self._falls_back:
+            self.damage[listed.location.url] = failure
+            return
+        older = self._older(listed) if self._step is None else self._other_saves_of_step()
+        hint = f" Older checkpoints, newest first: {some(it.location for it in older)}."
+        raise CorruptCheckpointError(failure + hint if older and is_certain else failure)
 
     def _older(self, chosen: ListedAttempt) -> list[ListedAttempt]:
         found = catalog.commits(self._source, lambda window: len(window) >= _MOST_NAMED)
@@ -286,12 +294,12 @@ class CheckpointSelector:
         """The other saves of the step that was asked for, newest first."""
         if not isinstance(step := self._step, int):
             return []
-        failed = {listed.location.url for listed in self._found}
+        failed = {listed.location.url for listed in self._found.commits}
         return [it for it in catalog.saves_of(self._source, step) if it.location.url not in failed]
 
     def _none_left(self) -> CorruptCheckpointError:
         reasons = " ".join(list(self.damage.values())[:3])
-        passed = [it.commit for it in self._found if it.commit and self._passes_over(it)]
+        passed = [it.commit for it in self._found.commits if it.commit and self._passes_over(it)]
         if passed and all(it.thinned for it in passed):
             return CorruptCheckpointError(
                 f"No resumable checkpoint is left in the lineage of the newest in {self._source}. "
@@ -304,7 +312,7 @@ class CheckpointSelector:
                 f"{reasons} Step {diverged[0].step} has diverged in {some(diverged[0].diverged)}. "
                 "To take it all the same, pass its `step=`."
             )
-        if others := [listed.location.name for listed in self._untried(self._found)]:
+        if others := [listed.location.name for listed in self._untried(self._found.commits)]:
             return CorruptCheckpointError(
                 f"No intact checkpoint is left in the lineage of the newest in {self._source}. "
                 f"{reasons} These were abandoned, or are of another run: {some(others)}. To go on "
@@ -320,11 +328,3 @@ class CheckpointSelector:
             f"No intact checkpoint{'' if self._step is None else ' of that step'} is left "
             f"in {self._source}. {reasons}"
         )
-
-    def _start_over(self) -> None:
-        self._restarts, self._best = self._restarts + 1, None
-        if self._restarts >= MAX_RESTARTS:
-            raise StorageError(
-                f"A job that saves to {self._source} deleted {self._restarts} checkpoints in a row "
-                "while they were being read. Stop that job, or have it keep more of them."
-            )
