@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from shardkeep.common.schema import DIVERGED, Claim, Commit, JobLog, LoggedSave
 from shardkeep.errors import CheckpointNotFoundError
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import Attempt, JobId, history, job_logs
+from shardkeep.shard_io.catalog import Attempt, JobId, ancestry, history, job_logs
 from shardkeep.shard_io.storage.base import StoragePath
 
 
@@ -35,6 +35,7 @@ class Resume:
     """When the resumed state was first saved. Copying it does not change that."""
     repeated_steps: int
     lost_seconds: float | None
+    """From the resumed save to the resume."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,16 @@ class Job:
     started: float | None
     last_seen: float | None
     end: str | None
+    """One of "closed", "failed" and "copy". None if the job still runs, or was killed."""
     world_size: int | None
     last_step: int | None
     saves: int
+    """How many succeeded."""
     failed_saves: int | None
     mean_pause: float | None
     longest_pause: float | None
     checkpoints: list[Save]
+    """The saves that are on record, including those that have been deleted."""
     resumes: list[Resume]
 
 
@@ -93,10 +97,7 @@ class _Records:
             return None
         attempt_number, abandoned_ranges = self.claim.branch_points[0]
         # Only the branch point at attempt 0 shows that, and a claim keeps just the latest few.
-        if attempt_number != 0 or not abandoned_ranges:
-            return None
-        last_kept, _ = abandoned_ranges[-1]
-        return catalog.parse_attempt(last_kept or "")
+        return ancestry.last_resumed(abandoned_ranges) if attempt_number == 0 else None
 
 
 def of_root(root: StoragePath) -> History:

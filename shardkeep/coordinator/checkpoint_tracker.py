@@ -1,4 +1,7 @@
-"""What a job knows of the checkpoints that its retention policy governs. It deletes none."""
+"""What a job knows of the checkpoints that its retention policy governs.
+
+It deletes no checkpoint, but marks damage, and removes files that an interrupted thinning has left.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ class CheckpointTracker:
     A checkpoint stays tracked until it is gone, so a deletion that a pin, a lease or an error has
     delayed is decided anew after each commit. Other processes may remove, thin or mark a checkpoint
     at any time. So there are three views, each more current and more costly than the last:
-    `remembered`, `listed` and `checked`.
+    `remembered`, `listed` and `verified`.
     """
 
     def __init__(
@@ -96,7 +99,7 @@ class CheckpointTracker:
         present = {*catalog.attempts(self.root), catalog.parse_attempt(self.lineage.parent or "")}
         return {attempt: it for attempt, it in self.remembered().items() if attempt in present}
 
-    def checked(self, checkpoints: Checkpoints, *, sampled: Attempt | None) -> Checkpoints:
+    def verified(self, checkpoints: Checkpoints, *, sampled: Attempt | None) -> Checkpoints:
         """These checkpoints, with the status that their records and marks give them now.
 
         One that has lost its record counts as damaged. Of `sampled`, a part is read back too.
@@ -148,13 +151,14 @@ class CheckpointTracker:
         job's `aborted` attempts.
         """
         older = [attempt for attempt in catalog.attempts(self.root) if attempt < newest]
-        unread = [it for it in older if it not in self._tracked]
-        at_risk = self._may_have_expired([*older, newest])
+        untracked = {it for it in older if it not in self._tracked}
         # Each job cleans up after its first commit, so leftovers lie near the top.
-        wanted = sorted({*unread[-_RECENT_ATTEMPTS:], *at_risk.union(aborted).intersection(unread)})
+        recent = sorted(untracked)[-_RECENT_ATTEMPTS:]
+        at_risk = self._may_have_expired([*older, newest])
+        wanted = sorted(untracked & {*recent, *at_risk, *aborted})
 
         results = catalog.for_each(self.root, self._examine, [self.root / str(it) for it in wanted])
-        self._unread = set(unread).difference(wanted)
+        self._unread = untracked.difference(wanted)
         uncommitted = [
             attempt
             for attempt, it in zip(wanted, results, strict=True)
@@ -162,7 +166,7 @@ class CheckpointTracker:
         ]
         return uncommitted, [it for it in results if isinstance(it, CheckpointError)]
 
-    def may_unread_have_expired(self) -> bool:
+    def needs_rescan(self) -> bool:
         """Whether the job's commits have displaced an attempt that the last scan did not read."""
         return bool(
             self._unread and self._unread & self._may_have_expired([*self._unread, *self._tracked])

@@ -28,7 +28,7 @@ Expiry = Callable[[list[CheckpointInfo]], list[int]]
 
 
 class Pruner:
-    """Start at `prune_after_commit`. One thread uses this at a time, and calls `use` first.
+    """Start at `prune_after_commit`. One thread uses this at a time, and calls `bind` first.
 
     The `RetentionPolicy` says what is due, and the `CheckpointTracker` what is there.
     """
@@ -52,13 +52,16 @@ class Pruner:
         """Those of the deletions that have failed half-way."""
         self._needs_scan = True
         self._is_policy_compared = False
-        self._has_warned_of_metric = False
+        self._should_warn_of_metric = True
         self._runs_saved: set[str] = set()
         """The runs in which this job has committed, so that their last policy is this job's."""
         self._unapplied_policy = policy if claim.one_shot else None
-        """What an earlier job was to apply after the commit that this job continues."""
+        """The policy of the job that this one continues, which may have died before applying it.
 
-    def use(self, root: StoragePath, lineage: Lineage) -> None:
+        A one-shot save assumes that the previous one had the same policy.
+        """
+
+    def bind(self, root: StoragePath, lineage: Lineage) -> None:
         """`root` has the calling thread's deadline."""
         self._root = self._tracker.root = root
         self._lineage = self._tracker.lineage = lineage
@@ -66,7 +69,7 @@ class Pruner:
     def replace_policy(self, policy: RetentionPolicy) -> None:
         """Apply a framework's variant of the job's policy. Its saves need not have a score."""
         self._policy = self._tracker.policy = policy
-        self._has_warned_of_metric = True
+        self._should_warn_of_metric = False
 
     def note_resume(self, attempt: Attempt | None, commit: Commit) -> None:
         self._unapplied_policy = self._tracker.last_verified = None
@@ -95,7 +98,7 @@ class Pruner:
         try:
             if is_first:
                 self._thinner.check_keys(self._root, newest)
-            self._needs_scan = self._needs_scan or self._tracker.may_unread_have_expired()
+            self._needs_scan = self._needs_scan or self._tracker.needs_rescan()
             if self._needs_scan:
                 failure = self._scan_and_remove_leftovers(newest, has_committed=True)
                 self._needs_scan = failure is not None
@@ -104,7 +107,7 @@ class Pruner:
             if not failure:
                 if (verified := self._tracker.last_verified) and not self._claim.superseded:
                     self._leftovers.remove_overdue(self._root, verified)
-                self._delete_unusable_if_full(is_full=False)
+                self._delete_unusable_if_full(after_enospc=False)
         except CheckpointError as error:
             failure = error
         self._spared = set()
@@ -129,9 +132,13 @@ class Pruner:
         if not expiry(infos := list(self._tracker.remembered().values())):
             return
         self._delete(*self._due_and_survivor(expiry))
-        best, has_warned = self._policy.best, self._has_warned_of_metric
-        if best and not has_warned and all(self._policy.score(it) is None for it in infos):
-            self._has_warned_of_metric = True
+        best = self._policy.best
+        if (
+            best
+            and self._should_warn_of_metric
+            and all(self._policy.score(it) is None for it in infos)
+        ):
+            self._should_warn_of_metric = False
             warn_or_log(
                 f"`keep_best` has kept nothing: no save so far had a number for "
                 f"{best[0]!r}. Pass it in `metrics=` on rank 0."
@@ -166,10 +173,10 @@ class Pruner:
     def _due_and_survivor(
         self, expiry: Expiry, ignored: Collection[Attempt] = ()
     ) -> tuple[list[Attempt], StoragePath | None]:
-        """The checkpoints that `expiry` names, once those that take their places are checked.
+        """Returns the checkpoints that are due, and the newest usable replacement: the survivor.
 
-        The survivor is the newest usable one of the latter. It is checked again at the last moment
-        before each deletion, since `remove` or `thin` may be taking it away.
+        The survivor is checked again at the last moment before each deletion, since `remove` or
+        `thin` may be taking it away.
         """
         checkpoints = self._tracker.listed()
         while True:
@@ -177,10 +184,10 @@ class Pruner:
             positions = expiry(infos)
             replacing = {order[i]: infos[i] for i in self._policy.replacing(infos, positions)}
             survivor = max((it for it, info in replacing.items() if info.is_usable), default=None)
-            checked = self._tracker.checked(replacing, sampled=survivor)
-            if checked == replacing:
+            verified = self._tracker.verified(replacing, sampled=survivor)
+            if verified == replacing:  # No replacement has proved damaged or thinned.
                 break
-            checkpoints |= checked  # One has proved damaged or thinned. Apply the policy again.
+            checkpoints |= verified
         due = [it for i in positions if (it := order[i]) not in ignored and it not in self._spared]
         if survivor is None:  # Only diverged checkpoints are due.
             return due, None
@@ -199,22 +206,27 @@ class Pruner:
 
     def prepare(self, attempt: Attempt) -> list[str]:
         """After the job's claim is written, and before any file of `attempt`. Returns warnings."""
-        warnings = [] if self._is_policy_compared else self._compare_policies(attempt.step)
+        warnings = []
+        if not self._is_policy_compared and (previous := self._previous_jobs_commit()):
+            if previous.rules and previous.name == self._lineage.parent:
+                self._unapplied_policy = RetentionPolicy(*previous.rules)
+            warnings = self._compare_policies(previous, attempt.step)
         self._is_policy_compared = True
         if self._may_need_room:
-            self.make_room(attempt, is_full=False)
+            self.make_room(attempt, after_enospc=False)
         return warnings
 
-    def _compare_policies(self, step: int) -> list[str]:
+    def _previous_jobs_commit(self) -> Commit | None:
+        """The newest commit of the resumed run, if its policy may differ from this job's."""
+        run = self._lineage.run
+        if self._policy.keep_all or not self._tracker.resumed or run in self._runs_saved:
+            return None
+        return policy_change.newest_of_run(self._root, run)
+
+    def _compare_policies(self, previous: Commit, step: int) -> list[str]:
         """Warn of the checkpoints that the run's earlier policy kept, and this job's does not."""
-        root, lineage = self._root, self._lineage
-        if self._policy.keep_all or not self._tracker.resumed or lineage.run in self._runs_saved:
-            return []
-        if (newest := policy_change.newest_of_run(root, lineage.run)) is None:
-            return []
-        if newest.rules and newest.name == lineage.parent:
-            self._unapplied_policy = RetentionPolicy(*newest.rules)
-        if (change := policy_change.compare(root, lineage, newest, self._policy, step)) is None:
+        change = policy_change.compare(self._root, self._lineage, previous, self._policy, step)
+        if change is None:
             return []
         if change.is_first_policy:
             warn_or_log(f"{change.description}.")
@@ -225,28 +237,32 @@ class Pruner:
             "stop this job and go back to the earlier rules."
         ]
 
-    def make_room(self, attempt: Attempt, *, is_full: bool) -> None:
-        """Remove what a killed job was about to remove. A failure is left to the next commit.
+    def make_room(self, attempt: Attempt, *, after_enospc: bool) -> None:
+        """Remove what a killed job was about to remove, and on a full disk unusable checkpoints.
 
-        `is_full` says that a save has just failed for lack of room.
+        `after_enospc` says that a save has just failed for lack of room. A failure here is left to
+        the next commit.
         """
         with contextlib.suppress(CheckpointError):
             if self._claim.id not in self._claim.check(self._root):
                 return
             self._scan_and_remove_leftovers(attempt, has_committed=False)
             newest = max(self._tracker.remembered(), default=None)
-            if newest and (earlier := self._unapplied_policy):
+            if newest and self._unapplied_policy:
                 if not self._claim.one_shot and str(newest) != self._lineage.parent:
                     return  # As after a save of unknown outcome, whose record may not last.
-                # The killed job may not have synced the record that allows these deletions.
-                (self._root / str(newest) / catalog.COMMIT).sync_parents()
-                self.prune(functools.partial(self._policy.expired_under_both, earlier))
-            self._delete_unusable_if_full(is_full=is_full)
+                self._finish_previous_retention(newest, self._unapplied_policy)
+            self._delete_unusable_if_full(after_enospc=after_enospc)
 
-    def _delete_unusable_if_full(self, *, is_full: bool) -> None:
+    def _finish_previous_retention(self, newest: Attempt, previous: RetentionPolicy) -> None:
+        # The killed job may not have synced the record that allows these deletions.
+        (self._root / str(newest) / catalog.COMMIT).sync_parents()
+        self.prune(functools.partial(self._policy.expired_under_both, previous))
+
+    def _delete_unusable_if_full(self, *, after_enospc: bool) -> None:
         if self._policy.keep_all or self._claim.superseded:
             return
-        if not (is_full or full_disk.lacks_room(self._root, self._save_bytes)):
+        if not (after_enospc or full_disk.lacks_room(self._root, self._save_bytes)):
             return
         checkpoints = self._tracker.listed()
         usable = max((it for it, info in checkpoints.items() if info.is_usable), default=None)

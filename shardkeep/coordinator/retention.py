@@ -70,7 +70,7 @@ class RetentionManager:
         self._submit(self._track_and_prune, lineage, attempt, commit)
 
     def _track_and_prune(self, lineage: Lineage, attempt: Attempt, commit: Commit) -> None:
-        self._pruner.use(self._root, lineage)
+        self._pruner.bind(self._root, lineage)
         self._pruner.note_commit(attempt, commit)
         if attempt == self._prune_after:
             self._pruner.prune_after_commit(attempt)
@@ -80,7 +80,7 @@ class RetentionManager:
         self, root: StoragePath, lineage: Lineage, attempt: Attempt, error: CheckpointError
     ) -> None:
         if getattr(error, "errno", None) in NO_ROOM:
-            self.borrow(root, lineage).make_room(attempt, is_full=True)
+            self.borrow(root, lineage).make_room(attempt, after_enospc=True)
         if self.is_busy:
             self._submit(self._pruner.note_abort, attempt)
         else:
@@ -93,7 +93,7 @@ class RetentionManager:
     def borrow(self, root: StoragePath, lineage: Lineage) -> Pruner:
         """The pruner, for the calling thread, once the background thread is done with it."""
         self.wait()
-        self._pruner.use(root, lineage)
+        self._pruner.bind(root, lineage)
         return self._pruner
 
     def wait(self) -> None:

@@ -124,7 +124,7 @@ def write(
         slab_size = file.part_size or SLAB_BYTES
         slabs, gather = _slabs(parts, slab_size), functools.partial(_fill_slab, fill=fill)
         size, doing = min(total, slab_size), f"writing {location}"
-        pipeline = Pipeline([location], size, file.writes_at_once, doing, reads_directly=False)
+        pipeline = Pipeline([location], size, file.writes_at_once, doing, reads_allocate=True)
         with pipeline:
             for slab, buffer in pipeline.read(slabs, gather):
                 _finish_slab(slab, buffer, crcs)

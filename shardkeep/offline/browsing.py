@@ -38,7 +38,7 @@ from shardkeep.shard_io.storage.paths import PathLike, locate
 _LEAST_SKIPPED_BYTES = 16 << 10
 """A slice whose step passes over fewer bytes is read in one piece."""
 _BATCH_BYTES, _MOST_READS = 16 << 20, 1024
-"""How much of a stepped slice is read at a time, which bounds the memory beyond the result's."""
+"""How much of a strided slice is read at a time, which bounds the memory beyond the result's."""
 
 
 def open(
@@ -204,7 +204,7 @@ class LazyTensor:
         if all(len(it) == 1 or it.step == 1 for it in ranges):
             self._reader.fill([ReadItem(stored.handle, _bounding_box(ranges), result)])
         else:
-            self._read_stepped(ranges, result)
+            self._read_strided(ranges, result)
         return result.view(shape)
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -222,8 +222,8 @@ class LazyTensor:
             shape, self._stored.dtype, devices.HOST, lambda: self._path, order
         )
 
-    def _read_stepped(self, ranges: Sequence[range], result: torch.Tensor) -> None:
-        """Read a few parts at a time, each with the elements that its steps pass over."""
+    def _read_strided(self, ranges: Sequence[range], result: torch.Tensor) -> None:
+        """Read a few parts at a time, each with the elements that its strides skip."""
         stored = self._stored
         order = () if self._reader.source.format == OURS else stored.order  # Ours are row-major.
         steps = tuple(slice(None, None, it.step if len(it) > 1 else 1) for it in ranges)
@@ -235,7 +235,7 @@ class LazyTensor:
 
 
 class _Part(NamedTuple):
-    """A part of a stepped slice."""
+    """A part of a strided slice."""
 
     box: Box
     """What to read of the stored tensor."""
@@ -247,20 +247,31 @@ def _bounding_box(ranges: Sequence[range]) -> Box:
     return Box(tuple(it[0] for it in ranges), tuple(it[-1] + 1 - it[0] for it in ranges))
 
 
-def _batches(ranges: Sequence[range], stored: StoredTensor, order: Shape) -> Iterator[list[_Part]]:
-    """Cut a slice into parts, in their order in the file. `ranges` has each dimension's indexes."""
+def _split_dimensions(
+    ranges: Sequence[range], stored: StoredTensor, order: Shape
+) -> tuple[dict[int, list[slice]], int]:
+    """Returns the cuts in each dimension, and the bytes of the largest part.
+
+    It goes from the innermost dimension out. A part spans small gaps, but never a large one.
+    """
     item, strides = ITEM_SIZES[stored.dtype], boxes.strides_in(order, stored.shape)
-    outermost_first = order or range(len(ranges))
     cuts: dict[int, list[slice]] = {}
     part_bytes = item
-    for d in reversed(outermost_first):
-        step, length = ranges[d].step, len(ranges[d])
-        if (step - 1) * strides[d] * item >= _LEAST_SKIPPED_BYTES:
+    for d in reversed(order or range(len(ranges))):
+        spacing, length = ranges[d].step, len(ranges[d])
+        if (spacing - 1) * strides[d] * item >= _LEAST_SKIPPED_BYTES:
             count = 1
         else:  # The most indexes whose span, with the skipped elements, fits into a batch.
-            count = min(length, (_BATCH_BYTES // part_bytes - 1) // step + 1)
-        part_bytes *= (count - 1) * step + 1
+            count = min(length, (_BATCH_BYTES // part_bytes - 1) // spacing + 1)
+        part_bytes *= (count - 1) * spacing + 1
         cuts[d] = [slice(at, at + count) for at in range(0, length, count)]
+    return cuts, part_bytes
+
+
+def _batches(ranges: Sequence[range], stored: StoredTensor, order: Shape) -> Iterator[list[_Part]]:
+    """Cut a slice into parts, in their order in the file. `ranges` has each dimension's indexes."""
+    cuts, part_bytes = _split_dimensions(ranges, stored, order)
+    outermost_first = order or range(len(ranges))
     places = itertools.product(*(cuts[d] for d in outermost_first))
     batch_size = min(_MOST_READS, _BATCH_BYTES // part_bytes)
     while some_places := list(itertools.islice(places, batch_size)):

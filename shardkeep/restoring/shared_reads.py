@@ -27,7 +27,7 @@ from shardkeep.errors import CheckpointError, CorruptCheckpointError, StorageErr
 from shardkeep.restoring import routes
 from shardkeep.restoring.routes import ROOT, Holdings, Part, Plan, Range
 from shardkeep.shard_io.buffers import Buffer
-from shardkeep.shard_io.read.ranges import RangeReader, ReadContext, Request, Step
+from shardkeep.shard_io.read.ranges import Fetch, RangeReader, ReadContext, Request
 from shardkeep.shard_io.read.shard_stream import Record
 from shardkeep.shard_io.storage.base import StoragePath
 from shardkeep.shard_io.storage.local import is_networked
@@ -157,7 +157,7 @@ class SharedReader(RangeReader):
         if error:
             raise error
 
-    def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
+    def read_requests(self, requests: Iterable[Request], context: ReadContext) -> None:
         wants = {_range_of(request): _WantedRange(request) for request in requests}
         # Replicas are written by many ranks, so every rank needs the manifest and most indexes.
         is_large = sum(stop - start for _, start, stop in wants) >= LEAST_BYTES // 4 or any(
@@ -166,7 +166,7 @@ class SharedReader(RangeReader):
         while wants:
             # A range that failed in the root is read once more here, to raise the real error.
             again = [wants.pop(it).request for it in list(wants) if ROOT in wants[it].failed]
-            super().carry_out(again, context)
+            super().read_requests(again, context)
             needs_peer = [it for it, want in wants.items() if self._source(it, want) is None]
             plan: Plan | None = None
             if self._is_serving and (needs_peer or (is_large and not self._reads_root_alone)):
@@ -256,14 +256,14 @@ class SharedReader(RangeReader):
             if (source := self._source(wanted, wants[wanted])) is not None:
                 parts.append(Part(0, wanted, True, source, None, []))
 
-        def step(part: Part) -> Step:
+        def fetch(part: Part) -> Fetch:
             want = wants[part.range] if part.is_wanted else None
             size = part.range.stop - part.range.start + 1
             request = want.request._replace(checked_early=True) if want else None
-            return Step(size, functools.partial(self._receive_and_forward, part, want), request)
+            return Fetch(size, functools.partial(self._receive_and_forward, part, want), request)
 
         self._links.connect(peer for peer in peers if peer is not None)
-        self.run(map(step, parts), context, on_failure=self._links.cut)
+        self.run_fetches(map(fetch, parts), context, on_failure=self._links.cut)
 
     def _receive_and_forward(
         self, part: Part, want: _WantedRange | None, buffer: memoryview

@@ -41,8 +41,8 @@ class Stager:
         if self.pool.is_allocated:
             return
         try:
-            # A state on the host need not be walked if its size is known.
-            estimate = size_estimate.of({} if saved_bytes and not devices.in_use() else state)
+            needs_walk = devices.in_use() or not saved_bytes  # For the devices, or for the size.
+            estimate = size_estimate.of(state if needs_walk else {})
             share = (saved_bytes or estimate.nbytes) // world_size
             on_devices = devices.asynchronous(estimate.devices)
             self.pool.warm_up(share, on_devices, self._deadline, for_disk=self._for_disk)
@@ -65,9 +65,12 @@ class Stager:
         async_devices = devices.asynchronous(batch.devices)
         for device in async_devices:
             pool.pin_for(device, self._deadline)
-        writes_early = bool(async_devices) or pool.cores > 2
+        # Writing beside the copy lengthens the pause, unless a device copies or cores are idle.
+        overlaps_copy = bool(async_devices) or pool.cores > 2
         chunks.put(
-            ShardHeader(arranged, slots.size, slots.how_many(), writes_early, batch.unsaved_buffers)
+            ShardHeader(
+                arranged, slots.size, slots.how_many(), overlaps_copy, batch.unsaved_buffers
+            )
         )
         deferred = None
         if overlap and slots.can_hold(it.size for it in fresh):

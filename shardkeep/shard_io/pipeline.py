@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardkeep.common.threads import DaemonThreadPool, Task
@@ -25,25 +25,24 @@ class Pipeline:
 
     def __init__(
         self,
-        ends: Iterable[StoragePath],
+        locations: Sequence[StoragePath],
         buffer_size: int,
         writes_at_once: int,
         doing: str,
         *,
-        reads_directly: bool = True,
+        reads_allocate: bool = False,
     ) -> None:
-        """`ends` begins with the target, and has the source too if that is known.
+        """`locations` are those that will be read or written, as far as they are known.
 
-        A read through a `Source` is not direct: it holds further memory until it ends.
+        If `reads_allocate` memory besides their buffer, fewer of them run at once.
         """
-        ends = list(ends)
-        memory = _MEMORY_BYTES // (2 if any(it.copies_data for it in ends) else 1)
+        memory = _MEMORY_BYTES // (2 if any(it.copies_data for it in locations) else 1)
         count = min(_MOST_BUFFERS, max(_LEAST_BUFFERS, memory // max(1, buffer_size)))
-        reads = count if reads_directly else count * 2 // 3 + 1
-        self.readers = DaemonThreadPool("gather", reads, ends[0].deadline)
-        self.writers = DaemonThreadPool("write", writes_at_once, ends[0].deadline)
-        self._buffer_size, self._unmade, self._doing = buffer_size, count, doing
-        self._reads_ahead = 2
+        reads = count * 2 // 3 + 1 if reads_allocate else count
+        self.readers = DaemonThreadPool("gather", reads, locations[0].deadline)
+        self.writers = DaemonThreadPool("write", writes_at_once, locations[0].deadline)
+        self._buffer_size, self._unallocated, self._doing = buffer_size, count, doing
+        self._read_ahead = 2
         self._reading: deque[tuple[Task[None], Any, Buffer]] = deque()
         self._writing: dict[Task[None], Buffer] = {}
         self._spare: list[Buffer] = []
@@ -55,13 +54,13 @@ class Pipeline:
         jobs = iter(jobs)
         upcoming = list(itertools.islice(jobs, 1))
         while upcoming or self._reading:
-            while upcoming and len(self._reading) < self._reads_ahead and (buffer := self._take()):
+            while upcoming and len(self._reading) < self._read_ahead and (buffer := self._take()):
                 job = upcoming.pop()
                 self._reading.append((self.readers.submit(fill, job, buffer), job, buffer))
                 upcoming.extend(itertools.islice(jobs, 1))
             task, job, buffer = self._reading[0]
-            if self._reads_ahead < self.readers.size and not task.wait(_FAST_READ_SECONDS):
-                self._reads_ahead = min(4 * self._reads_ahead, self.readers.size)
+            if self._read_ahead < self.readers.size and not task.wait(_FAST_READ_SECONDS):
+                self._read_ahead = min(4 * self._read_ahead, self.readers.size)
                 continue
             self.readers.result(task, self._doing)
             self._reading.popleft()
@@ -83,8 +82,9 @@ class Pipeline:
         """A free buffer. It waits for one only if no read is under way."""
         for task in [task for task in self._writing if task.is_done]:
             self._finish(task)
-        if not self._spare and self._unmade and len(self._writing) <= self.writers.size:
-            self._unmade -= 1
+        # While writes are queued, the target is the bottleneck, and more buffers would not help.
+        if not self._spare and self._unallocated and len(self._writing) <= self.writers.size:
+            self._unallocated -= 1
             return Buffer(self._buffer_size)
         if not self._spare and not self._reading:
             self._finish(next(iter(self._writing)))

@@ -8,7 +8,7 @@ the parents in between.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shardkeep.common.schema import AbandonedRange
@@ -32,6 +32,12 @@ def within(abandoned_ranges: Iterable[AbandonedRange], attempts: Iterable[Attemp
             start = bisect.bisect_right(order, low) if low else 0
             found.update(order[start : bisect.bisect_left(order, high)])
     return found
+
+
+def last_resumed(abandoned_ranges: Sequence[AbandonedRange]) -> Attempt | None:
+    """The checkpoint at which a lineage was last resumed. Its last range begins after that one."""
+    after, _ = abandoned_ranges[-1] if abandoned_ranges else (None, None)
+    return parse_attempt(after or "")
 
 
 def follow(tip: Attempt, known: Mapping[Attempt, Descent], *, guess: bool = True) -> list[Attempt]:

@@ -64,11 +64,11 @@ def has_abandoned(
 ) -> bool:
     """Whether the lineage of `tip`, which records `ranges`, leaves out an earlier fast commit.
 
-    A job drops the ranges in which the root has nothing. So this also asks the claim of each job
-    that the lineage has passed through since.
+    A record omits the ranges that contain no attempt in the root, but the nodes may still hold one.
+    So this also follows the claims of the earlier jobs in the lineage.
     """
     while not ancestry.within(ranges, [attempt]):
-        resumed = catalog.parse_attempt(ranges[-1][0] or "") if ranges else None
+        resumed = ancestry.last_resumed(ranges)
         if resumed is None or not attempt < resumed < tip:
             return False
         claim = catalog.read_claim(root, resumed.job)
@@ -84,7 +84,8 @@ def fallbacks(root: StoragePath, found: Sequence[ListedAttempt]) -> list[ListedA
     if len(found) < 2:
         return list(found)
     known, by_name = descents(root, found), {listed.location.name: listed for listed in found}
-    # A guess may put a checkpoint last, but is no reason to refuse it.
+    # For format 1, `follow` infers the lineage from the steps. The checkpoints that this excludes
+    # are still tried, after the others.
     order = ancestry.follow(max(known), known) + ancestry.follow(max(known), known, guess=False)
     return [by_name[str(attempt)] for attempt in dict.fromkeys(order)]
 
@@ -98,9 +99,9 @@ class CurrentLineage(NamedTuple):
 
 
 def _lineage_in(root: StoragePath, found: Sequence[ListedAttempt]) -> CurrentLineage:
-    """`found` includes the root's newest commit."""
+    """`found` includes the root's newest commit, and may be in any order."""
     known = descents(root, found)
-    if not known or found[0].location.url == root.url:
+    if not known or found[0].location.url == root.url:  # The "root" is itself one checkpoint.
         return CurrentLineage([], set())
     lineage = ancestry.follow(max(known), known)
     runs = (known[attempt].run for attempt in (*lineage, *sorted(known, reverse=True)))
@@ -126,7 +127,7 @@ def is_abandoned(listed: ListedAttempt) -> bool:
 
 
 def marks_by_name(root: StoragePath, found: Sequence[ListedAttempt]) -> dict[str, set[str]]:
-    """The marks of each commit. `found` is all that a scan of the root has given."""
+    """The marks of each commit. `found` is a whole scan of the root, oldest first."""
     committed = [listed for listed in found if listed.committed]
     stored = catalog.for_each(root, marks.stored_in, [listed.location for listed in committed])
     by_name = {listed.location.name: it for listed, it in zip(committed, stored, strict=True)}
@@ -144,10 +145,10 @@ def marks_by_name(root: StoragePath, found: Sequence[ListedAttempt]) -> dict[str
     members = {name: commits[name] for name in lineage.members if name in commits}
     last = next(reversed(members.values()), None)
     rule = last.rules.keep_best if last and last.rules else None
-    usable = (name for name in members if by_name[name].isdisjoint((DAMAGED, DIVERGED)))
-    scores = {name: it for name in usable if (it := score(rule, members[name].metrics)) is not None}
-    if scores:
-        by_name[min(scores, key=scores.__getitem__)].add(BEST)  # Of equals, the older wins.
+    eligible = (name for name in members if by_name[name].isdisjoint((DAMAGED, DIVERGED)))
+    scores = {name: score(rule, members[name].metrics) for name in eligible}
+    if scored := {name: it for name, it in scores.items() if it is not None}:
+        by_name[min(scored, key=scored.__getitem__)].add(BEST)  # Of equals, the older wins.
     return by_name
 
 

@@ -27,7 +27,7 @@ _REMOTE_THREADS = 32
 """Half as many read through a client that keeps copies."""
 _WAITING_REQUESTS = 2
 """How many requests may wait for a thread or for delivery, so that the storage is never idle."""
-_SENDING_BUFFERS = 2
+_DEVICE_COPY_BUFFERS = 2
 _LEAST_REQUESTS = 32
 _SMALL_REQUEST_BYTES = 2 << 20
 """One huge page, which is what a smaller buffer would cost too."""
@@ -103,16 +103,18 @@ def tensor_spans(
         if all(n == 1 or stored == here for n, stored, here in steps):
             yield from byte_spans(start, start + target.nbytes, target)
             return
-    reaches = [(n - 1) * stride * item for n, stride in zip(shape, strides, strict=True)]
-    if sum(reaches) + item <= WINDOW_BYTES:
-        yield start, start + sum(reaches) + item, Strided(target, dtype, strides)
+    # For each dimension, the bytes from its first element to its last.
+    extents = [(n - 1) * stride * item for n, stride in zip(shape, strides, strict=True)]
+    if (size := sum(extents) + item) <= WINDOW_BYTES:
+        yield start, start + size, Strided(target, dtype, strides)
         return
-    d = max((d for d, reach in enumerate(reaches) if reach), key=strides.__getitem__)
-    step = strides[d] * item
-    rows = max(1, (WINDOW_BYTES - item - sum(reaches) + reaches[d]) // step + 1)
-    for row in range(0, shape[d], rows):
-        part = target.narrow(d, row, min(rows, shape[d] - row))
-        yield from tensor_spans(start + row * step, dtype, strides, part)
+    # Split the dimension with the largest stored stride into parts that each fit a window.
+    outer = max((d for d, extent in enumerate(extents) if extent), key=strides.__getitem__)
+    row_stride, row_size = strides[outer] * item, size - extents[outer]
+    rows = max(1, (WINDOW_BYTES - row_size) // row_stride + 1)
+    for row in range(0, shape[outer], rows):
+        part = target.narrow(outer, row, min(rows, shape[outer] - row))
+        yield from tensor_spans(start + row * row_stride, dtype, strides, part)
 
 
 class Request(NamedTuple):
@@ -126,27 +128,28 @@ class Request(NamedTuple):
     spans: list[Span]
 
 
-class Step(NamedTuple):
+class Fetch(NamedTuple):
     """What a reading thread does with one buffer."""
 
     size: int
-    fetch: Callable[[memoryview], bool]
+    fill: Callable[[memoryview], bool]
     """Fills the buffer. If it says True, the request's spans are delivered from there."""
     request: Request | None
 
 
 class ReadContext(NamedTuple):
-    """What the steps of one read have in common."""
+    """What the fetches of one read have in common."""
 
     doing: str
-    queued: set[torch.device]
+    async_devices: set[torch.device]
     """The devices to which copies are only queued."""
     keeps_buffers: bool = True
+    """Whether later reads use this one's buffers again."""
 
 
 _Begun = deque[tuple[Task[tuple[Buffer, bool]], Request | None]]
-"""The steps in flight, oldest first."""
-_Sending = deque[tuple["devices.Marker", Buffer]]
+"""The fetches in flight, oldest first."""
+_DeviceCopies = deque[tuple["devices.Marker", Buffer]]
 """The buffers that a device may still be copying from."""
 
 
@@ -165,20 +168,20 @@ def _request(stream: Stream, start: int, stop: int, spans: list[Span]) -> Reques
 def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[Request]:
     """Merge spans that begin in the same `size` bytes and have no whole block between them."""
     block = stream.block_size
-    start = reached = limit = 0
+    start = stop = limit = 0  # Of the request that is being built.
     merged: list[Span] = []
     for span in sorted(spans, key=operator.itemgetter(0)):
-        begin, end, _ = span
-        if not merged or begin >= limit or begin >= reached + block:
+        span_start, span_stop, _ = span
+        if not merged or span_start >= limit or span_start >= stop + block:
             if merged:
-                yield _request(stream, start, reached, merged)
-            start = reached = begin - begin % block
+                yield _request(stream, start, stop, merged)
+            start = stop = span_start - span_start % block
             limit, merged = start - start % size + size, []
-        if end > reached:
-            reached = end + -end % block
+        if span_stop > stop:
+            stop = span_stop + -span_stop % block  # Rounded up to a whole block.
         merged.append(span)
     if merged:
-        yield _request(stream, start, reached, merged)
+        yield _request(stream, start, stop, merged)
 
 
 class RangeReader:
@@ -217,58 +220,59 @@ class RangeReader:
         size = WINDOW_BYTES if is_large else self._least
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
-        queued = devices.asynchronous(used) if used else set()
+        async_devices = devices.asynchronous(used) if used else set()
         # An export makes many small reads from a store at once. If they passed their buffers on,
         # each would grow to the size of the longest request.
-        self.carry_out(requests, ReadContext(doing, queued, is_large or self._on_disk))
+        self.read_requests(requests, ReadContext(doing, async_devices, is_large or self._on_disk))
 
-    def carry_out(self, requests: Iterable[Request], context: ReadContext) -> None:
-        steps = (Step(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
-        self.run(steps, context)
+    def read_requests(self, requests: Iterable[Request], context: ReadContext) -> None:
+        """`SharedReader` overrides this, to get some of the bytes from other ranks."""
+        fetches = (Fetch(it.stop - it.start, functools.partial(_read, it), it) for it in requests)
+        self.run_fetches(fetches, context)
 
-    def run(
+    def run_fetches(
         self,
-        steps: Iterable[Step],
+        fetches: Iterable[Fetch],
         context: ReadContext,
         on_failure: Callable[[], None] = lambda: None,
     ) -> None:
-        """Begin the steps in order. `on_failure` must end any that wait for something else."""
-        sending: _Sending = deque()
+        """Begin the fetches in order. `on_failure` must end any that wait for something else."""
+        copies: _DeviceCopies = deque()
         begun: _Begun = deque()
         try:
-            for size, fetch, request in steps:
+            for size, fill, request in fetches:
                 if len(begun) == self.workers.size + _WAITING_REQUESTS:
-                    self._deliver_oldest(begun, sending, context)
-                begun.append((self.workers.submit(self._fetch, size, fetch), request))
+                    self._deliver_oldest(begun, copies, context)
+                begun.append((self.workers.submit(self._fetch, size, fill), request))
             while begun:
-                self._deliver_oldest(begun, sending, context)
+                self._deliver_oldest(begun, copies, context)
         except BaseException:
             on_failure()
             raise
         finally:
-            if context.queued:
-                devices.Marker(context.queued).wait()
-            self._recycle(sending, keep=0)
+            if context.async_devices:
+                devices.Marker(context.async_devices).wait()
+            self._recycle(copies, keep=0)
             self.workers.drain(task for task, _ in begun)
 
-    def _deliver_oldest(self, begun: _Begun, sending: _Sending, context: ReadContext) -> None:
+    def _deliver_oldest(self, begun: _Begun, copies: _DeviceCopies, context: ReadContext) -> None:
         buffer, is_filled = self.workers.result(begun[0][0], context.doing)
         if (request := begun.popleft()[1]) and is_filled:
-            for device in context.queued:
+            for device in context.async_devices:
                 buffer.pin_for(device)
             _deliver(buffer, request)
-        if context.queued:  # Such copies read the buffer until their marker is passed.
-            sending.append((devices.Marker(context.queued), buffer))
-            self._recycle(sending, keep=_SENDING_BUFFERS)
+        if context.async_devices:  # Such copies read the buffer until their marker is passed.
+            copies.append((devices.Marker(context.async_devices), buffer))
+            self._recycle(copies, keep=_DEVICE_COPY_BUFFERS)
         elif context.keeps_buffers:
             self._spare.append(buffer)
 
-    def _recycle(self, sending: _Sending, *, keep: int) -> None:
-        while len(sending) > keep:
-            sending[0][0].wait()
-            self._spare.append(sending.popleft()[1])
+    def _recycle(self, copies: _DeviceCopies, *, keep: int) -> None:
+        while len(copies) > keep:
+            copies[0][0].wait()
+            self._spare.append(copies.popleft()[1])
 
-    def _fetch(self, size: int, fetch: Callable[[memoryview], bool]) -> tuple[Buffer, bool]:
+    def _fetch(self, size: int, fill: Callable[[memoryview], bool]) -> tuple[Buffer, bool]:
         try:
             buffer = self._spare.pop()
         except IndexError:
@@ -276,7 +280,7 @@ class RangeReader:
         if buffer is None or buffer.size < size:
             # Pages that are never touched cost nothing, and the next request may be longer.
             buffer = _buffer((1 if self._is_tight else 2) * size)
-        return buffer, fetch(buffer.view[:size])
+        return buffer, fill(buffer.view[:size])
 
     def close(self) -> None:
         self.workers.close()
@@ -294,25 +298,28 @@ def _buffer(size: int) -> Buffer:
 
 
 def _deliver(buffer: Buffer, request: Request) -> None:
-    """Check a little and copy it, in turns, so that each byte comes from main memory only once."""
-    stream, first, last, checked_early, spans = request
-    checked = last if checked_early else first
-    step = max(1, _CACHED_BYTES // stream.block_size) * stream.block_size
-    origin = buffer.address - first
-    for start, stop, to in spans:
-        at = start
-        while checked < stop:
-            if type(to) is int and to and at < checked:
-                move(to + at - start, origin + at, checked - at)
-                at = checked
-            reach = min(last, checked + step)
-            assert reach > checked, "a span lies beyond the end of its stream"
-            stream.check_blocks(buffer.view[checked - first : reach - first], checked)
-            checked = reach
-        if isinstance(to, Strided):
-            _convert(buffer, start - first, stop - first, to)
-        elif to:
-            move(to + at - start, origin + at, stop - at)
+    """Check a little and copy it, in turns, so that each byte comes from main memory only once.
+
+    Offsets are those in the stream. No copy goes beyond `checked_to`.
+    """
+    stream, base = request.stream, request.start
+    checked_to = request.stop if request.checked_early else base
+    turn = max(1, _CACHED_BYTES // stream.block_size) * stream.block_size
+    source = buffer.address - base
+    for start, stop, target in request.spans:
+        copied_to = start
+        while checked_to < stop:
+            if type(target) is int and target and copied_to < checked_to:
+                move(target + copied_to - start, source + copied_to, checked_to - copied_to)
+                copied_to = checked_to
+            end = min(request.stop, checked_to + turn)
+            assert end > checked_to, "a span lies beyond the end of its stream"
+            stream.check_blocks(buffer.view[checked_to - base : end - base], checked_to)
+            checked_to = end
+        if isinstance(target, Strided):
+            _convert(buffer, start - base, stop - base, target)
+        elif target:
+            move(target + copied_to - start, source + copied_to, stop - copied_to)
 
 
 def _convert(buffer: Buffer, start: int, stop: int, to: Strided) -> None:
