@@ -33,7 +33,7 @@ SIGNATURES = {
     "open": f"(source, *, step=None, {PATHS})",
     "verify": f"(source, *, step=None, {PATHS}, progress=None)",
     "checkpoints": f"(root, *, all=False, {PATHS})",
-    "average": f"(sources, weights=None, *, last=None, step=None, {PATHS})",
+    "average": f"(sources, weights=None, *, last=None, step=None, same_run=False, {PATHS})",
     "pin": f"(source, *, step=None, {PATHS})",
     "unpin": f"(source, *, step=None, {PATHS})",
     "follow": f"(root, *, after=None, timeout=None, {PATHS})",

@@ -41,7 +41,9 @@ _QUANTIZED_DTYPES = ("float8", "float4")
 _INTEGER_DTYPES = ("int", "uint", "bool")
 _GENERATOR_SHAPES = ((5056,), (16,))
 """Those of the bytes that `get_rng_state` returns for the CPU and for an accelerator."""
-_FACTOR = re.compile(r"\b(lora[._](embedding_)?(a|b|down|up)\b|hada_w|lokr_w)", re.IGNORECASE)
+_FACTOR = re.compile(
+    r"(\b|_)(lora[._](embedding_|linear_layer\.)?(a|b|down|up)(\b|_)|hada_w|lokr_w)", re.IGNORECASE
+)
 """In the name of a low-rank adapter's matrix, which means something only in its product."""
 _TRAINER_FOLDER = re.compile(r"(.*)/checkpoint-\d+(/|$)")
 _REMEDY = "Nothing was changed. Leave those out with `only=` or `rename=`."
@@ -95,7 +97,12 @@ class _Tensors(NamedTuple):
 
 
 def match_tensors(
-    sources: Sequence[Source], selection: Selection, rule: Rule | None, rank: int, world_size: int
+    sources: Sequence[Source],
+    selection: Selection,
+    rule: Rule | None,
+    same_run: bool,
+    rank: int,
+    world_size: int,
 ) -> Inputs:
     """Raise unless the tensors that `rule` and `selection` keep have a mean.
 
@@ -110,7 +117,7 @@ def match_tensors(
             tensors = _tensors_to_average(source, selection, rule)
         found.append(_with_ties_of(last, tensors))
         _require_alike(found[-1], last)
-        _require_equal(found[-1], last, rank, world_size)
+        _require_equal(found[-1], last, same_run, rank, world_size)
         _compare_models(tensors, last)
     found.append(last)
     trees = [ManifestTree(source, None) for source in sources]
@@ -207,10 +214,12 @@ def _with_ties_of(last: _Tensors, other: _Tensors) -> _Tensors:
     return other._replace(indexes=indexes)
 
 
-def _require_equal(first: _Tensors, last: _Tensors, rank: int, world_size: int) -> None:
+def _require_equal(
+    first: _Tensors, last: _Tensors, same_run: bool, rank: int, world_size: int
+) -> None:
     """A tensor whose mean is not that of the weights it stands for must be alike in all sources."""
     checked = [(it, first.codes[it], at) for it, at in last.codes.items() if it in first.codes]
-    if _run_of(first.source) != _run_of(last.source):
+    if not same_run and _run_of(first.source) != _run_of(last.source):
         factors = (it for it in last.indexes if _FACTOR.search(str(it)))
         checked += [(it, first.indexes[it], last.indexes[it]) for it in factors]
     if not checked:
@@ -236,7 +245,8 @@ def _require_equal(first: _Tensors, last: _Tensors, rank: int, world_size: int) 
     raise UnsupportedStateError(
         f"{both}: they are not known to be of one run, and differ in {names[at]}. The mean of "
         "adapters' matrices is not the mean of their products. Nothing was changed. Merge each "
-        "with `export_pretrained(..., merge=True)`, and average those folders."
+        "with `export_pretrained(..., merge=True)`, and average those folders. If they are of one "
+        "run, pass `same_run=True` to `average`."
     )
 
 

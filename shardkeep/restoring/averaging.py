@@ -35,6 +35,7 @@ class Average:
     weights: tuple[float, ...]
     steps: tuple[int, ...] = ()
     """Those that `last=` has chosen."""
+    same_run: bool = False
 
     def located(
         self,
@@ -47,7 +48,9 @@ class Average:
             raise UsageError(
                 "`step` chooses among a root's checkpoints. Leave it out for an average."
             )
-        return LocatedAverage([*map(find, self.sources)], self.weights, selection, rule)
+        return LocatedAverage(
+            [*map(find, self.sources)], self.weights, selection, rule, self.same_run
+        )
 
 
 def average(
@@ -56,6 +59,7 @@ def average(
     *,
     last: int | None = None,
     step: Step = None,
+    same_run: bool = False,
     storage_options: dict[str, Any] | None = None,
     filesystem: Any = None,
 ) -> Average:
@@ -71,6 +75,8 @@ def average(
         weights: One number for each source, of which only the ratios count. By default, equal.
         last: Take this many of the root's newest healthy checkpoints, all of one lineage.
         step: With `last`, count back from this step or the `"best"`, rather than from the newest.
+        same_run: Vouch that the sources are of one run, where they do not record it, so that their
+            adapters may differ.
         storage_options, filesystem: With `last`, to list the root.
 
     Raises:
@@ -98,7 +104,7 @@ def average(
             f"all 0. It is {weights!r}."
         )
     paths = (it.path if isinstance(it, Checkpoint) else it for it in listed)
-    return Average(tuple(paths), tuple(map(float, shares)), steps)
+    return Average(tuple(paths), tuple(map(float, shares)), steps, bool(same_run))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,17 +115,18 @@ class LocatedAverage:
     weights: Sequence[float]
     selection: Selection
     rule: Rule | None
+    same_run: bool
 
     def summary(self) -> str:
         """What all ranks must agree on."""
-        return repr(
-            [(it.url, weight) for it, weight in zip(self.locations, self.weights, strict=True)]
-        )
+        return repr(([it.url for it in self.locations], self.weights, self.same_run))
 
     def choose(self, summaries: Iterable[str] = ()) -> list[str | None]:
         """For each source, the name of its checkpoint's directory, or None for another tool's."""
         if any(it != self.summary() for it in summaries):
-            raise UsageError("Every rank must average the same sources, with the same weights.")
+            raise UsageError(
+                "Every rank must average the same sources, with the same weights and options."
+            )
         names: list[str | None] = []
         for location in self.locations:
             selector = CheckpointSelector(location, None, falls_back=False)
@@ -144,7 +151,9 @@ class LocatedAverage:
             for location, name in zip(self.locations, names, strict=True):
                 parts.append(_open_input(location, name, readers[location.is_on_disk]))
                 stack.callback(parts[-1].close)
-            inputs = match_tensors(parts, self.selection, self.rule, rank, world_size)
+            inputs = match_tensors(
+                parts, self.selection, self.rule, self.same_run, rank, world_size
+            )
             averaged = AveragedSource(parts, self.weights, inputs, workers)
             stack.pop_all()
         return averaged

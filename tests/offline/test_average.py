@@ -465,6 +465,19 @@ def test_adapters_are_averaged_only_within_a_run(tmp_path):
             shardkeep.load(average(sources))
 
 
+@pytest.mark.parametrize(
+    "name", ["q.lora_A.weight", "to_q_lora.down.weight", "lora_linear_layer.up.weight", "lora_B_q"]
+)
+def test_copies_of_a_run_s_adapters_are_averaged_if_the_caller_vouches_for_them(tmp_path, name):
+    states = [{name: torch.rand(4, 4)} for _ in range(2)]
+    with shardkeep.Checkpointer(tmp_path / "run") as job:
+        one_run = [job.save(step, it).result() for step, it in enumerate(states)]
+    copies = [shardkeep.copy(it, tmp_path / "backup") for it in one_run]
+    with pytest.raises(shardkeep.UnsupportedStateError, match="same_run=True"):
+        shardkeep.load(average(copies))
+    torch.testing.assert_close(shardkeep.load(average(copies, same_run=True)), mean(states))
+
+
 def test_what_was_trained_on_different_frozen_weights_is_refused(tmp_path):
     models = [model(0), model(0).bfloat16(), model(1)]
     for it in models:
