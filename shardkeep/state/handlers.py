@@ -21,8 +21,7 @@ from shardkeep.state import frozen_changes, traversal
 from shardkeep.state.markers import PerRank, Trainable, parts_of
 
 _PLUGIN_PACKAGE = "shardkeep.launch._core.integrations"
-_CHANGING_MODULES = ("deepspeed",)
-"""These change the user's own modules, so a state may be affected and hold no type of theirs."""
+_CHECKS_PACKAGE = "shardkeep.launch._core.parameter_checks"
 
 
 @dataclass(frozen=True)
@@ -89,17 +88,17 @@ def _for_type(kind: type) -> Handler:
 
 
 @functools.cache
-def _plugins() -> frozenset[str]:
-    """The libraries that have an integration. Listing the folder imports nothing."""
-    folder = pathlib.Path(__file__).parents[2].joinpath(*_PLUGIN_PACKAGE.split("."))
+def _plugins(package: str = _PLUGIN_PACKAGE) -> frozenset[str]:
+    """The libraries that have a module in that package. Listing the folder imports nothing."""
+    folder = pathlib.Path(__file__).parents[2].joinpath(*package.split("."))
     return frozenset(module.name for module in pkgutil.iter_modules([str(folder)]))
 
 
 def check_parameters(parameters: Collection[Any]) -> None:
     """Refuse a module's parameters if some library has taken them over."""
-    for package in _CHANGING_MODULES:
-        if package in sys.modules:
-            importlib.import_module(f"{_PLUGIN_PACKAGE}.{package}").check_parameters(parameters)
+    for library in _plugins(_CHECKS_PACKAGE):
+        if library in sys.modules:
+            importlib.import_module(f"{_CHECKS_PACKAGE}.{library}").check_parameters(parameters)
 
 
 def is_stateful(value: Any) -> bool:
