@@ -48,6 +48,7 @@ Point = tuple[float, float]
 
 def write(report: History, file: StoragePath) -> None:
     """The page replaces an earlier one, and no other file."""
+    file.require_regular_if_present()
     with contextlib.suppress(FileNotFoundError):
         if file.read(len(_START)) not in (b"", _START.encode()):
             raise UsageError(

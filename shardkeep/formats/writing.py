@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from shardkeep.common.schema import Fill, ProgressCallback
-from shardkeep.errors import UsageError
 from shardkeep.formats import hub_layout
 from shardkeep.formats.contents import ZipExtras
 from shardkeep.formats.safetensors import writer as safetensors_writer
@@ -27,10 +25,8 @@ def write(
 
     `*.safetensors` gets such a file. Any other name gets a torch file, with `zip_extras`.
     """
-    name, path = destination.name.lower(), destination.path
-    if destination.is_on_disk and os.path.exists(path) and not os.path.isfile(path):
-        raise UsageError(f"{destination} is not a regular file, and an export would replace it.")
-    if name.endswith(hub_layout.SUFFIX):
+    destination.require_regular_if_present()
+    if destination.name.lower().endswith(hub_layout.SUFFIX):
         safetensors_writer.write(tree, fill, destination, metadata=metadata, progress=progress)
     else:
         torch_writer.write(

@@ -163,6 +163,16 @@ def test_the_page_replaces_an_earlier_page_and_no_file_of_the_users(tmp_path):
     assert own.read_text() == "<!doctype html>My notes"
 
 
+def test_a_pipe_is_replaced_neither_by_the_page_nor_by_an_export(tmp_path):
+    shardkeep.save(state_of(1), tmp_path / "run")
+    os.mkfifo(pipe := tmp_path / "pipe.pt")
+    with pytest.raises(shardkeep.UsageError, match="not a regular file"):
+        command(tmp_path / "run", "--html", pipe)
+    with pytest.raises(shardkeep.UsageError, match="not a regular file"):
+        shardkeep.export(tmp_path / "run", pipe)
+    assert pipe.is_fifo()
+
+
 @pytest.mark.parametrize("values", [(3e-4, 3e-4), (0.69314, 0.693141), (1000.1, 1000.2), (1e20,)])
 def test_an_axis_lies_close_around_its_values_and_its_labels_differ(tmp_path, values):
     with shardkeep.Checkpointer(tmp_path / "run") as job:

@@ -27,6 +27,7 @@ from shardkeep.common.threads import (
 from shardkeep.errors import (
     CheckpointError,
     StorageError,
+    UsageError,
     describe_error,
     log,
     redacted,
@@ -264,6 +265,11 @@ class StoragePath(ABC):
     def is_read_only(self) -> bool:
         """Whether this is a file that its mode protects from being written."""
         return False
+
+    def require_regular_if_present(self) -> None:
+        """For a name that the user gave. A write would replace a pipe or a device, such as null."""
+        if self.is_on_disk and os.path.exists(self.path) and not os.path.isfile(self.path):
+            raise UsageError(f"{self} is not a regular file, and would be replaced. Name another.")
 
     def sync_parents(self) -> None:
         """Make this folder's name durable, and those above it, whoever made them."""
