@@ -21,14 +21,14 @@ def checked_timeout(timeout: Any) -> float:
     return timeout
 
 
-def checked_count(name: str, value: Any, otherwise: str = "") -> int:
+def checked_count(name: str, value: Any, otherwise: str = "", *, least: int = 0) -> int:
     try:
-        if not isinstance(value, bool) and 0 <= (number := operator.index(value)) < 1 << 63:
+        if not isinstance(value, bool) and least <= (number := operator.index(value)) < 1 << 63:
             return number
     except TypeError:
         pass
     shown = repr(value) if isinstance(value, int | float | str) else f"a {type(value).__name__}"
-    raise UsageError(f"`{name}` must be an int of at least 0{otherwise}, not {shown}.")
+    raise UsageError(f"`{name}` must be an int of at least {least}{otherwise}, not {shown}.")
 
 
 def checked_flag(name: str, value: Any) -> bool:

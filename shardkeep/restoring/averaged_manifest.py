@@ -41,7 +41,7 @@ _QUANTIZED_DTYPES = ("float8", "float4")
 _INTEGER_DTYPES = ("int", "uint", "bool")
 _GENERATOR_SHAPES = ((5056,), (16,))
 """Those of the bytes that `get_rng_state` returns for the CPU and for an accelerator."""
-_FACTOR = re.compile(
+_LORA_FACTOR = re.compile(
     r"(\b|_)(lora[._](embedding_|linear_layer\.)?(a|b|down|up)(\b|_)|hada_w|lokr_w)", re.IGNORECASE
 )
 """In the name of a low-rank adapter's matrix, which means something only in its product."""
@@ -80,8 +80,8 @@ class _Tensors(NamedTuple):
     indexes: Mapping[_TensorName, int]
     models: Mapping[tuple[str, ...], tuple[Any, ...]]
     """By path, the `detail` of each state dict, which has what the source knows of that model."""
-    codes: Mapping[_TensorName, int]
-    """The integer tensors that may be quantized weights. They have no mean."""
+    integers: Mapping[_TensorName, int]
+    """The integer tensors that may be quantized weights."""
 
     def ties(self) -> dict[_TensorName, list[_TensorName]]:
         """For each name, all names of that tensor."""
@@ -116,8 +116,8 @@ def match_tensors(
         else:
             tensors = _tensors_to_average(source, selection, rule)
         found.append(_with_ties_of(last, tensors))
-        _require_alike(found[-1], last)
-        _require_equal(found[-1], last, same_run, rank, world_size)
+        _require_same_names_and_shapes(found[-1], last)
+        _require_equal_values(found[-1], last, same_run, rank, world_size)
         _compare_models(tensors, last)
     found.append(last)
     trees = [ManifestTree(source, None) for source in sources]
@@ -169,7 +169,7 @@ def _tensors_to_average(
     except UsageError as error:
         raise UsageError(f"In {source.checkpoint.path}: {error}") from None
     indexes: dict[_TensorName, int] = {}
-    codes: dict[_TensorName, int] = {}
+    integers: dict[_TensorName, int] = {}
     models, quantized = {}, []
     with_floats = {tree.entries[it].parent for it in selected if _is_averaged(tree.entries[it])}
     for index, path in selected.items():
@@ -177,13 +177,13 @@ def _tensors_to_average(
         if tree.is_subclass(index) or _has_dtype(entry, _QUANTIZED_DTYPES):
             dtype = f" ({entry.type})" if entry.kind == TENSOR else ""
             quantized.append(tree.path(index) + dtype)
-        elif _is_averaged(entry) or _may_be_codes(entry, entry.parent in with_floats):
+        elif _is_averaged(entry) or _may_be_quantized_weight(entry, entry.parent in with_floats):
             is_per_rank = entry.flags & PER_RANK or len(tree.variants(index)) > 1
             saved_index = renamed.origins[index] if renamed else index
             assert saved_index is not None
             full_path = (*filter(None, below.split("/")), *path)
             name = _TensorName(full_path, entry.holders if is_per_rank else 0)
-            (indexes if _is_averaged(entry) else codes)[name] = saved_index
+            (indexes if _is_averaged(entry) else integers)[name] = saved_index
         elif entry.type == "OrderedDict":
             models[path] = entry.detail
     if quantized:
@@ -191,7 +191,7 @@ def _tensors_to_average(
             f"{some(quantized)} in {source.checkpoint.path} cannot be averaged: a tensor that is "
             f"quantized, sparse or of a subclass is more than its numbers. {_REMEDY}"
         )
-    return _Tensors(source, _without_wrappers(indexes), models, _without_wrappers(codes))
+    return _Tensors(source, _without_wrappers(indexes), models, _without_wrappers(integers))
 
 
 def _without_wrappers(indexes: dict[_TensorName, int]) -> dict[_TensorName, int]:
@@ -214,13 +214,15 @@ def _with_ties_of(last: _Tensors, other: _Tensors) -> _Tensors:
     return other._replace(indexes=indexes)
 
 
-def _require_equal(
+def _require_equal_values(
     first: _Tensors, last: _Tensors, same_run: bool, rank: int, world_size: int
 ) -> None:
-    """A tensor whose mean is not that of the weights it stands for must be alike in all sources."""
-    checked = [(it, first.codes[it], at) for it, at in last.codes.items() if it in first.codes]
+    """Integer weights, and different runs' LoRA factors, have no mean, so they must be equal."""
+    checked = [
+        (it, first.integers[it], at) for it, at in last.integers.items() if it in first.integers
+    ]
     if not same_run and _run_of(first.source) != _run_of(last.source):
-        factors = (it for it in last.indexes if _FACTOR.search(str(it)))
+        factors = (it for it in last.indexes if _LORA_FACTOR.search(str(it)))
         checked += [(it, first.indexes[it], last.indexes[it]) for it in factors]
     if not checked:
         return
@@ -236,7 +238,7 @@ def _require_equal(
     if (at := equal_tensors.first_unequal(sources, pairs, rank, world_size)) is None:
         return
     both = f"{_described(first.source)} and {_described(last.source)} cannot be averaged"
-    if names[at] in last.codes:
+    if names[at] in last.integers:
         raise UnsupportedStateError(
             f"{both}: they differ in {names[at]}, whose integers have no mean. Nothing was "
             "changed. Dequantize the sources first, or if those are no weights, leave them out "
@@ -298,15 +300,20 @@ def _is_averaged(entry: Entry) -> bool:
     return _has_dtype(entry, _AVERAGED_DTYPES) and not entry.flags & NUMPY
 
 
-def _may_be_codes(entry: Entry, is_beside_floats: bool) -> bool:
-    """Counters, lists of indexes and generators' states are not, and come from the last source."""
+def _may_be_quantized_weight(entry: Entry, is_beside_floats: bool) -> bool:
+    """True for an integer matrix, and for an integer vector that may hold packed weights.
+
+    Other integers, such as counters, indexes and generators' states, come from the last source.
+    """
     if not _has_dtype(entry, _INTEGER_DTYPES) or entry.flags & NUMPY or math.prod(entry.detail) < 2:
         return False
-    is_packed = entry.type not in ("int64", "bool") and entry.detail not in _GENERATOR_SHAPES
-    return len(entry.detail) > 1 or (is_packed and is_beside_floats)
+    if len(entry.detail) > 1:
+        return True
+    is_generator = entry.type == "uint8" and entry.detail in _GENERATOR_SHAPES
+    return is_beside_floats and not is_generator and entry.type not in ("int64", "bool")
 
 
-def _require_alike(first: _Tensors, second: _Tensors) -> None:
+def _require_same_names_and_shapes(first: _Tensors, second: _Tensors) -> None:
     problems = []
     if only_first := [str(name) for name in first.indexes if name not in second.indexes]:
         problems.append(f"only the first has {some(only_first, 5)}")

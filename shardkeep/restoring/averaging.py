@@ -6,8 +6,8 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any
 
 from shardkeep.common import arguments
 from shardkeep.common.schema import DAMAGED, DIVERGED, Checkpoint, Source, Step
@@ -88,23 +88,28 @@ def average(
         sources, steps = list(by_step.values()), tuple(by_step)
     elif (last, step) != (None, None):
         raise UsageError("`last` takes one root instead of a list, and `step` needs `last`.")
-    is_several = isinstance(sources, Iterable) and not isinstance(sources, str | dict)
-    listed = tuple(cast("Iterable[PathLike]", sources)) if is_several else ()
+    listed = _in_order(sources)
     if not (listed and all(isinstance(it, str | os.PathLike) for it in listed)):
         raise UsageError(
             "`average` takes a list of paths, URLs or Checkpoints, or else a root and `last`."
         )
-    shares: Any = (1,) * len(listed) if weights is None else weights
-    shares = shares.tolist() if hasattr(shares, "tolist") else shares  # An array or a tensor.
-    shares = tuple(shares) if isinstance(shares, Iterable) else ()
+    shares = (1,) * len(listed) if weights is None else _in_order(weights)
     are_numbers = all(arguments.is_number(it, 0) for it in shares)
     if not (len(shares) == len(listed) and are_numbers and 0 < sum(shares) < math.inf):
         raise UsageError(
-            f"`weights` must be {len(listed)} numbers, one for each source, none negative and not "
-            f"all 0. It is {weights!r}."
+            f"`weights` must be a list of {len(listed)} numbers, one for each source, none "
+            f"negative and not all 0. It is {weights!r}."
         )
     paths = (it.path if isinstance(it, Checkpoint) else it for it in listed)
-    return Average(tuple(paths), tuple(map(float, shares)), steps, bool(same_run))
+    same_run = arguments.checked_flag("same_run", same_run)
+    return Average(tuple(paths), tuple(map(float, shares)), steps, same_run)
+
+
+def _in_order(values: Any) -> tuple[Any, ...]:
+    """Nothing for a set or a dict, whose order or keys would silently decide the result."""
+    if not isinstance(values, Iterable) or isinstance(values, str | Mapping | Set):
+        return ()
+    return tuple(it.item() if getattr(it, "shape", None) == () else it for it in values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,8 +178,7 @@ def _open_input(location: StoragePath, name: str | None, reader: RangeReader) ->
 
 def _last_healthy(root: StoragePath, count: int, step: Step) -> dict[int, str]:
     """By rising step, from the lineage of the newest checkpoint or of the one that `step` names."""
-    if not (isinstance(count, int) and count >= 1):
-        raise UsageError(f"`last` must be an int of at least 1, not {count!r}.")
+    count = arguments.checked_count("last", count, least=1)
     tip = CheckpointSelector(root, arguments.wanted_step(step), falls_back=False).search().commits
     if not tip:
         raise none_of_ours(root, "averaged by count")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -231,11 +232,21 @@ def test_damage_in_any_source_fails_the_export_and_no_source_is_replaced(tmp_pat
 
 @pytest.mark.parametrize(
     "arguments",
-    [("run",), ([],), ([{}],), (["a"], [1, 2]), (["a", "b"], [1, -1]), (["a"], [0]), (["a"], 1)],
+    [
+        *(("run",), ([],), ([{}],), ({"a", "b"},), (["a"], [0]), (["a"], 1), (["a"], [1, 2])),
+        *((["a", "b"], it) for it in ([1, -1], {0: 0.25, 1: 0.75}, {3, 1})),
+    ],
 )
 def test_wrong_arguments_are_refused(arguments):
     with pytest.raises(shardkeep.UsageError):
         average(*arguments)
+
+
+@pytest.mark.parametrize(
+    "weights", [torch.tensor([1, 3]), [np.float32(1), torch.tensor(3)], {"a": 1, "b": 3}.values()]
+)
+def test_weights_may_be_any_numbers_in_order(weights):
+    assert average(["a", "b"], weights).weights == (1, 3)
 
 
 def test_the_command_takes_the_last_healthy_checkpoints_of_the_lineage(tmp_path):
@@ -394,7 +405,10 @@ def test_the_mean_of_mixed_dtypes_has_one_that_holds_them_all(tmp_path):
 
 @pytest.mark.parametrize(
     ("dtype", "shape"),
-    [("int8", (40, 9)), ("int16", (4, 9, 10)), ("int64", (40, 9)), ("uint8", (360,))],
+    [
+        *(("int8", (40, 9)), ("int16", (4, 9, 10)), ("int64", (40, 9)), ("uint8", (360,))),
+        ("int32", (16,)),  # The shape of a GPU generator's state, but not its dtype.
+    ],
 )
 def test_quantized_weights_are_averaged_only_if_their_integers_are_equal(
     tmp_path, monkeypatch, dtype, shape
