@@ -376,6 +376,6 @@ def test_large_entries_that_have_files_of_their_own_are_deferred_and_can_be_thin
     with shardkeep.Checkpointer(tmp_path, overlap=True) as checkpointer:
         saved = checkpointer.save(1, {"model": model, "optimizer": optimizer}).result()
     assert_same(shardkeep.load(saved)["optimizer"]["state"], optimizer.state_dict()["state"])
-    assert len(list(tmp_path.glob("*/*.shard"))) == 2
+    assert len(list(tmp_path.glob("*/*.shard"))) == 3  # The third has the plain values.
     shardkeep.thin(saved, only="model", force=True)
     assert_same(shardkeep.load(saved), {"model": model.state_dict()})
