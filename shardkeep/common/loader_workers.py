@@ -45,9 +45,11 @@ def has_unprotected() -> bool:
 
 
 def _start(process: Any) -> None:
-    name = getattr(process._target, "__name__", None)
-    is_worker = name == "_worker_loop" and process._target.__module__.startswith("torch")
-    method = getattr(process, "_start_method", "custom") or multiprocessing.get_start_method()
+    target = getattr(process, "_target", None)  # A process that has been started has none.
+    is_worker = getattr(target, "__name__", "") == "_worker_loop"
+    is_worker = is_worker and target.__module__.startswith("torch")
+    # The attribute is None in the default context, and absent in another library's subclass.
+    method = getattr(process, "_start_method", "unknown") or multiprocessing.get_start_method()
     if is_worker:
         process._target = functools.partial(_run_worker, process._target)
     elif method == "forkserver":
@@ -95,8 +97,9 @@ def _run_worker(loop: Any, *args: Any, **kwargs: Any) -> None:
 def _start_session() -> None:
     """Start a process group, which the kernel kills once this worker or its rank has ended.
 
-    When one end of a pipe closes, the owner of the other end gets a signal. That needs no code of
-    ours to run, so it also works after a SIGKILL, or if the worker never lets go of the GIL.
+    `parent.sentinel` is a pipe that closes when the rank exits, and the new pipe closes when this
+    worker does. With O_ASYNC, either sends SIGKILL to the group. That needs no code of ours to run,
+    so it also works if the rank is killed, or if the worker never lets go of the GIL.
     """
     import fcntl
 

@@ -82,7 +82,11 @@ def _saved(folder: StoragePath, commit: Commit) -> Manifest:
 
 
 class _Plan:
-    """What becomes of one shard's files. Those that are neither kept nor rewritten are dropped."""
+    """What becomes of one shard's files. Those that are neither kept nor rewritten are dropped.
+
+    Extents and checksums go by the blocks as they were saved. The stream and its files go by the
+    current blocks, which skip the holes of an earlier thinning.
+    """
 
     def __init__(self, stream: ShardStream, shard: Shard, index: Index, stays: Mask) -> None:
         """`stays` is for each extent of the index."""
@@ -90,40 +94,54 @@ class _Plan:
         extents = np.array((index.entries, index.offsets, index.lengths), np.int64)
         self._staying, self._dropped = extents[:, stays], extents[:, ~stays]
         self._checksums = list(index.checksums)
-        self._as_saved = np.flatnonzero(stream.is_stored)
-        """For each block of the stream, its number before any thinning."""
-        is_needed, self._is_tainted = self._blocks_of(self._staying), self._blocks_of(self._dropped)
+        self._saved_numbers = np.flatnonzero(stream.is_stored)
+        """For each current block, its number when it was saved."""
+        self._has_staying_bytes = self._blocks_of(self._staying)
+        self._has_dropped_bytes = self._blocks_of(self._dropped)
 
-        files, last = _blocks_by_file(stream, shard), len(shard.file_sizes) - 1
-        needed = {n for n, blocks in enumerate(files) if is_needed[blocks].any()} | {last}
-        mixed = {n for n in needed if self._is_tainted[files[n]].any()}
+        files = _blocks_by_file(stream, shard)
+        self.kept, rewritten = self._classify(files)
         self.rewritten = {
-            n: files[n].start + np.flatnonzero(is_needed[files[n]])
-            for n in sorted(mixed and mixed | {last})  # The last file has the index, which changes.
+            n: files[n].start + np.flatnonzero(self._has_staying_bytes[files[n]]) for n in rewritten
         }
-        """For each file that is rewritten, the blocks of the stream that are needed from it."""
-        self.kept = needed - self.rewritten.keys()
-        for number in self.kept:
-            is_needed[files[number]] = True
-        is_left = np.zeros_like(stream.is_stored)
-        is_left[self._as_saved] = is_needed
-        edges = np.flatnonzero(np.diff(is_left, prepend=True, append=True)) * stream.block_size
-        self.holes = tuple(map(tuple, np.minimum(edges, stream.saved_size).reshape(-1, 2).tolist()))
+        """For each file that is rewritten, the current blocks that are copied from it."""
+        self.holes = self._holes(files)
 
     def _blocks_of(self, extents: NDArray[np.int64]) -> Mask:
-        """For each block of the stream, whether one of these extents lies in it."""
+        """For each current block, whether one of these extents lies in it."""
         (_, offsets, lengths), block = extents, self.stream.block_size
         changes = np.zeros(len(self._checksums) + 1, np.int64)
         np.add.at(changes, offsets // block, 1)
         np.add.at(changes, -(-(offsets + lengths) // block), -1)
-        return np.cumsum(changes)[self._as_saved] > 0
+        return np.cumsum(changes)[self._saved_numbers] > 0
+
+    def _classify(self, files: Sequence[slice]) -> tuple[set[int], list[int]]:
+        """Returns the numbers of the files that are kept as they are, and of those to rewrite."""
+        index_file = len(files) - 1
+        needed = {n for n, blocks in enumerate(files) if self._has_staying_bytes[blocks].any()}
+        needed.add(index_file)
+        rewritten = {n for n in needed if self._has_dropped_bytes[files[n]].any()}
+        if rewritten:  # Some checksums change.
+            rewritten.add(index_file)
+        return needed - rewritten, sorted(rewritten)
+
+    def _holes(self, files: Sequence[slice]) -> tuple[tuple[int, int], ...]:
+        """The byte ranges of the saved stream that will no longer be stored, old and new."""
+        remains = self._has_staying_bytes.copy()
+        for number in self.kept:
+            remains[files[number]] = True
+        is_stored = np.zeros_like(self.stream.is_stored)
+        is_stored[self._saved_numbers] = remains
+        edges = np.flatnonzero(np.diff(is_stored, prepend=True, append=True))
+        offsets = np.minimum(edges * self.stream.block_size, self.stream.saved_size)
+        return tuple(map(tuple, offsets.reshape(-1, 2).tolist()))
 
     def erase_dropped(self, blocks: NDArray[np.intp], data: memoryview) -> None:
         """Zero what is dropped in `data`, which has these blocks, and note their new checksums."""
-        size, starts = self.stream.block_size, self._dropped[1]
-        stops = starts + self._dropped[2]
-        for at in np.flatnonzero(self._is_tainted[blocks]).tolist():
-            number = int(self._as_saved[blocks[at]])
+        size, (_, starts, lengths) = self.stream.block_size, self._dropped
+        stops = starts + lengths
+        for at in np.flatnonzero(self._has_dropped_bytes[blocks]).tolist():
+            number = int(self._saved_numbers[blocks[at]])
             block, first = data[at * size : (at + 1) * size], number * size
             for it in range(stops.searchsorted(first, "right"), starts.searchsorted(first + size)):
                 leaf = block[max(0, starts[it] - first) : stops[it] - first]

@@ -54,6 +54,16 @@ def marker_of(folder: str | Path) -> Marker | None:
     return marker if marker and not marker.is_stale else None
 
 
+def _attempt_of(folder: str | Path) -> Attempt | None:
+    marker = marker_of(folder)
+    return marker.attempt if marker else None
+
+
+def _is_from_step(path: Path, first: int) -> bool:
+    """Whether it is named `checkpoint-N`, for that step or a later one."""
+    return (step := step_of(path)) is not None and step >= first
+
+
 def is_stale(folder: str | Path) -> bool:
     """Whether it was one of ours, and stock Trainer has saved into it."""
     return trainer_folders.resolve(locate(Path(folder).absolute())) is None
@@ -90,7 +100,7 @@ def folder_of(checkpoint: StoragePath, output_dir: str) -> str | None:
     folders = [os.path.join(output_dir, name)]
     if checkpoint.is_on_disk:
         folders += [os.path.join(checkpoint.parent.path, name), checkpoint.parent.path]
-    return next((it for it in folders if (marker_of(it) or [None])[0] == attempt), None)
+    return next((it for it in folders if _attempt_of(it) == attempt), None)
 
 
 def unfinished_path(output_dir: str, token: str, number: int) -> Path:
@@ -118,13 +128,16 @@ class CheckpointFolders:
     def _track_folders(self) -> None:
         """Find the folders of this root's checkpoints, and give the root any link that it lacks."""
         jobs = set(catalog.claims(self._root))
-        adopts = self.is_root and not jobs and self._are_of_one_run()
+        # Folders in a directory that no job has claimed were copied there, to be resumed.
+        is_copied_run = self.is_root and not jobs and self._steps_rise_with_attempts()
         for folder, attempt in self._folders_of_ours().items():
-            if not (adopts or attempt.job in jobs or self._has(attempt)):
+            if not (is_copied_run or attempt.job in jobs or self._root_has_commit(attempt)):
                 continue
             if self.is_root:
-                self._link_files(folder, attempt, only_mends=step_of(folder) is None)
-            if self._has(attempt) or not (folder / str(attempt)).exists():
+                is_set_aside = step_of(folder) is None
+                self._link_files(folder, attempt, dead_links_only=is_set_aside)
+            # A folder whose checkpoint is nowhere any more is tracked so that it gets removed.
+            if self._root_has_commit(attempt) or not (folder / str(attempt)).exists():
                 self._tracked[attempt] = folder
 
     def _unlink_lost_checkpoints(self) -> None:
@@ -152,8 +165,8 @@ class CheckpointFolders:
                     found[folder] = marker.attempt
         return found
 
-    def _are_of_one_run(self) -> bool:
-        """Whether the folders that were copied here were saved in the order of their steps."""
+    def _steps_rise_with_attempts(self) -> bool:
+        """If they do not, the folders are of several runs, or of both sides of a rollback."""
         attempts = [it for folder, it in self._folders_of_ours().items() if step_of(folder)]
         return sorted(attempts) == sorted(attempts, key=lambda it: it.step)
 
@@ -168,15 +181,15 @@ class CheckpointFolders:
             self._hard_link_into(unfinished, attempt)
         for other in (folder, *self._directory.glob(f"{UNFINISHED}*")):
             # A job that was killed here has left the user's files in its own unfinished folder.
-            if other == folder or (marker_of(other) or [None])[0] == attempt:
+            if other == folder or _attempt_of(other) == attempt:
                 _move_extras(other, unfinished, attempt)
 
         # After a rollback, `get_last_checkpoint` must not find a step that the run has left.
         for older, path in list(self._tracked.items()):
-            if older < attempt and (step_of(path) or -1) >= attempt.step and path.exists():
+            if older < attempt and _is_from_step(path, attempt.step) and path.exists():
                 self._tracked[older] = self._set_aside(path)
         for link in self._links_to_attempts():
-            if (step_of(link) or 0) >= attempt.step:
+            if _is_from_step(link, attempt.step):
                 link.unlink()
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -192,9 +205,9 @@ class CheckpointFolders:
     def remove_pruned(self) -> None:
         """Remove the folders whose checkpoints retention has deleted."""
         for attempt, folder in list(self._tracked.items()):
-            if self._has(attempt):
+            if self._root_has_commit(attempt):
                 continue
-            if (marker_of(folder) or [None])[0] == attempt:
+            if _attempt_of(folder) == attempt:
                 if marks.has(self._locate(folder / str(attempt)), marks.PIN):
                     continue
                 trainer_folders.discard(self._locate(folder), str(attempt))
@@ -208,7 +221,7 @@ class CheckpointFolders:
             if token not in folder.name:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _has(self, attempt: Attempt) -> bool:
+    def _root_has_commit(self, attempt: Attempt) -> bool:
         return marks.has(self._root / str(attempt), catalog.COMMIT)
 
     def _locate(self, path: Path) -> StoragePath:
@@ -229,12 +242,9 @@ class CheckpointFolders:
         else:
             self._locate(inner / catalog.COMMIT).sync_parents()
 
-    def _link_files(self, folder: Path, attempt: Attempt, *, only_mends: bool = False) -> None:
-        """Make each file of the attempt a link into the folder, unless it is a copy of its own.
-
-        With `only_mends`, replace only the links that lead nowhere.
-        """
-        home, is_committed = self._directory / str(attempt), self._has(attempt)
+    def _link_files(self, folder: Path, attempt: Attempt, *, dead_links_only: bool = False) -> None:
+        """Make each file of the attempt a link into the folder, unless it is a copy of its own."""
+        home, is_committed = self._directory / str(attempt), self._root_has_commit(attempt)
         files = _files_of(folder / str(attempt))
         commit = [it for it in files if it.name == catalog.COMMIT]
         data = [it for it in files if it.name != catalog.COMMIT]
@@ -243,10 +253,9 @@ class CheckpointFolders:
         with contextlib.suppress(OSError):  # The mount has no symbolic links, or is read-only.
             for file in files:
                 name, target = home / file.name, Path("..", folder.name, str(attempt), file.name)
-                is_replaceable = not name.exists() or (
-                    not name.is_symlink() and name.samefile(file)
-                )
-                if _is_dead_link(name) if only_mends else is_replaceable:
+                is_hard_link = name.exists() and not name.is_symlink() and name.samefile(file)
+                is_replaceable = is_hard_link or not name.exists()
+                if _is_dead_link(name) or (is_replaceable and not dead_links_only):
                     make_folders(str(home))
                     _temp_for(name).symlink_to(target)
                     _temp_for(name).replace(name)
@@ -257,7 +266,7 @@ class CheckpointFolders:
         for attempt in filter(
             None, (catalog.parse_attempt(it.name) for it in aside.glob("step-*"))
         ):
-            self._link_files(aside, attempt, only_mends=True)
+            self._link_files(aside, attempt, dead_links_only=True)
         return aside
 
 
