@@ -17,13 +17,19 @@ from shardkeep.state.live import ContainerNode
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.values import containers, decoding, encoding
 
+
+def _set_numpy_generator(live: np.random.Generator, saved: np.random.Generator) -> None:
+    live.bit_generator.state = saved.bit_generator.state
+    own, seed = (getattr(it.bit_generator, "seed_seq", None) for it in (live, saved))
+    if isinstance(own, np.random.SeedSequence) and type(seed) is np.random.SeedSequence:
+        np.random.SeedSequence.__init__(own, **seed.state)  # Its attributes are read-only.
+
+
 _RESEEDERS: dict[type, Callable[[Any, Any], object]] = {
     torch.Generator: lambda live, saved: live.set_state(saved.get_state()),
     random.Random: lambda live, saved: live.setstate(saved.getstate()),
     np.random.RandomState: lambda live, saved: live.set_state(saved.get_state(legacy=False)),
-    np.random.Generator: lambda live, saved: setattr(
-        live.bit_generator, "state", saved.bit_generator.state
-    ),
+    np.random.Generator: _set_numpy_generator,
 }
 """A generator is restored in place, because whatever draws from it holds the object."""
 

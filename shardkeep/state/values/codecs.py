@@ -24,6 +24,8 @@ from shardkeep.errors import StateMismatchError
 from shardkeep.state.problems import Refusal, Unbuildable, blaming_host
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MAX_SEED_WORDS = 1 << 12
+"""Seeding takes time that is quadratic in this number, which NumPy sets to 4 by default."""
 _CONSTANTS = ("layout", "memory_format", "qscheme")
 _AS_SAVED = "Use the version of {} that saved it, on the same kind of host."
 
@@ -127,10 +129,34 @@ def _numpy_state(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+class _UnsavedSeed(np.random.SeedSequence):
+    """The seed of a generator that was stored without one, as all were before 0.3."""
+
+
+def _numpy_generator_fields(generator: np.random.Generator) -> Any:
+    """`spawn` derives its children from the seed sequence, which `state` leaves out."""
+    fields = _numpy_state(generator.bit_generator.state)
+    seed = getattr(generator.bit_generator, "seed_seq", None)  # It came with `spawn`, in 1.25.
+    if isinstance(seed, np.random.SeedSequence) and seed.pool_size <= _MAX_SEED_WORDS:
+        fields["seed_seq"] = {key: _integers(value) for key, value in seed.state.items()}
+    return fields
+
+
+def _integers(seed: Any) -> Any:
+    """A seed may be any nested sequence of Python's or NumPy's integers."""
+    if isinstance(seed, np.ndarray | np.generic):
+        return seed.tolist()
+    return seed if isinstance(seed, int | str) else [*map(_integers, seed)]
+
+
 def _numpy_bits(state: Any) -> Any:
     name = state["bit_generator"]
+    seed = state.get("seed_seq")
+    if seed and seed["pool_size"] > _MAX_SEED_WORDS:
+        raise ValueError("a generator's seed is too large")
     with blaming_host(f"NumPy's generator {name}", _AS_SAVED.format("NumPy")):
-        bits = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(name)])(0)
+        kind = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(name)])
+        bits = kind(np.random.SeedSequence(**seed) if seed else _UnsavedSeed(0))
         bits.state = state
     return bits
 
@@ -245,7 +271,7 @@ CODECS = {
     "Random": _Codec((random.Random,), random.Random.getstate, _python_generator),
     "numpy.Generator": _Codec(
         (np.random.Generator,),
-        lambda g: _numpy_state(g.bit_generator.state),
+        _numpy_generator_fields,
         lambda state: np.random.Generator(_numpy_bits(state)),
     ),
     "numpy.RandomState": _Codec(
