@@ -512,3 +512,24 @@ def test_an_optimizer_whose_parameters_are_bare_tensors_in_the_state_resumes(tmp
     shardkeep.restore(tmp_path, second)
     for name in "xy":
         assert_same(second["optimizer"].state[second[name]], first["optimizer"].state[first[name]])
+
+
+def with_tensor_rates(*rates):
+    model = nn.Linear(2, 2)
+    groups = [{"params": [p], "lr": lr} for p, lr in zip(model.parameters(), rates, strict=True)]
+    return {"model": model, "optimizer": torch.optim.Adam(groups)}
+
+
+def test_a_rate_that_is_a_tensor_stays_the_one_that_the_script_holds(tmp_path):
+    saved, rate = torch.tensor(0.25), torch.tensor(1.0)
+    shardkeep.save(with_tensor_rates(saved, saved), tmp_path)
+    shardkeep.restore(tmp_path, state := with_tensor_rates(rate, rate))
+    rate.mul_(0.5)
+    assert [group["lr"].item() for group in state["optimizer"].param_groups] == [0.125, 0.125]
+
+
+def test_groups_that_share_a_tensor_get_their_own_rates_if_those_differed(tmp_path):
+    rate = torch.tensor(1.0)
+    shardkeep.save(with_tensor_rates(torch.tensor(0.25), torch.tensor(0.5)), tmp_path)
+    shardkeep.restore(tmp_path, state := with_tensor_rates(rate, rate))
+    assert [group["lr"].item() for group in state["optimizer"].param_groups] == [0.25, 0.5]

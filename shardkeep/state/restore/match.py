@@ -15,6 +15,7 @@ from shardkeep.errors import StateMismatchError
 from shardkeep.state import buffer_fingerprints
 from shardkeep.state.capture import Captured
 from shardkeep.state.manifest_tree import ManifestTree
+from shardkeep.state.optimizers import tensor_settings
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.mismatches import LoadReport, Mismatches
 from shardkeep.state.restore.optimizers import OptimizerMatch
@@ -91,7 +92,10 @@ class Match:
             StateMismatchError: The match is strict, and custom loading code has reported keys.
                 This comes after every load, since the other ranks' loads may run collectives.
         """
-        self.changes.apply(undoer.hooked() for it in self._optimizers for undoer in it.cast_undoers)
+        undoers = [undoer for it in self._optimizers for undoer in it.cast_undoers]
+        optimizers = [stage.optimizer for it in self._optimizers for stage in it.stages]
+        with tensor_settings.kept(optimizers):
+            self.changes.apply(undoer.hooked() for undoer in undoers)
         for optimizer in self._optimizers:
             optimizer.pairs.check_resized_parameters()
         self.report.unused += map(self.tree.path, self._unused)
