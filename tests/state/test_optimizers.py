@@ -533,3 +533,63 @@ def test_groups_that_share_a_tensor_get_their_own_rates_if_those_differed(tmp_pa
     shardkeep.save(with_tensor_rates(torch.tensor(0.25), torch.tensor(0.5)), tmp_path)
     shardkeep.restore(tmp_path, state := with_tensor_rates(rate, rate))
     assert [group["lr"].item() for group in state["optimizer"].param_groups] == [0.25, 0.5]
+
+
+class Sharpness(torch.optim.Optimizer):
+    """Like the usual SAM, it shares its groups with an optimizer whose state it does not save."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.param_groups = self.param_groups
+
+
+class SharingState(Sharpness):
+    load_state_dict = torch.optim.Optimizer.load_state_dict
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.state = self.inner.state
+
+
+@pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|optimizer.step)")
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        *((Lookahead, [key]) for key in ("outer", "inner")),
+        *((Sharpness, keys) for keys in (["inner"], ["outer", "inner"], ["inner", "outer"])),
+        (SharingState, ["outer"]),
+    ],
+)
+def test_a_wrapper_and_the_optimizer_inside_still_share_their_groups_and_state(
+    kind, keys, tmp_path
+):
+    def make():
+        torch.manual_seed(0)
+        model = nn.Linear(2, 2)
+        outer = kind(
+            torch.optim.Adam(model.parameters()) if kind is Lookahead else model.parameters()
+        )
+        parts = {"outer": outer, "inner": outer.inner}
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(outer, 0.5)
+        return {"model": model, "scheduler": scheduler} | {key: parts[key] for key in keys}
+
+    def train(state):
+        for _ in range(3):
+            state["model"].zero_grad()
+            state["model"](torch.ones(2)).square().sum().backward()
+            state["scheduler"].optimizer.step()
+            state["scheduler"].step()
+        return state["model"].state_dict()
+
+    train(unbroken := make())
+    shardkeep.save(unbroken, tmp_path)
+    shardkeep.restore(tmp_path, resumed := make())
+    assert_same(train(resumed), train(unbroken))

@@ -15,7 +15,7 @@ from shardkeep.errors import StateMismatchError
 from shardkeep.state import buffer_fingerprints
 from shardkeep.state.capture import Captured
 from shardkeep.state.manifest_tree import ManifestTree
-from shardkeep.state.optimizers import tensor_settings
+from shardkeep.state.optimizers import sharing
 from shardkeep.state.restore.changes import Changes
 from shardkeep.state.restore.mismatches import LoadReport, Mismatches
 from shardkeep.state.restore.optimizers import OptimizerMatch
@@ -94,7 +94,7 @@ class Match:
         """
         undoers = [undoer for it in self._optimizers for undoer in it.cast_undoers]
         optimizers = [stage.optimizer for it in self._optimizers for stage in it.stages]
-        with tensor_settings.kept(optimizers):
+        with sharing.kept(optimizers):
             self.changes.apply(undoer.hooked() for undoer in undoers)
         for optimizer in self._optimizers:
             optimizer.pairs.check_resized_parameters()
