@@ -185,6 +185,7 @@ class _Capturer:
                 self._modules,
             )
             self._warnings += omissions.of(optim, _joined(*path), self._modules, locations)
+            self._warnings += omissions.of_wrapped(optim, _joined(*path), stages, locations)
         by_groups: dict[Hashable, tuple[OptimizerNode, list[Any]]] = {}
         for optim, path, _ in self._optimizers if self._schedulers else ():
             key = discovery.groups_of(stage.optimizer for stage in optim.stages)

@@ -593,3 +593,12 @@ def test_a_wrapper_and_the_optimizer_inside_still_share_their_groups_and_state(
     shardkeep.save(unbroken, tmp_path)
     shardkeep.restore(tmp_path, resumed := make())
     assert_same(train(resumed), train(unbroken))
+
+
+def test_a_save_warns_of_an_inner_optimizer_that_its_wrapper_leaves_out(tmp_path):
+    model = nn.Linear(2, 2)
+    outer = Sharpness(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    outer.step()
+    with pytest.warns(CheckpointWarning, match="outer wraps an optimizer of the class Adam"):
+        shardkeep.save({"model": model, "outer": outer}, tmp_path)

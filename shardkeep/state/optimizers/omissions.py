@@ -1,11 +1,14 @@
-"""Warns of parameters that an optimizer trains, and that a checkpoint of the state will lack."""
+"""Warns of an optimizer's parameters and state that a checkpoint will lack."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
 
 from shardkeep.errors import some
-from shardkeep.state.live import ContainerNode, OptimizerNode, is_plain
+from shardkeep.state.live import ContainerNode, OptimizerNode, StageOptimizer, is_plain
 from shardkeep.state.optimizers import discovery
 from shardkeep.state.pending_tensors import Location, Modules
 
@@ -28,6 +31,43 @@ def of(
             f"{where} has state for {some(names)}, which Trainable leaves out as requiring no "
             "gradient. If training has changed them, save the whole model."
         )
+
+
+def of_wrapped(
+    optim: OptimizerNode,
+    where: str,
+    stages: Sequence[StageOptimizer],
+    locations: Sequence[Location],
+) -> Iterator[str]:
+    """The warnings for optimizers inside this one whose state is not stored.
+
+    `stages` are those of the whole state. A state dict with keys of its own is trusted, since it
+    may hold the inner state in any form.
+    """
+    wrapped = [
+        inner
+        for stage in optim.stages
+        if stage.numbered.keys() == {"state", "param_groups"}
+        for inner in discovery.optimizers_in(stage.inner)
+        if all(inner is not it.inner for it in stages)
+    ]
+    if not wrapped:
+        return
+    stored = _tensor_ids(entry for it in stages for entry in it.numbered["state"].values())
+    stored.update(id(tensor) for *_, tensor in locations)
+    for inner in wrapped:
+        held = _tensor_ids(getattr(inner, "state", {}).values())
+        if held and stored.isdisjoint(held):
+            yield (
+                f"{where} wraps an optimizer of the class {type(inner).__name__}, whose state its "
+                "`state_dict` leaves out, so that is neither saved nor restored. Add the inner "
+                "optimizer to the state."
+            )
+
+
+def _tensor_ids(entries: Iterable[Any]) -> set[int]:
+    values = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
+    return {id(value) for value in values if isinstance(value, torch.Tensor)}
 
 
 def _frozen(optim: OptimizerNode, modules: Modules, locations: Sequence[Location]) -> list[str]:
