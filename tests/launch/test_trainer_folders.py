@@ -420,10 +420,15 @@ def test_a_name_that_the_folder_has_too_costs_no_other_file_and_no_room_for_good
     assert [it.name for it in tmp_path.glob("*checkpoint-*")] == ["checkpoint-4"]
 
 
-def test_weights_that_had_the_name_of_a_folder_before_the_job_outlast_retention(tmp_path):
-    runs.base_model().save_pretrained(tmp_path / "checkpoint-2")
-    train(tmp_path, max_steps=4, save_total_limit=1)
-    assert len(list(tmp_path.glob("_old-checkpoint-2-*/model.safetensors"))) == 1
+@pytest.mark.parametrize("hub_files", [True, False])
+def test_what_had_the_name_of_a_folder_before_the_job_outlasts_retention(tmp_path, hub_files):
+    runs.base_model().save_pretrained(folder := tmp_path / "checkpoint-2")
+    (folder / "ema").mkdir()
+    (folder / "ema/notes.txt").write_text("The job writes into this directory too.")
+    before = {it.relative_to(folder) for it in folder.rglob("*")}
+    train(tmp_path, WithEma, max_steps=4, save_total_limit=1, given={"hub_files": hub_files})
+    (aside,) = tmp_path.glob("_old-checkpoint-2-*")
+    assert {it.relative_to(aside) for it in aside.rglob("*")} == before
 
 
 def test_what_a_subclass_writes_into_the_real_folder_stays_and_is_there_at_the_resume(tmp_path):

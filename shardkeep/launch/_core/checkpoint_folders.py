@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import json
 import os
 import re
@@ -28,7 +27,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
-from shardkeep.errors import CheckpointError, log, some
+from shardkeep.errors import CheckpointError, log
+from shardkeep.launch._core import user_files
 from shardkeep.shard_io import catalog
 from shardkeep.shard_io.catalog import Attempt, marks, trainer_folders
 from shardkeep.shard_io.catalog.trainer_folders import MARKER as MARKER
@@ -39,8 +39,6 @@ from shardkeep.shard_io.storage.paths import locate
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _SET_ASIDE = "_old-"
-_DISPLACED = "_displaced"
-_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-.*-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def step_of(path: str | Path) -> int | None:
@@ -143,17 +141,18 @@ class CheckpointFolders:
     def _unlink_lost_checkpoints(self) -> None:
         """Remove the root's links into folders that were deleted, or that the run has left."""
         # If the folders that replaced one are deleted, the run must not go back to that one.
-        is_newest = True
+        is_above_live_commits = True
         for attempt in sorted(catalog.attempts(self._root), reverse=True):
             commit = Path(self._root.path, str(attempt), catalog.COMMIT)
             is_set_aside = commit.is_symlink() and f"../{_SET_ASIDE}" in os.readlink(commit)
-            if _is_dead_link(commit) or (is_newest and is_set_aside):
+            if _is_dead_link(commit) or (is_above_live_commits and is_set_aside):
                 with contextlib.suppress(CheckpointError):
+                    # Deleting a folder discards its checkpoint, even a pinned one.
                     marks.withdraw(self._root / str(attempt), marks.PIN)
                     catalog.delete(self._root / str(attempt), committed=True)  # Only the links.
                 self._tracked.pop(attempt, None)
             elif commit.exists():
-                is_newest = False
+                is_above_live_commits = False
 
     def _folders_of_ours(self) -> dict[Path, Attempt]:
         """Those that have the name which we gave them. Any other is a copy of the user's."""
@@ -179,10 +178,10 @@ class CheckpointFolders:
         self._locate(unfinished / MARKER).write(json.dumps(marker).encode())
         if self.is_root:
             self._hard_link_into(unfinished, attempt)
-        for other in (folder, *self._directory.glob(f"{UNFINISHED}*")):
-            # A job that was killed here has left the user's files in its own unfinished folder.
-            if other == folder or _attempt_of(other) == attempt:
-                _move_extras(other, unfinished, attempt)
+        # A job that was killed here has left the user's files in its own unfinished folder.
+        others = (it for it in self._directory.glob(f"{UNFINISHED}*") if it != unfinished)
+        interrupted = [it for it in others if _attempt_of(it) == attempt]
+        user_files.move_into(unfinished, attempt, [folder, *interrupted])
 
         # After a rollback, `get_last_checkpoint` must not find a step that the run has left.
         for older, path in list(self._tracked.items()):
@@ -257,8 +256,9 @@ class CheckpointFolders:
                 is_replaceable = is_hard_link or not name.exists()
                 if _is_dead_link(name) or (is_replaceable and not dead_links_only):
                     make_folders(str(home))
-                    _temp_for(name).symlink_to(target)
-                    _temp_for(name).replace(name)
+                    temp = _temp_for(name)
+                    temp.symlink_to(target)
+                    temp.replace(name)
 
     def _set_aside(self, folder: Path) -> Path:
         aside = folder.rename(folder.with_name(f"{_SET_ASIDE}{folder.name}-{secrets.token_hex(4)}"))
@@ -270,40 +270,6 @@ class CheckpointFolders:
         return aside
 
 
-def _move_extras(folder: Path, unfinished: Path, attempt: Attempt) -> None:
-    """Move what a callback or a subclass has written into `folder` for this save.
-
-    If an earlier save has filled that folder, those are the files written since the job began.
-    """
-    if folder.is_symlink() or not folder.is_dir():
-        return
-    taken = {it.name for it in unfinished.iterdir()}
-    if any(map(_WEIGHTS.fullmatch, taken)):  # Loaders could prefer others, under another name.
-        taken.update(filter(_WEIGHTS.fullmatch, os.listdir(folder)))
-    if marker := trainer_folders.read_marker(locate(folder)):
-        taken.add(str(marker.attempt))
-    is_earlier = step_of(folder) is not None and (folder / trainer_folders.ARGUMENTS).exists()
-    since = attempt.job.opened if is_earlier else 0
-    for extra in list(folder.iterdir()):
-        files = itertools.chain([extra], extra.rglob("*"))
-        if extra.name not in taken and any(_changed(it) >= since for it in files):
-            extra.rename(unfinished / extra.name)
-    if not marker and min(map(_changed, folder.rglob("*")), default=0) >= attempt.job.opened:
-        log.warning(
-            "%s has its own %s, so yours are in %s/ there. Give them other names.",
-            folder,
-            some(sorted(os.listdir(folder))),
-            _DISPLACED,
-        )
-        folder.rename(unfinished / _DISPLACED)  # Beside the folder, retention would never free it.
-
-
-def _changed(path: Path) -> float:
-    """When it was last written. A copy or a move may keep the original's `st_mtime`."""
-    status = path.lstat()
-    return max(status.st_mtime, status.st_ctime)
-
-
 def _files_of(checkpoint: Path) -> list[Path]:
     """Without its pins, leases and other marks."""
     files = (it for it in checkpoint.glob("[!.]*") if catalog.is_ours(it.name))
@@ -312,7 +278,7 @@ def _files_of(checkpoint: Path) -> list[Path]:
 
 def _temp_for(file: Path) -> Path:
     """A name that is deleted with the attempt, if a kill leaves it there."""
-    return file.with_name(f".{file.name}.{os.getpid():08x}.tmp")
+    return file.with_name(f".{file.name}.{secrets.token_hex(4)}.tmp")
 
 
 def _is_dead_link(path: Path) -> bool:
