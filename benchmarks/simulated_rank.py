@@ -224,7 +224,7 @@ def _ask(reader, numbers):
 class _Source(restore.CheckpointSource):
     def __init__(self, folder, commit, reader):
         self.folder, self.commit, self.shared = folder, commit, reader
-        self.checkpoint, self.reader = _describe_once(folder, commit), Stub(encoded_manifest=None)
+        self.checkpoint, self.manifest = _describe_once(folder, commit), None
         _ask(reader, [0, 1])
 
     close = _nothing
@@ -239,7 +239,7 @@ def _describe_once(folder, commit, described={}):  # noqa: B006
 def _match(restoring, live, source):
     report = Stub(missing=(), unexpected=(), unused=(), mismatched=())
     read = functools.partial(_ask, source.shared, [2, 3])
-    return Stub(read=read, apply=_nothing, warnings=list, report=report, tree=Stub(source=None))
+    return Stub(read=read, apply=_nothing, warnings=list, report=report, tree=Stub(source=source))
 
 
 def _comparison(matched):

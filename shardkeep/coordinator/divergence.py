@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from shardkeep.common import records
-from shardkeep.common.schema import Commit, Entry, path_of
+from shardkeep.common.schema import Commit, Entry, Manifest, path_of
 from shardkeep.coordinator import stored_scan
 from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.errors import CorruptCheckpointError, log, some
@@ -26,7 +26,9 @@ def mask_of(entries: Iterable[int]) -> bytes:
     return mask.to_bytes((mask.bit_length() + 7) // 8, "little")
 
 
-def _entries_of(manifest: bytes) -> Sequence[Entry]:
+def _entries_of(manifest: Manifest | bytes) -> Sequence[Entry]:
+    if isinstance(manifest, Manifest):
+        return manifest.entries
     where = "The manifest"
     return records.decode_manifest(manifest, where, records.world_size_in(manifest, where)).entries
 
@@ -49,13 +51,13 @@ class DivergenceCheck:
         self.is_on = is_on
         self._non_finite: set[str] | None = None
         """The baseline's non-finite paths. None if the lineage has no baseline yet."""
-        self._manifest: bytes | None = None
+        self._manifest: Manifest | bytes | None = None
         """The baseline's, if it is known. It tells which tensors have been added since."""
         self._stored: tuple[StoragePath, Commit] | None = None
         self._has_warned = False
 
     def set_baseline(
-        self, non_finite: Collection[str] | None, manifest: bytes | None = None
+        self, non_finite: Collection[str] | None, manifest: Manifest | bytes | None = None
     ) -> None:
         self._non_finite = None if non_finite is None else set(non_finite)
         self._manifest, self._stored, self._has_warned = manifest, None, False
@@ -70,34 +72,35 @@ class DivergenceCheck:
             return Health()
         entries = _entries_of(manifest) if any(masks) else ()
         union = functools.reduce(operator.or_, (int.from_bytes(it, "little") for it in masks))
-        failed = {path_of(entries, i): i for i in range(len(entries)) if union >> i & 1}
-        if failed and self._stored:
-            self._read_baseline(*self._stored, failed)
+        found = {path_of(entries, i): i for i in range(len(entries)) if union >> i & 1}
+        if found and self._stored:
+            self._read_baseline(*self._stored, found)
         # An optimizer's state is added by its first step, and is never NaN by design.
         checks = Watchlist(entries).checks
-        parameters = {path for path, index in failed.items() if checks[index].counts_infinity}
-        return self.judge_paths(list(failed), self._added(parameters), manifest)
+        parameters = {path for path, index in found.items() if checks[index].counts_infinity}
+        return self.judge_paths(list(found), self._added(parameters), manifest)
 
     def judge_paths(
-        self, failed: Sequence[str], added: Collection[str] = (), manifest: bytes | None = None
+        self, found: Sequence[str], added: Collection[str] = (), manifest: bytes | None = None
     ) -> Health:
         """Judge a save by its non-finite paths. If it is healthy, it becomes the baseline."""
         if (baseline := self._non_finite) is not None:
-            if diverged := tuple(it for it in failed if it not in baseline and it not in added):
+            if diverged := tuple(it for it in found if it not in baseline and it not in added):
                 return Health(tuple(sorted(baseline)), diverged)
-        elif failed:
+        elif found:
             log.warning(
                 "The run's first checkpoint has NaN or infinity in %s. That is taken to be "
                 "intended, so those tensors will not count as diverged.",
-                some(failed),
+                some(found),
             )
-        self.set_baseline(failed, manifest)
-        return Health(tuple(failed))
+        self.set_baseline(found, manifest)
+        return Health(tuple(found))
 
-    def _read_baseline(self, folder: StoragePath, commit: Commit, failed: Collection[str]) -> None:
+    def _read_baseline(self, folder: StoragePath, commit: Commit, found: Collection[str]) -> None:
         non_finite: Collection[str] | None = commit.non_finite
+        # It was never scanned. If one of these is finite in it, all count as new, and else none.
         if non_finite is None:
-            non_finite = () if stored_scan.has_finite(folder, commit, failed) else failed
+            non_finite = () if stored_scan.has_finite(folder, commit, found) else found
         try:
             self.set_baseline(non_finite, Record.manifest(folder, commit).read())
         except CorruptCheckpointError:

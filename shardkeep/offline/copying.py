@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from shardkeep.common import arguments, signals
-from shardkeep.common.schema import DAMAGED, Checkpoint, ProgressCallback, Step
+from shardkeep.common.schema import DAMAGED, Checkpoint, Commit, ProgressCallback, Step
 from shardkeep.common.threads import reusing_call_thread
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator.comm.channel import Channel
@@ -67,7 +67,7 @@ def copy(
         StorageError: The storage failed.
         SupersededError: A job that opened `root` later has begun to save there.
         UsageError: The source is another tool's, or `root` cannot be a Checkpointer's root, or is
-            one that could no longer be resumed after the copy of a thinned checkpoint.
+            one that could no longer be resumed after the copy of a thinned or diverged checkpoint.
     """
     with signals.deferred(), reusing_call_thread():
         origin = _locate(source, storage_options, filesystem)
@@ -150,13 +150,14 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
             f"{choice.folder} has been thinned, so its run cannot go back to it. Nothing was "
             "written. Copy it into a new root, or roll back to a checkpoint that is whole."
         )
-    there = catalog.commits(root) if choice.commit.thinned else []
-    if whole := [it for it in there if it.commit and not it.commit.thinned]:
-        raise UsageError(
-            f"{choice.folder} has been thinned, and its copy would be the newest in {root}. "
-            f"`resume` could then not continue from step {whole[0].step} there. Nothing was "
-            "written. Copy it into a root that is new, or has only thinned checkpoints."
-        )
+    if not own and not _is_resumable(choice.commit):
+        state = "been thinned" if choice.commit.thinned else "diverged"
+        if there := [it for it in catalog.commits(root) if it.commit and _is_resumable(it.commit)]:
+            raise UsageError(
+                f"{choice.folder} has {state}, and its copy would be the newest in {root}. "
+                f"`resume` could then not continue from step {there[0].step} there. Nothing was "
+                "written. Copy it into a root that is new, or has nothing to resume from."
+            )
     newest = catalog.commits(root, enough=catalog.has_commit) if own else []
     recorded = newest[0].commit.rules if newest and newest[0].commit else None
     policy = RetentionPolicy(*recorded or ())
@@ -170,6 +171,10 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     if newest and newest[0].commit and newest[0].commit.named_resume:
         coordinator.note_named_resume(newest[0].commit.named_resume)
     return coordinator
+
+
+def _is_resumable(commit: Commit) -> bool:
+    return not (commit.thinned or commit.diverged)
 
 
 class _CopiedShards:

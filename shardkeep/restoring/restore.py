@@ -211,7 +211,7 @@ class _Restore:
             of_scan: Sequence[str] = ()
             if ours:
                 assert isinstance(source, CheckpointSource)
-                diverged, of_scan = self._set_baseline(ours, source, needs_scan=needs_scan)
+                diverged, of_scan = self._set_baseline(ours, source, matched, needs_scan=needs_scan)
                 ours.candidates.note_restored(
                     ours.candidate, source, in_full=in_full, diverged=diverged
                 )
@@ -238,13 +238,17 @@ class _Restore:
         )
         return checkpoint, warnings
 
-    def _set_baseline(self, ours: _Ours, source: CheckpointSource, *, needs_scan: bool) -> _Scanned:
-        """Tell the job which tensors are non-finite to begin with."""
+    def _set_baseline(
+        self, ours: _Ours, source: CheckpointSource, matched: Match, *, needs_scan: bool
+    ) -> _Scanned:
+        """Tell the job which tensors it has resumed, and which are non-finite to begin with."""
         candidate, candidates = ours
-        coordinator, manifest = candidates.coordinator, source.reader.encoded_manifest
+        coordinator, renamed = candidates.coordinator, matched.tree.source
         if not needs_scan:
             if coordinator:
-                coordinator.divergence.set_baseline(source.commit.non_finite, manifest)
+                saved = source.commit.non_finite
+                non_finite = saved and sources.renamed_paths(renamed, saved)
+                coordinator.divergence.set_baseline(non_finite, renamed.manifest)
             return _Scanned()
         state = self._part_of_state(self._keys_for(ours))
         with self._channel.round(_SCAN) as scanning:
@@ -255,7 +259,7 @@ class _Restore:
                 warnings = (
                     live_scan.warnings_if_diverged(root, source.commit, paths) if paths else []
                 )
-                coordinator.divergence.set_baseline(() if warnings else paths, manifest)
+                coordinator.divergence.set_baseline(() if warnings else paths, renamed.manifest)
                 scanning.broadcast(_Scanned(sorted(paths) if warnings else (), warnings))
         return scanning.answer
 

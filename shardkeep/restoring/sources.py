@@ -5,7 +5,7 @@ Another tool's checkpoint is a `formats.foreign_source.ForeignSource`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.common.schema import (
@@ -21,6 +21,7 @@ from shardkeep.common.schema import (
     ReadItem,
     Source,
     join_path,
+    path_of,
 )
 from shardkeep.errors import (
     CheckpointNotFoundError,
@@ -156,6 +157,18 @@ class RenamedSource(Source):
             f"{some(map(join_path, keys))} goes by position and keeps its order. Give the "
             "optimizer its parameters in the saved order, or drop it with None."
         )
+
+
+def renamed_paths(source: Source, saved_paths: Collection[str]) -> Collection[str]:
+    """The paths that these saved entries have in a source which may have renamed them."""
+    if not (saved_paths and isinstance(source, RenamedSource)):
+        return saved_paths
+    wanted, entries = set(renamed_paths(source.inner, saved_paths)), source.inner.manifest.entries
+    return [
+        path_of(source.manifest.entries, index)
+        for index, origin in enumerate(source.origins)
+        if origin is not None and path_of(entries, origin) in wanted
+    ]
 
 
 def open_commit(folder: StoragePath, ranges: RangeReader | None = None) -> Source:

@@ -213,6 +213,25 @@ def test_a_fixed_path_keeps_its_healthy_save_until_there_is_another(tmp_path):
     assert shardkeep.load(tmp_path)["model"]["0.weight"].isnan().any() and marks(tmp_path) == [(0,)]
 
 
+def test_a_renamed_parameter_that_turns_nan_before_the_first_save_has_diverged(tmp_path):
+    state = training(kind=torch.optim.SGD)
+    with shardkeep.Checkpointer(tmp_path, keep_last=1) as checkpointer:
+        checkpointer.save(1, {"net": state["model"], "optimizer": state["optimizer"]})
+    with pytest.warns(CheckpointWarning, match="Step 2 has diverged: model/0.weight"):
+        run(tmp_path, [2], 2, state, {"rename": {"net/": "model/"}}, keep_last=1)
+    assert marks(tmp_path) == [(1,), (2, "diverged")]
+
+
+@quiet
+def test_a_diverged_copy_does_not_bury_the_backups_in_another_root(tmp_path):
+    run(tmp_path / "run", [1, 2], nan_at=2)
+    shardkeep.copy(tmp_path / "run", tmp_path / "backups", step=1)
+    with pytest.raises(shardkeep.UsageError, match=r"has diverged.* not continue from step 1"):
+        shardkeep.copy(tmp_path / "run", tmp_path / "backups")
+    assert marks(tmp_path / "backups") == [(1,)]
+    assert shardkeep.copy(tmp_path / "run", tmp_path / "new").marks == {"diverged"}
+
+
 def masked(name="mask"):
     state = training(kind=torch.optim.SGD)
     state["model"].register_parameter(name, nn.Parameter(torch.tensor([0, -INF])))
