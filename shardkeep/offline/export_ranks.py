@@ -14,16 +14,16 @@ from shardkeep.coordinator.comm.messages import Round
 from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
-    StorageError,
     UsageError,
     some,
 )
 from shardkeep.offline import loading
 from shardkeep.restoring import sources
 from shardkeep.restoring.averaging import LocatedAverage
-from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog.selector import MAX_RESTARTS, CheckpointSelector
+from shardkeep.shard_io.catalog.selector import CheckpointSelector
 from shardkeep.shard_io.storage.base import StoragePath
+
+_CHOOSE = Round[Step, str | None]("choose")
 
 
 class ExportRanks:
@@ -54,19 +54,24 @@ class ExportRanks:
         """Collective `loading.with_source`: every rank reads the checkpoint that rank 0 chose."""
         if self.size == 1:
             return loading.with_source(location, step, use)
-        for _ in range(MAX_RESTARTS):
-            name = self.agree("choose", step, lambda steps: _choose(location, steps))
+        selector = None
+        while True:
+            with self._channel.round(_CHOOSE) as choosing:
+                if steps := choosing.gather(step):
+                    selector = selector or _selector(location, steps)
+                    choosing.broadcast(selector.choose_by_name())
             try:
                 with contextlib.ExitStack() as stack:
                     with self.all_or_none("open"):
-                        source = sources.open_chosen(location, name)
+                        source = sources.open_chosen(location, choosing.answer)
                         stack.callback(source.close)
                     return use(source)
-            except CorruptCheckpointError:
-                is_deleted = self.rank == 0 and _is_deleted(location, name)
-                if not self.agree("deleted", is_deleted, any):
+            except CorruptCheckpointError as error:
+                if choosing.answer is None:
                     raise
-        raise StorageError(f"A job deletes the checkpoints in {location} while they are read.")
+                with self.all_or_none("reject"):
+                    if selector:
+                        selector.reject(str(error))
 
     def with_average(self, average: LocatedAverage, use: Callable[[Source], None]) -> None:
         """Collective: the same for an average. It starts over if retention changes an input.
@@ -98,16 +103,7 @@ def join(collective: bool) -> Iterator[ExportRanks]:
         yield ExportRanks(channel)
 
 
-def _is_deleted(location: StoragePath, name: str | None) -> bool:
-    if name is None:
-        return False
-    return not catalog.read_commit(sources.chosen_folder(location, name)).committed
-
-
-def _choose(location: StoragePath, steps: list[Step]) -> str | None:
-    """The name of the checkpoint's directory, or None for another tool's checkpoint."""
+def _selector(location: StoragePath, steps: list[Step]) -> CheckpointSelector:
     if len(set(steps)) > 1:
         raise UsageError(f"The ranks passed different steps: {some(dict.fromkeys(steps))}.")
-    selector = CheckpointSelector(location, arguments.wanted_step(steps[0]), falls_back=False)
-    choice = selector.choose_and_warn()
-    return choice.folder.name if choice else None
+    return CheckpointSelector(location, arguments.wanted_step(steps[0]), falls_back=False)

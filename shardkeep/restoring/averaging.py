@@ -12,12 +12,12 @@ from typing import Any
 from shardkeep.common import arguments
 from shardkeep.common.schema import DAMAGED, DIVERGED, Checkpoint, Source, Step
 from shardkeep.common.threads import DaemonThreadPool
-from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some, warn
+from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError, UsageError, some
 from shardkeep.formats.selection import Selection
 from shardkeep.restoring import sources
 from shardkeep.restoring.renaming import Rule
 from shardkeep.shard_io import catalog
-from shardkeep.shard_io.catalog import cautions, history
+from shardkeep.shard_io.catalog import history
 from shardkeep.shard_io.catalog.selector import CheckpointSelector, none_of_ours
 from shardkeep.shard_io.read.ranges import RangeReader
 from shardkeep.shard_io.storage.base import StoragePath
@@ -132,15 +132,8 @@ class LocatedAverage:
             raise UsageError(
                 "Every rank must average the same sources, with the same weights and options."
             )
-        names: list[str | None] = []
-        for location in self.locations:
-            selector = CheckpointSelector(location, None, falls_back=False)
-            choice = selector.choose_and_warn()
-            names.append(choice.folder.name if choice else None)
-            if choice:
-                for warning in cautions.of_marks(choice.folder.url, selector.checkpoint.marks):
-                    warn(warning)
-        return names
+        selectors = (CheckpointSelector(it, None, falls_back=False) for it in self.locations)
+        return [it.choose_by_name() for it in selectors]
 
     def open(self, names: Sequence[str | None], rank: int = 0, world_size: int = 1) -> Source:
         """The sources on one kind of storage share their threads and buffers."""

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors import safe_open
 
 import shardkeep
 from harness import torchrun
+from tests.support import faults
 from tests.support.same import assert_same
 
 pytestmark = pytest.mark.host
@@ -109,6 +111,29 @@ def test_the_ranks_start_over_if_retention_deletes_their_checkpoint(ranks, tmp_p
     shardkeep.save({"model": weights(1)}, tmp_path / "run")
     assert [type(it) for it in ranks.run(2, export)] == [int, int]
     assert_same(opened(tmp_path / "hub")[0], weights(2))
+
+
+def test_they_start_over_after_a_thinning_too(ranks, tmp_path):
+    def export(rank):
+        def thin_once(path):
+            if rank and not done:
+                done.append(shardkeep.thin(tmp_path / "run", only="model", force=True))
+
+        done = []
+        return attempt(rank, tmp_path / "run", f"{tmp_path}/hub/", dtype=thin_once)
+
+    model = {"w": torch.rand(9)}  # So small that thinning moves it to a new file.
+    shardkeep.save({"other": torch.rand(9), "model": model}, tmp_path / "run")
+    assert [type(it) for it in ranks.run(2, export)] == [int, int]
+    assert_same(shardkeep.load(tmp_path / "hub"), model)
+
+
+def test_damage_is_marked_and_the_error_names_the_older_checkpoint(ranks, run, tmp_path):
+    older, newest = shardkeep.checkpoints(run)
+    faults.flip(max(Path(newest).glob("*.shard"), key=os.path.getsize), 1 << 20)
+    for error in ranks.run(2, attempt, run, f"{tmp_path}/hub/"):
+        assert error.startswith("CorruptCheckpointError") and older.path in error
+    assert [it.marks for it in shardkeep.checkpoints(run)] == [set(), {"damaged"}]
 
 
 @pytest.mark.slow

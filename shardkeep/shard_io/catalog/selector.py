@@ -144,6 +144,14 @@ class CheckpointSelector:
             warn(warning)
         return choice
 
+    def choose_by_name(self) -> str | None:
+        """`choose_and_warn` for others to follow: the directory's name. It warns of marks too."""
+        if not (choice := self.choose_and_warn()):
+            return None
+        for warning in cautions.of_marks(choice.folder.url, self.checkpoint.marks):
+            warn(warning)
+        return choice.folder.name
+
     def warnings(self) -> list[str]:
         """Why the last choice may not be the checkpoint that the user expects."""
         chosen, scanned = self._chosen, self._found.scanned
