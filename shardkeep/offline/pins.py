@@ -98,7 +98,9 @@ def unpin(
                 f"Step {found[0].step} has no pin. {location} still has one on step {some(steps)}."
             )
     (found[0].location / marks.PIN).remove(durable=True)
-    return catalog.describe(found[0].location, found[0].intact_commit())
+    return catalog.describe(
+        found[0].location, found[0].intact_commit(), marks.stored_in(found[0].location)
+    )
 
 
 def follow(
@@ -148,7 +150,7 @@ class _WatchedLineage:
         self._passed: tuple[catalog.JobId, int] | None = None
 
     @reusing_call_thread()
-    def has_abandoned(self, listed: catalog.ListedAttempt) -> bool:
+    def is_abandoned(self, listed: catalog.ListedAttempt) -> bool:
         if len(self._found) == 1:  # The root may be this checkpoint's own directory.
             return history.is_abandoned(listed)
         point = self._last_branch_point()
@@ -167,7 +169,9 @@ class _WatchedLineage:
 
 class _Follower:
     def __init__(self, root: StoragePath, after: int, timeout: float) -> None:
-        self._root, self._after, self._timeout = root, after, timeout
+        self._root, self._timeout = root, timeout
+        self._after = after
+        """It is -1 once a checkpoint has been yielded, or the run has been rolled back."""
         self._seen: set[str] = set()
         """The names of the attempts that have been yielded or skipped."""
         self._highest_step = -1
@@ -211,11 +215,11 @@ class _Follower:
         steps = [it.step for it in found if it.committed and it.step is not None]
         if any(step <= self._highest_step for step in steps):
             self._after = -1  # The run has gone back, so these steps are new ones.
-        after = self._after
+        after = self._after  # It filters this whole listing, although `_offer` resets it.
         for listed in found:
             is_new = listed.committed and listed.location.name not in self._seen
             is_new &= listed.step is None or listed.step > after
-            if is_new and not (listed.commit and lineage.has_abandoned(listed)):
+            if is_new and not (listed.commit and lineage.is_abandoned(listed)):
                 yield from self._offer(listed)
             self._seen.add(listed.location.name)
         self._highest_step = max([self._highest_step, *steps])

@@ -193,7 +193,7 @@ def _remove_trainer_folder(
 
 def _find_interrupted_removal(location: StoragePath, step: Step) -> StoragePath | None:
     """The directory that a killed deletion has left of the checkpoint that is named, if any."""
-    if step is None and _is_half_deleted(location):
+    if step in (None, ListedAttempt(location).step) and _is_half_deleted(location):
         return location
     is_numbered = isinstance(step, int)
     attempts = (it for it in catalog.attempts(location) if not is_numbered or it.step == step)

@@ -155,13 +155,14 @@ def _is_bare(source: Source, wanted: str) -> bool:
     """Whether the source is only weights, as a hub folder is, and so stands for that entry."""
     tree = ManifestTree(source, None)
     top = {key: it for key, it in tree.children(0).items() if key != containers.METADATA}
-    return wanted not in top and all(map(tree.is_tensor, top.values()))
+    has_it = any(key == wanted or str(key).startswith(f"{wanted}.") for key in top)
+    return not has_it and all(map(tree.is_tensor, top.values()))
 
 
 def _tensors_to_average(
-    source: Source, selection: Selection, rule: Rule | None, below: str = ""
+    source: Source, selection: Selection, rule: Rule | None, prefix: str = ""
 ) -> _Tensors:
-    """Their names have the paths that `rule` gives them, after `below`, and with no wrappers."""
+    """Their names have the paths that `rule` gives them, after `prefix`, and with no wrappers."""
     try:
         renamed = RenamedSource(source, rule) if rule else None
         tree = ManifestTree(renamed or source, None)
@@ -181,7 +182,7 @@ def _tensors_to_average(
             is_per_rank = entry.flags & PER_RANK or len(tree.variants(index)) > 1
             saved_index = renamed.origins[index] if renamed else index
             assert saved_index is not None
-            full_path = (*filter(None, below.split("/")), *path)
+            full_path = (*filter(None, prefix.split("/")), *path)
             name = _TensorName(full_path, entry.holders if is_per_rank else 0)
             (indexes if _is_averaged(entry) else integers)[name] = saved_index
         elif entry.type == "OrderedDict":

@@ -514,3 +514,11 @@ def test_adapters_of_different_scales_get_a_warning(tmp_path):
     sources = saved(tmp_path, adapted(8), adapted(64))
     with pytest.warns(shardkeep.CheckpointWarning, match="configs for model, in lora_alpha\\."):
         shardkeep.load(average(sources))
+
+
+def test_a_submodule_of_weight_files_is_averaged_alone(tmp_path):
+    files = [tmp_path / f"{n}.safetensors" for n in (1, 3)]
+    for n, file in zip((1.0, 3.0), files, strict=True):
+        weights = {"encoder.weight": torch.full((2,), n), "head.weight": torch.zeros(int(n))}
+        safetensors.torch.save_file(weights, file)
+    assert shardkeep.load(average(files), only="encoder")["weight"].tolist() == [2, 2]

@@ -382,3 +382,9 @@ def test_follow_starts_after_a_step_and_then_yields_a_rollbacks_saves_too(tmp_pa
     assert [it.step for it in shardkeep.follow(tmp_path, after=0, timeout=0)] == [10, 15]
     with pytest.raises(shardkeep.UsageError, match="`after` must be an int"):
         shardkeep.follow(tmp_path, after="best")
+
+
+def test_unpinning_reports_the_marks_that_stay(tmp_path):
+    pinned = shardkeep.pin(run_job(tmp_path, [1])[0])
+    Path(pinned, marks.DAMAGED).touch()
+    assert shardkeep.unpin(pinned).marks == {"damaged"}

@@ -107,7 +107,7 @@ def test_a_second_removal_finishes_one_that_was_killed_at_any_request():
     first, _ = run_job("root", [1, 2], filesystem=Objects(objects))
     shardkeep.remove(first, filesystem=Objects(objects, through))
     for image in {frozenset(it.items()) for it in images} - {frozenset(objects.items())}:
-        for source, step in ((first, None), ("root", 1)):
+        for source, step in ((first, None), (first, 1), ("root", 1)):
             shardkeep.remove(source, step=step, filesystem=Objects(left := dict(image)))
             assert left == objects
 
