@@ -34,7 +34,7 @@ _earlier_children: list[BaseProcess] = []
 def protect() -> None:
     """Cover the workers that this process starts from now on, torch's and torchdata's."""
     if os.name == "posix":
-        BaseProcess.start = _start  # type: ignore[method-assign,assignment]
+        BaseProcess.start = _start_with_signals_blocked  # type: ignore[method-assign,assignment]
         if signal_handling._SIGCHLD_handler_set:  # Some loader has started workers.
             _earlier_children[:] = [it for it in multiprocessing.active_children() if it.daemon]
 
@@ -44,7 +44,8 @@ def has_unprotected() -> bool:
     return any(it in _earlier_children for it in multiprocessing.active_children())
 
 
-def _start(process: Any) -> None:
+def _start_with_signals_blocked(process: Any) -> None:
+    """Starts every process of the program, but changes only loaders' workers and the forkserver."""
     target = getattr(process, "_target", None)  # A process that has been started has none.
     is_worker = getattr(target, "__name__", "") == "_worker_loop"
     is_worker = is_worker and target.__module__.startswith("torch")

@@ -202,7 +202,8 @@ class CheckpointTracker:
     def _is_governed(self, attempt: Attempt, commit: Commit) -> bool:
         """The policy applies to this job's commits, and to its run's up to the resumed one.
 
-        It also applies to the diverged ones that the resume has passed over.
+        It also applies to the diverged ones that the resume has passed over. Their names do not
+        show that, so a scan finds them only among the recent attempts.
         """
         if self.policy.keep_all or commit.name != str(attempt):
             return False

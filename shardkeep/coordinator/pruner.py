@@ -53,9 +53,9 @@ class Pruner:
         self._needs_scan = True
         self._is_policy_compared = False
         self._should_warn_of_metric = True
-        self._runs_saved: set[str] = set()
+        self._runs_committed_to: set[str] = set()
         """The runs in which this job has committed, so that their last policy is this job's."""
-        self._unapplied_policy = policy if claim.one_shot else None
+        self._previous_job_policy = policy if claim.one_shot else None
         """The policy of the job that this one continues, which may have died before applying it.
 
         A one-shot save assumes that the previous one had the same policy.
@@ -72,7 +72,7 @@ class Pruner:
         self._should_warn_of_metric = False
 
     def note_resume(self, attempt: Attempt | None, commit: Commit) -> None:
-        self._unapplied_policy = self._tracker.last_verified = None
+        self._previous_job_policy = self._tracker.last_verified = None
         self._save_bytes = catalog.describe(self._root, commit).nbytes
         if attempt is None or attempt.job != self._claim.id:
             self._tracker.restart_from(attempt)
@@ -91,9 +91,9 @@ class Pruner:
 
     def prune_after_commit(self, newest: Attempt) -> None:
         """Remove failed attempts and apply the policy. Failures only warn."""
-        self._unapplied_policy = None
-        is_first = not self._runs_saved
-        self._runs_saved.add(self._lineage.run)
+        self._previous_job_policy = None
+        is_first = not self._runs_committed_to
+        self._runs_committed_to.add(self._lineage.run)
         failure = None
         try:
             if is_first:
@@ -179,13 +179,15 @@ class Pruner:
         `thin` may be taking it away.
         """
         checkpoints = self._tracker.listed()
-        while True:
+        while True:  # Each further pass follows a replacement that proved damaged or thinned.
             order, infos = list(checkpoints), list(checkpoints.values())
             positions = expiry(infos)
-            replacing = {order[i]: infos[i] for i in self._policy.replacing(infos, positions)}
-            survivor = max((it for it, info in replacing.items() if info.is_usable), default=None)
-            verified = self._tracker.verified(replacing, sampled=survivor)
-            if verified == replacing:  # No replacement has proved damaged or thinned.
+            replacements = {order[i]: infos[i] for i in self._policy.replacing(infos, positions)}
+            survivor = max(
+                (it for it, info in replacements.items() if info.is_usable), default=None
+            )
+            verified = self._tracker.verified(replacements, sampled=survivor)
+            if verified == replacements:
                 break
             checkpoints |= verified
         due = [it for i in positions if (it := order[i]) not in ignored and it not in self._spared]
@@ -209,7 +211,7 @@ class Pruner:
         warnings = []
         if not self._is_policy_compared and (previous := self._previous_jobs_commit()):
             if previous.rules and previous.name == self._lineage.parent:
-                self._unapplied_policy = RetentionPolicy(*previous.rules)
+                self._previous_job_policy = RetentionPolicy(*previous.rules)
             warnings = self._compare_policies(previous, attempt.step)
         self._is_policy_compared = True
         if self._may_need_room:
@@ -219,7 +221,7 @@ class Pruner:
     def _previous_jobs_commit(self) -> Commit | None:
         """The newest commit of the resumed run, if its policy may differ from this job's."""
         run = self._lineage.run
-        if self._policy.keep_all or not self._tracker.resumed or run in self._runs_saved:
+        if self._policy.keep_all or not self._tracker.resumed or run in self._runs_committed_to:
             return None
         return policy_change.newest_of_run(self._root, run)
 
@@ -248,10 +250,10 @@ class Pruner:
                 return
             self._scan_and_remove_leftovers(attempt, has_committed=False)
             newest = max(self._tracker.remembered(), default=None)
-            if newest and self._unapplied_policy:
+            if newest and self._previous_job_policy:
                 if not self._claim.one_shot and str(newest) != self._lineage.parent:
                     return  # As after a save of unknown outcome, whose record may not last.
-                self._finish_previous_retention(newest, self._unapplied_policy)
+                self._finish_previous_retention(newest, self._previous_job_policy)
             self._delete_unusable_if_full(after_enospc=after_enospc)
 
     def _finish_previous_retention(self, newest: Attempt, previous: RetentionPolicy) -> None:

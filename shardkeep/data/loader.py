@@ -85,7 +85,7 @@ class ElasticDataLoader(DataLoader[Any]):
             )
         self.sample_weight = self._world_size / self._order.global_batch_size
         self._epoch = self._offset = 0
-        self._reader: object | None = None
+        self._iterator_id: object | None = None
         """Identifies the iterator whose prefetched batches follow the position, if there is one."""
         self._shares = _Shares(self._order, self._rank, self._world_size)
         # torch draws a seed for each iterator, by default from the global generator. A resumed run
@@ -121,7 +121,8 @@ class ElasticDataLoader(DataLoader[Any]):
                 f"The dataset had {self._order.dataset_length} samples when the loader was made, "
                 f"and has {length}. Make a new loader for it."
             )
-        if self._reader is not None and not self._order.batch_at(self._offset):
+        # After a restore there is no iterator, so the epoch's empty loop still runs.
+        if self._iterator_id is not None and not self._order.batch_at(self._offset):
             self._move_to(self._epoch + 1, 0)  # A loop was left after the epoch's last batch.
         return _Batches(self)
 
@@ -145,9 +146,9 @@ class ElasticDataLoader(DataLoader[Any]):
         )
 
     def _move_to(self, epoch: int, offset: int) -> None:
-        self._epoch, self._offset, self._reader = epoch, offset, None
+        self._epoch, self._offset, self._iterator_id = epoch, offset, None
 
-    def _start_reading(self, reader: object) -> Iterator[Any]:
+    def _start_reading(self, iterator_id: object) -> Iterator[Any]:
         """torch's iterator from the position on. With persistent workers there is only one."""
         self._shares.start = self._epoch, self._offset
         self._generator.manual_seed(self._shares.seed_at(self._epoch, self._offset))
@@ -155,7 +156,7 @@ class ElasticDataLoader(DataLoader[Any]):
             batches = super().__iter__()
         finally:
             self._shares.start = None
-        self._reader = reader
+        self._iterator_id = iterator_id
         return batches
 
 
@@ -184,13 +185,17 @@ class _Batches:
             loader._move_to(loader._epoch + 1, 0)
             self._prefetched = None
             raise StopIteration
-        if loader._reader is not self._id:  # A restore, another loop or an error has intervened.
+        if (
+            loader._iterator_id is not self._id
+        ):  # A restore, another loop or an error has intervened.
             self._prefetched = loader._start_reading(self._id)
-        loader._reader = None  # After an error, torch's iterator would go on past the failed batch.
+        loader._iterator_id = (
+            None  # After an error, torch's iterator would go on past the failed batch.
+        )
         batch = next(self._prefetched)
         if loader._rank >= len(offsets):
             batch = empty_batch(batch, next(self._prefetched), loader.collate_fn)
-        loader._reader, loader._offset = self._id, offsets.stop
+        loader._iterator_id, loader._offset = self._id, offsets.stop
         loader.sample_weight = loader._world_size / len(offsets)
         return batch
 

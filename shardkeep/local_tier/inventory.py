@@ -181,7 +181,7 @@ def locate(
     parent = header.parent
     # A flush may have ended since this commit began, and given it a newer parent in the root.
     is_same_run = top and top.commit and top.commit.run == header.run
-    saved = history.saved_as(top) if top else None
+    saved = history.original_attempt(top) if top else None
     is_ancestor = (
         saved and saved < attempt and not ancestry.within(header.abandoned_ranges, [saved])
     )

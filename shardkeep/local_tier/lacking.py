@@ -49,7 +49,7 @@ class Lacking:
         ]
         whole = [it for it in healthy if self.commits[it].is_whole]
         in_lineage = inventory.whole_in_lineage(self.commits)
-        top = history.saved_as(self.top) if self.top else None
+        top = history.original_attempt(self.top) if self.top else None
         for attempt in reversed(healthy):
             is_above_root = top is None or attempt > top
             if self._saves:  # A part is worth a warning only while no later job has moved on.
@@ -71,7 +71,7 @@ class Lacking:
         if later not in self.commits or later < attempt:
             return False
         header = self.commits[later].header
-        return header.run == self.commits[attempt].header.run and not history.has_abandoned(
+        return header.run == self.commits[attempt].header.run and not history.excludes_fast_commit(
             self._root, later, header.abandoned_ranges, attempt
         )
 
@@ -82,7 +82,9 @@ class Lacking:
             catalog.parse_attempt(self.top.location.name),
             self.top.commit.abandoned_ranges,
         )
-        return tip is not None and history.has_abandoned(self._root, tip, ranges or (), attempt)
+        return tip is not None and history.excludes_fast_commit(
+            self._root, tip, ranges or (), attempt
+        )
 
     def _has_diverged(self, paths: Sequence[str]) -> bool:
         """`check_finite=False` counts only in a job that saves."""
@@ -99,7 +101,9 @@ class Lacking:
             return not (
                 self._has_diverged(record.diverged)
                 or record.thinned
-                or history.has_abandoned(self._root, name, record.abandoned_ranges or (), attempt)
+                or history.excludes_fast_commit(
+                    self._root, name, record.abandoned_ranges or (), attempt
+                )
                 or self._coordinator.lineage.is_damaged(folder.name)
                 or marks.has(folder, marks.DAMAGED)
             )

@@ -127,7 +127,7 @@ class NodeCandidates:
         valid = inventory.with_parent_in_root(self.path, found, top)
         top = self._follow_newest(valid, top)
 
-        newer = self._usable_above(valid, history.saved_as(top) if top else None)
+        newer = self._usable_above(valid, history.original_attempt(top) if top else None)
         diverged = list(itertools.takewhile(lambda it: self._passes_over(valid[it]), newer))
         candidate: Candidate | None
         if attempt := next(iter(newer[len(diverged) :]), None):
@@ -180,7 +180,7 @@ class NodeCandidates:
     def _follow_newest(self, valid: FastCommits, top: ListedAttempt | None) -> ListedAttempt | None:
         """Keep a fallback to the newest commit's lineage. Returns the root's newest in that."""
         newest = next(iter(inventory.whole_in_lineage(valid)), None)
-        in_root = history.saved_as(top) if top else None
+        in_root = history.original_attempt(top) if top else None
         if self._root.step is not None or not (newest and in_root and newest > in_root):
             return top
         if newest not in self._damage and not self._passes_over(valid[newest]):

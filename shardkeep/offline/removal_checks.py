@@ -77,7 +77,7 @@ def _may_be_on_nodes(target: ListedAttempt) -> bool:
     The next job flushes that again, unless the root has a later usable checkpoint of the run.
     """
     root, attempt = target.location.parent, catalog.parse_attempt(target.location.name)
-    saved = history.saved_as(target)
+    saved = history.original_attempt(target)
     claim = catalog.read_claim(root, saved.job) if attempt and saved else None
     # `uses_nodes` is None if the job had no `local`. False means that all was flushed, but the
     # nodes may still hold a copy.

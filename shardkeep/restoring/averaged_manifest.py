@@ -117,7 +117,9 @@ def match_tensors(
             tensors = _tensors_to_average(source, selection, rule)
         found.append(_with_ties_of(last, tensors))
         _require_same_names_and_shapes(found[-1], last)
-        _require_equal_values(found[-1], last, same_run, rank, world_size)
+        _require_equal_integers(found[-1], last, rank, world_size)
+        if not same_run and _run_of(source) != _run_of(last.source):
+            _require_equal_lora(found[-1], last, rank, world_size)
         _compare_models(tensors, last)
     found.append(last)
     trees = [ManifestTree(source, None) for source in sources]
@@ -215,42 +217,51 @@ def _with_ties_of(last: _Tensors, other: _Tensors) -> _Tensors:
     return other._replace(indexes=indexes)
 
 
-def _require_equal_values(
-    first: _Tensors, last: _Tensors, same_run: bool, rank: int, world_size: int
-) -> None:
-    """Integer weights, and different runs' LoRA factors, have no mean, so they must be equal."""
-    checked = [
-        (it, first.integers[it], at) for it, at in last.integers.items() if it in first.integers
-    ]
-    if not same_run and _run_of(first.source) != _run_of(last.source):
-        factors = (it for it in last.indexes if _LORA_FACTOR.search(str(it)))
-        checked += [(it, first.indexes[it], last.indexes[it]) for it in factors]
-    if not checked:
-        return
-    sources = first.source, last.source
-    trees, names, pairs = [ManifestTree(it, None, lenient=True) for it in sources], [], []
-    for name, one, two in checked:
-        holders = ranks_in(trees[1].entries[two].holders)
-        for holder in holders if _differs_by_rank(trees[1], two) else [next(holders)]:
-            names.append(name)
-            pairs.append(
-                (trees[0].as_rank(holder).stored(one), trees[1].as_rank(holder).stored(two))
-            )
-    if (at := equal_tensors.first_unequal(sources, pairs, rank, world_size)) is None:
-        return
-    both = f"{_described(first.source)} and {_described(last.source)} cannot be averaged"
-    if names[at] in last.integers:
+def _require_equal_integers(other: _Tensors, last: _Tensors, rank: int, world_size: int) -> None:
+    shared = {
+        it: (other.integers[it], i) for it, i in last.integers.items() if it in other.integers
+    }
+    if name := _first_unequal(other.source, last.source, shared, rank, world_size):
         raise UnsupportedStateError(
-            f"{both}: they differ in {names[at]}, whose integers have no mean. Nothing was "
-            "changed. Dequantize the sources first, or if those are no weights, leave them out "
-            "with `only=` or `rename=`."
+            f"{_described(other.source)} and {_described(last.source)} cannot be averaged: they "
+            f"differ in {name}, whose integers have no mean. Nothing was changed. Dequantize the "
+            "sources first, or if those are no weights, leave them out with `only=` or `rename=`."
         )
-    raise UnsupportedStateError(
-        f"{both}: they are not known to be of one run, and differ in {names[at]}. The mean of "
-        "adapters' matrices is not the mean of their products. Nothing was changed. Merge each "
-        "with `export_pretrained(..., merge=True)`, and average those folders. If they are of one "
-        "run, pass `same_run=True` to `average`."
-    )
+
+
+def _require_equal_lora(other: _Tensors, last: _Tensors, rank: int, world_size: int) -> None:
+    names = (name for name in last.indexes if _LORA_FACTOR.search(str(name)))
+    factors = {name: (other.indexes[name], last.indexes[name]) for name in names}
+    if name := _first_unequal(other.source, last.source, factors, rank, world_size):
+        raise UnsupportedStateError(
+            f"{_described(other.source)} and {_described(last.source)} cannot be averaged: they "
+            f"are not known to be of one run, and differ in {name}. The mean of adapters' matrices "
+            "is not the mean of their products. Nothing was changed. Merge each with "
+            "`export_pretrained(..., merge=True)`, and average those folders. If they are of one "
+            "run, pass `same_run=True` to `average`."
+        )
+
+
+def _first_unequal(
+    other: Source,
+    last: Source,
+    indexes: Mapping[_TensorName, tuple[int, int]],
+    rank: int,
+    world_size: int,
+) -> _TensorName | None:
+    """`indexes` has the entries that a tensor has in the two sources."""
+    if not indexes:
+        return None
+    other_tree, last_tree = (ManifestTree(it, None, lenient=True) for it in (other, last))
+    names, pairs = [], []
+    for name, (in_other, in_last) in indexes.items():
+        holders = ranks_in(last_tree.entries[in_last].holders)
+        for holder in holders if _differs_by_rank(last_tree, in_last) else [next(holders)]:
+            names.append(name)
+            stored = other_tree.as_rank(holder).stored(in_other)
+            pairs.append((stored, last_tree.as_rank(holder).stored(in_last)))
+    position = equal_tensors.first_unequal((other, last), pairs, rank, world_size)
+    return None if position is None else names[position]
 
 
 def _run_of(source: Source) -> str:

@@ -82,27 +82,28 @@ def _saved(folder: StoragePath, commit: Commit) -> Manifest:
 
 
 class _Plan:
-    """What becomes of one shard's files. Those that are neither kept nor rewritten are dropped.
+    """What becomes of one shard's files. Each stays unchanged, is rewritten, or is deleted.
 
     Extents and checksums go by the blocks as they were saved. The stream and its files go by the
-    current blocks, which skip the holes of an earlier thinning.
+    current blocks, which skip the holes of an earlier thinning. If blocks 0 to 4 were saved and
+    1 and 2 are gone, the current blocks 0, 1 and 2 have the original numbers 0, 3 and 4.
     """
 
     def __init__(self, stream: ShardStream, shard: Shard, index: Index, stays: Mask) -> None:
         """`stays` is for each extent of the index."""
         self.stream, self.shard, self._index = stream, shard, index
         extents = np.array((index.entries, index.offsets, index.lengths), np.int64)
-        self._staying, self._dropped = extents[:, stays], extents[:, ~stays]
+        self._kept_extents, self._dropped_extents = extents[:, stays], extents[:, ~stays]
         self._checksums = list(index.checksums)
-        self._saved_numbers = np.flatnonzero(stream.is_stored)
+        self._original_numbers = np.flatnonzero(stream.is_stored)
         """For each current block, its number when it was saved."""
-        self._has_staying_bytes = self._blocks_of(self._staying)
-        self._has_dropped_bytes = self._blocks_of(self._dropped)
+        self._has_kept_bytes = self._blocks_of(self._kept_extents)
+        self._has_dropped_bytes = self._blocks_of(self._dropped_extents)
 
         files = _blocks_by_file(stream, shard)
-        self.kept, rewritten = self._classify(files)
-        self.rewritten = {
-            n: files[n].start + np.flatnonzero(self._has_staying_bytes[files[n]]) for n in rewritten
+        self.unchanged_files, rewritten = self._classify(files)
+        self.blocks_to_copy = {
+            n: files[n].start + np.flatnonzero(self._has_kept_bytes[files[n]]) for n in rewritten
         }
         """For each file that is rewritten, the current blocks that are copied from it."""
         self.holes = self._holes(files)
@@ -113,12 +114,12 @@ class _Plan:
         changes = np.zeros(len(self._checksums) + 1, np.int64)
         np.add.at(changes, offsets // block, 1)
         np.add.at(changes, -(-(offsets + lengths) // block), -1)
-        return np.cumsum(changes)[self._saved_numbers] > 0
+        return np.cumsum(changes)[self._original_numbers] > 0
 
     def _classify(self, files: Sequence[slice]) -> tuple[set[int], list[int]]:
-        """Returns the numbers of the files that are kept as they are, and of those to rewrite."""
+        """Returns the numbers of the files that stay unchanged, and of those to rewrite."""
         index_file = len(files) - 1
-        needed = {n for n, blocks in enumerate(files) if self._has_staying_bytes[blocks].any()}
+        needed = {n for n, blocks in enumerate(files) if self._has_kept_bytes[blocks].any()}
         needed.add(index_file)
         rewritten = {n for n in needed if self._has_dropped_bytes[files[n]].any()}
         if rewritten:  # Some checksums change.
@@ -127,21 +128,21 @@ class _Plan:
 
     def _holes(self, files: Sequence[slice]) -> tuple[tuple[int, int], ...]:
         """The byte ranges of the saved stream that will no longer be stored, old and new."""
-        remains = self._has_staying_bytes.copy()
-        for number in self.kept:
+        remains = self._has_kept_bytes.copy()
+        for number in self.unchanged_files:
             remains[files[number]] = True
         is_stored = np.zeros_like(self.stream.is_stored)
-        is_stored[self._saved_numbers] = remains
+        is_stored[self._original_numbers] = remains
         edges = np.flatnonzero(np.diff(is_stored, prepend=True, append=True))
         offsets = np.minimum(edges * self.stream.block_size, self.stream.saved_size)
         return tuple(map(tuple, offsets.reshape(-1, 2).tolist()))
 
     def erase_dropped(self, blocks: NDArray[np.intp], data: memoryview) -> None:
         """Zero what is dropped in `data`, which has these blocks, and note their new checksums."""
-        size, (_, starts, lengths) = self.stream.block_size, self._dropped
+        size, (_, starts, lengths) = self.stream.block_size, self._dropped_extents
         stops = starts + lengths
         for at in np.flatnonzero(self._has_dropped_bytes[blocks]).tolist():
-            number = int(self._saved_numbers[blocks[at]])
+            number = int(self._original_numbers[blocks[at]])
             block, first = data[at * size : (at + 1) * size], number * size
             for it in range(stops.searchsorted(first, "right"), starts.searchsorted(first + size)):
                 leaf = block[max(0, starts[it] - first) : stops[it] - first]
@@ -150,7 +151,7 @@ class _Plan:
 
     def new_index(self) -> bytes:
         """Call this once all the rewritten blocks have passed through `erase_dropped`."""
-        entries, offsets, lengths = self._staying.tolist()
+        entries, offsets, lengths = self._kept_extents.tolist()
         index = dataclasses.replace(self._index, entries=entries, offsets=offsets, lengths=lengths)
         return records.encode_index(dataclasses.replace(index, checksums=self._checksums))
 
@@ -234,10 +235,10 @@ def _add_files(plan: _Plan, sink: sinks.Sink) -> list[str]:
     stream, shard, parts = plan.stream, plan.shard, []
     chunk_size = _CHUNK_BYTES // stream.block_size * stream.block_size
     for number in range(len(shard.file_sizes)):
-        if number in plan.kept:
+        if number in plan.unchanged_files:
             parts.append(shard.part(number))
-        elif number in plan.rewritten:
-            added = sink.add_region(_size(stream, plan.rewritten[number]), chunk_size, ())
+        elif number in plan.blocks_to_copy:
+            added = sink.add_region(_size(stream, plan.blocks_to_copy[number]), chunk_size, ())
             parts += [catalog.part_of(it.location.name) for it in added]
     return parts
 
@@ -246,7 +247,7 @@ def _chunks_of(plan: _Plan) -> list[_Chunk]:
     """The blocks to copy, in the stream's order. No chunk spans two of the old files."""
     stream, chunks, offset = plan.stream, [], 0
     step = _CHUNK_BYTES // stream.block_size
-    for blocks in plan.rewritten.values():
+    for blocks in plan.blocks_to_copy.values():
         for first in range(0, len(blocks), step):
             some_blocks = blocks[first : first + step]
             chunks.append(_Chunk(plan, some_blocks, _size(stream, some_blocks), offset))
@@ -257,10 +258,10 @@ def _chunks_of(plan: _Plan) -> list[_Chunk]:
 def _finish(pipeline: Pipeline, plan: _Plan, sink: sinks.Sink, parts: list[str]) -> Shard:
     """Make the new files durable. Returns the shard as the new record lists it."""
     shard = plan.shard
-    if plan.rewritten:
+    if plan.blocks_to_copy:
         sink.finish(index := plan.new_index(), pipeline.writers)
         shard = shard._replace(index_size=len(index), index_checksum=records.checksum(index))
-    sizes = {shard.part(number): shard.file_sizes[number] for number in plan.kept}
+    sizes = {shard.part(number): shard.file_sizes[number] for number in plan.unchanged_files}
     sizes |= {catalog.part_of(it.location.name): it.size for it in sink.files}
     all_parts = (*parts, *(sizes.keys() - parts))  # On a store, the index is one more object.
     file_sizes = tuple(sizes[part] for part in all_parts)

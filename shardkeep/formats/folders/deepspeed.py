@@ -43,7 +43,7 @@ _OWN_KEYS = {
     "dp_world_size", "mp_world_size", "ds_config", "ds_version", "checkpoint_parallel_dimensions",
     "universal_checkpoint_info",
 }  # fmt: skip
-"""The keys of a `model_states` file that are not passed on as they are, as the user's own are."""
+"""DeepSpeed's own keys in a `model_states` file. Any other is passed on, as the user's."""
 
 
 class _Place(NamedTuple):
@@ -246,67 +246,84 @@ def _model(states: Any, parameters: dict[str, StoredTensor], *, is_stage_3: bool
     """The saved state dict, with these in place of its low-precision or emptied parameters."""
     module, buffers = states["module"], set(states["buffer_names"])
     shared = dict(states.get("shared_params") or {})
-    # DeepSpeed's own list of ties leaves out a module that its parent has under two names.
-    owners: dict[int, list[str]] = {}
-    for name in parameters.keys() & module.keys():
-        owners.setdefault(id(module[name]), []).append(name)
-    unwrapped = {without_wrappers(name): name for name in parameters}
+    ties = _ties_by_identity(module, parameters) | shared
+    wrapped_names = {without_wrappers(name): name for name in parameters}
     model: dict[str, Any] = {}
     for name, value in module.items():
-        owner, *others = owners.get(id(value), [None])
-        is_tensor = type(value) is StoredTensor
-        if (source := unwrapped.get(name, name)) in parameters:
-            model[source] = parameters[source]
-        elif (source := shared.get(name, None if others else owner)) in parameters:
-            model[name] = parameters[source]
-        elif name in buffers and is_tensor and value.dtype in ("float16", "bfloat16"):
+        is_tensor, is_buffer = type(value) is StoredTensor, name in buffers
+        is_placeholder = is_stage_3 and is_tensor and not is_buffer and value.shape == (0,)
+        if (wrapped_name := wrapped_names.get(name, name)) in parameters:
+            model[wrapped_name] = parameters[wrapped_name]
+        elif ties.get(name) in parameters:
+            model[name] = parameters[ties[name]]
+        elif is_buffer and is_tensor and value.dtype in ("float16", "bfloat16"):
             model[name] = dataclasses.replace(value, dtype="float32")
-        elif name in buffers or not (is_stage_3 and is_tensor and value.shape == (0,)):
+        elif not is_placeholder:
             model[name] = value
         elif name not in shared:  # Otherwise it is tied to one that was left out on purpose.
             model[name] = Refused("a parameter whose values DeepSpeed did not save")
     return model | parameters
 
 
+def _ties_by_identity(module: dict[str, Any], parameters: dict[str, Any]) -> dict[str, str]:
+    """For each entry that is the same object as exactly one parameter, that parameter's name.
+
+    DeepSpeed's own list of ties leaves out a module that its parent has under two names.
+    """
+    names_by_id: dict[int, list[str]] = {}
+    for name in parameters.keys() & module.keys():
+        names_by_id.setdefault(id(module[name]), []).append(name)
+    found = {name: names_by_id.get(id(value), []) for name, value in module.items()}
+    return {name: names[0] for name, names in found.items() if len(names) == 1}
+
+
 def _optimizer(
     ranks: list[Any], places: dict[str, _Place], masters: list[Any], config: Any
 ) -> dict[str, Any] | Refused:
     """The state dict that a torch optimizer over the trained parameters would have."""
-    inner = [it.get("optimizer_state_dict", it.get("base_optimizer_state")) for it in ranks]
-    if not isinstance(inner[0], dict):
+    optimizers = [it.get("optimizer_state_dict", it.get("base_optimizer_state")) for it in ranks]
+    if not isinstance(optimizers[0], dict):
         return Refused("an optimizer that DeepSpeed saved without its settings")
     members: dict[int, list[str]] = {}
-    group_of = {flat: g for g, it in enumerate(inner[0]["param_groups"]) for flat in it["params"]}
+    group_of = {
+        flat_index: group
+        for group, it in enumerate(optimizers[0]["param_groups"])
+        for flat_index in it["params"]
+    }
     if sorted(group_of) != list(range(len(masters))):
         return Refused("an optimizer whose groups are not ZeRO's")
     for name, place in places.items():
         members.setdefault(group_of[place.group], []).append(name)
-    states = [_flat_state(inner, flat, partitions) for flat, partitions in enumerate(masters)]
-    if None in states or any(it.get("use_muon") for it in inner[0]["param_groups"]):
+    states = [
+        _flat_state(optimizers, flat_index, partitions)
+        for flat_index, partitions in enumerate(masters)
+    ]
+    if None in states or any(it.get("use_muon") for it in optimizers[0]["param_groups"]):
         return Refused("an optimizer whose state is not one value for each element")
     state, groups, numbers = {}, [], itertools.count()
-    for g, saved in enumerate(inner[0]["param_groups"]):
-        names = members.get(g, [])
+    for group, saved in enumerate(optimizers[0]["param_groups"]):
+        names = members.get(group, [])
         numbered = dict(zip(names, numbers, strict=False))
         # Apex's optimizers count the steps for each group, and torch's for each parameter.
         step = {"step": saved["step"]} if "step" in saved else {}
         for name, number in numbered.items():
-            if flat := states[places[name].group]:
-                state[number] = step | {key: _own(it, places[name]) for key, it in flat.items()}
+            if flat_state := states[places[name].group]:
+                own = {key: _parameter_state(it, places[name]) for key, it in flat_state.items()}
+                state[number] = step | own
         listed = {"params": list(numbered.values()), "param_names": names}
         groups.append(_settings(saved, config) | listed)
     return {"state": state, "param_groups": groups}
 
 
-def _flat_state(inner: list[Any], flat: int, masters: Any) -> dict[str, Any] | None:
+def _flat_state(optimizers: list[Any], flat_index: int, masters: Any) -> dict[str, Any] | None:
     """A flat group's state: scalars, and lists of partitions. None if it has anything else."""
     state: dict[str, Any] = {}
-    for key in inner[0]["state"].get(flat, {}):
-        values = [it["state"][flat][key] for it in inner]
+    for key in optimizers[0]["state"].get(flat_index, {}):
+        values = [it["state"][flat_index][key] for it in optimizers]
         if all(type(it) is StoredTensor and len(it.shape) == 1 for it in values):
             # Only the masters are saved without the padding at the group's end.
             padding = [it.shape[0] - own.shape[0] for it, own in zip(values, masters, strict=True)]
-            if min(padding) < 0 or sum(padding) >= 2 * len(inner):
+            if min(padding) < 0 or sum(padding) >= 2 * len(optimizers):
                 return None
             state[key] = values
         elif type(values[0]) in (int, float) or getattr(values[0], "shape", None) == ():
@@ -318,8 +335,11 @@ def _flat_state(inner: list[Any], flat: int, masters: Any) -> dict[str, Any] | N
     return state
 
 
-def _own(value: Any, place: _Place) -> Any:
-    """One parameter's part of its group's state. Tied steps would be counted up many times."""
+def _parameter_state(value: Any, place: _Place) -> Any:
+    """One parameter's part of its group's state.
+
+    Each gets a `step` tensor of its own, or the optimizer would increment it once per parameter.
+    """
     if type(value) is list:
         return place.gather(value)
     return dataclasses.replace(value) if type(value) is StoredTensor else value

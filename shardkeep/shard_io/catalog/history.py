@@ -53,13 +53,13 @@ def descents(root: StoragePath, found: Iterable[ListedAttempt]) -> dict[Attempt,
     return {attempt: descent(attempt, listed) for attempt, listed in commits.items()}
 
 
-def saved_as(listed: ListedAttempt) -> Attempt | None:
+def original_attempt(listed: ListedAttempt) -> Attempt | None:
     """A checkpoint's place among fast commits: a recovery job's is that of the one it flushed."""
     recovered_from = listed.commit.recovered_from if listed.commit else None
     return catalog.parse_attempt(recovered_from or listed.location.name)
 
 
-def has_abandoned(
+def excludes_fast_commit(
     root: StoragePath, tip: Attempt, ranges: Sequence[AbandonedRange], attempt: Attempt
 ) -> bool:
     """Whether the lineage of `tip`, which records `ranges`, leaves out an earlier fast commit.

@@ -113,7 +113,7 @@ class CheckpointSelector:
             self._found, self._chosen = self.search(), None
             if not self._found.commits:
                 return None
-            if not (remaining := self._remaining(self._found.commits)):
+            if not (remaining := self._candidates_in_order(self._found.commits)):
                 raise self._none_left()
             listed = remaining[0]
             try:
@@ -165,16 +165,16 @@ class CheckpointSelector:
             warnings.append(cautions.of_another_run(chosen.location))
         if chosen.commit.diverged and self._check_finite:
             warnings.append(cautions.of_diverged(chosen.location, chosen.commit))
-        passed = [it.commit for it in newer if it.commit and self._passes_over(it)]
+        passed = [it.commit for it in newer if it.commit and self._should_skip(it)]
         if diverged := [it for it in passed if not it.thinned]:
             warnings.append(cautions.of_fallback(chosen.commit.step, diverged))
         if thinned := [it.step for it in passed if it.thinned]:
             warnings.append(cautions.of_thinned(chosen.commit.step, thinned))
-        if doubtful := [
-            name for name, it in self._found.marks.items() if DAMAGED in it and ABANDONED not in it
-        ]:
+        seen = self._found.marks
+        damaged = [name for name in seen if DAMAGED in seen[name] and ABANDONED not in seen[name]]
+        if damaged and self._step == "best":
             warnings.append(
-                f"The best in {self._source} was chosen without {some(doubtful)}, for damage."
+                f"The best in {self._source} was chosen without {some(damaged)}, for damage."
             )
         return warnings
 
@@ -203,7 +203,7 @@ class CheckpointSelector:
             return self._best
         if self._step is not None:
             return search.for_step(self._source, self._step)
-        scanned = catalog.scan(self._source, enough=self._is_enough)
+        scanned = catalog.scan(self._source, enough=self._has_scanned_enough)
         return search.Found(self._commits_in(scanned), scanned)
 
     def _commits_in(self, window: list[ListedAttempt]) -> list[ListedAttempt]:
@@ -212,30 +212,32 @@ class CheckpointSelector:
         ]
 
     def _is_outside_fast_lineage(self, listed: ListedAttempt) -> bool:
-        if self.fast_commit is None or (attempt := history.saved_as(listed)) is None:
+        if self.fast_commit is None or (attempt := history.original_attempt(listed)) is None:
             return False
         if listed.commit and listed.commit.run != self.fast_commit.run:
             return True
         return bool(ancestry.within(self.fast_commit.abandoned_ranges or (), [attempt]))
 
-    def _is_enough(self, window: list[ListedAttempt]) -> bool:
+    def _has_scanned_enough(self, window: list[ListedAttempt]) -> bool:
         found = self._commits_in(window)
-        if not (untried := self._remaining(found)) or untried[0] is found[0]:
-            return bool(untried)
+        if not (candidates := self._candidates_in_order(found)):
+            return False
+        if candidates[0] is found[0]:
+            return True
         # Format 1's records do not define their lineage unless the older ones are read too.
         commits = [listed.commit for listed in found if listed.commit]
         return bool(commits) and all(commit.abandoned_ranges is not None for commit in commits)
 
-    def _remaining(self, found: Sequence[ListedAttempt]) -> Sequence[ListedAttempt]:
-        """The commits that are left to try, in order."""
-        if found and (self.damage or self._passes_over(found[0])):
-            return self._untried(history.fallbacks(self._source, found))
+    def _candidates_in_order(self, found: Sequence[ListedAttempt]) -> Sequence[ListedAttempt]:
+        """Those that are left to try. Once the newest is out, only its lineage counts."""
+        if found and (self.damage or self._should_skip(found[0])):
+            return self._without_rejected(history.fallbacks(self._source, found))
         return found
 
-    def _untried(self, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
-        return [it for it in found if not (it.location.url in self.damage or self._passes_over(it))]
+    def _without_rejected(self, found: Sequence[ListedAttempt]) -> list[ListedAttempt]:
+        return [it for it in found if not (it.location.url in self.damage or self._should_skip(it))]
 
-    def _passes_over(self, listed: ListedAttempt) -> bool:
+    def _should_skip(self, listed: ListedAttempt) -> bool:
         if self._step is not None or self._is_source(listed) or not (commit := listed.commit):
             return False
         is_diverged = bool(commit.diverged) and self._falls_back and self._check_finite
@@ -307,7 +309,7 @@ class CheckpointSelector:
 
     def _none_left(self) -> CorruptCheckpointError:
         reasons = " ".join(list(self.damage.values())[:3])
-        passed = [it.commit for it in self._found.commits if it.commit and self._passes_over(it)]
+        passed = [it.commit for it in self._found.commits if it.commit and self._should_skip(it)]
         if passed and all(it.thinned for it in passed):
             return CorruptCheckpointError(
                 f"No resumable checkpoint is left in the lineage of the newest in {self._source}. "
@@ -320,13 +322,15 @@ class CheckpointSelector:
                 f"{reasons} Step {diverged[0].step} has diverged in {some(diverged[0].diverged)}. "
                 "To take it all the same, pass its `step=`."
             )
-        if others := [listed.location.name for listed in self._untried(self._found.commits)]:
+        if others := [
+            listed.location.name for listed in self._without_rejected(self._found.commits)
+        ]:
             return CorruptCheckpointError(
                 f"No intact checkpoint is left in the lineage of the newest in {self._source}. "
                 f"{reasons} These were abandoned, or are of another run: {some(others)}. To go on "
                 "from one of them, pass its `step=`."
             )
-        if saves := self._untried(self._other_saves_of_step()):
+        if saves := self._without_rejected(self._other_saves_of_step()):
             return CorruptCheckpointError(
                 f"The checkpoint of step {self._step} in {self._source} is not intact. "
                 f"{reasons} That step was also saved in {some(it.location for it in saves)}. "

@@ -58,11 +58,11 @@ class Strided(NamedTuple):
     """Those of the stored elements."""
 
 
+_CHECK_ONLY = 0
 Span = tuple[int, int, int | Strided]
 """The start and the stop of a byte range, and where it goes.
 
-An int is the host address to copy it to, whose memory the caller keeps alive; 0 means that the
-bytes are only to be checked.
+An int is `_CHECK_ONLY`, or the host address to copy it to, whose memory the caller keeps alive.
 """
 
 
@@ -71,7 +71,7 @@ def address_spans(start: int, stop: int, address: int) -> Iterator[Span]:
     at = start
     while at < stop:
         end = min(stop, at - at % WINDOW_BYTES + WINDOW_BYTES)
-        yield at, end, address and address + at - start
+        yield at, end, address + at - start if address else _CHECK_ONLY
         at = end
 
 
@@ -88,7 +88,7 @@ def equal_spans(
 
 def byte_spans(start: int, stop: int, target: torch.Tensor | None) -> Iterator[Span]:
     """Copy a range as it is into a flat CPU tensor of the same length, or only check it."""
-    return address_spans(start, stop, 0 if target is None else target.data_ptr())
+    return address_spans(start, stop, _CHECK_ONLY if target is None else target.data_ptr())
 
 
 def tensor_spans(
@@ -161,8 +161,9 @@ def _read(request: Request, buffer: memoryview) -> bool:
 
 
 def _request(stream: Stream, start: int, stop: int, spans: list[Span]) -> Request:
-    to = spans[0][2]
-    return Request(stream, start, min(stream.size, stop), type(to) is Strided or not to, spans)
+    target = spans[0][2]  # Only plain copies gain from being checked as they are copied.
+    checked_early = type(target) is Strided or target == _CHECK_ONLY
+    return Request(stream, start, min(stream.size, stop), checked_early, spans)
 
 
 def _requests(stream: Stream, spans: list[Span], size: int) -> Iterator[Request]:
@@ -194,7 +195,9 @@ class RangeReader:
         threads = _DISK_THREADS if on_disk else _REMOTE_THREADS // (2 if copies_data else 1)
         self._is_tight = address_space_left() < TIGHT_BYTES
         self.workers = DaemonThreadPool("read", 1 if self._is_tight else threads, deadline)
-        self._least = min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if on_disk else WINDOW_BYTES
+        self._small_request_bytes = (
+            min(_SMALL_REQUEST_BYTES, WINDOW_BYTES) if on_disk else WINDOW_BYTES
+        )
         self._on_disk = on_disk
         self._spare: list[Buffer] = []
 
@@ -217,7 +220,7 @@ class RangeReader:
         # So a small read from a disk makes smaller requests, and uses each buffer many times.
         total = sum(stop - start for start, stop, _ in everything)
         is_large = total >= _LEAST_REQUESTS * WINDOW_BYTES and not self._is_tight
-        size = WINDOW_BYTES if is_large else self._least
+        size = WINDOW_BYTES if is_large else self._small_request_bytes
         requests = (r for stream, some in by_stream.items() for r in _requests(stream, some, size))
         used = {to.target.device for _, _, to in everything if type(to) is Strided}
         async_devices = devices.asynchronous(used) if used else set()

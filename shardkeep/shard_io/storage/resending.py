@@ -1,6 +1,6 @@
 """Hedged requests: one that is far slower than others of its kind is sent again, as a *copy*.
 
-The first copy goes on, and the first answer counts. So a wrong guess costs only one request.
+The copies race, and the first answer counts. So a wrong guess costs only one request.
 This knows no client: a request is any coroutine that tells a `Meter` of the bytes that it moves.
 """
 
@@ -92,7 +92,7 @@ class Body:
             yield memoryview(self._piece(at, PIECE_BYTES))
 
     def _piece(self, at: int, size: int) -> bytes:
-        # A copy, because a connection sends what it holds even after the request has ended.
+        # Not a view, because a connection sends what it holds even after the request has ended.
         piece = bytes(self._data[at : at + size])
         self._meter.moved(len(piece))
         return piece
@@ -112,17 +112,17 @@ class LatencyHistory:
             (meter.last_moved - meter.began, meter.longest_pause, meter.nbytes)
         )
 
-    def slow_at(self, kind: Hashable, meter: Meter, patience: int) -> float:
+    def slow_at(self, kind: Hashable, meter: Meter, backoff: int) -> float:
         """When a request will have taken, or stood still, twice as long as most of its kind."""
         if not (recent := self._recent[kind]):
             if self.under_way[kind] > 1:  # The first of those to end will show what is usual.
                 return math.inf
-            return meter.last_moved + patience * max(LEAST_WAIT, _WAIT_WITHOUT_HISTORY)
+            return meter.last_moved + backoff * max(LEAST_WAIT, _WAIT_WITHOUT_HISTORY)
         columns = zip(*recent, strict=True)
         duration, pause, nbytes = (sorted(it)[len(recent) * 3 // 4] for it in columns)
-        standing = meter.last_moved + patience * max(LEAST_WAIT, 2 * pause)
-        running = meter.began + patience * max(LEAST_WAIT, 2 * duration)
-        return standing if meter.nbytes > nbytes else min(standing, running)
+        stalled_at = meter.last_moved + backoff * max(LEAST_WAIT, 2 * pause)
+        overdue_at = meter.began + backoff * max(LEAST_WAIT, 2 * duration)
+        return stalled_at if meter.nbytes > nbytes else min(stalled_at, overdue_at)
 
 
 class HedgedRequest(Generic[T]):
@@ -181,7 +181,7 @@ class HedgedRequest(Generic[T]):
                 meter.moved(0)
                 history.add(self._kind, meter)
             if self._changes and self._copies:
-                self._outlast(longest_wait)
+                self._let_others_finish(longest_wait)
             try:
                 return copy.result()
             finally:
@@ -206,9 +206,9 @@ class HedgedRequest(Generic[T]):
                     self._copies and isinstance(error, Exception) and self._is_transient(error)
                 ):
                     return copy, meter
-            patience = 2 ** (len(self._meters) - 1)
-            lost_at = max(it.last_moved for it in self._meters) + longest_wait * patience
-            slow_at = history.slow_at(self._kind, self._meters[-1], patience)
+            backoff = 2 ** (len(self._meters) - 1)
+            lost_at = max(it.last_moved for it in self._meters) + longest_wait * backoff
+            slow_at = history.slow_at(self._kind, self._meters[-1], backoff)
             left = min(lost_at, slow_at) - time.monotonic()
             wait = min(max(left, _LEAST_SLEEP), _LONGEST_SLEEP)
             has_room = self in history.hedged or len(history.hedged) < _MOST_HEDGED
@@ -234,7 +234,7 @@ class HedgedRequest(Generic[T]):
         copy.add_done_callback(lambda it: it.cancelled() or it.exception())  # Or asyncio logs it.
         self._copies[copy] = meter
 
-    def _outlast(self, seconds: float) -> None:
+    def _let_others_finish(self, seconds: float) -> None:
         """Leave the other copies running, and make later changes to their paths wait for them."""
         copies, self._copies = list(self._copies), {}
         ending = asyncio.run_coroutine_threadsafe(_end(copies, seconds), asyncio.get_running_loop())
