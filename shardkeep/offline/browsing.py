@@ -19,7 +19,6 @@ from shardkeep.common import boxes, devices, signals, tensor_bytes
 from shardkeep.common.placeholders import Refused, StoredTensor
 from shardkeep.common.schema import ITEM_SIZES, OURS, THINNED, Box, ReadItem, Shape, Source, Step
 from shardkeep.errors import (
-    CorruptCheckpointError,
     UsageError,
     redacted,
     some,
@@ -31,8 +30,7 @@ from shardkeep.formats.selection import Selection
 from shardkeep.offline import loading
 from shardkeep.restoring.averaged_source import foreign_parts
 from shardkeep.restoring.averaging import Average
-from shardkeep.restoring.sources import CheckpointSource
-from shardkeep.shard_io.catalog import damage
+from shardkeep.restoring.sources import noting_damage
 from shardkeep.shard_io.storage.paths import PathLike, locate
 
 _LEAST_SKIPPED_BYTES = 16 << 10
@@ -120,16 +118,10 @@ class _Reader:
         source, where = self.source, self.source.checkpoint.path
         if not self.close.alive or os.getpid() != self._pid:
             raise UsageError(f"{where} is closed, or was opened by another process. Open it again.")
-        with signals.deferred(), self._lock:
-            try:
-                for part in foreign_parts(source):
-                    part.forget_partial_reads()
-                source.fill(reads)
-            except CorruptCheckpointError:
-                if isinstance(source, CheckpointSource):
-                    source.raise_if_removed()
-                    damage.mark(source.folder)
-                raise
+        with signals.deferred(), self._lock, noting_damage(source):
+            for part in foreign_parts(source):
+                part.forget_partial_reads()
+            source.fill(reads)
 
 
 def _close_in(pid: int, resources: contextlib.ExitStack) -> None:

@@ -162,17 +162,18 @@ def remove(
 
 
 def _delete(folder: StoragePath, *, committed: bool, survivor: StoragePath | None = None) -> bool:
-    """Delete the directory. Returns False if the checkpoint stays.
+    """Delete the directory. Returns False if this call has not deleted the checkpoint.
 
     The deletion marker goes last, so that a later call can recognize an interrupted removal.
     """
     try:
         return catalog.delete(folder, committed=committed, marker_last=True, survivor=survivor)
     except StorageError as error:
-        # Only the directory is left. Another process has just put a lease or a marker into it.
-        if error.errno != errno.ENOTEMPTY:
-            raise
-        return True
+        if error.errno == errno.ENOENT:  # Retention has just removed the directory.
+            return False
+        if error.errno == errno.ENOTEMPTY:  # All is gone but another process's new lease or marker.
+            return True
+        raise
 
 
 def _remove_trainer_folder(

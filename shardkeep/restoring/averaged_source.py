@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +18,10 @@ from shardkeep.common.schema import (
     Source,
 )
 from shardkeep.common.threads import DaemonThreadPool, Task
-from shardkeep.errors import CorruptCheckpointError
 from shardkeep.formats import handles
 from shardkeep.formats.foreign_source import ForeignSource
 from shardkeep.restoring.averaged_manifest import Inputs, averaged_manifest
-from shardkeep.restoring.sources import CheckpointSource
+from shardkeep.restoring.sources import noting_damage
 from shardkeep.shard_io.buffers import Buffer
 
 _BYTES_AT_ONCE = 32 << 20
@@ -63,7 +61,7 @@ class AveragedSource(Source):
         self.manifest = averaged_manifest([it.manifest for it in parts], inputs)
 
     def values(self, leaves: Sequence[tuple[int, int]]) -> Sequence[bytes | Encoded]:
-        with self._explaining_removal():
+        with noting_damage(self._last):
             return self._last.values(leaves)
 
     def handle(self, entry: int, rank: int) -> Any:
@@ -78,10 +76,10 @@ class AveragedSource(Source):
 
     def fill(self, reads: Sequence[ReadItem], bulk: Sequence[BulkRead] = ()) -> None:
         reads = [*reads, *handles.unbatched(self, bulk)]
-        with self._explaining_removal():
-            if others := [read for read in reads if type(read.handle) is not _Mean]:
+        if others := [read for read in reads if type(read.handle) is not _Mean]:
+            with noting_damage(self._last):
                 self._last.fill(others)
-            self._fill_means([read for read in reads if type(read.handle) is _Mean])
+        self._fill_means([read for read in reads if type(read.handle) is _Mean])
 
     def _fill_means(self, reads: Sequence[ReadItem]) -> None:
         """Other threads compute the means. Only this one writes to the targets."""
@@ -140,18 +138,8 @@ class AveragedSource(Source):
             ReadItem(read.handle.handles[number], read.box, target)
             for read, target in zip(batch, _split(flat, batch), strict=True)
         ]
-        self.parts[number].fill(reads)
-
-    @contextlib.contextmanager
-    def _explaining_removal(self) -> Iterator[None]:
-        """An average takes no lease, so a file may be missing because of a job's retention."""
-        try:
-            yield
-        except CorruptCheckpointError:
-            for part in self.parts:
-                if isinstance(part, CheckpointSource):
-                    part.raise_if_removed()
-            raise
+        with noting_damage(self.parts[number]):
+            self.parts[number].fill(reads)
 
     def unsaved_buffers(self, rank: int | None) -> BufferFingerprints:
         return self._last.unsaved_buffers(rank)

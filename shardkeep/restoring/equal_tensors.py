@@ -11,6 +11,7 @@ import torch
 from shardkeep.common import batching, boxes, devices, tensor_bytes
 from shardkeep.common.placeholders import StoredTensor
 from shardkeep.common.schema import ReadItem, Source
+from shardkeep.restoring.sources import noting_damage
 
 _BATCH_ELEMENTS = 4 << 20
 
@@ -38,7 +39,8 @@ def first_unequal(
                 dtype = tensor_bytes.dtype_of(stored.dtype)
                 target = torch.empty(box.size, dtype=dtype, device=devices.HOST)
                 reads[side].append(ReadItem(stored.handle, box, target))
-            source.fill(reads[side])
+            with noting_damage(source):
+                source.fill(reads[side])
         for (at, _), first, second in zip(parts, *reads, strict=True):
             if not torch.equal(first.target, second.target):
                 return at

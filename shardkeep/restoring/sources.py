@@ -5,7 +5,8 @@ Another tool's checkpoint is a `formats.foreign_source.ForeignSource`.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.common.schema import (
@@ -83,15 +84,6 @@ class CheckpointSource(Source):
             )
         return True
 
-    def raise_if_removed(self) -> None:
-        """Call this after a read has failed, to tell retention's work from damage."""
-        now = catalog.read_commit(self.folder)
-        if not now.committed or (now.commit and now.commit.thinned != self.commit.thinned):
-            raise CheckpointNotFoundError(
-                f"{self.folder} has been {'thinned' if now.committed else 'deleted'} since it was "
-                "opened. Try again. `pin` keeps a checkpoint from retention."
-            ) from None
-
     def close(self) -> None:
         self.reader.close()
 
@@ -157,6 +149,24 @@ class RenamedSource(Source):
             f"{some(map(join_path, keys))} goes by position and keeps its order. Give the "
             "optimizer its parameters in the saved order, or drop it with None."
         )
+
+
+@contextlib.contextmanager
+def noting_damage(source: Source) -> Iterator[None]:
+    """For reads with no lease and no selector: tell retention's work from damage, and mark that."""
+    try:
+        yield
+    except CorruptCheckpointError:
+        if not isinstance(source, CheckpointSource):
+            raise
+        now = catalog.read_commit(source.folder)
+        if not now.committed or (now.commit and now.commit.thinned != source.commit.thinned):
+            raise CheckpointNotFoundError(
+                f"{source.folder} has been {'thinned' if now.committed else 'deleted'} since it "
+                "was opened. Try again. `pin` keeps a checkpoint from retention."
+            ) from None
+        damage.mark(source.folder)
+        raise
 
 
 def renamed_paths(source: Source, saved_paths: Collection[str]) -> Collection[str]:

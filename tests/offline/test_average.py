@@ -227,6 +227,7 @@ def test_damage_in_any_source_fails_the_export_and_no_source_is_replaced(tmp_pat
     faults.flip(next(paths[3].rglob("*.shard")), 100)
     with pytest.raises(shardkeep.CorruptCheckpointError, match="ours"):
         shardkeep.export(average(paths[::-1]), tmp_path / "out.pt")
+    assert shardkeep.checkpoints(paths[3])[0].marks == {"damaged"}
     assert not (tmp_path / "out.pt").exists()
 
 

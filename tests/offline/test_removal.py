@@ -87,6 +87,18 @@ def test_a_thinned_copy_does_not_end_the_run_in_another_root(tmp_path):
     shardkeep.copy(thinned, tmp_path / "c"), shardkeep.copy(thinned, tmp_path / "c")
 
 
+def test_a_removal_that_retention_overtakes_says_so(tmp_path, monkeypatch):
+    def replace(source, target):
+        monkeypatch.undo()
+        shutil.rmtree(first)
+        os.replace(source, target)
+
+    first, _ = run_job(tmp_path, [1, 2])
+    monkeypatch.setattr(os, "replace", replace)  # The first is that of the deletion marker.
+    with pytest.raises(shardkeep.CheckpointNotFoundError, match="deleted just now"):
+        shardkeep.remove(first)
+
+
 def test_a_lease_that_comes_too_late_does_not_fail_the_removal(tmp_path, monkeypatch):
     def rmdir(path):
         monkeypatch.undo()
