@@ -27,6 +27,15 @@ _NO_CHECKSUMS = (
 )
 
 
+def _ssl_context() -> Any:
+    """Before 3.9, aiobotocore accepts a certificate that was issued for any other host."""
+    from botocore.httpsession import create_urllib3_context
+
+    context = create_urllib3_context()
+    context.check_hostname = True
+    return context
+
+
 class S3Path(BucketPath):
     _batch_size = 1000
 
@@ -51,6 +60,7 @@ class S3Path(BucketPath):
         } | fs.config_kwargs
         own.config_kwargs["retries"] = {"total_max_attempts": 1}
         client = sync(fs.loop, own.set_session, timeout=self.deadline.timeout)
+        client._endpoint.http_session._get_ssl_context = _ssl_context
         config = client.meta.config
         config.response_checksum_validation = "when_required"  # A range has no checksum.
         if client.meta.endpoint_url.startswith("https:"):

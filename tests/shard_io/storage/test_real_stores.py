@@ -236,6 +236,14 @@ def test_no_bytes_go_to_or_come_from_a_server_with_a_bad_certificate(bucket, fla
                 call(b"data")
 
 
+def test_verify_false_still_takes_any_certificate(bucket):
+    url, options = bucket
+    with Proxy(options, tls=True) as proxy:
+        unchecked = options | {"endpoint_url": proxy.url, "client_kwargs": {"verify": False}}
+        (file := locate(f"{url}/file", unchecked)).write_nonatomic(b"data")
+        assert file.read(4) == b"data"
+
+
 def test_an_upload_completes_after_a_late_copy_has_changed_a_parts_tag(bucket):
     (url, options), data = bucket, os.urandom(6 << 20)
     with (file := locate(f"{url}/file", options)).open_atomic(len(data)) as writer:
