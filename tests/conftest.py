@@ -6,6 +6,7 @@ import signal
 import uuid
 
 import fsspec
+import hypothesis
 import pytest
 
 from harness import clouds, gpu, loopback, s3
@@ -13,6 +14,15 @@ from harness.ranks import Groups
 from shardkeep.shard_io.storage import resending
 
 loopback.apply()
+# Property tests are seeded, and a busy machine does not fail them.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` makes Python ignore it.
 
 _ALL_SLOW = re.compile(r"^pytestmark = \[?\s*pytest\.mark\.slow\b", re.MULTILINE)

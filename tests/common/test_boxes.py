@@ -10,7 +10,7 @@ from shardkeep.common import boxes
 from shardkeep.common.schema import Box
 from tests.support.tilings import shapes, tilings
 
-QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+QUICK = settings(max_examples=150)
 
 
 def coverage(found, shape):
@@ -74,7 +74,6 @@ def test_a_flat_range_lists_its_elements_in_order(data, shape):
     assert len(found) <= max(1, 2 * len(shape) - 1)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(*[st.integers(0, 2)] * 2, st.integers(1, 3)), max_size=4))
 def test_a_box_is_one_run_exactly_if_its_elements_follow_one_another(sides):
     within = Box((5,) * len(sides), tuple(map(sum, sides)))

@@ -50,7 +50,7 @@ def hybrid(shapes, shards, replicas):
     return plan.assign_writers(plan.merge([tensors(shapes, SHARDED)], held), frozenset())
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(
     st.lists(st.tuples(st.integers(1, 300), st.integers(1, 200)), min_size=1, max_size=5),
     st.integers(1, 4),
@@ -131,7 +131,7 @@ def requests(step, fingerprints, size=3):
     return [SaveRequest(step, Digests(b"entries", b"shards"), fingerprints)] * size
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(max_examples=30)
 @given(st.lists(st.sets(st.integers(0, 199), max_size=3), min_size=1, max_size=4), st.booleans())
 def test_just_the_leaves_that_differ_are_found_from_few_digests(saves, is_swapped):
     planner, held = Planner(), holding([None] * 200)[1:]
@@ -177,7 +177,7 @@ def test_ranks_that_save_different_steps_are_refused():
     st.sampled_from([0, PER_RANK | DIFFERS, order_flags((1, 0))]),
     st.integers(2, 5),
 )
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(max_examples=40)
 def test_ranks_with_one_structure_get_the_plan_that_merging_their_trees_gives(shapes, flags, size):
     def manifest(structures):
         held = [holding([None] * len(shapes), rank % structures) for rank in range(size)]

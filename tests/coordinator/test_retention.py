@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import shardkeep
@@ -20,21 +20,18 @@ histories = st.lists(
 )
 bests = st.tuples(st.just("loss"), st.sampled_from(["min", "max"]), counts)
 rules = st.builds(RetentionPolicy, st.none() | counts, st.none() | counts, st.none() | bests)
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def kept(rule, history):
     return set(range(len(history))) - set(rule.expired(history))
 
 
-@seeded
 @given(rules, histories)
 def test_the_newest_is_always_kept_and_with_no_rule_all_are(rule, history):
     assert len(history) - 1 in kept(rule, history)
     assert RetentionPolicy().expired(history) == []
 
 
-@seeded
 @given(counts, counts, bests, histories)
 def test_what_any_rule_keeps_is_kept_and_no_more(last, every, best, history):
     alone = [RetentionPolicy(last=last), RetentionPolicy(every=every), RetentionPolicy(best=best)]
@@ -47,7 +44,6 @@ def test_what_any_rule_keeps_is_kept_and_no_more(last, every, best, history):
     }
 
 
-@seeded
 @given(bests, histories)
 def test_the_best_are_kept_and_nan_never_wins(best, history):
     def ranked(positions):
@@ -62,7 +58,6 @@ def test_the_best_are_kept_and_nan_never_wins(best, history):
     assert len(places) <= best[2] + 1 and len(survivors) <= 2 * best[2]
 
 
-@seeded
 @given(rules, histories)
 def test_pruning_after_each_commit_keeps_what_pruning_once_would(rule, history):
     standing = []
@@ -72,7 +67,6 @@ def test_pruning_after_each_commit_keeps_what_pruning_once_would(rule, history):
     assert set(standing) == kept(rule, history)
 
 
-@seeded
 @given(rules, histories, st.data())
 def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, history, data):
     marks = st.tuples(st.booleans(), st.booleans())
@@ -84,7 +78,6 @@ def test_abandoned_and_damaged_checkpoints_displace_none_and_go_no_sooner(rule, 
     assert kept(rule, marked) >= {sound[i] for i in kept(rule, [history[i] for i in sound])}
 
 
-@seeded
 @given(rules, rules, histories, histories, st.integers(0, 13))
 def test_whatever_new_rules_will_delete_sooner_is_endangered(earlier, later, past, future, step):
     future = [CheckpointInfo(it.step + step, it.metrics) for it in future]

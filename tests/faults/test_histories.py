@@ -159,9 +159,6 @@ def run_seeded(machine, examples, steps):
     seeded = settings(
         max_examples=examples,
         stateful_step_count=steps,
-        derandomize=True,
-        deadline=None,
-        database=None,
         phases=[Phase.generate],  # Shrinking a failure would take many minutes.
         suppress_health_check=list(HealthCheck),
     )

@@ -1,6 +1,7 @@
 """A child process with caps on memory and time, so that a crash or a hang fails only one test."""
 
 import contextlib
+import importlib
 import io
 import multiprocessing
 import resource
@@ -21,6 +22,7 @@ SECONDS = 30
 
 def _cap_memory():
     warnings.simplefilter("ignore")
+    importlib.import_module("torch")  # A CUDA build would take most of the spare memory.
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
     most = data_pages * resource.getpagesize() + SPARE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (most, most))

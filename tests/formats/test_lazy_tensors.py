@@ -59,7 +59,7 @@ def operations(shape):
     )
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(st.data(), st.lists(st.integers(1, 6), max_size=3), st.sampled_from([8, 1 << 20]))
 def test_any_box_of_any_chain_of_operations_is_what_torch_gives(data, shape, step_bytes):
     source = Source(step_bytes)

@@ -35,7 +35,7 @@ BOUND = st.none() | st.integers(-12, 12)
 ITEM = st.integers(-7, 6) | st.builds(slice, BOUND, BOUND, st.none() | st.integers(1, 5))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60)
 @given(items=st.lists(ITEM, max_size=3), gap=st.integers(0, 5))
 def test_an_index_gives_what_torch_gives(cube, items, gap):
     index = (*items[:gap], ..., *items[gap:]) if gap <= len(items) else tuple(items)

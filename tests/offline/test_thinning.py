@@ -85,7 +85,7 @@ ENTRIES = st.lists(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
 @given(ENTRIES, st.sampled_from(["disk", "store", "reuse"]), st.booleans(), st.data())
 def test_any_entries_stay_exact_through_thinnings_and_leave_no_byte_if_dropped(
     tmp_path, monkeypatch, entries, where, has_sections, data

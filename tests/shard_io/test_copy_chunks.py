@@ -37,7 +37,7 @@ def items_of(leaves):
     ), raw
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(
     LEAVES, st.integers(0, 12), st.sampled_from([1, 2, 3, 9, 40]), st.booleans(), st.integers(1, 3)
 )

@@ -23,7 +23,7 @@ def ascending(*shape):
     return torch.arange(math.prod(shape), dtype=torch.float32).view(shape) + 1
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25)
 @given(data=st.data(), shape=shapes, sizes=st.tuples(st.integers(1, 4), st.integers(1, 4)))
 def test_any_tiling_restores_into_any_other(data, shape, sizes, ranks, tmp_path_factory):
     path, whole = tmp_path_factory.mktemp("tiles"), ascending(*shape)

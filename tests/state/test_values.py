@@ -31,7 +31,7 @@ from shardkeep.common.records import pack
 from shardkeep.state.values import decoding
 from tests.support.same import assert_same
 
-QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+QUICK = settings(max_examples=60)
 
 
 class Phase(enum.Enum):
