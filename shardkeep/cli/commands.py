@@ -103,11 +103,17 @@ def ls(root: RootOrLocal, as_json: Json = False, storage: Storage = None) -> Non
     location = locate(root, inputs.storage_options(storage))
     if local_contents := local_folders.find(location):
         rows = fast_saves.listing(local_contents)
-        terminal.print_json(rows) if as_json else fast_saves.print_listing(location, rows)
+        if as_json:
+            terminal.print_json(rows)
+        else:
+            fast_saves.print_listing(location, rows)
         fast_saves.mention_other_users(local_contents)
     else:
         rows = attempts.listing(location)
-        terminal.print_json(rows) if as_json else attempts.print_listing(location, rows)
+        if as_json:
+            terminal.print_json(rows)
+        else:
+            attempts.print_listing(location, rows)
 
 
 @app.command()
@@ -154,7 +160,10 @@ def show(
         inputs.step(step),
         lambda opened: contents.summary(opened, _selection(only), depth),
     )
-    terminal.print_json(summary) if as_json else contents.print_summary(summary)
+    if as_json:
+        terminal.print_json(summary)
+    else:
+        contents.print_summary(summary)
 
 
 @app.command()
@@ -262,7 +271,10 @@ def export(
     if mean:
         fields["steps"] = mean.steps
         wrote += f", the mean of steps {', '.join(map(str, mean.steps))}"
-    terminal.print_json(fields) if as_json else terminal.print_line(wrote)
+    if as_json:
+        terminal.print_json(fields)
+    else:
+        terminal.print_line(wrote)
 
 
 @app.command()
@@ -326,12 +338,18 @@ def stats(
     rows = loading.with_source(location, inputs.step(step), measure)
     if sort:
         tensor_stats.sort(rows, sort.name)
-    terminal.print_json(rows) if as_json else tensor_stats.print_stats(rows)
+    if as_json:
+        terminal.print_json(rows)
+    else:
+        tensor_stats.print_stats(rows)
 
 
 def _print_checkpoint(verb: str, checkpoint: Checkpoint, as_json: bool) -> None:
     fields = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
-    terminal.print_json(fields) if as_json else terminal.print_line(f"{verb} {checkpoint.path}")
+    if as_json:
+        terminal.print_json(fields)
+    else:
+        terminal.print_line(f"{verb} {checkpoint.path}")
 
 
 @app.command()
@@ -400,7 +418,10 @@ def rm(
     from shardkeep.offline import removal
 
     path = removal.remove(source, step=inputs.step(step), force=force, storage_options=options)
-    terminal.print_json({"path": path}) if as_json else terminal.print_line(f"Removed {path}")
+    if as_json:
+        terminal.print_json({"path": path})
+    else:
+        terminal.print_line(f"Removed {path}")
 
 
 @app.command()
@@ -483,11 +504,17 @@ def clean(
     location = locate(root, inputs.storage_options(storage))
     if local_contents := local_folders.find(location):
         rows = fast_saves.clean(local_contents, inputs.seconds(idle), delete=delete)
-        terminal.print_json(rows) if as_json else fast_saves.print_cleaning(rows)
+        if as_json:
+            terminal.print_json(rows)
+        else:
+            fast_saves.print_cleaning(rows)
         fast_saves.mention_other_users(local_contents)
     else:
         rows = attempts.clean(location, inputs.seconds(idle), delete=delete)
-        terminal.print_json(rows) if as_json else attempts.print_cleaning(rows)
+        if as_json:
+            terminal.print_json(rows)
+        else:
+            attempts.print_cleaning(rows)
 
 
 @app.command("doctor")

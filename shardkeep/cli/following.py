@@ -15,7 +15,10 @@ def show_and_run(checkpoints: Iterator[Checkpoint], command: list[str], *, as_js
     """Stop at the first command that fails, and return its exit status. Otherwise return 0."""
     for checkpoint in checkpoints:
         fields = {"step": checkpoint.step, "path": checkpoint.path, "pinned": checkpoint.pinned}
-        terminal.print_json(fields, indent=None) if as_json else terminal.print_line(fields["path"])
+        if as_json:
+            terminal.print_json(fields, indent=None)
+        else:
+            terminal.print_line(fields["path"])
         sys.stdout.flush()
         try:
             status = subprocess.call([*command, checkpoint.path]) if command else 0

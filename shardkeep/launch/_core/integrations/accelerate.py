@@ -260,7 +260,10 @@ def _prime(loader: Any, start: dict[str, Any], seek: Any) -> bool:
     if not has_iterator and (start["has_workers"] or (is_ahead and loader.use_stateful_dataloader)):
         own = _start_of(loader)
         with _keeping_global():
-            base.state_dict() if is_ahead else iter(base)
+            if is_ahead:
+                base.state_dict()
+            else:
+                iter(base)
         _set_own_generators(loader, own)
     return seeks
 

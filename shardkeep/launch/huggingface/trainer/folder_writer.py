@@ -94,7 +94,10 @@ class FolderWriter:
                     f"`checkpoint-{checkpoint.step}` could not be written: {failure}"
                 )
         finally:
-            folder.set_exception(failure) if failure else folder.set_result(path)
+            if failure:
+                folder.set_exception(failure)
+            else:
+                folder.set_result(path)
             if self._ranks.rank == 0:
                 self._clean_up(draft, has_committed=is_new and checkpoint is not None)
 
