@@ -18,6 +18,7 @@ from shardkeep.coordinator.watchlist import Watchlist
 from shardkeep.errors import CorruptCheckpointError, log, some
 from shardkeep.shard_io.read.shard_stream import Record
 from shardkeep.shard_io.storage.base import StoragePath
+from shardkeep.state.names import without_wrappers
 
 
 def mask_of(entries: Iterable[int]) -> bytes:
@@ -31,6 +32,14 @@ def _entries_of(manifest: Manifest | bytes) -> Sequence[Entry]:
         return manifest.entries
     where = "The manifest"
     return records.decode_manifest(manifest, where, records.world_size_in(manifest, where)).entries
+
+
+def _paths_of(entries: Sequence[Entry]) -> set[str]:
+    return {path_of(entries, index) for index in range(len(entries))}
+
+
+def _unwrapped(path: str) -> str:
+    return "/".join(map(without_wrappers, path.split("/")))
 
 
 class Health(NamedTuple):
@@ -78,7 +87,7 @@ class DivergenceCheck:
         # An optimizer's state is added by its first step, and is never NaN by design.
         checks = Watchlist(entries).checks
         parameters = {path for path, index in found.items() if checks[index].counts_infinity}
-        return self.judge_paths(list(found), self._added(parameters), manifest)
+        return self.judge_paths(list(found), self._added(parameters, entries), manifest)
 
     def judge_paths(
         self, found: Sequence[str], added: Collection[str] = (), manifest: bytes | None = None
@@ -98,20 +107,28 @@ class DivergenceCheck:
 
     def _read_baseline(self, folder: StoragePath, commit: Commit, found: Collection[str]) -> None:
         non_finite: Collection[str] | None = commit.non_finite
-        # It was never scanned. If one of these is finite in it, all count as new, and else none.
-        if non_finite is None:
+        if non_finite is None:  # Never scanned. All count as new if any is finite in it.
             non_finite = () if stored_scan.has_finite(folder, commit, found) else found
         try:
             self.set_baseline(non_finite, Record.manifest(folder, commit).read())
         except CorruptCheckpointError:
             self.set_baseline(non_finite)
 
-    def _added(self, paths: set[str]) -> set[str]:
-        """Those that the baseline did not have, and so cannot have turned NaN."""
-        if not (paths := paths.difference(self._non_finite or ())) or self._manifest is None:
+    def _added(self, paths: set[str], entries: Sequence[Entry]) -> set[str]:
+        """Those that the baseline did not have, and so cannot have turned NaN.
+
+        If some of its tensors have gone, a new path may be one of those under another name, as
+        after a load hook. It is then excused only if it was non-finite under a wrapper's name.
+        """
+        non_finite = self._non_finite or set()
+        if not (paths := paths - non_finite) or self._manifest is None:
             return set()
-        entries = _entries_of(self._manifest)
-        return paths.difference(path_of(entries, index) for index in range(len(entries)))
+        before = _entries_of(self._manifest)
+        watched = (index for index, it in Watchlist(before).checks.items() if it.counts_infinity)
+        if _paths_of(entries).issuperset(path_of(before, index) for index in watched):
+            return paths - _paths_of(before)
+        unwrapped = set(map(_unwrapped, non_finite))
+        return {path for path in paths if _unwrapped(path) in unwrapped}
 
     def warning_for(self, commit: Commit) -> str | None:
         """The warning for the first of a series of diverged commits."""

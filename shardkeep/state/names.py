@@ -1,4 +1,4 @@
-"""Removes the wrappers of a module from a key that was saved by another tool."""
+"""Removes the wrappers of a module from a saved key."""
 
 from __future__ import annotations
 

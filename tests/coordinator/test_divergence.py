@@ -222,6 +222,26 @@ def test_a_renamed_parameter_that_turns_nan_before_the_first_save_has_diverged(t
     assert marks(tmp_path) == [(1,), (2, "diverged")]
 
 
+@pytest.mark.parametrize("is_spoiled", [False, True])
+@pytest.mark.filterwarnings("ignore:.*(has diverged|weight_norm|torch.jit)")
+@pytest.mark.parametrize("way", ["a wrapper's prefix", "a load hook"])
+def test_so_has_one_that_came_back_under_another_name(tmp_path, way, is_spoiled):
+    saved, live = nn.Linear(2, 2), nn.Linear(2, 2)
+    if way == "a load hook":
+        nn.utils.weight_norm(saved), nn.utils.parametrizations.weight_norm(live)
+    saved.mask, live.mask = (nn.Parameter(torch.tensor([0, -INF])) for _ in range(2))
+    if way == "a wrapper's prefix":
+        saved = {f"module.{name}": it for name, it in saved.named_parameters()}
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"model": saved})
+    with shardkeep.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.resume({"model": live})
+        if is_spoiled:
+            next(it for it in live.parameters() if it.ndim == 2).data.fill_(NAN)
+        checkpointer.save(2, {"model": live})
+    assert marks(tmp_path) == [(1,), (2, "diverged") if is_spoiled else (2,)]
+
+
 @quiet
 def test_a_diverged_copy_does_not_bury_the_backups_in_another_root(tmp_path):
     run(tmp_path / "run", [1, 2], nan_at=2)

@@ -141,18 +141,18 @@ class CheckpointFolders:
     def _unlink_lost_checkpoints(self) -> None:
         """Remove the root's links into folders that were deleted, or that the run has left."""
         # If the folders that replaced one are deleted, the run must not go back to that one.
-        has_none_above = True  # No commit that stays, that is.
+        has_later_commit = False
         for attempt in sorted(catalog.attempts(self._root), reverse=True):
             commit = Path(self._root.path, str(attempt), catalog.COMMIT)
             is_set_aside = commit.is_symlink() and f"../{_SET_ASIDE}" in os.readlink(commit)
-            if _is_dead_link(commit) or (has_none_above and is_set_aside):
+            if _is_dead_link(commit) or (is_set_aside and not has_later_commit):
                 with contextlib.suppress(CheckpointError):
                     # Deleting a folder discards its checkpoint, even a pinned one.
                     marks.withdraw(self._root / str(attempt), marks.PIN)
                     catalog.delete(self._root / str(attempt), committed=True)  # Only the links.
                 self._tracked.pop(attempt, None)
             elif commit.exists():
-                has_none_above = False
+                has_later_commit = True
 
     def _folders_of_ours(self) -> dict[Path, Attempt]:
         """Those that have the name which we gave them. Any other is a copy of the user's."""
