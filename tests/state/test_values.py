@@ -332,13 +332,14 @@ def test_generators_are_restored_in_place_wherever_they_are(tmp_path):
     assert draw(second) == draw(first)
 
 
-@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="needs NumPy 1.25")
-@pytest.mark.parametrize("seed", [7, None, np.int64(7), np.arange(3), [1, 1 << 80]])
-def test_a_numpy_generator_goes_on_to_spawn_the_children_that_it_would_have(seed, tmp_path):
+@pytest.mark.skipif(np.__version__ < "2", reason="older ones do not pickle the seed")
+@pytest.mark.parametrize("seed", [7, None, np.int64(7), np.arange(3), [np.int8(1), 1 << 80]])
+@pytest.mark.parametrize("save", [shardkeep.save, torch.save])
+def test_a_numpy_generator_goes_on_to_spawn_the_children_that_it_would_have(seed, save, tmp_path):
     saved, live = np.random.default_rng(seed).spawn(2)[1], np.random.default_rng(0)
     saved.spawn(3)
-    shardkeep.save({"live": saved, "absent": saved}, tmp_path)
-    shardkeep.restore(tmp_path, state := {"live": live, "absent": None})
+    save({"live": saved, "absent": saved}, tmp_path / "saved")
+    shardkeep.restore(tmp_path / "saved", state := {"live": live, "absent": None})
     expected = saved.spawn(1)[0].random()
     assert live.spawn(1)[0].random() == state["absent"].spawn(1)[0].random() == expected
 

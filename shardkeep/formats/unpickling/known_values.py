@@ -134,11 +134,36 @@ def _generator_state(state: Any, levels: int = 2) -> Any:
     return state
 
 
+def _seed_integers(seed: Any) -> Any:
+    """An int or a list of ints, where the pickle may have NumPy's types."""
+    if type(seed) in (list, tuple):
+        require(len(seed) <= _MAX_FIELDS)
+        return [_integer(it) for it in seed]
+    return _generator_state(_integer(seed), levels=0)
+
+
+def _integer(value: Any) -> Any:
+    if isinstance(value, Pickled) and value.qualname == "scalar":
+        return _array_of(value.args[1], value.args[0], (), fortran_order=False).tolist()
+    return value
+
+
 def _numpy_generator(it: Pickled) -> Coded:
-    """NumPy 2 pickles the bit generator as an argument, with its seed beside its state."""
+    """NumPy 2 pickles the bit generator as an argument, with its seed sequence beside its state."""
     state = it.state or it.args[0].state
-    tag = "numpy.Generator" if it.qualname == "__generator_ctor" else "numpy.RandomState"
-    return coded(tag, _generator_state(state[0] if type(state) is tuple else state))
+    state, seed = state if type(state) is tuple else (state, None)
+    fields = _generator_state(state)
+    if it.qualname != "__generator_ctor":
+        return coded("numpy.RandomState", fields)
+    if isinstance(seed, Pickled) and seed.qualname == "__pyx_unpickle_SeedSequence":
+        entropy, children, _, pool_size, spawn_key = seed.state or seed.args[2]
+        fields["seed_seq"] = {
+            "entropy": _seed_integers(entropy),
+            "spawn_key": _seed_integers(spawn_key),
+            "pool_size": pool_size,
+            "n_children_spawned": children,
+        }
+    return coded("numpy.Generator", fields)
 
 
 def _constant(it: Pickled) -> Coded:
