@@ -128,6 +128,8 @@ def test_an_exported_optimizer_loads_with_stock_torch(made, tmp_path, run):  # n
     optimizer.step()
     assert {int(it["step"]) for it in optimizer.state.values()} == {SAVED + 1}
     assert (exported["step"], exported["epoch"]) == (SAVED, 7)
+    assert (exported["client_model"], exported["best"]) == ("gpt", None)
+    assert "data_sampler" not in exported
     assert run("diff", root, tmp_path / "all.pt").code == 0
     assert run("diff", root, f"{root}-last").code == 1
     assert "sharded: flattened" in run("show", root).out

@@ -107,7 +107,7 @@ def run(deepspeed, folder, case):
         if name := {SAVED: case, LAST: f"{case}-last"}.get(step):
             engine.save_checkpoint(
                 folder / name,
-                client_state={"epoch": 7},
+                client_state={"epoch": 7, "model": "gpt", "best": None},
                 exclude_frozen_parameters="without-frozen" in case,
             )
             if engine.global_rank == 0 and zero["stage"]:

@@ -44,6 +44,8 @@ _OWN_KEYS = {
     "universal_checkpoint_info",
 }  # fmt: skip
 """DeepSpeed's own keys in a `model_states` file. Any other is passed on, as the user's."""
+_OPTIONAL_KEYS = {"scheduler", "step", "data_sampler", "random_ltd"}
+"""DeepSpeed saves None for these if the run has no such thing."""
 
 
 class _Place(NamedTuple):
@@ -137,8 +139,9 @@ def read(folder: Folder) -> Contents:
         optimizer = _optimizer(ranks, in_model_order, masters, first.get("ds_config"))
         tree = {"model": model, "optimizer": optimizer, "scheduler": first.get("lr_scheduler")}
         tree["step"] = first.get("global_steps")
-        tree |= {key: it for key, it in first.items() if key not in _OWN_KEYS and key != "model"}
-        tree = {key: value for key, value in tree.items() if value is not None}
+        others = {key: it for key, it in first.items() if key not in _OWN_KEYS}
+        tree |= {"client_model" if key == "model" else key: it for key, it in others.items()}
+        tree = {key: it for key, it in tree.items() if it is not None or key not in _OPTIONAL_KEYS}
         costs.charge_tree(tree, budget)
     return folder.contents(FORMAT, tree, is_padded=True)
 
