@@ -112,10 +112,10 @@ def _start_session() -> None:
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
     for name in ("setsid", "setpgrp", "setpgid"):
-        setattr(os, name, functools.partial(_unless_done, getattr(os, name), os.getpid()))
+        setattr(os, name, functools.partial(_unless_session_leader, getattr(os, name), os.getpid()))
 
 
-def _unless_done(start_group: Callable[..., None], leader: int, *ids: int) -> None:
+def _unless_session_leader(start_group: Callable[..., None], leader: int, *ids: int) -> None:
     """A `worker_init_fn` may ask for a group of its own, which Linux refuses a session's leader."""
     if os.getpid() != leader or not {0, leader}.issuperset(ids):
         start_group(*ids)

@@ -107,7 +107,7 @@ class DivergenceCheck:
 
     def _read_baseline(self, folder: StoragePath, commit: Commit, found: Collection[str]) -> None:
         non_finite: Collection[str] | None = commit.non_finite
-        if non_finite is None:  # Never scanned. All count as new if any is finite in it.
+        if non_finite is None:  # It was saved with no scan, so read those tensors now.
             non_finite = () if stored_scan.has_finite(folder, commit, found) else found
         try:
             self.set_baseline(non_finite, Record.manifest(folder, commit).read())

@@ -185,13 +185,10 @@ class _Batches:
             loader._move_to(loader._epoch + 1, 0)
             self._prefetched = None
             raise StopIteration
-        if (
-            loader._iterator_id is not self._id
-        ):  # A restore, another loop or an error has intervened.
+        if loader._iterator_id is not self._id:  # After a restore, another loop or an error.
             self._prefetched = loader._start_reading(self._id)
-        loader._iterator_id = (
-            None  # After an error, torch's iterator would go on past the failed batch.
-        )
+        # After an error, torch's iterator would go on past the failed batch.
+        loader._iterator_id = None
         batch = next(self._prefetched)
         if loader._rank >= len(offsets):
             batch = empty_batch(batch, next(self._prefetched), loader.collate_fn)

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from shardkeep.common import arguments, signals
-from shardkeep.common.schema import DAMAGED, Checkpoint, Commit, ProgressCallback, Step
+from shardkeep.common.schema import DAMAGED, Checkpoint, ProgressCallback, Step
 from shardkeep.common.threads import reusing_call_thread
 from shardkeep.common.timings import PhaseTimer, RankStats
 from shardkeep.coordinator.comm.channel import Channel
@@ -150,9 +150,10 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
             f"{choice.folder} has been thinned, so its run cannot go back to it. Nothing was "
             "written. Copy it into a new root, or roll back to a checkpoint that is whole."
         )
-    if not own and not _is_resumable(choice.commit):
+    if not own and catalog.recorded_marks(choice.commit):
         state = "been thinned" if choice.commit.thinned else "diverged"
-        if there := [it for it in catalog.commits(root) if it.commit and _is_resumable(it.commit)]:
+        commits = (it.commit for it in catalog.commits(root) if it.commit)
+        if there := [it for it in commits if not catalog.recorded_marks(it)]:
             raise UsageError(
                 f"{choice.folder} has {state}, and its copy would be the newest in {root}. "
                 f"`resume` could then not continue from step {there[0].step} there. Nothing was "
@@ -171,10 +172,6 @@ def _coordinator_for(choice: Choice, root: StoragePath) -> Coordinator:
     if newest and newest[0].commit and newest[0].commit.named_resume:
         coordinator.note_named_resume(newest[0].commit.named_resume)
     return coordinator
-
-
-def _is_resumable(commit: Commit) -> bool:
-    return not (commit.thinned or commit.diverged)
 
 
 class _CopiedShards:

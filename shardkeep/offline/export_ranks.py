@@ -59,7 +59,7 @@ class ExportRanks:
             with self._channel.round(_CHOOSE) as choosing:
                 if steps := choosing.gather(step):
                     selector = selector or _selector(location, steps)
-                    choosing.broadcast(selector.choose_by_name())
+                    choosing.broadcast(selector.choose_directory_name())
             try:
                 with contextlib.ExitStack() as stack:
                     with self.all_or_none("open"):

@@ -92,8 +92,8 @@ def _may_be_on_nodes(target: ListedAttempt) -> bool:
 
 def _is_usable(listed: ListedAttempt) -> bool:
     """By its record and its marks."""
-    commit = listed.intact_commit()
-    return not (commit.thinned or commit.diverged or marks.has(listed.location, marks.DAMAGED))
+    recorded = catalog.recorded_marks(listed.intact_commit())
+    return not (recorded or marks.has(listed.location, marks.DAMAGED))
 
 
 @contextlib.contextmanager

@@ -133,7 +133,7 @@ class LocatedAverage:
                 "Every rank must average the same sources, with the same weights and options."
             )
         selectors = (CheckpointSelector(it, None, falls_back=False) for it in self.locations)
-        return [it.choose_by_name() for it in selectors]
+        return [it.choose_directory_name() for it in selectors]
 
     def open(self, names: Sequence[str | None], rank: int = 0, world_size: int = 1) -> Source:
         """The sources on one kind of storage share their threads and buffers."""

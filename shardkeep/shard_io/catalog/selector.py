@@ -144,8 +144,8 @@ class CheckpointSelector:
             warn(warning)
         return choice
 
-    def choose_by_name(self) -> str | None:
-        """`choose_and_warn` for others to follow: the directory's name. It warns of marks too."""
+    def choose_directory_name(self) -> str | None:
+        """Choose on one rank, and return a name that all can open. It also warns of marks."""
         if not (choice := self.choose_and_warn()):
             return None
         for warning in cautions.of_marks(choice.folder.url, self.checkpoint.marks):

@@ -267,7 +267,7 @@ class StoragePath(ABC):
         return False
 
     def require_regular_if_present(self) -> None:
-        """For a name that the user gave. A write would replace a pipe or a device, such as null."""
+        """For a name that the user gave, since a write would replace a pipe or a device."""
         if self.is_on_disk and os.path.exists(self.path) and not os.path.isfile(self.path):
             raise UsageError(f"{self} is not a regular file, and would be replaced. Name another.")
 
